@@ -1,0 +1,1 @@
+"""The configurations that ship with strata-jax, as `strata_jax.configs`."""

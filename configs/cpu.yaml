@@ -1,0 +1,3 @@
+# One stage on all cores, reading the mapped file in place.
+platform: cpu
+devices: 1

@@ -1,0 +1,3 @@
+# One card holds what fits, and the CPU computes the other experts.
+platform: gpu
+devices: 1

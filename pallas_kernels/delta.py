@@ -1,0 +1,81 @@
+"""The gated delta rule for a decode window: a strip of each head's memory stays in registers.
+
+Shapes: T rows, B sequences, L logged steps, Hk key heads, Hv value heads, S channels.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float, Int
+
+from pallas_kernels.launch import Tuning, launch
+
+
+def delta_steps(
+    memory: Float[Array, "B Hv S S"],
+    q: Float[Array, "T Hk S"],
+    log: tuple[
+        Float[Array, "B L Hk S"], Float[Array, "B L Hv S"], Float[Array, "B L Hv"], Float[Array, "B L Hv"]
+    ],
+    runs: Int[Array, "R 6"],
+    *,
+    tuning: Tuning,
+) -> tuple[Float[Array, "B Hv S S"], Float[Array, "T Hv S"]]:
+    """Each run is (sequence, folded, settled, start, stop, empty); `log` is k, v, beta and log-decay.
+
+    A run's memory goes from step `folded` to `stop`, and is stored as it stands at `settled`. Steps
+    from `start` on give outputs, from the run's own row on. Other rows are zero.
+    """
+    _, heads, size, _ = memory.shape
+    strip, (rows, key_heads, _), capacity = min(size, 32), q.shape, log[0].shape[1]
+
+    def kernel(_: Any, q_ref: Any, log_ref: Any, runs_ref: Any, memory_ref: Any, out_ref: Any) -> None:
+        k_ref, v_ref, beta_ref, decay_ref = log_ref
+        head, columns = pl.program_id(0), pl.ds(pl.program_id(1) * strip, strip)
+        key_head = lax.rem(head, key_heads)
+        for row in range(rows):
+            out_ref[row, head, columns] = jnp.zeros(strip, jnp.float32)
+
+        @pl.loop(0, len(runs))
+        def _run(row: Array) -> None:
+            own, folded, settled, start, stop, empty = (runs_ref[row, i] for i in range(6))
+
+            def step(p: Array, m: Array) -> Array:
+                at, out_row = lax.rem(p, capacity), row + jnp.maximum(p - start, 0)
+                k = k_ref[own, at, key_head, :][:, None]
+                m *= jnp.exp(decay_ref[own, at, head])
+                change = beta_ref[own, at, head] * (v_ref[own, at, head, columns] - (m * k).sum(axis=0))
+                m += k * change[None, :]
+
+                @pl.when(p >= start)
+                def _answer() -> None:
+                    out_ref[out_row, head, columns] = (m * q_ref[out_row, key_head, :][:, None]).sum(axis=0)
+
+                @pl.when(p + 1 == settled)
+                def _store() -> None:
+                    memory_ref[own, head, :, columns] = m
+
+                return m
+
+            @pl.when(folded < stop)
+            def _steps() -> None:
+                lax.fori_loop(folded, stop, step, jnp.where(empty == 0, memory_ref[own, head, :, columns], 0))
+
+    return launch(
+        kernel,
+        memory,
+        q,
+        log,
+        runs,
+        name="delta_steps",
+        tuning=tuning,
+        grid=(heads, size // strip),
+        out_shape=(
+            jax.ShapeDtypeStruct(memory.shape, jnp.float32),
+            jax.ShapeDtypeStruct((rows, heads, size), jnp.float32),
+        ),
+        input_output_aliases={0: 0},
+    )

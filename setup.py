@@ -1,0 +1,52 @@
+"""Builds the native CPU kernels. They are optional: without a C++ compiler the package runs on XLA."""
+
+import importlib.util
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCE = Path("strata_jax/cpu/src")
+FLAGS = [
+    "-std=c++20",
+    "-O3",
+    "-g0",
+    "-pthread",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-ffp-contract=off",  # see `fma` in simd.h
+    "-Wno-psabi",
+    "-Wno-attributes",
+    "-Wno-uninitialized",  # GCC 12 warns inside its own intrinsics
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vbmi", "vnni"))]
+
+
+def library(name: str, sources: list[str], flags: list[str]) -> Extension:
+    return Extension(
+        f"strata_jax.cpu._{name}",
+        [(SOURCE / source).as_posix() for source in sources],
+        depends=[path.as_posix() for path in SOURCE.glob("*.h")],
+        extra_compile_args=FLAGS + flags,
+        extra_link_args=["-pthread", "-ldl"],
+        language="c++",
+        optional=True,
+        py_limited_api=True,  # loaded through ctypes, so one build serves every Python
+    )
+
+
+def libraries() -> list[Extension]:
+    jaxlib = importlib.util.find_spec("jaxlib")
+    assert jaxlib and jaxlib.origin, "the build needs jaxlib for XLA's FFI headers"
+    headers = ["-isystem", str(Path(jaxlib.origin).with_name("include"))]
+    found = [
+        library("core", ["handlers.cc", "host_experts.cc", "transfer.cc", "linear.cc", "pool.cc"], headers),
+        library("portable", ["portable.cc"], []),
+    ]
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        found += [library("avx2", ["avx2.cc"], AVX2), library("avx512", ["avx512.cc"], AVX512)]
+    return found
+
+
+setup(ext_modules=libraries(), options={"build_ext": {"parallel": True}})

@@ -1,0 +1,33 @@
+"""Quantized mixture-of-experts GGUF models, larger than any one device, in JAX.
+
+The names here and the three commands (`generate`, `plan`, `convert`) are the public interface. Everything
+in the subpackages is internal. Importing the package starts no JAX backend.
+"""
+
+from strata_jax._chat import Chat
+from strata_jax._errors import StrataError
+from strata_jax._inspection import Routing
+from strata_jax._result import Result, Step
+from strata_jax.config import Config
+from strata_jax.decoding.drafters import Drafter
+from strata_jax.decoding.timeline import Timeline
+from strata_jax.engine import Engine, load
+from strata_jax.placement.memory_plan import Plan
+from strata_jax.placement.profile import ExpertProfile
+from strata_jax.text.tokenizer import Tokenizer
+
+__all__ = [
+    "Chat",
+    "Config",
+    "Drafter",
+    "Engine",
+    "ExpertProfile",
+    "Plan",
+    "Result",
+    "Routing",
+    "Step",
+    "StrataError",
+    "Timeline",
+    "Tokenizer",
+    "load",
+]

@@ -1,0 +1,86 @@
+"""What the commands share: flags made from the settings, and errors as one line."""
+
+import argparse
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from absl import app, flags, logging
+from absl.flags import argparse_flags
+
+from strata_jax import _values as values
+from strata_jax._errors import StrataError, unknown
+from strata_jax._report import say
+from strata_jax.config import Config, _as_config
+
+
+class Parser(argparse_flags.ArgumentParser):
+    """absl's argparse front end: unlike its global flags, it lets the commands be imported side by side."""
+
+    def __init__(self, name: str, description: str | None) -> None:
+        super().__init__(prog=f"python -m {name}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        if (extra := message.removeprefix("unrecognized arguments: ")) != message:
+            if extra.startswith("-"):
+                raise unknown("flag", extra.split()[0].partition("=")[0], self._option_string_actions)
+            message = f"unexpected argument {extra!r:.60}; put quotes round a value that has spaces"
+        raise StrataError(message)
+
+    def add_switch(self, name: str, help: str) -> None:
+        """`--name`, `--noname`, or `--name` with true or false."""
+        self.add_argument(f"--{name}", nargs="?", const=True, type=_switch, metavar="BOOL", help=help)
+        self.add_argument(f"--no{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
+
+    def add_settings(self, settings: type[values.Validated]) -> None:
+        for field in dataclasses.fields(settings):
+            if not field.metadata["help"]:  # for Python only
+                continue
+            help = f"{field.metadata['help']} (default: {'none' if field.default in (None, ()) else field.default})"
+            if field.type in (bool, bool | None):
+                self.add_switch(field.name, help)
+            else:
+                action = "append" if field.default == () else "store"
+                self.add_argument(f"--{field.name}", action=action, metavar="X", help=help)
+
+    def add_config(self) -> None:
+        self.add_argument(
+            "--config", metavar="FILE", help="a YAML file, or the name of a shipped one; flags override it"
+        )
+        self.add_settings(Config)
+
+
+def _switch(text: str) -> bool:
+    try:
+        return values.boolean(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}") from None
+
+
+def given(args: Any, settings: type[values.Validated]) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(settings))
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def config_from(args: Any) -> Config:
+    return _as_config(args.config).replace(**given(args, Config))
+
+
+def run(main: Callable[[Any], int | None], parser: Parser) -> None:
+    def start(args: Any) -> int | None:
+        if not flags.FLAGS["verbosity"].present:
+            logging.set_verbosity(logging.WARNING)  # absl would print every library's INFO lines
+        return main(args)
+
+    try:
+        app.run(start, flags_parser=lambda argv: parser.parse_args(argv[1:]))
+    except StrataError as error:
+        say(f"error: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,17 @@
+"""HTML for notebooks. Everything shown is escaped."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    def row(name: object, *cells: object) -> str:
+        return f"<tr><th>{html.escape(str(name))}</th>{''.join(f'<td>{html.escape(str(cell))}</td>' for cell in cells)}</tr>"
+
+    return f"<table>{''.join(row(*cells) for cells in rows)}</table>"
+
+
+def quote(text: str, caption: str) -> str:
+    return (
+        f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre><small>{html.escape(caption)}</small>'
+    )

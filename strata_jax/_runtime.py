@@ -1,0 +1,154 @@
+"""A loaded model, shared by the requests that take turns on it."""
+
+import contextlib
+import copy
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from strata_jax._answer import Answer
+from strata_jax._assembly import assemble, read_weights
+from strata_jax._errors import StrataError
+from strata_jax._report import Notes, progress
+from strata_jax._result import Record, Result
+from strata_jax.config import Config
+from strata_jax.decoding import drafters
+from strata_jax.decoding.pipeline import Pipeline
+from strata_jax.decoding.policy import Policy, WindowCost
+from strata_jax.decoding.sampler import Options, Sampler
+from strata_jax.decoding.timeline import Timeline
+from strata_jax.models.state import StateSpec
+from strata_jax.text.template import ChatTemplate
+from strata_jax.text.tokenizer import Tokenizer
+
+
+class Owner(Protocol):
+    def park(self, pipeline: Pipeline) -> None:
+        """Someone else needs the state: move what is still needed to the host."""
+
+
+class Runtime:
+    def __init__(self, config: Config) -> None:
+        began = time.perf_counter()
+        self.config, self.notes = config, Notes(config.strict)
+        file, model = read_weights(config)
+        self.tokenizer = Tokenizer(file.metadata)
+        self.vocabulary = model.tokens.shape[0]
+        if len(self.tokenizer) > self.vocabulary:
+            raise StrataError(
+                f"{file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
+            )
+        self.template = ChatTemplate(file.metadata.get("tokenizer.chat_template"), self.tokenizer)
+        self.fingerprint = file.fingerprint
+        self._pipeline: Pipeline | None
+        self._pipeline, self.plan, self.effective = assemble(config, model, self.notes)
+        self.context: int = self.effective["context"]
+        self.lock = threading.RLock()
+        self.resting: object = None  # the snapshot that the state still equals, if any
+        self._owner: weakref.ref[Owner] | None = None
+        self._busy, self._cost = False, WindowCost()
+        self._compiled: set[StateSpec] = set()
+        self.load_s = time.perf_counter() - began
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            raise StrataError("the engine is closed; load it again")
+        return self._pipeline
+
+    @contextlib.contextmanager
+    def turn(self, owner: Owner | None = None, spec: StateSpec | None = None) -> Iterator[Pipeline]:
+        """Exclusive use of the stages. A stream that was left half-way is parked first, and can go on later."""
+        with self.lock:
+            pipeline = self.pipeline
+            if self._busy:
+                raise StrataError(
+                    "a drafter or logits processor cannot use the engine that it serves; load a second one"
+                )
+            self._busy = True
+            try:
+                if (previous := self._owner and self._owner()) is not owner or owner is None:
+                    pipeline.halt()
+                    if previous:
+                        previous.park(pipeline)
+                    self._owner = owner and weakref.ref(owner)
+                    pipeline.allocate(spec or pipeline.spec)
+                yield pipeline
+            except BaseException:
+                self._owner = self._owner if self._owner and self._owner() is not owner else None
+                pipeline.halt()
+                raise
+            finally:
+                self._busy, self.resting = False, None if owner is None else self.resting
+
+    def warm_up(self, spec: StateSpec) -> float:
+        """Compile what a request needs, unless that is done. It overwrites the state. Returns the seconds."""
+        if spec in self._compiled:
+            return 0.0
+        began, self.resting = time.perf_counter(), None
+        with progress("compiling", None):
+            self.pipeline.warm_up()
+        self._compiled.add(spec)
+        return time.perf_counter() - began
+
+    def check_length(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise StrataError("the prompt is empty")
+        if len(ids) > self.context:
+            raise StrataError(
+                f"the prompt has {len(ids)} tokens, but context is {self.context}; shorten it or raise context"
+            )
+        return ids
+
+    def sampler(self, prompt: list[int], options: Options) -> Sampler:
+        return Sampler(options, np.int32(prompt), self.vocabulary)
+
+    def policy(self) -> Policy:
+        config, draft = self.config, self.effective["draft"]
+        if not isinstance(config.draft, str):
+            sources = [] if draft == "none" else [drafters.object_source(config.draft, self.vocabulary)]
+        else:
+            sources = [drafters.SUFFIX] if "suffix" in draft else []
+            sources += [drafters.mtp_source(self.pipeline, config.spec_min_p)] if "mtp" in draft else []
+        guess = "never" if self.effective["guess"] == "never" else config.guess
+        return Policy(sources, self._cost, selective=config.draft == "auto", guess=guess)
+
+    def result(
+        self,
+        answer: Answer,
+        reused: int,
+        seconds: dict[str, float],
+        counters: dict[str, int],
+        timeline: Timeline,
+        **ran: Any,
+    ) -> Result:
+        assert answer.finish_reason
+        prefilled = len(answer.prompt) - 1 - reused
+        rates = {
+            "prefill_tok_s": prefilled / seconds["prefill_s"] if seconds["prefill_s"] else 0.0,
+            "decode_tok_s": answer.chosen / seconds["decode_s"] if answer.chosen else 0.0,
+        }
+        return Result(
+            text=answer.text,
+            token_ids=[token.id for token in answer.tokens],
+            prompt_tokens=len(answer.prompt),
+            reused_tokens=reused,
+            finish_reason=answer.finish_reason,
+            timings=Record(load_s=self.load_s, **seconds, total_s=sum(seconds.values()), **rates),
+            requested=Record(self.config.to_dict()),
+            effective=Record(copy.deepcopy(self.effective) | ran),
+            counters=Record(counters),
+            thinking=answer.thinking and answer.thinking.rstrip("\n"),
+            logprobs=[token.logprob for token in answer.tokens],
+            timeline=timeline,
+        )
+
+    def close(self) -> None:
+        with self.lock:
+            pipeline, self._pipeline = self._pipeline, None
+            if pipeline:
+                pipeline.close()

@@ -1,0 +1,1 @@
+"""Native CPU kernels: C++ in `src/`, built at install time, and the code that loads it."""

@@ -1,0 +1,193 @@
+// The XLA FFI handlers, and the few plain functions that Python calls through ctypes.
+//
+// Shapes are checked by the Python bindings. Every handler computes the live rows and zeroes the rest.
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <vector>
+
+#include "bindings.h"
+
+namespace strata {
+namespace {
+
+enum Counter { kDense, kExperts, kAttention, kSelect, kDelta, kCounters };
+std::atomic<int64_t> calls[kCounters];
+
+Runner begin(Counter counter, Numbers how) {
+  calls[counter].fetch_add(1, std::memory_order_relaxed);
+  return runner(how.begin());
+}
+
+Stack stack(const ffi::AnyBuffer& buffer, Numbers layouts, size_t index) {
+  return stack_at(buffer.untyped_data(), layouts.begin(), index);
+}
+
+void zero_dead_rows(F32& out, int64_t live) {
+  int64_t size = out.element_count();
+  std::fill(out.typed_data() + size / out.dimensions()[0] * live, out.typed_data() + size, 0.f);
+}
+
+ffi::Error Dense(Numbers how, Numbers layouts, S32 count, F32 x, ffi::RemainingArgs buffers,
+                 ffi::RemainingRets results) {
+  int64_t live = *count.typed_data();
+  std::vector<Matrix> weights;
+  std::vector<float*> out;
+  for (size_t m = 0; m < buffers.size(); ++m) {
+    weights.push_back(stack(*buffers.get<ffi::AnyBuffer>(m), layouts, m).first);
+    F32 result = **results.get<F32>(m);
+    zero_dead_rows(result, live);
+    out.push_back(result.typed_data());
+  }
+  dense(begin(kDense, how), x.typed_data(), live, weights, out.data());
+  return ffi::Error::Success();
+}
+
+ffi::Error Experts(Numbers how, Numbers layouts, S32 count, F32 x, S32 ids, ffi::AnyBuffer gate, ffi::AnyBuffer up,
+                   ffi::AnyBuffer down, ffi::Result<F32> out) {
+  int64_t live = *count.typed_data(), slots = ids.dimensions()[1], width = out->dimensions()[2];
+  zero_dead_rows(*out, live);
+  for (int64_t slot = 0; slot < live * slots; ++slot) {
+    if (ids.typed_data()[slot] < 0) std::fill_n(out->typed_data() + slot * width, width, 0.f);
+  }
+  experts(begin(kExperts, how), x.typed_data(), ids.typed_data(), live, slots, stack(gate, layouts, 0),
+          stack(up, layouts, 1), stack(down, layouts, 2), out->typed_data());
+  return ffi::Error::Success();
+}
+
+// With `block` above zero, row r sees the blocks in chosen[r] and its own unfinished block.
+ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, F32 q, ffi::AnyBuffer keys,
+                  F32 key_scales, ffi::AnyBuffer values, F32 value_scales, S32 chosen, ffi::Result<F32> out) {
+  constexpr int64_t kRows = 16;  // neighbours in one sequence share the widening of keys and values
+  Runner run = begin(kAttention, how);
+  const int32_t *position = positions.typed_data(), *sequence = sequences.typed_data();
+  int64_t live = *count.typed_data(), budget = chosen.dimensions()[1];
+  int64_t kv_heads = keys.dimensions()[1], length = keys.dimensions()[2], width = keys.dimensions()[3];
+  int64_t heads = q.dimensions()[1] / kv_heads, groups = key_scales.dimensions()[3];
+  int64_t item_bytes = keys.size_bytes() / keys.element_count(), stride = kv_heads * heads * width;
+  zero_dead_rows(*out, live);
+
+  auto sparse = [&](int64_t row) { return block && (position[row] + 1) / block > budget; };
+  std::vector<int64_t> starts;
+  for (int64_t row = 0; row < live; ++row) {
+    if (!row || sparse(row) || sequence[row] != sequence[row - 1] || row - starts.back() == kRows) starts.push_back(row);
+  }
+  int64_t units = starts.size();
+  starts.push_back(live);
+  parallel_for(run.budget, kv_heads * units, [&](int64_t task) {
+    int64_t g = task / units, unit = units - 1 - task % units, row = starts[unit];  // the longest first
+    int64_t at = row * stride + g * heads * width, base = (sequence[row] * kv_heads + g) * length;
+    Attention a = {q.typed_data() + at, out->typed_data() + at, starts[unit + 1] - row, heads, width, stride,
+                   static_cast<const char*>(keys.untyped_data()) + base * width * item_bytes,
+                   static_cast<const char*>(values.untyped_data()) + base * width * item_bytes,
+                   key_scales.typed_data() + base * groups, value_scales.typed_data() + base * groups,
+                   item_bytes, groups ? width / groups : width, nullptr, position[row] + 1};
+    thread_local std::vector<int32_t> visible;
+    if (sparse(row)) {
+      visible.clear();
+      for (int64_t i = 0; i < budget; ++i) {
+        for (int64_t j = 0; j < block; ++j) visible.push_back(chosen.typed_data()[row * budget + i] * block + j);
+      }
+      for (int64_t p = a.visible / block * block; p < a.visible; ++p) visible.push_back(p);
+      a.positions = visible.data(), a.visible = visible.size();
+    }
+    run.kernels.attend(a);
+  });
+  return ffi::Error::Success();
+}
+
+// The best complete blocks of each row in rising order, then -1. The earlier block wins a tie.
+ffi::Error Select(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, F32 q, F32 keys,
+                  ffi::Result<S32> out) {
+  Runner run = begin(kSelect, how);
+  int64_t heads = q.dimensions()[1], width = q.dimensions()[2], budget = out->dimensions()[1];
+  std::fill_n(out->typed_data(), out->element_count(), -1);
+  parallel_for(run.budget, *count.typed_data(), [&](int64_t row) {
+    int64_t blocks = (positions.typed_data()[row] + 1) / block;
+    int32_t* chosen = out->typed_data() + row * budget;
+    if (blocks <= budget) return std::iota(chosen, chosen + blocks, 0);
+    thread_local std::vector<float> scores, ranked;
+    scores.resize(blocks);
+    const float* own = keys.typed_data() + sequences.typed_data()[row] * keys.dimensions()[1] * width;
+    run.kernels.score_blocks(q.typed_data() + row * heads * width, heads, width, own, blocks, scores.data());
+    for (float& score : scores) score = score > 0 ? score : 0;  // a NaN would break the ordering
+    ranked = scores;
+    std::nth_element(ranked.begin(), ranked.begin() + budget - 1, ranked.end(), std::greater<>());
+    float least = ranked[budget - 1];
+    int64_t ties = std::count(ranked.begin(), ranked.begin() + budget, least);
+    for (int64_t b = 0; b < blocks; ++b) {
+      if (scores[b] > least || (scores[b] == least && ties-- > 0)) *chosen++ = b;
+    }
+  });
+  return ffi::Error::Success();
+}
+
+// Run r writes its outputs from row r on. `updated` is `memory` itself.
+ffi::Error DeltaRule(Numbers how, S32 runs, F32 memory, F32 q, F32 k, F32 v, F32 beta, F32 decay,
+                     ffi::Result<F32> updated, ffi::Result<F32> out) {
+  struct Run {
+    int32_t sequence, folded, settled, start, stop, empty;
+  };
+  Runner run = begin(kDelta, how);
+  const Run* all = reinterpret_cast<const Run*>(runs.typed_data());
+  int64_t capacity = k.dimensions()[1], key_heads = k.dimensions()[2], size = k.dimensions()[3];
+  int64_t heads = v.dimensions()[2], live = 0;
+  std::vector<int64_t> active;
+  for (int64_t r = 0; r < runs.dimensions()[0]; ++r) {
+    if (all[r].folded < all[r].stop) active.push_back(r), live += all[r].stop - all[r].start;
+  }
+  zero_dead_rows(*out, live);
+  parallel_for(run.budget, active.size() * heads, [&](int64_t task) {
+    int64_t row = active[task / heads], h = task % heads, key = h % key_heads;
+    const Run& r = all[row];
+    int64_t log = r.sequence % k.dimensions()[0] * capacity;  // a prefill chunk brings a log of its own
+    run.kernels.delta({updated->typed_data() + (r.sequence * heads + h) * size * size,
+                       k.typed_data() + (log * key_heads + key) * size, v.typed_data() + (log * heads + h) * size,
+                       beta.typed_data() + log * heads + h, decay.typed_data() + log * heads + h, size, capacity,
+                       key_heads * size, heads * size, heads, q.typed_data() + (row * key_heads + key) * size,
+                       out->typed_data() + (row * heads + h) * size, r.folded, r.settled, r.start, r.stop, r.empty != 0});
+  });
+  return ffi::Error::Success();
+}
+
+auto bind() { return ffi::Ffi::Bind().Attr<Numbers>("how"); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_dense, Dense,
+                              bind().Attr<Numbers>("layouts").Arg<S32>().Arg<F32>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_experts, Experts,
+                              bind().Attr<Numbers>("layouts").Arg<S32>().Arg<F32>().Arg<S32>().Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_attend, Attend,
+                              bind().Attr<int64_t>("block").Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<ffi::AnyBuffer>()
+                                  .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<S32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_select, Select,
+                              bind().Attr<int64_t>("block").Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Ret<S32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_delta, DeltaRule,
+                              bind().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+                                  .Ret<F32>().Ret<F32>());
+#pragma GCC visibility pop
+
+// 0 is portable C++, 1 AVX2, 2 AVX-512.
+STRATA_EXPORT int strata_best_instruction_set() {
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+  if (!HAS("avx2") || !HAS("fma")) return 0;
+  return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vbmi") && HAS("avx512vnni") ? 2 : 1;
+#undef HAS
+#else
+  return 0;
+#endif
+}
+
+STRATA_EXPORT void strata_install(int set, const Kernels* kernels) { instruction_sets[set] = kernels; }
+STRATA_EXPORT bool strata_supports(int set, int type) { return instruction_sets[set]->supports(type); }
+STRATA_EXPORT void strata_set_codebook(int set, int type, const int8_t* levels, int64_t count) {
+  instruction_sets[set]->set_codebook(type, levels, count);
+}
+STRATA_EXPORT void strata_count_running_stages(int change) { count_running_stages(change); }
+STRATA_EXPORT int64_t strata_calls(int counter) { return calls[counter]; }
+
+}  // namespace strata

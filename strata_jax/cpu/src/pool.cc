@@ -1,0 +1,147 @@
+#include "pool.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+namespace strata {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Longer than the gaps within a decode step and between two steps; waking a thread costs about 50 us.
+constexpr auto kSpinTime = std::chrono::microseconds(1000);
+constexpr int kSlots = 16;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+struct Job {
+  void (*task)(const void*, int64_t);
+  const void* context;
+  int64_t count;
+  std::fenv_t environment;  // XLA flushes denormals, and a helper must round as the caller does
+  std::atomic<int> seats;
+  alignas(64) std::atomic<int64_t> next{0};
+
+  void work() {
+    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(context, i);
+  }
+};
+
+// A job lives on its caller's stack: the caller withdraws it, then waits until it has no visitors.
+struct alignas(64) Slot {
+  std::atomic<Job*> job{nullptr};
+  std::atomic<int> visitors{0};
+};
+
+class Pool {
+ public:
+  void run(Budget budget, int64_t count, void (*task)(const void*, int64_t), const void* context) {
+    int spare = budget.pool - std::max(1, stages.load(std::memory_order_relaxed));
+    int seats = int(std::min<int64_t>({spare, budget.stage - 1, count - 1}));
+    Job job{task, context, count, {}, seats};
+    Slot* slot = seats > 0 ? publish(job, spare) : nullptr;
+    job.work();
+    if (!slot) return;
+    slot->job = nullptr;
+    for (int spins = 0; slot->visitors; ++spins) {
+      // A helper that lost its core in the middle of a task can have this one.
+      if (spins < 20000) relax();
+      else std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+  }
+
+  std::atomic<int> stages{0};
+
+ private:
+  Slot* publish(Job& job, int spare) {
+    std::fegetenv(&job.environment);
+    for (Slot& slot : slots_) {
+      Job* empty = nullptr;
+      if (!slot.job.compare_exchange_strong(empty, &job)) continue;
+      ++published_;
+      if (awake_ < spare) wake(spare);
+      return &slot;
+    }
+    return nullptr;
+  }
+
+  void wake(int wanted) {
+    std::lock_guard lock(mutex_);
+    for (; awake_ < wanted; ++awake_) {
+      if (asleep_ == 0) {
+        std::thread([this] { help(); }).detach();
+      } else {
+        --asleep_, ++wakeups_;
+        wakeup_.notify_one();
+      }
+    }
+  }
+
+  void visit(Slot& slot) {
+    if (!slot.job.load(std::memory_order_relaxed)) return;
+    ++slot.visitors;
+    if (Job* job = slot.job; job && job->seats-- > 0) {
+      std::fesetenv(&job->environment);
+      job->work();
+    }
+    --slot.visitors;
+  }
+
+  [[noreturn]] void help() {
+    for (;;) {
+      uint64_t seen = published_;
+      for (Slot& slot : slots_) visit(slot);
+      auto deadline = Clock::now() + kSpinTime;
+      int running = std::max(1, stages.load());
+      for (int spins = 1; published_ == seen; ++spins) {
+        relax();
+        if (spins % 64) continue;
+        if (stages > running || Clock::now() > deadline) {
+          sleep();
+          break;
+        }
+        std::this_thread::yield();
+      }
+    }
+  }
+
+  void sleep() {
+    std::unique_lock lock(mutex_);
+    --awake_, ++asleep_;
+    wakeup_.wait(lock, [this] { return wakeups_ > 0; });
+    --wakeups_;
+  }
+
+  Slot slots_[kSlots];
+  alignas(64) std::atomic<uint64_t> published_{0};
+  alignas(64) std::atomic<int> awake_{0};
+  int asleep_ = 0, wakeups_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wakeup_;
+};
+
+Pool& pool() {
+  static Pool* instance = new Pool;  // never destroyed: helpers may be asleep in it at exit
+  return *instance;
+}
+
+}  // namespace
+
+void run_tasks(Budget budget, int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  pool().run(budget, count, task, context);
+}
+
+void count_running_stages(int change) { pool().stages += change; }
+
+}  // namespace strata

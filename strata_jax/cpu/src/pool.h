@@ -1,0 +1,26 @@
+// The one pool of helper threads that all stages and engines of a process share.
+#pragma once
+
+#include <cstdint>
+
+namespace strata {
+
+// How many threads a call may use, the caller among them.
+struct Budget {
+  int pool;   // together with every other stage that is running
+  int stage;  // on its own
+};
+
+void run_tasks(Budget budget, int64_t count, void (*task)(const void*, int64_t), const void* context);
+
+// Runs task(0) to task(count - 1). Threads claim tasks one by one, so the caller finishes alone if
+// no helper gets a core.
+template <class Task>
+void parallel_for(Budget budget, int64_t count, const Task& task) {
+  run_tasks(budget, count, [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); }, &task);
+}
+
+// Stages that are running hold a core each, also between their native calls.
+void count_running_stages(int change);
+
+}  // namespace strata

@@ -1,0 +1,1 @@
+"""Running a placed model: stages, the pipeline over them, sampling and drafting."""

@@ -1,0 +1,49 @@
+"""Which stage ran which rows, and when."""
+
+import dataclasses
+import json
+from typing import Any
+
+from strata_jax._files import Pathlike, write_text
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Span:
+    stage: int
+    kind: str  # prefill, window, guess (a window started early, and kept) or discarded
+    position: int
+    rows: int
+    begin_s: float
+    end_s: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Timeline:
+    """The work of this process's stages in one request."""
+
+    spans: tuple[Span, ...]
+
+    def __repr__(self) -> str:
+        return f"Timeline({len(self.spans)} spans)"
+
+    def save_trace(self, path: Pathlike) -> None:
+        """Write a trace that ui.perfetto.dev opens."""
+        names = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": stage, "args": {"name": f"stage {stage}"}}
+            for stage in sorted({span.stage for span in self.spans})
+        ]
+        events = [
+            {"ph": "X", "name": span.kind, "pid": 0, "tid": span.stage, "ts": 1e6 * span.begin_s}
+            | {
+                "dur": 1e6 * (span.end_s - span.begin_s),
+                "args": {"position": span.position, "rows": span.rows},
+            }
+            for span in self.spans
+        ]
+        write_text(path, json.dumps({"traceEvents": names + events}))
+
+    def plot(self) -> Any:
+        """One lane for each stage. Returns the Matplotlib figure."""
+        from strata_jax import _plots
+
+        return _plots.lanes([(span.stage, span.kind, span.begin_s, span.end_s) for span in self.spans])

@@ -1,0 +1,120 @@
+"""Generate text. It streams to standard output; notices and a summary go to standard error."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from strata_jax import Engine, ExpertProfile, Result, Step, StrataError, _cli, _files
+from strata_jax import _values as values
+from strata_jax._report import say
+from strata_jax.decoding.sampler import Options
+
+_EXAMPLE = "Explain in two sentences what a mixture-of-experts model is."
+
+
+def _parser() -> _cli.Parser:
+    parser = _cli.Parser("strata_jax.generate", __doc__)
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument(
+        "--prompt", metavar="TEXT", help="with no prompt, a piped one is read, or else an example"
+    )
+    prompt.add_argument("--prompt_file", metavar="FILE", help="UTF-8 text, up to 64 MiB")
+    prompt.add_argument("--prompt_ids", metavar="1,2,3", help="token ids, used as they are")
+    parser.add_switch("json", "print only the result, as JSON")
+    parser.add_switch("chat", "a conversation: each line of input is a turn")
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument(
+        "--trace", metavar="FILE", help="write the timeline: .json for Perfetto, or a .png, .svg or .pdf"
+    )
+    parser.add_argument("--record_profile", metavar="FILE", help="add this request's experts to a profile")
+    parser.add_settings(Options)
+    parser.add_config()
+    return parser
+
+
+def _prompt(args: Any) -> str | list[int] | None:
+    if args.prompt_ids is not None:
+        try:
+            return list(values.listed(values.integer(-(2**31), 2**31), empty=True)(args.prompt_ids))
+        except ValueError:
+            raise StrataError(
+                f"prompt_ids must be integers with commas between, not {args.prompt_ids!r:.60}"
+            ) from None
+    text = args.prompt if args.prompt_file is None else _files.read_text(args.prompt_file)
+    if text is None and not args.chat:
+        piped = sys.stdin is not None and not sys.stdin.isatty()
+        text = (
+            _files.decode_text(sys.stdin.buffer.read(_files.MAX_TEXT_BYTES + 1), "standard input")
+            if piped
+            else ""
+        )
+        if not text:
+            say(f"no prompt was given, so here is an example: {_EXAMPLE}")
+            text = _EXAMPLE
+    if text is not None and args.prompt is None and not args.raw:
+        text = text.rstrip("\n")  # a file's last line end is not part of the message
+    if text is not None and not (text if args.raw else text.strip()):
+        raise StrataError("the prompt is empty")
+    return text
+
+
+def _show(steps: Iterator[Step], args: Any) -> Result:
+    for step in steps:
+        if not args.json:
+            print(step.thinking, end="", file=sys.stderr, flush=True)
+            print(step.text, end="", flush=True)
+    assert step.result
+    print(json.dumps(step.result.to_dict()) if args.json else "", flush=True)
+    say(step.result._summary())
+    if args.trace and args.trace.lower().endswith(".json"):
+        step.result.timeline.save_trace(args.trace)
+    elif args.trace:
+        from strata_jax import _plots
+
+        _plots.save(step.result.timeline.plot(), args.trace)
+    return step.result
+
+
+def _lines(first: str | None) -> Iterator[str]:
+    yield from [first] if first else []
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline(_files.MAX_TEXT_BYTES + 1)):
+            return
+        if text := _files.decode_text(line, "standard input").strip():
+            yield text
+
+
+def _main(args: Any) -> None:
+    config, options = _cli.config_from(args), _cli.given(args, Options)
+    chosen = Options(**options)  # every mistake that can be is found before the model loads
+    if (args.chat or args.system) and (args.raw or args.prompt_ids is not None):
+        raise StrataError(
+            "--chat and --system need the chat template, so they exclude --raw and --prompt_ids"
+        )
+    if args.chat and args.record_profile:
+        raise StrataError("--record_profile takes one prompt, so it excludes --chat")
+    if args.trace and Path(args.trace).suffix.lower() not in (".json", ".png", ".svg", ".pdf"):
+        raise StrataError(f"trace must end in .json, .png, .svg or .pdf, not {args.trace!r}")
+    exists = args.record_profile and Path(args.record_profile).expanduser().exists()
+    earlier = ExpertProfile.read(args.record_profile) if exists else None
+    prompt: Any = _prompt(args)
+    with Engine(config) as engine:
+        if args.chat:
+            chat = engine.chat(args.system, **options)
+            for line in _lines(prompt):
+                _show(chat.stream(line), args)
+            return
+        if args.system:
+            prompt = [{"role": "system", "content": args.system}, {"role": "user", "content": prompt}]
+        ids = engine._prompt_ids(prompt, chosen)
+        result = _show(engine.stream(ids, **options), args)
+        if args.record_profile:
+            profile = engine.routing(ids + result.token_ids).profile()
+            (earlier + profile if earlier else profile).save(args.record_profile)
+
+
+if __name__ == "__main__":
+    _cli.run(_main, _parser())

@@ -1,0 +1,111 @@
+"""Grouped-query attention, with the norms, output gate and sparsity that some architectures add."""
+
+from typing import Self
+
+import jax
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from strata_jax.models.indexer import Indexer, IndexerState
+from strata_jax.models.layers import Floats, Norm, Rope, static
+from strata_jax.models.source import Source
+from strata_jax.models.state import GROWING, Saved, StateNode, StateSpec, placed
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+
+class AttentionState(StateNode):
+    cache: KVCache
+    indexer: IndexerState | None
+
+    def save(self, since: int, length: int) -> Saved:
+        arrays = enumerate(jax.tree.leaves(self.cache))
+        saved = {
+            f"cache{i}{GROWING}": np.asarray(array)[0, :, since:length].swapaxes(0, 1).copy()
+            for i, array in arrays
+        }
+        return saved | (self.indexer.save(since, length) if self.indexer else {})
+
+    def load(self, saved: Saved, length: int) -> Self:
+        arrays, structure = jax.tree.flatten(self.cache)
+        parts = (saved[f"cache{i}{GROWING}"][:length].swapaxes(0, 1) for i in range(len(arrays)))
+        cache = structure.unflatten(
+            [placed(a, np.s_[0, :, :length], part) for a, part in zip(arrays, parts, strict=True)]
+        )
+        return self.replace(cache=cache, indexer=self.indexer and self.indexer.load(saved, length))
+
+
+class Attention(struct.PyTreeNode):
+    qkv: list[QuantizedArray]
+    output: QuantizedArray
+    biases: list[Floats | None]  # of q, k, v and the output
+    norms: tuple[Norm, Norm] | None  # of each query and key head
+    rope: Rope
+    indexer: Indexer | None
+    width: int = static()
+    scale: float = static()
+    gated: bool = static()  # each head's query is followed by a gate for its output
+
+    @classmethod
+    def read(cls, source: Source, *, qwen: bool, gated: bool = False, indexer: Indexer | None = None) -> Self:
+        d, heads = source.size("embedding_length"), source.size("attention.head_count")
+        kv_heads, width = (
+            source.size("attention.head_count_kv", heads),
+            source.size("attention.key_length", d // heads),
+        )
+        if heads % kv_heads:
+            raise source.error(f"has {heads} query heads, which {kv_heads} key heads do not divide")
+        heights = {
+            "attn_q": heads * width * (1 + gated),
+            "attn_k": kv_heads * width,
+            "attn_v": kv_heads * width,
+        }
+        biases = {f"{name}.bias": height for name, height in (heights | {"attn_output": d}).items()}
+        return cls(
+            qkv=source.matrices(heights, d),
+            output=source.matrix("attn_output", d, heads * width),
+            biases=[
+                source.floats(name, height) if source.has(name) else None for name, height in biases.items()
+            ],
+            norms=(Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width))
+            if qwen
+            else None,
+            rope=Rope.read(source, width, adjacent=not qwen),
+            indexer=indexer,
+            width=width,
+            scale=source.number("attention.scale", 0) or width**-0.5,
+            gated=gated,
+        )
+
+    def new_state(self, spec: StateSpec) -> AttentionState:
+        shape = spec.sequences, self.qkv[1].shape[0] // self.width, spec.context, self.width
+        cache = KVCache(CachedRows.zeros(shape, spec.kv), CachedRows.zeros(shape, spec.kv))
+        return AttentionState(cache, self.indexer.new_state(spec) if self.indexer else None)
+
+    def __call__(
+        self, x: Float[Array, "T d"], state: AttentionState, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], AttentionState]:
+        projected = zip(kernels.dense(x, self.qkv, rows), self.biases, strict=False)
+        q, k, v = (_biased(y, bias).reshape(len(x), -1, self.width) for y, bias in projected)
+        q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
+        if self.norms:
+            q, k = self.norms[0](q), self.norms[1](k)
+        cache = KVCache(
+            state.cache.keys.write(self.rope(k, rows.position), rows), state.cache.values.write(v, rows)
+        )
+        sparsity, indexed = None, state.indexer
+        if self.indexer and indexed:
+            sparsity, indexed = self.indexer(x, indexed, self.rope, rows, kernels)
+        mixed = kernels.attend(self.rope(q, rows.position) * self.scale, cache, rows, sparsity)
+        if gate is not None:
+            mixed *= jax.nn.sigmoid(gate)
+        (out,) = kernels.dense(mixed.reshape(len(x), -1), [self.output], rows)
+        return _biased(out, self.biases[3]), AttentionState(cache, indexed)
+
+
+def _biased(x: Array, bias: Floats | None) -> Array:
+    return x if bias is None else x + bias

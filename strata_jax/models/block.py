@@ -1,0 +1,84 @@
+"""One layer, and the two ends of a model."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from strata_jax.models.attention import Attention
+from strata_jax.models.delta_net import DeltaNet
+from strata_jax.models.feed_forward import Dense, MixtureOfExperts, Routing
+from strata_jax.models.hyper import HyperConnection
+from strata_jax.models.layers import PreNorm, static
+from strata_jax.models.ple import NgramInjection
+from strata_jax.models.state import History, StateSpec
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+Residual = Float[Array, "T *C d"]
+Connection = PreNorm | HyperConnection
+
+
+class BlockState(NamedTuple):
+    mixer: Any
+    ple: History | None
+
+
+class Block(struct.PyTreeNode):
+    to_mixer: Connection
+    mixer: Attention | DeltaNet
+    to_ffn: Connection
+    ffn: Dense | MixtureOfExperts
+    ple: NgramInjection | None = None
+
+    def new_state(self, spec: StateSpec) -> BlockState:
+        return BlockState(self.mixer.new_state(spec), self.ple.new_state(spec) if self.ple else None)
+
+    @functools.partial(jax.jit, static_argnames="kernels")  # so that layers of one kind are traced once
+    def __call__(
+        self,
+        h: Residual,
+        state: BlockState,
+        rows: Rows,
+        kernels: Kernels,
+        ngrams: QuantizedArray | None = None,
+    ) -> tuple[Residual, BlockState, Routing | None]:
+        history = state.ple
+        if self.ple and history and ngrams:
+            h, history = self.ple(h, ngrams, history, rows, kernels)
+        x, weights = self.to_mixer(h, rows, kernels)
+        out, mixer_state = self.mixer(x, state.mixer, rows, kernels)
+        h = self.to_mixer.add(h, out, weights)
+        x, weights = self.to_ffn(h, rows, kernels)
+        out, routing = self.ffn(x, rows, kernels)
+        # A stage may end here. Were XLA to fuse across layers, the split could change the rounding.
+        h = jax.lax.optimization_barrier(self.to_ffn.add(h, out, weights))
+        return h, BlockState(mixer_state, history), routing
+
+
+class Embedding(struct.PyTreeNode):
+    """From rows of the token table, which stays on the host, to the first residual."""
+
+    scale: float = static(default=1.0)
+    streams: int | None = static(default=None)
+
+    def __call__(self, table_rows: QuantizedArray) -> Residual:
+        x = self.scale * table_rows.dequantize()
+        return x if self.streams is None else jnp.repeat(x[:, None], self.streams, axis=1)
+
+
+class Head(struct.PyTreeNode):
+    connection: Connection
+    output: QuantizedArray
+    divisor: float = static(default=1.0)
+
+    def __call__(self, h: Residual, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
+        x, _ = self.connection(h, rows, kernels)
+        return kernels.dense(x / self.divisor, [self.output], rows)[
+            0
+        ]  # dividing the input is the cheaper way

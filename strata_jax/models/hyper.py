@@ -1,0 +1,45 @@
+"""Hyper-connections: a residual of several streams, which gates decide how to read and write."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from strata_jax.models.layers import Norm
+from strata_jax.models.source import Source
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+
+class HyperConnection(struct.PyTreeNode):
+    norm: Norm
+    inward: list[QuantizedArray]  # `down`, then `inject` unless nothing is written back
+    up: QuantizedArray
+
+    @classmethod
+    def read(cls, source: Source, name: str, *, writes: bool = True) -> Self:
+        streams, width = source.size("hyper_connection.count"), source.size("embedding_length")
+        rank = source.size("hyper_connection.low_rank")
+        heights = {f"{name}_down": rank} | ({f"{name}_inject": streams} if writes else {})
+        return cls(
+            Norm.read(source, f"{name}_norm", streams, width),
+            source.matrices(heights, streams * width),
+            source.matrix(f"{name}_up", streams * width, rank),
+        )
+
+    def __call__(
+        self, h: Float[Array, "T C d"], rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], Float[Array, "T C"] | None]:
+        """A sublayer's input, and the weights with which `add` writes its output."""
+        normed, streams = self.norm(h), h.shape[1]
+        low, *inject = kernels.dense(normed.reshape(len(h), -1), self.inward, rows)
+        (gate,) = kernels.dense(jax.nn.silu(low / streams), [self.up], rows)
+        first, *rest = jnp.unstack(jax.nn.sigmoid(gate.reshape(h.shape)) * normed, axis=1)
+        return sum(rest, first) / streams, 2 * jax.nn.sigmoid(inject[0] / streams) if inject else None
+
+    def add(self, h: Float[Array, "T C d"], out: Float[Array, "T d"], weights: Any) -> Float[Array, "T C d"]:
+        return h + weights[:, :, None] * out[:, None]

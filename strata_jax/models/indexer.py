@@ -1,0 +1,79 @@
+"""QSA: a small attention over pooled blocks picks the blocks that the real attention reads."""
+
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from strata_jax.models.layers import Norm, Rope, static
+from strata_jax.models.source import Source
+from strata_jax.models.state import GROWING, History, Saved, StateNode, StateSpec, placed
+from strata_jax.ops.attention import Sparsity
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+
+class IndexerState(StateNode):
+    """A block's key is written by the row that completes it, so again after a rollback reopens it."""
+
+    keys: Float[Array, "B blocks Di"]
+    raw: History
+
+    def save(self, since: int, length: int) -> Saved:
+        block = self.raw.reach + 1
+        keys = np.asarray(self.keys)[0, since // block : length // block].copy()
+        return self.raw.save(since, length) | {f"keys{GROWING}": keys}
+
+    def load(self, saved: Saved, length: int) -> Self:
+        keys = placed(self.keys, np.s_[0, : length // (self.raw.reach + 1)], saved[f"keys{GROWING}"])
+        return self.replace(keys=keys, raw=self.raw.load(saved, length))
+
+
+class Indexer(struct.PyTreeNode):
+    projections: list[QuantizedArray]  # queries, key
+    q_norm: Norm
+    k_norm: Norm
+    block: int = static()
+    budget: int = static()  # in blocks
+
+    @classmethod
+    def read(cls, source: Source, block: int) -> Self:
+        heads, width = (
+            source.size("attention.indexer.head_count"),
+            source.size("attention.indexer.key_length"),
+        )
+        return cls(
+            source.matrices(
+                {"indexer.q_proj": heads * width, "indexer.k_proj": width}, source.size("embedding_length")
+            ),
+            Norm.read(source, "indexer.q_norm", width),
+            Norm.read(source, "indexer.k_norm", width),
+            block,
+            max(1, source.size("attention.indexer.top_k") // block),
+        )
+
+    def new_state(self, spec: StateSpec) -> IndexerState:
+        width = self.projections[1].shape[0]
+        keys = jnp.zeros((spec.sequences, max(1, spec.context // self.block), width), jnp.float32)
+        return IndexerState(keys, History.zeros(spec, self.block - 1, width))
+
+    def __call__(
+        self, x: Float[Array, "T d"], state: IndexerState, rope: Rope, rows: Rows, kernels: Kernels
+    ) -> tuple[Sparsity | None, IndexerState]:
+        q, k = kernels.dense(x, self.projections, rows)
+        members, raw = state.raw.extend(k, rows, range(self.block - 1, -1, -1))
+        pooled = self.k_norm(sum(members[1:], members[0]) / self.block)
+        pooled = rope(pooled[:, None], rows.position - (self.block - 1))[:, 0]
+        blocks, completes = state.keys.shape[1], rows.live & (rows.length % self.block == 0)
+        at = rows.sequence, jnp.where(completes, rows.position // self.block, blocks)
+        state = IndexerState(state.keys.at[at].set(pooled, mode="drop"), raw)
+        if blocks <= self.budget:  # the context is too short for any block to be dropped
+            return None, state
+        q = rope(self.q_norm(q.reshape(len(x), -1, k.shape[1])), rows.position)
+        return Sparsity(
+            kernels.select_blocks(q, state.keys, rows, self.block, self.budget), self.block
+        ), state

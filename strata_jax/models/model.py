@@ -1,0 +1,116 @@
+"""A whole model on the host, and the part of one that a stage runs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from strata_jax.models.block import Block, BlockState, Connection, Embedding, Head, Residual
+from strata_jax.models.feed_forward import Routing
+from strata_jax.models.mtp import Mtp
+from strata_jax.models.ple import NgramTable
+from strata_jax.models.source import Source
+from strata_jax.models.state import StateSpec
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+
+class Output(NamedTuple):
+    hidden: Residual
+    logits: Float[Array, "T V"] | None  # of a window, on the last stage
+    routing: Routing | None  # of the part's expert layers, stacked
+    kept: tuple[Residual, ...]  # after the layers that were asked for
+
+
+class Part(struct.PyTreeNode):
+    """Consecutive layers, with the embedding if they are the first and the head if the last."""
+
+    embedding: Embedding | None
+    blocks: tuple[Block, ...]
+    head: Head | None
+
+    def new_state(self, spec: StateSpec) -> list[BlockState]:
+        return [block.new_state(spec) for block in self.blocks]
+
+    def __call__(
+        self,
+        x: Residual | QuantizedArray,
+        ngrams: QuantizedArray | None,
+        states: list[BlockState],
+        rows: Rows,
+        kernels: Kernels,
+        keep: tuple[int, ...] = (),
+    ) -> tuple[Output, list[BlockState]]:
+        h = self.embedding(x) if self.embedding and isinstance(x, QuantizedArray) else jnp.asarray(x)
+        after, routings, residuals = [], [], []
+        for block, state in zip(self.blocks, states, strict=True):
+            h, state, routing = block(h, state, rows, kernels, ngrams if block.ple else None)
+            after.append(state)
+            residuals.append(h)
+            routings += [routing] if routing else []
+        logits = self.head(h, rows, kernels) if self.head and not rows.prefill else None
+        stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *routings) if routings else None
+        return Output(h, logits, stacked, tuple(residuals[i] for i in keep)), after
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Model:
+    """The token tables are never placed on a device: stages are given the rows they need."""
+
+    tokens: QuantizedArray
+    embedding: Embedding
+    blocks: tuple[Block, ...]
+    head: Head
+    context: int
+    ngrams: NgramTable | None = None
+    mtp: Mtp | None = None
+    mtp_tokens: QuantizedArray | None = None  # None: `tokens`
+
+    def part(self, layers: range) -> Part:
+        first, last = layers.start == 0, layers.stop == len(self.blocks)
+        return Part(
+            self.embedding if first else None,
+            self.blocks[layers.start : layers.stop],
+            self.head if last else None,
+        )
+
+
+def main_layers(source: Source) -> int:
+    """`block_count` includes the MTP blocks."""
+    layers = source.size("block_count") - int(source.number("nextn_predict_layers", 0))
+    if layers < 1:
+        raise source.error("has no layers but MTP blocks")
+    return layers
+
+
+def is_attention(source: Source, layer: int) -> bool:
+    """In a hybrid, whether a layer has attention or a delta net."""
+    if layer >= main_layers(source):
+        return True
+    if source.setting("attention.recurrent_layers", None) is not None:
+        return not source.block(layer).number("attention.recurrent_layers")
+    return (layer + 1) % source.size("full_attention_interval", 4) == 0
+
+
+def assemble(
+    source: Source,
+    read_block: Callable[[Source, int], Block],
+    final: Connection,
+    embedding: Embedding,
+    divisor: float = 1.0,
+) -> Model:
+    """What all architectures have in common."""
+    tokens = source.matrix("token_embd", None, source.size("embedding_length"))
+    return Model(
+        tokens=tokens,
+        embedding=embedding,
+        blocks=tuple(read_block(source.block(layer), layer) for layer in range(main_layers(source))),
+        head=Head(final, source.matrix("output", *tokens.shape) if source.has("output") else tokens, divisor),
+        context=source.size("context_length"),
+    )

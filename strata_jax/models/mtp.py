@@ -1,0 +1,88 @@
+"""The multi-token prediction block. Its entry at position p joins token p with the hidden row before it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float
+
+from strata_jax.models.block import Block, BlockState, Connection, Head, Residual
+from strata_jax.models.layers import Norm, static
+from strata_jax.models.state import History, StateSpec
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+
+class MtpState(NamedTuple):
+    block: BlockState
+    hidden: History  # the main model's rows
+
+
+class Mtp(struct.PyTreeNode):
+    token_norm: Norm
+    hidden_norm: Norm
+    join: QuantizedArray
+    block: Block
+    connection: Connection  # to the output matrix
+    output: QuantizedArray | None  # None: the main model's
+    main_norm: (
+        Norm | None
+    )  # if set, hidden rows are taken after the final norm, the main model's or this block's
+    joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
+
+    def new_state(self, spec: StateSpec) -> MtpState:
+        return MtpState(self.block.new_state(spec), History.zeros(spec, 1, self.hidden_norm.weight.size))
+
+    def _run(
+        self,
+        tokens: QuantizedArray,
+        before: Float[Array, "T X"],
+        state: BlockState,
+        rows: Rows,
+        kernels: Kernels,
+    ) -> tuple[Residual, BlockState]:
+        norm, size = self.hidden_norm, len(before)
+        shape = size, *norm.weight.shape
+        if self.joint_norm:
+            hidden = norm.replace(weight=norm.weight.ravel())(before)
+        else:
+            hidden = norm(before.reshape(shape))
+        token = self.token_norm(tokens.dequantize())
+        streams = jnp.unstack(hidden.reshape(size, -1, token.shape[1]), axis=1)
+        joined = [
+            kernels.dense(jnp.concatenate([token, stream], axis=1), [self.join], rows)[0]
+            for stream in streams
+        ]
+        h, state, _ = self.block(jnp.stack(joined, axis=1).reshape(shape), state, rows, kernels)
+        return h, state
+
+    def follow(
+        self, tokens: QuantizedArray, main: Residual, state: MtpState, rows: Rows, kernels: Kernels
+    ) -> tuple[Residual, MtpState]:
+        """Enter rows that the main model has run. If only the state is used, XLA drops most of the block."""
+        main = self.main_norm(main) if self.main_norm else main
+        (before,), hidden = state.hidden.extend(main.reshape(len(main), -1), rows, [1])
+        h, block = self._run(tokens, before, state.block, rows, kernels)
+        return h, MtpState(block, hidden)
+
+    def draft(
+        self,
+        tokens: QuantizedArray,
+        own: Residual,
+        chained: Bool[Array, ""],
+        state: MtpState,
+        rows: Rows,
+        kernels: Kernels,
+    ) -> tuple[Residual, MtpState]:
+        """One entry ahead of the main model: from its last row or, if `chained`, from this block's `own`."""
+        own = self.connection(own, rows, kernels)[0] if self.main_norm else own
+        before = jnp.where(
+            chained, own.reshape(len(own), -1), state.hidden.at(rows.sequence, rows.position - 1)
+        )
+        h, block = self._run(tokens, before, state.block, rows, kernels)
+        return h, MtpState(block, state.hidden)
+
+    def logits(self, h: Residual, main: Head, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
+        return Head(self.connection, self.output or main.output)(h, rows, kernels)

@@ -1,0 +1,95 @@
+"""PLE: hashed n-gram embeddings, looked up on the host and injected into one layer's residual."""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int, UInt64
+
+from strata_jax.models.layers import Floats, Norm, static
+from strata_jax.models.source import Source
+from strata_jax.models.state import History, StateSpec, convolve
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class NgramTable:
+    """Stays mapped on the host: a token reads one short row for each head."""
+
+    table: QuantizedArray
+    multipliers: UInt64[np.ndarray, " n"]
+    sizes: UInt64[np.ndarray, " heads"]
+    offsets: UInt64[np.ndarray, " heads"]
+    reset: int  # the token that cuts the history
+
+    @classmethod
+    def read(cls, source: Source) -> Self:
+        order = source.size("ple.ngram_size")
+        heads, width = (
+            (order - 1) * source.size("ple.heads_per_ngram"),
+            source.size("embedding_length_per_layer_input"),
+        )
+        keys = "layer_multipliers", "head_vocab_sizes", "head_offsets"
+        multipliers, sizes, offsets = (
+            np.array(source.setting(f"ple.{key}"), np.uint64, ndmin=1) for key in keys
+        )
+        table = source.matrix("per_layer_token_embd", None, width)
+        counts = len(multipliers), len(sizes), len(offsets), heads * width
+        if counts != (order, heads, heads, source.size("embedding_length")) or not (
+            sizes.all() and (offsets + sizes <= table.shape[0]).all()
+        ):
+            raise source.error("has ple.* keys that do not fit each other or per_layer_token_embd")
+        return cls(table, multipliers, sizes, offsets, source.number("ple.eos_token_id"))
+
+    def rows(self, tokens: Int[np.ndarray, " length"], start: int) -> Int[np.ndarray, "T heads"]:
+        """The table's rows for `tokens[start:]`. The hashes need all 64 bits, which JAX lacks by default."""
+        at = np.arange(start, len(tokens))
+        hashes, cut = [tokens[at].astype(np.uint64) * self.multipliers[0]], np.zeros(len(at), bool)
+        for lag, multiplier in enumerate(self.multipliers[1:], 1):
+            earlier = tokens[np.maximum(at - lag, 0)]
+            cut |= (at < lag) | (earlier == self.reset)
+            hashes.append(hashes[-1] ^ np.where(cut, self.reset, earlier).astype(np.uint64) * multiplier)
+        by_head = np.stack(hashes[1:], axis=1).repeat(len(self.sizes) // len(hashes[1:]), axis=1)
+        return (self.offsets + by_head % self.sizes).astype(np.int64)
+
+
+class NgramInjection(struct.PyTreeNode):
+    projections: list[QuantizedArray]  # key, value
+    key_norm: Norm
+    query_norm: Norm
+    conv_norm: Norm
+    taps: Float[Floats, "taps C*d"]
+    dilation: int = static()
+
+    @classmethod
+    def read(cls, source: Source) -> Self:
+        streams, d = source.size("hyper_connection.count"), source.size("embedding_length")
+        key, query, conv = (
+            Norm.read(source, f"ple_norm_{name}", streams, d) for name in ("key", "query", "conv")
+        )
+        taps = source.floats("ple_conv1d", streams * d, source.size("ple.conv_kernel")).T.copy()
+        projections = source.matrices({"ple_key": streams * d, "ple_value": d}, d)
+        return cls(projections, key, query, conv, taps, source.size("ple.ngram_size"))
+
+    def new_state(self, spec: StateSpec) -> History:
+        taps, width = self.taps.shape
+        return History.zeros(spec, self.dilation * (taps - 1), width)
+
+    def __call__(
+        self, h: Float[Array, "T C d"], ngrams: QuantizedArray, history: History, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T C d"], History]:
+        key, value = kernels.dense(ngrams.dequantize().reshape(len(h), -1), self.projections, rows)
+        match = (self.key_norm(key.reshape(h.shape)) * self.query_norm(h)).sum(axis=-1) / math.sqrt(
+            h.shape[-1]
+        )
+        gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
+        gated = gate[..., None] * value[:, None]
+        smoothed, history = convolve(self.conv_norm(gated).reshape(len(h), -1), self.taps, history, rows)
+        return h + gated + smoothed.reshape(h.shape), history

@@ -1,0 +1,62 @@
+"""`qwen4exp` (Qwen3.8-Flash-Next): a hybrid with hyper-connections, sparse attention and n-gram embeddings."""
+
+import dataclasses
+
+from strata_jax.models.attention import Attention
+from strata_jax.models.block import Block, Embedding
+from strata_jax.models.delta_net import DeltaNet
+from strata_jax.models.feed_forward import read_feed_forward
+from strata_jax.models.hyper import HyperConnection
+from strata_jax.models.indexer import Indexer
+from strata_jax.models.layers import Norm
+from strata_jax.models.model import Model, assemble, is_attention
+from strata_jax.models.mtp import Mtp
+from strata_jax.models.ple import NgramInjection, NgramTable
+from strata_jax.models.source import Source
+
+
+def _attention(source: Source) -> Attention:
+    block = int(source.number("attention.compress_ratios", 0))
+    if not block:
+        source.ignore("indexer.")  # published MTP files carry an indexer that they turn off
+    return Attention.read(
+        source, qwen=True, gated=True, indexer=Indexer.read(source, block) if block else None
+    )
+
+
+def _ple_layers(source: Source) -> list[int]:
+    layers = source.setting("ple.layers", [])
+    return layers if isinstance(layers, list) else [layers]
+
+
+def _block(source: Source, layer: int) -> Block:
+    return Block(
+        HyperConnection.read(source, "hc_attn"),
+        _attention(source) if is_attention(source, layer) else DeltaNet.read(source, silu_gate=False),
+        HyperConnection.read(source, "hc_ffn"),
+        read_feed_forward(source),
+        NgramInjection.read(source) if layer in _ple_layers(source) else None,
+    )
+
+
+def read_model(source: Source) -> Model:
+    final = HyperConnection.read(source, "output_hc", writes=False)
+    model = assemble(source, _block, final, Embedding(streams=source.size("hyper_connection.count")))
+    return dataclasses.replace(model, ngrams=NgramTable.read(source) if _ple_layers(source) else None)
+
+
+def read_mtp(source: Source, layer: int, model: Model) -> Mtp:
+    d = source.size("embedding_length")
+    if source.has("nextn.hc_head_norm"):
+        connection = HyperConnection.read(source, "nextn.hc_head", writes=False)
+    else:  # some sidecars give it the main model's name
+        connection = HyperConnection.read(source.block(None), "output_hc", writes=False)
+    return Mtp(
+        token_norm=Norm.read(source, "nextn.enorm", d),
+        hidden_norm=Norm.read(source, "nextn.hnorm", source.size("hyper_connection.count"), d),
+        join=source.matrix("nextn.eh_proj", d, 2 * d),
+        block=_block(source, layer),
+        connection=connection,
+        output=None,
+        main_norm=None,
+    )

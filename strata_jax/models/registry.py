@@ -1,0 +1,78 @@
+"""From a file to a model, by its architecture."""
+
+import dataclasses
+from types import ModuleType
+
+from strata_jax.models import llama, qwen4exp, qwen35
+from strata_jax.models.model import Model, main_layers
+from strata_jax.models.source import Source
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.weights.model_file import ModelFile
+
+ARCHITECTURES: dict[str, ModuleType] = {
+    "granitemoe": llama,
+    "llama": llama,
+    "qwen3moe": llama,
+    "qwen35": qwen35,
+    "qwen35moe": qwen35,
+    "qwen4exp": qwen4exp,
+}
+
+
+def read_model(file: ModelFile, sidecar: ModelFile | None = None) -> Model:
+    """Reads only the small tensors. A sidecar's MTP block replaces an embedded one."""
+    source = Source(file)
+    if source.architecture not in ARCHITECTURES:
+        raise source.error(
+            f"has the architecture {source.architecture!r}; supported are {', '.join(ARCHITECTURES)}"
+        )
+    if _mtp_layer(source) is not None and not any(name.startswith("blk.0.") for name in file.tensors):
+        raise source.error("holds only an MTP block; give it as `mtp`, beside the main model")
+    model: Model = ARCHITECTURES[source.architecture].read_model(source)
+    if (layer := _mtp_layer(source)) is not None:
+        model = _with_mtp(model, source, layer)
+    source.finish()
+    return _with_sidecar(model, source, Source(sidecar)) if sidecar else model
+
+
+def _mtp_layer(source: Source) -> int | None:
+    if not hasattr(ARCHITECTURES[source.architecture], "read_mtp") or not source.number(
+        "nextn_predict_layers", 0
+    ):
+        return None
+    return main_layers(source) if source.block(main_layers(source)).has("nextn.eh_proj") else None
+
+
+def _optional(source: Source, name: str, model: Model) -> QuantizedArray | None:
+    return source.matrix(name, *model.tokens.shape) if source.has(name) else None
+
+
+def _with_mtp(model: Model, source: Source, layer: int) -> Model:
+    block = source.block(layer)
+    for later in range(layer + 1, source.size("block_count")):
+        source.block(later).ignore("")  # drafts chain through the first MTP block alone
+    mtp = ARCHITECTURES[source.architecture].read_mtp(block, layer, model)
+    mtp = mtp.replace(output=_optional(block, "nextn.shared_head_head", model))
+    return dataclasses.replace(model, mtp=mtp, mtp_tokens=_optional(block, "nextn.embed_tokens", model))
+
+
+def _with_sidecar(model: Model, main: Source, source: Source) -> Model:
+    if source.architecture != main.architecture:
+        raise source.error(
+            f"has the architecture {source.architecture!r}, but the model has {main.architecture!r}"
+        )
+    if (layer := _mtp_layer(source)) is None:
+        raise source.error("has no MTP block")
+    for key in ("embedding_length", "hyper_connection.count"):
+        if source.number(key, 0) != main.number(key, 0):
+            raise source.error(
+                f"is for another model: its {key} is {source.number(key, 0)}, not {main.number(key, 0)}"
+            )
+    model = _with_mtp(model, source, layer)
+    tokens, output = _optional(source, "token_embd", model), _optional(source, "output", model)
+    for copy_of_main in ("output_norm", "output_hc_"):
+        source.ignore(copy_of_main)
+    source.finish()
+    assert model.mtp
+    mtp = model.mtp.replace(output=model.mtp.output or output)
+    return dataclasses.replace(model, mtp=mtp, mtp_tokens=model.mtp_tokens or tokens)

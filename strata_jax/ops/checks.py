@@ -1,0 +1,219 @@
+"""Random cases that hold a kernel set to the reference: at start-up on a GPU, and in the tests."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.formats import FORMATS, Format
+from strata_jax.ops.attention import Sparsity
+from strata_jax.ops.delta import Replay, Steps
+from strata_jax.ops.host_experts import HostExperts, Route
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.native import NativeKernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows, Run
+
+# Byte offsets of a block's F16 scales, where they are not just its first two bytes.
+_SCALES = {
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+}
+# Roughly the size of a weight whose block has a scale of one.
+_SPREAD = {
+    "Q2_0": 1, "Q4_0": 5, "Q4_1": 9, "Q5_0": 9, "Q5_1": 18, "Q8_0": 74, "Q2_K": 15, "Q3_K": 43, "Q4_K": 300,
+    "Q5_K": 650, "Q6_K": 1400, "IQ1_S": 7, "IQ2_XXS": 50, "IQ2_XS": 50, "IQ2_S": 55, "IQ3_XXS": 150,
+    "IQ3_S": 150, "IQ4_NL": 70, "IQ4_XS": 1300,
+}  # fmt: skip
+
+_TOLERANCE = 1e-2  # TF32 products are good to about 1e-3; a miscompiled kernel is off by about 1
+
+
+class Case(NamedTuple):
+    function: Callable[..., Any]  # of the kernels and `args`
+    args: tuple[Any, ...]
+    count: int  # of live rows
+    want: Any = None  # None: what the XLA reference gives
+
+    def _live(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: np.asarray(x)[: self.count], tree)
+
+    def run(self, kernels: Kernels) -> Any:
+        return self._live(jax.jit(self.function, static_argnums=0)(kernels, *self.args))
+
+    def error(self, kernels: Kernels) -> float:
+        return relative_error(
+            self.run(kernels), self.run(Kernels()) if self.want is None else self._live(self.want)
+        )
+
+
+def random_weights(rng: np.random.Generator, format: Format, *shape: int) -> QuantizedArray:
+    """Valid blocks with every code equally likely, scaled so that products stay of order one."""
+    size = 1 / math.sqrt(shape[-1])
+    if format.name in ("F32", "F16", "BF16"):
+        dtype = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}[format.name]
+        return QuantizedArray(rng.normal(0, size, shape).astype(dtype).view(format.word), format)
+    blocks = rng.integers(0, 256, (math.prod(shape) // format.block_size, format.block_bytes), np.uint8)
+    if format.name in _SPREAD:
+        for i, at in enumerate(_SCALES.get(format.name, (0,))):
+            scales = rng.uniform(0.5, 1.5, len(blocks)) * rng.choice([-1, 1], len(blocks)) * (i + 1)
+            blocks[:, at : at + 2] = (
+                (scales * size / _SPREAD[format.name]).astype(np.float16)[:, None].view(np.uint8)
+            )
+    elif format.name == "IQ1_M":  # its scale is spread over the top nibbles of four words
+        blocks[:, 55] = blocks[:, 55] & 15 | 0x20
+    elif format.name == "MXFP4":
+        blocks[:, 0] = 120 + blocks[:, 0] % 3
+    else:  # E4M3 bytes: small, and never NaN
+        blocks[:, :4] &= 0x9F if format.is_float else 0x0F
+    return QuantizedArray(blocks.reshape(*shape[:-1], -1).view(format.word), format)
+
+
+def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _random_experts(rng: np.random.Generator, format: Format, width: int) -> SwiGLU:
+    hidden = max(format.block_size, 160 // format.block_size * format.block_size)
+    return SwiGLU(
+        *(random_weights(rng, format, 3, *shape) for shape in [(hidden, width)] * 2 + [(width, hidden)])
+    )
+
+
+def _expert_outputs(
+    x: np.ndarray, ids: np.ndarray, gate: np.ndarray, up: np.ndarray, down: np.ndarray
+) -> np.ndarray:
+    gated, lifted = (np.einsum("td,tkfd->tkf", x.astype(np.float64), w[ids]) for w in (gate, up))
+    return (
+        np.einsum("tkf,tkdf->tkd", gated / (1 + np.exp(-gated)) * lifted, down[ids]) * (ids >= 0)[..., None]
+    )
+
+
+def linear_cases(format: Format, width: int = 512) -> Iterator[Case]:
+    """A window and a prefill chunk, each through two matrices and through experts with an empty slot."""
+    rng = np.random.default_rng(format.type_id)
+    stack = _random_experts(rng, format, width)
+    gate, up, down = _floats(stack)
+    matrices = [stack.gate[0, :44], stack.up[1, :3]]
+    for size, count in [(8, 3), (24, 21)]:
+        x, ids = _normal(rng, size, width), np.full((size, 2), -1, np.int32)
+        ids[:count] = rng.integers(0, 3, (count, 2))
+        ids[1, 0] = -1
+        rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
+        want = [x @ gate[0, :44].T, x @ up[1, :3].T], _expert_outputs(x, ids, gate, up, down)
+        yield Case(_linear, (x, ids, matrices, stack, rows), count, want)
+
+
+def _linear(kernels: Kernels, x: Any, ids: Any, matrices: Any, stack: SwiGLU, rows: Rows) -> Any:
+    return kernels.dense(x, matrices, rows), kernels.experts(x, ids, stack, rows)
+
+
+def _floats(stack: SwiGLU) -> list[np.ndarray]:
+    return [np.asarray(_dequantize(weight)) for weight in stack]
+
+
+_dequantize = jax.jit(QuantizedArray.dequantize)
+
+
+def hand_over_error(native: NativeKernels, route: Route) -> float:
+    """Missed experts computed on the CPU, and copied to the device, against the same experts run directly."""
+    rng = np.random.default_rng(0)
+    stack = _random_experts(rng, FORMATS["F16"], 64)
+    x, ids, wanted = _normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32), np.int32([2, 0])
+
+    def run(host: HostExperts, x: Any, ids: Any, wanted: Any) -> Any:
+        def on_device(x: Any) -> Any:
+            return jnp.zeros((*ids.shape, 64)) * x[:, None]
+
+        return host.compute(x, ids, on_device), host.fetch(x, wanted, on_device)[1]
+
+    computed, fetched = jax.device_get(jax.jit(run)(HostExperts.of(stack, native, route), x, ids, wanted))
+    copied = all(
+        np.array_equal(got.data, weight.data[wanted]) for got, weight in zip(fetched, stack, strict=True)
+    )
+    return relative_error(computed, _expert_outputs(x, ids, *_floats(stack))) if copied else math.inf
+
+
+def attention_cases(kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32) -> Iterator[Case]:
+    """Dense and sparse, for a window over two sequences and for a chunk. Unwritten positions hold NaN."""
+    rng = np.random.default_rng(0)
+    block, budget, filled = 4, 70, 300
+
+    def cached() -> CachedRows:
+        empty = CachedRows.zeros((2, kv_heads, filled + 20, width), kv)
+        cache = jax.tree.map(lambda x: x + jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else x, empty)
+        for sequence in range(2):
+            cache = cache.write(
+                _normal(rng, filled, kv_heads, width), Rows.of([Run(0, filled, 0, sequence)], filled)
+            )
+        return cache
+
+    def run(sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, rows: Rows) -> Any:
+        chosen = kernels.select_blocks(*index, rows, block, budget)
+        return kernels.attend(q, cache, rows, Sparsity(chosen, block) if sparse else None)
+
+    cache = KVCache(cached(), cached())
+    window = Rows.of([Run(0, 2, 0, 0), Run(295, 5, 0, 1)])
+    chunk = Rows.of([Run(filled - 37, 37, 0, 1)], 40, prefill=True)
+    for rows in (window, chunk):
+        size, count = rows.table.shape[1], int(rows.table[3, 0])
+        q = _normal(rng, size, heads, width) * np.float32(2 / math.sqrt(width))
+        # Small integers: their sums are exact on any hardware, and tie often.
+        index = tuple(
+            np.round(_normal(rng, *shape)) for shape in [(size, 2, 16), (2, (filled + 20) // block, 16)]
+        )
+        for sparse in (False, True):
+            yield Case(functools.partial(run, sparse), (q, cache, index, rows), count)
+
+
+def delta_cases(key_heads: int = 2, heads: int = 4, size: int = 32) -> Iterator[Case]:
+    """A window that replays a log which has wrapped round, and a prefill chunk."""
+    rng = np.random.default_rng(0)
+
+    def steps(*shape: int) -> Steps:
+        k = _normal(rng, *shape, key_heads, size)
+        beta, decay = rng.uniform(0, 1, (2, *shape, heads)).astype(np.float32)
+        return Steps(
+            k / np.linalg.norm(k, axis=-1, keepdims=True),
+            _normal(rng, *shape, heads, size),
+            beta,
+            -0.2 * decay,
+        )
+
+    memory, runs = _normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
+    runs[:, 0], runs[:, 3] = (1, 13, 15, 18, 21, 0), (0, 0, 1, 1, 3, 1)
+    args = memory, _normal(rng, 8, key_heads, size), steps(2, 16), Replay(*runs)
+    yield Case(lambda kernels, *args: kernels.delta_steps(*args), args, 5)
+    rows = Rows.of([Run(9, 70, 9, 1)], 80, prefill=True)
+    chunk = memory, _normal(rng, 80, key_heads, size), steps(80), rows
+    yield Case(lambda kernels, *args: kernels.delta_chunks(*args), chunk, 70)
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """The worst error in any array, against that array's largest value. NaN if either has one."""
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
+
+
+def worst_error(kernels: Kernels, cases: Iterator[Case]) -> float:
+    return float(np.max([case.error(kernels) for case in cases]))
+
+
+def failure(measure: Callable[[], float]) -> str | None:
+    """Why a start-up check failed, if it did."""
+    try:
+        error = measure()
+    except Exception as problem:  # lowering, compiling and launching raise many types
+        return str(problem).partition("\n")[0][:200] or type(problem).__name__
+    return None if error < _TOLERANCE else f"relative error {error:.2g}"

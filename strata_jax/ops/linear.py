@@ -1,0 +1,104 @@
+"""Reference products with quantized matrices, in exact F32."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+SLAB = 1 << 23  # most weights that exist as floats at one time
+
+
+class SwiGLU(NamedTuple):
+    """`down(silu(gate(x)) * up(x))`: one network, or a stack of experts."""
+
+    gate: QuantizedArray
+    up: QuantizedArray
+    down: QuantizedArray
+
+
+class Groups(NamedTuple):
+    """Slots sorted into groups of one size, each for a single expert. Unused groups come last."""
+
+    expert: Int[Array, " groups"]  # -1 if unused
+    members: Int[Array, "groups M"]  # the row of each member
+    place: Int[Array, "T k"]  # of each slot, among all members
+
+    def collect(self, results: Float[Array, "members d"]) -> Float[Array, "T k d"]:
+        return results.at[self.place].get(mode="fill", fill_value=0)
+
+
+def group_shape(slots: int, experts: int) -> tuple[int, int]:
+    """Enough groups for any routing, and their size."""
+    size = 64 if slots >= 64 * experts else 16
+    return slots // size + min(experts, slots), size
+
+
+def group_by_expert(ids: Int[Array, "T k"], experts: int) -> Groups:
+    groups, size = group_shape(ids.size, experts)
+    flat = ids.ravel()
+    picks = flat[:, None] == jnp.arange(experts)
+    needed = -(-picks.sum(axis=0) // size)
+    rank = jnp.where(picks, picks.cumsum(axis=0) - 1, 0).sum(axis=1)
+    place = jnp.where(flat < 0, groups * size, (needed.cumsum() - needed)[flat] * size + rank)
+    members = (
+        jnp.zeros(groups * size, jnp.int32).at[place].set(jnp.arange(ids.size) // ids.shape[1], mode="drop")
+    )
+    expert = jnp.full(groups, -1, jnp.int32).at[place // size].set(flat, mode="drop")
+    return Groups(expert, members.reshape(groups, size), place.reshape(ids.shape))
+
+
+def _matvec(x: Float[Array, "... K"], weight: QuantizedArray) -> Float[Array, "... N"]:
+    """Multiply and sum, which XLA fuses with the decoder where a dot would need the floats stored."""
+    return (weight.dequantize() * x[..., None, :]).sum(axis=-1)
+
+
+def _matmul(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:
+    height, width = weight.shape
+    slab = max(1, SLAB // width)
+    if height <= slab:
+        return jnp.einsum("tk,nk->tn", x, weight.dequantize(), precision="highest")
+
+    def add_slab(i: Array, out: Array) -> Array:  # the last slab overlaps the one before it
+        part = QuantizedArray(lax.dynamic_slice_in_dim(weight.words, i * slab, slab), weight.format)
+        return lax.dynamic_update_slice_in_dim(out, _matmul(x, part), i * slab, axis=1)
+
+    return lax.fori_loop(0, -(-height // slab), add_slab, jnp.zeros((len(x), height), jnp.float32))
+
+
+def dense(x: Float[Array, "T K"], weight: QuantizedArray, rows: Rows) -> Float[Array, "T N"]:
+    if rows.prefill or weight.format.name == "F32":
+        return _matmul(x, weight)
+    zeros = jnp.zeros((len(x), weight.shape[0]), jnp.float32)
+    return lax.fori_loop(0, rows.count, lambda t, out: out.at[t].set(_matvec(x[t], weight)), zeros)
+
+
+def experts(
+    x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: SwiGLU, rows: Rows
+) -> Float[Array, "T k d"]:
+    """Each slot's expert on its row; zero where the id is negative."""
+    gate, up, down = stack
+    if rows.prefill:
+        groups = group_by_expert(ids, gate.shape[0])
+
+        def add_group(g: Array, out: Array) -> Array:
+            members, e = x[groups.members[g]], groups.expert[g]
+            return out.at[g].set(
+                _matmul(jax.nn.silu(_matmul(members, gate[e])) * _matmul(members, up[e]), down[e])
+            )
+
+        zeros = jnp.zeros((*groups.members.shape, x.shape[1]), jnp.float32)
+        return groups.collect(
+            lax.fori_loop(0, (groups.expert >= 0).sum(), add_group, zeros).reshape(-1, x.shape[1])
+        )
+
+    def add_row(t: Array, out: Array) -> Array:
+        e = jnp.maximum(ids[t], 0)
+        hidden = jax.nn.silu(_matvec(x[t], gate[e])) * _matvec(x[t], up[e])
+        return out.at[t].set(jnp.where(ids[t, :, None] < 0, 0, _matvec(hidden, down[e])))
+
+    return lax.fori_loop(0, rows.count, add_row, jnp.zeros((*ids.shape, x.shape[1]), jnp.float32))

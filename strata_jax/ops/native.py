@@ -1,0 +1,142 @@
+"""The native CPU kernels, called through `jax.ffi`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from strata_jax.cpu import library
+from strata_jax.ops.attention import Sparsity
+from strata_jax.ops.delta import Memory, Replay, Steps
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows
+
+_VECTOR = 16  # head widths must be a multiple of this
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def layouts(weights: Sequence[QuantizedArray]) -> np.ndarray:
+    """The six numbers by which the C++ side finds each weight's matrices."""
+
+    def numbers(weight: QuantizedArray) -> list[int]:
+        (height, width), span, word = weight.shape[-2:], weight.span, weight.format.word.itemsize
+        offset, stride = (span.offset * word, span.stride * word) if span else (0, height * weight.row_bytes)
+        return [weight.format.type_id, height, width, weight.row_bytes, offset, stride]
+
+    return np.array([numbers(weight) for weight in weights], np.int64).ravel()
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeKernels(Kernels):
+    """Block types multiply int8 activations, with a scale for each 16. Thread counts change no bit."""
+
+    name: ClassVar[str] = "native"
+
+    instruction_set: str
+    pool_threads: int
+    stage_threads: int
+
+    @property
+    def how(self) -> np.ndarray:
+        index = library.INSTRUCTION_SETS.index(self.instruction_set)
+        return np.array([index, self.pool_threads, self.stage_threads], np.int64)
+
+    def handles(self, weight: QuantizedArray) -> bool:
+        return library.supports(weight.format)
+
+    def _call(
+        self, name: str, results: Any, *args: Any, aliases: dict[int, int] | None = None, **attrs: Any
+    ) -> Any:
+        library.prepare(self.instruction_set)
+        return jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(*args, how=self.how, **attrs)
+
+    def dense(
+        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
+    ) -> list[Float[Array, "T N"]]:
+        if not all(map(self.handles, weights)):
+            if len(weights) == 1:
+                return super().dense(x, weights, rows)
+            return [self.dense(x, [weight], rows)[0] for weight in weights]
+        results = [_floats(len(x), weight.shape[0]) for weight in weights]
+        buffers = [weight.data for weight in weights]
+        return list(self._call("strata_dense", results, rows.count, x, *buffers, layouts=layouts(weights)))
+
+    def swiglu(self, x: Float[Array, "T d"], network: SwiGLU, rows: Rows) -> Float[Array, "T d"]:
+        if not all(map(self.handles, network)):
+            return super().swiglu(x, network, rows)
+        return self.experts(x, jnp.zeros((len(x), 1), jnp.int32), network, rows)[:, 0]
+
+    def experts(
+        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: SwiGLU, rows: Rows
+    ) -> Float[Array, "T k d"]:
+        if not all(map(self.handles, stack)):
+            return super().experts(x, ids, stack, rows)
+        result, buffers = _floats(*ids.shape, x.shape[1]), [weight.data for weight in stack]
+        return self._call("strata_experts", result, rows.count, x, ids, *buffers, layouts=layouts(stack))
+
+    def attend(
+        self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: Sparsity | None
+    ) -> Float[Array, "T H D"]:
+        if q.shape[-1] % _VECTOR:
+            return super().attend(q, cache, rows, sparsity)
+
+        def buffers(cached: CachedRows) -> tuple[Array, Array]:
+            return cached.items, jnp.zeros(
+                (1, 1, 1, 0), jnp.float32
+            ) if cached.scales is None else cached.scales
+
+        chosen, block = sparsity or (jnp.zeros((len(q), 0), jnp.int32), 0)
+        args = (
+            rows.count,
+            rows.position,
+            rows.sequence,
+            q,
+            *buffers(cache.keys),
+            *buffers(cache.values),
+            chosen,
+        )
+        return self._call("strata_attend", _floats(*q.shape), *args, block=np.int64(block))
+
+    def select_blocks(
+        self,
+        q: Float[Array, "T heads D"],
+        keys: Float[Array, "B blocks D"],
+        rows: Rows,
+        block: int,
+        budget: int,
+    ) -> Int[Array, "T budget"]:
+        if q.shape[-1] % _VECTOR:
+            return super().select_blocks(q, keys, rows, block, budget)
+        result = jax.ShapeDtypeStruct((len(q), budget), jnp.int32)
+        args = rows.count, rows.position, rows.sequence, q, keys
+        return self._call("strata_select", result, *args, block=np.int64(block))
+
+    def delta_steps(
+        self, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
+    ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
+        if q.shape[-1] % _VECTOR:
+            return super().delta_steps(memory, q, log, replay)
+        results = _floats(*memory.shape), _floats(len(q), *memory.shape[1:3])
+        memory, out = self._call("strata_delta", results, replay.table(), memory, q, *log, aliases={1: 0})
+        return memory, out
+
+    def delta_chunks(
+        self, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
+    ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
+        """On a CPU the plain recurrence is the faster form: a strip of memory stays in the first-level cache."""
+        if q.shape[-1] % _VECTOR:
+            return super().delta_chunks(memory, q, steps, rows)
+        zero, count = jnp.zeros(1, jnp.int32), rows.count[None]
+        replay = Replay(rows.sequence[:1], zero, count, zero, count, rows.position[:1] == 0)
+        return self.delta_steps(memory, q, Steps(*(x[None] for x in steps)), replay)

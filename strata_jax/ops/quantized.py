@@ -1,0 +1,100 @@
+"""The quantized array: GGUF blocks as they lie in the file."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float
+
+from pallas_kernels.decoders import LANE
+from pallas_kernels.formats import Format, decode_lanes
+
+_ALIGNMENT = 64  # on a CPU, `device_put` copies whatever is not aligned to this
+
+
+class Span(NamedTuple):
+    """Where matrices lie within a flat buffer, in words."""
+
+    shape: tuple[int, ...]
+    offset: int
+    stride: int
+
+
+class QuantizedArray(struct.PyTreeNode):
+    """An array whose last axis is stored as blocks.
+
+    `data` has the array's leading axes and then a row's words. With a `span`, it is instead a flat
+    stretch of a mapped file that holds them.
+    """
+
+    data: Any  # NumPy on the host, JAX on a device
+    format: Format = struct.field(pytree_node=False)
+    span: Span | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def word_shape(self) -> tuple[int, ...]:
+        return self.span.shape if self.span else tuple(self.data.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.word_shape[-1] * self.format.word.itemsize
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.word_shape[:-1], self.row_bytes // self.format.block_bytes * self.format.block_size)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.word_shape[:-1]) * self.row_bytes
+
+    @property
+    def words(self) -> Any:
+        if not self.span:
+            return self.data
+        shape, offset, stride = self.span
+        size = math.prod(shape[-2:])
+        padded = jnp.pad(self.data[offset:], (0, stride - size))
+        return padded.reshape(-1, stride)[:, :size].reshape(shape)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Index the leading axes."""
+        return type(self)(self.words[index], self.format)
+
+    def in_place(self) -> Self:
+        """The same host matrices in a form that a CPU device takes without a copy."""
+        host: np.ndarray = self.data
+        word, before = host.itemsize, host.ctypes.data % _ALIGNMENT
+        size = math.prod(host.shape[-2:])
+        stride = host.strides[0] // word if host.ndim == 3 and len(host) > 1 else size
+        length = before + ((host.size // size - 1) * stride + size) * word
+        # The bytes before the start are in the same cache line, and so in the same page.
+        memory: Any = (ctypes.c_char * length).from_address(host.ctypes.data - before)
+        memory.owner = host
+        return type(self)(
+            np.frombuffer(memory, host.dtype), self.format, Span(host.shape, before // word, stride)
+        )
+
+    def dequantize(self) -> Float[Array, "..."]:
+        words, name = jnp.asarray(self.words), self.format.name
+        if name == "F32":
+            return lax.bitcast_convert_type(words.reshape(*self.shape, 2), jnp.float32)
+        if name in ("F16", "BF16"):
+            return lax.bitcast_convert_type(words, jnp.float16 if name == "F16" else jnp.bfloat16).astype(
+                jnp.float32
+            )
+        codebook, lanes = jnp.asarray(self.format.codebook), np.arange(-(-self.shape[-1] // LANE))
+        planes = decode_lanes(
+            self.format,
+            lambda i: jnp.take(words, i, axis=-1, mode="clip"),
+            lambda i: jnp.take(codebook, i, mode="clip"),
+            lanes,
+        )
+        return jnp.stack(planes, axis=-1).reshape(*self.shape[:-1], -1)[..., : self.shape[-1]]
+
+
+def is_quantized(node: object) -> bool:
+    return isinstance(node, QuantizedArray)

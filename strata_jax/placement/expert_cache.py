@@ -1,0 +1,133 @@
+"""Counting a stage's hits and misses, and swapping hot experts into its slots."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from strata_jax.models.model import Part
+from strata_jax.ops.experts import Experts
+from strata_jax.ops.linear import SwiGLU
+from strata_jax.placement.weights import expert_layers, with_experts
+
+_DECAY = 0.995  # for each row: a count halves in about 140 tokens
+_FACTOR, _MARGIN = (
+    1.5,
+    2.0,
+)  # a newcomer must beat the expert it evicts clearly, or the two would trade places
+_PERIOD = 8  # rows between two rounds of swaps
+_SWAPS = 2  # in one layer and round
+
+
+class _Swap(NamedTuple):
+    layer: int
+    evicted: int
+    admitted: int
+
+
+@functools.cache
+def _writer(shardings: tuple[Any, ...]) -> Any:
+    def write(
+        stacks: tuple[jax.Array, ...], expert: tuple[jax.Array, ...], slot: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        return tuple(
+            jax.lax.dynamic_update_index_in_dim(s, e, slot, 0) for s, e in zip(stacks, expert, strict=True)
+        )
+
+    return jax.jit(write, donate_argnums=0, out_shardings=shardings)
+
+
+class ExpertCache:
+    """Only its stage's thread calls it, between programs, so no window is reading a slot that it writes.
+
+    With `async`, another thread uploads the newcomers, and they take their slots once they have arrived.
+    """
+
+    def __init__(self, host: Part, placed: Part, adapt: str) -> None:
+        self._host = expert_layers(host)
+        self._tables = {
+            i: np.array(layer.slots) for i, layer in expert_layers(placed).items() if layer.slots is not None
+        }
+        self._heat = {
+            i: np.zeros(len(table))
+            for i, table in self._tables.items()
+            if table.max() >= 0 and adapt != "off"
+        }
+        self._uploader = ThreadPoolExecutor(1, "strata-upload") if adapt == "async" else None
+        self._pending: Future[list[tuple[_Swap, Any]]] | None = None
+        self._rows = self.swaps = 0
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self._tables)
+
+    def observe(self, chosen: Int[np.ndarray, "layers T k"]) -> Int[np.ndarray, " T"]:
+        """Note the experts of some live rows. Returns each row's misses."""
+        misses = np.zeros(chosen.shape[1], int)
+        for layer, ids in zip(self._host, chosen, strict=True):
+            if layer in self._tables:
+                misses += (self._tables[layer][ids] < 0).sum(axis=1)
+            if (heat := self._heat.get(layer)) is not None:
+                heat *= _DECAY ** len(ids)
+                np.add.at(heat, ids, _DECAY ** np.arange(len(ids))[::-1, None])
+        self._rows += chosen.shape[1]
+        return misses
+
+    def _choose(self) -> list[_Swap]:
+        swaps = []
+        for layer, heat in self._heat.items():
+            order = np.argsort(heat, kind="stable")
+            held = self._tables[layer][order] >= 0
+            for cold, hot in zip(order[held][:_SWAPS], order[~held][::-1], strict=False):
+                if heat[hot] > _FACTOR * heat[cold] + _MARGIN:
+                    swaps.append(_Swap(layer, int(cold), int(hot)))
+        return swaps
+
+    def _upload(self, swaps: list[_Swap], where: Any) -> list[tuple[_Swap, Any]]:
+        experts = [
+            tuple(w.data[swap.admitted] for w in self._host[swap.layer].resident or ()) for swap in swaps
+        ]
+        return list(zip(swaps, jax.block_until_ready(jax.device_put(experts, where)), strict=True))
+
+    def _apply(self, part: Part, arrived: list[tuple[_Swap, Any]], where: Any) -> Part:
+        layers: dict[int, Experts] = expert_layers(part)
+        for swap, expert in arrived:
+            table, old = self._tables[swap.layer], layers[swap.layer].resident or ()
+            slot = table[swap.evicted]
+            stacks = _writer(tuple(w.data.sharding for w in old))(tuple(w.data for w in old), expert, slot)
+            table[swap.evicted] = -1
+            table[swap.admitted] = slot
+            resident = SwiGLU(*(w.replace(data=data) for w, data in zip(old, stacks, strict=True)))
+            layers[swap.layer] = layers[swap.layer].replace(
+                resident=resident, slots=jax.device_put(table.copy(), where)
+            )
+        return with_experts(part, layers) if arrived else part
+
+    def warm_up(self, part: Part, where: Any) -> Part:
+        """Swap an expert of each layer with itself, so that a real swap compiles nothing."""
+        for layer in self._heat:
+            expert = int(self._tables[layer].argmax())
+            part = self._apply(part, self._upload([_Swap(layer, expert, expert)], where), where)
+        return part
+
+    def adapt(self, part: Part, where: Any) -> Part:
+        """The part with whatever swaps are due. The old one's slots are donated to it."""
+        arrived = []
+        if self._pending:
+            if self._pending.done():
+                arrived, self._pending = self._pending.result(), None
+        elif self._heat and self._rows >= _PERIOD:
+            self._rows = 0
+            if self._uploader:
+                self._pending = self._uploader.submit(self._upload, self._choose(), where)
+            else:
+                arrived = self._upload(self._choose(), where)
+        self.swaps += len(arrived)
+        return self._apply(part, arrived, where)
+
+    def close(self) -> None:
+        if self._uploader:
+            self._uploader.shutdown()

@@ -1,0 +1,191 @@
+"""Fitting a model to devices, from its headers alone."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from strata_jax._errors import StrataError
+from strata_jax.config import Config
+from strata_jax.models.model import Model
+from strata_jax.models.state import StateSpec
+from strata_jax.ops.experts import FETCH_ROWS
+from strata_jax.ops.rows import WINDOW
+from strata_jax.placement.devices import HOST_GB_S
+from strata_jax.placement.memory_plan import Plan, StagePlan, format_size
+from strata_jax.placement.profile import ExpertProfile
+from strata_jax.placement.sizes import layer_sizes, nbytes, residual_width
+
+
+class Card(NamedTuple):
+    """What one stage has: the least memory, and the least bandwidth in GB/s, among its devices."""
+
+    memory: int | None
+    bandwidth: float
+
+
+def state_spec(config: Config, stages: int) -> StateSpec:
+    """Room for a window in every stage and one being committed, whether or not drafts are on."""
+    return StateSpec(kv=config.kv, context=config.context, pending=WINDOW * (stages + 1))
+
+
+def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
+    """`config` has a split for this model's depth, or `auto`."""
+    return _Planner(model, config, cards).plan()
+
+
+class _Planner:
+    def __init__(self, model: Model, config: Config, cards: Sequence[Card]) -> None:
+        self.model, self.config, self.cards = model, config, cards
+        spec, rows, width = state_spec(config, len(cards)), config.prefill_chunk, residual_width(model)
+        self.layers = [layer_sizes(block, spec, rows, width) for block in model.blocks]
+        self.handover = 4 * max(rows, WINDOW) * width
+        self.drafter = self.drafter_scratch = 0
+        if model.mtp:  # reserved even with drafts off, or turning them on would move the resident experts
+            self.drafter = nbytes(model.mtp) + nbytes(
+                jax.eval_shape(functools.partial(model.mtp.new_state, spec))
+            )
+            self.drafter_scratch = layer_sizes(model.mtp.block, spec, rows, width).scratch
+        self.counts = self._counts()
+
+    def _counts(self) -> np.ndarray:
+        """How much each expert is wanted. Ties go round the layers, so with no profile each gets its share."""
+        shape = len(self.layers), max(layer.experts for layer in self.layers)
+        if not self.config.expert_profile:
+            return np.zeros(shape)
+        counts = ExpertProfile.read(self.config.expert_profile).counts
+        if counts.shape != shape:
+            raise StrataError(
+                f"{self.config.expert_profile} is for {counts.shape[0]} layers of {counts.shape[1]} experts, "
+                f"but the model has {shape[0]} of {shape[1]}"
+            )
+        return counts
+
+    def _fixed(self, span: range) -> dict[str, int]:
+        """A stage's bytes before any expert is placed."""
+        layers, last = self.layers[span.start : span.stop], span.stop == len(self.layers)
+        logits = (
+            4 * self.model.tokens.shape[0] * (2 * WINDOW + 8)
+        )  # two windows' worth, and the sampler's rows
+        return {
+            "dense": sum(layer.dense for layer in layers) + last * nbytes(self.model.head),
+            "kv": sum(layer.kv for layer in layers),
+            "recurrent": sum(layer.recurrent for layer in layers),
+            "scratch": max(last * self.drafter_scratch, *(layer.scratch for layer in layers)),
+            "buffers": (len(self.cards) + 2) * self.handover + last * logits,
+            "drafter": last * self.drafter,
+        }
+
+    def _fetch_bytes(self, span: range, held: Sequence[int]) -> int:
+        """Scratch slots for the layer whose missed experts take the most room."""
+        if self.config.prefill_chunk < FETCH_ROWS:
+            return 0
+        return max(
+            (self.layers[i].experts - n) * self.layers[i].expert for i, n in zip(span, held, strict=True)
+        )
+
+    def _slot_bytes(self, span: range, held: Sequence[int]) -> int:
+        shards = self.config.expert_shards
+        return sum(-(-n // shards) * self.layers[i].expert for i, n in zip(span, held, strict=True))
+
+    def _seconds(self, span: range, card: Card) -> float:
+        """A rough time for one token in a stage, in units of 1e-9."""
+        layers, fixed = self.layers[span.start : span.stop], self._fixed(span)
+        experts = sum(layer.experts * layer.expert for layer in layers)
+        room, share = (card.memory or math.inf) - sum(fixed.values()), 1.0
+        if room * self.config.expert_shards < experts or room < 0:
+            room -= self._fetch_bytes(span, [0] * len(span))
+            if room < 0 or self.config.expert_cache == "all":
+                return 1e30 * (1 - min(room, 0) / 1e9)  # so that the refusal is about the nearest miss
+            share = room * self.config.expert_shards / experts
+        routed = sum(layer.used * layer.expert for layer in layers)
+        return (fixed["dense"] + share * routed) / card.bandwidth + (1 - share) * routed / HOST_GB_S
+
+    def _best_split(self) -> tuple[int, ...]:
+        """Least squares: it evens out the stages for the pipeline, and also favours a short total."""
+        depth, stages = len(self.layers), len(self.cards)
+
+        @functools.cache
+        def best(stage: int, start: int) -> tuple[float, tuple[int, ...]]:
+            if stage == stages - 1:
+                return self._seconds(range(start, depth), self.cards[stage]) ** 2, ()
+            options = []
+            for stop in range(start + 1, depth - (stages - stage) + 2):
+                cost, rest = best(stage + 1, stop)
+                options.append(
+                    (cost + self._seconds(range(start, stop), self.cards[stage]) ** 2, (stop, *rest))
+                )
+            return min(options)
+
+        return best(0, 0)[1]
+
+    def _ranked(self, span: range) -> np.ndarray:
+        """(layer, expert) pairs, the most wanted first."""
+        expert, layer = np.indices((self.counts.shape[1], len(span))).reshape(2, -1)
+        pairs = np.stack([layer + span.start, expert], axis=1)
+        pairs = pairs[expert < np.array([self.layers[i].experts for i in span])[layer]]
+        return pairs[np.argsort(-self.counts[pairs[:, 0], pairs[:, 1]], kind="stable")]
+
+    def _stage(self, index: int, span: range, quota: int | None) -> StagePlan:
+        ranked, fixed, budget = self._ranked(span), self._fixed(span), self.cards[index].memory
+
+        def sized(count: int) -> dict[str, int]:
+            held = np.bincount(ranked[:count, 0] - span.start, minlength=len(span)).tolist()
+            return fixed | {
+                "scratch": fixed["scratch"] + self._fetch_bytes(span, held),
+                "experts": self._slot_bytes(span, held),
+            }
+
+        def fits(count: int) -> bool:
+            return budget is None or sum(sized(count).values()) <= budget
+
+        count = len(ranked) if quota is None else quota
+        if self.config.expert_cache == "auto" and not fits(count):
+            count, too_many = 0, count
+            while too_many - count > 1:
+                middle = (count + too_many) // 2
+                count, too_many = (middle, too_many) if fits(middle) else (count, middle)
+        if not fits(count):
+            raise self._refusal(index, sized(count))
+        resident = tuple(tuple(sorted(ranked[:count][ranked[:count, 0] == i, 1].tolist())) for i in span)
+        return StagePlan(
+            layers=span, budget=budget, bytes=sized(count), resident=resident, experts=len(ranked)
+        )
+
+    def _refusal(self, index: int, sizes: dict[str, int]) -> StrataError:
+        budget = self.cards[index].memory or 0
+        over = sum(sizes.values()) - budget
+        remedies = {
+            "expert_cache": sizes["experts"],
+            "context": sizes["kv"],
+            "prefill_chunk": sizes["scratch"] + sizes["buffers"],
+        }
+        setting = max(
+            remedies, key=lambda name: (name == "expert_cache" and remedies[name] >= over, remedies[name])
+        )
+        advice = (
+            f"lower {setting}"
+            if sum(remedies.values()) > over
+            else "add devices, change split or raise device_memory"
+        )
+        parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in sizes.items() if size)
+        return StrataError(
+            f"stage {index} needs {format_size(budget + over)} ({parts}) but has {format_size(budget)}; {advice}"
+        )
+
+    def plan(self) -> Plan:
+        split = self._best_split() if self.config.split == "auto" else self.config.split
+        spans = list(itertools.starmap(range, itertools.pairwise([0, *split, len(self.layers)])))
+        quotas: list[int | None] = [None] * len(spans)
+        if isinstance(self.config.expert_cache, int):
+            layers = self._ranked(range(len(self.layers)))[: self.config.expert_cache, 0]
+            quotas = [int(((layers >= span.start) & (layers < span.stop)).sum()) for span in spans]
+        return Plan(
+            tuple(
+                self._stage(i, span, quota) for i, (span, quota) in enumerate(zip(spans, quotas, strict=True))
+            )
+        )

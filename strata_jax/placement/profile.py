@@ -1,0 +1,51 @@
+"""Expert profiles: how often each expert was chosen."""
+
+import dataclasses
+import json
+from typing import Self
+
+import numpy as np
+from jaxtyping import Int
+
+from strata_jax._errors import StrataError
+from strata_jax._files import Pathlike, read_text, write_text
+
+_FORMAT, _VERSION = "strata-jax expert profile", 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExpertProfile:
+    """It suits every quantization of the model that it was recorded on. Profiles can be added."""
+
+    counts: Int[np.ndarray, "layers E"]
+
+    def __add__(self, other: Self) -> Self:
+        if self.counts.shape != other.counts.shape:
+            raise StrataError(
+                f"profiles of {self.counts.shape} and {other.counts.shape} experts are for different models"
+            )
+        return type(self)(self.counts + other.counts)
+
+    def save(self, path: Pathlike) -> None:
+        write_text(
+            path, json.dumps({"format": _FORMAT, "version": _VERSION, "counts": self.counts.tolist()}) + "\n"
+        )
+
+    @classmethod
+    def read(cls, path: Pathlike) -> Self:
+        text = read_text(path)
+        try:
+            stored = json.loads(text)
+            version = stored["version"] if stored["format"] == _FORMAT else None
+            counts = np.array(stored["counts"] if version == _VERSION else [[0]])
+        except (ValueError, KeyError, TypeError, RecursionError):
+            version = None
+        if version is None:
+            raise StrataError(f"{path} is not an expert profile; make one with --record_profile")
+        if version != _VERSION:
+            raise StrataError(
+                f"{path} is an expert profile of version {version}; upgrade strata-jax to read it"
+            )
+        if counts.ndim != 2 or counts.dtype.kind != "i" or (counts < 0).any():
+            raise StrataError(f"{path} is damaged: its counts are not a table of whole numbers")
+        return cls(counts)

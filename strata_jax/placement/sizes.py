@@ -1,0 +1,82 @@
+"""How much device memory a model's pieces take, from their shapes alone."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from strata_jax.models.attention import Attention
+from strata_jax.models.block import Block
+from strata_jax.models.feed_forward import MixtureOfExperts
+from strata_jax.models.model import Model
+from strata_jax.models.state import StateSpec
+from strata_jax.ops import attention, linear
+from strata_jax.ops.rows import WINDOW
+
+_FLOAT = 4
+
+
+class LayerSizes(NamedTuple):
+    dense: int  # every weight but the routed experts
+    kv: int
+    recurrent: int
+    scratch: int
+    experts: int
+    expert: int  # bytes of one
+    used: int
+
+
+def nbytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def residual_width(model: Model) -> int:
+    return model.tokens.shape[1] * (model.embedding.streams or 1)
+
+
+def _scratch(block: Block, spec: StateSpec, rows: int, width: int) -> int:
+    """A bound on a layer's temporaries, for Pallas and XLA alike. A test holds it to XLA's own figure."""
+    mixer, ffn = block.mixer, block.ffn
+    if isinstance(mixer, Attention):
+        queries, keys = mixer.output.shape[1], mixer.qkv[1].shape[0]
+        heads = queries // mixer.width
+        floats = rows * (8 * queries + 3 * heads * attention.SPAN)
+        if mixer.indexer:
+            batch = min(rows, attention.BATCH)
+            floats += batch * (4 * attention.SPAN * keys + 16 * spec.context)
+            floats += WINDOW * spec.context // mixer.indexer.block * mixer.indexer.projections[1].shape[0]
+    else:
+        floats = 8 * rows * mixer.taps.shape[1]
+    if isinstance(ffn, MixtureOfExperts) and ffn.experts.resident:
+        experts, hidden, d = ffn.experts.resident.gate.shape
+        slots = rows * ffn.used
+        members = math.prod(linear.group_shape(slots, experts))
+        ffn_floats = members * (2 * d + 2 * hidden) + 2 * slots * (d + experts)
+        largest = ffn.used * hidden * d
+    else:
+        assert not isinstance(ffn, MixtureOfExperts)
+        ffn_floats, largest = 4 * rows * ffn.network.gate.shape[0], math.prod(ffn.network.gate.shape)
+    largest = max(
+        largest, *(math.prod(w.shape) for w in [mixer.output, *getattr(mixer, "qkv", [])]), width * width // 4
+    )
+    return _FLOAT * (max(floats, ffn_floats) + 6 * rows * width + 4 * min(largest, linear.SLAB))
+
+
+def layer_sizes(block: Block, spec: StateSpec, rows: int, width: int) -> LayerSizes:
+    state = jax.eval_shape(lambda: block.new_state(spec))
+    kv = nbytes(state.mixer) if isinstance(block.mixer, Attention) else 0
+    experts = expert = used = 0
+    if isinstance(block.ffn, MixtureOfExperts) and (stack := block.ffn.experts.resident):
+        experts, used = stack.gate.shape[0], block.ffn.used
+        expert = nbytes(stack) // experts
+    scratch = _scratch(block, spec, max(rows, WINDOW), width)
+    return LayerSizes(
+        nbytes(block) - experts * expert, kv, nbytes(state) - kv, scratch, experts, expert, used
+    )
+
+
+def active_bytes(block: Block) -> int:
+    """The weights that one token reads."""
+    if isinstance(block.ffn, MixtureOfExperts) and (stack := block.ffn.experts.resident):
+        return nbytes(block) - nbytes(stack) + nbytes(stack) * block.ffn.used // stack.gate.shape[0]
+    return nbytes(block)

@@ -1,0 +1,58 @@
+"""Print where a model would go, from its headers alone.
+
+With --device_memory, the plan is for cards of that size, whether or not this machine has them.
+"""
+
+import json
+from typing import Any
+
+from strata_jax import Config, Plan, StrataError, _cli
+from strata_jax import _values as values
+from strata_jax._assembly import cards_of, read_weights
+from strata_jax._report import Notes
+from strata_jax.models.model import Model
+from strata_jax.placement.devices import choose_devices
+from strata_jax.placement.fit import budgets, fit_config
+from strata_jax.placement.planner import Card, make_plan
+
+_SOME_CARD_GB_S = 360.0
+
+
+def _parser() -> _cli.Parser:
+    parser = _cli.Parser("strata_jax.plan", __doc__)
+    parser.add_switch("json", "print JSON instead of a table")
+    parser.add_argument("--bandwidth", metavar="192,936", help="GB/s of each absent card, for split: auto")
+    parser.add_config()
+    return parser
+
+
+def _for_absent_cards(asked: Config, model: Model, bandwidth: str | None, notes: Notes) -> Plan:
+    shards = asked.expert_shards
+    config = fit_config(asked, model, (asked._device_count or shards) // shards, notes)
+    try:
+        speeds = values.listed(values.number(1, 1e6))(bandwidth or _SOME_CARD_GB_S)
+    except ValueError as expected:
+        raise StrataError(f"bandwidth must be {expected}, not {bandwidth!r}") from None
+    if len(speeds) not in (1, config.devices):
+        raise StrataError(f"bandwidth has {len(speeds)} values for {config.devices} devices")
+    sizes, speeds = budgets(config), speeds * (config.devices // len(speeds))
+    stages = (slice(i, i + shards) for i in range(0, config.devices, shards))
+    return make_plan(model, config, [Card(min(filter(None, sizes[own])), min(speeds[own])) for own in stages])
+
+
+def _main(args: Any) -> None:
+    asked = _cli.config_from(args)
+    if args.bandwidth and asked.device_memory == "auto":
+        raise StrataError("--bandwidth describes absent cards, so it needs --device_memory")
+    (_, model), notes = read_weights(asked), Notes(asked.strict)
+    if asked.device_memory != "auto":
+        plan = _for_absent_cards(asked, model, args.bandwidth, notes)
+    else:
+        devices = choose_devices(asked, notes)
+        config = fit_config(asked, model, len(devices), notes)
+        plan = make_plan(model, config, cards_of(config, devices[: config.devices // config.expert_shards]))
+    print(json.dumps(plan.to_dict()) if args.json else plan)
+
+
+if __name__ == "__main__":
+    _cli.run(_main, _parser())

@@ -1,0 +1,32 @@
+"""Tokens to text as they arrive."""
+
+import codecs
+from collections.abc import Sequence
+
+from strata_jax.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Holds back the start of a character, and text that may turn out to begin a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        if token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
+            return ""
+        text = self._held + self._decoder.decode(self._tokenizer._bytes(token))
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        open_from = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        cut = next(open_from, len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        """What is left at the end. An unfinished character becomes U+FFFD, as in `Tokenizer.decode`."""
+        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)

@@ -1,0 +1,1 @@
+"""Finding, fetching and mapping model files."""

@@ -1,0 +1,135 @@
+"""The header of one GGUF file. The `gguf` package's reader refuses types that real files use."""
+
+import dataclasses
+import math
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from pallas_kernels.formats import FORMATS_BY_ID
+from strata_jax._errors import StrataError
+from strata_jax.ops.quantized import QuantizedArray
+
+MAX_ENTRIES = 1 << 20  # tensors or keys
+MAX_LIST = 1 << 24
+MAX_STRING = 1 << 26
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    metadata: dict[str, Any]
+    tensors: dict[str, QuantizedArray]  # views of the mapping; nothing has been read
+
+
+class _Cursor:
+    """Reads fields in order, and checks every count against the bytes left before it allocates."""
+
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.at = data, 0
+
+    def skip(self, size: int) -> int:
+        if size > len(self.data) - self.at:
+            raise StrataError("is cut short in its header; download it again")
+        self.at += size
+        return self.at - size
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack_from(f"<{code}", self.data, self.skip(struct.calcsize(code)))[0]
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        count: int = self.scalar(code)
+        if count > limit:
+            raise StrataError(f"is damaged: its header claims {count:,} {what}, and the limit is {limit:,}")
+        return count
+
+    def string(self) -> str:
+        (size,) = _LENGTH.unpack_from(self.data, self.skip(8))
+        if size > MAX_STRING:
+            raise StrataError(f"is damaged: its header claims a string of {size:,} bytes")
+        return self.data[self.skip(size) : self.at].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _ARRAY:
+            kind, count = self.scalar("I"), self.count("items in a list", MAX_LIST)
+            if kind == _STRING:
+                return [self.string() for _ in range(count)]
+            if kind in _SCALARS:
+                dtype = np.dtype(f"<{_SCALARS[kind]}")
+                return np.frombuffer(self.data, dtype, count, self.skip(count * dtype.itemsize)).tolist()
+        raise StrataError(f"is damaged: its header has a value of the unsupported kind {kind}")
+
+
+def _not_gguf(start: bytes) -> str:
+    if not start:
+        return "is empty; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model; run `git lfs pull`"
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        return "is an HTML page, not a model; download the raw file"
+    return f"is not a GGUF file: it starts with {start[:8]!r}"
+
+
+def _type_name(type_id: int) -> str:
+    return next((kind.name for kind in gguf.GGMLQuantizationType if kind == type_id), str(type_id))
+
+
+def _view(data: np.ndarray, name: str, shape: tuple[int, ...], type_id: int, start: int) -> QuantizedArray:
+    format = FORMATS_BY_ID.get(type_id)
+    if format is None:
+        raise StrataError(f"stores {name} in the unsupported type {_type_name(type_id)}")
+    if not shape or 0 in shape or shape[-1] % format.block_size or start % format.word.itemsize:
+        raise StrataError(
+            f"is damaged: {name} cannot be a {format.name} tensor of shape {shape} at byte {start}"
+        )
+    end = start + math.prod(shape[:-1]) * format.row_bytes(shape[-1])
+    if end > len(data):
+        raise StrataError(f"is cut short: {name} ends at byte {end:,} of {len(data):,}; download it again")
+    return QuantizedArray(data[start:end].view(format.word).reshape(*shape[:-1], -1), format)
+
+
+def _parse(data: mmap.mmap) -> Shard:
+    cursor = _Cursor(data)
+    cursor.skip(4)
+    if (version := cursor.scalar("I")) not in (2, 3):
+        raise StrataError(f"has GGUF version {version}; only little-endian versions 2 and 3 are read")
+    tensors, keys = cursor.count("tensors", MAX_ENTRIES), cursor.count("keys", MAX_ENTRIES)
+    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(keys)}
+    entries = {}
+    for _ in range(tensors):
+        name = cursor.string()
+        shape = tuple(cursor.scalar("Q") for _ in range(cursor.count("axes", 4, "I")))[::-1]
+        if name in entries:
+            raise StrataError(f"is damaged: it has two tensors named {name!r}")
+        entries[name] = shape, cursor.scalar("I"), cursor.scalar("Q")
+    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise StrataError(f"is damaged: general.alignment is {alignment!r}")
+    base, whole = cursor.at + -cursor.at % alignment, np.frombuffer(data, np.uint8)
+    return Shard(
+        metadata,
+        {name: _view(whole, name, shape, kind, base + at) for name, (shape, kind, at) in entries.items()},
+    )
+
+
+def read_shard(path: Path) -> Shard:
+    try:
+        with path.open("rb") as file:
+            if not (start := file.read(64)).startswith(b"GGUF"):
+                raise StrataError(_not_gguf(start))
+            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise StrataError(f"cannot read {path}: {error.strerror}") from None
+    except StrataError as error:
+        raise StrataError(f"{path} {error}") from None

@@ -1,0 +1,62 @@
+"""A model's metadata and tensors, gathered from all its shards."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from strata_jax._errors import StrataError
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.weights.gguf_header import read_shard
+
+_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE)
+_SAMPLE_BYTES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, QuantizedArray]
+
+    def fingerprint(self) -> str:
+        """Tells models apart without reading them: every tensor's name, type, shape and first bytes."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(json.dumps([name, tensor.format.name, tensor.shape]).encode())
+            digest.update(tensor.data[(0,) * (tensor.data.ndim - 1)].tobytes()[:_SAMPLE_BYTES])
+        return digest.hexdigest()[:16]
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the shards that go with one, first to last."""
+    match = _SHARD.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[4]):
+        return [name]
+    return [f"{match[1]}{number:05}{match[3]}" for number in range(1, int(match[4]) + 1)]
+
+
+def open_gguf(path: Path) -> ModelFile:
+    """Map a GGUF model, given any of its shards."""
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    if path.exists() and (missing := next((shard for shard in paths if not shard.exists()), None)):
+        raise StrataError(f"the shard {missing} is missing; all {len(paths)} must be in one folder")
+    shards = [read_shard(shard) for shard in paths]
+    tensors: dict[str, QuantizedArray] = {}
+    for number, (name, shard) in enumerate(zip(paths, shards, strict=True)):
+        said = shard.metadata.get("split.no", 0), shard.metadata.get("split.count") or 1
+        if said != (number, len(paths)):
+            raise StrataError(
+                f"{name} has split.no {said[0]} and split.count {said[1]}, which its name does not match; "
+                "shards are named like model-00001-of-00002.gguf"
+            )
+        if twice := tensors.keys() & shard.tensors.keys():
+            raise StrataError(f"{name} repeats the tensor {min(twice)} of an earlier shard")
+        tensors |= shard.tensors
+    if (total := shards[0].metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise StrataError(
+            f"the shards of {paths[0]} have {len(tensors)} tensors, not {total}; are they of one model?"
+        )
+    return ModelFile(paths[0], shards[0].metadata, tensors)
