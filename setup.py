@@ -41,7 +41,11 @@ def libraries() -> list[Extension]:
     assert jaxlib and jaxlib.origin, "the build needs jaxlib for XLA's FFI headers"
     headers = ["-isystem", str(Path(jaxlib.origin).with_name("include"))]
     found = [
-        library("core", ["handlers.cc", "host_experts.cc", "transfer.cc", "linear.cc", "pool.cc"], headers),
+        library(
+            "core",
+            ["handlers.cc", "rowwise.cc", "host_experts.cc", "transfer.cc", "linear.cc", "pool.cc"],
+            headers,
+        ),
         library("portable", ["portable.cc"], []),
     ]
     if platform.machine().lower() in ("x86_64", "amd64"):

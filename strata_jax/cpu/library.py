@@ -14,7 +14,8 @@ from pallas_kernels.formats import FORMATS, Format
 from strata_jax._errors import unknown
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-HANDLERS = ("dense", "experts", "attend", "select", "delta")
+_KERNELS = ("dense", "experts", "attend", "select", "delta")
+_ROWWISE = ("norm", "rotate", "store", "route", "weighted_sum")
 NOT_BUILT = (
     "the native CPU kernels were not built, so this runs on XLA, hundreds of times slower; "
     "install a C++20 compiler (g++ 11 or later), then install strata-jax again with --no-cache-dir"
@@ -30,7 +31,7 @@ def core() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_path("core")))
     library.strata_supports.restype = ctypes.c_bool
     library.strata_calls.restype = ctypes.c_int64
-    for name in HANDLERS:
+    for name in _KERNELS + _ROWWISE:
         handler = jax.ffi.pycapsule(getattr(library, f"strata_{name}"))
         jax.ffi.register_ffi_target(f"strata_{name}", handler, platform="cpu")
     for name in ("start", "finish"):
@@ -80,7 +81,7 @@ def supports(format: Format) -> bool:
 
 def calls() -> dict[str, int]:
     """How often each handler has run in this process."""
-    return {name: core().strata_calls(i) for i, name in enumerate(HANDLERS)}
+    return {name: core().strata_calls(i) for i, name in enumerate([*_KERNELS, "rowwise"])}
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from strata_jax.decoding.drafters import Proposal, Source, Tokens
 _MEMORY = 0.95  # how much of a kind's record is kept at each new observation
 _PRIOR_WEIGHT = 2.0
 _PROBE_EVERY = 16  # windows between tries of a costly source that does not pay at present
-_LIKELY = 0.5  # a lost guess takes cores and delays the front stage, so an even chance is the least
+LIKELY = 0.5  # a lost guess takes cores and delays the front stage, so an even chance is the least
 
 
 @dataclasses.dataclass
@@ -89,10 +89,10 @@ class Policy:
     ) -> tuple[list[int], float]:
         """A window to follow those in flight, whose tokens are all right with the chance `so_far`."""
         careful = self.guess == "auto"
-        if careful and so_far < _LIKELY:
+        if careful and so_far < LIKELY:
             return [], 0
-        window, chance = self._propose(tokens, verified, limit, _LIKELY / so_far if careful else 0)
-        if not window or (careful and so_far * chance < _LIKELY):
+        window, chance = self._propose(tokens, verified, limit, LIKELY / so_far if careful else 0)
+        if not window or (careful and so_far * chance < LIKELY):
             return [], 0
         window = window[:1] + self._cut(window[1:], chance)
         return window, chance ** len(window)

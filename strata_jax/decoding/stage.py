@@ -25,7 +25,14 @@ from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.weights import expert_layers, with_experts
 
 # XLA's own threads would fight the native pool for the cores.
-_CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+_CPU_OPTIONS = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
+
+
+GPU_OPTIONS: dict[str, Any] = {}
 
 
 def jit_for(kernels: Kernels, function: Callable[..., Any], **options: Any) -> Any:

@@ -9,13 +9,14 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.models.indexer import Indexer, IndexerState
-from strata_jax.models.layers import Floats, Norm, Rope, static
+from strata_jax.models.layers import Norm, read_rotation, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import GROWING, Saved, StateNode, StateSpec, placed
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Floats, Rotation
 
 
 class AttentionState(StateNode):
@@ -44,8 +45,8 @@ class Attention(struct.PyTreeNode):
     output: QuantizedArray
     biases: list[Floats | None]  # of q, k, v and the output
     norms: tuple[Norm, Norm] | None  # of each query and key head
-    rope: Rope
     indexer: Indexer | None
+    rotation: Rotation = static()
     width: int = static()
     scale: float = static()
     gated: bool = static()  # each head's query is followed by a gate for its output
@@ -74,7 +75,7 @@ class Attention(struct.PyTreeNode):
             norms=(Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width))
             if qwen
             else None,
-            rope=Rope.read(source, width, adjacent=not qwen),
+            rotation=read_rotation(source, width, adjacent=not qwen),
             indexer=indexer,
             width=width,
             scale=source.number("attention.scale", 0) or width**-0.5,
@@ -93,14 +94,16 @@ class Attention(struct.PyTreeNode):
         q, k, v = (_biased(y, bias).reshape(len(x), -1, self.width) for y, bias in projected)
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
         if self.norms:
-            q, k = self.norms[0](q), self.norms[1](k)
-        cache = KVCache(
-            state.cache.keys.write(self.rope(k, rows.position), rows), state.cache.values.write(v, rows)
+            q, k = self.norms[0](q, rows, kernels), self.norms[1](k, rows, kernels)
+        q, k = (
+            kernels.rotate(q, rows.position, self.rotation, rows, self.scale),
+            kernels.rotate(k, rows.position, self.rotation, rows),
         )
+        cache = KVCache(kernels.store(state.cache.keys, k, rows), kernels.store(state.cache.values, v, rows))
         sparsity, indexed = None, state.indexer
         if self.indexer and indexed:
-            sparsity, indexed = self.indexer(x, indexed, self.rope, rows, kernels)
-        mixed = kernels.attend(self.rope(q, rows.position) * self.scale, cache, rows, sparsity)
+            sparsity, indexed = self.indexer(x, indexed, self.rotation, rows, kernels)
+        mixed = kernels.attend(q, cache, rows, sparsity)
         if gate is not None:
             mixed *= jax.nn.sigmoid(gate)
         (out,) = kernels.dense(mixed.reshape(len(x), -1), [self.output], rows)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from strata_jax.models.attention import Attention
 from strata_jax.models.delta_net import DeltaNet
-from strata_jax.models.feed_forward import Dense, MixtureOfExperts, Routing
+from strata_jax.models.feed_forward import Dense, MixtureOfExperts
 from strata_jax.models.hyper import HyperConnection
 from strata_jax.models.layers import PreNorm, static
 from strata_jax.models.ple import NgramInjection
@@ -19,6 +19,7 @@ from strata_jax.models.state import History, StateSpec
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Routing
 
 Residual = Float[Array, "T *C d"]
 Connection = PreNorm | HyperConnection

@@ -13,13 +13,14 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from strata_jax.models.layers import Floats, Norm, static
+from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import History, Saved, StateNode, StateSpec, convolve, placed, write_ring
 from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Floats
 
 
 class DeltaState(StateNode):
@@ -133,5 +134,7 @@ class DeltaNet(struct.PyTreeNode):
         steps = Steps(k, v, jax.nn.sigmoid(beta), self.rate * jax.nn.softplus(alpha + self.bias))
         advance = _chunk if rows.prefill else _window
         out, state = advance(state.replace(inputs=inputs), q * self.width**-0.5, steps, rows, kernels)
-        gated = self.norm(out).reshape(gate.shape) * (jax.nn.silu if self.silu_gate else jax.nn.sigmoid)(gate)
+        gated = self.norm(out, rows, kernels).reshape(gate.shape) * (
+            jax.nn.silu if self.silu_gate else jax.nn.sigmoid
+        )(gate)
         return kernels.dense(gated, [self.output], rows)[0], state

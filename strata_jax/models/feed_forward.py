@@ -1,12 +1,11 @@
 """The feed-forward sublayer: one network, or routed experts with an optional shared one."""
 
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
-import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
-from jaxtyping import Float, Int
+from jax import Array
+from jaxtyping import Float
 
 from strata_jax.models.layers import static
 from strata_jax.models.source import Source
@@ -15,13 +14,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-
-
-class Routing(NamedTuple):
-    """Each row's experts, best first, and their weights. A dead row's experts are -1."""
-
-    experts: Int[Array, "... k"]
-    weights: Float[Array, "... k"]
+from strata_jax.ops.rowwise import Routing
 
 
 def _read_network(source: Source, suffix: str, *lead: int) -> SwiGLU:
@@ -67,8 +60,7 @@ class MixtureOfExperts(struct.PyTreeNode):
         self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], Routing]:
         logits, *gate = kernels.dense(x, self.routers, rows)
-        best, ids = lax.top_k(logits, self.used)
-        routing = Routing(jnp.where(rows.live[:, None], ids, -1), self.scale * jax.nn.softmax(best))
+        routing = kernels.route(logits, self.used, self.scale, rows)
         out = self.experts(x, routing.experts, routing.weights, rows, kernels)
         if self.shared:
             shared = kernels.swiglu(x, self.shared, rows)

@@ -35,7 +35,7 @@ class HyperConnection(struct.PyTreeNode):
         self, h: Float[Array, "T C d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], Float[Array, "T C"] | None]:
         """A sublayer's input, and the weights with which `add` writes its output."""
-        normed, streams = self.norm(h), h.shape[1]
+        normed, streams = self.norm(h, rows, kernels), h.shape[1]
         low, *inject = kernels.dense(normed.reshape(len(h), -1), self.inward, rows)
         (gate,) = kernels.dense(jax.nn.silu(low / streams), [self.up], rows)
         first, *rest = jnp.unstack(jax.nn.sigmoid(gate.reshape(h.shape)) * normed, axis=1)

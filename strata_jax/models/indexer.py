@@ -8,13 +8,14 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.models.layers import Norm, Rope, static
+from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import GROWING, History, Saved, StateNode, StateSpec, placed
 from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Rotation
 
 
 class IndexerState(StateNode):
@@ -62,18 +63,20 @@ class Indexer(struct.PyTreeNode):
         return IndexerState(keys, History.zeros(spec, self.block - 1, width))
 
     def __call__(
-        self, x: Float[Array, "T d"], state: IndexerState, rope: Rope, rows: Rows, kernels: Kernels
+        self, x: Float[Array, "T d"], state: IndexerState, rotation: Rotation, rows: Rows, kernels: Kernels
     ) -> tuple[Sparsity | None, IndexerState]:
         q, k = kernels.dense(x, self.projections, rows)
         members, raw = state.raw.extend(k, rows, range(self.block - 1, -1, -1))
-        pooled = self.k_norm(sum(members[1:], members[0]) / self.block)
-        pooled = rope(pooled[:, None], rows.position - (self.block - 1))[:, 0]
+        pooled = self.k_norm(sum(members[1:], members[0]) / self.block, rows, kernels)
+        pooled = kernels.rotate(pooled[:, None], rows.position - (self.block - 1), rotation, rows)[:, 0]
         blocks, completes = state.keys.shape[1], rows.live & (rows.length % self.block == 0)
         at = rows.sequence, jnp.where(completes, rows.position // self.block, blocks)
         state = IndexerState(state.keys.at[at].set(pooled, mode="drop"), raw)
         if blocks <= self.budget:  # the context is too short for any block to be dropped
             return None, state
-        q = rope(self.q_norm(q.reshape(len(x), -1, k.shape[1])), rows.position)
+        q = kernels.rotate(
+            self.q_norm(q.reshape(len(x), -1, k.shape[1]), rows, kernels), rows.position, rotation, rows
+        )
         return Sparsity(
             kernels.select_blocks(q, state.keys, rows, self.block, self.budget), self.block
         ), state

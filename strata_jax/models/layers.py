@@ -2,17 +2,15 @@
 
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array, lax
-from jaxtyping import Float, Int
+from jax import Array
+from jaxtyping import Float
 
 from strata_jax.models.source import Source
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.rows import Rows
-
-Floats = Array | np.ndarray  # on the host until the model is placed
+from strata_jax.ops.rowwise import Floats, Rotation
 
 
 def static(**options: Any) -> Any:
@@ -31,40 +29,22 @@ class Norm(struct.PyTreeNode):
         weight = source.floats(name, int(np.prod(shape))).reshape(shape)
         return cls(weight, source.number("attention.layer_norm_rms_epsilon"))
 
-    def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.weight
+    def __call__(self, x: Float[Array, "T ... d"], rows: Rows, kernels: Kernels) -> Float[Array, "T ... d"]:
+        return kernels.norm(x, self.weight, self.epsilon, rows)
 
 
-class Rope(struct.PyTreeNode):
-    """Turns the first `2 * len(frequencies)` channels of each head, in pairs."""
-
-    frequencies: tuple[float, ...] = static()  # constants, so that XLA shares the angles among layers
-    adjacent: bool = static()  # pairs are (2j, 2j + 1), not (j, j + R/2)
-
-    @classmethod
-    def read(cls, source: Source, width: int, *, adjacent: bool) -> Self:
-        scaling = source.setting("rope.scaling.type", "linear")
-        factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 0))
-        if scaling not in ("none", "linear") or (scaling == "linear" and factor not in (0, 1)):
-            raise source.error(f"uses {scaling} rope scaling, which is not supported")
-        turned = source.size("rope.dimension_count", width)
-        if turned % 2 or turned > width:
-            raise source.error(f"turns {turned} channels of heads that have {width}")
-        frequencies = source.number("rope.freq_base", 10000.0) ** (-np.arange(0, turned, 2) / turned)
-        if (model := source.block(None)).has("rope_freqs"):
-            frequencies /= model.floats("rope_freqs", turned // 2)
-        return cls(tuple(frequencies.tolist()), adjacent)
-
-    def __call__(self, x: Float[Array, "T heads D"], position: Int[Array, " T"]) -> Float[Array, "T heads D"]:
-        half = len(self.frequencies)
-        angle = position[:, None, None].astype(jnp.float32) * np.float32(self.frequencies)
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
-        if self.adjacent:
-            u, v = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
-        else:
-            u, v = x[..., :half], x[..., half : 2 * half]
-        turned = jnp.stack([u * cos - v * sin, u * sin + v * cos], axis=-1 if self.adjacent else -2)
-        return jnp.concatenate([turned.reshape(*x.shape[:-1], -1), x[..., 2 * half :]], axis=-1)
+def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
+    scaling = source.setting("rope.scaling.type", "linear")
+    factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 0))
+    if scaling not in ("none", "linear") or (scaling == "linear" and factor not in (0, 1)):
+        raise source.error(f"uses {scaling} rope scaling, which is not supported")
+    turned = source.size("rope.dimension_count", width)
+    if turned % 2 or turned > width:
+        raise source.error(f"turns {turned} channels of heads that have {width}")
+    frequencies = (source.number("rope.freq_base", 0) or 10000.0) ** (-np.arange(0, turned, 2) / turned)
+    if (model := source.block(None)).has("rope_freqs"):
+        frequencies /= model.floats("rope_freqs", turned // 2)
+    return Rotation(tuple(frequencies.tolist()), adjacent)
 
 
 class PreNorm(struct.PyTreeNode):
@@ -76,7 +56,7 @@ class PreNorm(struct.PyTreeNode):
     def __call__(
         self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], None]:
-        return self.norm(h), None
+        return self.norm(h, rows, kernels), None
 
     def add(self, h: Float[Array, "T d"], out: Float[Array, "T d"], _: Any) -> Float[Array, "T d"]:
         return h + self.scale * out

@@ -11,7 +11,6 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.models.block import Block, BlockState, Connection, Embedding, Head, Residual
-from strata_jax.models.feed_forward import Routing
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramTable
 from strata_jax.models.source import Source
@@ -19,6 +18,7 @@ from strata_jax.models.state import StateSpec
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Routing
 
 
 class Output(NamedTuple):

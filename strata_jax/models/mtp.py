@@ -46,10 +46,10 @@ class Mtp(struct.PyTreeNode):
         norm, size = self.hidden_norm, len(before)
         shape = size, *norm.weight.shape
         if self.joint_norm:
-            hidden = norm.replace(weight=norm.weight.ravel())(before)
+            hidden = norm.replace(weight=norm.weight.ravel())(before, rows, kernels)
         else:
-            hidden = norm(before.reshape(shape))
-        token = self.token_norm(tokens.dequantize())
+            hidden = norm(before.reshape(shape), rows, kernels)
+        token = self.token_norm(tokens.dequantize(), rows, kernels)
         streams = jnp.unstack(hidden.reshape(size, -1, token.shape[1]), axis=1)
         joined = [
             kernels.dense(jnp.concatenate([token, stream], axis=1), [self.join], rows)[0]
@@ -62,7 +62,7 @@ class Mtp(struct.PyTreeNode):
         self, tokens: QuantizedArray, main: Residual, state: MtpState, rows: Rows, kernels: Kernels
     ) -> tuple[Residual, MtpState]:
         """Enter rows that the main model has run. If only the state is used, XLA drops most of the block."""
-        main = self.main_norm(main) if self.main_norm else main
+        main = self.main_norm(main, rows, kernels) if self.main_norm else main
         (before,), hidden = state.hidden.extend(main.reshape(len(main), -1), rows, [1])
         h, block = self._run(tokens, before, state.block, rows, kernels)
         return h, MtpState(block, hidden)

@@ -11,12 +11,13 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, UInt64
 
-from strata_jax.models.layers import Floats, Norm, static
+from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import History, StateSpec, convolve
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Floats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +87,11 @@ class NgramInjection(struct.PyTreeNode):
         self, h: Float[Array, "T C d"], ngrams: QuantizedArray, history: History, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T C d"], History]:
         key, value = kernels.dense(ngrams.dequantize().reshape(len(h), -1), self.projections, rows)
-        match = (self.key_norm(key.reshape(h.shape)) * self.query_norm(h)).sum(axis=-1) / math.sqrt(
-            h.shape[-1]
-        )
+        key, query = self.key_norm(key.reshape(h.shape), rows, kernels), self.query_norm(h, rows, kernels)
+        match = (key * query).sum(axis=-1) / math.sqrt(h.shape[-1])
         gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
         gated = gate[..., None] * value[:, None]
-        smoothed, history = convolve(self.conv_norm(gated).reshape(len(h), -1), self.taps, history, rows)
+        smoothed, history = convolve(
+            self.conv_norm(gated, rows, kernels).reshape(len(h), -1), self.taps, history, rows
+        )
         return h + gated + smoothed.reshape(h.shape), history

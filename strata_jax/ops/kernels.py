@@ -12,8 +12,8 @@ import jax
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.ops import attention, delta, linear
-from strata_jax.ops.kv_cache import KVCache
+from strata_jax.ops import attention, delta, linear, rowwise
+from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 
@@ -43,11 +43,31 @@ class Kernels:
     ) -> Float[Array, "T k d"]:
         return linear.experts(x, ids, stack, rows)
 
+    def norm(
+        self, x: Float[Array, "T ... d"], weight: rowwise.Floats, epsilon: float, rows: Rows
+    ) -> Float[Array, "T ... d"]:
+        return rowwise.norm(x, weight, epsilon)
+
+    def rotate(
+        self,
+        x: Float[Array, "T heads D"],
+        position: Int[Array, " T"],
+        rotation: rowwise.Rotation,
+        rows: Rows,
+        scale: float = 1.0,
+    ) -> Float[Array, "T heads D"]:
+        return rowwise.rotate(x, position, rotation) * scale
+
+    def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> rowwise.Routing:
+        return rowwise.route(logits, used, scale, rows)
+
     def weighted_sum(
         self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
     ) -> Float[Array, "T d"]:
-        first, *rest = (weights[:, slot, None] * each[:, slot] for slot in range(each.shape[1]))
-        return sum(rest, first)
+        return rowwise.weighted_sum(each, weights)
+
+    def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
+        return cached.write(x, rows)
 
     def attend(
         self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: attention.Sparsity | None

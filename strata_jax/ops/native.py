@@ -18,6 +18,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Floats, Rotation, Routing
 
 _VECTOR = 16  # head widths must be a multiple of this
 
@@ -84,6 +85,46 @@ class NativeKernels(Kernels):
             return super().experts(x, ids, stack, rows)
         result, buffers = _floats(*ids.shape, x.shape[1]), [weight.data for weight in stack]
         return self._call("strata_experts", result, rows.count, x, ids, *buffers, layouts=layouts(stack))
+
+    def norm(
+        self, x: Float[Array, "T ... d"], weight: Floats, epsilon: float, rows: Rows
+    ) -> Float[Array, "T ... d"]:
+        return self._call(
+            "strata_norm", _floats(*x.shape), rows.count, x, weight, epsilon=np.float32(epsilon)
+        )
+
+    def rotate(
+        self,
+        x: Float[Array, "T heads D"],
+        position: Int[Array, " T"],
+        rotation: Rotation,
+        rows: Rows,
+        scale: float = 1.0,
+    ) -> Float[Array, "T heads D"]:
+        attrs: dict[str, Any] = {
+            "frequencies": np.array(rotation.frequencies, np.float32),
+            "adjacent": rotation.adjacent,
+        }
+        return self._call(
+            "strata_rotate", _floats(*x.shape), rows.count, position, x, scale=np.float32(scale), **attrs
+        )
+
+    def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
+        results = jax.ShapeDtypeStruct((len(logits), used), jnp.int32), _floats(len(logits), used)
+        return Routing(*self._call("strata_route", results, rows.count, logits, scale=np.float32(scale)))
+
+    def weighted_sum(
+        self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
+    ) -> Float[Array, "T d"]:
+        return self._call("strata_weighted_sum", _floats(len(each), each.shape[2]), rows.count, each, weights)
+
+    def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
+        if cached.scales is None:
+            return super().store(cached, x, rows)
+        args = rows.count, rows.position, rows.sequence, x, cached.items, cached.scales
+        return CachedRows(
+            *self._call("strata_store", [jax.typeof(a) for a in args[4:]], *args, aliases={4: 0, 5: 1})
+        )
 
     def attend(
         self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: Sparsity | None

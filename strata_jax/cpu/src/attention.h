@@ -14,19 +14,20 @@ namespace strata {
 
 constexpr int kSpan = 32;
 
-template <class Item>
+// For int8, Step values share a scale.
+template <class Item, int Step>
 void widen_span(const Attention& a, const void* items, const float* scales, int64_t first, int64_t count,
                 float* __restrict out) {
-  const int64_t width = a.width, group = a.group, groups = width / group;
+  const int64_t width = a.width, steps = width / Step, last = a.visible - 1;
   const int32_t* positions = a.positions;
   for (int64_t t = first; t < first + count; ++t) {
-    int64_t position = positions ? positions[t] : t;
+    int64_t position = positions ? positions[t] : t, ahead = positions ? positions[std::min(t + 8, last)] : t + 2 * kSpan;
     const Item* row = static_cast<const Item*>(items) + position * width;
-    int64_t ahead = positions ? positions[std::min(t + 8, a.visible - 1)] - position : kSpan;
-    for (int64_t g = 0; g < groups; ++g) {
-      __builtin_prefetch(row + ahead * width);
-      Floats scale = splat(sizeof(Item) == 1 ? scales[position * groups + g] : 1.f);
-      for (int64_t c = 0; c < group; c += kLanes, row += kLanes, out += kLanes) store(out, widen(row) * scale);
+    if (sizeof(Item) == 1) __builtin_prefetch(scales + ahead * steps);
+    for (int64_t s = 0; s < steps; ++s, row += Step, out += Step) {
+      __builtin_prefetch(row + (ahead - position) * width);
+      Floats scale = splat(sizeof(Item) == 1 ? scales[position * steps + s] : 1.f);
+      STRATA_UNROLL for (int c = 0; c < Step; c += kLanes) store(out + c, widen(row + c) * scale);
     }
   }
   std::fill_n(out, (kSpan - count) * width, 0.f);
@@ -91,7 +92,10 @@ inline void attend(const Attention& a) {
   std::fill_n(softmax, a.rows * a.heads, Softmax{splat(-INFINITY), Floats{}});
   for (int64_t r = 0; r < a.rows; ++r) std::fill_n(a.out + r * a.row_stride, a.heads * a.width, 0.f);
 
-  auto widen_items = a.item_bytes == 1 ? widen_span<int8_t> : a.item_bytes == 2 ? widen_span<Half> : widen_span<float>;
+  auto widen_items = a.item_bytes == 4   ? widen_span<float, 16>
+                     : a.item_bytes == 2 ? widen_span<Half, 16>
+                     : a.group == 32     ? widen_span<int8_t, 32>
+                                         : widen_span<int8_t, 16>;
   for (int64_t first = 0, end = a.visible + a.rows - 1; first < end; first += kSpan) {
     int64_t filled = std::min<int64_t>(kSpan, end - first);
     widen_items(a, a.keys, a.key_scales, first, filled, keys);

@@ -1,8 +1,7 @@
 // The XLA FFI handlers, and the few plain functions that Python calls through ctypes.
 //
-// Shapes are checked by the Python bindings. Every handler computes the live rows and zeroes the rest.
+// Shapes are checked by the Python bindings. Every handler writes the live rows only.
 #include <algorithm>
-#include <atomic>
 #include <numeric>
 #include <vector>
 
@@ -11,21 +10,8 @@
 namespace strata {
 namespace {
 
-enum Counter { kDense, kExperts, kAttention, kSelect, kDelta, kCounters };
-std::atomic<int64_t> calls[kCounters];
-
-Runner begin(Counter counter, Numbers how) {
-  calls[counter].fetch_add(1, std::memory_order_relaxed);
-  return runner(how.begin());
-}
-
 Stack stack(const ffi::AnyBuffer& buffer, Numbers layouts, size_t index) {
   return stack_at(buffer.untyped_data(), layouts.begin(), index);
-}
-
-void zero_dead_rows(F32& out, int64_t live) {
-  int64_t size = out.element_count();
-  std::fill(out.typed_data() + size / out.dimensions()[0] * live, out.typed_data() + size, 0.f);
 }
 
 ffi::Error Dense(Numbers how, Numbers layouts, S32 count, F32 x, ffi::RemainingArgs buffers,
@@ -35,9 +21,7 @@ ffi::Error Dense(Numbers how, Numbers layouts, S32 count, F32 x, ffi::RemainingA
   std::vector<float*> out;
   for (size_t m = 0; m < buffers.size(); ++m) {
     weights.push_back(stack(*buffers.get<ffi::AnyBuffer>(m), layouts, m).first);
-    F32 result = **results.get<F32>(m);
-    zero_dead_rows(result, live);
-    out.push_back(result.typed_data());
+    out.push_back((*results.get<F32>(m))->typed_data());
   }
   dense(begin(kDense, how), x.typed_data(), live, weights, out.data());
   return ffi::Error::Success();
@@ -46,7 +30,6 @@ ffi::Error Dense(Numbers how, Numbers layouts, S32 count, F32 x, ffi::RemainingA
 ffi::Error Experts(Numbers how, Numbers layouts, S32 count, F32 x, S32 ids, ffi::AnyBuffer gate, ffi::AnyBuffer up,
                    ffi::AnyBuffer down, ffi::Result<F32> out) {
   int64_t live = *count.typed_data(), slots = ids.dimensions()[1], width = out->dimensions()[2];
-  zero_dead_rows(*out, live);
   for (int64_t slot = 0; slot < live * slots; ++slot) {
     if (ids.typed_data()[slot] < 0) std::fill_n(out->typed_data() + slot * width, width, 0.f);
   }
@@ -65,7 +48,6 @@ ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequ
   int64_t kv_heads = keys.dimensions()[1], length = keys.dimensions()[2], width = keys.dimensions()[3];
   int64_t heads = q.dimensions()[1] / kv_heads, groups = key_scales.dimensions()[3];
   int64_t item_bytes = keys.size_bytes() / keys.element_count(), stride = kv_heads * heads * width;
-  zero_dead_rows(*out, live);
 
   auto sparse = [&](int64_t row) { return block && (position[row] + 1) / block > budget; };
   std::vector<int64_t> starts;
@@ -131,12 +113,11 @@ ffi::Error DeltaRule(Numbers how, S32 runs, F32 memory, F32 q, F32 k, F32 v, F32
   Runner run = begin(kDelta, how);
   const Run* all = reinterpret_cast<const Run*>(runs.typed_data());
   int64_t capacity = k.dimensions()[1], key_heads = k.dimensions()[2], size = k.dimensions()[3];
-  int64_t heads = v.dimensions()[2], live = 0;
+  int64_t heads = v.dimensions()[2];
   std::vector<int64_t> active;
   for (int64_t r = 0; r < runs.dimensions()[0]; ++r) {
-    if (all[r].folded < all[r].stop) active.push_back(r), live += all[r].stop - all[r].start;
+    if (all[r].folded < all[r].stop) active.push_back(r);
   }
-  zero_dead_rows(*out, live);
   parallel_for(run.budget, active.size() * heads, [&](int64_t task) {
     int64_t row = active[task / heads], h = task % heads, key = h % key_heads;
     const Run& r = all[row];
@@ -149,8 +130,6 @@ ffi::Error DeltaRule(Numbers how, S32 runs, F32 memory, F32 q, F32 k, F32 v, F32
   });
   return ffi::Error::Success();
 }
-
-auto bind() { return ffi::Ffi::Bind().Attr<Numbers>("how"); }
 
 }  // namespace
 

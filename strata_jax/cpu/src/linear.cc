@@ -50,7 +50,7 @@ struct Product {
 // Long tasks stream memory best and short ones end together, so tasks shrink as the work runs out.
 template <class Shape>
 std::vector<Task> plan_tasks(Budget budget, std::span<const Product> products, Shape shape) {
-  constexpr int64_t kLeast = 16 << 10, kMost = 16 << 20;  // weight bytes, counted once for each activation row
+  constexpr int64_t kLeast = 24 << 10, kMost = 16 << 20;  // weight bytes, counted once for each activation row
   int64_t remaining = 0, threads = std::min(budget.pool, budget.stage);
   for (const Product& p : products) remaining += shape(p.matrix).rows * shape(p.matrix).row_bytes * (p.end - p.begin);
   std::vector<Task> tasks;
@@ -59,7 +59,7 @@ std::vector<Task> plan_tasks(Budget budget, std::span<const Product> products, S
     for (int64_t begin = p.begin; begin < p.end; begin += kBatch) {
       int64_t end = std::min(p.end, begin + kBatch), cost = w.row_bytes * (end - begin);
       for (int64_t first = 0, last; first < w.rows; first = last) {
-        int64_t share = std::clamp(remaining / (2 * threads), kLeast, kMost);
+        int64_t share = std::clamp(2 * remaining / (3 * threads), kLeast, kMost);
         last = std::min(w.rows, first + round_up(share / cost + 1, 16));
         remaining -= (last - first) * cost;
         tasks.push_back({p.matrix, first, last, begin, end});

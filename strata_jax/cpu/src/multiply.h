@@ -11,7 +11,7 @@
 
 namespace strata {
 
-constexpr int64_t kPrefetch = 2048;  // hardware prefetching stops at each page of a mapped file
+constexpr int64_t kPrefetch = 4096;  // hardware prefetching stops at each page of a mapped file
 constexpr int64_t kOverread = 512;   // a row's last tile is read whole, against zero activations
 
 inline int64_t count_tiles(int64_t cols) { return (cols + kTile - 1) / kTile; }
@@ -171,6 +171,7 @@ void multiply_floats(const Matrix& w, int64_t first, int64_t last, const void* c
 
 inline void multiply(const Matrix& w, int64_t first, int64_t last, const void* const* x, float* const* out,
                      int64_t n) {
+  for (int64_t line = 0; line < kPrefetch; line += 64) __builtin_prefetch(w.data + first * w.row_bytes + line);
   switch (w.type) {
     case kF32: return multiply_floats<float>(w, first, last, x, out, n);
     case kF16: return multiply_floats<Half>(w, first, last, x, out, n);

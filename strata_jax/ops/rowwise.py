@@ -1,0 +1,57 @@
+"""References for the small steps between the products."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from strata_jax.ops.rows import Rows
+
+Floats = Array | np.ndarray  # on the host until the model is placed
+
+
+class Rotation(NamedTuple):
+    """Turns the first `2 * len(frequencies)` channels of each head, in pairs."""
+
+    frequencies: tuple[float, ...]  # constants, so that XLA shares the angles among layers
+    adjacent: bool  # pairs are (2j, 2j + 1), not (j, j + R/2)
+
+
+class Routing(NamedTuple):
+    """Each row's experts, best first, and their weights. A dead row's experts are -1."""
+
+    experts: Int[Array, "... k"]
+    weights: Float[Array, "... k"]
+
+
+def norm(
+    x: Float[Array, "T ... d"], weight: Float[Floats, "*streams d"], epsilon: float
+) -> Float[Array, "T ... d"]:
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
+
+
+def rotate(
+    x: Float[Array, "T heads D"], position: Int[Array, " T"], rotation: Rotation
+) -> Float[Array, "T heads D"]:
+    half = len(rotation.frequencies)
+    angle = position[:, None, None].astype(jnp.float32) * np.array(rotation.frequencies, np.float32)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    if rotation.adjacent:
+        u, v = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
+    else:
+        u, v = x[..., :half], x[..., half : 2 * half]
+    turned = jnp.stack([u * cos - v * sin, u * sin + v * cos], axis=-1 if rotation.adjacent else -2)
+    return jnp.concatenate([turned.reshape(*x.shape[:-1], -1), x[..., 2 * half :]], axis=-1)
+
+
+def route(logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
+    best, ids = lax.top_k(logits, used)
+    return Routing(jnp.where(rows.live[:, None], ids, -1), scale * jax.nn.softmax(best))
+
+
+def weighted_sum(each: Float[Array, "T k d"], weights: Float[Array, "T k"]) -> Float[Array, "T d"]:
+    first, *rest = (weights[:, slot, None] * each[:, slot] for slot in range(each.shape[1]))
+    return sum(rest, first)
