@@ -1,0 +1,85 @@
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+if "STRATA_JAX_CACHE" not in os.environ:  # workers and subprocesses share one compile cache, apart from the user's
+    _CACHE = tempfile.TemporaryDirectory(prefix="strata-jax-tests-")
+    os.environ["STRATA_JAX_CACHE"] = _CACHE.name
+
+import hypothesis
+import jax
+import pytest
+
+import strata_jax
+from tests import tiny
+
+jax.config.update("jax_num_cpu_devices", 4)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+SMALL = {"context": 128, "prefill_chunk": 16}
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The path of a tiny model, by name."""
+    folder = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda name: tiny.build(folder / f"{name}.gguf", name))
+
+
+@pytest.fixture
+def load(model):
+    """Loads a tiny model by name, or any path. The engines are closed after the test."""
+    engines = []
+
+    def load(name, **keys):
+        engines.append(strata_jax.load(model(name) if name in tiny.SHAPES else name, **SMALL | keys))
+        return engines[-1]
+
+    yield load
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared" / "fixtures"
+    if not folder.is_dir():
+        pytest.skip("needs llama.cpp's fixtures in ../shared/fixtures")
+    return folder
+
+
+@pytest.fixture
+def compiles():
+    """A list that gains an item for every program that is compiled or read from the cache."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def command(module, *args, stdin=b"", **options):
+    done = subprocess.run(
+        [sys.executable, "-m", module, *map(str, args)], input=stdin, capture_output=True, cwd=ROOT, timeout=600, **options
+    )
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def scripted(tokens, start):
+    """A logits processor that makes the model say `tokens`, from position `start` on."""
+
+    def process(so_far, logits):
+        return logits.at[tokens[min(len(so_far) - start, len(tokens) - 1)]].add(1e4)
+
+    return process

@@ -1,0 +1,133 @@
+import ctypes
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from strata_jax import ExpertProfile, StrataError
+from strata_jax._report import Notes
+from strata_jax.cpu import library
+from strata_jax.decoding.stage import program
+from strata_jax.ops.rows import Rows
+from strata_jax.placement import weights
+from tests import tiny
+from tests.conftest import ROOT
+from tests.exactness import SAMPLING, Replay, assert_same, run
+from tests.test_native import SETS
+
+PROMPT = tiny.PROMPT[:21].tolist()
+OPTIONS = {"max_tokens": 80, "ignore_eos": True} | SAMPLING[1]
+
+
+def pipelined(load, name, want, **keys):
+    drafter = Replay(PROMPT + want[0].token_ids, lambda position: position % 7)
+    return load(name, **{"devices": 2, "draft": drafter, "guess": "always"} | keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("quantized", {"expert_cache": "all"}),
+        ("quantized", {"expert_cache": 8}),
+        ("quantized", {"expert_cache": 0}),
+        ("quantized", {"expert_cache": 8, "adapt": "sync"}),
+        ("quantized", {"expert_cache": 8, "adapt": "async"}),
+        ("granitemoe", {"devices": 4, "expert_shards": 2}),
+        ("qwen35moe", {"devices": 4, "expert_shards": 2, "expert_cache": 13, "adapt": "sync"}),
+    ],
+)
+def test_placement_changes_no_bit(load, compiles, name, keys):
+    want = run(load(name, draft="none"), PROMPT, **OPTIONS)
+    engine = pipelined(load, name, want, **keys)
+    engine.generate([1], max_tokens=1)
+    engine._runtime.pipeline.save(0, 1)
+    compiles.clear()
+    got = run(engine, PROMPT, **OPTIONS)
+    assert_same(got, want)
+    counters, cache = got[0].counters, keys.get("expert_cache", "all")
+    assert (counters.expert_hits > 0, counters.expert_misses > 0) == (cache != 0, cache != "all")
+    assert (counters.expert_swaps > 0) == ("adapt" in keys) and not compiles
+    assert counters.accepted and counters.guesses_held and counters.rollbacks
+
+
+def test_a_large_chunk_copies_its_missed_experts(load):
+    keys = {"context": 300, "prefill_chunk": 256}
+    prompt, engine = np.resize(tiny.PROMPT, 290), load("granitemoe", expert_cache=10, **keys)
+    before = library.calls()["experts"]
+    got = engine.logits(prompt)
+    assert library.calls()["experts"] - before == 2 * 4 * 2  # resident and copied, in each layer and chunk
+    np.testing.assert_array_equal(got, load("granitemoe", **keys).logits(prompt))
+
+
+@pytest.mark.parametrize(("cache", "calls"), [("all", 0), (10, 1)])
+def test_only_a_stage_with_misses_calls_the_host(load, cache, calls):
+    pipeline = load("granitemoe", expert_cache=cache)._runtime.pipeline
+    stage, x = pipeline.stages[0], pipeline.model.tokens[np.zeros(8, int)]
+    text = program(stage.kernels).lower(stage.part, stage.state, x, None, Rows.of([])).as_text()
+    assert min(text.count("strata_experts_start"), 1) == calls
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_no_resident_expert_on_one_core(model):
+    args = "--expert_cache 0 --devices 2 --cpu_workers 2 --max_tokens 500 --ignore_eos --prompt_ids 1 --prefill_chunk 16 --json"
+    core = {min(os.sched_getaffinity(0))}
+    script = f"import os, runpy; os.sched_setaffinity(0, {core}); runpy.run_module('strata_jax.generate', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", script, "--model", model("granitemoe"), *args.split()], capture_output=True, timeout=300)
+    result = json.loads(done.stdout)
+    assert len(result["token_ids"]) == 500 and result["counters"]["expert_hits"] == 0 < result["counters"]["expert_misses"]
+
+
+def test_a_profile_picks_the_resident_experts(load, tmp_path):
+    plain = load("granitemoe", expert_cache=12)
+    profile, path = plain.profile([PROMPT], **OPTIONS), tmp_path / "profile.json"
+    profile.save(path)
+    placed = load("granitemoe", expert_cache=12, expert_profile=path)
+    held = [profile.counts[layer, list(experts)] for layer, experts in enumerate(placed.plan.stages[0].resident)]
+    assert sorted(np.concatenate(held)) == sorted(profile.counts.ravel())[-12:]
+    assert placed.effective.resident_hash != plain.effective.resident_hash
+    assert placed.generate(PROMPT, **OPTIONS).counters.expert_hits > plain.generate(PROMPT, **OPTIONS).counters.expert_hits
+    with pytest.raises(StrataError, match="is for 4 layers of 8 experts, but the model has 2"):
+        load("qwen3moe", expert_profile=path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("[1]", "not an expert profile"),
+        ('{"format": "strata-jax expert profile", "version": 2}', "version 2"),
+        ('{"format": "strata-jax expert profile", "version": 1, "counts": [[-1]]}', "damaged"),
+    ],
+)
+def test_a_bad_profile_is_named(tmp_path, content, cause):
+    (path := tmp_path / "p.json").write_text(content)
+    with pytest.raises(StrataError, match=cause):
+        ExpertProfile.read(path)
+
+
+def test_adaptation_is_off_when_everything_is_resident(load):
+    effective = load("granitemoe", adapt="async").effective
+    assert effective.adapt == "off" and "every expert is resident" in effective.notes[0]
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    path = tmp_path_factory.mktemp("driver") / "libfake.so"
+    subprocess.run(["c++", "-shared", "-fPIC", "-o", path, ROOT / "tests" / "fake_driver.cc"], check=True)
+    assert library.open_driver(str(path)) and not library.open_driver(str(path) + ".missing")
+    return ctypes.CDLL(str(path))
+
+
+@pytest.mark.parametrize(("fault", "route", "cause"), [(0, "driver", None), (1, "callback", "error 700"), (2, "callback", "relative error")])
+def test_the_gpu_hand_over_against_a_fake_driver(load, driver, monkeypatch, fault, route, cause):
+    ctypes.c_int.in_dll(driver, "fault").value = fault
+    notes, copies = Notes(False), ctypes.c_int.in_dll(driver, "copies")
+    assert weights.checked_route(jax.devices()[0], SETS[-1], notes) == route
+    assert cause in notes.lines[0] if cause else not notes.lines
+    monkeypatch.setattr(weights, "choose_route", lambda *_: route)
+    before, options = copies.value, {"max_tokens": 12, "ignore_eos": True}
+    assert_same(run(load("granitemoe", expert_cache=10), PROMPT, **options), run(load("granitemoe"), PROMPT, **options))
+    assert (copies.value > before) == (route == "driver")

@@ -1,0 +1,44 @@
+import gguf
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.formats import FORMATS
+from strata_jax.ops import checks
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.quantized import QuantizedArray
+from tests import tiny
+from tests.conftest import DATA
+
+dequantize = jax.jit(QuantizedArray.dequantize)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_decoder_matches_ggml(name):
+    want = np.load(DATA / "blocks.npz")[name]
+    np.testing.assert_allclose(dequantize(tiny.random_blocks(name)), want, rtol=0, atol=2e-7 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith("IQ")])
+def test_decoder_reads_every_codebook_entry(name):
+    blocks = tiny.random_blocks(name, 64, 4096)  # 32,768 draws from at most 2,048 entries
+    want = gguf.dequantize(blocks.data.view(np.uint8), gguf.GGMLQuantizationType[name])
+    np.testing.assert_allclose(dequantize(blocks), want, rtol=0, atol=2e-7 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("name", ["F32", "Q2_0", "IQ1_M"])
+def test_reference_products_match_numpy(name):
+    assert checks.worst_error(Kernels(), checks.linear_cases(FORMATS[name])) < 5e-6
+
+
+def test_a_tall_matrix_is_multiplied_in_slabs(monkeypatch):
+    monkeypatch.setattr("strata_jax.ops.linear.SLAB", 13 * 256)
+    assert checks.worst_error(Kernels(), checks.linear_cases(FORMATS["Q8_0"], width=256)) < 5e-6
+
+
+def test_a_misaligned_slice_reaches_the_device_without_a_copy():
+    stack = checks.random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 3, 10, 64)[:, 5:]
+    assert stack.data.ctypes.data % 64
+    placed = jax.device_put(stack.in_place())
+    assert placed.data.unsafe_buffer_pointer() + 2 * placed.span.offset == stack.data.ctypes.data
+    np.testing.assert_array_equal(placed.words, stack.data)

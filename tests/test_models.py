@@ -1,0 +1,124 @@
+import jax
+import numpy as np
+import pytest
+
+from strata_jax import StrataError
+from strata_jax.models.ple import NgramTable
+from strata_jax.models.registry import read_model
+from strata_jax.models.source import _MERGED
+from strata_jax.ops.quantized import QuantizedArray, is_quantized
+from strata_jax.weights.model_file import open_gguf
+from tests import tiny
+from tests.conftest import DATA
+
+WANT = np.load(DATA / "logits.npz")
+
+
+@pytest.mark.parametrize("name", tiny.SHAPES)
+def test_reference_matches_llama_cpp(load, name):
+    engine = load(name, kernels="xla", kv="f32", draft="none")
+    np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT[name], atol=5e-4)
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "qwen35", "qwen4exp"])
+def test_native_windows_match_llama_cpp(load, name):
+    """The prompt is forced through decode windows, past the point where QSA drops blocks."""
+    seen = {}
+
+    def follow_prompt(tokens, logits):
+        seen[len(tokens) - 1] = np.asarray(logits)
+        return logits.at[tiny.PROMPT[len(tokens)]].add(1e4)
+
+    engine = load(name, kv="f32", draft="none")
+    engine.generate(tiny.PROMPT[:20], max_tokens=40, ignore_eos=True, logits_processor=follow_prompt)
+    np.testing.assert_allclose([seen[p] for p in range(19, 59)], WANT[name][19:59], atol=5e-4)
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "quantized"])
+def test_the_default_path_stays_close(load, name):
+    """By the median: int8 rounding can flip a router's choice, which moves that position a lot."""
+    errors = np.abs(load(name).logits(tiny.PROMPT) - WANT[name]).max(axis=1)
+    assert 0 < np.median(errors) < 0.2 * WANT[name].std()
+
+
+def leaves(model):
+    return [np.asarray(leaf) for leaf in jax.tree.leaves((model.blocks, model.head, model.mtp))]
+
+
+@pytest.mark.parametrize("name", ["qwen4exp", "llama"])
+def test_merged_names_give_the_same_model(model, tmp_path, name):
+    arrays, used = tiny.tensors(tiny.SHAPES[name]), set()
+    for layer in range(5):
+        for merged, parts in _MERGED.items():
+            keys = [f"blk.{layer}.{part}.weight" for part in parts]
+            if all(key in arrays for key in keys):
+                pieces = [arrays.pop(key) for key in keys]
+                arrays[f"blk.{layer}.{merged}.weight"] = QuantizedArray(np.concatenate([p.data for p in pieces], -2), pieces[0].format)
+                used.add(merged)
+    assert used == (set(_MERGED) if name == "qwen4exp" else {"attn_qkv"})
+    merged = read_model(open_gguf(tiny.write(tmp_path / "m.gguf", tiny.metadata(tiny.SHAPES[name]), arrays)))
+    for got, want in zip(leaves(merged), leaves(read_model(open_gguf(model(name)))), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_a_sidecar_gives_the_embedded_mtp_block(model, tmp_path, own_head):
+    shape = tiny.SHAPES["qwen4exp"]
+    arrays, keys = tiny.tensors(shape), tiny.metadata(shape)
+    block = {name: array for name, array in arrays.items() if name.startswith("blk.4.")}
+    plain = keys | {"qwen4exp.block_count": 4, "qwen4exp.nextn_predict_layers": None}
+    main = open_gguf(tiny.write(tmp_path / "main.gguf", plain, arrays | dict.fromkeys(block)))
+    ends = {name: arrays[name] for name in ("token_embd.weight", "output.weight") if own_head}
+    sidecar = open_gguf(tiny.write(tmp_path / "mtp.gguf", keys, block | ends))
+    assert read_model(main).mtp is None
+    got, want = read_model(main, sidecar), read_model(open_gguf(model("qwen4exp")))
+    assert is_quantized(got.mtp.output) == is_quantized(got.mtp_tokens) == own_head
+    jax.tree.map(np.testing.assert_array_equal, got.mtp.replace(output=None), want.mtp)
+    with pytest.raises(StrataError, match="only an MTP block"):
+        read_model(sidecar)
+    with pytest.raises(StrataError, match="has no MTP block"):
+        read_model(main, main)
+    with pytest.raises(StrataError, match="but the model has 'llama'"):
+        read_model(open_gguf(model("llama")), sidecar)
+
+
+def test_ngram_rows_with_the_real_constants():
+    candidates = np.arange(20000003, 20000172)
+    primes = np.uint64([n for n in candidates if (n % np.arange(2, 4473)).all()])
+    multipliers = np.uint64([23703573157769, 20109073645365, 8052911324071])
+    table = NgramTable(None, multipliers, primes, primes.cumsum() - primes, 248044)
+    rows = table.rows(np.int32([198, 846, 248045]), 2)
+    assert rows[0, [0, 7, 8, 15]].tolist() == [4864258, 142611781, 179566298, 315105311]
+
+
+@pytest.mark.parametrize(
+    ("keys", "arrays", "message"),
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
+        ({"tokenizer.ggml.model": "llama"}, {}, "tokenizer kind 'llama'"),
+        ({"tokenizer.ggml.pre": "tekken"}, {}, "pre-tokenizer 'tekken'"),
+        ({"llama.rope.scaling.type": "yarn"}, {}, "yarn rope scaling"),
+        ({"llama.rope.scaling.factor": 4.0}, {}, "linear rope scaling"),
+        ({"llama.block_count": None}, {}, "lacks the key llama.block_count"),
+        ({"llama.block_count": 4_000_000_000}, {}, "lacks the tensor blk.2"),
+        ({"llama.attention.head_count": 0}, {}, "head_count = 0"),
+        ({"llama.embedding_length": "wide"}, {}, "embedding_length = 'wide'"),
+        ({}, {"blk.0.ffn_up.bias": tiny.as_f32(np.ones(24))}, "tensor blk.0.ffn_up.bias"),
+        ({}, {"blk.1.ffn_norm.weight": None}, "lacks the tensor blk.1.ffn_norm.weight"),
+        ({}, {"blk.1.attn_k.weight": tiny.as_f32(np.ones((8, 64)))}, r"attn_k.weight of shape \(8, 64\)"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(load, tmp_path, keys, arrays, message):
+    with pytest.raises(StrataError, match=message):
+        load(tiny.build(tmp_path / "bad.gguf", "llama", keys, arrays))
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+@pytest.mark.parametrize("name", ["attn_k", "attn_output"])
+def test_a_nan_scale_is_an_error_and_never_a_token(load, tmp_path, kernels, name):
+    weights = tiny.random_blocks("Q8_0", 32 if name == "attn_k" else 64, 64)
+    weights.data[5, 0] = np.float16("nan").view(np.uint16)
+    engine = load(tiny.build(tmp_path / "nan.gguf", "llama", arrays={f"blk.0.{name}.weight": weights}), kernels=kernels)
+    for temperature in (0, 1):
+        with pytest.raises(StrataError, match="not finite"):
+            engine.generate([1, 2, 3], temperature=temperature)

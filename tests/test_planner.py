@@ -1,0 +1,100 @@
+import dataclasses
+import json
+import types
+
+import jax
+import pytest
+
+from strata_jax import Config, StrataError, plan
+from strata_jax._report import Notes
+from strata_jax.models.registry import read_model
+from strata_jax.placement import devices
+from strata_jax.placement.fit import fit_config
+from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.sizes import nbytes
+from strata_jax.weights.model_file import open_gguf
+from tests.conftest import SMALL
+
+
+@pytest.fixture
+def deep(model):
+    one = read_model(open_gguf(model("granitemoe")))
+    return dataclasses.replace(one, blocks=one.blocks * 6)
+
+
+def planned(model, cards, **keys):
+    return make_plan(model, fit_config(Config(**SMALL | keys), model, len(cards), Notes(True)), cards)
+
+
+def test_bytes_are_those_that_get_placed(load):
+    engine = load("qwen4exp", kernels="xla", devices=2, expert_cache=12)
+    pipeline = engine._runtime.pipeline
+    for stage, want in zip(pipeline.stages, engine.plan.stages, strict=True):
+        assert nbytes(stage.state) == want.bytes["kv"] + want.bytes["recurrent"]
+        assert nbytes(stage.part) == pytest.approx(want.bytes["dense"] + want.bytes["experts"], abs=200)
+    assert nbytes((pipeline.mtp._mtp, pipeline.mtp.state)) == engine.plan.stages[-1].bytes["drafter"]
+
+
+def test_auto_split_follows_speed_and_memory(deep):
+    assert planned(deep, [Card(None, 100)] * 3).split in ([8, 16], [8, 17], [9, 17])
+    assert planned(deep, [Card(None, 100), Card(None, 200)]).split[0] < 9
+    small = planned(deep, [Card(None, 100)] * 2, split=[4]).stages[0].total
+    assert planned(deep, [Card(small, 400), Card(None, 400)], expert_cache="all").split == [4]
+
+
+@pytest.mark.parametrize("chunk", [16, 256])
+def test_a_budget_is_filled_and_kept(deep, chunk):
+    keys = {"prefill_chunk": chunk, "context": 256}
+    whole = planned(deep, [Card(None, 100)], **keys).stages[0]
+    budget, expert = whole.total - whole.bytes["experts"] // 2, whole.bytes["experts"] // whole.experts
+    stage = planned(deep, [Card(budget, 100)], **keys).stages[0]
+    assert budget - expert < stage.total <= budget
+    assert max(map(len, stage.resident)) - min(map(len, stage.resident)) <= 1
+    assert (stage.bytes["scratch"] > whole.bytes["scratch"]) == (chunk == 256)
+
+
+def test_drafts_and_the_pipeline_do_not_move_the_resident_set(load):
+    budget = load("qwen4exp").plan.stages[0].total - 200_000
+    engines = [load("qwen4exp", device_memory=budget, **keys) for keys in ({}, {"draft": "none", "pipeline": False, "spec": 1})]
+    assert 0 < engines[0].effective.expert_cache < 32
+    assert engines[0].effective.resident_hash == engines[1].effective.resident_hash
+
+
+@pytest.mark.parametrize(
+    ("keys", "over", "advice"),
+    [
+        ({"expert_cache": "all"}, 1, "lower expert_cache"),
+        ({"expert_cache": 0, "context": 512}, 1, "lower context"),
+        ({"expert_cache": 0, "prefill_chunk": 128}, 1, "lower prefill_chunk"),
+        ({"expert_cache": 0}, 10**6, "add devices"),
+    ],
+)
+def test_what_cannot_fit_names_the_setting(deep, keys, over, advice):
+    needed = planned(deep, [Card(None, 100)], **keys).stages[0].total
+    with pytest.raises(StrataError, match=f"stage 0 needs .*; {advice}"):
+        planned(deep, [Card(needed - over, 100)], **keys)
+
+
+def test_the_faster_card_goes_last_unless_ids_are_given(monkeypatch):
+    cards = [types.SimpleNamespace(id=i, platform="gpu", core_count=n, process_index=0) for i, n in enumerate([80, 20])]
+    monkeypatch.setattr(jax, "devices", lambda *_: cards)
+
+    def order(**keys):
+        return [stage[0].id for stage in devices.choose_devices(Config(**keys), notes)]
+
+    notes = Notes(False)
+    assert (order(), order(devices="0,1"), order(devices="[1]"), notes.lines) == ([1, 0], [0, 1], [1], [])
+    assert order(devices=3) == [1, 0] and "there are 2" in notes.lines[0]
+    with pytest.raises(StrataError, match="no GPU 2"):
+        order(devices="0,2")
+
+
+def test_the_command_plans_for_absent_cards(model, capsys):
+    def run(*args):
+        plan._main(plan._parser().parse_args(["--model", str(model("granitemoe")), *args]))
+        return capsys.readouterr().out
+
+    printed = json.loads(run("--config", "p4x3.yaml", "--device_memory", "7.5GiB", "--json"))
+    assert printed["split"] == [2, 3] and [stage["budget"] for stage in printed["stages"]] == [15 << 29] * 3
+    assert "32 of 32 experts are resident" in run()
+    assert json.loads(run("--device_memory", "1GB,1GB", "--bandwidth", "100,900", "--json"))["split"] == [1]

@@ -1,0 +1,86 @@
+"""Against llama.cpp's results for larger random models, which are kept outside the repository."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.formats import FORMATS
+from strata_jax import Tokenizer
+from strata_jax.decoding.stage import first_copy
+from strata_jax.ops import checks
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import Rows, Run
+from strata_jax.weights.model_file import open_gguf
+from tests import exactness, test_native, test_pallas
+
+pytestmark = pytest.mark.slow
+
+MIXED = "qwen4exp-mixed-00002-of-00002"
+NAMES = [f"{name}-f32" for name in ("granitemoe", "qwen3moe", "llama", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-merged")]
+
+
+def open_fixture(load, shared, name, **keys):
+    mtp = shared / "qwen4exp-mixed-mtp.gguf" if name == MIXED else None
+    return load(shared / f"{name}.gguf", mtp=mtp, **{"context": 160, "prefill_chunk": 40} | keys)
+
+
+def check_mtp(engine, want):
+    pipeline, tokens = engine._runtime.pipeline, want["tokens"]
+    runner, stage = pipeline.mtp, pipeline.stages[-1]
+
+    @jax.jit
+    def follow(mtp, state, head, table_rows, hidden, rows):
+        h, state = mtp.follow(table_rows, hidden, state, rows, stage.kernels)
+        return mtp.logits(h, head, rows, stage.kernels)
+
+    hidden, rows = np.asarray(engine.hidden_states(tokens)[0]), Rows.of([Run(0, len(tokens), 0)], len(tokens), prefill=True)
+    logits = follow(runner._mtp, runner.state, first_copy(stage.part.head), runner._table[tokens], hidden, rows)
+    np.testing.assert_allclose(logits, want["mtp_logits"], atol=5e-4)
+
+    own, chain = None, [want["greedy_tokens"][0], *want["draft_tokens"]]
+    for i, expected in enumerate(want["draft_logits"]):  # on the cache that the engine's own prefill left
+        own, logits = runner.logits(chain[i], len(tokens) + i, own)
+        np.testing.assert_allclose(logits, expected, atol=5e-4)
+    assert runner.propose(np.append(tokens, chain[0]), len(tokens), 3, 0) == want["draft_tokens"].tolist()
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("name", [*NAMES, MIXED])
+def test_reference_matches_llama_cpp(load, shared, name, stages):
+    want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
+    engine = open_fixture(load, shared, name, kernels="xla", kv="f32", devices=stages)
+    np.testing.assert_allclose(engine.logits(want["tokens"]), want["logits"], atol=5e-4)
+    result = engine.generate(want["tokens"], max_tokens=32, ignore_eos=True)
+    assert result.token_ids == want["greedy_tokens"].tolist()
+    np.testing.assert_allclose(result.logprobs, jax.nn.log_softmax(want["greedy_logits"]).max(axis=1), atol=5e-4)
+    if "mtp_logits" in want:
+        check_mtp(engine, want)
+
+
+@pytest.mark.parametrize("name", ["qwen4exp-f32", MIXED, "qwen35moe-f32", "granitemoe-f32"])
+def test_drafts_and_the_pipeline_change_no_bit(load, shared, name):
+    exactness.explore(lambda **keys: open_fixture(load, shared, name, **keys), range(1, 4 if "granite" in name else 5), 24)
+
+
+def test_blocks(shared):
+    stored = np.load(shared / "quant_blocks.npz")
+    names = {key.partition(".")[0] for key in stored}
+    assert names == FORMATS.keys() - {"F32"}
+    for name in sorted(names):
+        format, want = FORMATS[name], stored[f"{name}.values"]
+        assert stored[f"{name}.layout"].tolist() == [format.type_id, format.block_size, format.block_bytes]
+        weights = QuantizedArray(stored[f"{name}.raw"].view(format.word), format)
+        assert checks.relative_error(np.asarray(jax.jit(QuantizedArray.dequantize)(weights)), want) < 2e-7, name
+        for kernels in [test_pallas.KERNELS, *(test_native.SETS if name in test_native.NATIVE else [])]:
+            assert checks.relative_error(test_native.every_weight(kernels, weights), want) < 1e-6, (name, kernels)
+
+
+def test_tokenizer(shared):
+    cases, metadata = json.loads((shared / "tokenizer_cases.json").read_text()), open_gguf(shared / "llama-f32.gguf").metadata
+    assert len(cases["ids"]) == 5
+    for pre, ids in cases["ids"].items():
+        tokenizer = Tokenizer(metadata | {"tokenizer.ggml.pre": pre})
+        assert [tokenizer.encode(text) for text in cases["texts"]] == ids, pre
+        assert [tokenizer.decode(tokens) for tokens in ids] == cases["texts"]
