@@ -1,0 +1,1 @@
+"""Benchmarks, run from a checkout as `python -m bench.NAME`. They are not installed."""

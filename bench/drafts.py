@@ -1,0 +1,111 @@
+"""What drafts and the pipeline gain on two cores, and that they change no token."""
+
+import functools
+import statistics
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+import strata_jax
+from bench import measure, workloads
+from bench.sections import Table, run_sections
+from strata_jax import Result
+from strata_jax._errors import unknown
+
+
+
+class Replay:
+    """A stand-in for a trained drafter: it replays a known run, and spoils a set share of the positions."""
+
+    def __init__(self, tokens: Sequence[int] = (), accuracy: float = 1.0) -> None:
+        self.tokens, self.accuracy = tokens, accuracy
+
+    def propose(self, tokens: Sequence[int], limit: int) -> list[int]:
+        positions = range(len(tokens), min(len(tokens) + limit, len(self.tokens)))
+        return [self.tokens[p] ^ (zlib.crc32(b"%d" % p) >= self.accuracy * 2**32) for p in positions]
+
+
+def _race(engines: dict[str, strata_jax.Engine], prompt: Any, tokens: int, repeats: int) -> dict[str, list[Result]]:
+    arms = {name: functools.partial(e.generate, prompt, max_tokens=tokens, ignore_eos=True) for name, e in engines.items()}
+    runs = measure.alternate(arms, repeats)
+    if len({tuple(result.token_ids) for results in runs.values() for result in results}) > 1:
+        raise SystemExit("the outputs differ")
+    return runs
+
+
+def equality(model: str, repeats: int) -> Table:
+    """Five prompts of 512 tokens, the last two sampled with penalties."""
+    yield ["Prompt", "Arm", "Equal ids and log-probabilities", "Accepted", "Guesses held"]
+    serial, replay = strata_jax.load(model, draft="none"), Replay(accuracy=0.85)
+    arms = {
+        "3 stages, suffix": strata_jax.load(model, devices=3, draft="suffix", guess="always"),
+        "2 stages, 1 thread, replay, spec 8": strata_jax.load(model, devices=2, cpu_workers=1, draft=replay, spec=8, guess="always"),
+    }
+    for i, question in enumerate(workloads.QUESTIONS[:5]):
+        options: dict[str, Any] = {"max_tokens": 512, "ignore_eos": True}
+        options |= {"temperature": 0.8, "top_p": 0.95, "seed": i, "repetition_penalty": 1.1} if i > 2 else {}
+        want = serial.generate(question, **options)
+        replay.tokens = [0] * want.prompt_tokens + want.token_ids
+        for name, engine in arms.items():
+            got = engine.generate(question, **options)
+            equal, n = (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs), got.counters
+            yield [i, name, equal, f"{n.accepted} of {n.drafted}", f"{n.guesses_held} of {n.guesses}"]
+
+
+def suffix(model: str, repeats: int) -> Table:
+    yield ["Workload", "draft", "Decode tok/s", "Ratio", "Accepted"]
+    engines = {draft: strata_jax.load(model, draft=draft) for draft in ("none", "auto", "suffix")}
+    for name, prompt, tokens in [("copy edit", workloads.COPY_EDIT, 400), ("prose", workloads.QUESTIONS[0], 256)]:
+        runs = _race(engines, prompt, tokens, repeats)
+        for draft, results in runs.items():
+            ratio, n = measure.median_rate(results) / measure.median_rate(runs["none"]), results[-1].counters
+            yield [name, draft, measure.spread([r.timings.decode_tok_s for r in results]), f"{ratio:.2f}", f"{n.accepted} of {n.drafted}"]
+
+
+def _two_stages(model: str, **keys: Any) -> dict[str, strata_jax.Engine]:
+    return {
+        "in turn": strata_jax.load(model, devices=2, stage_workers=1, pipeline=False, **keys),
+        "pipelined": strata_jax.load(model, devices=2, stage_workers=1, **keys),
+        "one stage": strata_jax.load(model, cpu_workers=2, **keys),
+    }
+
+
+def _rates(runs: dict[str, list[Result]], phase: str) -> list[object]:
+    in_turn, pipelined, single = (measure.median_rate(results, phase) for results in runs.values())
+    return [f"{in_turn:.1f}", f"{pipelined:.1f}", f"{pipelined / in_turn:.2f}", f"{single:.1f}"]
+
+
+_PIPELINE = ["Stages in turn, tok/s", "Pipelined", "Ratio", "One stage, two threads"]
+
+
+def pipeline(model: str, repeats: int) -> Table:
+    yield ["Replayed drafts that are right", *_PIPELINE]
+    prompt, replay = workloads.QUESTIONS[0], Replay()
+    serial = strata_jax.load(model, draft="none").generate(prompt, max_tokens=192, ignore_eos=True)
+    replay.tokens, engines = [0] * serial.prompt_tokens + serial.token_ids, _two_stages(model, draft=replay)
+    for replay.accuracy in (1.0, 0.95, 0.85, 0.5, 0.0):
+        yield [f"{replay.accuracy:.0%}", *_rates(_race(engines, prompt, 192 if replay.accuracy > 0.6 else 64, repeats), "decode")]
+
+
+def prefill(model: str, repeats: int) -> Table:
+    yield ["Prompt", *_PIPELINE]
+    engines = _two_stages(model, draft="none")
+    prompt = measure.random_ids(4096, len(engines["pipelined"].tokenizer))
+    yield [len(prompt), *_rates(_race(engines, prompt, 2, repeats), "prefill")]
+
+
+def window(model: str, repeats: int) -> Table:
+    yield ["Rows in a window, after 512 tokens", "ms", "In single steps"]
+    replay, specs = Replay(), (1, 2, 4, 8)
+    engines = {str(spec): strata_jax.load(model, draft=replay, spec=spec) for spec in specs}
+    prompt = workloads.prompt_ids(engines["1"]._runtime.template, "prose", 512)
+    replay.tokens = prompt + engines["1"].generate(prompt, max_tokens=96, ignore_eos=True).token_ids
+    runs = _race(engines, prompt, 96, repeats).values()
+    times = [statistics.median(r.timings.decode_s / r.counters.windows for r in results) for results in runs]
+    yield from ([spec, f"{1e3 * time:.1f}", f"{time / times[0]:.2f}"] for spec, time in zip(specs, times, strict=True))
+
+
+if __name__ == "__main__":
+    run_sections("bench.drafts", __doc__, [equality, suffix, pipeline, prefill, window])

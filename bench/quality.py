@@ -1,0 +1,77 @@
+"""Perplexity of a model on a text, and its mean KL divergence from a reference file.
+
+The reference runs with an F32 cache. With --llama_python, llama.cpp computes the reference instead, and
+its own figures for the model are given too.
+"""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import strata_jax
+from bench import measure, workloads
+from bench.llama_peer import Peer
+from strata_jax import StrataError, _cli
+from strata_jax._files import read_text
+
+_MOST_TOKENS = 8192  # the logits of each run are held in memory
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def score(logits: np.ndarray, reference: np.ndarray, ids: list[int]) -> tuple[float, float, float]:
+    """Perplexity, mean KL in nats, and the share of equal top tokens."""
+    if logits.shape != reference.shape:
+        raise StrataError("the model and the reference have different vocabularies")
+    surprise, divergence = [], []
+    for i, (own, wanted) in enumerate(zip(map(_log_softmax, logits), map(_log_softmax, reference), strict=True)):
+        divergence.append(np.exp(wanted) @ (wanted - own))
+        surprise += [-own[token] for token in ids[i + 1 : i + 2]]
+    return float(np.exp(np.mean(surprise))), float(np.mean(divergence)), float(np.mean(logits.argmax(1) == reference.argmax(1)))
+
+
+def _peer_logits(python: str, model: str, ids: list[int]) -> np.ndarray:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Peer(python, model, n_ctx=len(ids) + 8, logits_all=True)) as peer:
+        peer.ask(prompt=ids, save_logits=f"{folder}/logits.npy")
+        return np.asarray(np.load(f"{folder}/logits.npy"))
+
+
+def _main(args: Any) -> None:
+    if not 2 <= args.tokens <= _MOST_TOKENS:
+        raise StrataError(f"tokens must be from 2 to {_MOST_TOKENS}")
+    text = read_text(args.text) if args.text else workloads.PROSE + workloads.FUNCTION
+    config = _cli.config_from(args)
+    with strata_jax.Engine(config) as engine:
+        ids = engine._text_ids(text)[: args.tokens]
+        if len(ids) < 2:
+            raise StrataError("the text has fewer than two tokens")
+        runs = {f"{Path(config.model).name}, {config.kv} cache": np.asarray(engine.logits(ids))}
+    if args.llama_python:
+        runs["the same file in llama.cpp"] = _peer_logits(args.llama_python, config.model, ids)
+        reference = _peer_logits(args.llama_python, args.reference, ids)
+    else:
+        with strata_jax.load(args.reference, config, kv="f32", mtp=None) as engine:
+            reference = np.asarray(engine.logits(ids))
+    scores = {name: score(logits, reference, ids) for name, logits in (runs | {"the reference": reference}).items()}
+    rows = [[name, f"{perplexity:.3f}", f"{kl:.4f}", f"{same:.1%}"] for name, (perplexity, kl, same) in scores.items()]
+    print(measure.markdown([f"{len(ids)} tokens", "Perplexity", "Mean KL", "Same top token"], rows))
+
+
+def _parser() -> _cli.Parser:
+    parser = _cli.Parser("bench.quality", __doc__)
+    parser.add_argument("--reference", required=True, help="the same model at a higher precision")
+    parser.add_argument("--text", metavar="FILE", help="default: built-in prose and code")
+    parser.add_argument("--tokens", type=int, default=500, help="how many tokens of the text to use")
+    parser.add_argument("--llama_python", help="a Python with llama-cpp-python")
+    parser.add_config()
+    return parser
+
+
+if __name__ == "__main__":
+    _cli.run(_main, _parser())
