@@ -38,7 +38,10 @@ class Compiled:
     def memory(self) -> tuple[int, int]:
         """Bytes in all, and of temporaries."""
         m = self.executable.memory_analysis()
-        return m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes, m.temp_size_in_bytes
+        return (
+            m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes,
+            m.temp_size_in_bytes,
+        )
 
 
 @functools.cache
@@ -60,16 +63,22 @@ def device(capability: int) -> Any:
         memory_bandwidth: 900000000000  clock_rate_ghz: 1.7
         l2_cache_size: 6291456  device_memory_size: 25769803776
       }}"""
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[
+        0
+    ]
 
 
 def _assemble(ptx: Path) -> dict[str, tuple[int, int]]:
-    if not (target := re.search(r"\.target (sm_\w+)", ptx.read_text())):  # JAX 0.10 also dumps an empty module
+    if not (
+        target := re.search(r"\.target (sm_\w+)", ptx.read_text())
+    ):  # JAX 0.10 also dumps an empty module
         return {}
     ptxas = Path(next(iter(importlib.import_module("nvidia.cuda_nvcc").__path__))) / "bin" / "ptxas"
     command = [str(part) for part in (ptxas, "-v", "-arch", target[1], ptx, "-o", ptx.with_suffix(".cubin"))]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    found = re.findall(r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL)
+    found = re.findall(
+        r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL
+    )
     return {name: (int(registers), int(spilled)) for name, spilled, registers in found}
 
 
@@ -84,7 +93,9 @@ def compile_for(
     try:
         with jax.default_device(device(capability)), tempfile.TemporaryDirectory() as dump:  # Pallas's target
             lowered = jax.jit(lambda *args: function(*args), **jit_options).lower(*shapes)
-            executable = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"} if inspect else {})
+            executable = lowered.compile(
+                {"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"} if inspect else {}
+            )
             kernels = {name: use for ptx in Path(dump).glob("*.ptx") for name, use in _assemble(ptx).items()}
             thunks = max(Path(dump).glob("*thunk_sequence*.txt"), default=None)
             return Compiled(executable, kernels, thunks.read_text().splitlines() if thunks else [])

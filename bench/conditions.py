@@ -25,7 +25,9 @@ def _fresh_process(model: str, *flags: str, cache: str | None = None) -> dict[st
         began, first = time.perf_counter(), None
         process = subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL, env=env)
         while process.poll() is None:
-            for key, _, value in (line.partition(":") for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()):
+            for key, _, value in (
+                line.partition(":") for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
+            ):
                 if key in peaks:
                     peaks[key] = max(peaks[key], int(value.split()[0]) * 1024 / 1e6)
             first = first or (time.perf_counter() - began if os.fstat(out.fileno()).st_size else None)
@@ -37,16 +39,34 @@ def _fresh_process(model: str, *flags: str, cache: str | None = None) -> dict[st
 def start(model: str, repeats: int) -> Table:
     yield ["Compile cache", "Process start to first token, s"]
     with tempfile.TemporaryDirectory() as cache:
-        times = [_fresh_process(model, "--prompt", "Hello", "--max_tokens", "1", cache=cache)["seconds"] for _ in range(repeats + 1)]
+        times = [
+            _fresh_process(model, "--prompt", "Hello", "--max_tokens", "1", cache=cache)["seconds"]
+            for _ in range(repeats + 1)
+        ]
     yield from (["cold", f"{times[0]:.1f}"], ["warm", measure.spread(times[1:])])
 
 
 def memory(model: str, repeats: int) -> Table:
-    yield ["Prompt tokens", "context", "Compile cache", "Peak resident MB", "Peak anonymous MB", "KV cache MB"]
+    yield [
+        "Prompt tokens",
+        "context",
+        "Compile cache",
+        "Peak resident MB",
+        "Peak anonymous MB",
+        "KV cache MB",
+    ]
     for length, context in [(512, 8192), (512, 576), (5120, 5184)]:
         with strata_jax.load(model, context=context) as engine:
             ids, kv = measure.random_ids(length, len(engine.tokenizer)), engine.plan.stages[0].bytes["kv"]
-        flags = "--prompt_ids", json.dumps(ids), "--context", str(context), "--max_tokens", "64", "--ignore_eos"
+        flags = (
+            "--prompt_ids",
+            json.dumps(ids),
+            "--context",
+            str(context),
+            "--max_tokens",
+            "64",
+            "--ignore_eos",
+        )
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
                 run = _fresh_process(model, *flags, cache=cache)
@@ -57,7 +77,17 @@ def large(model: str, repeats: int) -> Table:
     """For a model larger than memory, under p4x3.yaml."""
     yield ["First token with a cold compile cache, s", "Of that, compiling", "Tokens", "Peak anonymous MB"]
     with tempfile.TemporaryDirectory() as cache:
-        run = _fresh_process(model, "--config", "p4x3.yaml", "--prompt", "Hello", "--max_tokens", "8", "--ignore_eos", cache=cache)
+        run = _fresh_process(
+            model,
+            "--config",
+            "p4x3.yaml",
+            "--prompt",
+            "Hello",
+            "--max_tokens",
+            "8",
+            "--ignore_eos",
+            cache=cache,
+        )
     seconds = run["seconds"] - run["timings"]["decode_s"] * 7 / 8
     yield [round(seconds), round(run["timings"]["compile_s"]), len(run["token_ids"]), round(run["RssAnon"])]
 
@@ -65,7 +95,11 @@ def large(model: str, repeats: int) -> Table:
 def _ratios(runs: dict[str, list[strata_jax.Result]]) -> Table:
     base = measure.median_rate(next(iter(runs.values())))
     for name, results in runs.items():
-        yield [name, measure.spread([r.timings.decode_tok_s for r in results]), f"{measure.median_rate(results) / base:.2f}"]
+        yield [
+            name,
+            measure.spread([r.timings.decode_tok_s for r in results]),
+            f"{measure.median_rate(results) / base:.2f}",
+        ]
 
 
 def _decode(engine: strata_jax.Engine) -> strata_jax.Result:
@@ -82,7 +116,11 @@ def busy(model: str, repeats: int) -> Table:
             stack.callback(process.kill)
             return _decode(engine)
 
-    yield from _ratios(measure.alternate({"none": functools.partial(_decode, engine), "spins on one core": disturbed}, repeats))
+    yield from _ratios(
+        measure.alternate(
+            {"none": functools.partial(_decode, engine), "spins on one core": disturbed}, repeats
+        )
+    )
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(2)
@@ -91,7 +129,10 @@ def busy(model: str, repeats: int) -> Table:
 
 def context(model: str, repeats: int) -> Table:
     yield ["context", "Decode tok/s", "Ratio"]
-    arms = {str(size): functools.partial(_decode, strata_jax.load(model, draft="none", context=size)) for size in (1024, 131072)}
+    arms = {
+        str(size): functools.partial(_decode, strata_jax.load(model, draft="none", context=size))
+        for size in (1024, 131072)
+    }
     yield from _ratios(measure.alternate(arms, repeats))
 
 
@@ -101,15 +142,28 @@ def batch(model: str, repeats: int) -> Table:
 
     def rate(together: bool) -> tuple[float, list[list[int]]]:
         began, prompts = time.perf_counter(), workloads.QUESTIONS
-        results = engine.generate_batch(prompts, **options) if together else [engine.generate(p, **options) for p in prompts]
+        results = (
+            engine.generate_batch(prompts, **options)
+            if together
+            else [engine.generate(p, **options) for p in prompts]
+        )
         seconds = time.perf_counter() - began - sum(result.timings.prefill_s for result in results)
-        return sum(len(result.token_ids) for result in results) / seconds, [result.token_ids for result in results]
+        return sum(len(result.token_ids) for result in results) / seconds, [
+            result.token_ids for result in results
+        ]
 
-    runs = measure.alternate({"one by one": functools.partial(rate, False), "batched": functools.partial(rate, True)}, repeats)
+    runs = measure.alternate(
+        {"one by one": functools.partial(rate, False), "batched": functools.partial(rate, True)}, repeats
+    )
     base, want = statistics.median(speed for speed, _ in runs["one by one"]), runs["one by one"][0][1]
     for name, results in runs.items():
         speeds = [speed for speed, _ in results]
-        yield [name, measure.spread(speeds), f"{statistics.median(speeds) / base:.2f}", all(ids == want for _, ids in results)]
+        yield [
+            name,
+            measure.spread(speeds),
+            f"{statistics.median(speeds) / base:.2f}",
+            all(ids == want for _, ids in results),
+        ]
 
 
 def hit_rate(model: str, repeats: int) -> Table:
@@ -121,9 +175,13 @@ def hit_rate(model: str, repeats: int) -> Table:
         arms: dict[str, dict[str, Any]] = {"no profile": {}, "profile": {"expert_profile": path}}
         arms |= {f"{name}, adapt: sync": keys | {"adapt": "sync"} for name, keys in arms.items()}
         for name, keys in arms.items():
-            with strata_jax.load(model, draft="none", expert_cache=engine.plan.experts // 4, **keys) as partial:
+            with strata_jax.load(
+                model, draft="none", expert_cache=engine.plan.experts // 4, **keys
+            ) as partial:
                 counters = [partial.generate(prompt, **options).counters for prompt in unseen]
-            hits, misses, swaps = (sum(c[f"expert_{key}"] for c in counters) for key in ("hits", "misses", "swaps"))
+            hits, misses, swaps = (
+                sum(c[f"expert_{key}"] for c in counters) for key in ("hits", "misses", "swaps")
+            )
             yield [name, f"{hits / (hits + misses):.1%}", swaps]
 
 

@@ -3,17 +3,13 @@
 import functools
 import statistics
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 import strata_jax
 from bench import measure, workloads
 from bench.sections import Table, run_sections
 from strata_jax import Result
-from strata_jax._errors import unknown
-
 
 
 class Replay:
@@ -27,8 +23,13 @@ class Replay:
         return [self.tokens[p] ^ (zlib.crc32(b"%d" % p) >= self.accuracy * 2**32) for p in positions]
 
 
-def _race(engines: dict[str, strata_jax.Engine], prompt: Any, tokens: int, repeats: int) -> dict[str, list[Result]]:
-    arms = {name: functools.partial(e.generate, prompt, max_tokens=tokens, ignore_eos=True) for name, e in engines.items()}
+def _race(
+    engines: dict[str, strata_jax.Engine], prompt: Any, tokens: int, repeats: int
+) -> dict[str, list[Result]]:
+    arms = {
+        name: functools.partial(e.generate, prompt, max_tokens=tokens, ignore_eos=True)
+        for name, e in engines.items()
+    }
     runs = measure.alternate(arms, repeats)
     if len({tuple(result.token_ids) for results in runs.values() for result in results}) > 1:
         raise SystemExit("the outputs differ")
@@ -41,7 +42,9 @@ def equality(model: str, repeats: int) -> Table:
     serial, replay = strata_jax.load(model, draft="none"), Replay(accuracy=0.85)
     arms = {
         "3 stages, suffix": strata_jax.load(model, devices=3, draft="suffix", guess="always"),
-        "2 stages, 1 thread, replay, spec 8": strata_jax.load(model, devices=2, cpu_workers=1, draft=replay, spec=8, guess="always"),
+        "2 stages, 1 thread, replay, spec 8": strata_jax.load(
+            model, devices=2, cpu_workers=1, draft=replay, spec=8, guess="always"
+        ),
     }
     for i, question in enumerate(workloads.QUESTIONS[:5]):
         options: dict[str, Any] = {"max_tokens": 512, "ignore_eos": True}
@@ -57,11 +60,20 @@ def equality(model: str, repeats: int) -> Table:
 def suffix(model: str, repeats: int) -> Table:
     yield ["Workload", "draft", "Decode tok/s", "Ratio", "Accepted"]
     engines = {draft: strata_jax.load(model, draft=draft) for draft in ("none", "auto", "suffix")}
-    for name, prompt, tokens in [("copy edit", workloads.COPY_EDIT, 400), ("prose", workloads.QUESTIONS[0], 256)]:
+    for name, prompt, tokens in [
+        ("copy edit", workloads.COPY_EDIT, 400),
+        ("prose", workloads.QUESTIONS[0], 256),
+    ]:
         runs = _race(engines, prompt, tokens, repeats)
         for draft, results in runs.items():
             ratio, n = measure.median_rate(results) / measure.median_rate(runs["none"]), results[-1].counters
-            yield [name, draft, measure.spread([r.timings.decode_tok_s for r in results]), f"{ratio:.2f}", f"{n.accepted} of {n.drafted}"]
+            yield [
+                name,
+                draft,
+                measure.spread([r.timings.decode_tok_s for r in results]),
+                f"{ratio:.2f}",
+                f"{n.accepted} of {n.drafted}",
+            ]
 
 
 def _two_stages(model: str, **keys: Any) -> dict[str, strata_jax.Engine]:
@@ -86,7 +98,10 @@ def pipeline(model: str, repeats: int) -> Table:
     serial = strata_jax.load(model, draft="none").generate(prompt, max_tokens=192, ignore_eos=True)
     replay.tokens, engines = [0] * serial.prompt_tokens + serial.token_ids, _two_stages(model, draft=replay)
     for replay.accuracy in (1.0, 0.95, 0.85, 0.5, 0.0):
-        yield [f"{replay.accuracy:.0%}", *_rates(_race(engines, prompt, 192 if replay.accuracy > 0.6 else 64, repeats), "decode")]
+        yield [
+            f"{replay.accuracy:.0%}",
+            *_rates(_race(engines, prompt, 192 if replay.accuracy > 0.6 else 64, repeats), "decode"),
+        ]
 
 
 def prefill(model: str, repeats: int) -> Table:
@@ -104,7 +119,9 @@ def window(model: str, repeats: int) -> Table:
     replay.tokens = prompt + engines["1"].generate(prompt, max_tokens=96, ignore_eos=True).token_ids
     runs = _race(engines, prompt, 96, repeats).values()
     times = [statistics.median(r.timings.decode_s / r.counters.windows for r in results) for results in runs]
-    yield from ([spec, f"{1e3 * time:.1f}", f"{time / times[0]:.2f}"] for spec, time in zip(specs, times, strict=True))
+    yield from (
+        [spec, f"{1e3 * time:.1f}", f"{time / times[0]:.2f}"] for spec, time in zip(specs, times, strict=True)
+    )
 
 
 if __name__ == "__main__":

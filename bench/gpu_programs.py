@@ -47,25 +47,40 @@ def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
         if native is None:
             raise StrataError(library.NOT_BUILT)
         slots = SwiGLU(*(weight[:held] for weight in stack)) if held else None
-        return Experts(slots, np.zeros(count, np.int32), HostExperts.of(stack, native, "driver"), count - held)
+        return Experts(
+            slots, np.zeros(count, np.int32), HostExperts.of(stack, native, "driver"), count - held
+        )
 
     layers = expert_layers(part).items()
-    return with_experts(part, {i: experts(layer.resident, len(resident[i])) for i, layer in layers if layer.resident})
+    return with_experts(
+        part, {i: experts(layer.resident, len(resident[i])) for i, layer in layers if layer.resident}
+    )
 
 
-def compile_stage(capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool) -> Compiled:
+def compile_stage(
+    capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
+) -> Compiled:
     kernels = PallasKernels() if capability >= MIN_COMPUTE_CAPABILITY else Kernels()
-    part, rows = _with_slots(model.part(stage.layers), stage.resident), config.prefill_chunk if prefill else WINDOW
+    part, rows = (
+        _with_slots(model.part(stage.layers), stage.resident),
+        config.prefill_chunk if prefill else WINDOW,
+    )
     state = jax.eval_shape(functools.partial(part.new_state, state_spec(config, config.devices)))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
     x = tokens if part.embedding else jax.eval_shape(model.embedding, tokens)
-    ngrams = table.table[np.zeros((rows, len(table.sizes)), int)] if table and any(b.ple for b in part.blocks) else None
+    ngrams = (
+        table.table[np.zeros((rows, len(table.sizes)), int)]
+        if table and any(b.ple for b in part.blocks)
+        else None
+    )
 
     def run(part: Part, state: Any, x: Any, ngrams: Any, rows: Rows) -> Any:
         return part(x, ngrams, state, rows, kernels)
 
     args = part, state, x, ngrams, Rows.of([], rows, prefill=prefill)
-    return compile_for(capability, run, *args, inspect=not prefill, donate_argnums=1, compiler_options=GPU_OPTIONS)
+    return compile_for(
+        capability, run, *args, inspect=not prefill, donate_argnums=1, compiler_options=GPU_OPTIONS
+    )
 
 
 def float_copies(compiled: Compiled, part: Part) -> int:
@@ -91,13 +106,35 @@ def _main(args: Any) -> None:
     for capability in args.cards:
         for index, stage in enumerate(plan.stages):
             window = compile_stage(capability, model, config, stage, prefill=False)
-            programs = [window, compile_stage(capability, model, config, stage, prefill=True)] if args.prefill else [window]
+            programs = (
+                [window, compile_stage(capability, model, config, stage, prefill=True)]
+                if args.prefill
+                else [window]
+            )
             total, temporaries = max(program.memory for program in programs)
             count, graphs, outside = launches(window)
             row = [f"sm_{capability}", index, f"{count / len(stage.layers):.0f}", f"{graphs} + {outside}"]
-            row += [max(spilled for _, spilled in window.kernels.values()), float_copies(window, model.part(stage.layers))]
-            rows.append([*row, f"{temporaries / 2**20:.0f}", f"{total / 2**30:.2f}", f"{stage.total / 2**30:.2f}", f"{stage.total / total:.3f}"])
-    header = ["Card", "Stage", "Window: launches a layer", "Graphs + other steps", "Spilled bytes", "Float copies"]
+            row += [
+                max(spilled for _, spilled in window.kernels.values()),
+                float_copies(window, model.part(stage.layers)),
+            ]
+            rows.append(
+                [
+                    *row,
+                    f"{temporaries / 2**20:.0f}",
+                    f"{total / 2**30:.2f}",
+                    f"{stage.total / 2**30:.2f}",
+                    f"{stage.total / total:.3f}",
+                ]
+            )
+    header = [
+        "Card",
+        "Stage",
+        "Window: launches a layer",
+        "Graphs + other steps",
+        "Spilled bytes",
+        "Float copies",
+    ]
     print(measure.markdown([*header, "Temporaries, MiB", "XLA, GiB", "Plan, GiB", "Plan / XLA"], rows))
 
 

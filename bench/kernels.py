@@ -26,14 +26,20 @@ def _main(args: Any) -> None:
     x = rng.standard_normal((8, _WIDTH), np.float32)
     for format in filter(library.supports, FORMATS.values()):
         some = random_weights(rng, format, 256, _WIDTH)
-        weights = QuantizedArray(np.tile(some.data, (max(1, (args.megabytes << 20) // some.nbytes), 1)), format)
+        weights = QuantizedArray(
+            np.tile(some.data, (max(1, (args.megabytes << 20) // some.nbytes), 1)), format
+        )
         placed, rates = jax.device_put(weights.in_place()), []
         for count in _COUNTS:
             call = functools.partial(product, x, placed, Rows.of([Run(0, count, 0)]))
             times = [measure.seconds(lambda: call().block_until_ready()) for _ in range(args.repeats + 1)]  # noqa: B023
             rates.append(weights.nbytes / np.median(times[1:]) / 1e9)
         table.append([format.name, *(f"{rate:.1f}" for rate in rates), f"{rates[0] / limit:.0%}"])
-    header = [f"{kernels.instruction_set}, GB/s", *(f"{count} row(s)" for count in _COUNTS), f"One row, of {limit:.0f} GB/s"]
+    header = [
+        f"{kernels.instruction_set}, GB/s",
+        *(f"{count} row(s)" for count in _COUNTS),
+        f"One row, of {limit:.0f} GB/s",
+    ]
     print(measure.markdown(header, table))
 
 

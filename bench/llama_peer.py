@@ -39,7 +39,10 @@ def _serve(settings: dict[str, Any]) -> None:
         middle = time.perf_counter()
         for token in request.get("then", []):
             model.eval([token])
-        rates = len(request["prompt"]) / (middle - began), len(request.get("then", [])) / (time.perf_counter() - middle)
+        rates = (
+            len(request["prompt"]) / (middle - began),
+            len(request.get("then", [])) / (time.perf_counter() - middle),
+        )
         if "save_logits" in request:
             np.save(request["save_logits"], model.scores[: len(request["prompt"])])
         print(json.dumps(rates), flush=True)

@@ -30,14 +30,23 @@ def score(logits: np.ndarray, reference: np.ndarray, ids: list[int]) -> tuple[fl
     if logits.shape != reference.shape:
         raise StrataError("the model and the reference have different vocabularies")
     surprise, divergence = [], []
-    for i, (own, wanted) in enumerate(zip(map(_log_softmax, logits), map(_log_softmax, reference), strict=True)):
+    for i, (own, wanted) in enumerate(
+        zip(map(_log_softmax, logits), map(_log_softmax, reference), strict=True)
+    ):
         divergence.append(np.exp(wanted) @ (wanted - own))
         surprise += [-own[token] for token in ids[i + 1 : i + 2]]
-    return float(np.exp(np.mean(surprise))), float(np.mean(divergence)), float(np.mean(logits.argmax(1) == reference.argmax(1)))
+    return (
+        float(np.exp(np.mean(surprise))),
+        float(np.mean(divergence)),
+        float(np.mean(logits.argmax(1) == reference.argmax(1))),
+    )
 
 
 def _peer_logits(python: str, model: str, ids: list[int]) -> np.ndarray:
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Peer(python, model, n_ctx=len(ids) + 8, logits_all=True)) as peer:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Peer(python, model, n_ctx=len(ids) + 8, logits_all=True)) as peer,
+    ):
         peer.ask(prompt=ids, save_logits=f"{folder}/logits.npy")
         return np.asarray(np.load(f"{folder}/logits.npy"))
 
@@ -58,8 +67,13 @@ def _main(args: Any) -> None:
     else:
         with strata_jax.load(args.reference, config, kv="f32", mtp=None) as engine:
             reference = np.asarray(engine.logits(ids))
-    scores = {name: score(logits, reference, ids) for name, logits in (runs | {"the reference": reference}).items()}
-    rows = [[name, f"{perplexity:.3f}", f"{kl:.4f}", f"{same:.1%}"] for name, (perplexity, kl, same) in scores.items()]
+    scores = {
+        name: score(logits, reference, ids) for name, logits in (runs | {"the reference": reference}).items()
+    }
+    rows = [
+        [name, f"{perplexity:.3f}", f"{kl:.4f}", f"{same:.1%}"]
+        for name, (perplexity, kl, same) in scores.items()
+    ]
     print(measure.markdown([f"{len(ids)} tokens", "Perplexity", "Mean KL", "Same top token"], rows))
 
 

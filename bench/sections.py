@@ -10,10 +10,12 @@ from bench import measure
 from strata_jax import _cli
 from strata_jax._errors import unknown
 
-Table = Iterator[list[object]]
+Table = Iterator[Sequence[object]]
 
 
-def run_sections(name: str, description: str | None, functions: Sequence[Callable[[str, int], Table]]) -> None:
+def run_sections(
+    name: str, description: str | None, functions: Sequence[Callable[[str, int], Table]]
+) -> None:
     """Each function takes a model and a count of repeats, and yields a header and then rows."""
     sections = {function.__name__: function for function in functions}
 
@@ -30,5 +32,3 @@ def run_sections(name: str, description: str | None, functions: Sequence[Callabl
     parser.add_argument("--model", default=strata_jax.Config.model)
     parser.add_argument("--repeats", type=int, default=3)
     _cli.run(main, parser)
-
-

@@ -17,7 +17,13 @@ _RIGHT, _WRONG = 1, 0  # the model always chooses _RIGHT
 
 
 def simulate(
-    costs: Sequence[float], acceptance: float, *, spec: int, guess: str, draft_cost: float = 0, tokens: int = 20000
+    costs: Sequence[float],
+    acceptance: float,
+    *,
+    spec: int,
+    guess: str,
+    draft_cost: float = 0,
+    tokens: int = 20000,
 ) -> float:
     """Time for each token. A lost window runs on in a stage that has begun it, and is skipped by the others."""
     rng, now = random.Random(0), 0.0
@@ -39,12 +45,16 @@ def simulate(
     while schedule.committed < tokens:
         if not schedule.flight:
             schedule = launch([_RIGHT])
-        while schedule.has_room and (guess == "always" or acceptance ** (spec * len(schedule.flight)) >= LIKELY):
+        while schedule.has_room and (
+            guess == "always" or acceptance ** (spec * len(schedule.flight)) >= LIKELY
+        ):
             schedule = launch([])
         now = max([now, *(end for _, end in runs.pop(0))]) + costs[-1]
         schedule, verdict = schedule.judge([_RIGHT] * spec)
         if verdict.lost:
-            free = [max([now, *(spans[i][1] for spans in runs if spans[i][0] < now)]) for i in range(len(free))]
+            free = [
+                max([now, *(spans[i][1] for spans in runs if spans[i][0] < now)]) for i in range(len(free))
+            ]
             runs.clear()
     return now / schedule.committed
 

@@ -31,8 +31,17 @@ def _compare(path: str, args: Any) -> list[str]:
 
         arms: dict[str, Callable[[], tuple[float, float]]] = {"ours": ours}
         for name, settings in _PEER_SETTINGS.items():
-            peer = Peer(args.llama_python, path, n_ctx=context, n_threads=args.threads, n_threads_batch=args.threads, **settings)
-            arms[name] = functools.partial(stack.enter_context(contextlib.closing(peer)).ask, prompt=prompt, then=then)
+            peer = Peer(
+                args.llama_python,
+                path,
+                n_ctx=context,
+                n_threads=args.threads,
+                n_threads_batch=args.threads,
+                **settings,
+            )
+            arms[name] = functools.partial(
+                stack.enter_context(contextlib.closing(peer)).ask, prompt=prompt, then=then
+            )
         runs = measure.alternate(arms, args.repeats)
         model = engine._runtime.pipeline.model
         read = sum(map(active_bytes, model.blocks)) + model.head.output.nbytes
@@ -41,20 +50,35 @@ def _compare(path: str, args: Any) -> list[str]:
     for phase in (0, 1):
         own, *peers = ([run[phase] for run in arm] for arm in runs.values())
         best = max(peers, key=statistics.median)
-        cells += [measure.spread(own), measure.spread(best), f"{statistics.median(own) / statistics.median(best):.2f}"]
+        cells += [
+            measure.spread(own),
+            measure.spread(best),
+            f"{statistics.median(own) / statistics.median(best):.2f}",
+        ]
     limit = measure.bandwidth(args.threads)
     return [*cells, f"{statistics.median(own) * read / 1e9 / limit:.0%} of {limit:.0f} GB/s"]
 
 
 def _main(args: Any) -> None:
-    header = ["File", "Prefill tok/s", "llama.cpp", "Ratio", "Decode tok/s", "llama.cpp", "Ratio", "Weights read"]
+    header = [
+        "File",
+        "Prefill tok/s",
+        "llama.cpp",
+        "Ratio",
+        "Decode tok/s",
+        "llama.cpp",
+        "Ratio",
+        "Weights read",
+    ]
     print(measure.markdown(header, [_compare(path, args) for path in args.models]))
 
 
 if __name__ == "__main__":
     parser = _cli.Parser("bench.speed", __doc__)
     parser.add_argument("models", nargs="+", help="GGUF files")
-    parser.add_argument("--llama_python", default=sys.executable, help="a Python with llama-cpp-python built for this CPU")
+    parser.add_argument(
+        "--llama_python", default=sys.executable, help="a Python with llama-cpp-python built for this CPU"
+    )
     for name, default in {"threads": 2, "prompt": 512, "decode": 64, "repeats": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     _cli.run(_main, parser)

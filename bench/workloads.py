@@ -1,6 +1,5 @@
 """The benchmarks' prompts. All the text is the project's own."""
 
-import os
 import random
 from collections.abc import Callable
 
@@ -76,7 +75,10 @@ def settle_accounts(orders, payments, fees, tolerance=0.01):
     return debts, refunds, unknown, summary
 '''
 
-COPY_EDIT = f"```python\n{FUNCTION}```\nReturn this whole function unchanged, except that `balance` is renamed to `ledger`."
+COPY_EDIT = (
+    f"```python\n{FUNCTION}```\n"
+    "Return this whole function unchanged, except that `balance` is renamed to `ledger`."
+)
 
 QUESTIONS = [
     "Write a long story about a lighthouse keeper who finds a letter in a bottle.",
@@ -89,19 +91,21 @@ QUESTIONS = [
     "Write a polite letter that asks a landlord to repair a heater.",
 ]
 
-_WHO = "The nurse|A teacher|The harbour master|An old pilot|The brewer|A visitor|The engineer|A child".split("|")
-_DID = "counted|repaired|painted|photographed|asked about|walked past|argued over|wrote down".split("|")
-_WHAT = "the north pier|a broken lamp|the timetable|six empty barrels|the school roof|a grey seal|the spring".split("|")
-_WHEN = "before dawn|after the storm|on Tuesday|in late August|at low tide|during lunch|for an hour".split("|")
-_NAMES = "price weight depth speed score width count delay level margin volume rate".split()
+_PHRASES = [
+    "The nurse|A teacher|The harbour master|An old pilot|The brewer|A visitor|The engineer|A child",
+    "counted|repaired|painted|photographed|asked about|walked past|argued over|wrote down",
+    "the north pier|a broken lamp|the timetable|six empty barrels|the school roof|a grey seal|the spring",
+    "before dawn|after the storm|on Tuesday|in late August|at low tide|during lunch|for an hour",
+]
+_NAMES = "price weight depth speed score width count delay level margin volume rate"
 
 
 def _sentence(rng: random.Random) -> str:
-    return " ".join(rng.choice(words) for words in (_WHO, _DID, _WHAT, _WHEN)) + ". "
+    return " ".join(rng.choice(phrases.split("|")) for phrases in _PHRASES) + ". "
 
 
 def _function(rng: random.Random) -> str:
-    a, b, c = rng.sample(_NAMES, 3)
+    a, b, c = rng.sample(_NAMES.split(), 3)
     body = f"    total = {a} {rng.choice('+-*')} {b}\n    if total > {rng.randrange(10, 999)}:\n        return {c}\n"
     return f"def {a}_by_{b}({a}, {b}, {c}):\n{body}    return total\n\n"
 
@@ -111,7 +115,11 @@ _WORKLOADS: dict[str, tuple[str, Callable[[random.Random], str], str]] = {
     "prose": (PROSE, _sentence, "\n\nWrite a long, original story set in this place."),
     "code": (FUNCTION, _function, "\n\nWrite thorough unit tests for the code above."),
     "counting": (PROSE, _sentence, "\n\nNow count from 1 to 500, with commas between the numbers."),
-    "copy_edit": ("", _function, "\n\nReturn the code above unchanged, except that `total` is renamed to `result`."),
+    "copy_edit": (
+        "",
+        _function,
+        "\n\nReturn the code above unchanged, except that `total` is renamed to `result`.",
+    ),
 }
 
 
@@ -128,5 +136,7 @@ def prompt_ids(template: ChatTemplate, workload: str, length: int, seed: int = 0
     bare, full = encode(""), encode(opening + "".join(more(rng) for _ in range(length // 4 + 1)))
     if length < len(bare):
         raise StrataError(f"the {workload} workload needs at least {len(bare)} tokens, not {length}")
-    ending = len(os.path.commonprefix([bare[::-1], full[::-1]]))  # type: ignore[type-var]
+    ending = next(
+        (i for i, (a, b) in enumerate(zip(bare[::-1], full[::-1], strict=False)) if a != b), len(bare)
+    )
     return full[: length - ending] + full[len(full) - ending :]

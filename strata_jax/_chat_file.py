@@ -60,10 +60,11 @@ def read(path: Pathlike, runtime: Runtime) -> tuple[list[Turn], Options]:
             raise StrataError(f"{path} was saved with kv: {manifest['kv']}; load the engine with that")
         if (length := len(manifest["turns"][-1]["tokens"])) > runtime.context:
             raise StrataError(f"{path} has {length} tokens, but context is {runtime.context}; raise context")
-        arrays, snapshots = folders.restore_arrays(folder / "state", manifest["arrays"]), []
+        arrays = folders.restore_arrays(folder / "state", manifest["arrays"])
+        snapshots: list[Snapshot] = []
         for i, entry in enumerate(manifest["snapshots"]):
             saved = {key.partition("_")[2]: array for key, array in arrays.items() if key.startswith(f"{i}_")}
-            parent: Snapshot | None = None if entry["parent"] is None else snapshots[entry["parent"]]
+            parent = None if entry["parent"] is None else snapshots[entry["parent"]]
             snapshots.append(Snapshot(parent, entry["since"], entry["length"], saved))
         turns = [
             Turn(

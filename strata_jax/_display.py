@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 def table(rows: Iterable[Sequence[object]]) -> str:
     def row(name: object, *cells: object) -> str:
-        return f"<tr><th>{html.escape(str(name))}</th>{''.join(f'<td>{html.escape(str(cell))}</td>' for cell in cells)}</tr>"
+        rest = "".join(f"<td>{html.escape(str(cell))}</td>" for cell in cells)
+        return f"<tr><th>{html.escape(str(name))}</th>{rest}</tr>"
 
     return f"<table>{''.join(row(*cells) for cells in rows)}</table>"
 

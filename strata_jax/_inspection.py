@@ -51,7 +51,7 @@ def _run(
     watch: tuple[int, ...] | None = None,
 ) -> Iterator[tuple[Any, Parcel]]:
     with runtime.turn() as pipeline:
-        for flight in pipeline.chunks(np.int32(runtime.check_length(ids)), 0, watch=watch):
+        for flight in pipeline.chunks(np.array(runtime.check_length(ids), np.int32), 0, watch=watch):
             yield pipeline.finish(flight, lambda stage, output: conclude(flight, stage, output))  # noqa: B023
 
 
@@ -74,7 +74,7 @@ def _log_chances(logits: Float[Array, "T V"], following: Int[Array, " T"]) -> Fl
 
 def logprobs(runtime: Runtime, ids: list[int]) -> Float[Array, " T-1"]:
     def conclude(flight: Flight, stage: Stage, output: Output) -> np.ndarray:
-        following = np.take(np.int32(ids), flight.rows.table[0] + 1, mode="clip")
+        following = np.take(np.array(ids, np.int32), flight.rows.table[0] + 1, mode="clip")
         return np.asarray(_log_chances(stage.logits(output.hidden, flight.rows), following))[: flight.count]
 
     return jax.device_put(np.concatenate([part for part, _ in _run(runtime, ids, conclude)])[:-1])

@@ -82,7 +82,8 @@ class Request:
 
     def _advance(self, pipeline: Pipeline) -> list[Step]:
         """Run one window. Whether the answer ends within it is settled before the engine is let go."""
-        answer, steps = self._answer, []
+        answer = self._answer
+        steps: list[Step] = []
         decoder = self._decoder = self._decoder or self._prefill(pipeline)
         if self._parked is not None:
             self._runtime.resting = None

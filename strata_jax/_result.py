@@ -45,11 +45,11 @@ class Result:
         return {name: dict(value) if isinstance(value, Record) else value for name, value in items.items()}
 
     def _summary(self) -> str:
-        timings, counters = self.timings, self.counters
+        timings, counters, ran = self.timings, self.counters, self.effective
         parts = [
             f"{self.prompt_tokens - self.reused_tokens} prompt tokens at {timings.prefill_tok_s:.0f} tok/s",
             f"{len(self.token_ids)} generated at {timings.decode_tok_s:.1f} tok/s ({self.finish_reason})",
-            f"{self.effective.kernels} kernels on {len(self.effective.split) + 1} {self.effective.platform.upper()} stage(s)",
+            f"{ran.kernels} kernels on {len(ran.split) + 1} {ran.platform.upper()} stage(s)",
         ]
         parts += [f"{counters.accepted} of {counters.drafted} drafts accepted"] if counters.drafted else []
         return ", ".join(parts)

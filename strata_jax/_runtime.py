@@ -75,7 +75,7 @@ class Runtime:
                     pipeline.halt()
                     if previous:
                         previous.park(pipeline)
-                    self._owner = owner and weakref.ref(owner)
+                    self._owner = weakref.ref(owner) if owner else None
                     pipeline.allocate(spec or pipeline.spec)
                 yield pipeline
             except BaseException:
@@ -105,7 +105,7 @@ class Runtime:
         return ids
 
     def sampler(self, prompt: list[int], options: Options) -> Sampler:
-        return Sampler(options, np.int32(prompt), self.vocabulary)
+        return Sampler(options, np.array(prompt, np.int32), self.vocabulary)
 
     def policy(self) -> Policy:
         config, draft = self.config, self.effective["draft"]

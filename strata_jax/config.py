@@ -1,5 +1,6 @@
 """The one configuration that YAML files, flags and the keywords of `load` share."""
 
+import contextlib
 import dataclasses
 import importlib.resources
 import itertools
@@ -134,14 +135,15 @@ class Config(values.Validated):
         asked = self._parse(keys)
         if "split" in asked:
             asked.setdefault("split_of", None)
-        layout = ["split", "devices"]
-        for dropped in ([], layout[:1], layout[1:], layout):
-            try:
-                return dataclasses.replace(self, **dict.fromkeys(dropped, "auto") | asked)
-            except StrataError:
-                if dropped == layout:
-                    raise
-        raise AssertionError
+
+        def dropping(*layout: str) -> Self:
+            changes: dict[str, Any] = dict.fromkeys(layout, "auto")
+            return dataclasses.replace(self, **changes | asked)
+
+        for layout in ([], ["split"], ["devices"]):
+            with contextlib.suppress(StrataError):
+                return dropping(*layout)
+        return dropping("split", "devices")
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as JSON holds them. A drafter object appears as the name of its class."""

@@ -144,7 +144,8 @@ class Engine:
 
     def __repr__(self) -> str:
         ran = self.effective
-        return f"Engine({ran.model!r}, {len(ran.split) + 1} {ran.platform} stage(s), {ran.kernels} kernels, context {ran.context})"
+        stages = f"{len(ran.split) + 1} {ran.platform} stage(s)"
+        return f"Engine({ran.model!r}, {stages}, {ran.kernels} kernels, context {ran.context})"
 
     def _repr_html_(self) -> str:
         shown = "model", "platform", "kernels", "kv", "context", "draft", "pipeline"

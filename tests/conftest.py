@@ -6,7 +6,9 @@ import tempfile
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-if "STRATA_JAX_CACHE" not in os.environ:  # workers and subprocesses share one compile cache, apart from the user's
+if (
+    "STRATA_JAX_CACHE" not in os.environ
+):  # workers and subprocesses share one compile cache, apart from the user's
     _CACHE = tempfile.TemporaryDirectory(prefix="strata-jax-tests-")
     os.environ["STRATA_JAX_CACHE"] = _CACHE.name
 
@@ -71,7 +73,12 @@ def compiles():
 
 def command(module, *args, stdin=b"", **options):
     done = subprocess.run(
-        [sys.executable, "-m", module, *map(str, args)], input=stdin, capture_output=True, cwd=ROOT, timeout=600, **options
+        [sys.executable, "-m", module, *map(str, args)],
+        input=stdin,
+        capture_output=True,
+        cwd=ROOT,
+        timeout=600,
+        **options,
     )
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 

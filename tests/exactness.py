@@ -51,7 +51,9 @@ def explore(load, stages, examples):
 
     @functools.cache
     def serial(length, sampling):
-        return run(load(draft="none"), tiny.PROMPT[:length], max_tokens=40, ignore_eos=True, **SAMPLING[sampling])
+        return run(
+            load(draft="none"), tiny.PROMPT[:length], max_tokens=40, ignore_eos=True, **SAMPLING[sampling]
+        )
 
     def check(count, spec, guess, accuracy, length, sampling):
         want, rng = serial(length, sampling), np.random.default_rng(spec)
@@ -64,8 +66,17 @@ def explore(load, stages, examples):
     for count in stages:
         check(count, 8, "always", 1, 21, 0)
         check(count, 3, "always", 0.8, 21, 2)
-    choices = stages, range(1, 9), ["always", "auto", "wrong", "never"], [0.8, 1, 0], [21, 1], range(len(SAMPLING))
+    choices = (
+        stages,
+        range(1, 9),
+        ["always", "auto", "wrong", "never"],
+        [0.8, 1, 0],
+        [21, 1],
+        range(len(SAMPLING)),
+    )
     given = hypothesis.given(st.tuples(*map(st.sampled_from, choices)))
-    hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))(given(lambda drawn: check(*drawn)))()
+    hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))(
+        given(lambda drawn: check(*drawn))
+    )()
     assert 0 < totals["accepted"] < totals["drafted"]
     assert 0 < totals["guesses_held"] < totals["guesses"] and totals["rollbacks"]

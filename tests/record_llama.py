@@ -33,7 +33,9 @@ def decode(array):
     ggml = ctypes.CDLL(str(min((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))
     ggml.ggml_get_type_traits.restype = ctypes.POINTER(Traits)
     out = np.empty(array.shape, np.float32)
-    ggml.ggml_get_type_traits(array.format.type_id).contents.to_float(array.data.ctypes.data, out.ctypes.data, out.size)
+    ggml.ggml_get_type_traits(array.format.type_id).contents.to_float(
+        array.data.ctypes.data, out.ctypes.data, out.size
+    )
     return out
 
 
@@ -42,7 +44,9 @@ def main(scratch):
     options = {"n_ctx": 128, "n_threads": 1, "flash_attn": False, "type_k": 0, "type_v": 0, "verbose": False}
     for name, shape in tiny.SHAPES.items():
         floats = {key: tiny.as_f32(decode(array)) for key, array in tiny.tensors(shape).items()}
-        model = llama_cpp.Llama(str(tiny.build(scratch / f"{name}.gguf", name, arrays=floats)), logits_all=True, **options)
+        model = llama_cpp.Llama(
+            str(tiny.build(scratch / f"{name}.gguf", name, arrays=floats)), logits_all=True, **options
+        )
         model.eval(tiny.PROMPT.tolist())
         logits[name] = model.scores[: len(tiny.PROMPT)].copy()
     for pre in PATTERNS:

@@ -7,7 +7,6 @@ from strata_jax._snapshots import splice
 from tests import tiny
 
 
-
 def letters_only(tokens, logits):
     """Random models write broken UTF-8, which no template could give back unchanged."""
     return logits.at[97:123].add(1e3)
@@ -29,7 +28,9 @@ def test_a_follow_up_reads_only_its_new_tokens(load, name):
         assert result.reused_tokens == length - 1
         length = result.prompt_tokens + len(result.token_ids)
         fresh = engine.generate(chat._turns[-1].tokens[: result.prompt_tokens], **OPTIONS)
-        assert result.token_ids == fresh.token_ids and result.logprobs == pytest.approx(fresh.logprobs, abs=5e-4)
+        assert result.token_ids == fresh.token_ids and result.logprobs == pytest.approx(
+            fresh.logprobs, abs=5e-4
+        )
     assert [message["role"] for message in chat.messages] == ["system", *["user", "assistant"] * 3]
 
 
@@ -49,7 +50,9 @@ def test_fork_rewind_and_restore_continue_exactly(load, tmp_path, name):
     restored = load(name, devices=2, draft="none").load_chat(tmp_path / "saved")  # another split, and no MTP
     assert said(restored.send("two", logits_processor=letters_only)) == want[0]
     restored.save(tmp_path / "saved")
-    assert said(load(name).load_chat(tmp_path / "saved").send("three", logits_processor=letters_only)) == want[1]
+    assert (
+        said(load(name).load_chat(tmp_path / "saved").send("three", logits_processor=letters_only)) == want[1]
+    )
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
@@ -64,7 +67,10 @@ def test_thinking_is_kept_apart_and_reuse_survives_dropping_it(load, name):
     assert (last.result.thinking, last.result.text) == ("hmm", "yes")
     assert ("".join(s.thinking for s in steps), "".join(s.text for s in steps)) == ("hmm\n", "yes")
     second = chat.send("two", logits_processor=think)
-    assert second.reused_tokens >= len(b"_user\none_\n") - 1 and tiny.END_THINK not in chat._turns[-1].tokens[: second.prompt_tokens]
+    assert (
+        second.reused_tokens >= len(b"_user\none_\n") - 1
+        and tiny.END_THINK not in chat._turns[-1].tokens[: second.prompt_tokens]
+    )
 
 
 def test_a_turn_that_is_left_changes_nothing(load):
@@ -90,7 +96,11 @@ def test_what_cannot_be_restored_is_refused(load, tmp_path):
     assert len(load("qwen4exp").load_chat(path)) == 0
     chat.send("one")
     chat.save(path)
-    for engine, cause in [(load("llama"), "another model"), (load("qwen4exp", kv="f16"), "kv: int8"), (load("qwen4exp", context=16), "raise context")]:
+    for engine, cause in [
+        (load("llama"), "another model"),
+        (load("qwen4exp", kv="f16"), "kv: int8"),
+        (load("qwen4exp", context=16), "raise context"),
+    ]:
         with pytest.raises(StrataError, match=cause):
             engine.load_chat(path)
     with pytest.raises(StrataError, match="exists already"):

@@ -22,13 +22,22 @@ def test_a_checkpoint_gives_the_same_bits_on_another_mesh(model, load, tmp_path)
     code, _, err = command("strata_jax.convert", "--model", model("granitemoe"), "--output", tmp_path / "c")
     assert (code, err) == (0, f"strata-jax: wrote {tmp_path / 'c'}\n")
     want = run(load("granitemoe", draft="none"), PROMPT, **OPTIONS)
-    assert_same(run(pipelined(load, tmp_path / "c", want, devices=4, expert_shards=2), PROMPT, **OPTIONS), want)
-    assert load(tmp_path / "c").generate("hi", max_tokens=3).prompt_tokens == load("granitemoe").generate("hi").prompt_tokens
+    assert_same(
+        run(pipelined(load, tmp_path / "c", want, devices=4, expert_shards=2), PROMPT, **OPTIONS), want
+    )
+    assert (
+        load(tmp_path / "c").generate("hi", max_tokens=3).prompt_tokens
+        == load("granitemoe").generate("hi").prompt_tokens
+    )
 
 
 def test_pieces_are_mapped_side_by_side(tmp_path):
     rng = np.random.default_rng(0)
-    arrays = {"long": tiny.as_f32(rng.normal(size=(500, 100))), "zeros": tiny.as_f32(np.zeros((300, 64))), "odd": tiny.random_blocks("MXFP4", 3, 32)}
+    arrays = {
+        "long": tiny.as_f32(rng.normal(size=(500, 100))),
+        "zeros": tiny.as_f32(np.zeros((300, 64))),
+        "odd": tiny.random_blocks("MXFP4", 3, 32),
+    }
     source = open_gguf(tiny.write(tmp_path / "m.gguf", {"key": np.uint64([2**63 + 1])}, arrays))
     write_checkpoint(source, tmp_path / "c", piece_bytes=1 << 16)
     restored = open_checkpoint(tmp_path / "c")
@@ -37,7 +46,9 @@ def test_pieces_are_mapped_side_by_side(tmp_path):
         np.testing.assert_array_equal(restored.tensors[name].data, array.data)
 
     raw = arrays["long"].data.view(np.uint8).ravel()
-    np.testing.assert_array_equal(ocp.PyTreeCheckpointer().restore(tmp_path / "c/parts/0")["piece1"], raw[1 << 16 : 1 << 17])
+    np.testing.assert_array_equal(
+        ocp.PyTreeCheckpointer().restore(tmp_path / "c/parts/0")["piece1"], raw[1 << 16 : 1 << 17]
+    )
     with (tmp_path / "c/parts/0/piece1/0").open("r+b") as file:  # a mapping sees it; a copy would not
         file.write(b"\x12\x34")
     assert restored.tensors["long"].data.ravel()[1 << 15] == 0x3412

@@ -15,19 +15,48 @@ def cli(model, capsys):
     """The command's own parser and main, without a process of its own."""
 
     def run(*args):
-        generate._main(generate._parser().parse_args(["--model", str(model("granitemoe")), *FLAGS, *map(str, args)]))
+        generate._main(
+            generate._parser().parse_args(["--model", str(model("granitemoe")), *FLAGS, *map(str, args)])
+        )
         return capsys.readouterr()
 
     return run
 
 
 def test_p4x3_runs_on_three_virtual_devices(model, load):
-    code, out, err = command("strata_jax.generate", "--config", "p4x3.yaml", "--model", model("granitemoe"), *FLAGS, "--json", stdin=b"hi\r\n")
+    code, out, err = command(
+        "strata_jax.generate",
+        "--config",
+        "p4x3.yaml",
+        "--model",
+        model("granitemoe"),
+        *FLAGS,
+        "--json",
+        stdin=b"hi\r\n",
+    )
     assert code == 0, err
     result = json.loads(out)
-    assert list(result) == ["text", "token_ids", "prompt_tokens", "reused_tokens", "finish_reason", "timings", "requested", "effective", "counters"]
+    assert list(result) == [
+        "text",
+        "token_ids",
+        "prompt_tokens",
+        "reused_tokens",
+        "finish_reason",
+        "timings",
+        "requested",
+        "effective",
+        "counters",
+    ]
     assert result["token_ids"] == load("granitemoe").generate("hi", max_tokens=12, ignore_eos=True).token_ids
-    assert result["timings"].keys() == {"load_s", "compile_s", "prefill_s", "decode_s", "total_s", "prefill_tok_s", "decode_tok_s"}
+    assert result["timings"].keys() == {
+        "load_s",
+        "compile_s",
+        "prefill_s",
+        "decode_s",
+        "total_s",
+        "prefill_tok_s",
+        "decode_tok_s",
+    }
     effective = result["effective"]
     assert effective.keys() >= Config().to_dict().keys() == result["requested"].keys()
     assert "auto" not in effective.values()
@@ -37,7 +66,11 @@ def test_p4x3_runs_on_three_virtual_devices(model, load):
 
 
 def test_a_mistake_is_one_line_and_no_traceback():
-    assert command("strata_jax.generate", "--temprature", "1") == (1, "", "strata-jax: error: unknown flag '--temprature'; did you mean '--temperature'?\n")
+    assert command("strata_jax.generate", "--temprature", "1") == (
+        1,
+        "",
+        "strata-jax: error: unknown flag '--temprature'; did you mean '--temperature'?\n",
+    )
 
 
 def test_importing_starts_no_backend():
@@ -74,7 +107,16 @@ def test_mistakes(cli, args, message):
 
 def test_traces_and_profiles(cli, tmp_path):
     for trace in ("t.json", "t.png"):
-        cli("--prompt_ids", "1,2,3", "--devices", 2, "--trace", tmp_path / trace, "--record_profile", tmp_path / "p.json")
+        cli(
+            "--prompt_ids",
+            "1,2,3",
+            "--devices",
+            2,
+            "--trace",
+            tmp_path / trace,
+            "--record_profile",
+            tmp_path / "p.json",
+        )
     assert ExpertProfile.read(tmp_path / "p.json").counts.sum(axis=1).tolist() == [2 * 15 * 3] * 4
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {(e["tid"], e["name"]) for e in events if e["ph"] == "X"} >= {(0, "prefill"), (1, "window")}
@@ -82,7 +124,15 @@ def test_traces_and_profiles(cli, tmp_path):
 
 
 def test_chat_reads_a_turn_from_each_line(model):
-    code, out, err = command("strata_jax.generate", "--model", model("granitemoe"), *FLAGS, "--chat", "--json", stdin=b"one\n\ntwo\n")
+    code, out, err = command(
+        "strata_jax.generate",
+        "--model",
+        model("granitemoe"),
+        *FLAGS,
+        "--chat",
+        "--json",
+        stdin=b"one\n\ntwo\n",
+    )
     assert code == 0, err
     first, second = map(json.loads, out.splitlines())
     assert first["reused_tokens"] == 0 < second["reused_tokens"]

@@ -54,7 +54,9 @@ def test_mistakes(load, prompt, options, message):
         load("llama").generate(prompt, **options)
 
 
-@pytest.mark.parametrize(("drafts", "message"), [([999], "proposed the id 999"), (None, "must return token ids")])
+@pytest.mark.parametrize(
+    ("drafts", "message"), [([999], "proposed the id 999"), (None, "must return token ids")]
+)
 def test_a_bad_drafter_is_named(load, drafts, message):
     class Bad:
         def propose(self, tokens, limit):
@@ -98,7 +100,9 @@ def test_streams_can_be_interleaved_and_used_from_threads(load):
     steps = [(a.token_id, b.token_id, engine.logits([1, 2]))[:2] for a, b in zip(first, second, strict=True)]
     assert [list(ids) for ids in zip(*steps[:-1], strict=True)] == want[:2]
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda p: list(engine.stream(p, **OPTIONS))[-1].result.token_ids, prompts)) == want
+        assert (
+            list(pool.map(lambda p: list(engine.stream(p, **OPTIONS))[-1].result.token_ids, prompts)) == want
+        )
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -126,7 +130,12 @@ def test_after_a_failure_the_next_request_is_a_fresh_engines(load, monkeypatch, 
 @pytest.mark.parametrize("pipeline", [True, False])
 def test_prefill_chunks_flow_through_the_stages_together(load, monkeypatch, pipeline):
     """The last stage waits in its first chunk for the front stage to begin the second."""
-    engine, second_began, overlapped, run = load("granitemoe", devices=2, pipeline=pipeline), threading.Event(), [], Stage.run
+    engine, second_began, overlapped, run = (
+        load("granitemoe", devices=2, pipeline=pipeline),
+        threading.Event(),
+        [],
+        Stage.run,
+    )
     engine.generate([1], max_tokens=1)
 
     def watch(self, x, ngrams, rows, keep):
@@ -171,17 +180,25 @@ def test_close_frees_memory_and_threads(load):
 
 def test_looking_inside(load):
     engine, want = load("granitemoe", kv="f32", devices=2), np.load(DATA / "logits.npz")["granitemoe"]
-    np.testing.assert_allclose(engine.logprobs(tiny.PROMPT), jax.nn.log_softmax(want)[np.arange(59), tiny.PROMPT[1:]], atol=5e-4)
+    np.testing.assert_allclose(
+        engine.logprobs(tiny.PROMPT), jax.nn.log_softmax(want)[np.arange(59), tiny.PROMPT[1:]], atol=5e-4
+    )
     hidden = engine.hidden_states(tiny.PROMPT, [-1, 0])
     assert isinstance(hidden, jax.Array) and hidden.shape == (2, 60, 64)
-    stored = {name: array.data.view(np.float32) for name, array in tiny.tensors(tiny.SHAPES["granitemoe"]).items()}
-    normed = hidden[0] / np.sqrt((hidden[0] ** 2).mean(-1, keepdims=True) + 1e-5) * stored["output_norm.weight"]
+    stored = {
+        name: array.data.view(np.float32) for name, array in tiny.tensors(tiny.SHAPES["granitemoe"]).items()
+    }
+    normed = (
+        hidden[0] / np.sqrt((hidden[0] ** 2).mean(-1, keepdims=True) + 1e-5) * stored["output_norm.weight"]
+    )
     np.testing.assert_allclose(normed @ stored["token_embd.weight"].T / 4, want, atol=5e-4)
 
     routing = engine.routing(tiny.PROMPT)
     assert routing.experts.shape == routing.weights.shape == (4, 60, 3)
     np.testing.assert_allclose(routing.weights.sum(axis=-1), 1, atol=1e-6)
-    np.testing.assert_array_equal(routing.experts, load("granitemoe", kv="f32", kernels="xla").routing(tiny.PROMPT).experts)
+    np.testing.assert_array_equal(
+        routing.experts, load("granitemoe", kv="f32", kernels="xla").routing(tiny.PROMPT).experts
+    )
     with pytest.raises(StrataError, match="from 0 to 3"):
         engine.hidden_states([1], [4])
     with pytest.raises(StrataError, match="dense"):
@@ -190,7 +207,13 @@ def test_looking_inside(load):
 
 def test_notebook_display(load):
     engine = load("granitemoe", devices=2)
-    result = engine.generate([1], max_tokens=3, logits_processor=lambda tokens, logits: logits.at[b"<b>"[len(tokens) - 1]].add(1e4) if len(tokens) < 4 else logits)
+    result = engine.generate(
+        [1],
+        max_tokens=3,
+        logits_processor=lambda tokens, logits: (
+            logits.at[b"<b>"[len(tokens) - 1]].add(1e4) if len(tokens) < 4 else logits
+        ),
+    )
     assert "&lt;b&gt;" in result._repr_html_() and str(result) == "<b>"
     assert "stage 1" in engine._repr_html_() and "2 cpu stage" in repr(engine)
     for figure in (engine.plan.plot(), result.timeline.plot(), engine.routing("hi").plot()):

@@ -11,18 +11,24 @@ from tests.exactness import SAMPLING, Replay, assert_same, explore, run
 PROMPT = tiny.PROMPT[:21].tolist()
 
 
-@pytest.mark.parametrize(("name", "stages"), [("qwen4exp", [1, 2, 4]), ("quantized", [1, 2]), ("granitemoe", [1, 3])])
+@pytest.mark.parametrize(
+    ("name", "stages"), [("qwen4exp", [1, 2, 4]), ("quantized", [1, 2]), ("granitemoe", [1, 3])]
+)
 def test_drafts_and_the_pipeline_change_no_bit(load, name, stages):
     explore(functools.partial(load, name), stages, 20)
 
 
-@pytest.mark.parametrize("keys", [{"cpu_workers": 1}, {"cpu_workers": 3}, {"devices": 2, "stage_workers": 1, "pipeline": False}])
+@pytest.mark.parametrize(
+    "keys", [{"cpu_workers": 1}, {"cpu_workers": 3}, {"devices": 2, "stage_workers": 1, "pipeline": False}]
+)
 def test_threads_change_no_bit(load, keys):
     options = {"max_tokens": 20, "ignore_eos": True} | SAMPLING[1]
     assert_same(run(load("quantized", **keys), PROMPT, **options), run(load("quantized"), PROMPT, **options))
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("qwen4exp", "native"), ("quantized", "native"), ("qwen35", "xla")])
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("qwen4exp", "native"), ("quantized", "native"), ("qwen35", "xla")]
+)
 def test_a_row_has_the_same_logits_with_one_to_eight_live_rows(load, name, kernels):
     def logits(**keys):
         seen = {}
@@ -31,7 +37,9 @@ def test_a_row_has_the_same_logits_with_one_to_eight_live_rows(load, name, kerne
             seen[len(tokens)] = np.asarray(row)
             return row
 
-        result = load(name, kernels=kernels, **keys).generate(PROMPT, max_tokens=24, ignore_eos=True, logits_processor=record)
+        result = load(name, kernels=kernels, **keys).generate(
+            PROMPT, max_tokens=24, ignore_eos=True, logits_processor=record
+        )
         return result, np.stack(list(seen.values()))
 
     serial, want = logits(draft="none")
@@ -48,7 +56,12 @@ def test_a_full_window_then_a_single_row(load):
         def propose(self, tokens, limit):
             return super().propose(tokens, limit) if (len(tokens) - len(PROMPT)) % 9 == 0 else []
 
-    got = run(load("qwen4exp", draft=Bursts(PROMPT + want[0].token_ids), spec=8), PROMPT, max_tokens=27, ignore_eos=True)
+    got = run(
+        load("qwen4exp", draft=Bursts(PROMPT + want[0].token_ids), spec=8),
+        PROMPT,
+        max_tokens=27,
+        ignore_eos=True,
+    )
     assert [span.rows for span in got[0].timeline.spans if span.kind == "window"] == [8, 1] * 3
     assert_same(got, want)
 
@@ -57,7 +70,12 @@ def test_a_rollback_reopens_a_qsa_block(load):
     """Every block of four is first completed by a wrong draft, then again by the right token."""
     want = run(load("qwen4exp", draft="none"), PROMPT, max_tokens=40, ignore_eos=True)
     drafter = Replay(PROMPT + want[0].token_ids, lambda position: position % 4 != 3)
-    got = run(load("qwen4exp", draft=drafter, spec=6, devices=2, guess="always"), PROMPT, max_tokens=40, ignore_eos=True)
+    got = run(
+        load("qwen4exp", draft=drafter, spec=6, devices=2, guess="always"),
+        PROMPT,
+        max_tokens=40,
+        ignore_eos=True,
+    )
     assert got[0].counters.rollbacks >= 7
     assert_same(got, want)
 
@@ -68,12 +86,19 @@ def test_every_ending_on_every_row_of_a_window(load, ending):
         said = list(b"abcdefghijklmnopqrstuvwxyz")
         count = 9 + row  # the second window's first row chooses the ninth token
         prompt = np.resize(tiny.PROMPT, 128 - count).tolist() if ending == "context" else PROMPT
-        options = {"max_tokens": count if ending == "length" else 24, "stop": bytes(said[count - 2 : count]).decode() * (ending == "stop") or ()}
+        options = {
+            "max_tokens": count if ending == "length" else 24,
+            "stop": bytes(said[count - 2 : count]).decode() * (ending == "stop") or (),
+        }
         if ending == "eos":
             said[count - 1] = tiny.IM_END
         options["logits_processor"] = scripted(said, len(prompt))
         want = run(load("qwen4exp", draft="none"), prompt, **options)
-        got = run(load("qwen4exp", draft=Replay(prompt + said), spec=8, devices=2, guess="always"), prompt, **options)
+        got = run(
+            load("qwen4exp", draft=Replay(prompt + said), spec=8, devices=2, guess="always"),
+            prompt,
+            **options,
+        )
         assert_same(got, want)
         assert got[0].counters.windows == 2
         assert got[0].finish_reason == ("stop" if ending == "eos" else ending)
@@ -106,7 +131,9 @@ def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, name):
         np.testing.assert_allclose(got[key], want, atol=5e-4, err_msg=key)
 
 
-@pytest.mark.parametrize("keys", [{}, {"draft": "mtp", "spec_min_p": 0}, {"draft": "mtp", "spec_min_p": 0, "mtp_norm": "joint"}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"draft": "mtp", "spec_min_p": 0}, {"draft": "mtp", "spec_min_p": 0, "mtp_norm": "joint"}]
+)
 def test_built_in_drafters_change_nothing(load, keys):
     options = {"max_tokens": 30, "ignore_eos": True}
     got = run(load("qwen4exp", devices=2, **keys), PROMPT, **options)
@@ -119,7 +146,10 @@ def test_a_batch_gives_each_prompt_its_own_tokens(load):
     for name, stages in [("qwen4exp", 1), ("quantized", 2)]:
         engine = load(name, devices=stages)
         options = {"max_tokens": 30, "stop": list("aeiou")} | SAMPLING[2]
-        batch, alone = engine.generate_batch(prompts, **options), [engine.generate(p, **options) for p in prompts]
+        batch, alone = (
+            engine.generate_batch(prompts, **options),
+            [engine.generate(p, **options) for p in prompts],
+        )
         assert len({len(result.token_ids) for result in batch}) > 2
         for got, want in zip(batch, alone, strict=True):
             assert (got.token_ids, got.logprobs, got.text) == (want.token_ids, want.logprobs, want.text)

@@ -73,12 +73,21 @@ def test_only_a_stage_with_misses_calls_the_host(load, cache, calls):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_no_resident_expert_on_one_core(model):
-    args = "--expert_cache 0 --devices 2 --cpu_workers 2 --max_tokens 500 --ignore_eos --prompt_ids 1 --prefill_chunk 16 --json"
+    args = "--expert_cache 0 --devices 2 --cpu_workers 2 --prefill_chunk 16"
+    args += " --max_tokens 500 --ignore_eos --prompt_ids 1 --json"
     core = {min(os.sched_getaffinity(0))}
-    script = f"import os, runpy; os.sched_setaffinity(0, {core}); runpy.run_module('strata_jax.generate', run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", script, "--model", model("granitemoe"), *args.split()], capture_output=True, timeout=300)
+    script = f"import os, runpy; os.sched_setaffinity(0, {core}); "
+    script += "runpy.run_module('strata_jax.generate', run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "--model", model("granitemoe"), *args.split()],
+        capture_output=True,
+        timeout=300,
+    )
     result = json.loads(done.stdout)
-    assert len(result["token_ids"]) == 500 and result["counters"]["expert_hits"] == 0 < result["counters"]["expert_misses"]
+    assert (
+        len(result["token_ids"]) == 500
+        and result["counters"]["expert_hits"] == 0 < result["counters"]["expert_misses"]
+    )
 
 
 def test_a_profile_picks_the_resident_experts(load, tmp_path):
@@ -86,10 +95,15 @@ def test_a_profile_picks_the_resident_experts(load, tmp_path):
     profile, path = plain.profile([PROMPT], **OPTIONS), tmp_path / "profile.json"
     profile.save(path)
     placed = load("granitemoe", expert_cache=12, expert_profile=path)
-    held = [profile.counts[layer, list(experts)] for layer, experts in enumerate(placed.plan.stages[0].resident)]
+    held = [
+        profile.counts[layer, list(experts)] for layer, experts in enumerate(placed.plan.stages[0].resident)
+    ]
     assert sorted(np.concatenate(held)) == sorted(profile.counts.ravel())[-12:]
     assert placed.effective.resident_hash != plain.effective.resident_hash
-    assert placed.generate(PROMPT, **OPTIONS).counters.expert_hits > plain.generate(PROMPT, **OPTIONS).counters.expert_hits
+    assert (
+        placed.generate(PROMPT, **OPTIONS).counters.expert_hits
+        > plain.generate(PROMPT, **OPTIONS).counters.expert_hits
+    )
     with pytest.raises(StrataError, match="is for 4 layers of 8 experts, but the model has 2"):
         load("qwen3moe", expert_profile=path)
 
@@ -121,7 +135,10 @@ def driver(tmp_path_factory):
     return ctypes.CDLL(str(path))
 
 
-@pytest.mark.parametrize(("fault", "route", "cause"), [(0, "driver", None), (1, "callback", "error 700"), (2, "callback", "relative error")])
+@pytest.mark.parametrize(
+    ("fault", "route", "cause"),
+    [(0, "driver", None), (1, "callback", "error 700"), (2, "callback", "relative error")],
+)
 def test_the_gpu_hand_over_against_a_fake_driver(load, driver, monkeypatch, fault, route, cause):
     ctypes.c_int.in_dll(driver, "fault").value = fault
     notes, copies = Notes(False), ctypes.c_int.in_dll(driver, "copies")
@@ -129,5 +146,8 @@ def test_the_gpu_hand_over_against_a_fake_driver(load, driver, monkeypatch, faul
     assert cause in notes.lines[0] if cause else not notes.lines
     monkeypatch.setattr(weights, "choose_route", lambda *_: route)
     before, options = copies.value, {"max_tokens": 12, "ignore_eos": True}
-    assert_same(run(load("granitemoe", expert_cache=10), PROMPT, **options), run(load("granitemoe"), PROMPT, **options))
+    assert_same(
+        run(load("granitemoe", expert_cache=10), PROMPT, **options),
+        run(load("granitemoe"), PROMPT, **options),
+    )
     assert (copies.value > before) == (route == "driver")

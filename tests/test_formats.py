@@ -16,7 +16,9 @@ dequantize = jax.jit(QuantizedArray.dequantize)
 @pytest.mark.parametrize("name", FORMATS)
 def test_decoder_matches_ggml(name):
     want = np.load(DATA / "blocks.npz")[name]
-    np.testing.assert_allclose(dequantize(tiny.random_blocks(name)), want, rtol=0, atol=2e-7 * np.abs(want).max())
+    np.testing.assert_allclose(
+        dequantize(tiny.random_blocks(name)), want, rtol=0, atol=2e-7 * np.abs(want).max()
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith("IQ")])

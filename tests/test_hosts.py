@@ -39,7 +39,13 @@ def test_two_processes_then_a_dead_peer(model, load):
     env = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
     env |= {"STRATA_JAX_PEER_TIMEOUT": "8", "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo"}
     workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, str(rank), task], stdout=subprocess.PIPE, text=True, cwd=ROOT, env=env)
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, str(rank), task],
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=ROOT,
+            env=env,
+        )
         for rank in range(2)
     ]
     try:
@@ -51,5 +57,8 @@ def test_two_processes_then_a_dead_peer(model, load):
     for rank, results in enumerate([first, second]):
         assert [(result["token_ids"], result["stages"]) for result in results] == [(want, [rank])] * 2
         assert results[0]["counters"]["drafted"]
-        assert all(results[1]["counters"][name] for name in ("accepted", "guesses_held", "rollbacks", "expert_misses"))
+        assert all(
+            results[1]["counters"][name]
+            for name in ("accepted", "guesses_held", "rollbacks", "expert_misses")
+        )
     assert "process 1 has not answered for 8 s" in error

@@ -25,11 +25,19 @@ def folder(tmp_path, monkeypatch):
     """The tiny Granite as Transformers would have saved it."""
     monkeypatch.setattr("strata_jax.weights.locate.cache_folder", lambda name: tmp_path / name)
     (folder := tmp_path / "granite").mkdir()
-    source = {key.removesuffix(".weight"): a.data.view(np.float32) for key, a in tiny.tensors(tiny.SHAPES["granitemoe"]).items()}
-    arrays = {"model.embed_tokens": source["token_embd"], "model.norm": source["output_norm"].astype(ml_dtypes.bfloat16)}
+    source = {
+        key.removesuffix(".weight"): a.data.view(np.float32)
+        for key, a in tiny.tensors(tiny.SHAPES["granitemoe"]).items()
+    }
+    arrays = {
+        "model.embed_tokens": source["token_embd"],
+        "model.norm": source["output_norm"].astype(ml_dtypes.bfloat16),
+    }
     for layer in range(4):
         own = {key.split(".")[2]: array for key, array in source.items() if key.startswith(f"blk.{layer}.")}
-        halves = {key: own[key].reshape(-1, 8, 2, 64).swapaxes(1, 2).reshape(-1, 64) for key in ("attn_q", "attn_k")}
+        halves = {
+            key: own[key].reshape(-1, 8, 2, 64).swapaxes(1, 2).reshape(-1, 64) for key in ("attn_q", "attn_k")
+        }
         named = {
             "input_layernorm": own["attn_norm"],
             "post_attention_layernorm": own["ffn_norm"],
@@ -38,13 +46,24 @@ def folder(tmp_path, monkeypatch):
             "self_attn.v_proj": own["attn_v"],
             "self_attn.o_proj": own["attn_output"],
             "block_sparse_moe.router.layer": own["ffn_gate_inp"],
-            "block_sparse_moe.input_linear": np.concatenate([own["ffn_gate_exps"], own["ffn_up_exps"]], axis=1),
+            "block_sparse_moe.input_linear": np.concatenate(
+                [own["ffn_gate_exps"], own["ffn_up_exps"]], axis=1
+            ),
             "block_sparse_moe.output_linear": own["ffn_down_exps"],
         }
         arrays |= {f"model.layers.{layer}.{key}": array for key, array in named.items()}
-    safetensors.numpy.save_file({f"{key}.weight": array for key, array in arrays.items()}, folder / "model.safetensors")
-    added = [{"id": i, "content": tiny.TOKENS[i], "special": i < tiny.THINK} for i in range(tiny.END_OF_TEXT, len(tiny.TOKENS))]
-    bpe = {"type": "BPE", "vocab": {text: i for i, text in enumerate(tiny.TOKENS[: tiny.END_OF_TEXT])}, "merges": tiny.MERGES}
+    safetensors.numpy.save_file(
+        {f"{key}.weight": array for key, array in arrays.items()}, folder / "model.safetensors"
+    )
+    added = [
+        {"id": i, "content": tiny.TOKENS[i], "special": i < tiny.THINK}
+        for i in range(tiny.END_OF_TEXT, len(tiny.TOKENS))
+    ]
+    bpe = {
+        "type": "BPE",
+        "vocab": {text: i for i, text in enumerate(tiny.TOKENS[: tiny.END_OF_TEXT])},
+        "merges": tiny.MERGES,
+    }
     for name, value in {
         "config.json": CONFIG,
         "tokenizer.json": {"model": bpe, "added_tokens": added, "pre_tokenizer": {"type": "ByteLevel"}},
@@ -58,7 +77,10 @@ def test_safetensors_are_imported_once(load, folder, capsys):
     engine, want = load(folder, kv="f32"), np.load(DATA / "logits.npz")["granitemoe"]
     assert np.median(np.abs(engine.logits(tiny.PROMPT) - want).max(axis=1)) < 0.2 * want.std()
     assert {tiny.IM_END, tiny.TURN} <= engine.tokenizer.stop_ids
-    assert engine.tokenizer.encode(tiny.TEXTS[1]) == json.loads((DATA / "token_ids.json").read_text())["gpt-2"][1]
+    assert (
+        engine.tokenizer.encode(tiny.TEXTS[1])
+        == json.loads((DATA / "token_ids.json").read_text())["gpt-2"][1]
+    )
     assert open_model(str(folder / "model.safetensors")).tensors["blk.0.attn_q.weight"].format.name == "Q8_0"
     assert capsys.readouterr().err.count("importing") == 1
 
@@ -82,7 +104,13 @@ def test_a_refused_import_leaves_nothing(folder, name, content, cause):
 
 
 def test_llama3_rope_keeps_fast_pairs_and_slows_slow_ones():
-    rope = {"rope_theta": 5e5, "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+    rope = {
+        "rope_theta": 5e5,
+        "factor": 32,
+        "low_freq_factor": 1,
+        "high_freq_factor": 4,
+        "original_max_position_embeddings": 8192,
+    }
     divisors = safetensors_import._llama3_divisors(rope, 64)
     np.testing.assert_allclose(divisors[[0, 14, 15, 18, 31]], [1, 1, 1.6513, 32, 32], rtol=1e-4)
 
@@ -117,6 +145,9 @@ def test_all_the_shards_are_downloaded(tmp_path, fake_hub):
     paths, downloads = tiny.build_shards(tmp_path, "llama"), fake_hub(tmp_path)
     assert open_model(f"hf://org/repo/{paths[1].name}").path == open_model("hf://org/repo").path == paths[0]
     assert [name for name, _ in downloads[:3]] == [path.name for path in paths]
-    for name, cause in [("hf://org/repo/other.gguf", "has no file other.gguf"), ("hf://org", "not of the form")]:
+    for name, cause in [
+        ("hf://org/repo/other.gguf", "has no file other.gguf"),
+        ("hf://org", "not of the form"),
+    ]:
         with pytest.raises(StrataError, match=cause):
             open_model(name)

@@ -53,7 +53,9 @@ def test_merged_names_give_the_same_model(model, tmp_path, name):
             keys = [f"blk.{layer}.{part}.weight" for part in parts]
             if all(key in arrays for key in keys):
                 pieces = [arrays.pop(key) for key in keys]
-                arrays[f"blk.{layer}.{merged}.weight"] = QuantizedArray(np.concatenate([p.data for p in pieces], -2), pieces[0].format)
+                arrays[f"blk.{layer}.{merged}.weight"] = QuantizedArray(
+                    np.concatenate([p.data for p in pieces], -2), pieces[0].format
+                )
                 used.add(merged)
     assert used == (set(_MERGED) if name == "qwen4exp" else {"attn_qkv"})
     merged = read_model(open_gguf(tiny.write(tmp_path / "m.gguf", tiny.metadata(tiny.SHAPES[name]), arrays)))
@@ -118,7 +120,9 @@ def test_what_is_not_supported_is_refused_by_name(load, tmp_path, keys, arrays, 
 def test_a_nan_scale_is_an_error_and_never_a_token(load, tmp_path, kernels, name):
     weights = tiny.random_blocks("Q8_0", 32 if name == "attn_k" else 64, 64)
     weights.data[5, 0] = np.float16("nan").view(np.uint16)
-    engine = load(tiny.build(tmp_path / "nan.gguf", "llama", arrays={f"blk.0.{name}.weight": weights}), kernels=kernels)
+    engine = load(
+        tiny.build(tmp_path / "nan.gguf", "llama", arrays={f"blk.0.{name}.weight": weights}), kernels=kernels
+    )
     for temperature in (0, 1):
         with pytest.raises(StrataError, match="not finite"):
             engine.generate([1, 2, 3], temperature=temperature)

@@ -42,7 +42,10 @@ def test_the_kernels_were_built():
 @pytest.mark.parametrize("name", NATIVE)
 def test_every_weight_matches_ggml_and_the_reference(name):
     many = tiny.random_blocks(name, 1024, 512)  # 65,536 draws from at most 1,024 codebook entries
-    cases = [(tiny.random_blocks(name), np.load(DATA / "blocks.npz")[name]), (many, jax.jit(QuantizedArray.dequantize)(many))]
+    cases = [
+        (tiny.random_blocks(name), np.load(DATA / "blocks.npz")[name]),
+        (many, jax.jit(QuantizedArray.dequantize)(many)),
+    ]
     for kernels in SETS:
         before = library.calls()["dense"]
         for weights, want in cases:
@@ -101,10 +104,23 @@ def test_rowwise_steps():
     x, weight = rng.standard_normal((8, 3, 40), np.float32), rng.standard_normal((3, 40), np.float32)
 
     def steps(kernels, x, weight, rows):
-        turns = [kernels.rotate(x, rows.position, Rotation((1.0, 0.1, 0.01), pairs), rows, 0.5) for pairs in (False, True)]
+        turns = [
+            kernels.rotate(x, rows.position, Rotation((1.0, 0.1, 0.01), pairs), rows, 0.5)
+            for pairs in (False, True)
+        ]
         norms = [kernels.norm(x, w, 1e-5, rows) for w in (weight, weight[0])]
-        stored = kernels.store(CachedRows.zeros((1, 3, 16, 40), "int8"), x, rows).read(0, rows.position).swapaxes(0, 1)
-        return turns, norms, stored, kernels.route(jnp.round(x[:, 0]), 5, 2.0, rows), kernels.weighted_sum(x, x[..., 0], rows)
+        stored = (
+            kernels.store(CachedRows.zeros((1, 3, 16, 40), "int8"), x, rows)
+            .read(0, rows.position)
+            .swapaxes(0, 1)
+        )
+        return (
+            turns,
+            norms,
+            stored,
+            kernels.route(jnp.round(x[:, 0]), 5, 2.0, rows),
+            kernels.weighted_sum(x, x[..., 0], rows),
+        )
 
     before = library.calls()["rowwise"]
     assert checks.Case(steps, (x, weight, Rows.of([Run(7, 6, 7)])), 6).error(SETS[-1]) < 1e-6
@@ -130,7 +146,9 @@ def test_a_nan_input_reaches_the_output():
 
 
 def test_an_idle_pool_sleeps():
-    dense(SETS[-1], np.ones((8, 512), np.float32), tiny.random_blocks("Q8_0", 4096), rows_of(8)).block_until_ready()
+    dense(
+        SETS[-1], np.ones((8, 512), np.float32), tiny.random_blocks("Q8_0", 4096), rows_of(8)
+    ).block_until_ready()
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(0.5)

@@ -55,7 +55,10 @@ def test_a_budget_is_filled_and_kept(deep, chunk):
 
 def test_drafts_and_the_pipeline_do_not_move_the_resident_set(load):
     budget = load("qwen4exp").plan.stages[0].total - 200_000
-    engines = [load("qwen4exp", device_memory=budget, **keys) for keys in ({}, {"draft": "none", "pipeline": False, "spec": 1})]
+    engines = [
+        load("qwen4exp", device_memory=budget, **keys)
+        for keys in ({}, {"draft": "none", "pipeline": False, "spec": 1})
+    ]
     assert 0 < engines[0].effective.expert_cache < 32
     assert engines[0].effective.resident_hash == engines[1].effective.resident_hash
 
@@ -76,7 +79,10 @@ def test_what_cannot_fit_names_the_setting(deep, keys, over, advice):
 
 
 def test_the_faster_card_goes_last_unless_ids_are_given(monkeypatch):
-    cards = [types.SimpleNamespace(id=i, platform="gpu", core_count=n, process_index=0) for i, n in enumerate([80, 20])]
+    cards = [
+        types.SimpleNamespace(id=i, platform="gpu", core_count=n, process_index=0)
+        for i, n in enumerate([80, 20])
+    ]
     monkeypatch.setattr(jax, "devices", lambda *_: cards)
 
     def order(**keys):

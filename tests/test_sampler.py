@@ -13,7 +13,9 @@ def draws(count, logits=None, prompt=(), answer=(), **options):
     sampler = Sampler(Options(**options), np.int32(prompt), 5)
     for token in answer:
         sampler.record(token)
-    return np.array([sampler(logits, 0, np.zeros(length, np.int32), 1)[:, 0] for length in range(1, count + 1)])
+    return np.array(
+        [sampler(logits, 0, np.zeros(length, np.int32), 1)[:, 0] for length in range(1, count + 1)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,10 @@ def draws(count, logits=None, prompt=(), answer=(), **options):
 )
 def test_distribution(options, weights):
     tokens, logprobs = draws(1500, **{"temperature": 1} | options).T
-    shares, want = np.bincount(tokens.astype(int), minlength=5) / len(tokens), np.divide(weights, np.sum(weights))
+    shares, want = (
+        np.bincount(tokens.astype(int), minlength=5) / len(tokens),
+        np.divide(weights, np.sum(weights)),
+    )
     np.testing.assert_array_equal(shares > 0, want > 0)
     np.testing.assert_allclose(shares, want, atol=0.04)  # three standard deviations
     np.testing.assert_allclose(logprobs, np.log(CHANCES)[tokens.astype(int)], atol=1e-5)
@@ -63,7 +68,17 @@ def test_choice(logits, keys, token):
     assert draws(1, logits, **keys)[0, 0] == token
 
 
-@pytest.mark.parametrize("bad", [{"temperature": -1}, {"temperature": "nan"}, {"top_p": 1.5}, {"max_tokens": 1.5}, {"stop": ""}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"temperature": -1},
+        {"temperature": "nan"},
+        {"top_p": 1.5},
+        {"max_tokens": 1.5},
+        {"stop": ""},
+        {"seed": -1},
+    ],
+)
 def test_bad_options_are_named(bad):
     with pytest.raises(StrataError, match=next(iter(bad))):
         Options(**bad)

@@ -38,7 +38,11 @@ def test_every_reachable_state_is_on_the_serial_path(depth):
         for spoil in (False, True):
             after, verdict = state.judge(choices, spoil=spoil)
             assert list(verdict.tokens) == truth[state.committed + 1 : after.committed + 1] != []
-            right = list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.tokens, truth[first.start :], strict=False)))
+            right = list(
+                itertools.takewhile(
+                    lambda pair: pair[0] == pair[1], zip(first.tokens, truth[first.start :], strict=False)
+                )
+            )
             assert len(verdict.tokens) == len(right)  # no right draft is wasted
             assert len(after.flight) + verdict.lost == len(state.flight) - 1
             outcomes.add((bool(after.flight), bool(verdict.lost)))
@@ -66,8 +70,15 @@ def drive(policy, truth):
     length, log = 1, []
     while length < len(truth) - 10:
         drafts, chance = policy.drafts(truth[:length], 3)
-        log.append((len(drafts), bool(policy.guess_window(np.append(truth[:length], drafts), length - 1, 4, chance)[0])))
-        length += 1 + len(list(itertools.takewhile(bool, np.equal(drafts, truth[length : length + len(drafts)]))))
+        log.append(
+            (
+                len(drafts),
+                bool(policy.guess_window(np.append(truth[:length], drafts), length - 1, 4, chance)[0]),
+            )
+        )
+        length += 1 + len(
+            list(itertools.takewhile(bool, np.equal(drafts, truth[length : length + len(drafts)])))
+        )
         policy.observe(truth[:length])
     return log
 
@@ -90,7 +101,10 @@ def test_a_costly_source_that_fails_is_only_probed():
         calls.append(len(tokens))
         return drafters.Proposal([0] * limit, "test")
 
-    drive(Policy([drafters.Source(propose, cost=0.1)], WindowCost(), selective=True, guess="auto"), np.arange(1, 331))
+    drive(
+        Policy([drafters.Source(propose, cost=0.1)], WindowCost(), selective=True, guess="auto"),
+        np.arange(1, 331),
+    )
     assert 10 < len(calls) < 40
 
 

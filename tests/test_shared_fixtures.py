@@ -18,7 +18,10 @@ from tests import exactness, test_native, test_pallas
 pytestmark = pytest.mark.slow
 
 MIXED = "qwen4exp-mixed-00002-of-00002"
-NAMES = [f"{name}-f32" for name in ("granitemoe", "qwen3moe", "llama", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-merged")]
+NAMES = [
+    f"{name}-f32"
+    for name in ("granitemoe", "qwen3moe", "llama", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-merged")
+]
 
 
 def open_fixture(load, shared, name, **keys):
@@ -35,8 +38,13 @@ def check_mtp(engine, want):
         h, state = mtp.follow(table_rows, hidden, state, rows, stage.kernels)
         return mtp.logits(h, head, rows, stage.kernels)
 
-    hidden, rows = np.asarray(engine.hidden_states(tokens)[0]), Rows.of([Run(0, len(tokens), 0)], len(tokens), prefill=True)
-    logits = follow(runner._mtp, runner.state, first_copy(stage.part.head), runner._table[tokens], hidden, rows)
+    hidden, rows = (
+        np.asarray(engine.hidden_states(tokens)[0]),
+        Rows.of([Run(0, len(tokens), 0)], len(tokens), prefill=True),
+    )
+    logits = follow(
+        runner._mtp, runner.state, first_copy(stage.part.head), runner._table[tokens], hidden, rows
+    )
     np.testing.assert_allclose(logits, want["mtp_logits"], atol=5e-4)
 
     own, chain = None, [want["greedy_tokens"][0], *want["draft_tokens"]]
@@ -54,14 +62,18 @@ def test_reference_matches_llama_cpp(load, shared, name, stages):
     np.testing.assert_allclose(engine.logits(want["tokens"]), want["logits"], atol=5e-4)
     result = engine.generate(want["tokens"], max_tokens=32, ignore_eos=True)
     assert result.token_ids == want["greedy_tokens"].tolist()
-    np.testing.assert_allclose(result.logprobs, jax.nn.log_softmax(want["greedy_logits"]).max(axis=1), atol=5e-4)
+    np.testing.assert_allclose(
+        result.logprobs, jax.nn.log_softmax(want["greedy_logits"]).max(axis=1), atol=5e-4
+    )
     if "mtp_logits" in want:
         check_mtp(engine, want)
 
 
 @pytest.mark.parametrize("name", ["qwen4exp-f32", MIXED, "qwen35moe-f32", "granitemoe-f32"])
 def test_drafts_and_the_pipeline_change_no_bit(load, shared, name):
-    exactness.explore(lambda **keys: open_fixture(load, shared, name, **keys), range(1, 4 if "granite" in name else 5), 24)
+    exactness.explore(
+        lambda **keys: open_fixture(load, shared, name, **keys), range(1, 4 if "granite" in name else 5), 24
+    )
 
 
 def test_blocks(shared):
@@ -72,13 +84,21 @@ def test_blocks(shared):
         format, want = FORMATS[name], stored[f"{name}.values"]
         assert stored[f"{name}.layout"].tolist() == [format.type_id, format.block_size, format.block_bytes]
         weights = QuantizedArray(stored[f"{name}.raw"].view(format.word), format)
-        assert checks.relative_error(np.asarray(jax.jit(QuantizedArray.dequantize)(weights)), want) < 2e-7, name
+        assert checks.relative_error(np.asarray(jax.jit(QuantizedArray.dequantize)(weights)), want) < 2e-7, (
+            name
+        )
         for kernels in [test_pallas.KERNELS, *(test_native.SETS if name in test_native.NATIVE else [])]:
-            assert checks.relative_error(test_native.every_weight(kernels, weights), want) < 1e-6, (name, kernels)
+            assert checks.relative_error(test_native.every_weight(kernels, weights), want) < 1e-6, (
+                name,
+                kernels,
+            )
 
 
 def test_tokenizer(shared):
-    cases, metadata = json.loads((shared / "tokenizer_cases.json").read_text()), open_gguf(shared / "llama-f32.gguf").metadata
+    cases, metadata = (
+        json.loads((shared / "tokenizer_cases.json").read_text()),
+        open_gguf(shared / "llama-f32.gguf").metadata,
+    )
     assert len(cases["ids"]) == 5
     for pre, ids in cases["ids"].items():
         tokenizer = Tokenizer(metadata | {"tokenizer.ggml.pre": pre})

@@ -32,7 +32,10 @@ def test_a_stream_joins_to_the_text_before_the_first_stop(text, stops):
     for token in TOKENIZER.encode(text):
         pieces += [] if stream.stopped else [stream.push(token)]
     seen = next((text[:n] for n in range(len(text) + 1) if any(stop in text[:n] for stop in stops)), text)
-    assert "".join(pieces) + stream.flush() == seen[: min((seen.find(s) for s in stops if s in seen), default=None)]
+    assert (
+        "".join(pieces) + stream.flush()
+        == seen[: min((seen.find(s) for s in stops if s in seen), default=None)]
+    )
 
 
 @pytest.mark.parametrize("budget", [17, 15])
@@ -61,11 +64,14 @@ def test_exactly_one_bos(source):
 
 
 def test_template_extensions():
-    source = "{{ strftime_now('%Y') }} {% generation %}{{ messages[0].content }}{% endgeneration %} {{ ['<é>'] | tojson }}"
+    source = "{{ strftime_now('%Y') }} {% generation %}{{ messages[0].content }}{% endgeneration %}"
+    source += " {{ ['<é>'] | tojson }}"
     assert ChatTemplate(source, TOKENIZER).render(USER) == f'{datetime.date.today().year} hi ["<é>"]'
 
 
-@pytest.mark.parametrize("source", ["{% for %}", "{{ raise_exception('no') }}", "{{ messages.append(1) }}", "{{ 1 // 0 }}"])
+@pytest.mark.parametrize(
+    "source", ["{% for %}", "{{ raise_exception('no') }}", "{{ messages.append(1) }}", "{{ 1 // 0 }}"]
+)
 def test_a_broken_template_fails_chat_only(load, tmp_path, source):
     engine = load(tiny.build(tmp_path / "m.gguf", "llama", {"tokenizer.chat_template": source}))
     with pytest.raises(StrataError, match=r"chat template failed.*--raw"):

@@ -126,7 +126,11 @@ def metadata(s):
             "ple.head_vocab_sizes": np.uint64(PRIMES),
             "ple.head_offsets": np.uint64(np.cumsum([0, *PRIMES[:-1]])),
         }
-    return {"general.architecture": s.arch} | {f"{s.arch}.{k}": v for k, v in keys.items()} | tokenizer_metadata()
+    return (
+        {"general.architecture": s.arch}
+        | {f"{s.arch}.{k}": v for k, v in keys.items()}
+        | tokenizer_metadata()
+    )
 
 
 def as_f32(values):
@@ -239,7 +243,10 @@ def write(path, keys, arrays):
             writer.add_array(key, value)
         elif value is not None:
             writer.add_key_value(key, value, scalars[type(value)])
-    for name, array in arrays.items():  # as int8, the bytes pass the writer's table of types, which lacks Q2_0
+    for (
+        name,
+        array,
+    ) in arrays.items():  # as int8, the bytes pass the writer's table of types, which lacks Q2_0
         if array is not None:
             raw = np.ascontiguousarray(array.data).view(np.int8)
             writer.add_tensor(name, raw, raw_shape=array.shape, raw_dtype=array.format.type_id)

@@ -60,10 +60,8 @@ def available() -> list[str]:
 @functools.cache
 def prepare(instruction_set: str) -> int:
     """Load an instruction set's kernels and give them the codebooks. Returns its number."""
-    index, kernels = (
-        INSTRUCTION_SETS.index(instruction_set),
-        ctypes.CDLL(str(_path(instruction_set))).strata_kernels,
-    )
+    index = INSTRUCTION_SETS.index(instruction_set)
+    kernels = ctypes.CDLL(str(_path(instruction_set))).strata_kernels
     kernels.restype = ctypes.c_void_p
     core().strata_install(index, ctypes.c_void_p(kernels()))
     for format in FORMATS.values():

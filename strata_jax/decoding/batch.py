@@ -35,7 +35,7 @@ class Job:
 
     def feed(self) -> Feed:
         last = len(self.tokens) - 1
-        return Feed(Run(last, 1, last, self.slot), np.int32(self.tokens))
+        return Feed(Run(last, 1, last, self.slot), np.array(self.tokens, np.int32))
 
 
 def _choose(feeds: list[Feed], group: list[Job], _: Stage, output: Output) -> list[np.ndarray]:
@@ -51,7 +51,7 @@ def decode_batch(pipeline: Pipeline, jobs: Sequence[Job], slots: int) -> None:
         while waiting and free:
             job, began = waiting.popleft(), time.perf_counter()
             job.slot = free.pop()
-            for flight in pipeline.chunks(np.int32(job.tokens[:-1]), 0, sequence=job.slot):
+            for flight in pipeline.chunks(np.array(job.tokens[:-1], np.int32), 0, sequence=job.slot):
                 job.count(pipeline.finish(flight, lambda *_: None)[1], slice(None))
             job.prefill_s = time.perf_counter() - began
             ready.append(job)

@@ -42,13 +42,8 @@ class Decoder:
         end: int,
         spec: int,
     ) -> None:
-        self._pipeline, self._sampler, self._policy, self._spec, self._end = (
-            pipeline,
-            sampler,
-            policy,
-            spec,
-            end,
-        )
+        self._pipeline, self._sampler, self._policy = pipeline, sampler, policy
+        self._spec, self._end = spec, end
         self._tokens = np.zeros(max(end, len(prompt)), np.int32)  # confirmed ones, then those in flight
         self._tokens[: len(prompt)] = prompt
         self._schedule = Schedule(1 if policy.guess == "never" else pipeline.depth, reused)

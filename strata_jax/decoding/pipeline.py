@@ -132,9 +132,8 @@ class Pipeline:
     def _run(self, stage: Stage, index: int, flight: Flight, parcel: Parcel) -> tuple[Output, Parcel]:
         begin, x = time.perf_counter(), parcel["hidden"]
         ngrams = flight.ngrams if any(block.ple for block in stage.part.blocks) else None
-        output = stage.run(
-            np.asarray(x) if self._through_host and index else x, ngrams, flight.rows, flight.watch or ()
-        )
+        x = jax.device_get(x) if self._through_host and index else x
+        output = stage.run(x, ngrams, flight.rows, flight.watch or ())
         hits, misses = stage.count_experts(output, flight.count)
         flight.times.append((index, begin, end := time.perf_counter()))
         parcel["hidden"] = output.hidden
@@ -163,7 +162,8 @@ class Pipeline:
     def finish(self, flight: Flight, conclude: Callable[[Stage, Output], Any]) -> tuple[Any, Parcel]:
         """Run the last stage, and `conclude` on its output. Every process gets the result."""
 
-        def last(stage: Stage, parcel: Parcel) -> list[Any]:
+        def last(stage: Stage, parcel: Parcel | None) -> list[Any]:
+            assert parcel
             output, parcel = self._run(stage, len(self.stages) - 1, flight, parcel)
             if self.mtp and self._allocated == self.spec:
                 self.mtp.follow(flight.tokens, output.hidden, flight.rows)

@@ -23,13 +23,7 @@ _MAX_STOPS = 64
 
 
 def _stops(value: Any) -> tuple[str, ...]:
-    stops = (
-        (value,)
-        if isinstance(value, str)
-        else tuple(value or ())
-        if isinstance(value, list | tuple | None)
-        else (value,)
-    )
+    stops = tuple(value or ()) if isinstance(value, list | tuple | None) else (value,)
     if len(stops) > _MAX_STOPS or not all(isinstance(stop, str) and stop for stop in stops):
         raise ValueError(f"a string that is not empty, or a list of up to {_MAX_STOPS}")
     return stops
@@ -121,11 +115,8 @@ def _sample(
     numbers: UInt32[Array, " 14"],
 ) -> Float[Array, "2 W"]:
     """Row by row, up to the first choice that is not the next draft. Returns tokens and log-probabilities."""
-    seed, (first, count, start, penalized), window = (
-        numbers[:2],
-        numbers[2:6].astype(jnp.int32),
-        numbers[6:].astype(jnp.int32),
-    )
+    seed, window = numbers[:2], numbers[6:].astype(jnp.int32)
+    first, count, start, penalized = numbers[2:6].astype(jnp.int32)
     vocabulary, rows = raw.shape[1], jnp.arange(WINDOW)
 
     def choose(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -140,9 +131,7 @@ def _sample(
         )
         total = jax.nn.logsumexp(raw[first + i])
         token = jnp.where(jnp.isfinite(total) & (token < vocabulary) & jnp.isfinite(row[token]), token, -1)
-        chosen = jnp.stack(
-            [token.astype(jnp.float32), raw[first + i, token] - total]
-        )  # exact: V is under 2^24
+        chosen = jnp.stack([token.astype(jnp.float32), raw[first + i, token] - total])  # V is under 2^24
         return i + 1, token == window[i + 1], out.at[:, i].set(chosen)
 
     start_carry = jnp.int32(0), jnp.bool_(True), jnp.zeros((2, WINDOW), jnp.float32)
@@ -156,11 +145,10 @@ class Sampler:
         self._options = o = options
         penalties = o.repetition_penalty, o.presence_penalty, o.frequency_penalty
         temperature = o.temperature and max(o.temperature, 1e-6)
-        self._settings = np.float32([temperature, o.top_k, o.top_p, o.min_p, *penalties])
+        self._settings = np.array([temperature, o.top_k, o.top_p, o.min_p, *penalties], np.float32)
         self._penalized = penalties != (1, 0, 0)
-        self._seen = np.zeros(
-            vocabulary, np.int32
-        )  # twice the count in the answer, plus one if in the prompt
+        # Twice the count in the answer, plus one if in the prompt.
+        self._seen = np.zeros(vocabulary, np.int32)
         self._seen[prompt] = 1
         self._placed: Any = None
 
@@ -168,9 +156,10 @@ class Sampler:
         self._seen[token] += 2
 
     def __call__(
-        self, logits: Float[Array, "W V"], first: int, tokens: Int[np.ndarray, " length"], count: int
+        self, logits: Float[Array, "W V"] | None, first: int, tokens: Int[np.ndarray, " length"], count: int
     ) -> np.ndarray:
         """Choose after each of the last `count` of `tokens`, whose logits begin at row `first`."""
+        assert logits is not None, "a prefill chunk has no logits"
         raw = logits = first_copy(logits)
         start, seed = len(tokens) - count, self._options.seed
         if self._options.logits_processor:
@@ -181,15 +170,8 @@ class Sampler:
         if self._placed is None or self._penalized:
             self._placed = jax.device_put((self._seen.copy(), self._settings), raw.sharding)
         numbers = np.zeros(6 + WINDOW, np.uint32)
-        numbers[: 6 + count] = (
-            seed >> 32,
-            seed & 0xFFFFFFFF,
-            first,
-            count,
-            start,
-            self._penalized,
-            *tokens[start:],
-        )
+        numbers[:6] = *divmod(seed, 1 << 32), first, count, start, self._penalized
+        numbers[6 : 6 + count] = tokens[start:]
         return np.asarray(_sample(raw, logits, *self._placed, numbers))
 
     def _process(self, tokens: list[int], logits: Float[Array, " V"]) -> Array:

@@ -155,7 +155,7 @@ class Stage:
         """Fold the pending rows before `length` into the state. Windows do this as they go."""
         for i, state in enumerate(self.state):
             if isinstance(state.mixer, DeltaState):
-                mixer = _commit_program(self.kernels, self._mesh)(state.mixer, np.int32([length]))
+                mixer = _commit_program(self.kernels, self._mesh)(state.mixer, np.array([length], np.int32))
                 self.state[i] = state._replace(mixer=mixer)
 
     def save(self, since: int, length: int) -> states.Saved:

@@ -34,8 +34,8 @@ class AttentionState(StateNode):
     def load(self, saved: Saved, length: int) -> Self:
         arrays, structure = jax.tree.flatten(self.cache)
         parts = (saved[f"cache{i}{GROWING}"][:length].swapaxes(0, 1) for i in range(len(arrays)))
-        cache = structure.unflatten(
-            [placed(a, np.s_[0, :, :length], part) for a, part in zip(arrays, parts, strict=True)]
+        cache = jax.tree.unflatten(
+            structure, [placed(a, np.s_[0, :, :length], part) for a, part in zip(arrays, parts, strict=True)]
         )
         return self.replace(cache=cache, indexer=self.indexer and self.indexer.load(saved, length))
 

@@ -80,6 +80,4 @@ class Head(struct.PyTreeNode):
 
     def __call__(self, h: Residual, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
         x, _ = self.connection(h, rows, kernels)
-        return kernels.dense(x / self.divisor, [self.output], rows)[
-            0
-        ]  # dividing the input is the cheaper way
+        return kernels.dense(x / self.divisor, [self.output], rows)[0]  # cheaper than dividing the logits

@@ -59,9 +59,7 @@ def _window(
     sequence, start = rows.sequence, rows.position
     first = rows.live & (sequence != jnp.pad(sequence, (1, 0), constant_values=-1)[:-1])
     stop = jnp.where(sequence[:, None] == sequence, rows.length, 0).max(axis=1)
-    folded = jnp.where(
-        first, jnp.minimum(state.folded[sequence], start), stop
-    )  # later rows of a run do nothing
+    folded = jnp.where(first, jnp.minimum(state.folded[sequence], start), stop)  # later rows do nothing
     memory, out = kernels.delta_steps(
         state.memory, q, log, Replay(sequence, folded, rows.settled, start, stop, folded == 0)
     )
@@ -131,10 +129,9 @@ class DeltaNet(struct.PyTreeNode):
         mixed, inputs = convolve(mixed, self.taps, state.inputs, rows)
         qk, v = jnp.split(mixed.reshape(len(x), -1, self.width), [2 * self.key_heads], axis=1)
         q, k = jnp.split(qk * lax.rsqrt((qk * qk).sum(axis=-1, keepdims=True) + self.norm.epsilon), 2, axis=1)
-        steps = Steps(k, v, jax.nn.sigmoid(beta), self.rate * jax.nn.softplus(alpha + self.bias))
+        steps = Steps(k, v, jax.nn.sigmoid(beta), jax.nn.softplus(alpha + self.bias) * self.rate)
         advance = _chunk if rows.prefill else _window
         out, state = advance(state.replace(inputs=inputs), q * self.width**-0.5, steps, rows, kernels)
-        gated = self.norm(out, rows, kernels).reshape(gate.shape) * (
-            jax.nn.silu if self.silu_gate else jax.nn.sigmoid
-        )(gate)
+        gate = jax.nn.silu(gate) if self.silu_gate else jax.nn.sigmoid(gate)
+        gated = self.norm(out, rows, kernels).reshape(gate.shape) * gate
         return kernels.dense(gated, [self.output], rows)[0], state

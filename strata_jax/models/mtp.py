@@ -27,9 +27,7 @@ class Mtp(struct.PyTreeNode):
     block: Block
     connection: Connection  # to the output matrix
     output: QuantizedArray | None  # None: the main model's
-    main_norm: (
-        Norm | None
-    )  # if set, hidden rows are taken after the final norm, the main model's or this block's
+    main_norm: Norm | None  # if set, hidden rows are taken after a final norm
     joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
 
     def new_state(self, spec: StateSpec) -> MtpState:

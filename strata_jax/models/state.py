@@ -57,7 +57,9 @@ def load(state: Any, name: str, saved: Saved, length: int) -> Any:
         return {key.removeprefix(prefix): array for key, array in saved.items() if key.startswith(prefix)}
 
     nodes, structure = jax.tree.flatten(state, is_leaf=_is_node)
-    return structure.unflatten([node.load(part(f"{name}_{i}_"), length) for i, node in enumerate(nodes)])
+    return jax.tree.unflatten(
+        structure, [node.load(part(f"{name}_{i}_"), length) for i, node in enumerate(nodes)]
+    )
 
 
 def placed(like: Any, index: Any, values: np.ndarray | int) -> np.ndarray:

@@ -43,11 +43,11 @@ _TOLERANCE = 1e-2  # TF32 products are good to about 1e-3; a miscompiled kernel 
 class Case(NamedTuple):
     function: Callable[..., Any]  # of the kernels and `args`
     args: tuple[Any, ...]
-    count: int  # of live rows
+    live: int  # rows
     want: Any = None  # None: what the XLA reference gives
 
     def _live(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: np.asarray(x)[: self.count], tree)
+        return jax.tree.map(lambda x: np.asarray(x)[: self.live], tree)
 
     def run(self, kernels: Kernels) -> Any:
         return self._live(jax.jit(self.function, static_argnums=0)(kernels, *self.args))
@@ -130,7 +130,7 @@ def hand_over_error(native: NativeKernels, route: Route) -> float:
     """Missed experts computed on the CPU, and copied to the device, against the same experts run directly."""
     rng = np.random.default_rng(0)
     stack = _random_experts(rng, FORMATS["F16"], 64)
-    x, ids, wanted = _normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32), np.int32([2, 0])
+    x, ids, wanted = _normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32), np.array([2, 0], np.int32)
 
     def run(host: HostExperts, x: Any, ids: Any, wanted: Any) -> Any:
         def on_device(x: Any) -> Any:
@@ -160,7 +160,7 @@ def attention_cases(kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32)
         return cache
 
     def run(sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, rows: Rows) -> Any:
-        chosen = kernels.select_blocks(*index, rows, block, budget)
+        chosen = kernels.select_blocks(index[0], index[1], rows, block, budget)
         return kernels.attend(q, cache, rows, Sparsity(chosen, block) if sparse else None)
 
     cache = KVCache(cached(), cached())
@@ -184,12 +184,8 @@ def delta_cases(key_heads: int = 2, heads: int = 4, size: int = 32) -> Iterator[
     def steps(*shape: int) -> Steps:
         k = _normal(rng, *shape, key_heads, size)
         beta, decay = rng.uniform(0, 1, (2, *shape, heads)).astype(np.float32)
-        return Steps(
-            k / np.linalg.norm(k, axis=-1, keepdims=True),
-            _normal(rng, *shape, heads, size),
-            beta,
-            -0.2 * decay,
-        )
+        k /= np.linalg.norm(k, axis=-1, keepdims=True)
+        return Steps._make([k, _normal(rng, *shape, heads, size), beta, -0.2 * decay])
 
     memory, runs = _normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
     runs[:, 0], runs[:, 3] = (1, 13, 15, 18, 21, 0), (0, 0, 1, 1, 3, 1)

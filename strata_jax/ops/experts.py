@@ -17,9 +17,7 @@ FETCH_ROWS = 256  # from this prefill chunk on, missed experts are copied to the
 
 class Experts(struct.PyTreeNode):
     resident: SwiGLU | None  # the slots; under `shard_map`, this device's share of them
-    slots: Int[Array | np.ndarray, " E"] | None = (
-        None  # each expert's slot or -1; None if expert e is in slot e
-    )
+    slots: Int[Array | np.ndarray, " E"] | None = None  # each expert's slot or -1; None if e is in slot e
     host: HostExperts | None = None
     absent: int = struct.field(pytree_node=False, default=0)  # how many experts have no slot
     sharded: bool = struct.field(pytree_node=False, default=False)

@@ -50,7 +50,7 @@ class HostExperts(struct.PyTreeNode):
             ids,
             self.addresses,
             how=self.kernels.how,
-            layouts=np.int64(self.layouts),
+            layouts=np.array(self.layouts, np.int64),
             driver=driver,
             copy=copy,
         )
@@ -85,7 +85,8 @@ class HostExperts(struct.PyTreeNode):
     def _now(self, addresses: Array, x: Array, ids: Array) -> np.ndarray:
         out = np.zeros((*ids.shape, x.shape[1]), np.float32)
         arrays = [
-            np.ascontiguousarray(a) for a in (self.kernels.how, np.int64(self.layouts), addresses, x, ids)
+            np.ascontiguousarray(a)
+            for a in (self.kernels.how, np.array(self.layouts, np.int64), addresses, x, ids)
         ]
         library.core().strata_host_experts(
             *(a.ctypes for a in arrays), *map(ctypes.c_int64, ids.shape), out.ctypes

@@ -133,9 +133,8 @@ class NativeKernels(Kernels):
             return super().attend(q, cache, rows, sparsity)
 
         def buffers(cached: CachedRows) -> tuple[Array, Array]:
-            return cached.items, jnp.zeros(
-                (1, 1, 1, 0), jnp.float32
-            ) if cached.scales is None else cached.scales
+            no_scales = jnp.zeros((1, 1, 1, 0), jnp.float32)
+            return cached.items, no_scales if cached.scales is None else cached.scales
 
         chosen, block = sparsity or (jnp.zeros((len(q), 0), jnp.int32), 0)
         args = (

@@ -40,9 +40,7 @@ def memory(device: Device) -> int | None:
 
 def _start(config: Config) -> None:
     """Settings that only count before JAX's first use. The user's own come first."""
-    os.environ.setdefault(
-        "XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92"
-    )  # JAX would leave a quarter of a card unused
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # JAX would leave a quarter unused
     count = (
         max(config.devices) + 1
         if isinstance(config.devices, tuple)

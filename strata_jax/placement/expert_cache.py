@@ -14,10 +14,7 @@ from strata_jax.ops.linear import SwiGLU
 from strata_jax.placement.weights import expert_layers, with_experts
 
 _DECAY = 0.995  # for each row: a count halves in about 140 tokens
-_FACTOR, _MARGIN = (
-    1.5,
-    2.0,
-)  # a newcomer must beat the expert it evicts clearly, or the two would trade places
+_FACTOR, _MARGIN = 1.5, 2.0  # a newcomer must win clearly, or two experts would keep trading places
 _PERIOD = 8  # rows between two rounds of swaps
 _SWAPS = 2  # in one layer and round
 

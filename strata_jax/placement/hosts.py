@@ -51,7 +51,8 @@ class Peers:
             self._store.key_value_set_bytes(f"{key}/{i}", bytes([i + 1 < len(pieces)]) + piece)
 
     def receive(self, name: str, process: int) -> Any:
-        key, pieces = f"{self._prefix}/{self._me}/{name}", []
+        key = f"{self._prefix}/{self._me}/{name}"
+        pieces: list[bytes] = []
         while not pieces or pieces[-1][0]:
             pieces.append(self._wait(f"{key}/{len(pieces)}", process))
         self._store.key_value_delete(key)

@@ -68,9 +68,7 @@ class _Planner:
     def _fixed(self, span: range) -> dict[str, int]:
         """A stage's bytes before any expert is placed."""
         layers, last = self.layers[span.start : span.stop], span.stop == len(self.layers)
-        logits = (
-            4 * self.model.tokens.shape[0] * (2 * WINDOW + 8)
-        )  # two windows' worth, and the sampler's rows
+        logits = 4 * self.model.tokens.shape[0] * (2 * WINDOW + 8)  # two windows, and the sampler's rows
         return {
             "dense": sum(layer.dense for layer in layers) + last * nbytes(self.model.head),
             "kv": sum(layer.kv for layer in layers),

@@ -50,10 +50,11 @@ def place(tree: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
 def _slots(weight: QuantizedArray, resident: Sequence[int], devices: Sequence[Device]) -> QuantizedArray:
     experts = np.pad(resident, (0, -len(resident) % len(devices)))
     shape = len(experts), *weight.word_shape[1:]
-    data = jax.make_array_from_callback(
-        shape, sharding(devices, AXIS), lambda index: weight.data[experts[index[0]]]
-    )
-    return QuantizedArray(data, weight.format)
+
+    def shard(index: Any) -> np.ndarray:
+        return weight.data[experts[index[0]]]
+
+    return QuantizedArray(jax.make_array_from_callback(shape, sharding(devices, AXIS), shard), weight.format)
 
 
 def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
