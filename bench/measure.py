@@ -48,9 +48,14 @@ def bandwidth(threads: int, size: int = 1 << 30) -> float:
         return size / min(seconds(lambda: list(pool.map(np.max, parts))) for _ in range(5)) / 1e9
 
 
+def escape(text: object) -> str:
+    """One line of Markdown that can hold no tag, link or new table cell."""
+    line = " ".join(str(text).split()).replace("\\", "\\\\")
+    return line.replace("|", "\\|").replace("<", "&lt;").replace("](", "]\\(")
+
+
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(cells: Sequence[object]) -> str:
-        escaped = (" ".join(str(cell).split()).replace("|", "\\|").replace("<", "&lt;") for cell in cells)
-        return f"| {' | '.join(escaped)} |"
+        return f"| {' | '.join(map(escape, cells))} |"
 
     return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])

@@ -111,7 +111,7 @@ def _function(rng: random.Random) -> str:
 
 
 # The text that is lengthened or cut to size, and the task that follows it.
-_WORKLOADS: dict[str, tuple[str, Callable[[random.Random], str], str]] = {
+WORKLOADS: dict[str, tuple[str, Callable[[random.Random], str], str]] = {
     "prose": (PROSE, _sentence, "\n\nWrite a long, original story set in this place."),
     "code": (FUNCTION, _function, "\n\nWrite thorough unit tests for the code above."),
     "counting": (PROSE, _sentence, "\n\nNow count from 1 to 500, with commas between the numbers."),
@@ -125,9 +125,9 @@ _WORKLOADS: dict[str, tuple[str, Callable[[random.Random], str], str]] = {
 
 def prompt_ids(template: ChatTemplate, workload: str, length: int, seed: int = 0) -> list[int]:
     """A chat prompt of exactly `length` tokens."""
-    if workload not in _WORKLOADS:
-        raise unknown("workload", workload, _WORKLOADS)
-    opening, more, task = _WORKLOADS[workload]
+    if workload not in WORKLOADS:
+        raise unknown("workload", workload, WORKLOADS)
+    opening, more, task = WORKLOADS[workload]
     rng = random.Random(seed)
 
     def encode(text: str) -> list[int]:

@@ -194,7 +194,7 @@ def q6_k(block: Block, lane: Index) -> list[Array]:
 
 
 def _iq1(block: Block, scale: Array, index: Array, negative: Array) -> list[Array]:
-    shift = jnp.where(negative == 0, 0.125, -0.125)
+    shift = 0.125 - 0.25 * _float(jnp.minimum(negative, 1))
     return [scale * (value + shift) for value in block.entries(2 * index, 2 * index + 1)]
 
 

@@ -46,6 +46,11 @@ def _lanes(step: Array, size: int) -> Array:
     return step * size + lax.broadcasted_iota(jnp.int32, (1, size), 1)
 
 
+def _steps(matrix: Array, lanes: int, size: int) -> Array:
+    """None for an empty slot. Triton gives the wrong type to a `where` between two constants."""
+    return (matrix >= 0).astype(jnp.int32) * pl.cdiv(lanes, size)
+
+
 def _name(kind: str, stacks: Sequence[Stack]) -> str:
     return "_".join([kind, *(stack.format.name.lower() for stack in stacks)])
 
@@ -76,7 +81,7 @@ def matvec(
                 tiles = [_decode(stacks[p].format, stack_refs[p], matrix, first, tile, lane) for p in parts]
                 return [sum(map(jnp.multiply, w, xs), total) for w, total in zip(tiles, totals, strict=True)]
 
-            steps = jnp.where(matrix < 0, 0, pl.cdiv(lanes, _MATVEC_LANES))
+            steps = _steps(matrix, lanes, _MATVEC_LANES)
             zeros = [jnp.zeros((tile, _MATVEC_LANES), jnp.float32) for _ in parts]
             return [total.sum(axis=1) for total in lax.fori_loop(0, steps, step, zeros)]
 
@@ -133,7 +138,7 @@ def grouped_matmul(
                 total += lax.dot_general(planes_ref[j, member, lane], plane, (((1,), (1,)), ((), ())))
             return total
 
-        steps = jnp.where(matrix < 0, 0, pl.cdiv(lanes, _MATMUL_LANES))
+        steps = _steps(matrix, lanes, _MATMUL_LANES)
         out_ref[...] = lax.fori_loop(0, steps, step, jnp.zeros((size, tile), jnp.float32))
 
     blocks = pl.cdiv(height, tile)

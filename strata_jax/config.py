@@ -136,7 +136,7 @@ class Config(values.Validated):
         if "split" in asked:
             asked.setdefault("split_of", None)
 
-        def dropping(*layout: str) -> Self:
+        def dropping(*layout: str) -> Any:
             changes: dict[str, Any] = dict.fromkeys(layout, "auto")
             return dataclasses.replace(self, **changes | asked)
 

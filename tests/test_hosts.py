@@ -31,13 +31,19 @@ os._exit(0)
 """
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def without_proxies():
+    return {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
+
+
 def test_two_processes_then_a_dead_peer(model, load):
     want = load("qwen4exp", draft="none").generate(PROMPT, **OPTIONS).token_ids
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    task = json.dumps([address, str(model("qwen4exp")), PROMPT, OPTIONS, PROMPT + want])
-    env = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
-    env |= {"STRATA_JAX_PEER_TIMEOUT": "8", "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo"}
+    task = json.dumps([free_address(), str(model("qwen4exp")), PROMPT, OPTIONS, PROMPT + want])
+    env = without_proxies() | {"STRATA_JAX_PEER_TIMEOUT": "8"}
     workers = [
         subprocess.Popen(
             [sys.executable, "-c", WORKER, str(rank), task],

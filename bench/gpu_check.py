@@ -1,0 +1,145 @@
+"""Check and time every GPU kernel on the card in this machine. It downloads nothing.
+
+The checks come first; what does not fit the time limit is reported as not run. The exit status is 1 if a
+check failed or was not run. With --toy, the same steps run at a tiny size in interpret mode, on any machine.
+"""
+
+import dataclasses
+import functools
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import strata_jax
+from bench import gpu_timing, measure
+from bench.drafts import Replay
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.launch import Tuning
+from strata_jax import StrataError, _cli
+from strata_jax.cpu import library
+from strata_jax.ops import checks, choice
+from strata_jax.ops.host_experts import Route
+from strata_jax.ops.pallas import PallasKernels
+from tests import tiny
+
+Check = Callable[[], float]  # gives an error, relative to the largest value
+
+
+def _hand_over(route: Route) -> float:
+    if (native := choice.native_kernels(2, 2)) is None:
+        raise StrataError(library.NOT_BUILT)
+    if route == "driver" and not library.open_driver():
+        raise StrataError("libcuda.so.1 could not be opened")
+    return checks.hand_over_error(native, route)
+
+
+def _token_equality(toy: bool) -> float:
+    """Zero if drafts, guesses and the split change no bit of a small random hybrid's output."""
+    stages = 2 if toy else min(2, jax.device_count())
+    keys: dict[str, Any] = {"kernels": "pallas", "context": 128, "prefill_chunk": 16, "strict": True}
+    prompt, options = tiny.PROMPT[:21].tolist(), {"max_tokens": 12 if toy else 96, "ignore_eos": True}
+    with tempfile.TemporaryDirectory() as folder:
+        path = tiny.build(Path(folder) / "model.gguf", "qwen3moe" if toy else "quantized")
+        with strata_jax.load(path, devices=1, draft="none", **keys) as engine:
+            want = engine.generate(prompt, **options)
+        keys |= {"draft": Replay(prompt + want.token_ids, 0.8), "guess": "always" if stages > 1 else "never"}
+        with strata_jax.load(path, devices=stages, **keys) as engine:
+            got = engine.generate(prompt, **options)
+    if not 0 < got.counters.accepted < got.counters.drafted:
+        raise StrataError(f"{got.counters.accepted} of {got.counters.drafted} drafts were accepted")
+    return 0 if (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs) else math.inf
+
+
+def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
+    suites = {name: checks.linear_cases(FORMATS[name]) for name in (["IQ3_XXS"] if toy else FORMATS)}
+    for kv in ["int8"] if toy else ["int8", "f16", "f32"]:
+        suites[f"attention, {kv}"] = checks.attention_cases(kv, width=32 if toy else 256)
+    suites["delta net"] = checks.delta_cases(size=32 if toy else 128)
+    routes: list[Route] = ["direct" if toy else "driver", "callback"]
+    return {
+        **{name: functools.partial(checks.worst_error, kernels, cases) for name, cases in suites.items()},
+        **{f"host experts, {route}": functools.partial(_hand_over, route) for route in routes},
+        "same tokens with drafts": functools.partial(_token_equality, toy),
+    }
+
+
+@dataclasses.dataclass
+class _Run:
+    """Prints each row as it comes, so that a crash in a kernel loses nothing."""
+
+    deadline: float
+    failures: int = 0
+
+    def table(self, header: Sequence[str], rows: Iterator[Sequence[object]]) -> None:
+        print(f"\n{measure.markdown(header, [])}")
+        for row in rows:
+            print(measure.markdown(header, [row]).splitlines()[-1], flush=True)
+
+    def check(self, name: str, check: Check) -> list[object]:
+        cause = checks.failure(check) if time.monotonic() < self.deadline else "not run: out of time"
+        self.failures += cause is not None
+        return [name, f"FAILED: {cause}" if cause else "ok"]
+
+    def rate(self, job: gpu_timing.Job, kernels: PallasKernels) -> float:
+        """NaN if there is no time left, or if the card refuses these tiles."""
+        try:
+            return gpu_timing.rate(job, kernels) if time.monotonic() < self.deadline else math.nan
+        except RuntimeError:
+            return math.nan
+
+
+def _figure(value: float, form: str) -> str:
+    return "not run" if math.isnan(value) else f"{value:{form}}"
+
+
+def _main(args: Any) -> int:
+    toy, run = bool(args.toy), _Run(time.monotonic() + 60 * args.minutes)
+    jax.config.update("jax_num_cpu_devices", 2)
+    device = jax.devices()[0]
+    if not toy and not choice.supports_pallas(device):
+        raise StrataError(
+            f"this needs an NVIDIA card of sm_80 or later, and JAX has {device.device_kind!r}; try --toy"
+        )
+    kernels, sizes = PallasKernels(Tuning(interpret=toy)), gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT
+    print(
+        f"{device.device_kind}, jax {jax.__version__}"
+        + ("; interpreted, so the rates mean nothing" if toy else "")
+    )
+    run.table(["Check", "Result"], (run.check(*item) for item in _checks(kernels, toy).items()))
+
+    limit = gpu_timing.rate(gpu_timing.read_memory(sizes), kernels)
+    dense = gpu_timing.dense_bf16(sizes)
+    per_weight = dense.bytes / dense.weights / gpu_timing.rate(dense, kernels)
+
+    def speed(name: str, job: gpu_timing.Job) -> list[object]:
+        rate = run.rate(job, kernels)
+        gain = _figure(per_weight * job.weights / job.bytes * rate, ".2f") if job.weights else ""
+        return [name, _figure(rate, ".1f"), _figure(rate / limit, ".0%"), gain]
+
+    header = ["Kernel, one row", "GB/s", f"Of {limit:.0f} GB/s measured", "Times dense bf16"]
+    run.table(header, (speed(name, make()) for name, make in gpu_timing.jobs(sizes).items()))
+
+    def sweep() -> Iterator[list[object]]:
+        for field, rows, tiles in [
+            ("matvec_rows", 1, sizes.matvec_tiles),
+            ("matmul_rows", sizes.chunk, sizes.matmul_tiles),
+        ]:
+            job = gpu_timing.experts(sizes, "IQ3_XXS", rows)
+            for tile, warps in tiles:
+                tuned = PallasKernels(dataclasses.replace(kernels.tuning, warps=warps, **{field: tile}))
+                yield [rows, f"{field}={tile}, warps={warps}", _figure(run.rate(job, tuned), ".1f")]
+
+    run.table(["IQ3_XXS experts, rows", "Tuning", "GB/s"], sweep())
+    return int(run.failures > 0)
+
+
+if __name__ == "__main__":
+    parser = _cli.Parser("bench.gpu_check", __doc__)
+    parser.add_switch("toy", "tiny sizes in interpret mode, with no card")
+    parser.add_argument("--minutes", type=float, default=7, help="no step starts after this (default: 7)")
+    _cli.run(_main, parser)

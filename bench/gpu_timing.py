@@ -1,0 +1,163 @@
+"""Timed work for a GPU. Each job runs on many copies of its data, so that no cache holds it."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bench import measure
+from pallas_kernels.formats import FORMATS
+from strata_jax.ops.checks import random_weights
+from strata_jax.ops.delta import Replay, Steps
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import WINDOW, Rows, Run
+from strata_jax.placement.sizes import nbytes
+
+
+class Sizes(NamedTuple):
+    width: int
+    hidden: int  # of an expert
+    used: int
+    context: int
+    heads: int  # of the delta net
+    head: int
+    chunk: int
+    copies: int
+    types: tuple[str, ...]
+    matvec_tiles: list[tuple[int, int]]  # rows and warps
+    matmul_tiles: list[tuple[int, int]]
+
+
+_TYPES = (
+    "IQ3_XXS",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
+    "IQ3_S",
+    "IQ4_NL",
+    "IQ4_XS",
+    "Q2_0",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "Q8_0",
+)
+FLASH_NEXT = Sizes(
+    2560, 640, 10, 8192, 48, 128, 512, 16, _TYPES,
+    list(itertools.product([2, 4, 8, 16], [1, 2, 4])), list(itertools.product([16, 32, 64], [4, 8])),
+)  # fmt: skip
+TOY = Sizes(256, 32, 2, 64, 2, 16, 16, 1, _TYPES[:1], [(16, 2)], [(16, 4)])
+
+
+class Job(NamedTuple):
+    step: Callable[..., Any]  # (kernels, data, x) to (data, y); the data is donated
+    data: Any
+    x: Any
+    copies: int
+    bytes: int  # read or written in one step
+    weights: int = 0
+
+
+def rate(job: Job, kernels: Kernels) -> float:
+    """GB/s, at the best of five runs."""
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def run(copies: list[Any], x: Any) -> Any:
+        step = jax.jit(functools.partial(job.step, kernels))  # traced once for all the copies
+        after, outputs = zip(*(step(data, x) for data in copies), strict=True)
+        return list(after), outputs
+
+    copies, x = [jax.tree.map(jnp.array, job.data) for _ in range(job.copies)], jax.device_put(job.x)
+
+    def several() -> None:
+        nonlocal copies
+        for _ in range(job.copies):  # queued together, so that the wait for the last is a small part
+            copies, outputs = run(copies, x)
+        jax.block_until_ready(outputs)
+
+    several()
+    return job.copies**2 * job.bytes / min(measure.seconds(several) for _ in range(5)) / 1e9
+
+
+def _job(sizes: Sizes, apply: Callable[..., Any], data: Any, x: Any, weights: int = 0) -> Job:
+    return Job(
+        lambda kernels, data, x: (data, apply(kernels, data, x)), data, x, sizes.copies, nbytes(data), weights
+    )
+
+
+def _ones(*shape: int) -> np.ndarray:
+    return np.ones(shape, np.float32)
+
+
+def _rows(count: int, start: int = 0) -> Rows:
+    return Rows.of([Run(start, count, start)], max(count, WINDOW), prefill=count > WINDOW)
+
+
+def _weights(name: str, *shape: int) -> QuantizedArray:
+    return random_weights(np.random.default_rng(0), FORMATS[name], *shape)
+
+
+def read_memory(sizes: Sizes) -> Job:
+    return _job(sizes, lambda _, data, x: data.sum(), _ones(sizes.context, sizes.width), 0)
+
+
+def dense_bf16(sizes: Sizes) -> Job:
+    """XLA's own product with as many weights as one row's experts."""
+    matrix = np.ones((3 * sizes.used * sizes.hidden, sizes.width), jnp.bfloat16)
+    return _job(sizes, lambda _, matrix, x: matrix @ x, matrix, matrix[0], matrix.size)
+
+
+def experts(sizes: Sizes, name: str, rows: int = 1) -> Job:
+    """As in the real files, `down` is IQ4_NL where its rows are too short for the type."""
+    down = "IQ4_NL" if sizes.hidden % FORMATS[name].block_size else name
+    gate = _weights(name, sizes.used, sizes.hidden, sizes.width)
+    stack = SwiGLU(gate, gate, _weights(down, sizes.used, sizes.width, sizes.hidden))
+    ids = np.full((max(rows, WINDOW), sizes.used), -1, np.int32)
+    ids[:rows] = range(sizes.used)
+    x = _ones(len(ids), sizes.width), ids, _rows(rows)
+    count = 3 * sizes.used * sizes.hidden * sizes.width
+    return _job(sizes, lambda kernels, stack, x: kernels.experts(x[0], x[1], stack, x[2]), stack, x, count)
+
+
+def _dense(sizes: Sizes, name: str) -> Job:
+    matrix, x = _weights(name, 4 * sizes.width, sizes.width), (_ones(WINDOW, sizes.width), _rows(1))
+    return _job(sizes, lambda kernels, w, x: kernels.dense(x[0], [w], x[1]), matrix, x, 4 * sizes.width**2)
+
+
+def _attention(sizes: Sizes) -> Job:
+    cached = CachedRows.zeros((1, 2, sizes.context, 2 * sizes.head), "int8")
+    x = _ones(WINDOW, sizes.heads // 2 + sizes.heads // 2 % 2, 2 * sizes.head), _rows(1, sizes.context - 1)
+    return _job(
+        sizes, lambda kernels, cache, x: kernels.attend(x[0], cache, x[1], None), KVCache(cached, cached), x
+    )
+
+
+def _delta(sizes: Sizes) -> Job:
+    """One step is folded in and another answered, so the memory is read and written once."""
+    heads, head = sizes.heads, sizes.head
+    memory, gates = _ones(1, heads, head, head), _ones(1, WINDOW, heads)
+    log = Steps._make([_ones(1, WINDOW, heads, head) / head, _ones(1, WINDOW, heads, head), gates, -gates])
+    x = _ones(WINDOW, heads, head), log, Replay(*np.array([[0], [0], [1], [1], [2], [0]], np.int32))
+    return Job(
+        lambda kernels, memory, x: kernels.delta_steps(memory, *x),
+        memory,
+        x,
+        2 * sizes.copies,
+        2 * memory.nbytes,
+    )
+
+
+def jobs(sizes: Sizes) -> dict[str, Callable[[], Job]]:
+    return {
+        **{f"experts, {name}": functools.partial(experts, sizes, name) for name in sizes.types},
+        **{f"dense, {name}": functools.partial(_dense, sizes, name) for name in ("Q8_0", "BF16")},
+        f"attention, {sizes.context} int8 positions": functools.partial(_attention, sizes),
+        "delta-net step": functools.partial(_delta, sizes),
+    }

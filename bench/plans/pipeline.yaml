@@ -1,0 +1,17 @@
+# Serial against pipelined decoding, with two controls. Name the model with --model.
+title: Serial and pipelined decoding on three stages
+config: p4x3.yaml
+arms:
+  serial: {pipeline: false}
+  pipelined: {}
+  forced-rollback: {guess: wrong}
+  no-guess: {guess: never}
+workloads: [prose, code, counting, copy_edit]
+lengths: [512]
+max_tokens: 256
+repetitions: 2
+
+scaled:
+  keys: {platform: cpu, context: 1024}
+  lengths: [256]
+  max_tokens: 96

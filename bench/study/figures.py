@@ -1,0 +1,122 @@
+"""Everything that a report states, computed from the raw requests alone."""
+
+import collections
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from bench.study.plan import WARM_UP, Plan, Prompt
+from bench.study.record import Json
+
+PHASES = ("prefill_s", "decode_s", "total_s")
+
+
+def first_difference(runs: Sequence[Sequence[int]]) -> int | None:
+    """The first position at which the runs are not all the same, or at which one has ended."""
+    return next((i for i, ids in enumerate(itertools.zip_longest(*runs)) if len(set(ids)) > 1), None)
+
+
+def requests_of(starts: Sequence[Json], arm: str, *prompts: Prompt) -> list[Json]:
+    names = set(map(str, prompts))
+    return [r for start in starts if start["arm"] == arm for r in start["requests"] if r["prompt"] in names]
+
+
+def outputs(requests: Sequence[Json]) -> list[list[int]]:
+    return [request["token_ids"] for request in requests if "error" not in request]
+
+
+def _counters(requests: Sequence[Json]) -> collections.Counter[str]:
+    return sum(
+        (collections.Counter(request.get("counters", {})) for request in requests), collections.Counter()
+    )
+
+
+def _spread(values: Sequence[float]) -> Json:
+    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+def _objection(starts: Sequence[Json], arms: Sequence[str], prompt: Prompt) -> str | None:
+    """Why the times of these arms cannot be compared."""
+    for own in (prompt, Prompt(WARM_UP, prompt.length)):
+        requests = [request for arm in arms for request in requests_of(starts, arm, own)]
+        what = "warm-up" if own.workload == WARM_UP else "output"
+        if (position := first_difference(outputs(requests))) is not None:
+            return f"the {what} differs from token {position}"
+        if any("error" in request for request in requests):
+            return f"a {'warm-up' if own.workload == WARM_UP else 'request'} failed"
+        if any(request["reused_tokens"] for request in requests):
+            return "a prompt was reused"
+    return None
+
+
+def _cell(plan: Plan, starts: Sequence[Json], arm: str, prompt: Prompt) -> Json:
+    def times(arm: str) -> Json:
+        good = [request for request in requests_of(starts, arm, prompt) if "error" not in request]
+        return {phase: _spread([request["timings"][phase] for request in good]) for phase in PHASES if good}
+
+    baseline, requests = next(iter(plan.arms)), requests_of(starts, arm, prompt)
+    own, counters, objection = times(arm), _counters(requests), _objection(starts, [baseline, arm], prompt)
+    speed_up = None
+    if not objection and arm != baseline:
+        speed_up = {phase: base["median"] / own[phase]["median"] for phase, base in times(baseline).items()}
+    return {
+        "arm": arm,
+        "prompt": str(prompt),
+        "failed": sum("error" in request for request in requests),
+        "times": own,
+        "counters": {key: counters[key] for key in ("drafted", "accepted", "guesses", "guesses_held")},
+        "repetitions_differ_at": first_difference(outputs(requests)),
+        "objection": objection,
+        "speed_up": speed_up,
+    }
+
+
+def _not_run(given: Json, asked: Json, ran: Json, counters: collections.Counter[str]) -> list[str]:
+    """Equal flags do not prove equal paths: the counters do."""
+    guessing = asked["pipeline"] and asked["guess"] != "never" and (ran["split"] or "pipeline" in given)
+    idle = {
+        "platform": asked["platform"] not in ("auto", ran["platform"]),
+        "kernels": asked["kernels"] not in ("auto", ran["kernels"]),
+        "draft": asked["draft"] != "none" and asked["spec"] > 1 and not counters["drafted"],
+        "pipeline": guessing and not counters["guesses"],
+        "guess": asked["guess"] == "wrong" and not counters["rollbacks"],
+        "adapt": asked["adapt"] != "off" and not counters["expert_swaps"],
+    }
+    return [f"{key}: {str(asked[key]).lower()}" for key, flagged in idle.items() if flagged]
+
+
+def _arm(plan: Plan, starts: Sequence[Json], arm: str) -> Json:
+    own = [start for start in starts if start["arm"] == arm]
+    loaded = [start for start in own if "effective" in start]
+    counters = _counters(requests_of(own, arm, *(p for p in plan.prompts if p.workload != WARM_UP)))
+
+    def distinct(part: str, key: str) -> list[str]:
+        return list(dict.fromkeys(str(start[part][key]) for start in loaded))
+
+    flags = (_not_run(plan.arms[arm], start["requested"], start["effective"], counters) for start in loaded)
+    return {
+        "starts": len(own),
+        "commit": distinct("build", "commit"),
+        "jax": distinct("build", "jax"),
+        **{key: distinct("effective", key) for key in ("platform", "kernels", "devices", "resident_hash")},
+        "page_cache": _spread([start["page_cache"] for start in own]),
+        "counters": dict(sorted(counters.items())),
+        "not_run": sorted(set().union(*flags)),
+        "notes": sorted({note for start in loaded for note in start["effective"]["notes"]}),
+    }
+
+
+def compute(plan: Plan, starts: Sequence[Json]) -> Json:
+    baseline, equal = next(iter(plan.arms)), 0
+    for prompt in plan.prompts:
+        wanted = outputs(requests_of(starts, baseline, prompt))[:1]
+        equal += sum(ids in wanted for arm in plan.arms for ids in outputs(requests_of(starts, arm, prompt)))
+    requests = [request for start in starts for request in start["requests"]]
+    measured = [prompt for prompt in plan.prompts if prompt.workload != WARM_UP]
+    return {
+        "requests": len(requests),
+        "failed": sum("error" in request for request in requests),
+        "equal_to_baseline": equal,
+        "arms": {arm: _arm(plan, starts, arm) for arm in plan.arms},
+        "cells": [_cell(plan, starts, arm, prompt) for prompt in measured for arm in plan.arms],
+    }

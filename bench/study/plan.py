@@ -1,0 +1,139 @@
+"""A study's plan, and the matrix of engine starts and requests that it stands for."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import yaml
+
+from bench.workloads import WORKLOADS
+from strata_jax import Config, StrataError
+from strata_jax import _values as values
+from strata_jax._errors import unknown
+from strata_jax._files import read_text
+from strata_jax.decoding.sampler import Options
+
+WARM_UP = "warm-up"
+FILE_KEYS = ("model", "mtp", "expert_profile")
+_SHIPPED = Path(__file__).parents[1] / "plans"
+_MAX_REQUESTS = 10_000
+
+
+class Start(NamedTuple):
+    arm: str
+    repetition: int
+
+
+class Prompt(NamedTuple):
+    workload: str
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.workload}/{self.length}"
+
+
+def _keys(value: Any) -> dict[str, Any]:
+    if not isinstance(value or {}, Mapping):
+        raise ValueError("a mapping of keys to values")
+    return {values.key_name(name): item for name, item in (value or {}).items()}
+
+
+def _arms(value: Any) -> dict[str, dict[str, Any]]:
+    if not (isinstance(value, Mapping) and value and all(re.fullmatch(r"[\w.+-]{1,40}", n) for n in value)):
+        raise ValueError("a mapping from names (letters, digits and _.+-) to config keys")
+    return {name: _keys(keys) for name, keys in value.items()}
+
+
+def _distinct(parser: values.Parser) -> values.Parser:
+    return lambda value: list(dict.fromkeys(values.listed(parser)(value)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan(values.Validated):
+    _KIND: ClassVar[str] = "plan key"
+
+    title: str = values.key("Study", lambda value: " ".join(str(value).split()), "the report's heading")
+    keys: Any = values.key(None, _keys, "config keys of every arm")
+    arms: Any = values.key(None, _arms, "each arm's own keys, and `python`; the first is the baseline")
+    options: Any = values.key(None, _keys, "sampling options of every request")
+    workloads: Any = values.key("prose", _distinct(values.choice(*WORKLOADS)), "kinds of prompt")
+    lengths: Any = values.key("512", _distinct(values.integer(1, 1 << 20)), "of the prompts, in tokens")
+    max_tokens: int = values.key(256, values.integer(1, 1 << 20), "generated in each request")
+    repetitions: int = values.key(3, values.integer(1, 1000), "starts of each arm")
+    page_cache: str = values.key("warm", values.choice("warm", "cold", "as_found"), "before each start")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (count := len(self.starts) * len(self.prompts)) > _MAX_REQUESTS:
+            raise StrataError(f"the plan has {count} requests, and the limit is {_MAX_REQUESTS}")
+
+    def check(self) -> None:
+        """Find now what would fail every request of an arm. Another build may have keys that this one lacks."""
+        Options(**Options._parse(self.options))
+        for name, keys in self.arms.items():
+            if "python" in keys:
+                continue
+            try:
+                context = Config().replace(**self.keys).replace(**keys).context
+            except StrataError as error:
+                raise StrataError(f"arm {name}: {error}") from None
+            if max(self.lengths) + self.max_tokens > context:
+                raise StrataError(f"arm {name}: the longest request does not fit a context of {context}")
+
+    @property
+    def starts(self) -> list[Start]:
+        """Every other repetition takes the arms in reverse, since machines drift."""
+        orders = (list(self.arms)[:: -1 if i % 2 else 1] for i in range(self.repetitions))
+        return [Start(arm, i) for i, order in enumerate(orders) for arm in order]
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """The requests of one start. Each has a prompt of its own."""
+        return [Prompt(workload, n) for n in self.lengths for workload in (WARM_UP, *self.workloads)]
+
+    def files(self) -> list[str]:
+        named = (keys.get(key) for keys in (self.keys, *self.arms.values()) for key in FILE_KEYS)
+        return list(dict.fromkeys(filter(None, named)))
+
+
+class _Loader(yaml.BaseLoader):
+    """Values stay text, for the parsers to read, and a key cannot repeat."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        if len({values.key_name(name) for name in mapping}) < len(node.value):
+            raise yaml.YAMLError(f"a key is given twice in the mapping at line {node.start_mark.line + 1}")
+        return mapping
+
+
+def _find(source: str) -> Path:
+    if (path := Path(source).expanduser()).exists() or len(path.parts) > 1:
+        return path
+    shipped = {file.stem: file for file in sorted(_SHIPPED.glob("*.yaml"))}
+    if path.stem.lower() not in shipped:
+        raise unknown("plan", source, shipped)
+    return shipped[path.stem.lower()]
+
+
+def read_plan(source: str, *, scaled: bool, overrides: Mapping[str, Any]) -> Plan:
+    """The file's `config` is folded into `keys`, so that a record needs no other file."""
+    text = read_text(_find(source))
+    try:
+        given = _keys(yaml.load(text, _Loader))
+        smaller = _keys(given.pop("scaled", None))
+        layers = [_keys(given.get("keys")), _keys(smaller.get("keys") if scaled else None), overrides]
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise StrataError(f"{source} is not a plan: {' '.join(str(error).split())[:200]}") from None
+    if scaled and not smaller:
+        raise StrataError(f"{source} has no `scaled` section")
+    given |= smaller if scaled else {}
+    config = Config.read(str(given.pop("config"))) if "config" in given else Config()
+    for keys in layers:
+        config = config.replace(**keys)
+    defaults = Config().to_dict() | {"model": None}
+    changed = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
+    plan = Plan(**Plan._parse(given | {"keys": changed}))
+    plan.check()
+    return plan

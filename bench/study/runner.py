@@ -1,0 +1,160 @@
+"""Running a plan into a record, from wherever an earlier run stopped."""
+
+import contextlib
+import dataclasses
+import datetime
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from bench import workloads
+from bench.study import machine, report
+from bench.study.plan import WARM_UP, Plan, Prompt, Start
+from bench.study.record import Json, Record
+from bench.study.redact import Redactor
+from strata_jax import StrataError, Tokenizer
+from strata_jax._files import write_text
+from strata_jax._report import say
+from strata_jax.text.template import ChatTemplate
+from strata_jax.weights.locate import open_model
+
+_WORKER = Path(__file__).with_name("worker.py")
+
+
+def _freeze_prompts(plan: Plan) -> dict[str, list[int]]:
+    metadata = open_model(plan.keys["model"]).metadata
+    template = ChatTemplate(metadata.get("tokenizer.chat_template"), Tokenizer(metadata))
+    return {
+        str(prompt): workloads.prompt_ids(template, prompt.workload, prompt.length)
+        if prompt.workload != WARM_UP
+        else workloads.prompt_ids(template, "copy_edit", prompt.length, seed=1)
+        for prompt in plan.prompts
+    }
+
+
+def _remaining(record: Record, start: Start) -> list[Prompt]:
+    """A new process warms up again, but no measured request is ever repeated."""
+    earlier = (own for own in record.starts() if (own["arm"], own["repetition"]) == start)
+    done = {request["prompt"] for own in earlier for request in own["requests"]}
+    left = [
+        prompt for prompt in record.plan.prompts if prompt.workload != WARM_UP and str(prompt) not in done
+    ]
+    wanted = {*left, *(Prompt(WARM_UP, prompt.length) for prompt in left)}
+    return [prompt for prompt in record.plan.prompts if prompt in wanted]
+
+
+@contextlib.contextmanager
+def _worker(python: str, log: Path, deadline: float) -> Iterator[Callable[[Json], Json]]:
+    """Yields the function that asks it. In a session of its own, it is not hit by a Ctrl-C meant for this."""
+    with log.open("wb") as errors:
+        process = subprocess.Popen(
+            [python, "-P", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def ask(message: Json) -> Json:
+        assert process.stdin and process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(message).encode() + b"\n")
+        if (line := process.stdout.readline()).endswith(b"\n"):
+            return dict(json.loads(line))
+        if time.monotonic() >= deadline:
+            raise StrataError("the time limit has passed; the same command goes on from here")
+        return {"error": f"the engine's process ended with status {process.wait()}", "fatal": True}
+
+    alarm = threading.Timer(deadline - time.monotonic(), process.kill)
+    alarm.start()
+    with process:
+        try:
+            yield ask
+        finally:
+            alarm.cancel()
+            process.kill()
+
+
+class Runner:
+    def __init__(self, plan: Plan, folder: str | Path, minutes: float) -> None:
+        self._plan, self._folder = plan, Path(folder).expanduser()
+        self._deadline = time.monotonic() + 60 * minutes
+        pythons = [os.path.expanduser(keys["python"]) for keys in plan.arms.values() if "python" in keys]
+        if missing := [python for python in pythons if not shutil.which(python)]:
+            raise StrataError(f"there is no interpreter {missing[0]}")
+        self._files = [file for name in plan.files() for file in machine.files_of(name)]
+        self._redact = Redactor([*plan.files(), *pythons, *map(str, self._files)])
+
+    def describe(self) -> Json:
+        """What must be the same for a run to go on where another stopped."""
+        files = [
+            {"name": f.name, "bytes": f.stat().st_size, "sha256": machine.sha256(f)} for f in self._files
+        ]
+        described = {"plan": dataclasses.asdict(self._plan), "files": files, "hardware": machine.hardware()}
+        return dict(self._redact.data(described))
+
+    def run(self, described: Json, prompts: dict[str, list[int]] | None = None) -> Record:
+        record = self._open(described, prompts)
+        with (record.folder / "manifest.json").open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StrataError(f"another run is writing {record.folder}") from None
+            for unfinished in list(record.folder.rglob(".*.partial")):
+                shutil.rmtree(unfinished)
+            for number, start in enumerate(self._plan.starts, 1):
+                while left := _remaining(record, start):
+                    say(f"start {number} of {len(self._plan.starts)}: {start.arm}")
+                    self._start(record, start, left)
+            report.publish(record)
+        return record
+
+    def _open(self, described: Json, prompts: dict[str, list[int]] | None) -> Record:
+        if not self._folder.exists():
+            manifest = {"date": datetime.date.today().isoformat()} | described
+            return Record.create(self._folder, manifest, prompts or _freeze_prompts(self._plan))
+        record = Record(self._folder)
+        if record.finished:
+            raise StrataError(f"{self._folder} is a finished record; choose another --output")
+        if changed := [key for key, value in described.items() if record.manifest[key] != value]:
+            raise StrataError(
+                f"{self._folder} was begun with other {changed[0]} settings; choose another --output"
+            )
+        return record
+
+    def _start(self, record: Record, start: Start, prompts: list[Prompt]) -> None:
+        """One process. If it dies on a measured request, the requests after that are left for the next."""
+        plan, name = self._plan, f"starts/{len(record.starts()):04}"
+        keys = dict(plan.arms[start.arm])
+        python = os.path.expanduser(keys.pop("python", sys.executable))
+        if (plan.keys | keys).get("platform") != "cpu":
+            machine.refuse_other_gpu_jobs()
+        entry: Json = start._asdict() | {
+            "page_cache": machine.prepare_page_cache(self._files, plan.page_cache)
+        }
+        options = {"ignore_eos": True} | plan.options | {"max_tokens": plan.max_tokens}
+        with tempfile.NamedTemporaryFile() as log, _worker(python, Path(log.name), self._deadline) as ask:
+            loaded = ask({"config": plan.keys, "keys": keys})
+            broken = loaded if "error" in loaded else None
+            entry |= ({} if broken else loaded) | {"requests": []}
+            for prompt in prompts:
+                reply = broken or ask({"prompt": record.prompts[str(prompt)], "options": options})
+                entry["requests"].append({"prompt": str(prompt)} | reply)
+                write_text(
+                    record.folder / f"{name}.log",
+                    self._redact.text(Path(log.name).read_text(errors="replace")),
+                )
+                record.write(f"{name}.json", self._redact.data(entry))
+                if reply.get("fatal") and not broken:
+                    if prompt.workload != WARM_UP:
+                        return
+                    broken = reply  # or every new process would die on the same warm-up

@@ -1,0 +1,57 @@
+import dataclasses
+import re
+
+import pytest
+
+import strata_jax
+from pallas_kernels.formats import FORMATS
+from strata_jax import generate
+from strata_jax.decoding.sampler import Options
+from strata_jax.models.registry import ARCHITECTURES
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def missing(page, names):
+    words = set(
+        re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text())))
+    )
+    return [name for name in names if name not in words]
+
+
+def test_every_key_and_flag_is_documented():
+    settings = [field.name for kind in (strata_jax.Config, Options) for field in dataclasses.fields(kind)]
+    rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert rows[: len(settings)] == settings
+    flags = {f"--{action.dest}" for action in generate._parser()._actions if action.dest not in settings}
+    assert not missing(
+        "configuration.md", [flag for flag in flags if flag in generate._parser().format_help()]
+    )
+
+
+def test_every_public_name_is_documented():
+    methods = [name for kind in (strata_jax.Engine, strata_jax.Chat) for name in vars(kind) if name[0] != "_"]
+    assert not missing("python.md", [*strata_jax.__all__, *methods])
+
+
+def test_every_architecture_and_type_is_documented():
+    assert not missing("models.md", [*ARCHITECTURES, *FORMATS])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
+    ):
+        assert (path := page.parent / (target or page.name)).exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_blocks_run(page, model, monkeypatch, tmp_path, capsys):
+    load, blocks = strata_jax.load, re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    monkeypatch.setattr(strata_jax, "load", lambda **keys: load(model("granitemoe"), **keys))
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {})
+    assert capsys.readouterr().out

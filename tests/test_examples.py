@@ -1,0 +1,49 @@
+import json
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.test_hosts import free_address, without_proxies
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("quick_start", r"\(0 tokens reused\).*\([1-9]\d+ tokens reused\)"),
+        ("custom_drafter", r"\n[1-9]\d* drafts accepted.*same tokens: True"),
+        ("profile_then_place", r"no profile: \d+% hits\nprofile: \d+% hits"),
+    ],
+)
+def test_scripts(model, monkeypatch, capsys, name, expected):
+    monkeypatch.setattr(sys, "argv", [name, str(model("granitemoe"))])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    assert re.search(expected, capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_notebook(model, monkeypatch, capsys):
+    monkeypatch.setenv("MODEL", str(model("granitemoe")))
+    cells = json.loads((EXAMPLES / "routing_study.ipynb").read_text())["cells"]
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+    assert capsys.readouterr().out.count(" logprob -") == 11
+
+
+@pytest.mark.slow
+def test_several_hosts(model):
+    command = [sys.executable, EXAMPLES / "several_hosts.py", free_address(), "2"]
+    ranks = [
+        subprocess.Popen([*command, rank, model("llama")], stdout=subprocess.PIPE, env=without_proxies())
+        for rank in "01"
+    ]
+    try:
+        first, second = (rank.communicate(timeout=300)[0].decode().splitlines()[-1] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert first.startswith("rank 0, split [1]: ") and first[6:] == second[6:]
+    assert [rank.returncode for rank in ranks] == [0, 0]
