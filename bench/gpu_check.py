@@ -131,7 +131,7 @@ def _main(args: Any) -> int:
         ]:
             job = gpu_timing.experts(sizes, "IQ3_XXS", rows)
             for tile, warps in tiles:
-                tuned = PallasKernels(dataclasses.replace(kernels.tuning, warps=warps, **{field: tile}))
+                tuned = PallasKernels(Tuning(warps=warps, interpret=toy, **{field: tile}))
                 yield [rows, f"{field}={tile}, warps={warps}", _figure(run.rate(job, tuned), ".1f")]
 
     run.table(["IQ3_XXS experts, rows", "Tuning", "GB/s"], sweep())

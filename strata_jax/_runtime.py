@@ -43,7 +43,7 @@ class Runtime:
                 f"{file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
             )
         self.template = ChatTemplate(file.metadata.get("tokenizer.chat_template"), self.tokenizer)
-        self.fingerprint = file.fingerprint
+        self._file = file
         self._pipeline: Pipeline | None
         self._pipeline, self.plan, self.effective = assemble(config, model, self.notes)
         self.context: int = self.effective["context"]
@@ -59,6 +59,11 @@ class Runtime:
         if self._pipeline is None:
             raise StrataError("the engine is closed; load it again")
         return self._pipeline
+
+    def fingerprint(self) -> str:
+        with self.lock:
+            _ = self.pipeline  # raises once the engine is closed
+            return self._file.fingerprint()
 
     @contextlib.contextmanager
     def turn(self, owner: Owner | None = None, spec: StateSpec | None = None) -> Iterator[Pipeline]:
@@ -152,3 +157,4 @@ class Runtime:
             pipeline, self._pipeline = self._pipeline, None
             if pipeline:
                 pipeline.close()
+                del self._file

@@ -1,11 +1,14 @@
 import json
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 
+from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights import hub, safetensors_import
 from strata_jax.weights.locate import open_model
 from tests import tiny
@@ -73,9 +76,26 @@ def folder(tmp_path, monkeypatch):
     return folder
 
 
+def rounded_as_imported(name, array):
+    values = array.data.view(np.float32)
+    if name == "output_norm.weight":
+        return tiny.as_f32(values.astype(ml_dtypes.bfloat16))
+    if values.ndim == 1 or "ffn_gate_inp" in name or values.shape[-1] % 32:
+        return array
+    return QuantizedArray(
+        gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0).view(np.uint16), FORMATS["Q8_0"]
+    )
+
+
 def test_safetensors_are_imported_once(load, folder, capsys):
-    engine, want = load(folder, kv="f32"), np.load(DATA / "logits.npz")["granitemoe"]
-    assert np.median(np.abs(engine.logits(tiny.PROMPT) - want).max(axis=1)) < 0.2 * want.std()
+    arrays = {
+        name: rounded_as_imported(name, a) for name, a in tiny.tensors(tiny.SHAPES["granitemoe"]).items()
+    }
+    engine, direct = (
+        load(folder),
+        load(tiny.build(folder.parent / "direct.gguf", "granitemoe", arrays=arrays)),
+    )
+    np.testing.assert_array_equal(engine.logits(tiny.PROMPT), direct.logits(tiny.PROMPT))
     assert {tiny.IM_END, tiny.TURN} <= engine.tokenizer.stop_ids
     assert (
         engine.tokenizer.encode(tiny.TEXTS[1])

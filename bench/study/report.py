@@ -122,7 +122,7 @@ def _plot(found: Json) -> Any:
     colours = dict(zip(found["arms"], itertools.cycle(f"C{i}" for i in range(10)), strict=False))
     for cell in cells:
         median, least, most = cell["times"]["decode_s"].values()
-        style = {"color": colours[cell["arm"]], "hatch": "//" if cell["objection"] else None}
+        style: Json = {"color": colours[cell["arm"]], "hatch": "//" if cell["objection"] else None}
         axes.barh(
             f"{cell['prompt']}  {cell['arm']}", median, xerr=[[median - least], [most - median]], **style
         )

@@ -39,7 +39,7 @@ class Policy:
         self._records: dict[str, tuple[float, float]] = {}  # right drafts, and drafts that were judged
         self._open: list[tuple[int, Proposal]] = []
         self._last_chance = dict.fromkeys(sources, 1.0)
-        self._calls = 0
+        self._unprobed = 0  # windows
 
     def _chance(self, proposal: Proposal) -> float:
         right, judged = self._records.get(proposal.kind, (0, 0))
@@ -56,9 +56,10 @@ class Policy:
     ) -> tuple[list[int], float]:
         """The likeliest proposal, and the chance of each of its tokens. Costly sources must promise `needed`."""
         best: tuple[list[int], float] = [], 0.0
-        self._calls += 1
+        probe = self._unprobed >= _PROBE_EVERY
+        self._unprobed *= not probe
         for source in self._sources:
-            if source.cost and self._calls % _PROBE_EVERY:
+            if source.cost and not probe:
                 last = self._last_chance[source]
                 pays = self._best_length(last, limit, source.cost)[1] > 0 and last > best[1]
                 if last < needed or (self._selective and not pays):
@@ -100,6 +101,7 @@ class Policy:
     def observe(self, tokens: Tokens) -> None:
         """Score the open proposals against the confirmed tokens."""
         still_open = []
+        self._unprobed += 1
         for start, proposal in self._open:
             # A proposal is kept with the token before it: if that was a wrong guess, it says nothing.
             actual = tokens[start - 1 : start - 1 + len(proposal.tokens)].tolist()

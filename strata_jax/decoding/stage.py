@@ -112,7 +112,8 @@ class Stage:
         self.layers, self.kernels, self.cache, self.device = layers, kernels, cache, devices[0]
         self.sharding = sharding(devices)
         self._mesh = getattr(self.sharding, "mesh", None)
-        self.part = cache.warm_up(part, self.sharding)
+        with self.running():  # the default device is part of a compiled program's key
+            self.part = cache.warm_up(part, self.sharding)
         self.state: list[BlockState] = []
 
     @contextlib.contextmanager

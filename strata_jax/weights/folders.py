@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -59,9 +60,15 @@ def _checkpointer(**options: bool) -> Any:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns that there is no OCDBT database to merge, even when it was told to write none."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
+
+
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], **options: bool) -> dict[str, Any]:
     """Returns what `restore_arrays` needs: Orbax refuses empty arrays, so their shapes are listed instead."""
     if filled := {name: array for name, array in arrays.items() if array.size}:
+        logging.getLogger("absl").addFilter(_is_news)
         try:
             _checkpointer(**options).save(path.absolute(), filled)
         except Exception as error:  # TensorStore reports a full disk as a ValueError
@@ -69,6 +76,8 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], **options: bool) -
                 if os.strerror(code) in str(error):
                     raise OSError(code, os.strerror(code)) from None
             raise
+        finally:
+            logging.getLogger("absl").removeFilter(_is_news)
     empty = {name: [array.shape, array.dtype.name] for name, array in arrays.items() if not array.size}
     return {"filled": len(filled), "empty": empty}
 
