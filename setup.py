@@ -20,7 +20,7 @@ FLAGS = [
     "-Wno-uninitialized",  # GCC 12 warns inside its own intrinsics
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vbmi", "vnni"))]
+AVX512 = [*AVX2, *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vbmi", "vnni")), "-mgfni"]
 
 
 def library(name: str, sources: list[str], flags: list[str]) -> Extension:

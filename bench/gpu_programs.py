@@ -16,7 +16,6 @@ from strata_jax import Config, StrataError, _cli
 from strata_jax._assembly import read_weights
 from strata_jax._report import Notes
 from strata_jax.cpu import library
-from strata_jax.decoding.stage import GPU_OPTIONS
 from strata_jax.models.model import Model, Part
 from strata_jax.ops.choice import native_kernels
 from strata_jax.ops.experts import Experts
@@ -78,9 +77,7 @@ def compile_stage(
         return part(x, ngrams, state, rows, kernels)
 
     args = part, state, x, ngrams, Rows.of([], rows, prefill=prefill)
-    return compile_for(
-        capability, run, *args, inspect=not prefill, donate_argnums=1, compiler_options=GPU_OPTIONS
-    )
+    return compile_for(capability, run, *args, inspect=not prefill, donate_argnums=1)
 
 
 def float_copies(compiled: Compiled, part: Part) -> int:

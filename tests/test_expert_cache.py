@@ -67,7 +67,7 @@ def test_a_large_chunk_copies_its_missed_experts(load):
 def test_only_a_stage_with_misses_calls_the_host(load, cache, calls):
     pipeline = load("granitemoe", expert_cache=cache)._runtime.pipeline
     stage, x = pipeline.stages[0], pipeline.model.tokens[np.zeros(8, int)]
-    text = program(stage.kernels).lower(stage.part, stage.state, x, None, Rows.of([])).as_text()
+    text = program(stage.kernels).lower(stage.weights, stage.state, x, None, Rows.of([])).as_text()
     assert min(text.count("strata_experts_start"), 1) == calls
 
 

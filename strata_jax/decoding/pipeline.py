@@ -131,7 +131,7 @@ class Pipeline:
 
     def _run(self, stage: Stage, index: int, flight: Flight, parcel: Parcel) -> tuple[Output, Parcel]:
         begin, x = time.perf_counter(), parcel["hidden"]
-        ngrams = flight.ngrams if any(block.ple for block in stage.part.blocks) else None
+        ngrams = flight.ngrams if stage.takes_ngrams else None
         x = jax.device_get(x) if self._through_host and index else x
         output = stage.run(x, ngrams, flight.rows, flight.watch or ())
         hits, misses = stage.count_experts(output, flight.count)

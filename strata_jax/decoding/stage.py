@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.cpu import library
+from strata_jax.decoding.flat import Flat
 from strata_jax.models import state as states
 from strata_jax.models.block import BlockState, Residual
 from strata_jax.models.delta_net import DeltaState
@@ -32,9 +33,6 @@ _CPU_OPTIONS = {
 }
 
 
-GPU_OPTIONS: dict[str, Any] = {}
-
-
 def jit_for(kernels: Kernels, function: Callable[..., Any], **options: Any) -> Any:
     return jax.jit(function, compiler_options=_CPU_OPTIONS if kernels.name == "native" else None, **options)
 
@@ -52,15 +50,20 @@ def _specs(part: Part) -> Any:
 def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> Any:
     """A stage's one function. It is compiled twice: for a prefill chunk and for a window."""
 
-    def stage(part: Part, state: list[BlockState], x: Any, ngrams: Any, rows: Rows) -> Any:
+    def stage(flat: Flat[Part], state: Flat[list[BlockState]], x: Any, ngrams: Any, rows: Rows) -> Any:
         def run(part: Part, state: list[BlockState], x: Any, ngrams: Any, rows: Rows) -> Any:
             return part(x, ngrams, state, rows, kernels, keep)
 
         if mesh is not None:
             run = jax.shard_map(
-                run, mesh=mesh, in_specs=(_specs(part), *[jax.P()] * 4), out_specs=jax.P(), check_vma=False
+                run,
+                mesh=mesh,
+                in_specs=(_specs(flat.tree), *[jax.P()] * 4),
+                out_specs=jax.P(),
+                check_vma=False,
             )
-        return run(part, state, x, ngrams, rows)
+        output, after = run(flat.tree, state.tree, x, ngrams, rows)
+        return output, Flat.of(after)
 
     return jit_for(kernels, stage, donate_argnames="state")
 
@@ -113,8 +116,13 @@ class Stage:
         self.sharding = sharding(devices)
         self._mesh = getattr(self.sharding, "mesh", None)
         with self.running():  # the default device is part of a compiled program's key
-            self.part = cache.warm_up(part, self.sharding)
-        self.state: list[BlockState] = []
+            self.weights = Flat.of(cache.warm_up(part, self.sharding))
+        self.state: Flat[list[BlockState]] = Flat.of([])
+        self.takes_ngrams = any(block.ple for block in part.blocks)
+
+    @property
+    def part(self) -> Part:
+        return self.weights.tree
 
     @contextlib.contextmanager
     def running(self) -> Any:
@@ -123,8 +131,10 @@ class Stage:
             yield
 
     def allocate(self, spec: states.StateSpec) -> None:
-        self.state = []
-        self.state = zeros(jax.eval_shape(functools.partial(self.part.new_state, spec)), self.sharding)
+        self.state = Flat.of([])
+        self.state = Flat.of(
+            zeros(jax.eval_shape(functools.partial(self.part.new_state, spec)), self.sharding)
+        )
 
     def run(
         self, x: Residual | QuantizedArray, ngrams: QuantizedArray | None, rows: Rows, keep: tuple[int, ...]
@@ -134,7 +144,7 @@ class Stage:
             x = jax.device_put(x, self.sharding)
         own = tuple(layer - self.layers.start for layer in keep if layer in self.layers)
         output: Output
-        output, self.state = program(self.kernels, self._mesh, own)(self.part, self.state, x, ngrams, rows)
+        output, self.state = program(self.kernels, self._mesh, own)(self.weights, self.state, x, ngrams, rows)
         output.hidden.block_until_ready()
         return output
 
@@ -146,7 +156,8 @@ class Stage:
         layers, _, used = output.routing.experts.shape
         if self.cache.is_partial:
             misses = self.cache.observe(np.asarray(output.routing.experts)[:, :count])
-            self.part = self.cache.adapt(self.part, self.sharding)
+            if (part := self.cache.adapt(self.part, self.sharding)) is not self.part:
+                self.weights = Flat.of(part)
         return layers * used - misses, misses
 
     def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:
@@ -154,20 +165,22 @@ class Stage:
 
     def commit(self, length: int) -> None:
         """Fold the pending rows before `length` into the state. Windows do this as they go."""
-        for i, state in enumerate(self.state):
+        layers = list(self.state.tree)
+        for i, state in enumerate(layers):
             if isinstance(state.mixer, DeltaState):
                 mixer = _commit_program(self.kernels, self._mesh)(state.mixer, np.array([length], np.int32))
-                self.state[i] = state._replace(mixer=mixer)
+                layers[i] = state._replace(mixer=mixer)
+        self.state = Flat.of(layers)
 
     def save(self, since: int, length: int) -> states.Saved:
         self.commit(length)
-        layers = zip(self.layers, self.state, strict=True)
+        layers = zip(self.layers, self.state.tree, strict=True)
         return {
             k: v for i, state in layers for k, v in states.save(state, f"layer{i}", since, length).items()
         }
 
     def load(self, saved: states.Saved, length: int) -> None:
+        layers = list(self.state.tree)
         for i, layer in enumerate(self.layers):
-            self.state[i] = jax.device_put(
-                states.load(self.state[i], f"layer{layer}", saved, length), self.sharding
-            )
+            layers[i] = jax.device_put(states.load(layers[i], f"layer{layer}", saved, length), self.sharding)
+            self.state = Flat.of(layers)  # at once, so that the device never holds two whole states

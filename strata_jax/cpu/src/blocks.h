@@ -39,7 +39,4 @@ STRATA_INLINE uint64_t q3_k_scales(const uint8_t* p, int second) {
   return (low & 15 * kEachByte) | ((high | (high >> 2) << 32) & 3 * kEachByte) << 4;
 }
 
-// Seven stored sign bits; the eighth makes the count of minus signs even.
-constexpr uint8_t with_parity(int signs) { return (signs & 127) | __builtin_parity(signs & 127) << 7; }
-
 }  // namespace strata

@@ -154,7 +154,8 @@ STRATA_EXPORT int strata_best_instruction_set() {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
   if (!HAS("avx2") || !HAS("fma")) return 0;
-  return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vbmi") && HAS("avx512vnni") ? 2 : 1;
+  bool basics = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  return basics && HAS("avx512vbmi") && HAS("avx512vnni") && HAS("gfni") ? 2 : 1;
 #undef HAS
 #else
   return 0;

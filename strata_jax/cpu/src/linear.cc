@@ -8,7 +8,8 @@
 namespace strata {
 namespace {
 
-constexpr int64_t kBatch = 128;  // activation rows of one task: they stay in the second-level cache
+// The activation rows of one task, and their bytes: they must stay in the second-level cache.
+constexpr int64_t kBatch = 132, kBatchBytes = 512 << 10;
 
 int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
 
@@ -49,15 +50,17 @@ struct Product {
 
 // Long tasks stream memory best and short ones end together, so tasks shrink as the work runs out.
 template <class Shape>
-std::vector<Task> plan_tasks(Budget budget, std::span<const Product> products, Shape shape) {
+std::vector<Task> plan_tasks(Runner run, std::span<const Product> products, Shape shape) {
   constexpr int64_t kLeast = 24 << 10, kMost = 16 << 20;  // weight bytes, counted once for each activation row
-  int64_t remaining = 0, threads = std::min(budget.pool, budget.stage);
+  int64_t remaining = 0, threads = std::min(run.budget.pool, run.budget.stage);
   for (const Product& p : products) remaining += shape(p.matrix).rows * shape(p.matrix).row_bytes * (p.end - p.begin);
   std::vector<Task> tasks;
   for (const Product& p : products) {
     const Matrix& w = shape(p.matrix);
-    for (int64_t begin = p.begin; begin < p.end; begin += kBatch) {
-      int64_t end = std::min(p.end, begin + kBatch), cost = w.row_bytes * (end - begin);
+    int64_t most = std::clamp<int64_t>(kBatchBytes / run.kernels.packed_bytes(is_float(w.type), w.cols), 8, kBatch - 4);
+    int64_t rows = p.end - p.begin, batches = std::max<int64_t>(1, (rows + most - 1) / most);
+    for (int64_t begin = p.begin, batch = round_up((rows + batches - 1) / batches, 4); begin < p.end; begin += batch) {
+      int64_t end = std::min(p.end, begin + batch), cost = w.row_bytes * (end - begin);
       for (int64_t first = 0, last; first < w.rows; first = last) {
         int64_t share = std::clamp(2 * remaining / (3 * threads), kLeast, kMost);
         last = std::min(w.rows, first + round_up(share / cost + 1, 16));
@@ -85,7 +88,7 @@ void dense(Runner run, const float* x, int64_t rows, std::span<const Matrix> wei
   Packed packed(run, packed_scratch, x, rows, weights[0].cols, weights);
   std::vector<Product> products;
   for (size_t m = 0; m < weights.size(); ++m) products.push_back({int64_t(m), 0, rows});
-  auto tasks = plan_tasks(run.budget, products, [&](int64_t m) -> const Matrix& { return weights[m]; });
+  auto tasks = plan_tasks(run, products, [&](int64_t m) -> const Matrix& { return weights[m]; });
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
     const Matrix& w = weights[tasks[i].matrix];
     multiply(run, w, tasks[i], [&](int64_t r) { return packed.row(r, w); },
@@ -110,7 +113,7 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   float* hidden = hidden_scratch.get<float>(2 * count * width);
   const Matrix readers[] = {gate.first, up.first};
   Packed input(run, packed_scratch, x, rows, gate.first.cols, readers);
-  auto tasks = plan_tasks(run.budget, groups, [&](int64_t) -> const Matrix& { return gate.first; });
+  auto tasks = plan_tasks(run, groups, [&](int64_t) -> const Matrix& { return gate.first; });
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
     const Task& task = tasks[i];
     for (int part : {0, 1}) {
@@ -125,7 +128,7 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   });
 
   Packed gated(run, packed_scratch, hidden, count, 2 * width, {&down.first, 1});
-  tasks = plan_tasks(run.budget, groups, [&](int64_t) -> const Matrix& { return down.first; });
+  tasks = plan_tasks(run, groups, [&](int64_t) -> const Matrix& { return down.first; });
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
     Matrix w = down[tasks[i].matrix];
     multiply(run, w, tasks[i], [&](int64_t r) { return gated.row(r, w); },

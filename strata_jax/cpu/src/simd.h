@@ -77,7 +77,10 @@ STRATA_INLINE Floats widen(const float* p) { return load<Floats>(p); }
 
 #if defined(__AVX512F__)
 STRATA_INLINE Floats widen(const Half* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
-STRATA_INLINE Floats widen(const BFloat* p) { return Floats(Ints(_mm512_cvtepu16_epi32(load<__m256i>(p))) << 16); }
+STRATA_INLINE Floats widen(const BFloat* p) {
+  Ints bytes = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x02020000 + 0x01000000;
+  return Floats(_mm512_maskz_permutexvar_epi8(0xcccccccccccccccc, __m512i(bytes), _mm512_castsi256_si512(load<__m256i>(p))));
+}
 STRATA_INLINE Floats widen(const int8_t* p) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(p)))); }
 #elif defined(__AVX2__)
 STRATA_INLINE Floats widen(const Half* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }

@@ -1,4 +1,4 @@
-// Tiles for AVX-512 (VNNI and VBMI): the layout, the activations and the dot product.
+// Tiles for AVX-512 (VNNI, VBMI and GFNI): the layout, the activations and the dot product.
 //
 // Plane j holds every fourth weight, starting at j. The 32-bit lane i of each plane thus belongs to
 // group i, and four vpdpbusd leave one exact sum for each group.
@@ -82,6 +82,13 @@ inline void quantize(const float* x, Activations& out) {
   for (__m512i plane : out.plane) sum = _mm512_dpbusd_epi32(sum, _mm512_set1_epi8(1), plane);
   out.minus_sum = -Ints(sum);
   out.sum = to_floats(Ints(sum)) * out.scale;
+}
+
+// Left to itself, the compiler would load them again for each row of weights.
+STRATA_INLINE Activations in_registers(const Activations& x) {
+  Activations held = x;
+  asm("" : "+v"(held.plane[0]), "+v"(held.plane[1]), "+v"(held.plane[2]), "+v"(held.plane[3]), "+v"(held.scale));
+  return held;
 }
 
 template <bool HasLow>

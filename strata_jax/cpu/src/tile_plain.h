@@ -53,6 +53,8 @@ STRATA_INLINE Ints group_sums(const int8_t* w, const int8_t* x) {
 #endif
 }
 
+STRATA_INLINE const Activations& in_registers(const Activations& x) { return x; }  // there are too few
+
 template <bool HasLow>
 STRATA_INLINE Floats accumulate(Floats total, const Tile& w, const Activations& x, int) {
   STRATA_UNROLL for (int g = 0; g < kGroups; g += kLanes) {

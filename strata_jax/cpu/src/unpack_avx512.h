@@ -11,9 +11,9 @@
 
 namespace strata {
 
-// Codebook entries with each level replaced by its rank, and the map from a rank to 128 + level.
+// Codebook entries with each level replaced by its rank, and the map from a signed rank to 128 + level.
 struct alignas(64) Codebook {
-  uint8_t level[64];    // repeats, so that the bits above a rank do not matter
+  uint8_t level[64];    // repeats, so that the bits above a nibble do not matter
   uint8_t ranks[2048];  // IQ2: a word of eight ranks an entry; IQ3: all first pairs, then all second
 };
 inline Codebook codebooks[kIQ4_XS + 1];
@@ -22,14 +22,15 @@ inline void set_codebook(int type, const int8_t* levels, int64_t count) {
   Codebook& book = codebooks[type] = {};
   std::set<int> distinct(levels, levels + count);
   bool iq3 = type == kIQ3_XXS || type == kIQ3_S;
-  size_t period = count == 16 ? 16 : iq3 ? 8 : 4;
   for (size_t i = 0; i < 64; ++i) {
-    if (i % period < distinct.size()) book.level[i] = 128 + *std::next(distinct.begin(), i % period);
+    size_t rank = i % (count == 16 ? 16 : 8);
+    int sign = count > 16 && i & 8 ? -1 : 1;
+    if (rank < distinct.size()) book.level[i] = 128 + sign * *std::next(distinct.begin(), rank);
   }
   for (int64_t i = 0; i < count && count > 16; ++i) {
     int rank = std::distance(distinct.begin(), distinct.find(levels[i]));
     if (iq3) book.ranks[i / 4 + (i % 4 / 2) * count / 4] |= rank << 4 * (i % 2);
-    else book.ranks[i / 4] |= rank << 2 * (i % 4);
+    else book.ranks[i / 4] |= rank << (4 * (i % 2) + 2 * (i % 4 / 2));
   }
 }
 
@@ -112,58 +113,80 @@ STRATA_INLINE void k_nibbles(const uint8_t* p, const uint8_t* codes, Tile& t) {
   t.low = -half_all(p + 2) * to_floats(spread(LANES(8 + i / 2), both));
 }
 
-// Looks up each byte or word in a table of Vectors * 64 bytes. `bits[b]` is the b-th index bit above
-// those that one permute covers.
-template <int Vectors, class Mask>
-STRATA_INLINE Vec search(const uint8_t* table, Vec index, const Mask* bits) {
-  constexpr bool kBytes = sizeof(Mask) == 8;
+// Looks up each word in a table of Vectors * 64 bytes. `bits[b]` is bit 6 + b of the indices.
+template <int Vectors>
+STRATA_INLINE Vec search_words(const uint8_t* table, Vec index, const __mmask32* bits) {
   if constexpr (Vectors == 2) {
-    if constexpr (kBytes) return pick(index, vec(table), vec(table + 64));
-    else return _mm512_permutex2var_epi16(vec(table), index, vec(table + 64));
+    return _mm512_permutex2var_epi16(vec(table), index, vec(table + 64));
   } else {
-    Vec a = search<Vectors / 2>(table, index, bits), b = search<Vectors / 2>(table + 32 * Vectors, index, bits);
-    Mask upper = bits[__builtin_ctz(Vectors) - 2];
-    if constexpr (kBytes) return _mm512_mask_blend_epi8(upper, a, b);
-    else return _mm512_mask_blend_epi16(upper, a, b);
+    return _mm512_mask_blend_epi16(bits[__builtin_ctz(Vectors) - 2], search_words<Vectors / 2>(table, index, bits),
+                                   search_words<Vectors / 2>(table + 32 * Vectors, index, bits));
   }
 }
 
-// Ranks to levels. Byte n of `signs` has the eight signs of weights 8 * (n / 2) and on.
-STRATA_INLINE Vec signed_levels(const Codebook& book, Vec ranks, Vec signs, int j) {
-  Vec level = pick(ranks, vec(book.level));
-  __mmask64 negative = _mm512_test_epi8_mask(signs, _mm512_slli_epi16(BYTES(1 << n % 2 * 4), j));
-  return _mm512_mask_sub_epi8(level, negative, _mm512_setzero_si512(), level);
+// Looks up each byte in a table of 256. On Intel, four masked permutes cost less than two of two sources.
+STRATA_INLINE Vec search_bytes(const uint8_t* table, Vec index) {
+  __mmask64 above[] = {_mm512_test_epi8_mask(index, all(64)), _mm512_movepi8_mask(index),
+                       _mm512_cmpge_epu8_mask(index, all(192))};
+  Vec found = pick(index, vec(table));
+  STRATA_UNROLL for (int i = 0; i < 3; ++i) found = _mm512_mask_permutexvar_epi8(found, above[i], index, vec(table + 64 * (i + 1)));
+  return found;
 }
 
-STRATA_INLINE Vec add_parity(Vec fields) { return pick(fields, BYTES(with_parity(n)), BYTES(with_parity(64 + n))); }
+// The GF(2) matrix that moves four signs of a byte, `from` on, to the bits 3, 7, 2 and 6. With parity, the
+// eighth sign is not stored, but makes the count of minus signs even.
+constexpr uint64_t sign_matrix(bool parity, int from) {
+  uint64_t matrix = 0;
+  for (int to : {3, 7, 2, 6}) matrix |= uint64_t(parity && from == 7 ? 127 : 1 << from) << 8 * (7 - to), ++from;
+  return matrix;
+}
+
+// Each nibble of `pairs` is a rank, and gets its sign as a fourth bit. Byte n of `signs` is for weights
+// 8 * (n / 2) and on.
+template <bool Parity>
+STRATA_INLINE void signed_levels(const Codebook& book, const Vec* pairs, Vec signs, Tile& t) {
+  constexpr uint64_t kEven = sign_matrix(Parity, 0), kOdd = sign_matrix(Parity, 4);
+  Vec own = _mm512_gf2p8affine_epi64_epi8(signs, _mm512_set1_epi64(kEven), 0);
+  own = _mm512_mask_gf2p8affine_epi64_epi8(own, 0xaaaaaaaaaaaaaaaa, signs, _mm512_set1_epi64(kOdd), 0);
+  STRATA_UNROLL for (int j = 0; j < 2; ++j) {
+    Vec pair = merge(pairs[j], j ? _mm512_add_epi8(own, own) : own, 0x88);
+    t.plane[2 * j] = pick(pair, vec(book.level));
+    t.plane[2 * j + 1] = pick(_mm512_srli_epi16(pair, 4), vec(book.level));
+  }
+}
 
 // From 64-bit lanes with four 7-bit fields, starting at bit At.
 template <int At>
 STRATA_INLINE Vec packed_signs(Vec extra) {
-  return add_parity(_mm512_multishift_epi64_epi8(BYTES(At + n % 8 / 2 * 7), extra));
+  return _mm512_multishift_epi64_epi8(BYTES(At + n % 8 / 2 * 7), extra);
 }
 
-template <int Entries>
+// By the low four bits of `step`.
+STRATA_INLINE Floats step_scale(Ints step, float first, float each) {
+  return _mm512_permutexvar_ps(Vec(step), first + each * Floats{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+}
+
+template <int Entries, bool Parity>
 STRATA_INLINE void iq2(int type, const uint8_t* p, Vec index, Vec signs, Ints step, Tile& t) {
   __mmask32 bits[4];
   STRATA_UNROLL for (int b = 0; b < 4; ++b) bits[b] = _mm512_test_epi16_mask(index, _mm512_set1_epi16(64 << b));
-  Vec ranks = search<Entries / 32>(codebooks[type].ranks, index, bits);
-  STRATA_UNROLL for (int j = 0; j < 4; ++j) {
-    t.plane[j] = signed_levels(codebooks[type], _mm512_srli_epi16(ranks, 2 * j), signs, j);
-  }
-  t.scale = half_all(p) * fma(to_floats(step & 15), splat(0.25f), splat(0.125f));
+  Vec ranks = search_words<Entries / 32>(codebooks[type].ranks, index, bits);
+  Vec pairs[] = {ranks & all(0x33), _mm512_srli_epi16(ranks, 2) & all(0x33)};
+  signed_levels<Parity>(codebooks[type], pairs, signs, t);
+  t.scale = half_all(p) * step_scale(step, 0.125f, 0.25f);
 }
 
 STRATA_INLINE Ints iq2_steps(const uint8_t* p) { return spread(LANES(i / 2), vec(p)) >> Ints(LANES(i % 2 * 4)); }
 
-template <int Entries>
+template <int Entries, bool Parity>
 STRATA_INLINE void iq3(int type, Vec index, __mmask64 ninth, Vec signs, Tile& t) {
-  __mmask64 bits[2] = {_mm512_movepi8_mask(index), ninth};
-  STRATA_UNROLL for (int j = 0; j < 4; j += 2) {
-    Vec ranks = search<Entries / 64>(codebooks[type].ranks + j / 2 * Entries, index, bits);
-    t.plane[j] = signed_levels(codebooks[type], ranks, signs, j);
-    t.plane[j + 1] = signed_levels(codebooks[type], _mm512_srli_epi16(ranks, 4), signs, j + 1);
+  Vec pairs[2];
+  STRATA_UNROLL for (int j = 0; j < 2; ++j) {
+    const uint8_t* table = codebooks[type].ranks + j * Entries;
+    pairs[j] = search_bytes(table, index);
+    if (Entries > 256) pairs[j] = _mm512_mask_blend_epi8(ninth, pairs[j], search_bytes(table + 256, index));
   }
+  signed_levels<Parity>(codebooks[type], pairs, signs, t);
 }
 
 }  // namespace detail
@@ -216,25 +239,25 @@ STRATA_INLINE void unpack(const uint8_t* p, Tile& t) {
   } else if constexpr (T == kIQ2_XXS) {
     Vec codes = vec(p + 2);
     Vec index = _mm512_maskz_permutexvar_epi8(0x5555555555555555, BYTES(n / 8 * 8 + n % 8 / 2), codes);
-    iq2<256>(T, p, index, packed_signs<32>(codes), spread(LANES(i / 2 * 8 + 7), codes) >> 4, t);
+    iq2<256, true>(T, p, index, packed_signs<32>(codes), spread(LANES(i / 2 * 8 + 7), codes) >> 4, t);
   } else if constexpr (T == kIQ2_XS) {
     Vec codes = vec(p + 2);
-    Vec signs = add_parity(_mm512_multishift_epi64_epi8(BYTES(n % 8 / 2 * 16 + 9), codes));
-    iq2<512>(T, p, codes, signs, iq2_steps(p + 66), t);
+    Vec signs = _mm512_multishift_epi64_epi8(BYTES(n % 8 / 2 * 16 + 9), codes);
+    iq2<512, true>(T, p, codes, signs, iq2_steps(p + 66), t);
   } else if constexpr (T == kIQ2_S) {
     Vec codes = vec(p + 2);
     Vec high = _mm512_multishift_epi64_epi8(BYTES(n / 2 * 2), _mm512_set1_epi64(load<int64_t>(p + 66)));
     Vec index = _mm512_mask_permutexvar_epi8(high, 0x5555555555555555, BYTES(n / 2), codes);
-    iq2<1024>(T, p, index, pick(BYTES(32 + n / 2), codes), iq2_steps(p + 74), t);
+    iq2<1024, false>(T, p, index, pick(BYTES(32 + n / 2), codes), iq2_steps(p + 74), t);
   } else if constexpr (T == kIQ3_XXS) {
     Vec extra = pick(BYTES(n / 8 * 4 + n % 4), vec(p + 66));
-    iq3<256>(T, vec(p + 2), 0, packed_signs<0>(extra), t);
-    t.scale = half_all(p) * fma(to_floats(Ints(_mm512_srli_epi32(extra, 28))), splat(0.5f), splat(0.25f));
+    iq3<256, true>(T, vec(p + 2), 0, packed_signs<0>(extra), t);
+    t.scale = half_all(p) * step_scale(Ints(_mm512_srli_epi32(extra, 28)), 0.25f, 0.5f);
   } else if constexpr (T == kIQ3_S) {
     Vec rest = vec(p + 74);
-    iq3<512>(T, vec(p + 2), load<uint64_t>(p + 66), pick(BYTES(n / 2), rest), t);
+    iq3<512, false>(T, vec(p + 2), load<uint64_t>(p + 66), pick(BYTES(n / 2), rest), t);
     Ints step = spread(LANES(32 + i / 4), rest) >> Ints(LANES(i / 2 % 2 * 4));
-    t.scale = half_all(p) * fma(to_floats(step & 15), splat(2.f), splat(1.f));
+    t.scale = half_all(p) * step_scale(step, 1.f, 2.f);
   } else if constexpr (T == kIQ4_NL) {
     nibbles<18>(p + 2, t.plane);
     STRATA_UNROLL for (Vec& plane : t.plane) plane = pick(plane, vec(codebooks[T].level));

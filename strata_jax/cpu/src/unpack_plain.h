@@ -64,7 +64,7 @@ STRATA_INLINE Run negate(Run q, uint32_t signs) {
 STRATA_INLINE uint32_t sign_fields(uint64_t fields, int stride) {
   static constexpr auto table = [] {
     std::array<uint8_t, 128> t{};
-    for (int i = 0; i < 128; ++i) t[i] = with_parity(i);
+    for (int i = 0; i < 128; ++i) t[i] = i | __builtin_parity(i) << 7;  // an even count of minus signs
     return t;
   }();
   uint32_t signs = 0;
