@@ -6,9 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import jax
 import numpy as np
 
-from strata_jax import Result
+from pallas_kernels.formats import FORMATS
+from strata_jax import Result, StrataError
+from strata_jax.cpu import library
+from strata_jax.ops.choice import native_kernels
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import WINDOW, Rows, Run
 
 T = TypeVar("T")
 
@@ -41,11 +47,25 @@ def random_ids(count: int, vocabulary: int) -> list[int]:
     return list(np.random.default_rng(0).integers(100, vocabulary - 100, count).tolist())
 
 
-def bandwidth(threads: int, size: int = 1 << 30) -> float:
-    """The best of five reads of memory, in GB/s."""
-    parts = np.array_split(np.ones(size // 4, np.int32), threads)
+def bandwidth(threads: int) -> float:
+    """The best GB/s in reading 1 GiB: with NumPy, in one stream a thread, or with our F32 product, in many."""
+    data = np.ones((1 << 17, 1 << 11), np.float32)
     with ThreadPoolExecutor(threads) as pool:
-        return size / min(seconds(lambda: list(pool.map(np.max, parts))) for _ in range(5)) / 1e9
+        reads = [
+            lambda: list(pool.map(np.max, np.array_split(data.view(np.int32), threads))),
+            product(QuantizedArray(data.view(FORMATS["F32"].word), FORMATS["F32"]), 1, threads),
+        ]
+        return data.nbytes / min(seconds(read) for read in 5 * reads) / 1e9
+
+
+def product(weights: QuantizedArray, count: int, threads: int) -> Callable[[], object]:
+    """A call that multiplies `count` rows by the weights, natively."""
+    if (kernels := native_kernels(threads, threads)) is None:
+        raise StrataError(library.NOT_BUILT)
+    x = np.random.default_rng(0).standard_normal((WINDOW, weights.shape[1]), np.float32)
+    args = jax.device_put((x, [weights.in_place()], Rows.of([Run(0, count, 0)])), jax.devices("cpu")[0])
+    dense = jax.jit(kernels.dense)
+    return lambda: jax.block_until_ready(dense(*args))
 
 
 def escape(text: object) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.resources
 import itertools
 import os
 from collections.abc import Mapping
@@ -167,8 +166,9 @@ def _read_yaml(source: str) -> dict[str, Any]:
     if path.exists() or len(path.parts) > 1 and path.parent.name != "configs":  # noqa: RUF021
         text = read_text(path)
     else:
-        files = importlib.resources.files("strata_jax.configs").iterdir()
-        shipped = {file.name: file for file in files if file.name.endswith(".yaml")}
+        package = Path(__file__).parent  # in a checkout, they lie beside it
+        files = list(package.glob("configs/*.yaml")) or package.parent.glob("configs/*.yaml")
+        shipped = {file.name: file for file in files}
         if (name := f"{path.name.lower().removesuffix('.yaml')}.yaml") not in shipped:
             raise unknown("config file", source, sorted(shipped))
         text = shipped[name].read_text()

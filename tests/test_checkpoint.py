@@ -18,6 +18,7 @@ from tests.exactness import assert_same, run
 from tests.test_expert_cache import OPTIONS, PROMPT, pipelined
 
 
+@pytest.mark.newest
 def test_a_checkpoint_gives_the_same_bits_on_another_mesh(model, load, tmp_path):
     code, _, err = command("strata_jax.convert", "--model", model("granitemoe"), "--output", tmp_path / "c")
     assert (code, err) == (0, f"strata-jax: wrote {tmp_path / 'c'}\n")

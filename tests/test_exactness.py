@@ -26,6 +26,7 @@ def test_threads_change_no_bit(load, keys):
     assert_same(run(load("quantized", **keys), PROMPT, **options), run(load("quantized"), PROMPT, **options))
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("name", "kernels"), [("qwen4exp", "native"), ("quantized", "native"), ("qwen35", "xla")]
 )

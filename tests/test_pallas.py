@@ -36,6 +36,7 @@ def test_attention(kv):
     assert checks.worst_error(KERNELS, iter(cases)) < 5e-6
 
 
+@pytest.mark.newest
 def test_delta_rule():
     window = next(checks.delta_cases(size=64))
     assert launches(window) == 1

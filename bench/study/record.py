@@ -1,11 +1,4 @@
-"""A study's folder.
-
-manifest.json         format and version, the plan, the hardware, the files' sizes and hashes
-prompts.json          each prompt as token ids
-starts/N.json, N.log  one engine process: its build, configs and requests; and its log
-figures.json, report.md, plot.png   computed from the above
-artifact-hashes.json  of every other file. It is written last, and marks the record as finished.
-"""
+"""A study's folder, as `docs/benchmarks.md` lists it."""
 
 import contextlib
 import json
@@ -19,7 +12,7 @@ from strata_jax import StrataError
 from strata_jax._files import read_text, staged, write_text
 
 _HEADER = {"format": "strata-jax study", "version": 1}
-HASHES = "artifact-hashes.json"
+HASHES = "artifact-hashes.json"  # written last, so it marks a record as finished
 Json = dict[str, Any]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,7 +24,9 @@ NOT_BUILT = (
 
 
 def _path(name: str) -> Path | None:
-    return next(Path(__file__).parent.glob(f"_{name}.*so"), None)
+    """After `pip install .`, a run in the checkout imports its source, but only the installed copy is built."""
+    folders = [Path(__file__).parent, *(Path(entry, "strata_jax", "cpu") for entry in sys.path)]
+    return next((path for folder in folders for path in folder.glob(f"_{name}.*so")), None)
 
 
 @functools.cache
