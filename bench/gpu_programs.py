@@ -108,7 +108,9 @@ def _main(args: Any) -> None:
                 if args.prefill
                 else [window]
             )
-            total, temporaries = max(program.memory for program in programs)
+            # A prefill chunk leaves out the head, which is on the card all the same.
+            temporaries = max(program.memory[1] for program in programs)
+            total = max(program.memory[0] - program.memory[1] for program in programs) + temporaries
             count, graphs, outside = launches(window)
             row = [f"sm_{capability}", index, f"{count / len(stage.layers):.0f}", f"{graphs} + {outside}"]
             row += [

@@ -133,7 +133,8 @@ def prompt_ids(template: ChatTemplate, workload: str, length: int, seed: int = 0
     def encode(text: str) -> list[int]:
         return template.encode([{"role": "user", "content": text + task}])
 
-    bare, full = encode(""), encode(opening + "".join(more(rng) for _ in range(length // 4 + 1)))
+    bare = encode("x")  # with no text at all, a template would trim the blank line before the task
+    full = encode(opening + "".join(more(rng) for _ in range(length // 4 + 1)))
     if length < len(bare):
         raise StrataError(f"the {workload} workload needs at least {len(bare)} tokens, not {length}")
     ending = next(

@@ -58,6 +58,14 @@ def shared():
 
 
 @pytest.fixture
+def unoptimized():
+    """For tests of the reference's arithmetic, and not of its rounding: LLVM's passes take half their time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def compiles():
     """A list that gains an item for every program that is compiled or read from the cache."""
     seen = []

@@ -14,6 +14,8 @@ from strata_jax.ops.pallas import PallasKernels
 from tests import tiny
 from tests.conftest import DATA
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 KERNELS = PallasKernels(Tuning(interpret=True))
 
 

@@ -56,7 +56,7 @@ def check_mtp(engine, want):
 
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("name", [*NAMES, MIXED])
-def test_reference_matches_llama_cpp(load, shared, name, stages):
+def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
     engine = open_fixture(load, shared, name, kernels="xla", kv="f32", devices=stages)
     np.testing.assert_allclose(engine.logits(want["tokens"]), want["logits"], atol=5e-4)
@@ -76,7 +76,7 @@ def test_drafts_and_the_pipeline_change_no_bit(load, shared, name):
     )
 
 
-def test_blocks(shared):
+def test_blocks(shared, unoptimized):
     stored = np.load(shared / "quant_blocks.npz")
     names = {key.partition(".")[0] for key in stored}
     assert names == FORMATS.keys() - {"F32"}

@@ -73,7 +73,8 @@ def _cell(plan: Plan, starts: Sequence[Json], arm: str, prompt: Prompt) -> Json:
 
 def _not_run(given: Json, asked: Json, ran: Json, counters: collections.Counter[str]) -> list[str]:
     """Equal flags do not prove equal paths: the counters do."""
-    guessing = asked["pipeline"] and asked["guess"] != "never" and (ran["split"] or "pipeline" in given)
+    expected = "pipeline" in given or (ran["split"] and asked["draft"] != "none")
+    guessing = asked["pipeline"] and asked["guess"] != "never" and expected
     idle = {
         "platform": asked["platform"] not in ("auto", ran["platform"]),
         "kernels": asked["kernels"] not in ("auto", ran["kernels"]),

@@ -1,5 +1,6 @@
 """Reference products with quantized matrices, in exact F32."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from pallas_kernels.decoders import LANE
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 
@@ -52,9 +54,20 @@ def group_by_expert(ids: Int[Array, "T k"], experts: int) -> Groups:
     return Groups(expert, members.reshape(groups, size), place.reshape(ids.shape))
 
 
-def _matvec(x: Float[Array, "... K"], weight: QuantizedArray) -> Float[Array, "... N"]:
-    """Multiply and sum, which XLA fuses with the decoder where a dot would need the floats stored."""
-    return (weight.dequantize() * x[..., None, :]).sum(axis=-1)
+def _blank(x: Array, *shape: int) -> Array:
+    """A loop's output, before it is filled. XLA would make every layer's zeros at once, and hold them all."""
+    return jnp.broadcast_to(x[0, 0], shape)
+
+
+def _matvec(
+    x: Float[Array, "... K"], weight: QuantizedArray, chosen: Int[Array, " k"] | None = None
+) -> Float[Array, "... N"]:
+    """One matrix, or the chosen ones of a stack. XLA fuses the decoder with a sum, but not with a dot."""
+    if weight.format.is_float or math.prod(weight.word_shape) >= 1 << 31:
+        return ((weight if chosen is None else weight[chosen]).dequantize() * x[..., None, :]).sum(axis=-1)
+    height, lanes = weight.shape[-2], x.reshape(*x.shape[:-1], 1, -1, LANE)
+    planes = weight.planes(jnp.arange(height) + (0 if chosen is None else height * chosen[:, None]))
+    return jnp.sum(sum(plane * lanes[..., j] for j, plane in enumerate(planes)), axis=-1)
 
 
 def _matmul(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:
@@ -67,14 +80,14 @@ def _matmul(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N
         part = QuantizedArray(lax.dynamic_slice_in_dim(weight.words, i * slab, slab), weight.format)
         return lax.dynamic_update_slice_in_dim(out, _matmul(x, part), i * slab, axis=1)
 
-    return lax.fori_loop(0, -(-height // slab), add_slab, jnp.zeros((len(x), height), jnp.float32))
+    return lax.fori_loop(0, -(-height // slab), add_slab, _blank(x, len(x), height))
 
 
 def dense(x: Float[Array, "T K"], weight: QuantizedArray, rows: Rows) -> Float[Array, "T N"]:
     if rows.prefill or weight.format.name == "F32":
         return _matmul(x, weight)
-    zeros = jnp.zeros((len(x), weight.shape[0]), jnp.float32)
-    return lax.fori_loop(0, rows.count, lambda t, out: out.at[t].set(_matvec(x[t], weight)), zeros)
+    blank = _blank(x, len(x), weight.shape[0])
+    return lax.fori_loop(0, rows.count, lambda t, out: out.at[t].set(_matvec(x[t], weight)), blank)
 
 
 def experts(
@@ -91,14 +104,14 @@ def experts(
                 _matmul(jax.nn.silu(_matmul(members, gate[e])) * _matmul(members, up[e]), down[e])
             )
 
-        zeros = jnp.zeros((*groups.members.shape, x.shape[1]), jnp.float32)
+        blank = _blank(x, *groups.members.shape, x.shape[1])
         return groups.collect(
-            lax.fori_loop(0, (groups.expert >= 0).sum(), add_group, zeros).reshape(-1, x.shape[1])
+            lax.fori_loop(0, (groups.expert >= 0).sum(), add_group, blank).reshape(-1, x.shape[1])
         )
 
     def add_row(t: Array, out: Array) -> Array:
         e = jnp.maximum(ids[t], 0)
-        hidden = jax.nn.silu(_matvec(x[t], gate[e])) * _matvec(x[t], up[e])
-        return out.at[t].set(jnp.where(ids[t, :, None] < 0, 0, _matvec(hidden, down[e])))
+        hidden = jax.nn.silu(_matvec(x[t], gate, e)) * _matvec(x[t], up, e)
+        return out.at[t].set(jnp.where(ids[t, :, None] < 0, 0, _matvec(hidden, down, e)))
 
-    return lax.fori_loop(0, rows.count, add_row, jnp.zeros((*ids.shape, x.shape[1]), jnp.float32))
+    return lax.fori_loop(0, rows.count, add_row, _blank(x, *ids.shape, x.shape[1]))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pallas_kernels.decoders import LANE
 from pallas_kernels.formats import Format, decode_lanes
@@ -76,6 +76,20 @@ class QuantizedArray(struct.PyTreeNode):
         memory.owner = host
         return type(self)(
             np.frombuffer(memory, host.dtype), self.format, Span(host.shape, before // word, stride)
+        )
+
+    def planes(self, rows: Int[Array, "*rows"]) -> list[Float[Array, "*rows lanes"]]:
+        """Every eighth weight of these rows, from each of the first eight.
+
+        The words are read through one flat index, since a gather along an axis makes XLA transpose them.
+        """
+        words, codebook = jnp.ravel(self.words), jnp.asarray(self.format.codebook)
+        starts = rows[..., None] * self.word_shape[-1]
+        return decode_lanes(
+            self.format,
+            lambda i: jnp.take(words, starts + i, mode="clip"),
+            lambda i: jnp.take(codebook, i, mode="clip"),
+            np.arange(self.shape[-1] // LANE),
         )
 
     def dequantize(self) -> Float[Array, "..."]:
