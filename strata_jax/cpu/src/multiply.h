@@ -16,6 +16,14 @@ constexpr int kNear = 384, kFar = 4096;
 constexpr int kFew = 8;
 constexpr int64_t kOverread = 512;  // a row's last tile is read whole, against zero activations
 
+// An Intel core reads memory a third faster from many places at once than from one, and an AMD core a third
+// slower. The order of reading changes no bit.
+#if defined(__x86_64__)
+inline const bool kManyStreams = __builtin_cpu_is("intel");
+#else
+constexpr bool kManyStreams = false;
+#endif
+
 inline int64_t count_tiles(int64_t cols) { return (cols + kTile - 1) / kTile; }
 
 inline size_t packed_bytes(bool floats, int64_t cols) {
@@ -41,8 +49,7 @@ STRATA_INLINE void prefetch(const uint8_t* p) {
   STRATA_UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(p + line);
 }
 
-// Weight rows `first` to `last`, in groups of kLanes. A core reads memory a third faster from many places
-// at once than from one, so where reading is the cost, the lanes of a group lie `apart`.
+// Weight rows `first` to `last`, in groups of kLanes. For many streams, the lanes of a group lie `apart`.
 class Groups {
  public:
   Groups(const Matrix& w, int64_t first, int64_t last, bool apart)
@@ -89,7 +96,7 @@ class Groups {
 // Up to `Most` activation rows: each tile is used as soon as it is unpacked.
 template <int T, int Bytes, bool HasLow, int Most>
 void multiply_few(const Matrix& w, int64_t first, int64_t last, const void* const* x, float* const* out, int64_t n) {
-  Groups groups(w, first, last, true);
+  Groups groups(w, first, last, kManyStreams);
   const int64_t tiles = count_tiles(w.cols), rows = Most == 1 ? 1 : n;
   const Activations* in[Most];
   for (int r = 0; r < rows; ++r) in[r] = static_cast<const Activations*>(x[r]);
@@ -97,14 +104,21 @@ void multiply_few(const Matrix& w, int64_t first, int64_t last, const void* cons
     const uint8_t* starts[kLanes];
     Floats partial[Most][kLanes];
     groups.find(group, starts);
-    for (int64_t t = 0; t < tiles; ++t) {
+    auto step = [&](int lane, int64_t t, int ahead) __attribute__((always_inline)) {
+      Tile tile;
+      prefetch<Bytes>(starts[lane] + t * Bytes + ahead);
+      unpack<T>(starts[lane] + t * Bytes, tile);
+      _Pragma("GCC unroll 1") for (int r = 0; r < rows; ++r) {
+        partial[r][lane] = accumulate<HasLow>(t ? partial[r][lane] : Floats{}, tile, in[r][t], bias_log2(T));
+      }
+    };
+    if (kManyStreams) {
+      for (int64_t t = 0; t < tiles; ++t) {
+        _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane) step(lane, t, kNear);
+      }
+    } else {
       _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane) {
-        Tile tile;
-        prefetch<Bytes>(starts[lane] + t * Bytes + kNear);
-        unpack<T>(starts[lane] + t * Bytes, tile);
-        _Pragma("GCC unroll 1") for (int r = 0; r < rows; ++r) {
-          partial[r][lane] = accumulate<HasLow>(t ? partial[r][lane] : Floats{}, tile, in[r][t], bias_log2(T));
-        }
+        for (int64_t t = 0; t < tiles; ++t) step(lane, t, kFar);
       }
     }
     for (int r = 0; r < rows; ++r) groups.write(group, partial[r], out[r]);
@@ -169,7 +183,7 @@ STRATA_INLINE void multiply_block(const uint8_t* const* w, int64_t cols, const v
   Floats total[N][M] = {};
   for (int64_t c = 0; c < cols; c += kLanes) {
     STRATA_UNROLL for (int i = 0; i < M; ++i) {
-      __builtin_prefetch(w[i] + c * sizeof(Item) + 2 * kNear);
+      __builtin_prefetch(w[i] + c * sizeof(Item) + (M == 1 && N == 1 ? kFar : 2 * kNear));
       Floats weights = widen(reinterpret_cast<const Item*>(w[i]) + c);
       STRATA_UNROLL for (int r = 0; r < N; ++r) {
         total[r][i] = fma(weights, widen(static_cast<const float*>(x[r]) + c), total[r][i]);
@@ -182,15 +196,21 @@ STRATA_INLINE void multiply_block(const uint8_t* const* w, int64_t cols, const v
 template <class Item>
 void multiply_floats(const Matrix& w, int64_t first, int64_t last, const void* const* x, float* const* out,
                      int64_t n) {
-  Groups groups(w, first, last, n <= kFew);
+  const bool one_stream = n == 1 && !kManyStreams;
+  Groups groups(w, first, last, n <= kFew && !one_stream);
   for (int64_t group = 0; group < groups.count; ++group) {
     const uint8_t* starts[kLanes];
     groups.find(group, starts);
     by_fours(groups, group, out, n, [&](int64_t r, auto count, Floats* partial) {
       constexpr int kBlock = (count <= 2 ? 2 : 1) * kLanes / 4;  // what the registers hold
       for (int i = 0; i < kLanes; i += kBlock) {
-        if (groups.row(group, i) < last) multiply_block<Item, kBlock, count>(starts + i, w.cols, x + r, partial + i);
-        else for (int j = 0; j < count; ++j) std::fill_n(partial + j * kLanes + i, kBlock, Floats{});
+        if (groups.row(group, i) >= last) {
+          for (int j = 0; j < count; ++j) std::fill_n(partial + j * kLanes + i, kBlock, Floats{});
+        } else if (count == 1 && one_stream) {
+          for (int j = i; j < i + kBlock; ++j) multiply_block<Item, 1, 1>(starts + j, w.cols, x, partial + j);
+        } else {
+          multiply_block<Item, kBlock, count>(starts + i, w.cols, x + r, partial + i);
+        }
       }
     });
   }
