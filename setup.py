@@ -14,6 +14,7 @@ FLAGS = [
     "-pthread",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
+    "-fno-wrapv",  # Python's own flags have -fwrapv, which slows every loop that has an int for an index
     "-ffp-contract=off",  # see `fma` in simd.h
     "-Wno-psabi",
     "-Wno-attributes",
