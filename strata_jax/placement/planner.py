@@ -101,7 +101,9 @@ class _Planner:
                 return 1e30 * (1 - min(room, 0) / 1e9)  # so that the refusal is about the nearest miss
             share = room * self.config.expert_shards / experts
         routed = sum(layer.used * layer.expert for layer in layers)
-        return (fixed["dense"] + share * routed) / card.bandwidth + (1 - share) * routed / HOST_GB_S
+        # Windows run the head and prefill chunks do not, and one split serves both.
+        dense = (fixed["dense"] + sum(layer.dense for layer in layers)) / 2
+        return (dense + share * routed) / card.bandwidth + (1 - share) * routed / HOST_GB_S
 
     def _best_split(self) -> tuple[int, ...]:
         """Least squares: it evens out the stages for the pipeline, and also favours a short total."""
