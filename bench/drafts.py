@@ -80,7 +80,7 @@ def _two_stages(model: str, **keys: Any) -> dict[str, strata_jax.Engine]:
     return {
         "in turn": strata_jax.load(model, devices=2, stage_workers=1, pipeline=False, **keys),
         "pipelined": strata_jax.load(model, devices=2, stage_workers=1, **keys),
-        "one stage": strata_jax.load(model, cpu_workers=2, **keys),
+        "one stage": strata_jax.load(model, cpu_workers=2, **keys | {"split": "auto"}),
     }
 
 
@@ -105,10 +105,15 @@ def pipeline(model: str, repeats: int) -> Table:
 
 
 def prefill(model: str, repeats: int) -> Table:
-    yield ["Prompt", *_PIPELINE]
-    engines = _two_stages(model, draft="none")
-    prompt = measure.random_ids(4096, len(engines["pipelined"].tokenizer))
-    yield [len(prompt), *_rates(_race(engines, prompt, 2, repeats), "prefill")]
+    """The stages fill and drain in one chunk's time, and the automatic split leaves room for the head."""
+    yield ["4,096 prompt tokens", *_PIPELINE]
+    with strata_jax.load(model) as engine:
+        prompt, layers = measure.random_ids(4096, len(engine.tokenizer)), engine.plan.stages[-1].layers.stop
+    for name, keys in [
+        ("defaults", {}),
+        ("even split, chunks of 256", {"split": layers // 2, "prefill_chunk": 256}),
+    ]:
+        yield [name, *_rates(_race(_two_stages(model, draft="none", **keys), prompt, 2, repeats), "prefill")]
 
 
 def window(model: str, repeats: int) -> Table:

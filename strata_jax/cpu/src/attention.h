@@ -33,64 +33,88 @@ void widen_span(const Attention& a, const void* items, const float* scales, int6
   std::fill_n(out, (kSpan - count) * width, 0.f);
 }
 
-// The dot products of q with kLanes rows, `stride` apart.
-STRATA_INLINE Floats dot_rows(const float* q, const float* rows, int64_t width, int64_t stride) {
-  Floats partial[kLanes] = {};
-  for (int64_t c = 0; c < width; c += kLanes) {
-    Floats x = widen(q + c);
-    STRATA_UNROLL for (int t = 0; t < kLanes; ++t) partial[t] = fma(x, widen(rows + t * stride + c), partial[t]);
-  }
-  return sum_each(partial);
-}
+constexpr int kHeld = kLanes / 4;  // with four queries, this many vectors of sums fit the registers
 
-// out = out * keep + weights . values, over N vectors of columns.
-template <int N>
-STRATA_INLINE void mix_columns(float* out, Floats keep, const float* weights, const float* values, int64_t width) {
-  Floats even[N], odd[N] = {};  // two chains hide the latency of the additions
-  STRATA_UNROLL for (int j = 0; j < N; ++j) even[j] = widen(out + j * kLanes) * keep;
-  for (int t = 0; t < kSpan; t += 2, values += 2 * width) {
-    STRATA_UNROLL for (int j = 0; j < N; ++j) {
-      even[j] = fma(splat(weights[t]), widen(values + j * kLanes), even[j]);
-      odd[j] = fma(splat(weights[t + 1]), widen(values + width + j * kLanes), odd[j]);
+// For each of Q queries, its dot products with kLanes rows, `stride` apart.
+template <int Q>
+STRATA_INLINE void dot_rows(const float* const* q, const float* rows, int64_t width, int64_t stride, Floats* dots) {
+  Floats partial[Q][kLanes];
+  STRATA_UNROLL for (int first = 0; first < kLanes; first += kHeld) {
+    Floats total[Q][kHeld] = {};
+    for (int64_t c = 0; c < width; c += kLanes) {
+      STRATA_UNROLL for (int t = 0; t < kHeld; ++t) {
+        Floats row = widen(rows + (first + t) * stride + c);
+        STRATA_UNROLL for (int i = 0; i < Q; ++i) total[i][t] = fma(widen(q[i] + c), row, total[i][t]);
+      }
+    }
+    STRATA_UNROLL for (int i = 0; i < Q; ++i) {
+      STRATA_UNROLL for (int t = 0; t < kHeld; ++t) partial[i][first + t] = total[i][t];
     }
   }
-  STRATA_UNROLL for (int j = 0; j < N; ++j) store(out + j * kLanes, even[j] + odd[j]);
+  STRATA_UNROLL for (int i = 0; i < Q; ++i) dots[i] = sum_each(partial[i]);
 }
 
-struct Softmax {
+struct Query {
   Floats peak, total;  // `peak` is the same in every lane; the lanes of `total` add up to the divisor
+  const float* q;
+  float* out;
 };
 
-STRATA_INLINE void attend_span(const float* q, const float* keys, const float* values, int64_t width,
-                               int64_t count, Softmax& softmax, float* out) {
+// out = out * keep + weights . values, over N vectors of columns from c on.
+template <int Q, int N>
+STRATA_INLINE void mix_columns(const Query* queries, const Floats* keep, const float (*weights)[kSpan],
+                               const float* values, int64_t width, int64_t c) {
+  Floats total[Q][N];
+  STRATA_UNROLL for (int k = 0; k < Q * N; ++k) total[k / N][k % N] = widen(queries[k / N].out + c + k % N * kLanes) * keep[k / N];
+  _Pragma("GCC unroll 2") for (int t = 0; t < kSpan; ++t, values += width) {
+    STRATA_UNROLL for (int j = 0; j < N; ++j) {
+      Floats value = widen(values + c + j * kLanes);
+      STRATA_UNROLL for (int i = 0; i < Q; ++i) total[i][j] = fma(splat(weights[i][t]), value, total[i][j]);
+    }
+  }
+  STRATA_UNROLL for (int k = 0; k < Q * N; ++k) store(queries[k / N].out + c + k % N * kLanes, total[k / N][k % N]);
+}
+
+// The queries share only loads, so each gets the bits that it would alone.
+template <int Q>
+void attend_span(Query* queries, const float* keys, const float* values, int64_t width, int64_t count) {
   constexpr int kVectors = kSpan / kLanes;
   static constexpr float kIota[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  Floats scores[kVectors], peak = softmax.peak;
-  STRATA_UNROLL for (int j = 0; j < kVectors; ++j) {
-    Floats dots = dot_rows(q, keys + j * kLanes * width, width, width);
-    scores[j] = widen(kIota) < float(count - j * kLanes) ? dots : splat(-INFINITY);
-    peak = max(peak, scores[j]);
+  const float* q[Q];
+  Floats scores[kVectors][Q], keep[Q];
+  alignas(64) float weights[Q][kSpan];
+  for (int i = 0; i < Q; ++i) q[i] = queries[i].q;
+  for (int j = 0; j < kVectors; ++j) dot_rows<Q>(q, keys + j * kLanes * width, width, width, scores[j]);
+  STRATA_UNROLL for (int i = 0; i < Q; ++i) {
+    Floats peak = queries[i].peak;
+    STRATA_UNROLL for (int j = 0; j < kVectors; ++j) {
+      scores[j][i] = widen(kIota) < float(count - j * kLanes) ? scores[j][i] : splat(-INFINITY);
+      peak = max(peak, scores[j][i]);
+    }
+    peak = across(peak, [](Floats a, Floats b) { return max(a, b); });
+    keep[i] = exp(queries[i].peak - peak);
+    queries[i].peak = peak, queries[i].total *= keep[i];
+    STRATA_UNROLL for (int j = 0; j < kVectors; ++j) {
+      Floats weight = exp(scores[j][i] - peak);
+      store(weights[i] + j * kLanes, weight);
+      queries[i].total += weight;
+    }
   }
-  peak = across(peak, [](Floats a, Floats b) { return max(a, b); });
-  Floats keep = exp(softmax.peak - peak), total = softmax.total * keep;
-  alignas(64) float weights[kSpan];
-  STRATA_UNROLL for (int j = 0; j < kVectors; ++j) {
-    Floats weight = exp(scores[j] - peak);
-    store(weights + j * kLanes, weight);
-    total += weight;
-  }
-  softmax = {peak, total};
-  for (int64_t c = 0; c < width; c += 4 * kLanes) {
-    up_to_four((width - c) / kLanes, [&](auto n) { mix_columns<n>(out + c, keep, weights, values + c, width); });
-  }
+  int64_t c = 0;
+  for (; c + kHeld * kLanes <= width; c += kHeld * kLanes) mix_columns<Q, kHeld>(queries, keep, weights, values, width, c);
+  for (; c < width; c += kLanes) mix_columns<Q, 1>(queries, keep, weights, values, width, c);
 }
 
 inline void attend(const Attention& a) {
   thread_local Scratch spans, sums;
   float *keys = spans.get<float>(2 * kSpan * a.width), *values = keys + kSpan * a.width;
-  Softmax* softmax = sums.get<Softmax>(a.rows * a.heads);
-  std::fill_n(softmax, a.rows * a.heads, Softmax{splat(-INFINITY), Floats{}});
-  for (int64_t r = 0; r < a.rows; ++r) std::fill_n(a.out + r * a.row_stride, a.heads * a.width, 0.f);
+  const int64_t all = a.rows * a.heads;
+  Query* queries = sums.get<Query>(all);
+  for (int64_t i = 0; i < all; ++i) {
+    int64_t at = i / a.heads * a.row_stride + i % a.heads * a.width;
+    queries[i] = {splat(-INFINITY), Floats{}, a.q + at, a.out + at};
+    std::fill_n(a.out + at, a.width, 0.f);
+  }
 
   auto widen_items = a.item_bytes == 4   ? widen_span<float, 16>
                      : a.item_bytes == 2 ? widen_span<Half, 16>
@@ -100,20 +124,18 @@ inline void attend(const Attention& a) {
     int64_t filled = std::min<int64_t>(kSpan, end - first);
     widen_items(a, a.keys, a.key_scales, first, filled, keys);
     // A row's values are widened only once it can see them: zero times a later row's NaN is not zero.
-    int64_t widened = 0;
-    for (int64_t r = 0; r < a.rows; ++r) {
+    for (int64_t r = std::max<int64_t>(0, first + 1 - a.visible), next; r < a.rows; r = next) {
       int64_t count = std::min<int64_t>(kSpan, a.visible + r - first);
-      if (count <= 0) continue;
-      if (count > widened) widen_items(a, a.values, a.value_scales, first, widened = count, values);
-      for (int64_t h = 0; h < a.heads; ++h) {
-        int64_t at = r * a.row_stride + h * a.width;
-        attend_span(a.q + at, keys, values, a.width, count, softmax[r * a.heads + h], a.out + at);
+      next = count == kSpan ? a.rows : r + 1;
+      widen_items(a, a.values, a.value_scales, first, count, values);
+      for (int64_t i = r * a.heads; i < next * a.heads; i += 4) {
+        up_to_four(next * a.heads - i, [&](auto n) { attend_span<n>(queries + i, keys, values, a.width, count); });
       }
     }
   }
-  for (int64_t i = 0; i < a.rows * a.heads; ++i) {
-    Floats total = across(softmax[i].total, [](Floats x, Floats y) { return x + y; });
-    float* out = a.out + i / a.heads * a.row_stride + i % a.heads * a.width;
+  for (int64_t i = 0; i < all; ++i) {
+    Floats total = across(queries[i].total, [](Floats x, Floats y) { return x + y; });
+    float* out = queries[i].out;
     for (int64_t c = 0; c < a.width; c += kLanes) store(out + c, widen(out + c) / total);
   }
 }
@@ -122,7 +144,11 @@ inline void score_blocks(const float* q, int64_t heads, int64_t width, const flo
                          float* scores) {
   auto score = [&](int64_t block, int64_t stride) {
     Floats total = {};
-    for (int64_t h = 0; h < heads; ++h) total += max(dot_rows(q + h * width, keys + block * width, width, stride), Floats{});
+    for (const float* head = q; head < q + heads * width; head += width) {
+      Floats dots;
+      dot_rows<1>(&head, keys + block * width, width, stride, &dots);
+      total += max(dots, Floats{});
+    }
     return total;
   };
   int64_t b = 0;
