@@ -15,7 +15,7 @@ _WIDTH, _COUNTS = 2560, (1, 2, 4, 8)
 
 
 def _main(args: Any) -> None:
-    limit, table = measure.bandwidth(args.threads), []
+    limit, found = 0.0, {}
     for format in filter(library.supports, FORMATS.values()):
         some = random_weights(np.random.default_rng(0), format, 256, _WIDTH)
         copies = max(1, (args.megabytes << 20) // some.nbytes)
@@ -24,7 +24,10 @@ def _main(args: Any) -> None:
             call = measure.product(weights, count, args.threads)
             times = [measure.seconds(call) for _ in range(args.repeats + 1)]
             rates.append(weights.nbytes / np.median(times[1:]) / 1e9)
-        table.append([format.name, *(f"{rate:.1f}" for rate in rates), f"{rates[0] / limit:.0%}"])
+        found[format.name] = rates
+        if len(found) % 4 == 1:  # on a shared machine it drifts, so the best of several is the measure
+            limit = max(limit, measure.bandwidth(args.threads))
+    table = [[name, *(f"{r:.1f}" for r in rates), f"{rates[0] / limit:.0%}"] for name, rates in found.items()]
     counts = [f"{count} row(s)" for count in _COUNTS]
     print(
         measure.markdown(

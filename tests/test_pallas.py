@@ -20,7 +20,9 @@ KERNELS = PallasKernels(Tuning(interpret=True))
 
 
 def launches(case):
-    return str(jax.make_jaxpr(case.function, static_argnums=0)(KERNELS, *case.args)).count("pallas_call")
+    """The run that follows reuses this trace."""
+    traced = jax.jit(case.function, static_argnums=0).trace(KERNELS, *case.args)
+    return sum(equation.primitive.name == "pallas_call" for equation in traced.jaxpr.eqns)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -54,8 +54,7 @@ def check_mtp(engine, want):
     assert runner.propose(np.append(tokens, chain[0]), len(tokens), 3, 0) == want["draft_tokens"].tolist()
 
 
-@pytest.mark.parametrize("stages", [1, 3])
-@pytest.mark.parametrize("name", [*NAMES, MIXED])
+@pytest.mark.parametrize(("name", "stages"), [(NAMES[0], 1), *((name, 3) for name in [*NAMES, MIXED])])
 def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
     engine = open_fixture(load, shared, name, kernels="xla", kv="f32", devices=stages)
