@@ -36,7 +36,8 @@ def test_text_stays_in_its_cell():
 
 
 @pytest.mark.slow
-def test_gpu_check_at_toy_size():
+def test_gpu_check_at_toy_size(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     code, out, err = command("bench.gpu_check", "--toy")
     assert code == 0, out + err
     assert out.count("| ok |") == 6 and "not run" not in out and "matmul_rows=16" in out

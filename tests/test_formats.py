@@ -29,7 +29,7 @@ def test_decoder_reads_every_codebook_entry(name):
 
 
 @pytest.mark.parametrize("name", ["F32", "Q2_0", "IQ1_M"])
-def test_reference_products_match_numpy(name):
+def test_reference_products_match_numpy(unoptimized, name):
     assert checks.worst_error(Kernels(), checks.linear_cases(FORMATS[name])) < 5e-6
 
 

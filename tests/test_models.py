@@ -15,7 +15,7 @@ WANT = np.load(DATA / "logits.npz")
 
 
 @pytest.mark.parametrize("name", tiny.SHAPES)
-def test_reference_matches_llama_cpp(load, name):
+def test_reference_matches_llama_cpp(load, unoptimized, name):
     engine = load(name, kernels="xla", kv="f32", draft="none")
     np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT[name], atol=5e-4)
 
@@ -117,7 +117,7 @@ def test_what_is_not_supported_is_refused_by_name(load, tmp_path, keys, arrays, 
 
 @pytest.mark.parametrize("kernels", ["native", "xla"])
 @pytest.mark.parametrize("name", ["attn_k", "attn_output"])
-def test_a_nan_scale_is_an_error_and_never_a_token(load, tmp_path, kernels, name):
+def test_a_nan_scale_is_an_error_and_never_a_token(load, unoptimized, tmp_path, kernels, name):
     weights = tiny.random_blocks("Q8_0", 32 if name == "attn_k" else 64, 64)
     weights.data[5, 0] = np.float16("nan").view(np.uint16)
     engine = load(

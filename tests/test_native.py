@@ -81,7 +81,7 @@ def test_experts(name, tolerance):
 
 
 @pytest.mark.parametrize(("kv", "width"), [("int8", 64), ("int8", 48), ("f16", 32), ("f32", 16)])
-def test_attention(kv, width):
+def test_attention(unoptimized, kv, width):
     before = library.calls()
     for case in checks.attention_cases(kv, width=width):
         want = case.run(Kernels())
@@ -173,7 +173,7 @@ def test_without_the_kernels_a_run_says_how_to_get_them(load, monkeypatch, capsy
         load("granitemoe", expert_cache=3)
 
 
-def test_a_type_without_a_kernel_runs_on_xla_with_a_notice(load, tmp_path):
+def test_a_type_without_a_kernel_runs_on_xla_with_a_notice(load, unoptimized, tmp_path):
     odd = checks.random_weights(np.random.default_rng(0), FORMATS["MXFP4"], 32, 64)
     path = tiny.build(tmp_path / "odd.gguf", "llama", arrays={"blk.0.attn_k.weight": odd})
     engine = load(path, kv="f32")

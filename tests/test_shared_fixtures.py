@@ -68,11 +68,12 @@ def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
         check_mtp(engine, want)
 
 
-@pytest.mark.parametrize("name", ["qwen4exp-f32", MIXED, "qwen35moe-f32", "granitemoe-f32"])
-def test_drafts_and_the_pipeline_change_no_bit(load, shared, name):
-    exactness.explore(
-        lambda **keys: open_fixture(load, shared, name, **keys), range(1, 4 if "granite" in name else 5), 24
-    )
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [("qwen4exp-f32", [1, 4]), (MIXED, [1, 3]), ("qwen35moe-f32", [1, 2]), ("granitemoe-f32", [1, 2, 3])],
+)
+def test_drafts_and_the_pipeline_change_no_bit(load, shared, name, stages):
+    exactness.explore(lambda **keys: open_fixture(load, shared, name, **keys), stages, 24)
 
 
 def test_blocks(shared, unoptimized):

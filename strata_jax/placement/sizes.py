@@ -14,6 +14,7 @@ from strata_jax.ops import attention, linear
 from strata_jax.ops.rows import WINDOW
 
 _FLOAT = 4
+_WORKSPACE = 32 << 20  # the most that XLA gives to cuBLAS
 
 
 class LayerSizes(NamedTuple):
@@ -59,7 +60,8 @@ def _scratch(block: Block, spec: StateSpec, rows: int, width: int) -> int:
     largest = max(
         largest, *(math.prod(w.shape) for w in [mixer.output, *getattr(mixer, "qkv", [])]), width * width // 4
     )
-    return _FLOAT * (max(floats, ffn_floats) + 6 * rows * width + 4 * min(largest, linear.SLAB))
+    needed = _FLOAT * (max(floats, ffn_floats) + 6 * rows * width + 3 * min(largest, linear.SLAB))
+    return needed + min(needed, _WORKSPACE)
 
 
 def layer_sizes(block: Block, spec: StateSpec, rows: int, width: int) -> LayerSizes:
