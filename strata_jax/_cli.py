@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -74,6 +75,8 @@ def run(main: Callable[[Any], int | None], parser: Parser) -> None:
             logging.set_verbosity(logging.WARNING)  # absl would print every library's INFO lines
         return main(args)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end an answer half-way
     try:
         app.run(start, flags_parser=lambda argv: parser.parse_args(argv[1:]))
     except StrataError as error:

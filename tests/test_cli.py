@@ -136,3 +136,10 @@ def test_chat_reads_a_turn_from_each_line(model):
     assert code == 0, err
     first, second = map(json.loads, out.splitlines())
     assert first["reused_tokens"] == 0 < second["reused_tokens"]
+
+
+def test_text_that_the_locale_lacks_is_escaped(model, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    args = "--model", model("llama"), "--prompt", "hi", "--temperature", 100, "--ignore_eos"
+    code, out, _ = command("strata_jax.generate", *args, "--context", 128, "--prefill_chunk", 16)
+    assert code == 0 and "\\ufffd" in out
