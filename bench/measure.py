@@ -48,7 +48,7 @@ def random_ids(count: int, vocabulary: int) -> list[int]:
 
 
 def bandwidth(threads: int) -> float:
-    """The best GB/s in reading 1 GiB: with NumPy, in one stream a thread, or with our F32 product, in many."""
+    """The best GB/s in reading 1 GiB: with NumPy or with our F32 product, whichever is faster."""
     data = np.ones((1 << 17, 1 << 11), np.float32)
     with ThreadPoolExecutor(threads) as pool:
         reads = [

@@ -9,7 +9,7 @@ namespace strata {
 namespace {
 
 // The activation rows of one task, and their bytes: they must stay in the second-level cache.
-constexpr int64_t kBatch = 132, kBatchBytes = 512 << 10;
+constexpr int64_t kBatch = 128, kBatchBytes = 512 << 10;
 
 int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
 
@@ -57,7 +57,7 @@ std::vector<Task> plan_tasks(Runner run, std::span<const Product> products, Shap
   std::vector<Task> tasks;
   for (const Product& p : products) {
     const Matrix& w = shape(p.matrix);
-    int64_t most = std::clamp<int64_t>(kBatchBytes / run.kernels.packed_bytes(is_float(w.type), w.cols), 8, kBatch - 4);
+    int64_t most = std::clamp<int64_t>(kBatchBytes / run.kernels.packed_bytes(is_float(w.type), w.cols), 8, kBatch);
     int64_t rows = p.end - p.begin, batches = std::max<int64_t>(1, (rows + most - 1) / most);
     for (int64_t begin = p.begin, batch = round_up((rows + batches - 1) / batches, 4); begin < p.end; begin += batch) {
       int64_t end = std::min(p.end, begin + batch), cost = w.row_bytes * (end - begin);

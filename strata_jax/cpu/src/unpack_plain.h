@@ -219,6 +219,7 @@ STRATA_INLINE void unpack_scales(const uint8_t* p, int h, float* scale, float* l
   } else if constexpr (T == kIQ3_S) {
     put(scale, half(p), 2 * fields(load<uint16_t>(p + 106 + 2 * h), 4, 2) + 1);
   } else {
+    static_assert(T == kIQ4_XS);
     put(scale, half(p), (fields(load<uint16_t>(p + 4 + 2 * h), 4, 2) | fields(p[2 + h], 2, 2) << 4) - 32);
   }
 }
