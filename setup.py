@@ -21,7 +21,12 @@ FLAGS = [
     "-Wno-uninitialized",  # GCC 12 warns inside its own intrinsics
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vbmi", "vnni")), "-mgfni"]
+X86 = {
+    "avx2": AVX2,
+    "avxvnni": [*AVX2, "-mavxvnni"],
+    "avx512": [*AVX2, *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vnni"))],
+}
+CORE = ["copies", "handlers", "host_experts", "linear", "pool", "rowwise", "sample", "transfer"]
 
 
 def library(name: str, sources: list[str], flags: list[str]) -> Extension:
@@ -42,15 +47,11 @@ def libraries() -> list[Extension]:
     assert jaxlib and jaxlib.origin, "the build needs jaxlib for XLA's FFI headers"
     headers = ["-isystem", str(Path(jaxlib.origin).with_name("include"))]
     found = [
-        library(
-            "core",
-            ["handlers.cc", "rowwise.cc", "host_experts.cc", "transfer.cc", "linear.cc", "pool.cc"],
-            headers,
-        ),
+        library("core", [f"{name}.cc" for name in CORE], headers),
         library("portable", ["portable.cc"], []),
     ]
     if platform.machine().lower() in ("x86_64", "amd64"):
-        found += [library("avx2", ["avx2.cc"], AVX2), library("avx512", ["avx512.cc"], AVX512)]
+        found += [library(name, [f"{name}.cc"], flags) for name, flags in X86.items()]
     return found
 
 

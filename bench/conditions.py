@@ -50,13 +50,14 @@ def memory(model: str, repeats: int) -> Table:
     yield [
         "Prompt tokens",
         "context",
+        "Repacked MB",
         "Compile cache",
         "Peak resident MB",
         "Peak anonymous MB",
         "KV cache MB",
     ]
-    for length, context in [(512, 8192), (512, 576), (5120, 5184)]:
-        with strata_jax.load(model, context=context) as engine:
+    for length, context, repack in [(512, 8192, "0"), (512, 576, "0"), (5120, 5184, "0"), (512, 8192, "8GB")]:
+        with strata_jax.load(model, context=context, repack=0) as engine:
             ids, kv = measure.random_ids(length, len(engine.tokenizer)), engine.plan.stages[0].bytes["kv"]
         flags = (
             "--prompt_ids",
@@ -66,11 +67,22 @@ def memory(model: str, repeats: int) -> Table:
             "--max_tokens",
             "64",
             "--ignore_eos",
+            "--repack",
+            repack,
         )
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
                 run = _fresh_process(model, *flags, cache=cache)
-                yield [length, context, state, round(run["VmHWM"]), round(run["RssAnon"]), round(kv / 1e6)]
+                repacked = round(run["effective"]["repack"] / 1e6)
+                yield [
+                    length,
+                    context,
+                    repacked,
+                    state,
+                    round(run["VmHWM"]),
+                    round(run["RssAnon"]),
+                    round(kv / 1e6),
+                ]
 
 
 def large(model: str, repeats: int) -> Table:
@@ -108,7 +120,7 @@ def _decode(engine: strata_jax.Engine) -> strata_jax.Result:
 
 def busy(model: str, repeats: int) -> Table:
     yield ["Another process", "Decode tok/s", "Ratio"]
-    engine = strata_jax.load(model, draft="none", cpu_workers=2)
+    engine = measure.load(model, draft="none", cpu_workers=2)
 
     def disturbed() -> strata_jax.Result:
         code = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})\nwhile True: pass"
@@ -130,7 +142,7 @@ def busy(model: str, repeats: int) -> Table:
 def context(model: str, repeats: int) -> Table:
     yield ["context", "Decode tok/s", "Ratio"]
     arms = {
-        str(size): functools.partial(_decode, strata_jax.load(model, draft="none", context=size))
+        str(size): functools.partial(_decode, measure.load(model, draft="none", context=size))
         for size in (1024, 131072)
     }
     yield from _ratios(measure.alternate(arms, repeats))
@@ -138,7 +150,7 @@ def context(model: str, repeats: int) -> Table:
 
 def batch(model: str, repeats: int) -> Table:
     yield ["Eight prompts, 128 tokens each", "Decode tok/s in all", "Ratio", "Same ids"]
-    engine, options = strata_jax.load(model, draft="none"), {"max_tokens": 128, "ignore_eos": True}
+    engine, options = measure.load(model, draft="none"), {"max_tokens": 128, "ignore_eos": True}
 
     def rate(together: bool) -> tuple[float, list[list[int]]]:
         began, prompts = time.perf_counter(), workloads.QUESTIONS

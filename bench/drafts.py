@@ -39,10 +39,10 @@ def _race(
 def equality(model: str, repeats: int) -> Table:
     """Five prompts of 512 tokens, the last two sampled with penalties."""
     yield ["Prompt", "Arm", "Equal ids and log-probabilities", "Accepted", "Guesses held"]
-    serial, replay = strata_jax.load(model, draft="none"), Replay(accuracy=0.85)
+    serial, replay = measure.load(model, draft="none"), Replay(accuracy=0.85)
     arms = {
-        "3 stages, suffix": strata_jax.load(model, devices=3, draft="suffix", guess="always"),
-        "2 stages, 1 thread, replay, spec 8": strata_jax.load(
+        "3 stages, suffix": measure.load(model, devices=3, draft="suffix", guess="always"),
+        "2 stages, 1 thread, replay, spec 8": measure.load(
             model, devices=2, cpu_workers=1, draft=replay, spec=8, guess="always"
         ),
     }
@@ -59,7 +59,7 @@ def equality(model: str, repeats: int) -> Table:
 
 def suffix(model: str, repeats: int) -> Table:
     yield ["Workload", "draft", "Decode tok/s", "Ratio", "Accepted"]
-    engines = {draft: strata_jax.load(model, draft=draft) for draft in ("none", "auto", "suffix")}
+    engines = {draft: measure.load(model, draft=draft) for draft in ("none", "auto", "suffix")}
     for name, prompt, tokens in [
         ("copy edit", workloads.COPY_EDIT, 400),
         ("prose", workloads.QUESTIONS[0], 256),
@@ -78,9 +78,9 @@ def suffix(model: str, repeats: int) -> Table:
 
 def _two_stages(model: str, **keys: Any) -> dict[str, strata_jax.Engine]:
     return {
-        "in turn": strata_jax.load(model, devices=2, stage_workers=1, pipeline=False, **keys),
-        "pipelined": strata_jax.load(model, devices=2, stage_workers=1, **keys),
-        "one stage": strata_jax.load(model, cpu_workers=2, **keys | {"split": "auto"}),
+        "in turn": measure.load(model, devices=2, stage_workers=1, pipeline=False, **keys),
+        "pipelined": measure.load(model, devices=2, stage_workers=1, **keys),
+        "one stage": measure.load(model, cpu_workers=2, **keys | {"split": "auto"}),
     }
 
 
@@ -95,7 +95,7 @@ _PIPELINE = ["Stages in turn, tok/s", "Pipelined", "Ratio", "One stage, two thre
 def pipeline(model: str, repeats: int) -> Table:
     yield ["Replayed drafts that are right", *_PIPELINE]
     prompt, replay = workloads.QUESTIONS[0], Replay()
-    serial = strata_jax.load(model, draft="none").generate(prompt, max_tokens=192, ignore_eos=True)
+    serial = measure.load(model, draft="none").generate(prompt, max_tokens=192, ignore_eos=True)
     replay.tokens, engines = [0] * serial.prompt_tokens + serial.token_ids, _two_stages(model, draft=replay)
     for replay.accuracy in (1.0, 0.95, 0.85, 0.5, 0.0):
         yield [
@@ -119,7 +119,7 @@ def prefill(model: str, repeats: int) -> Table:
 def window(model: str, repeats: int) -> Table:
     yield ["Rows in a window, after 512 tokens", "ms", "In single steps"]
     replay, specs = Replay(), (1, 2, 4, 8)
-    engines = {str(spec): strata_jax.load(model, draft=replay, spec=spec) for spec in specs}
+    engines = {str(spec): measure.load(model, draft=replay, spec=spec) for spec in specs}
     prompt = workloads.prompt_ids(engines["1"]._runtime.template, "prose", 512)
     replay.tokens = prompt + engines["1"].generate(prompt, max_tokens=96, ignore_eos=True).token_ids
     runs = _race(engines, prompt, 96, repeats).values()

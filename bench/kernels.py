@@ -1,5 +1,9 @@
-"""GB/s of the native product for each storage type and row count, on a matrix far larger than the caches."""
+"""GB/s of the native product for each storage type and row count, on a matrix far larger than the caches.
 
+Rates count the bytes of the file, also where a larger, repacked copy is read.
+"""
+
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -7,37 +11,48 @@ import numpy as np
 from bench import measure
 from pallas_kernels.formats import FORMATS
 from strata_jax import _cli
+from strata_jax._errors import unknown
 from strata_jax.cpu import library
 from strata_jax.ops.checks import random_weights
+from strata_jax.ops.copies import Copies
 from strata_jax.ops.quantized import QuantizedArray
 
-_WIDTH, _COUNTS = 2560, (1, 2, 4, 8)
+_WIDTH, _COUNTS = 2560, (1, 4, 8)
+
+
+def _rates(weights: QuantizedArray, args: Any) -> list[str]:
+    """For each row count, and then one row's share of the bandwidth, which is measured in turns with them."""
+    arms = {str(count): measure.product_rate(weights, count, args.threads) for count in _COUNTS}
+    runs = measure.alternate(arms | {"memory": args.read_rate}, args.repeats)
+    limit, rates = max(runs["memory"]), [np.median(runs[str(count)]) for count in _COUNTS]
+    return [*(f"{rate:.1f}" for rate in rates), f"{rates[0] / limit:.0%} of {limit:.0f}"]
+
+
+def _row(name: str, args: Any) -> list[str]:
+    if name not in FORMATS:
+        raise unknown("type", name, FORMATS)
+    some = random_weights(np.random.default_rng(0), FORMATS[name], 256, _WIDTH)
+    weights = some.replace(data=np.tile(some.data, (max(1, (args.megabytes << 20) // some.nbytes), 1)))
+    in_place = _rates(weights, args)
+    if weights.format.is_float:
+        return [name, *in_place, *[""] * len(in_place)]
+    with contextlib.closing(Copies(library.available()[-1], [[weights]])) as copies:
+        for step in copies.make(0):
+            step()
+        return [name, *in_place, *_rates(weights, args)]
 
 
 def _main(args: Any) -> None:
-    limit, found = 0.0, {}
-    for format in filter(library.supports, FORMATS.values()):
-        some = random_weights(np.random.default_rng(0), format, 256, _WIDTH)
-        copies = max(1, (args.megabytes << 20) // some.nbytes)
-        weights, rates = QuantizedArray(np.tile(some.data, (copies, 1)), format), []
-        for count in _COUNTS:
-            call = measure.product(weights, count, args.threads)
-            times = [measure.seconds(call) for _ in range(args.repeats + 1)]
-            rates.append(weights.nbytes / np.median(times[1:]) / 1e9)
-        found[format.name] = rates
-        if len(found) % 4 == 1:  # on a shared machine it drifts, so the best of several is the measure
-            limit = max(limit, measure.bandwidth(args.threads))
-    table = [[name, *(f"{r:.1f}" for r in rates), f"{rates[0] / limit:.0%}"] for name, rates in found.items()]
-    counts = [f"{count} row(s)" for count in _COUNTS]
-    print(
-        measure.markdown(
-            [f"{library.available()[-1]}, GB/s", *counts, f"One row, of {limit:.0f} GB/s"], table
-        )
-    )
+    args.read_rate = measure.read_rate(args.threads)
+    rows = [_row(name.upper(), args) for name in args.types or FORMATS]
+    counts = [*map(str, _COUNTS[1:]), "One row, of GB/s"]
+    print(measure.machine(args.threads), end="\n\n")
+    print(measure.markdown(["GB/s", "In place: 1 row", *counts, "Repacked: 1 row", *counts], rows))
 
 
 def _parser() -> _cli.Parser:
     parser = _cli.Parser("bench.kernels", __doc__)
+    parser.add_argument("types", nargs="*", help="default: all")
     for name, default in {"threads": 2, "megabytes": 256, "repeats": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     return parser

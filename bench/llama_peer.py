@@ -4,6 +4,7 @@ Run as a script, this is that process: it answers each JSON line on standard inp
 """
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -33,6 +34,10 @@ def _serve(settings: dict[str, Any]) -> None:
     model = llama_cpp.Llama(verbose=False, **settings)
     for line in sys.stdin:
         request = json.loads(line)
+        if "features" in request:
+            features = llama_cpp.llama_print_system_info().decode()
+            print(json.dumps(", ".join(re.findall(r"(\w+) = 1", features))), flush=True)
+            continue
         model.reset()
         began = time.perf_counter()
         model.eval(request["prompt"])  # the low-level call, so that no Python sampling is timed

@@ -1,84 +1,142 @@
-"""Prefill and decode against llama.cpp, taking turns on the same file. One stage, no drafts."""
+"""Prefill and decode against llama.cpp and ik_llama.cpp, taking turns on the same file. One stage, no drafts."""
 
 import contextlib
 import functools
 import statistics
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import strata_jax
-from bench import measure
+from bench import ik_peer, measure
 from bench.llama_peer import Peer
 from strata_jax import _cli
+from strata_jax._report import say
 from strata_jax.placement.sizes import active_bytes
 
 # Its q8_0 cache is left out: llama-cpp-python 0.3.38 aborts with it on the Granite files.
-_PEER_SETTINGS = {"f16": {"flash_attn": False}, "flash": {"flash_attn": True}}
+_LLAMA_SETTINGS = {"no flash attention": {"flash_attn": False}, "flash attention": {"flash_attn": True}}
+# The peers are fed random tokens. Greedy decoding would repeat a few, and find their experts in the cache.
+_VARIED = {"temperature": 1000, "ignore_eos": True}
+_PREFILL, _DECODE = _PHASES = range(2)
+
+Rates = tuple[float, float]
 
 
-def _compare(path: str, args: Any) -> list[str]:
-    context = args.prompt + args.decode + 8
+class Arm(NamedTuple):
+    engine: str
+    settings: str
+
+    def __str__(self) -> str:
+        return f"{self.engine}, {self.settings}"
+
+
+Arms = dict[Arm, Callable[[], Rates]]
+Runs = dict[Arm, list[Rates]]
+OURS, IN_PLACE = Arm("strata-jax", "repack: auto"), Arm("strata-jax", "repack: 0")
+
+
+def _ours(engine: strata_jax.Engine, prompt: list[int], decode: int) -> Rates:
+    timings = engine.generate(prompt, max_tokens=decode, **_VARIED).timings
+    measure.settle(engine)
+    return timings.prefill_tok_s, timings.decode_tok_s
+
+
+def _llama_arms(path: str, ids: list[int], args: Any, stack: contextlib.ExitStack) -> Arms:
+    arms: Arms = {}
+    for name, settings in _LLAMA_SETTINGS.items():
+        sizes = {"n_ctx": len(ids) + 8, "n_threads": args.threads, "n_threads_batch": args.threads}
+        peer = stack.enter_context(contextlib.closing(Peer(args.llama_python, path, **sizes, **settings)))
+        arms[Arm("llama.cpp", name)] = functools.partial(
+            peer.ask, prompt=ids[: args.prompt], then=ids[args.prompt :]
+        )
+    return arms
+
+
+def _ik_arms(path: str, args: Any) -> Iterator[tuple[Arm, Callable[[], Rates]]]:
+    """From one run of each setting, the best for each phase: with its repacking, and without."""
+    for repack in "01":
+        tried = {}
+        for settings in ik_peer.SETTINGS:
+            flags = ["-rtr", repack, *settings]
+            sizes = {"threads": args.threads, "prompt": args.prompt, "decode": args.decode}
+            run = functools.partial(ik_peer.rates, args.ik_bench, path, flags, **sizes)
+            try:
+                tried[Arm("ik_llama.cpp", " ".join(flags))] = run(), run
+            except ik_peer.CannotRun as cause:
+                say(f"ik_llama.cpp is left out with {' '.join(flags)}: {cause}")
+        for phase in _PHASES if tried else ():
+            best = max(tried, key=lambda arm: tried[arm][0][phase])
+            yield best, tried[best][1]
+
+
+def _race(path: str, args: Any) -> tuple[Runs, int]:
+    """The runs of every arm, and the bytes of the file that one token reads."""
+    keys = {
+        "platform": "cpu",
+        "draft": "none",
+        "cpu_workers": args.threads,
+        "context": args.prompt + args.decode + 8,
+    }
     with contextlib.ExitStack() as stack:
-        keys = {"platform": "cpu", "draft": "none", "cpu_workers": args.threads, "context": context}
-        engine = stack.enter_context(strata_jax.load(path, **keys))
-        ids = measure.random_ids(args.prompt + args.decode, len(engine.tokenizer))
-        prompt, then = ids[: args.prompt], ids[args.prompt :]
-
-        def ours() -> tuple[float, float]:
-            timings = engine.generate(prompt, max_tokens=args.decode, ignore_eos=True).timings
-            return timings.prefill_tok_s, timings.decode_tok_s
-
-        arms: dict[str, Callable[[], tuple[float, float]]] = {"ours": ours}
-        for name, settings in _PEER_SETTINGS.items():
-            peer = Peer(
-                args.llama_python,
-                path,
-                n_ctx=context,
-                n_threads=args.threads,
-                n_threads_batch=args.threads,
-                **settings,
-            )
-            arms[name] = functools.partial(
-                stack.enter_context(contextlib.closing(peer)).ask, prompt=prompt, then=then
-            )
-        runs = measure.alternate(arms, args.repeats)
+        arms: Arms = {}
+        for arm, repack in [(OURS, "auto"), (IN_PLACE, 0)]:
+            engine = stack.enter_context(strata_jax.load(path, repack=repack, **keys))
+            measure.settle(engine)
+            ids = measure.random_ids(args.prompt + args.decode, len(engine.tokenizer))
+            arms[arm] = functools.partial(_ours, engine, ids[: args.prompt], args.decode)
+        arms |= _llama_arms(path, ids, args, stack)
+        arms |= _ik_arms(path, args) if args.ik_bench else {}
         model = engine._runtime.pipeline.model
-        read = sum(map(active_bytes, model.blocks)) + model.head.output.nbytes
+        return measure.alternate(arms, args.repeats), sum(
+            map(active_bytes, model.blocks)
+        ) + model.head.output.nbytes
 
-    cells = [path.rpartition("/")[2]]
-    for phase in (0, 1):
-        own, *peers = ([run[phase] for run in arm] for arm in runs.values())
-        best = max(peers, key=statistics.median)
-        cells += [
-            measure.spread(own),
-            measure.spread(best),
-            f"{statistics.median(own) / statistics.median(best):.2f}",
-        ]
-    limit = measure.bandwidth(args.threads)
-    return [*cells, f"{statistics.median(own) * read / 1e9 / limit:.0%} of {limit:.0f} GB/s"]
+
+def _median(runs: Runs, arm: Arm, phase: int) -> float:
+    return statistics.median(rates[phase] for rates in runs[arm])
+
+
+def against_the_fastest(runs: Runs, ours: Arm, phase: int, peers: list[Arm]) -> list[str]:
+    """Our median, the fastest peer's with its name, and the ratio."""
+    best = max(peers, key=lambda arm: _median(runs, arm, phase))
+    own, theirs = _median(runs, ours, phase), _median(runs, best, phase)
+    return [f"{own:.1f}", f"{theirs:.1f} ({best.engine})", f"{own / theirs:.2f}"]
 
 
 def _main(args: Any) -> None:
-    header = [
-        "File",
-        "Prefill tok/s",
-        "llama.cpp",
-        "Ratio",
-        "Decode tok/s",
-        "llama.cpp",
-        "Ratio",
-        "Weights read",
-    ]
-    print(measure.markdown(header, [_compare(path, args) for path in args.models]))
+    args.ik_bench = args.ik_bench and ik_peer.find(args.ik_bench)
+    with contextlib.closing(Peer(args.llama_python, args.models[0], n_ctx=64)) as peer:
+        print(
+            f"{measure.machine(args.threads)}\n\nllama.cpp was built with {peer.ask(features=True)}\n",
+            flush=True,
+        )
+    summary = []
+    for path in args.models:
+        name, (runs, read) = path.rpartition("/")[2], _race(path, args)
+        rows = [[arm, *(measure.spread([r[phase] for r in runs[arm]]) for phase in _PHASES)] for arm in runs]
+        print(measure.markdown([name, "Prefill tok/s", "Decode tok/s"], rows), end="\n\n", flush=True)
+        peers = [arm for arm in runs if arm.engine != OURS.engine]
+        share = _median(runs, OURS, _DECODE) * read / 1e9 / (limit := measure.bandwidth(args.threads))
+        cells = [
+            cell for phase in (_DECODE, _PREFILL) for cell in against_the_fastest(runs, OURS, phase, peers)
+        ]
+        summary.append([name, *cells, f"{share:.0%} of {limit:.0f} GB/s"])
+    header = ["Decode tok/s", "Faster peer", "Ratio", "Prefill tok/s", "Faster peer", "Ratio"]
+    print(measure.markdown(["File", *header, "Weights read"], summary))
 
 
-if __name__ == "__main__":
+def _parser() -> _cli.Parser:
     parser = _cli.Parser("bench.speed", __doc__)
     parser.add_argument("models", nargs="+", help="GGUF files")
     parser.add_argument(
         "--llama_python", default=sys.executable, help="a Python with llama-cpp-python built for this CPU"
     )
+    parser.add_argument("--ik_bench", metavar="PATH", help="ik_llama.cpp's llama-bench")
     for name, default in {"threads": 2, "prompt": 512, "decode": 64, "repeats": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    _cli.run(_main, parser)
+    return parser
+
+
+if __name__ == "__main__":
+    _cli.run(_main, _parser())

@@ -31,6 +31,11 @@ class Format:
     def is_float(self) -> bool:
         return self.block_size == 1
 
+    @property
+    def has_grid(self) -> bool:
+        """Whether an entry of its codebook is several weights, which makes it slow to decode."""
+        return len(self.codebook) > 16
+
     def row_bytes(self, width: int) -> int:
         return width // self.block_size * self.block_bytes
 

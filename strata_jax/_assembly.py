@@ -10,6 +10,7 @@ import jax
 from strata_jax._errors import StrataError
 from strata_jax._report import Notes, progress
 from strata_jax.config import Config
+from strata_jax.cpu import machine
 from strata_jax.decoding.mtp import MtpRunner
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.decoding.stage import Stage
@@ -25,8 +26,10 @@ from strata_jax.placement import devices as hardware
 from strata_jax.placement import weights
 from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.fit import budgets, fit_config
+from strata_jax.placement.host_weights import host_weights
 from strata_jax.placement.memory_plan import Plan, StagePlan
 from strata_jax.placement.planner import Card, make_plan, state_spec
+from strata_jax.placement.repacking import Repacker
 from strata_jax.weights.locate import open_model
 from strata_jax.weights.model_file import ModelFile
 
@@ -137,7 +140,7 @@ def assemble(asked: Config, model: Model, notes: Notes) -> Assembly:
     decoding = _decoding(config, model, plan, notes)
     through_host = _copies_fail(devices, notes)
 
-    pool = hardware.cpu_count() if config.cpu_workers == "auto" else config.cpu_workers
+    pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
     per_stage = pool if config.stage_workers == "auto" else min(pool, config.stage_workers)
     native, needs = choice.native_kernels(pool, per_stage), _needs(model, config)
     stages: list[Stage | None] = []
@@ -154,11 +157,15 @@ def assemble(asked: Config, model: Model, notes: Notes) -> Assembly:
         mtp = MtpRunner(
             weights.place(model.mtp, [last.device], last.kernels), model.mtp_tokens or model.tokens, last
         )
+    local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
+    on_host = host_weights(model, local, config, drafts=mtp is not None)
+    repacker = Repacker(native.instruction_set, on_host, config.repack, notes) if native else None
     pipeline = Pipeline(
         model,
         stages,
         [own[0].process_index for own in devices],
         mtp,
+        repacker,
         state_spec(config, len(stages)),
         config.prefill_chunk,
         overlap=config.pipeline,

@@ -51,17 +51,19 @@ def generate_batch(runtime: Runtime, prompts: list[list[int]], options: Options)
     jobs = [
         Job(list(a.prompt), runtime.sampler(a.prompt, options), functools.partial(_take, a)) for a in answers
     ]
-    compile_s = 0.0
+    compile_s, products = 0.0, dict.fromkeys(runtime.products(), 0)
     if wanted := [job for job, answer in zip(jobs, answers, strict=True) if not answer.finish_reason]:
         spec = _batch_spec(runtime, len(wanted), max(answer.end for answer in answers))
         with runtime.turn(spec=spec) as pipeline:
             compile_s = runtime.warm_up(spec)
+            before = runtime.products()
             decode_batch(pipeline, wanted, spec.sequences)
+            products = runtime.products(before)
 
     def result(answer: Answer, job: Job) -> Result:
         answer.close()
         seconds = {"compile_s": compile_s, "prefill_s": job.prefill_s, "decode_s": job.decode_s}
-        counters = dict.fromkeys(COUNTERS, 0) | job.counters
+        counters = dict.fromkeys(COUNTERS, 0) | job.counters | products
         return runtime.result(answer, 0, seconds, counters, Timeline(()), draft="none", spec=1, guess="never")
 
     return list(map(result, answers, jobs))

@@ -44,6 +44,7 @@ class Request:
         self._seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
         self._decoder: Decoder | None = None
         self._parked: Saved | None = None
+        self._products: dict[str, int] = {}
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -59,6 +60,7 @@ class Request:
     def _prefill(self, pipeline: Pipeline) -> Decoder:
         runtime, recall, prompt = self._runtime, self._recall, self._answer.prompt
         self._seconds["compile_s"] = runtime.warm_up(pipeline.spec)
+        self._products = runtime.products()
         decoder = Decoder(
             pipeline,
             prompt,
@@ -100,9 +102,8 @@ class Request:
             if self._recall:  # at the length that serial decoding would have reached
                 self._runtime.resting = self._recall.record(pipeline, len(answer.prompt) + answer.chosen - 1)
             last = answer.close()
-            result = self._runtime.result(
-                answer, self._reused, self._seconds, decoder.counters, decoder.timeline()
-            )
+            counters = decoder.counters | self._runtime.products(self._products)
+            result = self._runtime.result(answer, self._reused, self._seconds, counters, decoder.timeline())
             steps.append(dataclasses.replace(last, result=result))
         return steps
 

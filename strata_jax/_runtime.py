@@ -5,7 +5,7 @@ import copy
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -89,6 +89,19 @@ class Runtime:
                 raise
             finally:
                 self._busy, self.resting = False, None if owner is None else self.resting
+                if pipeline.repacker:
+                    pipeline.repacker.resume()
+
+    def effective_now(self) -> dict[str, Any]:
+        repacker = self._pipeline and self._pipeline.repacker
+        return copy.deepcopy(self.effective) | {"repack": repacker.copies.nbytes if repacker else 0}
+
+    def products(self, since: Mapping[str, int] | None = None) -> dict[str, int]:
+        """The CPU's products with quantized matrices in each form: all so far, or those after an earlier count."""
+        repacker = self.pipeline.repacker
+        in_place, repacked = repacker.copies.products() if repacker else (0, 0)
+        counts = {"products_in_place": in_place, "products_repacked": repacked}
+        return {name: count - since[name] for name, count in counts.items()} if since else counts
 
     def warm_up(self, spec: StateSpec) -> float:
         """Compile what a request needs, unless that is done. It overwrites the state. Returns the seconds."""
@@ -145,7 +158,7 @@ class Runtime:
             finish_reason=answer.finish_reason,
             timings=Record(load_s=self.load_s, **seconds, total_s=sum(seconds.values()), **rates),
             requested=Record(self.config.to_dict()),
-            effective=Record(copy.deepcopy(self.effective) | ran),
+            effective=Record(self.effective_now() | ran),
             counters=Record(counters),
             thinking=answer.thinking and answer.thinking.rstrip("\n"),
             logprobs=[token.logprob for token in answer.tokens],

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -39,6 +40,15 @@ def _split(value: Any) -> tuple[int, ...]:
     if any(a >= b for a, b in itertools.pairwise(layers)):
         raise ValueError("a list of layers that rises, such as 19,37")
     return layers
+
+
+def _budget(value: Any) -> int:
+    if re.fullmatch(r"0+(\.0*)?\s*([kmgt]i?)?b?|off|no|none|false", str(value).strip().lower()):
+        return 0
+    try:
+        return values.size(value)
+    except ValueError as expected:
+        raise ValueError(f"0, or {expected}") from None
 
 
 def _draft(value: Any) -> Any:
@@ -91,6 +101,9 @@ class Config(values.Validated):
     )
     cpu_workers: Any = values.key("auto", _threads, "threads in the pool that all stages share")
     stage_workers: Any = values.key("auto", _threads, "most threads for one stage")
+    repack: Any = values.key(
+        "auto", values.either(_auto, _budget), "RAM for faster copies of the CPU's weights: auto, 0 or a size"
+    )
     kernels: str = values.key(
         "auto", values.choice("auto", "pallas", "native", "xla"), "auto, pallas, native or xla"
     )

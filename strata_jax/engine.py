@@ -1,6 +1,5 @@
 """`load`, and the engine that it returns."""
 
-import copy
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -61,7 +60,7 @@ class Engine:
     @property
     def effective(self) -> Record:
         """The same keys as they run, with notes on any difference."""
-        return Record(copy.deepcopy(self._runtime.effective))
+        return Record(self._runtime.effective_now())
 
     @property
     def plan(self) -> Plan:

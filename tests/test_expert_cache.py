@@ -151,3 +151,4 @@ def test_the_gpu_hand_over_against_a_fake_driver(load, driver, monkeypatch, faul
         run(load("granitemoe"), PROMPT, **options),
     )
     assert (copies.value > before) == (route == "driver")
+    assert [ctypes.c_int.in_dll(driver, name).value for name in ("spins", "events")] == [0, 0]

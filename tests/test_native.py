@@ -12,14 +12,10 @@ from strata_jax.ops import checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.native import NativeKernels
-from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows, Run
 from strata_jax.ops.rowwise import Rotation
 from tests import tiny
-from tests.conftest import DATA
 
-XLA_ONLY = {"F8_E4M3", "IQ1_S", "IQ1_M", "MXFP4", "NVFP4"}
-NATIVE = [name for name in FORMATS if name not in XLA_ONLY]
 SETS = [NativeKernels(name, 2, 2) for name in library.available()]
 dense = jax.jit(lambda kernels, x, w, rows: kernels.dense(x, [w], rows)[0], static_argnums=0)
 
@@ -28,56 +24,8 @@ def rows_of(count, width=8):
     return Rows.of([Run(0, count, 0)], width, prefill=width > 8)
 
 
-def every_weight(kernels, weights):
-    """A product with the identity gives back each weight, and int8 holds its ones and zeros exactly."""
-    width = weights.shape[1]
-    return np.asarray(dense(kernels, np.eye(width, dtype=np.float32), weights, rows_of(width, width))).T
-
-
 def test_the_kernels_were_built():
     assert SETS, library.NOT_BUILT
-    assert {name for name, format in FORMATS.items() if not library.supports(format)} == XLA_ONLY
-
-
-@pytest.mark.parametrize("name", NATIVE)
-def test_every_weight_matches_ggml_and_the_reference(name):
-    many = tiny.random_blocks(name, 1024, 512)  # 65,536 draws from at most 1,024 codebook entries
-    cases = [
-        (tiny.random_blocks(name), np.load(DATA / "blocks.npz")[name]),
-        (many, jax.jit(QuantizedArray.dequantize)(many)),
-    ]
-    for kernels in SETS:
-        before = library.calls()["dense"]
-        for weights, want in cases:
-            assert checks.relative_error(every_weight(kernels, weights), np.asarray(want)) < 1e-6, kernels
-        assert library.calls()["dense"] == before + 2
-
-
-@pytest.mark.parametrize("name", NATIVE)
-def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
-    format, rng = FORMATS[name], np.random.default_rng(0)
-    for width in [w for w in (160, 320, 640, 768) if w % format.block_size == 0]:
-        weights = checks.random_weights(rng, format, 150, width)
-        groups = rng.integers(-127, 128, (8, width // 16, 16))
-        groups[..., 3] = 127  # so that int8 holds the inputs exactly
-        x = (groups * 2.0 ** rng.integers(-3, 3, (8, width // 16, 1))).reshape(8, width).astype(np.float32)
-        want = x.astype(np.float64) @ every_weight(SETS[0], weights).T
-        for kernels in SETS:
-            together = np.asarray(dense(kernels, x, weights, rows_of(8)))
-            assert checks.relative_error(together, want) < 5e-6
-            alone = NativeKernels(kernels.instruction_set, 1, 1)
-            for count in range(1, 8):
-                part = dense(alone, np.roll(x, count, axis=0), weights, rows_of(count))
-                np.testing.assert_array_equal(np.asarray(part)[:count], together[-count:])
-
-
-@pytest.mark.parametrize(("name", "tolerance"), [("F16", 5e-6), ("IQ3_XXS", 2e-2), ("Q5_1", 2e-2)])
-def test_experts(name, tolerance):
-    """Block types round their inputs to int8 twice, by up to 0.4% of a group's largest each time."""
-    before = library.calls()["experts"]
-    for kernels in SETS:
-        assert checks.worst_error(kernels, checks.linear_cases(FORMATS[name])) < tolerance
-    assert library.calls()["experts"] == before + 2 * len(SETS)
 
 
 @pytest.mark.parametrize(("kv", "width"), [("int8", 64), ("int8", 48), ("f16", 32), ("f32", 16)])
@@ -88,6 +36,22 @@ def test_attention(unoptimized, kv, width):
         assert max(checks.relative_error(case.run(kernels), want) for kernels in SETS) < 5e-6
     assert library.calls()["attend"] == before["attend"] + 4 * len(SETS)
     assert library.calls()["select"] == before["select"] + 2 * len(SETS)
+
+
+@pytest.mark.parametrize(("heads", "width"), [(1, 64), (2, 96)])
+def test_a_lone_row_attends_as_it_does_in_a_window(heads, width):
+    """Alone, it reads the int8 cache where it lies."""
+    rng = np.random.default_rng(0)
+    filled = Rows.of([Run(0, 100, 0)], 100)
+    empty = CachedRows.zeros((1, 2, 100, width), "int8")
+    cache = KVCache(*(empty.write(rng.standard_normal((100, 2, width), np.float32), filled) for _ in "kv"))
+    q = rng.standard_normal((8, 2 * heads, width), np.float32) / 4
+    for kernels in SETS:
+        attend = jax.jit(kernels.attend)
+        together = np.asarray(attend(q, cache, Rows.of([Run(91, 8, 0)]), None))
+        for row in range(8):
+            alone = attend(np.roll(q, -row, axis=0), cache, Rows.of([Run(91 + row, 1, 0)]), None)
+            np.testing.assert_array_equal(np.asarray(alone)[0], together[row])
 
 
 @pytest.mark.parametrize("size", [16, 80])
@@ -137,14 +101,6 @@ def test_extreme_rows_stay_finite_in_the_cache(kernels, kv):
     np.testing.assert_allclose(out, [0, 5e-10, 1e7] if kv == "int8" else [0, 0, 65504], rtol=1e-5)
 
 
-def test_a_nan_input_reaches_the_output():
-    x = np.ones((8, 512), np.float32)
-    x[0, 77] = np.nan
-    for kernels in SETS:
-        out = np.asarray(dense(kernels, x, tiny.random_blocks("Q4_0"), rows_of(2)))
-        assert np.isnan(out[0]).all() and np.isfinite(out[1]).all()
-
-
 def test_an_idle_pool_sleeps():
     dense(
         SETS[-1], np.ones((8, 512), np.float32), tiny.random_blocks("Q8_0", 4096), rows_of(8)
@@ -173,10 +129,24 @@ def test_without_the_kernels_a_run_says_how_to_get_them(load, monkeypatch, capsy
         load("granitemoe", expert_cache=3)
 
 
-def test_a_type_without_a_kernel_runs_on_xla_with_a_notice(load, unoptimized, tmp_path):
-    odd = checks.random_weights(np.random.default_rng(0), FORMATS["MXFP4"], 32, 64)
-    path = tiny.build(tmp_path / "odd.gguf", "llama", arrays={"blk.0.attn_k.weight": odd})
-    engine = load(path, kv="f32")
-    assert "MXFP4" in engine.effective.notes[0]
-    want = load(path, kv="f32", kernels="xla").logits(tiny.PROMPT)
-    np.testing.assert_allclose(engine.logits(tiny.PROMPT), want, atol=5e-4)
+def test_experts_of_any_type_can_be_offloaded(load, tmp_path):
+    rng, inward, outward = np.random.default_rng(0), (8, 192, 256), (8, 256, 192)
+    types = {
+        "0.ffn_gate": "IQ1_S",
+        "0.ffn_up": "IQ1_M",
+        "0.ffn_down": "MXFP4",
+        "1.ffn_up": "F8_E4M3",
+        "1.ffn_down": "NVFP4",
+    }
+    arrays = {
+        f"blk.{name}_exps.weight": checks.random_weights(
+            rng, FORMATS[type], *outward if "down" in name else inward
+        )
+        for name, type in types.items()
+    }
+    path = tiny.build(tmp_path / "odd.gguf", "quantized", arrays=arrays)
+    offloaded, resident = (
+        load(path, expert_cache=cache, strict=True).generate(tiny.PROMPT[:1], max_tokens=8)
+        for cache in (0, "all")
+    )
+    assert offloaded.logprobs == resident.logprobs and offloaded.counters.expert_misses

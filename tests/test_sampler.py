@@ -1,21 +1,37 @@
+import functools
+import types
+
 import jax
 import numpy as np
 import pytest
 
 from strata_jax import StrataError
+from strata_jax.cpu import library
 from strata_jax.decoding.sampler import Options, Sampler
+from strata_jax.models.model import Output
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.sampling import Draw, Settings
+from tests import tiny
+from tests.test_native import SETS
 
 CHANCES = np.float32([0.05, 0.4, 0.1, 0.3, 0.15])
+sample = jax.jit(lambda kernels, *args: kernels.sample(*args), static_argnums=0)
 
 
-def draws(count, logits=None, prompt=(), answer=(), **options):
-    logits = jax.device_put(np.tile(np.log(CHANCES) if logits is None else np.float32(logits), (8, 1)))
-    sampler = Sampler(Options(**options), np.int32(prompt), 5)
-    for token in answer:
-        sampler.record(token)
-    return np.array(
-        [sampler(logits, 0, np.zeros(length, np.int32), 1)[:, 0] for length in range(1, count + 1)]
-    )
+@pytest.fixture(params=[Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
+def draws(request):
+    stage = types.SimpleNamespace(device=jax.devices()[0], sample=functools.partial(sample, request.param))
+
+    def draws(count, logits=None, prompt=(), answer=(), **options):
+        logits = jax.device_put(np.tile(np.log(CHANCES) if logits is None else np.float32(logits), (8, 1)))
+        sampler, output = Sampler(Options(**options), np.int32(prompt), 5), Output(None, logits, None, ())
+        for token in answer:
+            sampler.record(token)
+        return np.array(
+            [sampler(stage, output, 0, np.zeros(n, np.int32), 1)[:, 0] for n in range(1, count + 1)]
+        )
+
+    return draws
 
 
 @pytest.mark.parametrize(
@@ -33,7 +49,7 @@ def draws(count, logits=None, prompt=(), answer=(), **options):
         ({"temperature": 0}, [0, 1, 0, 0, 0]),
     ],
 )
-def test_distribution(options, weights):
+def test_distribution(draws, options, weights):
     tokens, logprobs = draws(1500, **{"temperature": 1} | options).T
     shares, want = (
         np.bincount(tokens.astype(int), minlength=5) / len(tokens),
@@ -44,7 +60,7 @@ def test_distribution(options, weights):
     np.testing.assert_allclose(logprobs, np.log(CHANCES)[tokens.astype(int)], atol=1e-5)
 
 
-def test_noise_follows_all_the_bits_of_the_seed():
+def test_noise_follows_all_the_bits_of_the_seed(draws):
     runs = [draws(40, temperature=1, seed=seed)[:, 0].tolist() for seed in (1, 1, 2, 1 + 2**32)]
     assert runs[0] == runs[1] and runs[0] != runs[2] and runs[0] != runs[3]
 
@@ -61,11 +77,55 @@ def test_noise_follows_all_the_bits_of_the_seed():
         ([3, 2, 0, 0, 0], {"answer": [0, 0], "frequency_penalty": 0.6}, 1),
         ([1, 3, 3, 0, 0], {}, 1),
         ([1, np.nan, 0, 0, 0], {}, -1),
+        ([-np.inf] * 5, {}, -1),
         ([1, np.inf, 0, 0, 0], {"temperature": 1}, -1),
     ],
 )
-def test_choice(logits, keys, token):
+def test_choice(draws, logits, keys, token):
     assert draws(1, logits, **keys)[0, 0] == token
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Settings(),
+        Settings(temperature=1),
+        Settings(temperature=1000),
+        Settings(temperature=0.8, top_k=40, top_p=0.9),
+        Settings(temperature=2, min_p=0.05),
+        Settings(temperature=0.3, repetition=1.3, presence=0.5, frequency=0.4),
+    ],
+)
+def test_the_native_sampler_draws_the_references_tokens(settings):
+    rng, before = np.random.default_rng(0), library.calls()["sample"]
+    for seed in rng.integers(0, 1 << 64, 20, np.uint64).tolist():
+        raw = 3 * (rng.standard_normal(3001, np.float32) + rng.standard_normal((8, 3001), np.float32) / 9)
+        logits, seen, window = raw + (raw > 9), rng.integers(0, 6, 3001, np.int32), [5]
+        for _ in range(6):  # right drafts, which the penalties then count
+            draw = Draw.of(settings, seen, seed=seed, first=1, start=77, window=window)
+            window.append(int(sample(Kernels(), raw, logits, draw)[0, len(window) - 1]))
+        window[5] = (window[5] + 1) % 3001
+        draw = Draw.of(settings, seen, seed=seed, first=1, start=77, window=window)
+        want = np.asarray(sample(Kernels(), raw, logits, draw))
+        assert want[0, :4].tolist() == window[1:5] and not want[:, 5:].any()
+        for kernels in SETS:
+            np.testing.assert_allclose(sample(kernels, raw, logits, draw), want, atol=1e-5)
+    assert library.calls()["sample"] == before + 20 * len(SETS)
+
+
+def test_a_native_window_is_one_program_with_few_operands(load, monkeypatch):
+    engine = load("granitemoe")
+    stage, options = (
+        engine._runtime.pipeline.stages[0],
+        {"max_tokens": 9, "temperature": 1, "ignore_eos": True},
+    )
+    apart = engine.generate(tiny.PROMPT, logits_processor=lambda _, logits: logits, **options)
+    monkeypatch.delattr(type(stage), "sample")
+    inside = engine.generate(tiny.PROMPT, **options)
+    assert (inside.token_ids, inside.logprobs) == (apart.token_ids, apart.logprobs)
+    assert (
+        len(jax.tree.leaves(stage.weights)) == 4 * 3 + 2
+    )  # a layer's table and two norms; the head and its norm
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,6 @@ import ctypes
 import hashlib
 import mmap
 import os
-import platform
-import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -14,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from bench import measure
 from strata_jax import StrataError
-from strata_jax.placement.devices import cpu_count
+from strata_jax.cpu.machine import usable_cores
 from strata_jax.weights.locate import open_model
 from strata_jax.weights.model_file import shard_names
 
@@ -28,10 +27,9 @@ def _nvidia_smi(query: str) -> list[str]:
 
 
 def hardware() -> dict[str, Any]:
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
-        "cpu": name[1] if name else platform.machine(),
-        "cores": cpu_count(),
+        "cpu": measure.processor(),
+        "cores": usable_cores(),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 2**30),
         "gpus": _nvidia_smi("--query-gpu=name,memory.total,driver_version"),
     }

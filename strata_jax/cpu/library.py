@@ -6,17 +6,33 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from pallas_kernels.formats import FORMATS, Format
+from pallas_kernels.formats import FORMATS
 from strata_jax._errors import unknown
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-_KERNELS = ("dense", "experts", "attend", "select", "delta")
+INSTRUCTION_SETS = ("portable", "avx2", "avxvnni", "avx512")
+_KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")
 _ROWWISE = ("norm", "rotate", "store", "route", "weighted_sum")
+# The plain functions: what each returns, then what it takes.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cpu_runs": (c_bool, c_int),
+    "cpu_is_intel": (c_bool,),
+    "install": (None, c_int, c_void_p),
+    "set_codebook": (None, c_int, c_int, c_char_p),
+    "calls": (c_int64, c_int),
+    "repacked_bytes": (c_int64, c_int, c_int, c_int64, c_int64),
+    "repack": (None, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
+    "track": (None, c_int, c_void_p, c_void_p, c_void_p),
+    "publish": (None, c_void_p, c_void_p),
+    "withdraw": (None, c_void_p),
+    "untrack": (None, c_void_p, c_int64),
+}
 NOT_BUILT = (
     "the native CPU kernels were not built, so this runs on XLA, hundreds of times slower; "
     "install a C++20 compiler (g++ 11 or later), then install strata-jax again with --no-cache-dir"
@@ -32,8 +48,9 @@ def _path(name: str) -> Path | None:
 @functools.cache
 def core() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_path("core")))
-    library.strata_supports.restype = ctypes.c_bool
-    library.strata_calls.restype = ctypes.c_int64
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, f"strata_{name}")
+        function.restype, function.argtypes = result, arguments
     for name in _KERNELS + _ROWWISE:
         handler = jax.ffi.pycapsule(getattr(library, f"strata_{name}"))
         jax.ffi.register_ffi_target(f"strata_{name}", handler, platform="cpu")
@@ -56,8 +73,13 @@ def available() -> list[str]:
     cap = os.environ.get("STRATA_JAX_ISA", "").lower() or INSTRUCTION_SETS[-1]
     if cap not in INSTRUCTION_SETS:
         raise unknown("STRATA_JAX_ISA", cap, INSTRUCTION_SETS)
-    best = min(core().strata_best_instruction_set(), INSTRUCTION_SETS.index(cap))
-    return [name for name in INSTRUCTION_SETS[: best + 1] if _path(name)]
+    allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(cap) + 1]
+    return [name for index, name in enumerate(allowed) if core().strata_cpu_runs(index) and _path(name)]
+
+
+def best_streams() -> int:
+    """An Intel core reads memory a third faster from several places at once than from one; an AMD core does not."""
+    return 4 if core().strata_cpu_is_intel() else 1
 
 
 @functools.cache
@@ -65,19 +87,13 @@ def prepare(instruction_set: str) -> int:
     """Load an instruction set's kernels and give them the codebooks. Returns its number."""
     index = INSTRUCTION_SETS.index(instruction_set)
     kernels = ctypes.CDLL(str(_path(instruction_set))).strata_kernels
-    kernels.restype = ctypes.c_void_p
-    core().strata_install(index, ctypes.c_void_p(kernels()))
+    kernels.restype = c_void_p
+    core().strata_install(index, kernels())
     for format in FORMATS.values():
-        if format.name.startswith("IQ") and core().strata_supports(index, format.type_id):
-            book = format.codebook
-            levels = book.astype(np.int8) if len(book) == 16 else book.view(np.int8)
-            core().strata_set_codebook(index, format.type_id, levels.tobytes(), ctypes.c_int64(len(levels)))
+        if len(book := format.codebook) > 1:
+            levels = book.view(np.int8) if format.has_grid else book.astype(np.int8)
+            core().strata_set_codebook(index, format.type_id, levels.tobytes())
     return index
-
-
-@functools.cache
-def supports(format: Format) -> bool:
-    return core().strata_supports(prepare(available()[-1]), format.type_id)
 
 
 def calls() -> dict[str, int]:
@@ -86,10 +102,10 @@ def calls() -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def running_stage() -> Iterator[None]:
+def taking_a_core() -> Iterator[None]:
     """Marks a core as taken, so that the pool's helpers leave it alone."""
-    core().strata_count_running_stages(1)
+    core().strata_count_busy_threads(1)
     try:
         yield
     finally:
-        core().strata_count_running_stages(-1)
+        core().strata_count_busy_threads(-1)

@@ -38,8 +38,8 @@ class Job:
         return Feed(Run(last, 1, last, self.slot), np.array(self.tokens, np.int32))
 
 
-def _choose(feeds: list[Feed], group: list[Job], _: Stage, output: Output) -> list[np.ndarray]:
-    return [job.sampler(output.logits, row, feeds[row].tokens, 1) for row, job in enumerate(group)]
+def _choose(feeds: list[Feed], group: list[Job], stage: Stage, output: Output) -> list[np.ndarray]:
+    return [job.sampler(stage, output, row, feeds[row].tokens, 1) for row, job in enumerate(group)]
 
 
 def decode_batch(pipeline: Pipeline, jobs: Sequence[Job], slots: int) -> None:

@@ -107,7 +107,9 @@ class Decoder:
         window, (flight, _) = self._schedule.flight[0], self._flights.popleft()
         tokens, rows = self._tokens[: window.stop], len(window.tokens)
         (choices, logprobs), parcel = self._pipeline.finish(
-            flight, lambda _, out: self._sampler(out.logits, 0, tokens, rows)
+            flight,
+            lambda stage, output: self._sampler(stage, output, 0, tokens, rows),
+            lambda stage: self._sampler.draw(stage, tokens, rows),
         )
         self._policy.cost.observe(rows, self._count(parcel))
 

@@ -9,9 +9,9 @@ Tree = TypeVar("Tree")
 
 
 @functools.cache
-def _builder(structure: Any) -> Any:
+def _builder(structure: Any, places: tuple[int, ...]) -> Any:
     """One object for all equal structures, which a call then compares by identity."""
-    return functools.partial(jax.tree.unflatten, structure)
+    return lambda leaves: jax.tree.unflatten(structure, [leaves[place] for place in places])
 
 
 @jax.tree_util.register_pytree_node_class
@@ -24,7 +24,15 @@ class Flat(Generic[Tree]):
     @classmethod
     def of(cls, tree: Tree) -> Self:
         leaves, structure = jax.tree.flatten(tree)
-        return cls(_builder(structure), tuple(leaves))
+        return cls(_builder(structure, tuple(range(len(leaves)))), tuple(leaves))
+
+    @classmethod
+    def sharing(cls, tree: Tree) -> Self:
+        """An array that is in several places of the tree is one operand. Not for a tree that is donated."""
+        leaves, structure = jax.tree.flatten(tree)
+        distinct = {id(leaf): leaf for leaf in leaves}
+        places = {key: place for place, key in enumerate(distinct)}
+        return cls(_builder(structure, tuple(places[id(leaf)] for leaf in leaves)), tuple(distinct.values()))
 
     @functools.cached_property
     def tree(self) -> Tree:

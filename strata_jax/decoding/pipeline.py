@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -24,7 +25,9 @@ from strata_jax.models.model import Model, Output
 from strata_jax.models.state import Saved, StateSpec
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows, Run
+from strata_jax.ops.sampling import Draw
 from strata_jax.placement.hosts import Peers
+from strata_jax.placement.repacking import Repacker
 
 # What travels with the rows, as plain data that can cross to another host: the residual (`hidden`),
 # each stage's `reports` (seconds, each row's hits and misses, swaps so far) and, when watched, `routing` and `kept`.
@@ -61,6 +64,7 @@ class Pipeline:
         stages: Sequence[Stage | None],
         processes: Sequence[int],
         mtp: MtpRunner | None,
+        repacker: Repacker | None,
         spec: StateSpec,
         chunk: int,
         *,
@@ -69,6 +73,7 @@ class Pipeline:
     ) -> None:
         """`stages` has None for those of other processes. `through_host` avoids direct copies between devices."""
         self.model, self.stages, self.mtp, self.spec, self.chunk = model, list(stages), mtp, spec, chunk
+        self.repacker = repacker
         self.depth = len(stages) if overlap else 1  # flights at one time
         self._processes, self._through_host = processes, through_host
         self._peers = Peers() if jax.process_count() > 1 else None
@@ -76,6 +81,8 @@ class Pipeline:
         self._names = map(str, itertools.count())
         self._open: list[Flight] = []
         self._allocated: StateSpec | None = None
+        if repacker:
+            weakref.finalize(self, repacker.stop)
         self.swaps = 0  # in all stages, as far as the last finished flight knew
 
     def _holders(self) -> list[Stage | MtpRunner]:
@@ -101,6 +108,8 @@ class Pipeline:
         self, feeds: Sequence[Feed], *, prefill: bool = False, watch: tuple[int, ...] | None = None
     ) -> Flight:
         """Queue rows on the front stages. Every flight must be finished or discarded."""
+        if prefill and self.repacker:
+            self.repacker.pause()
         width = self.chunk if prefill else WINDOW
         ends = [(tokens[: run.start + run.length], run.start) for run, tokens in feeds]
 
@@ -129,11 +138,13 @@ class Pipeline:
         assert self._peers
         return self._peers.receive(f"{flight.name}.{index}", self._processes[index - 1])
 
-    def _run(self, stage: Stage, index: int, flight: Flight, parcel: Parcel) -> tuple[Output, Parcel]:
+    def _run(
+        self, stage: Stage, index: int, flight: Flight, parcel: Parcel, draw: Draw | None = None
+    ) -> tuple[Output, Parcel]:
         begin, x = time.perf_counter(), parcel["hidden"]
         ngrams = flight.ngrams if stage.takes_ngrams else None
         x = jax.device_get(x) if self._through_host and index else x
-        output = stage.run(x, ngrams, flight.rows, flight.watch or ())
+        output = stage.run(x, ngrams, flight.rows, flight.watch or (), draw)
         hits, misses = stage.count_experts(output, flight.count)
         flight.times.append((index, begin, end := time.perf_counter()))
         parcel["hidden"] = output.hidden
@@ -159,12 +170,17 @@ class Pipeline:
             self._peers.send(f"{flight.name}.{index + 1}", self._processes[index + 1], parcel)
         return parcel
 
-    def finish(self, flight: Flight, conclude: Callable[[Stage, Output], Any]) -> tuple[Any, Parcel]:
-        """Run the last stage, and `conclude` on its output. Every process gets the result."""
+    def finish(
+        self,
+        flight: Flight,
+        conclude: Callable[[Stage, Output], Any],
+        draw: Callable[[Stage], Draw | None] = lambda _: None,
+    ) -> tuple[Any, Parcel]:
+        """Run the last stage, with what `draw` gives, and `conclude` on its output. Every process gets the result."""
 
         def last(stage: Stage, parcel: Parcel | None) -> list[Any]:
             assert parcel
-            output, parcel = self._run(stage, len(self.stages) - 1, flight, parcel)
+            output, parcel = self._run(stage, len(self.stages) - 1, flight, parcel, draw(stage))
             if self.mtp and self._allocated == self.spec:
                 self.mtp.follow(flight.tokens, output.hidden, flight.rows)
             return [conclude(stage, output), parcel | {"hidden": None}]
@@ -173,6 +189,8 @@ class Pipeline:
         result, parcel = self.on_last(functools.partial(last, parcel=parcel))
         self._open.remove(flight)
         flight.front = flight.ngrams = None
+        if self.repacker and not flight.rows.prefill:
+            self.repacker.resume()
         self.swaps = sum(report["swaps"] for report in parcel["reports"])
         return result, parcel
 
@@ -236,7 +254,7 @@ class Pipeline:
         sampler = Sampler(Options(), np.zeros(0, np.int32), self.model.tokens.shape[0])
         chunk, window = self.launch(nothing, prefill=True), self.launch(nothing)
         self.finish(chunk, lambda *_: None)
-        self.finish(window, lambda _, output: sampler(output.logits, 0, np.zeros(0, np.int32), 0))
+        self.finish(window, lambda stage, output: sampler(stage, output, 0, np.zeros(0, np.int32), 0))
         self.on_last(
             lambda _: self.mtp and self.mtp.propose(np.zeros(1, np.int32), 0, min(2, self.spec.context), 0)
         )
@@ -247,6 +265,8 @@ class Pipeline:
             thread.shutdown()
         for stage in filter(None, self.stages):
             stage.cache.close()
+        if self.repacker:
+            self.repacker.close()
         self.stages, self.mtp = [], None  # an abandoned stream may still refer to this pipeline
         del self.model
         if self._peers:

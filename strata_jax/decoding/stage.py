@@ -21,6 +21,7 @@ from strata_jax.ops.experts import AXIS
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.sampling import Choices, Draw, Settings
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.weights import expert_layers, with_experts
@@ -50,7 +51,14 @@ def _specs(part: Part) -> Any:
 def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> Any:
     """A stage's one function. It is compiled twice: for a prefill chunk and for a window."""
 
-    def stage(flat: Flat[Part], state: Flat[list[BlockState]], x: Any, ngrams: Any, rows: Rows) -> Any:
+    def stage(
+        flat: Flat[Part],
+        state: Flat[list[BlockState]],
+        x: Any,
+        ngrams: Any,
+        rows: Rows,
+        draw: Draw | None = None,
+    ) -> Any:
         def run(part: Part, state: list[BlockState], x: Any, ngrams: Any, rows: Rows) -> Any:
             return part(x, ngrams, state, rows, kernels, keep)
 
@@ -63,6 +71,8 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
                 check_vma=False,
             )
         output, after = run(flat.tree, state.tree, x, ngrams, rows)
+        if draw is not None:
+            output = output._replace(choices=kernels.sample(output.logits, output.logits, draw))
         return output, Flat.of(after)
 
     return jit_for(kernels, stage, donate_argnames="state")
@@ -84,6 +94,11 @@ def _commit_program(kernels: Kernels, mesh: Any) -> Any:
 @functools.cache
 def _head_program(kernels: Kernels) -> Any:
     return jit_for(kernels, lambda head, hidden, rows: head(hidden, rows, kernels))
+
+
+@functools.cache
+def _sample_program(kernels: Kernels) -> Any:
+    return jit_for(kernels, kernels.sample)
 
 
 def first_copy(tree: Any) -> Any:
@@ -116,9 +131,15 @@ class Stage:
         self.sharding = sharding(devices)
         self._mesh = getattr(self.sharding, "mesh", None)
         with self.running():  # the default device is part of a compiled program's key
-            self.weights = Flat.of(cache.warm_up(part, self.sharding))
+            self.weights = Flat.sharing(cache.warm_up(part, self.sharding))
         self.state: Flat[list[BlockState]] = Flat.of([])
         self.takes_ngrams = any(block.ple for block in part.blocks)
+        # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
+        self.samples = kernels.name == "native" and part.head is not None and self._mesh is None
+        self._no_draw = None
+        if self.samples and part.head:
+            seen = jax.device_put(np.zeros(part.head.output.shape[0], np.int32), self.device)
+            self._no_draw = Draw.of(Settings(), seen, seed=0, first=0, start=0, window=())
 
     @property
     def part(self) -> Part:
@@ -126,7 +147,7 @@ class Stage:
 
     @contextlib.contextmanager
     def running(self) -> Any:
-        on_cpu = library.running_stage() if self.kernels.name == "native" else contextlib.nullcontext()
+        on_cpu = library.taking_a_core() if self.kernels.name == "native" else contextlib.nullcontext()
         with jax.default_device(self.device), on_cpu:  # Pallas compiles for the default device
             yield
 
@@ -137,16 +158,27 @@ class Stage:
         )
 
     def run(
-        self, x: Residual | QuantizedArray, ngrams: QuantizedArray | None, rows: Rows, keep: tuple[int, ...]
+        self,
+        x: Residual | QuantizedArray,
+        ngrams: QuantizedArray | None,
+        rows: Rows,
+        keep: tuple[int, ...],
+        draw: Draw | None = None,
     ) -> Output:
         """Returns once the program has run. `keep` has layers of the whole model."""
         if not isinstance(x, QuantizedArray):
             x = jax.device_put(x, self.sharding)
         own = tuple(layer - self.layers.start for layer in keep if layer in self.layers)
         output: Output
-        output, self.state = program(self.kernels, self._mesh, own)(self.weights, self.state, x, ngrams, rows)
+        operands = (
+            x,
+            ngrams,
+            rows,
+            None if rows.prefill else draw or self._no_draw,
+        )  # one program for all windows
+        output, self.state = program(self.kernels, self._mesh, own)(self.weights, self.state, *operands)
         output.hidden.block_until_ready()
-        return output
+        return output if draw else output._replace(choices=None)
 
     def count_experts(self, output: Output, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The hits and misses of each live row. Swaps that are due are made now."""
@@ -157,11 +189,14 @@ class Stage:
         if self.cache.is_partial:
             misses = self.cache.observe(np.asarray(output.routing.experts)[:, :count])
             if (part := self.cache.adapt(self.part, self.sharding)) is not self.part:
-                self.weights = Flat.of(part)
+                self.weights = Flat.sharing(part)
         return layers * used - misses, misses
 
     def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:
         return _head_program(self.kernels)(*first_copy((self.part.head, hidden)), rows)
+
+    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
+        return _sample_program(self.kernels)(raw, logits, draw)
 
     def commit(self, length: int) -> None:
         """Fold the pending rows before `length` into the state. Windows do this as they go."""

@@ -19,6 +19,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Routing
+from strata_jax.ops.sampling import Choices
 
 
 class Output(NamedTuple):
@@ -26,6 +27,7 @@ class Output(NamedTuple):
     logits: Float[Array, "T V"] | None  # of a window, on the last stage
     routing: Routing | None  # of the part's expert layers, stacked
     kept: tuple[Residual, ...]  # after the layers that were asked for
+    choices: Choices | None = None  # where the stage's program has sampled
 
 
 class Part(struct.PyTreeNode):

@@ -29,7 +29,7 @@ class Needs:
 
 def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | None:
     sets = library.available()
-    return NativeKernels(sets[-1], pool_threads, stage_threads) if sets else None
+    return NativeKernels(sets[-1], pool_threads, stage_threads, library.best_streams()) if sets else None
 
 
 def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, notes: Notes) -> Kernels:

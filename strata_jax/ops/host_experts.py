@@ -15,7 +15,7 @@ from pallas_kernels.formats import Format
 from strata_jax.cpu import library
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.native import NativeKernels, layouts
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.quantized import QuantizedArray, address_table
 
 # How data reaches the CPU: it is there already, through the CUDA driver, or through a Python callback.
 Route = Literal["direct", "driver", "callback"]
@@ -35,9 +35,8 @@ class HostExperts(struct.PyTreeNode):
     def of(cls, stack: SwiGLU, kernels: NativeKernels, route: Route) -> Self:
         library.prepare(kernels.instruction_set)
         flat = [weight.in_place() for weight in stack]
-        addresses = np.array([weight.data.ctypes.data for weight in flat], np.uint64).view(np.uint32)
         matrices = tuple((weight.format, weight.word_shape[1:]) for weight in stack)
-        return cls(addresses, tuple(layouts(flat).tolist()), matrices, kernels, route)
+        return cls(address_table(flat), tuple(layouts(flat).tolist()), matrices, kernels, route)
 
     def _around(
         self, x: Array, ids: Array, on_device: Callable[[Array], Slots], results: list[Any], *, copy: bool
@@ -88,7 +87,8 @@ class HostExperts(struct.PyTreeNode):
             np.ascontiguousarray(a)
             for a in (self.kernels.how, np.array(self.layouts, np.int64), addresses, x, ids)
         ]
-        library.core().strata_host_experts(
-            *(a.ctypes for a in arrays), *map(ctypes.c_int64, ids.shape), out.ctypes
-        )
+        with library.taking_a_core():
+            library.core().strata_host_experts(
+                *(a.ctypes for a in arrays), *map(ctypes.c_int64, ids.shape), out.ctypes
+            )
         return out

@@ -12,7 +12,7 @@ import jax
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.ops import attention, delta, linear, rowwise
+from strata_jax.ops import attention, delta, linear, rowwise, sampling
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -93,3 +93,8 @@ class Kernels:
         self, memory: delta.Memory, q: Float[Array, "T Hk Ds"], steps: delta.Steps, rows: Rows
     ) -> tuple[delta.Memory, Float[Array, "T Hv Ds"]]:
         return delta.delta_chunks(memory, q, steps, rows)
+
+    def sample(
+        self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: sampling.Draw
+    ) -> sampling.Choices:
+        return sampling.sample(raw, logits, draw)

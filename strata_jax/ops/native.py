@@ -17,8 +17,9 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows
+from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.ops.rowwise import Floats, Rotation, Routing
+from strata_jax.ops.sampling import Choices, Draw
 
 _VECTOR = 16  # head widths must be a multiple of this
 
@@ -28,33 +29,32 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def layouts(weights: Sequence[QuantizedArray]) -> np.ndarray:
-    """The six numbers by which the C++ side finds each weight's matrices."""
+    """The numbers by which the C++ side finds each weight's matrices: `Layout` in bindings.h."""
 
     def numbers(weight: QuantizedArray) -> list[int]:
         (height, width), span, word = weight.shape[-2:], weight.span, weight.format.word.itemsize
         offset, stride = (span.offset * word, span.stride * word) if span else (0, height * weight.row_bytes)
-        return [weight.format.type_id, height, width, weight.row_bytes, offset, stride]
+        slot = -1 if span is None or span.slot is None else span.slot
+        return [weight.format.type_id, height, width, weight.row_bytes, offset, stride, slot]
 
     return np.array([numbers(weight) for weight in weights], np.int64).ravel()
 
 
 @dataclasses.dataclass(frozen=True)
 class NativeKernels(Kernels):
-    """Block types multiply int8 activations, with a scale for each 16. Thread counts change no bit."""
+    """Block types multiply int8 activations, with a scale for each block. Only the instruction set changes a bit."""
 
     name: ClassVar[str] = "native"
 
     instruction_set: str
     pool_threads: int
     stage_threads: int
+    streams: int = 1  # places of a matrix that a thread reads at once
 
     @property
     def how(self) -> np.ndarray:
         index = library.INSTRUCTION_SETS.index(self.instruction_set)
-        return np.array([index, self.pool_threads, self.stage_threads], np.int64)
-
-    def handles(self, weight: QuantizedArray) -> bool:
-        return library.supports(weight.format)
+        return np.array([index, self.pool_threads, self.stage_threads, self.streams], np.int64)
 
     def _call(
         self, name: str, results: Any, *args: Any, aliases: dict[int, int] | None = None, **attrs: Any
@@ -65,24 +65,16 @@ class NativeKernels(Kernels):
     def dense(
         self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
     ) -> list[Float[Array, "T N"]]:
-        if not all(map(self.handles, weights)):
-            if len(weights) == 1:
-                return super().dense(x, weights, rows)
-            return [self.dense(x, [weight], rows)[0] for weight in weights]
         results = [_floats(len(x), weight.shape[0]) for weight in weights]
         buffers = [weight.data for weight in weights]
         return list(self._call("strata_dense", results, rows.count, x, *buffers, layouts=layouts(weights)))
 
     def swiglu(self, x: Float[Array, "T d"], network: SwiGLU, rows: Rows) -> Float[Array, "T d"]:
-        if not all(map(self.handles, network)):
-            return super().swiglu(x, network, rows)
         return self.experts(x, jnp.zeros((len(x), 1), jnp.int32), network, rows)[:, 0]
 
     def experts(
         self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: SwiGLU, rows: Rows
     ) -> Float[Array, "T k d"]:
-        if not all(map(self.handles, stack)):
-            return super().experts(x, ids, stack, rows)
         result, buffers = _floats(*ids.shape, x.shape[1]), [weight.data for weight in stack]
         return self._call("strata_experts", result, rows.count, x, ids, *buffers, layouts=layouts(stack))
 
@@ -180,3 +172,6 @@ class NativeKernels(Kernels):
         zero, count = jnp.zeros(1, jnp.int32), rows.count[None]
         replay = Replay(rows.sequence[:1], zero, count, zero, count, rows.position[:1] == 0)
         return self.delta_steps(memory, q, Steps(*(x[None] for x in steps)), replay)
+
+    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
+        return self._call("strata_sample", _floats(2, WINDOW), raw, logits, draw.table, draw.seen)

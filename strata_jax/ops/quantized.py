@@ -2,13 +2,14 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
 
 from pallas_kernels.decoders import LANE
 from pallas_kernels.formats import Format, decode_lanes
@@ -22,6 +23,7 @@ class Span(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     stride: int
+    slot: int | None = None  # if given, `data` is a table that has the flat buffer's address here
 
 
 class QuantizedArray(struct.PyTreeNode):
@@ -55,7 +57,8 @@ class QuantizedArray(struct.PyTreeNode):
     def words(self) -> Any:
         if not self.span:
             return self.data
-        shape, offset, stride = self.span
+        shape, offset, stride, slot = self.span
+        assert slot is None, "only the native kernels can follow an address"
         size = math.prod(shape[-2:])
         padded = jnp.pad(self.data[offset:], (0, stride - size))
         return padded.reshape(-1, stride)[:, :size].reshape(shape)
@@ -108,6 +111,15 @@ class QuantizedArray(struct.PyTreeNode):
             lanes,
         )
         return jnp.stack(planes, axis=-1).reshape(*self.shape[:-1], -1)[..., : self.shape[-1]]
+
+
+def address_table(weights: Sequence[QuantizedArray]) -> UInt32[np.ndarray, " 2*n"]:
+    """Where each host array starts. The table keeps them alive, on a CPU device too, which takes it without a copy."""
+    memory: Any = (ctypes.c_uint64 * (len(weights) + _ALIGNMENT // 8))()
+    memory.owner = weights
+    table = np.frombuffer(memory, np.uint64, len(weights), -ctypes.addressof(memory) % _ALIGNMENT)
+    table[:] = [weight.data.ctypes.data for weight in weights]
+    return table.view(np.uint32)
 
 
 def is_quantized(node: object) -> bool:

@@ -21,10 +21,6 @@ _GB_S_PER_CORE = 9.0  # NVIDIA cards have about this much memory bandwidth for e
 HOST_GB_S = 40.0
 
 
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def bandwidth(device: Device) -> float:
     """In GB/s. Estimated, not timed: the split and the resident experts must be the same in every run."""
     return HOST_GB_S if device.platform == "cpu" else _GB_S_PER_CORE * getattr(device, "core_count", 40)

@@ -1,5 +1,6 @@
 """Putting a stage's weights on its devices."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from strata_jax._errors import StrataError
 from strata_jax._report import Notes
 from strata_jax.cpu import library
+from strata_jax.models.block import Block
 from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.model import Part
 from strata_jax.ops import checks
@@ -17,7 +19,7 @@ from strata_jax.ops.host_experts import HostExperts, Route
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.native import NativeKernels
-from strata_jax.ops.quantized import QuantizedArray, is_quantized
+from strata_jax.ops.quantized import QuantizedArray, address_table, is_quantized
 from strata_jax.placement.devices import Device, sharding
 
 Tree = TypeVar("Tree")
@@ -41,10 +43,24 @@ def place(tree: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
     """A copy on each device; for native kernels, the mapped file itself."""
 
     def prepare(leaf: Any) -> Any:
-        in_place = is_quantized(leaf) and isinstance(kernels, NativeKernels) and kernels.handles(leaf)
+        in_place = is_quantized(leaf) and isinstance(kernels, NativeKernels)
         return leaf.in_place() if in_place else leaf
 
     return jax.device_put(jax.tree.map(prepare, tree, is_leaf=is_quantized), sharding(devices))
+
+
+def _place_by_address(block: Block, devices: Sequence[Device]) -> Block:
+    """For native kernels, one table stands for a layer's matrices: each operand costs microseconds in every step."""
+    leaves, structure = jax.tree.flatten(block, is_leaf=is_quantized)
+    table = jax.device_put(address_table(list(filter(is_quantized, leaves))), sharding(devices))
+    slots = itertools.count()
+
+    def placed(leaf: Any) -> Any:
+        if not is_quantized(leaf):
+            return jax.device_put(leaf, sharding(devices))
+        return QuantizedArray(table, leaf.format, leaf.in_place().span._replace(offset=0, slot=next(slots)))
+
+    return jax.tree.unflatten(structure, map(placed, leaves))
 
 
 def _slots(weight: QuantizedArray, resident: Sequence[int], devices: Sequence[Device]) -> QuantizedArray:
@@ -90,8 +106,6 @@ def place_part(
 
     def experts(stack: SwiGLU, held: Sequence[int]) -> Experts:
         count, sharded = stack.gate.shape[0], len(devices) > 1
-        if len(held) == count and not sharded:
-            return place(Experts(stack), devices, kernels)
         slots = SwiGLU(*(_slots(weight, held, devices) for weight in stack)) if held else None
         if len(held) == count:
             return Experts(slots, sharded=sharded)
@@ -99,17 +113,20 @@ def place_part(
             raise StrataError(
                 f"not every expert is resident, and {library.NOT_BUILT.partition(',')[0]}; install g++ and reinstall"
             )
-        if odd := next((weight.format.name for weight in stack if not host[0].handles(weight)), None):
-            raise StrataError(
-                f"{odd} experts have no native kernel, so they must be resident: set expert_cache to all"
-            )
         table = np.full(count, -1, np.int32)
         table[list(held)] = range(len(held))
         placed_table, on_host = jax.device_put((table, HostExperts.of(stack, *host)), sharding(devices))
         return Experts(slots, placed_table, on_host, count - len(held), sharded)
 
-    layers = expert_layers(part)
-    rest = place(with_experts(part, dict.fromkeys(layers)), devices, kernels)
-    return with_experts(
-        rest, {i: experts(layer.resident, resident[i]) for i, layer in layers.items() if layer.resident}
-    )
+    in_slots = {
+        i: layer.resident
+        for i, layer in expert_layers(part).items()
+        if layer.resident and (len(devices) > 1 or len(resident[i]) < layer.resident.gate.shape[0])
+    }
+    rest = with_experts(part, dict.fromkeys(in_slots))
+    if isinstance(kernels, NativeKernels):
+        blocks = tuple(_place_by_address(block, devices) for block in rest.blocks)
+        rest = place(rest.replace(blocks=()), devices, kernels).replace(blocks=blocks)
+    else:
+        rest = place(rest, devices, kernels)
+    return with_experts(rest, {i: experts(stack, resident[i]) for i, stack in in_slots.items()})

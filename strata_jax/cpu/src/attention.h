@@ -1,7 +1,7 @@
 // Attention over the filled part of the cache, and the scores that choose its blocks.
 //
-// Positions are taken in fixed spans with a running softmax. A span is widened to floats once, for
-// all the queries of the call. Widths are multiples of 16.
+// Positions are taken in fixed spans with a running softmax. For many queries a span is widened to floats
+// once; a few widen it as they read, which gives the same floats. Widths are multiples of 16.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,8 @@ void widen_span(const Attention& a, const void* items, const float* scales, int6
   const int64_t width = a.width, steps = width / Step, last = a.visible - 1;
   const int32_t* positions = a.positions;
   for (int64_t t = first; t < first + count; ++t) {
-    int64_t position = positions ? positions[t] : t, ahead = positions ? positions[std::min(t + 8, last)] : t + 2 * kSpan;
+    const int64_t position = positions ? positions[t] : t;
+    const int64_t ahead = positions ? positions[std::min(t + 8, last)] : t + 2 * kSpan;
     const Item* row = static_cast<const Item*>(items) + position * width;
     if (sizeof(Item) == 1) __builtin_prefetch(scales + ahead * steps);
     for (int64_t s = 0; s < steps; ++s, row += Step, out += Step) {
@@ -33,22 +34,52 @@ void widen_span(const Attention& a, const void* items, const float* scales, int6
   std::fill_n(out, (kSpan - count) * width, 0.f);
 }
 
-constexpr int kHeld = kLanes / 4;  // with four queries, this many vectors of sums fit the registers
+// The rows of a span, to be read kStep columns at a time.
+struct FloatRows {
+  static constexpr int kStep = 16;
+  const float* items;
+  int64_t stride;
 
-// For each of Q queries, its dot products with kLanes rows, `stride` apart.
+  STRATA_INLINE Floats at(int t, int64_t c, int i) const { return widen(items + t * stride + c + i); }
+  STRATA_INLINE void prefetch(int, int64_t) const {}
+};
+
+struct Int8Rows {
+  static constexpr int kStep = 32;  // they share a scale
+  const int8_t* items;
+  const float* scales;
+  int64_t width;
+
+  STRATA_INLINE Floats at(int t, int64_t c, int i) const {
+    return widen(items + t * width + c + i) * scales[size_t(t * width + c) / kStep];
+  }
+  STRATA_INLINE void prefetch(int t, int64_t c) const {
+    __builtin_prefetch(items + (t + kSpan) * width + c);
+    if (t % 4 == 0) __builtin_prefetch(scales + size_t((t + kSpan) * width + c) / kStep);
+  }
+};
+
+// For Q queries, this many vectors of sums each fit the registers.
 template <int Q>
-STRATA_INLINE void dot_rows(const float* const* q, const float* rows, int64_t width, int64_t stride, Floats* dots) {
+constexpr int kHeld = Q <= 2 ? 4 : std::max(2, kLanes / 4);
+
+// For each of Q queries, its dot products with the kLanes rows from `first` on.
+template <int Q, class Rows>
+STRATA_INLINE void dot_rows(const float* const* q, Rows rows, int first, int64_t width, Floats* dots) {
   Floats partial[Q][kLanes];
-  STRATA_UNROLL for (int first = 0; first < kLanes; first += kHeld) {
-    Floats total[Q][kHeld] = {};
-    for (int64_t c = 0; c < width; c += kLanes) {
-      STRATA_UNROLL for (int t = 0; t < kHeld; ++t) {
-        Floats row = widen(rows + (first + t) * stride + c);
-        STRATA_UNROLL for (int i = 0; i < Q; ++i) total[i][t] = fma(widen(q[i] + c), row, total[i][t]);
+  STRATA_ROLLED for (int lane = 0; lane < kLanes; lane += kHeld<Q>) {
+    Floats total[Q][kHeld<Q>] = {};
+    for (int64_t c = 0; c < width; c += Rows::kStep) {
+      STRATA_UNROLL for (int t = 0; t < kHeld<Q>; ++t) rows.prefetch(first + lane + t, c);
+      STRATA_UNROLL for (int j = 0; j < Rows::kStep; j += kLanes) {
+        STRATA_UNROLL for (int t = 0; t < kHeld<Q>; ++t) {
+          Floats row = in_register(rows.at(first + lane + t, c, j));
+          STRATA_UNROLL for (int i = 0; i < Q; ++i) total[i][t] = fma(widen(q[i] + c + j), row, total[i][t]);
+        }
       }
     }
     STRATA_UNROLL for (int i = 0; i < Q; ++i) {
-      STRATA_UNROLL for (int t = 0; t < kHeld; ++t) partial[i][first + t] = total[i][t];
+      STRATA_UNROLL for (int t = 0; t < kHeld<Q>; ++t) partial[i][lane + t] = total[i][t];
     }
   }
   STRATA_UNROLL for (int i = 0; i < Q; ++i) dots[i] = sum_each(partial[i]);
@@ -61,39 +92,47 @@ struct Query {
 };
 
 // out = out * keep + weights . values, over N vectors of columns from c on.
-template <int Q, int N>
+template <int Q, int N, class Rows>
 STRATA_INLINE void mix_columns(const Query* queries, const Floats* keep, const float (*weights)[kSpan],
-                               const float* values, int64_t width, int64_t c) {
+                               Rows values, int64_t c) {
   Floats total[Q][N];
-  STRATA_UNROLL for (int k = 0; k < Q * N; ++k) total[k / N][k % N] = widen(queries[k / N].out + c + k % N * kLanes) * keep[k / N];
-  _Pragma("GCC unroll 2") for (int t = 0; t < kSpan; ++t, values += width) {
+  auto each_total = [&](auto visit) STRATA_INLINED {
+    STRATA_UNROLL for (int i = 0; i < Q; ++i) {
+      STRATA_UNROLL for (int j = 0; j < N; ++j) visit(i, total[i][j], queries[i].out + c + j * kLanes);
+    }
+  };
+  each_total([&](int i, Floats& sum, float* out) STRATA_INLINED { sum = widen(out) * keep[i]; });
+  _Pragma("GCC unroll 4") for (int t = 0; t < kSpan; ++t) {
+    values.prefetch(t, c);
     STRATA_UNROLL for (int j = 0; j < N; ++j) {
-      Floats value = widen(values + c + j * kLanes);
+      const int within = j * kLanes % Rows::kStep;
+      Floats value = in_register(values.at(t, c + j * kLanes - within, within));
       STRATA_UNROLL for (int i = 0; i < Q; ++i) total[i][j] = fma(splat(weights[i][t]), value, total[i][j]);
     }
   }
-  STRATA_UNROLL for (int k = 0; k < Q * N; ++k) store(queries[k / N].out + c + k % N * kLanes, total[k / N][k % N]);
+  each_total([](int, Floats& sum, float* out) STRATA_INLINED { store(out, sum); });
 }
 
 // The queries share only loads, so each gets the bits that it would alone.
-template <int Q>
-void attend_span(Query* queries, const float* keys, const float* values, int64_t width, int64_t count) {
+template <int Q, class Rows>
+void attend_span(Query* queries, Rows keys, Rows values, int64_t width, int64_t count) {
   constexpr int kVectors = kSpan / kLanes;
-  static constexpr float kIota[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Floats iota = generate<Floats>([](int lane) { return lane; });
   const float* q[Q];
   Floats scores[kVectors][Q], keep[Q];
   alignas(64) float weights[Q][kSpan];
   for (int i = 0; i < Q; ++i) q[i] = queries[i].q;
-  for (int j = 0; j < kVectors; ++j) dot_rows<Q>(q, keys + j * kLanes * width, width, width, scores[j]);
+  STRATA_ROLLED for (int j = 0; j < kVectors; ++j) dot_rows<Q>(q, keys, j * kLanes, width, scores[j]);
   STRATA_UNROLL for (int i = 0; i < Q; ++i) {
     Floats peak = queries[i].peak;
     STRATA_UNROLL for (int j = 0; j < kVectors; ++j) {
-      scores[j][i] = widen(kIota) < float(count - j * kLanes) ? scores[j][i] : splat(-INFINITY);
+      scores[j][i] = iota < float(count - j * kLanes) ? scores[j][i] : splat(-INFINITY);
       peak = max(peak, scores[j][i]);
     }
     peak = across(peak, [](Floats a, Floats b) { return max(a, b); });
     keep[i] = exp(queries[i].peak - peak);
-    queries[i].peak = peak, queries[i].total *= keep[i];
+    queries[i].peak = peak;
+    queries[i].total *= keep[i];
     STRATA_UNROLL for (int j = 0; j < kVectors; ++j) {
       Floats weight = exp(scores[j][i] - peak);
       store(weights[i] + j * kLanes, weight);
@@ -101,18 +140,35 @@ void attend_span(Query* queries, const float* keys, const float* values, int64_t
     }
   }
   int64_t c = 0;
-  for (; c + kHeld * kLanes <= width; c += kHeld * kLanes) mix_columns<Q, kHeld>(queries, keep, weights, values, width, c);
-  for (; c < width; c += kLanes) mix_columns<Q, 1>(queries, keep, weights, values, width, c);
+  for (; c + kHeld<Q> * kLanes <= width; c += kHeld<Q> * kLanes) {
+    mix_columns<Q, kHeld<Q>>(queries, keep, weights, values, c);
+  }
+  for (; c < width; c += kLanes) mix_columns<Q, 1>(queries, keep, weights, values, c);
+}
+
+// Takes the whole spans that one or two queries can read as they lie. Returns the position after them.
+inline int64_t attend_in_place(const Attention& a, Query* queries) {
+  const int64_t all = a.rows * a.heads, end = a.visible / kSpan * kSpan;
+  if (all > 2 || a.positions || a.item_bytes != 1 || a.group != Int8Rows::kStep) return 0;
+  auto attend_some = all == 1 ? attend_span<1, Int8Rows> : attend_span<2, Int8Rows>;
+  for (int64_t at = 0; at < end * a.width; at += kSpan * a.width) {
+    auto rows = [&](const void* items, const float* scales) {
+      return Int8Rows{
+          .items = static_cast<const int8_t*>(items) + at, .scales = scales + at / a.group, .width = a.width};
+    };
+    attend_some(queries, rows(a.keys, a.key_scales), rows(a.values, a.value_scales), a.width, kSpan);
+  }
+  return end;
 }
 
 inline void attend(const Attention& a) {
   thread_local Scratch spans, sums;
   float *keys = spans.get<float>(2 * kSpan * a.width), *values = keys + kSpan * a.width;
-  const int64_t all = a.rows * a.heads;
+  const int64_t all = a.rows * a.heads, end = a.visible + a.rows - 1;
   Query* queries = sums.get<Query>(all);
   for (int64_t i = 0; i < all; ++i) {
     int64_t at = i / a.heads * a.row_stride + i % a.heads * a.width;
-    queries[i] = {splat(-INFINITY), Floats{}, a.q + at, a.out + at};
+    queries[i] = {.peak = splat(-INFINITY), .total = Floats{}, .q = a.q + at, .out = a.out + at};
     std::fill_n(a.out + at, a.width, 0.f);
   }
 
@@ -120,7 +176,9 @@ inline void attend(const Attention& a) {
                      : a.item_bytes == 2 ? widen_span<Half, 16>
                      : a.group == 32     ? widen_span<int8_t, 32>
                                          : widen_span<int8_t, 16>;
-  for (int64_t first = 0, end = a.visible + a.rows - 1; first < end; first += kSpan) {
+  const FloatRows key_rows = {.items = keys, .stride = a.width},
+                  value_rows = {.items = values, .stride = a.width};
+  for (int64_t first = attend_in_place(a, queries); first < end; first += kSpan) {
     int64_t filled = std::min<int64_t>(kSpan, end - first);
     widen_items(a, a.keys, a.key_scales, first, filled, keys);
     // A row's values are widened only once it can see them: zero times a later row's NaN is not zero.
@@ -129,7 +187,8 @@ inline void attend(const Attention& a) {
       next = count == kSpan ? a.rows : r + 1;
       widen_items(a, a.values, a.value_scales, first, count, values);
       for (int64_t i = r * a.heads; i < next * a.heads; i += 4) {
-        up_to_four(next * a.heads - i, [&](auto n) { attend_span<n>(queries + i, keys, values, a.width, count); });
+        up_to_four(next * a.heads - i,
+                   [&](auto n) { attend_span<n>(queries + i, key_rows, value_rows, a.width, count); });
       }
     }
   }
@@ -146,7 +205,7 @@ inline void score_blocks(const float* q, int64_t heads, int64_t width, const flo
     Floats total = {};
     for (const float* head = q; head < q + heads * width; head += width) {
       Floats dots;
-      dot_rows<1>(&head, keys + block * width, width, stride, &dots);
+      dot_rows<1>(&head, FloatRows{.items = keys + block * width, .stride = stride}, 0, width, &dots);
       total += max(dots, Floats{});
     }
     return total;

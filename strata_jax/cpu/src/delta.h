@@ -35,9 +35,11 @@ void delta_strip(const Delta& d, int64_t column) {
       m = updated;
     });
     if (step >= d.start) {
-      STRATA_UNROLL for (int j = 0; j < N; ++j) store(d.out + (step - d.start) * d.v_stride + column + j * kLanes, out[j]);
+      STRATA_UNROLL for (int j = 0; j < N; ++j)
+          store(d.out + (step - d.start) * d.v_stride + column + j * kLanes, out[j]);
     }
-    if (step + 1 == d.settled) each([&](int64_t i, int j, Floats& m) { store(memory + i * size + j * kLanes, m); });
+    if (step + 1 == d.settled)
+      each([&](int64_t i, int j, Floats& m) { store(memory + i * size + j * kLanes, m); });
   }
 }
 

@@ -5,13 +5,17 @@
 #include <numeric>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "bindings.h"
 
 namespace strata {
 namespace {
 
 Stack stack(const ffi::AnyBuffer& buffer, Numbers layouts, size_t index) {
-  return stack_at(buffer.untyped_data(), layouts.begin(), index);
+  return records<Layout>(layouts)[index].at(buffer.untyped_data());
 }
 
 ffi::Error Dense(Numbers how, Numbers layouts, S32 count, F32 x, ffi::RemainingArgs buffers,
@@ -27,8 +31,8 @@ ffi::Error Dense(Numbers how, Numbers layouts, S32 count, F32 x, ffi::RemainingA
   return ffi::Error::Success();
 }
 
-ffi::Error Experts(Numbers how, Numbers layouts, S32 count, F32 x, S32 ids, ffi::AnyBuffer gate, ffi::AnyBuffer up,
-                   ffi::AnyBuffer down, ffi::Result<F32> out) {
+ffi::Error Experts(Numbers how, Numbers layouts, S32 count, F32 x, S32 ids, ffi::AnyBuffer gate,
+                   ffi::AnyBuffer up, ffi::AnyBuffer down, ffi::Result<F32> out) {
   int64_t live = *count.typed_data(), slots = ids.dimensions()[1], width = out->dimensions()[2];
   for (int64_t slot = 0; slot < live * slots; ++slot) {
     if (ids.typed_data()[slot] < 0) std::fill_n(out->typed_data() + slot * width, width, 0.f);
@@ -39,8 +43,9 @@ ffi::Error Experts(Numbers how, Numbers layouts, S32 count, F32 x, S32 ids, ffi:
 }
 
 // With `block` above zero, row r sees the blocks in chosen[r] and its own unfinished block.
-ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, F32 q, ffi::AnyBuffer keys,
-                  F32 key_scales, ffi::AnyBuffer values, F32 value_scales, S32 chosen, ffi::Result<F32> out) {
+ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, F32 q,
+                  ffi::AnyBuffer keys, F32 key_scales, ffi::AnyBuffer values, F32 value_scales, S32 chosen,
+                  ffi::Result<F32> out) {
   constexpr int64_t kRows = 16;  // neighbours in one sequence share the widening of keys and values
   Runner run = begin(kAttention, how);
   const int32_t *position = positions.typed_data(), *sequence = sequences.typed_data();
@@ -52,23 +57,34 @@ ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequ
   auto sparse = [&](int64_t row) { return block && (position[row] + 1) / block > budget; };
   std::vector<int64_t> starts;
   for (int64_t row = 0; row < live; ++row) {
-    if (!row || sparse(row) || sequence[row] != sequence[row - 1] || row - starts.back() == kRows) starts.push_back(row);
+    if (!row || sparse(row) || sequence[row] != sequence[row - 1] || row - starts.back() == kRows)
+      starts.push_back(row);
   }
   int64_t units = starts.size();
   starts.push_back(live);
   parallel_for(run.budget, kv_heads * units, [&](int64_t task) {
     int64_t g = task / units, unit = units - 1 - task % units, row = starts[unit];  // the longest first
     int64_t at = row * stride + g * heads * width, base = (sequence[row] * kv_heads + g) * length;
-    Attention a = {q.typed_data() + at, out->typed_data() + at, starts[unit + 1] - row, heads, width, stride,
+    Attention a = {q.typed_data() + at,
+                   out->typed_data() + at,
+                   starts[unit + 1] - row,
+                   heads,
+                   width,
+                   stride,
                    static_cast<const char*>(keys.untyped_data()) + base * width * item_bytes,
                    static_cast<const char*>(values.untyped_data()) + base * width * item_bytes,
-                   key_scales.typed_data() + base * groups, value_scales.typed_data() + base * groups,
-                   item_bytes, groups ? width / groups : width, nullptr, position[row] + 1};
+                   key_scales.typed_data() + base * groups,
+                   value_scales.typed_data() + base * groups,
+                   item_bytes,
+                   groups ? width / groups : width,
+                   nullptr,
+                   position[row] + 1};
     thread_local std::vector<int32_t> visible;
     if (sparse(row)) {
       visible.clear();
       for (int64_t i = 0; i < budget; ++i) {
-        for (int64_t j = 0; j < block; ++j) visible.push_back(chosen.typed_data()[row * budget + i] * block + j);
+        for (int64_t j = 0; j < block; ++j)
+          visible.push_back(chosen.typed_data()[row * budget + i] * block + j);
       }
       for (int64_t p = a.visible / block * block; p < a.visible; ++p) visible.push_back(p);
       a.positions = visible.data(), a.visible = visible.size();
@@ -122,11 +138,12 @@ ffi::Error DeltaRule(Numbers how, S32 runs, F32 memory, F32 q, F32 k, F32 v, F32
     int64_t row = active[task / heads], h = task % heads, key = h % key_heads;
     const Run& r = all[row];
     int64_t log = r.sequence % k.dimensions()[0] * capacity;  // a prefill chunk brings a log of its own
-    run.kernels.delta({updated->typed_data() + (r.sequence * heads + h) * size * size,
-                       k.typed_data() + (log * key_heads + key) * size, v.typed_data() + (log * heads + h) * size,
-                       beta.typed_data() + log * heads + h, decay.typed_data() + log * heads + h, size, capacity,
-                       key_heads * size, heads * size, heads, q.typed_data() + (row * key_heads + key) * size,
-                       out->typed_data() + (row * heads + h) * size, r.folded, r.settled, r.start, r.stop, r.empty != 0});
+    run.kernels.delta(
+        {updated->typed_data() + (r.sequence * heads + h) * size * size,
+         k.typed_data() + (log * key_heads + key) * size, v.typed_data() + (log * heads + h) * size,
+         beta.typed_data() + log * heads + h, decay.typed_data() + log * heads + h, size, capacity,
+         key_heads * size, heads * size, heads, q.typed_data() + (row * key_heads + key) * size,
+         out->typed_data() + (row * heads + h) * size, r.folded, r.settled, r.start, r.stop, r.empty != 0});
   });
   return ffi::Error::Success();
 }
@@ -134,40 +151,76 @@ ffi::Error DeltaRule(Numbers how, S32 runs, F32 memory, F32 q, F32 k, F32 v, F32
 }  // namespace
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_dense, Dense,
-                              bind().Attr<Numbers>("layouts").Arg<S32>().Arg<F32>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    strata_dense, Dense,
+    bind().Attr<Numbers>("layouts").Arg<S32>().Arg<F32>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_experts, Experts,
-                              bind().Attr<Numbers>("layouts").Arg<S32>().Arg<F32>().Arg<S32>().Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<F32>());
+                              bind()
+                                  .Attr<Numbers>("layouts")
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<S32>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_attend, Attend,
-                              bind().Attr<int64_t>("block").Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<ffi::AnyBuffer>()
-                                  .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<S32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_select, Select,
-                              bind().Attr<int64_t>("block").Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Ret<S32>());
+                              bind()
+                                  .Attr<int64_t>("block")
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<F32>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<F32>()
+                                  .Arg<S32>()
+                                  .Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    strata_select, Select,
+    bind().Attr<int64_t>("block").Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Ret<S32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_delta, DeltaRule,
-                              bind().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
-                                  .Ret<F32>().Ret<F32>());
+                              bind()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Ret<F32>()
+                                  .Ret<F32>());
 #pragma GCC visibility pop
 
-// 0 is portable C++, 1 AVX2, 2 AVX-512.
-STRATA_EXPORT int strata_best_instruction_set() {
+STRATA_EXPORT bool strata_cpu_runs(int set) {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
-  if (!HAS("avx2") || !HAS("fma")) return 0;
-  bool basics = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  return basics && HAS("avx512vbmi") && HAS("avx512vnni") && HAS("gfni") ? 2 : 1;
+  bool avx2 = HAS("avx2") && HAS("fma");
+  bool avx512 = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
 #undef HAS
+  unsigned features = 0, unused;  // Clang before 18 has no name for AVX-VNNI
+  bool avx_vnni = __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && (features & bit_AVXVNNI);
+  if (set == kAvx2) return avx2;
+  if (set == kAvxVnni) return avx2 && avx_vnni;
+  if (set == kAvx512) return avx2 && avx512;
+#endif
+  return set == kPortable;
+}
+
+STRATA_EXPORT bool strata_cpu_is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
 #else
-  return 0;
+  return false;
 #endif
 }
 
 STRATA_EXPORT void strata_install(int set, const Kernels* kernels) { instruction_sets[set] = kernels; }
-STRATA_EXPORT bool strata_supports(int set, int type) { return instruction_sets[set]->supports(type); }
-STRATA_EXPORT void strata_set_codebook(int set, int type, const int8_t* levels, int64_t count) {
-  instruction_sets[set]->set_codebook(type, levels, count);
+STRATA_EXPORT void strata_set_codebook(int set, int type, const int8_t* levels) {
+  instruction_sets[set]->of_type(type)->set_codebook(levels);
 }
-STRATA_EXPORT void strata_count_running_stages(int change) { count_running_stages(change); }
+STRATA_EXPORT void strata_count_busy_threads(int change) { count_busy_threads(change); }
 STRATA_EXPORT int64_t strata_calls(int counter) { return calls[counter]; }
 
 }  // namespace strata

@@ -1,5 +1,6 @@
 // Experts that no device holds. `start` hands them to a worker, the device runs its own experts, and
 // `finish` brings the results back or, for a large chunk, copies the experts themselves to the device.
+#include <algorithm>
 #include <cfenv>
 #include <condition_variable>
 #include <deque>
@@ -15,18 +16,20 @@
 namespace strata {
 namespace {
 
-void compute(const int64_t* how, const int64_t* layouts, const void* const* addresses, const float* x,
+void compute(const How& how, const Layout* layouts, const void* const* addresses, const float* x,
              const int32_t* ids, int64_t rows, int64_t slots, float* out) {
-  experts(runner(how), x, ids, rows, slots, stack_at(addresses[0], layouts, 0), stack_at(addresses[1], layouts, 1),
-          stack_at(addresses[2], layouts, 2), out);
+  experts(how.runner(), x, ids, rows, slots, layouts[0].at(addresses[0]), layouts[1].at(addresses[1]),
+          layouts[2].at(addresses[2]), out);
 }
 
 struct Job {
-  std::vector<int64_t> how, layouts;
+  How how;
+  Layout layouts[3];
   const void* addresses[3];
   std::vector<int32_t> ids;
   std::vector<float> x, out;
   int64_t rows = 0, slots = 0;
+  bool for_gpu = false;  // a stage on the CPU already counts as busy
   std::fenv_t environment;
   std::once_flag done;
 
@@ -34,7 +37,9 @@ struct Job {
   void run() {
     std::call_once(done, [this] {
       std::fesetenv(&environment);
-      compute(how.data(), layouts.data(), addresses, x.data(), ids.data(), rows, slots, out.data());
+      count_busy_threads(for_gpu);
+      compute(how, layouts, addresses, x.data(), ids.data(), rows, slots, out.data());
+      count_busy_threads(-for_gpu);
     });
   }
 };
@@ -47,7 +52,10 @@ class Desk {
     jobs_[ticket] = job;
     if (!job->rows) return;
     queue_.push_back(job);
-    if (workers_ < jobs_.size()) ++workers_, std::thread([this] { work(); }).detach();
+    if (workers_ < jobs_.size()) {
+      ++workers_;
+      std::thread([this] { work(); }).detach();
+    }
     ready_.notify_one();
   }
 
@@ -83,7 +91,8 @@ Desk& desk() {
 
 ffi::Error outcome(const Transfer& transfer) {
   if (!transfer.status()) return ffi::Error::Success();
-  return ffi::Error::Internal("the CUDA driver failed to copy host experts, error " + std::to_string(transfer.status()));
+  return ffi::Error::Internal("the CUDA driver failed to copy host experts, error " +
+                              std::to_string(transfer.status()));
 }
 
 // `ids` has the missed expert of each slot or, with `copy`, the expert for each scratch slot; -1 is none.
@@ -91,10 +100,12 @@ ffi::Error Start(void* stream, Numbers how, Numbers layouts, bool driver, bool c
                  ffi::AnyBuffer addresses, ffi::Result<S32> ticket, ffi::Result<F32>) {
   Transfer transfer(driver, stream);
   auto job = std::make_shared<Job>();
-  job->how.assign(how.begin(), how.end());
-  job->layouts.assign(layouts.begin(), layouts.end());
+  job->how = *records<How>(how);
+  std::copy_n(records<Layout>(layouts), 3, job->layouts);
+  job->for_gpu = driver;
   job->ids.resize(ids.element_count());
   std::fegetenv(&job->environment);
+  transfer.sleep_until_idle();
   transfer.to_host(job->ids.data(), ids.typed_data(), ids.size_bytes());
   transfer.to_host(job->addresses, addresses.untyped_data(), sizeof job->addresses);
   transfer.wait();
@@ -112,21 +123,25 @@ ffi::Error Start(void* stream, Numbers how, Numbers layouts, bool driver, bool c
   return outcome(transfer);
 }
 
-// The results are the missed slots' outputs, or three stacks of scratch slots. The rest of each is not written.
+// The results are the missed slots' outputs, or three stacks of scratch slots. The rest of each is not
+// written.
 ffi::Error Finish(void* stream, bool driver, S32 ticket, F32, ffi::Result<F32>, ffi::RemainingRets results) {
   std::shared_ptr<Job> job = desk().take(ticket.untyped_data());
   if (!job) return ffi::Error::Internal("host experts were finished without being started");
   Transfer transfer(driver, stream);
-  auto result = [&](size_t i) { return static_cast<uint8_t*>((*results.get<ffi::AnyBuffer>(i))->untyped_data()); };
+  auto result = [&](size_t i) {
+    return static_cast<uint8_t*>((*results.get<ffi::AnyBuffer>(i))->untyped_data());
+  };
   if (job->rows) {
     job->run();
     transfer.to_device(result(0), job->out.data(), job->out.size() * sizeof(float));
   }
   for (size_t part = 0; part < 3 && results.size() == 3; ++part) {
-    Stack stack = stack_at(job->addresses[part], job->layouts.data(), part);
+    Stack stack = job->layouts[part].at(job->addresses[part]);
     size_t bytes = stack.first.rows * stack.first.row_bytes;
     for (size_t slot = 0; slot < job->ids.size(); ++slot) {
-      if (job->ids[slot] >= 0) transfer.to_device(result(part) + slot * bytes, stack[job->ids[slot]].data, bytes);
+      if (job->ids[slot] >= 0)
+        transfer.to_device(result(part) + slot * bytes, stack[job->ids[slot]].data, bytes);
     }
   }
   return outcome(transfer);
@@ -142,15 +157,26 @@ struct WithoutStream<Handler> {
 
 template <class Binding>
 auto start(Binding binding) {
-  return std::move(binding).template Attr<Numbers>("how").template Attr<Numbers>("layouts")
-      .template Attr<bool>("driver").template Attr<bool>("copy").template Arg<F32>().template Arg<S32>()
-      .template Arg<ffi::AnyBuffer>().template Ret<S32>().template Ret<F32>();
+  return std::move(binding)
+      .template Attr<Numbers>("how")
+      .template Attr<Numbers>("layouts")
+      .template Attr<bool>("driver")
+      .template Attr<bool>("copy")
+      .template Arg<F32>()
+      .template Arg<S32>()
+      .template Arg<ffi::AnyBuffer>()
+      .template Ret<S32>()
+      .template Ret<F32>();
 }
 
 template <class Binding>
 auto finish(Binding binding) {
-  return std::move(binding).template Attr<bool>("driver").template Arg<S32>().template Arg<F32>()
-      .template Ret<F32>().RemainingRets();
+  return std::move(binding)
+      .template Attr<bool>("driver")
+      .template Arg<S32>()
+      .template Arg<F32>()
+      .template Ret<F32>()
+      .RemainingRets();
 }
 
 auto on_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>(); }
@@ -165,9 +191,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_experts_finish_cuda, Finish, finish(on_stre
 #pragma GCC visibility pop
 
 // For a Python callback, where the two calls above do not work.
-STRATA_EXPORT void strata_host_experts(const int64_t* how, const int64_t* layouts, const void* const* addresses,
-                                       const float* x, const int32_t* ids, int64_t rows, int64_t slots, float* out) {
-  compute(how, layouts, addresses, x, ids, rows, slots, out);
+STRATA_EXPORT void strata_host_experts(const How* how, const Layout* layouts, const void* const* addresses,
+                                       const float* x, const int32_t* ids, int64_t rows, int64_t slots,
+                                       float* out) {
+  compute(*how, layouts, addresses, x, ids, rows, slots, out);
 }
 
 }  // namespace strata

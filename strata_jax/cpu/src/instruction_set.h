@@ -2,19 +2,32 @@
 // give a plain CPU an inline function that was compiled with AVX-512.
 #pragma once
 
-#if defined(__AVX512VBMI__) && defined(__AVX512VNNI__)
-#include "unpack_avx512.h"
-#else
-#include "unpack_plain.h"
-#endif
-
 #include "attention.h"
 #include "delta.h"
-#include "multiply.h"
+#include "sampling.h"
+#include "types.h"
 
-STRATA_EXPORT const strata::Kernels* strata_kernels() {
-  using namespace strata;
-  static constexpr Kernels kernels = {set_codebook, supports, packed_bytes, pack,        multiply,
-                                      swiglu,       attend,   delta,        score_blocks};
-  return &kernels;
+namespace strata {
+
+// Both arrays must have room for n rounded up to 16.
+inline void swiglu(float* gate, const float* up, int64_t n) {
+  for (int64_t i = 0; i < n; i += kLanes) {
+    Floats g = widen(gate + i);
+    store(gate + i, g / (1.f + exp(-g)) * widen(up + i));
+  }
 }
+
+STRATA_EXPORT const Kernels* strata_kernels() {
+  static constexpr Kernels kKernels = {
+      .of_type = of_type,
+      .swiglu = swiglu,
+      .attend = attend,
+      .delta = delta,
+      .score_blocks = score_blocks,
+      .choose = choose,
+      .log_sum_exp = log_sum_exp,
+  };
+  return &kKernels;
+}
+
+}  // namespace strata

@@ -11,19 +11,39 @@
 
 namespace strata {
 
-// GGUF type ids.
-enum Type : int {
-  kF32 = 0, kF16 = 1, kQ4_0 = 2, kQ4_1 = 3, kQ5_0 = 6, kQ5_1 = 7, kQ8_0 = 8, kQ2_K = 10, kQ3_K = 11,
-  kQ4_K = 12, kQ5_K = 13, kQ6_K = 14, kIQ2_XXS = 16, kIQ2_XS = 17, kIQ3_XXS = 18, kIQ4_NL = 20,
-  kIQ3_S = 21, kIQ2_S = 22, kIQ4_XS = 23, kBF16 = 30, kQ2_0 = 42,
-};
-
-inline bool is_float(int type) { return type == kF32 || type == kF16 || type == kBF16; }
+constexpr int64_t divide_up(int64_t n, int64_t step) { return (n + step - 1) / step; }
+constexpr int64_t round_up(int64_t n, int64_t step) { return divide_up(n, step) * step; }
 
 struct Matrix {
   const uint8_t* data;
-  int type;
+  int type;  // GGUF's id
   int64_t rows, cols, row_bytes;
+  const uint8_t* repacked = nullptr;  // a faster copy that gives the same bits, if there is one
+};
+
+// A range of a matrix's rows starts at a multiple of this.
+constexpr int64_t kRowStep = 32;
+
+// out[r][i] = w[i] . x[r] for first <= i < last and r < count.
+struct Product {
+  Matrix w;
+  int64_t first, last;
+  const void* const* x;  // packed
+  float* const* out;
+  int64_t count;
+  int streams;  // how many places of the matrix to read at once; it changes no bit
+};
+
+// The kernels of one storage type.
+struct TypeKernels {
+  // A row of activations is packed once for all the matrices whose types have the same `pack`.
+  size_t (*packed_bytes)(int64_t cols);
+  void (*pack)(const float* x, int64_t cols, void* packed);
+  void (*multiply)(const Product&);
+  // These are null for a type that has no faster form, or no codebook.
+  size_t (*repacked_bytes)(int64_t rows, int64_t cols) = nullptr;
+  void (*repack)(const Matrix& w, int64_t first, int64_t last, uint8_t* repacked) = nullptr;
+  void (*set_codebook)(const int8_t* levels) = nullptr;
 };
 
 // Attention of consecutive query rows over one key/value head.
@@ -49,21 +69,22 @@ struct Delta {
   bool empty;  // take `memory` as zero
 };
 
+struct Filters {
+  float temperature, top_k, top_p, min_p;
+};
+
 struct Kernels {
-  void (*set_codebook)(int type, const int8_t* levels, int64_t count);
-  bool (*supports)(int type);
-  // Activations are packed once for all matrices of a kind: int8 for blocks, padded F32 for floats.
-  size_t (*packed_bytes)(bool floats, int64_t cols);
-  void (*pack)(bool floats, const float* x, int64_t cols, void* packed);
-  // out[r][i] = w[i] . x[r] for first <= i < last and r < n.
-  void (*multiply)(const Matrix& w, int64_t first, int64_t last, const void* const* x, float* const* out,
-                   int64_t n);
+  const TypeKernels* (*of_type)(int type);
   void (*swiglu)(float* gate, const float* up, int64_t n);
   void (*attend)(const Attention&);
   void (*delta)(const Delta&);
   // scores[b] = the sum over heads of max(0, q[head] . keys[b]).
   void (*score_blocks)(const float* q, int64_t heads, int64_t width, const float* keys, int64_t blocks,
                        float* scores);
+  // The token for a position, or -1 if the greatest logit is not finite.
+  int64_t (*choose)(const float* logits, int64_t size, const Filters&, const uint32_t* seed,
+                    uint32_t position);
+  float (*log_sum_exp)(const float* logits, int64_t size);
 };
 
 }  // namespace strata

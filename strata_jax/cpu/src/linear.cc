@@ -3,69 +3,92 @@
 #include <algorithm>
 #include <vector>
 
+#include "copies.h"
 #include "scratch.h"
 
 namespace strata {
 namespace {
 
 // The activation rows of one task, and their bytes: they must stay in the second-level cache.
-constexpr int64_t kBatch = 128, kBatchBytes = 512 << 10;
+constexpr int64_t kBatch = 256, kBatchBytes = 256 << 10;
+constexpr int64_t kLine = 64;
 
-int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+const TypeKernels& kernels_of(Runner run, const Matrix& w) { return *run.kernels.of_type(w.type); }
 
-// Rows of activations, packed for the matrices that will read them.
+// Rows of activations, packed once for each way in which the matrices will read them.
 class Packed {
  public:
-  Packed(Runner run, Scratch& scratch, const float* x, int64_t rows, int64_t stride, std::span<const Matrix> readers) {
-    int64_t cols = readers[0].cols;
-    for (const Matrix& w : readers) bytes_[is_float(w.type)] = run.kernels.packed_bytes(is_float(w.type), cols);
-    data_ = scratch.get<uint8_t>(rows * (bytes_[0] + bytes_[1]));
-    int64_t step = std::max<int64_t>(1, 32768 / cols);
-    parallel_for(run.budget, (rows + step - 1) / step, [&](int64_t task) {
+  Packed(Runner run, Scratch& scratch, const float* x, int64_t rows, int64_t stride,
+         std::span<const Matrix> readers) {
+    constexpr int64_t kTaskValues = 16384;
+    const int64_t cols = readers[0].cols, step = divide_up(kTaskValues, cols);
+    for (const Matrix& w : readers) {
+      const TypeKernels& kernels = kernels_of(run, w);
+      auto same = std::ranges::find(forms_, kernels.pack, &Form::pack);
+      if (same != forms_.end()) {
+        forms_.push_back({.pack = nullptr, .offset = same->offset});
+      } else {
+        forms_.push_back({.pack = kernels.pack, .offset = row_bytes_});
+        row_bytes_ += round_up(kernels.packed_bytes(cols), kLine);
+      }
+    }
+    row_bytes_ |= kLine;  // with an odd count of lines, the rows spread over the sets of the cache
+    data_ = scratch.get<uint8_t>(rows * row_bytes_);
+    parallel_for(run.budget, divide_up(rows, step), [&](int64_t task) {
       for (int64_t r = task * step; r < std::min(rows, (task + 1) * step); ++r) {
-        for (bool floats : {false, true}) {
-          if (bytes_[floats]) run.kernels.pack(floats, x + r * stride, cols, at(r, floats));
+        for (const Form& form : forms_) {
+          if (form.pack) form.pack(x + r * stride, cols, data_ + r * row_bytes_ + form.offset);
         }
       }
     });
   }
 
-  const void* row(int64_t r, const Matrix& reader) const { return at(r, is_float(reader.type)); }
+  const void* row(int64_t r, size_t reader) const { return data_ + r * row_bytes_ + forms_[reader].offset; }
 
  private:
-  uint8_t* at(int64_t r, bool floats) const { return data_ + r * (bytes_[0] + bytes_[1]) + floats * bytes_[0]; }
+  struct Form {
+    decltype(TypeKernels::pack) pack;  // null where an earlier reader's serves
+    int64_t offset;
+  };
 
+  std::vector<Form> forms_;  // by reader
+  int64_t row_bytes_ = 0;
   uint8_t* data_;
-  size_t bytes_[2] = {};
 };
 
-// Weight rows `first` to `last` of one matrix, times activation rows `begin` to `end`.
+// One matrix, and the activation rows `begin` to `end` that it multiplies.
+struct Job {
+  Matrix w;
+  int64_t begin, end;
+};
+
+// Weight rows `first` to `last` of a job, times some of its activation rows.
 struct Task {
-  int64_t matrix, first, last, begin, end;
-};
-
-struct Product {
-  int64_t matrix, begin, end;
+  size_t job;
+  int64_t first, last, begin, end;
 };
 
 // Long tasks stream memory best and short ones end together, so tasks shrink as the work runs out.
-template <class Shape>
-std::vector<Task> plan_tasks(Runner run, std::span<const Product> products, Shape shape) {
-  constexpr int64_t kLeast = 24 << 10, kMost = 16 << 20;  // weight bytes, counted once for each activation row
-  int64_t remaining = 0, threads = std::min(run.budget.pool, run.budget.stage);
-  for (const Product& p : products) remaining += shape(p.matrix).rows * shape(p.matrix).row_bytes * (p.end - p.begin);
+std::vector<Task> plan_tasks(Runner run, std::span<const Job> jobs) {
+  constexpr int64_t kLeast = 24 << 10,
+                    kMost = 16 << 20;  // weight bytes, counted once for each activation row
+  const int64_t threads = std::min(run.budget.pool, run.budget.stage);
+  int64_t remaining = 0;
+  for (const Job& job : jobs) remaining += job.w.rows * job.w.row_bytes * (job.end - job.begin);
   std::vector<Task> tasks;
-  for (const Product& p : products) {
-    const Matrix& w = shape(p.matrix);
-    int64_t most = std::clamp<int64_t>(kBatchBytes / run.kernels.packed_bytes(is_float(w.type), w.cols), 8, kBatch);
-    int64_t rows = p.end - p.begin, batches = std::max<int64_t>(1, (rows + most - 1) / most);
-    for (int64_t begin = p.begin, batch = round_up((rows + batches - 1) / batches, 4); begin < p.end; begin += batch) {
-      int64_t end = std::min(p.end, begin + batch), cost = w.row_bytes * (end - begin);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const auto& [w, job_begin, job_end] = jobs[i];
+    // Products take long rows a stretch at a time.
+    int64_t fitting = kBatchBytes / kernels_of(run, w).packed_bytes(std::min<int64_t>(w.cols, 1024)) / 4 * 4;
+    int64_t rows = job_end - job_begin, batches = divide_up(rows, std::clamp<int64_t>(fitting, 8, kBatch));
+    int64_t batch = round_up(divide_up(rows, std::max<int64_t>(1, batches)), 4);
+    for (int64_t begin = job_begin; begin < job_end; begin += batch) {
+      int64_t end = std::min(job_end, begin + batch), cost = w.row_bytes * (end - begin);
       for (int64_t first = 0, last; first < w.rows; first = last) {
         int64_t share = std::clamp(2 * remaining / (3 * threads), kLeast, kMost);
-        last = std::min(w.rows, first + round_up(share / cost + 1, 16));
+        last = std::min(w.rows, first + round_up(divide_up(share, cost), kRowStep));
         remaining -= (last - first) * cost;
-        tasks.push_back({p.matrix, first, last, begin, end});
+        tasks.push_back({.job = i, .first = first, .last = last, .begin = begin, .end = end});
       }
     }
   }
@@ -76,8 +99,19 @@ template <class In, class Out>
 void multiply(Runner run, const Matrix& w, const Task& task, In in, Out out) {
   const void* x[kBatch];
   float* y[kBatch];
-  for (int64_t r = task.begin; r < task.end; ++r) x[r - task.begin] = in(r), y[r - task.begin] = out(r);
-  run.kernels.multiply(w, task.first, task.last, x, y, task.end - task.begin);
+  for (int64_t r = task.begin; r < task.end; ++r) {
+    x[r - task.begin] = in(r);
+    y[r - task.begin] = out(r);
+  }
+  kernels_of(run, w).multiply({
+      .w = w,
+      .first = task.first,
+      .last = task.last,
+      .x = x,
+      .out = y,
+      .count = task.end - task.begin,
+      .streams = run.streams,
+  });
 }
 
 thread_local Scratch packed_scratch, hidden_scratch;
@@ -85,14 +119,18 @@ thread_local Scratch packed_scratch, hidden_scratch;
 }  // namespace
 
 void dense(Runner run, const float* x, int64_t rows, std::span<const Matrix> weights, float* const* out) {
+  if (!rows) return;
+  Copies copies;
+  std::vector<Job> jobs;
+  for (const Matrix& w : weights) {
+    jobs.push_back({.w = current_form(w, copies.find(run.kernels, w)), .begin = 0, .end = rows});
+  }
   Packed packed(run, packed_scratch, x, rows, weights[0].cols, weights);
-  std::vector<Product> products;
-  for (size_t m = 0; m < weights.size(); ++m) products.push_back({int64_t(m), 0, rows});
-  auto tasks = plan_tasks(run, products, [&](int64_t m) -> const Matrix& { return weights[m]; });
+  std::vector<Task> tasks = plan_tasks(run, jobs);
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
-    const Matrix& w = weights[tasks[i].matrix];
-    multiply(run, w, tasks[i], [&](int64_t r) { return packed.row(r, w); },
-             [&](int64_t r) { return out[tasks[i].matrix] + r * w.rows; });
+    const size_t m = tasks[i].job;
+    auto input = [&](int64_t r) { return packed.row(r, m); };
+    multiply(run, jobs[m].w, tasks[i], input, [&](int64_t r) { return out[m] + r * weights[m].rows; });
   });
 }
 
@@ -102,23 +140,33 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   for (int32_t slot = 0; slot < rows * slots; ++slot) {
     if (ids[slot] >= 0) order.push_back(slot);
   }
-  std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return ids[a] < ids[b]; });
-  int64_t count = order.size(), width = round_up(gate.first.rows, 16);
-  std::vector<Product> groups;
-  for (int64_t i = 0; i < count; ++i) {
-    if (groups.empty() || groups.back().matrix != ids[order[i]]) groups.push_back({ids[order[i]], i, i});
-    ++groups.back().end;
-  }
+  std::ranges::sort(order, {}, [&](int32_t slot) { return std::pair(ids[slot], slot); });
+  const int64_t count = order.size(), width = round_up(gate.first.rows, 16);
 
-  float* hidden = hidden_scratch.get<float>(2 * count * width);
+  Copies copies;
+  auto jobs_of = [&](const Stack& stack) {
+    Tracked* entries = copies.find(run.kernels, stack.first);
+    std::vector<Job> jobs;
+    for (int64_t i = 0; i < count; ++i) {
+      int32_t expert = ids[order[i]];
+      if (i == 0 || expert != ids[order[i - 1]]) {
+        jobs.push_back({.w = current_form(stack[expert], entries ? entries + expert : nullptr), .begin = i});
+      }
+      jobs.back().end = i + 1;
+    }
+    return jobs;
+  };
+  const std::vector<Job> inward[] = {jobs_of(gate), jobs_of(up)}, outward = jobs_of(down);
+
+  float* hidden = hidden_scratch.get<float>(2 * count * width);  // each slot's gate, then its up
   const Matrix readers[] = {gate.first, up.first};
   Packed input(run, packed_scratch, x, rows, gate.first.cols, readers);
-  auto tasks = plan_tasks(run, groups, [&](int64_t) -> const Matrix& { return gate.first; });
+  std::vector<Task> tasks = plan_tasks(run, inward[0]);
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
     const Task& task = tasks[i];
     for (int part : {0, 1}) {
-      Matrix w = (part ? up : gate)[task.matrix];
-      multiply(run, w, task, [&](int64_t r) { return input.row(order[r] / slots, w); },
+      auto in = [&](int64_t r) { return input.row(order[r] / slots, part); };
+      multiply(run, inward[part][task.job].w, task, in,
                [&](int64_t r) { return hidden + (2 * r + part) * width; });
     }
     for (int64_t r = task.begin; r < task.end; ++r) {
@@ -128,11 +176,11 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   });
 
   Packed gated(run, packed_scratch, hidden, count, 2 * width, {&down.first, 1});
-  tasks = plan_tasks(run, groups, [&](int64_t) -> const Matrix& { return down.first; });
+  tasks = plan_tasks(run, outward);
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
-    Matrix w = down[tasks[i].matrix];
-    multiply(run, w, tasks[i], [&](int64_t r) { return gated.row(r, w); },
-             [&](int64_t r) { return out + order[r] * w.rows; });
+    const Matrix& w = outward[tasks[i].job].w;
+    auto in = [&](int64_t r) { return gated.row(r, 0); };
+    multiply(run, w, tasks[i], in, [&](int64_t r) { return out + order[r] * w.rows; });
   });
 }
 

@@ -11,6 +11,7 @@ namespace strata {
 struct Runner {
   const Kernels& kernels;
   Budget budget;
+  int streams;  // see Product
 };
 
 // Matrices of one shape, `stride` bytes apart.

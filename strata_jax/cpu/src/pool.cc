@@ -47,21 +47,24 @@ struct alignas(64) Slot {
 class Pool {
  public:
   void run(Budget budget, int64_t count, void (*task)(const void*, int64_t), const void* context) {
-    int spare = budget.pool - std::max(1, stages.load(std::memory_order_relaxed));
+    int spare = budget.pool - std::max(1, busy.load(std::memory_order_relaxed));
     int seats = int(std::min<int64_t>({spare, budget.stage - 1, count - 1}));
-    Job job{task, context, count, {}, seats};
+    Job job{.task = task, .context = context, .count = count, .seats = seats};
     Slot* slot = seats > 0 ? publish(job, spare) : nullptr;
     job.work();
     if (!slot) return;
     slot->job = nullptr;
     for (int spins = 0; slot->visitors; ++spins) {
       // A helper that lost its core in the middle of a task can have this one.
-      if (spins < 20000) relax();
-      else std::this_thread::sleep_for(std::chrono::microseconds(20));
+      if (spins < 20000) {
+        relax();
+      } else {
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+      }
     }
   }
 
-  std::atomic<int> stages{0};
+  std::atomic<int> busy{0};
 
  private:
   Slot* publish(Job& job, int spare) {
@@ -82,7 +85,8 @@ class Pool {
       if (asleep_ == 0) {
         std::thread([this] { help(); }).detach();
       } else {
-        --asleep_, ++wakeups_;
+        --asleep_;
+        ++wakeups_;
         wakeup_.notify_one();
       }
     }
@@ -103,11 +107,11 @@ class Pool {
       uint64_t seen = published_;
       for (Slot& slot : slots_) visit(slot);
       auto deadline = Clock::now() + kSpinTime;
-      int running = std::max(1, stages.load());
+      int running = std::max(1, busy.load());
       for (int spins = 1; published_ == seen; ++spins) {
         relax();
         if (spins % 64) continue;
-        if (stages > running || Clock::now() > deadline) {
+        if (busy > running || Clock::now() > deadline) {
           sleep();
           break;
         }
@@ -118,7 +122,8 @@ class Pool {
 
   void sleep() {
     std::unique_lock lock(mutex_);
-    --awake_, ++asleep_;
+    --awake_;
+    ++asleep_;
     wakeup_.wait(lock, [this] { return wakeups_ > 0; });
     --wakeups_;
   }
@@ -142,6 +147,6 @@ void run_tasks(Budget budget, int64_t count, void (*task)(const void*, int64_t),
   pool().run(budget, count, task, context);
 }
 
-void count_running_stages(int change) { pool().stages += change; }
+void count_busy_threads(int change) { pool().busy += change; }
 
 }  // namespace strata

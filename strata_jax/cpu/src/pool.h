@@ -7,7 +7,7 @@ namespace strata {
 
 // How many threads a call may use, the caller among them.
 struct Budget {
-  int pool;   // together with every other stage that is running
+  int pool;   // together with every other busy thread
   int stage;  // on its own
 };
 
@@ -20,7 +20,8 @@ void parallel_for(Budget budget, int64_t count, const Task& task) {
   run_tasks(budget, count, [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); }, &task);
 }
 
-// Stages that are running hold a core each, also between their native calls.
-void count_running_stages(int change);
+// A busy thread holds a core, also between its native calls: a stage on the CPU, the worker of a GPU's host
+// experts, or the thread that repacks. One that waits for a GPU is not busy.
+void count_busy_threads(int change);
 
 }  // namespace strata

@@ -26,8 +26,9 @@ ffi::Error Norm(Numbers how, float epsilon, S32 count, F32 x, F32 weight, ffi::R
   int64_t size = row_size(x), width = x.dimensions().back(), period = weight.element_count();
   return each_row(how, count, size, [&](int64_t row) {
     for (int64_t at = 0; at < size; at += width) {
-      const float *__restrict in = x.typed_data() + row * size + at, *__restrict w = weight.typed_data() + at % period;
-      float *__restrict y = out->typed_data() + row * size + at, partial[16] = {}, total = 0;
+      const float* __restrict in = x.typed_data() + row * size + at, * __restrict w =
+                                                                         weight.typed_data() + at % period;
+      float* __restrict y = out->typed_data() + row * size + at, partial[16] = {}, total = 0;
       int64_t i = 0;
       for (; i + 16 <= width; i += 16) {
         for (int j = 0; j < 16; ++j) partial[j] += in[i + j] * in[i + j];
@@ -72,10 +73,13 @@ ffi::Error Store(Numbers how, S32 count, S32 position, S32 sequence, F32 x, ffi:
   return each_row(how, count, heads * width, [&](int64_t row) {
     const float* __restrict in = x.typed_data() + row * heads * width;
     for (int64_t g = 0; g < heads * groups; ++g, in += group) {
-      int64_t at = ((sequence.typed_data()[row] * heads + g / groups) * length + position.typed_data()[row]) * groups + g % groups;
+      int64_t at =
+          ((sequence.typed_data()[row] * heads + g / groups) * length + position.typed_data()[row]) * groups +
+          g % groups;
       int32_t peak = 0;  // compared as integers, a NaN is the largest value, so it reaches the scale
       for (int64_t i = 0; i < group; ++i) peak = std::max(peak, std::bit_cast<int32_t>(in[i]) & 0x7fffffff);
-      float scale = scales->typed_data()[at] = std::bit_cast<float>(peak) / 127, inverse = 1 / std::max(scale, 1e-30f);
+      float scale = scales->typed_data()[at] = std::bit_cast<float>(peak) / 127,
+            inverse = 1 / std::max(scale, 1e-30f);
       int8_t* __restrict q = items->typed_data() + at * group;
       for (int64_t i = 0; i < group; ++i) q[i] = int8_t(std::bit_cast<int32_t>(in[i] * inverse + 0x1.8p23f));
     }
@@ -83,7 +87,8 @@ ffi::Error Store(Numbers how, S32 count, S32 position, S32 sequence, F32 x, ffi:
 }
 
 // The best experts of each row, the earlier winning a tie, and a softmax over them.
-ffi::Error Route(Numbers how, float scale, S32 count, F32 logits, ffi::Result<S32> ids, ffi::Result<F32> weights) {
+ffi::Error Route(Numbers how, float scale, S32 count, F32 logits, ffi::Result<S32> ids,
+                 ffi::Result<F32> weights) {
   int64_t experts = row_size(logits), used = ids->dimensions()[1];
   std::fill_n(ids->typed_data(), ids->element_count(), -1);
   return each_row(how, count, 8 * experts, [&](int64_t row) {
@@ -92,7 +97,8 @@ ffi::Error Route(Numbers how, float scale, S32 count, F32 logits, ffi::Result<S3
     float *w = weights->typed_data() + row * used, total = 0;
     for (int64_t e = 0; e < experts; ++e) {
       int64_t at = std::min(e, used);
-      for (; at > 0 && (in[e] > in[best[at - 1]] || std::isnan(in[e])); --at) {  // a NaN must reach the output
+      for (; at > 0 && (in[e] > in[best[at - 1]] || std::isnan(in[e]));
+           --at) {  // a NaN must reach the output
         if (at < used) best[at] = best[at - 1];
       }
       if (at < used) best[at] = e;
@@ -108,7 +114,7 @@ ffi::Error WeightedSum(Numbers how, S32 count, F32 each, F32 weights, ffi::Resul
     float* __restrict y = out->typed_data() + row * width;
     std::fill_n(y, width, 0.f);
     for (int64_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
-      const float *__restrict in = each.typed_data() + slot * width, weight = weights.typed_data()[slot];
+      const float* __restrict in = each.typed_data() + slot * width, weight = weights.typed_data()[slot];
       for (int64_t i = 0; i < width; ++i) y[i] += weight * in[i];
     }
   });
@@ -117,15 +123,31 @@ ffi::Error WeightedSum(Numbers how, S32 count, F32 each, F32 weights, ffi::Resul
 }  // namespace
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_norm, Norm, bind().Attr<float>("epsilon").Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_norm, Norm,
+                              bind().Attr<float>("epsilon").Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_rotate, Rotate,
-                              bind().Attr<ffi::Span<const float>>("frequencies").Attr<bool>("adjacent")
-                                  .Attr<float>("scale").Arg<S32>().Arg<S32>().Arg<F32>().Ret<F32>());
+                              bind()
+                                  .Attr<ffi::Span<const float>>("frequencies")
+                                  .Attr<bool>("adjacent")
+                                  .Attr<float>("scale")
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_store, Store,
-                              bind().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<ffi::Buffer<ffi::S8>>().Arg<F32>()
-                                  .Ret<ffi::Buffer<ffi::S8>>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_route, Route, bind().Attr<float>("scale").Arg<S32>().Arg<F32>().Ret<S32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_weighted_sum, WeightedSum, bind().Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>());
+                              bind()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<ffi::Buffer<ffi::S8>>()
+                                  .Arg<F32>()
+                                  .Ret<ffi::Buffer<ffi::S8>>()
+                                  .Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_route, Route,
+                              bind().Attr<float>("scale").Arg<S32>().Arg<F32>().Ret<S32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_weighted_sum, WeightedSum,
+                              bind().Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>());
 #pragma GCC visibility pop
 
 }  // namespace strata

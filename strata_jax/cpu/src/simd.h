@@ -1,4 +1,4 @@
-// Float vectors of the widest size that this translation unit is compiled for.
+// Vectors of the widest size that this translation unit is compiled for.
 #pragma once
 
 #include <cmath>
@@ -6,13 +6,16 @@
 #include <cstring>
 #include <initializer_list>
 #include <type_traits>
+#include <utility>
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #endif
 
-#define STRATA_INLINE inline __attribute__((always_inline))
-#define STRATA_UNROLL _Pragma("GCC unroll 16")
+#define STRATA_INLINED __attribute__((always_inline))
+#define STRATA_INLINE inline STRATA_INLINED
+#define STRATA_UNROLL _Pragma("GCC unroll 32")
+#define STRATA_ROLLED _Pragma("GCC unroll 1")
 
 namespace strata {
 
@@ -24,8 +27,39 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = kLanes>
+using Vector = typename VectorOf<T, N>::type;
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;
+using Halves = Vector<uint16_t>;  // the bits of one F16 for each lane
+
+// The vector whose item i is item(i).
+template <class V, class Item>
+STRATA_INLINE constexpr V generate(Item item) {
+  using T = std::remove_cvref_t<decltype(V{}[0])>;
+  return [&]<int... I>(std::integer_sequence<int, I...>) STRATA_INLINED {
+    return V{T(item(I))...};
+  }(std::make_integer_sequence<int, sizeof(V) / sizeof(T)>{});
+}
+
+// Lane i of the result is lane From(i) of a followed by b.
+template <auto From, class V>
+STRATA_INLINE V shuffle(V a, V b) {
+#if defined(__clang__)
+  return [&]<int... I>(std::integer_sequence<int, I...>) STRATA_INLINED {
+    return __builtin_shufflevector(a, b, From(I)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+#else
+  constexpr Ints kFrom = generate<Ints>(From);
+  return __builtin_shuffle(a, b, kFrom);
+#endif
+}
 
 template <class T>
 STRATA_INLINE T load(const void* p) {
@@ -37,6 +71,16 @@ STRATA_INLINE T load(const void* p) {
 template <class T>
 STRATA_INLINE void store(void* p, T value) {
   std::memcpy(p, &value, sizeof value);
+}
+
+// Fixes a value in a register. The compiler would otherwise load it again for each use, or regroup a long sum
+// and hold every term of it at once.
+template <class V>
+STRATA_INLINE V in_register(V value) {
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 STRATA_INLINE Floats splat(float x) { return x - Floats{}; }
@@ -61,55 +105,53 @@ struct Half {
 struct BFloat {
   uint16_t bits;
 };
+struct Float8 {  // E4M3
+  uint8_t bits;
+};
 
-STRATA_INLINE float half(const void* p) {
-  uint32_t bits = load<uint16_t>(p);
-#if defined(__F16C__)
-  return _cvtsh_ss(bits);
+// GCC would split a plain conversion into two halves.
+#if defined(__AVX512F__)
+STRATA_INLINE Words extend(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+STRATA_INLINE Ints extend(const int8_t* p) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
+STRATA_INLINE Floats to_floats(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
+#elif defined(__AVX2__)
+STRATA_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+STRATA_INLINE Ints extend(const int8_t* p) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
+STRATA_INLINE Floats to_floats(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 #else
-  uint32_t rest = bits & 0x7fff, wide = (rest << 13) + ((rest >= 0x7c00 ? 224u : 112u) << 23);
-  float magnitude = rest < 0x400 ? float(rest) * 0x1p-24f : load<float>(&wide);
-  return bits >> 15 ? -magnitude : magnitude;
+STRATA_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+STRATA_INLINE Ints extend(const int8_t* p) { return Ints{p[0], p[1], p[2], p[3]}; }
+STRATA_INLINE Floats to_floats(Halves x) {
+  Words bits = extend(x), rest = bits & 0x7fff;
+  Words rebiased = (rest << 13) + (rest >= 0x7c00 ? Words{} + (224 << 23) : Words{} + (112 << 23));
+  Floats magnitude = rest < 0x400 ? to_floats(Ints(rest)) * 0x1p-24f : Floats(rebiased);
+  return Floats(Words(magnitude) | bits >> 15 << 31);
+}
 #endif
+
+// The magnitude of the E4M3 float in each lane's low byte, with no regard for its NaN.
+STRATA_INLINE Floats e4m3_magnitude(Words bits) {
+  Words rest = bits & 127;
+  return rest < 8 ? to_floats(Ints(rest)) * 0x1p-9f : Floats((rest << 20) + (120 << 23));
 }
 
 STRATA_INLINE Floats widen(const float* p) { return load<Floats>(p); }
-
-#if defined(__AVX512F__)
-STRATA_INLINE Floats widen(const Half* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
-STRATA_INLINE Floats widen(const BFloat* p) {
-  Ints bytes = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x02020000 + 0x01000000;
-  return Floats(_mm512_maskz_permutexvar_epi8(0xcccccccccccccccc, __m512i(bytes), _mm512_castsi256_si512(load<__m256i>(p))));
+STRATA_INLINE Floats widen(const Half* p) { return to_floats(load<Halves>(p)); }
+STRATA_INLINE Floats widen(const BFloat* p) { return Floats(extend(load<Halves>(p)) << 16); }
+STRATA_INLINE Floats widen(const int8_t* p) { return to_floats(extend(p)); }
+STRATA_INLINE Floats widen(const Float8* p) {
+  Words bits = Words(extend(reinterpret_cast<const int8_t*>(p)));
+  return (bits & 127) == 127 ? splat(NAN) : Floats(Words(e4m3_magnitude(bits)) | (bits & 0x80000000));
 }
-STRATA_INLINE Floats widen(const int8_t* p) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(p)))); }
-#elif defined(__AVX2__)
-STRATA_INLINE Floats widen(const Half* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
-STRATA_INLINE Floats widen(const BFloat* p) { return Floats(Ints(_mm256_cvtepu16_epi32(load<__m128i>(p))) << 16); }
-STRATA_INLINE Floats widen(const int8_t* p) { return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)))); }
-#else
-STRATA_INLINE Floats widen(const Half* p) { return Floats{half(p), half(p + 1), half(p + 2), half(p + 3)}; }
-STRATA_INLINE Floats widen(const BFloat* p) { return Floats(Ints{p[0].bits, p[1].bits, p[2].bits, p[3].bits} << 16); }
-STRATA_INLINE Floats widen(const int8_t* p) { return to_floats(Ints{p[0], p[1], p[2], p[3]}); }
-#endif
 
 // The even or the odd lanes of a, then those of b.
 template <int Odd>
-STRATA_INLINE Floats alternate(Floats a, Floats b) {
-#if defined(__clang__)
-#define STRATA_SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define STRATA_SHUFFLE(...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
-#endif
-#define STRATA_FOUR(at) at + Odd, at + 2 + Odd, at + 4 + Odd, at + 6 + Odd
-#if defined(__AVX512F__)
-  return STRATA_SHUFFLE(STRATA_FOUR(0), STRATA_FOUR(8), STRATA_FOUR(16), STRATA_FOUR(24));
-#elif defined(__AVX2__)
-  return STRATA_SHUFFLE(STRATA_FOUR(0), STRATA_FOUR(8));
-#else
-  return STRATA_SHUFFLE(STRATA_FOUR(0));
-#endif
-#undef STRATA_FOUR
-#undef STRATA_SHUFFLE
+constexpr int every_other(int lane) {
+  return 2 * lane + Odd;
+}
+template <int Odd, class V>
+STRATA_INLINE V alternate(V a, V b) {
+  return shuffle<every_other<Odd>>(a, b);
 }
 
 // Lane i of the result is the sum of the lanes of v[i]; every lane is added in the same order.
@@ -124,8 +166,8 @@ STRATA_INLINE Floats sum_each(const Floats* v) {
 }
 
 // Every lane of the result is `combine` folded over the lanes of v.
-template <class Combine>
-STRATA_INLINE Floats across(Floats v, Combine combine) {
+template <class V, class Combine>
+STRATA_INLINE V across(V v, Combine combine) {
   STRATA_UNROLL for (int n = kLanes; n > 1; n /= 2) v = combine(alternate<0>(v, v), alternate<1>(v, v));
   return v;
 }
@@ -145,10 +187,14 @@ STRATA_INLINE Floats exp(Floats x) {
 template <class F>
 STRATA_INLINE void up_to_four(int64_t n, F f) {
   switch (n) {
-    case 1: return f(std::integral_constant<int, 1>{});
-    case 2: return f(std::integral_constant<int, 2>{});
-    case 3: return f(std::integral_constant<int, 3>{});
-    default: return f(std::integral_constant<int, 4>{});
+    case 1:
+      return f(std::integral_constant<int, 1>{});
+    case 2:
+      return f(std::integral_constant<int, 2>{});
+    case 3:
+      return f(std::integral_constant<int, 3>{});
+    default:
+      return f(std::integral_constant<int, 4>{});
   }
 }
 

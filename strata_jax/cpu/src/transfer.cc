@@ -10,7 +10,9 @@
 namespace strata {
 namespace {
 
-constexpr int kNotInitialized = 3;  // the driver's own code for it
+// The driver's own codes.
+constexpr int kNotInitialized = 3;
+constexpr unsigned kBlockingSync = 1, kDisableTiming = 2;
 
 struct Driver {
   int (*stream_context)(void* stream, void** context);
@@ -19,6 +21,10 @@ struct Driver {
   int (*to_host)(void* host, const void* device, size_t bytes, void* stream);
   int (*to_device)(void* device, const void* host, size_t bytes, void* stream);
   int (*synchronize)(void* stream);
+  int (*create_event)(void** event, unsigned flags);
+  int (*record_event)(void* event, void* stream);
+  int (*wait_for_event)(void* event);
+  int (*destroy_event)(void* event);
 } cuda;
 
 }  // namespace
@@ -29,13 +35,15 @@ STRATA_EXPORT int strata_open_driver(const char* path) {
     return (function = reinterpret_cast<F>(dlsym(library, name))) != nullptr;
   };
   Driver found;
-  if (!library || !find(found.stream_context, "cuStreamGetCtx") || !find(found.push_context, "cuCtxPushCurrent_v2") ||
-      !find(found.pop_context, "cuCtxPopCurrent_v2") || !find(found.to_host, "cuMemcpyDtoHAsync_v2") ||
-      !find(found.to_device, "cuMemcpyHtoDAsync_v2") || !find(found.synchronize, "cuStreamSynchronize")) {
-    return 0;
-  }
-  cuda = found;
-  return 1;
+  bool complete =
+      library && find(found.stream_context, "cuStreamGetCtx") &&
+      find(found.push_context, "cuCtxPushCurrent_v2") && find(found.pop_context, "cuCtxPopCurrent_v2") &&
+      find(found.to_host, "cuMemcpyDtoHAsync_v2") && find(found.to_device, "cuMemcpyHtoDAsync_v2") &&
+      find(found.synchronize, "cuStreamSynchronize") && find(found.create_event, "cuEventCreate") &&
+      find(found.record_event, "cuEventRecord") && find(found.wait_for_event, "cuEventSynchronize") &&
+      find(found.destroy_event, "cuEventDestroy_v2");
+  if (complete) cuda = found;
+  return complete;
 }
 
 Transfer::Transfer(bool driver, void* stream) : driver_(driver), stream_(stream) {
@@ -53,15 +61,29 @@ Transfer::~Transfer() {
 
 void Transfer::to_host(void* host, const void* device, size_t bytes) {
   if (status_ || !bytes) return;
-  if (driver_) status_ = cuda.to_host(host, device, bytes, stream_);
-  else std::memcpy(host, device, bytes);
+  if (driver_)
+    status_ = cuda.to_host(host, device, bytes, stream_);
+  else
+    std::memcpy(host, device, bytes);
 }
 
 // From pageable memory, the driver has staged the bytes by the time it returns.
 void Transfer::to_device(void* device, const void* host, size_t bytes) {
   if (status_ || !bytes) return;
-  if (driver_) status_ = cuda.to_device(device, host, bytes, stream_);
-  else std::memcpy(device, host, bytes);
+  if (driver_)
+    status_ = cuda.to_device(device, host, bytes, stream_);
+  else
+    std::memcpy(device, host, bytes);
+}
+
+void Transfer::sleep_until_idle() {
+  if (!driver_ || status_) return;
+  void* event = nullptr;
+  status_ = cuda.create_event(&event, kBlockingSync | kDisableTiming);
+  if (status_) return;
+  status_ = cuda.record_event(event, stream_);
+  if (!status_) status_ = cuda.wait_for_event(event);
+  cuda.destroy_event(event);
 }
 
 void Transfer::wait() {

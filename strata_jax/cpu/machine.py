@@ -1,0 +1,83 @@
+"""The cores and the memory that this process may really use, within its affinity mask and its container."""
+
+import os
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_ROOT = Path("/")
+
+# For cgroup v2 and v1: the files of the limits, of the use, and the keys of the use that is page cache.
+_MEMORY_FILES = [
+    (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+]
+
+
+def _text(path: Path) -> str:
+    """Nothing for a file that this system lacks."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _limit(path: Path) -> int | None:
+    """The number that a file starts with. `max` and -1 stand for no limit."""
+    return next((int(word) for word in _words(path)[:1] if word.isdigit()), None)
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's groups and all above them, since each can set a limit. A container hides some."""
+    folders, mount = [], _ROOT / "sys/fs/cgroup"
+    for line in _text(_ROOT / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if path and (not controllers or controller in controllers.split(",")):
+            base, group = mount / controller if controllers else mount, PurePosixPath(path.lstrip("/"))
+            folders += [base / level for level in (group, *group.parents)]
+    return folders
+
+
+def _quota(folder: Path) -> float | None:
+    """In processors."""
+    if quota := _limit(folder / "cpu.max"):
+        return quota / int(_words(folder / "cpu.max")[1])
+    if (quota := _limit(folder / "cpu.cfs_quota_us")) and (period := _limit(folder / "cpu.cfs_period_us")):
+        return quota / period
+    return None
+
+
+def _physical_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    siblings = (
+        _words(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or [str(cpu)]
+        for cpu in os.sched_getaffinity(0)
+    )
+    return len({names[0] for names in siblings})
+
+
+def usable_cores() -> int:
+    """Two threads on one core share its vector units, and threads past a quota are stopped in mid-step."""
+    quotas = filter(None, map(_quota, _cgroups("cpu")))
+    return max(1, int(min([_physical_cores(), *quotas])))
+
+
+def _room(folder: Path) -> int | None:
+    for limit_files, use_file, cache_keys in _MEMORY_FILES:
+        if limits := [limit for name in limit_files if (limit := _limit(folder / name)) is not None]:
+            stat = _words(folder / "memory.stat")
+            counts = dict(zip(stat[::2], stat[1::2], strict=True))
+            cache = sum(int(counts.get(key, 0)) for key in cache_keys)
+            return min(limits) - (_limit(folder / use_file) or 0) + cache
+    return None
+
+
+def available_memory() -> int:
+    """The bytes that could be taken without swapping. They include the page cache, and so a mapped model."""
+    rooms = [room for room in map(_room, _cgroups("memory")) if room is not None]
+    return max(0, min([psutil.virtual_memory().available, *rooms]))

@@ -1,0 +1,93 @@
+// Activations as the block types multiply them: int8, with a scale for each group.
+#pragma once
+
+#include "dot.h"
+
+namespace strata {
+
+template <Arithmetic A>
+struct Activations {
+  static constexpr int kQuads = A.group / 4, kRun = Dot<A>::run(A);
+
+  typename Dot<A>::Input values[A.group];
+  float scale;
+  // The start of each run's sum where there is a bias, and the values' total where there are lows.
+  uint32_t starts[A.bias ? kQuads / kRun : 0];
+  float total[A.has_lows];
+
+  STRATA_INLINE Words start(int quad) const {
+    if constexpr (A.bias) return Words{} + starts[quad / kRun];
+    return Words{};
+  }
+
+  // Adds a group of weights to its outputs, given their integer sums with these values.
+  STRATA_INLINE Floats add_to(Floats outputs, Words sums, Floats weight_scale, Floats low) const {
+    if constexpr (A.has_lows) outputs = fma(low, splat(total[0]), outputs);
+    return fma(to_floats(Ints(sums)), weight_scale * scale, outputs);
+  }
+};
+
+// Rounds N values to whole multiples of the scale that it returns.
+template <int N>
+STRATA_INLINE float quantize(const float* x, int32_t* rounded) {
+  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  auto larger = [](Ints a, Ints b) { return a < b ? b : a; };
+  Ints peaks = {};  // compared as integers, a NaN is the largest value, so it reaches the scale
+  for (int i = 0; i < N; i += kLanes) peaks = larger(peaks, load<Ints>(x + i) & 0x7fffffff);
+  float peak = Floats(across(peaks, larger))[0], inverse = peak > 1e-30f ? 127.f / peak : 0.f;
+  for (int i = 0; i < N; i += kLanes) {
+    store(rounded + i, Ints(Words(widen(x + i) * inverse + kRound) << 24) >> 24);
+  }
+  return peak / 127.f;
+}
+
+using QuadSums = Vector<int32_t, 4>;  // one for each place in a quad
+
+template <int Quads>
+STRATA_INLINE QuadSums add_quads(const int32_t* values) {
+  QuadSums sums = {};
+  STRATA_UNROLL for (int i = 0; i < Quads; ++i) sums += load<QuadSums>(values + 4 * i);
+  return sums;
+}
+
+template <Arithmetic A>
+STRATA_INLINE void pack_group(const float* x, Activations<A>& out) {
+  constexpr int kQuads = Activations<A>::kQuads, kRun = Activations<A>::kRun;
+  int32_t natural[A.group], dealt[A.group];
+  float scale = quantize<A.group>(x, natural);
+  out.scale = scale * (A.eighths / 8.f);
+
+  for (int at = 0; at < A.group && A.dealt; at += 16) {
+    STRATA_UNROLL for (int i = 0; i < 16; ++i) dealt[at + i] = natural[at + i % 4 * 4 + i / 4];
+  }
+  const int32_t* values = A.dealt ? dealt : natural;
+  if constexpr (sizeof(typename Dot<A>::Input) == 2) {
+    for (int at = 0; at < A.group; at += 4) {
+      STRATA_UNROLL for (int i = 0; i < 4; ++i) out.values[at + i] = values[at + i % 2 * 2 + i / 2];
+    }
+  } else {
+    std::copy_n(values, A.group, out.values);
+  }
+
+  for (int first = 0; first < kQuads && A.bias; first += kRun) {
+    QuadSums sums = add_quads<kRun>(values + 4 * first);
+    out.starts[first / kRun] = Dot<A>::start(-A.bias * (sums[0] + sums[1]), -A.bias * (sums[2] + sums[3]));
+  }
+  if constexpr (A.has_lows) {
+    QuadSums sums = add_quads<kQuads>(values);
+    out.total[0] = scale * float(sums[0] + sums[1] + sums[2] + sums[3]);
+  }
+}
+
+template <Arithmetic A>
+size_t packed_bytes(int64_t cols) {
+  return cols / A.group * sizeof(Activations<A>);
+}
+
+template <Arithmetic A>
+void pack(const float* x, int64_t cols, void* packed) {
+  auto* groups = static_cast<Activations<A>*>(packed);
+  for (int64_t i = 0; i < cols / A.group; ++i) pack_group<A>(x + i * A.group, groups[i]);
+}
+
+}  // namespace strata

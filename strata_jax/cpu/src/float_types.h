@@ -1,0 +1,111 @@
+// A matrix of floats times some rows, in F32.
+//
+// The columns are cut into stretches, so that four rows of activations stay in the first-level cache. In
+// each, an output is one vector of partial sums, added to in column order and then summed by `sum_each`.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels.h"
+#include "one_row.h"
+
+namespace strata {
+
+constexpr int64_t kStretch = 1024;
+
+inline size_t padded_bytes(int64_t cols) { return round_up(cols, kLanes) * sizeof(float); }
+
+inline void pad(const float* x, int64_t cols, void* packed) {
+  float* out = static_cast<float*>(packed);
+  std::fill(std::copy_n(x, cols, out), out + round_up(cols, kLanes), 0.f);
+}
+
+// M rows of weights times N of activations. Row r's partial sums go to partial[r * kLanes] and on.
+template <class Item, int M, int N>
+STRATA_INLINE void multiply_tile(const Item* const* w, const float* const* x, int64_t cols, int64_t ahead,
+                                 Floats* partial) {
+  constexpr int kLine = 64 / sizeof(Item);
+  Floats totals[N][M] = {};
+  auto add = [&](int64_t c, auto weights_of) STRATA_INLINED {
+    Floats weights[M];
+    STRATA_UNROLL for (int i = 0; i < M; ++i) weights[i] = weights_of(i);
+    STRATA_UNROLL for (int r = 0; r < N; ++r) {
+      Floats values = in_register(widen(x[r] + c));
+      STRATA_UNROLL for (int i = 0; i < M; ++i) totals[r][i] = fma(weights[i], values, totals[r][i]);
+    }
+  };
+  int64_t c = 0;
+  for (; c + kLine <= cols; c += kLine) {
+    STRATA_UNROLL for (int i = 0; i < M; ++i) prefetch(w[i] + c, ahead);
+    STRATA_UNROLL for (int j = 0; j < kLine; j += kLanes) {
+      add(c + j, [&](int i) STRATA_INLINED { return widen(w[i] + c + j); });
+    }
+  }
+  for (; c < cols; c += kLanes) {
+    add(c, [&](int i) STRATA_INLINED {
+      Item padded[kLanes] = {};
+      std::memcpy(padded, w[i] + c, std::min<int64_t>(kLanes, cols - c) * sizeof(Item));
+      return widen(padded);
+    });
+  }
+  STRATA_UNROLL for (int r = 0; r < N; ++r) {
+    STRATA_UNROLL for (int i = 0; i < M; ++i) partial[r * kLanes + i] = totals[r][i];
+  }
+}
+
+// Adds a stretch of a panel, times rows r to r + N, to the outputs. `ahead` is the way to the next weights.
+template <class Item, int N>
+void multiply_stretch(const Product& p, int64_t panel, int64_t begin, int64_t r, int64_t ahead) {
+  constexpr int kHeight = (N <= 2 ? 2 : 1) * kLanes / 4;  // what the registers hold
+  const int64_t row = panel * kLanes, live = std::min<int64_t>(kLanes, p.last - row);
+  const Item* w[kLanes];
+  const float* x[N];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const uint8_t* start = p.w.data + (row + std::min<int64_t>(lane, live - 1)) * p.w.row_bytes;
+    w[lane] = reinterpret_cast<const Item*>(start) + begin;
+  }
+  for (int i = 0; i < N; ++i) x[i] = static_cast<const float*>(p.x[r + i]) + begin;
+  Floats partial[N * kLanes];
+  if (live < kLanes) std::fill_n(partial, N * kLanes, Floats{});
+  STRATA_ROLLED for (int i = 0; i < live; i += kHeight) {
+    multiply_tile<Item, kHeight, N>(w + i, x, std::min(kStretch, p.w.cols - begin), ahead, partial + i);
+  }
+  for (int i = 0; i < N; ++i) {
+    Floats totals = sum_each(partial + i * kLanes), earlier = {};
+    if (begin) std::memcpy(&earlier, p.out[r + i] + row, live * sizeof(float));
+    write_panel(p, panel, earlier + totals, p.out[r + i]);
+  }
+}
+
+template <class Item>
+void multiply_floats(const Product& p) {
+  const int64_t first = p.first / kLanes, last = divide_up(p.last, kLanes),
+                panel_bytes = kLanes * p.w.row_bytes;
+  if (p.count <= 4) {
+    up_to_four(p.count, [&](auto n) {
+      for (int64_t panel = first; panel < last; ++panel) {
+        for (int64_t begin = 0; begin < p.w.cols; begin += kStretch) {
+          bool ends_row = begin + kStretch >= p.w.cols;
+          int64_t ahead = ends_row ? panel_bytes - begin * sizeof(Item) : kStretch * sizeof(Item);
+          multiply_stretch<Item, n>(p, panel, begin, 0, ahead);
+        }
+      }
+    });
+    return;
+  }
+  // These many panels of a stretch stay in the second-level cache while all the rows pass.
+  constexpr int64_t kPanels = (128 << 10) / (kLanes * kStretch * sizeof(Item));
+  for (int64_t from = first; from < last; from += kPanels) {
+    for (int64_t begin = 0; begin < p.w.cols; begin += kStretch) {
+      for (int64_t r = 0; r < p.count; r += 4) {
+        up_to_four(p.count - r, [&](auto n) {
+          for (int64_t panel = from; panel < std::min(last, from + kPanels); ++panel) {
+            multiply_stretch<Item, n>(p, panel, begin, r, r ? 256 : panel_bytes);
+          }
+        });
+      }
+    }
+  }
+}
+
+}  // namespace strata

@@ -1,0 +1,199 @@
+"""Repacked copies change no bit, and stay within their budget."""
+
+import gc
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import strata_jax
+from strata_jax import Config, ExpertProfile, StrataError
+from strata_jax.cpu import machine
+from strata_jax.placement import repacking
+from tests import tiny
+from tests.conftest import SMALL
+from tests.exactness import SAMPLING, assert_same, run
+
+PROMPT, OPTIONS = tiny.PROMPT[:21], {"max_tokens": 24, "ignore_eos": True}
+PLENTY, EXPERTS = 1 << 30, 16
+
+
+def repacker(engine):
+    return engine._runtime.pipeline.repacker
+
+
+def held_experts(engine):
+    return repacker(engine).copies.held[-EXPERTS:]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def sizes(load):
+    """Of the copies of all the dense weights, and of the largest expert."""
+    each = repacker(load("quantized", repack=0)).copies.sizes
+    return int(each[:-EXPERTS].sum()), int(each[-EXPERTS:].max())
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """Sets the memory that the machine has available."""
+    return lambda size: monkeypatch.setattr(machine, "available_memory", lambda: size)
+
+
+@pytest.mark.parametrize("keys", [{}, {"devices": 2, "expert_cache": 5}], ids=["in place", "host experts"])
+def test_none_some_and_all_give_the_same_bits(load, sizes, keys):
+    options, (dense, expert) = OPTIONS | SAMPLING[1], sizes
+    none, some, everything = (
+        run(load("quantized", repack=size, **keys), PROMPT, **options)
+        for size in (0, dense + 3 * expert, PLENTY)
+    )
+    assert_same(some, none)
+    assert_same(everything, none)
+    ran = [result for result, _ in (none, some, everything)]
+    assert 0 == ran[0].effective.repack < dense < ran[1].effective.repack <= dense + 3 * expert
+    assert ran[1].effective.repack < ran[2].effective.repack
+    assert ran[0].counters.products_repacked == 0 < ran[0].counters.products_in_place
+    assert 0 < ran[1].counters.products_repacked < ran[2].counters.products_repacked
+    assert ran[2].counters.products_in_place == 0 < ran[1].counters.products_in_place
+
+
+def test_matrices_may_change_form_during_an_answer(load):
+    engine, want = load("quantized", repack=0), run(load("quantized", repack=0), PROMPT, **OPTIONS)
+    copies, done = repacker(engine).copies, threading.Event()
+    engine.generate(PROMPT, max_tokens=1)
+
+    def churn():
+        rng = np.random.default_rng(0)
+        while not done.is_set():
+            unit = int(rng.choice(np.flatnonzero(copies.sizes)))
+            for step in () if copies.held[unit] else copies.make(unit):
+                step()
+            if rng.random() < 0.5:
+                copies.drop(unit)
+
+    (thread := threading.Thread(target=churn)).start()
+    try:
+        results = engine.generate_batch([PROMPT, PROMPT], **OPTIONS)
+    finally:
+        done.set()
+        thread.join()
+    assert all(result.logprobs == want[0].logprobs for result in results)
+    assert results[0].counters.products_repacked and results[0].counters.products_in_place
+
+
+def test_dense_weights_come_first_and_then_a_profiles_experts(load, sizes, tmp_path):
+    dense, expert = sizes
+    assert not held_experts(load("quantized", repack=dense)).any()
+    counts = np.zeros((2, 8), int)
+    counts[0, 6] = counts[1, 3] = 9
+    ExpertProfile(counts).save(tmp_path / "profile.json")
+    engine = load("quantized", repack=dense + 2 * expert, expert_profile=tmp_path / "profile.json")
+    assert np.flatnonzero(held_experts(engine)).tolist() == [6, 11]
+
+
+def test_copies_follow_the_experts_that_are_used(load, sizes, monkeypatch):
+    monkeypatch.setattr(repacking, "_PERIOD_S", 0.01)
+    engine = load("quantized", repack=sizes[0] + 3 * sizes[1])
+    first = np.flatnonzero(held_experts(engine))
+    token = next(t for t in range(256) if not np.isin(engine.routing([t]).experts[0], first).any())
+    for _ in range(30):
+        engine.generate([token], max_tokens=1)
+    uses = repacker(engine).copies.uses()[-EXPERTS:]
+    eventually(lambda: held_experts(engine).sum() >= 3 and (uses[held_experts(engine)] >= 30).all())
+    assert (uses[first] < 30).all()
+
+
+def test_experts_in_a_devices_slots_get_no_copy(load):
+    engine = load("quantized", repack=PLENTY, expert_cache=6)
+    assert held_experts(engine).tolist() == 2 * (3 * [False] + 5 * [True])
+
+
+def test_auto_takes_only_memory_that_the_model_does_not_need(load, model, free):
+    file, everything = model("quantized").stat().st_size, load("quantized", repack=PLENTY).effective.repack
+    free(repacking._RESERVE + file // 2)
+    repacker(engine := load("quantized")).settle()
+    assert engine.effective.repack == 0
+    free(4 * PLENTY)
+    engine.generate(PROMPT, max_tokens=1)
+    eventually(lambda: engine.effective.repack == everything)
+    free(0)  # another program has taken it
+    repacker(engine).settle()
+    assert engine.effective.repack == 0
+
+
+def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch):
+    monkeypatch.setattr(repacking, "_PERIOD_S", 0.01)
+    free(0)
+    engine, held = load("quantized"), []
+    engine.generate(PROMPT, max_tokens=1)
+    stage = engine._runtime.pipeline.stages[0]
+    run_stage = stage.run
+
+    def slowly(*args):
+        time.sleep(0.05)
+        free(4 * PLENTY)
+        repacker(engine)._due.set()
+        time.sleep(0.1)
+        held.append(engine.effective.repack)
+        return run_stage(*args)
+
+    monkeypatch.setattr(stage, "run", slowly)
+    engine.generate(PROMPT, max_tokens=1)
+    assert held == [0, 0, 0]  # two chunks and a window
+    eventually(lambda: engine.effective.repack)
+
+
+def test_a_size_that_cannot_be_met_is_reported(load, sizes, free):
+    assert "nothing is repacked" in load("llama", repack=PLENTY).effective.notes[0]
+    free(repacking._RESERVE + sizes[0])
+    effective = load("quantized", repack=PLENTY).effective
+    assert effective.repack == sizes[0] and "repack is cut" in effective.notes[0]
+    with pytest.raises(StrataError, match="repack is cut"):
+        load("quantized", repack=PLENTY, strict=True)
+
+
+def test_an_engine_that_is_dropped_ends_its_thread(model):
+    before = set(threading.enumerate())
+    engine = strata_jax.load(model("quantized"), **SMALL)
+    (thread,) = (t for t in set(threading.enumerate()) - before if t.name == "strata-repack")
+    del engine
+    gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_a_unit_that_does_not_fit_is_passed_over():
+    scores, sizes = np.array([5, 4, 3, 2, -1, 9.0]), np.array([4, 7, 5, 1, 1, 0])
+    assert repacking.best_that_fit(scores, sizes, 11).tolist() == [0, 1]
+    assert repacking.best_that_fit(scores, sizes, 10).tolist() == [0, 2, 3]
+    assert repacking.best_that_fit(scores, sizes, -3).tolist() == []
+
+
+@pytest.mark.parametrize(
+    ("given", "value"),
+    [
+        (" AUTO", "auto"),
+        (0, 0),
+        ("0", 0),
+        ("0 GiB", 0),
+        ("off", 0),
+        (False, 0),
+        ("1.5gb", 1_500_000_000),
+        (4096, 4096),
+    ],
+)
+def test_spellings(given, value):
+    assert Config(repack=given).repack == value
+
+
+@pytest.mark.parametrize("given", ["8", -1, True, "lots"])
+def test_a_bad_budget_is_named(given):
+    with pytest.raises(StrataError, match="repack must be auto, or 0, or a size"):
+        Config(repack=given)
