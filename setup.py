@@ -1,6 +1,7 @@
 """Builds the native CPU kernels. They are optional: without a C++ compiler the package runs on XLA."""
 
 import importlib.util
+import os
 import platform
 from pathlib import Path
 
@@ -51,7 +52,12 @@ def libraries() -> list[Extension]:
         library("portable", ["portable.cc"], []),
     ]
     if platform.machine().lower() in ("x86_64", "amd64"):
-        found += [library(name, [f"{name}.cc"], flags) for name, flags in X86.items()]
+        # Each takes about a minute to compile, so the variable that caps them at run time does so here too.
+        names = ["portable", *X86]
+        cap = os.environ.get("STRATA_JAX_ISA", "").lower() or names[-1]
+        if cap not in names:
+            raise SystemExit(f"STRATA_JAX_ISA must be one of {', '.join(names)}, not {cap!r}")
+        found += [library(name, [f"{name}.cc"], X86[name]) for name in names[1 : names.index(cap) + 1]]
     return found
 
 

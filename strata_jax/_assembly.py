@@ -159,7 +159,7 @@ def assemble(asked: Config, model: Model, notes: Notes) -> Assembly:
         )
     local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
     on_host = host_weights(model, local, config, drafts=mtp is not None)
-    repacker = Repacker(native.instruction_set, on_host, config.repack, notes) if native else None
+    repacker = Repacker(native.instruction_set, on_host, config.repack) if native else None
     pipeline = Pipeline(
         model,
         stages,
@@ -172,6 +172,10 @@ def assemble(asked: Config, model: Model, notes: Notes) -> Assembly:
         through_host=through_host,
     )
     pipeline.allocate(pipeline.spec)
+    if config.repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
+        notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
+    if repacker:
+        repacker.start(notes)
     effective = config.to_dict() | decoding
     effective |= {
         "platform": "cpu" if devices[0][0].platform == "cpu" else "gpu",

@@ -77,6 +77,8 @@ class Runtime:
             self._busy = True
             try:
                 if (previous := self._owner and self._owner()) is not owner or owner is None:
+                    if pipeline.repacker:
+                        pipeline.repacker.pause()
                     pipeline.halt()
                     if previous:
                         previous.park(pipeline)

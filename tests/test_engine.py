@@ -138,12 +138,12 @@ def test_prefill_chunks_flow_through_the_stages_together(load, monkeypatch, pipe
     )
     engine.generate([1], max_tokens=1)
 
-    def watch(self, x, ngrams, rows, keep):
+    def watch(self, x, ngrams, rows, *rest):
         if (self.layers.start > 0, rows.table[0, 0]) == (True, 0):
             overlapped.append(second_began.wait(30 if pipeline else 0.2))
         elif self.layers.start == 0 and rows.table[0, 0] == 16:
             second_began.set()
-        return run(self, x, ngrams, rows, keep)
+        return run(self, x, ngrams, rows, *rest)
 
     monkeypatch.setattr(Stage, "run", watch)
     engine.generate(tiny.PROMPT, max_tokens=0)

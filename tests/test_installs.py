@@ -39,7 +39,7 @@ def install(folder, **env):
 
 def test_a_wheel_answers_with_a_real_model(tmp_path):
     args = "--config", "p4x3.yaml", "--model", SMALL_MODEL, "--prompt", "What is the capital of France?"
-    generate = install(tmp_path)
+    generate = install(tmp_path, STRATA_JAX_ISA="avx2")
     for folder in (tmp_path, tmp_path / "source"):  # in the second, Python imports the unbuilt source
         result, _ = generate(*args, "--max_tokens", 24, cwd=folder)
         assert "Paris" in result["text"]

@@ -18,7 +18,16 @@ pytestmark = [
 
 SOURCE = ROOT / "strata_jax" / "cpu" / "src"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-KERNEL_TESTS = ["tests/test_products.py", "tests/test_native.py", "tests/test_sampler.py"]
+EMULATED = {
+    name: [*AVX2, "-include", ROOT / "tests" / "emulated.h", f"-DEMULATE_{name.upper()}"]
+    for name in ("avxvnni", "avx512")
+}
+FILES = ["tests/test_products.py", "tests/test_native.py", "tests/test_sampler.py", "tests/test_repack.py"]
+# Between them these reach every kernel, on ragged shapes too.
+EVERY_KERNEL = (
+    "repacked_matrix or nan_weight or test_experts[ or attention or lone_row or delta or rowwise "
+    "or native_sampler"
+)
 # Runs pytest on the given instruction sets, with the libraries of a folder in place of the installed ones.
 RUNNER = """
 import pathlib, sys, pytest
@@ -34,51 +43,53 @@ sys.exit(status)
 
 
 def build(folder, name, sources, flags):
-    common = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w", "-Wno-psabi"]
-    common += ["-fno-strict-aliasing", "-ffp-contract=off", "-isystem", jax.ffi.include_dir()]
+    common = ["-std=c++20", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w", "-Wno-psabi"]
+    common += [
+        "-fno-strict-aliasing",
+        "-ffp-contract=off",
+        "-DSTRATA_QUICK_BUILD",
+        "-isystem",
+        jax.ffi.include_dir(),
+    ]
     subprocess.run(["g++", *common, *flags, *sources, "-o", folder / f"_{name}.so", "-ldl"], check=True)
 
 
-def run_tests(folder, sets, *tests, **env):
-    command = [
-        sys.executable,
-        "-c",
-        RUNNER,
-        folder,
-        sets,
-        *tests,
-        "-k",
-        "not capped and not without_the_kernels",
-    ]
+def run_tests(folder, sets, chosen, **env):
+    command = [sys.executable, "-c", RUNNER, folder, " ".join(sets), *FILES, "-k", chosen]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
 
 
 def test_under_sanitizers(tmp_path):
+    """At 8 lanes and at 16."""
+
     def runtime(name):
         return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
     if not Path(runtime("libasan.so")).is_absolute():
         pytest.skip("needs GCC's AddressSanitizer")
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    core = [path for path in SOURCE.glob("*.cc") if path.stem not in library.INSTRUCTION_SETS]
-    build(tmp_path, "core", core, flags)
+    flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    build(
+        tmp_path,
+        "core",
+        [path for path in SOURCE.glob("*.cc") if path.stem not in library.INSTRUCTION_SETS],
+        flags,
+    )
     build(tmp_path, "avx2", [SOURCE / "avx2.cc"], flags + AVX2)
+    build(tmp_path, "avx512", [SOURCE / "avx512.cc"], flags + EMULATED["avx512"])
     run_tests(
         tmp_path,
-        "avx2",
-        *KERNEL_TESTS,
-        "tests/test_repack.py::test_none_some_and_all_give_the_same_bits",
-        "tests/test_repack.py::test_matrices_may_change_form_during_an_answer",
+        ["avx2", "avx512"],
+        f"{EVERY_KERNEL} or change_form",
         LD_PRELOAD=f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
-        ASAN_OPTIONS="detect_leaks=0",  # Python leaves most of its memory to the end of the process
+        # Python leaves most of its memory to the end of the process, and XLA's compiler allocates very often.
+        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",
     )
 
 
-@pytest.mark.parametrize("name", ["avxvnni", "avx512"])
-def test_an_instruction_set_that_this_processor_lacks(tmp_path, name):
-    if name in library.available():
-        pytest.skip("the other tests run it for real")
-    flags = [*AVX2, "-include", ROOT / "tests" / "emulated.h", f"-DEMULATE_{name.upper()}"]
-    build(tmp_path, name, [SOURCE / f"{name}.cc"], flags)
-    run_tests(tmp_path, f"avx2 {name}", *KERNEL_TESTS)
+def test_the_instruction_sets_that_this_processor_lacks(tmp_path):
+    if not (lacking := [name for name in EMULATED if name not in library.available()]):
+        pytest.skip("the other tests run them all for real")
+    for name in lacking:
+        build(tmp_path, name, [SOURCE / f"{name}.cc"], ["-O1", *EMULATED[name]])
+    run_tests(tmp_path, ["avx2", *lacking], f"{EVERY_KERNEL} or neighbours or overflow")

@@ -63,7 +63,10 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
-def test_a_repacked_matrix_gives_the_same_bits(name):
+def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
+    monkeypatch.setattr(
+        "strata_jax.ops.copies._allocate", lambda size: np.empty(size, np.uint8)
+    )  # a sanitizer guards its ends
     rng = np.random.default_rng(0)
     weights, x = (
         checks.random_weights(rng, FORMATS[name], 150, 1280),
@@ -81,9 +84,10 @@ def test_a_repacked_matrix_gives_the_same_bits(name):
             for step in copies.make(0):
                 step()
             np.testing.assert_equal(products(kernels), want)
+            np.testing.assert_equal(products(dataclasses.replace(kernels, streams=4)), want)
             copies.drop(0)
             np.testing.assert_equal(products(kernels), want)
-            assert copies.products() == (6, 3)
+            assert copies.products() == (6, 6)
         with_fma += [want] if kernels.instruction_set != "portable" else []
     for other in with_fma[1:]:
         np.testing.assert_equal(other, with_fma[0])

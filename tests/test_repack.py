@@ -34,6 +34,12 @@ def eventually(condition):
         time.sleep(0.01)
 
 
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(repacking, "_PERIOD_S", 0.01)
+    monkeypatch.setattr(repacking, "_IDLE_S", 0.01)
+
+
 @pytest.fixture
 def sizes(load):
     """Of the copies of all the dense weights, and of the largest expert."""
@@ -98,8 +104,7 @@ def test_dense_weights_come_first_and_then_a_profiles_experts(load, sizes, tmp_p
     assert np.flatnonzero(held_experts(engine)).tolist() == [6, 11]
 
 
-def test_copies_follow_the_experts_that_are_used(load, sizes, monkeypatch):
-    monkeypatch.setattr(repacking, "_PERIOD_S", 0.01)
+def test_copies_follow_the_experts_that_are_used(load, sizes):
     engine = load("quantized", repack=sizes[0] + 3 * sizes[1])
     first = np.flatnonzero(held_experts(engine))
     token = next(t for t in range(256) if not np.isin(engine.routing([t]).experts[0], first).any())
@@ -128,26 +133,55 @@ def test_auto_takes_only_memory_that_the_model_does_not_need(load, model, free):
     assert engine.effective.repack == 0
 
 
-def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch):
-    monkeypatch.setattr(repacking, "_PERIOD_S", 0.01)
+def test_auto_looks_at_the_memory_again_as_it_copies(load, free, monkeypatch):
+    monkeypatch.setattr(repacking, "_ROUND_BYTES", 1)
+    free(0)
+    own, seen = repacker(load("quantized")), []
+
+    def shrinking():
+        seen.append(int(own.copies.held.sum()))
+        return 4 * PLENTY if max(seen) < 3 else 0
+
+    monkeypatch.setattr(machine, "available_memory", shrinking)
+    own.settle()
+    assert max(seen) == 3 and not own.copies.held.any()
+
+
+@pytest.mark.parametrize(("length", "runs"), [(1, 3), (21, 5)])
+def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch, length, runs):
     free(0)
     engine, held = load("quantized"), []
-    engine.generate(PROMPT, max_tokens=1)
     stage = engine._runtime.pipeline.stages[0]
     run_stage = stage.run
 
     def slowly(*args):
         time.sleep(0.05)
         free(4 * PLENTY)
-        repacker(engine)._due.set()
+        repacker(engine)._due = True
+        repacker(engine)._changes.put(None)
         time.sleep(0.1)
         held.append(engine.effective.repack)
         return run_stage(*args)
 
     monkeypatch.setattr(stage, "run", slowly)
-    engine.generate(PROMPT, max_tokens=1)
-    assert held == [0, 0, 0]  # two chunks and a window
+    engine.generate(PROMPT[:length], max_tokens=1)
+    assert held == [0] * runs  # two to compile, the chunks, and a window
     eventually(lambda: engine.effective.repack)
+
+
+def test_during_an_answer_only_codebook_types_are_copied(load, free, monkeypatch):
+    monkeypatch.setattr(repacking, "_IDLE_S", 1000)
+    free(0)
+    engine = load("quantized")
+    stream, copies = engine.stream(PROMPT, **OPTIONS), repacker(engine).copies
+    next(stream)
+    free(4 * PLENTY)
+    next(stream)
+    eventually(lambda: copies.held[copies.has_grid].all())
+    time.sleep(0.1)
+    assert copies.has_grid.any() and not copies.held[~copies.has_grid].any()
+    monkeypatch.setattr(repacking, "_IDLE_S", 0)
+    eventually(lambda: copies.held[copies.sizes > 0].all())
 
 
 def test_a_size_that_cannot_be_met_is_reported(load, sizes, free):

@@ -1,7 +1,9 @@
 # Two device orders, each with the pipeline and expert swaps on and off. Name the model with --model.
 title: Device order, pipeline and expert swaps on two stages
 config: 4080sx2.yaml
-keys: {expert_cache: 8000}  # a count pins one resident set, whichever card comes first
+keys:
+  expert_cache: 8000  # a count pins one resident set, whichever card comes first
+  repack: 0  # `auto` would make its copies beside the timed requests
 arms:
   01-plain: {devices: [0, 1], pipeline: false}
   01-pipeline: {devices: [0, 1]}
@@ -17,7 +19,7 @@ max_tokens: 256
 repetitions: 6
 
 scaled:
-  keys: {platform: cpu, context: 1024, prefill_chunk: 128, expert_cache: 384}
+  keys: {platform: cpu, context: 1024, prefill_chunk: 128, expert_cache: 384, repack: 0}
   workloads: [copy_edit]
   lengths: [128, 512]
   max_tokens: 48

@@ -1,6 +1,7 @@
 # Serial against pipelined decoding, with two controls. Name the model with --model.
 title: Serial and pipelined decoding on three stages
 config: p4x3.yaml
+keys: {repack: 0}  # `auto` would make its copies beside the timed requests
 arms:
   serial: {pipeline: false}
   pipelined: {}
@@ -12,6 +13,6 @@ max_tokens: 256
 repetitions: 2
 
 scaled:
-  keys: {platform: cpu, context: 1024}
+  keys: {platform: cpu, context: 1024, repack: 0}
   lengths: [256]
   max_tokens: 96

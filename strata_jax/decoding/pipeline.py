@@ -95,6 +95,9 @@ class Pipeline:
             self._allocated = None
             for holder in self._holders():
                 holder.allocate(self.spec if holder is self.mtp else spec)  # batches do not draft
+            jax.block_until_ready(
+                [holder.state for holder in self._holders()]
+            )  # `repack` counts what is left
             self._allocated = spec
 
     def save(self, since: int, length: int) -> Saved:
@@ -189,7 +192,7 @@ class Pipeline:
         result, parcel = self.on_last(functools.partial(last, parcel=parcel))
         self._open.remove(flight)
         flight.front = flight.ngrams = None
-        if self.repacker and not flight.rows.prefill:
+        if self.repacker and flight.count and not flight.rows.prefill:
             self.repacker.resume()
         self.swaps = sum(report["swaps"] for report in parcel["reports"])
         return result, parcel

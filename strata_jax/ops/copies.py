@@ -82,8 +82,7 @@ class Copies:
     def make(self, unit: int) -> Iterator[Callable[[], None]]:
         """Steps of a few milliseconds, each to be called. Once they run out, products use the unit's copy."""
         stacks, index = self._units[unit]
-        # A mapping of its own goes back to the system when it is dropped.
-        memory = np.frombuffer(mmap.mmap(-1, self.sizes[unit], flags=mmap.MAP_PRIVATE), np.uint8)
+        memory = _allocate(self.sizes[unit])
         starts = itertools.accumulate((stack.copy_bytes for stack in stacks), initial=memory.ctypes.data)
         copies = [(stack, start) for stack, start in zip(stacks, starts, strict=False) if stack.copy_bytes]
         for (weight, layout, _, _), start in copies:
@@ -105,6 +104,11 @@ class Copies:
     def close(self) -> None:
         self._release()
         self.held[:] = False
+
+
+def _allocate(size: int) -> np.ndarray:
+    """A mapping of its own, which goes back to the system when it is dropped."""
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
 
 
 def _release(table: np.ndarray, units: list[Any], memory: dict[int, np.ndarray]) -> None:

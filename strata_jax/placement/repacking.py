@@ -4,7 +4,11 @@ A copy changes no bit, so nothing here can change an answer.
 """
 
 import contextlib
+import math
+import queue
 import threading
+import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -19,6 +23,8 @@ _RESERVE = 1 << 30  # `auto` leaves this much to compiles, prompts and other pro
 _SHARE = 0.8  # and takes this share of the rest
 _FACTOR, _MARGIN = 1.5, 2.0  # an expert must clearly beat a copied one, or the two would keep trading places
 _PERIOD_S = 2.0  # between two looks at the counts, while requests run
+_IDLE_S = 2.0  # after a window, until no answer is taken to be under way
+_ROUND_BYTES = 256 << 20  # of copies, between two looks at the free memory
 
 
 def best_that_fit(
@@ -37,35 +43,32 @@ def best_that_fit(
 class Repacker:
     """Keeps copies of the dense weights, and then of the most used experts, within a budget.
 
-    A size is filled at load, and `auto` by a thread. With either, that thread then follows the experts' use.
+    A size is filled by `start`, and `auto` by a thread. With either, that thread then follows the experts' use.
     """
 
-    def __init__(self, instruction_set: str, weights: HostWeights, asked: int | str, notes: Notes) -> None:
+    def __init__(self, instruction_set: str, weights: HostWeights, asked: int | str) -> None:
         groups = [[weight] for weight in weights.dense] + [list(layer.stack) for layer in weights.layers]
         self.copies = Copies(instruction_set, groups)
         self._asked, self._needed_bytes, self._dense = asked, weights.needed_bytes, len(weights.dense)
         self._on_cpu = np.concatenate([np.zeros(0, bool), *(layer.on_cpu for layer in weights.layers)])
         self._profile = np.concatenate([np.zeros(0), *(layer.profile for layer in weights.layers)])
-        self._working = threading.Lock()
-        self._allowed, self._due, self._stopped = threading.Event(), threading.Event(), threading.Event()
-        self._allowed.set()
-        if asked == "auto":
-            self._due.set()
-        elif asked:
-            self._fill(notes)
         self._thread = threading.Thread(target=self._follow_use, name="strata-repack", daemon=True)
-        if asked and self.copies.sizes.any():
-            self._thread.start()
+        self._working = threading.Lock()
+        self._paused, self._due, self._stopped = False, asked == "auto", False
+        self._last_active = -math.inf
+        self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike a lock, safe in a finalizer
 
-    def _fill(self, notes: Notes) -> None:
-        wanted, free = int(self.copies.sizes[self._rebalance()].sum()), machine.available_memory() - _RESERVE
-        if not self.copies.sizes.any():
-            notes.differs("nothing is repacked, since the CPU multiplies no quantized weights")
-        elif wanted > max(free, 0):
-            self._asked = max(free, 0)
-            notes.differs(f"repack is cut to {format_size(self._asked)}, since no more memory is free")
-        with progress("repacking", None):
-            self.settle()
+    def start(self, notes: Notes) -> None:
+        """Call it once the engine's other memory is taken."""
+        if isinstance(self._asked, int) and self._asked:
+            wanted = int(self.copies.sizes[self._rebalance()].sum())
+            if wanted > (free := max(0, machine.available_memory() - _RESERVE)):
+                self._asked = free
+                notes.differs(f"repack is cut to {format_size(free)}, since no more memory is free")
+            with progress("repacking", None):
+                self.settle()
+        if self._asked and self.copies.sizes.any():
+            self._thread.start()
 
     def _budget(self) -> int:
         if isinstance(self._asked, int):
@@ -86,50 +89,80 @@ class Repacker:
             copies.drop(unit)
         return wanted[~copies.held[wanted]]
 
+    def _missing(self) -> Iterator[int]:
+        """Each unit that is due, once. The budget is read again and again, since others take memory too."""
+        offered = np.zeros_like(self.copies.held)
+        while len(missing := [unit for unit in self._rebalance().tolist() if not offered[unit]]):
+            copied = 0
+            for unit in missing:
+                offered[unit] = True
+                yield unit
+                copied += self.copies.sizes[unit] if self.copies.held[unit] else 0
+                if copied >= _ROUND_BYTES:
+                    break
+
     def settle(self) -> None:
         """Make all the copies that are due, now."""
-        self._allowed.set()
+        self.resume()
         with self._working:
-            for unit in self._rebalance().tolist():
+            for unit in self._missing():
                 for step in self.copies.make(unit):
                     step()
 
-    def _copy_in_turns(self) -> None:
-        for unit in self._rebalance().tolist():
-            # Only a codebook type gains enough to be worth a core that an answer could use.
-            if self._due.is_set() and not self.copies.has_grid[unit]:
-                continue
-            for step in self.copies.make(unit):
-                self._allowed.wait()
-                if self._stopped.is_set():
-                    return
-                with library.taking_a_core():
-                    step()
+    def _wait_until(self, ready: Callable[[], bool]) -> bool:
+        """Returns whether to go on."""
+        while not self._stopped and not ready():
+            self._changes.get()
+        return not self._stopped
+
+    def _sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        with contextlib.suppress(queue.Empty):
+            while not self._stopped:
+                self._changes.get(timeout=max(0, end - time.monotonic()))
+
+    def _is_worth_a_core(self, unit: int) -> bool:
+        """Only a codebook type gains enough for that while an answer could use the core."""
+        return bool(self.copies.has_grid[unit]) or time.monotonic() - self._last_active > _IDLE_S
+
+    def _copy(self, unit: int) -> bool:
+        """Returns whether the copy was made."""
+        if not self._is_worth_a_core(unit):
+            return False
+        for step in self.copies.make(unit):
+            if not (self._wait_until(lambda: not self._paused) and self._is_worth_a_core(unit)):
+                return False
+            with library.taking_a_core():
+                step()
+        return True
 
     def _follow_use(self) -> None:
-        while self._due.wait() and self._allowed.wait():
+        while self._wait_until(lambda: self._due and not self._paused):
+            self._due = False
             with self._working, contextlib.suppress(OSError):  # no memory after all: the originals serve
-                self._due.clear()
-                if self._stopped.is_set():
-                    return
-                self._copy_in_turns()
-            if self._stopped.wait(_PERIOD_S):
-                return
+                for unit in self._missing():
+                    if not self._copy(unit):
+                        self._due = True
+                    if self._stopped:
+                        return
+            self._sleep(_PERIOD_S)
 
     def pause(self) -> None:
         """Someone is waiting for a first token."""
-        self._allowed.clear()
+        self._paused = True
 
     def resume(self) -> None:
         """Products have run, and may have changed which experts are the most used."""
-        for event in (self._allowed, self._due):
-            if not event.is_set():
-                event.set()
+        self._last_active = time.monotonic()
+        if self._paused or not self._due:
+            self._paused, self._due = False, True
+            if self._changes.empty():
+                self._changes.put(None)
 
     def stop(self) -> None:
         """End the thread, without waiting, so that it is safe in a finalizer."""
-        self._stopped.set()
-        self.resume()
+        self._stopped = True
+        self._changes.put(None)
 
     def close(self) -> None:
         self.stop()

@@ -12,9 +12,14 @@
 #include <immintrin.h>
 #endif
 
+#if defined(STRATA_QUICK_BUILD)  // for the tests' own builds: the same results, with far less code
+#define STRATA_INLINED
+#define STRATA_UNROLL
+#else
 #define STRATA_INLINED __attribute__((always_inline))
-#define STRATA_INLINE inline STRATA_INLINED
 #define STRATA_UNROLL _Pragma("GCC unroll 32")
+#endif
+#define STRATA_INLINE inline STRATA_INLINED
 #define STRATA_ROLLED _Pragma("GCC unroll 1")
 
 namespace strata {
