@@ -56,8 +56,8 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
         for kernels in SETS:
             together = np.asarray(dense(kernels, x, weights, rows_of(8)))
             assert checks.relative_error(together, want) < 5e-6
-            alone = dataclasses.replace(kernels, pool_threads=1, stage_threads=1, streams=4)
-            for count in range(1, 8):
+            for count, streams in [(1, 1), *((count, 4) for count in range(1, 8))]:
+                alone = dataclasses.replace(kernels, pool_threads=1, stage_threads=1, streams=streams)
                 part = dense(alone, np.roll(x, count, axis=0), weights, rows_of(count))
                 np.testing.assert_array_equal(np.asarray(part)[:count], together[-count:])
 

@@ -77,10 +77,35 @@ void multiply_stretch(const Product& p, int64_t panel, int64_t begin, int64_t r,
   }
 }
 
+// One row of activations, with the weights read from front to back.
+template <class Item>
+void multiply_in_one_stream(const Product& p) {
+  const int64_t stretches = divide_up(p.w.cols, kStretch);
+  thread_local Scratch scratch;
+  Floats* partial = scratch.get<Floats>(stretches * kLanes);
+  const float* x = static_cast<const float*>(p.x[0]);
+  for (int64_t row = p.first; row < p.last; row += kLanes) {
+    const int64_t live = std::min<int64_t>(kLanes, p.last - row);
+    if (live < kLanes) std::fill_n(partial, stretches * kLanes, Floats{});
+    for (int lane = 0; lane < live; ++lane) {
+      for (int64_t s = 0; s < stretches; ++s) {
+        const Item* w = reinterpret_cast<const Item*>(p.w.data + (row + lane) * p.w.row_bytes) + s * kStretch;
+        const float* values = x + s * kStretch;
+        multiply_tile<Item, 1, 1>(&w, &values, std::min(kStretch, p.w.cols - s * kStretch), kPrefetchBytes,
+                                  partial + s * kLanes + lane);
+      }
+    }
+    Floats totals = {};
+    for (int64_t s = 0; s < stretches; ++s) totals += sum_each(partial + s * kLanes);
+    write_panel(p, row / kLanes, totals, p.out[0]);
+  }
+}
+
 template <class Item>
 void multiply_floats(const Product& p) {
   const int64_t first = p.first / kLanes, last = divide_up(p.last, kLanes),
                 panel_bytes = kLanes * p.w.row_bytes;
+  if (p.count == 1 && (p.streams == 1 || p.w.cols <= kStretch)) return multiply_in_one_stream<Item>(p);
   if (p.count <= 4) {
     up_to_four(p.count, [&](auto n) {
       for (int64_t panel = first; panel < last; ++panel) {

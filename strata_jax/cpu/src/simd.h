@@ -142,7 +142,15 @@ STRATA_INLINE Floats e4m3_magnitude(Words bits) {
 
 STRATA_INLINE Floats widen(const float* p) { return load<Floats>(p); }
 STRATA_INLINE Floats widen(const Half* p) { return to_floats(load<Halves>(p)); }
-STRATA_INLINE Floats widen(const BFloat* p) { return Floats(extend(load<Halves>(p)) << 16); }
+STRATA_INLINE Floats widen(const BFloat* p) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // One shuffle in place of an extension and a shift. An index with its top bit set gives zero.
+  constexpr Words kOrder = generate<Words>([](uint32_t lane) { return 0x01008080 + lane * 0x02020000; });
+  return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(p)), __m256i(kOrder)));
+#else
+  return Floats(extend(load<Halves>(p)) << 16);
+#endif
+}
 STRATA_INLINE Floats widen(const int8_t* p) { return to_floats(extend(p)); }
 STRATA_INLINE Floats widen(const Float8* p) {
   Words bits = Words(extend(reinterpret_cast<const int8_t*>(p)));
