@@ -13,7 +13,7 @@ from strata_jax.ops import checks
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows, Run
 from strata_jax.weights.model_file import open_gguf
-from tests import exactness, test_native, test_pallas
+from tests import exactness, test_native, test_pallas, test_products
 
 pytestmark = pytest.mark.slow
 
@@ -87,8 +87,8 @@ def test_blocks(shared, unoptimized):
         assert checks.relative_error(np.asarray(jax.jit(QuantizedArray.dequantize)(weights)), want) < 2e-7, (
             name
         )
-        for kernels in [test_pallas.KERNELS, *(test_native.SETS if name in test_native.NATIVE else [])]:
-            assert checks.relative_error(test_native.every_weight(kernels, weights), want) < 1e-6, (
+        for kernels in [test_pallas.KERNELS, *test_native.SETS]:
+            assert checks.relative_error(test_products.every_weight(kernels, weights), want) < 1e-6, (
                 name,
                 kernels,
             )

@@ -4,6 +4,7 @@ The native kernels find a copy by the address of its original, so programs take 
 matrix may change form between any two products.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -108,7 +109,10 @@ class Copies:
 
 def _allocate(size: int) -> np.ndarray:
     """A mapping of its own, which goes back to the system when it is dropped."""
-    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)  # in a virtual machine, small ones cost a third of the speed
+    return np.frombuffer(memory, np.uint8)
 
 
 def _release(table: np.ndarray, units: list[Any], memory: dict[int, np.ndarray]) -> None:
