@@ -137,6 +137,7 @@ class Repacker:
         return True
 
     def _follow_use(self) -> None:
+        self._sleep(_PERIOD_S)  # a request that follows the load at once is still being tokenized
         while self._wait_until(lambda: self._due and not self._paused):
             self._due = False
             with self._working, contextlib.suppress(OSError):  # no memory after all: the originals serve
