@@ -95,9 +95,8 @@ class Pipeline:
             self._allocated = None
             for holder in self._holders():
                 holder.allocate(self.spec if holder is self.mtp else spec)  # batches do not draft
-            jax.block_until_ready(
-                [holder.state for holder in self._holders()]
-            )  # `repack` counts what is left
+            # `repack` reads the free memory next.
+            jax.block_until_ready([holder.state for holder in self._holders()])
             self._allocated = spec
 
     def save(self, since: int, length: int) -> Saved:

@@ -170,12 +170,8 @@ class Stage:
             x = jax.device_put(x, self.sharding)
         own = tuple(layer - self.layers.start for layer in keep if layer in self.layers)
         output: Output
-        operands = (
-            x,
-            ngrams,
-            rows,
-            None if rows.prefill else draw or self._no_draw,
-        )  # one program for all windows
+        unasked = None if rows.prefill else self._no_draw  # so that all windows share one program
+        operands = x, ngrams, rows, draw or unasked
         output, self.state = program(self.kernels, self._mesh, own)(self.weights, self.state, *operands)
         output.hidden.block_until_ready()
         return output if draw else output._replace(choices=None)
