@@ -23,6 +23,7 @@ from pallas_kernels.launch import Tuning
 from strata_jax import StrataError, _cli
 from strata_jax.cpu import library
 from strata_jax.ops import checks, choice
+from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import Route
 from strata_jax.ops.pallas import PallasKernels
 from tests import tiny
@@ -35,7 +36,7 @@ def _hand_over(route: Route) -> float:
         raise StrataError(library.NOT_BUILT)
     if route == "driver" and not library.open_driver():
         raise StrataError("libcuda.so.1 could not be opened")
-    return checks.hand_over_error(native, route)
+    return hand_over_error(native, route)
 
 
 def _token_equality(toy: bool) -> float:

@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.formats import FORMATS, Format
+from pallas_kernels.formats import Format
 from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.delta import Replay, Steps
-from strata_jax.ops.host_experts import HostExperts, Route
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
-from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows, Run
 
@@ -124,25 +122,6 @@ def _floats(stack: SwiGLU) -> list[np.ndarray]:
 
 
 _dequantize = jax.jit(QuantizedArray.dequantize)
-
-
-def hand_over_error(native: NativeKernels, route: Route) -> float:
-    """Missed experts computed on the CPU, and copied to the device, against the same experts run directly."""
-    rng = np.random.default_rng(0)
-    stack = _random_experts(rng, FORMATS["F16"], 64)
-    x, ids, wanted = _normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32), np.array([2, 0], np.int32)
-
-    def run(host: HostExperts, x: Any, ids: Any, wanted: Any) -> Any:
-        def on_device(x: Any) -> Any:
-            return jnp.zeros((*ids.shape, 64)) * x[:, None]
-
-        return host.compute(x, ids, on_device), host.fetch(x, wanted, on_device)[1]
-
-    computed, fetched = jax.device_get(jax.jit(run)(HostExperts.of(stack, native, route), x, ids, wanted))
-    copied = all(
-        np.array_equal(got.data, weight.data[wanted]) for got, weight in zip(fetched, stack, strict=True)
-    )
-    return relative_error(computed, _expert_outputs(x, ids, *_floats(stack))) if copied else math.inf
 
 
 def attention_cases(kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32) -> Iterator[Case]:

@@ -15,6 +15,7 @@ from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.model import Part
 from strata_jax.ops import checks
 from strata_jax.ops.experts import AXIS, Experts
+from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import HostExperts, Route
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import SwiGLU
@@ -84,7 +85,7 @@ def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
 
 def checked_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
     with jax.default_device(device):
-        cause = checks.failure(lambda: checks.hand_over_error(native, "driver"))
+        cause = checks.failure(lambda: hand_over_error(native, "driver"))
     return _fall_back(cause, notes) if cause else "driver"
 
 
