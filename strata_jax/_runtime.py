@@ -112,6 +112,8 @@ class Runtime:
         began, self.resting = time.perf_counter(), None
         with progress("compiling", None):
             self.pipeline.warm_up()
+            if spec == self.pipeline.spec:  # a batch is never saved
+                self.pipeline.load(self.pipeline.save(0, 0), 0)
         self._compiled.add(spec)
         return time.perf_counter() - began
 

@@ -3,7 +3,6 @@
 from typing import Self
 
 import jax
-import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Float
@@ -11,12 +10,15 @@ from jaxtyping import Float
 from strata_jax.models.indexer import Indexer, IndexerState
 from strata_jax.models.layers import Norm, read_rotation, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, Saved, StateNode, StateSpec, placed
+from strata_jax.models.state import GROWING, Saved, StateNode, StateSpec
+from strata_jax.models.transfer import fetch, restore
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Floats, Rotation
+
+_POSITIONS = 2  # their axis in the cache
 
 
 class AttentionState(StateNode):
@@ -25,18 +27,15 @@ class AttentionState(StateNode):
 
     def save(self, since: int, length: int) -> Saved:
         arrays = enumerate(jax.tree.leaves(self.cache))
-        saved = {
-            f"cache{i}{GROWING}": np.asarray(array)[0, :, since:length].swapaxes(0, 1).copy()
-            for i, array in arrays
-        }
+        saved = {f"cache{i}{GROWING}": fetch(array, _POSITIONS, since, length) for i, array in arrays}
         return saved | (self.indexer.save(since, length) if self.indexer else {})
 
     def load(self, saved: Saved, length: int) -> Self:
         arrays, structure = jax.tree.flatten(self.cache)
-        parts = (saved[f"cache{i}{GROWING}"][:length].swapaxes(0, 1) for i in range(len(arrays)))
-        cache = jax.tree.unflatten(
-            structure, [placed(a, np.s_[0, :, :length], part) for a, part in zip(arrays, parts, strict=True)]
-        )
+        arrays = [
+            restore(array, _POSITIONS, saved[f"cache{i}{GROWING}"][:length]) for i, array in enumerate(arrays)
+        ]
+        cache = jax.tree.unflatten(structure, arrays)
         return self.replace(cache=cache, indexer=self.indexer and self.indexer.load(saved, length))
 
 

@@ -3,14 +3,14 @@
 from typing import Self
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Float
 
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, History, Saved, StateNode, StateSpec, placed
+from strata_jax.models.state import GROWING, History, Saved, StateNode, StateSpec
+from strata_jax.models.transfer import fetch, restore
 from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -26,11 +26,11 @@ class IndexerState(StateNode):
 
     def save(self, since: int, length: int) -> Saved:
         block = self.raw.reach + 1
-        keys = np.asarray(self.keys)[0, since // block : length // block].copy()
+        keys = fetch(self.keys, 1, since // block, length // block)
         return self.raw.save(since, length) | {f"keys{GROWING}": keys}
 
     def load(self, saved: Saved, length: int) -> Self:
-        keys = placed(self.keys, np.s_[0, : length // (self.raw.reach + 1)], saved[f"keys{GROWING}"])
+        keys = restore(self.keys, 1, saved[f"keys{GROWING}"])
         return self.replace(keys=keys, raw=self.raw.load(saved, length))
 
 

@@ -36,7 +36,7 @@ class StateNode(struct.PyTreeNode):
         raise NotImplementedError
 
     def load(self, saved: Saved, length: int) -> Self:
-        """Host arrays with this node's shapes. `self` may be abstract."""
+        """This node with the first sequence at `length`. Caches are donated; small arrays come back on the host."""
         raise NotImplementedError
 
 
