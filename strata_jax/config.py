@@ -105,7 +105,7 @@ class Config(values.Validated):
         "auto", values.either(_auto, _budget), "RAM for faster copies of the CPU's weights: auto, 0 or a size"
     )
     kernels: str = values.key(
-        "auto", values.choice("auto", "pallas", "native", "xla"), "auto, pallas, native or xla"
+        "auto", values.choice("auto", "pallas", "ptx", "native", "xla"), "auto, pallas, ptx, native or xla"
     )
     strict: bool = values.key(False, values.boolean, "fail where the run would differ from what was asked")
 
