@@ -14,10 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 import strata_jax
 from bench import gpu_timing, measure
 from bench.drafts import Replay
+from bench.synthetic import files
+from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.launch import Tuning
 from strata_jax import StrataError, _cli
@@ -26,7 +29,6 @@ from strata_jax.ops import checks, choice
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import Route
 from strata_jax.ops.pallas import PallasKernels
-from tests import tiny
 
 Check = Callable[[], float]  # gives an error, relative to the largest value
 
@@ -43,9 +45,10 @@ def _token_equality(toy: bool) -> float:
     """Zero if drafts, guesses and the split change no bit of a small random hybrid's output."""
     stages = 2 if toy else min(2, jax.device_count())
     keys: dict[str, Any] = {"kernels": "pallas", "context": 128, "prefill_chunk": 16, "strict": True}
-    prompt, options = tiny.PROMPT[:21].tolist(), {"max_tokens": 12 if toy else 96, "ignore_eos": True}
+    prompt = np.random.default_rng(0).integers(0, 256, 21).tolist()
+    options = {"max_tokens": 12 if toy else 96, "ignore_eos": True}
     with tempfile.TemporaryDirectory() as folder:
-        path = tiny.build(Path(folder) / "model.gguf", "qwen3moe" if toy else "quantized")
+        path = files.build(Path(folder) / "model.gguf", Shape("qwen3moe", layers=2) if toy else SMALL_HYBRID)
         with strata_jax.load(path, devices=1, draft="none", **keys) as engine:
             want = engine.generate(prompt, **options)
         keys |= {"draft": Replay(prompt + want.token_ids, 0.8), "guess": "always" if stages > 1 else "never"}

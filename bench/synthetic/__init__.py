@@ -1,0 +1,1 @@
+"""Models with random weights, from tiny ones for tests to Flash-Next's full size. Their text is noise."""

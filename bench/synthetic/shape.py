@@ -1,0 +1,114 @@
+"""A model's sizes, and the GGUF keys that state them."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from bench.synthetic import matrices, vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """The defaults are tiny."""
+
+    arch: str
+    _: dataclasses.KW_ONLY
+    matrix: matrices.Maker = matrices.floats
+    layers: int = 4
+    mtp: bool = False
+    d: int = 64
+    vocabulary: int = vocabulary.SIZE
+    tied: bool = False
+    context: int = 512
+
+    heads: int = 4
+    kv_heads: int = 2
+    head: int = 32
+    rope_base: float = 500.0
+
+    experts: int = 8
+    used: int = 3
+    ff: int = 24
+
+    # Of hybrids.
+    interval: int = 2  # layers from one attention to the next
+    rope_sections: tuple[int, ...] = (2, 1, 1, 0)
+    key_heads: int = 2
+    value_heads: int = 4
+    state: int = 16
+
+    # Of `qwen4exp`.
+    streams: int = 4
+    rank: int = 32
+    index_heads: int = 8
+    index: int = 16
+    index_tokens: int = 16
+    ple_layer: int = 2
+    ple_sizes: tuple[int, ...] = (53, 59, 61, 67, 71, 73, 79, 83)
+    ple_multipliers: tuple[int, ...] = tuple(2**63 // 320 - k for k in (2, 12345678, 10**15))
+
+    @property
+    def hybrid(self) -> bool:
+        return self.arch in ("qwen4exp", "qwen35moe", "qwen35")
+
+    def attends(self, layer: int) -> bool:
+        return not self.hybrid or (layer + 1) % self.interval == 0 or layer >= self.layers
+
+
+# The least that has every kind of layer, in the storage types of real files.
+SMALL_HYBRID = Shape("qwen4exp", matrix=matrices.mixed_blocks, layers=2, d=256, head=64, ff=192, ple_layer=0)
+
+
+def metadata(s: Shape) -> dict[str, Any]:
+    blocks = s.layers + s.mtp
+    keys: dict[str, Any] = {
+        "block_count": blocks,
+        "context_length": s.context,
+        "embedding_length": s.d,
+        "feed_forward_length": s.ff,
+        "attention.head_count": s.heads,
+        "attention.head_count_kv": s.kv_heads,
+        "attention.key_length": s.head,
+        "attention.value_length": s.head,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": s.rope_base,
+        "rope.dimension_count": 2 * sum(s.rope_sections) if s.hybrid else s.head,
+    }
+    if s.experts:
+        keys |= {"expert_count": s.experts, "expert_used_count": s.used, "expert_feed_forward_length": s.ff}
+    if s.mtp:
+        keys["nextn_predict_layers"] = 1
+    if s.arch == "granitemoe":
+        keys |= {"embedding_scale": 3.0, "residual_scale": 0.7, "attention.scale": 0.4, "logit_scale": 4.0}
+    if s.hybrid:
+        keys |= {
+            "rope.dimension_sections": list(s.rope_sections),
+            "full_attention_interval": s.interval,
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": s.state,
+            "ssm.group_count": s.key_heads,
+            "ssm.time_step_rank": s.value_heads,
+            "ssm.inner_size": s.value_heads * s.state,
+            "expert_shared_feed_forward_length": s.ff,
+        }
+    if s.arch == "qwen4exp":
+        keys |= {
+            "hyper_connection.count": s.streams,
+            "hyper_connection.low_rank": s.rank,
+            "attention.indexer.head_count": s.index_heads,
+            "attention.indexer.key_length": s.index,
+            "attention.indexer.top_k": s.index_tokens,
+            "attention.compress_ratios": [4 * s.attends(i) for i in range(blocks)],
+            "embedding_length_per_layer_input": s.d // len(s.ple_sizes),
+            "ple.layers": [s.ple_layer],
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": len(s.ple_sizes) // 2,
+            "ple.conv_kernel": 4,
+            "ple.eos_token_id": vocabulary.END_OF_TEXT,
+            "ple.layer_multipliers": np.array(s.ple_multipliers, np.uint64),
+            "ple.head_vocab_sizes": np.array(s.ple_sizes, np.uint64),
+            "ple.head_offsets": np.cumsum([0, *s.ple_sizes[:-1]]).astype(np.uint64),
+        }
+    own = {f"{s.arch}.{key}": value for key, value in keys.items()}
+    return {"general.architecture": s.arch} | own | vocabulary.tokenizer_metadata()
