@@ -27,7 +27,7 @@ X86 = {
     "avxvnni": [*AVX2, "-mavxvnni"],
     "avx512": [*AVX2, *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vnni"))],
 }
-CORE = ["copies", "handlers", "host_experts", "linear", "pool", "rowwise", "sample", "transfer"]
+CORE = ["copies", "driver", "handlers", "host_experts", "linear", "pool", "rowwise", "sample", "transfer"]
 
 
 def library(name: str, sources: list[str], flags: list[str]) -> Extension:

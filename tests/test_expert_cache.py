@@ -1,23 +1,17 @@
-import ctypes
 import json
 import os
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
 from strata_jax import ExpertProfile, StrataError
-from strata_jax._report import Notes
 from strata_jax.cpu import library
 from strata_jax.decoding.stage import program
 from strata_jax.ops.rows import Rows
-from strata_jax.placement import weights
 from tests import tiny
-from tests.conftest import ROOT
 from tests.exactness import SAMPLING, Replay, assert_same, run
-from tests.test_native import SETS
 
 PROMPT = tiny.PROMPT[:21].tolist()
 OPTIONS = {"max_tokens": 80, "ignore_eos": True} | SAMPLING[1]
@@ -54,12 +48,16 @@ def test_placement_changes_no_bit(load, compiles, name, keys):
     assert counters.accepted and counters.guesses_held and counters.rollbacks
 
 
-def test_a_large_chunk_copies_its_missed_experts(load):
+def test_a_full_chunk_uploads_its_missed_experts_and_a_short_one_computes_them(load):
     keys = {"context": 300, "prefill_chunk": 256}
     prompt, engine = np.resize(tiny.PROMPT, 290), load("granitemoe", expert_cache=10, **keys)
-    before = library.calls()["experts"]
+    before = library.host_work()
     got = engine.logits(prompt)
-    assert library.calls()["experts"] - before == 2 * 4 * 2  # resident and copied, in each layer and chunk
+    computed, uploaded = np.subtract(library.host_work(), before)
+    routing, resident = np.asarray(engine.routing(prompt).experts), engine.plan.stages[0].resident
+    layers = list(zip(routing, resident, strict=True))
+    assert uploaded == sum(len(np.setdiff1d(ids[:256], held)) for ids, held in layers) > 0
+    assert computed == sum(np.isin(ids[256:], held, invert=True).sum() for ids, held in layers) > 0
     np.testing.assert_array_equal(got, load("granitemoe", **keys).logits(prompt))
 
 
@@ -125,30 +123,3 @@ def test_a_bad_profile_is_named(tmp_path, content, cause):
 def test_adaptation_is_off_when_everything_is_resident(load):
     effective = load("granitemoe", adapt="async").effective
     assert effective.adapt == "off" and "every expert is resident" in effective.notes[0]
-
-
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    path = tmp_path_factory.mktemp("driver") / "libfake.so"
-    subprocess.run(["c++", "-shared", "-fPIC", "-o", path, ROOT / "tests" / "fake_driver.cc"], check=True)
-    assert library.open_driver(str(path)) and not library.open_driver(str(path) + ".missing")
-    return ctypes.CDLL(str(path))
-
-
-@pytest.mark.parametrize(
-    ("fault", "route", "cause"),
-    [(0, "driver", None), (1, "callback", "error 700"), (2, "callback", "relative error")],
-)
-def test_the_gpu_hand_over_against_a_fake_driver(load, driver, monkeypatch, fault, route, cause):
-    ctypes.c_int.in_dll(driver, "fault").value = fault
-    notes, copies = Notes(False), ctypes.c_int.in_dll(driver, "copies")
-    assert weights.checked_route(jax.devices()[0], SETS[-1], notes) == route
-    assert cause in notes.lines[0] if cause else not notes.lines
-    monkeypatch.setattr(weights, "choose_route", lambda *_: route)
-    before, options = copies.value, {"max_tokens": 12, "ignore_eos": True}
-    assert_same(
-        run(load("granitemoe", expert_cache=10), PROMPT, **options),
-        run(load("granitemoe"), PROMPT, **options),
-    )
-    assert (copies.value > before) == (route == "driver")
-    assert [ctypes.c_int.in_dll(driver, name).value for name in ("spins", "events")] == [0, 0]

@@ -32,6 +32,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "publish": (None, c_void_p, c_void_p),
     "withdraw": (None, c_void_p),
     "untrack": (None, c_void_p, c_int64),
+    "number_host_experts": (c_int64, c_void_p, c_void_p, c_int64),
+    "host_experts": (c_bool, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p),
+    "host_slots_computed": (c_int64,),
+    "host_experts_uploaded": (c_int64,),
 }
 NOT_BUILT = (
     "the native CPU kernels were not built, so this runs on XLA, hundreds of times slower; "
@@ -99,6 +103,11 @@ def prepare(instruction_set: str) -> int:
 def calls() -> dict[str, int]:
     """How often each handler has run in this process."""
     return {name: core().strata_calls(i) for i, name in enumerate([*_KERNELS, "rowwise"])}
+
+
+def host_work() -> tuple[int, int]:
+    """The missed slots that the CPU has computed in this process, and the experts that it has uploaded."""
+    return core().strata_host_slots_computed(), core().strata_host_experts_uploaded()
 
 
 @contextlib.contextmanager

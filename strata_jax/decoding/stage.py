@@ -130,6 +130,7 @@ class Stage:
         self.layers, self.kernels, self.cache, self.device = layers, kernels, cache, devices[0]
         self.sharding = sharding(devices)
         self._mesh = getattr(self.sharding, "mesh", None)
+        self._has_pool = bool(library.available())
         with self.running():  # the default device is part of a compiled program's key
             self.weights = Flat.sharing(cache.warm_up(part, self.sharding))
         self.state: Flat[list[BlockState]] = Flat.of([])
@@ -147,7 +148,8 @@ class Stage:
 
     @contextlib.contextmanager
     def running(self) -> Any:
-        on_cpu = library.taking_a_core() if self.kernels.name == "native" else contextlib.nullcontext()
+        """A GPU's stage takes a core too, to launch kernels, compute host experts and spin on its stream."""
+        on_cpu = library.taking_a_core() if self._has_pool else contextlib.nullcontext()
         with jax.default_device(self.device), on_cpu:  # Pallas compiles for the default device
             yield
 

@@ -6,13 +6,15 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from strata_jax.ops.host_experts import HostExperts
+from strata_jax.ops.host_experts import HostExperts, Ids, Slots
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.rows import Rows
 
 AXIS = "expert"
-FETCH_ROWS = 256  # from this prefill chunk on, missed experts are copied to the device and computed there
+# From this many live rows on, missed experts are copied to the device: each then serves enough rows to be
+# worth its trip over the bus.
+FETCH_ROWS = 256
 
 
 class Experts(struct.PyTreeNode):
@@ -35,24 +37,33 @@ class Experts(struct.PyTreeNode):
         each = lax.psum(each, AXIS) if self.sharded else each  # exact: all terms but one are zero
         return kernels.weighted_sum(each, weights, rows)
 
-    def _each(self, x: Array, ids: Array, rows: Rows, kernels: Kernels) -> Float[Array, "T k d"]:
+    def _each(self, x: Float[Array, "T d"], ids: Ids, rows: Rows, kernels: Kernels) -> Slots:
         shard = lax.axis_index(AXIS) if self.sharded else 0
-        table = None if self.slots is None else jnp.asarray(self.slots)
-        slot = ids if table is None else jnp.where(ids < 0, -1, table[ids])
+        slots = ids if self.slots is None else jnp.where(ids < 0, -1, jnp.asarray(self.slots)[ids])
 
-        def on_device(x: Array) -> Array:
+        def on_device(slots: Ids) -> Slots:
             if self.resident is None:
                 return jnp.zeros((*ids.shape, x.shape[1]), jnp.float32)
             held = self.resident.gate.shape[0]
-            own = jnp.where(slot // held == shard, slot % held, -1) if self.sharded else slot
+            own = jnp.where(slots // held == shard, slots % held, -1) if self.sharded else slots
             return kernels.experts(x, own, self.resident, rows)
 
-        if self.host is None or table is None:
-            return on_device(x)
-        missed = jnp.where((slot < 0) & (shard == 0), ids, -1)
+        if self.host is None or self.slots is None:
+            return on_device(slots)
+        missed = jnp.where((slots < 0) & (shard == 0), ids, -1)
         if len(x) < FETCH_ROWS or self.host.route == "callback":
-            return self.host.compute(x, missed, on_device)
-        scratch = jnp.where(missed < 0, -1, (table < 0).cumsum()[missed] - 1)
-        wanted = jnp.full(self.absent, -1).at[scratch].set(missed, mode="drop", wrap_negative_indices=False)
-        each, fetched = self.host.fetch(x, wanted, on_device)
-        return jnp.where(missed[..., None] < 0, each, kernels.experts(x, scratch, fetched, rows))
+            return self.host.compute(x, missed, on_device, slots)
+
+        # The program holds both ways, and the live rows leave one of them with nothing to do.
+        is_long = rows.count >= FETCH_ROWS
+        computed = jnp.where(is_long, -1, missed[: FETCH_ROWS - 1])
+        wanted, places = _distinct(jnp.where(is_long, missed, -1), len(self.slots), self.absent)
+        each, fetched = self.host.compute_and_fetch(x, computed, wanted, on_device, slots)
+        return jnp.where(places[..., None] < 0, each, kernels.experts(x, places, fetched, rows))
+
+
+def _distinct(ids: Ids, experts: int, most: int) -> tuple[Int[Array, " most"], Ids]:
+    """The experts that `ids` names, padded with -1, and each id's place among them."""
+    named = jnp.zeros(experts, bool).at[ids].set(True, mode="drop", wrap_negative_indices=False)
+    (distinct,) = jnp.nonzero(named, size=most, fill_value=-1)
+    return distinct, jnp.where(ids < 0, -1, named.cumsum()[ids] - 1)

@@ -1,38 +1,62 @@
 """The start-up check of the hand-over between a device and the host's experts."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
 
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops.host_experts import HostExperts, Route
+from strata_jax.ops.host_experts import HostExperts, Ids, Route, Slots
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.rows import WINDOW
+
+_EXPERTS, _USED, _WIDTH = 4, 3, 64
+
+
+@jax.jit
+def _hand_over(
+    host: HostExperts, x: Float[Array, "T d"], missed: Ids, wanted: Int[Array, " places"]
+) -> tuple[list[Slots], SwiGLU | None]:
+    """As a window does it, and as a prefill chunk does. The device's own experts give their input back."""
+
+    def on_device(own: Ids) -> Slots:
+        return own[..., None] * x[:, None]
+
+    own = jnp.where(missed < 0, 1, 0)
+    of_window = host.compute(x, missed, on_device, own)
+    if host.route == "callback":  # which never fetches
+        return [of_window], None
+    of_chunk, fetched = host.compute_and_fetch(x, missed, wanted, on_device, own)
+    return [of_window, of_chunk], fetched
+
+
+def _error_on_random_experts(rng: np.random.Generator, native: NativeKernels, route: Route) -> float:
+    format = FORMATS["F16"]
+    gate, up, down = weights = rng.normal(0, _WIDTH**-0.5, (3, _EXPERTS, _WIDTH, _WIDTH)).astype(np.float16)
+    stack = SwiGLU(*(QuantizedArray(weight.view(format.word), format) for weight in weights))
+    x = rng.standard_normal((WINDOW, _WIDTH), np.float32)
+    missed = rng.integers(-1, _EXPERTS, (WINDOW, _USED), np.int32)
+    wanted = rng.permutation(_EXPERTS).astype(np.int32)
+
+    results, fetched = jax.device_get(_hand_over(HostExperts.of(stack, native, route), x, missed, wanted))
+    for got, weight in zip(fetched or (), stack, strict=False):
+        if not np.array_equal(got.data, weight.data[wanted]):
+            return math.inf
+    gated, lifted = (np.einsum("td,tkfd->tkf", x, weight[missed]) for weight in (gate, up))
+    computed = np.einsum("tkf,tkdf->tkd", gated / (1 + np.exp(-gated)) * lifted, down[missed])
+    want = np.where(missed[..., None] < 0, x[:, None], computed)
+    return float(np.abs(np.stack(results) - want).max() / np.abs(want).max())
 
 
 def hand_over_error(native: NativeKernels, route: Route) -> float:
-    """Missed experts computed on the CPU, and copied to the device, against the same experts run directly."""
-    rng, format = np.random.default_rng(0), FORMATS["F16"]
-    gate, up, down = weights = rng.normal(0, 1 / 8, (3, 3, 64, 64)).astype(np.float16)
-    stack = SwiGLU(*(QuantizedArray(weight.view(format.word), format) for weight in weights))
-    x, ids = rng.standard_normal((8, 64), np.float32), rng.integers(-1, 3, (8, 2), np.int32)
-    wanted = np.array([2, 0], np.int32)
+    """The relative error of missed experts that the CPU computes; infinite if a fetched one differs at all.
 
-    def run(host: HostExperts, x: Any, ids: Any, wanted: Any) -> Any:
-        def on_device(x: Any) -> Any:
-            return jnp.zeros((*ids.shape, 64)) * x[:, None]
-
-        return host.compute(x, ids, on_device), host.fetch(x, wanted, on_device)[1]
-
-    computed, fetched = jax.device_get(jax.jit(run)(HostExperts.of(stack, native, route), x, ids, wanted))
-    if not all(np.array_equal(got.data, own.data[wanted]) for got, own in zip(fetched, stack, strict=True)):
-        return math.inf
-    gated, lifted = (np.einsum("td,tkfd->tkf", x, weight[ids]) for weight in (gate, up))
-    want = (
-        np.einsum("tkf,tkdf->tkd", gated / (1 + np.exp(-gated)) * lifted, down[ids]) * (ids >= 0)[..., None]
-    )
-    return float(np.abs(computed - want).max() / np.abs(want).max())
+    There are two rounds, so that what the first leaves in the staging buffers is wrong for the second.
+    """
+    rng = np.random.default_rng(0)
+    return float(np.max([_error_on_random_experts(rng, native, route) for _ in range(2)]))

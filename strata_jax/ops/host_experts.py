@@ -1,15 +1,14 @@
-"""Experts that stay in the mapped file, and are computed by the CPU while a device runs its own."""
+"""Experts that stay in the mapped file. While a device runs its own, the CPU computes them or uploads them."""
 
-import ctypes
-from collections.abc import Callable
-from typing import Any, Literal, Self
+from collections.abc import Callable, Sequence
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, Int
 
 from pallas_kernels.formats import Format
 from strata_jax.cpu import library
@@ -19,14 +18,17 @@ from strata_jax.ops.quantized import QuantizedArray, address_table
 
 # How data reaches the CPU: it is there already, through the CUDA driver, or through a Python callback.
 Route = Literal["direct", "driver", "callback"]
+Ids = Int[Array, "T k"]
 Slots = Float[Array, "T k d"]
 
 
 class HostExperts(struct.PyTreeNode):
-    """Whoever makes one keeps the host arrays alive. Addresses are operands, so compiled code is reusable."""
+    """Whoever makes one keeps the host arrays alive.
 
-    addresses: UInt32[Array | np.ndarray, " 6"]
-    layouts: tuple[int, ...] = struct.field(pytree_node=False)
+    The CPU knows each expert by a number. The first one's is an operand, so a program serves any stack.
+    """
+
+    first: Int[Array | np.ndarray, ""]
     matrices: tuple[tuple[Format, tuple[int, ...]], ...] = struct.field(pytree_node=False)
     kernels: NativeKernels = struct.field(pytree_node=False)
     route: Route = struct.field(pytree_node=False)
@@ -35,60 +37,59 @@ class HostExperts(struct.PyTreeNode):
     def of(cls, stack: SwiGLU, kernels: NativeKernels, route: Route) -> Self:
         library.prepare(kernels.instruction_set)
         flat = [weight.in_place() for weight in stack]
+        first = library.core().strata_number_host_experts(
+            layouts(flat).ctypes, address_table(flat).ctypes, stack.gate.shape[0]
+        )
         matrices = tuple((weight.format, weight.word_shape[1:]) for weight in stack)
-        return cls(address_table(flat), tuple(layouts(flat).tolist()), matrices, kernels, route)
-
-    def _around(
-        self, x: Array, ids: Array, on_device: Callable[[Array], Slots], results: list[Any], *, copy: bool
-    ) -> tuple[Slots, list[Array]]:
-        """`x` and the device's result pass through the two calls, which is what orders them."""
-        driver, ticket = self.route == "driver", jax.ShapeDtypeStruct((1,), jnp.int32)
-        start = jax.ffi.ffi_call("strata_experts_start", [ticket, jax.typeof(x)], input_output_aliases={0: 1})
-        started, x = start(
-            x,
-            ids,
-            self.addresses,
-            how=self.kernels.how,
-            layouts=np.array(self.layouts, np.int64),
-            driver=driver,
-            copy=copy,
-        )
-        y = on_device(x)
-        finish = jax.ffi.ffi_call(
-            "strata_experts_finish", [jax.typeof(y), *results], input_output_aliases={1: 0}
-        )
-        y, *brought = finish(started, y, driver=driver)
-        return y, brought
+        return cls(np.array(first, np.int32), matrices, kernels, route)
 
     def compute(
-        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], on_device: Callable[[Array], Slots]
+        self, x: Float[Array, "T d"], missed: Ids, on_device: Callable[[Ids], Slots], slots: Ids
     ) -> Slots:
-        """`on_device(x)`, with the slots whose id is not negative filled in by the CPU meanwhile."""
-        result = jax.ShapeDtypeStruct((*ids.shape, x.shape[1]), jnp.float32)
+        """`on_device(slots)`, with the CPU's result wherever `missed` names an expert."""
         if self.route == "callback":
-            y, missed = on_device(x), jax.pure_callback(self._now, result, self.addresses, x, ids)
-        else:
-            y, (missed,) = self._around(x, ids, on_device, [result], copy=False)
-        return jnp.where(ids[..., None] < 0, y, missed)
+            y = on_device(slots)
+            computed = jax.pure_callback(self._now, jax.typeof(y), x, self._numbers(missed))
+            return jnp.where(missed[..., None] < 0, y, computed)
+        slots, ticket = self._start(slots, x, missed)
+        return self._finish(ticket, on_device(slots))[0]
 
-    def fetch(
-        self, x: Float[Array, "T d"], wanted: Int[Array, " slots"], on_device: Callable[[Array], Slots]
+    def compute_and_fetch(
+        self,
+        x: Float[Array, "T d"],
+        missed: Int[Array, "first_rows k"],
+        wanted: Int[Array, " places"],
+        on_device: Callable[[Ids], Slots],
+        slots: Ids,
     ) -> tuple[Slots, SwiGLU]:
-        """`on_device(x)`, and a stack on the device with each wanted expert in its slot."""
-        stacks = [jax.ShapeDtypeStruct((len(wanted), *shape), format.word) for format, shape in self.matrices]
-        y, words = self._around(x, wanted, on_device, stacks, copy=True)
-        return y, SwiGLU(
-            *(QuantizedArray(data, format) for data, (format, _) in zip(words, self.matrices, strict=True))
-        )
+        """Also a stack on the device, in GGUF byte order, of the experts in `wanted` up to its first -1."""
+        slots, ticket, *stacks = self._start(slots, x, missed, wanted)
+        y, *stacks = self._finish(ticket, on_device(slots), *stacks)
+        formats = [format for format, _ in self.matrices]
+        return y, SwiGLU(*map(QuantizedArray, stacks, formats))
 
-    def _now(self, addresses: Array, x: Array, ids: Array) -> np.ndarray:
-        out = np.zeros((*ids.shape, x.shape[1]), np.float32)
-        arrays = [
-            np.ascontiguousarray(a)
-            for a in (self.kernels.how, np.array(self.layouts, np.int64), addresses, x, ids)
-        ]
-        with library.taking_a_core():
-            library.core().strata_host_experts(
-                *(a.ctypes for a in arrays), *map(ctypes.c_int64, ids.shape), out.ctypes
-            )
+    def _numbers(self, experts: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        return jnp.where(experts < 0, -1, self.first + experts)
+
+    def _start(self, slots: Ids, x: Array, missed: Array, wanted: Array | None = None) -> Sequence[Array]:
+        """Gives `slots` back, to order the device's work. Were it `x`, XLA would copy it for its other readers."""
+        operands = [slots, x, self._numbers(missed)]
+        results = [jax.typeof(slots), jax.ShapeDtypeStruct((1,), jnp.int32)]
+        if wanted is not None:
+            operands.append(self._numbers(wanted))
+            results += [jax.ShapeDtypeStruct((len(wanted), *shape), f.word) for f, shape in self.matrices]
+        call = jax.ffi.ffi_call("strata_experts_start", results, input_output_aliases={0: 0})
+        return call(*operands, driver=self.route == "driver")
+
+    def _finish(self, ticket: Array, *written: Array) -> Sequence[Array]:
+        """Writes in place to the device's result, and to the stacks if there are any."""
+        results, aliases = list(map(jax.typeof, written)), {i + 1: i for i in range(len(written))}
+        call = jax.ffi.ffi_call("strata_experts_finish", results, input_output_aliases=aliases)
+        return call(ticket, *written, driver=self.route == "driver", how=self.kernels.how)
+
+    def _now(self, x: Array, numbers: Array) -> np.ndarray:
+        out = np.zeros((*numbers.shape, x.shape[1]), np.float32)
+        inputs = [np.ascontiguousarray(array).ctypes for array in (self.kernels.how, x, numbers)]
+        if not library.core().strata_host_experts(*inputs, *numbers.shape, out.ctypes):
+            raise RuntimeError("the CPU could not compute the host experts")
         return out

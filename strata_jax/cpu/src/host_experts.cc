@@ -1,150 +1,173 @@
-// Experts that no device holds. `start` hands them to a worker, the device runs its own experts, and
-// `finish` brings the results back or, for a large chunk, copies the experts themselves to the device.
+// Experts that no device holds, as two calls round the device's own experts.
+//
+// `start` only queues copies to the host, so XLA goes on to queue the device's experts. While those run,
+// `finish` waits for the copies, computes missed experts or uploads them, and queues the results.
 #include <algorithm>
-#include <cfenv>
-#include <condition_variable>
-#include <deque>
 #include <map>
-#include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "bindings.h"
+#include "host_stacks.h"
 #include "transfer.h"
 
 namespace strata {
 namespace {
 
-void compute(const How& how, const Layout* layouts, const void* const* addresses, const float* x,
-             const int32_t* ids, int64_t rows, int64_t slots, float* out) {
-  experts(how.runner(), x, ids, rows, slots, layouts[0].at(addresses[0]), layouts[1].at(addresses[1]),
-          layouts[2].at(addresses[2]), out);
-}
+using ExpertNumbers = std::span<const int32_t>;  // see host_stacks.h; -1 is none
 
-struct Job {
-  How how;
-  Layout layouts[3];
-  const void* addresses[3];
-  std::vector<int32_t> ids;
-  std::vector<float> x, out;
-  int64_t rows = 0, slots = 0;
-  bool for_gpu = false;  // a stage on the CPU already counts as busy
-  std::fenv_t environment;
-  std::once_flag done;
+// Counted, so that tests can tell which way the misses went.
+std::atomic<int64_t> slots_computed, experts_uploaded;
 
-  // Whoever comes first computes, so a job ends even if its worker never gets a core.
-  void run() {
-    std::call_once(done, [this] {
-      std::fesetenv(&environment);
-      count_busy_threads(for_gpu);
-      compute(how, layouts, addresses, x.data(), ids.data(), rows, slots, out.data());
-      count_busy_threads(-for_gpu);
-    });
-  }
-};
-
-// Jobs between their two calls, by the address of the ticket buffer, which needs no read from the device.
-class Desk {
- public:
-  void leave(const void* ticket, std::shared_ptr<Job> job) {
-    std::lock_guard lock(mutex_);
-    jobs_[ticket] = job;
-    if (!job->rows) return;
-    queue_.push_back(job);
-    if (workers_ < jobs_.size()) {
-      ++workers_;
-      std::thread([this] { work(); }).detach();
-    }
-    ready_.notify_one();
-  }
-
-  std::shared_ptr<Job> take(const void* ticket) {
-    std::lock_guard lock(mutex_);
-    auto node = jobs_.extract(ticket);
-    return node ? node.mapped() : nullptr;
-  }
-
- private:
-  [[noreturn]] void work() {
-    for (;;) {
-      std::unique_lock lock(mutex_);
-      ready_.wait(lock, [this] { return !queue_.empty(); });
-      std::shared_ptr<Job> job = queue_.front();
-      queue_.pop_front();
-      lock.unlock();
-      job->run();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable ready_;
-  std::map<const void*, std::shared_ptr<Job>> jobs_;
-  std::deque<std::shared_ptr<Job>> queue_;
-  size_t workers_ = 0;
-};
-
-Desk& desk() {
-  static Desk* instance = new Desk;  // never destroyed: workers may be asleep in it at exit
+HostStacks& host_stacks() {
+  static HostStacks* instance = new HostStacks;  // never destroyed: a program may be running at exit
   return *instance;
 }
 
-ffi::Error outcome(const Transfer& transfer) {
-  if (!transfer.status()) return ffi::Error::Success();
-  return ffi::Error::Internal("the CUDA driver failed to copy host experts, error " +
-                              std::to_string(transfer.status()));
+// A layer between its two calls.
+struct Job {
+  Transfer::Borrowed transfer;
+  size_t rows, slots, width, wanted;  // the sizes of what is being downloaded
+  std::vector<uint8_t*> stacks;       // as `start` was given them
+};
+
+// Jobs by the address of their ticket buffer, which needs no read from the device.
+class Desk {
+ public:
+  // A program that failed between its two calls has left a job behind, which this replaces.
+  void leave(const void* ticket, Job job) {
+    std::lock_guard lock(mutex_);
+    jobs_.insert_or_assign(ticket, std::move(job));
+  }
+
+  Job take(const void* ticket) {
+    std::lock_guard lock(mutex_);
+    auto node = jobs_.extract(ticket);
+    if (!node) throw std::logic_error("finished without being started");
+    return std::move(node.mapped());
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const void*, Job> jobs_;
+};
+
+Desk& desk() {
+  static Desk* instance = new Desk;  // never destroyed: a program may be running at exit
+  return *instance;
 }
 
-// `ids` has the missed expert of each slot or, with `copy`, the expert for each scratch slot; -1 is none.
-ffi::Error Start(void* stream, Numbers how, Numbers layouts, bool driver, bool copy, F32 x, S32 ids,
-                 ffi::AnyBuffer addresses, ffi::Result<S32> ticket, ffi::Result<F32>) {
-  Transfer transfer(driver, stream);
-  auto job = std::make_shared<Job>();
-  job->how = *records<How>(how);
-  std::copy_n(records<Layout>(layouts), 3, job->layouts);
-  job->for_gpu = driver;
-  job->ids.resize(ids.element_count());
-  std::fegetenv(&job->environment);
-  transfer.sleep_until_idle();
-  transfer.to_host(job->ids.data(), ids.typed_data(), ids.size_bytes());
-  transfer.to_host(job->addresses, addresses.untyped_data(), sizeof job->addresses);
-  transfer.wait();
-  if (!copy && !transfer.status()) {
-    job->slots = ids.dimensions()[1];
-    for (size_t slot = 0; slot < job->ids.size(); ++slot) {
-      if (job->ids[slot] >= 0) job->rows = slot / job->slots + 1;
-    }
-    job->x.resize(job->rows * x.dimensions()[1]);
-    job->out.resize(job->x.size() * job->slots);
-    transfer.to_host(job->x.data(), x.typed_data(), job->x.size() * sizeof(float));
-    transfer.wait();
+// Writes the slots of `out` that have a missed expert, and no others.
+void compute(const How& how, const float* x, ExpertNumbers missed, size_t slots, float* out) {
+  const int32_t highest = std::ranges::max(missed);
+  if (highest < 0) return;
+  const HostStack& stack = host_stacks().holding(highest);
+  std::vector<int32_t> ids(missed.size(), -1);
+  size_t rows = 0;
+  for (size_t slot = 0; slot < missed.size(); ++slot) {
+    if (missed[slot] < 0) continue;
+    ids[slot] = stack.expert(missed[slot]);
+    rows = slot / slots + 1;
   }
-  if (!transfer.status()) desk().leave(ticket->untyped_data(), job);
-  return outcome(transfer);
+  const auto& [gate, up, down] = stack.parts;
+  experts(how.runner(), x, ids.data(), rows, slots, gate, up, down, out);
+  slots_computed += std::ranges::count_if(ids, [](int32_t id) { return id >= 0; });
 }
 
-// The results are the missed slots' outputs, or three stacks of scratch slots. The rest of each is not
-// written.
-ffi::Error Finish(void* stream, bool driver, S32 ticket, F32, ffi::Result<F32>, ffi::RemainingRets results) {
-  std::shared_ptr<Job> job = desk().take(ticket.untyped_data());
-  if (!job) return ffi::Error::Internal("host experts were finished without being started");
-  Transfer transfer(driver, stream);
-  auto result = [&](size_t i) {
-    return static_cast<uint8_t*>((*results.get<ffi::AnyBuffer>(i))->untyped_data());
-  };
-  if (job->rows) {
-    job->run();
-    transfer.to_device(result(0), job->out.data(), job->out.size() * sizeof(float));
+// One copy for each run of missed slots, straight into the device's result, so no kernel has to merge the
+// two.
+void send_slots(Transfer& transfer, ExpertNumbers missed, size_t slot_bytes, const uint8_t* outbox,
+                uint8_t* y) {
+  for (size_t first = 0, end; first < missed.size(); first = end + 1) {
+    for (end = first; end < missed.size() && missed[end] >= 0;) ++end;
+    const size_t offset = first * slot_bytes;
+    if (end > first) transfer.send(y + offset, {outbox + offset, (end - first) * slot_bytes});
   }
-  for (size_t part = 0; part < 3 && results.size() == 3; ++part) {
-    Stack stack = job->layouts[part].at(job->addresses[part]);
-    size_t bytes = stack.first.rows * stack.first.row_bytes;
-    for (size_t slot = 0; slot < job->ids.size(); ++slot) {
-      if (job->ids[slot] >= 0)
-        transfer.to_device(result(part) + slot * bytes, stack[job->ids[slot]].data, bytes);
-    }
+}
+
+// The wanted experts come first in `wanted`, and go to the same places in the device's three stacks.
+void upload(Transfer& transfer, const How& how, ExpertNumbers wanted, std::span<uint8_t* const> stacks) {
+  wanted = {wanted.begin(), std::ranges::find(wanted, -1)};
+  if (wanted.empty()) return;
+  const HostStack& stack = host_stacks().holding(wanted[0]);
+  for (size_t i = 0; i < stack.parts.size(); ++i) {
+    const Stack& part = stack.parts[i];
+    std::vector<const uint8_t*> matrices;
+    for (int32_t number : wanted) matrices.push_back(part[stack.expert(number)].data);
+    transfer.upload(stacks[i], matrices, part.first.rows * part.first.row_bytes, how.runner().budget);
   }
-  return outcome(transfer);
+  experts_uploaded += wanted.size();
+}
+
+template <class Buffer>
+uint8_t* address(const Buffer& buffer) {
+  return static_cast<uint8_t*>(buffer.untyped_data());
+}
+
+std::vector<uint8_t*> addresses(ffi::RemainingRets results) {
+  std::vector<uint8_t*> found;
+  for (size_t i = 0; i < results.size(); ++i) found.push_back(address(**results.get<ffi::AnyBuffer>(i)));
+  return found;
+}
+
+// No exception may reach XLA.
+template <class Work>
+ffi::Error guarded(const Work& work) {
+  try {
+    work();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("host experts: ") + error.what());
+  }
+}
+
+// `missed` has the experts to compute for the first rows of `x`. If there are `stacks`, an operand more has
+// the experts to upload. The stacks are results of this call so that XLA lends their memory to no kernel
+// between the two calls. The device's `slots` pass through, which makes its kernels come after this call.
+ffi::Error Start(void* handle, bool driver, S32 /*slots*/, F32 x, S32 missed, ffi::RemainingArgs more,
+                 ffi::Result<S32> /*slots*/, ffi::Result<S32> ticket, ffi::RemainingRets stacks) {
+  return guarded([&] {
+    const Stream stream = Stream::of(driver, handle);
+    const CurrentContext context(stream);
+    Bytes wanted;
+    if (!more.empty()) wanted = {address(*more.get<S32>(0)), more.get<S32>(0)->size_bytes()};
+    Job job = {
+        .transfer = Transfer::borrow(stream),
+        .rows = size_t(missed.dimensions()[0]),
+        .slots = size_t(missed.dimensions()[1]),
+        .width = size_t(x.dimensions()[1]),
+        .wanted = wanted.size() / sizeof(int32_t),
+        .stacks = addresses(stacks),
+    };
+    // Dead rows of `x` come too, since learning the live count first would take a second wait.
+    const Bytes inputs = {address(x), job.rows * job.width * sizeof(float)};
+    job.transfer->download({inputs, {address(missed), missed.size_bytes()}, wanted});
+    desk().leave(address(*ticket), std::move(job));
+  });
+}
+
+// `y` and the stacks pass through. Of the stacks, only the places of wanted experts are written.
+ffi::Error Finish(void* handle, bool driver, Numbers settings, S32 ticket, F32 /*y*/,
+                  ffi::RemainingArgs /*stacks*/, ffi::Result<F32> y, ffi::RemainingRets stacks) {
+  return guarded([&] {
+    const Job job = desk().take(address(ticket));
+    const How& how = *records<How>(settings);
+    Transfer& transfer = *job.transfer;
+    if (Stream::of(driver, handle) != transfer.stream()) throw std::logic_error("started on another stream");
+    const CurrentContext context(transfer.stream());
+    // Had XLA moved the stacks, kernels that are still to run could be using their new memory.
+    if (addresses(stacks) != job.stacks) transfer.download({});
+
+    const float* x = reinterpret_cast<const float*>(transfer.wait());
+    const int32_t* numbers = reinterpret_cast<const int32_t*>(x + job.rows * job.width);
+    const ExpertNumbers missed(numbers, job.rows * job.slots), wanted(numbers + missed.size(), job.wanted);
+    upload(transfer, how, wanted, addresses(stacks));
+
+    const size_t slot_bytes = job.width * sizeof(float);
+    uint8_t* outbox = transfer.outbox(missed.size() * slot_bytes);
+    compute(how, x, missed, job.slots, reinterpret_cast<float*>(outbox));
+    send_slots(transfer, missed, slot_bytes, outbox, address(*y));
+  });
 }
 
 template <auto Handler>
@@ -158,23 +181,24 @@ struct WithoutStream<Handler> {
 template <class Binding>
 auto start(Binding binding) {
   return std::move(binding)
-      .template Attr<Numbers>("how")
-      .template Attr<Numbers>("layouts")
       .template Attr<bool>("driver")
-      .template Attr<bool>("copy")
+      .template Arg<S32>()
       .template Arg<F32>()
       .template Arg<S32>()
-      .template Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
       .template Ret<S32>()
-      .template Ret<F32>();
+      .template Ret<S32>()
+      .RemainingRets();
 }
 
 template <class Binding>
 auto finish(Binding binding) {
   return std::move(binding)
       .template Attr<bool>("driver")
+      .template Attr<Numbers>("how")
       .template Arg<S32>()
       .template Arg<F32>()
+      .RemainingArgs()
       .template Ret<F32>()
       .RemainingRets();
 }
@@ -190,11 +214,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_experts_start_cuda, Start, start(on_stream(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_experts_finish_cuda, Finish, finish(on_stream()));
 #pragma GCC visibility pop
 
-// For a Python callback, where the two calls above do not work.
-STRATA_EXPORT void strata_host_experts(const How* how, const Layout* layouts, const void* const* addresses,
-                                       const float* x, const int32_t* ids, int64_t rows, int64_t slots,
-                                       float* out) {
-  compute(*how, layouts, addresses, x, ids, rows, slots, out);
+STRATA_EXPORT int64_t strata_number_host_experts(const Layout* layouts, const void* const* data,
+                                                 int64_t count) {
+  return host_stacks().add({layouts[0].at(data[0]), layouts[1].at(data[1]), layouts[2].at(data[2])}, count);
 }
+
+// For a Python callback, where the two calls above do not work. Returns whether it succeeded.
+STRATA_EXPORT bool strata_host_experts(const How* how, const float* x, const int32_t* missed, int64_t rows,
+                                       int64_t slots, float* out) {
+  return guarded([&] { compute(*how, x, {missed, size_t(rows * slots)}, slots, out); }).success();
+}
+
+STRATA_EXPORT int64_t strata_host_slots_computed() { return slots_computed; }
+STRATA_EXPORT int64_t strata_host_experts_uploaded() { return experts_uploaded; }
 
 }  // namespace strata

@@ -20,8 +20,8 @@ void parallel_for(Budget budget, int64_t count, const Task& task) {
   run_tasks(budget, count, [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); }, &task);
 }
 
-// A busy thread holds a core, also between its native calls: a stage on the CPU, the worker of a GPU's host
-// experts, or the thread that repacks. One that waits for a GPU is not busy.
+// A busy thread holds a core, also between its native calls: a stage that is running, or the thread that
+// repacks. A GPU's stage keeps its core while it sleeps in a layer, since the card idles if it wakes late.
 void count_busy_threads(int change);
 
 }  // namespace strata

@@ -1,93 +1,125 @@
-// The driver is opened at run time, so the build needs no CUDA toolkit and tests can supply a fake.
 #include "transfer.h"
 
-#include <dlfcn.h>
-
+#include <algorithm>
+#include <bit>
 #include <cstring>
+#include <mutex>
+#include <vector>
 
 #include "kernels.h"
 
 namespace strata {
 namespace {
 
-// The driver's own codes.
-constexpr int kNotInitialized = 3;
-constexpr unsigned kBlockingSync = 1, kDisableTiming = 2;
+// On the bus a piece takes a few hundred microseconds, which is longer than waking from an event does.
+constexpr size_t kPieceBytes = 4 << 20;
+// A small upload is cut up too, so that the bus can start before the CPU has filled it all.
+constexpr size_t kLeastPieces = 8;
+// One core copies more slowly than the bus does, so the pool fills a piece in tasks of this size.
+constexpr size_t kTaskBytes = 128 << 10;
 
-struct Driver {
-  int (*stream_context)(void* stream, void** context);
-  int (*push_context)(void* context);
-  int (*pop_context)(void** context);
-  int (*to_host)(void* host, const void* device, size_t bytes, void* stream);
-  int (*to_device)(void* device, const void* host, size_t bytes, void* stream);
-  int (*synchronize)(void* stream);
-  int (*create_event)(void** event, unsigned flags);
-  int (*record_event)(void* event, void* stream);
-  int (*wait_for_event)(void* event);
-  int (*destroy_event)(void* event);
-} cuda;
+struct Shelf {
+  std::mutex mutex;
+  std::vector<Transfer*> idle;
+};
+
+Shelf& shelf() {
+  static Shelf* instance = new Shelf;  // never destroyed: the driver may be gone at exit
+  return *instance;
+}
+
+// Fills `piece` with what begins at byte `first` when the matrices are laid end to end.
+void gather(std::span<uint8_t> piece, size_t first, std::span<const uint8_t* const> matrices, size_t bytes,
+            Budget budget) {
+  parallel_for(budget, divide_up(piece.size(), kTaskBytes), [&](size_t task) {
+    const size_t end = std::min(piece.size(), (task + 1) * kTaskBytes);
+    for (size_t at = task * kTaskBytes; at < end;) {
+      const size_t matrix = (first + at) / bytes, offset = (first + at) % bytes;
+      const size_t count = std::min(end - at, bytes - offset);
+      std::memcpy(&piece[at], matrices[matrix] + offset, count);
+      at += count;
+    }
+  });
+}
 
 }  // namespace
 
-STRATA_EXPORT int strata_open_driver(const char* path) {
-  void* library = dlopen(path, RTLD_NOW);
-  auto find = [library]<class F>(F& function, const char* name) {
-    return (function = reinterpret_cast<F>(dlsym(library, name))) != nullptr;
-  };
-  Driver found;
-  bool complete =
-      library && find(found.stream_context, "cuStreamGetCtx") &&
-      find(found.push_context, "cuCtxPushCurrent_v2") && find(found.pop_context, "cuCtxPopCurrent_v2") &&
-      find(found.to_host, "cuMemcpyDtoHAsync_v2") && find(found.to_device, "cuMemcpyHtoDAsync_v2") &&
-      find(found.synchronize, "cuStreamSynchronize") && find(found.create_event, "cuEventCreate") &&
-      find(found.record_event, "cuEventRecord") && find(found.wait_for_event, "cuEventSynchronize") &&
-      find(found.destroy_event, "cuEventDestroy_v2");
-  if (complete) cuda = found;
-  return complete;
+Transfer::Borrowed Transfer::borrow(const Stream& stream) {
+  std::lock_guard lock(shelf().mutex);
+  std::vector<Transfer*>& idle = shelf().idle;
+  auto found = std::ranges::find(idle, stream, &Transfer::stream);
+  if (found == idle.end()) return Borrowed(new Transfer(stream));
+  Borrowed transfer(*found);
+  idle.erase(found);
+  return transfer;
 }
 
-Transfer::Transfer(bool driver, void* stream) : driver_(driver), stream_(stream) {
-  if (!driver) return;
-  void* context = nullptr;
-  status_ = cuda.stream_context ? cuda.stream_context(stream, &context) : kNotInitialized;
-  if (!status_) status_ = cuda.push_context(context);
-  pushed_ = !status_;
+void Transfer::GiveBack::operator()(Transfer* transfer) const {
+  std::lock_guard lock(shelf().mutex);
+  shelf().idle.push_back(transfer);
 }
 
-Transfer::~Transfer() {
-  void* context;
-  if (pushed_) cuda.pop_context(&context);
+// An outgrown buffer is not freed: a copy may still be using it, and freeing waits for the whole device. As
+// sizes are powers of two, the outgrown ones together are smaller than the one in use.
+uint8_t* Transfer::reserve(Pinned& buffer, size_t bytes) {
+  if (bytes > buffer.capacity) {
+    Pinned larger = {.capacity = std::bit_ceil(bytes)};
+    check(driver_.allocate_pinned(&larger.memory, larger.capacity, 0));
+    buffer = larger;
+  }
+  return static_cast<uint8_t*>(buffer.memory);
 }
 
-void Transfer::to_host(void* host, const void* device, size_t bytes) {
-  if (status_ || !bytes) return;
-  if (driver_)
-    status_ = cuda.to_host(host, device, bytes, stream_);
-  else
-    std::memcpy(host, device, bytes);
+// The thread that waits for one of these events sleeps. By default it would spin on a core.
+void Transfer::record(void*& event, void* stream) {
+  if (!event) check(driver_.create_event(&event, Driver::kBlockingSync | Driver::kDisableTiming));
+  check(driver_.record_event(event, stream));
 }
 
-// From pageable memory, the driver has staged the bytes by the time it returns.
-void Transfer::to_device(void* device, const void* host, size_t bytes) {
-  if (status_ || !bytes) return;
-  if (driver_)
-    status_ = cuda.to_device(device, host, bytes, stream_);
-  else
-    std::memcpy(device, host, bytes);
+void Transfer::download(std::initializer_list<Bytes> buffers) {
+  size_t total = 0;
+  for (Bytes buffer : buffers) total += buffer.size();
+  uint8_t* next = reserve(inbox_, total);
+  for (Bytes buffer : buffers) {
+    if (!buffer.empty()) check(driver_.to_host(next, buffer.data(), buffer.size(), stream_.handle));
+    next += buffer.size();
+  }
+  record(arrived_, stream_.handle);
 }
 
-void Transfer::sleep_until_idle() {
-  if (!driver_ || status_) return;
-  void* event = nullptr;
-  status_ = cuda.create_event(&event, kBlockingSync | kDisableTiming);
-  if (status_) return;
-  status_ = cuda.record_event(event, stream_);
-  if (!status_) status_ = cuda.wait_for_event(event);
-  cuda.destroy_event(event);
+const uint8_t* Transfer::wait() {
+  check(driver_.wait_for_event(arrived_));
+  return static_cast<const uint8_t*>(inbox_.memory);
 }
 
-void Transfer::wait() {
-  if (driver_ && !status_) status_ = cuda.synchronize(stream_);
+uint8_t* Transfer::outbox(size_t bytes) { return reserve(outbox_, bytes); }
+
+void Transfer::send(uint8_t* device, Bytes part) {
+  check(driver_.to_device(device, part.data(), part.size(), stream_.handle));
+}
+
+void Transfer::upload(uint8_t* device, std::span<const uint8_t* const> matrices, size_t bytes,
+                      Budget budget) {
+  const size_t total = matrices.size() * bytes;
+  const size_t step = std::min<size_t>(kPieceBytes, divide_up(total, kLeastPieces));
+  if (!total) return;
+  if (!second_stream_) check(driver_.create_stream(&second_stream_, Driver::kNonBlocking));
+  try {
+    void* last_sent = nullptr;
+    for (size_t first = 0; first < total; first += step) {
+      Piece& piece = ring_[pieces_sent_++ % ring_.size()];
+      if (piece.sent) check(driver_.wait_for_event(piece.sent));
+      std::span<uint8_t> staged(reserve(piece.buffer, step), std::min(step, total - first));
+      gather(staged, first, matrices, bytes, budget);
+      check(driver_.to_device(device + first, staged.data(), staged.size(), second_stream_));
+      record(piece.sent, second_stream_);
+      last_sent = piece.sent;
+    }
+    check(driver_.hold_stream_for_event(stream_.handle, last_sent, 0));
+  } catch (...) {
+    driver_.wait_for_stream(second_stream_);  // XLA frees the memory next, and knows nothing of this stream
+    throw;
+  }
 }
 
 }  // namespace strata
