@@ -50,7 +50,7 @@ class Pool {
     int spare = budget.pool - std::max(1, busy.load(std::memory_order_relaxed));
     int seats = int(std::min<int64_t>({spare, budget.stage - 1, count - 1}));
     Job job{.task = task, .context = context, .count = count, .seats = seats};
-    Slot* slot = seats > 0 ? publish(job, spare) : nullptr;
+    Slot* slot = seats > 0 ? publish(job, budget.pool, spare) : nullptr;
     job.work();
     if (!slot) return;
     slot->job = nullptr;
@@ -67,7 +67,8 @@ class Pool {
   std::atomic<int> busy{0};
 
  private:
-  Slot* publish(Job& job, int spare) {
+  Slot* publish(Job& job, int threads, int spare) {
+    if (threads_ != threads) threads_ = threads;  // a store would take the line from the spinning helpers
     std::fegetenv(&job.environment);
     for (Slot& slot : slots_) {
       Job* empty = nullptr;
@@ -92,8 +93,11 @@ class Pool {
     }
   }
 
+  // Whether threads have become busy since the helpers were woken, and need some of their cores.
+  bool is_crowded() const { return awake_ + std::max(1, busy.load()) > threads_; }
+
   void visit(Slot& slot) {
-    if (!slot.job.load(std::memory_order_relaxed)) return;
+    if (!slot.job.load(std::memory_order_relaxed) || is_crowded()) return;
     ++slot.visitors;
     if (Job* job = slot.job; job && job->seats-- > 0) {
       std::fesetenv(&job->environment);
@@ -102,21 +106,23 @@ class Pool {
     --slot.visitors;
   }
 
+  // Spins until a job after the first `seen` is published. Returns false if the helper should sleep instead.
+  bool await_job(uint64_t seen) {
+    auto deadline = Clock::now() + kSpinTime;
+    for (int spins = 1; published_ == seen; ++spins) {
+      relax();
+      if (spins % 64) continue;
+      if (is_crowded() || Clock::now() > deadline) return false;
+      std::this_thread::yield();
+    }
+    return true;
+  }
+
   [[noreturn]] void help() {
     for (;;) {
       uint64_t seen = published_;
       for (Slot& slot : slots_) visit(slot);
-      auto deadline = Clock::now() + kSpinTime;
-      int running = std::max(1, busy.load());
-      for (int spins = 1; published_ == seen; ++spins) {
-        relax();
-        if (spins % 64) continue;
-        if (busy > running || Clock::now() > deadline) {
-          sleep();
-          break;
-        }
-        std::this_thread::yield();
-      }
+      if (is_crowded() || !await_job(seen)) sleep();
     }
   }
 
@@ -131,6 +137,7 @@ class Pool {
   Slot slots_[kSlots];
   alignas(64) std::atomic<uint64_t> published_{0};
   alignas(64) std::atomic<int> awake_{0};
+  std::atomic<int> threads_{0};  // the latest job's budget for the whole pool
   int asleep_ = 0, wakeups_ = 0;
   std::mutex mutex_;
   std::condition_variable wakeup_;
