@@ -12,7 +12,7 @@ from strata_jax._report import Notes, progress
 from strata_jax.config import Config
 from strata_jax.cpu import machine
 from strata_jax.decoding.mtp import MtpRunner
-from strata_jax.decoding.pipeline import Pipeline
+from strata_jax.decoding.pipeline import Pipeline, prefill_widths
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.attention import Attention
 from strata_jax.models.delta_net import DeltaNet
@@ -167,7 +167,7 @@ def assemble(asked: Config, model: Model, notes: Notes) -> Assembly:
         mtp,
         repacker,
         state_spec(config, len(stages)),
-        config.prefill_chunk,
+        prefill_widths(config.prefill_chunk, devices[0][0].platform),
         overlap=config.pipeline,
         through_host=through_host,
     )

@@ -33,6 +33,15 @@ from strata_jax.placement.repacking import Repacker
 # each stage's `reports` (seconds, each row's hits and misses, swaps so far) and, when watched, `routing` and `kept`.
 Parcel = dict[str, Any]
 
+# XLA works on every row of a program, live or not. Each width costs a compile, so there are few.
+_NARROW_WIDTHS = (64, 512, 2048)
+
+
+def prefill_widths(chunk: int, platform: str) -> tuple[int, ...]:
+    """The widths of the prefill programs, rising to `chunk`. The CPU's kernels skip dead rows, so one is enough."""
+    narrow = () if platform == "cpu" else _NARROW_WIDTHS
+    return *(width for width in narrow if 2 * width <= chunk), chunk
+
 
 class Feed(NamedTuple):
     run: Run
@@ -66,13 +75,14 @@ class Pipeline:
         mtp: MtpRunner | None,
         repacker: Repacker | None,
         spec: StateSpec,
-        chunk: int,
+        widths: Sequence[int],
         *,
         overlap: bool,
         through_host: bool,
     ) -> None:
         """`stages` has None for those of other processes. `through_host` avoids direct copies between devices."""
-        self.model, self.stages, self.mtp, self.spec, self.chunk = model, list(stages), mtp, spec, chunk
+        self.model, self.stages, self.mtp, self.spec = model, list(stages), mtp, spec
+        self._widths, self.chunk = widths, widths[-1]
         self.repacker = repacker
         self.depth = len(stages) if overlap else 1  # flights at one time
         self._processes, self._through_host = processes, through_host
@@ -109,10 +119,19 @@ class Pipeline:
     def launch(
         self, feeds: Sequence[Feed], *, prefill: bool = False, watch: tuple[int, ...] | None = None
     ) -> Flight:
-        """Queue rows on the front stages. Every flight must be finished or discarded."""
+        """Queue rows on the front stages. Every flight must be finished or discarded.
+
+        A chunk runs in the narrowest program that holds it, so its rounding follows from its own length.
+        """
+        count = sum(feed.run.length for feed in feeds)
+        width = next(width for width in self._widths if width >= count) if prefill else WINDOW
+        return self._launch(feeds, width, prefill=prefill, watch=watch)
+
+    def _launch(
+        self, feeds: Sequence[Feed], width: int, *, prefill: bool, watch: tuple[int, ...] | None = None
+    ) -> Flight:
         if prefill and self.repacker:
             self.repacker.pause()
-        width = self.chunk if prefill else WINDOW
         ends = [(tokens[: run.start + run.length], run.start) for run, tokens in feeds]
 
         def padded(parts: list[np.ndarray]) -> np.ndarray:
@@ -251,11 +270,13 @@ class Pipeline:
         yield from ahead
 
     def warm_up(self) -> None:
-        """Compile the programs, by running them on no rows. The two flights compile side by side."""
+        """Compile the programs, by running them on no rows. The flights compile side by side."""
         nothing = [Feed(Run(0, 0, 0), np.zeros(1, np.int32))]
         sampler = Sampler(Options(), np.zeros(0, np.int32), self.model.tokens.shape[0])
-        chunk, window = self.launch(nothing, prefill=True), self.launch(nothing)
-        self.finish(chunk, lambda *_: None)
+        chunks = [self._launch(nothing, width, prefill=True) for width in reversed(self._widths)]
+        window = self.launch(nothing)
+        for chunk in chunks:
+            self.finish(chunk, lambda *_: None)
         self.finish(window, lambda stage, output: sampler(stage, output, 0, np.zeros(0, np.int32), 0))
         self.on_last(
             lambda _: self.mtp and self.mtp.propose(np.zeros(1, np.int32), 0, min(2, self.spec.context), 0)

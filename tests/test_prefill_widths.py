@@ -1,0 +1,43 @@
+"""A GPU's narrow prefill programs, on CPU devices."""
+
+import numpy as np
+import pytest
+
+from strata_jax import _assembly
+from strata_jax.decoding.pipeline import prefill_widths
+from strata_jax.decoding.stage import Stage
+from strata_jax.ops.rows import WINDOW
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("chunk", "on_a_gpu"),
+    [(100, (100,)), (512, (64, 512)), (1000, (64, 1000)), (8192, (64, 512, 2048, 8192))],
+)
+def test_only_a_gpu_has_narrow_programs(chunk, on_a_gpu):
+    assert (prefill_widths(chunk, "gpu"), prefill_widths(chunk, "cpu")) == (on_a_gpu, (chunk,))
+
+
+def test_a_chunk_runs_in_the_narrowest_program_and_compiles_nothing(load, compiles, monkeypatch):
+    prompts = [
+        np.resize(tiny.PROMPT, rows + 1).tolist() for rows in (5, 6, 16 + 3)
+    ]  # a window takes the last
+    options = {"max_tokens": 4, "ignore_eos": True}
+    plain = load("qwen35")
+    want = [plain.generate(prompt, **options) for prompt in prompts]
+
+    monkeypatch.setattr(_assembly, "prefill_widths", lambda chunk, _: (5, chunk))
+    engine, widths, run = load("qwen35"), [], Stage.run
+    engine.generate([1], max_tokens=1)
+
+    def watched(stage, x, ngrams, rows, *rest):
+        widths.append(rows.table.shape[1])
+        return run(stage, x, ngrams, rows, *rest)
+
+    monkeypatch.setattr(Stage, "run", watched)
+    compiles.clear()
+    got = [engine.generate(prompt, **options) for prompt in prompts]
+    assert [width for width in widths if width != WINDOW] == [5, 16, 16, 5] and not compiles
+    for result, wide in zip(got, want, strict=True):
+        assert result.token_ids == wide.token_ids
+        np.testing.assert_allclose(result.logprobs, wide.logprobs, atol=1e-4)
