@@ -23,7 +23,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.placement import devices as hardware
-from strata_jax.placement import weights
+from strata_jax.placement import pools, unlike, weights
 from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.host_weights import host_weights
@@ -36,9 +36,14 @@ from strata_jax.weights.model_file import ModelFile
 Devices = Sequence[hardware.Device]
 
 
+class Layout(NamedTuple):
+    config: Config  # fitted to the model
+    devices: Sequence[Devices]  # of each stage
+    plan: Plan
+
+
 class Assembly(NamedTuple):
     pipeline: Pipeline
-    plan: Plan
     effective: dict[str, Any]
 
 
@@ -50,13 +55,22 @@ def read_weights(config: Config) -> tuple[ModelFile, Model]:
     return file, model
 
 
-def cards_of(config: Config, stages: Sequence[Devices]) -> list[Card]:
-    given = iter(budgets(config))
+def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card]:
+    settled = iter(pools.settle([device for stage in stages for device in stage], budgets(config), notes))
     cards = []
     for stage in stages:
-        sizes = [next(given) or hardware.memory(device) for device in stage]
+        sizes = [next(settled) for _ in stage]
         cards.append(Card(min(filter(None, sizes), default=None), min(map(hardware.bandwidth, stage))))
     return cards
+
+
+def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
+    """Where the model would go on this machine, as it is now."""
+    devices = hardware.choose_devices(asked, notes)
+    config = fit_config(asked, model, len(devices), notes)
+    devices = devices[: config.devices // config.expert_shards]
+    unlike.admit(devices, config.kernels, notes)
+    return Layout(config, devices, make_plan(model, config, _cards(config, devices, notes)))
 
 
 def _needs(model: Model, config: Config) -> choice.Needs:
@@ -129,14 +143,13 @@ def _stage(
         host = native, weights.choose_route(devices[0], native, notes)
     part = model.part(plan.layers)
     placed = weights.place_part(part, plan.resident, devices, kernels, host)
-    return Stage(plan.layers, placed, list(devices), kernels, ExpertCache(part, placed, adapt))
+    stage = Stage(plan.layers, placed, list(devices), kernels, ExpertCache(part, placed, adapt))
+    pools.reserve(stage, devices, plan.bytes["scratch"] + plan.bytes["buffers"])
+    return stage
 
 
-def assemble(asked: Config, model: Model, notes: Notes) -> Assembly:
-    devices = hardware.choose_devices(asked, notes)
-    config = fit_config(asked, model, len(devices), notes)
-    devices = devices[: config.devices // config.expert_shards]
-    plan = make_plan(model, config, cards_of(config, devices))
+def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
+    config, devices, plan = layout
     decoding = _decoding(config, model, plan, notes)
     through_host = _copies_fail(devices, notes)
 
@@ -190,4 +203,4 @@ def assemble(asked: Config, model: Model, notes: Notes) -> Assembly:
         "resident_hash": plan.resident_hash,
         "notes": notes.lines,
     }
-    return Assembly(pipeline, plan, effective)
+    return Assembly(pipeline, effective)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from strata_jax._answer import Answer
-from strata_jax._assembly import assemble, read_weights
+from strata_jax._assembly import assemble, lay_out, read_weights
 from strata_jax._errors import StrataError
 from strata_jax._report import Notes, progress
 from strata_jax._result import Record, Result
@@ -22,6 +22,7 @@ from strata_jax.decoding.policy import Policy, WindowCost
 from strata_jax.decoding.sampler import Options, Sampler
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.models.state import StateSpec
+from strata_jax.placement import exhaustion
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer
 
@@ -44,8 +45,11 @@ class Runtime:
             )
         self.template = ChatTemplate(file.metadata.get("tokenizer.chat_template"), self.tokenizer)
         self._file = file
+        layout = lay_out(config, model, self.notes)
+        self.plan = layout.plan
         self._pipeline: Pipeline | None
-        self._pipeline, self.plan, self.effective = assemble(config, model, self.notes)
+        with exhaustion.explained(config, self.plan):
+            self._pipeline, self.effective = assemble(layout, model, self.notes)
         self.context: int = self.effective["context"]
         self.lock = threading.RLock()
         self.resting: object = None  # the snapshot that the state still equals, if any
@@ -68,7 +72,7 @@ class Runtime:
     @contextlib.contextmanager
     def turn(self, owner: Owner | None = None, spec: StateSpec | None = None) -> Iterator[Pipeline]:
         """Exclusive use of the stages. A stream that was left half-way is parked first, and can go on later."""
-        with self.lock:
+        with self.lock, exhaustion.explained(self.config, self.plan):
             pipeline = self.pipeline
             if self._busy:
                 raise StrataError(

@@ -30,8 +30,8 @@ def _devices(value: Any) -> int | tuple[int, ...]:
     if not values.is_list(value):
         return int(values.integer(1, _MAX_DEVICES)(value))
     ids: tuple[int, ...] = values.listed(values.integer(0, _MAX_DEVICES - 1))(value)
-    if len(set(ids)) < len(ids):
-        raise ValueError("a list of different ids")
+    if len(ids) > _MAX_DEVICES:
+        raise ValueError(f"a list of up to {_MAX_DEVICES} ids")
     return ids
 
 
@@ -72,7 +72,7 @@ class Config(values.Validated):
     devices: Any = values.key("auto", values.either(_auto, _devices), "a count, or ids in stage order")
     expert_shards: int = values.key(1, values.integer(1, _MAX_DEVICES), "devices in each stage")
     device_memory: Any = values.key(
-        "auto", values.either(_auto, values.sizes), "a size such as 8GiB, or one per device"
+        "auto", values.either(_auto, values.sizes), "a size such as 7GiB, or one per device"
     )
     split: Any = values.key("auto", values.either(_auto, _split), "the first layer of each later stage")
     split_of: int | None = values.key(
@@ -114,6 +114,9 @@ class Config(values.Validated):
         count, shards = self._device_count, self.expert_shards
         if count and count % shards:
             raise StrataError(f"expert_shards ({shards}) must divide the number of devices ({count})")
+        # Two stages could start their collectives in a different order on two cards, and wait for ever.
+        if shards > 1 and isinstance(self.devices, tuple) and len(set(self.devices)) < len(self.devices):
+            raise StrataError("with expert_shards above 1, devices must be a list of different ids")
         if self.split != "auto" and count and count != (len(self.split) + 1) * shards:
             raise StrataError(
                 f"split {list(self.split)} makes {len(self.split) + 1} stages, but devices makes {count // shards}"

@@ -8,10 +8,9 @@ from typing import Any
 
 from strata_jax import Config, Plan, StrataError, _cli
 from strata_jax import _values as values
-from strata_jax._assembly import cards_of, read_weights
+from strata_jax._assembly import lay_out, read_weights
 from strata_jax._report import Notes
 from strata_jax.models.model import Model
-from strata_jax.placement.devices import choose_devices
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.planner import Card, make_plan
 
@@ -48,9 +47,7 @@ def _main(args: Any) -> None:
     if asked.device_memory != "auto":
         plan = _for_absent_cards(asked, model, args.bandwidth, notes)
     else:
-        devices = choose_devices(asked, notes)
-        config = fit_config(asked, model, len(devices), notes)
-        plan = make_plan(model, config, cards_of(config, devices[: config.devices // config.expert_shards]))
+        plan = lay_out(asked, model, notes).plan
     print(json.dumps(plan.to_dict()) if args.json else plan)
 
 

@@ -44,7 +44,7 @@ def test_ordinary_variants_give_the_clean_result(tmp_path, content):
         ("context: 8,192", "context must be an integer"),
         ("device_memory: 8", "with a unit"),
         ("device_memory: 7,5GiB", "with a unit"),
-        ("devices: 1,1", "different ids"),
+        ("devices: 1,1\nexpert_shards: 2", "different ids"),
         ("devices: 3\nexpert_shards: 2", "must divide"),
         ("kv: f16\nKV: f32", "line 2: kv is given twice"),
         ("kv: {a: b}", "one value or a flat list"),

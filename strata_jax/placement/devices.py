@@ -1,8 +1,7 @@
-"""Starting JAX, and choosing each stage's devices."""
+"""Choosing each stage's devices."""
 
 import contextlib
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ import jax
 import numpy as np
 
 from strata_jax._errors import StrataError
-from strata_jax._files import cache_folder
 from strata_jax._report import Notes
 from strata_jax.config import Config
 from strata_jax.ops.experts import AXIS
+from strata_jax.placement import startup
 
 Device = Any
 
@@ -26,51 +25,28 @@ def bandwidth(device: Device) -> float:
     return HOST_GB_S if device.platform == "cpu" else _GB_S_PER_CORE * getattr(device, "core_count", 40)
 
 
-def memory(device: Device) -> int | None:
-    if device.platform == "cpu":
-        return None
-    if jax.process_count() > 1:
-        raise StrataError("on several hosts, set device_memory, so that every process makes the same plan")
-    return (device.memory_stats() or {}).get("bytes_limit")
-
-
-def _start(config: Config) -> None:
-    """Settings that only count before JAX's first use. The user's own come first."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # JAX would leave a quarter unused
-    count = (
-        max(config.devices) + 1
-        if isinstance(config.devices, tuple)
-        else config._device_count or config.expert_shards
-    )
-    own_count = getattr(jax.config, "jax_num_cpu_devices", -1)
-    if (
-        own_count < 0
-        and "device_count" not in os.environ.get("XLA_FLAGS", "")
-        and not jax.distributed.is_initialized()
-    ):
-        with contextlib.suppress(RuntimeError):  # JAX has started
-            jax.config.update("jax_num_cpu_devices", count)
-    if getattr(jax.config, "jax_compilation_cache_dir", None) is None:
-        with contextlib.suppress(OSError):  # a read-only home only costs time
-            (folder := cache_folder("compiled")).mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-
-
 def _present(config: Config, notes: Notes) -> list[Device]:
-    if config.platform != "cpu" and (config.kernels != "native" or config.platform == "gpu"):
+    ids, count = config.devices, config._device_count or config.expert_shards
+    failure = startup.start(cpu_devices=max(ids) + 1 if isinstance(ids, tuple) else count)
+    wants_gpu = config.platform == "gpu" or (config.platform == "auto" and config.kernels != "native")
+    if wants_gpu:
         with contextlib.suppress(RuntimeError):
             return list(jax.devices("gpu"))
-    if config.platform == "gpu":
+    try:
+        cpus = list(jax.devices("cpu"))
+    except RuntimeError as error:  # JAX_PLATFORMS leaves the CPU out
+        raise StrataError(f"JAX has no device to run on: {failure or error}") from None
+    if wants_gpu and failure:
+        notes.differs(f"JAX's CUDA plugin failed to start, so this runs on the CPU: {failure}")
+    elif config.platform == "gpu":
         notes.differs(
             "no GPU was found, so this runs on the CPU, with a virtual device for each one asked for"
         )
-    return list(jax.devices("cpu"))
+    return cpus
 
 
 def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
-    """The devices of each stage, first to last."""
-    _start(config)
+    """The devices of each stage, first to last. Several stages may have the same one."""
     present, shards = _present(config, notes), config.expert_shards
     on_gpu = present[0].platform != "cpu"
     if len(present) < shards:
@@ -104,7 +80,7 @@ def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
 def sharding(devices: Sequence[Device], *axes: str) -> jax.sharding.Sharding:
     """Over one stage's row of the (stage, expert) mesh. Stages run different programs, so each has its own."""
     if len(devices) == 1:
-        return jax.sharding.SingleDeviceSharding(devices[0])
+        return jax.sharding.make_single_device_sharding(devices[0])
     return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (AXIS,)), jax.P(*axes))
 
 

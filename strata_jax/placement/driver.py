@@ -1,0 +1,28 @@
+"""Asking the CUDA driver how much of a card is free. JAX knows only of its own pool."""
+
+import ctypes
+
+_LIBRARY = "libcuda.so.1"
+
+
+def free_bytes(ordinal: int) -> int | None:
+    """What no process has taken, or None if the driver does not say. Each call returns zero on success."""
+    try:
+        cuda = ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return None
+    card, context = ctypes.c_int(), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    # The primary context is the one that JAX has made, so it takes no more memory.
+    if cuda.cuDeviceGet(ctypes.byref(card), ordinal) or cuda.cuDevicePrimaryCtxRetain(
+        ctypes.byref(context), card
+    ):
+        return None
+    try:
+        if cuda.cuCtxPushCurrent_v2(context):
+            return None
+        failed = cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
+        return None if failed else free.value
+    finally:
+        cuda.cuDevicePrimaryCtxRelease_v2(card)

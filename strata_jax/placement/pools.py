@@ -1,0 +1,119 @@
+"""How much of each card a new engine may take: what is free in JAX's pool there, not the card's size."""
+
+import collections
+import gc
+import os
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from strata_jax._errors import StrataError
+from strata_jax._report import Notes
+from strata_jax.placement import driver
+from strata_jax.placement.devices import Device
+from strata_jax.placement.memory_plan import format_size
+
+# Budgets are rounded down, so that a few stray arrays do not change the resident experts from run to run.
+_GRAIN = 64 << 20
+_COARSE_GRAIN = 256 << 20  # for the driver's figure, which moves with every window on a desktop
+_HEADROOM = 512 << 20  # outside the pool, for CUDA's own programs, graphs and libraries
+
+# Temporaries take memory only while a program runs, so the pool's figures miss those of an idle engine.
+_reserved: weakref.WeakKeyDictionary[object, dict[Device, int]] = weakref.WeakKeyDictionary()
+
+
+class Pool(NamedTuple):
+    free: int
+    limit: int | None  # what JAX would have had on an idle card
+
+
+def reserve(owner: object, devices: Sequence[Device], size: int) -> None:
+    """Keep `size` bytes of each device from later engines, for as long as `owner` lives."""
+    _reserved[owner] = dict.fromkeys(devices, size)
+
+
+def _touch(device: Device) -> None:
+    """The pool is taken at the first allocation, in steps of 10% less until it fits beside other programs."""
+    jax.device_put(np.zeros(1, np.float32), device).block_until_ready()
+
+
+def _preallocates() -> bool:
+    return os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+
+
+def _room_to_grow(device: Device) -> int | None:
+    free = driver.free_bytes(device.local_hardware_id)
+    return None if free is None else max(0, free - _HEADROOM) // _COARSE_GRAIN * _COARSE_GRAIN
+
+
+def pool(device: Device) -> Pool | None:
+    """Of one of this process's cards. None if neither JAX nor the driver says."""
+    _touch(device)
+    stats = device.memory_stats() or {}
+    limit, held = stats.get("bytes_limit"), stats.get("pool_bytes")
+    used = stats.get("bytes_in_use", 0)
+    if limit and _preallocates():
+        free = (held or limit) - used
+    elif (room := _room_to_grow(device)) is not None:
+        free = room + (held - used if held else 0)
+        free = min(free, limit - used) if limit else free
+    elif limit:
+        free = limit - used
+    else:
+        return None
+    return Pool(max(0, free - sum(sizes.get(device, 0) for sizes in _reserved.values())), limit)
+
+
+def _share(free: int, stages: int) -> int:
+    return free // stages // _GRAIN * _GRAIN
+
+
+def _automatic(device: Device, stages: int, notes: Notes) -> int:
+    if jax.process_count() > 1:
+        raise StrataError("on several hosts, set device_memory, so that every process makes the same plan")
+    if (found := pool(device)) is None:
+        raise StrataError(
+            f"neither JAX nor the driver says how much of GPU {device.id} is free; set device_memory"
+        )
+    free, limit = found
+    if not (share := _share(free, stages)):
+        raise StrataError(f"GPU {device.id} has only {format_size(free)} free; close what else is using it")
+    if limit and limit - free > _COARSE_GRAIN:
+        notes.mention(
+            f"GPU {device.id} is partly in use, so the plan is for {format_size(free)} of it, not {format_size(limit)}"
+        )
+    return share
+
+
+def _check(device: Device, sizes: list[int]) -> None:
+    found = pool(device) if device.process_index == jax.process_index() else None
+    if found and sum(sizes) > found.free:
+        whom = f" for {len(sizes)} stages" if len(sizes) > 1 else ""
+        share = _share(found.free, len(sizes))
+        advice = (
+            f"lower it to {share >> 20}MiB, or set it to auto" if share else "close what else is using it"
+        )
+        raise StrataError(
+            f"device_memory asks for {format_size(sum(sizes))} of GPU {device.id}{whom}, "
+            f"but JAX's pool there has {format_size(found.free)} free; {advice}"
+        )
+
+
+def settle(devices: Sequence[Device], asked: Sequence[int | None], notes: Notes) -> list[int | None]:
+    """Each device's budget: the one asked for, if it is there, or for None an equal share of what is free.
+
+    A card is listed once for each stage that uses it. On a CPU, None stays: weights are used where they are mapped.
+    """
+    if devices[0].platform == "cpu":
+        return list(asked)
+    gc.collect()  # an engine that was dropped may still hold its arrays
+    stages = collections.Counter(devices)
+    if None in asked:
+        shares = {device: _automatic(device, count, notes) for device, count in stages.items()}
+        return [shares[device] for device in devices]
+    for card in stages:
+        _check(card, [size for device, size in zip(devices, asked, strict=True) if size and device == card])
+    return list(asked)

@@ -1,0 +1,59 @@
+"""Cards of several kinds in one process. In places, JAX and XLA take the first card to stand for them all."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
+from strata_jax._errors import StrataError
+from strata_jax._report import Notes
+from strata_jax.placement.devices import Device
+
+_PALLAS_FOLLOWS_THE_DEVICE = (0, 11)  # before this JAX, Pallas lowers for the first card
+_WAY_OUT = "give each kind of card a process of its own, with CUDA_VISIBLE_DEVICES (docs/configuration.md)"
+
+
+def _computes(device: Device) -> bool:
+    """Whether XLA compiles for this card a program that it can run."""
+    values = np.arange(256, dtype=np.float32)
+    try:
+        return np.array_equal(jax.jit(lambda x: 2 * x + 1)(jax.device_put(values, device)), 2 * values + 1)
+    except jax.errors.JaxRuntimeError:
+        return False
+
+
+def _stop_caching() -> None:
+    """The cache's key describes the first card, whichever card the program is for."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # or JAX would go by what it had read before
+
+
+def admit(stages: Sequence[Sequence[Device]], kernels: str, notes: Notes) -> None:
+    """Prepare for the cards that are unlike this process's first, or refuse them. Call it before any compile."""
+    for stage in stages:
+        if len(kinds := sorted({device.device_kind for device in stage})) > 1:
+            raise StrataError(
+                f"the shards of a stage must be cards of one kind, not {' and '.join(kinds)}; "
+                "change devices or expert_shards"
+            )
+    if stages[0][0].platform == "cpu":
+        return
+    local = jax.local_devices(backend="gpu")
+    first = local[0]
+    others = [stage[0] for stage in stages if stage[0] in local and stage[0].device_kind != first.device_kind]
+    for device in others:
+        pair = f"GPU {device.id} ({device.device_kind}) is unlike the first card ({first.device_kind})"
+        if (
+            kernels != "xla"
+            and jax.__version_info__ < _PALLAS_FOLLOWS_THE_DEVICE
+            and device.compute_capability != first.compute_capability
+        ):
+            raise StrataError(
+                f"{pair}, for which jax {jax.__version__} would compile its kernels; "
+                f"install jax 0.11.2 or later, or {_WAY_OUT}"
+            )
+        _stop_caching()
+        if not _computes(device):
+            raise StrataError(f"{pair}, and XLA's programs fail on it; {_WAY_OUT}")
+        notes.mention(f"{pair}, so compiled programs are not kept for the next start")
