@@ -165,6 +165,7 @@ def test_stages_that_share_a_stream_do_not_share_staging(driver):
         np.random.default_rng(0).standard_normal((2, 1, WIDTH), np.float32),
         np.zeros((1, USED, WIDTH), np.float32),
     )
+    layers[0].check(WINDOW, 1)  # so that there is staging to be borrowed again
     start, finish = jax.jit(HostExperts._start), jax.jit(HostExperts._finish)
     tickets = [start(layer.experts.host, missed, x, missed)[1] for layer, x in zip(layers, xs, strict=True)]
     for layer, x, ticket in zip(layers, xs, tickets, strict=True):
