@@ -1,7 +1,8 @@
-"""Check and time every GPU kernel on the card in this machine. It downloads nothing.
+"""Check and time every GPU kernel on the card in this machine, and the whole engine on random weights.
 
-The checks come first; what does not fit the time limit is reported as not run. The exit status is 1 if a
-check failed or was not run. With --toy, the same steps run at a tiny size in interpret mode, on any machine.
+It downloads nothing. The checks come first; what does not fit the time limit is reported as not run. The exit
+status is 1 if a check failed or was not run, or if a run of the engine failed. With --toy, the same steps run
+at a tiny size, on any machine.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ import functools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ import jax
 import numpy as np
 
 import strata_jax
-from bench import gpu_timing, measure
+from bench import gpu_engine, gpu_layouts, gpu_tables, gpu_timing, measure
 from bench.drafts import Replay
+from bench.gpu_record import Record
 from bench.synthetic import files
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.formats import FORMATS
@@ -29,6 +31,9 @@ from strata_jax.ops import checks, choice
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import Route
 from strata_jax.ops.pallas import PallasKernels
+from strata_jax.placement import startup
+
+_PARTS = ("checks", "rates", "engine", "tiles")
 
 Check = Callable[[], float]  # gives an error, relative to the largest value
 
@@ -77,12 +82,15 @@ class _Run:
     """Prints each row as it comes, so that a crash in a kernel loses nothing."""
 
     deadline: float
+    record: Record
     failures: int = 0
 
-    def table(self, header: Sequence[str], rows: Iterator[Sequence[object]]) -> None:
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print(f"\n{measure.markdown(header, [])}")
+        self.record.add_table(header)
         for row in rows:
             print(measure.markdown(header, [row]).splitlines()[-1], flush=True)
+            self.record.add_row(row)
 
     def check(self, name: str, check: Check) -> list[object]:
         cause = checks.failure(check) if time.monotonic() < self.deadline else "not run: out of time"
@@ -101,22 +109,7 @@ def _figure(value: float, form: str) -> str:
     return "not run" if math.isnan(value) else f"{value:{form}}"
 
 
-def _main(args: Any) -> int:
-    toy, run = bool(args.toy), _Run(time.monotonic() + 60 * args.minutes)
-    jax.config.update("jax_num_cpu_devices", 2)
-    device = jax.devices()[0]
-    if not toy and not choice.supports_pallas(device):
-        raise StrataError(
-            f"this needs an NVIDIA card of sm_80 or later, and JAX has {device.device_kind!r}; try --toy"
-        )
-    kernels, sizes = PallasKernels(Tuning(interpret=toy)), gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT
-    print(
-        f"{device.device_kind}, jax {jax.__version__}"
-        + ("; interpreted, so the rates mean nothing" if toy else "")
-    )
-    run.table(["Check", "Result"], (run.check(*item) for item in _checks(kernels, toy).items()))
-
-    limit = gpu_timing.rate(gpu_timing.read_memory(sizes), kernels)
+def _time_kernels(run: _Run, kernels: PallasKernels, sizes: gpu_timing.Sizes, limit: float) -> None:
     dense = gpu_timing.dense_bf16(sizes)
     per_weight = dense.bytes / dense.weights / gpu_timing.rate(dense, kernels)
 
@@ -128,6 +121,8 @@ def _main(args: Any) -> int:
     header = ["Kernel, one row", "GB/s", f"Of {limit:.0f} GB/s measured", "Times dense bf16"]
     run.table(header, (speed(name, make()) for name, make in gpu_timing.jobs(sizes).items()))
 
+
+def _sweep_tiles(run: _Run, sizes: gpu_timing.Sizes, toy: bool) -> None:
     def sweep() -> Iterator[list[object]]:
         for field, rows, tiles in [
             ("matvec_rows", 1, sizes.matvec_tiles),
@@ -139,6 +134,52 @@ def _main(args: Any) -> int:
                 yield [rows, f"{field}={tile}, warps={warps}", _figure(run.rate(job, tuned), ".1f")]
 
     run.table(["IQ3_XXS experts, rows", "Tuning", "GB/s"], sweep())
+
+
+def _run_engine(run: _Run, scale: gpu_layouts.Scale, limit: float) -> None:
+    outcomes = []
+
+    def rows() -> Iterator[list[object]]:
+        for outcome in gpu_engine.outcomes(scale, run.deadline):
+            outcomes.append(outcome)
+            run.failures += outcome.error is not None
+            run.record.add_run(dataclasses.asdict(outcome))
+            yield gpu_tables.engine_row(outcome, limit)
+
+    run.table(gpu_tables.engine_header(limit), rows())
+    for header, kernel_rows in gpu_tables.kernel_tables(outcomes):
+        run.table(header, kernel_rows)
+
+
+def _main(args: Any) -> int:
+    toy, deadline = bool(args.toy), time.monotonic() + 60 * args.minutes
+    if args.layers < gpu_layouts.FEWEST_LAYERS:
+        raise StrataError(f"layers must be {gpu_layouts.FEWEST_LAYERS} or more, not {args.layers}")
+    if (failure := startup.start(cpu_devices=2)) and not toy:
+        raise StrataError(f"JAX's CUDA plugin failed to start: {failure}")
+    device = jax.devices()[0]
+    if not toy and not choice.supports_pallas(device):
+        raise StrataError(
+            f"this needs an NVIDIA card of sm_80 or later, and JAX has {device.device_kind!r}; try --toy"
+        )
+    kernels, sizes = PallasKernels(Tuning(interpret=toy)), gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT
+    print(
+        f"{device.device_kind}, jax {jax.__version__}"
+        + ("; interpreted, so the rates mean nothing" if toy else "")
+    )
+    run = _Run(deadline, Record(args.output, toy=toy))
+    if "checks" in args.parts:
+        run.table(["Check", "Result"], (run.check(*item) for item in _checks(kernels, toy).items()))
+    limit = gpu_timing.rate(gpu_timing.read_memory(sizes), kernels)
+    run.record.update(measured_gb_s=limit)
+    if "rates" in args.parts:
+        _time_kernels(run, kernels, sizes, limit)
+    if "engine" in args.parts:
+        scale = gpu_layouts.TOY if toy else gpu_layouts.FLASH_NEXT
+        _run_engine(run, dataclasses.replace(scale, layers=min(scale.layers, args.layers)), limit)
+    if "tiles" in args.parts:
+        _sweep_tiles(run, sizes, toy)
+    run.record.update(passed=not run.failures)
     return int(run.failures > 0)
 
 
@@ -146,4 +187,9 @@ if __name__ == "__main__":
     parser = _cli.Parser("bench.gpu_check", __doc__)
     parser.add_switch("toy", "tiny sizes in interpret mode, with no card")
     parser.add_argument("--minutes", type=float, default=7, help="no step starts after this (default: 7)")
+    parser.add_argument(
+        "--parts", nargs="+", choices=_PARTS, default=_PARTS, help="what to run (default: all)"
+    )
+    parser.add_argument("--layers", type=int, default=48, help="most layers of the engine (default: 48)")
+    parser.add_argument("--output", default="gpu_check.json", help="the record (default: gpu_check.json)")
     _cli.run(_main, parser)

@@ -21,5 +21,9 @@ def test_imports_point_one_way(layer):
     assert used and not used & {*above, "bench", "tests"}
 
 
+def test_the_benchmarks_need_no_tests():
+    assert not any("tests" in imported(folder) for folder in (ROOT / "bench").glob("**/"))
+
+
 def test_the_pallas_kernels_stand_alone():
     assert not imported(ROOT / "pallas_kernels")

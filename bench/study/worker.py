@@ -16,6 +16,11 @@ from typing import Any
 import strata_jax
 
 
+def _installed(name: str) -> importlib.metadata.Distribution | None:
+    """A clone also runs without being installed."""
+    return next(iter(importlib.metadata.distributions(name=name)), None)
+
+
 def _commit() -> str | None:
     def git(*args: str) -> str:
         folder = Path(strata_jax.__file__).parent
@@ -27,12 +32,14 @@ def _commit() -> str | None:
         git("ls-files", "--error-unmatch", "__init__.py")  # not a copy installed inside some other repository
         return git("rev-parse", "HEAD") + ("+changes" if git("status", "--porcelain", "-uno", "..") else "")
     except (OSError, subprocess.CalledProcessError):
-        origin = importlib.metadata.distribution("strata-jax").read_text("direct_url.json")
+        package = _installed("strata-jax")
+        origin = package.read_text("direct_url.json") if package else None
         return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
 
 
-def _build() -> dict[str, Any]:
-    versions = {name: importlib.metadata.version(name) for name in ("strata-jax", "jax", "jaxlib", "numpy")}
+def build() -> dict[str, Any]:
+    packages = {name: _installed(name) for name in ("strata-jax", "jax", "jaxlib", "numpy")}
+    versions = {name: package.version if package else None for name, package in packages.items()}
     return {"commit": _commit(), "python": platform.python_version()} | versions
 
 
@@ -45,7 +52,7 @@ def _serve() -> None:
             if engine is None:
                 engine = strata_jax.load(config=message["config"], **message["keys"])
                 reply = {
-                    "build": _build(),
+                    "build": build(),
                     "requested": engine.config.to_dict(),
                     "effective": engine.effective,
                 }

@@ -1,4 +1,4 @@
-"""Writing a model as a GGUF file."""
+"""A model as a GGUF file, or as the engine would read that file."""
 
 import contextlib
 from collections.abc import Mapping
@@ -11,7 +11,10 @@ import numpy as np
 from bench.synthetic.matrices import filled
 from bench.synthetic.shape import Shape, metadata
 from bench.synthetic.tensors import tensors
+from strata_jax.models.model import Model
+from strata_jax.models.registry import read_model
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.weights.model_file import ModelFile
 
 _KINDS = gguf.GGUFValueType
 _SCALARS = {bool: _KINDS.BOOL, int: _KINDS.UINT32, float: _KINDS.FLOAT32, str: _KINDS.STRING}
@@ -43,3 +46,8 @@ def write(path: Path, keys: Mapping[str, Any], arrays: Mapping[str, QuantizedArr
 
 def build(path: Path, shape: Shape) -> Path:
     return write(path, metadata(shape), tensors(shape))
+
+
+def unwritten(shape: Shape) -> Model:
+    """Hollow tensors stay hollow."""
+    return read_model(ModelFile(Path(shape.arch), metadata(shape), tensors(shape)))

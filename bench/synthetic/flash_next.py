@@ -3,19 +3,15 @@
 import itertools
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 
-from bench.synthetic import matrices
-from bench.synthetic.shape import Shape, metadata
-from bench.synthetic.tensors import tensors
+from bench.synthetic import files, matrices
+from bench.synthetic.shape import Shape
 from pallas_kernels.formats import FORMATS, Format
 from strata_jax.models.model import Model
-from strata_jax.models.registry import read_model
 from strata_jax.ops.checks import random_weights
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.weights.model_file import ModelFile
 
 LAYERS = 48
 
@@ -103,5 +99,4 @@ def shape(layers: int = LAYERS, *, mtp: bool = False, ngram_rows: int = 20_000_0
 
 def hollow_model(layers: int = LAYERS, *, mtp: bool = False) -> Model:
     """The model from its shapes alone, to plan and to compile. Its matrices are read-only zeros in no memory."""
-    sizes = shape(layers, mtp=mtp)
-    return read_model(ModelFile(Path("Flash-Next"), metadata(sizes), tensors(sizes)))
+    return files.unwritten(shape(layers, mtp=mtp))

@@ -49,7 +49,7 @@ def hollow(format: Format, shape: tuple[int, ...]) -> QuantizedArray:
 
 def filled(rng: np.random.Generator, tensor: QuantizedArray) -> QuantizedArray:
     """Random weights in place of a hollow tensor. Its rows repeat, so that gigabytes take seconds."""
-    if tensor.data.strides[0]:  # it is not hollow
+    if tensor.data.strides[0] or len(tensor.data) == 1:  # it is not hollow
         return tensor
     rows = math.prod(tensor.shape[:-1])
     pool = random_weights(rng, tensor.format, min(rows, _POOL_ROWS), tensor.shape[-1]).data
