@@ -1,37 +1,35 @@
 """XLA's real GPU compiler, with no GPU: for registers, spills, memory and launches, never for speed.
 
 It needs, installed with --no-deps: jax-cuda12-plugin and jax-cuda12-pjrt of JAX's own version, and
-nvidia-cuda-nvcc-cu12. Set JAX_PLATFORMS=cpu, so that the plugin is loaded as a compiler only.
+nvidia-cuda-nvcc-cu12; to count instructions, also nvidia-cuda-nvdisasm.
+Set JAX_PLATFORMS=cpu, so that the plugin is loaded as a compiler only.
 """
 
 import dataclasses
-import functools
-import importlib
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.experimental import topologies
+from jax.extend.mlir import ir
 
-# By compute capability: the card, its multiprocessors, their threads, and shared memory for a block.
-CARDS = {
-    61: ("Tesla P4", 20, 2048, 49152),
-    80: ("NVIDIA A100", 108, 2048, 166912),
-    86: ("NVIDIA GeForce RTX 3090", 82, 1536, 101376),
-    89: ("NVIDIA GeForce RTX 4090", 128, 1536, 101376),
-    90: ("NVIDIA H100 80GB HBM3", 132, 2048, 232448),
-    120: ("NVIDIA GeForce RTX 5090", 170, 1536, 101376),
-}
+from pallas_kernels import cards
+from strata_jax.ops.quantized import QuantizedArray, is_quantized
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled: int  # bytes
+    cubin: bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
     executable: Any
-    kernels: dict[str, tuple[int, int]]  # registers, and bytes spilled
+    kernels: list[tuple[str, Usage]]
     thunks: list[str]  # the launch sequence; what is indented is inside a CUDA graph or a loop
 
     @property
@@ -44,60 +42,86 @@ class Compiled:
         )
 
 
-@functools.cache
-def device(capability: int) -> Any:
-    """Its bandwidth, clock, cache and memory size are stand-ins."""
-    name, cores, threads, shared = CARDS[capability]
-    features = "ACCELERATED_FEATURES" if capability >= 90 else "NONE"
-    description = f"""
-      platform_name: "CUDA"  device_description_str: "{name}"
-      dnn_version_info {{ major: 9 minor: 10 }}  runtime_version {{ major: 12 minor: 9 }}
-      gpu_device_info {{
-        cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} feature_extension: {features} }}
-        driver_version: "12.9.0"  runtime_version: "12.9.0"
-        core_count: {cores}  fpus_per_core: 128  threads_per_core_limit: {threads}
-        threads_per_warp: 32  threads_per_block_limit: 1024  shared_memory_per_block: 49152
-        shared_memory_per_block_optin: {shared}  shared_memory_per_core: {shared + 1024}
-        registers_per_core_limit: 65536  registers_per_block_limit: 65536
-        block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-        memory_bandwidth: 900000000000  clock_rate_ghz: 1.7
-        l2_cache_size: 6291456  device_memory_size: 25769803776
-      }}"""
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[
-        0
-    ]
+def in_planes(tree: Any) -> Any:
+    """With the shapes that its matrices have on a card."""
+
+    def shaped(weight: QuantizedArray) -> QuantizedArray:
+        height, width = weight.shape[-2:]
+        return QuantizedArray(
+            jax.ShapeDtypeStruct(weight.planes_shape, "int32"), weight.format, planes_of=(height, width)
+        )
+
+    return jax.tree.map(lambda leaf: shaped(leaf) if is_quantized(leaf) else leaf, tree, is_leaf=is_quantized)
 
 
-def _assemble(ptx: Path) -> dict[str, tuple[int, int]]:
-    if not (
-        target := re.search(r"\.target (sm_\w+)", ptx.read_text())
-    ):  # JAX 0.10 also dumps an empty module
-        return {}
-    ptxas = Path(next(iter(importlib.import_module("nvidia.cuda_nvcc").__path__))) / "bin" / "ptxas"
-    command = [str(part) for part in (ptxas, "-v", "-arch", target[1], ptx, "-o", ptx.with_suffix(".cubin"))]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    found = re.findall(
-        r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL
-    )
-    return {name: (int(registers), int(spilled)) for name, spilled, registers in found}
+def _tool(name: str) -> Path:
+    import nvidia
+
+    found = [path for root in nvidia.__path__ for path in Path(root).glob(f"*/bin/{name}")]
+    return max(found, key=lambda path: "cuda_nvcc" in path.parts)  # CUDA 13's ptxas has dropped Pascal
+
+
+def assemble(ptx: str, capability: int) -> dict[str, Usage]:
+    """As the driver does on that card. ptxas refuses any instruction that the card lacks."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
+        source.write_text(ptx)
+        target = f"sm_{capability}{'a' * (f'.target sm_{capability}a' in ptx)}"
+        done = subprocess.run(
+            [_tool("ptxas"), "-v", "-arch", target, source, "-o", cubin], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        found = re.findall(
+            r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers",
+            done.stderr,
+            re.DOTALL,
+        )
+        return {
+            name: Usage(int(registers), int(spilled), cubin.read_bytes())
+            for name, spilled, registers in found
+        }
+
+
+def disassemble(usage: Usage) -> str:
+    """For sm_75 and later."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(usage.cubin)
+        cubin.flush()
+        return subprocess.run(
+            [_tool("nvdisasm"), "-c", cubin.name], capture_output=True, text=True, check=True
+        ).stdout
+
+
+def _retargeted(lowered: jax.stages.Lowered) -> set[str]:
+    """The PTX that the program carries for the driver to compile."""
+    texts = set()
+
+    def visit(op: Any) -> Any:
+        if "mhlo.backend_config" in op.attributes and "kernel_data" in (
+            settings := ir.DictAttr(op.attributes["mhlo.backend_config"])
+        ):
+            texts.add(ir.StringAttr(settings["kernel_data"]).value)
+        return ir.WalkResult.ADVANCE
+
+    module: Any = lowered.compiler_ir()
+    module.operation.walk(visit)
+    return texts
 
 
 def compile_for(
     capability: int, function: Callable[..., Any], *args: Any, inspect: bool = True, **jit_options: Any
 ) -> Compiled:
     """The arguments need only shapes and dtypes. Without `inspect`, there are no kernels or thunks to read."""
-    where = jax.NamedSharding(jax.sharding.Mesh([device(capability)], "gpu"), jax.P())
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), args)
-    cached = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
-    jax.config.update("jax_enable_compilation_cache", False)
-    try:
-        with jax.default_device(device(capability)), tempfile.TemporaryDirectory() as dump:  # Pallas's target
-            lowered = jax.jit(lambda *args: function(*args), **jit_options).lower(*shapes)
-            executable = lowered.compile(
-                {"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"} if inspect else {}
-            )
-            kernels = {name: use for ptx in Path(dump).glob("*.ptx") for name, use in _assemble(ptx).items()}
-            thunks = max(Path(dump).glob("*thunk_sequence*.txt"), default=None)
-            return Compiled(executable, kernels, thunks.read_text().splitlines() if thunks else [])
-    finally:
-        jax.config.update("jax_enable_compilation_cache", cached)
+    lowered = cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
+    options = {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
+    if not inspect:
+        return Compiled(cards.compile_anew(lowered, **options), [], [])
+    with tempfile.TemporaryDirectory() as dump:
+        executable = cards.compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx", **options)
+        texts = {path.read_text() for path in Path(dump).glob("*.ptx")} | _retargeted(lowered)
+        thunks = max(Path(dump).glob("*thunk_sequence*.txt")).read_text().splitlines()
+    kernels = [
+        item for text in sorted(texts) if ".entry" in text for item in assemble(text, capability).items()
+    ]
+    return Compiled(executable, kernels, thunks)

@@ -24,7 +24,6 @@ from bench.gpu_record import Record
 from bench.synthetic import files
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.launch import Tuning
 from strata_jax import StrataError, _cli
 from strata_jax.cpu import library
 from strata_jax.ops import checks, choice
@@ -46,10 +45,10 @@ def _hand_over(route: Route) -> float:
     return hand_over_error(native, route)
 
 
-def _token_equality(toy: bool) -> float:
+def _token_equality(kernels: str, toy: bool) -> float:
     """Zero if drafts, guesses and the split change no bit of a small random hybrid's output."""
     stages = 2 if toy else min(2, jax.device_count())
-    keys: dict[str, Any] = {"kernels": "pallas", "context": 128, "prefill_chunk": 16, "strict": True}
+    keys: dict[str, Any] = {"kernels": kernels, "context": 128, "prefill_chunk": 16, "strict": True}
     prompt = np.random.default_rng(0).integers(0, 256, 21).tolist()
     options = {"max_tokens": 12 if toy else 96, "ignore_eos": True}
     with tempfile.TemporaryDirectory() as folder:
@@ -65,15 +64,21 @@ def _token_equality(toy: bool) -> float:
 
 
 def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
-    suites = {name: checks.linear_cases(FORMATS[name]) for name in (["IQ3_XXS"] if toy else FORMATS)}
-    for kv in ["int8"] if toy else ["int8", "f16", "f32"]:
-        suites[f"attention, {kv}"] = checks.attention_cases(kv, width=32 if toy else 256)
-    suites["delta net"] = checks.delta_cases(size=32 if toy else 128)
+    rng, head = np.random.default_rng(0), 32 if toy else 256
+    weights = [checks.random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
+    needs = choice.Needs(weights=weights, kv="int8", head_width=head, delta_width=head // 2)
+    suites = choice.suites_for(kernels, needs)
+    for kv in [] if toy else ["f16", "f32"]:
+        suites[f"attention, {kv}"] = functools.partial(checks.attention_cases, kv, width=head)
+
+    def worst_error(name: str) -> float:
+        return checks.worst_error(kernels, suites[name]())
+
     routes: list[Route] = ["direct" if toy else "driver", "callback"]
     return {
-        **{name: functools.partial(checks.worst_error, kernels, cases) for name, cases in suites.items()},
+        **{name: functools.partial(worst_error, name) for name in suites},
         **{f"host experts, {route}": functools.partial(_hand_over, route) for route in routes},
-        "same tokens with drafts": functools.partial(_token_equality, toy),
+        "same tokens with drafts": functools.partial(_token_equality, kernels.name, toy),
     }
 
 
@@ -118,22 +123,29 @@ def _time_kernels(run: _Run, kernels: PallasKernels, sizes: gpu_timing.Sizes, li
         gain = _figure(per_weight * job.weights / job.bytes * rate, ".2f") if job.weights else ""
         return [name, _figure(rate, ".1f"), _figure(rate / limit, ".0%"), gain]
 
-    header = ["Kernel, one row", "GB/s", f"Of {limit:.0f} GB/s measured", "Times dense bf16"]
+    header = ["Kernel", "GB/s", f"Of {limit:.0f} GB/s measured", "Times dense bf16"]
     run.table(header, (speed(name, make()) for name, make in gpu_timing.jobs(sizes).items()))
 
 
-def _sweep_tiles(run: _Run, sizes: gpu_timing.Sizes, toy: bool) -> None:
+def _sweep_tiles(run: _Run, kernels: PallasKernels, sizes: gpu_timing.Sizes) -> None:
     def sweep() -> Iterator[list[object]]:
-        for field, rows, tiles in [
-            ("matvec_rows", 1, sizes.matvec_tiles),
-            ("matmul_rows", sizes.chunk, sizes.matmul_tiles),
-        ]:
-            job = gpu_timing.experts(sizes, "IQ3_XXS", rows)
-            for tile, warps in tiles:
-                tuned = PallasKernels(Tuning(warps=warps, interpret=toy, **{field: tile}))
-                yield [rows, f"{field}={tile}, warps={warps}", _figure(run.rate(job, tuned), ".1f")]
+        swept = [
+            ("experts, one row", gpu_timing.experts(sizes, sizes.types[0]), "threads", sizes.threads),
+            ("dense, one row", gpu_timing.dense(sizes, sizes.dense_types[0]), "threads", sizes.threads),
+            (
+                "experts, a chunk",
+                gpu_timing.experts(sizes, sizes.types[0], sizes.chunk),
+                "matmul_rows",
+                sizes.matmul_rows,
+            ),
+        ]
+        for name, job, field, values in swept:
+            for value in values:
+                change: dict[str, Any] = {field: value}
+                tuned = PallasKernels(dataclasses.replace(kernels.tuning, **change))
+                yield [name, f"{field}={value}", _figure(run.rate(job, tuned), ".1f")]
 
-    run.table(["IQ3_XXS experts, rows", "Tuning", "GB/s"], sweep())
+    run.table(["Kernel", "Tuning", "GB/s"], sweep())
 
 
 def _run_engine(run: _Run, scale: gpu_layouts.Scale, limit: float) -> None:
@@ -158,11 +170,15 @@ def _main(args: Any) -> int:
     if (failure := startup.start(cpu_devices=2)) and not toy:
         raise StrataError(f"JAX's CUDA plugin failed to start: {failure}")
     device = jax.devices()[0]
-    if not toy and not choice.supports_pallas(device):
+    capability = None if toy else choice.capability_of(device)
+    if not toy and not capability:
         raise StrataError(
-            f"this needs an NVIDIA card of sm_80 or later, and JAX has {device.device_kind!r}; try --toy"
+            f"this needs an NVIDIA card of sm_61 or later, and JAX has {device.device_kind!r}; try --toy"
         )
-    kernels, sizes = PallasKernels(Tuning(interpret=toy)), gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT
+    kernels, sizes = (
+        choice.pallas_kernels(capability, ptx=bool(args.ptx)),
+        gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT,
+    )
     print(
         f"{device.device_kind}, jax {jax.__version__}"
         + ("; interpreted, so the rates mean nothing" if toy else "")
@@ -176,9 +192,10 @@ def _main(args: Any) -> int:
         _time_kernels(run, kernels, sizes, limit)
     if "engine" in args.parts:
         scale = gpu_layouts.TOY if toy else gpu_layouts.FLASH_NEXT
-        _run_engine(run, dataclasses.replace(scale, layers=min(scale.layers, args.layers)), limit)
+        keys = scale.keys | ({"kernels": "ptx"} if args.ptx and not toy else {})
+        _run_engine(run, dataclasses.replace(scale, layers=min(scale.layers, args.layers), keys=keys), limit)
     if "tiles" in args.parts:
-        _sweep_tiles(run, sizes, toy)
+        _sweep_tiles(run, kernels, sizes)
     run.record.update(passed=not run.failures)
     return int(run.failures > 0)
 
@@ -186,6 +203,7 @@ def _main(args: Any) -> int:
 if __name__ == "__main__":
     parser = _cli.Parser("bench.gpu_check", __doc__)
     parser.add_switch("toy", "tiny sizes in interpret mode, with no card")
+    parser.add_switch("ptx", "on a newer card, the kernels that sm_61 to sm_75 get")
     parser.add_argument("--minutes", type=float, default=7, help="no step starts after this (default: 7)")
     parser.add_argument(
         "--parts", nargs="+", choices=_PARTS, default=_PARTS, help="what to run (default: all)"

@@ -1,28 +1,29 @@
 """Compile each stage of a model for NVIDIA cards, with no GPU, and report on the programs. Nothing is run."""
 
 import functools
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from bench import measure
-from bench.compile_only import Compiled, compile_for
-from pallas_kernels.launch import MIN_COMPUTE_CAPABILITY
+from bench.compile_only import Compiled, compile_for, in_planes
+from bench.synthetic import flash_next
+from pallas_kernels.cards import CARDS
 from strata_jax import Config, StrataError, _cli
 from strata_jax._assembly import read_weights
 from strata_jax._report import Notes
 from strata_jax.cpu import library
 from strata_jax.models.model import Model, Part
-from strata_jax.ops.choice import native_kernels
+from strata_jax.ops.choice import native_kernels, pallas_kernels
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.host_experts import HostExperts
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import SwiGLU
-from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.placement.fit import budgets, fit_config
@@ -56,28 +57,64 @@ def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
     )
 
 
-def compile_stage(
-    capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
-) -> Compiled:
-    kernels = PallasKernels() if capability >= MIN_COMPUTE_CAPABILITY else Kernels()
-    part, rows = (
-        _with_slots(model.part(stage.layers), stage.resident),
-        config.prefill_chunk if prefill else WINDOW,
-    )
+def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool) -> tuple[Any, ...]:
+    part = in_planes(_with_slots(model.part(stage.layers), stage.resident))
     state = jax.eval_shape(functools.partial(part.new_state, state_spec(config, config.devices)))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
     x = tokens if part.embedding else jax.eval_shape(model.embedding, tokens)
-    ngrams = (
-        table.table[np.zeros((rows, len(table.sizes)), int)]
-        if table and any(b.ple for b in part.blocks)
-        else None
+    takes_ngrams = any(block.ple for block in part.blocks)
+    ngrams = table.table[np.zeros((rows, len(table.sizes)), int)] if table and takes_ngrams else None
+    return part, state, x, ngrams, Rows.of([], rows, prefill=prefill)
+
+
+def _run(kernels: Kernels, part: Part, state: Any, x: Any, ngrams: Any, rows: Rows) -> Any:
+    return part(x, ngrams, state, rows, kernels)
+
+
+def compile_stage(
+    capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
+) -> Compiled:
+    kernels = (
+        Kernels() if config.kernels == "xla" else pallas_kernels(capability, ptx=config.kernels == "ptx")
+    )
+    args = _operands(model, config, stage, config.prefill_chunk if prefill else WINDOW, prefill=prefill)
+    return compile_for(
+        capability, functools.partial(_run, kernels), *args, inspect=not prefill, donate_argnums=1
     )
 
-    def run(part: Part, state: Any, x: Any, ngrams: Any, rows: Rows) -> Any:
-        return part(x, ngrams, state, rows, kernels)
 
-    args = part, state, x, ngrams, Rows.of([], rows, prefill=prefill)
-    return compile_for(capability, run, *args, inspect=not prefill, donate_argnums=1)
+def _grids(jaxpr: Any) -> Iterator[tuple[str, int]]:
+    """Each kernel's name and count of programs."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "pallas_call":
+            yield equation.params["name"], math.prod(equation.params["grid_mapping"].grid)
+        elif equation.primitive.name == "jit":
+            yield from _grids(equation.params["jaxpr"])
+
+
+def idle_share(model: Model, config: Config, stage: StagePlan) -> float:
+    """At most this share of the kernels' programs have nothing to do in a window with one live row.
+
+    They are those that a program one row wide would not launch, and all that share out a context, as if it were empty.
+    """
+
+    def programs(rows: int) -> list[tuple[str, int]]:
+        args = _operands(model, config, stage, rows, prefill=False)
+        return list(_grids(jax.make_jaxpr(functools.partial(_run, pallas_kernels(86)))(*args)))
+
+    working = sum(count for name, count in programs(1) if name not in ("attend", "score_blocks"))
+    return 1 - working / sum(count for _, count in programs(WINDOW))
+
+
+def waits(compiled: Compiled) -> int:
+    """Loops and branches, each test of which the host must wait for."""
+    return sum(bool(re.search(r"\bk(While|Conditional)\b", line)) for line in compiled.thunks)
+
+
+def memory(programs: Sequence[Compiled]) -> int:
+    """Of one stage. A prefill chunk leaves out the head, which is on the card all the same."""
+    temporaries = max(program.memory[1] for program in programs)
+    return max(program.memory[0] - program.memory[1] for program in programs) + temporaries
 
 
 def float_copies(compiled: Compiled, part: Part) -> int:
@@ -96,50 +133,57 @@ def launches(compiled: Compiled) -> tuple[int, int, int]:
     return len(steps) - graphs, graphs, sum(not line[0].isspace() for line in steps) - graphs
 
 
+def _row(
+    capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
+) -> dict[str, object]:
+    window = compile_stage(capability, model, config, stage, prefill=False)
+    programs = (
+        [window, compile_stage(capability, model, config, stage, prefill=True)] if prefill else [window]
+    )
+    count, graphs, outside = launches(window)
+    total = memory(programs)
+    return {
+        "Window: launches a layer": f"{count / len(stage.layers):.1f}",
+        "Graphs + other steps": f"{graphs} + {outside}",
+        "Loops": waits(window),
+        "Spilled bytes": max(usage.spilled for _, usage in window.kernels),
+        "Float copies": float_copies(window, model.part(stage.layers)),
+        "XLA, GiB": f"{total / 2**30:.2f}",
+        "Plan, GiB": f"{stage.total / 2**30:.2f}",
+        "Plan / XLA": f"{stage.total / total:.3f}",
+    }
+
+
 def _main(args: Any) -> None:
     asked = _cli.config_from(args)
-    _, model = read_weights(asked)
-    (config, plan), rows = plan_for(asked, model), []
-    for capability in args.cards:
-        for index, stage in enumerate(plan.stages):
-            window = compile_stage(capability, model, config, stage, prefill=False)
-            programs = (
-                [window, compile_stage(capability, model, config, stage, prefill=True)]
-                if args.prefill
-                else [window]
-            )
-            # A prefill chunk leaves out the head, which is on the card all the same.
-            temporaries = max(program.memory[1] for program in programs)
-            total = max(program.memory[0] - program.memory[1] for program in programs) + temporaries
-            count, graphs, outside = launches(window)
-            row = [f"sm_{capability}", index, f"{count / len(stage.layers):.0f}", f"{graphs} + {outside}"]
-            row += [
-                max(spilled for _, spilled in window.kernels.values()),
-                float_copies(window, model.part(stage.layers)),
-            ]
-            rows.append(
-                [
-                    *row,
-                    f"{temporaries / 2**20:.0f}",
-                    f"{total / 2**30:.2f}",
-                    f"{stage.total / 2**30:.2f}",
-                    f"{stage.total / total:.3f}",
-                ]
-            )
-    header = [
-        "Card",
-        "Stage",
-        "Window: launches a layer",
-        "Graphs + other steps",
-        "Spilled bytes",
-        "Float copies",
-    ]
-    print(measure.markdown([*header, "Temporaries, MiB", "XLA, GiB", "Plan, GiB", "Plan / XLA"], rows))
+    model = flash_next.hollow_model() if args.flash_next else read_weights(asked)[1]
+    config, plan = plan_for(asked, model)
+    stages = [(index, stage) for index, stage in enumerate(plan.stages) if index in (args.stages or [index])]
+    print(f"{plan.resident_experts} of {plan.experts} experts are resident")
+    for index, stage in stages:
+        print(
+            f"Stage {index}: at most {idle_share(model, config, stage):.1%} of a one-row window's programs are idle"
+        )
+    for number, (capability, (index, stage)) in enumerate(itertools.product(args.cards, stages)):
+        row = {"Card": f"sm_{capability}", "Stage": index} | _row(
+            capability, model, config, stage, prefill=args.prefill
+        )
+        lines = measure.markdown(list(row), [list(row.values())]).splitlines()
+        print(*lines[-1:] if number else ["", *lines], sep="\n", flush=True)  # a stage takes minutes
 
 
 if __name__ == "__main__":
     parser = _cli.Parser("bench.gpu_programs", __doc__)
-    parser.add_argument("--cards", type=int, nargs="+", default=[86, 90, 61], help="compute capabilities")
+    parser.add_argument(
+        "--cards",
+        type=int,
+        nargs="+",
+        default=[86, 90, 75, 61],
+        choices=list(CARDS),
+        help="compute capabilities",
+    )
+    parser.add_argument("--stages", type=int, nargs="+", help="their numbers (default: all)")
     parser.add_switch("prefill", "also compile the prefill programs, which need the most memory")
+    parser.add_switch("flash_next", "in place of a file, the shapes and types of Flash-Next's IQ3_XXS")
     parser.add_config()
     _cli.run(_main, parser)

@@ -1,7 +1,6 @@
 """Timed work for a GPU. Each job runs on many copies of its data, so that no cache holds it."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.ops.rows import WINDOW, Rows, Run
 from strata_jax.placement.sizes import nbytes
 
@@ -30,9 +29,10 @@ class Sizes(NamedTuple):
     head: int
     chunk: int
     copies: int
-    types: tuple[str, ...]
-    matvec_tiles: list[tuple[int, int]]  # rows and warps
-    matmul_tiles: list[tuple[int, int]]
+    types: tuple[str, ...]  # of experts
+    dense_types: tuple[str, ...]
+    threads: tuple[int, ...]  # values of `Tuning` to try
+    matmul_rows: tuple[int, ...]
 
 
 _TYPES = (
@@ -50,10 +50,20 @@ _TYPES = (
     "Q8_0",
 )
 FLASH_NEXT = Sizes(
-    2560, 640, 10, 8192, 48, 128, 512, 16, _TYPES,
-    list(itertools.product([2, 4, 8, 16], [1, 2, 4])), list(itertools.product([16, 32, 64], [4, 8])),
-)  # fmt: skip
-TOY = Sizes(256, 32, 2, 64, 2, 16, 16, 1, _TYPES[:1], [(16, 2)], [(16, 4)])
+    2560,
+    640,
+    10,
+    8192,
+    48,
+    128,
+    512,
+    16,
+    _TYPES,
+    ("Q4_K", "Q6_K", "IQ4_XS", "BF16"),
+    (8192, 24576, 65536, 196608),
+    (32, 64, 128),
+)
+TOY = Sizes(256, 32, 2, 64, 2, 16, 16, 1, ("Q8_0",), ("BF16",), (1024,), (16,))
 
 
 class Job(NamedTuple):
@@ -74,7 +84,10 @@ def rate(job: Job, kernels: Kernels) -> float:
         after, outputs = zip(*(step(data, x) for data in copies), strict=True)
         return list(after), outputs
 
-    copies, x = [jax.tree.map(jnp.array, job.data) for _ in range(job.copies)], jax.device_put(job.x)
+    data = jax.tree.map(
+        lambda x: kernels.arrange(x) if is_quantized(x) else x, job.data, is_leaf=is_quantized
+    )
+    copies, x = [jax.tree.map(jnp.array, data) for _ in range(job.copies)], jax.device_put(job.x)
 
     def several() -> None:
         nonlocal copies
@@ -126,8 +139,8 @@ def experts(sizes: Sizes, name: str, rows: int = 1) -> Job:
     return _job(sizes, lambda kernels, stack, x: kernels.experts(x[0], x[1], stack, x[2]), stack, x, count)
 
 
-def _dense(sizes: Sizes, name: str) -> Job:
-    matrix, x = _weights(name, 4 * sizes.width, sizes.width), (_ones(WINDOW, sizes.width), _rows(1))
+def dense(sizes: Sizes, name: str, rows: int = 1) -> Job:
+    matrix, x = _weights(name, 4 * sizes.width, sizes.width), (_ones(WINDOW, sizes.width), _rows(rows))
     return _job(sizes, lambda kernels, w, x: kernels.dense(x[0], [w], x[1]), matrix, x, 4 * sizes.width**2)
 
 
@@ -157,7 +170,11 @@ def _delta(sizes: Sizes) -> Job:
 def jobs(sizes: Sizes) -> dict[str, Callable[[], Job]]:
     return {
         **{f"experts, {name}": functools.partial(experts, sizes, name) for name in sizes.types},
-        **{f"dense, {name}": functools.partial(_dense, sizes, name) for name in ("Q8_0", "BF16")},
+        **{
+            f"dense, {name}, {rows} of {WINDOW} rows": functools.partial(dense, sizes, name, rows)
+            for name in sizes.dense_types
+            for rows in (1, 4)
+        },
         f"attention, {sizes.context} int8 positions": functools.partial(_attention, sizes),
         "delta-net step": functools.partial(_delta, sizes),
     }

@@ -1,103 +1,210 @@
-"""Attention of single rows over the filled part of a cache, which is widened in registers.
+"""Attention of single rows over the filled part of a paged cache, which is widened in registers.
 
-Shapes: T rows, B sequences, G key/value heads, H query heads, S positions, D channels.
+Spans of positions go round several programs, which fills the card, and a second kernel merges their softmaxes.
+How many take part depends on a row's own length alone, so neither the other rows nor the cache's size change a bit.
+
+Shapes: T rows, P pages of S positions, G key/value heads, H query heads, D channels.
 """
 
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float
 
 from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.stack import static
 
-_SPAN = 16
+_LEAST = 32  # positions that are worth a program
+_PROGRAMS = 256  # for one row
+_MERGED = 16  # partial results in one step of the merge
 _NOTHING = -1e30  # not -inf, whose difference from itself is NaN
 
 
-def attend(
-    q: Float[Array, "T H D"],
-    keys: tuple[Shaped[Array, "B G S D"], Float[Array, "B G S groups"] | None],
-    values: tuple[Shaped[Array, "B G S D"], Float[Array, "B G S groups"] | None],
-    sequence: Int[Array, " T"],
-    length: Int[Array, " T"],
-    chosen: Int[Array, "T budget"] | None,
-    *,
-    block: int,
-    splits: int,
-    tuning: Tuning,
-) -> Float[Array, "T H D"]:
-    """Row t sees `length[t]` positions or, given `chosen`, those blocks and its unfinished one.
+class Cached(NamedTuple):
+    """Keys or values."""
 
-    Spans of positions go round `splits` programs, which fills the card when there are few rows.
-    """
-    rows, all_heads, width = q.shape
-    kv_heads = keys[0].shape[1]
-    heads = all_heads // kv_heads
-    padded = max(16, pl.next_power_of_2(heads))  # the tensor cores' least
+    items: Any  # (P, G, S, D)
+    scales: Any  # (P, G, S, groups), or None
 
-    def kernel(
-        q_ref: Any, keys_ref: Any, values_ref: Any, rows_ref: Any, out_ref: Any, stats_ref: Any
-    ) -> None:
-        row, g, split = (pl.program_id(axis) for axis in range(3))
-        sequence_ref, length_ref, chosen_ref = rows_ref
-        own, visible = sequence_ref[row], length_ref[row]
-        channel = lax.broadcasted_iota(jnp.int32, (1, width), 1)
-        head = jnp.minimum(lax.broadcasted_iota(jnp.int32, (padded, 1), 0), heads - 1)
-        queries = q_ref[row, g * heads + head, channel]
-        if chosen_ref is not None:
-            complete = lax.div(visible, block)
-            in_blocks = jnp.minimum(complete, chosen_ref.shape[1]) * block
-            dropped = complete * block - in_blocks
-            visible -= dropped
+    def read(self, page: Array, head: Array, offset: Array) -> Float[Array, "span D"]:
+        def load(ref: Any) -> Array:
+            return ref[page, head, offset, lax.broadcasted_iota(jnp.int32, (1, ref.shape[3]), 1)]
 
-        def read(refs: Any, position: Array) -> Array:
-            items, scales = refs
-            wide = items[own, g, position, channel].astype(jnp.float32)
-            if scales is None:
-                return wide
-            return wide * scales[own, g, position, lax.div(channel, width // scales.shape[3])]
-
-        def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            peak, total, mixed = carry
-            first = (i * splits + split) * _SPAN
-            at = jnp.minimum(first + lax.broadcasted_iota(jnp.int32, (_SPAN, 1), 0), visible - 1)
-            if chosen_ref is not None:
-                start = chosen_ref[row, jnp.minimum(lax.div(at, block), chosen_ref.shape[1] - 1)] * block
-                at = jnp.where(at < in_blocks, start + lax.rem(at, block), at + dropped)
-            scores = lax.dot_general(queries, read(keys_ref, at), (((1,), (1,)), ((), ())))
-            inside = first + lax.broadcasted_iota(jnp.int32, (1, _SPAN), 1) < visible
-            scores = jnp.where(inside, scores, _NOTHING)
-            new_peak = jnp.maximum(peak, scores.max(axis=1))
-            keep, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak[:, None])
-            mixed = mixed * keep[:, None] + jnp.dot(weights, read(values_ref, at))
-            return new_peak, total * keep + weights.sum(axis=1), mixed
-
-        steps = lax.div(visible + (splits - split) * _SPAN - 1, splits * _SPAN)
-        start = (
-            jnp.full(padded, _NOTHING, jnp.float32),
-            jnp.zeros(padded, jnp.float32),
-            jnp.zeros_like(queries),
+        wide = load(self.items).astype(jnp.float32)
+        if self.scales is None:
+            return wide
+        return (wide.reshape(len(wide), self.scales.shape[3], -1) * load(self.scales)[:, :, None]).reshape(
+            wide.shape
         )
-        stats_ref[0, :], stats_ref[1, :], out_ref[...] = lax.fori_loop(0, steps, step, start)
 
-    grid = (rows, kv_heads, splits)
-    shapes = [(padded, width), (2, padded)]
-    mixed, stats = launch(
-        kernel,
-        q,
-        keys,
-        values,
-        (sequence, length, chosen),
-        name="attend",
-        tuning=tuning,
-        grid=grid,
-        out_shape=[jax.ShapeDtypeStruct(grid + shape, jnp.float32) for shape in shapes],
-        out_specs=[pl.BlockSpec((None, None, None, *shape), lambda *at: (*at, 0, 0)) for shape in shapes],
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """Row t sees `length[t]` positions or, given `chosen`, those blocks and its unfinished one."""
+
+    count: Any  # (1,): the live rows
+    length: Any  # (T,)
+    pages: Any  # (T, pages): the page of each S positions
+    chosen: Any = None  # (T, budget)
+    block: int = static(default=0)
+
+    def _in_blocks(self, row: Array) -> tuple[Array, Array]:
+        """The positions in chosen blocks, and those in the others."""
+        complete = lax.div(self.length[row], self.block)
+        kept = jnp.minimum(complete, self.chosen.shape[1])
+        return kept * self.block, (complete - kept) * self.block
+
+    def visible(self, row: Array) -> Array:
+        return self.length[row] if self.chosen is None else self.length[row] - self._in_blocks(row)[1]
+
+    def locate(self, row: Array, at: Array, page_size: int) -> tuple[Array, Array]:
+        """The page and offset of the row's visible positions number `at`."""
+        if self.chosen is not None:
+            in_blocks, dropped = self._in_blocks(row)
+            block = self.chosen[row, jnp.minimum(lax.div(at, self.block), self.chosen.shape[1] - 1)]
+            at = jnp.where(at < in_blocks, block * self.block + lax.rem(at, self.block), at + dropped)
+        if self.pages.shape[1] == 1:
+            return self.pages[row, 0], at
+        return self.pages[row, lax.div(at, page_size)], lax.rem(at, page_size)
+
+
+class _Partial(NamedTuple):
+    """A softmax in progress: its greatest score, its sum of weights, and its weighted values."""
+
+    peak: Any
+    total: Any
+    mixed: Any
+
+
+class _Method(NamedTuple):
+    heads: int  # of one program
+    span: int  # positions in one step
+    warps: int
+    scores: Callable[[Array, Array], Array]  # (heads, D) and (span, D) to (heads, span)
+    mix: Callable[[Array, Array], Array]  # (heads, span) and (span, D) to (heads, D)
+
+
+def _method(width: int, tuning: Tuning) -> _Method:
+    if not tuning.ptx:
+        return _Method(16, 16, 4, lambda q, k: jnp.dot(q, k.T), jnp.dot)
+    # Without tensor cores Triton's dot spills. These products fit the registers of one warp.
+    return _Method(
+        4,
+        max(1, min(16, 1024 // width)),
+        1,
+        lambda q, k: (q[:, None] * k[None]).sum(axis=2),
+        lambda weights, v: (weights[:, :, None] * v[None]).sum(axis=1),
     )
-    peak, total = stats[..., 0, :heads, None], stats[..., 1, :heads, None]
-    share = jnp.exp(peak - peak.max(axis=2, keepdims=True))
-    divisor = jnp.maximum((total * share).sum(axis=2), 1)  # at least 1 anyway, unless the row is dead
-    return ((mixed[..., :heads, :] * share).sum(axis=2) / divisor).reshape(q.shape)
+
+
+def _active(visible: Array, splits: int) -> Array:
+    return jnp.minimum(lax.div(visible + _LEAST - 1, _LEAST), splits)
+
+
+def _each_row(sight: Sight, programs: int) -> Callable[[Callable[[Array], None]], None]:
+    """Decorates a loop over this program's live rows: all of them, or its own on the grid's first axis."""
+    if programs == 1:
+        return pl.loop(0, sight.count[0])
+    return pl.loop(pl.program_id(0), jnp.minimum(sight.count[0], pl.program_id(0) + 1))
+
+
+def _partials(
+    q: Array, keys: Cached, values: Cached, sight: Sight, programs: int, splits: int, tuning: Tuning
+) -> _Partial:
+    (rows, all_heads, width), (_, kv_heads, page_size, _) = q.shape, keys.items.shape
+    heads, method = all_heads // kv_heads, _method(width, tuning)
+    span, tiles = method.span, pl.cdiv(heads, method.heads)
+
+    def kernel(q_ref: Any, keys: Cached, values: Cached, sight: Sight, out: _Partial) -> None:
+        split, g, tile = pl.program_id(1), lax.div(pl.program_id(2), tiles), lax.rem(pl.program_id(2), tiles)
+        head = g * heads + jnp.minimum(tile * method.heads + lax.iota(jnp.int32, method.heads), heads - 1)
+
+        @_each_row(sight, programs)
+        def _(row: Array) -> None:
+            visible = sight.visible(row)
+            active = _active(visible, splits)
+
+            @pl.when(split < active)
+            def _() -> None:
+                queries = q_ref[row, head, :]
+
+                def step(i: Array, before: _Partial) -> _Partial:
+                    first = (i * active + split) * span
+                    at = jnp.minimum(first + lax.broadcasted_iota(jnp.int32, (span, 1), 0), visible - 1)
+                    page, offset = sight.locate(row, at, page_size)
+                    inside = first + lax.broadcasted_iota(jnp.int32, (1, span), 1) < visible
+                    scores = jnp.where(inside, method.scores(queries, keys.read(page, g, offset)), _NOTHING)
+                    peak = jnp.maximum(before.peak, scores.max(axis=1))
+                    keep, weights = jnp.exp(before.peak - peak), jnp.exp(scores - peak[:, None])
+                    mixed = before.mixed * keep[:, None] + method.mix(weights, values.read(page, g, offset))
+                    return _Partial(peak, before.total * keep + weights.sum(axis=1), mixed)
+
+                steps = lax.div(visible + (active - split) * span - 1, active * span)
+                zeros = jnp.zeros(method.heads, jnp.float32)
+                done = lax.fori_loop(
+                    0, steps, step, _Partial(zeros + _NOTHING, zeros, jnp.zeros_like(queries))
+                )
+                # The padding repeats the last head, and stores what that one does.
+                out.peak[row, head, split], out.total[row, head, split], out.mixed[row, head, split, :] = done
+
+    shapes = [(rows, all_heads, splits)] * 2 + [(rows, all_heads, splits, width)]
+    return launch(
+        kernel,
+        *(q, keys, values, sight),
+        name="attend",
+        grid=(programs, splits, kv_heads * tiles),
+        out_shape=_Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)),
+        tuning=tuning,
+        warps=method.warps,
+    )
+
+
+def _merge(partials: _Partial, sight: Sight, tuning: Tuning) -> Float[Array, "T H D"]:
+    rows, heads, splits, width = partials.mixed.shape
+
+    def kernel(partials: _Partial, sight: Sight, out: Any) -> None:
+        head = pl.program_id(1)
+
+        @_each_row(sight, 1)
+        def _(row: Array) -> None:
+            active = _active(sight.visible(row), splits)
+
+            def step(i: Array, before: _Partial) -> _Partial:
+                wanted = i * _MERGED + lax.iota(jnp.int32, _MERGED)
+                split = jnp.minimum(wanted, active - 1)
+                peaks = jnp.where(wanted < active, partials.peak[row, head, split], _NOTHING)
+                peak = jnp.maximum(before.peak, peaks.max())
+                keep, shares = jnp.exp(before.peak - peak), jnp.exp(peaks - peak)
+                total = before.total * keep + (shares * partials.total[row, head, split]).sum()
+                mixed = before.mixed * keep + (shares[:, None] * partials.mixed[row, head, split, :]).sum(
+                    axis=0
+                )
+                return _Partial(peak, total, mixed)
+
+            start = _Partial(jnp.float32(_NOTHING), jnp.float32(0), jnp.zeros(width, jnp.float32))
+            done = lax.fori_loop(0, lax.div(active + _MERGED - 1, _MERGED), step, start)
+            out[row, head, :] = done.mixed / done.total
+
+    shape = jax.ShapeDtypeStruct((rows, heads, width), jnp.float32)
+    return launch(
+        kernel, partials, sight, name="merge_spans", grid=(1, heads), out_shape=shape, tuning=tuning
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("many", "tuning"))
+def attend(
+    q: Float[Array, "T H D"], keys: Cached, values: Cached, sight: Sight, *, many: bool, tuning: Tuning
+) -> Float[Array, "T H D"]:
+    """With `many`, there are enough live rows to fill the card, and each gets programs of its own."""
+    if many:
+        _, total, mixed = _partials(q, keys, values, sight, len(q), 1, tuning)
+        return mixed[:, :, 0] / total
+    splits = max(1, _PROGRAMS // keys.items.shape[1])
+    return _merge(_partials(q, keys, values, sight, 1, splits, tuning), sight, tuning)

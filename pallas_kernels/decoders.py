@@ -1,63 +1,102 @@
-"""GGUF block formats as integer arithmetic, shared by the XLA reference and the Pallas kernels.
+"""GGUF storage types as integer arithmetic, shared by the XLA reference and the Pallas kernels.
 
-A decoder maps a block and a lane to the eight weights `8 * lane` to `8 * lane + 7`. It reads memory
-only through `Block`, and uses only operations that Triton compiles: no slicing, stacking or gathers
-from values, and no bitcast that changes width.
+A block type's decoder gives one group of a run of 32 weights: all of the run or, where each 16 have a scale, that
+`half`. Quad j of a run is the weights from `4 * j` on, as four signed bytes in a word, which is what `dp4a`
+multiplies. A float type's decoder gives the weights in a word.
+
+Decoders read memory only through `Block`, and use only operations that Triton compiles: no slicing, stacking
+or gathers from values, and no bitcast that changes width.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-LANE = 8  # weights that one decoder call gives for each lane
+RUN = 32  # weights that share a scale of the activations
+QUADS = RUN // 4
 
-Index = Any  # an int, or an integer array that broadcasts against the lanes
+Index = Any  # an int, or an integer array
+Codes = Callable[[Index], Array]  # of a quad, counted from the start of its run
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Reads one block. Offsets are in bytes; integers come back as int32."""
+    """Reads one block: its whole words, and the one or two bytes of scale that some types have beside them."""
 
     word: Callable[[Index], Array]
-    word_bytes: int
-    codebook: Callable[[Array], Array]
+    loose: Callable[[], Array]
+    grid: Callable[[Array], Array]  # four levels of the codebook
+    levels: Callable[[Array, Index], Array]  # for the low (0) or high (1) nibbles of a word
 
-    def u8(self, at: Index) -> Array:
-        if self.word_bytes == 1:
-            return self.word(at)
-        return (self.word(at >> 1) >> (8 * (at & 1))) & 255
+    def u8(self, index: Index) -> Array:
+        return _byte(self.word(index >> 2), index & 3)
 
-    def u16(self, at: Index) -> Array:
-        return self.word(at >> 1)
+    def u16(self, index: Index) -> Array:
+        return _half(self.word(index >> 1), index & 1)
 
-    def u32(self, at: Index) -> Array:
-        return self.u16(at) | (self.u16(at + 2) << 16)
+    @property
+    def d(self) -> Array:
+        return _from_f16(self.loose())
 
-    def f16(self, at: Index) -> Array:
-        return _from_f16(self.u16(at))
 
-    def bits(self, at: Index, shift: Index = 0, mask: int = 255) -> list[Array]:
-        """One bit field from each of the eight bytes that start at `at`."""
-        if self.word_bytes == 1:
-            return [(self.word(at + j) >> shift) & mask for j in range(LANE)]
-        words = [self.u16(at + j) for j in range(0, LANE, 2)]
-        return [(word >> (shift + byte)) & mask for word in words for byte in (0, 8)]
+class Group(NamedTuple):
+    """Each weight is `scale * code + offset`."""
 
-    def entries(self, *indices: Array) -> list[Array]:
-        """The four signed bytes of each codebook word."""
-        words = [self.codebook(index) for index in indices]
-        return [_float(_signed(word >> (8 * j))) for word in words for j in range(4)]
+    codes: Codes
+    scale: Array
+    offset: Array | None = None
+
+    def floats(self, j: Index) -> list[Array]:
+        codes = self.codes(j)
+        scaled = [self.scale * _float((codes << shift) >> 24) for shift in (24, 16, 8, 0)]
+        return scaled if self.offset is None else [value + self.offset for value in scaled]
+
+
+def each_byte(value: int) -> int:
+    return int(np.uint32(value * 0x01010101).view(np.int32))
 
 
 def _float(x: Array) -> Array:
     return x.astype(jnp.float32)
 
 
-def _signed(byte: Array) -> Array:
-    return (byte << 24) >> 24
+def _byte(word: Array, index: Index) -> Array:
+    return (word >> (8 * index)) & 255
+
+
+def _half(word: Array, index: Index) -> Array:
+    return (word >> (16 * index)) & 65535
+
+
+def _fields(word: Array, shift: Index, mask: int) -> Array:
+    """The same bits of each byte."""
+    return (word >> shift) & each_byte(mask)
+
+
+def _spread(bits: Array) -> Array:
+    """The four lowest bits, one in each byte."""
+    return ((bits & 15) * 0x00204081) & each_byte(1)
+
+
+def _minus(codes: Codes, centre: int) -> Codes:
+    """Subtracts from each byte. The top bit is lent to it, so that none borrows from its neighbour."""
+    return lambda j: (codes(j) + each_byte(128 - centre)) ^ each_byte(128)
+
+
+def _negated(levels: Array, signs: Array) -> Array:
+    """No level is zero, so the two's complement carries nothing into the next byte."""
+    ones = _spread(signs)
+    return (levels ^ (ones * 255)) + ones
+
+
+def _with_parity(field: Array) -> Array:
+    """Seven stored sign bits; the eighth makes the count of minus signs even. Higher bits are left over."""
+    signs = field & 127
+    return signs | (lax.population_count(signs) << 7)
 
 
 def _from_f16(bits: Array) -> Array:
@@ -74,203 +113,217 @@ def _from_e4m3(byte: Array) -> Array:
     return jnp.where(byte & 120 == 0, _float(byte & 7) * 2.0**-9, normal)
 
 
-def _nibbles(block: Block, at: Index, lane: Index) -> list[Array]:
-    """Of 32 weights in 16 bytes, the low nibbles come first."""
-    return block.bits(at + 8 * (lane & 1), 4 * ((lane >> 1) & 1), 15)
+def _nibbles(block: Block, at: int) -> Codes:
+    """Of 32 weights in four words, the low nibbles come first."""
+    return lambda j: _fields(block.word(at + (j & 3)), 4 * (j >> 2), 15)
 
 
-def _with_fifth_bit(block: Block, at: int, lane: Index) -> list[Array]:
-    high = block.u8(at + lane)
-    return [q | (((high >> j) & 1) << 4) for j, q in enumerate(_nibbles(block, at + 4, lane))]
+def _levels(block: Block, at: Index) -> Codes:
+    """`_nibbles`, through the codebook."""
+    return lambda j: block.levels(block.word(at + (j & 3)), j >> 2)
 
 
-def _crumbs(block: Block, at: int, lane: Index) -> list[Array]:
-    """Of 128 weights in 32 bytes, each run of 32 has its own two bits."""
-    return block.bits(at + 32 * (lane >> 4) + 8 * (lane & 3), 2 * ((lane >> 2) & 3), 3)
+def _columns(block: Block, at: Index, shift: Index, mask: int) -> Codes:
+    """Where runs share eight words, and each has its own bits of every byte."""
+    return lambda j: _fields(block.word(at + j), shift, mask)
 
 
-def _apply_signs(scale: Array, values: list[Array], signs: Array) -> list[Array]:
-    return [jnp.where((signs >> j) & 1 == 1, -scale, scale) * value for j, value in enumerate(values)]
+def _crumbs(block: Block, at: int, run: Index) -> Codes:
+    return _columns(block, at + 8 * (run >> 2), 2 * (run & 3), 3)
 
 
-def _with_parity(field: Array) -> Array:
-    """Seven stored sign bits; the eighth makes the count of minus signs even."""
-    signs = field & 127
-    return signs | ((lax.population_count(signs) & 1) << 7)
+def _joined(low: Codes, high: Codes, shift: int) -> Codes:
+    return lambda j: low(j) | (high(j) << shift)
 
 
-def f32(block: Block, lane: Index) -> list[Array]:
-    return [_from_bits(block.u32(32 * lane + 4 * j)) for j in range(LANE)]
+def _with_fifth_bit(block: Block, at: int) -> Codes:
+    bits = block.word(at)
+    return _joined(_nibbles(block, at + 1), lambda j: _spread(bits >> (4 * j)), 4)
 
 
-def f16(block: Block, lane: Index) -> list[Array]:
-    return [block.f16(16 * lane + 2 * j) for j in range(LANE)]
+def _two_words(block: Block, at: Index) -> Codes:
+    """A byte for each quad."""
+    return lambda j: _byte(block.word(at + (j >> 2)), j & 3)
 
 
-def bf16(block: Block, lane: Index) -> list[Array]:
-    return [_from_bits(block.u16(16 * lane + 2 * j) << 16) for j in range(LANE)]
+def f32(word: Array) -> list[Array]:
+    return [_from_bits(word)]
 
 
-def f8_e4m3(block: Block, lane: Index) -> list[Array]:
+def f16(word: Array) -> list[Array]:
+    return [_from_f16(word), _from_f16(word >> 16)]
+
+
+def bf16(word: Array) -> list[Array]:
+    return [_from_bits(word << 16), _from_bits(word & -65536)]
+
+
+def f8_e4m3(word: Array) -> list[Array]:
     def value(byte: Array) -> Array:
         magnitude = jnp.where(byte & 127 == 127, jnp.nan, _from_e4m3(byte))
         return jnp.where(byte > 127, -magnitude, magnitude)
 
-    return [value(byte) for byte in block.bits(8 * lane)]
+    return [value(_byte(word, i)) for i in range(4)]
 
 
-def q2_0(block: Block, lane: Index) -> list[Array]:
-    scale, codes = block.f16(0), block.u16(2 + 2 * lane)
-    return [scale * _float(((codes >> (2 * j)) & 3) - 1) for j in range(LANE)]
+def q2_0(block: Block, run: Index, half: Index) -> Group:
+    crumbs = _two_words(block, 2 * run)
+
+    def codes(j: Index) -> Array:
+        pairs = crumbs(j) * 0x1001
+        return (pairs | (pairs << 6)) & each_byte(3)
+
+    return Group(_minus(codes, 1), block.d)
 
 
-def q4_0(block: Block, lane: Index) -> list[Array]:
-    scale = block.f16(0)
-    return [scale * _float(q - 8) for q in _nibbles(block, 2, lane)]
+def q4_0(block: Block, run: Index, half: Index) -> Group:
+    return Group(_minus(_nibbles(block, 0), 8), block.d)
 
 
-def q4_1(block: Block, lane: Index) -> list[Array]:
-    scale, low = block.f16(0), block.f16(2)
-    return [scale * _float(q) + low for q in _nibbles(block, 4, lane)]
+def q4_1(block: Block, run: Index, half: Index) -> Group:
+    return Group(_nibbles(block, 1), *f16(block.word(0)))
 
 
-def q5_0(block: Block, lane: Index) -> list[Array]:
-    scale = block.f16(0)
-    return [scale * _float(q - 16) for q in _with_fifth_bit(block, 2, lane)]
+def q5_0(block: Block, run: Index, half: Index) -> Group:
+    return Group(_minus(_with_fifth_bit(block, 0), 16), block.d)
 
 
-def q5_1(block: Block, lane: Index) -> list[Array]:
-    scale, low = block.f16(0), block.f16(2)
-    return [scale * _float(q) + low for q in _with_fifth_bit(block, 4, lane)]
+def q5_1(block: Block, run: Index, half: Index) -> Group:
+    return Group(_with_fifth_bit(block, 1), *f16(block.word(0)))
 
 
-def q8_0(block: Block, lane: Index) -> list[Array]:
-    scale = block.f16(0)
-    return [scale * _float(_signed(q)) for q in block.bits(2 + 8 * lane)]
+def q8_0(block: Block, run: Index, half: Index) -> Group:
+    return Group(block.word, block.d)
 
 
-def q2_k(block: Block, lane: Index) -> list[Array]:
-    packed = block.u8(lane >> 1)
-    scale, low = block.f16(80) * _float(packed & 15), block.f16(82) * _float(packed >> 4)
-    return [scale * _float(q) - low for q in _crumbs(block, 16, lane)]
+def q2_k(block: Block, run: Index, half: Index) -> Group:
+    packed, (d, least) = _byte(block.u16(run), half), f16(block.word(20))
+    return Group(_crumbs(block, 4, run), d * _float(packed & 15), -least * _float(packed >> 4))
 
 
-def q3_k(block: Block, lane: Index) -> list[Array]:
-    group = lane >> 1
-    low = (block.u8(96 + (group & 7)) >> (4 * (group >> 3))) & 15
-    high = (block.u8(104 + (group & 3)) >> (2 * (group >> 2))) & 3
-    scale = block.f16(108) * _float((low | (high << 4)) - 32)
-    thirds = block.bits(8 * (lane & 3), lane >> 2, 1)
-    return [scale * _float((q | (h << 2)) - 4) for q, h in zip(_crumbs(block, 32, lane), thirds, strict=True)]
+def q3_k(block: Block, run: Index, half: Index) -> Group:
+    low = (_byte(block.u16(48 + (run & 3)), half) >> (run & 4)) & 15
+    high = (_byte(block.u16(52 + (run & 1)), half) >> (run & 6)) & 3
+    codes = _joined(_crumbs(block, 8, run), _columns(block, 0, run, 1), 2)
+    return Group(_minus(codes, 4), block.d * _float((low | (high << 4)) - 32))
 
 
-def _k_scale_and_low(block: Block, lane: Index) -> tuple[Array, Array]:
-    group = lane >> 2
-    scale, low, rest = (block.u8(at + (group & 3)) for at in (4, 8, 12))
-    scale = jnp.where(group < 4, scale & 63, (rest & 15) | (scale >> 6 << 4))
-    low = jnp.where(group < 4, low & 63, (rest >> 4) | (low >> 6 << 4))
-    return block.f16(0) * _float(scale), block.f16(2) * _float(low)
+def _k_group(block: Block, run: Index, codes: Codes) -> Group:
+    scale, low, rest = (_byte(block.word(at), run & 3) for at in (1, 2, 3))
+    scale = jnp.where(run < 4, scale & 63, (rest & 15) | (scale >> 6 << 4))
+    low = jnp.where(run < 4, low & 63, (rest >> 4) | (low >> 6 << 4))
+    d, least = f16(block.word(0))
+    return Group(codes, d * _float(scale), -least * _float(low))
 
 
-def _k_nibbles(block: Block, at: int, lane: Index) -> list[Array]:
-    return block.bits(at + 32 * (lane >> 3) + 8 * (lane & 3), 4 * ((lane >> 2) & 1), 15)
+def _k_nibbles(block: Block, at: int, run: Index) -> Codes:
+    return _columns(block, at + 8 * (run >> 1), 4 * (run & 1), 15)
 
 
-def q4_k(block: Block, lane: Index) -> list[Array]:
-    scale, low = _k_scale_and_low(block, lane)
-    return [scale * _float(q) - low for q in _k_nibbles(block, 16, lane)]
+def q4_k(block: Block, run: Index, half: Index) -> Group:
+    return _k_group(block, run, _k_nibbles(block, 4, run))
 
 
-def q5_k(block: Block, lane: Index) -> list[Array]:
-    scale, low = _k_scale_and_low(block, lane)
-    parts = zip(_k_nibbles(block, 48, lane), block.bits(16 + 8 * (lane & 3), lane >> 2, 1), strict=True)
-    return [scale * _float(q | (h << 4)) - low for q, h in parts]
+def q5_k(block: Block, run: Index, half: Index) -> Group:
+    return _k_group(block, run, _joined(_k_nibbles(block, 12, run), _columns(block, 4, run, 1), 4))
 
 
-def q6_k(block: Block, lane: Index) -> list[Array]:
-    scale = block.f16(208) * _float(_signed(block.u8(192 + (lane >> 1))))
-    lows = block.bits(64 * (lane >> 4) + 8 * (lane & 7), 4 * ((lane >> 3) & 1), 15)
-    return [scale * _float((q | (h << 4)) - 32) for q, h in zip(lows, _crumbs(block, 128, lane), strict=True)]
+def q6_k(block: Block, run: Index, half: Index) -> Group:
+    step = (_byte(block.u16(96 + run), half) << 24) >> 24
+    low = _columns(block, 16 * (run >> 2) + 8 * (run & 1), 2 * (run & 2), 15)
+    return Group(_minus(_joined(low, _crumbs(block, 32, run), 4), 32), block.d * _float(step))
 
 
-def _iq1(block: Block, scale: Array, index: Array, negative: Array) -> list[Array]:
-    shift = 0.125 - 0.25 * _float(jnp.minimum(negative, 1))
-    return [scale * (value + shift) for value in block.entries(2 * index, 2 * index + 1)]
+def _iq1(block: Block, run: Index, high: Codes, negative: Codes, scale: Array) -> Group:
+    """A weight is -1, 0 or 1, moved up or down by an eighth. The codes count eighths."""
+    low = block.word(run)
+
+    def codes(j: Index) -> Array:
+        entry = _byte(low, j >> 1) | ((high(j) & 7) << 8)
+        raised = ((block.grid(2 * entry + (j & 1)) << 3) & each_byte(0xF8)) ^ each_byte(0x81)
+        return (raised - (negative(j) & 1) * each_byte(2)) ^ each_byte(128)
+
+    return Group(codes, scale * 0.125)
 
 
-def iq1_s(block: Block, lane: Index) -> list[Array]:
-    high = block.u16(34 + 2 * (lane >> 2))
-    index = block.u8(2 + lane) | (((high >> (3 * (lane & 3))) & 7) << 8)
-    return _iq1(block, block.f16(0) * _float(2 * ((high >> 12) & 7) + 1), index, high >> 15)
+def iq1_s(block: Block, run: Index, half: Index) -> Group:
+    extra = block.u16(16 + run)
+    scale = block.d * _float(2 * ((extra >> 12) & 7) + 1)
+    return _iq1(block, run, lambda j: extra >> (3 * (j >> 1)), lambda j: extra >> 15, scale)
 
 
-def iq1_m(block: Block, lane: Index) -> list[Array]:
-    a, b, c, d = (block.u16(48 + 2 * i) >> 12 for i in range(4))
-    step = (block.u16(48 + 2 * (lane >> 3)) >> (3 * ((lane >> 1) & 3))) & 7
-    scale = _from_f16(a | (b << 4) | (c << 8) | (d << 12)) * _float(2 * step + 1)
-    high = block.u8(32 + (lane >> 1)) >> (4 * (lane & 1))
-    return _iq1(block, scale, block.u8(lane) | ((high & 7) << 8), high & 8)
+def iq1_m(block: Block, run: Index, half: Index) -> Group:
+    a, b, c, d = (block.u16(24 + i) >> 12 for i in range(4))
+    step = (block.u16(24 + (run >> 1)) >> (6 * (run & 1) + 3 * half)) & 7
+    extra, scale = block.u16(16 + run), _from_f16(a | (b << 4) | (c << 8) | (d << 12)) * _float(2 * step + 1)
+    return _iq1(block, run, lambda j: extra >> (2 * (j & 6)), lambda j: extra >> (2 * (j & 6) + 3), scale)
 
 
-def _iq2(block: Block, index: Array, step: Array, signs: Array) -> list[Array]:
-    scale = block.f16(0) * (0.125 + 0.25 * _float(step & 15))
-    return _apply_signs(scale, block.entries(2 * index, 2 * index + 1), signs)
+def _iq2(block: Block, entry: Codes, signs: Codes, step: Array) -> Group:
+    """`entry` and `signs` are of eight weights, so they count pairs of quads."""
+
+    def codes(j: Index) -> Array:
+        return _negated(block.grid(2 * entry(j >> 1) + (j & 1)), signs(j >> 1) >> (4 * (j & 1)))
+
+    return Group(codes, block.d * (0.125 + 0.25 * _float(step & 15)))
 
 
-def iq2_xxs(block: Block, lane: Index) -> list[Array]:
-    at = 2 + 8 * (lane >> 2)
-    extra = block.u32(at + 4)
-    return _iq2(block, block.u8(at + (lane & 3)), extra >> 28, _with_parity(extra >> (7 * (lane & 3))))
+def iq2_xxs(block: Block, run: Index, half: Index) -> Group:
+    entries, extra = block.word(2 * run), block.word(2 * run + 1)
+    return _iq2(block, lambda i: _byte(entries, i), lambda i: _with_parity(extra >> (7 * i)), extra >> 28)
 
 
-def iq2_xs(block: Block, lane: Index) -> list[Array]:
-    code = block.u16(2 + 2 * lane)
-    step = block.u8(66 + (lane >> 2)) >> (2 * (lane & 2))
-    return _iq2(block, code & 511, step, _with_parity(code >> 9))
+def iq2_xs(block: Block, run: Index, half: Index) -> Group:
+    pair, step = block.word(2 * run + half), block.u8(64 + run) >> (4 * half)
+    return _iq2(
+        block, lambda i: _half(pair, i & 1) & 511, lambda i: _with_parity(_half(pair, i & 1) >> 9), step
+    )
 
 
-def iq2_s(block: Block, lane: Index) -> list[Array]:
-    high = (block.u8(66 + (lane >> 2)) >> (2 * (lane & 3))) & 3
-    step = block.u8(74 + (lane >> 2)) >> (2 * (lane & 2))
-    return _iq2(block, block.u8(2 + lane) | (high << 8), step, block.u8(34 + lane))
+def iq2_s(block: Block, run: Index, half: Index) -> Group:
+    low, high, signs = block.word(run), block.u8(64 + run), block.word(8 + run)
+
+    def entry(i: Index) -> Array:
+        return _byte(low, i) | (((high >> (2 * i)) & 3) << 8)
+
+    return _iq2(block, entry, lambda i: signs >> (8 * i), block.u8(72 + run) >> (4 * half))
 
 
-def iq3_xxs(block: Block, lane: Index) -> list[Array]:
-    pair, extra = block.u16(2 + 2 * lane), block.u32(66 + 4 * (lane >> 2))
-    scale = block.f16(0) * (0.25 + 0.5 * _float((extra >> 28) & 15))
-    return _apply_signs(scale, block.entries(pair & 255, pair >> 8), _with_parity(extra >> (7 * (lane & 3))))
+def iq3_xxs(block: Block, run: Index, half: Index) -> Group:
+    entry, extra = _two_words(block, 2 * run), block.word(16 + run)
+
+    def codes(j: Index) -> Array:
+        return _negated(block.grid(entry(j)), _with_parity(extra >> (7 * (j >> 1))) >> (4 * (j & 1)))
+
+    return Group(codes, block.d * (0.25 + 0.5 * _float((extra >> 28) & 15)))
 
 
-def iq3_s(block: Block, lane: Index) -> list[Array]:
-    pair, high = block.u16(2 + 2 * lane), block.u8(66 + (lane >> 2)) >> (2 * (lane & 3))
-    step = (block.u8(106 + (lane >> 3)) >> (lane & 4)) & 15
-    values = block.entries((pair & 255) | ((high & 1) << 8), (pair >> 8) | ((high & 2) << 7))
-    return _apply_signs(block.f16(0) * _float(2 * step + 1), values, block.u8(74 + lane))
+def iq3_s(block: Block, run: Index, half: Index) -> Group:
+    low, high, signs = _two_words(block, 2 * run), block.u8(64 + run), block.word(18 + run)
+
+    def codes(j: Index) -> Array:
+        return _negated(block.grid(low(j) | ((high << (8 - j)) & 256)), signs >> (4 * j))
+
+    return Group(codes, block.d * _float(2 * ((block.word(26) >> (4 * run)) & 15) + 1))
 
 
-def _levels(block: Block, scale: Array, codes: list[Array]) -> list[Array]:
-    return [scale * _float(block.codebook(code)) for code in codes]
+def iq4_nl(block: Block, run: Index, half: Index) -> Group:
+    return Group(_levels(block, 0), block.d)
 
 
-def iq4_nl(block: Block, lane: Index) -> list[Array]:
-    return _levels(block, block.f16(0), _nibbles(block, 2, lane))
+def iq4_xs(block: Block, run: Index, half: Index) -> Group:
+    head = block.word(0)
+    low, high = (block.word(1) >> (4 * run)) & 15, (head >> (16 + 2 * run)) & 3
+    return Group(_levels(block, 2 + 4 * run), _from_f16(head) * _float((low | (high << 4)) - 32))
 
 
-def iq4_xs(block: Block, lane: Index) -> list[Array]:
-    group = lane >> 2
-    low = (block.u8(4 + (group >> 1)) >> (4 * (group & 1))) & 15
-    high = (block.u16(2) >> (2 * group)) & 3
-    scale = block.f16(0) * _float((low | (high << 4)) - 32)
-    return _levels(block, scale, _nibbles(block, 8 + 16 * group, lane))
-
-
-def mxfp4(block: Block, lane: Index) -> list[Array]:
-    exponent = block.u8(0)
+def mxfp4(block: Block, run: Index, half: Index) -> Group:
+    exponent = block.loose() & 255
     scale = _from_bits(jnp.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23))
-    return _levels(block, scale, _nibbles(block, 1, lane))
+    return Group(_levels(block, 0), scale)
 
 
-def nvfp4(block: Block, lane: Index) -> list[Array]:
-    byte = block.u8(lane >> 1)
+def nvfp4(block: Block, run: Index, half: Index) -> Group:
+    byte, at = _byte(block.word(0), 2 * run + half), 1 + 4 * run + 2 * half
     scale = jnp.where(byte == 127, 0.0, 0.5 * _from_e4m3(byte))
-    return _levels(block, scale, block.bits(4 + 8 * (lane >> 1), 4 * (lane & 1), 15))
+    return Group(lambda j: block.levels(block.word(at + (j & 1)), (j >> 1) & 1), scale)

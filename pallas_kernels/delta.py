@@ -3,6 +3,7 @@
 Shapes: T rows, B sequences, L logged steps, Hk key heads, Hv value heads, S channels.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.launch import Tuning, launch
 
 
+@functools.partial(jax.jit, static_argnames="tuning")
 def delta_steps(
     memory: Float[Array, "B Hv S S"],
     q: Float[Array, "T Hk S"],
@@ -32,7 +34,8 @@ def delta_steps(
     _, heads, size, _ = memory.shape
     strip, (rows, key_heads, _), capacity = min(size, 32), q.shape, log[0].shape[1]
 
-    def kernel(_: Any, q_ref: Any, log_ref: Any, runs_ref: Any, memory_ref: Any, out_ref: Any) -> None:
+    def kernel(_: Any, q_ref: Any, log_ref: Any, runs_ref: Any, outs: Any) -> None:
+        memory_ref, out_ref = outs
         k_ref, v_ref, beta_ref, decay_ref = log_ref
         head, columns = pl.program_id(0), pl.ds(pl.program_id(1) * strip, strip)
         key_head = lax.rem(head, key_heads)
@@ -77,5 +80,5 @@ def delta_steps(
             jax.ShapeDtypeStruct(memory.shape, jnp.float32),
             jax.ShapeDtypeStruct((rows, heads, size), jnp.float32),
         ),
-        input_output_aliases={0: 0},
+        aliases={0: 0},
     )

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import gguf.quants
 import numpy as np
-from jax import Array
 from jaxtyping import Int32
 
 from pallas_kernels import decoders
@@ -20,7 +20,7 @@ class Format:
     type_id: int
     block_size: int
     block_bytes: int
-    decode: Callable[[decoders.Block, decoders.Index], list[Array]] = dataclasses.field(repr=False)
+    decode: Callable[..., Any] = dataclasses.field(repr=False)
 
     @property
     def word(self) -> np.dtype:
@@ -36,12 +36,29 @@ class Format:
         """Whether an entry of its codebook is several weights, which makes it slow to decode."""
         return len(self.codebook) > 16
 
+    @property
+    def group(self) -> int:
+        """How many weights of a run share a scale."""
+        return 16 if self.name in ("Q2_K", "Q3_K", "Q6_K", "IQ1_M", "IQ2_XS", "IQ2_S", "NVFP4") else 32
+
+    @property
+    def loose(self) -> slice:
+        """The bytes of a block's scale, where they keep its size from being a whole number of words."""
+        count = self.block_bytes % 4
+        start = self.block_bytes - count if self.name in ("Q3_K", "Q6_K") else 0
+        return slice(start, start + count)
+
+    @property
+    def body(self) -> slice:
+        """The other bytes of a block."""
+        return slice(0, self.loose.start) if self.loose.start else slice(self.loose.stop, self.block_bytes)
+
     def row_bytes(self, width: int) -> int:
         return width // self.block_size * self.block_bytes
 
     @functools.cached_property
     def codebook(self) -> Int32[np.ndarray, " entries"]:
-        """What `Block.codebook` indexes: a level, or four levels as bytes, in each word."""
+        """A level in each word or, for a grid, four levels as bytes."""
         source = getattr(gguf.quants, self.name, None)
         if source is gguf.quants.IQ4_XS:
             source = gguf.quants.IQ4_NL
@@ -85,19 +102,3 @@ FORMATS = {
     ]
 }
 FORMATS_BY_ID = {format.type_id: format for format in FORMATS.values()}
-
-
-def decode_lanes(
-    format: Format,
-    word: Callable[[decoders.Index], Array],
-    codebook: Callable[[Array], Array],
-    lane: decoders.Index,
-) -> list[Array]:
-    """Weights `8 * lane + j` of a row, for each j, given a reader of the row's words."""
-    base = 0
-    if not format.is_float:
-        lanes = format.block_size // decoders.LANE
-        base = (lane >> (lanes.bit_length() - 1)) * (format.block_bytes // format.word.itemsize)
-        lane = lane & (lanes - 1)
-    block = decoders.Block(lambda i: word(base + i).astype(np.int32), format.word.itemsize, codebook)
-    return format.decode(block, lane)

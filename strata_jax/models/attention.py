@@ -92,20 +92,18 @@ class Attention(struct.PyTreeNode):
         projected = zip(kernels.dense(x, self.qkv, rows), self.biases, strict=False)
         q, k, v = (_biased(y, bias).reshape(len(x), -1, self.width) for y, bias in projected)
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
-        if self.norms:
-            q, k = self.norms[0](q, rows, kernels), self.norms[1](k, rows, kernels)
-        q, k = (
-            kernels.rotate(q, rows.position, self.rotation, rows, self.scale),
-            kernels.rotate(k, rows.position, self.rotation, rows),
-        )
-        cache = KVCache(kernels.store(state.cache.keys, k, rows), kernels.store(state.cache.values, v, rows))
+        q_norm, k_norm = self.norms or (None, None)
+        q = kernels.norm_and_rotate(q, q_norm, rows.position, self.rotation, rows, self.scale)
+        k = kernels.norm_and_rotate(k, k_norm, rows.position, self.rotation, rows)
+        cache = kernels.enter(state.cache, k, v, rows)
         sparsity, indexed = None, state.indexer
         if self.indexer and indexed:
             sparsity, indexed = self.indexer(x, indexed, self.rotation, rows, kernels)
         mixed = kernels.attend(q, cache, rows, sparsity)
-        if gate is not None:
-            mixed *= jax.nn.sigmoid(gate)
-        (out,) = kernels.dense(mixed.reshape(len(x), -1), [self.output], rows)
+        if gate is None:
+            (out,) = kernels.dense(mixed.reshape(len(x), -1), [self.output], rows)
+        else:
+            out = kernels.gated_dense(mixed, gate, self.output, rows)
         return _biased(out, self.biases[3]), AttentionState(cache, indexed)
 
 

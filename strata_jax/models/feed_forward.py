@@ -59,7 +59,7 @@ class MixtureOfExperts(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], Routing]:
-        logits, *gate = kernels.dense(x, self.routers, rows)
+        logits, *gate = kernels.score(x, self.routers, rows)
         routing = kernels.route(logits, self.used, self.scale, rows)
         out = self.experts(x, routing.experts, routing.weights, rows, kernels)
         if self.shared:

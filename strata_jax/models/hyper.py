@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import Float
@@ -35,11 +34,8 @@ class HyperConnection(struct.PyTreeNode):
         self, h: Float[Array, "T C d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], Float[Array, "T C"] | None]:
         """A sublayer's input, and the weights with which `add` writes its output."""
-        normed, streams = self.norm(h, rows, kernels), h.shape[1]
-        low, *inject = kernels.dense(normed.reshape(len(h), -1), self.inward, rows)
-        (gate,) = kernels.dense(jax.nn.silu(low / streams), [self.up], rows)
-        first, *rest = jnp.unstack(jax.nn.sigmoid(gate.reshape(h.shape)) * normed, axis=1)
-        return sum(rest, first) / streams, 2 * jax.nn.sigmoid(inject[0] / streams) if inject else None
+        x, inject = kernels.mix_streams(self.norm(h, rows, kernels), self.inward, self.up, rows)
+        return x, 2 * jax.nn.sigmoid(inject[0] / h.shape[1]) if inject else None
 
     def add(self, h: Float[Array, "T C d"], out: Float[Array, "T d"], weights: Any) -> Float[Array, "T C d"]:
         return h + weights[:, :, None] * out[:, None]

@@ -67,15 +67,15 @@ class Indexer(struct.PyTreeNode):
     ) -> tuple[Sparsity | None, IndexerState]:
         q, k = kernels.dense(x, self.projections, rows)
         members, raw = state.raw.extend(k, rows, range(self.block - 1, -1, -1))
-        pooled = self.k_norm(sum(members[1:], members[0]) / self.block, rows, kernels)
-        pooled = kernels.rotate(pooled[:, None], rows.position - (self.block - 1), rotation, rows)[:, 0]
+        mean, begin = sum(members[1:], members[0]) / self.block, rows.position - (self.block - 1)
+        pooled = kernels.norm_and_rotate(mean[:, None], self.k_norm, begin, rotation, rows)[:, 0]
         blocks, completes = state.keys.shape[1], rows.live & (rows.length % self.block == 0)
         at = rows.sequence, jnp.where(completes, rows.position // self.block, blocks)
         state = IndexerState(state.keys.at[at].set(pooled, mode="drop"), raw)
         if blocks <= self.budget:  # the context is too short for any block to be dropped
             return None, state
-        q = kernels.rotate(
-            self.q_norm(q.reshape(len(x), -1, k.shape[1]), rows, kernels), rows.position, rotation, rows
+        q = kernels.norm_and_rotate(
+            q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.position, rotation, rows
         )
         return Sparsity(
             kernels.select_blocks(q, state.keys, rows, self.block, self.budget), self.block

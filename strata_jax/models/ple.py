@@ -13,7 +13,8 @@ from jaxtyping import Float, Int, UInt64
 
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import History, StateSpec, convolve
+from strata_jax.models.state import History, StateSpec
+from strata_jax.ops import ring
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -91,7 +92,6 @@ class NgramInjection(struct.PyTreeNode):
         match = (key * query).sum(axis=-1) / math.sqrt(h.shape[-1])
         gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
         gated = gate[..., None] * value[:, None]
-        smoothed, history = convolve(
-            self.conv_norm(gated, rows, kernels).reshape(len(h), -1), self.taps, history, rows
-        )
-        return h + gated + smoothed.reshape(h.shape), history
+        normed = self.conv_norm(gated, rows, kernels).reshape(len(h), -1)
+        smoothed, recorded = ring.convolve(history.ring, normed, self.taps, rows, self.dilation)
+        return h + gated + smoothed.reshape(h.shape), history.replace(ring=recorded)

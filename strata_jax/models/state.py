@@ -16,6 +16,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
+from strata_jax.ops import ring
 from strata_jax.ops.rows import Rows
 
 Saved = dict[str, np.ndarray]
@@ -69,15 +70,6 @@ def placed(like: Any, index: Any, values: np.ndarray | int) -> np.ndarray:
     return array
 
 
-def write_ring(
-    ring: Float[Array, "B L ..."], x: Float[Array, "T ..."], rows: Rows
-) -> Float[Array, "B L ..."]:
-    """Put each live row at its position modulo L. Of a long chunk, only the last L rows stay."""
-    size = ring.shape[1]
-    keep = rows.live & (jnp.arange(len(x)) >= rows.count - size)
-    return ring.at[rows.sequence, jnp.where(keep, rows.position % size, size)].set(x, mode="drop")
-
-
 class History(StateNode):
     """The last rows of some activation: `reach` committed ones, and those that are pending."""
 
@@ -89,20 +81,14 @@ class History(StateNode):
         return cls(jnp.zeros((spec.sequences, reach + spec.pending, width), jnp.float32), reach)
 
     def at(self, sequence: Array, position: Array) -> Float[Array, "... X"]:
-        """Zero before the start."""
-        return jnp.where(position[..., None] < 0, 0, self.ring[sequence, position % self.ring.shape[1]])
+        return ring.read(self.ring, sequence, position)
 
     def extend(
         self, x: Float[Array, "T X"], rows: Rows, lags: Sequence[int]
     ) -> tuple[list[Float[Array, "T X"]], Self]:
         """Record x, and give for each lag what stood that many positions before each row."""
-        after = self.replace(ring=write_ring(self.ring, x, rows))
-        if not rows.prefill:
-            return [after.at(rows.sequence, rows.position - lag) if lag else x for lag in lags], after
-        joined = jnp.concatenate(
-            [self.at(rows.sequence[0], rows.position[0] + jnp.arange(-self.reach, 0)), x]
-        )
-        return [joined[self.reach - lag :][: len(x)] for lag in lags], after
+        earlier, after = ring.extend(self.ring, x, rows, lags)
+        return earlier, self.replace(ring=after)
 
     def _slots(self, length: int) -> np.ndarray:
         return np.arange(max(0, length - self.reach), length) % self.ring.shape[1]
@@ -112,12 +98,3 @@ class History(StateNode):
 
     def load(self, saved: Saved, length: int) -> Self:
         return self.replace(ring=placed(self.ring, (0, self._slots(length)), saved["rows"]))
-
-
-def convolve(
-    x: Float[Array, "T X"], taps: Float[Array | np.ndarray, "taps X"], history: History, rows: Rows
-) -> tuple[Float[Array, "T X"], History]:
-    """SiLU of a causal depthwise convolution whose taps are spread evenly over the history's reach."""
-    dilation = history.reach // max(1, len(taps) - 1)
-    earlier, history = history.extend(x, rows, [dilation * i for i in reversed(range(len(taps)))])
-    return jax.nn.silu(sum(taps[i] * row for i, row in enumerate(earlier))), history

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.ops.rows import Rows, Run
 
 # Byte offsets of a block's F16 scales, where they are not just its first two bytes.
@@ -35,7 +35,9 @@ _SPREAD = {
     "IQ3_S": 150, "IQ4_NL": 70, "IQ4_XS": 1300,
 }  # fmt: skip
 
-_TOLERANCE = 1e-2  # TF32 products are good to about 1e-3; a miscompiled kernel is off by about 1
+_TOLERANCE = (
+    1e-2  # F16, TF32 and int8 products are good to a few thousandths; a miscompiled kernel is off by about 1
+)
 
 
 class Case(NamedTuple):
@@ -43,12 +45,19 @@ class Case(NamedTuple):
     args: tuple[Any, ...]
     live: int  # rows
     want: Any = None  # None: what the XLA reference gives
+    fetched: tuple[Any, ...] = ()  # further arguments, whose matrices stay in GGUF order
 
     def _live(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: np.asarray(x)[: self.live], tree)
 
+    def operands(self, kernels: Kernels) -> tuple[Any, ...]:
+        arranged = jax.tree.map(
+            lambda x: kernels.arrange(x) if is_quantized(x) else x, self.args, is_leaf=is_quantized
+        )
+        return *arranged, *self.fetched
+
     def run(self, kernels: Kernels) -> Any:
-        return self._live(jax.jit(self.function, static_argnums=0)(kernels, *self.args))
+        return self._live(jax.jit(self.function, static_argnums=0)(kernels, *self.operands(kernels)))
 
     def error(self, kernels: Kernels) -> float:
         return relative_error(
@@ -78,8 +87,17 @@ def random_weights(rng: np.random.Generator, format: Format, *shape: int) -> Qua
     return QuantizedArray(blocks.reshape(*shape[:-1], -1).view(format.word), format)
 
 
-def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+def normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.standard_normal(shape, np.float32)
+
+
+def _exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
+    """Rows that lose nothing as int8 with a scale for each 32. Those scales differ."""
+    codes = np.round(40 * normal(rng, rows, width // 32, 32)).clip(-127, 127)
+    codes[..., 0] = 127
+    return (
+        (codes * 2.0 ** rng.integers(-6, -4, (rows, width // 32, 1))).reshape(rows, width).astype(np.float32)
+    )
 
 
 def _random_experts(rng: np.random.Generator, format: Format, width: int) -> SwiGLU:
@@ -89,36 +107,50 @@ def _random_experts(rng: np.random.Generator, format: Format, width: int) -> Swi
     )
 
 
-def _expert_outputs(
-    x: np.ndarray, ids: np.ndarray, gate: np.ndarray, up: np.ndarray, down: np.ndarray
-) -> np.ndarray:
-    gated, lifted = (np.einsum("td,tkfd->tkf", x.astype(np.float64), w[ids]) for w in (gate, up))
-    return (
-        np.einsum("tkf,tkdf->tkd", gated / (1 + np.exp(-gated)) * lifted, down[ids]) * (ids >= 0)[..., None]
-    )
+def _as_int8(x: np.ndarray) -> np.ndarray:
+    runs = x.reshape(*x.shape[:-1], -1, 32)
+    step = np.abs(runs).max(axis=-1, keepdims=True) / 127
+    return (np.round(runs / step) * step).reshape(x.shape)
 
 
-def linear_cases(format: Format, width: int = 512) -> Iterator[Case]:
-    """A window and a prefill chunk, each through two matrices and through experts with an empty slot."""
+def _expert_outputs(x: np.ndarray, ids: np.ndarray, stack: Sequence[np.ndarray], *, int8: bool) -> np.ndarray:
+    gate, up, down = (weight[ids] for weight in stack)
+    gated, lifted = (np.einsum("td,tkfd->tkf", x.astype(np.float64), w) for w in (gate, up))
+    hidden = gated / (1 + np.exp(-gated)) * lifted
+    return np.einsum("tkf,tkdf->tkd", _as_int8(hidden) if int8 else hidden, down) * (ids >= 0)[..., None]
+
+
+def linear_cases(
+    format: Format,
+    width: int = 512,
+    heights: Sequence[int] = (44, 3),
+    int8: Callable[[QuantizedArray, Rows], bool] = lambda *_: False,
+) -> Iterator[Case]:
+    """A window and a prefill chunk, each through matrices of these heights and through experts with an empty slot.
+
+    `int8` says where the expected values take a hidden row as rounded.
+    """
     rng = np.random.default_rng(format.type_id)
     stack = _random_experts(rng, format, width)
-    gate, up, down = _floats(stack)
-    matrices = [stack.gate[0, :44], stack.up[1, :3]]
+    floats = [np.asarray(_dequantize(weight)) for weight in stack]
+    matrices = [stack.gate[i, :height] for i, height in enumerate(heights)]
     for size, count in [(8, 3), (24, 21)]:
-        x, ids = _normal(rng, size, width), np.full((size, 2), -1, np.int32)
+        x, ids = _exact_rows(rng, size, width), np.full((size, 2), -1, np.int32)
         ids[:count] = rng.integers(0, 3, (count, 2))
         ids[1, 0] = -1
         rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
-        want = [x @ gate[0, :44].T, x @ up[1, :3].T], _expert_outputs(x, ids, gate, up, down)
-        yield Case(_linear, (x, ids, matrices, stack, rows), count, want)
+        dense = [x @ floats[0][i, :height].T for i, height in enumerate(heights)]
+        want = dense, _expert_outputs(x, ids, floats, int8=int8(stack.down, rows))
+        args = x, ids, rows, matrices, stack
+        yield (
+            Case(_linear, args[:-1], count, want, args[-1:])
+            if rows.prefill
+            else Case(_linear, args, count, want)
+        )
 
 
-def _linear(kernels: Kernels, x: Any, ids: Any, matrices: Any, stack: SwiGLU, rows: Rows) -> Any:
+def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack: SwiGLU) -> Any:
     return kernels.dense(x, matrices, rows), kernels.experts(x, ids, stack, rows)
-
-
-def _floats(stack: SwiGLU) -> list[np.ndarray]:
-    return [np.asarray(_dequantize(weight)) for weight in stack]
 
 
 _dequantize = jax.jit(QuantizedArray.dequantize)
@@ -134,7 +166,7 @@ def attention_cases(kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32)
         cache = jax.tree.map(lambda x: x + jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else x, empty)
         for sequence in range(2):
             cache = cache.write(
-                _normal(rng, filled, kv_heads, width), Rows.of([Run(0, filled, 0, sequence)], filled)
+                normal(rng, filled, kv_heads, width), Rows.of([Run(0, filled, 0, sequence)], filled)
             )
         return cache
 
@@ -147,10 +179,10 @@ def attention_cases(kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32)
     chunk = Rows.of([Run(filled - 37, 37, 0, 1)], 40, prefill=True)
     for rows in (window, chunk):
         size, count = rows.table.shape[1], int(rows.table[3, 0])
-        q = _normal(rng, size, heads, width) * np.float32(2 / math.sqrt(width))
+        q = normal(rng, size, heads, width) * np.float32(2 / math.sqrt(width))
         # Small integers: their sums are exact on any hardware, and tie often.
         index = tuple(
-            np.round(_normal(rng, *shape)) for shape in [(size, 2, 16), (2, (filled + 20) // block, 16)]
+            np.round(normal(rng, *shape)) for shape in [(size, 2, 16), (2, (filled + 20) // block, 16)]
         )
         for sparse in (False, True):
             yield Case(functools.partial(run, sparse), (q, cache, index, rows), count)
@@ -161,17 +193,17 @@ def delta_cases(key_heads: int = 2, heads: int = 4, size: int = 32) -> Iterator[
     rng = np.random.default_rng(0)
 
     def steps(*shape: int) -> Steps:
-        k = _normal(rng, *shape, key_heads, size)
+        k = normal(rng, *shape, key_heads, size)
         beta, decay = rng.uniform(0, 1, (2, *shape, heads)).astype(np.float32)
         k /= np.linalg.norm(k, axis=-1, keepdims=True)
-        return Steps._make([k, _normal(rng, *shape, heads, size), beta, -0.2 * decay])
+        return Steps._make([k, normal(rng, *shape, heads, size), beta, -0.2 * decay])
 
-    memory, runs = _normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
+    memory, runs = normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
     runs[:, 0], runs[:, 3] = (1, 13, 15, 18, 21, 0), (0, 0, 1, 1, 3, 1)
-    args = memory, _normal(rng, 8, key_heads, size), steps(2, 16), Replay(*runs)
+    args = memory, normal(rng, 8, key_heads, size), steps(2, 16), Replay(*runs)
     yield Case(lambda kernels, *args: kernels.delta_steps(*args), args, 5)
     rows = Rows.of([Run(9, 70, 9, 1)], 80, prefill=True)
-    chunk = memory, _normal(rng, 80, key_heads, size), steps(80), rows
+    chunk = memory, normal(rng, 80, key_heads, size), steps(80), rows
     yield Case(lambda kernels, *args: kernels.delta_chunks(*args), chunk, 70)
 
 
@@ -181,7 +213,7 @@ def relative_error(got: Any, want: Any) -> float:
     return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
 
-def worst_error(kernels: Kernels, cases: Iterator[Case]) -> float:
+def worst_error(kernels: Kernels, cases: Iterable[Case]) -> float:
     return float(np.max([case.error(kernels) for case in cases]))
 
 

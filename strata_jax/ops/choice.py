@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 
-from pallas_kernels.formats import Format
 from strata_jax._errors import StrataError
+from strata_jax._files import cache_folder
 from strata_jax._report import Notes
 from strata_jax.cpu import library
-from strata_jax.ops import checks
+from strata_jax.ops import checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
+
+if TYPE_CHECKING:
+    from strata_jax.ops.pallas import PallasKernels
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,10 +43,10 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
     if device.platform != "cpu":
         if asked == "native":
             raise StrataError("kernels: native runs on the CPU; set platform: cpu, or kernels: auto")
-        kernels = _for_gpu(device, needs, notes)
-    elif asked == "pallas":
+        kernels = _for_gpu(device, needs, notes, ptx=asked == "ptx")
+    elif asked in ("pallas", "ptx"):
         notes.mention("Pallas kernels are interpreted on a CPU, which is slow and meant for tests")
-        kernels = _pallas(interpret=True)
+        kernels = pallas_kernels(None, ptx=asked == "ptx")
     elif native is None:
         (notes.differs if asked == "native" else notes.mention)(library.NOT_BUILT)
         return Kernels()
@@ -56,43 +59,66 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
     return kernels
 
 
-def _pallas(*, interpret: bool) -> Kernels:
+def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKernels":
+    """For a card, or with None for the interpreter. `ptx` gives a new card what an old one gets."""
     # Importing Pallas takes time that a CPU run need not spend.
     from pallas_kernels.launch import Tuning
+    from pallas_kernels.ptx import OLDEST_FOR_TRITON
     from strata_jax.ops.pallas import PallasKernels
 
-    return PallasKernels(Tuning(interpret=interpret))
+    if capability is None:
+        return PallasKernels(Tuning(interpret=True, ptx=ptx))
+    if ptx or capability < OLDEST_FOR_TRITON:
+        return PallasKernels(Tuning(ptx=True, ptx_cache=cache_folder("ptx")))
+    return PallasKernels()
 
 
-def supports_pallas(device: Any) -> bool:
-    from pallas_kernels.launch import MIN_COMPUTE_CAPABILITY
+def capability_of(device: Any) -> int | None:
+    """Such as 86, if the device is a card that the Pallas kernels run on."""
+    from pallas_kernels.ptx import OLDEST_CARD
 
-    capability = str(getattr(device, "compute_capability", "")).replace(".", "")
-    return capability.isdigit() and int(capability) >= MIN_COMPUTE_CAPABILITY
+    digits = str(getattr(device, "compute_capability", "")).replace(".", "")
+    return int(digits) if digits.isdigit() and int(digits) >= OLDEST_CARD else None
 
 
-def _for_gpu(device: Any, needs: Needs, notes: Notes) -> Kernels:
-    if not supports_pallas(device):
+def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
+    if not (capability := capability_of(device)):
         notes.differs(
-            f"Pallas needs an NVIDIA card of sm_80 or later, so the {device.device_kind} runs on XLA"
+            f"the GPU kernels need an NVIDIA card of sm_61 or later, so the {device.device_kind} runs on XLA"
         )
         return Kernels()
     with jax.default_device(device):
-        return self_check(_pallas(interpret=False), needs, notes)
+        return self_check(pallas_kernels(capability, ptx=ptx), needs, notes)
 
 
-def self_check(kernels: Any, needs: Needs, notes: Notes) -> Kernels:
-    """Run each Pallas kernel that the model needs against the reference, and turn off those that fail."""
-    formats: set[Format] = {weight.format for weight in needs.weights}
-    suites: dict[str, Callable[[], Iterator[checks.Case]]] = {
-        format.name: functools.partial(checks.linear_cases, format) for format in formats
+def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Callable[[], Iterable[checks.Case]]]:
+    """By the names that `PallasKernels.failed` knows."""
+    suites: dict[str, Callable[[], Iterable[checks.Case]]] = {
+        weight.format.name: functools.partial(
+            checks.linear_cases, weight.format, heights=[44], int8=kernels.rounds_to_int8
+        )
+        for weight in needs.weights
     }
-    if needs.head_width:
-        suites["attention"] = functools.partial(checks.attention_cases, needs.kv, width=needs.head_width)
-    if needs.delta_width:
-        suites["delta net"] = functools.partial(checks.delta_cases, size=needs.delta_width)
+    suites |= {
+        "routing": step_checks.routing_cases,
+        "gating": step_checks.gating_cases,
+        "stream mixing": step_checks.stream_cases,
+    }
+    if width := needs.head_width:
+        suites["rotation"] = functools.partial(step_checks.rotation_cases, width)
+        suites["attention"] = lambda: [
+            *checks.attention_cases(needs.kv, width=width),
+            *step_checks.store_cases(width),
+        ]
+    if size := needs.delta_width:
+        suites["delta net"] = lambda: [*checks.delta_cases(size=size), *step_checks.delta_window_cases(size)]
+    return suites
+
+
+def self_check(kernels: "PallasKernels", needs: Needs, notes: Notes) -> Kernels:
+    """Run each Pallas kernel that the model needs against the reference, and turn off those that fail."""
     failed = set()
-    for name, cases in sorted(suites.items()):
+    for name, cases in sorted(suites_for(kernels, needs).items()):
         if cause := checks.failure(functools.partial(checks.worst_error, kernels, cases())):
             notes.differs(
                 f"the Pallas {name} kernel failed its start-up check ({cause}); XLA takes its place"

@@ -6,13 +6,14 @@ wherever in the window it stands. What dead rows hold is unspecified.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.ops import attention, delta, linear, rowwise, sampling
+from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -22,11 +23,17 @@ from strata_jax.ops.rows import Rows
 class Kernels:
     """Plain XLA in exact F32. Hashable, so that it can be a static argument."""
 
-    name: ClassVar[str] = "xla"
+    @property
+    def name(self) -> str:
+        return "xla"
 
     def handles(self, weight: QuantizedArray) -> bool:
         """Whether this set has a kernel of its own for the weight."""
         return True
+
+    def arrange(self, weight: QuantizedArray) -> QuantizedArray:
+        """Host matrices in the order in which a device should hold them."""
+        return weight
 
     def dense(
         self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
@@ -34,9 +41,40 @@ class Kernels:
         """Several matrices on one input."""
         return [linear.dense(x, weight, rows) for weight in weights]
 
+    def score(
+        self, x: Float[Array, "T d"], routers: Sequence[QuantizedArray], rows: Rows
+    ) -> list[Float[Array, "T N"]]:
+        """`dense` for routers, whose choices a rounded input could flip."""
+        return self.dense(x, routers, rows)
+
     def swiglu(self, x: Float[Array, "T d"], network: linear.SwiGLU, rows: Rows) -> Float[Array, "T d"]:
         gate, up = self.dense(x, [network.gate, network.up], rows)
         return self.dense(jax.nn.silu(gate) * up, [network.down], rows)[0]
+
+    def gated_dense(
+        self,
+        x: Float[Array, "T heads D"],
+        gate: Float[Array, "T heads D"],
+        weight: QuantizedArray,
+        rows: Rows,
+        *,
+        norm: rowwise.Normalizer | None = None,
+        silu: bool = False,
+    ) -> Float[Array, "T N"]:
+        """A mixer's output matrix, on heads that are normed and then gated by a sigmoid or a SiLU."""
+        x = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
+        gated = x * (jax.nn.silu(gate) if silu else jax.nn.sigmoid(gate))
+        return self.dense(gated.reshape(len(x), -1), [weight], rows)[0]
+
+    def mix_streams(
+        self, x: Float[Array, "T C d"], inward: Sequence[QuantizedArray], up: QuantizedArray, rows: Rows
+    ) -> tuple[Float[Array, "T d"], list[Float[Array, "T N"]]]:
+        """The mean of the streams under gates of low rank, from `inward[0]` and `up`; and the other inward products."""
+        streams = x.shape[1]
+        low, *others = self.dense(x.reshape(len(x), -1), inward, rows)
+        (gate,) = self.dense(jax.nn.silu(low / streams), [up], rows)
+        first, *rest = jnp.unstack(jax.nn.sigmoid(gate.reshape(x.shape)) * x, axis=1)
+        return sum(rest, first) / streams, others
 
     def experts(
         self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: linear.SwiGLU, rows: Rows
@@ -58,6 +96,18 @@ class Kernels:
     ) -> Float[Array, "T heads D"]:
         return rowwise.rotate(x, position, rotation) * scale
 
+    def norm_and_rotate(
+        self,
+        x: Float[Array, "T heads D"],
+        norm: rowwise.Normalizer | None,
+        position: Int[Array, " T"],
+        rotation: rowwise.Rotation,
+        rows: Rows,
+        scale: float = 1.0,
+    ) -> Float[Array, "T heads D"]:
+        x = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
+        return self.rotate(x, position, rotation, rows, scale)
+
     def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> rowwise.Routing:
         return rowwise.route(logits, used, scale, rows)
 
@@ -68,6 +118,11 @@ class Kernels:
 
     def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
         return cached.write(x, rows)
+
+    def enter(
+        self, cache: KVCache, k: Float[Array, "T G D"], v: Float[Array, "T G D"], rows: Rows
+    ) -> KVCache:
+        return KVCache(self.store(cache.keys, k, rows), self.store(cache.values, v, rows))
 
     def attend(
         self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: attention.Sparsity | None
@@ -83,6 +138,14 @@ class Kernels:
         budget: int,
     ) -> Int[Array, "T budget"]:
         return attention.select_blocks(q, keys, rows, block, budget)
+
+    def delta_window(
+        self, x: Projected, intake: Intake, state: Logged, rows: Rows
+    ) -> tuple[Float[Array, "T Hv Ds"], Logged]:
+        """Log a window's steps, fold in those that are settled, and answer through the log."""
+        q, replay, state = state.record(x, intake, rows)
+        memory, out = self.delta_steps(state.memory, q, state.log, replay)
+        return out, state._replace(memory=memory)
 
     def delta_steps(
         self, memory: delta.Memory, q: Float[Array, "T Hk Ds"], log: delta.Steps, replay: delta.Replay

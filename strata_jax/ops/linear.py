@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from pallas_kernels.decoders import LANE
+from pallas_kernels.decoders import QUADS
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 
@@ -27,6 +27,7 @@ class Groups(NamedTuple):
     """Slots sorted into groups of one size, each for a single expert. Unused groups come last."""
 
     expert: Int[Array, " groups"]  # -1 if unused
+    sizes: Int[Array, " groups"]  # how many members count
     members: Int[Array, "groups M"]  # the row of each member
     place: Int[Array, "T k"]  # of each slot, among all members
 
@@ -34,14 +35,14 @@ class Groups(NamedTuple):
         return results.at[self.place].get(mode="fill", fill_value=0)
 
 
-def group_shape(slots: int, experts: int) -> tuple[int, int]:
+def group_shape(slots: int, experts: int, size: int | None = None) -> tuple[int, int]:
     """Enough groups for any routing, and their size."""
-    size = 64 if slots >= 64 * experts else 16
+    size = size or (64 if slots >= 64 * experts else 16)
     return slots // size + min(experts, slots), size
 
 
-def group_by_expert(ids: Int[Array, "T k"], experts: int) -> Groups:
-    groups, size = group_shape(ids.size, experts)
+def group_by_expert(ids: Int[Array, "T k"], experts: int, size: int | None = None) -> Groups:
+    groups, size = group_shape(ids.size, experts, size)
     flat = ids.ravel()
     picks = flat[:, None] == jnp.arange(experts)
     needed = -(-picks.sum(axis=0) // size)
@@ -51,7 +52,8 @@ def group_by_expert(ids: Int[Array, "T k"], experts: int) -> Groups:
         jnp.zeros(groups * size, jnp.int32).at[place].set(jnp.arange(ids.size) // ids.shape[1], mode="drop")
     )
     expert = jnp.full(groups, -1, jnp.int32).at[place // size].set(flat, mode="drop")
-    return Groups(expert, members.reshape(groups, size), place.reshape(ids.shape))
+    sizes = jnp.zeros(groups, jnp.int32).at[place // size].add(1, mode="drop")
+    return Groups(expert, sizes, members.reshape(groups, size), place.reshape(ids.shape))
 
 
 def _blank(x: Array, *shape: int) -> Array:
@@ -65,9 +67,9 @@ def _matvec(
     """One matrix, or the chosen ones of a stack. XLA fuses the decoder with a sum, but not with a dot."""
     if weight.format.is_float or math.prod(weight.word_shape) >= 1 << 31:
         return ((weight if chosen is None else weight[chosen]).dequantize() * x[..., None, :]).sum(axis=-1)
-    height, lanes = weight.shape[-2], x.reshape(*x.shape[:-1], 1, -1, LANE)
-    planes = weight.planes(jnp.arange(height) + (0 if chosen is None else height * chosen[:, None]))
-    return jnp.sum(sum(plane * lanes[..., j] for j, plane in enumerate(planes)), axis=-1)
+    height, inputs = weight.shape[-2], x.reshape(*x.shape[:-1], 1, -1, QUADS, 4)
+    quads = weight.quads(jnp.arange(height) + (0 if chosen is None else height * chosen[:, None]))
+    return jnp.sum(sum(weights * inputs[..., i] for i, weights in enumerate(quads)), axis=(-2, -1))
 
 
 def _matmul(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,12 +44,14 @@ def layouts(weights: Sequence[QuantizedArray]) -> np.ndarray:
 class NativeKernels(Kernels):
     """Block types multiply int8 activations, with a scale for each block. Only the instruction set changes a bit."""
 
-    name: ClassVar[str] = "native"
-
     instruction_set: str
     pool_threads: int
     stage_threads: int
     streams: int = 1  # places of a matrix that a thread reads at once
+
+    @property
+    def name(self) -> str:
+        return "native"
 
     @property
     def how(self) -> np.ndarray:

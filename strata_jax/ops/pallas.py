@@ -1,114 +1,152 @@
-"""The Pallas kernels, for NVIDIA cards of compute capability 8.0 and up."""
+"""The Pallas kernels, for NVIDIA cards of compute capability 6.1 and up.
+
+A launch costs about as much as a small step's work, so a window's steps are fused. In a chunk, XLA runs them.
+"""
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels import attention, delta, matmul
-from pallas_kernels.decoders import LANE
-from pallas_kernels.launch import MAX_ELEMENTS, Tuning
+from pallas_kernels import attention, delta, delta_log, matvec, rowwise, selection
+from pallas_kernels.decoders import RUN
+from pallas_kernels.launch import MAX_ELEMENTS
+from pallas_kernels.products import Inputs
 from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.delta import Memory, Replay, Steps
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.kv_cache import KVCache
-from strata_jax.ops.linear import SwiGLU, group_by_expert
+from strata_jax.ops.delta_window import Intake, Logged, Projected, runs
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.pallas_products import PallasProducts, live_rows, stack_of
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-
-_DENSE_GROUP = 64  # rows of a prefill chunk that share one decoding of the weights
-_SPLITS = 16  # programs that share one row's attention in a window
+from strata_jax.ops.rowwise import Normalizer, Rotation, Routing
 
 
-def _stack(weight: QuantizedArray) -> matmul.Stack:
-    return matmul.Stack(weight.format, weight.words.reshape(-1, *weight.word_shape[-2:]))
+def _is_tile(size: int, least: int = 16) -> bool:
+    return size >= least and size & (size - 1) == 0
 
 
-def _is_tile(size: int) -> bool:
-    return size >= 16 and size & (size - 1) == 0
+def _pages(cache: KVCache) -> list[attention.Cached]:
+    """Each sequence's part of the cache is one page."""
+    return [attention.Cached(cached.items, cached.scales) for cached in (cache.keys, cache.values)]
 
 
 @dataclasses.dataclass(frozen=True)
-class PallasKernels(Kernels):
-    """`failed` names the storage types and operations that fall back to XLA."""
+class PallasKernels(PallasProducts):
+    @property
+    def name(self) -> str:
+        return "ptx" if self.tuning.ptx else "pallas"
 
-    name: ClassVar[str] = "pallas"
+    def _fuses(self, operation: str, rows: Rows) -> bool:
+        return not rows.prefill and operation not in self.failed
 
-    tuning: Tuning = dataclasses.field(default_factory=Tuning)
-    failed: frozenset[str] = frozenset()
+    def mix_streams(
+        self, x: Float[Array, "T C d"], inward: Sequence[QuantizedArray], up: QuantizedArray, rows: Rows
+    ) -> tuple[Float[Array, "T d"], list[Float[Array, "T N"]]]:
+        _, streams, width = x.shape
+        fits = streams in (1, 2, 4) and width % RUN == 0 and all(map(self.handles, [*inward, up]))
+        if not (fits and self._fuses("stream mixing", rows)):
+            return super().mix_streams(x, inward, up, rows)
+        live, inputs = live_rows(rows), self._inputs(x.reshape(len(x), -1), inward, rows)
+        stacks = list(map(stack_of, inward))
+        low, *others = matvec.matvec(inputs, stacks, live, silu_of=1 / streams, tuning=self.tuning)
+        return matvec.gated_mean(
+            self._inputs(low, [up], rows), stack_of(up), x, live, tuning=self.tuning
+        ), others
 
-    def handles(self, weight: QuantizedArray) -> bool:
-        fits = weight.shape[-1] % LANE == 0 and math.prod(weight.word_shape) < MAX_ELEMENTS
-        return fits and weight.format.name not in self.failed
+    def gated_dense(
+        self,
+        x: Float[Array, "T heads D"],
+        gate: Float[Array, "T heads D"],
+        weight: QuantizedArray,
+        rows: Rows,
+        *,
+        norm: Normalizer | None = None,
+        silu: bool = False,
+    ) -> Float[Array, "T N"]:
+        fits = _is_tile(x.shape[-1], RUN) and self.handles(weight) and not weight.format.is_float
+        if not (fits and self._fuses("gating", rows)):
+            return super().gated_dense(x, gate, weight, rows, norm=norm, silu=silu)
+        live, (scale, epsilon) = live_rows(rows), (norm.weight, norm.epsilon) if norm else (None, 0.0)
+        rounded = rowwise.gate_and_round(x, gate, scale, live, epsilon=epsilon, silu=silu, tuning=self.tuning)
+        return matvec.matvec(Inputs(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
 
-    def dense(
-        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
-    ) -> list[Float[Array, "T N"]]:
-        if not all(map(self.handles, weights)):
-            return super().dense(x, weights, rows)
-        stacks = [_stack(weight) for weight in weights]
-        if not rows.prefill:
-            return matmul.matvec(x, jnp.where(rows.live, 0, -1), stacks, swiglu=False, tuning=self.tuning)
-        members = jnp.arange(0, len(x), _DENSE_GROUP)[:, None] + jnp.arange(_DENSE_GROUP)
-        ids, members = jnp.where(members[:, 0] < rows.count, 0, -1), jnp.minimum(members, len(x) - 1)
-        return [
-            # F32 matrices are the routers, whose choices TF32 could flip.
-            Kernels.dense(self, x, [weight], rows)[0]
-            if weight.format.name == "F32"
-            else matmul.grouped_matmul(x, members, ids, stack, tuning=self.tuning)[: len(x)]
-            for weight, stack in zip(weights, stacks, strict=True)
-        ]
+    def norm_and_rotate(
+        self,
+        x: Float[Array, "T heads D"],
+        norm: Normalizer | None,
+        position: Int[Array, " T"],
+        rotation: Rotation,
+        rows: Rows,
+        scale: float = 1.0,
+    ) -> Float[Array, "T heads D"]:
+        if not (_is_tile(x.shape[-1]) and self._fuses("rotation", rows)):
+            return super().norm_and_rotate(x, norm, position, rotation, rows, scale)
+        pairs = rowwise.Rotation.of(rotation.frequencies, x.shape[-1], adjacent=rotation.adjacent)
+        weight, epsilon = (norm.weight, norm.epsilon) if norm else (None, 0.0)
+        return rowwise.norm_and_rotate(
+            x, weight, pairs, position, live_rows(rows), epsilon=epsilon, scale=scale, tuning=self.tuning
+        )
 
-    def swiglu(self, x: Float[Array, "T d"], network: SwiGLU, rows: Rows) -> Float[Array, "T d"]:
-        if rows.prefill or not all(map(self.handles, network)):
-            return super().swiglu(x, network, rows)
-        return self.experts(x, jnp.where(rows.live, 0, -1)[:, None], network, rows)[:, 0]
+    def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
+        if not self._fuses("routing", rows):
+            return super().route(logits, used, scale, rows)
+        return Routing(*rowwise.route(logits, rows.count[None], used=used, scale=scale, tuning=self.tuning))
 
-    def experts(
-        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: SwiGLU, rows: Rows
-    ) -> Float[Array, "T k d"]:
-        if not all(map(self.handles, stack)):
-            return super().experts(x, ids, stack, rows)
-        gate, up, down = map(_stack, stack)
-        if not rows.prefill:
-            (hidden,) = matmul.matvec(x, ids.ravel(), [gate, up], swiglu=True, tuning=self.tuning)
-            (out,) = matmul.matvec(hidden, ids.ravel(), [down], swiglu=False, tuning=self.tuning)
-            return out.reshape(*ids.shape, -1)
-        groups = group_by_expert(ids, len(gate.words))
+    def _reaches(self, cache: KVCache) -> bool:
+        items = cache.keys.items
+        return _is_tile(items.shape[-1]) and items.size < MAX_ELEMENTS and "attention" not in self.failed
 
-        def product(x: Array, members: Array, stack: matmul.Stack) -> Array:
-            return matmul.grouped_matmul(x, members, groups.expert, stack, tuning=self.tuning)
-
-        hidden = jax.nn.silu(product(x, groups.members, gate)) * product(x, groups.members, up)
-        return groups.collect(product(hidden, jnp.arange(len(hidden)).reshape(groups.members.shape), down))
+    def enter(
+        self, cache: KVCache, k: Float[Array, "T G D"], v: Float[Array, "T G D"], rows: Rows
+    ) -> KVCache:
+        if rows.prefill or cache.keys.scales is None or not self._reaches(cache):
+            return super().enter(cache, k, v, rows)
+        place = rows.sequence, rows.position
+        keys, values = rowwise.store(_pages(cache), [k, v], *place, live_rows(rows), tuning=self.tuning)
+        return KVCache(CachedRows(*keys), CachedRows(*values))
 
     def attend(
         self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: Sparsity | None
     ) -> Float[Array, "T H D"]:
-        fits = (
-            _is_tile(q.shape[-1]) and cache.keys.items.size < MAX_ELEMENTS and "attention" not in self.failed
-        )
-        if not fits or (rows.prefill and sparsity is None):  # rows that see the same keys want XLA's matmuls
+        # Rows that see the same keys want XLA's matmuls.
+        if not self._reaches(cache) or (rows.prefill and sparsity is None):
             return super().attend(q, cache, rows, sparsity)
-        keys, values = ((cached.items, cached.scales) for cached in (cache.keys, cache.values))
-        chosen, block = sparsity or (None, 0)
-        splits = 1 if rows.prefill else _SPLITS
-        return attention.attend(
-            q,
-            keys,
-            values,
-            rows.sequence,
-            rows.length,
-            chosen,
-            block=block,
-            splits=splits,
+        sight = attention.Sight(rows.count[None], rows.length, rows.sequence[:, None], *sparsity or ())
+        return attention.attend(q, *_pages(cache), sight, many=rows.prefill, tuning=self.tuning)
+
+    def select_blocks(
+        self,
+        q: Float[Array, "T heads D"],
+        keys: Float[Array, "B blocks D"],
+        rows: Rows,
+        block: int,
+        budget: int,
+    ) -> Int[Array, "T budget"]:
+        if not (_is_tile(q.shape[-1]) and self._fuses("attention", rows)):
+            return super().select_blocks(q, keys, rows, block, budget)
+        window = rows.sequence, rows.length // block, rows.count[None]
+        return selection.select_blocks(q, keys, *window, budget=budget, tuning=self.tuning)
+
+    def delta_window(
+        self, x: Projected, intake: Intake, state: Logged, rows: Rows
+    ) -> tuple[Float[Array, "T Hv Ds"], Logged]:
+        if not (_is_tile(intake.width) and self._fuses("delta net", rows)):
+            return super().delta_window(x, intake, state, rows)
+        first, stop = runs(rows)
+        window = rows.count[None], rows.sequence, rows.position, rows.settled, first.astype(jnp.int32), stop
+        (inputs, *log, folded), q, table = delta_log.record(
+            delta_log.State(state.inputs, *state.log, state.folded),
+            x,
+            (intake.taps, intake.rate, intake.bias),
+            delta_log.Window(*window),
+            epsilon=intake.epsilon,
             tuning=self.tuning,
         )
+        memory, out = delta.delta_steps(state.memory, q, Steps(*log), table, tuning=self.tuning)
+        return out, Logged(memory, folded, Steps(*log), inputs)
 
     def delta_steps(
         self, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
-from pallas_kernels.decoders import LANE
-from pallas_kernels.formats import Format, decode_lanes
+from pallas_kernels import layouts
+from pallas_kernels.decoders import QUADS, RUN
+from pallas_kernels.formats import Format
 
 _ALIGNMENT = 64  # on a CPU, `device_put` copies whatever is not aligned to this
 
@@ -30,15 +31,20 @@ class QuantizedArray(struct.PyTreeNode):
     """An array whose last axis is stored as blocks.
 
     `data` has the array's leading axes and then a row's words. With a `span`, it is instead a flat
-    stretch of a mapped file that holds them.
+    stretch of a mapped file that holds them. With `planes_of`, matrices of that height and width lie
+    in the planes that the GPU kernels read.
     """
 
     data: Any  # NumPy on the host, JAX on a device
     format: Format = struct.field(pytree_node=False)
     span: Span | None = struct.field(pytree_node=False, default=None)
+    planes_of: tuple[int, int] | None = struct.field(pytree_node=False, default=None)
 
     @property
     def word_shape(self) -> tuple[int, ...]:
+        if self.planes_of:
+            height, width = self.planes_of
+            return (*self.data.shape[:-3], height, self.format.row_bytes(width) // self.format.word.itemsize)
         return self.span.shape if self.span else tuple(self.data.shape)
 
     @property
@@ -55,6 +61,8 @@ class QuantizedArray(struct.PyTreeNode):
 
     @property
     def words(self) -> Any:
+        if self.planes_of:
+            return layouts.from_planes(self.format, self.data, *self.planes_of)
         if not self.span:
             return self.data
         shape, offset, stride, slot = self.span
@@ -81,36 +89,42 @@ class QuantizedArray(struct.PyTreeNode):
             np.frombuffer(memory, host.dtype), self.format, Span(host.shape, before // word, stride)
         )
 
-    def planes(self, rows: Int[Array, "*rows"]) -> list[Float[Array, "*rows lanes"]]:
-        """Every eighth weight of these rows, from each of the first eight.
+    @property
+    def planes_shape(self) -> tuple[int, ...]:
+        """Of the 32-bit words of `in_planes`."""
+        return *self.shape[:-2], *layouts.planes_shape(self.format, *self.shape[-2:])
 
-        The words are read through one flat index, since a gather along an axis makes XLA transpose them.
-        """
-        words, codebook = jnp.ravel(self.words), jnp.asarray(self.format.codebook)
-        starts = rows[..., None] * self.word_shape[-1]
-        return decode_lanes(
-            self.format,
-            lambda i: jnp.take(words, starts + i, mode="clip"),
-            lambda i: jnp.take(codebook, i, mode="clip"),
-            np.arange(self.shape[-1] // LANE),
-        )
+    def in_planes(self) -> Self:
+        """A copy of host matrices."""
+        height, width = self.shape[-2:]
+        return type(self)(layouts.to_planes(self.format, self.data), self.format, planes_of=(height, width))
+
+    def _quads(self, load: Callable[[Any], Array]) -> list[Float[Array, "... runs 8"]]:
+        """Every fourth weight of a block type, from each of the first four."""
+        codebook = jnp.asarray(self.format.codebook)
+
+        def entry(index: Array) -> Array:
+            return jnp.take(codebook, index, mode="clip")
+
+        def levels(word: Array, high: Any) -> Array:
+            return sum((entry((word >> (4 * high + at)) & 15) & 255) << at for at in (0, 8, 16, 24))  # type: ignore[return-value]
+
+        run, j = np.arange(self.shape[-1] // RUN)[:, None], np.arange(QUADS)
+        return layouts.gguf_group(self.format, load, layouts.Codebook(entry, levels), run, j >> 2).floats(j)
+
+    def quads(self, rows: Int[Array, "*rows"]) -> list[Float[Array, "*rows runs 8"]]:
+        """`_quads` of these rows, through one flat index: a gather along an axis makes XLA transpose the words."""
+        words, starts = jnp.ravel(self.words), rows[..., None, None] * self.word_shape[-1]
+        return self._quads(lambda i: jnp.take(words, starts + i, mode="clip"))
 
     def dequantize(self) -> Float[Array, "..."]:
         words, name = jnp.asarray(self.words), self.format.name
         if name == "F32":
             return lax.bitcast_convert_type(words.reshape(*self.shape, 2), jnp.float32)
-        if name in ("F16", "BF16"):
-            return lax.bitcast_convert_type(words, jnp.float16 if name == "F16" else jnp.bfloat16).astype(
-                jnp.float32
-            )
-        codebook, lanes = jnp.asarray(self.format.codebook), np.arange(-(-self.shape[-1] // LANE))
-        planes = decode_lanes(
-            self.format,
-            lambda i: jnp.take(words, i, axis=-1, mode="clip"),
-            lambda i: jnp.take(codebook, i, mode="clip"),
-            lanes,
-        )
-        return jnp.stack(planes, axis=-1).reshape(*self.shape[:-1], -1)[..., : self.shape[-1]]
+        if self.format.is_float:  # one weight in the low bits of each word
+            return self.format.decode(words.astype(jnp.int32))[0]
+        quads = self._quads(lambda i: jnp.take(words, i, axis=-1, mode="clip"))
+        return jnp.stack(quads, axis=-1).reshape(self.shape)
 
 
 def address_table(weights: Sequence[QuantizedArray]) -> UInt32[np.ndarray, " 2*n"]:

@@ -1,6 +1,6 @@
 """References for the small steps between the products."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,16 @@ from jaxtyping import Float, Int
 from strata_jax.ops.rows import Rows
 
 Floats = Array | np.ndarray  # on the host until the model is placed
+
+
+class Normalizer(Protocol):
+    """The operands of an RMS norm."""
+
+    @property
+    def weight(self) -> Floats: ...
+
+    @property
+    def epsilon(self) -> float: ...
 
 
 class Rotation(NamedTuple):

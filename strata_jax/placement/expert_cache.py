@@ -45,6 +45,10 @@ class ExpertCache:
 
     def __init__(self, host: Part, placed: Part, adapt: str) -> None:
         self._host = expert_layers(host)
+        self._in_planes = {
+            i: [weight.planes_of is not None for weight in layer.resident or ()]
+            for i, layer in expert_layers(placed).items()
+        }
         self._tables = {
             i: np.array(layer.slots) for i, layer in expert_layers(placed).items() if layer.slots is not None
         }
@@ -83,10 +87,12 @@ class ExpertCache:
                     swaps.append(_Swap(layer, int(cold), int(hot)))
         return swaps
 
+    def _as_placed(self, layer: int, expert: int) -> tuple[np.ndarray, ...]:
+        weights = zip(self._host[layer].resident or (), self._in_planes[layer], strict=True)
+        return tuple((w[expert].in_planes() if in_planes else w[expert]).data for w, in_planes in weights)
+
     def _upload(self, swaps: list[_Swap], where: Any) -> list[tuple[_Swap, Any]]:
-        experts = [
-            tuple(w.data[swap.admitted] for w in self._host[swap.layer].resident or ()) for swap in swaps
-        ]
+        experts = [self._as_placed(swap.layer, swap.admitted) for swap in swaps]
         return list(zip(swaps, jax.block_until_ready(jax.device_put(experts, where)), strict=True))
 
     def _apply(self, part: Part, arrived: list[tuple[_Swap, Any]], where: Any) -> Part:

@@ -47,7 +47,7 @@ def _scratch(block: Block, spec: StateSpec, rows: int, width: int) -> int:
             floats += batch * (4 * attention.SPAN * keys + 16 * spec.context)
             floats += WINDOW * spec.context // mixer.indexer.block * mixer.indexer.projections[1].shape[0]
     else:
-        floats = 8 * rows * mixer.taps.shape[1]
+        floats = 8 * rows * mixer.intake.taps.shape[1]
     if isinstance(ffn, MixtureOfExperts) and ffn.experts.resident:
         experts, hidden, d = ffn.experts.resident.gate.shape
         slots = rows * ffn.used

@@ -41,13 +41,19 @@ def with_experts(part: Part, layers: dict[int, Any]) -> Part:
 
 
 def place(tree: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
-    """A copy on each device; for native kernels, the mapped file itself."""
+    """A copy on each device, in the kernels' order; for native kernels, the mapped file itself."""
 
-    def prepare(leaf: Any) -> Any:
-        in_place = is_quantized(leaf) and isinstance(kernels, NativeKernels)
-        return leaf.in_place() if in_place else leaf
+    def placed(leaf: Any) -> Any:
+        if is_quantized(leaf):
+            leaf = leaf.in_place() if isinstance(kernels, NativeKernels) else kernels.arrange(leaf)
+        return _arrived(jax.device_put(leaf, sharding(devices)))
 
-    return jax.device_put(jax.tree.map(prepare, tree, is_leaf=is_quantized), sharding(devices))
+    return jax.tree.map(placed, tree, is_leaf=is_quantized)
+
+
+def _arrived(upload: Tree) -> Tree:
+    """One at a time: XLA stages each upload in pinned memory, and never gives that back."""
+    return jax.block_until_ready(upload)
 
 
 def _place_by_address(block: Block, devices: Sequence[Device]) -> Block:
@@ -64,14 +70,11 @@ def _place_by_address(block: Block, devices: Sequence[Device]) -> Block:
     return jax.tree.unflatten(structure, map(placed, leaves))
 
 
-def _slots(weight: QuantizedArray, resident: Sequence[int], devices: Sequence[Device]) -> QuantizedArray:
-    experts = np.pad(resident, (0, -len(resident) % len(devices)))
-    shape = len(experts), *weight.word_shape[1:]
-
-    def shard(index: Any) -> np.ndarray:
-        return weight.data[experts[index[0]]]
-
-    return QuantizedArray(jax.make_array_from_callback(shape, sharding(devices, AXIS), shard), weight.format)
+def _slots(
+    weight: QuantizedArray, resident: Sequence[int], devices: Sequence[Device], kernels: Kernels
+) -> QuantizedArray:
+    held = kernels.arrange(weight[np.pad(resident, (0, -len(resident) % len(devices)))])
+    return _arrived(jax.device_put(held, sharding(devices, AXIS)))
 
 
 def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
@@ -107,7 +110,7 @@ def place_part(
 
     def experts(stack: SwiGLU, held: Sequence[int]) -> Experts:
         count, sharded = stack.gate.shape[0], len(devices) > 1
-        slots = SwiGLU(*(_slots(weight, held, devices) for weight in stack)) if held else None
+        slots = SwiGLU(*(_slots(weight, held, devices, kernels) for weight in stack)) if held else None
         if len(held) == count:
             return Experts(slots, sharded=sharded)
         if host is None:

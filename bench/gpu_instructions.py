@@ -1,0 +1,138 @@
+"""Count the machine instructions in the inner loop of each window product, at Flash-Next's shapes. Nothing is run.
+
+It needs what `bench/compile_only.py` lists.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bench import measure
+from bench.compile_only import Usage, compile_for, disassemble, in_planes
+from bench.synthetic.matrices import hollow
+from pallas_kernels.decoders import RUN
+from pallas_kernels.formats import FORMATS, Format
+from pallas_kernels.products import THREAD_ROWS
+from strata_jax import _cli
+from strata_jax.ops.choice import pallas_kernels
+from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.rows import WINDOW, Rows
+
+# What the published files of Flash-Next store matrices in.
+TYPES = (
+    *("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q2_0"),
+    *("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q5_1", "Q8_0", "BF16"),
+)
+_WIDTH, _HIDDEN, _USED = 2560, 640, 10
+_FLOATS_IN_STEP = 8  # of BF16, in a row
+
+
+class _Instruction(NamedTuple):
+    opcode: str
+    conditional: bool
+    target: int | None  # of a branch
+
+
+def _parse(listing: str) -> list[_Instruction]:
+    lines = re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(@\S+\s+)?([A-Z]\S*)(.*);", listing, re.MULTILINE)
+    labels, code = {}, list[list[str]]()
+    for label, *instruction in lines:
+        if label:
+            labels[label] = len(code)
+        else:
+            code.append(instruction)
+
+    def target(opcode: str, operands: str) -> int | None:
+        return labels[re.findall(r"\.L_x_\d+", operands)[0]] if opcode.startswith("BRA") else None
+
+    return [_Instruction(opcode, bool(guard), target(opcode, rest)) for guard, opcode, rest in code]
+
+
+def _paths(code: list[_Instruction], at: int, last: int) -> Iterator[list[str]]:
+    """The opcodes of each way from `at` to the branch that closes the loop."""
+    opcodes = []
+    while at < last and not ((target := code[at].target) and at < target <= last):
+        opcodes.append(code[at].opcode)
+        at += 1
+    opcodes.append(code[at].opcode)
+    if at == last:
+        yield opcodes
+        return
+    assert target
+    for following in [target, at + 1] if code[at].conditional else [target]:
+        yield from (opcodes + rest for rest in _paths(code, following, last))
+
+
+def loop_lengths(listing: str, product: str) -> dict[int, int]:
+    """For each count of `product` instructions, the longest turn of an innermost loop that loads weights."""
+    code, longest = _parse(listing), dict[int, int]()
+    loops = [
+        (each.target, at) for at, each in enumerate(code) if each.target is not None and each.target < at
+    ]
+    for first, last in loops:
+        innermost = not any(first <= a and b < last for a, b in loops)
+        if innermost and any(each.opcode.startswith("LDG.E.128") for each in code[first:last]):
+            for path in _paths(code, first, last):
+                count = sum(opcode.startswith(product) for opcode in path)
+                longest[count] = max(longest.get(count, 0), len(path))
+    return longest
+
+
+class Counts(NamedTuple):
+    """Instructions for each weight."""
+
+    dense: dict[int, float]  # by live rows
+    experts: float  # for one row: the dearest of their products
+    registers: int
+    spilled: int
+
+
+def count(format: Format, capability: int = 86) -> Counts:
+    kernels = pallas_kernels(capability)
+    down = format if _HIDDEN % format.block_size == 0 else FORMATS["Q8_0"]
+    shapes = [(format, (_USED, _HIDDEN, _WIDTH))] * 2 + [(down, (_USED, _WIDTH, _HIDDEN))]
+    stack, matrix = SwiGLU(*(hollow(*each) for each in shapes)), hollow(format, (4 * _WIDTH, _WIDTH))
+    x, ids, rows = np.zeros((WINDOW, _WIDTH), np.float32), np.zeros((WINDOW, _USED), np.int32), Rows.of([])
+    # A step of a thread takes this many weights, and this many products of them with a row.
+    product, weights = (
+        ("FFMA", THREAD_ROWS * _FLOATS_IN_STEP) if format.is_float else ("IDP", THREAD_ROWS * RUN)
+    )
+    products, used = weights if format.is_float else weights // 4, list[Usage]()
+
+    def lengths(function: Any, *args: Any) -> Iterator[dict[int, int]]:
+        for name, usage in compile_for(capability, function, *in_planes(args)).kernels:
+            used.append(usage)
+            if name.endswith(format.name.lower()):
+                yield loop_lengths(disassemble(usage), product)
+
+    (dense,) = lengths(kernels.dense, x, [matrix], rows)
+    experts = [item for each in lengths(kernels.experts, x, ids, stack, rows) for item in each.items()]
+    return Counts(
+        {live: dense[live * products] / weights for live in range(1, WINDOW + 1)},
+        max(length / weights * products / found for found, length in experts),
+        max(usage.registers for usage in used),
+        max(usage.spilled for usage in used),
+    )
+
+
+def _main(args: Any) -> None:
+    def row(name: str) -> list[object]:
+        dense, experts, *usage = count(FORMATS[name], args.card)
+        figures = experts, dense[1], dense[4], dense[8], dense[4] / dense[1]
+        return [name, *(f"{figure:.2f}" for figure in figures), *usage]
+
+    header = ["Experts", "Dense: 1 row", "4", "8", "4 rows over 1", "Registers", "Spilled bytes"]
+    print(measure.markdown([f"Instructions a weight, sm_{args.card}", *header], list(map(row, args.types))))
+
+
+if __name__ == "__main__":
+    parser = _cli.Parser("bench.gpu_instructions", __doc__)
+    parser.add_argument(
+        "--card", type=int, default=86, choices=[75, 80, 86, 89, 90], help="compute capability"
+    )
+    parser.add_argument(
+        "--types", nargs="+", default=TYPES, choices=TYPES, metavar="TYPE", help="storage types"
+    )
+    _cli.run(_main, parser)

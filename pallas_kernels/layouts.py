@@ -1,0 +1,129 @@
+"""The two orders in which a matrix's bytes can lie, and how a decoder reads each.
+
+In a GGUF, blocks follow each other and are only aligned to 16 bits. In planes, a row is the whole words of
+all its blocks and then their loose bytes, and the rows of a panel are interleaved word by word. A thread then
+loads the same word of four rows at once, and a warp loads whole cache lines.
+"""
+
+import itertools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Int32, Integer
+
+from pallas_kernels.decoders import RUN, Block, Group, Index
+from pallas_kernels.formats import Format
+
+_SLAB = 1024  # rows
+
+Load = Callable[[Index], Array]  # an item of a row
+
+
+class Codebook(NamedTuple):
+    """`Block.grid` and `Block.levels`."""
+
+    grid: Callable[[Array], Array]
+    levels: Callable[[Array, Index], Array]
+
+
+def panel_rows(format: Format) -> int:
+    """Threads that share a row read neighbouring words of a float type, and distant ones of a block type."""
+    return 4 if format.is_float else 32
+
+
+def planes_shape(format: Format, height: int, width: int) -> tuple[int, int, int]:
+    panel = panel_rows(format)
+    return -(-height // panel), -(-format.row_bytes(width) // 4), panel
+
+
+def _arrange_panels(
+    format: Format, rows: Integer[np.ndarray, "N W"], out: Int32[np.ndarray, "panels words P"]
+) -> None:
+    panels, words, panel = out.shape
+    blocks = rows.view(np.uint8).reshape(
+        len(rows), -1, rows.shape[1] * rows.itemsize if format.is_float else format.block_bytes
+    )
+    ordered, at = np.zeros((panels * panel, 4 * words), np.uint8), 0
+    for part in [blocks] if format.is_float else [blocks[..., format.body], blocks[..., format.loose]]:
+        if size := part[0].size:
+            item = f"V{part.shape[-1]}"  # NumPy copies whole items faster than short rows of bytes
+            ordered[: len(rows), at : at + size].view(item)[...] = part.view(item)[..., 0]
+            at += size
+    out[...] = ordered.view(np.int32).reshape(panels, panel, words).swapaxes(1, 2)
+
+
+def to_planes(
+    format: Format, rows: Integer[np.ndarray, "... N W"]
+) -> Int32[np.ndarray, "... panels words P"]:
+    """On all cores, in slabs that stay in their caches."""
+    *lead, height, items = rows.shape
+    width = items * rows.itemsize // format.block_bytes * format.block_size
+    planes, panel = np.empty((*lead, *planes_shape(format, height, width)), np.int32), panel_rows(format)
+
+    def arrange(matrix: tuple[int, ...], first: int) -> None:
+        _arrange_panels(
+            format, rows[matrix][first : first + _SLAB], planes[matrix][first // panel :][: _SLAB // panel]
+        )
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(
+            threads.map(
+                lambda slab: arrange(*slab), itertools.product(np.ndindex(*lead), range(0, height, _SLAB))
+            )
+        )
+    return planes
+
+
+def from_planes(format: Format, planes: Any, height: int, width: int) -> Integer[Array, "... N W"]:
+    *lead, _, words, _ = planes.shape
+    rows = jnp.swapaxes(planes, -1, -2).reshape(*lead, -1, words)[..., :height, :].view(jnp.uint8)
+    rows, blocks = rows[..., : format.row_bytes(width)], width // format.block_size
+    if not format.is_float and format.block_bytes % 4:
+        body, loose = (
+            part.reshape(*lead, height, blocks, -1)
+            for part in jnp.split(rows, [blocks * (format.block_bytes // 4 * 4)], axis=-1)
+        )
+        rows = jnp.concatenate([body, loose] if format.loose.start else [loose, body], axis=-1)
+    return rows.reshape(*lead, height, -1).view(format.word)
+
+
+def _split(format: Format, run: Index) -> tuple[Index, Index]:
+    runs = format.block_size // RUN
+    return run >> (runs.bit_length() - 1), run & (runs - 1)
+
+
+def gguf_word(format: Format, load: Load, first: Index) -> Array:
+    """32 bits, from the items of `format.word` that start at `first`."""
+    size = format.word.itemsize
+    low, *rest = (load(first + i).astype(jnp.int32) for i in range(4 // size))
+    for i, item in enumerate(rest, 1):
+        low |= item << (8 * size * i)
+    return low
+
+
+def gguf_group(format: Format, load: Load, codebook: Codebook, run: Index, half: Index) -> Group:
+    """A group of a row's `run`, with `load` giving items of `format.word`."""
+    size, (block, run) = format.word.itemsize, _split(format, run)
+    start = block * (format.block_bytes // size)
+    reader = Block(
+        lambda i: gguf_word(format, load, start + (format.body.start // size + 4 // size * i)),
+        lambda: load(start + format.loose.start // size).astype(jnp.int32),
+        *codebook,
+    )
+    return format.decode(reader, run, half)
+
+
+def planes_group(
+    format: Format, load: Load, codebook: Codebook, run: Index, half: Index, *, width: int
+) -> Group:
+    """A group of a row's `run`, with `load` giving words."""
+    (words, loose), (block, run) = divmod(format.block_bytes, 4), _split(format, run)
+    at = width // format.block_size * words * 4 + block * loose
+    start = block * words
+    reader = Block(lambda i: load(start + i), lambda: load(at >> 2) >> (8 * (at & 3)), *codebook)
+    return format.decode(reader, run, half)

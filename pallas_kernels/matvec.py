@@ -1,0 +1,143 @@
+"""Products of a few rows with quantized matrices, which are decoded in registers and never stored as floats."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float
+
+from pallas_kernels.decoders import RUN, Index
+from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.products import Inputs, Tiling, accumulate, choose_tiling
+from pallas_kernels.rounding import Rounded
+from pallas_kernels.stack import Stack, kernel_name
+from pallas_kernels.work import Dense, Share, Work, rows_of
+
+
+def products(
+    stack: Stack, x: Inputs, share: Share, row: Array, tiling: Tiling, tuning: Tuning
+) -> list[Array]:
+    """These rows of the share's matrix times each of its inputs, lane by lane."""
+    tile = stack.tile(share.matrix, row[None], interpret=tuning.interpret)
+    return accumulate(tile, x, share, tiling)
+
+
+def each_result(share: Share, use: Callable[..., None], *totals: list[Array]) -> None:
+    """Calls `use` with each live output row, and the sum of the lanes of each product for it."""
+
+    def first_then_shift(i: Index, totals: Sequence[list[Array]]) -> Sequence[list[Array]]:
+        use(share.output + i, *(each[0].sum(axis=0) for each in totals))
+        return tuple(each[1:] + each[-1:] for each in totals)
+
+    if isinstance(share.live, int):
+        first_then_shift(0, totals)
+    else:  # one copy of the code adds the lanes, in one order, for every row
+        lax.fori_loop(0, jnp.minimum(share.live, share.size), first_then_shift, totals)
+
+
+@functools.partial(jax.jit, static_argnames=("silu_of", "tuning"))
+def matvec(
+    x: Inputs, stacks: Sequence[Stack], work: Work, *, silu_of: float | None = None, tuning: Tuning
+) -> list[Float[Array, "outputs N"]]:
+    """Each stack on the same inputs, in one launch. With `silu_of`, the first gives the SiLU of that multiple."""
+    choose = functools.partial(choose_tiling, tuning=tuning, copies=work.programs)
+    warps = choose(max(stacks, key=lambda stack: stack.format.row_bytes(stack.width) * stack.height)).warps
+    tilings = [choose(stack, warps=warps) for stack in stacks]
+    blocks = [pl.cdiv(stack.height, tiling.rows) for stack, tiling in zip(stacks, tilings, strict=True)]
+    edges = [0, *itertools.accumulate(blocks)]
+
+    def kernel(x: Inputs, stacks: Sequence[Stack], work: Work, outs: Sequence[Any]) -> None:
+        program, block = pl.program_id(0), pl.program_id(1)
+
+        def run(part: int, share: Share) -> None:
+            row = rows_of(block - edges[part], tilings[part].rows)
+
+            def store(output: Index, result: Array) -> None:
+                outs[part][output, row] = jax.nn.silu(silu_of * result) if silu_of and part == 0 else result
+
+            each_result(share, store, products(stacks[part], x, share, row, tilings[part], tuning))
+
+        for part, (begin, end) in enumerate(itertools.pairwise(edges)):
+            own = functools.partial(work.each, program, functools.partial(run, part))
+            pl.when((block >= begin) & (block < end))(own)
+
+    shapes = [
+        jax.ShapeDtypeStruct((work.outputs, count * tiling.rows), jnp.float32)
+        for count, tiling in zip(blocks, tilings, strict=True)
+    ]
+    name, grid = kernel_name("matvec", stacks), (work.programs, edges[-1])
+    outs = launch(kernel, x, stacks, work, name=name, grid=grid, out_shape=shapes, tuning=tuning, warps=warps)
+    return [out[:, : stack.height] for out, stack in zip(outs, stacks, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnames=("rounded", "tuning"))
+def swiglu(x: Inputs, gate: Stack, up: Stack, work: Work, *, rounded: bool, tuning: Tuning) -> Inputs:
+    """`silu(gate(x)) * up(x)`, as floats or rounded. A program's tile is one run of it."""
+    tiling, runs = choose_tiling(gate, tuning, copies=work.programs, rows=RUN), pl.cdiv(gate.height, RUN)
+
+    def kernel(x: Inputs, gate: Stack, up: Stack, work: Work, out: Any) -> None:
+        run = pl.program_id(1)
+        row = rows_of(run, RUN)
+
+        def store(output: Index, gated: Array, lifted: Array) -> None:
+            hidden = jax.nn.silu(gated) * lifted
+            if rounded:
+                out.store(output, rows_of(run, 1), hidden[None])
+            else:
+                out[output, row] = hidden
+
+        def both(share: Share) -> None:
+            each_result(
+                share, store, *(products(stack, x, share, row, tiling, tuning) for stack in (gate, up))
+            )
+
+        work.each(pl.program_id(0), both)
+
+    shape = work.outputs, runs * RUN
+    out = launch(
+        kernel,
+        *(x, gate, up, work),
+        name=kernel_name("swiglu", [gate, up]),
+        grid=(work.programs, runs),
+        out_shape=Rounded.shape(*shape) if rounded else jax.ShapeDtypeStruct(shape, jnp.float32),
+        tuning=tuning,
+        warps=tiling.warps,
+    )
+    return Inputs(None, out) if rounded else Inputs(out)
+
+
+@functools.partial(jax.jit, static_argnames="tuning")
+def gated_mean(
+    x: Inputs, gates: Stack, streams: Float[Array, "T C d"], work: Dense, *, tuning: Tuning
+) -> Float[Array, "T d"]:
+    """The mean over C of `sigmoid(gates(x)) * streams`. A program's tile has the same few channels of each stream."""
+    rows, count, width = streams.shape
+    tiling, channels = choose_tiling(gates, tuning, rows=RUN), RUN // count
+
+    def kernel(x: Inputs, gates: Stack, streams: Any, work: Dense, out: Any) -> None:
+        block, index = pl.program_id(1), lax.iota(jnp.int32, RUN)
+        row = lax.div(index, channels) * width + block * channels + lax.rem(index, channels)
+
+        def store(output: Index, logits: Array) -> None:
+            gated = jax.nn.sigmoid(logits) * streams[output, row]
+            out[output, rows_of(block, channels)] = gated.reshape(count, channels).sum(axis=0) / count
+
+        work.each(
+            pl.program_id(0),
+            lambda share: each_result(share, store, products(gates, x, share, row, tiling, tuning)),
+        )
+
+    return launch(
+        kernel,
+        *(x, gates, streams.reshape(rows, -1), work),
+        name=kernel_name("gated_mean", [gates]),
+        grid=(work.programs, width // channels),
+        out_shape=jax.ShapeDtypeStruct((rows, width), jnp.float32),
+        tuning=tuning,
+        warps=tiling.warps,
+    )

@@ -1,0 +1,162 @@
+"""Pallas kernels for the cards that Triton refuses.
+
+A kernel is compiled for a stand-in of sm_80. If it uses no instruction of that generation, its PTX is valid for
+sm_61 too, and the driver compiles that for whichever card it finds. This is the only file that uses XLA's dumps
+and its internal call for PTX; `tests/test_gpu_compile.py` holds both to each supported JAX.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from pallas_kernels import cards
+
+OLDEST_CARD = 61  # the first with dp4a
+OLDEST_FOR_TRITON = 80
+_HEADER = f".version 8.0\n.target sm_{OLDEST_CARD}\n"  # every driver of CUDA 12 takes this version
+_SHARED_BYTES = 48 << 10  # the most that Pascal gives to a program
+_CACHE_VERSION = 1
+_TOO_NEW = re.compile(r"\b(mma|ldmatrix|cp\.async|redux)\.[\w.]+|\b[\w.]+\.(bf16|NaN)\b[\w.]*")
+_LDMATRIX = re.compile(
+    r"ldmatrix\.sync\.aligned\.m8n8\.x\d\.shared\.b16\s+\{(?P<registers>.*?)\},\s*\[(?P<base>%\w+)(?P<offset>\+-?\d+)?\];"
+)
+
+
+class Kernel(NamedTuple):
+    """As compiled for sm_80."""
+
+    text: str
+    shared_bytes: int
+
+
+def _without_ldmatrix(found: re.Match[str]) -> str:
+    """Lane l gets word `l % 4` of row `l // 4` of each matrix, and lane `8 * i + r` has the address of that row."""
+    registers, base, offset = re.findall(r"%\w+", found["registers"]), found["base"], found["offset"] or ""
+    lines = [
+        "{",
+        ".reg .b32 row, column, own, at;",
+        f"cvt.u32.u{64 if base.startswith('%rd') else 32} own, {base};",
+        "mov.u32 row, %laneid;",
+    ]
+    lines += ["and.b32 column, row, 3;", "shr.u32 row, row, 2;"]
+    for register in registers:
+        lines += ["shfl.sync.idx.b32 at, own, row, 31, -1;", "mad.lo.u32 at, column, 4, at;"]
+        lines += [f"ld.shared.b32 {register}, [at{offset}];", "add.u32 row, row, 8;"]
+    return "\n\t".join([*lines, "}"])
+
+
+def retarget(text: str, *, writes_inputs: bool) -> str:
+    # Triton moves values between threads with `ldmatrix` where it can, also where no matrices are multiplied.
+    text = _LDMATRIX.sub(_without_ldmatrix, text[text.index(".address_size") :])
+    if found := _TOO_NEW.search(text):
+        raise ValueError(f"sm_{OLDEST_CARD} lacks the instruction {found[0]}")
+    # Pascal's first-level cache only holds loads of memory that is declared constant.
+    return _HEADER + (text if writes_inputs else re.sub(r"\bld\.global(?!\.nc)", "ld.global.nc", text))
+
+
+def _compile(lowered: jax.stages.Lowered, name: str, parameters: int) -> Kernel:
+    with tempfile.TemporaryDirectory() as dump:
+        cards.compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx")
+        texts = [path.read_text() for path in Path(dump).glob("*.ptx")]
+        thunks = max(Path(dump).glob("*thunk_sequence*.txt")).read_text()
+    (text,) = (text for text in texts if f".entry {name}" in text)
+    shared_bytes = max(map(int, re.findall(r"(?:shmem_bytes=|shared_memory: )(\d+)", thunks)))
+    if shared_bytes > _SHARED_BYTES:
+        raise ValueError(f"{name} needs {shared_bytes} bytes of shared memory")
+    if len(set(re.findall(rf"\b{name}\w*_param_\d+", text))) != parameters:
+        raise ValueError(f"{name} does not take exactly its {parameters} buffers")
+    return Kernel(text, shared_bytes)
+
+
+def _store(kernel: Kernel, path: Path) -> None:
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            (partial := Path(folder, path.name)).write_text(json.dumps(kernel))
+            partial.replace(path)
+
+
+def _cached(call: Callable[..., Any], args: Sequence[Any], cache: Path | None) -> Kernel:
+    lowered = cards.lower(OLDEST_FOR_TRITON, call, *args, keep_unused=True)
+    # The call's settings hold Triton's IR, in which stacks that differ only in length look the same.
+    (settings,) = re.findall(r"backend_config = (\{.*?num_warps = \d+)", lowered.as_text())
+    key = hashlib.sha256(f"{_CACHE_VERSION} {jax.__version__} {settings}".encode()).hexdigest()
+    if cache:
+        with contextlib.suppress(OSError, ValueError, TypeError):  # absent, or damaged
+            return Kernel(*json.loads((cache / key).read_text()))
+    name = re.findall(r'\bname = "(\w+)"', settings)[-1]
+    kernel = _compile(lowered, name, len(jax.tree.leaves((args, lowered.out_info))))
+    if cache:
+        _store(kernel, cache / key)
+    return kernel
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    """Their threads are also outside the caller's trace, mesh and default device."""
+    return ThreadPoolExecutor(os.cpu_count(), "strata-ptx")
+
+
+def _call_ptx(
+    *operands: Array, kernel: Future[Kernel], results: Any, grid: Any, warps: int, aliases: Any
+) -> Any:
+    """XLA passes the operands and then the results, as it does to a Triton kernel."""
+    text, shared_bytes = kernel.result()
+    sizes = {
+        **dict(zip(("grid_x", "grid_y", "grid_z"), (*grid, 1, 1), strict=False)),
+        **dict(block_x=32 * warps, block_y=1, block_z=1, shared_mem_bytes=shared_bytes),
+    }
+    return jax.ffi.ffi_call("__gpu$xla.gpu.ptx", results, input_output_aliases=dict(aliases))(
+        *operands,
+        name=re.findall(r"\.entry (\w+)", text)[0],
+        kernel_type="ptx",
+        kernel_data=retarget(text, writes_inputs=bool(aliases)),
+        **{key: np.int32(size) for key, size in sizes.items()},
+    )
+
+
+# Tracing only starts a kernel's compile and lowering waits for it, so a program's kernels compile side by side.
+_launch_p = Primitive("ptx_call")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(
+    lambda *_, results, **__: [jax.core.ShapedArray(r.shape, r.dtype) for r in results]
+)
+mlir.register_lowering(_launch_p, mlir.lower_fun(_call_ptx, multiple_results=True))
+
+
+def launch(
+    call: Callable[..., Any],
+    args: Sequence[Any],
+    out_shape: Any,
+    *,
+    grid: tuple[int, ...],
+    warps: int,
+    aliases: Mapping[int, int],
+    cache: Path | None,
+) -> Any:
+    """In place of a `pallas_call` with these settings, under `jit`."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tuple(args))
+    results, structure = jax.tree.flatten(out_shape)
+    outputs = _launch_p.bind(
+        *jax.tree.leaves(args),
+        kernel=_compilers().submit(_cached, call, shapes, cache),
+        results=tuple(results),
+        grid=grid,
+        warps=warps,
+        aliases=tuple(aliases.items()),
+    )
+    return jax.tree.unflatten(structure, outputs)

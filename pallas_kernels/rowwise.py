@@ -1,0 +1,175 @@
+"""The small steps of a window, each in one launch and on the live rows alone. Widths are powers of two."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Float, Int
+
+from pallas_kernels.attention import Cached
+from pallas_kernels.decoders import RUN
+from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.rounding import Rounded, to_int8
+from pallas_kernels.work import Dense, rows_of
+
+
+class Rotation(NamedTuple):
+    """Channel c becomes `cos(a) * x[c] + sin(a) * x[partner[c]]`, where a is the position times `frequency[c]`."""
+
+    partner: Any
+    frequency: Any
+
+    @classmethod
+    def of(cls, frequencies: tuple[float, ...], width: int, *, adjacent: bool) -> "Rotation":
+        pair, partner, frequency = np.arange(len(frequencies)), np.arange(width), np.zeros(width, np.float32)
+        u, v = (2 * pair, 2 * pair + 1) if adjacent else (pair, pair + len(pair))
+        partner[u], partner[v], frequency[u], frequency[v] = v, u, np.negative(frequencies), frequencies
+        return cls(partner.astype(np.int32), frequency)
+
+
+def _inverse_rms(x: Array, epsilon: float) -> Array:
+    return lax.rsqrt((x * x).sum() / x.size + epsilon)
+
+
+@functools.partial(jax.jit, static_argnames=("epsilon", "scale", "tuning"))
+def norm_and_rotate(
+    x: Float[Array, "T heads D"],
+    weight: Float[Array, " D"] | None,
+    rotation: Rotation,
+    position: Int[Array, " T"],
+    rows: Dense,
+    *,
+    epsilon: float,
+    scale: float,
+    tuning: Tuning,
+) -> Float[Array, "T heads D"]:
+    def kernel(x: Any, weight: Any, rotation: Rotation, position: Any, rows: Dense, out: Any) -> None:
+        head, partner = pl.program_id(1), rotation.partner[:]
+
+        @rows.each_row
+        def _(row: Array) -> None:
+            own, other = x[row, head, :], x[row, head, partner]
+            if weight is not None:
+                factor = _inverse_rms(own, epsilon)
+                own, other = own * factor * weight[:], other * factor * weight[partner]
+            angle = position[row].astype(jnp.float32) * rotation.frequency[:]
+            out[row, head, :] = (own * jnp.cos(angle) + other * jnp.sin(angle)) * scale
+
+    return launch(
+        kernel,
+        *(x, weight, rotation, position, rows),
+        name="norm_and_rotate",
+        grid=(rows.programs, x.shape[1]),
+        out_shape=jax.ShapeDtypeStruct(x.shape, jnp.float32),
+        tuning=tuning,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="tuning")
+def store(
+    caches: list[Cached],
+    xs: list[Float[Array, "T G D"]],
+    page: Int[Array, " T"],
+    offset: Int[Array, " T"],
+    rows: Dense,
+    *,
+    tuning: Tuning,
+) -> list[Cached]:
+    """Each x into its int8 cache, in place."""
+
+    def kernel(aliased: Any, xs: Any, page: Any, offset: Any, rows: Dense, outs: list[Cached]) -> None:
+        head = pl.program_id(1)
+
+        @rows.each_row
+        def _(row: Array) -> None:
+            for x, out in zip(xs, outs, strict=True):
+                codes, scales = to_int8(x[row, head, :].reshape(out.scales.shape[3], -1))
+                out.items[page[row], head, offset[row], :] = codes.astype(jnp.int8).reshape(-1)
+                out.scales[page[row], head, offset[row], :] = scales
+
+    return launch(
+        kernel,
+        *(caches, xs, page, offset, rows),
+        name="store_rows",
+        grid=(rows.programs, xs[0].shape[1]),
+        out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), caches),
+        tuning=tuning,
+        warps=1,
+        aliases={i: i for i in range(2 * len(caches))},
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("epsilon", "silu", "tuning"))
+def gate_and_round(
+    x: Float[Array, "T heads D"],
+    gate: Float[Array, "T heads D"],
+    weight: Float[Array, " D"] | None,
+    rows: Dense,
+    *,
+    epsilon: float,
+    silu: bool,
+    tuning: Tuning,
+) -> Rounded:
+    """Each head, normed if there is a weight, times the sigmoid or SiLU of its gate."""
+    count, heads, width = x.shape
+
+    def kernel(x: Any, gate: Any, weight: Any, rows: Dense, out: Rounded) -> None:
+        head = pl.program_id(1)
+
+        @rows.each_row
+        def _(row: Array) -> None:
+            own, logit = x[row, head, :], gate[row, head, :]
+            if weight is not None:
+                own = own * _inverse_rms(own, epsilon) * weight[:]
+            own *= jax.nn.silu(logit) if silu else jax.nn.sigmoid(logit)
+            out.store(row, rows_of(head, width // RUN), own.reshape(-1, RUN))
+
+    return launch(
+        kernel,
+        *(x, gate, weight, rows),
+        name="gate_and_round",
+        grid=(rows.programs, heads),
+        out_shape=Rounded.shape(count, heads * width),
+        tuning=tuning,
+        warps=1,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("used", "scale", "tuning"))
+def route(
+    logits: Float[Array, "T E"], count: Int[Array, " 1"], *, used: int, scale: float, tuning: Tuning
+) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
+    """The best experts, of which the earlier wins a tie, and their softmax. A dead row's experts are -1."""
+    rows, experts = logits.shape
+
+    def kernel(logits: Any, count: Any, outs: Any) -> None:
+        row = pl.program_id(0)
+        expert, slot = (lax.iota(jnp.int32, pl.next_power_of_2(size)) for size in (experts, used))
+
+        def pick(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            left, ids, best = carry
+            winner = jnp.minimum(left.argmax(), experts - 1)  # an expert even among NaNs
+            taken = slot == i
+            return (
+                jnp.where(expert == winner, -jnp.inf, left),
+                jnp.where(taken, winner, ids),
+                jnp.where(taken, left.max(), best),
+            )
+
+        start = (
+            jnp.where(expert < experts, logits[row, jnp.minimum(expert, experts - 1)], -jnp.inf),
+            jnp.full(slot.shape, -1, jnp.int32),
+            jnp.full(slot.shape, -jnp.inf, jnp.float32),
+        )
+        _, ids, best = lax.fori_loop(0, (row < count[0]).astype(jnp.int32) * used, pick, start)
+        shares = jnp.exp(best - best.max())
+        for out, value in zip(outs, (ids, scale * shares / shares.sum()), strict=True):
+            triton.store(out.at[row, pl.ds(0, len(slot))], value, mask=slot < used)
+
+    shapes = tuple(jax.ShapeDtypeStruct((rows, used), dtype) for dtype in (jnp.int32, jnp.float32))
+    return launch(kernel, logits, count, name="route", grid=(rows,), out_shape=shapes, tuning=tuning, warps=1)

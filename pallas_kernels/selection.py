@@ -1,0 +1,119 @@
+"""Sparse attention's choice of blocks, for a window. It reads only the filled keys, and sorts nothing."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Float, Int
+
+from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.work import rows_of
+
+_SCORED = 16  # blocks in one step of scoring
+_PROGRAMS = 128
+_COMPARED = 512  # scores in one step of choosing
+_DIGIT = 3  # bits of the lowest winning score that one pass finds
+
+
+def _score(
+    q: Array, keys: Array, sequence: Array, complete: Array, count: Array, budget: int, tuning: Tuning
+) -> Array:
+    """The scores' bits, which rise with their values. A row that keeps all its blocks gets none."""
+    (rows, heads, _), blocks = q.shape, keys.shape[1]
+    programs = min(_PROGRAMS, pl.cdiv(blocks, _SCORED))
+
+    def kernel(q: Any, keys: Any, sequence: Any, complete: Any, count: Any, out: Any) -> None:
+        program = pl.program_id(0)
+
+        @pl.loop(0, count[0])
+        def _(row: Array) -> None:
+            filled = complete[row] * (complete[row] > budget).astype(jnp.int32)
+
+            @pl.loop(0, lax.div(filled + (programs - program) * _SCORED - 1, programs * _SCORED))
+            def _(i: Array) -> None:
+                block = jnp.minimum(rows_of(i * programs + program, _SCORED), filled - 1)
+                tile = keys[sequence[row], block, :]
+                dots = [(tile * q[row, head, :][None]).sum(axis=1) for head in range(heads)]
+                total = functools.reduce(jnp.add, (jnp.maximum(dot, 0) for dot in dots))
+                out[row, block] = lax.bitcast_convert_type(total, jnp.int32) & 0x7FFFFFFF
+
+    shape, args = jax.ShapeDtypeStruct((rows, blocks), jnp.int32), (q, keys, sequence, complete, count)
+    return launch(kernel, *args, name="score_blocks", grid=(programs,), out_shape=shape, tuning=tuning)
+
+
+def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Array:
+    padded = pl.next_power_of_2(budget)
+
+    def kernel(scores: Any, complete: Any, out: Any) -> None:
+        row = pl.program_id(0)
+        filled = complete[row]
+        steps = lax.div(filled + _COMPARED - 1, _COMPARED)
+
+        def read(i: Array) -> tuple[Array, Array]:
+            block = rows_of(i, _COMPARED)
+            return block, jnp.where(block < filled, scores[row, jnp.minimum(block, filled - 1)], -1)
+
+        def reaching(floors: Array) -> Array:
+            """How many scores reach each floor."""
+
+            def add(i: Array, counts: Array) -> Array:
+                return counts + (read(i)[1][None] >= floors[:, None]).astype(jnp.int32)
+
+            return lax.fori_loop(0, steps, add, jnp.zeros((len(floors), _COMPARED), jnp.int32)).sum(axis=1)
+
+        def refine(i: Array, floor: Array) -> Array:
+            floors = floor | (lax.iota(jnp.int32, 1 << _DIGIT) << jnp.maximum(31 - _DIGIT * (i + 1), 0))
+            return jnp.where(reaching(floors) >= budget, floors, floor).max()
+
+        @pl.when(filled <= budget)
+        def _all() -> None:
+            place = lax.iota(jnp.int32, padded)
+            triton.store(
+                out.at[row, pl.ds(0, padded)], jnp.where(place < filled, place, -1), mask=place < budget
+            )
+
+        @pl.when(filled > budget)
+        def _best() -> None:
+            floor = lax.fori_loop(0, pl.cdiv(31, _DIGIT), refine, jnp.int32(0))
+            places_for_ties = budget - reaching(floor + lax.iota(jnp.int32, 1) + 1).sum()
+
+            def write(i: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
+                (written, ties), (block, score) = before, read(i)
+                tied = (score == floor).astype(jnp.int32)
+                wins = (score > floor) | ((score == floor) & (ties + tied.cumsum() <= places_for_ties))
+                place = written + wins.astype(jnp.int32).cumsum() - 1
+                triton.store(out.at[row, jnp.where(wins, place, budget)], block, mask=wins)
+                return place.max() + 1, ties + tied.sum()
+
+            lax.fori_loop(0, steps, write, (jnp.int32(0), jnp.int32(0)))
+
+    shape = jax.ShapeDtypeStruct((len(scores), budget), jnp.int32)
+    return launch(
+        kernel,
+        scores,
+        complete,
+        name="choose_blocks",
+        grid=(len(scores),),
+        out_shape=shape,
+        tuning=tuning,
+        warps=8,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("budget", "tuning"))
+def select_blocks(
+    q: Float[Array, "T heads D"],
+    keys: Float[Array, "B blocks D"],
+    sequence: Int[Array, " T"],
+    complete: Int[Array, " T"],
+    count: Int[Array, " 1"],
+    *,
+    budget: int,
+    tuning: Tuning,
+) -> Int[Array, "T budget"]:
+    """Of each row's `complete` blocks the best, in rising order and then -1. The earlier block wins a tie."""
+    return _choose(_score(q, keys, sequence, complete, count, budget, tuning), complete, budget, tuning)

@@ -1,0 +1,110 @@
+"""Weights as an operand of a kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels import intrinsics, layouts
+from pallas_kernels.decoders import QUADS, RUN, Group, Index, each_byte
+from pallas_kernels.formats import Format
+
+
+def static(**options: Any) -> Any:
+    """A field that is part of the kernel, not of its operands."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Matrices of one shape and type. Inside a kernel its arrays are refs, and `tile` reads them."""
+
+    data: Any  # flat: words in planes, or items of `format.word` in GGUF order
+    grid: Any
+    format: Format = static()
+    height: int = static()
+    width: int = static()
+    in_planes: bool = static()
+
+    @classmethod
+    def of(cls, format: Format, data: Array, height: int, width: int, *, in_planes: bool) -> Self:
+        return cls(
+            data.reshape(-1), format.codebook if format.has_grid else None, format, height, width, in_planes
+        )
+
+    @property
+    def unit(self) -> int:
+        """The weights of a row that a thread decodes at a time: a run, or one word of floats."""
+        return 4 // self.format.block_bytes if self.format.is_float else RUN
+
+    @property
+    def units(self) -> int:
+        return self.width // self.unit
+
+    def tile(self, matrix: Index, row: Array, *, interpret: bool) -> "Tile":
+        return Tile(self, matrix, row, interpret)
+
+
+def kernel_name(kind: str, stacks: Sequence[Stack]) -> str:
+    return "_".join([kind, *(stack.format.name.lower() for stack in stacks)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Some rows of one matrix. Indices broadcast against `row`."""
+
+    stack: Stack
+    matrix: Index
+    row: Array
+    interpret: bool
+
+    def _loader(self) -> layouts.Load:
+        """Rows past the matrix repeat earlier ones, and the caller cuts their results off."""
+        format, height, width = self.stack.format, self.stack.height, self.stack.width
+        if self.stack.in_planes:
+            panels, items, panel = layouts.planes_shape(format, height, width)
+        else:
+            panels, items, panel = height, format.row_bytes(width) // format.word.itemsize, 1
+        own = self.matrix * panels + jnp.minimum(lax.div(self.row, panel), panels - 1)
+        start = own * (items * panel) + lax.rem(self.row, panel)
+        return lambda index: self.stack.data[start + index * panel]
+
+    def _levels(self, word: Array, high: Index) -> Array:
+        """The sixteen levels are four constant words, from which `permute` picks eight bytes at a time."""
+        permute = functools.partial(intrinsics.permute, interpret=self.interpret)
+        a, b, c, d = self.stack.format.codebook.astype(np.int8).view(np.int32).tolist()
+        within, which = word & each_byte(0x77), ((word >> 1) & each_byte(0x44)) | 0x32103210
+        first, second = (
+            permute(permute(a, b, within >> shift), permute(c, d, within >> shift), which >> shift)
+            for shift in (0, 16)
+        )
+        return permute(first, second, 0x6420 + 0x1111 * high)
+
+    def groups(self, run: Array) -> list[tuple[range, Group]]:
+        """Each with its quads."""
+        stack, size = self.stack, self.stack.format.group // 4
+        read = (
+            functools.partial(layouts.planes_group, width=stack.width)
+            if stack.in_planes
+            else layouts.gguf_group
+        )
+        load, codebook = self._loader(), layouts.Codebook(lambda index: stack.grid[index], self._levels)
+        return [
+            (range(first, first + size), read(stack.format, load, codebook, run, first // size))
+            for first in range(0, QUADS, size)
+        ]
+
+    def floats(self, unit: Array) -> list[Array]:
+        """The weights of a unit, in order."""
+        format = self.stack.format
+        if not format.is_float:
+            return [weight for quads, group in self.groups(unit) for j in quads for weight in group.floats(j)]
+        if self.stack.in_planes:
+            return format.decode(self._loader()(unit))
+        return format.decode(layouts.gguf_word(format, self._loader(), unit * (4 // format.word.itemsize)))

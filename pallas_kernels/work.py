@@ -1,0 +1,128 @@
+"""Which rows meet which matrix of a stack. These are operands; inside a kernel, `each` runs a program's share.
+
+Each kind has `programs` on the grid's first axis, and gives `outputs` rows. Dead rows are not written.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.decoders import Index
+from pallas_kernels.stack import static
+
+GROUP = 8  # rows that share one decoding of the weights
+
+
+def rows_of(block: Index, size: int) -> Array:
+    return block * size + lax.iota(jnp.int32, size)
+
+
+class Share(NamedTuple):
+    """Inputs 0 to `live` go through `matrix` to the rows from `output` on."""
+
+    matrix: Index  # negative: the outputs are zero
+    input: Callable[[Index], Index]  # its row
+    output: Index
+    live: Index
+    size: int  # the most that can be live
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """The first `count` rows meet the only matrix."""
+
+    count: Any  # (1,)
+    outputs: int = static()
+
+    @property
+    def programs(self) -> int:
+        return pl.cdiv(self.outputs, GROUP)
+
+    @property
+    def onward(self) -> "Dense":
+        """The work of a product that follows, on this one's outputs."""
+        return self
+
+    def each(self, program: Array, run: Callable[[Share], None]) -> None:
+        first = program * GROUP if self.programs > 1 else 0
+        run(Share(0, lambda i: first + i, first, self.count[0] - first, min(GROUP, self.outputs)))
+
+    def each_row(self, run: Callable[[Array], None]) -> None:
+        first = pl.program_id(0) * GROUP
+        pl.loop(first, jnp.minimum(self.count[0], first + GROUP))(run)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Slots:
+    """Slot s of row t meets matrix `ids[t, s]`. A program takes one slot of every live row, so none is idle."""
+
+    count: Any  # (1,)
+    ids: Any  # (T, k)
+    input_for_each: bool = static(default=False)  # else a row's slots share one
+
+    @property
+    def outputs(self) -> int:
+        return self.ids.shape[0] * self.programs
+
+    @property
+    def programs(self) -> int:
+        return self.ids.shape[1]
+
+    @property
+    def onward(self) -> "Slots":
+        return dataclasses.replace(self, input_for_each=True)
+
+    def each(self, program: Array, run: Callable[[Share], None]) -> None:
+        @pl.loop(0, self.count[0])
+        def _(row: Array) -> None:
+            output = row * self.programs + program
+            run(
+                Share(
+                    self.ids[row, program],
+                    lambda _: _small(output if self.input_for_each else row),
+                    output,
+                    1,
+                    1,
+                )
+            )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Matrix `ids[g]` meets the first `sizes[g]` rows of `members[g]`."""
+
+    ids: Any  # (groups,)
+    sizes: Any
+    members: Any  # (groups, M)
+
+    @property
+    def outputs(self) -> int:
+        return self.programs * self.members.shape[1]
+
+    @property
+    def programs(self) -> int:
+        return self.members.shape[0]
+
+    @property
+    def onward(self) -> "Groups":
+        return dataclasses.replace(self, members=jnp.arange(self.outputs).reshape(self.members.shape))
+
+    def each(self, program: Array, run: Callable[[Share], None]) -> None:
+        group, size = program, self.members.shape[1]
+        run(Share(self.ids[group], lambda i: self.members[group, i], group * size, self.sizes[group], size))
+
+
+def _small(row: Array) -> Array:
+    """The same row of a window. Knowing that it is small lets LLVM fold constant offsets into the loads."""
+    return row & 4095
+
+
+Work = Dense | Slots | Groups

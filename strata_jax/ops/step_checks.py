@@ -1,0 +1,97 @@
+"""Random cases for the fused steps of a window. `checks.py` has those for products and mixers."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.formats import FORMATS
+from strata_jax.ops.checks import Case, normal, random_weights
+from strata_jax.ops.delta import Steps
+from strata_jax.ops.delta_window import Intake, Logged, Projected
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.rows import WINDOW, Rows, Run
+from strata_jax.ops.rowwise import Rotation
+
+# One sequence at its very start, and one whose rings have wrapped round.
+_ROWS = Rows.of([Run(0, 2, 0, 1), Run(21, 4, 20, 0)])
+_LIVE = 6
+
+
+class _Norm(NamedTuple):
+    weight: Any
+    epsilon: float = 1e-2
+
+
+def _norm(weight: Any) -> _Norm | None:
+    return None if weight is None else _Norm(weight)
+
+
+def rotation_cases(width: int = 32) -> Iterator[Case]:
+    """Normed with a part of each head turned, and plain with all of it turned in adjacent pairs."""
+    rng = np.random.default_rng(0)
+
+    def run(rotation: Rotation, kernels: Kernels, x: Any, weight: Any, rows: Rows) -> Any:
+        return kernels.norm_and_rotate(x, _norm(weight), rows.position, rotation, rows, 0.3)
+
+    for weight, pairs in [(normal(rng, width), 3), (None, width // 2)]:
+        rotation = Rotation(tuple(0.7 ** np.arange(pairs)), adjacent=weight is None)
+        yield Case(functools.partial(run, rotation), (normal(rng, WINDOW, 3, width), weight, _ROWS), _LIVE)
+
+
+def routing_cases() -> Iterator[Case]:
+    """With ties, and with dead rows, whose experts must be -1."""
+
+    def run(kernels: Kernels, logits: Any, rows: Rows) -> Any:
+        experts, weights = kernels.route(logits, 5, 1.5, rows)
+        return experts.reshape(1, -1), weights
+
+    yield Case(run, (np.round(2 * normal(np.random.default_rng(0), WINDOW, 40)) + 0.0, _ROWS), _LIVE)
+
+
+def gating_cases(width: int = 64) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    matrix = random_weights(rng, FORMATS["Q4_0"], 96, 3 * width)
+
+    def run(kernels: Kernels, x: Any, gate: Any, matrix: Any, weight: Any, rows: Rows) -> Any:
+        return kernels.gated_dense(x, gate, matrix, rows, norm=_norm(weight), silu=weight is not None)
+
+    def even(*shape: int) -> np.ndarray:  # no outliers, which would make the int8 steps coarse
+        return rng.uniform(0.7, 1.3, shape).astype(np.float32)
+
+    for weight in (even(width), None):
+        x = 3 * even(WINDOW, 3, width) * np.sign(normal(rng, WINDOW, 3, width))
+        yield Case(run, (x, even(WINDOW, 3, width), matrix, weight, _ROWS), _LIVE)
+
+
+def stream_cases(name: str = "BF16") -> Iterator[Case]:
+    rng, format = np.random.default_rng(0), FORMATS[name]
+    down, inject, up = (random_weights(rng, format, *shape) for shape in [(32, 256), (4, 256), (256, 32)])
+    args = 4 * normal(rng, WINDOW, 4, 64), [down, inject], up, _ROWS
+    yield Case(lambda kernels, *args: kernels.mix_streams(*args), args, _LIVE)
+
+
+def store_cases(width: int = 64) -> Iterator[Case]:
+    """Into an int8 cache, whose other positions must stay as they are."""
+    rng = np.random.default_rng(0)
+    empty = CachedRows.zeros((2, 3, 32, width), "int8")
+    cached = empty.write(jnp.asarray(normal(rng, 32, 3, width)), Rows.of([Run(0, 32, 0)], 32))
+    args = KVCache(cached, empty), *normal(rng, 2, WINDOW, 3, width), _ROWS
+    yield Case(lambda kernels, *args: kernels.enter(*args), args, 2)
+
+
+def delta_window_cases(size: int = 32, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
+    rng, channels = np.random.default_rng(0), (2 * key_heads + heads) * size
+    beta, decay = rng.uniform(0, 1, (2, 2, 16, heads)).astype(np.float32)
+    k, v = normal(rng, 2, 16, key_heads, size) / size**0.5, normal(rng, 2, 16, heads, size)
+    log = Steps._make([k, v, beta, -decay])
+    memory, inputs = normal(rng, 2, heads, size, size), normal(rng, 2, 19, channels)
+    state = Logged._make([memory, np.array([18, 5], np.int32), log, inputs])
+    x = Projected._make([normal(rng, WINDOW, channels), *normal(rng, 2, WINDOW, heads)])
+    intake = Intake(
+        normal(rng, 4, channels), -np.abs(normal(rng, heads)), normal(rng, heads), key_heads, 1e-2
+    )
+    yield Case(lambda kernels, *args: kernels.delta_window(*args), (x, intake, state, _ROWS), _LIVE)
