@@ -109,6 +109,15 @@ def _retargeted(lowered: jax.stages.Lowered) -> set[str]:
     return texts
 
 
+def _compile_anew(lowered: jax.stages.Lowered, **options: str) -> Any:
+    cached = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
+    jax.config.update("jax_enable_compilation_cache", False)
+    try:
+        return lowered.compile(dict(options))
+    finally:
+        jax.config.update("jax_enable_compilation_cache", cached)
+
+
 def compile_for(
     capability: int, function: Callable[..., Any], *args: Any, inspect: bool = True, **jit_options: Any
 ) -> Compiled:
@@ -116,9 +125,9 @@ def compile_for(
     lowered = cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
     options = {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
     if not inspect:
-        return Compiled(cards.compile_anew(lowered, **options), [], [])
+        return Compiled(_compile_anew(lowered, **options), [], [])
     with tempfile.TemporaryDirectory() as dump:
-        executable = cards.compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx", **options)
+        executable = _compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx", **options)
         texts = {path.read_text() for path in Path(dump).glob("*.ptx")} | _retargeted(lowered)
         thunks = max(Path(dump).glob("*thunk_sequence*.txt")).read_text().splitlines()
     kernels = [

@@ -15,7 +15,7 @@ from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
-from strata_jax.ops.quantized import QuantizedArray, is_quantized
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows, Run
 from strata_jax.placement.sizes import nbytes
 
@@ -84,9 +84,7 @@ def rate(job: Job, kernels: Kernels) -> float:
         after, outputs = zip(*(step(data, x) for data in copies), strict=True)
         return list(after), outputs
 
-    data = jax.tree.map(
-        lambda x: kernels.arrange(x) if is_quantized(x) else x, job.data, is_leaf=is_quantized
-    )
+    data = kernels.arrange(job.data)
     copies, x = [jax.tree.map(jnp.array, data) for _ in range(job.copies)], jax.device_put(job.x)
 
     def several() -> None:

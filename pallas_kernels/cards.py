@@ -48,7 +48,3 @@ def lower(capability: int, function: Any, *args: Any, **jit_options: Any) -> jax
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), args)
     with jax.default_device(device(capability)):  # Pallas takes its target from there
         return jax.jit(function, **jit_options).lower(*shapes)
-
-
-def compile_anew(lowered: jax.stages.Lowered, **options: Any) -> Any:
-    return lowered.compile(options)

@@ -13,26 +13,18 @@ from jaxtyping import Float
 
 from pallas_kernels.decoders import RUN, Index
 from pallas_kernels.launch import Tuning, launch
-from pallas_kernels.products import Inputs, Tiling, accumulate, choose_tiling
+from pallas_kernels.products import Inputs, accumulate, choose_tiling
 from pallas_kernels.rounding import Rounded
 from pallas_kernels.stack import Stack, kernel_name
 from pallas_kernels.work import Dense, Share, Work, rows_of
 
 
-def products(
-    stack: Stack, x: Inputs, share: Share, row: Array, tiling: Tiling, tuning: Tuning
-) -> list[Array]:
-    """These rows of the share's matrix times each of its inputs, lane by lane."""
-    tile = stack.tile(share.matrix, row[None], interpret=tuning.interpret)
-    return accumulate(tile, x, share, tiling)
+def _each_result(share: Share, use: Callable[..., None], totals: list[list[Array]]) -> None:
+    """Calls `use` with each live output row, and the sum of the lanes of each of its products."""
 
-
-def each_result(share: Share, use: Callable[..., None], *totals: list[Array]) -> None:
-    """Calls `use` with each live output row, and the sum of the lanes of each product for it."""
-
-    def first_then_shift(i: Index, totals: Sequence[list[Array]]) -> Sequence[list[Array]]:
-        use(share.output + i, *(each[0].sum(axis=0) for each in totals))
-        return tuple(each[1:] + each[-1:] for each in totals)
+    def first_then_shift(i: Index, totals: list[list[Array]]) -> list[list[Array]]:
+        use(share.output + i, *(total.sum(axis=0) for total in totals[0]))
+        return totals[1:] + totals[-1:]
 
     if isinstance(share.live, int):
         first_then_shift(0, totals)
@@ -60,7 +52,7 @@ def matvec(
             def store(output: Index, result: Array) -> None:
                 outs[part][output, row] = jax.nn.silu(silu_of * result) if silu_of and part == 0 else result
 
-            each_result(share, store, products(stacks[part], x, share, row, tilings[part], tuning))
+            _each_result(share, store, accumulate([stacks[part]], row, x, share, tilings[part], tuning))
 
         for part, (begin, end) in enumerate(itertools.pairwise(edges)):
             own = functools.partial(work.each, program, functools.partial(run, part))
@@ -92,9 +84,9 @@ def swiglu(x: Inputs, gate: Stack, up: Stack, work: Work, *, rounded: bool, tuni
                 out[output, row] = hidden
 
         def both(share: Share) -> None:
-            each_result(
-                share, store, *(products(stack, x, share, row, tiling, tuning) for stack in (gate, up))
-            )
+            passes = [[gate, up]] if gate.unit == up.unit else [[gate], [up]]
+            totals = [accumulate(stacks, row, x, share, tiling, tuning) for stacks in passes]
+            _each_result(share, store, [list(itertools.chain(*each)) for each in zip(*totals, strict=True)])
 
         work.each(pl.program_id(0), both)
 
@@ -129,7 +121,7 @@ def gated_mean(
 
         work.each(
             pl.program_id(0),
-            lambda share: each_result(share, store, products(gates, x, share, row, tiling, tuning)),
+            lambda share: _each_result(share, store, accumulate([gates], row, x, share, tiling, tuning)),
         )
 
     return launch(

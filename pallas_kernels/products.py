@@ -6,13 +6,13 @@ columns among them, so a short matrix gets many lanes and narrow tiles, and need
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pallas_kernels import intrinsics
 from pallas_kernels.decoders import Index
@@ -62,8 +62,8 @@ def choose_tiling(
         threads = max(tuning.threads, programs * 32 * tiling.warps)  # fewer finish no sooner
         return tiling.steps(stack) * threads, tiling.lanes, -min(programs, _PROGRAMS), -tiling.rows
 
-    # Eight rows of a block type fill a 32-byte sector of a plane.
-    sizes = [rows] if rows else [4, 8, 16, 32] if stack.format.is_float else [8, 16, 32]
+    # With eight rows, Triton would pass the inputs through shared memory. Four of a block type waste half a sector.
+    sizes = [rows] if rows else [4, 16, 32] if stack.format.is_float else [16, 32]
     return min(itertools.starmap(Tiling, itertools.product(sizes, [warps] if warps else _WARPS)), key=cost)
 
 
@@ -72,60 +72,93 @@ def _int8_terms(tile: Tile, x: Rounded, run: Array, inside: Callable[[Array], Ar
     codes = [group.codes(j) for quads, group in groups for j in quads]
 
     def terms(row: Index) -> Iterable[tuple[Array, Array]]:
-        step = inside(x.scale(row, run))
-        for half, (quads, group) in enumerate(groups):
+        own = x.read(row, run)
+        step, totals = inside(own.scale), own.halves if len(groups) > 1 else [own.total]
+        for (quads, group), total in zip(groups, totals, strict=True):
             dot = jnp.int32(0)
             for j in quads:
-                dot = dp4a(codes[j], x.quad(row, run, j), dot)
+                dot = dp4a(codes[j], own.quads[j], dot)
             yield dot.astype(jnp.float32) * group.scale, step
             if group.offset is not None:
-                yield group.offset, inside(x.total(row, run, half if len(groups) > 1 else None))
+                yield group.offset, inside(total)
 
     return terms
 
 
 def _float_terms(tile: Tile, x: Any, unit: Array, inside: Callable[[Array], Array]) -> Terms:
     weights = tile.floats(unit)
-    return lambda row: ((w, inside(x[row, unit * len(weights) + i])) for i, w in enumerate(weights))
+    first = unit * len(weights)
+
+    def terms(row: Index) -> Iterable[tuple[Array, Array]]:
+        if len(weights) == 1:
+            return [(weights[0], inside(x[row, first]))]
+        pairs = (x[row, first[..., None] + (i + lax.iota(jnp.int32, 2))] for i in range(0, len(weights), 2))
+        return zip(
+            weights, (inside(value) for pair in pairs for value in jnp.unstack(pair, axis=-1)), strict=True
+        )
+
+    return terms
 
 
-def accumulate(tile: Tile, x: Inputs, share: Share, tiling: Tiling) -> list[Float[Array, "lanes tile"]]:
-    """The tile times each live input of the share; zero for a negative matrix. The caller sums the lanes."""
-    stack, lanes = tile.stack, tiling.lanes
-    units, steps = units_in_step(stack), tiling.steps(stack)
+def _for_each_live(
+    share: Share, add: Callable[[Index, Any], Any], totals: list[Any], *, unroll: bool
+) -> list[Any]:
+    """Unrolled, each row has a branch and registers of its own. The interpreter would only take longer to compile."""
+    if isinstance(share.live, int):
+        return [add(share.input(0), totals[0])]
 
-    def decode(turn: Array) -> Terms:
+    def turn(index: Index, totals: list[Any]) -> list[Any]:
+        first, *rest = totals
+        return [*rest, lax.cond(index < share.live, lambda: add(share.input(index), first), lambda: first)]
+
+    if unroll:
+        return functools.reduce(lambda totals, index: turn(index, totals), range(share.size), totals)
+    return lax.fori_loop(0, share.size, turn, totals)
+
+
+def accumulate(
+    stacks: Sequence[Stack], row: Int[Array, " tile"], x: Inputs, share: Share, tiling: Tiling, tuning: Tuning
+) -> list[list[Float[Array, "lanes tile"]]]:
+    """For each input of the share, its product with these rows of each stack. The caller sums the lanes.
+
+    The stacks have one shape, and as many weights in a unit.
+    """
+    tiles = [stack.tile(share.matrix, row[None], interpret=tuning.interpret) for stack in stacks]
+    lanes, units, turns, steps = (
+        tiling.lanes,
+        stacks[0].units,
+        units_in_step(stacks[0]),
+        tiling.steps(stacks[0]),
+    )
+    whole = steps * turns * lanes == units
+
+    def decode(tile: Tile, turn: Array) -> Terms:
         wanted = turn * lanes + lax.broadcasted_iota(jnp.int32, (lanes, 1), 0)
         # Knowing that it is small lets LLVM fold constant offsets into the loads.
-        wanted &= pl.next_power_of_2(steps * units * lanes) - 1
-        whole = steps * units * lanes == stack.units
+        wanted &= pl.next_power_of_2(steps * turns * lanes) - 1
 
         def inside(value: Array) -> Array:
-            return value if whole else jnp.where(wanted < stack.units, value, 0)
+            return value if whole else jnp.where(wanted < units, value, 0)
 
-        unit = wanted if whole else jnp.minimum(wanted, stack.units - 1)
-        if x.rounded is None or stack.format.is_float:
+        unit = wanted if whole else jnp.minimum(wanted, units - 1)
+        if x.rounded is None or tile.stack.format.is_float:
             return _float_terms(tile, x.floats, unit, inside)
         return _int8_terms(tile, x.rounded, unit, inside)
 
-    def step(i: Array, totals: list[Array]) -> list[Array]:
-        decoded = [decode(i * units + turn) for turn in range(units)]
+    def step(i: Array, totals: list[list[Array]]) -> list[list[Array]]:
+        decoded = [[decode(tile, i * turns + turn) for turn in range(turns)] for tile in tiles]
 
-        def add(index: Index, total: Array) -> Array:
-            row = share.input(index)
-            for terms in decoded:
-                for a, b in terms(row):
-                    total = intrinsics.fma(a, b, total, interpret=tile.interpret)
+        def add_to(total: Array, row: Index, each_turn: list[Terms]) -> Array:
+            for a, b in itertools.chain.from_iterable(terms(row) for terms in each_turn):
+                total = intrinsics.fma(a, b, total, interpret=tuning.interpret)
             return total
 
-        if isinstance(share.live, int):
-            return [add(0, totals[0])]
-        # A branch for each row, as registers cannot be indexed. Nested, they take Triton twenty times as long.
-        return [
-            lax.cond(index < share.live, functools.partial(add, index), lambda total: total, total)
-            for index, total in enumerate(totals)
-        ]
+        def add(row: Index, totals: list[Array]) -> list[Array]:
+            return [add_to(total, row, each_turn) for total, each_turn in zip(totals, decoded, strict=True)]
+
+        return _for_each_live(share, add, totals, unroll=not tuning.interpret)
 
     # Triton gives the wrong type to a `where` between two constants.
-    count = ((jnp.int32(tile.matrix) >= 0) & (share.live > 0)).astype(jnp.int32) * steps
-    return lax.fori_loop(0, count, step, [jnp.zeros((lanes, tiling.rows), jnp.float32)] * share.size)
+    count = ((jnp.int32(share.matrix) >= 0) & (share.live > 0)).astype(jnp.int32) * steps
+    zeros = jnp.zeros((lanes, tiling.rows), jnp.float32)
+    return lax.fori_loop(0, count, step, [[zeros] * len(stacks)] * share.size)

@@ -1,8 +1,8 @@
 """Pallas kernels for the cards that Triton refuses.
 
-A kernel is compiled for a stand-in of sm_80. If it uses no instruction of that generation, its PTX is valid for
-sm_61 too, and the driver compiles that for whichever card it finds. This is the only file that uses XLA's dumps
-and its internal call for PTX; `tests/test_gpu_compile.py` holds both to each supported JAX.
+A kernel is compiled for a stand-in of sm_80 and retargeted, and the driver compiles that PTX for whichever card it
+finds. Only this file uses XLA's dumps, its client and its internal call for PTX; `tests/test_gpu_compile.py` holds
+them to each supported JAX.
 """
 
 import contextlib
@@ -20,20 +20,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from jax.extend.backend import get_compile_options
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jaxlib.xla_client import DeviceList
 
 from pallas_kernels import cards
+from pallas_kernels.retarget import retarget
 
-OLDEST_CARD = 61  # the first with dp4a
 OLDEST_FOR_TRITON = 80
-_HEADER = f".version 8.0\n.target sm_{OLDEST_CARD}\n"  # every driver of CUDA 12 takes this version
 _SHARED_BYTES = 48 << 10  # the most that Pascal gives to a program
 _CACHE_VERSION = 1
-_TOO_NEW = re.compile(r"\b(mma|ldmatrix|cp\.async|redux)\.[\w.]+|\b[\w.]+\.(bf16|NaN)\b[\w.]*")
-_LDMATRIX = re.compile(
-    r"ldmatrix\.sync\.aligned\.m8n8\.x\d\.shared\.b16\s+\{(?P<registers>.*?)\},\s*\[(?P<base>%\w+)(?P<offset>\+-?\d+)?\];"
-)
 
 
 class Kernel(NamedTuple):
@@ -43,34 +40,14 @@ class Kernel(NamedTuple):
     shared_bytes: int
 
 
-def _without_ldmatrix(found: re.Match[str]) -> str:
-    """Lane l gets word `l % 4` of row `l // 4` of each matrix, and lane `8 * i + r` has the address of that row."""
-    registers, base, offset = re.findall(r"%\w+", found["registers"]), found["base"], found["offset"] or ""
-    lines = [
-        "{",
-        ".reg .b32 row, column, own, at;",
-        f"cvt.u32.u{64 if base.startswith('%rd') else 32} own, {base};",
-        "mov.u32 row, %laneid;",
-    ]
-    lines += ["and.b32 column, row, 3;", "shr.u32 row, row, 2;"]
-    for register in registers:
-        lines += ["shfl.sync.idx.b32 at, own, row, 31, -1;", "mad.lo.u32 at, column, 4, at;"]
-        lines += [f"ld.shared.b32 {register}, [at{offset}];", "add.u32 row, row, 8;"]
-    return "\n\t".join([*lines, "}"])
-
-
-def retarget(text: str, *, writes_inputs: bool) -> str:
-    # Triton moves values between threads with `ldmatrix` where it can, also where no matrices are multiplied.
-    text = _LDMATRIX.sub(_without_ldmatrix, text[text.index(".address_size") :])
-    if found := _TOO_NEW.search(text):
-        raise ValueError(f"sm_{OLDEST_CARD} lacks the instruction {found[0]}")
-    # Pascal's first-level cache only holds loads of memory that is declared constant.
-    return _HEADER + (text if writes_inputs else re.sub(r"\bld\.global(?!\.nc)", "ld.global.nc", text))
-
-
 def _compile(lowered: jax.stages.Lowered, name: str, parameters: int) -> Kernel:
     with tempfile.TemporaryDirectory() as dump:
-        cards.compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx")
+        # `lowered.compile()` might find it in JAX's cache and dump nothing, or hand it to the real card's client.
+        stand_in, flags = cards.device(OLDEST_FOR_TRITON), {"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"}
+        options = get_compile_options(num_replicas=1, num_partitions=1, env_options_overrides=flags)
+        stand_in.client.compile(
+            lowered.compiler_ir(), executable_devices=DeviceList((stand_in,)), compile_options=options
+        )
         texts = [path.read_text() for path in Path(dump).glob("*.ptx")]
         thunks = max(Path(dump).glob("*thunk_sequence*.txt")).read_text()
     (text,) = (text for text in texts if f".entry {name}" in text)

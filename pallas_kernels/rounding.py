@@ -14,7 +14,7 @@ from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.work import Dense, rows_of
 
 _RUNS = 16  # for one program
-_SCALE, _SUM, _HALVES = QUADS, QUADS + 1, QUADS + 2
+_WORDS = QUADS + 4
 
 
 def to_int8(x: Float[Array, "groups n"]) -> tuple[Float[Array, "groups n"], Float[Array, " groups"]]:
@@ -23,41 +23,40 @@ def to_int8(x: Float[Array, "groups n"]) -> tuple[Float[Array, "groups n"], Floa
     return jnp.floor(x / jnp.maximum(scale, 1e-30)[:, None] + 0.5), scale
 
 
+class Run(NamedTuple):
+    quads: list[Array]
+    scale: Array
+    total: Array  # of its values as rounded, which the types that have an offset multiply it by
+    halves: list[Array]  # the totals of each
+
+
 class Rounded(NamedTuple):
-    """Each run's eight words of codes, its scale, and the sums of its values as rounded: of all, and of each half.
+    """Each run is twelve words, in the order of `Run`. Neighbouring threads load a pair of neighbouring runs."""
 
-    Runs are the last axis, since neighbouring threads take neighbouring runs. One array needs one address.
-    """
-
-    words: Any  # (T, 12, runs)
+    words: Any  # (T, 6, runs, 2)
 
     @classmethod
     def shape(cls, rows: int, width: int) -> Self:
-        return cls(jax.ShapeDtypeStruct((rows, _HALVES + 2, width // RUN), jnp.int32))
+        return cls(jax.ShapeDtypeStruct((rows, _WORDS // 2, width // RUN, 2), jnp.int32))
 
-    def quad(self, row: Index, run: Array, j: int) -> Array:
-        return self.words[row, j, run]
-
-    def scale(self, row: Index, run: Array) -> Array:
-        return lax.bitcast_convert_type(self.words[row, _SCALE, run], jnp.float32)
-
-    def total(self, row: Index, run: Array, half: int | None) -> Array:
-        """What the types that have an offset multiply it by."""
-        return lax.bitcast_convert_type(
-            self.words[row, _SUM if half is None else _HALVES + half, run], jnp.float32
-        )
+    def read(self, row: Index, run: Int[Array, "lanes 1"]) -> Run:
+        both = lax.broadcasted_iota(jnp.int32, (1, 1, 2), 2)
+        pairs = (self.words[row, pair, run[..., None], both] for pair in range(_WORDS // 2))
+        words = [word for pair in pairs for word in jnp.unstack(pair, axis=-1)]
+        scale, total, *halves = (lax.bitcast_convert_type(word, jnp.float32) for word in words[QUADS:])
+        return Run(words[:QUADS], scale, total, halves)
 
     def store(self, row: Index, run: Int[Array, " runs"], x: Float[Array, "runs 32"]) -> None:
         """Round `x` into the ref."""
         codes, scale = to_int8(x)
         shifted = (codes.astype(jnp.int32).reshape(-1, QUADS, 4) & 255) << (8 * lax.iota(jnp.int32, 4))
         halves = codes.reshape(-1, 2, RUN // 2).sum(axis=2)
-        floats = {_SCALE: jnp.float32(1), _SUM: halves.sum(axis=1, keepdims=True), _HALVES: halves}
-        planes = {
-            at: lax.bitcast_convert_type(scale[:, None] * value, jnp.int32) for at, value in floats.items()
-        }
-        for at, words in ({0: shifted.sum(axis=2)} | planes).items():
-            self.words[row, at + lax.iota(jnp.int32, words.shape[1])[None], run[:, None]] = words
+        floats = [scale[:, None] * each for each in (1, halves.sum(axis=1, keepdims=True), halves)]
+        at = 0
+        for words in [shifted.sum(axis=2), *(lax.bitcast_convert_type(each, jnp.int32) for each in floats)]:
+            word = at + lax.iota(jnp.int32, words.shape[1])[None]
+            self.words[row, word >> 1, run[:, None], word & 1] = words
+            at += words.shape[1]
 
 
 @functools.partial(jax.jit, static_argnames="tuning")

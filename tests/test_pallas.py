@@ -1,3 +1,6 @@
+"""The Pallas kernels in the interpreter. `test_gpu_compile.py` gives them to the real compiler."""
+
+import contextlib
 import dataclasses
 import types
 
@@ -5,76 +8,278 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels import attention
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.launch import Tuning
 from strata_jax import StrataError
 from strata_jax._report import Notes
-from strata_jax.ops import checks, choice
+from strata_jax.ops import checks, choice, step_checks
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.pallas import PallasKernels
+from strata_jax.ops.rows import Rows, Run
 from tests import tiny
-from tests.conftest import DATA
+from tests.conftest import DATA, scripted
+from tests.exactness import Replay
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
-KERNELS = PallasKernels(Tuning(interpret=True))
+KERNELS, PTX = (choice.pallas_kernels(None, ptx=ptx) for ptx in (False, True))
+F16_STEP = 2.0**-10
 
 
-def launches(case):
+def names(jaxpr):
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "pallas_call":
+            yield equation.params["name"]
+        elif equation.primitive.name == "jit":
+            yield from names(equation.params["jaxpr"])
+
+
+def launches(case, kernels=KERNELS):
     """The run that follows reuses this trace."""
-    traced = jax.jit(case.function, static_argnums=0).trace(KERNELS, *case.args)
-    return sum(equation.primitive.name == "pallas_call" for equation in traced.jaxpr.eqns)
+    return list(names(jax.jit(case.function, static_argnums=0).trace(kernels, *case.operands(kernels)).jaxpr))
+
+
+def kinds(case, kernels=KERNELS):
+    return {name.split("_")[0] for name in launches(case, kernels)}
+
+
+def window(count, width=8):
+    return Rows.of([Run(0, count, 0)], width)
+
+
+def dense(kernels, x, weights, rows):
+    return kernels.dense(x, weights, rows)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_products(name):
-    format = FORMATS[name]
-    for case in checks.linear_cases(format, width=512 if format.block_size == 256 else 320):
-        assert launches(case) >= 3
-        assert case.error(KERNELS) < 5e-6
+def test_every_type_is_decoded_from_its_planes(name):
+    """The rows do not fill a panel, and the blocks neither their loose words nor the last step."""
+    rng, format = np.random.default_rng(0), FORMATS[name]
+    weight = checks.random_weights(rng, format, 43, 3 * max(format.block_size, 32))
+    x, floats = checks.exact_rows(rng, 1, weight.shape[1]), np.asarray(checks.dequantize(weight))
+    case = checks.Case(dense, (x, [weight], window(1, 1)), 1, [x @ floats.T])
+    assert launches(case) == ["round_rows", f"matvec_{name.lower()}"][format.is_float :]
+    assert case.error(KERNELS) < 5e-6
+    planes = weight.in_planes()
+    assert planes.shape == weight.shape and planes.data.shape == weight.planes_shape
+    np.testing.assert_array_equal(jax.jit(lambda planes: planes.words)(planes), weight.data)
 
 
-@pytest.mark.parametrize("kv", ["int8", "f16"])
-def test_attention(kv):
-    cases = list(checks.attention_cases(kv, width=64))
-    assert [launches(case) for case in cases] == [1, 1, 0, 1]  # a dense prefill chunk is XLA's
-    assert checks.worst_error(KERNELS, iter(cases)) < 5e-6
+def test_planes_take_the_bytes_of_the_file():
+    for name in FORMATS:
+        weight = tiny.random_blocks(name, 32, 2560)
+        assert weight.in_planes().data.nbytes == weight.nbytes, name
+
+
+def check_products(name, kernels, chunk_only=False):
+    cases = checks.linear_cases(FORMATS[name], heights=[44], int8=kernels.rounds_to_int8)
+    for case, is_chunk in list(zip(cases, (False, True), strict=True))[chunk_only:]:
+        on_tensor_cores = is_chunk and name != "F32" and kernels is KERNELS
+        assert kinds(case, kernels) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "swiglu"})
+        assert case.error(kernels) < (F16_STEP if on_tensor_cores else 5e-6)
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "BF16", "F32"])
+def test_windows_and_chunks(name):
+    check_products(name, KERNELS)
+
+
+def test_a_chunk_without_tensor_cores():
+    check_products("MXFP4", PTX, chunk_only=True)
+
+
+def test_a_row_is_bit_equal_with_any_count_of_live_rows():
+    """Through matrices that share a launch, a network whose gate and up differ in kind, and experts."""
+    rng = np.random.default_rng(0)
+
+    def weights(name, *shape):
+        return checks.random_weights(rng, FORMATS[name], *shape)
+
+    network = SwiGLU(weights("BF16", 32, 64), weights("Q4_1", 32, 64), weights("Q8_0", 64, 32))
+    stack = SwiGLU(weights("Q8_0", 3, 32, 64), weights("Q8_0", 3, 32, 64), weights("F16", 3, 64, 32))
+    x, ids = checks.normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32)
+
+    def products(kernels, x, ids, network, stack, rows):
+        return (
+            kernels.dense(x, network[:2], rows),
+            kernels.swiglu(x, network, rows),
+            kernels.experts(x, ids, stack, rows),
+        )
+
+    def case(first, count):
+        own = np.where(np.arange(8)[:, None] < count, np.roll(x, -first, axis=0), np.float32("nan"))
+        return checks.Case(
+            products, (own, np.roll(ids, -first, axis=0), network, stack, window(count)), count
+        )
+
+    assert kinds(case(0, 8)) == {"round", "matvec", "swiglu"} and case(0, 8).error(KERNELS) < 2e-2
+    together = jax.tree.leaves(case(0, 8).run(KERNELS))
+    for count in range(1, 8):
+        for got, want in zip(jax.tree.leaves(case(8 - count, count).run(KERNELS)), together, strict=True):
+            np.testing.assert_array_equal(got, want[8 - count :])
+
+
+@pytest.mark.parametrize("name", ["BF16", "Q8_0"])
+def test_a_router_takes_its_input_unrounded(name):
+    rng = np.random.default_rng(0)
+    x, router = checks.normal(rng, 12, 64), checks.random_weights(rng, FORMATS[name], 8, 64)
+    args = x, [router], Rows.of([Run(0, 11, 0)], 12, prefill=True)
+    case = checks.Case(lambda kernels, *args: kernels.score(*args), args, 11)
+    assert kinds(case) == {"matvec"} and case.error(KERNELS) < 5e-6
+
+
+def test_f16_operands_do_not_overflow():
+    rng = np.random.default_rng(0)
+    x, weight = 1e6 * checks.normal(rng, 16, 64), checks.random_weights(rng, FORMATS["F16"], 8, 64)
+    case = checks.Case(dense, (x, [weight], Rows.of([Run(0, 16, 0)], 16, prefill=True)), 16)
+    assert kinds(case) == {"matmul"} and case.error(KERNELS) < F16_STEP
+
+
+@pytest.mark.parametrize(("kv", "kernels"), [("int8", KERNELS), ("f16", PTX)], ids=["int8", "f16-ptx"])
+def test_attention(kv, kernels):
+    cases = list(checks.attention_cases(kv, heads=10, width=64))
+    window, chosen = ["attend", "merge_spans"], ["score_blocks", "choose_blocks"]
+    # A dense prefill chunk is XLA's.
+    assert [launches(case, kernels) for case in cases] == [window, chosen + window, [], ["attend"]]
+    assert checks.worst_error(kernels, cases) < 5e-6
+
+
+def test_attention_reads_through_a_page_table_with_more_spans_than_programs():
+    rng, lengths, heads = np.random.default_rng(0), [1500, 7], 8
+    keys, values = checks.normal(rng, 2, 2, heads, 1536, 16)
+    q, table = checks.normal(rng, 2, heads, 16) / 2, rng.permutation(48).astype(np.int32).reshape(2, 24)
+    rows = Rows.of([Run(length - 1, 1, 0, i) for i, length in enumerate(lengths)], 2)
+    want = Kernels().attend(q, KVCache(CachedRows(keys, None), CachedRows(values, None)), rows, None)
+
+    def paged(items):
+        pages = items.reshape(2, heads, 24, 64, 16).swapaxes(1, 2).reshape(48, heads, 64, 16)
+        return attention.Cached(pages[np.argsort(table.ravel())], None)
+
+    def attend(keys, values, table):
+        sight = attention.Sight(np.int32([2]), np.int32(lengths), table)
+        return attention.attend(q, keys, values, sight, many=False, tuning=KERNELS.tuning)
+
+    got = attend(paged(keys), paged(values), table)
+    assert checks.relative_error(got, want) < 5e-6
+    whole = (attention.Cached(items, None) for items in (keys, values))
+    np.testing.assert_array_equal(got, attend(*whole, np.int32([[0], [1]])))
+
+
+def test_blocks_are_chosen_as_the_reference_chooses_them():
+    """Across several steps of the kernel, with ties at the cut, and with too few blocks to drop any."""
+    rng = np.random.default_rng(0)
+    q, keys = checks.normal(rng, 4, 2, 16), checks.normal(rng, 2, 1200, 16)
+    q[0], keys[0] = np.round(q[0]), np.round(keys[0])
+    rows = Rows.of([Run(4700, 1, 0, 0), Run(4000, 1, 0, 1), Run(45, 1, 0, 1)], 4)
+    case = checks.Case(lambda kernels, *args: kernels.select_blocks(*args, 4, 100), (q, keys, rows), 3)
+    assert launches(case) == ["score_blocks", "choose_blocks"] and case.error(KERNELS) == 0
 
 
 @pytest.mark.newest
 def test_delta_rule():
-    window = next(checks.delta_cases(size=64))
-    assert launches(window) == 1
-    assert window.error(KERNELS) < 5e-6
+    steps, window = next(checks.delta_cases(size=64)), next(step_checks.delta_window_cases())
+    assert (launches(steps), launches(window)) == (["delta_steps"], ["delta_record", "delta_steps"])
+    assert checks.worst_error(KERNELS, [steps, window]) < 5e-6
 
 
-def test_a_quantized_model_runs_end_to_end(load):
-    engine, want = load("quantized", kernels="pallas", kv="f32"), np.load(DATA / "logits.npz")["quantized"]
+@pytest.mark.parametrize(
+    ("cases", "kernel", "tolerance"),
+    [
+        (step_checks.rotation_cases, "norm_and_rotate", 5e-6),
+        (step_checks.routing_cases, "route", 5e-6),
+        (step_checks.store_cases, "store_rows", 5e-6),
+        (step_checks.stream_cases, "gated_mean_bf16", 5e-6),
+        (step_checks.gating_cases, "gate_and_round", 1 / 127),
+    ],
+)
+def test_fused_steps(cases, kernel, tolerance):
+    for case in cases():
+        assert kernel in launches(case) and case.error(KERNELS) < tolerance
+
+
+def test_a_nan_survives_the_rounding():
+    x = np.ones((1, 96), np.float32)
+    x[0, 40] = np.nan
+    weight = checks.random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 43, 96)
+    assert np.isnan(checks.Case(dense, (x, [weight], window(1, 1)), 1).run(KERNELS)).all()
+
+
+def test_a_float_model_gives_llama_cpps_logits(load):
+    engine, want = load("qwen3moe", kernels="ptx", kv="f32"), np.load(DATA / "logits.npz")["qwen3moe"]
     result = engine.generate(tiny.PROMPT[:40], max_tokens=1)
-    assert (result.effective.kernels, result.token_ids) == ("pallas", [want[39].argmax()])
+    assert (result.effective.kernels, result.token_ids) == ("ptx", [want[39].argmax()])
     np.testing.assert_allclose(result.logprobs, jax.nn.log_softmax(want[39]).max(), atol=5e-4)
+
+
+@pytest.mark.slow
+def test_a_quantized_hybrid_is_as_close_as_native_and_the_same_with_drafts(load):
+    want, prompt = jax.nn.log_softmax(np.load(DATA / "logits.npz")["quantized"]), tiny.PROMPT[:20].tolist()
+    options = {"max_tokens": 39, "logits_processor": scripted(tiny.PROMPT[20:], 20), "ignore_eos": True}
+
+    def run(kernels, draft):
+        result = load("quantized", kernels=kernels, kv="f32", draft=draft).generate(prompt, **options)
+        return result, np.abs(result.logprobs - want[np.arange(19, 58), tiny.PROMPT[20:59]]).mean()
+
+    (serial, error), (_, native_error) = run("pallas", "none"), run("native", "none")
+    assert serial.effective.kernels == "pallas" and error < 1.25 * native_error
+    drafted, _ = run("pallas", Replay(tiny.PROMPT, lambda position: position % 5))
+    assert drafted.logprobs == serial.logprobs and 0 < drafted.counters.accepted < drafted.counters.drafted
 
 
 @dataclasses.dataclass(frozen=True)
 class Faulty(PallasKernels):
+    """XLA, but for its faults."""
+
     def dense(self, x, weights, rows):
         if weights[0].format.name == "F16":
             raise RuntimeError("ptxas exited\nwith more lines")
-        return [y * (1.1 if weights[0].format.name == "BF16" else 1) for y in super().dense(x, weights, rows)]
+        return [
+            y * (1.1 if weights[0].format.name == "BF16" else 1) for y in Kernels().dense(x, weights, rows)
+        ]
+
+    def route(self, logits, *args):
+        return Kernels().route(-logits, *args)
+
+    experts, gated_dense = Kernels.experts, Kernels.gated_dense
+
+    def mix_streams(self, *args):
+        return Kernels().mix_streams(*args)
 
 
 def test_a_kernel_that_fails_its_start_up_check_is_turned_off():
     weights = [tiny.random_blocks(name) for name in ("F16", "BF16", "F32")]
     needs, notes = choice.Needs(weights=weights, kv="int8", head_width=None, delta_width=None), Notes(False)
-    kernels = choice.self_check(Faulty(KERNELS.tuning), needs, notes)
-    assert [kernels.handles(weight) for weight in weights] == [False, False, True]
+    kernels = PallasKernels(KERNELS.tuning, choice.self_check(Faulty(KERNELS.tuning), needs, notes).failed)
+    assert kernels.failed == {"BF16", "F16", "routing"}
     assert "relative error 0.1" in notes.lines[0] and "(ptxas exited)" in notes.lines[1]
+    assert [bool(weight.planes_of) for weight in kernels.arrange(weights)] == [False, False, True]
+    assert not any(weight.planes_of for weight in kernels.arrange(SwiGLU(*weights)))
+    assert not launches(next(step_checks.routing_cases()), kernels)
+    mixed = checks.Case(dense, (np.ones((1, 512), np.float32), weights, window(1, 1)), 1)
+    assert launches(mixed, kernels) == ["matvec_f32"] and mixed.error(kernels) < 5e-6
 
 
-def test_an_old_card_is_told_that_it_runs_on_xla():
-    card = types.SimpleNamespace(platform="gpu", device_kind="Tesla P4", compute_capability="6.1")
+@pytest.mark.parametrize(
+    ("capability", "asked", "name"),
+    [
+        ("6.0", "auto", "xla"),
+        ("6.1", "auto", "ptx"),
+        ("7.5", "pallas", "ptx"),
+        ("8.0", "auto", "pallas"),
+        ("12.0", "auto", "pallas"),
+        ("9.0", "ptx", "ptx"),
+    ],
+)
+def test_each_card_gets_its_kernels_after_a_check(monkeypatch, capability, asked, name):
+    card = types.SimpleNamespace(platform="gpu", device_kind="Some card", compute_capability=capability)
     needs, notes = choice.Needs(weights=[], kv="int8", head_width=None, delta_width=None), Notes(False)
-    assert choice.choose("auto", card, None, needs, notes).name == "xla"
-    assert "Tesla P4 runs on XLA" in notes.lines[0]
-    assert choice.supports_pallas(types.SimpleNamespace(compute_capability="12.0"))
+    checked = []
+    monkeypatch.setattr(jax, "default_device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(choice, "self_check", lambda kernels, *_: checked.append(kernels.name) or kernels)
+    assert choice.choose(asked, card, None, needs, notes).name == name
+    assert checked == ([] if name == "xla" else [name])
+    assert ("Some card runs on XLA" in "".join(notes.lines)) == (name == "xla")
     with pytest.raises(StrataError, match="runs on the CPU"):
         choice.choose("native", card, None, needs, notes)

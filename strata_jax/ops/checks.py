@@ -15,7 +15,7 @@ from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
-from strata_jax.ops.quantized import QuantizedArray, is_quantized
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows, Run
 
 # Byte offsets of a block's F16 scales, where they are not just its first two bytes.
@@ -51,10 +51,7 @@ class Case(NamedTuple):
         return jax.tree.map(lambda x: np.asarray(x)[: self.live], tree)
 
     def operands(self, kernels: Kernels) -> tuple[Any, ...]:
-        arranged = jax.tree.map(
-            lambda x: kernels.arrange(x) if is_quantized(x) else x, self.args, is_leaf=is_quantized
-        )
-        return *arranged, *self.fetched
+        return *kernels.arrange(self.args), *self.fetched
 
     def run(self, kernels: Kernels) -> Any:
         return self._live(jax.jit(self.function, static_argnums=0)(kernels, *self.operands(kernels)))
@@ -91,7 +88,7 @@ def normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.standard_normal(shape, np.float32)
 
 
-def _exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
+def exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
     """Rows that lose nothing as int8 with a scale for each 32. Those scales differ."""
     codes = np.round(40 * normal(rng, rows, width // 32, 32)).clip(-127, 127)
     codes[..., 0] = 127
@@ -132,10 +129,10 @@ def linear_cases(
     """
     rng = np.random.default_rng(format.type_id)
     stack = _random_experts(rng, format, width)
-    floats = [np.asarray(_dequantize(weight)) for weight in stack]
+    floats = [np.asarray(dequantize(weight)) for weight in stack]
     matrices = [stack.gate[i, :height] for i, height in enumerate(heights)]
     for size, count in [(8, 3), (24, 21)]:
-        x, ids = _exact_rows(rng, size, width), np.full((size, 2), -1, np.int32)
+        x, ids = exact_rows(rng, size, width), np.full((size, 2), -1, np.int32)
         ids[:count] = rng.integers(0, 3, (count, 2))
         ids[1, 0] = -1
         rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
@@ -153,7 +150,7 @@ def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack
     return kernels.dense(x, matrices, rows), kernels.experts(x, ids, stack, rows)
 
 
-_dequantize = jax.jit(QuantizedArray.dequantize)
+dequantize = jax.jit(QuantizedArray.dequantize)
 
 
 def attention_cases(kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32) -> Iterator[Case]:

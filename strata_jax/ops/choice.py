@@ -75,7 +75,7 @@ def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKerne
 
 def capability_of(device: Any) -> int | None:
     """Such as 86, if the device is a card that the Pallas kernels run on."""
-    from pallas_kernels.ptx import OLDEST_CARD
+    from pallas_kernels.retarget import OLDEST_CARD
 
     digits = str(getattr(device, "compute_capability", "")).replace(".", "")
     return int(digits) if digits.isdigit() and int(digits) >= OLDEST_CARD else None

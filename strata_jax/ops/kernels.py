@@ -6,6 +6,7 @@ wherever in the window it stands. What dead rows hold is unspecified.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+
+Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +34,9 @@ class Kernels:
         """Whether this set has a kernel of its own for the weight."""
         return True
 
-    def arrange(self, weight: QuantizedArray) -> QuantizedArray:
-        """Host matrices in the order in which a device should hold them."""
-        return weight
+    def arrange(self, tree: Tree) -> Tree:
+        """With its host matrices in the order in which a device should hold them."""
+        return tree
 
     def dense(
         self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows

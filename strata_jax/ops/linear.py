@@ -23,6 +23,10 @@ class SwiGLU(NamedTuple):
     down: QuantizedArray
 
 
+def is_matrices(node: object) -> bool:
+    return isinstance(node, QuantizedArray | SwiGLU)
+
+
 class Groups(NamedTuple):
     """Slots sorted into groups of one size, each for a single expert. Unused groups come last."""
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,9 @@ from pallas_kernels.launch import MAX_ELEMENTS, Tuning
 from pallas_kernels.products import Inputs
 from pallas_kernels.rounding import round_rows
 from pallas_kernels.stack import Stack
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.linear import SwiGLU, group_by_expert
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.kernels import Kernels, Tree
+from strata_jax.ops.linear import SwiGLU, group_by_expert, is_matrices
+from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.ops.rows import Rows
 
 _DENSE_GROUP = 64  # rows of a prefill chunk that share one decoding of the weights on the tensor cores
@@ -45,8 +46,14 @@ class PallasProducts(Kernels):
         fits = weight.row_bytes % 4 == 0 or not weight.format.is_float
         return fits and math.prod(weight.word_shape) < MAX_ELEMENTS and weight.format.name not in self.failed
 
-    def arrange(self, weight: QuantizedArray) -> QuantizedArray:
-        return weight.in_planes() if self.handles(weight) else weight
+    def arrange(self, tree: Tree) -> Tree:
+        def arranged(node: Any) -> Any:  # XLA runs all of a network if it runs a part
+            weights = list(node) if isinstance(node, SwiGLU) else [node]
+            if not (is_matrices(node) and all(map(self.handles, weights))):
+                return node
+            return jax.tree.map(QuantizedArray.in_planes, node, is_leaf=is_quantized)
+
+        return jax.tree.map(arranged, tree, is_leaf=is_matrices)
 
     def _on_tensor_cores(self, weights: Sequence[QuantizedArray], rows: Rows) -> bool:
         return rows.prefill and not self.tuning.ptx and all(w.format.name != "F32" for w in weights)
@@ -63,7 +70,10 @@ class PallasProducts(Kernels):
         self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
     ) -> list[Float[Array, "T N"]]:
         if not all(map(self.handles, weights)):
-            return super().dense(x, weights, rows)
+            on_xla = super().dense
+            return [
+                (self.dense if self.handles(weight) else on_xla)(x, [weight], rows)[0] for weight in weights
+            ]
         stacks = list(map(stack_of, weights))
         if not self._on_tensor_cores(weights, rows):
             return matvec.matvec(self._inputs(x, weights, rows), stacks, live_rows(rows), tuning=self.tuning)

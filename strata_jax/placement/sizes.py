@@ -11,6 +11,7 @@ from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.model import Model
 from strata_jax.models.state import StateSpec
 from strata_jax.ops import attention, linear
+from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW
 
 _FLOAT = 4
@@ -28,7 +29,16 @@ class LayerSizes(NamedTuple):
 
 
 def nbytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """Matrices count as they lie on a card, where a few rows may be added to fill a panel."""
+
+    def size(leaf: Any) -> int:
+        return (
+            4 * math.prod(leaf.planes_shape)
+            if is_quantized(leaf)
+            else math.prod(leaf.shape) * leaf.dtype.itemsize
+        )
+
+    return sum(map(size, jax.tree.leaves(tree, is_leaf=is_quantized)))
 
 
 def residual_width(model: Model) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,13 +17,11 @@ from strata_jax.ops import checks
 from strata_jax.ops.experts import AXIS, Experts
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import HostExperts, Route
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.kernels import Kernels, Tree
+from strata_jax.ops.linear import SwiGLU, is_matrices
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray, address_table, is_quantized
 from strata_jax.placement.devices import Device, sharding
-
-Tree = TypeVar("Tree")
 
 
 def expert_layers(part: Part) -> dict[int, Experts]:
@@ -43,17 +41,17 @@ def with_experts(part: Part, layers: dict[int, Any]) -> Part:
 def place(tree: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
     """A copy on each device, in the kernels' order; for native kernels, the mapped file itself."""
 
-    def placed(leaf: Any) -> Any:
-        if is_quantized(leaf):
-            leaf = leaf.in_place() if isinstance(kernels, NativeKernels) else kernels.arrange(leaf)
-        return _arrived(jax.device_put(leaf, sharding(devices)))
+    def placed(node: Any) -> Any:
+        if is_matrices(node) and isinstance(kernels, NativeKernels):
+            node = jax.tree.map(QuantizedArray.in_place, node, is_leaf=is_quantized)
+        return _upload(kernels.arrange(node), sharding(devices))
 
-    return jax.tree.map(placed, tree, is_leaf=is_quantized)
+    return jax.tree.map(placed, tree, is_leaf=is_matrices)
 
 
-def _arrived(upload: Tree) -> Tree:
-    """One at a time: XLA stages each upload in pinned memory, and never gives that back."""
-    return jax.block_until_ready(upload)
+def _upload(tree: Tree, where: jax.sharding.Sharding) -> Tree:
+    """One array at a time: XLA stages each upload in pinned memory, and never gives that back."""
+    return jax.tree.map(lambda array: jax.device_put(array, where).block_until_ready(), tree)
 
 
 def _place_by_address(block: Block, devices: Sequence[Device]) -> Block:
@@ -70,11 +68,9 @@ def _place_by_address(block: Block, devices: Sequence[Device]) -> Block:
     return jax.tree.unflatten(structure, map(placed, leaves))
 
 
-def _slots(
-    weight: QuantizedArray, resident: Sequence[int], devices: Sequence[Device], kernels: Kernels
-) -> QuantizedArray:
-    held = kernels.arrange(weight[np.pad(resident, (0, -len(resident) % len(devices)))])
-    return _arrived(jax.device_put(held, sharding(devices, AXIS)))
+def _slots(stack: SwiGLU, resident: Sequence[int], devices: Sequence[Device], kernels: Kernels) -> SwiGLU:
+    experts = np.pad(resident, (0, -len(resident) % len(devices)))
+    return _upload(kernels.arrange(SwiGLU(*(weight[experts] for weight in stack))), sharding(devices, AXIS))
 
 
 def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
@@ -110,7 +106,7 @@ def place_part(
 
     def experts(stack: SwiGLU, held: Sequence[int]) -> Experts:
         count, sharded = stack.gate.shape[0], len(devices) > 1
-        slots = SwiGLU(*(_slots(weight, held, devices, kernels) for weight in stack)) if held else None
+        slots = _slots(stack, held, devices, kernels) if held else None
         if len(held) == count:
             return Experts(slots, sharded=sharded)
         if host is None:
