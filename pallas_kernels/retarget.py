@@ -50,6 +50,9 @@ def retarget(text: str, *, writes_inputs: bool) -> str:
         r"\b(min|max)\.NaN", r"\1", text
     )  # the clamp before a cast, where a NaN has no right result
     text = re.sub(r'\.pragma "used_bytes_mask.*?;', "", text)  # a hint that needs a later version
+    text = text.replace(
+        "\n.reqntid", "\n.minnctapersm 1\n.reqntid"
+    )  # or ptxas would spill to fit more programs
     if found := _TOO_NEW.search(text):
         raise ValueError(f"sm_{OLDEST_CARD} lacks the instruction {found[0]}")
     if not writes_inputs:  # Pascal's first-level cache only takes loads of memory that is declared constant

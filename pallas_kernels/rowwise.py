@@ -1,6 +1,8 @@
 """The small steps of a window, each in one launch and on the live rows alone. Widths are powers of two."""
 
+import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,7 @@ from pallas_kernels.attention import Cached
 from pallas_kernels.decoders import RUN
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.rounding import Rounded, to_int8
+from pallas_kernels.stack import static
 from pallas_kernels.work import Dense, rows_of
 
 
@@ -32,41 +35,55 @@ class Rotation(NamedTuple):
         return cls(partner.astype(np.int32), frequency)
 
 
-def _inverse_rms(x: Array, epsilon: float) -> Array:
-    return lax.rsqrt((x * x).sum() / x.size + epsilon)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    weight: Any  # (D,)
+    epsilon: float = static()
+
+    def factor(self, x: Float[Array, " D"]) -> Array:
+        return lax.rsqrt((x * x).sum() / x.size + self.epsilon)
 
 
-@functools.partial(jax.jit, static_argnames=("epsilon", "scale", "tuning"))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    x: Any  # (T, heads, D)
+    norm: Norm | None
+    position: Any  # (T,)
+    scale: float = static()
+
+
+@functools.partial(jax.jit, static_argnames="tuning")
 def norm_and_rotate(
-    x: Float[Array, "T heads D"],
-    weight: Float[Array, " D"] | None,
-    rotation: Rotation,
-    position: Int[Array, " T"],
-    rows: Dense,
-    *,
-    epsilon: float,
-    scale: float,
-    tuning: Tuning,
-) -> Float[Array, "T heads D"]:
-    def kernel(x: Any, weight: Any, rotation: Rotation, position: Any, rows: Dense, out: Any) -> None:
-        head, partner = pl.program_id(1), rotation.partner[:]
+    parts: list[Heads], rotation: Rotation, rows: Dense, *, tuning: Tuning
+) -> list[Float[Array, "T heads D"]]:
+    edges = [0, *itertools.accumulate(part.x.shape[1] for part in parts)]
+
+    def kernel(parts: list[Heads], rotation: Rotation, rows: Dense, outs: list[Any]) -> None:
+        program, partner = pl.program_id(1), rotation.partner[:]
+
+        def turn(part: Heads, out: Any, row: Array, head: Array) -> None:
+            own, other = part.x[row, head, :], part.x[row, head, partner]
+            if norm := part.norm:
+                factor = norm.factor(own)
+                own, other = own * factor * norm.weight[:], other * factor * norm.weight[partner]
+            angle = part.position[row].astype(jnp.float32) * rotation.frequency[:]
+            out[row, head, :] = (own * jnp.cos(angle) + other * jnp.sin(angle)) * part.scale
 
         @rows.each_row
         def _(row: Array) -> None:
-            own, other = x[row, head, :], x[row, head, partner]
-            if weight is not None:
-                factor = _inverse_rms(own, epsilon)
-                own, other = own * factor * weight[:], other * factor * weight[partner]
-            angle = position[row].astype(jnp.float32) * rotation.frequency[:]
-            out[row, head, :] = (own * jnp.cos(angle) + other * jnp.sin(angle)) * scale
+            for part, out, (begin, end) in zip(parts, outs, itertools.pairwise(edges), strict=True):
+                pl.when((program >= begin) & (program < end))(
+                    functools.partial(turn, part, out, row, program - begin)
+                )
 
+    shapes, grid = (
+        [jax.ShapeDtypeStruct(part.x.shape, jnp.float32) for part in parts],
+        (rows.programs, edges[-1]),
+    )
     return launch(
-        kernel,
-        *(x, weight, rotation, position, rows),
-        name="norm_and_rotate",
-        grid=(rows.programs, x.shape[1]),
-        out_shape=jax.ShapeDtypeStruct(x.shape, jnp.float32),
-        tuning=tuning,
+        kernel, parts, rotation, rows, name="norm_and_rotate", grid=grid, out_shape=shapes, tuning=tuning
     )
 
 
@@ -104,34 +121,32 @@ def store(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("epsilon", "silu", "tuning"))
+@functools.partial(jax.jit, static_argnames=("silu", "tuning"))
 def gate_and_round(
     x: Float[Array, "T heads D"],
     gate: Float[Array, "T heads D"],
-    weight: Float[Array, " D"] | None,
+    norm: Norm | None,
     rows: Dense,
     *,
-    epsilon: float,
     silu: bool,
     tuning: Tuning,
 ) -> Rounded:
-    """Each head, normed if there is a weight, times the sigmoid or SiLU of its gate."""
+    """Each head, after its norm if any, times the sigmoid or SiLU of its gate."""
     count, heads, width = x.shape
 
-    def kernel(x: Any, gate: Any, weight: Any, rows: Dense, out: Rounded) -> None:
+    def kernel(x: Any, gate: Any, norm: Norm | None, rows: Dense, out: Rounded) -> None:
         head = pl.program_id(1)
 
         @rows.each_row
         def _(row: Array) -> None:
             own, logit = x[row, head, :], gate[row, head, :]
-            if weight is not None:
-                own = own * _inverse_rms(own, epsilon) * weight[:]
+            own = own * norm.factor(own) * norm.weight[:] if norm else own
             own *= jax.nn.silu(logit) if silu else jax.nn.sigmoid(logit)
             out.store(row, rows_of(head, width // RUN), own.reshape(-1, RUN))
 
     return launch(
         kernel,
-        *(x, gate, weight, rows),
+        *(x, gate, norm, rows),
         name="gate_and_round",
         grid=(rows.programs, heads),
         out_shape=Rounded.shape(count, heads * width),

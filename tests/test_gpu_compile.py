@@ -4,66 +4,125 @@ import functools
 import importlib.util
 import re
 
+import jax
 import numpy as np
 import pytest
 
-from bench import gpu_programs
-from bench.compile_only import compile_for
-from pallas_kernels import matmul
+from bench import gpu_instructions, gpu_programs
+from bench.compile_only import compile_for, in_planes
+from bench.synthetic import flash_next
+from bench.synthetic.matrices import hollow
+from pallas_kernels import cards, ptx
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.launch import Tuning
 from strata_jax import Config
 from strata_jax._assembly import read_weights
-from strata_jax.ops import checks
+from strata_jax.ops import choice
 from strata_jax.ops.pallas import PallasKernels
+from strata_jax.ops.rows import Rows
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the CUDA 12 plugin"),
+    pytest.mark.filterwarnings("error::DeprecationWarning"),
 ]
+newest = functools.partial(pytest.param, marks=pytest.mark.newest)
+
+# These decode in so few instructions that the products of three more rows outweigh them.
+FOUR_ROWS_OVER_ONE = {"Q4_0": 1.75, "Q5_1": 1.65, "Q8_0": 2.5, "BF16": 2.05}
 
 
-def compiles_for_every_card(count, function, *args):
-    """No kernel of a window spills. For prefill, ptxas may trade a few bytes for occupancy, at any tile size."""
-    for card in (80, 89, 120):
-        text = compile_for(card, function, *args, inspect=False).executable.as_text()
-        assert text.count('custom_call_target="__gpu$xla.gpu.triton"') == count
-    for card in (86, 90):
-        kernels = compile_for(card, function, *args).kernels
-        ours = {name: use for name, use in kernels.items() if re.search("mat(vec|mul)_|attend|delta", name)}
-        assert len(ours) == count
-        for name, (registers, spilled) in ours.items():
-            assert not spilled or (name.startswith("matmul") and registers < 255), (card, name)
+def spills(compiled):
+    return {name: usage.spilled for name, usage in compiled.kernels if usage.spilled}
+
+
+@pytest.mark.parametrize(
+    "name", [newest(name) if name in ("IQ2_XS", "Q4_K") else name for name in gpu_instructions.TYPES]
+)
+def test_instructions_for_each_weight(name):
+    dense, experts, _, spilled = gpu_instructions.count(FORMATS[name])
+    assert 0.25 < experts <= 4.5 and dense[1] <= 4.5 and not spilled
+    assert 1 < dense[4] / dense[1] <= FOUR_ROWS_OVER_ONE.get(name, 1.6)
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_products(format):
-    """At the shape of a Flash-Next expert."""
+def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
+    def products(card, rows):
+        x, weight = np.zeros((rows, 2560), np.float32), in_planes(hollow(format, (640, 2560)))
+        compiled = compile_for(
+            card, choice.pallas_kernels(card).dense, x, [weight], Rows.of([], rows, prefill=rows > 1)
+        )
+        return [name for name, _ in compiled.kernels if name.startswith("mat")]
 
-    def run(x, ids, members, words):
-        stack, tuning = matmul.Stack(format, words), Tuning()
-        return (
-            matmul.matvec(x, ids, [stack], swiglu=False, tuning=tuning),
-            matmul.matvec(x, ids, [stack, stack], swiglu=True, tuning=tuning),
-            matmul.grouped_matmul(x, members, ids, stack, tuning=tuning),
+    suffix = format.name.lower()
+    assert products(86, 64) == [f"matvec_{suffix}" if suffix == "f32" else f"matmul_{suffix}"]
+    assert products(61, 1) == [f"matvec_{suffix}"]
+
+
+@pytest.mark.parametrize("card", [newest(61), 80, newest(120)])
+def test_the_start_up_checks_compile(card):
+    """For sm_61, ptxas also accepts each kernel. They have other shapes than Flash-Next's."""
+    kernels, weights = choice.pallas_kernels(card), [hollow(FORMATS["IQ4_NL"], (1, 32))]
+    needs = choice.Needs(weights=weights, kv="int8", head_width=64, delta_width=64)
+    cases = [case for suite in choice.suites_for(kernels, needs).values() for case in suite()]
+
+    def run(operands):
+        return [case.function(kernels, *each) for case, each in zip(cases, operands, strict=True)]
+
+    compiled = compile_for(card, run, [case.operands(kernels) for case in cases], inspect=card == 61)
+    calls = set(re.findall(r'custom_call_target="__gpu\$xla\.gpu\.(\w+)"', compiled.executable.as_text()))
+    assert calls == {"ptx" if card == 61 else "triton"}
+    assert card != 61 or {"attend", "delta_record", "swiglu_iq4_nl_iq4_nl"} < dict(compiled.kernels).keys()
+
+
+@pytest.mark.newest
+def test_ptx_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    compiles, compile = [], ptx._compile
+    monkeypatch.setattr(ptx, "_compile", lambda *args: compiles.append(args[1]) or compile(*args))
+    kernels = PallasKernels(Tuning(ptx=True, ptx_cache=tmp_path))
+
+    def lower(rows):  # from two places, as two programs would
+        jax.clear_caches()
+        route = functools.partial(kernels.route, used=2, scale=1.0)
+        function = (lambda x, rows: route(x, rows=rows)) if rows else (lambda x, rows: [route(x, rows=rows)])
+        return re.findall(
+            r'kernel_data = ".*?"',
+            cards.lower(86, function, np.zeros((8, 16), np.float32), Rows.of([])).as_text(),
         )
 
-    row = checks.random_weights(np.random.default_rng(0), format, 2560).data
-    x, ids, members = np.zeros((8, 2560), np.float32), np.zeros(80, np.int32), np.zeros((80, 16), np.int32)
-    compiles_for_every_card(3, run, x, ids, members, np.broadcast_to(row, (512, 640, len(row))))
+    first = lower(True)
+    assert ".target sm_61" in first[0] and lower(False) == first and compiles == ["route"]
+    (file,) = tmp_path.iterdir()
+    file.write_text(file.read_text()[:100])
+    assert lower(True) == lower(True) == first and compiles == ["route"] * 2
 
 
-@pytest.mark.parametrize("kernel", ["int8", "f16", "delta"])
-def test_mixers(kernel):
-    if kernel == "delta":
-        cases = [next(checks.delta_cases(size=128))]
-    else:
-        cases = list(checks.attention_cases(kernel, heads=24, width=256))[:2]
+@pytest.fixture(scope="module")
+def p4x3():
+    """Flash-Next on three 8 GiB cards, with one type in each place, so that its layers share their kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flash_next, "_DENSE", ["Q5_K"])
+        patch.setattr(
+            flash_next, "_LAYERED", {role: kinds[:1] * 48 for role, kinds in flash_next._LAYERED.items()}
+        )
+        model = flash_next.hollow_model()
+    return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
-    def run(args):
-        return [case.function(PallasKernels(), *each) for case, each in zip(cases, args, strict=True)]
 
-    compiles_for_every_card(len(cases), run, [case.args for case in cases])
+@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), (75, 32), (90, 28)])
+def test_a_window_of_flash_next(p4x3, card, most):
+    """The last stage is the shortest, and has the head too."""
+    model, config, plan = p4x3
+    stage = plan.stages[-1]
+    compiled = gpu_programs.compile_stage(card, model, config, stage, prefill=False)
+    assert 20 < gpu_programs.launches(compiled)[0] / len(stage.layers) <= most
+    assert not gpu_programs.waits(compiled) and not spills(compiled) and "attend" in dict(compiled.kernels)
+    assert not gpu_programs.float_copies(compiled, model.part(stage.layers))
+    if card in (61, 86):
+        prefill = gpu_programs.compile_stage(card, model, config, stage, prefill=True)
+        assert 1 <= stage.total / gpu_programs.memory([compiled, prefill]) <= 1.1
+    if card == 86:
+        assert 0 < gpu_programs.idle_share(model, config, stage) < 0.25
 
 
 @pytest.fixture
@@ -79,7 +138,7 @@ def stage(model):
 
 
 def test_a_resident_window_is_one_graph_with_no_host_call(stage):
-    compiled = stage("quantized", 86)[0](prefill=False)
+    compiled = stage("qwen35moe", 61)[0](prefill=False)
     assert gpu_programs.launches(compiled)[1:] == (1, 0)
     assert "strata_experts" not in compiled.executable.as_text()
 
@@ -90,7 +149,7 @@ def test_host_experts_start_before_the_kernel_and_finish_after_it(stage):
         stage("qwen3moe", 86, expert_cache=8)[0](prefill=False).executable.as_text().partition("\nENTRY ")[2]
     )
     order = [
-        re.search(r"experts_(start|finish)|swiglu_matvec", line)
+        re.search(r"experts_(start|finish)|swiglu", line)
         for line in text.splitlines()
         if "custom-call(" in line
     ]
@@ -98,7 +157,7 @@ def test_host_experts_start_before_the_kernel_and_finish_after_it(stage):
     assert re.fullmatch(r"(k*\(k+\)k*){2}", steps), steps
 
 
-@pytest.mark.parametrize("card", [61, 86])
-def test_the_plan_is_never_under_xlas_own_figure(stage, card):
-    run, plan = stage("qwen3moe", card, expert_cache=8, prefill_chunk=256)
-    assert max(run(prefill=prefill).memory[0] for prefill in (False, True)) <= plan.total
+def test_the_xla_fallback_has_loops_and_stays_within_the_plan(stage):
+    run, plan = stage("qwen3moe", 61, expert_cache=8, prefill_chunk=256, kernels="xla")
+    window = run(prefill=False)
+    assert gpu_programs.waits(window) and gpu_programs.memory([window, run(prefill=True)]) <= plan.total

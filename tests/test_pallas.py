@@ -140,9 +140,9 @@ def test_f16_operands_do_not_overflow():
 @pytest.mark.parametrize(("kv", "kernels"), [("int8", KERNELS), ("f16", PTX)], ids=["int8", "f16-ptx"])
 def test_attention(kv, kernels):
     cases = list(checks.attention_cases(kv, heads=10, width=64))
-    window, chosen = ["attend", "merge_spans"], ["score_blocks", "choose_blocks"]
+    window = ["score_blocks", "choose_blocks", "attend", "merge_spans"]
     # A dense prefill chunk is XLA's.
-    assert [launches(case, kernels) for case in cases] == [window, chosen + window, [], ["attend"]]
+    assert [launches(case, kernels) for case in cases] == [window, window, [], ["attend"]]
     assert checks.worst_error(kernels, cases) < 5e-6
 
 
@@ -151,7 +151,7 @@ def test_attention_reads_through_a_page_table_with_more_spans_than_programs():
     keys, values = checks.normal(rng, 2, 2, heads, 1536, 16)
     q, table = checks.normal(rng, 2, heads, 16) / 2, rng.permutation(48).astype(np.int32).reshape(2, 24)
     rows = Rows.of([Run(length - 1, 1, 0, i) for i, length in enumerate(lengths)], 2)
-    want = Kernels().attend(q, KVCache(CachedRows(keys, None), CachedRows(values, None)), rows, None)
+    want = jax.jit(Kernels().attend)(q, KVCache(CachedRows(keys, None), CachedRows(values, None)), rows, None)
 
     def paged(items):
         pages = items.reshape(2, heads, 24, 64, 16).swapaxes(1, 2).reshape(48, heads, 64, 16)

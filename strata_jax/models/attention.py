@@ -16,7 +16,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Floats, Rotation
+from strata_jax.ops.rowwise import Floats, Heads, Rotation
 
 _POSITIONS = 2  # their axis in the cache
 
@@ -93,8 +93,8 @@ class Attention(struct.PyTreeNode):
         q, k, v = (_biased(y, bias).reshape(len(x), -1, self.width) for y, bias in projected)
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
         q_norm, k_norm = self.norms or (None, None)
-        q = kernels.norm_and_rotate(q, q_norm, rows.position, self.rotation, rows, self.scale)
-        k = kernels.norm_and_rotate(k, k_norm, rows.position, self.rotation, rows)
+        parts = Heads(q, q_norm, rows.position, self.scale), Heads(k, k_norm, rows.position)
+        q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
         cache = kernels.enter(state.cache, k, v, rows)
         sparsity, indexed = None, state.indexer
         if self.indexer and indexed:

@@ -15,7 +15,7 @@ from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Rotation
+from strata_jax.ops.rowwise import Heads, Rotation
 
 
 class IndexerState(StateNode):
@@ -68,15 +68,14 @@ class Indexer(struct.PyTreeNode):
         q, k = kernels.dense(x, self.projections, rows)
         members, raw = state.raw.extend(k, rows, range(self.block - 1, -1, -1))
         mean, begin = sum(members[1:], members[0]) / self.block, rows.position - (self.block - 1)
-        pooled = kernels.norm_and_rotate(mean[:, None], self.k_norm, begin, rotation, rows)[:, 0]
-        blocks, completes = state.keys.shape[1], rows.live & (rows.length % self.block == 0)
+        parts, blocks = [Heads(mean[:, None], self.k_norm, begin)], state.keys.shape[1]
+        if blocks > self.budget:  # or the context is too short for any block to be dropped
+            parts.append(Heads(q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.position))
+        pooled, *queries = kernels.norm_and_rotate(parts, rotation, rows)
+        completes = rows.live & (rows.length % self.block == 0)
         at = rows.sequence, jnp.where(completes, rows.position // self.block, blocks)
-        state = IndexerState(state.keys.at[at].set(pooled, mode="drop"), raw)
-        if blocks <= self.budget:  # the context is too short for any block to be dropped
+        state = IndexerState(state.keys.at[at].set(pooled[:, 0], mode="drop"), raw)
+        if not queries:
             return None, state
-        q = kernels.norm_and_rotate(
-            q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.position, rotation, rows
-        )
-        return Sparsity(
-            kernels.select_blocks(q, state.keys, rows, self.block, self.budget), self.block
-        ), state
+        chosen = kernels.select_blocks(queries[0], state.keys, rows, self.block, self.budget)
+        return Sparsity(chosen, self.block), state

@@ -100,16 +100,15 @@ class Kernels:
         return rowwise.rotate(x, position, rotation) * scale
 
     def norm_and_rotate(
-        self,
-        x: Float[Array, "T heads D"],
-        norm: rowwise.Normalizer | None,
-        position: Int[Array, " T"],
-        rotation: rowwise.Rotation,
-        rows: Rows,
-        scale: float = 1.0,
-    ) -> Float[Array, "T heads D"]:
-        x = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
-        return self.rotate(x, position, rotation, rows, scale)
+        self, parts: Sequence[rowwise.Heads], rotation: rowwise.Rotation, rows: Rows
+    ) -> list[Float[Array, "T heads D"]]:
+        """The parts have heads of one width."""
+        return [
+            self.rotate(
+                self.norm(x, norm.weight, norm.epsilon, rows) if norm else x, position, rotation, rows, scale
+            )
+            for x, norm, position, scale in parts
+        ]
 
     def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> rowwise.Routing:
         return rowwise.route(logits, used, scale, rows)

@@ -21,11 +21,15 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.pallas_products import PallasProducts, live_rows, stack_of
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Normalizer, Rotation, Routing
+from strata_jax.ops.rowwise import Heads, Normalizer, Rotation, Routing
 
 
 def _is_tile(size: int, least: int = 16) -> bool:
     return size >= least and size & (size - 1) == 0
+
+
+def _norm(norm: Normalizer | None) -> rowwise.Norm | None:
+    return rowwise.Norm(norm.weight, norm.epsilon) if norm else None
 
 
 def _pages(cache: KVCache) -> list[attention.Cached]:
@@ -69,26 +73,19 @@ class PallasKernels(PallasProducts):
         fits = _is_tile(x.shape[-1], RUN) and self.handles(weight) and not weight.format.is_float
         if not (fits and self._fuses("gating", rows)):
             return super().gated_dense(x, gate, weight, rows, norm=norm, silu=silu)
-        live, (scale, epsilon) = live_rows(rows), (norm.weight, norm.epsilon) if norm else (None, 0.0)
-        rounded = rowwise.gate_and_round(x, gate, scale, live, epsilon=epsilon, silu=silu, tuning=self.tuning)
+        live = live_rows(rows)
+        rounded = rowwise.gate_and_round(x, gate, _norm(norm), live, silu=silu, tuning=self.tuning)
         return matvec.matvec(Inputs(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
 
     def norm_and_rotate(
-        self,
-        x: Float[Array, "T heads D"],
-        norm: Normalizer | None,
-        position: Int[Array, " T"],
-        rotation: Rotation,
-        rows: Rows,
-        scale: float = 1.0,
-    ) -> Float[Array, "T heads D"]:
-        if not (_is_tile(x.shape[-1]) and self._fuses("rotation", rows)):
-            return super().norm_and_rotate(x, norm, position, rotation, rows, scale)
-        pairs = rowwise.Rotation.of(rotation.frequencies, x.shape[-1], adjacent=rotation.adjacent)
-        weight, epsilon = (norm.weight, norm.epsilon) if norm else (None, 0.0)
-        return rowwise.norm_and_rotate(
-            x, weight, pairs, position, live_rows(rows), epsilon=epsilon, scale=scale, tuning=self.tuning
-        )
+        self, parts: Sequence[Heads], rotation: Rotation, rows: Rows
+    ) -> list[Float[Array, "T heads D"]]:
+        width = parts[0].x.shape[-1]
+        if not (_is_tile(width) and self._fuses("rotation", rows)):
+            return super().norm_and_rotate(parts, rotation, rows)
+        pairs = rowwise.Rotation.of(rotation.frequencies, width, adjacent=rotation.adjacent)
+        heads = [rowwise.Heads(x, _norm(norm), position, scale) for x, norm, position, scale in parts]
+        return rowwise.norm_and_rotate(heads, pairs, live_rows(rows), tuning=self.tuning)
 
     def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
         if not self._fuses("routing", rows):

@@ -30,6 +30,15 @@ class Rotation(NamedTuple):
     adjacent: bool  # pairs are (2j, 2j + 1), not (j, j + R/2)
 
 
+class Heads(NamedTuple):
+    """Queries or keys on their way through a norm, if any, and the rotation."""
+
+    x: Float[Array, "T heads D"]
+    norm: Normalizer | None
+    position: Int[Array, " T"]
+    scale: float = 1.0
+
+
 class Routing(NamedTuple):
     """Each row's experts, best first, and their weights. A dead row's experts are -1."""
 

@@ -14,7 +14,7 @@ from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.rows import WINDOW, Rows, Run
-from strata_jax.ops.rowwise import Rotation
+from strata_jax.ops.rowwise import Heads, Rotation
 
 # One sequence at its very start, and one whose rings have wrapped round.
 _ROWS = Rows.of([Run(0, 2, 0, 1), Run(21, 4, 20, 0)])
@@ -26,20 +26,18 @@ class _Norm(NamedTuple):
     epsilon: float = 1e-2
 
 
-def _norm(weight: Any) -> _Norm | None:
-    return None if weight is None else _Norm(weight)
-
-
 def rotation_cases(width: int = 32) -> Iterator[Case]:
-    """Normed with a part of each head turned, and plain with all of it turned in adjacent pairs."""
+    """Normed and plain heads; a few of their channels turned, and all of them in adjacent pairs."""
     rng = np.random.default_rng(0)
 
-    def run(rotation: Rotation, kernels: Kernels, x: Any, weight: Any, rows: Rows) -> Any:
-        return kernels.norm_and_rotate(x, _norm(weight), rows.position, rotation, rows, 0.3)
+    def run(rotation: Rotation, kernels: Kernels, q: Any, k: Any, weight: Any, rows: Rows) -> Any:
+        parts = Heads(q, _Norm(weight), rows.position, 0.3), Heads(k, None, rows.position - 3)
+        return kernels.norm_and_rotate(parts, rotation, rows)
 
-    for weight, pairs in [(normal(rng, width), 3), (None, width // 2)]:
-        rotation = Rotation(tuple(0.7 ** np.arange(pairs)), adjacent=weight is None)
-        yield Case(functools.partial(run, rotation), (normal(rng, WINDOW, 3, width), weight, _ROWS), _LIVE)
+    for pairs, adjacent in [(3, False), (width // 2, True)]:
+        rotation = Rotation(tuple(0.7 ** np.arange(pairs)), adjacent)
+        args = normal(rng, WINDOW, 3, width), normal(rng, WINDOW, 2, width), normal(rng, width), _ROWS
+        yield Case(functools.partial(run, rotation), args, _LIVE)
 
 
 def routing_cases() -> Iterator[Case]:
@@ -57,7 +55,8 @@ def gating_cases(width: int = 64) -> Iterator[Case]:
     matrix = random_weights(rng, FORMATS["Q4_0"], 96, 3 * width)
 
     def run(kernels: Kernels, x: Any, gate: Any, matrix: Any, weight: Any, rows: Rows) -> Any:
-        return kernels.gated_dense(x, gate, matrix, rows, norm=_norm(weight), silu=weight is not None)
+        norm = None if weight is None else _Norm(weight)
+        return kernels.gated_dense(x, gate, matrix, rows, norm=norm, silu=norm is not None)
 
     def even(*shape: int) -> np.ndarray:  # no outliers, which would make the int8 steps coarse
         return rng.uniform(0.7, 1.3, shape).astype(np.float32)
