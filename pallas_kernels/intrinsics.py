@@ -1,11 +1,15 @@
 """Instructions that Triton does not emit by itself. Each has a plain twin, since the interpreter runs no assembly."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.experimental.pallas import triton
+
+BIAS = 1.5 * 2**23
 
 
 def _assembly(instruction: str, *operands: Any) -> Array:
@@ -45,3 +49,24 @@ def _plain_permute(low: Array, high: Array, picks: Array) -> Array:
 def permute(low: Array | int, high: Array | int, picks: Array | int, *, interpret: bool) -> Array:
     """Each of the four lowest nibbles of `picks` takes one of the eight bytes or, from 8 on, only its sign."""
     return _plain_permute(low, high, picks) if interpret else _assembly("prmt.b32", low, high, picks)
+
+
+def scaled_dot(
+    codes: Sequence[Array], scale: Array, *, interpret: bool
+) -> Callable[[Sequence[Array]], Array]:
+    """A function of other words: their dot product with `codes`, as a float, times `scale`.
+
+    Converting an integer takes four times as long as a product on most cards. So the sum starts from the bits of
+    `BIAS`, whose last place is one, and a fused product takes `BIAS * scale` away again. That is exact for a scale
+    of at most 22 significant bits.
+    """
+    excess = -BIAS * scale
+
+    def dot(others: Sequence[Array]) -> Array:
+        total = jnp.int32(np.float32(BIAS).view(np.int32))
+        for a, b in zip(codes, others, strict=True):
+            total = dp4a(a, b, total, interpret=interpret)
+        biased = lax.bitcast_convert_type(total, jnp.float32)
+        return (biased - BIAS) * scale if interpret else _assembly("fma.rn.f32", biased, scale, excess)
+
+    return dot

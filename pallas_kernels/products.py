@@ -68,17 +68,17 @@ def choose_tiling(
 
 
 def _int8_terms(tile: Tile, x: Rounded, run: Array, inside: Callable[[Array], Array]) -> Terms:
-    groups, dp4a = tile.groups(run), functools.partial(intrinsics.dp4a, interpret=tile.interpret)
-    codes = [group.codes(j) for quads, group in groups for j in quads]
+    groups = tile.groups(run)
+    dots = [
+        intrinsics.scaled_dot([group.codes(j) for j in quads], group.scale, interpret=tile.interpret)
+        for quads, group in groups
+    ]
 
     def terms(row: Index) -> Iterable[tuple[Array, Array]]:
         own = x.read(row, run)
         step, totals = inside(own.scale), own.halves if len(groups) > 1 else [own.total]
-        for (quads, group), total in zip(groups, totals, strict=True):
-            dot = jnp.int32(0)
-            for j in quads:
-                dot = dp4a(codes[j], own.quads[j], dot)
-            yield dot.astype(jnp.float32) * group.scale, step
+        for (quads, group), dot, total in zip(groups, dots, totals, strict=True):
+            yield dot([own.quads[j] for j in quads]), step
             if group.offset is not None:
                 yield group.offset, inside(total)
 

@@ -49,7 +49,7 @@ def retarget(text: str, *, writes_inputs: bool) -> str:
     text = re.sub(
         r"\b(min|max)\.NaN", r"\1", text
     )  # the clamp before a cast, where a NaN has no right result
-    text = re.sub(r'\.pragma "used_bytes_mask.*?;', "", text)  # a hint that needs a later version
+    text = re.sub(r'\.pragma "used_bytes_mask.*?;|(?<=\.param)::entry', "", text)  # hints of later versions
     text = text.replace(
         "\n.reqntid", "\n.minnctapersm 1\n.reqntid"
     )  # or ptxas would spill to fit more programs

@@ -184,7 +184,7 @@ def route(
         _, ids, best = lax.fori_loop(0, (row < count[0]).astype(jnp.int32) * used, pick, start)
         shares = jnp.exp(best - best.max())
         for out, value in zip(outs, (ids, scale * shares / shares.sum()), strict=True):
-            triton.store(out.at[row, pl.ds(0, len(slot))], value, mask=slot < used)
+            triton.store(out.at[row, slot], value, mask=slot < used)
 
     shapes = tuple(jax.ShapeDtypeStruct((rows, used), dtype) for dtype in (jnp.int32, jnp.float32))
     return launch(kernel, logits, count, name="route", grid=(rows,), out_shape=shapes, tuning=tuning, warps=1)

@@ -72,9 +72,7 @@ def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Arra
         @pl.when(filled <= budget)
         def _all() -> None:
             place = lax.iota(jnp.int32, padded)
-            triton.store(
-                out.at[row, pl.ds(0, padded)], jnp.where(place < filled, place, -1), mask=place < budget
-            )
+            triton.store(out.at[row, place], jnp.where(place < filled, place, -1), mask=place < budget)
 
         @pl.when(filled > budget)
         def _best() -> None:

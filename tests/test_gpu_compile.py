@@ -29,7 +29,7 @@ pytestmark = [
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
 
 # These decode in so few instructions that the products of three more rows outweigh them.
-FOUR_ROWS_OVER_ONE = {"Q4_0": 1.75, "Q5_1": 1.65, "Q8_0": 2.5, "BF16": 2.05}
+FOUR_ROWS_OVER_ONE = {"Q4_0": 1.7, "Q8_0": 2.4, "BF16": 2.2}
 
 
 def spills(compiled):

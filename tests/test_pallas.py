@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import attention
+from pallas_kernels import attention, layouts
 from pallas_kernels.formats import FORMATS
+from pallas_kernels.intrinsics import BIAS
 from strata_jax import StrataError
 from strata_jax._report import Notes
 from strata_jax.ops import checks, choice, step_checks
@@ -65,6 +66,17 @@ def test_every_type_is_decoded_from_its_planes(name):
     planes = weight.in_planes()
     assert planes.shape == weight.shape and planes.data.shape == weight.planes_shape
     np.testing.assert_array_equal(jax.jit(lambda planes: planes.words)(planes), weight.data)
+
+
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if not format.is_float])
+def test_every_scale_times_the_bias_is_exact(name):
+    """`scaled_dot` relies on it, on a card."""
+    format = FORMATS[name]
+    items, runs = tiny.random_blocks(name, 1, 1 << 14).data[0], np.arange(512)[:, None]
+    group = layouts.gguf_group(format, items.take, layouts.Codebook(None, None), runs, np.arange(2))
+    scales = np.asarray(group.scale)
+    assert len(np.unique(scales)) > 2
+    np.testing.assert_array_equal(np.float32(BIAS) * scales, BIAS * scales.astype(np.float64))
 
 
 def test_planes_take_the_bytes_of_the_file():
