@@ -146,7 +146,8 @@ def _row(
         "Window: launches a layer": f"{count / len(stage.layers):.1f}",
         "Graphs + other steps": f"{graphs} + {outside}",
         "Loops": waits(window),
-        "Spilled bytes": max(usage.spilled for _, usage in window.kernels),
+        "Spilled bytes": ", ".join(f"{use.spilled} in {name}" for name, use in window.kernels if use.spilled)
+        or 0,
         "Float copies": float_copies(window, model.part(stage.layers)),
         "XLA, GiB": f"{total / 2**30:.2f}",
         "Plan, GiB": f"{stage.total / 2**30:.2f}",

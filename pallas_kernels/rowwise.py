@@ -21,18 +21,19 @@ from pallas_kernels.stack import static
 from pallas_kernels.work import Dense, rows_of
 
 
-class Rotation(NamedTuple):
-    """Channel c becomes `cos(a) * x[c] + sin(a) * x[partner[c]]`, where a is the position times `frequency[c]`."""
+class Pairing(NamedTuple):
+    """Channel c becomes `cos * x[c] + sign[c] * sin * x[partner[c]]` at the angle of `pair[c]`, if it has a sign."""
 
     partner: Any
-    frequency: Any
+    pair: Any
+    sign: Any
 
     @classmethod
-    def of(cls, frequencies: tuple[float, ...], width: int, *, adjacent: bool) -> "Rotation":
-        pair, partner, frequency = np.arange(len(frequencies)), np.arange(width), np.zeros(width, np.float32)
-        u, v = (2 * pair, 2 * pair + 1) if adjacent else (pair, pair + len(pair))
-        partner[u], partner[v], frequency[u], frequency[v] = v, u, np.negative(frequencies), frequencies
-        return cls(partner.astype(np.int32), frequency)
+    def of(cls, pairs: int, width: int, *, adjacent: bool) -> "Pairing":
+        each, (partner, pair, sign) = np.arange(pairs), np.zeros((3, width), np.int32)
+        u, v = (2 * each, 2 * each + 1) if adjacent else (each, each + pairs)
+        partner[u], partner[v], pair[u], pair[v], sign[u], sign[v] = v, u, each, each, -1, 1
+        return cls(partner, pair, sign)
 
 
 @jax.tree_util.register_dataclass
@@ -50,26 +51,27 @@ class Norm:
 class Heads:
     x: Any  # (T, heads, D)
     norm: Norm | None
-    position: Any  # (T,)
+    cos: Any  # (T, pairs)
+    sin: Any
     scale: float = static()
 
 
 @functools.partial(jax.jit, static_argnames="tuning")
 def norm_and_rotate(
-    parts: list[Heads], rotation: Rotation, rows: Dense, *, tuning: Tuning
+    parts: list[Heads], pairing: Pairing, rows: Dense, *, tuning: Tuning
 ) -> list[Float[Array, "T heads D"]]:
     edges = [0, *itertools.accumulate(part.x.shape[1] for part in parts)]
 
-    def kernel(parts: list[Heads], rotation: Rotation, rows: Dense, outs: list[Any]) -> None:
-        program, partner = pl.program_id(1), rotation.partner[:]
+    def kernel(parts: list[Heads], pairing: Pairing, rows: Dense, outs: list[Any]) -> None:
+        program, (partner, pair, sign) = pl.program_id(1), (ref[:] for ref in pairing)
 
         def turn(part: Heads, out: Any, row: Array, head: Array) -> None:
             own, other = part.x[row, head, :], part.x[row, head, partner]
             if norm := part.norm:
                 factor = norm.factor(own)
                 own, other = own * factor * norm.weight[:], other * factor * norm.weight[partner]
-            angle = part.position[row].astype(jnp.float32) * rotation.frequency[:]
-            out[row, head, :] = (own * jnp.cos(angle) + other * jnp.sin(angle)) * part.scale
+            turned = own * part.cos[row, pair] + other * (sign.astype(jnp.float32) * part.sin[row, pair])
+            out[row, head, :] = jnp.where(sign == 0, own, turned) * part.scale
 
         @rows.each_row
         def _(row: Array) -> None:
@@ -83,7 +85,7 @@ def norm_and_rotate(
         (rows.programs, edges[-1]),
     )
     return launch(
-        kernel, parts, rotation, rows, name="norm_and_rotate", grid=grid, out_shape=shapes, tuning=tuning
+        kernel, parts, pairing, rows, name="norm_and_rotate", grid=grid, out_shape=shapes, tuning=tuning
     )
 
 

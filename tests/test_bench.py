@@ -41,7 +41,7 @@ def test_gpu_check_at_toy_size(monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     code, out, err = command("bench.gpu_check", "--toy", "--output", tmp_path / "record.json")
     assert code == 0, out + err
-    assert out.count("| ok |") == 6 + 7 and "not run" not in out and "matmul_rows=16" in out
+    assert out.count("| ok |") == 10 + 7 and "not run" not in out and "matmul_rows=16" in out
     record = json.loads((tmp_path / "record.json").read_text())
     assert (record["version"], record["weights"], record["passed"]) == (1, "random", True)
     one, four, mtp, serial, pipelined, *_ = runs = [run["figures"] for run in record["engine"]]
@@ -53,5 +53,5 @@ def test_gpu_check_at_toy_size(monkeypatch, tmp_path):
 
 def test_gpu_check_fails_for_what_it_could_not_run(tmp_path):
     code, out, _ = command("bench.gpu_check", "--toy", "--minutes", 0, "--output", tmp_path / "record.json")
-    assert code == 1 and out.count("FAILED: not run") == 6 and out.count("| not run: out of time") == 7
+    assert code == 1 and out.count("FAILED: not run") == 10 and out.count("| not run: out of time") == 7
     assert json.loads((tmp_path / "record.json").read_text())["passed"] is False

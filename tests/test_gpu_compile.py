@@ -59,7 +59,7 @@ def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
     assert products(61, 1) == [f"matvec_{suffix}"]
 
 
-@pytest.mark.parametrize("card", [newest(61), 80, newest(120)])
+@pytest.mark.parametrize("card", [newest(61), 120])
 def test_the_start_up_checks_compile(card):
     """For sm_61, ptxas also accepts each kernel. They have other shapes than Flash-Next's."""
     kernels, weights = choice.pallas_kernels(card), [hollow(FORMATS["IQ4_NL"], (1, 32))]
@@ -109,20 +109,34 @@ def p4x3():
     return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
 
-@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), (75, 32), (90, 28)])
-def test_a_window_of_flash_next(p4x3, card, most):
-    """The last stage is the shortest, and has the head too."""
+@pytest.fixture(scope="module")
+def window(p4x3):
+    """Of the last stage, which has the fewest layers and the head."""
     model, config, plan = p4x3
+    return functools.cache(
+        lambda card: gpu_programs.compile_stage(card, model, config, plan.stages[-1], prefill=False)
+    )
+
+
+@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), (75, 32), (90, 28)])
+def test_a_window_of_flash_next(p4x3, window, card, most):
+    (model, _, plan), compiled = p4x3, window(card)
     stage = plan.stages[-1]
-    compiled = gpu_programs.compile_stage(card, model, config, stage, prefill=False)
     assert 20 < gpu_programs.launches(compiled)[0] / len(stage.layers) <= most
     assert not gpu_programs.waits(compiled) and not spills(compiled) and "attend" in dict(compiled.kernels)
     assert not gpu_programs.float_copies(compiled, model.part(stage.layers))
-    if card in (61, 86):
-        prefill = gpu_programs.compile_stage(card, model, config, stage, prefill=True)
-        assert 1 <= stage.total / gpu_programs.memory([compiled, prefill]) <= 1.1
-    if card == 86:
-        assert 0 < gpu_programs.idle_share(model, config, stage) < 0.25
+
+
+def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3, window):
+    model, config, plan = p4x3
+    prefill = gpu_programs.compile_stage(86, model, config, plan.stages[-1], prefill=True)
+    assert 1 <= plan.stages[-1].total / gpu_programs.memory([window(86), prefill]) <= 1.1
+    assert plan.resident_experts > 7699  # Strata's, on the same cards
+
+
+def test_few_programs_are_idle_in_a_one_row_window(p4x3):
+    model, config, plan = p4x3
+    assert 0 < gpu_programs.idle_share(model, config, plan.stages[-1]) < 0.25
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def _specs(part: Part) -> Any:
 
 @functools.cache
 def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> Any:
-    """A stage's one function. It is compiled twice: for a prefill chunk and for a window."""
+    """A stage's one function. It is compiled for a window, and for each width of a prefill chunk."""
 
     def stage(
         flat: Flat[Part],

@@ -83,9 +83,11 @@ class PallasKernels(PallasProducts):
         width = parts[0].x.shape[-1]
         if not (_is_tile(width) and self._fuses("rotation", rows)):
             return super().norm_and_rotate(parts, rotation, rows)
-        pairs = rowwise.Rotation.of(rotation.frequencies, width, adjacent=rotation.adjacent)
-        heads = [rowwise.Heads(x, _norm(norm), position, scale) for x, norm, position, scale in parts]
-        return rowwise.norm_and_rotate(heads, pairs, live_rows(rows), tuning=self.tuning)
+        pairing = rowwise.Pairing.of(len(rotation.frequencies), width, adjacent=rotation.adjacent)
+        heads = [
+            rowwise.Heads(x, _norm(norm), *rotation.cos_and_sin(at), scale) for x, norm, at, scale in parts
+        ]
+        return rowwise.norm_and_rotate(heads, pairing, live_rows(rows), tuning=self.tuning)
 
     def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
         if not self._fuses("routing", rows):

@@ -29,6 +29,12 @@ class Rotation(NamedTuple):
     frequencies: tuple[float, ...]  # constants, so that XLA shares the angles among layers
     adjacent: bool  # pairs are (2j, 2j + 1), not (j, j + R/2)
 
+    def cos_and_sin(
+        self, position: Int[Array, "*rows"]
+    ) -> tuple[Float[Array, "*rows pairs"], Float[Array, "*rows pairs"]]:
+        angle = position[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        return jnp.cos(angle), jnp.sin(angle)
+
 
 class Heads(NamedTuple):
     """Queries or keys on their way through a norm, if any, and the rotation."""
@@ -56,8 +62,7 @@ def rotate(
     x: Float[Array, "T heads D"], position: Int[Array, " T"], rotation: Rotation
 ) -> Float[Array, "T heads D"]:
     half = len(rotation.frequencies)
-    angle = position[:, None, None].astype(jnp.float32) * np.array(rotation.frequencies, np.float32)
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    cos, sin = rotation.cos_and_sin(position[:, None])
     if rotation.adjacent:
         u, v = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
     else:
