@@ -36,6 +36,7 @@ def launch(
     aliases: Mapping[int, int] | None = None,
 ) -> Any:
     """Run `kernel` on refs of the whole arguments, and then of the result. `aliases` maps their leaves, by number."""
+    assert max(grid[1:], default=1) < 2**16, "only a grid's first axis may be longer"
     # JAX warns when it lowers the program, which is after this call. Mosaic GPU cannot index a codebook.
     warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
     call = pl.pallas_call(

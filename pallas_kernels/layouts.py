@@ -6,7 +6,6 @@ loads the same word of four rows at once, and a warp loads whole cache lines.
 """
 
 import itertools
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from pallas_kernels.decoders import RUN, Block, Group, Index
 from pallas_kernels.formats import Format
 
 _SLAB = 1024  # rows
+_FEW_SLABS = 4  # as of an expert that is swapped in: not worth threads
 
 Load = Callable[[Index], Array]  # an item of a row
 
@@ -70,12 +70,9 @@ def to_planes(
             format, rows[matrix][first : first + _SLAB], planes[matrix][first // panel :][: _SLAB // panel]
         )
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(
-            threads.map(
-                lambda slab: arrange(*slab), itertools.product(np.ndindex(*lead), range(0, height, _SLAB))
-            )
-        )
+    slabs = list(itertools.product(np.ndindex(*lead), range(0, height, _SLAB)))
+    with ThreadPoolExecutor() as threads:  # which starts none until it is given work
+        list((threads.map if len(slabs) > _FEW_SLABS else map)(lambda slab: arrange(*slab), slabs))
     return planes
 
 

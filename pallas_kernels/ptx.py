@@ -26,7 +26,7 @@ from jax.interpreters import mlir
 from jaxlib.xla_client import DeviceList
 
 from pallas_kernels import cards
-from pallas_kernels.retarget import retarget
+from pallas_kernels.retarget import Refusal, retarget
 
 OLDEST_FOR_TRITON = 80
 _SHARED_BYTES = 48 << 10  # the most that Pascal gives to a program
@@ -53,9 +53,9 @@ def _compile(lowered: jax.stages.Lowered, name: str, parameters: int) -> Kernel:
     (text,) = (text for text in texts if f".entry {name}" in text)
     shared_bytes = max(map(int, re.findall(r"(?:shmem_bytes=|shared_memory: )(\d+)", thunks)))
     if shared_bytes > _SHARED_BYTES:
-        raise ValueError(f"{name} needs {shared_bytes} bytes of shared memory")
+        raise Refusal(f"{name} needs {shared_bytes} bytes of shared memory")
     if len(set(re.findall(rf"\b{name}\w*_param_\d+", text))) != parameters:
-        raise ValueError(f"{name} does not take exactly its {parameters} buffers")
+        raise Refusal(f"{name} does not take exactly its {parameters} buffers")
     return Kernel(text, shared_bytes)
 
 

@@ -15,6 +15,10 @@ _REDUX = re.compile(r"^\s*redux\.sync\.(\w+\.\w32)\s+(%\w+),\s*(%\w+),\s*(\S+);"
 _TOO_NEW = re.compile(r"\b(mma|ldmatrix|redux|cp\.async)\.[\w.]+|\b[\w.]+\.bf16\b[\w.]*")
 
 
+class Refusal(ValueError):
+    """A kernel that the oldest card cannot run."""
+
+
 def _scope(registers: str, lines: list[str]) -> str:
     return "\n\t".join(["\t{", f".reg .b32 {registers};", *lines, "}"])
 
@@ -54,7 +58,7 @@ def retarget(text: str, *, writes_inputs: bool) -> str:
         "\n.reqntid", "\n.minnctapersm 1\n.reqntid"
     )  # or ptxas would spill to fit more programs
     if found := _TOO_NEW.search(text):
-        raise ValueError(f"sm_{OLDEST_CARD} lacks the instruction {found[0]}")
+        raise Refusal(f"sm_{OLDEST_CARD} lacks the instruction {found[0]}")
     if not writes_inputs:  # Pascal's first-level cache only takes loads of memory that is declared constant
         text = re.sub(r"\bld\.global(?!\.nc)", "ld.global.nc", text)
     return _HEADER + text

@@ -99,17 +99,19 @@ def store(
     *,
     tuning: Tuning,
 ) -> list[Cached]:
-    """Each x into its int8 cache, in place."""
+    """Each x into its int8 cache, in place. A row past the end of its page is dropped."""
 
     def kernel(aliased: Any, xs: Any, page: Any, offset: Any, rows: Dense, outs: list[Cached]) -> None:
         head = pl.program_id(1)
 
         @rows.each_row
         def _(row: Array) -> None:
-            for x, out in zip(xs, outs, strict=True):
-                codes, scales = to_int8(x[row, head, :].reshape(out.scales.shape[3], -1))
-                out.items[page[row], head, offset[row], :] = codes.astype(jnp.int8).reshape(-1)
-                out.scales[page[row], head, offset[row], :] = scales
+            @pl.when(offset[row] < outs[0].items.shape[2])
+            def _() -> None:
+                for x, out in zip(xs, outs, strict=True):
+                    codes, scales = to_int8(x[row, head, :].reshape(out.scales.shape[3], -1))
+                    out.items[page[row], head, offset[row], :] = codes.astype(jnp.int8).reshape(-1)
+                    out.scales[page[row], head, offset[row], :] = scales
 
     return launch(
         kernel,
@@ -178,13 +180,14 @@ def route(
                 jnp.where(taken, left.max(), best),
             )
 
+        own = logits[row, jnp.minimum(expert, experts - 1)]
         start = (
-            jnp.where(expert < experts, logits[row, jnp.minimum(expert, experts - 1)], -jnp.inf),
+            jnp.where(expert < experts, own, -jnp.inf),
             jnp.full(slot.shape, -1, jnp.int32),
             jnp.full(slot.shape, -jnp.inf, jnp.float32),
         )
         _, ids, best = lax.fori_loop(0, (row < count[0]).astype(jnp.int32) * used, pick, start)
-        shares = jnp.exp(best - best.max())
+        shares = jnp.exp(best - best.max()) + 0 * own.sum()  # on a card, a maximum hides a NaN
         for out, value in zip(outs, (ids, scale * shares / shares.sum()), strict=True):
             triton.store(out.at[row, slot], value, mask=slot < used)
 

@@ -16,6 +16,7 @@ from pallas_kernels.work import rows_of
 _SCORED = 16  # blocks in one step of scoring
 _PROGRAMS = 128
 _COMPARED = 512  # scores in one step of choosing
+_INFINITY = 0x7F800000  # its bits. A NaN has greater ones
 _DIGIT = 3  # bits of the lowest winning score that one pass finds
 
 
@@ -39,7 +40,9 @@ def _score(
                 tile = keys[sequence[row], block, :]
                 dots = [(tile * q[row, head, :][None]).sum(axis=1) for head in range(heads)]
                 total = functools.reduce(jnp.add, (jnp.maximum(dot, 0) for dot in dots))
-                out[row, block] = lax.bitcast_convert_type(total, jnp.int32) & 0x7FFFFFFF
+                out[row, block] = jnp.minimum(
+                    lax.bitcast_convert_type(total, jnp.int32) & 0x7FFFFFFF, _INFINITY
+                )
 
     shape, args = jax.ShapeDtypeStruct((rows, blocks), jnp.int32), (q, keys, sequence, complete, count)
     return launch(kernel, *args, name="score_blocks", grid=(programs,), out_shape=shape, tuning=tuning)

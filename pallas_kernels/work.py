@@ -83,15 +83,9 @@ class Slots:
         @pl.loop(0, self.count[0])
         def _(row: Array) -> None:
             output = row * self.programs + program
-            run(
-                Share(
-                    self.ids[row, program],
-                    lambda _: _small(output if self.input_for_each else row),
-                    output,
-                    1,
-                    1,
-                )
-            )
+            # The mask changes nothing, but lets LLVM fold constant offsets into the loads.
+            own = (output if self.input_for_each else row) & (pl.next_power_of_2(self.outputs) - 1)
+            run(Share(self.ids[row, program], lambda _: own, output, live=1, size=1))
 
 
 @jax.tree_util.register_dataclass
@@ -118,11 +112,6 @@ class Groups:
     def each(self, program: Array, run: Callable[[Share], None]) -> None:
         group, size = program, self.members.shape[1]
         run(Share(self.ids[group], lambda i: self.members[group, i], group * size, self.sizes[group], size))
-
-
-def _small(row: Array) -> Array:
-    """The same row of a window. Knowing that it is small lets LLVM fold constant offsets into the loads."""
-    return row & 4095
 
 
 Work = Dense | Slots | Groups

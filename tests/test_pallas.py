@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import attention, layouts
+from pallas_kernels import attention, layouts, products
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
 from strata_jax import StrataError
@@ -113,7 +113,7 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
     stack = SwiGLU(weights("Q8_0", 3, 32, 64), weights("Q8_0", 3, 32, 64), weights("F16", 3, 64, 32))
     x, ids = checks.normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32)
 
-    def products(kernels, x, ids, network, stack, rows):
+    def three_ways(kernels, x, ids, network, stack, rows):
         return (
             kernels.dense(x, network[:2], rows),
             kernels.swiglu(x, network, rows),
@@ -123,7 +123,7 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
     def case(first, count):
         own = np.where(np.arange(8)[:, None] < count, np.roll(x, -first, axis=0), np.float32("nan"))
         return checks.Case(
-            products, (own, np.roll(ids, -first, axis=0), network, stack, window(count)), count
+            three_ways, (own, np.roll(ids, -first, axis=0), network, stack, window(count)), count
         )
 
     assert kinds(case(0, 8)) == {"round", "matvec", "swiglu"} and case(0, 8).error(KERNELS) < 2e-2
@@ -131,6 +131,24 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
     for count in range(1, 8):
         for got, want in zip(jax.tree.leaves(case(8 - count, count).run(KERNELS)), together, strict=True):
             np.testing.assert_array_equal(got, want[8 - count :])
+
+
+def test_the_rows_give_the_same_unrolled_as_on_a_card(monkeypatch):
+    rng, looped, calls = np.random.default_rng(0), products._for_each_live, []
+    weight = checks.random_weights(rng, FORMATS["Q8_0"], 5, 32)  # a shape that no other test has traced
+    monkeypatch.setattr(
+        products, "_for_each_live", lambda *args, unroll: calls.append(unroll) or looped(*args, unroll=True)
+    )
+    x = checks.exact_rows(rng, 8, 32)
+    cases = [checks.Case(dense, (x, [weight], window(count)), count) for count in (1, 5, 8)]
+    assert checks.worst_error(KERNELS, cases) < 5e-6 and calls
+
+
+def test_a_row_past_the_cache_is_dropped():
+    cache, x = KVCache(*[CachedRows.zeros((1, 1, 4, 32), "int8")] * 2), np.ones((8, 1, 32), np.float32)
+    x[1] = 5
+    case = checks.Case(lambda kernels, *args: kernels.enter(*args), (cache, x, x, Rows.of([Run(3, 2, 3)])), 1)
+    assert launches(case) == ["store_rows"] and case.error(KERNELS) == 0
 
 
 @pytest.mark.parametrize("name", ["BF16", "Q8_0"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.retarget import retarget
+from strata_jax import StrataError
 
 LANE = np.arange(32)
 SHARED = np.random.default_rng(0).integers(0, 1 << 30, 1024)  # words
@@ -69,3 +70,12 @@ def test_loads_are_declared_constant_only_where_no_input_is_written():
     load = "\tld.global.b32 %r1, [%rd1];"
     assert retargeted(load) == f".version 8.0\n.target sm_61\n.address_size 64\n{load}"
     assert "ld.global.nc.b32" in retargeted(load, writes_inputs=False)
+
+
+def test_a_refusal_in_a_stage_says_what_to_set(load):
+    stage = load("llama")._runtime.pipeline.stages[0]
+    with (
+        pytest.raises(StrataError, match=r"lacks the instruction mma.sync\); set kernels: xla"),
+        stage.running(),
+    ):
+        retargeted("\tmma.sync {%r1};")

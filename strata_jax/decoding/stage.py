@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from pallas_kernels.retarget import Refusal
+from strata_jax._errors import StrataError
 from strata_jax.cpu import library
 from strata_jax.decoding.flat import Flat
 from strata_jax.models import state as states
@@ -151,7 +153,12 @@ class Stage:
         """A GPU's stage takes a core too, to launch kernels, compute host experts and spin on its stream."""
         on_cpu = library.taking_a_core() if self._has_pool else contextlib.nullcontext()
         with jax.default_device(self.device), on_cpu:  # Pallas compiles for the default device
-            yield
+            try:
+                yield
+            except Refusal as refusal:  # of a shape that the start-up check did not have
+                raise StrataError(
+                    f"a kernel cannot be made for this card ({refusal}); set kernels: xla"
+                ) from None
 
     def allocate(self, spec: states.StateSpec) -> None:
         self.state = Flat.of([])

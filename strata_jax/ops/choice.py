@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from strata_jax.ops.pallas import PallasKernels
 
 
+_WIDE = 2560  # so that the start-up check splits K among several warps, as real matrices do
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Needs:
     """What a model asks of its kernels."""
@@ -95,7 +98,7 @@ def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Callable[[],
     """By the names that `PallasKernels.failed` knows."""
     suites: dict[str, Callable[[], Iterable[checks.Case]]] = {
         weight.format.name: functools.partial(
-            checks.linear_cases, weight.format, heights=[44], int8=kernels.rounds_to_int8
+            checks.linear_cases, weight.format, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
         )
         for weight in needs.weights
     }
