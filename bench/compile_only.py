@@ -31,6 +31,7 @@ class Compiled:
     executable: Any
     kernels: list[tuple[str, Usage]]
     thunks: list[str]  # the launch sequence; what is indented is inside a CUDA graph or a loop
+    retargeted: set[str]  # the PTX that it carries for the driver to compile
 
     @property
     def memory(self) -> tuple[int, int]:
@@ -94,7 +95,6 @@ def disassemble(usage: Usage) -> str:
 
 
 def _retargeted(lowered: jax.stages.Lowered) -> set[str]:
-    """The PTX that the program carries for the driver to compile."""
     texts = set()
 
     def visit(op: Any) -> Any:
@@ -123,14 +123,15 @@ def compile_for(
 ) -> Compiled:
     """The arguments need only shapes and dtypes. Without `inspect`, there are no kernels or thunks to read."""
     lowered = cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
+    retargeted = _retargeted(lowered)
     options = {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
     if not inspect:
-        return Compiled(_compile_anew(lowered, **options), [], [])
+        return Compiled(_compile_anew(lowered, **options), [], [], retargeted)
     with tempfile.TemporaryDirectory() as dump:
         executable = _compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx", **options)
-        texts = {path.read_text() for path in Path(dump).glob("*.ptx")} | _retargeted(lowered)
+        texts = {path.read_text() for path in Path(dump).glob("*.ptx")} | retargeted
         thunks = max(Path(dump).glob("*thunk_sequence*.txt")).read_text().splitlines()
     kernels = [
         item for text in sorted(texts) if ".entry" in text for item in assemble(text, capability).items()
     ]
-    return Compiled(executable, kernels, thunks)
+    return Compiled(executable, kernels, thunks, retargeted)

@@ -94,14 +94,7 @@ def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Arra
 
     shape = jax.ShapeDtypeStruct((len(scores), budget), jnp.int32)
     return launch(
-        kernel,
-        scores,
-        complete,
-        name="choose_blocks",
-        grid=(len(scores),),
-        out_shape=shape,
-        tuning=tuning,
-        warps=8,
+        kernel, scores, complete, name="choose_blocks", grid=(len(scores),), out_shape=shape, tuning=tuning
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bench import gpu_instructions, gpu_programs
-from bench.compile_only import compile_for, in_planes
+from bench.compile_only import assemble, compile_for, in_planes
 from bench.synthetic import flash_next
 from bench.synthetic.matrices import hollow
 from pallas_kernels import cards, ptx
@@ -109,28 +109,25 @@ def p4x3():
     return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
 
-@pytest.fixture(scope="module")
-def window(p4x3):
-    """Of the last stage, which has the fewest layers and the head."""
+@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), (90, 28)])
+def test_a_window_of_flash_next(p4x3, card, most):
+    """Of the last stage, which has the fewest layers and the head. sm_75 gets sm_61's kernels."""
     model, config, plan = p4x3
-    return functools.cache(
-        lambda card: gpu_programs.compile_stage(card, model, config, plan.stages[-1], prefill=False)
-    )
-
-
-@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), (75, 32), (90, 28)])
-def test_a_window_of_flash_next(p4x3, window, card, most):
-    (model, _, plan), compiled = p4x3, window(card)
     stage = plan.stages[-1]
+    compiled = gpu_programs.compile_stage(card, model, config, stage, prefill=False)
     assert 20 < gpu_programs.launches(compiled)[0] / len(stage.layers) <= most
     assert not gpu_programs.waits(compiled) and not spills(compiled) and "attend" in dict(compiled.kernels)
     assert not gpu_programs.float_copies(compiled, model.part(stage.layers))
+    assert bool(compiled.retargeted) == (card == 61)
+    assert not any(usage.spilled for text in compiled.retargeted for usage in assemble(text, 75).values())
 
 
-def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3, window):
+def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3):
+    """Of the middle stage, which has no head, and so needs most in prefill."""
     model, config, plan = p4x3
-    prefill = gpu_programs.compile_stage(86, model, config, plan.stages[-1], prefill=True)
-    assert 1 <= plan.stages[-1].total / gpu_programs.memory([window(86), prefill]) <= 1.1
+    stage = plan.stages[1]
+    compiled = gpu_programs.compile_stage(86, model, config, stage, prefill=True)
+    assert 1 <= stage.total / gpu_programs.memory([compiled]) <= 1.1
     assert plan.resident_experts > 7699  # Strata's, on the same cards
 
 

@@ -250,7 +250,7 @@ def test_a_quantized_hybrid_is_as_close_as_native_and_the_same_with_drafts(load)
 
     def run(kernels, draft):
         result = load("quantized", kernels=kernels, kv="f32", draft=draft).generate(prompt, **options)
-        return result, np.abs(result.logprobs - want[np.arange(19, 58), tiny.PROMPT[20:59]]).mean()
+        return result, np.abs(np.array(result.logprobs) - want[np.arange(19, 58), tiny.PROMPT[20:59]]).mean()
 
     (serial, error), (_, native_error) = run("pallas", "none"), run("native", "none")
     assert serial.effective.kernels == "pallas" and error < 1.25 * native_error
