@@ -124,12 +124,8 @@ def accumulate(
     The stacks have one shape, and as many weights in a unit.
     """
     tiles = [stack.tile(share.matrix, row[None], interpret=tuning.interpret) for stack in stacks]
-    lanes, units, turns, steps = (
-        tiling.lanes,
-        stacks[0].units,
-        units_in_step(stacks[0]),
-        tiling.steps(stacks[0]),
-    )
+    lanes, units = tiling.lanes, stacks[0].units
+    turns, steps = units_in_step(stacks[0]), tiling.steps(stacks[0])
     whole = steps * turns * lanes == units
 
     def decode(tile: Tile, turn: Array) -> Terms:
