@@ -83,13 +83,13 @@ def compile_stage(
     )
 
 
-def _grids(jaxpr: Any) -> Iterator[tuple[str, int]]:
+def grids(jaxpr: Any) -> Iterator[tuple[str, int]]:
     """Each kernel's name and count of programs."""
     for equation in jaxpr.eqns:
         if equation.primitive.name == "pallas_call":
             yield equation.params["name"], math.prod(equation.params["grid_mapping"].grid)
         elif equation.primitive.name == "jit":
-            yield from _grids(equation.params["jaxpr"])
+            yield from grids(equation.params["jaxpr"])
 
 
 def idle_share(model: Model, config: Config, stage: StagePlan) -> float:
@@ -100,7 +100,7 @@ def idle_share(model: Model, config: Config, stage: StagePlan) -> float:
 
     def programs(rows: int) -> list[tuple[str, int]]:
         args = _operands(model, config, stage, rows, prefill=False)
-        return list(_grids(jax.make_jaxpr(functools.partial(_run, pallas_kernels(86)))(*args)))
+        return list(grids(jax.make_jaxpr(functools.partial(_run, pallas_kernels(86)))(*args)))
 
     working = sum(count for name, count in programs(1) if name not in ("attend", "score_blocks"))
     return 1 - working / sum(count for _, count in programs(WINDOW))

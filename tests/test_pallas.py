@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from bench.gpu_programs import grids
 from pallas_kernels import attention, layouts, products
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
@@ -29,17 +30,10 @@ KERNELS, PTX = (choice.pallas_kernels(None, ptx=ptx) for ptx in (False, True))
 F16_STEP = 2.0**-10
 
 
-def names(jaxpr):
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "pallas_call":
-            yield equation.params["name"]
-        elif equation.primitive.name == "jit":
-            yield from names(equation.params["jaxpr"])
-
-
 def launches(case, kernels=KERNELS):
     """The run that follows reuses this trace."""
-    return list(names(jax.jit(case.function, static_argnums=0).trace(kernels, *case.operands(kernels)).jaxpr))
+    traced = jax.jit(case.function, static_argnums=0).trace(kernels, *case.operands(kernels))
+    return [name for name, _ in grids(traced.jaxpr)]
 
 
 def kinds(case, kernels=KERNELS):

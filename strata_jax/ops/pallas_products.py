@@ -116,6 +116,7 @@ class PallasProducts(Kernels):
         def product(x: matmul.Halves, weight: QuantizedArray, groups: work.Groups) -> Array:
             return matmul.matmul(x, stack_of(weight), groups, tuning=self.tuning)
 
-        gated, lifted = (product(matmul.Halves.of(x), weight, groups) for weight in (stack.gate, stack.up))
+        halves = matmul.Halves.of(x)
+        gated, lifted = (product(halves, weight, groups) for weight in (stack.gate, stack.up))
         hidden = matmul.Halves.of(jax.nn.silu(gated) * lifted)
         return sorted_slots.collect(product(hidden, stack.down, groups.onward))
