@@ -24,7 +24,8 @@ from bench.gpu_record import Record
 from bench.synthetic import files
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.formats import FORMATS
-from strata_jax import StrataError, _cli
+from strata_jax import StrataError
+from strata_jax.api import cli
 from strata_jax.cpu import library
 from strata_jax.ops import checks, choice
 from strata_jax.ops.host_check import hand_over_error
@@ -201,7 +202,7 @@ def _main(args: Any) -> int:
 
 
 if __name__ == "__main__":
-    parser = _cli.Parser("bench.gpu_check", __doc__)
+    parser = cli.Parser("bench.gpu_check", __doc__)
     parser.add_switch("toy", "tiny sizes in interpret mode, with no card")
     parser.add_switch("ptx", "on a newer card, the kernels that sm_61 to sm_75 get")
     parser.add_argument("--minutes", type=float, default=7, help="no step starts after this (default: 7)")
@@ -210,4 +211,4 @@ if __name__ == "__main__":
     )
     parser.add_argument("--layers", type=int, default=48, help="most layers of the engine (default: 48)")
     parser.add_argument("--output", default="gpu_check.json", help="the record (default: gpu_check.json)")
-    _cli.run(_main, parser)
+    cli.run(_main, parser)

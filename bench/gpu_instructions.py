@@ -15,7 +15,7 @@ from bench.synthetic.matrices import hollow
 from pallas_kernels.decoders import RUN
 from pallas_kernels.formats import FORMATS, Format
 from pallas_kernels.products import THREAD_ROWS
-from strata_jax import _cli
+from strata_jax.api import cli
 from strata_jax.ops.choice import pallas_kernels
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.rows import WINDOW, Rows
@@ -128,11 +128,11 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    parser = _cli.Parser("bench.gpu_instructions", __doc__)
+    parser = cli.Parser("bench.gpu_instructions", __doc__)
     parser.add_argument(
         "--card", type=int, default=86, choices=[75, 80, 86, 89, 90], help="compute capability"
     )
     parser.add_argument(
         "--types", nargs="+", default=TYPES, choices=TYPES, metavar="TYPE", help="storage types"
     )
-    _cli.run(_main, parser)
+    cli.run(_main, parser)

@@ -14,9 +14,10 @@ from bench import measure
 from bench.compile_only import Compiled, compile_for, in_planes
 from bench.synthetic import flash_next
 from pallas_kernels.cards import CARDS
-from strata_jax import Config, StrataError, _cli
-from strata_jax._assembly import read_weights
-from strata_jax._report import Notes
+from strata_jax import Config, StrataError
+from strata_jax.api import cli
+from strata_jax.api.assembly import read_weights
+from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
 from strata_jax.models.model import Model, Part
 from strata_jax.ops.choice import native_kernels, pallas_kernels
@@ -28,7 +29,7 @@ from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.memory_plan import Plan, StagePlan
-from strata_jax.placement.planner import Card, make_plan, state_spec
+from strata_jax.placement.planner import Card, capacity_of, make_plan
 from strata_jax.placement.weights import expert_layers, with_experts
 
 
@@ -59,7 +60,7 @@ def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
 
 def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool) -> tuple[Any, ...]:
     part = in_planes(_with_slots(model.part(stage.layers), stage.resident))
-    state = jax.eval_shape(functools.partial(part.new_state, state_spec(config, config.devices)))
+    state = jax.eval_shape(functools.partial(part.new_state, capacity_of(config, config.devices)))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
     x = tokens if part.embedding else jax.eval_shape(model.embedding, tokens)
     takes_ngrams = any(block.ple for block in part.blocks)
@@ -156,7 +157,7 @@ def _row(
 
 
 def _main(args: Any) -> None:
-    asked = _cli.config_from(args)
+    asked = cli.config_from(args)
     model = flash_next.hollow_model() if args.flash_next else read_weights(asked)[1]
     config, plan = plan_for(asked, model)
     stages = [(index, stage) for index, stage in enumerate(plan.stages) if index in (args.stages or [index])]
@@ -174,7 +175,7 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    parser = _cli.Parser("bench.gpu_programs", __doc__)
+    parser = cli.Parser("bench.gpu_programs", __doc__)
     parser.add_argument(
         "--cards",
         type=int,
@@ -187,4 +188,4 @@ if __name__ == "__main__":
     parser.add_switch("prefill", "also compile the prefill programs, which need the most memory")
     parser.add_switch("flash_next", "in place of a file, the shapes and types of Flash-Next's IQ3_XXS")
     parser.add_config()
-    _cli.run(_main, parser)
+    cli.run(_main, parser)

@@ -10,8 +10,8 @@ import numpy as np
 
 from bench import measure
 from pallas_kernels.formats import FORMATS
-from strata_jax import _cli
-from strata_jax._errors import unknown
+from strata_jax.api import cli
+from strata_jax.base.errors import unknown
 from strata_jax.cpu import library
 from strata_jax.ops.checks import random_weights
 from strata_jax.ops.copies import Copies
@@ -50,8 +50,8 @@ def _main(args: Any) -> None:
     print(measure.markdown(["GB/s", "In place: 1 row", *counts, "Repacked: 1 row", *counts], rows))
 
 
-def _parser() -> _cli.Parser:
-    parser = _cli.Parser("bench.kernels", __doc__)
+def _parser() -> cli.Parser:
+    parser = cli.Parser("bench.kernels", __doc__)
     parser.add_argument("types", nargs="*", help="default: all")
     for name, default in {"threads": 2, "megabytes": 256, "repeats": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -59,4 +59,4 @@ def _parser() -> _cli.Parser:
 
 
 if __name__ == "__main__":
-    _cli.run(_main, _parser())
+    cli.run(_main, _parser())

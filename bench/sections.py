@@ -7,8 +7,8 @@ import jax
 
 import strata_jax
 from bench import measure
-from strata_jax import _cli
-from strata_jax._errors import unknown
+from strata_jax.api import cli
+from strata_jax.base.errors import unknown
 
 Table = Iterator[Sequence[object]]
 
@@ -27,8 +27,8 @@ def run_sections(
             header, *rows = sections[section](args.model, args.repeats)
             print(measure.markdown(list(map(str, header)), rows), end="\n\n", flush=True)
 
-    parser = _cli.Parser(name, description)
+    parser = cli.Parser(name, description)
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(sections)}")
     parser.add_argument("--model", default=strata_jax.Config.model)
     parser.add_argument("--repeats", type=int, default=3)
-    _cli.run(main, parser)
+    cli.run(main, parser)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bench import measure
-from strata_jax import _cli
+from strata_jax.api import cli
 from strata_jax.decoding.policy import LIKELY
 from strata_jax.decoding.scheduler import Schedule
 
@@ -71,8 +71,8 @@ def _main(args: Any) -> None:
     print(measure.markdown(["Drafts that are right (simulated)", "guess: auto", "guess: always"], rows))
 
 
-def _parser() -> _cli.Parser:
-    parser = _cli.Parser("bench.simulate", __doc__)
+def _parser() -> cli.Parser:
+    parser = cli.Parser("bench.simulate", __doc__)
     parser.add_argument("--layers", type=float, nargs="+", default=[19, 18, 11], help="of each stage")
     parser.add_argument("--spec", type=int, default=2)
     # By bytes read in Qwen3.8-Flash-Next, the head is about five layers, and a draft is the head and a layer.
@@ -82,4 +82,4 @@ def _parser() -> _cli.Parser:
 
 
 if __name__ == "__main__":
-    _cli.run(_main, _parser())
+    cli.run(_main, _parser())

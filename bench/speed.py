@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import strata_jax
 from bench import ik_peer, measure
 from bench.llama_peer import Peer
-from strata_jax import _cli
-from strata_jax._report import say
+from strata_jax.api import cli
+from strata_jax.base.notes import say
 from strata_jax.placement.sizes import active_bytes
 
 # Its q8_0 cache is left out: llama-cpp-python 0.3.38 aborts with it on the Granite files.
@@ -126,8 +126,8 @@ def _main(args: Any) -> None:
     print(measure.markdown(["File", *header, "Weights read"], summary))
 
 
-def _parser() -> _cli.Parser:
-    parser = _cli.Parser("bench.speed", __doc__)
+def _parser() -> cli.Parser:
+    parser = cli.Parser("bench.speed", __doc__)
     parser.add_argument("models", nargs="+", help="GGUF files")
     parser.add_argument(
         "--llama_python", default=sys.executable, help="a Python with llama-cpp-python built for this CPU"
@@ -139,4 +139,4 @@ def _parser() -> _cli.Parser:
 
 
 if __name__ == "__main__":
-    _cli.run(_main, _parser())
+    cli.run(_main, _parser())

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 
 from strata_jax import StrataError
-from strata_jax._errors import unknown
+from strata_jax.base.errors import unknown
 from strata_jax.text.template import ChatTemplate
 
 PROSE = """\

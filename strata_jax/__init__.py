@@ -4,10 +4,10 @@ The names here and the three commands (`generate`, `plan`, `convert`) are the pu
 in the subpackages is internal. Importing the package starts no JAX backend.
 """
 
-from strata_jax._chat import Chat
-from strata_jax._errors import StrataError
-from strata_jax._inspection import Routing
-from strata_jax._result import Result, Step
+from strata_jax.api.chat import Chat
+from strata_jax.api.inspection import Routing
+from strata_jax.api.result import Result, Step
+from strata_jax.base.errors import StrataError
 from strata_jax.config import Config
 from strata_jax.decoding.drafters import Drafter
 from strata_jax.decoding.timeline import Timeline

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from strata_jax import _cli
-from strata_jax._report import say
+from strata_jax.api import cli
+from strata_jax.base.notes import say
 from strata_jax.models.registry import read_model
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.checkpoint import write_checkpoint
 from strata_jax.weights.locate import open_model
 
 
-def _parser() -> _cli.Parser:
-    parser = _cli.Parser("strata_jax.convert", __doc__)
+def _parser() -> cli.Parser:
+    parser = cli.Parser("strata_jax.convert", __doc__)
     parser.add_argument("--model", help="a GGUF shard, safetensors, or hf://org/repo[/file]")
     parser.add_argument("--config", metavar="FILE", help="take the model from this YAML file")
     parser.add_argument(
@@ -21,11 +21,11 @@ def _parser() -> _cli.Parser:
 
 
 def _main(args: Any) -> None:
-    file = open_model(_cli.config_from(args).model)
+    file = open_model(cli.config_from(args).model)
     read_model(file), Tokenizer(file.metadata)  # refuse now what could not be run later
     write_checkpoint(file, args.output)
     say(f"wrote {args.output}")
 
 
 if __name__ == "__main__":
-    _cli.run(_main, _parser())
+    cli.run(_main, _parser())

@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax import _batch, _chat_file, _display, _inspection
-from strata_jax._chat import Chat
-from strata_jax._errors import StrataError
-from strata_jax._files import Pathlike
-from strata_jax._request import Request
-from strata_jax._result import Record, Result, Step
-from strata_jax._runtime import Runtime
-from strata_jax.config import Config, _as_config
+from strata_jax.api import batch, chat_file, inspection
+from strata_jax.api.chat import Chat
+from strata_jax.api.request import Request
+from strata_jax.api.result import Record, Result, Step
+from strata_jax.api.runtime import Runtime
+from strata_jax.base import display
+from strata_jax.base.config import Config, as_config
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import Pathlike
 from strata_jax.decoding.sampler import Options
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
@@ -33,7 +34,7 @@ def load(
     model: Pathlike | None = None, config: Config | Mapping[str, Any] | Pathlike | None = None, **keys: Any
 ) -> "Engine":
     """Load a model. `config` is a YAML file or the name of a shipped one; keywords override it."""
-    return Engine(_as_config(config).replace(**keys, **({} if model is None else {"model": model})))
+    return Engine(as_config(config).replace(**keys, **({} if model is None else {"model": model})))
 
 
 def _options(keywords: Mapping[str, Any]) -> Options:
@@ -90,7 +91,7 @@ class Engine:
     def generate_batch(self, prompts: Iterable[_Prompt], **options: Any) -> list[Result]:
         """Decode the prompts together. Each gets the tokens that `generate` would give it."""
         chosen = _options(options)
-        return _batch.generate_batch(
+        return batch.generate_batch(
             self._runtime, [self._prompt_ids(p, chosen) for p in _listed(prompts)], chosen
         )
 
@@ -99,27 +100,27 @@ class Engine:
         if system is not None and not isinstance(system, str):
             raise StrataError("system must be text")
         messages = () if system is None else ({"role": "system", "content": system},)
-        return Chat(self._runtime, [_chat_file.Turn(messages)], _options(options))
+        return Chat(self._runtime, [chat_file.Turn(messages)], _options(options))
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote for this model."""
-        return Chat(self._runtime, *_chat_file.read(path, self._runtime))
+        return Chat(self._runtime, *chat_file.read(path, self._runtime))
 
     def logits(self, token_ids: _Text) -> Float[Array, "T V"]:
         """After each token. Here and below, text gets no chat template."""
-        return _inspection.logits(self._runtime, self._text_ids(token_ids))
+        return inspection.logits(self._runtime, self._text_ids(token_ids))
 
     def logprobs(self, token_ids: _Text) -> Float[Array, " T-1"]:
         """Of each token but the first, given those before it."""
-        return _inspection.logprobs(self._runtime, self._text_ids(token_ids))
+        return inspection.logprobs(self._runtime, self._text_ids(token_ids))
 
     def hidden_states(self, token_ids: _Text, layers: Iterable[int] = (-1,)) -> Float[Array, "layers T *C d"]:
         """The residual after each of the layers. Each new choice of layers compiles a program."""
         listed = list(layers) if isinstance(layers, Iterable) else [layers]
-        return _inspection.hidden_states(self._runtime, self._text_ids(token_ids), listed)
+        return inspection.hidden_states(self._runtime, self._text_ids(token_ids), listed)
 
-    def routing(self, token_ids: _Text) -> _inspection.Routing:
-        return _inspection.routing(self._runtime, self._text_ids(token_ids))
+    def routing(self, token_ids: _Text) -> inspection.Routing:
+        return inspection.routing(self._runtime, self._text_ids(token_ids))
 
     def profile(self, prompts: Iterable[_Prompt], **options: Any) -> ExpertProfile:
         """Answer the prompts, and count the experts of each prompt and answer."""
@@ -151,7 +152,7 @@ class Engine:
         rows = [(key, self.effective[key]) for key in shown] + [
             ("note", note) for note in self.effective.notes
         ]
-        return _display.table(rows) + self.plan._repr_html_()
+        return display.table(rows) + self.plan._repr_html_()
 
     def _text_ids(self, text: Any) -> list[int]:
         if isinstance(text, str):

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from strata_jax import Engine, ExpertProfile, Result, Step, StrataError, _cli, _files
-from strata_jax import _values as values
-from strata_jax._report import say
+from strata_jax import Engine, ExpertProfile, Result, Step, StrataError
+from strata_jax.api import cli
+from strata_jax.base import files
+from strata_jax.base import settings as values
+from strata_jax.base.notes import say
 from strata_jax.decoding.sampler import Options
 
 _EXAMPLE = "Explain in two sentences what a mixture-of-experts model is."
 
 
-def _parser() -> _cli.Parser:
-    parser = _cli.Parser("strata_jax.generate", __doc__)
+def _parser() -> cli.Parser:
+    parser = cli.Parser("strata_jax.generate", __doc__)
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument(
         "--prompt", metavar="TEXT", help="with no prompt, a piped one is read, or else an example"
@@ -42,11 +44,11 @@ def _prompt(args: Any) -> str | list[int] | None:
             raise StrataError(
                 f"prompt_ids must be integers with commas between, not {args.prompt_ids!r:.60}"
             ) from None
-    text = args.prompt if args.prompt_file is None else _files.read_text(args.prompt_file)
+    text = args.prompt if args.prompt_file is None else files.read_text(args.prompt_file)
     if text is None and not args.chat:
         piped = sys.stdin is not None and not sys.stdin.isatty()
         text = (
-            _files.decode_text(sys.stdin.buffer.read(_files.MAX_TEXT_BYTES + 1), "standard input")
+            files.decode_text(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "standard input")
             if piped
             else ""
         )
@@ -71,9 +73,9 @@ def _show(steps: Iterator[Step], args: Any) -> Result:
     if args.trace and args.trace.lower().endswith(".json"):
         step.result.timeline.save_trace(args.trace)
     elif args.trace:
-        from strata_jax import _plots
+        from strata_jax.base import plots
 
-        _plots.save(step.result.timeline.plot(), args.trace)
+        plots.save(step.result.timeline.plot(), args.trace)
     return step.result
 
 
@@ -81,14 +83,14 @@ def _lines(first: str | None) -> Iterator[str]:
     yield from [first] if first else []
     while True:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline(_files.MAX_TEXT_BYTES + 1)):
+        if not (line := sys.stdin.buffer.readline(files.MAX_TEXT_BYTES + 1)):
             return
-        if text := _files.decode_text(line, "standard input").strip():
+        if text := files.decode_text(line, "standard input").strip():
             yield text
 
 
 def _main(args: Any) -> None:
-    config, options = _cli.config_from(args), _cli.given(args, Options)
+    config, options = cli.config_from(args), cli.given(args, Options)
     chosen = Options(**options)  # every mistake that can be is found before the model loads
     if (args.chat or args.system) and (args.raw or args.prompt_ids is not None):
         raise StrataError(
@@ -117,4 +119,4 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    _cli.run(_main, _parser())
+    cli.run(_main, _parser())

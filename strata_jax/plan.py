@@ -6,10 +6,11 @@ With --device_memory, the plan is for cards of that size, whether or not this ma
 import json
 from typing import Any
 
-from strata_jax import Config, Plan, StrataError, _cli
-from strata_jax import _values as values
-from strata_jax._assembly import lay_out, read_weights
-from strata_jax._report import Notes
+from strata_jax import Config, Plan, StrataError
+from strata_jax.api import cli
+from strata_jax.api.assembly import lay_out, read_weights
+from strata_jax.base import settings as values
+from strata_jax.base.notes import Notes
 from strata_jax.models.model import Model
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.planner import Card, make_plan
@@ -17,8 +18,8 @@ from strata_jax.placement.planner import Card, make_plan
 _SOME_CARD_GB_S = 360.0
 
 
-def _parser() -> _cli.Parser:
-    parser = _cli.Parser("strata_jax.plan", __doc__)
+def _parser() -> cli.Parser:
+    parser = cli.Parser("strata_jax.plan", __doc__)
     parser.add_switch("json", "print JSON instead of a table")
     parser.add_argument("--bandwidth", metavar="192,936", help="GB/s of each absent card, for split: auto")
     parser.add_config()
@@ -40,7 +41,7 @@ def _for_absent_cards(asked: Config, model: Model, bandwidth: str | None, notes:
 
 
 def _main(args: Any) -> None:
-    asked = _cli.config_from(args)
+    asked = cli.config_from(args)
     if args.bandwidth and asked.device_memory == "auto":
         raise StrataError("--bandwidth describes absent cards, so it needs --device_memory")
     (_, model), notes = read_weights(asked), Notes(asked.strict)
@@ -52,4 +53,4 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    _cli.run(_main, _parser())
+    cli.run(_main, _parser())

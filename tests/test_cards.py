@@ -15,8 +15,8 @@ from jaxlib import xla_client
 from packaging.requirements import Requirement
 
 from strata_jax import Config, StrataError
-from strata_jax._assembly import lay_out, read_weights
-from strata_jax._report import Notes
+from strata_jax.api.assembly import lay_out, read_weights
+from strata_jax.base.notes import Notes
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.decoding.stage import Stage
 from strata_jax.placement import driver, pools, startup, unlike, weights

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from strata_jax import StrataError, Tokenizer
-from strata_jax._snapshots import splice
+from strata_jax.api.snapshots import splice
 from tests import tiny
 
 

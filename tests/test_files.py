@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax._files import staged
+from strata_jax.base.files import staged
 from strata_jax.models.registry import read_model
 from strata_jax.weights.locate import open_model
 from tests import tiny

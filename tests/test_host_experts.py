@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.formats import FORMATS
-from strata_jax._report import Notes
+from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
 from strata_jax.ops.experts import FETCH_ROWS, Experts
 from strata_jax.ops.host_experts import HostExperts

@@ -14,7 +14,7 @@ def imported(folder):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    above = [*LAYERS[: LAYERS.index(layer)], "engine", "_runtime", "_assembly", "_request", "_chat", "_cli"]
+    above = [*LAYERS[: LAYERS.index(layer)], "engine", "api"]
     used = {
         name.removeprefix("strata_jax.").partition(".")[0] for name in imported(ROOT / "strata_jax" / layer)
     }

@@ -13,7 +13,7 @@ from pallas_kernels import attention, layouts, products
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
 from strata_jax import StrataError
-from strata_jax._report import Notes
+from strata_jax.base.notes import Notes
 from strata_jax.ops import checks, choice, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache

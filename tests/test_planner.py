@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from strata_jax import Config, StrataError, plan
-from strata_jax._report import Notes
+from strata_jax.base.notes import Notes
 from strata_jax.models.registry import read_model
 from strata_jax.placement import devices
 from strata_jax.placement.fit import fit_config

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata_jax import _assembly
+from strata_jax.api import assembly
 from strata_jax.decoding.pipeline import prefill_widths
 from strata_jax.decoding.stage import Stage
 from strata_jax.ops.rows import WINDOW
@@ -26,7 +26,7 @@ def test_a_chunk_runs_in_the_narrowest_program_and_compiles_nothing(load, compil
     plain = load("qwen35")
     want = [plain.generate(prompt, **options) for prompt in prompts]
 
-    monkeypatch.setattr(_assembly, "prefill_widths", lambda chunk, _: (5, chunk))
+    monkeypatch.setattr(assembly, "prefill_widths", lambda chunk, _: (5, chunk))
     engine, widths, run = load("qwen35"), [], Stage.run
     engine.generate([1], max_tokens=1)
 

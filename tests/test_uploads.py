@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from strata_jax import Config
-from strata_jax._assembly import read_weights
+from strata_jax.api.assembly import read_weights
 from strata_jax.ops import choice
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.placement import weights

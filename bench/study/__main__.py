@@ -8,12 +8,13 @@ from bench.study import audit
 from bench.study.plan import Plan, read_plan
 from bench.study.record import Record
 from bench.study.runner import Runner
-from strata_jax import StrataError, _cli
-from strata_jax._report import say
+from strata_jax import StrataError
+from strata_jax.api import cli
+from strata_jax.base.notes import say
 
 
-def _parser() -> _cli.Parser:
-    parser = _cli.Parser("bench.study", __doc__)
+def _parser() -> cli.Parser:
+    parser = cli.Parser("bench.study", __doc__)
     parser.add_argument("action", choices=["run", "verify", "replay"])
     parser.add_argument(
         "source", help="to run, a plan: a file, `pipeline` or `order`; else a record's folder"
@@ -56,7 +57,7 @@ def _main(args: Any) -> int:
         return 0
     if not args.output or not 0 < args.minutes < 1e6:
         raise StrataError("--execute needs --output FOLDER, and --minutes above 0 and below a million")
-    importlib.import_module("strata_jax._plots")  # fails now, and not after the runs, without Matplotlib
+    importlib.import_module("strata_jax.base.plots")  # fails now, and not after the runs, without Matplotlib
     if args.action == "replay":
         differences = audit.replay(record, plan, args.output, args.minutes)
         print("\n".join(differences) or "every request gave the record's ids")
@@ -68,4 +69,4 @@ def _main(args: Any) -> int:
 
 
 if __name__ == "__main__":
-    _cli.run(_main, _parser())
+    cli.run(_main, _parser())

@@ -10,7 +10,7 @@ from bench.study.record import HASHES, Json, Record
 from bench.study.redact import FOLDER
 from bench.study.runner import Runner
 from strata_jax import StrataError
-from strata_jax._files import read_text
+from strata_jax.base.files import read_text
 
 
 def _problems(record: Record) -> Iterator[str]:

@@ -10,9 +10,9 @@ import yaml
 
 from bench.workloads import WORKLOADS
 from strata_jax import Config, StrataError
-from strata_jax import _values as values
-from strata_jax._errors import unknown
-from strata_jax._files import read_text
+from strata_jax.base import settings as values
+from strata_jax.base.errors import unknown
+from strata_jax.base.files import read_text
 from strata_jax.decoding.sampler import Options
 
 WARM_UP = "warm-up"

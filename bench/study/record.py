@@ -9,7 +9,7 @@ from typing import Any
 from bench.study.machine import sha256
 from bench.study.plan import Plan
 from strata_jax import StrataError
-from strata_jax._files import read_text, staged, write_text
+from strata_jax.base.files import read_text, staged, write_text
 
 _HEADER = {"format": "strata-jax study", "version": 1}
 HASHES = "artifact-hashes.json"  # written last, so it marks a record as finished

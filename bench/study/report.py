@@ -7,7 +7,7 @@ from typing import Any
 from bench import measure
 from bench.study import figures
 from bench.study.record import HASHES, Json, Record
-from strata_jax._files import write_text
+from strata_jax.base.files import write_text
 
 
 def _range(spread: Json | None, form: str) -> str:
@@ -113,10 +113,10 @@ def page(record: Record, found: Json) -> str:
 
 
 def _plot(found: Json) -> Any:
-    from strata_jax import _plots
+    from strata_jax.base import plots
 
     cells = [cell for cell in found["cells"] if cell["times"]]
-    figure, axes = _plots.new(
+    figure, axes = plots.new(
         1 + 0.25 * len(cells), "decode seconds: median and range (hatched: observation only)"
     )
     colours = dict(zip(found["arms"], itertools.cycle(f"C{i}" for i in range(10)), strict=False))
@@ -131,10 +131,10 @@ def _plot(found: Json) -> Any:
 
 
 def publish(record: Record) -> None:
-    from strata_jax import _plots
+    from strata_jax.base import plots
 
     found = figures.compute(record.plan, record.starts())
     record.write("figures.json", found, indent=1)
     write_text(record.folder / "report.md", page(record, found))
-    _plots.save(_plot(found), record.folder / "plot.png")
+    plots.save(_plot(found), record.folder / "plot.png")
     record.write(HASHES, record.hashes(), indent=1)

@@ -21,8 +21,8 @@ from bench.study.plan import WARM_UP, Plan, Prompt, Start
 from bench.study.record import Json, Record
 from bench.study.redact import Redactor
 from strata_jax import StrataError, Tokenizer
-from strata_jax._files import write_text
-from strata_jax._report import say
+from strata_jax.base.files import write_text
+from strata_jax.base.notes import say
 from strata_jax.text.template import ChatTemplate
 from strata_jax.weights.locate import open_model
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from strata_jax._errors import unknown
+from strata_jax.base.errors import unknown
 
 INSTRUCTION_SETS = ("portable", "avx2", "avxvnni", "avx512")
 _KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")

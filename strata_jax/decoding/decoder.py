@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata_jax._report import progress
+from strata_jax.base.notes import progress
 from strata_jax.decoding.pipeline import Feed, Flight, Parcel, Pipeline
 from strata_jax.decoding.policy import Policy
 from strata_jax.decoding.sampler import Sampler, checked

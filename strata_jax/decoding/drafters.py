@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Int
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.placement.sizes import active_bytes
 

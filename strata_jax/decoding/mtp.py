@@ -55,9 +55,9 @@ class MtpRunner:
         self._nothing = jax.device_put(np.zeros((1, *mtp.hidden_norm.weight.shape), np.float32), self._where)
         self.state: Any = None
 
-    def allocate(self, spec: states.StateSpec) -> None:
+    def allocate(self, capacity: states.Capacity) -> None:
         self.state = None
-        self.state = zeros(jax.eval_shape(functools.partial(self._mtp.new_state, spec)), self._where)
+        self.state = zeros(jax.eval_shape(functools.partial(self._mtp.new_state, capacity)), self._where)
 
     def follow(self, tokens: Int[np.ndarray, " T"], hidden: Residual, rows: Rows) -> None:
         self.state = self._follow(self._mtp, self.state, self._table[tokens], first_copy(hidden), rows)

@@ -22,7 +22,7 @@ from strata_jax.decoding.mtp import MtpRunner
 from strata_jax.decoding.sampler import Options, Sampler
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.model import Model, Output
-from strata_jax.models.state import Saved, StateSpec
+from strata_jax.models.state import Capacity, Saved
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows, Run
 from strata_jax.ops.sampling import Draw
@@ -74,14 +74,14 @@ class Pipeline:
         processes: Sequence[int],
         mtp: MtpRunner | None,
         repacker: Repacker | None,
-        spec: StateSpec,
+        capacity: Capacity,
         widths: Sequence[int],
         *,
         overlap: bool,
         through_host: bool,
     ) -> None:
         """`stages` has None for those of other processes. `through_host` avoids direct copies between devices."""
-        self.model, self.stages, self.mtp, self.spec = model, list(stages), mtp, spec
+        self.model, self.stages, self.mtp, self.capacity = model, list(stages), mtp, capacity
         self._widths, self.chunk = widths, widths[-1]
         self.repacker = repacker
         self.depth = len(stages) if overlap else 1  # flights at one time
@@ -90,7 +90,7 @@ class Pipeline:
         self._threads = [ThreadPoolExecutor(1, f"strata-stage{i}") for i in range(len(stages) - 1)]
         self._names = map(str, itertools.count())
         self._open: list[Flight] = []
-        self._allocated: StateSpec | None = None
+        self._allocated: Capacity | None = None
         if repacker:
             weakref.finalize(self, repacker.stop)
         self.swaps = 0  # in all stages, as far as the last finished flight knew
@@ -98,16 +98,16 @@ class Pipeline:
     def _holders(self) -> list[Stage | MtpRunner]:
         return [holder for holder in [*self.stages, self.mtp] if holder]
 
-    def allocate(self, spec: StateSpec) -> None:
+    def allocate(self, capacity: Capacity) -> None:
         """State needs no clearing between sequences, so it is kept unless an interrupt lost it."""
         leaves = jax.tree.leaves([holder.state for holder in self._holders()])
-        if spec != self._allocated or any(leaf.is_deleted() for leaf in leaves):
+        if capacity != self._allocated or any(leaf.is_deleted() for leaf in leaves):
             self._allocated = None
             for holder in self._holders():
-                holder.allocate(self.spec if holder is self.mtp else spec)  # batches do not draft
+                holder.allocate(self.capacity if holder is self.mtp else capacity)  # batches do not draft
             # `repack` reads the free memory next.
             jax.block_until_ready([holder.state for holder in self._holders()])
-            self._allocated = spec
+            self._allocated = capacity
 
     def save(self, since: int, length: int) -> Saved:
         return {key: array for holder in self._holders() for key, array in holder.save(since, length).items()}
@@ -202,7 +202,7 @@ class Pipeline:
         def last(stage: Stage, parcel: Parcel | None) -> list[Any]:
             assert parcel
             output, parcel = self._run(stage, len(self.stages) - 1, flight, parcel, draw(stage))
-            if self.mtp and self._allocated == self.spec:
+            if self.mtp and self._allocated == self.capacity:
                 self.mtp.follow(flight.tokens, output.hidden, flight.rows)
             return [conclude(stage, output), parcel | {"hidden": None}]
 
@@ -279,7 +279,9 @@ class Pipeline:
             self.finish(chunk, lambda *_: None)
         self.finish(window, lambda stage, output: sampler(stage, output, 0, np.zeros(0, np.int32), 0))
         self.on_last(
-            lambda _: self.mtp and self.mtp.propose(np.zeros(1, np.int32), 0, min(2, self.spec.context), 0)
+            lambda _: (
+                self.mtp and self.mtp.propose(np.zeros(1, np.int32), 0, min(2, self.capacity.context), 0)
+            )
         )
 
     def close(self) -> None:

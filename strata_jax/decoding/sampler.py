@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax import _values as values
-from strata_jax._errors import StrataError
+from strata_jax.base import settings as values
+from strata_jax.base.errors import StrataError
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.model import Output
 from strata_jax.ops.sampling import Draw, Settings

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from pallas_kernels.retarget import Refusal
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 from strata_jax.cpu import library
 from strata_jax.decoding.flat import Flat
 from strata_jax.models import state as states
@@ -160,10 +160,10 @@ class Stage:
                     f"a kernel cannot be made for this card ({refusal}); set kernels: xla"
                 ) from None
 
-    def allocate(self, spec: states.StateSpec) -> None:
+    def allocate(self, capacity: states.Capacity) -> None:
         self.state = Flat.of([])
         self.state = Flat.of(
-            zeros(jax.eval_shape(functools.partial(self.part.new_state, spec)), self.sharding)
+            zeros(jax.eval_shape(functools.partial(self.part.new_state, capacity)), self.sharding)
         )
 
     def run(

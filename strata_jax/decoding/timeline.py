@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from strata_jax._files import Pathlike, write_text
+from strata_jax.base.files import Pathlike, write_text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,6 @@ class Timeline:
 
     def plot(self) -> Any:
         """One lane for each stage. Returns the Matplotlib figure."""
-        from strata_jax import _plots
+        from strata_jax.base import plots
 
-        return _plots.lanes([(span.stage, span.kind, span.begin_s, span.end_s) for span in self.spans])
+        return plots.lanes([(span.stage, span.kind, span.begin_s, span.end_s) for span in self.spans])

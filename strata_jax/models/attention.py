@@ -10,7 +10,7 @@ from jaxtyping import Float
 from strata_jax.models.indexer import Indexer, IndexerState
 from strata_jax.models.layers import Norm, read_rotation, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, Saved, StateNode, StateSpec
+from strata_jax.models.state import GROWING, Capacity, Saved, StateNode
 from strata_jax.models.transfer import fetch, restore
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
@@ -81,10 +81,10 @@ class Attention(struct.PyTreeNode):
             gated=gated,
         )
 
-    def new_state(self, spec: StateSpec) -> AttentionState:
-        shape = spec.sequences, self.qkv[1].shape[0] // self.width, spec.context, self.width
-        cache = KVCache(CachedRows.zeros(shape, spec.kv), CachedRows.zeros(shape, spec.kv))
-        return AttentionState(cache, self.indexer.new_state(spec) if self.indexer else None)
+    def new_state(self, capacity: Capacity) -> AttentionState:
+        shape = capacity.sequences, self.qkv[1].shape[0] // self.width, capacity.context, self.width
+        cache = KVCache(CachedRows.zeros(shape, capacity.kv), CachedRows.zeros(shape, capacity.kv))
+        return AttentionState(cache, self.indexer.new_state(capacity) if self.indexer else None)
 
     def __call__(
         self, x: Float[Array, "T d"], state: AttentionState, rows: Rows, kernels: Kernels

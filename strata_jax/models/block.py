@@ -15,7 +15,7 @@ from strata_jax.models.feed_forward import Dense, MixtureOfExperts
 from strata_jax.models.hyper import HyperConnection
 from strata_jax.models.layers import PreNorm, static
 from strata_jax.models.ple import NgramInjection
-from strata_jax.models.state import History, StateSpec
+from strata_jax.models.state import Capacity, History
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -37,8 +37,8 @@ class Block(struct.PyTreeNode):
     ffn: Dense | MixtureOfExperts
     ple: NgramInjection | None = None
 
-    def new_state(self, spec: StateSpec) -> BlockState:
-        return BlockState(self.mixer.new_state(spec), self.ple.new_state(spec) if self.ple else None)
+    def new_state(self, capacity: Capacity) -> BlockState:
+        return BlockState(self.mixer.new_state(capacity), self.ple.new_state(capacity) if self.ple else None)
 
     @functools.partial(jax.jit, static_argnames="kernels")  # so that layers of one kind are traced once
     def __call__(

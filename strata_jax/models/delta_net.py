@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import History, Saved, StateNode, StateSpec, placed
+from strata_jax.models.state import Capacity, History, Saved, StateNode, placed
 from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
@@ -105,14 +105,16 @@ class DeltaNet(struct.PyTreeNode):
     def width(self) -> int:
         return self.norm.weight.shape[0]
 
-    def new_state(self, spec: StateSpec) -> DeltaState:
+    def new_state(self, capacity: Capacity) -> DeltaState:
         heads, width, (taps, channels) = self.intake.rate.shape[0], self.width, self.intake.taps.shape
         shapes = (self.intake.key_heads, width), (heads, width), (heads,), (heads,)
         return DeltaState(
-            jnp.zeros((spec.sequences, heads, width, width), jnp.float32),
-            jnp.zeros(spec.sequences, jnp.int32),
-            Steps(*(jnp.zeros((spec.sequences, spec.pending, *shape), jnp.float32) for shape in shapes)),
-            History.zeros(spec, taps - 1, channels),
+            jnp.zeros((capacity.sequences, heads, width, width), jnp.float32),
+            jnp.zeros(capacity.sequences, jnp.int32),
+            Steps(
+                *(jnp.zeros((capacity.sequences, capacity.pending, *shape), jnp.float32) for shape in shapes)
+            ),
+            History.zeros(capacity, taps - 1, channels),
         )
 
     def __call__(

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, History, Saved, StateNode, StateSpec
+from strata_jax.models.state import GROWING, Capacity, History, Saved, StateNode
 from strata_jax.models.transfer import fetch, restore
 from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.kernels import Kernels
@@ -57,10 +57,10 @@ class Indexer(struct.PyTreeNode):
             max(1, source.size("attention.indexer.top_k") // block),
         )
 
-    def new_state(self, spec: StateSpec) -> IndexerState:
+    def new_state(self, capacity: Capacity) -> IndexerState:
         width = self.projections[1].shape[0]
-        keys = jnp.zeros((spec.sequences, max(1, spec.context // self.block), width), jnp.float32)
-        return IndexerState(keys, History.zeros(spec, self.block - 1, width))
+        keys = jnp.zeros((capacity.sequences, max(1, capacity.context // self.block), width), jnp.float32)
+        return IndexerState(keys, History.zeros(capacity, self.block - 1, width))
 
     def __call__(
         self, x: Float[Array, "T d"], state: IndexerState, rotation: Rotation, rows: Rows, kernels: Kernels

@@ -14,7 +14,7 @@ from strata_jax.models.block import Block, BlockState, Connection, Embedding, He
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramTable
 from strata_jax.models.source import Source
-from strata_jax.models.state import StateSpec
+from strata_jax.models.state import Capacity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -37,8 +37,8 @@ class Part(struct.PyTreeNode):
     blocks: tuple[Block, ...]
     head: Head | None
 
-    def new_state(self, spec: StateSpec) -> list[BlockState]:
-        return [block.new_state(spec) for block in self.blocks]
+    def new_state(self, capacity: Capacity) -> list[BlockState]:
+        return [block.new_state(capacity) for block in self.blocks]
 
     def __call__(
         self,

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from strata_jax.models.block import Block, BlockState, Connection, Head, Residual
 from strata_jax.models.layers import Norm, static
-from strata_jax.models.state import History, StateSpec
+from strata_jax.models.state import Capacity, History
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -30,8 +30,10 @@ class Mtp(struct.PyTreeNode):
     main_norm: Norm | None  # if set, hidden rows are taken after a final norm
     joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
 
-    def new_state(self, spec: StateSpec) -> MtpState:
-        return MtpState(self.block.new_state(spec), History.zeros(spec, 1, self.hidden_norm.weight.size))
+    def new_state(self, capacity: Capacity) -> MtpState:
+        return MtpState(
+            self.block.new_state(capacity), History.zeros(capacity, 1, self.hidden_norm.weight.size)
+        )
 
     def _run(
         self,

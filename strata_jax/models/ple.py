@@ -13,7 +13,7 @@ from jaxtyping import Float, Int, UInt64
 
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import History, StateSpec
+from strata_jax.models.state import Capacity, History
 from strata_jax.ops import ring
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -80,9 +80,9 @@ class NgramInjection(struct.PyTreeNode):
         projections = source.matrices({"ple_key": streams * d, "ple_value": d}, d)
         return cls(projections, key, query, conv, taps, source.size("ple.ngram_size"))
 
-    def new_state(self, spec: StateSpec) -> History:
+    def new_state(self, capacity: Capacity) -> History:
         taps, width = self.taps.shape
-        return History.zeros(spec, self.dilation * (taps - 1), width)
+        return History.zeros(capacity, self.dilation * (taps - 1), width)
 
     def __call__(
         self, h: Float[Array, "T C d"], ngrams: QuantizedArray, history: History, rows: Rows, kernels: Kernels

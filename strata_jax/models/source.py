@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
 

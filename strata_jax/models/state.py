@@ -24,7 +24,7 @@ GROWING = "_by_position"  # ends the key of a saved array that grows along its f
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StateSpec:
+class Capacity:
     kv: str
     context: int
     pending: int  # most rows that can be written past the committed position
@@ -77,8 +77,8 @@ class History(StateNode):
     reach: int = struct.field(pytree_node=False)
 
     @classmethod
-    def zeros(cls, spec: StateSpec, reach: int, width: int) -> Self:
-        return cls(jnp.zeros((spec.sequences, reach + spec.pending, width), jnp.float32), reach)
+    def zeros(cls, capacity: Capacity, reach: int, width: int) -> Self:
+        return cls(jnp.zeros((capacity.sequences, reach + capacity.pending, width), jnp.float32), reach)
 
     def at(self, sequence: Array, position: Array) -> Float[Array, "... X"]:
         return ring.read(self.ring, sequence, position)

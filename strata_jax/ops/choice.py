@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from strata_jax._errors import StrataError
-from strata_jax._files import cache_folder
-from strata_jax._report import Notes
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import cache_folder
+from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
 from strata_jax.ops import checks, step_checks
 from strata_jax.ops.kernels import Kernels

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from strata_jax._errors import StrataError
-from strata_jax._report import Notes
-from strata_jax.config import Config
+from strata_jax.base.config import Config
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import Notes
 from strata_jax.ops.experts import AXIS
 from strata_jax.placement import startup
 

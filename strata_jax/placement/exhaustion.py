@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import jax
 
-from strata_jax._errors import StrataError
-from strata_jax.config import Config
+from strata_jax.base.config import Config
+from strata_jax.base.errors import StrataError
 from strata_jax.placement.memory_plan import Plan, format_size
 from strata_jax.placement.startup import FRACTION
 

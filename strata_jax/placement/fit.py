@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from strata_jax._errors import StrataError
-from strata_jax._report import Notes
-from strata_jax.config import Config
+from strata_jax.base.config import Config
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import Notes
 from strata_jax.models.model import Model
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from strata_jax.config import Config
+from strata_jax.base.config import Config
 from strata_jax.models.model import Model
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.kernels import Kernels

@@ -15,7 +15,7 @@ import jax
 from flax import serialization
 from jax._src import distributed  # the store has no public name; the supported JAX versions are tested
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 
 _POLL_MS = 1000
 _PIECE = 1 << 21  # under gRPC's usual limit for one message

@@ -68,9 +68,9 @@ class Plan:
 
     def plot(self) -> Any:
         """Each stage's memory as a stacked bar. Returns the Matplotlib figure."""
-        from strata_jax import _plots
+        from strata_jax.base import plots
 
-        return _plots.stacked_bars(
+        return plots.stacked_bars(
             [f"layers {stage.layers[0]}-{stage.layers[-1]}" for stage in self.stages],
             {kind: [stage.bytes[kind] / 2**30 for stage in self.stages] for kind in KINDS},
             [stage.budget and stage.budget / 2**30 for stage in self.stages],
@@ -103,6 +103,6 @@ class Plan:
         )
 
     def _repr_html_(self) -> str:
-        from strata_jax._display import table
+        from strata_jax.base.display import table
 
         return table(self._rows())

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from strata_jax._errors import StrataError
-from strata_jax.config import Config
+from strata_jax.base.config import Config
+from strata_jax.base.errors import StrataError
 from strata_jax.models.model import Model
-from strata_jax.models.state import StateSpec
+from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import FETCH_ROWS
 from strata_jax.ops.rows import WINDOW
 from strata_jax.placement.devices import HOST_GB_S
@@ -28,9 +28,9 @@ class Card(NamedTuple):
     bandwidth: float
 
 
-def state_spec(config: Config, stages: int) -> StateSpec:
+def capacity_of(config: Config, stages: int) -> Capacity:
     """Room for a window in every stage and one being committed, whether or not drafts are on."""
-    return StateSpec(kv=config.kv, context=config.context, pending=WINDOW * (stages + 1))
+    return Capacity(kv=config.kv, context=config.context, pending=WINDOW * (stages + 1))
 
 
 def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
@@ -41,15 +41,15 @@ def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
 class _Planner:
     def __init__(self, model: Model, config: Config, cards: Sequence[Card]) -> None:
         self.model, self.config, self.cards = model, config, cards
-        spec, rows, width = state_spec(config, len(cards)), config.prefill_chunk, residual_width(model)
-        self.layers = [layer_sizes(block, spec, rows, width) for block in model.blocks]
+        capacity, rows, width = capacity_of(config, len(cards)), config.prefill_chunk, residual_width(model)
+        self.layers = [layer_sizes(block, capacity, rows, width) for block in model.blocks]
         self.handover = 4 * max(rows, WINDOW) * width
         self.drafter = self.drafter_scratch = 0
         if model.mtp:  # reserved even with drafts off, or turning them on would move the resident experts
             self.drafter = nbytes(model.mtp) + nbytes(
-                jax.eval_shape(functools.partial(model.mtp.new_state, spec))
+                jax.eval_shape(functools.partial(model.mtp.new_state, capacity))
             )
-            self.drafter_scratch = layer_sizes(model.mtp.block, spec, rows, width).scratch
+            self.drafter_scratch = layer_sizes(model.mtp.block, capacity, rows, width).scratch
         self.counts = self._counts()
 
     def _counts(self) -> np.ndarray:

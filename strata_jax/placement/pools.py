@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from strata_jax._errors import StrataError
-from strata_jax._report import Notes
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import Notes
 from strata_jax.placement import driver
 from strata_jax.placement.devices import Device
 from strata_jax.placement.memory_plan import format_size

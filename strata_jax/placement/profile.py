@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from strata_jax._errors import StrataError
-from strata_jax._files import Pathlike, read_text, write_text
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import Pathlike, read_text, write_text
 
 _FORMAT, _VERSION = "strata-jax expert profile", 1
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from jaxtyping import Float, Int
 
-from strata_jax._report import Notes, progress
+from strata_jax.base.notes import Notes, progress
 from strata_jax.cpu import library, machine
 from strata_jax.ops.copies import Copies
 from strata_jax.placement.host_weights import HostWeights

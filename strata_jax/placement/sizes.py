@@ -9,7 +9,7 @@ from strata_jax.models.attention import Attention
 from strata_jax.models.block import Block
 from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.model import Model
-from strata_jax.models.state import StateSpec
+from strata_jax.models.state import Capacity
 from strata_jax.ops import attention, linear
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW
@@ -45,7 +45,7 @@ def residual_width(model: Model) -> int:
     return model.tokens.shape[1] * (model.embedding.streams or 1)
 
 
-def _scratch(block: Block, spec: StateSpec, rows: int, width: int) -> int:
+def _scratch(block: Block, capacity: Capacity, rows: int, width: int) -> int:
     """A bound on a layer's temporaries, for Pallas and XLA alike. A test holds it to XLA's own figure."""
     mixer, ffn = block.mixer, block.ffn
     if isinstance(mixer, Attention):
@@ -54,8 +54,8 @@ def _scratch(block: Block, spec: StateSpec, rows: int, width: int) -> int:
         floats = rows * (8 * queries + 3 * heads * attention.SPAN)
         if mixer.indexer:
             batch = min(rows, attention.BATCH)
-            floats += batch * (4 * attention.SPAN * keys + 16 * spec.context)
-            floats += WINDOW * spec.context // mixer.indexer.block * mixer.indexer.projections[1].shape[0]
+            floats += batch * (4 * attention.SPAN * keys + 16 * capacity.context)
+            floats += WINDOW * capacity.context // mixer.indexer.block * mixer.indexer.projections[1].shape[0]
     else:
         floats = 8 * rows * mixer.intake.taps.shape[1]
     if isinstance(ffn, MixtureOfExperts) and ffn.experts.resident:
@@ -74,14 +74,14 @@ def _scratch(block: Block, spec: StateSpec, rows: int, width: int) -> int:
     return needed + min(needed, _WORKSPACE)
 
 
-def layer_sizes(block: Block, spec: StateSpec, rows: int, width: int) -> LayerSizes:
-    state = jax.eval_shape(lambda: block.new_state(spec))
+def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> LayerSizes:
+    state = jax.eval_shape(lambda: block.new_state(capacity))
     kv = nbytes(state.mixer) if isinstance(block.mixer, Attention) else 0
     experts = expert = used = 0
     if isinstance(block.ffn, MixtureOfExperts) and (stack := block.ffn.experts.resident):
         experts, used = stack.gate.shape[0], block.ffn.used
         expert = nbytes(stack) // experts
-    scratch = _scratch(block, spec, max(rows, WINDOW), width)
+    scratch = _scratch(block, capacity, max(rows, WINDOW), width)
     return LayerSizes(
         nbytes(block) - experts * expert, kv, nbytes(state) - kv, scratch, experts, expert, used
     )

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from strata_jax._errors import StrataError
-from strata_jax._report import Notes
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import Notes
 from strata_jax.placement.devices import Device
 
 _PALLAS_FOLLOWS_THE_DEVICE = (0, 11)  # before this JAX, Pallas lowers for the first card

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from strata_jax._errors import StrataError
-from strata_jax._report import Notes
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
 from strata_jax.models.block import Block
 from strata_jax.models.feed_forward import MixtureOfExperts

@@ -10,7 +10,7 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 from strata_jax.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]

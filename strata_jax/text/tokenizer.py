@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 from gguf import TokenType
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 from strata_jax.text.patterns import PATTERNS
 
 # Bytes are spelled as printable characters: their own where that is printable, else from U+0100 on.

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from strata_jax._errors import StrataError
-from strata_jax._files import Pathlike
-from strata_jax._report import progress
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import Pathlike
+from strata_jax.base.notes import progress
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights import folders
 from strata_jax.weights.model_file import ModelFile

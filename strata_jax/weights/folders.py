@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strata_jax._errors import StrataError
-from strata_jax._files import Pathlike, staged
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import Pathlike, staged
 
 
 class Kind(NamedTuple):

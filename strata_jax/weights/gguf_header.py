@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from pallas_kernels.formats import FORMATS_BY_ID
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
 
 MAX_ENTRIES = 1 << 20  # tensors or keys

@@ -7,8 +7,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import utils
 
-from strata_jax._errors import StrataError
-from strata_jax._report import is_watched, say
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import is_watched, say
 
 
 @contextlib.contextmanager

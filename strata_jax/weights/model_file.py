@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.gguf_header import read_shard
 

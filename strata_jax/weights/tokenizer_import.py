@@ -6,8 +6,8 @@ from typing import Any
 
 import gguf
 
-from strata_jax._errors import StrataError
-from strata_jax._files import read_text
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import read_text
 from strata_jax.text.patterns import PATTERNS
 
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 
 
 def say(text: str) -> None:

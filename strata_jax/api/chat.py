@@ -5,14 +5,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self
 
-from strata_jax import _chat_file, _display
-from strata_jax._chat_file import Turn
-from strata_jax._errors import StrataError
-from strata_jax._files import Pathlike
-from strata_jax._request import Request
-from strata_jax._result import Result, Step
-from strata_jax._runtime import Runtime
-from strata_jax._snapshots import TurnRecall, splice
+from strata_jax.api import chat_file
+from strata_jax.api.chat_file import Turn
+from strata_jax.api.request import Request
+from strata_jax.api.result import Result, Step
+from strata_jax.api.runtime import Runtime
+from strata_jax.api.snapshots import TurnRecall, splice
+from strata_jax.base import display
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import Pathlike
 from strata_jax.decoding.sampler import Options
 
 
@@ -34,7 +35,7 @@ class Chat:
         return f"Chat({len(self)} turns, {len(self._turns[-1].tokens)} tokens)"
 
     def _repr_html_(self) -> str:
-        return _display.table((message["role"], message["content"]) for message in self.messages)
+        return display.table((message["role"], message["content"]) for message in self.messages)
 
     def stream(self, text: str, **options: Any) -> Iterator[Step]:
         """Say something, and get the answer token by token. Options are those of `Engine.generate`."""
@@ -91,4 +92,4 @@ class Chat:
 
     def save(self, path: Pathlike) -> None:
         """Write the conversation, with its state, as a folder. An earlier one there is replaced."""
-        _chat_file.write(path, self._runtime, self._turns, self._options)
+        chat_file.write(path, self._runtime, self._turns, self._options)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import jax
 
-from strata_jax._errors import StrataError
-from strata_jax._files import Pathlike
-from strata_jax._runtime import Runtime
-from strata_jax._snapshots import Snapshot
+from strata_jax.api.runtime import Runtime
+from strata_jax.api.snapshots import Snapshot
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import Pathlike
 from strata_jax.decoding.sampler import Options
 from strata_jax.weights import folders
 

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from absl import app, flags, logging
 from absl.flags import argparse_flags
 
-from strata_jax import _values as values
-from strata_jax._errors import StrataError, unknown
-from strata_jax._report import say
-from strata_jax.config import Config, _as_config
+from strata_jax.base import settings as values
+from strata_jax.base.config import Config, as_config
+from strata_jax.base.errors import StrataError, unknown
+from strata_jax.base.notes import say
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -66,7 +66,7 @@ def given(args: Any, settings: type[values.Validated]) -> dict[str, Any]:
 
 
 def config_from(args: Any) -> Config:
-    return _as_config(args.config).replace(**given(args, Config))
+    return as_config(args.config).replace(**given(args, Config))
 
 
 def run(main: Callable[[Any], int | None], parser: Parser) -> None:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from strata_jax._errors import StrataError
+from strata_jax.base.errors import StrataError
 
 MAX_TEXT_BYTES = 64 << 20
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from strata_jax._errors import StrataError
-from strata_jax._report import Notes, progress
-from strata_jax.config import Config
+from strata_jax.base.config import Config
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import Notes, progress
 from strata_jax.cpu import machine
 from strata_jax.decoding.mtp import MtpRunner
 from strata_jax.decoding.pipeline import Pipeline, prefill_widths
@@ -28,7 +28,7 @@ from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.host_weights import host_weights
 from strata_jax.placement.memory_plan import Plan, StagePlan
-from strata_jax.placement.planner import Card, make_plan, state_spec
+from strata_jax.placement.planner import Card, capacity_of, make_plan
 from strata_jax.placement.repacking import Repacker
 from strata_jax.weights.locate import open_model
 from strata_jax.weights.model_file import ModelFile
@@ -179,12 +179,12 @@ def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
         [own[0].process_index for own in devices],
         mtp,
         repacker,
-        state_spec(config, len(stages)),
+        capacity_of(config, len(stages)),
         prefill_widths(config.prefill_chunk, devices[0][0].platform),
         overlap=config.pipeline,
         through_host=through_host,
     )
-    pipeline.allocate(pipeline.spec)
+    pipeline.allocate(pipeline.capacity)
     if config.repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
         notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
     if repacker:

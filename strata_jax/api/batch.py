@@ -5,25 +5,25 @@ import functools
 
 import jax
 
-from strata_jax._answer import Answer
-from strata_jax._result import Result
-from strata_jax._runtime import Runtime
+from strata_jax.api.answer import Answer
+from strata_jax.api.result import Result
+from strata_jax.api.runtime import Runtime
 from strata_jax.decoding.batch import Job, decode_batch
 from strata_jax.decoding.decoder import COUNTERS, Token
 from strata_jax.decoding.sampler import Options
 from strata_jax.decoding.timeline import Timeline
-from strata_jax.models.state import StateSpec
+from strata_jax.models.state import Capacity
 from strata_jax.ops.rows import WINDOW
 from strata_jax.placement.sizes import nbytes
 
 _SHORTEST = 256
 
 
-def _batch_spec(runtime: Runtime, count: int, longest: int) -> StateSpec:
+def _batch_spec(runtime: Runtime, count: int, longest: int) -> Capacity:
     """Sizes are rounded up, so that few batches need programs of their own, and then cut to the memory."""
     pipeline = runtime.pipeline
     context = min(max(_SHORTEST, 1 << (longest - 1).bit_length()), runtime.context)
-    spec = dataclasses.replace(pipeline.spec, context=context)
+    spec = dataclasses.replace(pipeline.capacity, context=context)
     slots = WINDOW * min(pipeline.depth, -(-count // WINDOW))
     for stage in runtime.plan.stages:
         if stage.budget is not None:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
-from strata_jax._answer import Answer
-from strata_jax._result import Step
-from strata_jax._runtime import Runtime
+from strata_jax.api.answer import Answer
+from strata_jax.api.result import Step
+from strata_jax.api.runtime import Runtime
 from strata_jax.decoding.decoder import Decoder
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.decoding.sampler import Options
@@ -59,7 +59,7 @@ class Request:
 
     def _prefill(self, pipeline: Pipeline) -> Decoder:
         runtime, recall, prompt = self._runtime, self._recall, self._answer.prompt
-        self._seconds["compile_s"] = runtime.warm_up(pipeline.spec)
+        self._seconds["compile_s"] = runtime.warm_up(pipeline.capacity)
         self._products = runtime.products()
         decoder = Decoder(
             pipeline,

@@ -10,18 +10,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from strata_jax._answer import Answer
-from strata_jax._assembly import assemble, lay_out, read_weights
-from strata_jax._errors import StrataError
-from strata_jax._report import Notes, progress
-from strata_jax._result import Record, Result
-from strata_jax.config import Config
+from strata_jax.api.answer import Answer
+from strata_jax.api.assembly import assemble, lay_out, read_weights
+from strata_jax.api.result import Record, Result
+from strata_jax.base.config import Config
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import Notes, progress
 from strata_jax.decoding import drafters
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.decoding.policy import Policy, WindowCost
 from strata_jax.decoding.sampler import Options, Sampler
 from strata_jax.decoding.timeline import Timeline
-from strata_jax.models.state import StateSpec
+from strata_jax.models.state import Capacity
 from strata_jax.placement import exhaustion
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer
@@ -55,7 +55,7 @@ class Runtime:
         self.resting: object = None  # the snapshot that the state still equals, if any
         self._owner: weakref.ref[Owner] | None = None
         self._busy, self._cost = False, WindowCost()
-        self._compiled: set[StateSpec] = set()
+        self._compiled: set[Capacity] = set()
         self.load_s = time.perf_counter() - began
 
     @property
@@ -70,7 +70,7 @@ class Runtime:
             return self._file.fingerprint()
 
     @contextlib.contextmanager
-    def turn(self, owner: Owner | None = None, spec: StateSpec | None = None) -> Iterator[Pipeline]:
+    def turn(self, owner: Owner | None = None, spec: Capacity | None = None) -> Iterator[Pipeline]:
         """Exclusive use of the stages. A stream that was left half-way is parked first, and can go on later."""
         with self.lock, exhaustion.explained(self.config, self.plan):
             pipeline = self.pipeline
@@ -87,7 +87,7 @@ class Runtime:
                     if previous:
                         previous.park(pipeline)
                     self._owner = weakref.ref(owner) if owner else None
-                    pipeline.allocate(spec or pipeline.spec)
+                    pipeline.allocate(spec or pipeline.capacity)
                 yield pipeline
             except BaseException:
                 self._owner = self._owner if self._owner and self._owner() is not owner else None
@@ -109,14 +109,14 @@ class Runtime:
         counts = {"products_in_place": in_place, "products_repacked": repacked}
         return {name: count - since[name] for name, count in counts.items()} if since else counts
 
-    def warm_up(self, spec: StateSpec) -> float:
+    def warm_up(self, spec: Capacity) -> float:
         """Compile what a request needs, unless that is done. It overwrites the state. Returns the seconds."""
         if spec in self._compiled:
             return 0.0
         began, self.resting = time.perf_counter(), None
         with progress("compiling", None):
             self.pipeline.warm_up()
-            if spec == self.pipeline.spec:  # a batch is never saved
+            if spec == self.pipeline.capacity:  # a batch is never saved
                 self.pipeline.load(self.pipeline.save(0, 0), 0)
         self._compiled.add(spec)
         return time.perf_counter() - began

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from strata_jax._errors import StrataError, unknown
+from strata_jax.base.errors import StrataError, unknown
 
 Parser = Callable[[Any], Any]
 

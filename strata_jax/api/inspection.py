@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax._errors import StrataError
-from strata_jax._runtime import Runtime
+from strata_jax.api.runtime import Runtime
+from strata_jax.base.errors import StrataError
 from strata_jax.decoding.pipeline import Flight, Parcel
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.model import Output
@@ -39,9 +39,9 @@ class Routing:
 
     def plot(self) -> Any:
         """A heat map of how often each expert is chosen. Returns the Matplotlib figure."""
-        from strata_jax import _plots
+        from strata_jax.base import plots
 
-        return _plots.heat_map(self.profile().counts / len(self.token_ids))
+        return plots.heat_map(self.profile().counts / len(self.token_ids))
 
 
 def _run(

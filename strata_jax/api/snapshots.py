@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strata_jax._runtime import Runtime
+from strata_jax.api.runtime import Runtime
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.models.delta_net import DeltaNet
 from strata_jax.models.state import GROWING, Saved

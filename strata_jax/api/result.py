@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from typing import Any
 
-from strata_jax import _display
+from strata_jax.base import display
 from strata_jax.decoding.timeline import Timeline
 
 
@@ -55,7 +55,7 @@ class Result:
         return ", ".join(parts)
 
     def _repr_html_(self) -> str:
-        return _display.quote(self.text, self._summary())
+        return display.quote(self.text, self._summary())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

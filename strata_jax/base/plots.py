@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from strata_jax._errors import StrataError
-from strata_jax._files import Pathlike, staged
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import Pathlike, staged
 
 try:
     import matplotlib.figure

@@ -1,0 +1,1 @@
+"""What stands behind the public names: options, results, conversations, inspection and the terminal."""

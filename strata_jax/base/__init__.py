@@ -1,0 +1,1 @@
+"""What every layer may use: errors, files, notes, settings, and how things are shown."""
