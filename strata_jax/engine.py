@@ -22,7 +22,7 @@ from strata_jax.decoding.sampler import Options
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.text.template import Message, with_bos
-from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tokenizer import Tokenizer, checked_ids
 
 __all__ = ["Engine", "load"]
 
@@ -161,9 +161,7 @@ class Engine:
             raise StrataError(
                 f"a prompt is text, a list of messages or a list of token ids, not {type(text).__name__}"
             )
-        return self.tokenizer._checked(
-            text.tolist() if hasattr(text, "tolist") else text, self._runtime.vocabulary
-        )
+        return checked_ids(text.tolist() if hasattr(text, "tolist") else text, self._runtime.vocabulary)
 
     def _prompt_ids(self, prompt: Any, options: Options) -> list[int]:
         template = self._runtime.template

@@ -4,7 +4,7 @@ from strata_jax.api.result import Step
 from strata_jax.decoding.decoder import Token
 from strata_jax.decoding.sampler import Options
 from strata_jax.text.stream import TextStream
-from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tokenizer import Tokenizer, special_id
 
 
 class Answer:
@@ -14,7 +14,7 @@ class Answer:
         self._tokenizer, self._options, self._room = tokenizer, options, context - len(prompt)
         self._answer, self._thoughts = TextStream(tokenizer, options.stop), TextStream(tokenizer)
         self._open, self._close = (
-            tokenizer._special.get(tag) if split_thinking else None for tag in ("<think>", "</think>")
+            special_id(tokenizer, tag) if split_thinking else None for tag in ("<think>", "</think>")
         )
         # Some templates open the thinking themselves.
         self._in_thinking = self._open is not None and tokenizer.decode(prompt[-3:]).rstrip().endswith(

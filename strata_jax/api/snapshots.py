@@ -10,7 +10,7 @@ from strata_jax.api.runtime import Runtime
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.models.delta_net import DeltaNet
 from strata_jax.models.state import GROWING, Saved
-from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tokenizer import Tokenizer, token_bytes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,9 +53,9 @@ def splice(tokenizer: Tokenizer, old: Sequence[int], new: Sequence[int]) -> tupl
         if ahead == behind:
             shared, ahead, behind = (i, j), b"", b""
         if len(ahead) <= len(behind) and i < len(old) and old[i] < len(tokenizer):
-            ahead, i = ahead + tokenizer._bytes(old[i]), i + 1
+            ahead, i = ahead + token_bytes(tokenizer, old[i]), i + 1
         elif len(ahead) > len(behind) and j < len(new):
-            behind, j = behind + tokenizer._bytes(new[j]), j + 1
+            behind, j = behind + token_bytes(tokenizer, new[j]), j + 1
         else:
             break
     return [*old[: shared[0]], *new[shared[1] :]], shared[0]

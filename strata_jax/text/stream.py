@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tokenizer import Tokenizer, token_bytes
 
 
 class TextStream:
@@ -18,7 +18,7 @@ class TextStream:
     def push(self, token: int) -> str:
         if token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
             return ""
-        text = self._held + self._decoder.decode(self._tokenizer._bytes(token))
+        text = self._held + self._decoder.decode(token_bytes(self._tokenizer, token))
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]

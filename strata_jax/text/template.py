@@ -11,7 +11,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from strata_jax.base.errors import StrataError
-from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tokenizer import Tokenizer, encode_marked, mark_controls
 
 Message = Mapping[str, Any]
 
@@ -88,10 +88,10 @@ class ChatTemplate:
                 return {disarm(key): disarm(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
                 return [disarm(item) for item in value]
-            return self._tokenizer._disarm(value, marker) if isinstance(value, str) else value
+            return mark_controls(self._tokenizer, value, marker) if isinstance(value, str) else value
 
         text = self.render(disarm(list(messages)), thinking=thinking, reply=reply)
-        return with_bos(self._tokenizer, self._tokenizer._encode(text, marker))
+        return with_bos(self._tokenizer, encode_marked(self._tokenizer, text, marker))
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:

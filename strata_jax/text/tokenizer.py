@@ -1,4 +1,7 @@
-"""The byte-level BPE tokenizer that a GGUF file describes."""
+"""The byte-level BPE tokenizer that a GGUF file describes.
+
+`Tokenizer` is public. What only the engine needs of it is in the functions below the class.
+"""
 
 import functools
 import json
@@ -67,51 +70,18 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The spelling of a special token, such as `<|im_end|>`, becomes that token."""
-        return self._encode(text)
+        return encode_marked(self, text, marker="")
 
     def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(map(self._bytes, self._checked(ids))).decode(errors="replace")
-
-    def _checked(self, ids: Iterable[Any], size: int | None = None) -> list[int]:
-        """A model may have more embeddings than its tokenizer has tokens."""
-        size = size or len(self)
-        try:
-            checked = [operator.index(i) for i in ids]
-        except TypeError as error:
-            raise StrataError(f"token ids must be a flat list of integers: {error}") from None
-        if (bad := next((i for i in checked if not 0 <= i < size), None)) is not None:
-            raise StrataError(f"the token id {bad} is outside the vocabulary, 0 to {size - 1}")
-        return checked
-
-    def _bytes(self, token: int) -> bytes:
-        text = self._tokens[token]
-        if text in self._special or not all(char in _BYTES for char in text):
-            return text.encode()
-        return bytes(_BYTES[char] for char in text)
-
-    def _disarm(self, text: str, marker: str) -> str:
-        """Break the spelling of each control token with `marker`, which `_encode` takes out again."""
-        return self._controls.sub(lambda match: marker + marker.join(match[0]) + marker, text)
-
-    def _encode(self, text: str, marker: str = "") -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise StrataError(f"the text is not valid Unicode at character {error.start}") from None
-        ids = []
-        for i, piece in enumerate(self._specials.split(text)):
-            if i % 2:
-                ids.append(self._special[piece])
-            elif piece:
-                ids += self._bpe.encode(piece.replace(marker, "") if marker else piece).ids
-        return ids
+        pieces = (token_bytes(self, token) for token in checked_ids(ids, len(self)))
+        return b"".join(pieces).decode(errors="replace")
 
     @functools.cached_property
-    def _specials(self) -> re.Pattern[str]:
+    def _special_pattern(self) -> re.Pattern[str]:
         return _any_of(self._special)
 
     @functools.cached_property
-    def _controls(self) -> re.Pattern[str]:
+    def _control_pattern(self) -> re.Pattern[str]:
         return _any_of(self._control)
 
     @functools.cached_property
@@ -135,6 +105,51 @@ class Tokenizer:
             return built.compile() if hasattr(built, "compile") else built  # since tokenizers 1.0
         except Exception as error:  # the library raises plain Exception
             raise StrataError(f"the model's tokenizer is damaged: {error}") from None
+
+
+def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
+    """As plain integers below `size`, which for a model may be more than its tokenizer's length."""
+    try:
+        checked = [operator.index(i) for i in ids]
+    except TypeError as error:
+        raise StrataError(f"token ids must be a flat list of integers: {error}") from None
+    for token in checked:
+        if not 0 <= token < size:
+            raise StrataError(f"the token id {token} is outside the vocabulary, 0 to {size - 1}")
+    return checked
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """They may be only part of a character."""
+    text = tokenizer._tokens[token]
+    if text in tokenizer._special or not all(char in _BYTES for char in text):
+        return text.encode()
+    return bytes(_BYTES[char] for char in text)
+
+
+def special_id(tokenizer: Tokenizer, text: str) -> int | None:
+    """The control or user-defined token with this spelling, if there is one."""
+    return tokenizer._special.get(text)
+
+
+def mark_controls(tokenizer: Tokenizer, text: str, marker: str) -> str:
+    """Break the spelling of each control token with `marker`, so that it is encoded as plain text."""
+    return tokenizer._control_pattern.sub(lambda match: marker + marker.join(match[0]) + marker, text)
+
+
+def encode_marked(tokenizer: Tokenizer, text: str, marker: str) -> list[int]:
+    """`Tokenizer.encode`, for text that has been through `mark_controls`. The markers make no tokens."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise StrataError(f"the text is not valid Unicode at character {error.start}") from None
+    ids = []
+    for piece in tokenizer._special_pattern.split(text):
+        if piece in tokenizer._special:
+            ids.append(tokenizer._special[piece])
+        elif piece:
+            ids += tokenizer._bpe.encode(piece.replace(marker, "")).ids
+    return ids
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
