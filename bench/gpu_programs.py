@@ -17,6 +17,7 @@ from pallas_kernels.cards import CARDS
 from strata_jax import Config, StrataError
 from strata_jax.api import cli
 from strata_jax.api.assembly import read_weights
+from strata_jax.base.config import device_count
 from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
 from strata_jax.models.model import Model, Part
@@ -34,7 +35,7 @@ from strata_jax.placement.weights import expert_layers, with_experts
 
 
 def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
-    config = fit_config(asked, model, asked._device_count or 1, Notes(False))
+    config = fit_config(asked, model, device_count(asked), Notes(False))
     return config, make_plan(model, config, [Card(memory, 1) for memory in budgets(config)])
 
 
@@ -60,7 +61,7 @@ def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
 
 def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool) -> tuple[Any, ...]:
     part = in_planes(_with_slots(model.part(stage.layers), stage.resident))
-    state = jax.eval_shape(functools.partial(part.new_state, capacity_of(config, config.devices)))
+    state = jax.eval_shape(functools.partial(part.new_state, capacity_of(config, device_count(config))))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
     x = tokens if part.embedding else jax.eval_shape(model.embedding, tokens)
     takes_ngrams = any(block.ple for block in part.blocks)

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from strata_jax.api import batch, chat_file, inspection
 from strata_jax.api.chat import Chat
+from strata_jax.api.options import Options
 from strata_jax.api.request import Request
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
@@ -18,7 +19,6 @@ from strata_jax.base import display
 from strata_jax.base.config import Config, as_config
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike
-from strata_jax.decoding.sampler import Options
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.text.template import Message, with_bos
@@ -38,7 +38,7 @@ def load(
 
 
 def _options(keywords: Mapping[str, Any]) -> Options:
-    return Options(**Options._parse(keywords))
+    return Options().replace(**keywords)
 
 
 def _listed(prompts: Any) -> list[Any]:

@@ -4,16 +4,17 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from strata_jax import Engine, ExpertProfile, Result, Step, StrataError
 from strata_jax.api import cli
+from strata_jax.api.options import Options
 from strata_jax.base import files
-from strata_jax.base import settings as values
 from strata_jax.base.notes import say
-from strata_jax.decoding.sampler import Options
+from strata_jax.base.settings import Listed, between, parse
 
 _EXAMPLE = "Explain in two sentences what a mixture-of-experts model is."
+_Ids = Listed[Annotated[int, between(-(2**31), 2**31)]]  # the engine holds them to the vocabulary
 
 
 def _parser() -> cli.Parser:
@@ -39,8 +40,8 @@ def _parser() -> cli.Parser:
 def _prompt(args: Any) -> str | list[int] | None:
     if args.prompt_ids is not None:
         try:
-            return list(values.listed(values.integer(-(2**31), 2**31), empty=True)(args.prompt_ids))
-        except ValueError:
+            return list(parse("prompt_ids", _Ids, args.prompt_ids))
+        except StrataError:
             raise StrataError(
                 f"prompt_ids must be integers with commas between, not {args.prompt_ids!r:.60}"
             ) from None

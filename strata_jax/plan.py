@@ -4,18 +4,20 @@ With --device_memory, the plan is for cards of that size, whether or not this ma
 """
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 from strata_jax import Config, Plan, StrataError
 from strata_jax.api import cli
 from strata_jax.api.assembly import lay_out, read_weights
-from strata_jax.base import settings as values
+from strata_jax.base.config import device_count
 from strata_jax.base.notes import Notes
+from strata_jax.base.settings import Some, between, parse
 from strata_jax.models.model import Model
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.planner import Card, make_plan
 
 _SOME_CARD_GB_S = 360.0
+_Speeds = Some[Annotated[float, between(1, 1e6)]]
 
 
 def _parser() -> cli.Parser:
@@ -28,15 +30,14 @@ def _parser() -> cli.Parser:
 
 def _for_absent_cards(asked: Config, model: Model, bandwidth: str | None, notes: Notes) -> Plan:
     shards = asked.expert_shards
-    config = fit_config(asked, model, (asked._device_count or shards) // shards, notes)
-    try:
-        speeds = values.listed(values.number(1, 1e6))(bandwidth or _SOME_CARD_GB_S)
-    except ValueError as expected:
-        raise StrataError(f"bandwidth must be {expected}, not {bandwidth!r}") from None
-    if len(speeds) not in (1, config.devices):
-        raise StrataError(f"bandwidth has {len(speeds)} values for {config.devices} devices")
-    sizes, speeds = budgets(config), speeds * (config.devices // len(speeds))
-    stages = (slice(i, i + shards) for i in range(0, config.devices, shards))
+    config = fit_config(asked, model, device_count(asked, default=shards) // shards, notes)
+    count, sizes = device_count(config), budgets(config)
+    speeds = parse("bandwidth", _Speeds, bandwidth or _SOME_CARD_GB_S)
+    if len(speeds) == 1:
+        speeds *= count
+    if len(speeds) != count:
+        raise StrataError(f"bandwidth has {len(speeds)} values for {count} devices")
+    stages = (slice(i, i + shards) for i in range(0, count, shards))
     return make_plan(model, config, [Card(min(filter(None, sizes[own])), min(speeds[own])) for own in stages])
 
 

@@ -6,7 +6,7 @@ import pytest
 import strata_jax
 from pallas_kernels.formats import FORMATS
 from strata_jax import generate
-from strata_jax.decoding.sampler import Options
+from strata_jax.api.options import Options
 from strata_jax.models.registry import ARCHITECTURES
 from tests.conftest import ROOT
 

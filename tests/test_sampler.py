@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
+from strata_jax.api.options import Options
 from strata_jax.cpu import library
-from strata_jax.decoding.sampler import Options, Sampler
+from strata_jax.decoding.sampler import Sampler
 from strata_jax.models.model import Output
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.sampling import Draw, Settings

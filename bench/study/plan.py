@@ -1,19 +1,19 @@
 """A study's plan, and the matrix of engine starts and requests that it stands for."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from bench.workloads import WORKLOADS
 from strata_jax import Config, StrataError
-from strata_jax.base import settings as values
+from strata_jax.api.options import Options
 from strata_jax.base.errors import unknown
 from strata_jax.base.files import read_text
-from strata_jax.decoding.sampler import Options
+from strata_jax.base.settings import Choice, Item, Some, between, by_field, key, key_name, validated
 
 WARM_UP = "warm-up"
 FILE_KEYS = ("model", "mtp", "expert_profile")
@@ -37,41 +37,44 @@ class Prompt(NamedTuple):
 def _keys(value: Any) -> dict[str, Any]:
     if not isinstance(value or {}, Mapping):
         raise ValueError("a mapping of keys to values")
-    return {values.key_name(name): item for name, item in (value or {}).items()}
+    return {key_name(name): item for name, item in (value or {}).items()}
 
 
-def _arms(value: Any) -> dict[str, dict[str, Any]]:
-    if not (isinstance(value, Mapping) and value and all(re.fullmatch(r"[\w.+-]{1,40}", n) for n in value)):
+def _named(arms: Any) -> Any:
+    if not (
+        isinstance(arms, Mapping) and arms and all(re.fullmatch(r"[\w.+-]{1,40}", name) for name in arms)
+    ):
         raise ValueError("a mapping from names (letters, digits and _.+-) to config keys")
-    return {name: _keys(keys) for name, keys in value.items()}
+    return arms
 
 
-def _distinct(parser: values.Parser) -> values.Parser:
-    return lambda value: list(dict.fromkeys(values.listed(parser)(value)))
+_Line = Annotated[str, PlainValidator(lambda value: " ".join(str(value).split()))]
+_Keys = Annotated[dict[str, Any], PlainValidator(_keys)]
+_Arms = Annotated[dict[str, _Keys], BeforeValidator(_named)]
+_Distinct = Annotated[Some[Item], AfterValidator(lambda items: tuple(dict.fromkeys(items)))]
+_Workload = Choice[Literal[*WORKLOADS]]  # type: ignore[valid-type]
+_Length = Annotated[int, between(1, 1 << 20)]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan(values.Validated):
-    _KIND: ClassVar[str] = "plan key"
-
-    title: str = values.key("Study", lambda value: " ".join(str(value).split()), "the report's heading")
-    keys: Any = values.key(None, _keys, "config keys of every arm")
-    arms: Any = values.key(None, _arms, "each arm's own keys, and `python`; the first is the baseline")
-    options: Any = values.key(None, _keys, "sampling options of every request")
-    workloads: Any = values.key("prose", _distinct(values.choice(*WORKLOADS)), "kinds of prompt")
-    lengths: Any = values.key("512", _distinct(values.integer(1, 1 << 20)), "of the prompts, in tokens")
-    max_tokens: int = values.key(256, values.integer(1, 1 << 20), "generated in each request")
-    repetitions: int = values.key(3, values.integer(1, 1000), "starts of each arm")
-    page_cache: str = values.key("warm", values.choice("warm", "cold", "as_found"), "before each start")
+@validated
+class Plan:
+    title: _Line = key("Study", "the report's heading")
+    keys: _Keys = key(None, "config keys of every arm")
+    arms: _Arms = key(None, "each arm's own keys, and `python`; the first is the baseline")
+    options: _Keys = key(None, "sampling options of every request")
+    workloads: _Distinct[_Workload] = key("prose", "kinds of prompt")
+    lengths: _Distinct[_Length] = key(512, "of the prompts, in tokens")
+    max_tokens: _Length = key(256, "generated in each request")
+    repetitions: Annotated[int, between(1, 1000)] = key(3, "starts of each arm")
+    page_cache: Choice[Literal["warm", "cold", "as_found"]] = key("warm", "before each start")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if (count := len(self.starts) * len(self.prompts)) > _MAX_REQUESTS:
             raise StrataError(f"the plan has {count} requests, and the limit is {_MAX_REQUESTS}")
 
     def check(self) -> None:
         """Find now what would fail every request of an arm. Another build may have keys that this one lacks."""
-        Options(**Options._parse(self.options))
+        Options().replace(**self.options)
         for name, keys in self.arms.items():
             if "python" in keys:
                 continue
@@ -94,16 +97,16 @@ class Plan(values.Validated):
         return [Prompt(workload, n) for n in self.lengths for workload in (WARM_UP, *self.workloads)]
 
     def files(self) -> list[str]:
-        named = (keys.get(key) for keys in (self.keys, *self.arms.values()) for key in FILE_KEYS)
+        named = (keys.get(name) for keys in (self.keys, *self.arms.values()) for name in FILE_KEYS)
         return list(dict.fromkeys(filter(None, named)))
 
 
 class _Loader(yaml.BaseLoader):
-    """Values stay text, for the parsers to read, and a key cannot repeat."""
+    """Values stay text, for the fields to read, and a key cannot repeat."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
-        if len({values.key_name(name) for name in mapping}) < len(node.value):
+        if len({key_name(name) for name in mapping}) < len(node.value):
             raise yaml.YAMLError(f"a key is given twice in the mapping at line {node.start_mark.line + 1}")
         return mapping
 
@@ -134,6 +137,6 @@ def read_plan(source: str, *, scaled: bool, overrides: Mapping[str, Any]) -> Pla
         config = config.replace(**keys)
     defaults = Config().to_dict() | {"model": None}
     changed = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
-    plan = Plan(**Plan._parse(given | {"keys": changed}))
+    plan = Plan(**by_field(Plan, given | {"keys": changed}, "plan key"))
     plan.check()
     return plan

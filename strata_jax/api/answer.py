@@ -1,8 +1,8 @@
 """An answer as it grows: its text, its thinking, and why it ends."""
 
+from strata_jax.api.options import Options
 from strata_jax.api.result import Step
 from strata_jax.decoding.decoder import Token
-from strata_jax.decoding.sampler import Options
 from strata_jax.text.stream import TextStream
 from strata_jax.text.tokenizer import Tokenizer, special_id
 

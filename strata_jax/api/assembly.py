@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from strata_jax.base.config import Config
+from strata_jax.base.config import Config, device_count
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes, progress
 from strata_jax.cpu import machine
@@ -68,7 +68,7 @@ def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
     """Where the model would go on this machine, as it is now."""
     devices = hardware.choose_devices(asked, notes)
     config = fit_config(asked, model, len(devices), notes)
-    devices = devices[: config.devices // config.expert_shards]
+    devices = devices[: device_count(config) // config.expert_shards]
     unlike.admit(devices, config.kernels, notes)
     return Layout(config, devices, make_plan(model, config, _cards(config, devices, notes)))
 

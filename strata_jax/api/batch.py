@@ -6,11 +6,11 @@ import functools
 import jax
 
 from strata_jax.api.answer import Answer
+from strata_jax.api.options import Options
 from strata_jax.api.result import Result
 from strata_jax.api.runtime import Runtime
 from strata_jax.decoding.batch import Job, decode_batch
 from strata_jax.decoding.decoder import COUNTERS, Token
-from strata_jax.decoding.sampler import Options
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.models.state import Capacity
 from strata_jax.ops.rows import WINDOW

@@ -1,12 +1,12 @@
 """Conversations."""
 
 import copy
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self
 
 from strata_jax.api import chat_file
 from strata_jax.api.chat_file import Turn
+from strata_jax.api.options import Options
 from strata_jax.api.request import Request
 from strata_jax.api.result import Result, Step
 from strata_jax.api.runtime import Runtime
@@ -14,7 +14,6 @@ from strata_jax.api.snapshots import TurnRecall, splice
 from strata_jax.base import display
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike
-from strata_jax.decoding.sampler import Options
 
 
 class Chat:
@@ -41,7 +40,7 @@ class Chat:
         """Say something, and get the answer token by token. Options are those of `Engine.generate`."""
         if not isinstance(text, str) or not text.strip():
             raise StrataError("the message is empty" if isinstance(text, str) else "a message must be text")
-        chosen = dataclasses.replace(self._options, **Options._parse(options))
+        chosen = self._options.replace(**options)
         if chosen.raw:
             raise StrataError("a conversation needs the chat template, so raw must be off")
         runtime, before = self._runtime, self._turns[-1]

@@ -1,17 +1,16 @@
 """A saved conversation: a manifest with the turns, and an Orbax checkpoint with the state."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
+from strata_jax.api.options import Options
 from strata_jax.api.runtime import Runtime
 from strata_jax.api.snapshots import Snapshot
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike
-from strata_jax.decoding.sampler import Options
 from strata_jax.weights import folders
 
 _KIND = folders.Kind("conversation", "conversation.json", 1)
@@ -72,4 +71,4 @@ def read(path: Pathlike, runtime: Runtime) -> tuple[list[Turn], Options]:
             )
             for turn in manifest["turns"]
         ]
-        return turns, dataclasses.replace(Options(), **Options._parse(manifest["options"]))
+        return turns, Options().replace(**manifest["options"])

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from absl import app, flags, logging
 from absl.flags import argparse_flags
 
-from strata_jax.base import settings as values
 from strata_jax.base.config import Config, as_config
 from strata_jax.base.errors import StrataError, unknown
 from strata_jax.base.notes import say
+from strata_jax.base.settings import Boolean, MaybeBoolean, parse
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -35,12 +35,14 @@ class Parser(argparse_flags.ArgumentParser):
         self.add_argument(f"--{name}", nargs="?", const=True, type=_switch, metavar="BOOL", help=help)
         self.add_argument(f"--no{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
 
-    def add_settings(self, settings: type[values.Validated]) -> None:
+    def add_settings(self, settings: Any) -> None:
+        """A flag for each field of a dataclass that was made with `key`. The others are for Python only."""
         for field in dataclasses.fields(settings):
-            if not field.metadata["help"]:  # for Python only
+            if "help" not in field.metadata:
                 continue
-            help = f"{field.metadata['help']} (default: {'none' if field.default in (None, ()) else field.default})"
-            if field.type in (bool, bool | None):
+            default = "none" if field.default in (None, ()) else field.default
+            help = f"{field.metadata['help']} (default: {default})"
+            if field.type in (Boolean, MaybeBoolean):
                 self.add_switch(field.name, help)
             else:
                 action = "append" if field.default == () else "store"
@@ -55,12 +57,12 @@ class Parser(argparse_flags.ArgumentParser):
 
 def _switch(text: str) -> bool:
     try:
-        return values.boolean(text)
-    except ValueError:
+        return parse("a switch", Boolean, text)
+    except StrataError:
         raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}") from None
 
 
-def given(args: Any, settings: type[values.Validated]) -> dict[str, Any]:
+def given(args: Any, settings: Any) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(settings))
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from strata_jax.api.answer import Answer
+from strata_jax.api.options import Options
 from strata_jax.api.result import Step
 from strata_jax.api.runtime import Runtime
 from strata_jax.decoding.decoder import Decoder
 from strata_jax.decoding.pipeline import Pipeline
-from strata_jax.decoding.sampler import Options
 from strata_jax.models.state import Saved
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from strata_jax.api.answer import Answer
 from strata_jax.api.assembly import assemble, lay_out, read_weights
+from strata_jax.api.options import Options
 from strata_jax.api.result import Record, Result
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
@@ -19,7 +20,7 @@ from strata_jax.base.notes import Notes, progress
 from strata_jax.decoding import drafters
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.decoding.policy import Policy, WindowCost
-from strata_jax.decoding.sampler import Options, Sampler
+from strata_jax.decoding.sampler import Sampler
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.models.state import Capacity
 from strata_jax.placement import exhaustion

@@ -7,140 +7,113 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
+from pydantic import BeforeValidator, Field
 
-from strata_jax.base import settings as values
+from strata_jax.base import settings
 from strata_jax.base.errors import StrataError, unknown
 from strata_jax.base.files import Pathlike, read_text
+from strata_jax.base.settings import Auto, Boolean, Choice, Maybe, PathText, Size, between, key, such_that
 
 _DEFAULT_MODEL = "hf://ibm-granite/granite-3.1-1b-a400m-instruct"
 _MAX_DEVICES = 64
+_MAX_LAYERS = 9999
 _MAX_TOKENS = 1 << 24  # F32 holds every position up to here
 
-_auto = values.choice("auto")
-_threads = values.either(_auto, values.integer(1, 1024))
-_drafters = values.choice("auto", "mtp", "suffix", "none")
+
+def _rises(layers: tuple[int, ...]) -> bool:
+    return all(a < b for a, b in itertools.pairwise(layers))
 
 
-def _devices(value: Any) -> int | tuple[int, ...]:
-    if not values.is_list(value):
-        return int(values.integer(1, _MAX_DEVICES)(value))
-    ids: tuple[int, ...] = values.listed(values.integer(0, _MAX_DEVICES - 1))(value)
-    if len(ids) > _MAX_DEVICES:
-        raise ValueError(f"a list of up to {_MAX_DEVICES} ids")
-    return ids
+def _zero(value: Any) -> int | None:
+    spellings = r"0+(\.0*)?\s*([kmgt]i?)?b?|off|no|none|false"
+    return 0 if re.fullmatch(spellings, settings.word(value)) else None
 
 
-def _split(value: Any) -> tuple[int, ...]:
-    layers: tuple[int, ...] = values.listed(values.integer(1, 9999), empty=True)(value)
-    if any(a >= b for a, b in itertools.pairwise(layers)):
-        raise ValueError("a list of layers that rises, such as 19,37")
-    return layers
+def _proposes(value: Any) -> bool:
+    return callable(getattr(value, "propose", None))
 
 
-def _budget(value: Any) -> int:
-    if re.fullmatch(r"0+(\.0*)?\s*([kmgt]i?)?b?|off|no|none|false", str(value).strip().lower()):
-        return 0
-    try:
-        return values.size(value)
-    except ValueError as expected:
-        raise ValueError(f"0, or {expected}") from None
+_DeviceCount = Annotated[int, between(1, _MAX_DEVICES)]
+_DeviceIds = Annotated[
+    settings.Some[Annotated[int, between(0, _MAX_DEVICES - 1)]],
+    such_that(lambda ids: len(ids) <= _MAX_DEVICES, f"a list of up to {_MAX_DEVICES} ids"),
+]
+_Sizes = settings.OneOrList[Size, settings.Some[Size]]
+_Split = Annotated[
+    settings.Listed[Annotated[int, between(1, _MAX_LAYERS)]],
+    such_that(_rises, "a list of layers that rises, such as 19,37"),
+]
+_Budget = Auto | Annotated[Literal[0], BeforeValidator(_zero)] | Size
+_Threads = Auto | Annotated[int, between(1, 1024)]
+_Draft = Annotated[
+    Annotated[Any, such_that(_proposes, "a drafter")]
+    | Annotated[Choice[Literal["auto", "mtp", "suffix", "none"]], settings.off_as("none")],
+    Field(union_mode="left_to_right"),
+    settings.expecting("auto, mtp, suffix or none"),
+]
+_Adapt = Annotated[Choice[Literal["off", "sync", "async"]], settings.off_as("off")]
 
 
-def _draft(value: Any) -> Any:
-    return (
-        value if callable(getattr(value, "propose", None)) else _drafters("none" if value is None else value)
-    )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(values.Validated):
+@settings.validated
+class Config:
     """Values may also be given as text, as in a file. `docs/configuration.md` explains each key."""
 
-    model: str = values.key(
-        _DEFAULT_MODEL, values.path, "a GGUF shard, a checkpoint, safetensors, or hf://org/repo[/file]"
+    model: PathText = key(_DEFAULT_MODEL, "a GGUF shard, a checkpoint, safetensors, or hf://org/repo[/file]")
+    mtp: Maybe[PathText] = key(None, "MTP weights kept apart from the model")
+    mtp_norm: Choice[Literal["stream", "joint"]] = key(
+        "stream", "how MTP norms a residual of several streams"
     )
-    mtp: str | None = values.key(None, values.optional(values.path), "MTP weights kept apart from the model")
-    mtp_norm: str = values.key(
-        "stream", values.choice("stream", "joint"), "how MTP norms a residual of several streams"
+    platform: Choice[Literal["auto", "gpu", "cpu"]] = key("auto", "auto, gpu or cpu")
+    devices: Auto | settings.OneOrList[_DeviceCount, _DeviceIds] = key(
+        "auto", "a count, or ids in stage order"
     )
-    platform: str = values.key("auto", values.choice("auto", "gpu", "cpu"), "auto, gpu or cpu")
-    devices: Any = values.key("auto", values.either(_auto, _devices), "a count, or ids in stage order")
-    expert_shards: int = values.key(1, values.integer(1, _MAX_DEVICES), "devices in each stage")
-    device_memory: Any = values.key(
-        "auto", values.either(_auto, values.sizes), "a size such as 7GiB, or one per device"
+    expert_shards: _DeviceCount = key(1, "devices in each stage")
+    device_memory: Auto | _Sizes = key("auto", "a size such as 7GiB, or one per device")
+    split: Auto | _Split = key("auto", "the first layer of each later stage")
+    split_of: Maybe[Annotated[int, between(2, _MAX_LAYERS)]] = key(None, "the depth that split is for")
+    kv: Choice[Literal["int8", "f16", "f32"]] = key("int8", "int8, f16 or f32")
+    context: Annotated[int, between(2, _MAX_TOKENS)] = key(8192, "most tokens of prompt and answer")
+    prefill_chunk: Annotated[int, between(1, 32768)] = key(512, "prompt tokens in one pass")
+    slots: Auto | Annotated[int, between(1, 256)] = key(
+        "auto", "sequences that run at once; more wait their turn"
     )
-    split: Any = values.key("auto", values.either(_auto, _split), "the first layer of each later stage")
-    split_of: int | None = values.key(
-        None, values.optional(values.integer(2, 9999)), "the depth that split is for"
+    prefix_cache: _Budget = key("auto", "RAM for state that later requests reuse: auto, 0 or a size")
+    draft: _Draft = key("auto", "auto, mtp, suffix or none")
+    spec: Annotated[int, between(1, 8)] = key(4, "most rows in a verify window")
+    spec_min_p: Annotated[float, between(0, 1)] = key(0.5, "MTP's confidence floor")
+    pipeline: Boolean = key(True, "front stages start the next window on a guess")
+    guess: Choice[Literal["auto", "always", "never", "wrong"]] = key("auto", "auto, always, never or wrong")
+    expert_cache: Choice[Literal["auto", "all"]] | Annotated[int, between(0, 1 << 24)] = key(
+        "auto", "experts resident on the devices"
     )
-    kv: str = values.key("int8", values.choice("int8", "f16", "f32"), "int8, f16 or f32")
-    context: int = values.key(8192, values.integer(2, _MAX_TOKENS), "most tokens of prompt and answer")
-    prefill_chunk: int = values.key(512, values.integer(1, 32768), "prompt tokens in one pass")
-    slots: Any = values.key(
-        "auto",
-        values.either(_auto, values.integer(1, 256)),
-        "sequences that run at once; more wait their turn",
+    expert_profile: Maybe[PathText] = key(None, "picks the experts that start resident")
+    adapt: _Adapt = key("off", "swap experts while running: off, sync or async")
+    cpu_workers: _Threads = key("auto", "threads in the pool that all stages share")
+    stage_workers: _Threads = key("auto", "most threads for one stage")
+    repack: _Budget = key("auto", "RAM for faster copies of the CPU's weights: auto, 0 or a size")
+    kernels: Choice[Literal["auto", "pallas", "ptx", "native", "xla"]] = key(
+        "auto", "auto, pallas, ptx, native or xla"
     )
-    prefix_cache: Any = values.key(
-        "auto", values.either(_auto, _budget), "RAM for state that later requests reuse: auto, 0 or a size"
-    )
-    draft: Any = values.key("auto", _draft, "auto, mtp, suffix or none")
-    spec: int = values.key(4, values.integer(1, 8), "most rows in a verify window")
-    spec_min_p: float = values.key(0.5, values.number(0, 1), "MTP's confidence floor")
-    pipeline: bool = values.key(True, values.boolean, "front stages start the next window on a guess")
-    guess: str = values.key(
-        "auto", values.choice("auto", "always", "never", "wrong"), "auto, always, never or wrong"
-    )
-    expert_cache: Any = values.key(
-        "auto",
-        values.either(values.choice("auto", "all"), values.integer(0, 1 << 24)),
-        "experts resident on the devices",
-    )
-    expert_profile: str | None = values.key(
-        None, values.optional(values.path), "picks the experts that start resident"
-    )
-    adapt: str = values.key(
-        "off", values.choice("off", "sync", "async"), "swap experts while running: off, sync or async"
-    )
-    cpu_workers: Any = values.key("auto", _threads, "threads in the pool that all stages share")
-    stage_workers: Any = values.key("auto", _threads, "most threads for one stage")
-    repack: Any = values.key(
-        "auto", values.either(_auto, _budget), "RAM for faster copies of the CPU's weights: auto, 0 or a size"
-    )
-    kernels: str = values.key(
-        "auto", values.choice("auto", "pallas", "ptx", "native", "xla"), "auto, pallas, ptx, native or xla"
-    )
-    strict: bool = values.key(False, values.boolean, "fail where the run would differ from what was asked")
+    strict: Boolean = key(False, "fail where the run would differ from what was asked")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        count, shards = self._device_count, self.expert_shards
+        count, shards = device_count(self, default=0), self.expert_shards
         if count and count % shards:
             raise StrataError(f"expert_shards ({shards}) must divide the number of devices ({count})")
         # Two stages could start their collectives in a different order on two cards, and wait for ever.
         if shards > 1 and isinstance(self.devices, tuple) and len(set(self.devices)) < len(self.devices):
             raise StrataError("with expert_shards above 1, devices must be a list of different ids")
-        if self.split != "auto" and count and count != (len(self.split) + 1) * shards:
-            raise StrataError(
-                f"split {list(self.split)} makes {len(self.split) + 1} stages, but devices makes {count // shards}"
-            )
-        if self.split != "auto" and self.split_of and self.split and self.split[-1] >= self.split_of:
-            raise StrataError(
-                f"split {list(self.split)} must lie within 1 to {self.split_of - 1}, as split_of is {self.split_of}"
-            )
-        if count and isinstance(self.device_memory, tuple) and len(self.device_memory) != count:
-            raise StrataError(f"device_memory has {len(self.device_memory)} sizes for {count} devices")
-
-    @property
-    def _device_count(self) -> int | None:
-        if self.devices != "auto":
-            return len(self.devices) if isinstance(self.devices, tuple) else int(self.devices)
         if self.split != "auto":
-            return (len(self.split) + 1) * self.expert_shards
-        return len(self.device_memory) if isinstance(self.device_memory, tuple) else None
+            split, depth, stages = list(self.split), self.split_of, len(self.split) + 1
+            if count and count != stages * shards:
+                raise StrataError(f"split {split} makes {stages} stages, but devices makes {count // shards}")
+            if split and depth and split[-1] >= depth:
+                raise StrataError(f"split {split} must lie within 1 to {depth - 1}, as split_of is {depth}")
+        if isinstance(self.device_memory, tuple) and len(self.device_memory) != count:
+            raise StrataError(f"device_memory has {len(self.device_memory)} sizes for {count} devices")
 
     @classmethod
     def read(cls, source: Pathlike) -> Self:
@@ -151,9 +124,9 @@ class Config(values.Validated):
         except StrataError as error:
             raise StrataError(f"{source}: {error}") from None
 
-    def replace(self, **keys: Any) -> Self:
+    def replace(self, /, **keys: Any) -> Self:
         """A copy with these keys changed. A layout that they contradict gives way to them."""
-        asked = self._parse(keys)
+        asked = settings.by_field(self, keys, "config key")
         if "split" in asked:
             asked.setdefault("split_of", None)
 
@@ -171,6 +144,15 @@ class Config(values.Validated):
         keys = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         keys["draft"] = self.draft if isinstance(self.draft, str) else type(self.draft).__name__
         return {name: list(value) if isinstance(value, tuple) else value for name, value in keys.items()}
+
+
+def device_count(config: Config, default: int = 1) -> int:
+    """How many devices the config asks for or implies, or `default` if it leaves that to the machine."""
+    if config.devices != "auto":
+        return len(config.devices) if isinstance(config.devices, tuple) else config.devices
+    if config.split != "auto":
+        return (len(config.split) + 1) * config.expert_shards
+    return len(config.device_memory) if isinstance(config.device_memory, tuple) else default
 
 
 def as_config(config: Config | Mapping[str, Any] | Pathlike | None) -> Config:
@@ -204,12 +186,12 @@ def _read_yaml(source: str) -> dict[str, Any]:
     if not isinstance(root, yaml.MappingNode):
         raise StrataError(f"{source} must hold lines of the form `key: value`")
     keys: dict[str, Any] = {}
-    for key, value in root.value:
+    for label, value in root.value:
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-        where = f"{source}, line {key.start_mark.line + 1}"
-        if not all(isinstance(node, yaml.ScalarNode) for node in [key, *items]):
+        where = f"{source}, line {label.start_mark.line + 1}"
+        if not all(isinstance(node, yaml.ScalarNode) for node in [label, *items]):
             raise StrataError(f"{where}: a key takes one value or a flat list")
-        if (name := values.key_name(key.value)) in keys:
+        if (name := settings.key_name(label.value)) in keys:
             raise StrataError(f"{where}: {name} is given twice")
         keys[name] = [item.value for item in items] if isinstance(value, yaml.SequenceNode) else value.value
     return keys

@@ -18,8 +18,9 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from strata_jax.api.options import Options
 from strata_jax.decoding.mtp import MtpRunner
-from strata_jax.decoding.sampler import Options, Sampler
+from strata_jax.decoding.sampler import Sampler
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.model import Model, Output
 from strata_jax.models.state import Capacity, Saved

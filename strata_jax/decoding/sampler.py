@@ -1,64 +1,19 @@
-"""The options of a request, and the sampling state of its sequence."""
+"""The sampling state of a sequence."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.base import settings as values
+from strata_jax.api.options import Options
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.model import Output
 from strata_jax.ops.sampling import Draw, Settings
 
 Tokens = Int[np.ndarray, " length"]
-
-_MAX_STOPS = 64
-
-
-def _stops(value: Any) -> tuple[str, ...]:
-    stops = tuple(value or ()) if isinstance(value, list | tuple | None) else (value,)
-    if len(stops) > _MAX_STOPS or not all(isinstance(stop, str) and stop for stop in stops):
-        raise ValueError(f"a string that is not empty, or a list of up to {_MAX_STOPS}")
-    return stops
-
-
-def _function(value: Any) -> Any:
-    if value is not None and not callable(value):
-        raise ValueError("a function of (token_ids, logits)")
-    return value
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(values.Validated):
-    """The keywords of one request."""
-
-    _KIND: ClassVar[str] = "option"
-
-    max_tokens: int = values.key(256, values.integer(0, 1 << 31), "most tokens to generate")
-    temperature: float = values.key(0.0, values.number(0, 1000), "0 is greedy")
-    top_k: int = values.key(0, values.integer(0, 1 << 24), "keep the k likeliest tokens; 0 keeps all")
-    top_p: float = values.key(1.0, values.number(0, 1), "keep the likeliest tokens up to this total")
-    min_p: float = values.key(0.0, values.number(0, 1), "drop tokens below this share of the likeliest")
-    seed: int = values.key(0, values.integer(0, (1 << 64) - 1), "of the sampling noise")
-    repetition_penalty: float = values.key(
-        1.0, values.number(0.01, 100), "on tokens of the prompt and the answer"
-    )
-    presence_penalty: float = values.key(0.0, values.number(-100, 100), "on tokens that the answer has")
-    frequency_penalty: float = values.key(
-        0.0, values.number(-100, 100), "for each time the answer has a token"
-    )
-    stop: tuple[str, ...] = values.key((), _stops, "end the answer before this text; may be repeated")
-    raw: bool = values.key(False, values.boolean, "skip the chat template")
-    thinking: bool | None = values.key(
-        None, values.optional(values.boolean), "tell the template whether to think"
-    )
-    ignore_eos: bool = values.key(False, values.boolean, "go on after an end token")
-    logits_processor: Callable[[list[int], Array], Array] | None = values.key(None, _function, "")
 
 
 class Sampler:

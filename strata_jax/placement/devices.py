@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from strata_jax.base.config import Config
+from strata_jax.base.config import Config, device_count
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.ops.experts import AXIS
@@ -26,7 +26,7 @@ def bandwidth(device: Device) -> float:
 
 
 def _present(config: Config, notes: Notes) -> list[Device]:
-    ids, count = config.devices, config._device_count or config.expert_shards
+    ids, count = config.devices, device_count(config, default=config.expert_shards)
     failure = startup.start(cpu_devices=max(ids) + 1 if isinstance(ids, tuple) else count)
     wants_gpu = config.platform == "gpu" or (config.platform == "auto" and config.kernels != "native")
     if wants_gpu:
@@ -52,7 +52,7 @@ def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
     if len(present) < shards:
         raise StrataError(f"expert_shards is {shards}, but JAX has {len(present)} devices; lower it")
     everything = len(present) if on_gpu or jax.process_count() > 1 else shards
-    count = config._device_count or everything // shards * shards
+    count = device_count(config, default=everything // shards * shards)
     if isinstance(config.devices, tuple) and max(config.devices) < len(present):
         chosen = [present[i] for i in config.devices]
     elif on_gpu and isinstance(config.devices, tuple):

@@ -1,14 +1,15 @@
 """Settings that depend on the model: its depth, its context length, its experts and its MTP block."""
 
 import dataclasses
+from typing import Literal
 
-from strata_jax.base.config import Config
+from strata_jax.base.config import Config, device_count
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.models.model import Model
 
 
-def _split(config: Config, depth: int, stages: int, notes: Notes) -> tuple[int, ...] | str:
+def _split(config: Config, depth: int, stages: int, notes: Notes) -> tuple[int, ...] | Literal["auto"]:
     if config.split == "auto":
         return "auto"
     if len(config.split) + 1 != stages:
@@ -54,6 +55,6 @@ def fit_config(config: Config, model: Model, stages: int, notes: Notes) -> Confi
 def budgets(config: Config) -> list[int | None]:
     """The memory that the config gives each device, or None for `auto`."""
     memory = config.device_memory
-    return (
-        list(memory) if isinstance(memory, tuple) else [None if memory == "auto" else memory] * config.devices
-    )
+    if isinstance(memory, tuple):
+        return list(memory)
+    return [None if memory == "auto" else memory] * device_count(config)
