@@ -61,12 +61,13 @@ def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
 
 def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool) -> tuple[Any, ...]:
     part = in_planes(_with_slots(model.part(stage.layers), stage.resident))
-    state = jax.eval_shape(functools.partial(part.new_state, capacity_of(config, device_count(config))))
+    capacity = capacity_of(config, device_count(config), model.page)
+    state = jax.eval_shape(functools.partial(part.new_state, capacity))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
     x = tokens if part.embedding else jax.eval_shape(model.embedding, tokens)
     takes_ngrams = any(block.ple for block in part.blocks)
     ngrams = table.table[np.zeros((rows, len(table.sizes)), int)] if table and takes_ngrams else None
-    return part, state, x, ngrams, Rows.of([], rows, prefill=prefill)
+    return part, state, x, ngrams, Rows.of([], rows, prefill=prefill, pages=capacity.pages_in_order())
 
 
 def _run(kernels: Kernels, part: Part, state: Any, x: Any, ngrams: Any, rows: Rows) -> Any:

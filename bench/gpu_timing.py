@@ -16,7 +16,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import WINDOW, Rows, Run
+from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.placement.sizes import nbytes
 
 
@@ -107,8 +107,8 @@ def _ones(*shape: int) -> np.ndarray:
     return np.ones(shape, np.float32)
 
 
-def _rows(count: int, start: int = 0) -> Rows:
-    return Rows.of([Run(start, count, start)], max(count, WINDOW), prefill=count > WINDOW)
+def _rows(count: int) -> Rows:
+    return Rows.of([Run(0, count, 0)], max(count, WINDOW), prefill=count > WINDOW)
 
 
 def _weights(name: str, *shape: int) -> QuantizedArray:
@@ -143,8 +143,10 @@ def dense(sizes: Sizes, name: str, rows: int = 1) -> Job:
 
 
 def _attention(sizes: Sizes) -> Job:
-    cached = CachedRows.zeros((1, 2, sizes.context, 2 * sizes.head), "int8")
-    x = _ones(WINDOW, sizes.heads // 2 + sizes.heads // 2 % 2, 2 * sizes.head), _rows(1, sizes.context - 1)
+    pages = np.random.default_rng(0).permutation(-(-sizes.context // PAGE))
+    cached = CachedRows.zeros((len(pages), 2, PAGE, 2 * sizes.head), "int8")
+    rows = Rows.of([Run(sizes.context - 1, 1, 0)], pages=pages[None])
+    x = _ones(WINDOW, sizes.heads // 2 + sizes.heads // 2 % 2, 2 * sizes.head), rows
     return _job(
         sizes, lambda kernels, cache, x: kernels.attend(x[0], cache, x[1], None), KVCache(cached, cached), x
     )

@@ -3,7 +3,7 @@
 Spans of positions go round several programs, which fills the card, and a second kernel merges their softmaxes.
 How many take part depends on a row's own length alone, so neither the other rows nor the cache's size change a bit.
 
-Shapes: T rows, P pages of S positions, G key/value heads, H query heads, D channels.
+Shapes: T rows, B sequences, P pages of S positions, G key/value heads, H query heads, D channels.
 """
 
 import dataclasses
@@ -51,7 +51,8 @@ class Sight:
 
     count: Any  # (1,): the live rows
     length: Any  # (T,)
-    pages: Any  # (T, pages): the page of each S positions
+    sequence: Any  # (T,)
+    pages: Any  # (B, pages): for each sequence, the page of each S positions
     chosen: Any = None  # (T, budget)
     block: int = static(default=0)
 
@@ -70,9 +71,7 @@ class Sight:
             in_blocks, dropped = self._in_blocks(row)
             block = self.chosen[row, jnp.minimum(lax.div(at, self.block), self.chosen.shape[1] - 1)]
             at = jnp.where(at < in_blocks, block * self.block + lax.rem(at, self.block), at + dropped)
-        if self.pages.shape[1] == 1:
-            return self.pages[row, 0], at
-        return self.pages[row, lax.div(at, page_size)], lax.rem(at, page_size)
+        return self.pages[self.sequence[row], lax.div(at, page_size)], lax.rem(at, page_size)
 
 
 class _Partial(NamedTuple):

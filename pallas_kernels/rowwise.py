@@ -93,29 +93,36 @@ def norm_and_rotate(
 def store(
     caches: list[Cached],
     xs: list[Float[Array, "T G D"]],
-    page: Int[Array, " T"],
-    offset: Int[Array, " T"],
+    pages: Int[Array, "B pages"],
+    sequence: Int[Array, " T"],
+    position: Int[Array, " T"],
     rows: Dense,
     *,
     tuning: Tuning,
 ) -> list[Cached]:
-    """Each x into its int8 cache, in place. A row past the end of its page is dropped."""
+    """Each x into its int8 cache, in place. A row past the end of the page table is dropped."""
+    size = caches[0].items.shape[2]
 
-    def kernel(aliased: Any, xs: Any, page: Any, offset: Any, rows: Dense, outs: list[Cached]) -> None:
+    def kernel(
+        aliased: Any, xs: Any, pages: Any, sequence: Any, position: Any, rows: Dense, outs: list[Cached]
+    ) -> None:
         head = pl.program_id(1)
 
         @rows.each_row
         def _(row: Array) -> None:
-            @pl.when(offset[row] < outs[0].items.shape[2])
+            index, offset = lax.div(position[row], size), lax.rem(position[row], size)
+
+            @pl.when(index < pages.shape[1])
             def _() -> None:
+                page = pages[sequence[row], index]
                 for x, out in zip(xs, outs, strict=True):
                     codes, scales = to_int8(x[row, head, :].reshape(out.scales.shape[3], -1))
-                    out.items[page[row], head, offset[row], :] = codes.astype(jnp.int8).reshape(-1)
-                    out.scales[page[row], head, offset[row], :] = scales
+                    out.items[page, head, offset, :] = codes.astype(jnp.int8).reshape(-1)
+                    out.scales[page, head, offset, :] = scales
 
     return launch(
         kernel,
-        *(caches, xs, page, offset, rows),
+        *(caches, xs, pages, sequence, position, rows),
         name="store_rows",
         grid=(rows.programs, xs[0].shape[1]),
         out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), caches),

@@ -21,13 +21,21 @@ _DIGIT = 3  # bits of the lowest winning score that one pass finds
 
 
 def _score(
-    q: Array, keys: Array, sequence: Array, complete: Array, count: Array, budget: int, tuning: Tuning
+    q: Array,
+    keys: Array,
+    pages: Array,
+    sequence: Array,
+    complete: Array,
+    count: Array,
+    budget: int,
+    tuning: Tuning,
 ) -> Array:
     """The scores' bits, which rise with their values. A row that keeps all its blocks gets none."""
-    (rows, heads, _), blocks = q.shape, keys.shape[1]
+    (rows, heads, width), per_page = q.shape, keys.shape[1]
+    blocks = pages.shape[1] * per_page
     programs = min(_PROGRAMS, pl.cdiv(blocks, _SCORED))
 
-    def kernel(q: Any, keys: Any, sequence: Any, complete: Any, count: Any, out: Any) -> None:
+    def kernel(q: Any, keys: Any, pages: Any, sequence: Any, complete: Any, count: Any, out: Any) -> None:
         program = pl.program_id(0)
 
         @pl.loop(0, count[0])
@@ -37,14 +45,16 @@ def _score(
             @pl.loop(0, lax.div(filled + (programs - program) * _SCORED - 1, programs * _SCORED))
             def _(i: Array) -> None:
                 block = jnp.minimum(rows_of(i * programs + program, _SCORED), filled - 1)
-                tile = keys[sequence[row], block, :]
+                page = pages[sequence[row], lax.div(block, per_page)]
+                channel = lax.broadcasted_iota(jnp.int32, (1, width), 1)
+                tile = keys[page[:, None], lax.rem(block, per_page)[:, None], channel]
                 dots = [(tile * q[row, head, :][None]).sum(axis=1) for head in range(heads)]
                 total = functools.reduce(jnp.add, (jnp.maximum(dot, 0) for dot in dots))
                 out[row, block] = jnp.minimum(
                     lax.bitcast_convert_type(total, jnp.int32) & 0x7FFFFFFF, _INFINITY
                 )
 
-    shape, args = jax.ShapeDtypeStruct((rows, blocks), jnp.int32), (q, keys, sequence, complete, count)
+    shape, args = jax.ShapeDtypeStruct((rows, blocks), jnp.int32), (q, keys, pages, sequence, complete, count)
     return launch(kernel, *args, name="score_blocks", grid=(programs,), out_shape=shape, tuning=tuning)
 
 
@@ -101,7 +111,8 @@ def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Arra
 @functools.partial(jax.jit, static_argnames=("budget", "tuning"))
 def select_blocks(
     q: Float[Array, "T heads D"],
-    keys: Float[Array, "B blocks D"],
+    keys: Float[Array, "P blocks D"],
+    pages: Int[Array, "B pages"],
     sequence: Int[Array, " T"],
     complete: Int[Array, " T"],
     count: Int[Array, " 1"],
@@ -110,4 +121,6 @@ def select_blocks(
     tuning: Tuning,
 ) -> Int[Array, "T budget"]:
     """Of each row's `complete` blocks the best, in rising order and then -1. The earlier block wins a tie."""
-    return _choose(_score(q, keys, sequence, complete, count, budget, tuning), complete, budget, tuning)
+    return _choose(
+        _score(q, keys, pages, sequence, complete, count, budget, tuning), complete, budget, tuning
+    )

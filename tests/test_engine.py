@@ -116,7 +116,7 @@ def test_after_a_failure_the_next_request_is_a_fresh_engines(load, monkeypatch, 
     def fail(self, *args):
         calls.append(self)
         if self is victim and calls.count(victim) == call:
-            jax.tree.map(lambda array: array.delete(), self.state)  # as if it had been donated
+            jax.tree.map(lambda array: array.delete(), self.state.arrays)  # as if it had been donated
             raise error
         return run(self, *args)
 
@@ -139,9 +139,9 @@ def test_prefill_chunks_flow_through_the_stages_together(load, monkeypatch, pipe
     engine.generate([1], max_tokens=1)
 
     def watch(self, x, ngrams, rows, *rest):
-        if (self.layers.start > 0, rows.table[0, 0]) == (True, 0):
+        if (self.layers.start > 0, rows.on_host.position[0]) == (True, 0):
             overlapped.append(second_began.wait(30 if pipeline else 0.2))
-        elif self.layers.start == 0 and rows.table[0, 0] == 16:
+        elif self.layers.start == 0 and rows.on_host.position[0] == 16:
             second_began.set()
         return run(self, x, ngrams, rows, *rest)
 

@@ -126,9 +126,9 @@ def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, unoptimized, name):
     assert 0 < result.counters.accepted < result.counters.drafted
     assert 0 < result.counters.guesses_held < result.counters.guesses
     tokens = PROMPT + result.token_ids
-    got = pipeline.mtp.save(0, len(tokens) - 1)
+    got = pipeline.save(0, len(tokens) - 1)
     engine.generate(tokens, max_tokens=0)
-    for key, want in pipeline.mtp.save(0, len(tokens) - 1).items():
+    for key, want in pipeline.save(0, len(tokens) - 1).items():
         np.testing.assert_allclose(got[key], want, atol=5e-4, err_msg=key)
 
 

@@ -65,7 +65,11 @@ def test_a_full_chunk_uploads_its_missed_experts_and_a_short_one_computes_them(l
 def test_only_a_stage_with_misses_calls_the_host(load, cache, calls):
     pipeline = load("granitemoe", expert_cache=cache)._runtime.pipeline
     stage, x = pipeline.stages[0], pipeline.model.tokens[np.zeros(8, int)]
-    text = program(stage.kernels).lower(stage.weights, stage.state, x, None, Rows.of([])).as_text()
+    text = (
+        program(stage.kernels)
+        .lower(stage.weights, stage.state.arrays, x, None, Rows.of([], pages=pipeline.pages))
+        .as_text()
+    )
     assert min(text.count("strata_experts_start"), 1) == calls
 
 

@@ -90,11 +90,14 @@ class Layer:
         resident = SwiGLU(*(weight[:HELD] for weight in self.stack))
         self.experts = Experts(resident, table, HostExperts.of(self.stack, NATIVE, route), EXPERTS - HELD)
 
-    def check(self, width, count, among=range(EXPERTS)):
+    def check(self, width, count, among=range(EXPERTS), planned=None):
         """Holds new rows to the bits of resident experts. Returns the misses, and what the CPU did."""
         x, ids = self.rng.standard_normal((width, WIDTH), np.float32), np.full((width, USED), -1, np.int32)
         ids[:count] = self.rng.choice(among, (count, USED))
-        rows, before = Rows.of([Run(0, count, 0)], width, prefill=width > WINDOW), library.host_work()
+        rows, before = (
+            Rows.of([Run(0, count, 0)], width, prefill=width > WINDOW, planned=planned),
+            library.host_work(),
+        )
         got, want = (np.asarray(apply(e, x, ids, rows))[:count] for e in (self.experts, Experts(self.stack)))
         np.testing.assert_array_equal(got, want)
         return int((ids >= HELD).sum()), *np.subtract(library.host_work(), before)
@@ -120,6 +123,11 @@ def test_only_missed_slots_go_back_and_neighbours_go_together(driver, among, cop
 def test_a_short_prompt_in_a_wide_chunk_is_computed(driver, count):
     misses, computed, uploaded = Layer().check(CHUNK, count)
     assert (computed, uploaded) == (misses, 0) and "up2" not in driver.trace()
+
+
+def test_the_rest_of_a_long_chunk_is_fetched_as_the_whole_would_be(driver):
+    _, computed, uploaded = Layer().check(CHUNK, 20, planned=FETCH_ROWS)
+    assert computed == 0 < uploaded
 
 
 @pytest.mark.parametrize("count", [FETCH_ROWS, CHUNK])

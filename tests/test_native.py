@@ -8,11 +8,11 @@ import pytest
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.cpu import library
-from strata_jax.ops import checks
+from strata_jax.ops import checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.native import NativeKernels
-from strata_jax.ops.rows import Rows, Run
+from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.rowwise import Rotation
 from tests import tiny
 
@@ -38,19 +38,37 @@ def test_attention(unoptimized, kv, width):
     assert library.calls()["select"] == before["select"] + 2 * len(SETS)
 
 
+@pytest.mark.parametrize("kernels", [Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
+def test_where_the_pages_lie_changes_no_bit(unoptimized, kernels):
+    small, large = (checks.attention_cases("int8", heads=4, pool=pool) for pool in (8, 11))
+    for one, other in zip(small, large, strict=True):
+        want = one.run(kernels)
+        assert np.isfinite(want).all()
+        np.testing.assert_array_equal(other.run(kernels), want)
+
+
+def test_a_store_follows_the_page_table_and_stops_at_its_end():
+    (case,) = step_checks.store_cases()
+    assert case.error(SETS[-1]) < 5e-6
+    past = Rows.of([Run(PAGE, 1, 0)], pages=np.int32([[0]]))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="past its page table"):
+        case._replace(args=(*case.args[:-1], past)).run(SETS[-1])
+
+
 @pytest.mark.parametrize(("heads", "width"), [(1, 64), (2, 96)])
 def test_a_lone_row_attends_as_it_does_in_a_window(heads, width):
     """Alone, it reads the int8 cache where it lies."""
     rng = np.random.default_rng(0)
-    filled = Rows.of([Run(0, 100, 0)], 100)
-    empty = CachedRows.zeros((1, 2, 100, width), "int8")
+    pages = np.int32([[2, 0]])
+    filled = Rows.of([Run(0, 100, 0)], 100, pages=pages)
+    empty = CachedRows.zeros((3, 2, PAGE, width), "int8")
     cache = KVCache(*(empty.write(rng.standard_normal((100, 2, width), np.float32), filled) for _ in "kv"))
     q = rng.standard_normal((8, 2 * heads, width), np.float32) / 4
     for kernels in SETS:
         attend = jax.jit(kernels.attend)
-        together = np.asarray(attend(q, cache, Rows.of([Run(91, 8, 0)]), None))
+        together = np.asarray(attend(q, cache, Rows.of([Run(91, 8, 0)], pages=pages), None))
         for row in range(8):
-            alone = attend(np.roll(q, -row, axis=0), cache, Rows.of([Run(91 + row, 1, 0)]), None)
+            alone = attend(np.roll(q, -row, axis=0), cache, Rows.of([Run(91 + row, 1, 0)], pages=pages), None)
             np.testing.assert_array_equal(np.asarray(alone)[0], together[row])
 
 
@@ -74,8 +92,8 @@ def test_rowwise_steps():
         ]
         norms = [kernels.norm(x, w, 1e-5, rows) for w in (weight, weight[0])]
         stored = (
-            kernels.store(CachedRows.zeros((1, 3, 16, 40), "int8"), x, rows)
-            .read(0, rows.position)
+            kernels.store(CachedRows.zeros((2, 3, 8, 40), "int8"), x, rows)
+            .read(rows.pages[0], rows.position)
             .swapaxes(0, 1)
         )
         return (
@@ -87,16 +105,19 @@ def test_rowwise_steps():
         )
 
     before = library.calls()["rowwise"]
-    assert checks.Case(steps, (x, weight, Rows.of([Run(7, 6, 7)])), 6).error(SETS[-1]) < 1e-6
+    assert (
+        checks.Case(steps, (x, weight, Rows.of([Run(7, 6, 7)], pages=np.int32([[1, 0]]))), 6).error(SETS[-1])
+        < 1e-6
+    )
     assert library.calls()["rowwise"] == before + 7
 
 
 @pytest.mark.parametrize("kernels", [Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
 @pytest.mark.parametrize("kv", ["int8", "f16"])
 def test_extreme_rows_stay_finite_in_the_cache(kernels, kv):
-    x, rows = np.ones((8, 1, 32), np.float32), rows_of(3)
+    x, rows = np.ones((8, 1, 32), np.float32), Rows.of([Run(0, 3, 0)], pages=np.int32([[0]]))
     x[:3] *= np.float32([0, 1e-9, 1e7])[:, None, None]
-    cached = kernels.store(CachedRows.zeros((1, 1, 8, 32), kv), x, rows)
+    cached = kernels.store(CachedRows.zeros((1, 1, PAGE, 32), kv), x, rows)
     out = np.asarray(kernels.attend(np.ones_like(x), KVCache(cached, cached), rows, None))[:3, 0, 0]
     np.testing.assert_allclose(out, [0, 5e-10, 1e7] if kv == "int8" else [0, 0, 65504], rtol=1e-5)
 

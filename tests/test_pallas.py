@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bench.gpu_programs import grids
-from pallas_kernels import attention, layouts, products
+from pallas_kernels import layouts, products
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
 from strata_jax import StrataError
@@ -19,7 +19,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.pallas import PallasKernels
-from strata_jax.ops.rows import Rows, Run
+from strata_jax.ops.rows import PAGE, Rows, Run
 from tests import tiny
 from tests.conftest import DATA, scripted
 from tests.exactness import Replay
@@ -138,11 +138,13 @@ def test_the_rows_give_the_same_unrolled_as_on_a_card(monkeypatch):
     assert checks.worst_error(KERNELS, cases) < 5e-6 and calls
 
 
-def test_a_row_past_the_cache_is_dropped():
-    cache, x = KVCache(*[CachedRows.zeros((1, 1, 4, 32), "int8")] * 2), np.ones((8, 1, 32), np.float32)
+def test_a_row_past_the_page_table_is_dropped():
+    cache, x = KVCache(*[CachedRows.zeros((2, 1, 4, 32), "int8")] * 2), np.ones((8, 1, 32), np.float32)
     x[1] = 5
-    case = checks.Case(lambda kernels, *args: kernels.enter(*args), (cache, x, x, Rows.of([Run(3, 2, 3)])), 1)
+    rows = Rows.of([Run(3, 2, 3)], pages=np.int32([[1]]))
+    case = checks.Case(lambda kernels, *args: kernels.enter(*args), (cache, x, x, rows), 2)
     assert launches(case) == ["store_rows"] and case.error(KERNELS) == 0
+    assert np.count_nonzero(case.run(KERNELS).keys.scales) == 1
 
 
 @pytest.mark.parametrize("name", ["BF16", "Q8_0"])
@@ -170,33 +172,30 @@ def test_attention(kv, kernels):
     assert checks.worst_error(kernels, cases) < 5e-6
 
 
-def test_attention_reads_through_a_page_table_with_more_spans_than_programs():
-    rng, lengths, heads = np.random.default_rng(0), [1500, 7], 8
-    keys, values = checks.normal(rng, 2, 2, heads, 1536, 16)
-    q, table = checks.normal(rng, 2, heads, 16) / 2, rng.permutation(48).astype(np.int32).reshape(2, 24)
-    rows = Rows.of([Run(length - 1, 1, 0, i) for i, length in enumerate(lengths)], 2)
-    want = jax.jit(Kernels().attend)(q, KVCache(CachedRows(keys, None), CachedRows(values, None)), rows, None)
+def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
+    rng, heads = np.random.default_rng(0), 8
+    pools, q = checks.normal(rng, 2, 48, heads, PAGE, 16), checks.normal(rng, 2, heads, 16) / 2
 
-    def paged(items):
-        pages = items.reshape(2, heads, 24, 64, 16).swapaxes(1, 2).reshape(48, heads, 64, 16)
-        return attention.Cached(pages[np.argsort(table.ravel())], None)
+    def attend(kernels, *args):
+        return kernels.attend(*args)
 
-    def attend(keys, values, table):
-        sight = attention.Sight(np.int32([2]), np.int32(lengths), table)
-        return attention.attend(q, keys, values, sight, many=False, tuning=KERNELS.tuning)
+    def case(table):
+        cache = KVCache(*(CachedRows(pool[np.argsort(table)], None) for pool in pools))
+        rows = Rows.of([Run(1499, 1, 0, 0), Run(6, 1, 0, 1)], 2, pages=table.reshape(2, 24))
+        return checks.Case(attend, (q, cache, rows, None), 2)
 
-    got = attend(paged(keys), paged(values), table)
-    assert checks.relative_error(got, want) < 5e-6
-    whole = (attention.Cached(items, None) for items in (keys, values))
-    np.testing.assert_array_equal(got, attend(*whole, np.int32([[0], [1]])))
+    scrambled = case(rng.permutation(48))
+    assert "attend" in launches(scrambled) and scrambled.error(KERNELS) < 5e-6
+    np.testing.assert_array_equal(scrambled.run(KERNELS), case(np.arange(48)).run(KERNELS))
 
 
 def test_blocks_are_chosen_as_the_reference_chooses_them():
     """Across several steps of the kernel, with ties at the cut, and with too few blocks to drop any."""
     rng = np.random.default_rng(0)
-    q, keys = checks.normal(rng, 4, 2, 16), checks.normal(rng, 2, 1200, 16)
-    q[0], keys[0] = np.round(q[0]), np.round(keys[0])
-    rows = Rows.of([Run(4700, 1, 0, 0), Run(4000, 1, 0, 1), Run(45, 1, 0, 1)], 4)
+    q, keys = checks.normal(rng, 4, 2, 16), checks.normal(rng, 150, 16, 16)
+    pages = rng.permutation(150).reshape(2, 75)
+    q[0], keys[pages[0]] = np.round(q[0]), np.round(keys[pages[0]])
+    rows = Rows.of([Run(4700, 1, 0, 0), Run(4000, 1, 0, 1), Run(45, 1, 0, 1)], 4, pages=pages)
     case = checks.Case(lambda kernels, *args: kernels.select_blocks(*args, 4, 100), (q, keys, rows), 3)
     assert launches(case) == ["score_blocks", "choose_blocks"] and case.error(KERNELS) == 0
 

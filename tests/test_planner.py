@@ -30,9 +30,12 @@ def test_bytes_are_those_that_get_placed(load):
     engine = load("qwen4exp", kernels="xla", devices=2, expert_cache=12)
     pipeline = engine._runtime.pipeline
     for stage, want in zip(pipeline.stages, engine.plan.stages, strict=True):
-        assert nbytes(stage.state) == want.bytes["kv"] + want.bytes["recurrent"]
+        assert nbytes(stage.state.arrays) == want.bytes["kv"] + want.bytes["recurrent"]
         assert nbytes(stage.part) == pytest.approx(want.bytes["dense"] + want.bytes["experts"], abs=200)
-    assert nbytes((pipeline.mtp._mtp, pipeline.mtp.state)) == engine.plan.stages[-1].bytes["drafter"]
+    assert (
+        nbytes((pipeline.mtp.runner._mtp, pipeline.mtp.state.arrays))
+        == engine.plan.stages[-1].bytes["drafter"]
+    )
 
 
 def test_auto_split_follows_speed_and_memory(deep):

@@ -31,7 +31,7 @@ def test_a_chunk_runs_in_the_narrowest_program_and_compiles_nothing(load, compil
     engine.generate([1], max_tokens=1)
 
     def watched(stage, x, ngrams, rows, *rest):
-        widths.append(rows.table.shape[1])
+        widths.append(rows.width)
         return run(stage, x, ngrams, rows, *rest)
 
     monkeypatch.setattr(Stage, "run", watched)

@@ -31,7 +31,7 @@ def open_fixture(load, shared, name, **keys):
 
 def check_mtp(engine, want):
     pipeline, tokens = engine._runtime.pipeline, want["tokens"]
-    runner, stage = pipeline.mtp, pipeline.stages[-1]
+    runner, stage = pipeline.mtp.runner, pipeline.stages[-1]
 
     @jax.jit
     def follow(mtp, state, head, table_rows, hidden, rows):
@@ -40,18 +40,26 @@ def check_mtp(engine, want):
 
     hidden, rows = (
         np.asarray(engine.hidden_states(tokens)[0]),
-        Rows.of([Run(0, len(tokens), 0)], len(tokens), prefill=True),
+        Rows.of([Run(0, len(tokens), 0)], len(tokens), prefill=True, pages=pipeline.pages),
     )
     logits = follow(
-        runner._mtp, runner.state, first_copy(stage.part.head), runner._table[tokens], hidden, rows
+        runner._mtp,
+        runner.state.arrays.tree[0],
+        first_copy(stage.part.head),
+        runner._table[tokens],
+        hidden,
+        rows,
     )
     np.testing.assert_allclose(logits, want["mtp_logits"], atol=5e-4)
 
     own, chain = None, [want["greedy_tokens"][0], *want["draft_tokens"]]
     for i, expected in enumerate(want["draft_logits"]):  # on the cache that the engine's own prefill left
-        own, logits = runner.logits(chain[i], len(tokens) + i, own)
+        own, logits = runner.logits(chain[i], len(tokens) + i, own, 0, pipeline.pages)
         np.testing.assert_allclose(logits, expected, atol=5e-4)
-    assert runner.propose(np.append(tokens, chain[0]), len(tokens), 3, 0) == want["draft_tokens"].tolist()
+    assert (
+        runner.propose(np.append(tokens, chain[0]), len(tokens), 3, 0, 0, pipeline.pages)
+        == want["draft_tokens"].tolist()
+    )
 
 
 @pytest.mark.parametrize(("name", "stages"), [(NAMES[0], 1), *((name, 3) for name in [*NAMES, MIXED])])

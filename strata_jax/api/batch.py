@@ -23,7 +23,9 @@ def _batch_spec(runtime: Runtime, count: int, longest: int) -> Capacity:
     """Sizes are rounded up, so that few batches need programs of their own, and then cut to the memory."""
     pipeline = runtime.pipeline
     context = min(max(_SHORTEST, 1 << (longest - 1).bit_length()), runtime.context)
-    spec = dataclasses.replace(pipeline.capacity, context=context)
+    spec = dataclasses.replace(
+        pipeline.capacity, context=context, pages=-(-context // pipeline.capacity.page)
+    )
     slots = WINDOW * min(pipeline.depth, -(-count // WINDOW))
     for stage in runtime.plan.stages:
         if stage.budget is not None:
@@ -33,7 +35,7 @@ def _batch_spec(runtime: Runtime, count: int, longest: int) -> Capacity:
             slots = min(
                 slots, (stage.budget - stage.total + stage.bytes["kv"] + stage.bytes["recurrent"]) // each
             )
-    return dataclasses.replace(spec, sequences=slots)
+    return dataclasses.replace(spec, slots=slots, pages=slots * spec.pages)
 
 
 def _take(answer: Answer, token: Token) -> bool:
@@ -57,7 +59,7 @@ def generate_batch(runtime: Runtime, prompts: list[list[int]], options: Options)
         with runtime.turn(spec=spec) as pipeline:
             compile_s = runtime.warm_up(spec)
             before = runtime.products()
-            decode_batch(pipeline, wanted, spec.sequences)
+            decode_batch(pipeline, wanted, spec.slots)
             products = runtime.products(before)
 
     def result(answer: Answer, job: Job) -> Result:

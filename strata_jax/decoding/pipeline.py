@@ -64,7 +64,15 @@ class Flight:
 
     @property
     def count(self) -> int:
-        return int(self.rows.table[3, 0])
+        return int(self.rows.on_host.count)
+
+
+class _FirstSlot:
+    """The MTP block, drafting for the sequence in slot 0."""
+
+    def __init__(self, runner: MtpRunner, pages: np.ndarray) -> None:
+        self.runner, self.state, self.follow = runner, runner.state, runner.follow
+        self.propose = functools.partial(runner.propose, slot=0, pages=pages)
 
 
 class Pipeline:
@@ -82,7 +90,10 @@ class Pipeline:
         through_host: bool,
     ) -> None:
         """`stages` has None for those of other processes. `through_host` avoids direct copies between devices."""
-        self.model, self.stages, self.mtp, self.capacity = model, list(stages), mtp, capacity
+        capacity = dataclasses.replace(capacity, page=model.page, pages=-(-capacity.context // model.page))
+        self.model, self.stages, self.capacity = model, list(stages), capacity
+        self.pages = capacity.pages_in_order()
+        self.mtp = _FirstSlot(mtp, self.pages) if mtp else None
         self._widths, self.chunk = widths, widths[-1]
         self.repacker = repacker
         self.depth = len(stages) if overlap else 1  # flights at one time
@@ -96,26 +107,38 @@ class Pipeline:
             weakref.finalize(self, repacker.stop)
         self.swaps = 0  # in all stages, as far as the last finished flight knew
 
-    def _holders(self) -> list[Stage | MtpRunner]:
+    def _holders(self) -> list[Stage | _FirstSlot]:
         return [holder for holder in [*self.stages, self.mtp] if holder]
 
     def allocate(self, capacity: Capacity) -> None:
         """State needs no clearing between sequences, so it is kept unless an interrupt lost it."""
-        leaves = jax.tree.leaves([holder.state for holder in self._holders()])
-        if capacity != self._allocated or any(leaf.is_deleted() for leaf in leaves):
+        if capacity != self._allocated or not all(holder.state.is_intact for holder in self._holders()):
             self._allocated = None
-            for holder in self._holders():
-                holder.allocate(self.capacity if holder is self.mtp else capacity)  # batches do not draft
+            for holder in self._holders():  # batches do not draft
+                holder.state.allocate(self.capacity if holder is self.mtp else capacity)
             # `repack` reads the free memory next.
-            jax.block_until_ready([holder.state for holder in self._holders()])
-            self._allocated = capacity
+            jax.block_until_ready([holder.state.arrays for holder in self._holders()])
+            self._allocated, self.pages = capacity, capacity.pages_in_order()
 
     def save(self, since: int, length: int) -> Saved:
-        return {key: array for holder in self._holders() for key, array in holder.save(since, length).items()}
+        saved: Saved = {}
+        page = self.capacity.page
+        first = min(since // page, self.capacity.pages - 1)
+        for holder in self._holders():
+            saved |= holder.state.read_slot(0, length)
+            pages = [holder.state.read_page(i) for i in range(first, max(first + 1, -(-length // page)))]
+            for key, array in pages[0].items():
+                start, stop = ((at - first * page) * len(array) // page for at in (since, length))
+                saved[key] = np.concatenate([each[key] for each in pages])[start:stop]
+        return saved
 
     def load(self, saved: Saved, length: int) -> None:
+        page = self.capacity.page
         for holder in self._holders():
-            holder.load(saved, length)
+            holder.state.write_slot(0, saved, length)
+            sizes = {key: len(array) for key, array in holder.state.read_page(0).items() if key in saved}
+            for i in range(max(1, -(-length // page))):
+                holder.state.write_page(i, {key: saved[key][i * n :][:n] for key, n in sizes.items()})
 
     def launch(
         self, feeds: Sequence[Feed], *, prefill: bool = False, watch: tuple[int, ...] | None = None
@@ -141,7 +164,7 @@ class Pipeline:
 
         table = self.model.ngrams
         ngrams = table.table[padded([table.rows(*end) for end in ends])] if table else None
-        rows = Rows.of([feed.run for feed in feeds], width, prefill=prefill)
+        rows = Rows.of([feed.run for feed in feeds], width, prefill=prefill, pages=self.pages)
         flight = Flight(
             next(self._names), rows, padded([tokens[start:] for tokens, start in ends]), ngrams, watch
         )

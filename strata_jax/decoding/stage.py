@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -14,10 +12,10 @@ from jaxtyping import Float
 from pallas_kernels.retarget import Refusal
 from strata_jax.base.errors import StrataError
 from strata_jax.cpu import library
+from strata_jax.decoding.device_state import DeviceState
 from strata_jax.decoding.flat import Flat
-from strata_jax.models import state as states
+from strata_jax.decoding.programs import jit_for
 from strata_jax.models.block import BlockState, Residual
-from strata_jax.models.delta_net import DeltaState
 from strata_jax.models.model import Output, Part
 from strata_jax.ops.experts import AXIS
 from strata_jax.ops.kernels import Kernels
@@ -27,17 +25,6 @@ from strata_jax.ops.sampling import Choices, Draw, Settings
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.weights import expert_layers, with_experts
-
-# XLA's own threads would fight the native pool for the cores.
-_CPU_OPTIONS = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_multi_thread_eigen": False,
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,
-}
-
-
-def jit_for(kernels: Kernels, function: Callable[..., Any], **options: Any) -> Any:
-    return jax.jit(function, compiler_options=_CPU_OPTIONS if kernels.name == "native" else None, **options)
 
 
 def _specs(part: Part) -> Any:
@@ -81,19 +68,6 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
 
 
 @functools.cache
-def _commit_program(kernels: Kernels, mesh: Any) -> Any:
-    def commit(state: DeltaState, length: Array) -> DeltaState:
-        return state.commit(0 * length, length, kernels)
-
-    mapped = (
-        jax.shard_map(commit, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-        if mesh
-        else commit
-    )
-    return jit_for(kernels, mapped, donate_argnums=0)
-
-
-@functools.cache
 def _head_program(kernels: Kernels) -> Any:
     return jit_for(kernels, lambda head, hidden, rows: head(hidden, rows, kernels))
 
@@ -108,21 +82,6 @@ def first_copy(tree: Any) -> Any:
     return jax.tree.map(lambda x: x if len(x.sharding.device_set) == 1 else x.addressable_data(0), tree)
 
 
-def zeros(shapes: Any, where: jax.sharding.Sharding) -> Any:
-    """Buffers of the device's own, which can be donated, made without compiling a program for each."""
-    return _zeros_program(*_hashable(shapes), where)()
-
-
-def _hashable(tree: Any) -> tuple[Any, tuple[Any, ...]]:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-
-
-@functools.cache
-def _zeros_program(structure: Any, leaves: tuple[Any, ...], where: jax.sharding.Sharding) -> Any:
-    return jax.jit(lambda: structure.unflatten([jnp.zeros(*leaf) for leaf in leaves]), out_shardings=where)
-
-
 class Stage:
     """One thread at a time uses a stage."""
 
@@ -135,7 +94,8 @@ class Stage:
         self._has_pool = bool(library.available())
         with self.running():  # the default device is part of a compiled program's key
             self.weights = Flat.sharing(cache.warm_up(part, self.sharding))
-        self.state: Flat[list[BlockState]] = Flat.of([])
+        named = {f"layer{layer}": block for layer, block in zip(layers, self.part.blocks, strict=True)}
+        self.state = DeviceState(named, devices, kernels)
         self.takes_ngrams = any(block.ple for block in part.blocks)
         # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
         self.samples = kernels.name == "native" and part.head is not None and self._mesh is None
@@ -160,12 +120,6 @@ class Stage:
                     f"a kernel cannot be made for this card ({refusal}); set kernels: xla"
                 ) from None
 
-    def allocate(self, capacity: states.Capacity) -> None:
-        self.state = Flat.of([])
-        self.state = Flat.of(
-            zeros(jax.eval_shape(functools.partial(self.part.new_state, capacity)), self.sharding)
-        )
-
     def run(
         self,
         x: Residual | QuantizedArray,
@@ -181,7 +135,8 @@ class Stage:
         output: Output
         unasked = None if rows.prefill else self._no_draw  # so that all windows share one program
         operands = x, ngrams, rows, draw or unasked
-        output, self.state = program(self.kernels, self._mesh, own)(self.weights, self.state, *operands)
+        run = program(self.kernels, self._mesh, own)
+        output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
         output.hidden.block_until_ready()
         return output if draw else output._replace(choices=None)
 
@@ -202,25 +157,3 @@ class Stage:
 
     def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
         return _sample_program(self.kernels)(raw, logits, draw)
-
-    def commit(self, length: int) -> None:
-        """Fold the pending rows before `length` into the state. Windows do this as they go."""
-        layers = list(self.state.tree)
-        for i, state in enumerate(layers):
-            if isinstance(state.mixer, DeltaState):
-                mixer = _commit_program(self.kernels, self._mesh)(state.mixer, np.array([length], np.int32))
-                layers[i] = state._replace(mixer=mixer)
-        self.state = Flat.of(layers)
-
-    def save(self, since: int, length: int) -> states.Saved:
-        self.commit(length)
-        layers = zip(self.layers, self.state.tree, strict=True)
-        return {
-            k: v for i, state in layers for k, v in states.save(state, f"layer{i}", since, length).items()
-        }
-
-    def load(self, saved: states.Saved, length: int) -> None:
-        layers = list(self.state.tree)
-        for i, layer in enumerate(self.layers):
-            layers[i] = jax.device_put(states.load(layers[i], f"layer{layer}", saved, length), self.sharding)
-            self.state = Flat.of(layers)  # at once, so that the device never holds two whole states

@@ -10,33 +10,36 @@ from jaxtyping import Float
 from strata_jax.models.indexer import Indexer, IndexerState
 from strata_jax.models.layers import Norm, read_rotation, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, Capacity, Saved, StateNode
-from strata_jax.models.transfer import fetch, restore
+from strata_jax.models.state import GROWING, Arrays, Capacity, Index, StateNode
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Floats, Heads, Rotation
 
-_POSITIONS = 2  # their axis in the cache
-
 
 class AttentionState(StateNode):
     cache: KVCache
     indexer: IndexerState | None
 
-    def save(self, since: int, length: int) -> Saved:
-        arrays = enumerate(jax.tree.leaves(self.cache))
-        saved = {f"cache{i}{GROWING}": fetch(array, _POSITIONS, since, length) for i, array in arrays}
-        return saved | (self.indexer.save(since, length) if self.indexer else {})
+    def read_page(self, page: Index) -> Arrays:
+        pools = enumerate(jax.tree.leaves(self.cache))
+        arrays = {f"cache{i}{GROWING}": pool[page].swapaxes(0, 1) for i, pool in pools}
+        return arrays | (self.indexer.read_page(page) if self.indexer else {})
 
-    def load(self, saved: Saved, length: int) -> Self:
-        arrays, structure = jax.tree.flatten(self.cache)
-        arrays = [
-            restore(array, _POSITIONS, saved[f"cache{i}{GROWING}"][:length]) for i, array in enumerate(arrays)
+    def write_page(self, page: Index, arrays: Arrays) -> Self:
+        pools, structure = jax.tree.flatten(self.cache)
+        pools = [
+            pool.at[page].set(arrays[f"cache{i}{GROWING}"].swapaxes(0, 1)) for i, pool in enumerate(pools)
         ]
-        cache = jax.tree.unflatten(structure, arrays)
-        return self.replace(cache=cache, indexer=self.indexer and self.indexer.load(saved, length))
+        indexer = self.indexer and self.indexer.write_page(page, arrays)
+        return self.replace(cache=jax.tree.unflatten(structure, pools), indexer=indexer)
+
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        return self.indexer.read_slot(slot, length) if self.indexer else {}
+
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
+        return self.replace(indexer=self.indexer and self.indexer.write_slot(slot, arrays, length))
 
 
 class Attention(struct.PyTreeNode):
@@ -81,8 +84,16 @@ class Attention(struct.PyTreeNode):
             gated=gated,
         )
 
+    @property
+    def can_cut_back(self) -> bool:
+        return self.indexer is None
+
+    @property
+    def page_unit(self) -> int:
+        return self.indexer.block if self.indexer else 1
+
     def new_state(self, capacity: Capacity) -> AttentionState:
-        shape = capacity.sequences, self.qkv[1].shape[0] // self.width, capacity.context, self.width
+        shape = capacity.pages, self.qkv[1].shape[0] // self.width, capacity.page, self.width
         cache = KVCache(CachedRows.zeros(shape, capacity.kv), CachedRows.zeros(shape, capacity.kv))
         return AttentionState(cache, self.indexer.new_state(capacity) if self.indexer else None)
 

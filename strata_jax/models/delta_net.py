@@ -6,16 +6,14 @@ folds in the steps that have been committed since the window before it.
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import Capacity, History, Saved, StateNode, placed
+from strata_jax.models.state import Arrays, Capacity, History, Index, StateNode
 from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
@@ -29,26 +27,23 @@ class DeltaState(StateNode):
     log: Steps
     inputs: History  # of the convolution
 
-    def commit(self, sequence: Int[Array, " 1"], length: Int[Array, " 1"], kernels: Kernels) -> Self:
+    def commit(self, slot: Index, length: Index, kernels: Kernels) -> Self:
         """Fold in the logged steps before `length`."""
-        folded = jnp.minimum(self.folded[sequence], length)
-        replay = Replay(sequence, folded, length, length, length, folded == 0)
+        sequence, stop = slot[None], length[None]
+        folded = jnp.minimum(self.folded[sequence], stop)
+        replay = Replay(sequence, folded, settled=stop, start=stop, stop=stop, empty=folded == 0)
         memory, _ = kernels.delta_steps(self.memory, jnp.zeros_like(self.log.k[0, :1]), self.log, replay)
-        return self.replace(memory=memory, folded=self.folded.at[sequence].set(length))
+        return self.replace(memory=memory, folded=self.folded.at[sequence].set(stop))
 
-    def save(self, since: int, length: int) -> Saved:
-        assert np.asarray(self.folded)[0] == length, "commit first"
-        memory = np.asarray(self.memory)[0]
-        return self.inputs.save(since, length) | {
-            "memory": memory.copy() if length else np.zeros_like(memory)
-        }
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        memory = jnp.where(length == 0, 0, self.memory[slot])  # until its first step, it is another's
+        return self.inputs.read_slot(slot, length) | {"memory": memory}
 
-    def load(self, saved: Saved, length: int) -> Self:
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
         return self.replace(
-            memory=placed(self.memory, 0, saved["memory"]),
-            folded=placed(self.folded, 0, length),
-            log=jax.tree.map(lambda x: placed(x, 0, 0), self.log),
-            inputs=self.inputs.load(saved, length),
+            memory=self.memory.at[slot].set(arrays["memory"]),
+            folded=self.folded.at[slot].set(length),
+            inputs=self.inputs.write_slot(slot, arrays, length),
         )
 
 
@@ -64,7 +59,7 @@ def _chunk(
     x: Projected, intake: Intake, state: DeltaState, rows: Rows, kernels: Kernels
 ) -> tuple[Array, DeltaState]:
     q, steps, inputs = intake(x, state.inputs.ring, rows)
-    state = state.commit(rows.sequence[:1], rows.position[:1], kernels)
+    state = state.commit(rows.sequence[0], rows.position[0], kernels)
     memory, out = kernels.delta_chunks(state.memory, q, steps, rows)
     folded = state.folded.at[rows.sequence[0]].add(rows.count)
     return out, DeltaState(memory, folded, state.log, state.inputs.replace(ring=inputs))
@@ -105,15 +100,21 @@ class DeltaNet(struct.PyTreeNode):
     def width(self) -> int:
         return self.norm.weight.shape[0]
 
+    @property
+    def can_cut_back(self) -> bool:
+        return False
+
+    @property
+    def page_unit(self) -> int:
+        return 1
+
     def new_state(self, capacity: Capacity) -> DeltaState:
         heads, width, (taps, channels) = self.intake.rate.shape[0], self.width, self.intake.taps.shape
         shapes = (self.intake.key_heads, width), (heads, width), (heads,), (heads,)
         return DeltaState(
-            jnp.zeros((capacity.sequences, heads, width, width), jnp.float32),
-            jnp.zeros(capacity.sequences, jnp.int32),
-            Steps(
-                *(jnp.zeros((capacity.sequences, capacity.pending, *shape), jnp.float32) for shape in shapes)
-            ),
+            jnp.zeros((capacity.slots, heads, width, width), jnp.float32),
+            jnp.zeros(capacity.slots, jnp.int32),
+            Steps(*(jnp.zeros((capacity.slots, capacity.pending, *shape), jnp.float32) for shape in shapes)),
             History.zeros(capacity, taps - 1, channels),
         )
 

@@ -9,8 +9,7 @@ from jaxtyping import Float
 
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, Capacity, History, Saved, StateNode
-from strata_jax.models.transfer import fetch, restore
+from strata_jax.models.state import GROWING, Arrays, Capacity, History, Index, StateNode
 from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -21,17 +20,20 @@ from strata_jax.ops.rowwise import Heads, Rotation
 class IndexerState(StateNode):
     """A block's key is written by the row that completes it, so again after a rollback reopens it."""
 
-    keys: Float[Array, "B blocks Di"]
+    keys: Float[Array, "P blocks Di"]
     raw: History
 
-    def save(self, since: int, length: int) -> Saved:
-        block = self.raw.reach + 1
-        keys = fetch(self.keys, 1, since // block, length // block)
-        return self.raw.save(since, length) | {f"keys{GROWING}": keys}
+    def read_page(self, page: Index) -> Arrays:
+        return {f"keys{GROWING}": self.keys[page]}
 
-    def load(self, saved: Saved, length: int) -> Self:
-        keys = restore(self.keys, 1, saved[f"keys{GROWING}"])
-        return self.replace(keys=keys, raw=self.raw.load(saved, length))
+    def write_page(self, page: Index, arrays: Arrays) -> Self:
+        return self.replace(keys=self.keys.at[page].set(arrays[f"keys{GROWING}"]))
+
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        return self.raw.read_slot(slot, length)
+
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
+        return self.replace(raw=self.raw.write_slot(slot, arrays, length))
 
 
 class Indexer(struct.PyTreeNode):
@@ -59,7 +61,7 @@ class Indexer(struct.PyTreeNode):
 
     def new_state(self, capacity: Capacity) -> IndexerState:
         width = self.projections[1].shape[0]
-        keys = jnp.zeros((capacity.sequences, max(1, capacity.context // self.block), width), jnp.float32)
+        keys = jnp.zeros((capacity.pages, capacity.page // self.block, width), jnp.float32)
         return IndexerState(keys, History.zeros(capacity, self.block - 1, width))
 
     def __call__(
@@ -68,12 +70,13 @@ class Indexer(struct.PyTreeNode):
         q, k = kernels.dense(x, self.projections, rows)
         members, raw = state.raw.extend(k, rows, range(self.block - 1, -1, -1))
         mean, begin = sum(members[1:], members[0]) / self.block, rows.position - (self.block - 1)
-        parts, blocks = [Heads(mean[:, None], self.k_norm, begin)], state.keys.shape[1]
-        if blocks > self.budget:  # or the context is too short for any block to be dropped
+        parts, per_page = [Heads(mean[:, None], self.k_norm, begin)], state.keys.shape[1]
+        if rows.pages.shape[1] * per_page > self.budget:  # or the context is too short to drop any block
             parts.append(Heads(q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.position))
         pooled, *queries = kernels.norm_and_rotate(parts, rotation, rows)
-        completes = rows.live & (rows.length % self.block == 0)
-        at = rows.sequence, jnp.where(completes, rows.position // self.block, blocks)
+        page, offset = rows.place(per_page * self.block)
+        completes = rows.length % self.block == 0
+        at = page, jnp.where(completes, offset // self.block, per_page)
         state = IndexerState(state.keys.at[at].set(pooled[:, 0], mode="drop"), raw)
         if not queries:
             return None, state

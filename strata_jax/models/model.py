@@ -1,6 +1,7 @@
 """A whole model on the host, and the part of one that a stage runs."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from strata_jax.models.source import Source
 from strata_jax.models.state import Capacity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows
+from strata_jax.ops.rows import PAGE, Rows
 from strata_jax.ops.rowwise import Routing
 from strata_jax.ops.sampling import Choices
 
@@ -73,6 +74,21 @@ class Model:
     ngrams: NgramTable | None = None
     mtp: Mtp | None = None
     mtp_tokens: QuantizedArray | None = None  # None: `tokens`
+
+    @property
+    def all_blocks(self) -> tuple[Block, ...]:
+        """With the MTP block."""
+        return (*self.blocks, self.mtp.block) if self.mtp else self.blocks
+
+    @property
+    def page(self) -> int:
+        """Positions in a page."""
+        return math.lcm(PAGE, *(block.mixer.page_unit for block in self.all_blocks))
+
+    @property
+    def can_cut_back(self) -> bool:
+        """Whether the main layers keep everything in pages, so that a sequence can resume from any length."""
+        return all(block.mixer.can_cut_back and not block.ple for block in self.blocks)
 
     def part(self, layers: range) -> Part:
         first, last = layers.start == 0, layers.stop == len(self.blocks)

@@ -1,8 +1,9 @@
 """What a model remembers between calls.
 
 All of it is addressed by position, so a rollback is nothing but a later call at an earlier position,
-and a new sequence is a call at position zero. `save` gives a node's committed part as host arrays
-that do not depend on the context, the split or the windows that led there; `load` is its inverse.
+and a new sequence is a call at position zero. What grows with a sequence lies in pages of one pool; the
+rest has a slot for each running sequence. A page, or a slot's committed part, can be read out as arrays
+that do not depend on the context, the split or the windows that led there, and written back anywhere.
 """
 
 import dataclasses
@@ -14,13 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from strata_jax.ops import ring
+from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.rows import Rows
 
 Saved = dict[str, np.ndarray]
+Arrays = dict[str, Array]  # the same inside a program
+Index = Int[Array, ""]
 GROWING = "_by_position"  # ends the key of a saved array that grows along its first axis
+RECENT = "rows"  # ends the key of a saved array that has the last few positions along its first axis
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,46 +33,43 @@ class Capacity:
     kv: str
     context: int
     pending: int  # most rows that can be written past the committed position
-    sequences: int = 1
+    slots: int  # sequences that run at once
+    pages: int  # in the pool
+    page: int  # positions in a page
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.context // self.page)
+
+    def pages_in_order(self) -> Int[np.ndarray, "B pages"]:
+        """The page table that gives each slot its own part of a pool with room for all."""
+        return np.arange(self.slots * self.pages_per_sequence, dtype=np.int32).reshape(self.slots, -1)
 
 
 class StateNode(struct.PyTreeNode):
-    def save(self, since: int, length: int) -> Saved:
-        """The first sequence at `length`. Arrays with a row for each position leave out those before `since`."""
-        raise NotImplementedError
+    """A node overrides the methods for what it has: pages, slots or both. They run inside programs."""
 
-    def load(self, saved: Saved, length: int) -> Self:
-        """This node with the first sequence at `length`. Caches are donated; small arrays come back on the host."""
-        raise NotImplementedError
+    def read_page(self, page: Index) -> Arrays:
+        return {}
 
+    def write_page(self, page: Index, arrays: Arrays) -> Self:
+        return self
 
-def _is_node(x: object) -> bool:
-    return isinstance(x, StateNode)
+    def commit(self, slot: Index, length: Index, kernels: Kernels) -> Self:
+        """Make final what is pending before `length`. Windows do this as they go."""
+        return self
 
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        """After `commit`."""
+        return {}
 
-def save(state: Any, name: str, since: int, length: int) -> Saved:
-    """All the nodes of one layer, under keys that start with `name`."""
-    nodes = enumerate(jax.tree.leaves(state, is_leaf=_is_node))
-    return {
-        f"{name}_{i}_{key}": array for i, node in nodes for key, array in node.save(since, length).items()
-    }
-
-
-def load(state: Any, name: str, saved: Saved, length: int) -> Any:
-    def part(prefix: str) -> Saved:
-        return {key.removeprefix(prefix): array for key, array in saved.items() if key.startswith(prefix)}
-
-    nodes, structure = jax.tree.flatten(state, is_leaf=_is_node)
-    return jax.tree.unflatten(
-        structure, [node.load(part(f"{name}_{i}_"), length) for i, node in enumerate(nodes)]
-    )
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
+        return self
 
 
-def placed(like: Any, index: Any, values: np.ndarray | int) -> np.ndarray:
-    """Zeros in the shape of `like`, but for `values` at `index`."""
-    array = np.zeros(like.shape, like.dtype)
-    array[index] = values
-    return array
+def nodes_of(state: Any) -> tuple[list[StateNode], Any]:
+    """The outermost nodes, and the structure that puts them together again."""
+    return jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, StateNode))
 
 
 class History(StateNode):
@@ -78,7 +80,7 @@ class History(StateNode):
 
     @classmethod
     def zeros(cls, capacity: Capacity, reach: int, width: int) -> Self:
-        return cls(jnp.zeros((capacity.sequences, reach + capacity.pending, width), jnp.float32), reach)
+        return cls(jnp.zeros((capacity.slots, reach + capacity.pending, width), jnp.float32), reach)
 
     def at(self, sequence: Array, position: Array) -> Float[Array, "... X"]:
         return ring.read(self.ring, sequence, position)
@@ -90,11 +92,11 @@ class History(StateNode):
         earlier, after = ring.extend(self.ring, x, rows, lags)
         return earlier, self.replace(ring=after)
 
-    def _slots(self, length: int) -> np.ndarray:
-        return np.arange(max(0, length - self.reach), length) % self.ring.shape[1]
+    def _places(self, length: Index) -> Int[Array, " reach"]:
+        return (length + jnp.arange(-self.reach, 0)) % self.ring.shape[1]
 
-    def save(self, since: int, length: int) -> Saved:
-        return {"rows": np.asarray(self.ring)[0, self._slots(length)]}
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        return {RECENT: self.ring[slot, self._places(length)]}
 
-    def load(self, saved: Saved, length: int) -> Self:
-        return self.replace(ring=placed(self.ring, (0, self._slots(length)), saved["rows"]))
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
+        return self.replace(ring=self.ring.at[slot, self._places(length)].set(arrays[RECENT]))

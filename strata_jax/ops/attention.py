@@ -25,7 +25,7 @@ class Sparsity(NamedTuple):
 def _attend_spans(
     q: Float[Array, "T H D"],
     cache: KVCache,
-    sequence: Array,
+    pages: Int[Array, " pages"],
     visible: Int[Array, " T"],
     locate: Callable[[Array], Array],
 ) -> Float[Array, "T H D"]:
@@ -36,14 +36,12 @@ def _attend_spans(
         peak, total, mixed = carry
         at = i * SPAN + jnp.arange(SPAN)
         positions = locate(jnp.minimum(at, visible.max() - 1))  # beyond, the cache may hold anything
-        scores = jnp.einsum(
-            "tghd,gnd->tghn", heads, cache.keys.read(sequence, positions), precision="highest"
-        )
+        scores = jnp.einsum("tghd,gnd->tghn", heads, cache.keys.read(pages, positions), precision="highest")
         scores = jnp.where(at < visible[:, None, None, None], scores, _NOTHING)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         keep, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
         added = jnp.einsum(
-            "tghn,gnd->tghd", weights, cache.values.read(sequence, positions), precision="highest"
+            "tghn,gnd->tghd", weights, cache.values.read(pages, positions), precision="highest"
         )
         return new_peak, total * keep + weights.sum(axis=-1, keepdims=True), mixed * keep + added
 
@@ -59,12 +57,13 @@ def attend(
 ) -> Float[Array, "T H D"]:
     """`q` is already scaled, and the rows' own keys are already in the cache."""
     if rows.prefill and sparsity is None:
-        return _attend_spans(q, cache, rows.sequence[0], rows.length, lambda at: at)
+        return _attend_spans(q, cache, rows.pages[rows.sequence[0]], rows.length, lambda at: at)
 
     def one_row(row: tuple[Array, Array, Array, Array | None]) -> Array:
         query, sequence, length, chosen = row
+        pages = rows.pages[sequence]
         if sparsity is None or chosen is None:
-            return _attend_spans(query[None], cache, sequence, length[None], lambda at: at)[0]
+            return _attend_spans(query[None], cache, pages, length[None], lambda at: at)[0]
         block = sparsity.block
         in_blocks = jnp.minimum(length // block, len(chosen)) * block
         dropped = length // block * block - in_blocks
@@ -72,17 +71,20 @@ def attend(
         def locate(at: Array) -> Array:
             return jnp.where(at < in_blocks, chosen[at // block] * block + at % block, at + dropped)
 
-        return _attend_spans(query[None], cache, sequence, (length - dropped)[None], locate)[0]
+        return _attend_spans(query[None], cache, pages, (length - dropped)[None], locate)[0]
 
     each = q, rows.sequence, rows.length, sparsity.chosen if sparsity else None
     return lax.map(one_row, each, batch_size=BATCH if rows.prefill else None)
 
 
 def select_blocks(
-    q: Float[Array, "T heads D"], keys: Float[Array, "B blocks D"], rows: Rows, block: int, budget: int
+    q: Float[Array, "T heads D"], keys: Float[Array, "P blocks D"], rows: Rows, block: int, budget: int
 ) -> Int[Array, "T budget"]:
     """Each row's best complete blocks. The earlier block wins a tie."""
-    blocks = keys.shape[1]
+    blocks = rows.pages.shape[1] * keys.shape[1]
+
+    def keys_of(sequence: Array) -> Float[Array, "... blocks D"]:
+        return keys[rows.pages[sequence]].reshape(*sequence.shape, blocks, -1)
 
     def choose(dots: Float[Array, "... heads blocks"], length: Array) -> Array:
         complete = (length // block)[..., None]
@@ -91,8 +93,8 @@ def select_blocks(
         return jnp.where(best < complete, best, -1)
 
     if not rows.prefill:
-        return choose((q[:, :, None] * keys[rows.sequence][:, None]).sum(axis=-1), rows.length)
-    own = keys[rows.sequence[0]]
+        return choose((q[:, :, None] * keys_of(rows.sequence)[:, None]).sum(axis=-1), rows.length)
+    own = keys_of(rows.sequence[0])
     return lax.map(
         lambda row: choose(jnp.dot(row[0], own.T, precision="highest"), row[1]),
         (q, rows.length),

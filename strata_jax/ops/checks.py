@@ -16,7 +16,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows, Run
+from strata_jax.ops.rows import PAGE, Rows, Run
 
 # Byte offsets of a block's F16 scales, where they are not just its first two bytes.
 _SCALES = {
@@ -153,36 +153,55 @@ def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack
 dequantize = jax.jit(QuantizedArray.dequantize)
 
 
-def attention_cases(kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32) -> Iterator[Case]:
-    """Dense and sparse, for a window over two sequences and for a chunk. Unwritten positions hold NaN."""
+def scrambled_pages(rng: np.random.Generator, lengths: Sequence[int], width: int, pool: int) -> np.ndarray:
+    """A page table for sequences of these lengths. Entries past a sequence's end name a page that none has."""
+    spare, *free = rng.permutation(pool)
+    table = np.full((len(lengths), width), spare, np.int32)
+    for entries, length in zip(table, lengths, strict=True):
+        for index in range(-(-length // PAGE)):
+            entries[index] = free.pop()
+    return table
+
+
+def attention_cases(
+    kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32, pool: int = 8
+) -> Iterator[Case]:
+    """Dense and sparse, for a window over two sequences and for a chunk. Unwritten positions hold NaN.
+
+    The size of the pool changes where the pages lie, and nothing else.
+    """
     rng = np.random.default_rng(0)
-    block, budget, filled = 4, 70, 300
+    block, budget, lengths = 4, 70, (2, 300)
+    pages = scrambled_pages(np.random.default_rng(pool), lengths, 6, pool)
 
     def cached() -> CachedRows:
-        empty = CachedRows.zeros((2, kv_heads, filled + 20, width), kv)
+        empty = CachedRows.zeros((pool, kv_heads, PAGE, width), kv)
         cache = jax.tree.map(lambda x: x + jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else x, empty)
-        for sequence in range(2):
-            cache = cache.write(
-                normal(rng, filled, kv_heads, width), Rows.of([Run(0, filled, 0, sequence)], filled)
-            )
-        return cache
+        runs = [Run(0, length, 0, sequence) for sequence, length in enumerate(lengths)]
+        return cache.write(
+            normal(rng, sum(lengths), kv_heads, width), Rows.of(runs, sum(lengths), pages=pages)
+        )
+
+    def index_keys() -> np.ndarray:
+        keys = np.full((pool, PAGE // block, 16), np.nan, np.float32)
+        for sequence, length in enumerate(lengths):
+            page, within = np.divmod(np.arange(length // block), PAGE // block)
+            keys[pages[sequence, page], within] = np.round(normal(rng, len(page), 16))
+        return keys
 
     def run(sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, rows: Rows) -> Any:
         chosen = kernels.select_blocks(index[0], index[1], rows, block, budget)
         return kernels.attend(q, cache, rows, Sparsity(chosen, block) if sparse else None)
 
     cache = KVCache(cached(), cached())
-    window = Rows.of([Run(0, 2, 0, 0), Run(295, 5, 0, 1)])
-    chunk = Rows.of([Run(filled - 37, 37, 0, 1)], 40, prefill=True)
+    window = Rows.of([Run(0, 2, 0, 0), Run(295, 5, 0, 1)], pages=pages)
+    chunk = Rows.of([Run(263, 37, 0, 1)], 40, prefill=True, pages=pages)
     for rows in (window, chunk):
-        size, count = rows.table.shape[1], int(rows.table[3, 0])
-        q = normal(rng, size, heads, width) * np.float32(2 / math.sqrt(width))
+        q = normal(rng, rows.width, heads, width) * np.float32(2 / math.sqrt(width))
         # Small integers: their sums are exact on any hardware, and tie often.
-        index = tuple(
-            np.round(normal(rng, *shape)) for shape in [(size, 2, 16), (2, (filled + 20) // block, 16)]
-        )
+        index = np.round(normal(rng, rows.width, 2, 16)), index_keys()
         for sparse in (False, True):
-            yield Case(functools.partial(run, sparse), (q, cache, index, rows), count)
+            yield Case(functools.partial(run, sparse), (q, cache, index, rows), int(rows.on_host.count))
 
 
 def delta_cases(key_heads: int = 2, heads: int = 4, size: int = 32) -> Iterator[Case]:

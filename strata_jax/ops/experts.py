@@ -12,7 +12,7 @@ from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.rows import Rows
 
 AXIS = "expert"
-# From this many live rows on, missed experts are copied to the device: each then serves enough rows to be
+# From this many rows on, missed experts are copied to the device: each then serves enough rows to be
 # worth its trip over the bus.
 FETCH_ROWS = 256
 
@@ -54,8 +54,9 @@ class Experts(struct.PyTreeNode):
         if len(x) < FETCH_ROWS or self.host.route == "callback":
             return self.host.compute(x, missed, on_device, slots)
 
-        # The program holds both ways, and the live rows leave one of them with nothing to do.
-        is_long = rows.count >= FETCH_ROWS
+        # The program holds both ways, and one of them has nothing to do. The planned rows decide, so that
+        # a chunk that resumes after a cached prefix rounds as the whole one would have.
+        is_long = rows.planned >= FETCH_ROWS
         computed = jnp.where(is_long, -1, missed[: FETCH_ROWS - 1])
         wanted, places = _distinct(jnp.where(is_long, missed, -1), len(self.slots), self.absent)
         each, fetched = self.host.compute_and_fetch(x, computed, wanted, on_device, slots)

@@ -134,7 +134,7 @@ class Kernels:
     def select_blocks(
         self,
         q: Float[Array, "T heads D"],
-        keys: Float[Array, "B blocks D"],
+        keys: Float[Array, "P blocks D"],
         rows: Rows,
         block: int,
         budget: int,

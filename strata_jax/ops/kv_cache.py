@@ -1,4 +1,4 @@
-"""The key/value cache. Rolling it back is only a matter of writing those positions again."""
+"""The key/value cache, a pool of pages. Rolling it back is only a matter of writing those positions again."""
 
 import math
 from typing import Self
@@ -11,14 +11,15 @@ from jaxtyping import Float, Int, Shaped
 from strata_jax.ops.rows import Rows
 
 _GROUP = 32  # int8 values that share a scale
+_LEAST_SCALE = 1e-30  # so that a group of zeros is not divided by zero
 _DTYPES = {"int8": jnp.int8, "f16": jnp.float16, "f32": jnp.float32}
 
 
 class CachedRows(struct.PyTreeNode):
     """Keys or values. Scales are F32, since F16 would overflow or vanish on extreme rows."""
 
-    items: Shaped[Array, "B G S D"]
-    scales: Float[Array, "B G S groups"] | None
+    items: Shaped[Array, "P G S D"]
+    scales: Float[Array, "P G S groups"] | None
 
     @classmethod
     def zeros(cls, shape: tuple[int, int, int, int], kind: str) -> Self:
@@ -27,8 +28,9 @@ class CachedRows(struct.PyTreeNode):
         return cls(jnp.zeros(shape, _DTYPES[kind]), scales)
 
     def write(self, x: Float[Array, "T G D"], rows: Rows) -> Self:
-        _, heads, length, _ = self.items.shape
-        at = rows.sequence[:, None], jnp.arange(heads), jnp.where(rows.live, rows.position, length)[:, None]
+        _, heads, size, _ = self.items.shape
+        page, offset = rows.place(size)
+        at = page[:, None], jnp.arange(heads), offset[:, None]
         scales = self.scales
         if scales is None:
             largest = float(jnp.finfo(self.items.dtype).max)
@@ -36,12 +38,14 @@ class CachedRows(struct.PyTreeNode):
         else:
             groups = x.reshape(*x.shape[:-1], scales.shape[-1], -1)
             scale = jnp.abs(groups).max(axis=-1) / 127
-            items = jnp.round(groups / jnp.maximum(scale, 1e-30)[..., None]).reshape(x.shape)
+            items = jnp.round(groups / jnp.maximum(scale, _LEAST_SCALE)[..., None]).reshape(x.shape)
             scales = scales.at[at].set(scale, mode="drop")
         return type(self)(self.items.at[at].set(items.astype(self.items.dtype), mode="drop"), scales)
 
-    def read(self, sequence: Int[Array, ""], positions: Int[Array, " n"]) -> Float[Array, "G n D"]:
-        at = sequence, jnp.arange(self.items.shape[1])[:, None], positions
+    def read(self, pages: Int[Array, " pages"], positions: Int[Array, " n"]) -> Float[Array, "G n D"]:
+        """Of the sequence that has these pages."""
+        _, heads, size, _ = self.items.shape
+        at = pages.at[positions // size].get(mode="clip"), jnp.arange(heads)[:, None], positions % size
         items = self.items.at[at].get(mode="clip").astype(jnp.float32)
         if self.scales is None:
             return items

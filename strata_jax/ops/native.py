@@ -28,6 +28,11 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _paged(rows: Rows) -> tuple[Array, ...]:
+    """`PagedRows` in bindings.h."""
+    return rows.count, rows.position, rows.sequence, rows.pages
+
+
 def layouts(weights: Sequence[QuantizedArray]) -> np.ndarray:
     """The numbers by which the C++ side finds each weight's matrices: `Layout` in bindings.h."""
 
@@ -115,10 +120,10 @@ class NativeKernels(Kernels):
     def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
         if cached.scales is None:
             return super().store(cached, x, rows)
-        args = rows.count, rows.position, rows.sequence, x, cached.items, cached.scales
-        return CachedRows(
-            *self._call("strata_store", [jax.typeof(a) for a in args[4:]], *args, aliases={4: 0, 5: 1})
-        )
+        inputs, updated = [*_paged(rows), x], [cached.items, cached.scales]
+        aliases = {len(inputs) + i: i for i in range(len(updated))}
+        results = [jax.typeof(array) for array in updated]
+        return CachedRows(*self._call("strata_store", results, *inputs, *updated, aliases=aliases))
 
     def attend(
         self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: Sparsity | None
@@ -131,21 +136,13 @@ class NativeKernels(Kernels):
             return cached.items, no_scales if cached.scales is None else cached.scales
 
         chosen, block = sparsity or (jnp.zeros((len(q), 0), jnp.int32), 0)
-        args = (
-            rows.count,
-            rows.position,
-            rows.sequence,
-            q,
-            *buffers(cache.keys),
-            *buffers(cache.values),
-            chosen,
-        )
+        args = *_paged(rows), q, *buffers(cache.keys), *buffers(cache.values), chosen
         return self._call("strata_attend", _floats(*q.shape), *args, block=np.int64(block))
 
     def select_blocks(
         self,
         q: Float[Array, "T heads D"],
-        keys: Float[Array, "B blocks D"],
+        keys: Float[Array, "P blocks D"],
         rows: Rows,
         block: int,
         budget: int,
@@ -153,8 +150,7 @@ class NativeKernels(Kernels):
         if q.shape[-1] % _VECTOR:
             return super().select_blocks(q, keys, rows, block, budget)
         result = jax.ShapeDtypeStruct((len(q), budget), jnp.int32)
-        args = rows.count, rows.position, rows.sequence, q, keys
-        return self._call("strata_select", result, *args, block=np.int64(block))
+        return self._call("strata_select", result, *_paged(rows), q, keys, block=np.int64(block))
 
     def delta_steps(
         self, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay

@@ -32,8 +32,7 @@ def _norm(norm: Normalizer | None) -> rowwise.Norm | None:
     return rowwise.Norm(norm.weight, norm.epsilon) if norm else None
 
 
-def _pages(cache: KVCache) -> list[attention.Cached]:
-    """Each sequence's part of the cache is one page."""
+def _pools(cache: KVCache) -> list[attention.Cached]:
     return [attention.Cached(cached.items, cached.scales) for cached in (cache.keys, cache.values)]
 
 
@@ -103,8 +102,8 @@ class PallasKernels(PallasProducts):
     ) -> KVCache:
         if rows.prefill or cache.keys.scales is None or not self._reaches(cache):
             return super().enter(cache, k, v, rows)
-        place = rows.sequence, rows.position
-        keys, values = rowwise.store(_pages(cache), [k, v], *place, live_rows(rows), tuning=self.tuning)
+        place = rows.pages, rows.sequence, rows.position
+        keys, values = rowwise.store(_pools(cache), [k, v], *place, live_rows(rows), tuning=self.tuning)
         return KVCache(CachedRows(*keys), CachedRows(*values))
 
     def attend(
@@ -113,20 +112,20 @@ class PallasKernels(PallasProducts):
         # Rows that see the same keys want XLA's matmuls.
         if not self._reaches(cache) or (rows.prefill and sparsity is None):
             return super().attend(q, cache, rows, sparsity)
-        sight = attention.Sight(rows.count[None], rows.length, rows.sequence[:, None], *sparsity or ())
-        return attention.attend(q, *_pages(cache), sight, many=rows.prefill, tuning=self.tuning)
+        sight = attention.Sight(rows.count[None], rows.length, rows.sequence, rows.pages, *sparsity or ())
+        return attention.attend(q, *_pools(cache), sight, many=rows.prefill, tuning=self.tuning)
 
     def select_blocks(
         self,
         q: Float[Array, "T heads D"],
-        keys: Float[Array, "B blocks D"],
+        keys: Float[Array, "P blocks D"],
         rows: Rows,
         block: int,
         budget: int,
     ) -> Int[Array, "T budget"]:
         if not (_is_tile(q.shape[-1]) and self._fuses("attention", rows)):
             return super().select_blocks(q, keys, rows, block, budget)
-        window = rows.sequence, rows.length // block, rows.count[None]
+        window = rows.pages, rows.sequence, rows.length // block, rows.count[None]
         return selection.select_blocks(q, keys, *window, budget=budget, tuning=self.tuning)
 
     def delta_window(

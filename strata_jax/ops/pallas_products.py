@@ -29,7 +29,7 @@ def stack_of(weight: QuantizedArray) -> Stack:
 
 
 def live_rows(rows: Rows) -> work.Dense:
-    return work.Dense(rows.count[None], rows.table.shape[1])
+    return work.Dense(rows.count[None], rows.width)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""Which rows a program runs on."""
+"""Which rows a program runs on, and where their keys and values lie."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +12,14 @@ from jaxtyping import Bool, Int
 
 # XLA's rounding depends on shapes, so every decode window has this width and a count of live rows.
 WINDOW = 8
+# A page holds a multiple of this many positions: a delta net's chunk, so a prefill can resume at any page.
+PAGE = 64
+
+PageTable = Int[Array | np.ndarray, "B pages"]
 
 
 class Run(NamedTuple):
-    """Consecutive positions of one sequence. Those before `settled` will never be rolled back."""
+    """Consecutive positions of the sequence in one slot. Those before `settled` will never be rolled back."""
 
     start: int
     length: int
@@ -22,43 +27,115 @@ class Run(NamedTuple):
     sequence: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """The numbers that describe rows. They travel as one array, for one transfer."""
+
+    position: Any  # (T,)
+    sequence: Any  # (T,)
+    settled: Any  # (T,)
+    count: Any  # of live rows
+    planned: Any
+
+    def pack(self) -> Int[np.ndarray, "5 T"]:
+        lines = self.position, self.sequence, self.settled, self.count, self.planned
+        table = np.empty((len(lines), len(self.position)), np.int32)
+        for index, line in enumerate(lines):
+            table[index] = line
+        return table
+
+    @classmethod
+    def unpack(cls, table: Int[Array | np.ndarray, "5 T"]) -> Self:
+        return cls(table[0], table[1], table[2], table[3, 0], table[4, 0])
+
+
 class Rows(struct.PyTreeNode):
     """The live rows come first, run by run. A prefill chunk is one run, and is final."""
 
-    table: Int[Array | np.ndarray, "4 T"]  # one array, for one transfer
+    table: Int[Array | np.ndarray, "5 T"]
+    page_table: PageTable | None
     prefill: bool = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, runs: Sequence[Run], width: int = WINDOW, *, prefill: bool = False) -> Self:
-        table, row = np.zeros((4, width), np.int32), 0
+    def of(
+        cls,
+        runs: Sequence[Run],
+        width: int = WINDOW,
+        *,
+        prefill: bool = False,
+        pages: PageTable | None = None,
+        planned: int | None = None,
+    ) -> Self:
+        """`pages[run.sequence, position // page]` is the page of the pool that holds a position.
+
+        Entries past a run's end may name other sequences' pages. Callers that touch no cache give no table.
+        `planned` is how many rows the chunk would have, had it not resumed after a cached prefix.
+        """
+        position, sequence, settled = np.zeros((3, width), np.int32)
+        count = 0
         for run in runs:
-            table[0, row:] = np.arange(run.start, run.start + width - row)
-            table[1, row:], table[2, row:] = run.sequence, run.settled
-            row += run.length
-        table[3] = row
-        return cls(table, prefill)
+            position[count:] = np.arange(run.start, run.start + width - count)
+            sequence[count:] = run.sequence
+            settled[count:] = run.settled
+            count += run.length
+        planned = count if planned is None else planned
+        assert planned >= count
+        if isinstance(pages, np.ndarray):
+            pages = pages.astype(np.int32)  # a copy, since the caller's table changes while these rows wait
+        return cls(Fields(position, sequence, settled, count, planned).pack(), pages, prefill)
+
+    @property
+    def width(self) -> int:
+        return self.table.shape[1]
+
+    @property
+    def on_host(self) -> Fields:
+        """As NumPy values, for use outside a program."""
+        return Fields.unpack(np.asarray(self.table))
+
+    @property
+    def _fields(self) -> Fields:
+        return Fields.unpack(jnp.asarray(self.table))
 
     @property
     def position(self) -> Int[Array, " T"]:
-        return jnp.asarray(self.table)[0]
+        return self._fields.position
 
     @property
     def sequence(self) -> Int[Array, " T"]:
-        return jnp.asarray(self.table)[1]
+        """Each row's slot."""
+        return self._fields.sequence
 
     @property
     def settled(self) -> Int[Array, " T"]:
-        return jnp.asarray(self.table)[2]
+        return self._fields.settled
 
     @property
     def count(self) -> Int[Array, ""]:
-        return jnp.asarray(self.table)[3, 0]
+        return self._fields.count
+
+    @property
+    def planned(self) -> Int[Array, ""]:
+        return self._fields.planned
+
+    @property
+    def pages(self) -> Int[Array, "B pages"]:
+        assert self.page_table is not None, "rows that touch a cache need a page table"
+        return jnp.asarray(self.page_table)
 
     @property
     def live(self) -> Bool[Array, " T"]:
-        return jnp.arange(self.table.shape[1]) < self.count
+        return jnp.arange(self.width) < self.count
 
     @property
     def length(self) -> Int[Array, " T"]:
         """How many positions each row can see: none for a dead row."""
         return jnp.where(self.live, self.position + 1, 0)
+
+    def place(self, page: int) -> tuple[Int[Array, " T"], Int[Array, " T"]]:
+        """Each row's page and offset. A row that is dead or past the table gets an offset past the page."""
+        index = self.position // page
+        inside = self.live & (index < self.pages.shape[1])
+        return self.pages.at[self.sequence, index].get(mode="clip"), jnp.where(
+            inside, self.position % page, page
+        )

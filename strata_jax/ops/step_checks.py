@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops.checks import Case, normal, random_weights
+from strata_jax.ops.checks import Case, normal, random_weights, scrambled_pages
 from strata_jax.ops.delta import Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.rows import WINDOW, Rows, Run
+from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.rowwise import Heads, Rotation
 
 # One sequence at its very start, and one whose rings have wrapped round.
@@ -74,12 +74,15 @@ def stream_cases(name: str = "BF16") -> Iterator[Case]:
 
 
 def store_cases(width: int = 64) -> Iterator[Case]:
-    """Into an int8 cache, whose other positions must stay as they are."""
-    rng = np.random.default_rng(0)
-    empty = CachedRows.zeros((2, 3, 32, width), "int8")
-    cached = empty.write(jnp.asarray(normal(rng, 32, 3, width)), Rows.of([Run(0, 32, 0)], 32))
-    args = KVCache(cached, empty), *normal(rng, 2, WINDOW, 3, width), _ROWS
-    yield Case(lambda kernels, *args: kernels.enter(*args), args, 2)
+    """Into an int8 cache and across the edge of a page. Its other positions must stay as they are."""
+    rng, pool = np.random.default_rng(0), 4
+    pages = scrambled_pages(rng, [PAGE + 2, 2], 3, pool)
+    empty = CachedRows.zeros((pool, 3, PAGE, width), "int8")
+    everywhere = Rows.of([Run(0, pool * PAGE, 0)], pool * PAGE, pages=np.arange(pool)[None])
+    cached = empty.write(jnp.asarray(normal(rng, pool * PAGE, 3, width)), everywhere)
+    rows = Rows.of([Run(0, 2, 0, 1), Run(PAGE - 2, 4, 0, 0)], pages=pages)
+    args = KVCache(cached, empty), *normal(rng, 2, WINDOW, 3, width), rows
+    yield Case(lambda kernels, *args: kernels.enter(*args), args, pool)
 
 
 def delta_window_cases(size: int = 32, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:

@@ -14,7 +14,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.models.model import Model
 from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import FETCH_ROWS
-from strata_jax.ops.rows import WINDOW
+from strata_jax.ops.rows import PAGE, WINDOW
 from strata_jax.placement.devices import HOST_GB_S
 from strata_jax.placement.memory_plan import Plan, StagePlan, format_size
 from strata_jax.placement.profile import ExpertProfile
@@ -28,9 +28,16 @@ class Card(NamedTuple):
     bandwidth: float
 
 
-def capacity_of(config: Config, stages: int) -> Capacity:
+def capacity_of(config: Config, stages: int, page: int = PAGE) -> Capacity:
     """Room for a window in every stage and one being committed, whether or not drafts are on."""
-    return Capacity(kv=config.kv, context=config.context, pending=WINDOW * (stages + 1))
+    return Capacity(
+        kv=config.kv,
+        context=config.context,
+        pending=WINDOW * (stages + 1),
+        slots=1,
+        pages=-(-config.context // page),
+        page=page,
+    )
 
 
 def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
@@ -41,7 +48,8 @@ def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
 class _Planner:
     def __init__(self, model: Model, config: Config, cards: Sequence[Card]) -> None:
         self.model, self.config, self.cards = model, config, cards
-        capacity, rows, width = capacity_of(config, len(cards)), config.prefill_chunk, residual_width(model)
+        capacity = capacity_of(config, len(cards), model.page)
+        rows, width = config.prefill_chunk, residual_width(model)
         self.layers = [layer_sizes(block, capacity, rows, width) for block in model.blocks]
         self.handover = 4 * max(rows, WINDOW) * width
         self.drafter = self.drafter_scratch = 0

@@ -9,7 +9,7 @@ from strata_jax.models.attention import Attention
 from strata_jax.models.block import Block
 from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.model import Model
-from strata_jax.models.state import Capacity
+from strata_jax.models.state import Capacity, nodes_of
 from strata_jax.ops import attention, linear
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW
@@ -20,8 +20,8 @@ _WORKSPACE = 32 << 20  # the most that XLA gives to cuBLAS
 
 class LayerSizes(NamedTuple):
     dense: int  # every weight but the routed experts
-    kv: int
-    recurrent: int
+    kv: int  # all that lies in pages
+    recurrent: int  # all that lies in slots
     scratch: int
     experts: int
     expert: int  # bytes of one
@@ -76,7 +76,8 @@ def _scratch(block: Block, capacity: Capacity, rows: int, width: int) -> int:
 
 def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> LayerSizes:
     state = jax.eval_shape(lambda: block.new_state(capacity))
-    kv = nbytes(state.mixer) if isinstance(block.mixer, Attention) else 0
+    page = jax.eval_shape(lambda nodes, at: [node.read_page(at) for node in nodes], nodes_of(state)[0], 0)
+    kv = capacity.pages * nbytes(page)
     experts = expert = used = 0
     if isinstance(block.ffn, MixtureOfExperts) and (stack := block.ffn.experts.resident):
         experts, used = stack.gate.shape[0], block.ffn.used

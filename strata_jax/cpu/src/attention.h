@@ -12,22 +12,33 @@
 
 namespace strata {
 
-constexpr int kSpan = 32;
+constexpr int kSpan = 32;  // it divides a page, so a span's rows lie together
+
+// How far ahead to prefetch: far enough to hide the memory's latency behind the work in between.
+constexpr int kSpansAhead = 2, kChosenAhead = 8;
+
+// The pool row at which the span from `first` on begins. Past the last span, that one's.
+inline int64_t span_row(const Attention& a, int64_t first) {
+  const int64_t last = a.visible + a.rows - 2;
+  return a.pages.row_of(std::min(first, last / kSpan * kSpan));
+}
 
 // For int8, Step values share a scale.
 template <class Item, int Step>
 void widen_span(const Attention& a, const void* items, const float* scales, int64_t first, int64_t count,
                 float* __restrict out) {
   const int64_t width = a.width, steps = width / Step, last = a.visible - 1;
-  const int32_t* positions = a.positions;
-  for (int64_t t = first; t < first + count; ++t) {
-    const int64_t position = positions ? positions[t] : t;
-    const int64_t ahead = positions ? positions[std::min(t + 8, last)] : t + 2 * kSpan;
-    const Item* row = static_cast<const Item*>(items) + position * width;
+  const int32_t* chosen = a.chosen;
+  const int64_t here = chosen ? 0 : span_row(a, first);
+  const int64_t later = chosen ? 0 : span_row(a, first + kSpansAhead * kSpan);
+  for (int64_t t = 0; t < count; ++t) {
+    const int64_t at = chosen ? chosen[first + t] : here + t;
+    const int64_t ahead = chosen ? chosen[std::min(first + t + kChosenAhead, last)] : later + t;
+    const Item* row = static_cast<const Item*>(items) + at * width;
     if (sizeof(Item) == 1) __builtin_prefetch(scales + ahead * steps);
     for (int64_t s = 0; s < steps; ++s, row += Step, out += Step) {
-      __builtin_prefetch(row + (ahead - position) * width);
-      Floats scale = splat(sizeof(Item) == 1 ? scales[position * steps + s] : 1.f);
+      __builtin_prefetch(row + (ahead - at) * width);
+      Floats scale = splat(sizeof(Item) == 1 ? scales[at * steps + s] : 1.f);
       STRATA_UNROLL for (int c = 0; c < Step; c += kLanes) store(out + c, widen(row + c) * scale);
     }
   }
@@ -49,14 +60,25 @@ struct Int8Rows {
   const int8_t* items;
   const float* scales;
   int64_t width;
+  const int8_t* next_items;  // of the next span, which may be in any page
+  const float* next_scales;
 
   STRATA_INLINE Floats at(int t, int64_t c, int i) const {
     return widen(items + t * width + c + i) * scales[size_t(t * width + c) / kStep];
   }
   STRATA_INLINE void prefetch(int t, int64_t c) const {
-    __builtin_prefetch(items + (t + kSpan) * width + c);
-    if (t % 4 == 0) __builtin_prefetch(scales + size_t((t + kSpan) * width + c) / kStep);
+    __builtin_prefetch(next_items + t * width + c);
+    if (t % 4 == 0) __builtin_prefetch(next_scales + size_t(t * width + c) / kStep);
   }
+};
+
+// Rows that lie anywhere.
+struct ScatteredRows {
+  static constexpr int kStep = 16;
+  const float* const* rows;
+
+  STRATA_INLINE Floats at(int t, int64_t c, int i) const { return widen(rows[t] + c + i); }
+  STRATA_INLINE void prefetch(int, int64_t) const {}
 };
 
 // For Q queries, this many vectors of sums each fit the registers.
@@ -149,12 +171,18 @@ void attend_span(Query* queries, Rows keys, Rows values, int64_t width, int64_t 
 // Takes the whole spans that one or two queries can read as they lie. Returns the position after them.
 inline int64_t attend_in_place(const Attention& a, Query* queries) {
   const int64_t all = a.rows * a.heads, end = a.visible / kSpan * kSpan;
-  if (all > 2 || a.positions || a.item_bytes != 1 || a.group != Int8Rows::kStep) return 0;
+  if (all > 2 || a.chosen || a.item_bytes != 1 || a.group != Int8Rows::kStep) return 0;
   auto attend_some = all == 1 ? attend_span<1, Int8Rows> : attend_span<2, Int8Rows>;
-  for (int64_t at = 0; at < end * a.width; at += kSpan * a.width) {
+  for (int64_t first = 0; first < end; first += kSpan) {
+    const int64_t here = span_row(a, first) * a.width, next = span_row(a, first + kSpan) * a.width;
     auto rows = [&](const void* items, const float* scales) {
       return Int8Rows{
-          .items = static_cast<const int8_t*>(items) + at, .scales = scales + at / a.group, .width = a.width};
+          .items = static_cast<const int8_t*>(items) + here,
+          .scales = scales + here / Int8Rows::kStep,
+          .width = a.width,
+          .next_items = static_cast<const int8_t*>(items) + next,
+          .next_scales = scales + next / Int8Rows::kStep,
+      };
     };
     attend_some(queries, rows(a.keys, a.key_scales), rows(a.values, a.value_scales), a.width, kSpan);
   }
@@ -199,20 +227,27 @@ inline void attend(const Attention& a) {
   }
 }
 
-inline void score_blocks(const float* q, int64_t heads, int64_t width, const float* keys, int64_t blocks,
-                         float* scores) {
-  auto score = [&](int64_t block, int64_t stride) {
+inline void score_blocks(const BlockScores& s) {
+  int64_t page = 0, within = 0;  // counted, since a division would cost as much as a block's products
+  for (int64_t first = 0; first < s.blocks; first += kLanes) {
+    const int64_t count = std::min<int64_t>(kLanes, s.blocks - first);
+    const float* rows[kLanes];
+    for (int64_t t = 0; t < count; ++t) {
+      rows[t] = s.keys + (s.pages.table[page] * s.pages.stride + within) * s.width;
+      if (++within == s.pages.size) {
+        within = 0;
+        ++page;
+      }
+    }
+    std::fill(rows + count, rows + kLanes, rows[0]);
     Floats total = {};
-    for (const float* head = q; head < q + heads * width; head += width) {
+    for (const float* head = s.q; head < s.q + s.heads * s.width; head += s.width) {
       Floats dots;
-      dot_rows<1>(&head, FloatRows{.items = keys + block * width, .stride = stride}, 0, width, &dots);
+      dot_rows<1>(&head, ScatteredRows{.rows = rows}, 0, s.width, &dots);
       total += max(dots, Floats{});
     }
-    return total;
-  };
-  int64_t b = 0;
-  for (; b + kLanes <= blocks; b += kLanes) store(scores + b, score(b, width));
-  for (; b < blocks; ++b) scores[b] = score(b, 0)[0];
+    for (int64_t t = 0; t < count; ++t) s.scores[first + t] = total[t];
+  }
 }
 
 }  // namespace strata

@@ -1,6 +1,7 @@
 // How the attributes that Python passes are read.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 
 #include "kernels.h"
@@ -48,6 +49,33 @@ struct Layout {
     return {.first = first, .stride = stride};
   }
 };
+
+// Where the rows of a window or chunk are in a pool: the first four operands of a handler that uses one.
+struct PagedRows {
+  int64_t live;
+  const int32_t *position, *sequence, *table;
+  int64_t pages_per_sequence;
+
+  static PagedRows of(const S32& count, const S32& position, const S32& sequence, const S32& table) {
+    return {
+        .live = *count.typed_data(),
+        .position = position.typed_data(),
+        .sequence = sequence.typed_data(),
+        .table = table.typed_data(),
+        .pages_per_sequence = table.dimensions()[1],
+    };
+  }
+
+  bool fit(int64_t page) const {
+    return std::all_of(position, position + live, [&](int32_t at) { return at < pages_per_sequence * page; });
+  }
+
+  Pages pages(int64_t row, int64_t size, int64_t stride) const {
+    return {.table = table + sequence[row] * pages_per_sequence, .size = size, .stride = stride};
+  }
+};
+
+inline ffi::Error past_the_table() { return ffi::Error::InvalidArgument("a row is past its page table"); }
 
 template <class Record>
 const Record* records(Numbers numbers) {

@@ -43,51 +43,56 @@ ffi::Error Experts(Numbers how, Numbers layouts, S32 count, F32 x, S32 ids, ffi:
 }
 
 // With `block` above zero, row r sees the blocks in chosen[r] and its own unfinished block.
-ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, F32 q,
+ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, S32 table, F32 q,
                   ffi::AnyBuffer keys, F32 key_scales, ffi::AnyBuffer values, F32 value_scales, S32 chosen,
                   ffi::Result<F32> out) {
   constexpr int64_t kRows = 16;  // neighbours in one sequence share the widening of keys and values
   Runner run = begin(kAttention, how);
-  const int32_t *position = positions.typed_data(), *sequence = sequences.typed_data();
-  int64_t live = *count.typed_data(), budget = chosen.dimensions()[1];
-  int64_t kv_heads = keys.dimensions()[1], length = keys.dimensions()[2], width = keys.dimensions()[3];
+  const PagedRows rows = PagedRows::of(count, positions, sequences, table);
+  int64_t budget = chosen.dimensions()[1];
+  int64_t kv_heads = keys.dimensions()[1], page = keys.dimensions()[2], width = keys.dimensions()[3];
   int64_t heads = q.dimensions()[1] / kv_heads, groups = key_scales.dimensions()[3];
   int64_t item_bytes = keys.size_bytes() / keys.element_count(), stride = kv_heads * heads * width;
+  if (!rows.fit(page)) return past_the_table();
 
-  auto sparse = [&](int64_t row) { return block && (position[row] + 1) / block > budget; };
+  auto sparse = [&](int64_t row) { return block && (rows.position[row] + 1) / block > budget; };
   std::vector<int64_t> starts;
-  for (int64_t row = 0; row < live; ++row) {
-    if (!row || sparse(row) || sequence[row] != sequence[row - 1] || row - starts.back() == kRows)
+  for (int64_t row = 0; row < rows.live; ++row) {
+    if (!row || sparse(row) || rows.sequence[row] != rows.sequence[row - 1] || row - starts.back() == kRows)
       starts.push_back(row);
   }
   int64_t units = starts.size();
-  starts.push_back(live);
+  starts.push_back(rows.live);
   parallel_for(run.budget, kv_heads * units, [&](int64_t task) {
     int64_t g = task / units, unit = units - 1 - task % units, row = starts[unit];  // the longest first
-    int64_t at = row * stride + g * heads * width, base = (sequence[row] * kv_heads + g) * length;
-    Attention a = {q.typed_data() + at,
-                   out->typed_data() + at,
-                   starts[unit + 1] - row,
-                   heads,
-                   width,
-                   stride,
-                   static_cast<const char*>(keys.untyped_data()) + base * width * item_bytes,
-                   static_cast<const char*>(values.untyped_data()) + base * width * item_bytes,
-                   key_scales.typed_data() + base * groups,
-                   value_scales.typed_data() + base * groups,
-                   item_bytes,
-                   groups ? width / groups : width,
-                   nullptr,
-                   position[row] + 1};
+    int64_t at = row * stride + g * heads * width, base = g * page;
+    Attention a = {
+        .q = q.typed_data() + at,
+        .out = out->typed_data() + at,
+        .rows = starts[unit + 1] - row,
+        .heads = heads,
+        .width = width,
+        .row_stride = stride,
+        .keys = static_cast<const char*>(keys.untyped_data()) + base * width * item_bytes,
+        .values = static_cast<const char*>(values.untyped_data()) + base * width * item_bytes,
+        .key_scales = key_scales.typed_data() + base * groups,
+        .value_scales = value_scales.typed_data() + base * groups,
+        .item_bytes = item_bytes,
+        .group = groups ? width / groups : width,
+        .pages = rows.pages(row, page, kv_heads * page),
+        .chosen = nullptr,
+        .visible = rows.position[row] + 1,
+    };
     thread_local std::vector<int32_t> visible;
     if (sparse(row)) {
       visible.clear();
-      for (int64_t i = 0; i < budget; ++i) {
-        for (int64_t j = 0; j < block; ++j)
-          visible.push_back(chosen.typed_data()[row * budget + i] * block + j);
+      for (int64_t i = 0; i < budget; ++i) {  // a block lies within one page
+        int64_t first = a.pages.row_of(chosen.typed_data()[row * budget + i] * block);
+        for (int64_t j = 0; j < block; ++j) visible.push_back(first + j);
       }
-      for (int64_t p = a.visible / block * block; p < a.visible; ++p) visible.push_back(p);
-      a.positions = visible.data(), a.visible = visible.size();
+      for (int64_t p = a.visible / block * block; p < a.visible; ++p) visible.push_back(a.pages.row_of(p));
+      a.chosen = visible.data();
+      a.visible = visible.size();
     }
     run.kernels.attend(a);
   });
@@ -95,19 +100,29 @@ ffi::Error Attend(Numbers how, int64_t block, S32 count, S32 positions, S32 sequ
 }
 
 // The best complete blocks of each row in rising order, then -1. The earlier block wins a tie.
-ffi::Error Select(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, F32 q, F32 keys,
-                  ffi::Result<S32> out) {
+ffi::Error Select(Numbers how, int64_t block, S32 count, S32 positions, S32 sequences, S32 table, F32 q,
+                  F32 keys, ffi::Result<S32> out) {
   Runner run = begin(kSelect, how);
+  const PagedRows rows = PagedRows::of(count, positions, sequences, table);
   int64_t heads = q.dimensions()[1], width = q.dimensions()[2], budget = out->dimensions()[1];
+  int64_t per_page = keys.dimensions()[1];
+  if (!rows.fit(per_page * block)) return past_the_table();
   std::fill_n(out->typed_data(), out->element_count(), -1);
-  parallel_for(run.budget, *count.typed_data(), [&](int64_t row) {
-    int64_t blocks = (positions.typed_data()[row] + 1) / block;
+  parallel_for(run.budget, rows.live, [&](int64_t row) {
+    int64_t blocks = (rows.position[row] + 1) / block;
     int32_t* chosen = out->typed_data() + row * budget;
     if (blocks <= budget) return std::iota(chosen, chosen + blocks, 0);
     thread_local std::vector<float> scores, ranked;
     scores.resize(blocks);
-    const float* own = keys.typed_data() + sequences.typed_data()[row] * keys.dimensions()[1] * width;
-    run.kernels.score_blocks(q.typed_data() + row * heads * width, heads, width, own, blocks, scores.data());
+    run.kernels.score_blocks({
+        .q = q.typed_data() + row * heads * width,
+        .heads = heads,
+        .width = width,
+        .keys = keys.typed_data(),
+        .pages = rows.pages(row, per_page, per_page),
+        .blocks = blocks,
+        .scores = scores.data(),
+    });
     for (float& score : scores) score = score > 0 ? score : 0;  // a NaN would break the ordering
     ranked = scores;
     std::nth_element(ranked.begin(), ranked.begin() + budget - 1, ranked.end(), std::greater<>());
@@ -138,12 +153,25 @@ ffi::Error DeltaRule(Numbers how, S32 runs, F32 memory, F32 q, F32 k, F32 v, F32
     int64_t row = active[task / heads], h = task % heads, key = h % key_heads;
     const Run& r = all[row];
     int64_t log = r.sequence % k.dimensions()[0] * capacity;  // a prefill chunk brings a log of its own
-    run.kernels.delta(
-        {updated->typed_data() + (r.sequence * heads + h) * size * size,
-         k.typed_data() + (log * key_heads + key) * size, v.typed_data() + (log * heads + h) * size,
-         beta.typed_data() + log * heads + h, decay.typed_data() + log * heads + h, size, capacity,
-         key_heads * size, heads * size, heads, q.typed_data() + (row * key_heads + key) * size,
-         out->typed_data() + (row * heads + h) * size, r.folded, r.settled, r.start, r.stop, r.empty != 0});
+    run.kernels.delta({
+        .memory = updated->typed_data() + (r.sequence * heads + h) * size * size,
+        .k = k.typed_data() + (log * key_heads + key) * size,
+        .v = v.typed_data() + (log * heads + h) * size,
+        .beta = beta.typed_data() + log * heads + h,
+        .decay = decay.typed_data() + log * heads + h,
+        .size = size,
+        .capacity = capacity,
+        .k_stride = key_heads * size,
+        .v_stride = heads * size,
+        .gate_stride = heads,
+        .q = q.typed_data() + (row * key_heads + key) * size,
+        .out = out->typed_data() + (row * heads + h) * size,
+        .folded = r.folded,
+        .settled = r.settled,
+        .start = r.start,
+        .stop = r.stop,
+        .empty = r.empty != 0,
+    });
   });
   return ffi::Error::Success();
 }
@@ -170,6 +198,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_attend, Attend,
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
+                                  .Arg<S32>()
                                   .Arg<F32>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<F32>()
@@ -177,9 +206,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_attend, Attend,
                                   .Arg<F32>()
                                   .Arg<S32>()
                                   .Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    strata_select, Select,
-    bind().Attr<int64_t>("block").Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Ret<S32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_select, Select,
+                              bind()
+                                  .Attr<int64_t>("block")
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Ret<S32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_delta, DeltaRule,
                               bind()
                                   .Arg<S32>()

@@ -46,16 +46,36 @@ struct TypeKernels {
   void (*set_codebook)(const int8_t* levels) = nullptr;
 };
 
+// One sequence's rows in a pool of pages.
+struct Pages {
+  const int32_t* table;  // the pool's page for each of the sequence's
+  int64_t size;          // rows of a page
+  int64_t stride;        // rows from one page of the pool to the next
+
+  int64_t row_of(int64_t index) const { return table[index / size] * stride + index % size; }
+};
+
 // Attention of consecutive query rows over one key/value head.
 struct Attention {
   const float* q;  // `heads` scaled queries of `width` values for each row, rows `row_stride` apart
   float* out;      // laid out like q
   int64_t rows, heads, width, row_stride;
-  const void *keys, *values;               // [position][width]
-  const float *key_scales, *value_scales;  // [position][width / group], for int8 only
+  const void *keys, *values;               // [pool row][width]
+  const float *key_scales, *value_scales;  // [pool row][width / group], for int8 only
   int64_t item_bytes, group;
-  const int32_t* positions;  // those to read, or null for 0, 1, 2, ...
-  int64_t visible;           // how many of them the first row sees; each later row sees one more
+  Pages pages;            // their size is a multiple of 32
+  const int32_t* chosen;  // the pool rows to read, or null for those of positions 0, 1, 2, ...
+  int64_t visible;        // how many of them the first row sees; each later row sees one more
+};
+
+// scores[b] = the sum over heads of max(0, q[head] . the key of block b), for b < blocks.
+struct BlockScores {
+  const float* q;
+  int64_t heads, width;
+  const float* keys;  // [pool row][width]
+  Pages pages;
+  int64_t blocks;
+  float* scores;
 };
 
 // The gated delta rule for one value head. Step p reads row p % capacity of each input.
@@ -78,9 +98,7 @@ struct Kernels {
   void (*swiglu)(float* gate, const float* up, int64_t n);
   void (*attend)(const Attention&);
   void (*delta)(const Delta&);
-  // scores[b] = the sum over heads of max(0, q[head] . keys[b]).
-  void (*score_blocks)(const float* q, int64_t heads, int64_t width, const float* keys, int64_t blocks,
-                       float* scores);
+  void (*score_blocks)(const BlockScores&);
   // The token for a position, or -1 if the greatest logit is not finite.
   int64_t (*choose)(const float* logits, int64_t size, const Filters&, const uint32_t* seed,
                     uint32_t position);

@@ -10,12 +10,19 @@
 namespace strata {
 namespace {
 
+constexpr int64_t kTaskValues = 32768;  // fewer are not worth waking a thread for
+constexpr int64_t kRouteCost = 8;       // ranking an expert takes about as long as norming this many values
+constexpr int kPartials = 16;           // separate sums, which the compiler can keep in vectors
+constexpr float kLeastScale = 1e-30f;   // so that a group of zeros is not divided by zero
+constexpr float kRounder = 0x1.8p23f;   // a sum with it has the nearest integer in its low bits
+constexpr int32_t kMagnitude = 0x7fffffff;  // a float's bits but the sign
+
 int64_t row_size(const F32& x) { return x.element_count() / x.dimensions()[0]; }
 
 template <class Body>
 ffi::Error each_row(Numbers how, const S32& count, int64_t size, Body body) {
-  int64_t live = *count.typed_data(), step = 1 + 32768 / size;
-  parallel_for(begin(kRowwise, how).budget, (live + step - 1) / step, [&](int64_t task) {
+  int64_t live = *count.typed_data(), step = 1 + kTaskValues / size;
+  parallel_for(begin(kRowwise, how).budget, divide_up(live, step), [&](int64_t task) {
     for (int64_t row = task * step; row < std::min(live, (task + 1) * step); ++row) body(row);
   });
   return ffi::Error::Success();
@@ -26,12 +33,14 @@ ffi::Error Norm(Numbers how, float epsilon, S32 count, F32 x, F32 weight, ffi::R
   int64_t size = row_size(x), width = x.dimensions().back(), period = weight.element_count();
   return each_row(how, count, size, [&](int64_t row) {
     for (int64_t at = 0; at < size; at += width) {
-      const float* __restrict in = x.typed_data() + row * size + at, * __restrict w =
-                                                                         weight.typed_data() + at % period;
-      float* __restrict y = out->typed_data() + row * size + at, partial[16] = {}, total = 0;
+      const float* __restrict in = x.typed_data() + row * size + at;
+      const float* __restrict w = weight.typed_data() + at % period;
+      float* __restrict y = out->typed_data() + row * size + at;
+      float partial[kPartials] = {};
+      float total = 0;
       int64_t i = 0;
-      for (; i + 16 <= width; i += 16) {
-        for (int j = 0; j < 16; ++j) partial[j] += in[i + j] * in[i + j];
+      for (; i + kPartials <= width; i += kPartials) {
+        for (int j = 0; j < kPartials; ++j) partial[j] += in[i + j] * in[i + j];
       }
       for (; i < width; ++i) total += in[i] * in[i];
       for (float part : partial) total += part;
@@ -50,38 +59,51 @@ ffi::Error Rotate(Numbers how, ffi::Span<const float> frequencies, bool adjacent
     float *cos = turns.data(), *sin = cos + half;
     for (int64_t j = 0; j < half; ++j) {
       float angle = position.typed_data()[row] * frequencies[j];
-      cos[j] = scale * std::cos(angle), sin[j] = scale * std::sin(angle);
+      cos[j] = scale * std::cos(angle);
+      sin[j] = scale * std::sin(angle);
     }
     for (int64_t at = row * size; at < (row + 1) * size; at += width) {
       const float* __restrict in = x.typed_data() + at;
       float* __restrict y = out->typed_data() + at;
       auto turn = [&](int64_t j, int64_t u, int64_t v) {
-        y[u] = in[u] * cos[j] - in[v] * sin[j], y[v] = in[u] * sin[j] + in[v] * cos[j];
+        y[u] = in[u] * cos[j] - in[v] * sin[j];
+        y[v] = in[u] * sin[j] + in[v] * cos[j];
       };
-      for (int64_t j = 0; j < half && adjacent; ++j) turn(j, 2 * j, 2 * j + 1);
-      for (int64_t j = 0; j < half && !adjacent; ++j) turn(j, j, j + half);
+      if (adjacent) {
+        for (int64_t j = 0; j < half; ++j) turn(j, 2 * j, 2 * j + 1);
+      } else {
+        for (int64_t j = 0; j < half; ++j) turn(j, j, j + half);
+      }
       for (int64_t i = 2 * half; i < width; ++i) y[i] = scale * in[i];
     }
   });
 }
 
+// Returns the scale.
+float to_int8(const float* __restrict in, int64_t size, int8_t* __restrict out) {
+  int32_t peak = 0;  // compared as integers, a NaN is the largest value, so it reaches the scale
+  for (int64_t i = 0; i < size; ++i) peak = std::max(peak, std::bit_cast<int32_t>(in[i]) & kMagnitude);
+  float scale = std::bit_cast<float>(peak) / INT8_MAX;
+  float inverse = 1 / std::max(scale, kLeastScale);
+  for (int64_t i = 0; i < size; ++i) out[i] = int8_t(std::bit_cast<int32_t>(in[i] * inverse + kRounder));
+  return scale;
+}
+
 // Quantizes each live row into its place in the cache, which the results alias.
-ffi::Error Store(Numbers how, S32 count, S32 position, S32 sequence, F32 x, ffi::Buffer<ffi::S8>, F32,
-                 ffi::Result<ffi::Buffer<ffi::S8>> items, ffi::Result<F32> scales) {
-  int64_t heads = x.dimensions()[1], width = x.dimensions()[2], length = items->dimensions()[2];
+ffi::Error Store(Numbers how, S32 count, S32 positions, S32 sequences, S32 table, F32 x, ffi::Buffer<ffi::S8>,
+                 F32, ffi::Result<ffi::Buffer<ffi::S8>> items, ffi::Result<F32> scales) {
+  const PagedRows rows = PagedRows::of(count, positions, sequences, table);
+  int64_t heads = x.dimensions()[1], width = x.dimensions()[2], page = items->dimensions()[2];
   int64_t groups = scales->dimensions()[3], group = width / groups;
+  if (!rows.fit(page)) return past_the_table();
   return each_row(how, count, heads * width, [&](int64_t row) {
-    const float* __restrict in = x.typed_data() + row * heads * width;
-    for (int64_t g = 0; g < heads * groups; ++g, in += group) {
-      int64_t at =
-          ((sequence.typed_data()[row] * heads + g / groups) * length + position.typed_data()[row]) * groups +
-          g % groups;
-      int32_t peak = 0;  // compared as integers, a NaN is the largest value, so it reaches the scale
-      for (int64_t i = 0; i < group; ++i) peak = std::max(peak, std::bit_cast<int32_t>(in[i]) & 0x7fffffff);
-      float scale = scales->typed_data()[at] = std::bit_cast<float>(peak) / 127,
-            inverse = 1 / std::max(scale, 1e-30f);
-      int8_t* __restrict q = items->typed_data() + at * group;
-      for (int64_t i = 0; i < group; ++i) q[i] = int8_t(std::bit_cast<int32_t>(in[i] * inverse + 0x1.8p23f));
+    int64_t first_head = rows.pages(row, page, heads * page).row_of(rows.position[row]);
+    for (int64_t head = 0; head < heads; ++head) {
+      for (int64_t g = 0; g < groups; ++g) {
+        const float* in = x.typed_data() + (row * heads + head) * width + g * group;
+        int64_t at = (first_head + head * page) * groups + g;
+        scales->typed_data()[at] = to_int8(in, group, items->typed_data() + at * group);
+      }
     }
   });
 }
@@ -91,19 +113,23 @@ ffi::Error Route(Numbers how, float scale, S32 count, F32 logits, ffi::Result<S3
                  ffi::Result<F32> weights) {
   int64_t experts = row_size(logits), used = ids->dimensions()[1];
   std::fill_n(ids->typed_data(), ids->element_count(), -1);
-  return each_row(how, count, 8 * experts, [&](int64_t row) {
+  return each_row(how, count, kRouteCost * experts, [&](int64_t row) {
     const float* in = logits.typed_data() + row * experts;
     int32_t* best = ids->typed_data() + row * used;
-    float *w = weights->typed_data() + row * used, total = 0;
+    float* w = weights->typed_data() + row * used;
     for (int64_t e = 0; e < experts; ++e) {
       int64_t at = std::min(e, used);
-      for (; at > 0 && (in[e] > in[best[at - 1]] || std::isnan(in[e]));
-           --at) {  // a NaN must reach the output
+      // A NaN wins, since it must reach the output.
+      for (; at > 0 && (in[e] > in[best[at - 1]] || std::isnan(in[e])); --at) {
         if (at < used) best[at] = best[at - 1];
       }
       if (at < used) best[at] = e;
     }
-    for (int64_t i = 0; i < used; ++i) total += w[i] = std::exp(in[best[i]] - in[best[0]]);
+    float total = 0;
+    for (int64_t i = 0; i < used; ++i) {
+      w[i] = std::exp(in[best[i]] - in[best[0]]);
+      total += w[i];
+    }
     for (int64_t i = 0; i < used; ++i) w[i] *= scale / total;
   });
 }
@@ -114,7 +140,8 @@ ffi::Error WeightedSum(Numbers how, S32 count, F32 each, F32 weights, ffi::Resul
     float* __restrict y = out->typed_data() + row * width;
     std::fill_n(y, width, 0.f);
     for (int64_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
-      const float* __restrict in = each.typed_data() + slot * width, weight = weights.typed_data()[slot];
+      const float* __restrict in = each.typed_data() + slot * width;
+      const float weight = weights.typed_data()[slot];
       for (int64_t i = 0; i < width; ++i) y[i] += weight * in[i];
     }
   });
@@ -136,6 +163,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_rotate, Rotate,
                                   .Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_store, Store,
                               bind()
+                                  .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()

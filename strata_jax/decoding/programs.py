@@ -1,0 +1,19 @@
+"""How the programs of a stage are compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from strata_jax.ops.kernels import Kernels
+
+# XLA's own threads would fight the native pool for the cores.
+_CPU_OPTIONS = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
+
+
+def jit_for(kernels: Kernels, function: Callable[..., Any], **options: Any) -> Any:
+    return jax.jit(function, compiler_options=_CPU_OPTIONS if kernels.name == "native" else None, **options)
