@@ -45,7 +45,8 @@ def _main(args: Any) -> None:
     asked = cli.config_from(args)
     if args.bandwidth and asked.device_memory == "auto":
         raise StrataError("--bandwidth describes absent cards, so it needs --device_memory")
-    (_, model), notes = read_weights(asked), Notes(asked.strict)
+    _, model = read_weights(asked)
+    notes = Notes(asked.strict)
     if asked.device_memory != "auto":
         plan = _for_absent_cards(asked, model, args.bandwidth, notes)
     else:

@@ -61,11 +61,11 @@ def _main(args: Any) -> int:
     if args.action == "replay":
         differences = audit.replay(record, plan, args.output, args.minutes)
         print("\n".join(differences) or "every request gave the record's ids")
-        return int(bool(differences))
+        return 1 if differences else 0
     runner = Runner(plan, args.output, args.minutes)
     record = runner.run(runner.describe())
     print((record.folder / "report.md").read_text(encoding="utf-8"), end="")
-    return int(record.read("figures.json")["failed"] > 0)
+    return 1 if record.read("figures.json")["failed"] else 0
 
 
 if __name__ == "__main__":

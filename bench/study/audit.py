@@ -16,17 +16,18 @@ from strata_jax.base.files import read_text
 def _problems(record: Record) -> Iterator[str]:
     stated, actual = record.read(HASHES), record.hashes()
     for name in sorted(stated.keys() | actual.keys()):
-        if stated.get(name) != actual.get(name):
-            fault = (
-                "is missing" if name not in actual else "has changed" if name in stated else "is not listed"
-            )
-            yield f"{name} {fault}"
+        if name not in actual:
+            yield f"{name} is missing"
+        elif name not in stated:
+            yield f"{name} is not listed"
+        elif stated[name] != actual[name]:
+            yield f"{name} has changed"
     starts = record.starts()
     for start in record.plan.starts:
         own = [entry for entry in starts if entry["repetition"] == start.repetition]
         for prompt in record.plan.prompts:
             count = len(figures.requests_of(own, start.arm, prompt))
-            if count != 1 and not (count and prompt.workload == WARM_UP):
+            if count == 0 or (count > 1 and prompt.workload != WARM_UP):  # each new process warms up again
                 yield f"{start.arm} has {count} requests for {prompt} in repetition {start.repetition}"
     found = figures.compute(record.plan, starts)
     if found != record.read("figures.json"):
@@ -70,7 +71,9 @@ def replay(record: Record, plan: Plan, output: str, minutes: float) -> list[str]
     have = {file["sha256"] for file in described["files"]}
     if other := [file["name"] for file in record.manifest["files"] if file["sha256"] not in have]:
         raise StrataError(f"this {other[0]} is not the record's: its SHA-256 differs")
-    new, old, differences = runner.run(described, record.prompts).starts(), record.starts(), []
+    new = runner.run(described, record.prompts).starts()
+    old = record.starts()
+    differences = []
     for arm in plan.arms:
         for prompt in plan.prompts:
             requests = figures.requests_of(old + new, arm, prompt)

@@ -54,11 +54,15 @@ def _cell(plan: Plan, starts: Sequence[Json], arm: str, prompt: Prompt) -> Json:
         good = [request for request in requests_of(starts, arm, prompt) if "error" not in request]
         return {phase: _spread([request["timings"][phase] for request in good]) for phase in PHASES if good}
 
-    baseline, requests = next(iter(plan.arms)), requests_of(starts, arm, prompt)
-    own, counters, objection = times(arm), _counters(requests), _objection(starts, [baseline, arm], prompt)
+    requests = requests_of(starts, arm, prompt)
+    counters = _counters(requests)
+    own = times(arm)
+    objection = _objection(starts, [plan.baseline, arm], prompt)
     speed_up = None
-    if not objection and arm != baseline:
-        speed_up = {phase: base["median"] / own[phase]["median"] for phase, base in times(baseline).items()}
+    if not objection and arm != plan.baseline:
+        speed_up = {
+            phase: base["median"] / own[phase]["median"] for phase, base in times(plan.baseline).items()
+        }
     return {
         "arm": arm,
         "prompt": str(prompt),
@@ -108,9 +112,9 @@ def _arm(plan: Plan, starts: Sequence[Json], arm: str) -> Json:
 
 
 def compute(plan: Plan, starts: Sequence[Json]) -> Json:
-    baseline, equal = next(iter(plan.arms)), 0
+    equal = 0
     for prompt in plan.prompts:
-        wanted = outputs(requests_of(starts, baseline, prompt))[:1]
+        wanted = outputs(requests_of(starts, plan.baseline, prompt))[:1]
         equal += sum(ids in wanted for arm in plan.arms for ids in outputs(requests_of(starts, arm, prompt)))
     requests = [request for start in starts for request in start["requests"]]
     measured = [prompt for prompt in plan.prompts if prompt.workload != WARM_UP]

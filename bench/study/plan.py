@@ -86,10 +86,14 @@ class Plan:
                 raise StrataError(f"arm {name}: the longest request does not fit a context of {context}")
 
     @property
+    def baseline(self) -> str:
+        return next(iter(self.arms))
+
+    @property
     def starts(self) -> list[Start]:
         """Every other repetition takes the arms in reverse, since machines drift."""
-        orders = (list(self.arms)[:: -1 if i % 2 else 1] for i in range(self.repetitions))
-        return [Start(arm, i) for i, order in enumerate(orders) for arm in order]
+        orders = list(self.arms), list(reversed(self.arms))
+        return [Start(arm, i) for i in range(self.repetitions) for arm in orders[i % 2]]
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -131,7 +135,8 @@ def read_plan(source: str, *, scaled: bool, overrides: Mapping[str, Any]) -> Pla
         raise StrataError(f"{source} is not a plan: {' '.join(str(error).split())[:200]}") from None
     if scaled and not smaller:
         raise StrataError(f"{source} has no `scaled` section")
-    given |= smaller if scaled else {}
+    if scaled:
+        given |= smaller
     config = Config.read(str(given.pop("config"))) if "config" in given else Config()
     for keys in layers:
         config = config.replace(**keys)

@@ -9,6 +9,8 @@ from bench.study import figures
 from bench.study.record import HASHES, Json, Record
 from strata_jax.base.files import write_text
 
+_FILES_SHOWN = 8  # a checkpoint has hundreds
+
 
 def _range(spread: Json | None, form: str) -> str:
     return (
@@ -86,7 +88,10 @@ def page(record: Record, found: Json) -> str:
         ["Host", "{cpu}, {cores} cores, {memory_gib} GiB".format(**hardware)],
         [
             "Files",
-            ", ".join(f"{file['name']} ({file['bytes']:,} bytes)" for file in record.manifest["files"][:8]),
+            ", ".join(
+                f"{file['name']} ({file['bytes']:,} bytes)"
+                for file in record.manifest["files"][:_FILES_SHOWN]
+            ),
         ],
         [
             "Requests",
@@ -121,7 +126,7 @@ def _plot(found: Json) -> Any:
     )
     colours = dict(zip(found["arms"], itertools.cycle(f"C{i}" for i in range(10)), strict=False))
     for cell in cells:
-        median, least, most = cell["times"]["decode_s"].values()
+        median, least, most = (cell["times"]["decode_s"][key] for key in ("median", "least", "most"))
         style: Json = {"color": colours[cell["arm"]], "hatch": "//" if cell["objection"] else None}
         axes.barh(
             f"{cell['prompt']}  {cell['arm']}", median, xerr=[[median - least], [most - median]], **style

@@ -86,7 +86,8 @@ def _worker(python: str, log: Path, deadline: float) -> Iterator[Callable[[Json]
 
 class Runner:
     def __init__(self, plan: Plan, folder: str | Path, minutes: float) -> None:
-        self._plan, self._folder = plan, Path(folder).expanduser()
+        self._plan = plan
+        self._folder = Path(folder).expanduser()
         self._deadline = time.monotonic() + 60 * minutes
         pythons = [os.path.expanduser(keys["python"]) for keys in plan.arms.values() if "python" in keys]
         if missing := [python for python in pythons if not shutil.which(python)]:
@@ -133,7 +134,8 @@ class Runner:
 
     def _start(self, record: Record, start: Start, prompts: list[Prompt]) -> None:
         """One process. If it dies on a measured request, the requests after that are left for the next."""
-        plan, name = self._plan, f"starts/{len(record.starts()):04}"
+        plan = self._plan
+        name = f"starts/{len(record.starts()):04}"
         keys = dict(plan.arms[start.arm])
         python = os.path.expanduser(keys.pop("python", sys.executable))
         if (plan.keys | keys).get("platform") != "cpu":
@@ -145,7 +147,9 @@ class Runner:
         with tempfile.NamedTemporaryFile() as log, _worker(python, Path(log.name), self._deadline) as ask:
             loaded = ask({"config": plan.keys, "keys": keys})
             broken = loaded if "error" in loaded else None
-            entry |= ({} if broken else loaded) | {"requests": []}
+            if not broken:
+                entry |= loaded
+            entry["requests"] = []
             for prompt in prompts:
                 reply = broken or ask({"prompt": record.prompts[str(prompt)], "options": options})
                 entry["requests"].append({"prompt": str(prompt)} | reply)

@@ -44,8 +44,9 @@ def build() -> dict[str, Any]:
 
 
 def _serve() -> None:
-    replies, engine = os.fdopen(os.dup(1), "w"), None
-    os.dup2(2, 1)  # whatever a library prints belongs in the log
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints belongs in the log
+    engine = None
     for message in map(json.loads, sys.stdin):
         reply: dict[str, Any]
         try:

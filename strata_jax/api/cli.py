@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import io
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,6 +16,8 @@ from strata_jax.base.config import Config, as_config
 from strata_jax.base.errors import StrataError, unknown
 from strata_jax.base.notes import say
 from strata_jax.base.settings import Boolean, MaybeBoolean, parse
+
+_BY_SIGNAL = 128  # what a shell adds to the number of the signal that ended a command
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -85,7 +88,7 @@ def run(main: Callable[[Any], int | None], parser: Parser) -> None:
         say(f"error: {error}")
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_BY_SIGNAL + signal.SIGINT)
     except BrokenPipeError:  # the reader has gone, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        sys.exit(_BY_SIGNAL + signal.SIGPIPE)

@@ -130,14 +130,14 @@ class Config:
         if "split" in asked:
             asked.setdefault("split_of", None)
 
-        def dropping(*layout: str) -> Any:
+        def resetting(*layout: str) -> Any:
             changes: dict[str, Any] = dict.fromkeys(layout, "auto")
             return dataclasses.replace(self, **changes | asked)
 
         for layout in ([], ["split"], ["devices"]):
             with contextlib.suppress(StrataError):
-                return dropping(*layout)
-        return dropping("split", "devices")
+                return resetting(*layout)
+        return resetting("split", "devices")
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as JSON holds them. A drafter object appears as the name of its class."""
@@ -156,26 +156,31 @@ def device_count(config: Config, default: int = 1) -> int:
 
 
 def as_config(config: Config | Mapping[str, Any] | Pathlike | None) -> Config:
+    if config is None:
+        return Config()
     if isinstance(config, Config):
         return config
-    return (
-        Config().replace(**config or {})
-        if config is None or isinstance(config, Mapping)
-        else Config.read(config)
-    )
+    if isinstance(config, Mapping):
+        return Config().replace(**config)
+    return Config.read(config)
+
+
+def _text_of(source: str) -> str:
+    """A shipped file is named alone or as `configs/NAME`, and a user's file of that name comes first."""
+    path = Path(source).expanduser()
+    may_be_shipped = len(path.parts) <= 1 or path.parent.name == "configs"
+    if path.exists() or not may_be_shipped:
+        return read_text(path)
+    package = Path(__file__).parents[1]  # in a checkout, they lie beside it
+    files = list(package.glob("configs/*.yaml")) or package.parent.glob("configs/*.yaml")
+    shipped = {file.name: file for file in files}
+    if (name := f"{path.name.lower().removesuffix('.yaml')}.yaml") not in shipped:
+        raise unknown("config file", source, sorted(shipped))
+    return shipped[name].read_text()
 
 
 def _read_yaml(source: str) -> dict[str, Any]:
-    path = Path(source).expanduser()
-    if path.exists() or len(path.parts) > 1 and path.parent.name != "configs":  # noqa: RUF021
-        text = read_text(path)
-    else:
-        package = Path(__file__).parents[1]  # in a checkout, they lie beside it
-        files = list(package.glob("configs/*.yaml")) or package.parent.glob("configs/*.yaml")
-        shipped = {file.name: file for file in files}
-        if (name := f"{path.name.lower().removesuffix('.yaml')}.yaml") not in shipped:
-            raise unknown("config file", source, sorted(shipped))
-        text = shipped[name].read_text()
+    text = _text_of(source)
     try:
         # Nodes, not values: YAML would read `off` as false and `010` as 8, and let a key repeat.
         root = yaml.compose(text, yaml.BaseLoader)

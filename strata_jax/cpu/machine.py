@@ -2,16 +2,23 @@
 
 import os
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
 _ROOT = Path("/")
 
-# For cgroup v2 and v1: the files of the limits, of the use, and the keys of the use that is page cache.
-_MEMORY_FILES = [
-    (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
-    (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-]
+
+class _MemoryFiles(NamedTuple):
+    limits: tuple[str, ...]
+    use: str
+    cache_keys: tuple[str, ...]  # the lines of `memory.stat` for the use that is page cache
+
+
+_CGROUP_V2 = _MemoryFiles(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+_CGROUP_V1 = _MemoryFiles(
+    ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+)
 
 
 def _text(path: Path) -> str:
@@ -33,11 +40,13 @@ def _limit(path: Path) -> int | None:
 
 def _cgroups(controller: str) -> list[Path]:
     """This process's groups and all above them, since each can set a limit. A container hides some."""
-    folders, mount = [], _ROOT / "sys/fs/cgroup"
+    mount = _ROOT / "sys/fs/cgroup"
+    folders = []
     for line in _text(_ROOT / "proc/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
+        controllers, _, path = line.partition(":")[2].partition(":")  # number:controllers:path
         if path and (not controllers or controller in controllers.split(",")):
-            base, group = mount / controller if controllers else mount, PurePosixPath(path.lstrip("/"))
+            base = mount / controller if controllers else mount  # v2 has one tree, and names no controller
+            group = PurePosixPath(path.lstrip("/"))
             folders += [base / level for level in (group, *group.parents)]
     return folders
 
@@ -68,12 +77,12 @@ def usable_cores() -> int:
 
 
 def _room(folder: Path) -> int | None:
-    for limit_files, use_file, cache_keys in _MEMORY_FILES:
-        if limits := [limit for name in limit_files if (limit := _limit(folder / name)) is not None]:
+    for files in (_CGROUP_V2, _CGROUP_V1):
+        if limits := [limit for name in files.limits if (limit := _limit(folder / name)) is not None]:
             stat = _words(folder / "memory.stat")
             counts = dict(zip(stat[::2], stat[1::2], strict=True))
-            cache = sum(int(counts.get(key, 0)) for key in cache_keys)
-            return min(limits) - (_limit(folder / use_file) or 0) + cache
+            cache = sum(int(counts.get(key, 0)) for key in files.cache_keys)
+            return min(limits) - (_limit(folder / files.use) or 0) + cache
     return None
 
 

@@ -17,17 +17,23 @@ from strata_jax.placement import startup
 Device = Any
 
 _GB_S_PER_CORE = 9.0  # NVIDIA cards have about this much memory bandwidth for each multiprocessor
+_USUAL_CORES = 40  # for a card that does not say
 HOST_GB_S = 40.0
 
 
 def bandwidth(device: Device) -> float:
     """In GB/s. Estimated, not timed: the split and the resident experts must be the same in every run."""
-    return HOST_GB_S if device.platform == "cpu" else _GB_S_PER_CORE * getattr(device, "core_count", 40)
+    if device.platform == "cpu":
+        return HOST_GB_S
+    return _GB_S_PER_CORE * getattr(device, "core_count", _USUAL_CORES)
 
 
 def _present(config: Config, notes: Notes) -> list[Device]:
-    ids, count = config.devices, device_count(config, default=config.expert_shards)
-    failure = startup.start(cpu_devices=max(ids) + 1 if isinstance(ids, tuple) else count)
+    if isinstance(config.devices, tuple):
+        needed = max(config.devices) + 1
+    else:
+        needed = device_count(config, default=config.expert_shards)
+    failure = startup.start(cpu_devices=needed)
     wants_gpu = config.platform == "gpu" or (config.platform == "auto" and config.kernels != "native")
     if wants_gpu:
         with contextlib.suppress(RuntimeError):
@@ -47,12 +53,13 @@ def _present(config: Config, notes: Notes) -> list[Device]:
 
 def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
     """The devices of each stage, first to last. Several stages may have the same one."""
-    present, shards = _present(config, notes), config.expert_shards
+    present = _present(config, notes)
+    shards = config.expert_shards
     on_gpu = present[0].platform != "cpu"
     if len(present) < shards:
         raise StrataError(f"expert_shards is {shards}, but JAX has {len(present)} devices; lower it")
-    everything = len(present) if on_gpu or jax.process_count() > 1 else shards
-    count = device_count(config, default=everything // shards * shards)
+    usable = present[: len(present) // shards * shards]  # whole stages only
+    count = device_count(config, default=len(usable) if on_gpu or jax.process_count() > 1 else shards)
     if isinstance(config.devices, tuple) and max(config.devices) < len(present):
         chosen = [present[i] for i in config.devices]
     elif on_gpu and isinstance(config.devices, tuple):
@@ -62,7 +69,7 @@ def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
     elif on_gpu:
         if count > len(present):
             notes.differs(f"{count} GPUs were asked for, but there are {len(present)}; this runs on those")
-        chosen = present[: min(count, len(present) // shards * shards)]
+        chosen = usable[:count]
         if config.split == "auto" and not isinstance(config.device_memory, tuple):
             chosen.sort(key=bandwidth)  # the last stage also runs the head and the drafter
     else:
@@ -70,7 +77,7 @@ def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
             notes.differs(
                 f"JAX had already started with {len(present)} CPU device(s), which the stages share"
             )
-        chosen = list(itertools.islice(itertools.cycle(present[: len(present) // shards * shards]), count))
+        chosen = list(itertools.islice(itertools.cycle(usable), count))
     stages = [chosen[i : i + shards] for i in range(0, len(chosen), shards)]
     if any(len({device.process_index for device in stage}) > 1 for stage in stages):
         raise StrataError("the devices of one stage must be in one process; change devices or expert_shards")

@@ -13,10 +13,10 @@ def free_bytes(ordinal: int) -> int | None:
         return None
     card, context = ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    if cuda.cuDeviceGet(ctypes.byref(card), ordinal):
+        return None
     # The primary context is the one that JAX has made, so it takes no more memory.
-    if cuda.cuDeviceGet(ctypes.byref(card), ordinal) or cuda.cuDevicePrimaryCtxRetain(
-        ctypes.byref(context), card
-    ):
+    if cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), card):
         return None
     try:
         if cuda.cuCtxPushCurrent_v2(context):

@@ -20,15 +20,17 @@ def _split(config: Config, depth: int, stages: int, notes: Notes) -> tuple[int, 
     if not config.split_of:
         return tuple(config.split)
     scaled = [0]
-    for i, layer in enumerate(config.split, 1):  # every stage keeps at least one layer
-        nearest = (2 * layer * depth + config.split_of) // (2 * config.split_of)
-        scaled.append(min(max(nearest, scaled[-1] + 1), depth - (stages - i)))
+    for i, layer in enumerate(config.split, 1):
+        nearest = (2 * layer * depth + config.split_of) // (2 * config.split_of)  # a half rounds up
+        earliest, latest = scaled[-1] + 1, depth - (stages - i)  # every stage keeps at least one layer
+        scaled.append(min(max(nearest, earliest), latest))
     return tuple(scaled[1:])
 
 
 def fit_config(config: Config, model: Model, stages: int, notes: Notes) -> Config:
     """The config for this model on at most `stages` stages."""
-    depth, context = len(model.blocks), min(config.context, model.context)
+    depth = len(model.blocks)
+    context = min(config.context, model.context)
     if config.split not in ("auto", ()) and not config.split_of and config.split[-1] >= depth:
         raise StrataError(
             f"split {list(config.split)} must lie within 1 to {depth - 1}, as the model has {depth} layers"
@@ -36,9 +38,10 @@ def fit_config(config: Config, model: Model, stages: int, notes: Notes) -> Confi
     if stages > depth:
         notes.differs(f"the model has {depth} layers, so it runs in {depth} stages, not {stages}")
         stages = depth
-    if context < config.context != Config.context:
+    if context < config.context and config.context != Config.context:  # the default is cut silently
         notes.differs(f"context is {context}, the model's own limit, not {config.context}")
-    count, memory = stages * config.expert_shards, config.device_memory
+    count = stages * config.expert_shards
+    memory = config.device_memory
     if isinstance(memory, tuple) and len(memory) < count:
         raise StrataError(f"device_memory has {len(memory)} sizes for {count} devices")
     return dataclasses.replace(

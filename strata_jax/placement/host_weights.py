@@ -53,7 +53,8 @@ def host_weights(
     layers: list[HostLayer] = []
     other_bytes = model.tokens.nbytes + (model.ngrams.table.nbytes if model.ngrams else 0)
     for plan, kernels in stages:
-        part, native = model.part(plan.layers), isinstance(kernels, NativeKernels)
+        part = model.part(plan.layers)
+        native = isinstance(kernels, NativeKernels)
         for i, experts in expert_layers(part).items():
             assert experts.resident
             count = experts.resident.gate.shape[0]
@@ -67,8 +68,7 @@ def host_weights(
             drafter = _nodes(model.mtp) if drafts and part.head else []
             dense += filter(is_quantized, _nodes(part) + drafter)
             for stack in (node.resident for node in drafter if isinstance(node, Experts) and node.resident):
-                layers.append(
-                    HostLayer(stack, np.ones(stack.gate.shape[0], bool), np.zeros(stack.gate.shape[0]))
-                )
+                count = stack.gate.shape[0]
+                layers.append(HostLayer(stack, on_cpu=np.ones(count, bool), profile=np.zeros(count)))
             other_bytes += plan.bytes["scratch"] + plan.bytes["buffers"]
     return HostWeights(dense, layers, other_bytes)

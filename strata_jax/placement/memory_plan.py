@@ -55,16 +55,23 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         stages = [
-            {"layers": [stage.layers.start, stage.layers.stop]}
-            | {
-                key: getattr(stage, key)
-                for key in ("budget", "total", "bytes", "resident_experts", "experts")
+            {
+                "layers": [stage.layers.start, stage.layers.stop],
+                "budget": stage.budget,
+                "total": stage.total,
+                "bytes": stage.bytes,
+                "resident_experts": stage.resident_experts,
+                "experts": stage.experts,
             }
             for stage in self.stages
         ]
         return {
-            key: getattr(self, key) for key in ("split", "resident_experts", "experts", "resident_hash")
-        } | {"stages": stages}
+            "split": self.split,
+            "resident_experts": self.resident_experts,
+            "experts": self.experts,
+            "resident_hash": self.resident_hash,
+            "stages": stages,
+        }
 
     def plot(self) -> Any:
         """Each stage's memory as a stacked bar. Returns the Matplotlib figure."""
@@ -88,19 +95,13 @@ class Plan:
             ]
             for i, stage in enumerate(self.stages)
         ]
-        return [
-            list(row)
-            for row in zip(["", "layers", *KINDS, "total", "budget", "resident"], *columns, strict=True)
-        ]
+        names = ["", "layers", *KINDS, "total", "budget", "resident"]
+        return [list(row) for row in zip(names, *columns, strict=True)]
 
     def __repr__(self) -> str:
         lines = [f"{name:<10}" + "".join(f"{cell:>16}" for cell in cells) for name, *cells in self._rows()]
-        return "\n".join(
-            [
-                *lines,
-                f"{self.resident_experts} of {self.experts} experts are resident (set {self.resident_hash})",
-            ]
-        )
+        summary = f"{self.resident_experts} of {self.experts} experts are resident (set {self.resident_hash})"
+        return "\n".join([*lines, summary])
 
     def _repr_html_(self) -> str:
         from strata_jax.base.display import table

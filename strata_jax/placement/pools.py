@@ -59,12 +59,14 @@ def pool(device: Device) -> Pool | None:
         free = (held or limit) - used
     elif (room := _room_to_grow(device)) is not None:
         free = room + (held - used if held else 0)
-        free = min(free, limit - used) if limit else free
+        if limit:
+            free = min(free, limit - used)
     elif limit:
         free = limit - used
     else:
         return None
-    return Pool(max(0, free - sum(sizes.get(device, 0) for sizes in _reserved.values())), limit)
+    reserved = sum(sizes.get(device, 0) for sizes in _reserved.values())
+    return Pool(max(0, free - reserved), limit)
 
 
 def _share(free: int, stages: int) -> int:

@@ -10,7 +10,8 @@ from jaxtyping import Int
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike, read_text, write_text
 
-_FORMAT, _VERSION = "strata-jax expert profile", 1
+_FORMAT = "strata-jax expert profile"
+_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,18 +35,22 @@ class ExpertProfile:
     @classmethod
     def read(cls, path: Pathlike) -> Self:
         text = read_text(path)
+        not_a_profile = StrataError(f"{path} is not an expert profile; make one with --record_profile")
         try:
             stored = json.loads(text)
-            version = stored["version"] if stored["format"] == _FORMAT else None
-            counts = np.array(stored["counts"] if version == _VERSION else [[0]])
+            format, version = stored["format"], stored["version"]
         except (ValueError, KeyError, TypeError, RecursionError):
-            version = None
-        if version is None:
-            raise StrataError(f"{path} is not an expert profile; make one with --record_profile")
+            raise not_a_profile from None
+        if format != _FORMAT or version is None:
+            raise not_a_profile
         if version != _VERSION:
             raise StrataError(
                 f"{path} is an expert profile of version {version}; upgrade strata-jax to read it"
             )
+        try:
+            counts = np.array(stored["counts"])
+        except (ValueError, KeyError):
+            raise not_a_profile from None
         if counts.ndim != 2 or counts.dtype.kind != "i" or (counts < 0).any():
             raise StrataError(f"{path} is damaged: its counts are not a table of whole numbers")
         return cls(counts)

@@ -32,7 +32,8 @@ def best_that_fit(
 ) -> Int[np.ndarray, " chosen"]:
     """Units from the highest score down, passing over any that would not fit. A negative score is never taken."""
     order = np.argsort(-scores, kind="stable")
-    waiting, chosen = order[(scores[order] >= 0) & (sizes[order] > 0)], order[:0]
+    waiting = order[(scores[order] >= 0) & (sizes[order] > 0)]
+    chosen = np.zeros(0, order.dtype)
     while len(waiting := waiting[sizes[waiting] <= budget]):
         taken, waiting = np.split(waiting, [(sizes[waiting].cumsum() <= budget).sum()])
         chosen = np.concatenate([chosen, taken])
@@ -49,12 +50,16 @@ class Repacker:
     def __init__(self, instruction_set: str, weights: HostWeights, asked: int | str) -> None:
         groups = [[weight] for weight in weights.dense] + [list(layer.stack) for layer in weights.layers]
         self.copies = Copies(instruction_set, groups)
-        self._asked, self._needed_bytes, self._dense = asked, weights.needed_bytes, len(weights.dense)
+        self._asked = asked
+        self._needed_bytes = weights.needed_bytes
+        self._dense_units = len(weights.dense)  # they come before the experts
         self._on_cpu = np.concatenate([np.zeros(0, bool), *(layer.on_cpu for layer in weights.layers)])
         self._profile = np.concatenate([np.zeros(0), *(layer.profile for layer in weights.layers)])
         self._thread = threading.Thread(target=self._follow_use, name="strata-repack", daemon=True)
         self._working = threading.Lock()
-        self._paused, self._due, self._stopped = False, asked == "auto", False
+        self._paused = False
+        self._stopped = False
+        self._due = asked == "auto"  # whether the thread should look for copies to make
         self._last_active = -math.inf
         self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike a lock, safe in a finalizer
 
@@ -78,12 +83,13 @@ class Repacker:
 
     def _rebalance(self) -> Int[np.ndarray, " missing"]:
         """Drop the copies that have lost their place. Returns the units to copy, best first."""
-        copies, dense = self.copies, self._dense
+        copies, dense = self.copies, self._dense_units
         uses = copies.uses()[dense:]
         counts = uses + self._profile
         counts = np.where(copies.held[dense:], _FACTOR * counts + _MARGIN, counts)
         experts = np.where(self._on_cpu | (uses > 0), counts, -1)
-        scores = np.concatenate([experts.max(initial=0) + 1 + copies.has_grid[:dense], experts])
+        top = experts.max(initial=0)  # dense weights rank above it, the codebook types first
+        scores = np.concatenate([np.where(copies.has_grid[:dense], top + 2, top + 1), experts])
         wanted = best_that_fit(scores, copies.sizes, self._budget())
         for unit in np.setdiff1d(np.flatnonzero(copies.held), wanted).tolist():
             copies.drop(unit)
@@ -97,7 +103,8 @@ class Repacker:
             for unit in missing:
                 offered[unit] = True
                 yield unit
-                copied += self.copies.sizes[unit] if self.copies.held[unit] else 0
+                if self.copies.held[unit]:
+                    copied += self.copies.sizes[unit]
                 if copied >= _ROUND_BYTES:
                     break
 
@@ -156,7 +163,8 @@ class Repacker:
         """Products have run, and may have changed which experts are the most used."""
         self._last_active = time.monotonic()
         if self._paused or not self._due:
-            self._paused, self._due = False, True
+            self._paused = False
+            self._due = True
             if self._changes.empty():
                 self._changes.put(None)
 

@@ -77,9 +77,9 @@ def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
     """How a device hands its missed experts to the CPU."""
     if device.platform == "cpu":
         return "direct"
-    return (
-        checked_route(device, native, notes) if library.open_driver() else _fall_back("no CUDA driver", notes)
-    )
+    if not library.open_driver():
+        return _fall_back("no CUDA driver", notes)
+    return checked_route(device, native, notes)
 
 
 def checked_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
@@ -111,7 +111,8 @@ def place_part(
             return Experts(slots, sharded=sharded)
         if host is None:
             raise StrataError(
-                f"not every expert is resident, and {library.NOT_BUILT.partition(',')[0]}; install g++ and reinstall"
+                "not every expert is resident, and the native CPU kernels were not built; "
+                "install g++ and reinstall"
             )
         table = np.full(count, -1, np.int32)
         table[list(held)] = range(len(held))

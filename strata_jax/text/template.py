@@ -40,7 +40,8 @@ class ChatTemplate:
     """Compiled at first use, so that a broken template does not stop raw prompts."""
 
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
-        self.source, self._tokenizer = source, tokenizer
+        self.source = source
+        self._tokenizer = tokenizer
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
@@ -83,14 +84,14 @@ class ChatTemplate:
         if marker is None:
             raise StrataError("the messages use all of U+FDD0 to U+FDEF, which are not characters")
 
-        def disarm(value: Any) -> Any:
+        def mark(value: Any) -> Any:
             if isinstance(value, Mapping):
-                return {disarm(key): disarm(item) for key, item in value.items()}
+                return {mark(key): mark(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
-                return [disarm(item) for item in value]
+                return [mark(item) for item in value]
             return mark_controls(self._tokenizer, value, marker) if isinstance(value, str) else value
 
-        text = self.render(disarm(list(messages)), thinking=thinking, reply=reply)
+        text = self.render(mark(list(messages)), thinking=thinking, reply=reply)
         return with_bos(self._tokenizer, encode_marked(self._tokenizer, text, marker))
 
 

@@ -55,7 +55,8 @@ class Tokenizer:
             value = get(f"{role}_token_id")
             return value if value in range(len(self._tokens)) else None
 
-        self.bos_id, self.eos_id = token("bos"), token("eos")
+        self.bos_id = token("bos")
+        self.eos_id = token("eos")
         self.adds_bos = self.bos_id is not None and bool(get("add_bos_token", self._pre == "llama-bpe"))
         named = [
             self.eos_id,

@@ -22,8 +22,9 @@ from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights import folders
 from strata_jax.weights.model_file import ModelFile
 
-_KIND = folders.Kind("checkpoint", "model.json", 1)
+_KIND = folders.Kind("checkpoint", manifest="model.json", version=1)
 _PIECE = 1 << 28  # a whole number of pages on any system
+_PIECES_IN_A_PART = 2  # bounds the memory that Orbax holds
 _MAP_FIXED = 0x10  # on Linux and macOS; the mmap module does not name it
 
 
@@ -32,13 +33,15 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def write_checkpoint(file: ModelFile, path: Pathlike, piece_bytes: int = _PIECE) -> None:
-    total, entries = sum(tensor.nbytes for tensor in file.tensors.values()), {}
+    total = sum(tensor.nbytes for tensor in file.tensors.values())
+    entries = {}
     parts: list[dict[str, np.ndarray]] = [{}]
     for name, tensor in file.tensors.items():
-        raw, pieces = tensor.data.reshape(-1).view(np.uint8), []
+        raw = tensor.data.reshape(-1).view(np.uint8)
+        pieces = []
         for at in range(0, len(raw), piece_bytes):
             piece = raw[at : at + piece_bytes]
-            if sum(map(len, parts[-1].values())) + len(piece) > 2 * piece_bytes:
+            if sum(map(len, parts[-1].values())) + len(piece) > _PIECES_IN_A_PART * piece_bytes:
                 parts.append({})
             key = f"piece{len(parts[-1])}"
             parts[-1][key] = piece
@@ -75,10 +78,8 @@ def _map(files: Sequence[Path], size: int, piece_bytes: int) -> np.ndarray:
         with file.open("rb") as opened:
             if file.stat().st_size != length:
                 raise ValueError(f"{file} has {file.stat().st_size} bytes, not {length}")
-            if (
-                map_over(address, length, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, opened.fileno(), 0)
-                != address
-            ):
+            flags = mmap.MAP_SHARED | _MAP_FIXED
+            if map_over(address, length, mmap.PROT_READ, flags, opened.fileno(), 0) != address:
                 raise OSError(ctypes.get_errno(), f"cannot map {file}")
     return whole
 
@@ -87,7 +88,8 @@ def open_checkpoint(folder: Path) -> ModelFile:
     with folders.reading(folder, _KIND) as manifest:
         tensors = {}
         for name, entry in manifest["tensors"].items():
-            format, (*lead, width) = FORMATS[entry["type"]], entry["shape"]
+            format = FORMATS[entry["type"]]
+            *lead, width = entry["shape"]
             files = [
                 folder / "parts" / str(int(part)) / Path(key).name / "0" for part, key in entry["pieces"]
             ]

@@ -5,7 +5,7 @@ import math
 import mmap
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -17,7 +17,10 @@ from strata_jax.ops.quantized import QuantizedArray
 MAX_ENTRIES = 1 << 20  # tensors or keys
 MAX_LIST = 1 << 24
 MAX_STRING = 1 << 26
+_MAX_AXES = 4
+_MAGIC = b"GGUF"
 
+# GGUF's numbers for the kinds of value, and the `struct` code of each scalar.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -29,13 +32,21 @@ class Shard:
     tensors: dict[str, QuantizedArray]  # views of the mapping; nothing has been read
 
 
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int  # from the aligned end of the header
+
+
 class _Cursor:
     """Reads fields in order, and checks every count against the bytes left before it allocates."""
 
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at = data, 0
+        self.data = data
+        self.at = 0
 
     def skip(self, size: int) -> int:
+        """Returns where the skipped bytes begin."""
         if size > len(self.data) - self.at:
             raise StrataError("is cut short in its header; download it again")
         self.at += size
@@ -51,7 +62,7 @@ class _Cursor:
         return count
 
     def string(self) -> str:
-        (size,) = _LENGTH.unpack_from(self.data, self.skip(8))
+        (size,) = _LENGTH.unpack_from(self.data, self.skip(_LENGTH.size))
         if size > MAX_STRING:
             raise StrataError(f"is damaged: its header claims a string of {size:,} bytes")
         return self.data[self.skip(size) : self.at].decode(errors="replace")
@@ -62,7 +73,8 @@ class _Cursor:
         if kind in _SCALARS:
             return self.scalar(_SCALARS[kind])
         if kind == _ARRAY:
-            kind, count = self.scalar("I"), self.count("items in a list", MAX_LIST)
+            kind = self.scalar("I")  # of the items
+            count = self.count("items in a list", MAX_LIST)
             if kind == _STRING:
                 return [self.string() for _ in range(count)]
             if kind in _SCALARS:
@@ -85,10 +97,11 @@ def _type_name(type_id: int) -> str:
     return next((kind.name for kind in gguf.GGMLQuantizationType if kind == type_id), str(type_id))
 
 
-def _view(data: np.ndarray, name: str, shape: tuple[int, ...], type_id: int, start: int) -> QuantizedArray:
-    format = FORMATS_BY_ID.get(type_id)
+def _view(data: np.ndarray, name: str, entry: _Entry, header_end: int) -> QuantizedArray:
+    shape, start = entry.shape, header_end + entry.offset
+    format = FORMATS_BY_ID.get(entry.type_id)
     if format is None:
-        raise StrataError(f"stores {name} in the unsupported type {_type_name(type_id)}")
+        raise StrataError(f"stores {name} in the unsupported type {_type_name(entry.type_id)}")
     if not shape or 0 in shape or shape[-1] % format.block_size or start % format.word.itemsize:
         raise StrataError(
             f"is damaged: {name} cannot be a {format.name} tensor of shape {shape} at byte {start}"
@@ -101,32 +114,31 @@ def _view(data: np.ndarray, name: str, shape: tuple[int, ...], type_id: int, sta
 
 def _parse(data: mmap.mmap) -> Shard:
     cursor = _Cursor(data)
-    cursor.skip(4)
+    cursor.skip(len(_MAGIC))
     if (version := cursor.scalar("I")) not in (2, 3):
         raise StrataError(f"has GGUF version {version}; only little-endian versions 2 and 3 are read")
-    tensors, keys = cursor.count("tensors", MAX_ENTRIES), cursor.count("keys", MAX_ENTRIES)
-    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(keys)}
+    tensor_count = cursor.count("tensors", MAX_ENTRIES)
+    key_count = cursor.count("keys", MAX_ENTRIES)
+    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(key_count)}
     entries = {}
-    for _ in range(tensors):
+    for _ in range(tensor_count):
         name = cursor.string()
-        shape = tuple(cursor.scalar("Q") for _ in range(cursor.count("axes", 4, "I")))[::-1]
+        shape = tuple(cursor.scalar("Q") for _ in range(cursor.count("axes", _MAX_AXES, "I")))[::-1]
         if name in entries:
             raise StrataError(f"is damaged: it has two tensors named {name!r}")
-        entries[name] = shape, cursor.scalar("I"), cursor.scalar("Q")
+        entries[name] = _Entry(shape, type_id=cursor.scalar("I"), offset=cursor.scalar("Q"))
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise StrataError(f"is damaged: general.alignment is {alignment!r}")
-    base, whole = cursor.at + -cursor.at % alignment, np.frombuffer(data, np.uint8)
-    return Shard(
-        metadata,
-        {name: _view(whole, name, shape, kind, base + at) for name, (shape, kind, at) in entries.items()},
-    )
+    header_end = cursor.at + -cursor.at % alignment
+    whole = np.frombuffer(data, np.uint8)
+    return Shard(metadata, {name: _view(whole, name, entry, header_end) for name, entry in entries.items()})
 
 
 def read_shard(path: Path) -> Shard:
     try:
         with path.open("rb") as file:
-            if not (start := file.read(64)).startswith(b"GGUF"):
+            if not (start := file.read(64)).startswith(_MAGIC):
                 raise StrataError(_not_gguf(start))
             return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:

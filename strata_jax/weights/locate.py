@@ -76,9 +76,8 @@ def _from_hub(name: str) -> Path:
         from strata_jax.weights.safetensors_import import check_config, is_needed
 
         check_config(hub.download(repo, {"config.json": 0}, quiet=True))  # refuse before the large download
-        return _import(
-            hub.download(repo, {name: size for name, size in sizes.items() if is_needed(name)}), target
-        )
+        needed = {path: size for path, size in sizes.items() if is_needed(path)}
+        return _import(hub.download(repo, needed), target)
     names = shard_names(file or _only_gguf(sizes, name))
     if missing := [shard for shard in names if shard not in sizes]:
         raise StrataError(f"{HUB}{repo} has no file {missing[0]}")

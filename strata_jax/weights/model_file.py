@@ -11,7 +11,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.gguf_header import read_shard
 
-_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE)
+_SHARD = re.compile(r"(?P<stem>.*-)(?P<number>\d{5})(?P<ending>-of-(?P<count>\d{5})\.gguf)", re.IGNORECASE)
 _SAMPLE_BYTES = 256
 
 
@@ -33,9 +33,9 @@ class ModelFile:
 def shard_names(name: str) -> list[str]:
     """The names of all the shards that go with one, first to last."""
     match = _SHARD.fullmatch(name)
-    if not match or not 1 <= int(match[2]) <= int(match[4]):
+    if not match or not 1 <= int(match["number"]) <= int(match["count"]):
         return [name]
-    return [f"{match[1]}{number:05}{match[3]}" for number in range(1, int(match[4]) + 1)]
+    return [f"{match['stem']}{number:05}{match['ending']}" for number in range(1, int(match["count"]) + 1)]
 
 
 def open_gguf(path: Path) -> ModelFile:
@@ -46,10 +46,11 @@ def open_gguf(path: Path) -> ModelFile:
     shards = [read_shard(shard) for shard in paths]
     tensors: dict[str, QuantizedArray] = {}
     for number, (name, shard) in enumerate(zip(paths, shards, strict=True)):
-        said = shard.metadata.get("split.no", 0), shard.metadata.get("split.count") or 1
-        if said != (number, len(paths)):
+        said_number = shard.metadata.get("split.no", 0)
+        said_count = shard.metadata.get("split.count") or 1
+        if said_number != number or said_count != len(paths):
             raise StrataError(
-                f"{name} has split.no {said[0]} and split.count {said[1]}, which its name does not match; "
+                f"{name} has split.no {said_number} and split.count {said_count}, which its name does not match; "
                 "shards are named like model-00001-of-00002.gguf"
             )
         if twice := tensors.keys() & shard.tensors.keys():

@@ -42,7 +42,10 @@ _NAMES = {
     "block_sparse_moe.input_linear": "ffn_gate_up_exps",
     "block_sparse_moe.output_linear": "ffn_down_exps",
 }
+_F32 = np.dtype(np.float32)
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
+_BLOCK_VALUES, _BLOCK_BYTES = gguf.GGML_QUANT_SIZES[_Q8_0]
+_KEY = re.compile(r"(?:model\.layers\.(?P<layer>\d+)\.)?(?P<module>.*)\.(?P<parameter>weight|bias)")
 
 
 class _Tensor(NamedTuple):
@@ -53,7 +56,7 @@ class _Tensor(NamedTuple):
     @property
     def quantized(self) -> bool:
         """Norms and routers stay F32, and so do rows that are not whole blocks."""
-        return len(self.shape) > 1 and "ffn_gate_inp" not in self.name and self.shape[-1] % 32 == 0
+        return len(self.shape) > 1 and "ffn_gate_inp" not in self.name and self.shape[-1] % _BLOCK_VALUES == 0
 
 
 def is_needed(name: str) -> bool:
@@ -134,14 +137,15 @@ def _tensors(folder: Path, config: dict[str, Any]) -> Iterator[_Tensor]:
         with safe_open(file, "numpy") as tensors:
             shapes = {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
         for key, shape in shapes.items():
-            match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.*)\.(weight|bias)", key)
             if key.endswith("rotary_emb.inv_freq"):  # follows from rope_theta
                 continue
-            if not match or match[2] not in _NAMES:
+            match = _KEY.fullmatch(key)
+            if not match or match["module"] not in _NAMES:
                 raise StrataError(f"cannot import {file}: the tensor {key} is not known")
-            role, prefix = _NAMES[match[2]], f"blk.{match[1]}." if match[1] else ""
+            role = _NAMES[match["module"]]
+            prefix = f"blk.{match['layer']}." if match["layer"] else ""
             read = functools.partial(_read, file, key, width if role in ("attn_q", "attn_k") else None)
-            yield _Tensor(f"{prefix}{role}.{match[3]}", shape, read)
+            yield _Tensor(f"{prefix}{role}.{match['parameter']}", shape, read)
 
 
 def import_model(folder: Path, target: Path) -> None:
@@ -161,8 +165,11 @@ def import_model(folder: Path, target: Path) -> None:
             raise StrataError(f"cannot import {folder}: a safetensors file is damaged ({error})") from None
         for tensor in tensors:
             count = math.prod(tensor.shape)
-            size, kind = (count // 32 * 34, _Q8_0) if tensor.quantized else (4 * count, None)
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
+            if tensor.quantized:
+                size = count // _BLOCK_VALUES * _BLOCK_BYTES
+                writer.add_tensor_info(tensor.name, tensor.shape, _F32, size, _Q8_0)
+            else:
+                writer.add_tensor_info(tensor.name, tensor.shape, _F32, count * _F32.itemsize)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()

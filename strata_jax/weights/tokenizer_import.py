@@ -43,6 +43,12 @@ def _pattern_name(spec: dict[str, Any]) -> str:
     )
 
 
+def _starts_with_a_special(spec: dict[str, Any]) -> bool:
+    """Whether the tokenizer's post-processor puts a special token before a single text."""
+    steps = _steps(spec.get("post_processor"), "processors")
+    return any("SpecialToken" in step["single"][0] for step in steps if step.get("single"))
+
+
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
@@ -79,20 +85,16 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any])
         found = [i for i, (text, _) in known.items() if text == named]
         for source in (generation, config):
             listed = source.get(f"{role}_token_id")
-            found += listed if isinstance(listed, list) else [] if listed is None else [listed]
+            if listed is not None:
+                found += listed if isinstance(listed, list) else [listed]
         return list(dict.fromkeys(found))
 
     if bos := ids("bos"):
         writer.add_bos_token_id(bos[0])
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ids("eos"), strict=False
-    ):
+    # GGUF has no list of end tokens, but any of these three ends an answer.
+    endings = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, token in zip(endings, ids("eos"), strict=False):
         add(token)
-    templates = [
-        step["single"] for step in _steps(spec.get("post_processor"), "processors") if step.get("single")
-    ]
-    writer.add_add_bos_token(
-        bool(settings.get("add_bos_token", any("SpecialToken" in parts[0] for parts in templates)))
-    )
+    writer.add_add_bos_token(bool(settings.get("add_bos_token", _starts_with_a_special(spec))))
     if template := _template(folder, settings):
         writer.add_chat_template(template)
