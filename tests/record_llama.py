@@ -3,8 +3,10 @@
 Quantized weights are first decoded by ggml, since llama.cpp would round the activations too.
 """
 
+import contextlib
 import ctypes
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -27,20 +29,99 @@ class Traits(ctypes.Structure):
     )
 
 
+GGML = ctypes.CDLL(str(min((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))
+GGML.ggml_get_type_traits.restype = ctypes.POINTER(Traits)
+GGML.ggml_get_name.restype, GGML.ggml_get_name.argtypes = ctypes.c_char_p, [ctypes.c_void_p]
+GGML.ggml_backend_tensor_get.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+
+
 def decode(array):
     if array.format.name == "F32":
         return array.data.view(np.float32)
-    ggml = ctypes.CDLL(str(min((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))
-    ggml.ggml_get_type_traits.restype = ctypes.POINTER(Traits)
     out = np.empty(array.shape, np.float32)
-    ggml.ggml_get_type_traits(array.format.type_id).contents.to_float(
+    GGML.ggml_get_type_traits(array.format.type_id).contents.to_float(
         array.data.ctypes.data, out.ctypes.data, out.size
     )
     return out
 
 
+@contextlib.contextmanager
+def opened(path, **settings):
+    """A context with F32 caches, and the width of its hidden rows."""
+    loading, params = llama_cpp.llama_model_default_params(), llama_cpp.llama_context_default_params()
+    loading.n_gpu_layers, loading.load_mtp, loading.use_extra_bufts = 0, True, False
+    params.n_ctx = params.n_batch = params.n_ubatch = 128
+    params.n_threads = params.n_threads_batch = 1
+    params.type_k = params.type_v = FORMATS["F32"].type_id
+    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    for name, value in settings.items():
+        setattr(params, name, value)
+    model = llama_cpp.llama_model_load_from_file(str(path).encode(), loading)
+    context = llama_cpp.llama_init_from_model(model, params)
+    yield context, llama_cpp.llama_model_n_embd_out(model)
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
+
+
+def feed(context, start, tokens, before=None):
+    """An MTP block also takes the hidden row `before` each token."""
+    batch = llama_cpp.llama_batch_ext_init(context)
+    for i, token in enumerate(tokens):
+        llama_cpp.llama_batch_ext_add_token(batch, 0, int(token))
+        llama_cpp.llama_batch_ext_set_pos(batch, i, (ctypes.c_int32 * 4)(start + i))
+        llama_cpp.llama_batch_ext_set_output_logits(batch, i, True)
+        if before is not None:
+            row = before[i].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            assert llama_cpp.llama_batch_ext_set_embd_state(
+                batch, i, llama_cpp.llama_embd(row, 1, len(before[i]))
+            )
+    assert llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
+    llama_cpp.llama_batch_ext_free(batch)
+
+
+def hidden_rows(context, count, width):
+    rows = (llama_cpp.llama_get_embeddings_nextn_ith(context, i) for i in range(count))
+    return np.stack([np.ctypeslib.as_array(row, (width,)) for row in rows])
+
+
+def draft_logits(path, start):
+    """The MTP block follows `start` tokens of the prompt, takes the next, and chains three greedy drafts."""
+    with opened(path) as (trunk, width):
+        llama_cpp.llama_set_embeddings_nextn(trunk, True, False)
+        feed(trunk, 0, tiny.PROMPT[:start])
+        hidden = hidden_rows(trunk, start, width)
+    with opened(path, ctx_type=llama_cpp.LLAMA_CONTEXT_TYPE_MTP) as (block, _):
+        llama_cpp.llama_set_embeddings_nextn(block, True, True)
+        feed(block, 0, tiny.PROMPT[:start], np.concatenate([np.zeros_like(hidden[:1]), hidden[:-1]]))
+        token, before, chain = tiny.PROMPT[start], hidden[-1:], []
+        for position in range(start, start + 3):
+            feed(block, position, [token], before)
+            chain.append(
+                np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(block, 0), (tiny.VOCABULARY,)).copy()
+            )
+            token, before = chain[-1].argmax(), hidden_rows(block, 1, width)
+    return chain
+
+
+def router_logits(path, experts):
+    """Of each layer, for the prompt."""
+    layers = []
+
+    @llama_cpp.ggml_backend_sched_eval_callback
+    def observe(tensor, asking, _):
+        if asking:
+            return re.fullmatch(rb"ffn_moe_logits-\d+", GGML.ggml_get_name(tensor)) is not None
+        layers.append(np.empty((len(tiny.PROMPT), experts), np.float32))
+        GGML.ggml_backend_tensor_get(tensor, layers[-1].ctypes.data, 0, layers[-1].nbytes)
+        return True
+
+    with opened(path, cb_eval=observe) as (context, _):
+        feed(context, 0, tiny.PROMPT)
+    return layers
+
+
 def main(scratch):
-    data, logits, ids = Path(__file__).with_name("data"), {}, {}
+    data, logits, drafts, routers, ids = Path(__file__).with_name("data"), {}, {}, {}, {}
     options = {"n_ctx": 128, "n_threads": 1, "flash_attn": False, "type_k": 0, "type_v": 0, "verbose": False}
     for name, shape in tiny.SHAPES.items():
         floats = {key: tiny.as_f32(decode(array)) for key, array in tiny.tensors(shape).items()}
@@ -49,10 +130,16 @@ def main(scratch):
         )
         model.eval(tiny.PROMPT.tolist())
         logits[name] = model.scores[: len(tiny.PROMPT)].copy()
+        if shape.mtp:
+            drafts[name] = [draft_logits(model.model_path, start) for start in tiny.DRAFT_STARTS]
+        if name in ("granitemoe", "quantized"):
+            routers[name] = router_logits(model.model_path, shape.experts)
     for pre in PATTERNS:
         path = tiny.build(scratch / f"{pre}.gguf", "llama", tiny.tokenizer_metadata(pre))
         model = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
         ids[pre] = [model.tokenize(text.encode(), add_bos=False, special=True) for text in tiny.TEXTS]
+    np.savez_compressed(data / "draft_logits.npz", **drafts)
+    np.savez_compressed(data / "router_logits.npz", **routers)
     np.savez_compressed(data / "logits.npz", **logits)
     np.savez_compressed(data / "blocks.npz", **{name: decode(tiny.random_blocks(name)) for name in FORMATS})
     (data / "token_ids.json").write_text(json.dumps(ids) + "\n")

@@ -8,7 +8,7 @@ from strata_jax.models.registry import read_model
 from strata_jax.models.source import _MERGED
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.weights.model_file import open_gguf
-from tests import tiny
+from tests import mtp, tiny
 from tests.conftest import DATA
 
 WANT = np.load(DATA / "logits.npz")
@@ -20,25 +20,65 @@ def test_reference_matches_llama_cpp(load, unoptimized, name):
     np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT[name], atol=5e-4)
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen35", "qwen4exp"])
-def test_native_windows_match_llama_cpp(load, name):
-    """The prompt is forced through decode windows, past the point where QSA drops blocks."""
+@pytest.mark.parametrize("name", [name for name, shape in tiny.SHAPES.items() if shape.mtp])
+def test_drafts_match_llama_cpp(load, name):
+    engine = load(name, kv="f32", draft="mtp")
+    for start, want in zip(tiny.DRAFT_STARTS, np.load(DATA / "draft_logits.npz")[name], strict=True):
+        logits, proposed = mtp.drafts(engine, tiny.PROMPT[: start + 1], len(want))
+        np.testing.assert_allclose(logits, want, atol=5e-4)
+        assert proposed == want.argmax(axis=1).tolist()
+
+
+def window_logits(engine):
+    """Of positions 19 to 58: the prompt is forced through decode windows, past the point where QSA drops blocks."""
     seen = {}
 
     def follow_prompt(tokens, logits):
         seen[len(tokens) - 1] = np.asarray(logits)
         return logits.at[tiny.PROMPT[len(tokens)]].add(1e4)
 
-    engine = load(name, kv="f32", draft="none")
     engine.generate(tiny.PROMPT[:20], max_tokens=40, ignore_eos=True, logits_processor=follow_prompt)
-    np.testing.assert_allclose([seen[p] for p in range(19, 59)], WANT[name][19:59], atol=5e-4)
+    return np.array([seen[p] for p in range(19, 59)])
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "quantized"])
-def test_the_default_path_stays_close(load, name):
-    """By the median: int8 rounding can flip a router's choice, which moves that position a lot."""
-    errors = np.abs(load(name).logits(tiny.PROMPT) - WANT[name]).max(axis=1)
-    assert 0 < np.median(errors) < 0.2 * WANT[name].std()
+@pytest.mark.parametrize("name", ["granitemoe", "qwen35", "qwen4exp"])
+def test_native_windows_match_llama_cpp(load, name):
+    got = window_logits(load(name, kv="f32", draft="none"))
+    np.testing.assert_allclose(got, WANT[name][19:59], atol=5e-4)
+
+
+def shortfalls(experts, router_logits):
+    """For each layer and position: how far the worst expert chosen is behind the last that should have been."""
+    cut = np.sort(router_logits)[..., -experts.shape[-1]]
+    return cut - np.take_along_axis(router_logits, np.asarray(experts), axis=-1).min(axis=-1)
+
+
+@pytest.mark.parametrize(
+    ("name", "any_logit", "any_token"), [("granitemoe", 0.35, 0.06), ("quantized", 0.15, 0.04)]
+)
+def test_the_default_path_stays_close(load, name, any_logit, any_token):
+    """Bounds are in standard deviations of the logits, at about twice what int8 rounding gives.
+
+    Rounding can flip a router's choice, which moves that position a lot. Such positions are judged apart.
+    """
+    engine, routers = load(name), np.load(DATA / "router_logits.npz")[name]
+    errors = np.abs(np.asarray(engine.logits(tiny.PROMPT)) - WANT[name]) / WANT[name].std()
+    assert 0 < np.median(errors.max(axis=1)) < 0.2
+    behind = shortfalls(engine.routing(tiny.PROMPT).experts, routers) / routers.std()
+    flipped = behind.any(axis=0)
+    assert (
+        behind.max() < 0.12 and flipped.mean() < 0.25
+    )  # few, and near ties: a fault must not pass for a flip
+    assert errors.max() < 1.2  # a flip swaps only the lightest of a row's experts
+    assert errors[~flipped].max() < any_logit
+    assert errors[~flipped].mean(axis=0).max() < any_token  # a small fault in one logit of every row
+
+
+def test_the_default_path_is_close_in_every_row_of_a_dense_model(load):
+    """With no router to flip, only the int8 cache moves a logit: by half this bound at most."""
+    engine, want = load("qwen35", draft="none"), WANT["qwen35"]
+    np.testing.assert_allclose(engine.logits(tiny.PROMPT), want, atol=0.04 * want.std())
+    np.testing.assert_allclose(window_logits(engine), want[19:59], atol=0.04 * want.std())
 
 
 def leaves(model):

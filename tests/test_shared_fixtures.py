@@ -8,12 +8,10 @@ import pytest
 
 from pallas_kernels.formats import FORMATS
 from strata_jax import Tokenizer
-from strata_jax.decoding.stage import first_copy
 from strata_jax.ops import checks
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows, Run
 from strata_jax.weights.model_file import open_gguf
-from tests import exactness, test_native, test_pallas, test_products
+from tests import exactness, mtp, test_native, test_pallas, test_products
 
 pytestmark = pytest.mark.slow
 
@@ -25,41 +23,18 @@ NAMES = [
 
 
 def open_fixture(load, shared, name, **keys):
-    mtp = shared / "qwen4exp-mixed-mtp.gguf" if name == MIXED else None
-    return load(shared / f"{name}.gguf", mtp=mtp, **{"context": 160, "prefill_chunk": 40} | keys)
+    sidecar = shared / "qwen4exp-mixed-mtp.gguf" if name == MIXED else None
+    return load(shared / f"{name}.gguf", mtp=sidecar, **{"context": 160, "prefill_chunk": 40} | keys)
 
 
 def check_mtp(engine, want):
-    pipeline, tokens = engine._runtime.pipeline, want["tokens"]
-    runner, stage = pipeline.mtp.runner, pipeline.stages[-1]
-
-    @jax.jit
-    def follow(mtp, state, head, table_rows, hidden, rows):
-        h, state = mtp.follow(table_rows, hidden, state, rows, stage.kernels)
-        return mtp.logits(h, head, rows, stage.kernels)
-
-    hidden, rows = (
-        np.asarray(engine.hidden_states(tokens)[0]),
-        Rows.of([Run(0, len(tokens), 0)], len(tokens), prefill=True, pages=pipeline.pages),
-    )
-    logits = follow(
-        runner._mtp,
-        runner.state.arrays.tree[0],
-        first_copy(stage.part.head),
-        runner._table[tokens],
-        hidden,
-        rows,
-    )
-    np.testing.assert_allclose(logits, want["mtp_logits"], atol=5e-4)
-
-    own, chain = None, [want["greedy_tokens"][0], *want["draft_tokens"]]
-    for i, expected in enumerate(want["draft_logits"]):  # on the cache that the engine's own prefill left
-        own, logits = runner.logits(chain[i], len(tokens) + i, own, 0, pipeline.pages)
-        np.testing.assert_allclose(logits, expected, atol=5e-4)
-    assert (
-        runner.propose(np.append(tokens, chain[0]), len(tokens), 3, 0, 0, pipeline.pages)
-        == want["draft_tokens"].tolist()
-    )
+    tokens = want["tokens"]
+    for position in range(1, len(tokens), 9):  # each costs a prefill; 9 meets every place in a QSA block
+        (first,), _ = mtp.drafts(engine, tokens[: position + 1], 1)
+        np.testing.assert_allclose(first, want["mtp_logits"][position], atol=5e-4)
+    logits, proposed = mtp.drafts(engine, np.append(tokens, want["greedy_tokens"][0]), 3)
+    np.testing.assert_allclose(logits, want["draft_logits"], atol=5e-4)
+    assert proposed == want["draft_tokens"].tolist()
 
 
 @pytest.mark.parametrize(("name", "stages"), [(NAMES[0], 1), *((name, 3) for name in [*NAMES, MIXED])])

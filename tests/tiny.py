@@ -27,6 +27,8 @@ TEXTS = ["", "the other's  123 1234\n\n", "cafe\u0301 雪 🦊", "IT'S in.\n\t x
 
 PROMPT = np.random.default_rng(0).integers(0, 256, 60).astype(np.int32)
 PROMPT[[9, 30, 31]] = END_OF_TEXT  # it resets the n-gram hash
+# After one token, the zero row that precedes it matters most; by the last, QSA drops blocks.
+DRAFT_STARTS = (1, 18, 59)
 
 SHAPES = {
     "llama": Shape("llama", layers=2, head=16, experts=0),
