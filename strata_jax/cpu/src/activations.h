@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dot.h"
+#include "kernels.h"
 
 namespace strata {
 
@@ -30,15 +31,15 @@ struct Activations {
 // Rounds N values to whole multiples of the scale that it returns.
 template <int N>
 STRATA_INLINE float quantize(const float* x, int32_t* rounded) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   auto larger = [](Ints a, Ints b) { return a < b ? b : a; };
   Ints peaks = {};  // compared as integers, a NaN is the largest value, so it reaches the scale
-  for (int i = 0; i < N; i += kLanes) peaks = larger(peaks, load<Ints>(x + i) & 0x7fffffff);
-  float peak = Floats(across(peaks, larger))[0], inverse = peak > 1e-30f ? 127.f / peak : 0.f;
+  for (int i = 0; i < N; i += kLanes) peaks = larger(peaks, load<Ints>(x + i) & kMagnitudeBits);
+  float peak = Floats(across(peaks, larger))[0];
+  float inverse = peak > kTiny ? INT8_MAX / peak : 0.f;
   for (int i = 0; i < N; i += kLanes) {
-    store(rounded + i, Ints(Words(widen(x + i) * inverse + kRound) << 24) >> 24);
+    store(rounded + i, Ints(Words(widen(x + i) * inverse + kRounder) << 24) >> 24);
   }
-  return peak / 127.f;
+  return peak / INT8_MAX;
 }
 
 using QuadSums = Vector<int32_t, 4>;  // one for each place in a quad
@@ -57,8 +58,10 @@ STRATA_INLINE void pack_group(const float* x, Activations<A>& out) {
   float scale = quantize<A.group>(x, natural);
   out.scale = scale * (A.eighths / 8.f);
 
-  for (int at = 0; at < A.group && A.dealt; at += 16) {
-    STRATA_UNROLL for (int i = 0; i < 16; ++i) dealt[at + i] = natural[at + i % 4 * 4 + i / 4];
+  if constexpr (A.dealt) {
+    for (int at = 0; at < A.group; at += 16) {
+      STRATA_UNROLL for (int i = 0; i < 16; ++i) dealt[at + i] = natural[at + i % 4 * 4 + i / 4];
+    }
   }
   const int32_t* values = A.dealt ? dealt : natural;
   if constexpr (sizeof(typename Dot<A>::Input) == 2) {
@@ -69,9 +72,11 @@ STRATA_INLINE void pack_group(const float* x, Activations<A>& out) {
     std::copy_n(values, A.group, out.values);
   }
 
-  for (int first = 0; first < kQuads && A.bias; first += kRun) {
-    QuadSums sums = add_quads<kRun>(values + 4 * first);
-    out.starts[first / kRun] = Dot<A>::start(-A.bias * (sums[0] + sums[1]), -A.bias * (sums[2] + sums[3]));
+  if constexpr (A.bias != 0) {
+    for (int first = 0; first < kQuads; first += kRun) {
+      QuadSums sums = add_quads<kRun>(values + 4 * first);
+      out.starts[first / kRun] = Dot<A>::start(-A.bias * (sums[0] + sums[1]), -A.bias * (sums[2] + sums[3]));
+    }
   }
   if constexpr (A.has_lows) {
     QuadSums sums = add_quads<kQuads>(values);

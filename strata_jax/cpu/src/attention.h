@@ -56,7 +56,8 @@ struct FloatRows {
 };
 
 struct Int8Rows {
-  static constexpr int kStep = 32;  // they share a scale
+  static constexpr int kStep = 32;             // they share a scale
+  static constexpr int kRowsPerScaleLine = 4;  // or more, up to a width of 128
   const int8_t* items;
   const float* scales;
   int64_t width;
@@ -68,7 +69,7 @@ struct Int8Rows {
   }
   STRATA_INLINE void prefetch(int t, int64_t c) const {
     __builtin_prefetch(next_items + t * width + c);
-    if (t % 4 == 0) __builtin_prefetch(next_scales + size_t(t * width + c) / kStep);
+    if (t % kRowsPerScaleLine == 0) __builtin_prefetch(next_scales + size_t(t * width + c) / kStep);
   }
 };
 
@@ -142,7 +143,7 @@ void attend_span(Query* queries, Rows keys, Rows values, int64_t width, int64_t 
   const Floats iota = generate<Floats>([](int lane) { return lane; });
   const float* q[Q];
   Floats scores[kVectors][Q], keep[Q];
-  alignas(64) float weights[Q][kSpan];
+  alignas(kCacheLine) float weights[Q][kSpan];
   for (int i = 0; i < Q; ++i) q[i] = queries[i].q;
   STRATA_ROLLED for (int j = 0; j < kVectors; ++j) dot_rows<Q>(q, keys, j * kLanes, width, scores[j]);
   STRATA_UNROLL for (int i = 0; i < Q; ++i) {
@@ -191,7 +192,8 @@ inline int64_t attend_in_place(const Attention& a, Query* queries) {
 
 inline void attend(const Attention& a) {
   thread_local Scratch spans, sums;
-  float *keys = spans.get<float>(2 * kSpan * a.width), *values = keys + kSpan * a.width;
+  float* keys = spans.get<float>(2 * kSpan * a.width);
+  float* values = keys + kSpan * a.width;
   const int64_t all = a.rows * a.heads, end = a.visible + a.rows - 1;
   Query* queries = sums.get<Query>(all);
   for (int64_t i = 0; i < all; ++i) {
@@ -204,8 +206,8 @@ inline void attend(const Attention& a) {
                      : a.item_bytes == 2 ? widen_span<Half, 16>
                      : a.group == 32     ? widen_span<int8_t, 32>
                                          : widen_span<int8_t, 16>;
-  const FloatRows key_rows = {.items = keys, .stride = a.width},
-                  value_rows = {.items = values, .stride = a.width};
+  const FloatRows key_rows = {.items = keys, .stride = a.width};
+  const FloatRows value_rows = {.items = values, .stride = a.width};
   for (int64_t first = attend_in_place(a, queries); first < end; first += kSpan) {
     int64_t filled = std::min<int64_t>(kSpan, end - first);
     widen_items(a, a.keys, a.key_scales, first, filled, keys);

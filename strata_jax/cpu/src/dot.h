@@ -76,7 +76,7 @@ struct WideDot : LongSums {
   using Input = int16_t;  // in the order 0, 2, 1, 3
 
   static STRATA_INLINE Quad prepare(Words codes) {
-    return {codes & 0x00ff00ff, Words(Vector<uint16_t, 2 * kLanes>(codes) >> 8)};
+    return {.even = codes & 0x00ff00ff, .odd = Words(Vector<uint16_t, 2 * kLanes>(codes) >> 8)};
   }
   static STRATA_INLINE Words add(Words sum, Quad w, const Input* x) {
     sum = in_register(sum + multiply_pairs(w.even, Words{} + load<uint32_t>(x)));
@@ -92,7 +92,7 @@ struct NarrowDot {
   using Quad = Words;
   using Input = int8_t;
 
-  static constexpr int kRoom = 32767 / (2 * 127);  // for the codes that meet in one half
+  static constexpr int kRoom = INT16_MAX / (2 * INT8_MAX);  // for the codes that meet in one half
   static constexpr bool suits(Arithmetic a) { return a.bias + a.largest <= kRoom; }
   static constexpr int run(Arithmetic a) {
     return std::min<int>(a.group / 4, std::bit_floor<unsigned>(kRoom / a.largest));

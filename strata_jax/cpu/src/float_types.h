@@ -24,7 +24,7 @@ inline void pad(const float* x, int64_t cols, void* packed) {
 template <class Item, int M, int N>
 STRATA_INLINE void multiply_tile(const Item* const* w, const float* const* x, int64_t cols, int64_t ahead,
                                  Floats* partial) {
-  constexpr int kLine = 64 / sizeof(Item);
+  constexpr int kLine = kCacheLine / sizeof(Item);
   Floats totals[N][M] = {};
   auto add = [&](int64_t c, auto weights_of) STRATA_INLINED {
     Floats weights[M];
@@ -71,7 +71,8 @@ void multiply_stretch(const Product& p, int64_t panel, int64_t begin, int64_t r,
     multiply_tile<Item, kHeight, N>(w + i, x, std::min(kStretch, p.w.cols - begin), ahead, partial + i);
   }
   for (int i = 0; i < N; ++i) {
-    Floats totals = sum_each(partial + i * kLanes), earlier = {};
+    Floats totals = sum_each(partial + i * kLanes);
+    Floats earlier = {};
     if (begin) std::memcpy(&earlier, p.out[r + i] + row, live * sizeof(float));
     write_panel(p, panel, earlier + totals, p.out[r + i]);
   }
@@ -103,8 +104,8 @@ void multiply_in_one_stream(const Product& p) {
 
 template <class Item>
 void multiply_floats(const Product& p) {
-  const int64_t first = p.first / kLanes, last = divide_up(p.last, kLanes),
-                panel_bytes = kLanes * p.w.row_bytes;
+  const int64_t first = p.first / kLanes, last = divide_up(p.last, kLanes);
+  const int64_t panel_bytes = kLanes * p.w.row_bytes;
   if (p.count == 1 && (p.streams == 1 || p.w.cols <= kStretch)) return multiply_in_one_stream<Item>(p);
   if (p.count <= 4) {
     up_to_four(p.count, [&](auto n) {
@@ -119,13 +120,15 @@ void multiply_floats(const Product& p) {
     return;
   }
   // These many panels of a stretch stay in the second-level cache while all the rows pass.
-  constexpr int64_t kPanels = (128 << 10) / (kLanes * kStretch * sizeof(Item));
+  constexpr int64_t kCacheBytes = 128 << 10;
+  constexpr int64_t kPanels = kCacheBytes / (kLanes * kStretch * sizeof(Item));
+  constexpr int64_t kNearBytes = 4 * kCacheLine;  // enough of a lead once the weights are in that cache
   for (int64_t from = first; from < last; from += kPanels) {
     for (int64_t begin = 0; begin < p.w.cols; begin += kStretch) {
       for (int64_t r = 0; r < p.count; r += 4) {
         up_to_four(p.count - r, [&](auto n) {
           for (int64_t panel = from; panel < std::min(last, from + kPanels); ++panel) {
-            multiply_stretch<Item, n>(p, panel, begin, r, r ? 256 : panel_bytes);
+            multiply_stretch<Item, n>(p, panel, begin, r, r ? kNearBytes : panel_bytes);
           }
         });
       }

@@ -69,7 +69,7 @@ class Repacked {
   int64_t lead_bytes() const { return 0; }
   const uint8_t* start(int64_t panel) const { return data_ + panel * panel_bytes_; }
   STRATA_INLINE RepackedPanel block(const uint8_t* start, int64_t index) const {
-    return {start + index * kBlockBytes};
+    return {.block = start + index * kBlockBytes};
   }
 
  private:
@@ -93,7 +93,7 @@ void repack(const Matrix& w, int64_t first, int64_t last, uint8_t* repacked) {
         Discard nothing;
         Type::decode(CopyingPanel{.source = block, .target = target}, nothing);
       } else {
-        typename Decoder::Writer writer = {target};
+        typename Decoder::Writer writer = {.next = target};
         Type::look_up(block, writer);
       }
       target += Repacked<Type>::kBlockBytes;

@@ -59,7 +59,7 @@ struct CodeWords {
   };
 
   static STRATA_INLINE void decode(RepackedPanel in, auto& out) {
-    ToGroups<Type, decltype(out)> groups = {out};
+    ToGroups<Type, decltype(out)> groups = {.out = out};
     groups.begin(half_bits_at(in, 0));
     STRATA_ROLLED for (int at = 2; at < kBytes; at += kPartBytes) {
       auto [a, b, c] = words_at<3>(in, at);
@@ -104,7 +104,7 @@ struct GridType {
   }
 
   static STRATA_INLINE void decode(auto in, auto& out) {
-    ToGroups<Type, decltype(out)> groups = {out};
+    ToGroups<Type, decltype(out)> groups = {.out = out};
     look_up(in, groups);
   }
 };

@@ -129,7 +129,9 @@ ffi::Error Select(Numbers how, int64_t block, S32 count, S32 positions, S32 sequ
     float least = ranked[budget - 1];
     int64_t ties = std::count(ranked.begin(), ranked.begin() + budget, least);
     for (int64_t b = 0; b < blocks; ++b) {
-      if (scores[b] > least || (scores[b] == least && ties-- > 0)) *chosen++ = b;
+      const bool wins_tie = scores[b] == least && ties > 0;
+      if (wins_tie) --ties;
+      if (wins_tie || scores[b] > least) *chosen++ = b;
     }
   });
   return ffi::Error::Success();
@@ -235,8 +237,10 @@ STRATA_EXPORT bool strata_cpu_runs(int set) {
   bool avx2 = HAS("avx2") && HAS("fma");
   bool avx512 = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
 #undef HAS
-  unsigned features = 0, unused;  // Clang before 18 has no name for AVX-VNNI
-  bool avx_vnni = __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && (features & bit_AVXVNNI);
+  constexpr unsigned kExtendedFeatures = 7;  // CPUID's leaf
+  unsigned features = 0, unused;             // Clang before 18 has no name for AVX-VNNI
+  bool avx_vnni = __get_cpuid_count(kExtendedFeatures, 1, &features, &unused, &unused, &unused) &&
+                  (features & bit_AVXVNNI);
   if (set == kAvx2) return avx2;
   if (set == kAvxVnni) return avx2 && avx_vnni;
   if (set == kAvx512) return avx2 && avx512;

@@ -160,7 +160,8 @@ ffi::Error Finish(void* handle, bool driver, Numbers settings, S32 ticket, F32 /
 
     const float* x = reinterpret_cast<const float*>(transfer.wait());
     const int32_t* numbers = reinterpret_cast<const int32_t*>(x + job.rows * job.width);
-    const ExpertNumbers missed(numbers, job.rows * job.slots), wanted(numbers + missed.size(), job.wanted);
+    const ExpertNumbers missed(numbers, job.rows * job.slots);
+    const ExpertNumbers wanted(numbers + missed.size(), job.wanted);
     upload(transfer, how, wanted, addresses(stacks));
 
     const size_t slot_bytes = job.width * sizeof(float);

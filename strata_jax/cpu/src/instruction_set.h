@@ -9,7 +9,7 @@
 
 namespace strata {
 
-// Both arrays must have room for n rounded up to 16.
+// Both arrays must have room for n rounded up to kMostLanes.
 inline void swiglu(float* gate, const float* up, int64_t n) {
   for (int64_t i = 0; i < n; i += kLanes) {
     Floats g = widen(gate + i);

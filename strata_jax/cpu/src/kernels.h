@@ -14,12 +14,22 @@ namespace strata {
 constexpr int64_t divide_up(int64_t n, int64_t step) { return (n + step - 1) / step; }
 constexpr int64_t round_up(int64_t n, int64_t step) { return divide_up(n, step) * step; }
 
+constexpr int kCacheLine = 64;
+
+// For rounding floats to int8.
+constexpr float kRounder = 0x1.8p23f;           // adding it leaves the nearest integer in the low bits
+constexpr int32_t kMagnitudeBits = 0x7fffffff;  // all of a float but its sign
+constexpr float kTiny = 1e-30f;                 // the least divisor, whose inverse is still finite
+
 struct Matrix {
   const uint8_t* data;
   int type;  // GGUF's id
   int64_t rows, cols, row_bytes;
   const uint8_t* repacked = nullptr;  // a faster copy that gives the same bits, if there is one
 };
+
+// The floats in the widest vector of any instruction set.
+constexpr int64_t kMostLanes = 16;
 
 // A range of a matrix's rows starts at a multiple of this.
 constexpr int64_t kRowStep = 32;

@@ -11,7 +11,9 @@ namespace {
 
 // The activation rows of one task, and their bytes: they must stay in the second-level cache.
 constexpr int64_t kBatch = 256, kBatchBytes = 256 << 10;
-constexpr int64_t kLine = 64;
+constexpr int64_t kTile = 4;                // activation rows that a product takes at once
+constexpr int64_t kLeastBatch = 2 * kTile;  // or decoding the weights would outweigh the products
+constexpr int64_t kStretch = 1024;          // products take long rows about this many columns at a time
 
 const TypeKernels& kernels_of(Runner run, const Matrix& w) { return *run.kernels.of_type(w.type); }
 
@@ -20,7 +22,7 @@ class Packed {
  public:
   Packed(Runner run, Scratch& scratch, const float* x, int64_t rows, int64_t stride,
          std::span<const Matrix> readers) {
-    constexpr int64_t kTaskValues = 16384;
+    constexpr int64_t kTaskValues = 16384;  // fewer are not worth waking a thread for
     const int64_t cols = readers[0].cols, step = divide_up(kTaskValues, cols);
     for (const Matrix& w : readers) {
       const TypeKernels& kernels = kernels_of(run, w);
@@ -29,10 +31,10 @@ class Packed {
         forms_.push_back({.pack = nullptr, .offset = same->offset});
       } else {
         forms_.push_back({.pack = kernels.pack, .offset = row_bytes_});
-        row_bytes_ += round_up(kernels.packed_bytes(cols), kLine);
+        row_bytes_ += round_up(kernels.packed_bytes(cols), kCacheLine);
       }
     }
-    row_bytes_ |= kLine;  // with an odd count of lines, the rows spread over the sets of the cache
+    row_bytes_ |= kCacheLine;  // with an odd count of lines, the rows spread over the sets of the cache
     data_ = scratch.get<uint8_t>(rows * row_bytes_);
     parallel_for(run.budget, divide_up(rows, step), [&](int64_t task) {
       for (int64_t r = task * step; r < std::min(rows, (task + 1) * step); ++r) {
@@ -70,21 +72,23 @@ struct Task {
 
 // Long tasks stream memory best and short ones end together, so tasks shrink as the work runs out.
 std::vector<Task> plan_tasks(Runner run, std::span<const Job> jobs) {
-  constexpr int64_t kLeast = 24 << 10,
-                    kMost = 16 << 20;  // weight bytes, counted once for each activation row
+  // A task's weight bytes, counted once for each activation row.
+  constexpr int64_t kLeast = 24 << 10, kMost = 16 << 20;
   const int64_t threads = std::min(run.budget.pool, run.budget.stage);
   int64_t remaining = 0;
   for (const Job& job : jobs) remaining += job.w.rows * job.w.row_bytes * (job.end - job.begin);
   std::vector<Task> tasks;
   for (size_t i = 0; i < jobs.size(); ++i) {
     const auto& [w, job_begin, job_end] = jobs[i];
-    // Products take long rows a stretch at a time.
-    int64_t fitting = kBatchBytes / kernels_of(run, w).packed_bytes(std::min<int64_t>(w.cols, 1024)) / 4 * 4;
-    int64_t rows = job_end - job_begin, batches = divide_up(rows, std::clamp<int64_t>(fitting, 8, kBatch));
-    int64_t batch = round_up(divide_up(rows, std::max<int64_t>(1, batches)), 4);
+    int64_t stretch_bytes = kernels_of(run, w).packed_bytes(std::min(w.cols, kStretch));
+    int64_t fitting = kBatchBytes / stretch_bytes / kTile * kTile;
+    int64_t rows = job_end - job_begin;
+    int64_t batches = divide_up(rows, std::clamp(fitting, kLeastBatch, kBatch));
+    int64_t batch = round_up(divide_up(rows, std::max<int64_t>(1, batches)), kTile);
     for (int64_t begin = job_begin; begin < job_end; begin += batch) {
       int64_t end = std::min(job_end, begin + batch), cost = w.row_bytes * (end - begin);
       for (int64_t first = 0, last; first < w.rows; first = last) {
+        // Two thirds of an even share, which leaves the rest to even out the threads.
         int64_t share = std::clamp(2 * remaining / (3 * threads), kLeast, kMost);
         last = std::min(w.rows, first + round_up(divide_up(share, cost), kRowStep));
         remaining -= (last - first) * cost;
@@ -141,7 +145,7 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
     if (ids[slot] >= 0) order.push_back(slot);
   }
   std::ranges::sort(order, {}, [&](int32_t slot) { return std::pair(ids[slot], slot); });
-  const int64_t count = order.size(), width = round_up(gate.first.rows, 16);
+  const int64_t count = order.size(), width = round_up(gate.first.rows, kMostLanes);
 
   Copies copies;
   auto jobs_of = [&](const Stack& stack) {
@@ -156,7 +160,8 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
     }
     return jobs;
   };
-  const std::vector<Job> inward[] = {jobs_of(gate), jobs_of(up)}, outward = jobs_of(down);
+  const std::vector<Job> inward[] = {jobs_of(gate), jobs_of(up)};
+  const std::vector<Job> outward = jobs_of(down);
 
   float* hidden = hidden_scratch.get<float>(2 * count * width);  // each slot's gate, then its up
   const Matrix readers[] = {gate.first, up.first};

@@ -22,7 +22,8 @@ struct Prefetcher {
 
   STRATA_INLINE void advance() {
     due += step;
-    STRATA_ROLLED for (; line < due; line += 64) __builtin_prefetch(reinterpret_cast<const void*>(line));
+    STRATA_ROLLED for (; line < due; line += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<const void*>(line));
   }
 };
 
@@ -89,8 +90,8 @@ void multiply_many_rows(const Form& w, const Product& p) {
   auto* groups = group_scratch.get<DecodedGroup<A>>(kBlocks * kBlockGroups);
   auto* totals = total_scratch.get<PairTotals>(p.count);
   const int64_t last = divide_up(p.last, kLanes), blocks = p.w.cols / Decoder::kWeights;
-  const int64_t advances = (kPair + divide_up(p.count, 4)) * (p.w.cols / A.group),
-                pair_bytes = kPair * w.panel_bytes();
+  const int64_t advances = (kPair + divide_up(p.count, 4)) * (p.w.cols / A.group);
+  const int64_t pair_bytes = kPair * w.panel_bytes();
 
   for (int64_t panel = p.first / kLanes; panel < last; panel += kPair) {
     uintptr_t next = reinterpret_cast<uintptr_t>(w.start(panel)) + pair_bytes;
@@ -111,7 +112,8 @@ void multiply_many_rows(const Form& w, const Product& p) {
           }
           multiply_groups<A, n>(groups, begin * kBlockGroups, (end - begin) * kBlockGroups, p.x + r,
                                 totals + r, ahead);
-          for (int i = 0; i < n * kPair && end == blocks; ++i) {
+          if (end < blocks) return;
+          for (int i = 0; i < n * kPair; ++i) {
             write_panel(p, panel + i % kPair, totals[r + i / kPair][i % kPair], p.out[r + i / kPair]);
           }
         });

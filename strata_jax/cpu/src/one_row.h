@@ -33,7 +33,7 @@ struct OneRow {
   int64_t ahead;  // what to prefetch next, from the panel's start
 
   STRATA_INLINE void group(auto quad, Floats scale, Floats low = Floats{}) {
-    STRATA_UNROLL for (int line = 0; line < kGroupBytes; line += 64) prefetch(panel, ahead + line);
+    STRATA_UNROLL for (int line = 0; line < kGroupBytes; line += kCacheLine) prefetch(panel, ahead + line);
     ahead += kGroupBytes;
     Words sums = {};
     STRATA_UNROLL for (int first = 0; first < kQuads; first += kRun) {
@@ -43,7 +43,8 @@ struct OneRow {
       }
       sums += Dot<A>::finish(run);
     }
-    total = x++->add_to(total, sums, scale, low);
+    total = x->add_to(total, sums, scale, low);
+    ++x;
 #if defined(__AVX2__)
     // Or the compiler would gather a block's prefetches into a burst, of which the processor drops a part.
     asm("" : "+r"(ahead) : "v"(sums));
@@ -56,14 +57,15 @@ template <class Form>
 void multiply_one_row(const Form& w, const Product& p) {
   using Decoder = typename Form::Decoder;
   constexpr Arithmetic A = Decoder::kArithmetic;
-  constexpr int kMostStreams = 8, kTurn = 256;
-  const int64_t first = p.first / kLanes, last = divide_up(p.last, kLanes),
-                blocks = p.w.cols / Decoder::kWeights;
+  constexpr int kMostStreams = 8;
+  constexpr int kTurn = 256;  // columns: a whole number of blocks of any type
+  const int64_t first = p.first / kLanes, last = divide_up(p.last, kLanes);
+  const int64_t blocks = p.w.cols / Decoder::kWeights;
   const int64_t streams = std::min(p.streams, kMostStreams), stretch = divide_up(last - first, streams);
   const int64_t turn = streams > 1 ? kTurn / Decoder::kWeights : blocks;
   const int64_t lead = std::max(w.lead_bytes() + kPrefetchBytes / 4, kPrefetchBytes / streams);
   for (int64_t panel = first; panel < last; panel += stretch) {
-    for (int64_t at = 0; at < std::min(lead, kPrefetchBytes); at += 64) prefetch(w.start(panel), at);
+    for (int64_t at = 0; at < std::min(lead, kPrefetchBytes); at += kCacheLine) prefetch(w.start(panel), at);
   }
 
   for (int64_t leader = first; leader < first + stretch; ++leader) {

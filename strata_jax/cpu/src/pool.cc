@@ -8,6 +8,8 @@
 #include <mutex>
 #include <thread>
 
+#include "kernels.h"
+
 namespace strata {
 namespace {
 
@@ -15,7 +17,11 @@ using Clock = std::chrono::steady_clock;
 
 // Longer than the gaps within a decode step and between two steps; waking a thread costs about 50 us.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
-constexpr int kSlots = 16;
+constexpr int kSlots = 16;          // jobs at one time; one more runs on its caller alone
+constexpr int kSpinsPerCheck = 64;  // the clock costs far more than a spin
+// A caller waits for its helpers for about as long as a task takes, and then in naps.
+constexpr int kSpinsBeforeNap = 20000;
+constexpr auto kNap = std::chrono::microseconds(20);
 
 void relax() {
 #if defined(__x86_64__)
@@ -31,7 +37,7 @@ struct Job {
   int64_t count;
   std::fenv_t environment;  // XLA flushes denormals, and a helper must round as the caller does
   std::atomic<int> seats;
-  alignas(64) std::atomic<int64_t> next{0};
+  alignas(kCacheLine) std::atomic<int64_t> next{0};
 
   void work() {
     for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(context, i);
@@ -39,7 +45,7 @@ struct Job {
 };
 
 // A job lives on its caller's stack: the caller withdraws it, then waits until it has no visitors.
-struct alignas(64) Slot {
+struct alignas(kCacheLine) Slot {
   std::atomic<Job*> job{nullptr};
   std::atomic<int> visitors{0};
 };
@@ -56,10 +62,10 @@ class Pool {
     slot->job = nullptr;
     for (int spins = 0; slot->visitors; ++spins) {
       // A helper that lost its core in the middle of a task can have this one.
-      if (spins < 20000) {
+      if (spins < kSpinsBeforeNap) {
         relax();
       } else {
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
+        std::this_thread::sleep_for(kNap);
       }
     }
   }
@@ -111,7 +117,7 @@ class Pool {
     auto deadline = Clock::now() + kSpinTime;
     for (int spins = 1; published_ == seen; ++spins) {
       relax();
-      if (spins % 64) continue;
+      if (spins % kSpinsPerCheck) continue;
       if (is_crowded() || Clock::now() > deadline) return false;
       std::this_thread::yield();
     }
@@ -135,8 +141,8 @@ class Pool {
   }
 
   Slot slots_[kSlots];
-  alignas(64) std::atomic<uint64_t> published_{0};
-  alignas(64) std::atomic<int> awake_{0};
+  alignas(kCacheLine) std::atomic<uint64_t> published_{0};
+  alignas(kCacheLine) std::atomic<int> awake_{0};
   std::atomic<int> threads_{0};  // the latest job's budget for the whole pool
   int asleep_ = 0, wakeups_ = 0;
   std::mutex mutex_;

@@ -13,9 +13,6 @@ namespace {
 constexpr int64_t kTaskValues = 32768;  // fewer are not worth waking a thread for
 constexpr int64_t kRouteCost = 8;       // ranking an expert takes about as long as norming this many values
 constexpr int kPartials = 16;           // separate sums, which the compiler can keep in vectors
-constexpr float kLeastScale = 1e-30f;   // so that a group of zeros is not divided by zero
-constexpr float kRounder = 0x1.8p23f;   // a sum with it has the nearest integer in its low bits
-constexpr int32_t kMagnitude = 0x7fffffff;  // a float's bits but the sign
 
 int64_t row_size(const F32& x) { return x.element_count() / x.dimensions()[0]; }
 
@@ -82,9 +79,9 @@ ffi::Error Rotate(Numbers how, ffi::Span<const float> frequencies, bool adjacent
 // Returns the scale.
 float to_int8(const float* __restrict in, int64_t size, int8_t* __restrict out) {
   int32_t peak = 0;  // compared as integers, a NaN is the largest value, so it reaches the scale
-  for (int64_t i = 0; i < size; ++i) peak = std::max(peak, std::bit_cast<int32_t>(in[i]) & kMagnitude);
+  for (int64_t i = 0; i < size; ++i) peak = std::max(peak, std::bit_cast<int32_t>(in[i]) & kMagnitudeBits);
   float scale = std::bit_cast<float>(peak) / INT8_MAX;
-  float inverse = 1 / std::max(scale, kLeastScale);
+  float inverse = 1 / std::max(scale, kTiny);
   for (int64_t i = 0; i < size; ++i) out[i] = int8_t(std::bit_cast<int32_t>(in[i] * inverse + kRounder));
   return scale;
 }

@@ -8,7 +8,7 @@
 namespace strata {
 namespace {
 
-constexpr int kWindow = 8;
+constexpr int kWindow = 8;  // WINDOW in ops/rows.py
 
 // Draw.table in ops/sampling.py.
 struct Draw {

@@ -59,7 +59,8 @@ class Row {
 template <class Word>
 STRATA_INLINE std::array<Word, 2> threefry(std::array<uint32_t, 2> key, Word count) {
   constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
-  const uint32_t keys[] = {key[0], key[1], key[0] ^ key[1] ^ 0x1bd11bda};
+  constexpr uint32_t kParity = 0x1bd11bda;
+  const uint32_t keys[] = {key[0], key[1], key[0] ^ key[1] ^ kParity};
   Word a = Word{} + keys[0], b = count + keys[1];
   STRATA_UNROLL for (uint32_t round = 1; round <= 5; ++round) {
     STRATA_UNROLL for (int bits : kRotations[(round - 1) % 2]) {
@@ -76,7 +77,8 @@ STRATA_INLINE std::array<Word, 2> threefry(std::array<uint32_t, 2> key, Word cou
 template <class Weight>
 float floor_of(const Row& chances, double target, Weight weight) {
   int32_t floor = 0;
-  for (int bit = 29; bit >= 0; --bit) {
+  constexpr int kTopBit = 29;  // of 1.f, the greatest chance
+  for (int bit = kTopBit; bit >= 0; --bit) {
     const int32_t higher = floor | 1 << bit;
     double reached =
         chances.sum([&](Floats chance) { return Ints(chance) >= higher ? weight(chance) : Floats{}; });
@@ -99,16 +101,20 @@ inline float least_chance(const Row& chances, const Filters& filters) {
 // which is below -log(1 - u), so all but a few tokens are seen to lose without a logarithm.
 inline int64_t draw(const float* logits, Row& chances, float peak, const Filters& filters,
                     std::array<uint32_t, 2> key) {
+  constexpr float kHopeless = 1e-10f;  // the likeliest token's noise is above -5, and no noise is above 16
+  constexpr float kMargin = 0.99f;     // so that rounding never bars a winner
+  constexpr uint32_t kOne = std::bit_cast<uint32_t>(1.f);
+  constexpr int kSpareBits = 32 - 23;  // of a word, beyond a float's fraction
   for (int64_t i = 0; i < chances.vectors(); ++i) chances[i] = exp((chances[i] - peak) / filters.temperature);
-  // The likeliest token's noise is above -5, and no noise is above 16.
-  const float floor = std::max(least_chance(chances, filters), 1e-10f);
+  const float floor = std::max(least_chance(chances, filters), kHopeless);
   auto any = [](Ints mask) { return across(mask, [](Ints a, Ints b) { return a | b; })[0] != 0; };
   int64_t winner = -1;
   float best = -INFINITY, bar = 0;  // the bar is a little under exp(best)
   for (int64_t i = 0; i < chances.vectors(); ++i) {
     if (!any(chances[i] >= floor)) continue;
     auto [a, b] = threefry(key, generate<Words>([](int lane) { return lane; }) + uint32_t(i * kLanes));
-    Floats uniform = max(Floats((a ^ b) >> 9 | 0x3f800000) - 1.f, splat(std::numeric_limits<float>::min()));
+    Floats uniform =
+        max(Floats((a ^ b) >> kSpareBits | kOne) - 1.f, splat(std::numeric_limits<float>::min()));
     Ints hopeful = (chances[i] >= floor) & (chances[i] >= bar * (1.f - uniform));
     if (!any(hopeful)) continue;
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -118,7 +124,7 @@ inline int64_t draw(const float* logits, Row& chances, float peak, const Filters
       if (score > best) {
         winner = token;
         best = score;
-        bar = 0.99f * std::exp(score);
+        bar = kMargin * std::exp(score);
       }
     }
   }

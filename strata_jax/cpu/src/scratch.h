@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "kernels.h"
+
 namespace strata {
 
 class Scratch {
@@ -17,8 +19,8 @@ class Scratch {
   }
 
  private:
-  struct alignas(64) Line {
-    char bytes[64];
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
   };
   std::vector<Line> lines_;
 };

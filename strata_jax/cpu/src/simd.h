@@ -8,6 +8,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "kernels.h"
+
 #if defined(__SSE2__)
 #include <immintrin.h>
 #endif
@@ -187,13 +189,16 @@ STRATA_INLINE V across(V v, Combine combine) {
 
 // Relative error below 3e-7; zero below -87; a NaN stays.
 STRATA_INLINE Floats exp(Floats x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  Floats clamped = -max(-max(x, splat(-87.f)), splat(-88.f));
-  Floats shifted = fma(clamped, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
-  Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
+  constexpr float kLeast = -87.f, kMost = 88.f;  // between them the result is a normal float
+  constexpr float kLog2E = 1.44269504f;
+  constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n times the first is exact
+  Floats clamped = -max(-max(x, splat(kLeast)), splat(-kMost));
+  Floats shifted = fma(clamped, splat(kLog2E), splat(kRounder));
+  Floats n = shifted - kRounder;
+  Floats r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), clamped));
   Floats p = splat(1.f / 720);
   for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) p = fma(p, r, splat(c));
-  return x < -87.f ? Floats{} : p * Floats((Ints(shifted) + 127) << 23);
+  return x < kLeast ? Floats{} : p * Floats((Ints(shifted) + 127) << 23);
 }
 
 // Calls f with min(n, 4) as a compile-time constant.

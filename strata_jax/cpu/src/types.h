@@ -10,9 +10,17 @@ namespace strata {
 template <class Type>
 void multiply_blocks(const Product& p) {
   auto multiply = [&](const auto& form) {
-    p.count == 1 ? multiply_one_row(form, p) : multiply_many_rows(form, p);
+    if (p.count == 1) {
+      multiply_one_row(form, p);
+    } else {
+      multiply_many_rows(form, p);
+    }
   };
-  p.w.repacked ? multiply(Repacked<Type>(p.w)) : multiply(InPlace<Type>(p.w, p.last));
+  if (p.w.repacked) {
+    multiply(Repacked<Type>(p.w));
+  } else {
+    multiply(InPlace<Type>(p.w, p.last));
+  }
 }
 
 template <class Type>
@@ -33,13 +41,15 @@ constexpr TypeKernels float_kernels() {
   return {.packed_bytes = padded_bytes, .pack = pad, .multiply = multiply_floats<Item>};
 }
 
+enum FloatId { kF32 = 0, kF16 = 1, kBF16 = 30, kF8 = 43 };
+
 template <class... Blocks>
 const TypeKernels* find_type(int type) {
   static constexpr std::pair<int, TypeKernels> kTable[] = {
-      {0, float_kernels<float>()},
-      {1, float_kernels<Half>()},
-      {30, float_kernels<BFloat>()},
-      {43, float_kernels<Float8>()},
+      {kF32, float_kernels<float>()},
+      {kF16, float_kernels<Half>()},
+      {kBF16, float_kernels<BFloat>()},
+      {kF8, float_kernels<Float8>()},
       {Blocks::kId, block_kernels<Blocks>()}...,
   };
   for (const auto& [id, kernels] : kTable) {
