@@ -31,6 +31,15 @@ from strata_jax.ops import checks, choice
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import Route
 from strata_jax.ops.pallas import PallasKernels
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    GateSpec,
+    RotationSpec,
+    RouterSpec,
+    Spec,
+    StreamsSpec,
+)
 from strata_jax.placement import startup
 
 _PARTS = ("checks", "rates", "engine", "tiles")
@@ -64,10 +73,22 @@ def _token_equality(kernels: str, toy: bool) -> float:
     return 0 if (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs) else math.inf
 
 
+def every_spec(head: int, delta: int) -> list[Spec]:
+    """One for each start-up check, with these widths of attention's and the delta net's heads."""
+    return [
+        AttentionSpec(width=head),
+        RotationSpec(width=head),
+        DeltaSpec(width=delta),
+        GateSpec(width=head),
+        RouterSpec(used=2, scale=1.0),
+        StreamsSpec(streams=4, width=head),
+    ]
+
+
 def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
     rng, head = np.random.default_rng(0), 32 if toy else 256
     weights = [checks.random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
-    needs = choice.Needs(weights=weights, kv="int8", head_width=head, delta_width=head // 2)
+    needs = choice.Needs(weights=weights, kv="int8", specs=every_spec(head, head // 2))
     suites = choice.suites_for(kernels, needs)
     for kv in [] if toy else ["f16", "f32"]:
         suites[f"attention, {kv}"] = functools.partial(checks.attention_cases, kv, width=head)

@@ -17,6 +17,10 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+)
 from strata_jax.placement.sizes import nbytes
 
 
@@ -145,10 +149,14 @@ def dense(sizes: Sizes, name: str, rows: int = 1) -> Job:
 def _attention(sizes: Sizes) -> Job:
     pages = np.random.default_rng(0).permutation(-(-sizes.context // PAGE))
     cached = CachedRows.zeros((len(pages), 2, PAGE, 2 * sizes.head), "int8")
+    spec = AttentionSpec(width=2 * sizes.head)
     rows = Rows.of([Run(sizes.context - 1, 1, 0)], pages=pages[None])
     x = _ones(WINDOW, sizes.heads // 2 + sizes.heads // 2 % 2, 2 * sizes.head), rows
     return _job(
-        sizes, lambda kernels, cache, x: kernels.attend(x[0], cache, x[1], None), KVCache(cached, cached), x
+        sizes,
+        lambda kernels, cache, x: kernels.attend(spec, x[0], cache, x[1], None),
+        KVCache(cached, cached),
+        x,
     )
 
 
@@ -159,7 +167,7 @@ def _delta(sizes: Sizes) -> Job:
     log = Steps._make([_ones(1, WINDOW, heads, head) / head, _ones(1, WINDOW, heads, head), gates, -gates])
     x = _ones(WINDOW, heads, head), log, Replay(*np.array([[0], [0], [1], [1], [2], [0]], np.int32))
     return Job(
-        lambda kernels, memory, x: kernels.delta_steps(memory, *x),
+        lambda kernels, memory, x: kernels.delta_steps(DeltaSpec(width=head), memory, *x),
         memory,
         x,
         2 * sizes.copies,

@@ -132,7 +132,10 @@ def test_what_a_model_says_of_its_state(read):
     assert read("llama").can_cut_back and not hybrid.can_cut_back and not read("qwen35").can_cut_back
     sparse = next(block for block in hybrid.blocks if block.mixer.page_unit > 1)
     assert not dataclasses.replace(hybrid, blocks=(sparse.replace(ple=None),)).can_cut_back
-    odd = sparse.replace(mixer=sparse.mixer.replace(indexer=sparse.mixer.indexer.replace(block=6)))
+    indexer = sparse.mixer.indexer
+    odd = sparse.replace(
+        mixer=sparse.mixer.replace(indexer=indexer.replace(spec=dataclasses.replace(indexer.spec, block=6)))
+    )
     assert (hybrid.page, dataclasses.replace(hybrid, mtp=hybrid.mtp.replace(block=odd)).page) == (64, 192)
 
     one, more = (

@@ -10,6 +10,7 @@ import pytest
 
 from bench import gpu_instructions, gpu_programs
 from bench.compile_only import assemble, compile_for, in_planes
+from bench.gpu_check import every_spec
 from bench.synthetic import flash_next
 from bench.synthetic.matrices import hollow
 from pallas_kernels import cards, ptx
@@ -20,6 +21,9 @@ from strata_jax.api.assembly import read_weights
 from strata_jax.ops import choice
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.specs import (
+    RouterSpec,
+)
 
 pytestmark = [
     pytest.mark.slow,
@@ -63,7 +67,7 @@ def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
 def test_the_start_up_checks_compile(card):
     """For sm_61, ptxas also accepts each kernel. They have other shapes than Flash-Next's."""
     kernels, weights = choice.pallas_kernels(card), [hollow(FORMATS["IQ4_NL"], (1, 32))]
-    needs = choice.Needs(weights=weights, kv="int8", head_width=64, delta_width=64)
+    needs = choice.Needs(weights=weights, kv="int8", specs=every_spec(64, 64))
     cases = [case for suite in choice.suites_for(kernels, needs).values() for case in suite()]
 
     def run(operands):
@@ -83,7 +87,7 @@ def test_ptx_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeyp
 
     def lower(rows):  # from two places, as two programs would
         jax.clear_caches()
-        route = functools.partial(kernels.route, used=2, scale=1.0)
+        route = functools.partial(kernels.route, RouterSpec(used=2, scale=1.0))
         function = (lambda x, rows: route(x, rows=rows)) if rows else (lambda x, rows: [route(x, rows=rows)])
         return re.findall(
             r'kernel_data = ".*?"',

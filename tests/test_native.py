@@ -1,3 +1,4 @@
+import functools
 import time
 
 import jax
@@ -14,6 +15,10 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.rowwise import Rotation
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    RouterSpec,
+)
 from tests import tiny
 
 SETS = [NativeKernels(name, 2, 2) for name in library.available()]
@@ -65,7 +70,7 @@ def test_a_lone_row_attends_as_it_does_in_a_window(heads, width):
     cache = KVCache(*(empty.write(rng.standard_normal((100, 2, width), np.float32), filled) for _ in "kv"))
     q = rng.standard_normal((8, 2 * heads, width), np.float32) / 4
     for kernels in SETS:
-        attend = jax.jit(kernels.attend)
+        attend = jax.jit(functools.partial(kernels.attend, AttentionSpec(width=width)))
         together = np.asarray(attend(q, cache, Rows.of([Run(91, 8, 0)], pages=pages), None))
         for row in range(8):
             alone = attend(np.roll(q, -row, axis=0), cache, Rows.of([Run(91 + row, 1, 0)], pages=pages), None)
@@ -100,7 +105,7 @@ def test_rowwise_steps():
             turns,
             norms,
             stored,
-            kernels.route(jnp.round(x[:, 0]), 5, 2.0, rows),
+            kernels.route(RouterSpec(used=5, scale=2.0), jnp.round(x[:, 0]), rows),
             kernels.weighted_sum(x, x[..., 0], rows),
         )
 
@@ -118,7 +123,9 @@ def test_extreme_rows_stay_finite_in_the_cache(kernels, kv):
     x, rows = np.ones((8, 1, 32), np.float32), Rows.of([Run(0, 3, 0)], pages=np.int32([[0]]))
     x[:3] *= np.float32([0, 1e-9, 1e7])[:, None, None]
     cached = kernels.store(CachedRows.zeros((1, 1, PAGE, 32), kv), x, rows)
-    out = np.asarray(kernels.attend(np.ones_like(x), KVCache(cached, cached), rows, None))[:3, 0, 0]
+    out = np.asarray(
+        kernels.attend(AttentionSpec(width=32), np.ones_like(x), KVCache(cached, cached), rows, None)
+    )[:3, 0, 0]
     np.testing.assert_allclose(out, [0, 5e-10, 1e7] if kv == "int8" else [0, 0, 65504], rtol=1e-5)
 
 

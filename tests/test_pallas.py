@@ -20,6 +20,12 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import PAGE, Rows, Run
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    GateSpec,
+    IndexerSpec,
+    RouterSpec,
+)
 from tests import tiny
 from tests.conftest import DATA, scripted
 from tests.exactness import Replay
@@ -142,7 +148,9 @@ def test_a_row_past_the_page_table_is_dropped():
     cache, x = KVCache(*[CachedRows.zeros((2, 1, 4, 32), "int8")] * 2), np.ones((8, 1, 32), np.float32)
     x[1] = 5
     rows = Rows.of([Run(3, 2, 3)], pages=np.int32([[1]]))
-    case = checks.Case(lambda kernels, *args: kernels.enter(*args), (cache, x, x, rows), 2)
+    case = checks.Case(
+        lambda kernels, *args: kernels.enter(AttentionSpec(width=32), *args), (cache, x, x, rows), 2
+    )
     assert launches(case) == ["store_rows"] and case.error(KERNELS) == 0
     assert np.count_nonzero(case.run(KERNELS).keys.scales) == 1
 
@@ -177,7 +185,7 @@ def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
     pools, q = checks.normal(rng, 2, 48, heads, PAGE, 16), checks.normal(rng, 2, heads, 16) / 2
 
     def attend(kernels, *args):
-        return kernels.attend(*args)
+        return kernels.attend(AttentionSpec(width=16), *args)
 
     def case(table):
         cache = KVCache(*(CachedRows(pool[np.argsort(table)], None) for pool in pools))
@@ -196,7 +204,11 @@ def test_blocks_are_chosen_as_the_reference_chooses_them():
     pages = rng.permutation(150).reshape(2, 75)
     q[0], keys[pages[0]] = np.round(q[0]), np.round(keys[pages[0]])
     rows = Rows.of([Run(4700, 1, 0, 0), Run(4000, 1, 0, 1), Run(45, 1, 0, 1)], 4, pages=pages)
-    case = checks.Case(lambda kernels, *args: kernels.select_blocks(*args, 4, 100), (q, keys, rows), 3)
+    case = checks.Case(
+        lambda kernels, *args: kernels.select_blocks(IndexerSpec(width=16, block=4, budget=100), *args),
+        (q, keys, rows),
+        3,
+    )
     assert launches(case) == ["score_blocks", "choose_blocks"] and case.error(KERNELS) == 0
 
 
@@ -262,8 +274,8 @@ class Faulty(PallasKernels):
             y * (1.1 if weights[0].format.name == "BF16" else 1) for y in Kernels().dense(x, weights, rows)
         ]
 
-    def route(self, logits, *args):
-        return Kernels().route(-logits, *args)
+    def route(self, spec, logits, *args):
+        return Kernels().route(spec, -logits, *args)
 
     experts, gated_dense = Kernels.experts, Kernels.gated_dense
 
@@ -273,7 +285,10 @@ class Faulty(PallasKernels):
 
 def test_a_kernel_that_fails_its_start_up_check_is_turned_off():
     weights = [tiny.random_blocks(name) for name in ("F16", "BF16", "F32")]
-    needs, notes = choice.Needs(weights=weights, kv="int8", head_width=None, delta_width=None), Notes(False)
+    needs, notes = (
+        choice.Needs(weights=weights, kv="int8", specs=[RouterSpec(used=2, scale=1.0), GateSpec(width=64)]),
+        Notes(False),
+    )
     kernels = PallasKernels(KERNELS.tuning, choice.self_check(Faulty(KERNELS.tuning), needs, notes).failed)
     assert kernels.failed == {"BF16", "F16", "routing"}
     assert "relative error 0.1" in notes.lines[0] and "(ptxas exited)" in notes.lines[1]
@@ -297,7 +312,7 @@ def test_a_kernel_that_fails_its_start_up_check_is_turned_off():
 )
 def test_each_card_gets_its_kernels_after_a_check(monkeypatch, capability, asked, name):
     card = types.SimpleNamespace(platform="gpu", device_kind="Some card", compute_capability=capability)
-    needs, notes = choice.Needs(weights=[], kv="int8", head_width=None, delta_width=None), Notes(False)
+    needs, notes = choice.Needs(weights=[], kv="int8", specs=[]), Notes(False)
     checked = []
     monkeypatch.setattr(jax, "default_device", lambda _: contextlib.nullcontext())
     monkeypatch.setattr(choice, "self_check", lambda kernels, *_: checked.append(kernels.name) or kernels)

@@ -14,14 +14,12 @@ from strata_jax.cpu import machine
 from strata_jax.decoding.mtp import MtpRunner
 from strata_jax.decoding.pipeline import Pipeline, prefill_widths
 from strata_jax.decoding.stage import Stage
-from strata_jax.models.attention import Attention
-from strata_jax.models.delta_net import DeltaNet
 from strata_jax.models.model import Model
+from strata_jax.models.needs import needs_of
 from strata_jax.models.registry import read_model
 from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.native import NativeKernels
-from strata_jax.ops.quantized import is_quantized
 from strata_jax.placement import devices as hardware
 from strata_jax.placement import pools, unlike, weights
 from strata_jax.placement.expert_cache import ExpertCache
@@ -71,18 +69,6 @@ def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
     devices = devices[: device_count(config) // config.expert_shards]
     unlike.admit(devices, config.kernels, notes)
     return Layout(config, devices, make_plan(model, config, _cards(config, devices, notes)))
-
-
-def _needs(model: Model, config: Config) -> choice.Needs:
-    blocks = [*model.blocks, *([model.mtp.block] if model.mtp else [])]
-    leaves = jax.tree.leaves((model.blocks, model.head, model.mtp), is_leaf=is_quantized)
-    widths = {type(block.mixer): block.mixer.width for block in blocks}
-    return choice.Needs(
-        weights=list(filter(is_quantized, leaves)),
-        kv=config.kv,
-        head_width=widths.get(Attention),
-        delta_width=widths.get(DeltaNet),
-    )
 
 
 def _decoding(config: Config, model: Model, plan: Plan, notes: Notes) -> dict[str, Any]:
@@ -155,7 +141,7 @@ def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
 
     pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
     per_stage = pool if config.stage_workers == "auto" else min(pool, config.stage_workers)
-    native, needs = choice.native_kernels(pool, per_stage), _needs(model, config)
+    native, needs = choice.native_kernels(pool, per_stage), needs_of(model, config)
     stages: list[Stage | None] = []
     with progress("placing the weights", len(devices)) as advance:
         for stage_plan, own in zip(plan.stages, devices, strict=True):

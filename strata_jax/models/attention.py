@@ -1,5 +1,6 @@
 """Grouped-query attention, with the norms, output gate and sparsity that some architectures add."""
 
+import math
 from typing import Self
 
 import jax
@@ -11,11 +12,23 @@ from strata_jax.models.indexer import Indexer, IndexerState
 from strata_jax.models.layers import Norm, read_rotation, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import GROWING, Arrays, Capacity, Index, StateNode
+from strata_jax.models.sublayers import FLOAT, Scratch
+from strata_jax.ops.attention import SPAN
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Floats, Heads, Rotation
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    GateSpec,
+    PoolSpec,
+    RotationSpec,
+    Spec,
+)
+
+# Arrays of each size that can be alive at once: queries on their way to outputs, and one span's scores.
+_QUERY_COPIES, _SCORE_COPIES = 8, 3
 
 
 class AttentionState(StateNode):
@@ -49,7 +62,7 @@ class Attention(struct.PyTreeNode):
     norms: tuple[Norm, Norm] | None  # of each query and key head
     indexer: Indexer | None
     rotation: Rotation = static()
-    width: int = static()
+    spec: AttentionSpec = static()
     scale: float = static()
     gated: bool = static()  # each head's query is followed by a gate for its output
 
@@ -79,7 +92,7 @@ class Attention(struct.PyTreeNode):
             else None,
             rotation=read_rotation(source, width, adjacent=not qwen),
             indexer=indexer,
-            width=width,
+            spec=AttentionSpec(width=width),
             scale=source.number("attention.scale", 0) or width**-0.5,
             gated=gated,
         )
@@ -90,10 +103,37 @@ class Attention(struct.PyTreeNode):
 
     @property
     def page_unit(self) -> int:
-        return self.indexer.block if self.indexer else 1
+        return self.indexer.spec.block if self.indexer else 1
+
+    @property
+    def _gate(self) -> GateSpec:
+        return GateSpec(width=self.spec.width)
+
+    def _pool_shape(self, capacity: Capacity) -> tuple[int, int, int, int]:
+        return capacity.pages, self.qkv[1].shape[0] // self.spec.width, capacity.page, self.spec.width
+
+    def specs(self, capacity: Capacity) -> list[Spec]:
+        specs = [
+            self.spec,
+            PoolSpec(size=math.prod(self._pool_shape(capacity))),
+            RotationSpec(width=self.spec.width),
+        ]
+        if self.gated:
+            specs.append(self._gate)
+        if self.indexer:
+            specs += self.indexer.specs(capacity)
+        return specs
+
+    def scratch(self, capacity: Capacity, rows: int) -> Scratch:
+        queries, keys = self.output.shape[1], self.qkv[1].shape[0]
+        scores = queries // self.spec.width * SPAN
+        floats = rows * (_QUERY_COPIES * queries + _SCORE_COPIES * scores)
+        if self.indexer:
+            floats += self.indexer.scratch_floats(capacity, rows, keys)
+        return Scratch(FLOAT * floats, FLOAT * max(math.prod(w.shape) for w in [*self.qkv, self.output]))
 
     def new_state(self, capacity: Capacity) -> AttentionState:
-        shape = capacity.pages, self.qkv[1].shape[0] // self.width, capacity.page, self.width
+        shape = self._pool_shape(capacity)
         cache = KVCache(CachedRows.zeros(shape, capacity.kv), CachedRows.zeros(shape, capacity.kv))
         return AttentionState(cache, self.indexer.new_state(capacity) if self.indexer else None)
 
@@ -101,20 +141,20 @@ class Attention(struct.PyTreeNode):
         self, x: Float[Array, "T d"], state: AttentionState, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], AttentionState]:
         projected = zip(kernels.dense(x, self.qkv, rows), self.biases, strict=False)
-        q, k, v = (_biased(y, bias).reshape(len(x), -1, self.width) for y, bias in projected)
+        q, k, v = (_biased(y, bias).reshape(len(x), -1, self.spec.width) for y, bias in projected)
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
         q_norm, k_norm = self.norms or (None, None)
         parts = Heads(q, q_norm, rows.position, self.scale), Heads(k, k_norm, rows.position)
         q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
-        cache = kernels.enter(state.cache, k, v, rows)
+        cache = kernels.enter(self.spec, state.cache, k, v, rows)
         sparsity, indexed = None, state.indexer
         if self.indexer and indexed:
             sparsity, indexed = self.indexer(x, indexed, self.rotation, rows, kernels)
-        mixed = kernels.attend(q, cache, rows, sparsity)
+        mixed = kernels.attend(self.spec, q, cache, rows, sparsity)
         if gate is None:
             (out,) = kernels.dense(mixed.reshape(len(x), -1), [self.output], rows)
         else:
-            out = kernels.gated_dense(mixed, gate, self.output, rows)
+            out = kernels.gated_dense(self._gate, mixed, gate, self.output, rows)
         return _biased(out, self.biases[3]), AttentionState(cache, indexed)
 
 

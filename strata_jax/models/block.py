@@ -9,17 +9,18 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.models.attention import Attention
-from strata_jax.models.delta_net import DeltaNet
-from strata_jax.models.feed_forward import Dense, MixtureOfExperts
 from strata_jax.models.hyper import HyperConnection
 from strata_jax.models.layers import PreNorm, static
 from strata_jax.models.ple import NgramInjection
 from strata_jax.models.state import Capacity, History
+from strata_jax.models.sublayers import FeedForward, Mixer
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Routing
+from strata_jax.ops.specs import (
+    Spec,
+)
 
 Residual = Float[Array, "T *C d"]
 Connection = PreNorm | HyperConnection
@@ -32,13 +33,16 @@ class BlockState(NamedTuple):
 
 class Block(struct.PyTreeNode):
     to_mixer: Connection
-    mixer: Attention | DeltaNet
+    mixer: Mixer
     to_ffn: Connection
-    ffn: Dense | MixtureOfExperts
+    ffn: FeedForward
     ple: NgramInjection | None = None
 
     def new_state(self, capacity: Capacity) -> BlockState:
         return BlockState(self.mixer.new_state(capacity), self.ple.new_state(capacity) if self.ple else None)
+
+    def specs(self, capacity: Capacity) -> list[Spec]:
+        return [*self.to_mixer.specs(), *self.mixer.specs(capacity), *self.to_ffn.specs(), *self.ffn.specs()]
 
     @functools.partial(jax.jit, static_argnames="kernels")  # so that layers of one kind are traced once
     def __call__(

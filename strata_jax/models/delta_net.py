@@ -4,6 +4,7 @@ So the memory only ever takes committed steps. A window logs its inputs, reads t
 folds in the steps that have been committed since the window before it.
 """
 
+import math
 from typing import Self
 
 import jax.numpy as jnp
@@ -14,11 +15,19 @@ from jaxtyping import Float, Int
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import Arrays, Capacity, History, Index, StateNode
+from strata_jax.models.sublayers import FLOAT, Scratch
 from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.specs import (
+    DeltaSpec,
+    GateSpec,
+    Spec,
+)
+
+_INPUT_COPIES = 8  # arrays of the convolution's size that can be alive at once
 
 
 class DeltaState(StateNode):
@@ -26,13 +35,16 @@ class DeltaState(StateNode):
     folded: Int[Array, " B"]  # steps that the memory has taken
     log: Steps
     inputs: History  # of the convolution
+    spec: DeltaSpec = static()
 
     def commit(self, slot: Index, length: Index, kernels: Kernels) -> Self:
         """Fold in the logged steps before `length`."""
         sequence, stop = slot[None], length[None]
         folded = jnp.minimum(self.folded[sequence], stop)
         replay = Replay(sequence, folded, settled=stop, start=stop, stop=stop, empty=folded == 0)
-        memory, _ = kernels.delta_steps(self.memory, jnp.zeros_like(self.log.k[0, :1]), self.log, replay)
+        memory, _ = kernels.delta_steps(
+            self.spec, self.memory, jnp.zeros_like(self.log.k[0, :1]), self.log, replay
+        )
         return self.replace(memory=memory, folded=self.folded.at[sequence].set(stop))
 
     def read_slot(self, slot: Index, length: Index) -> Arrays:
@@ -51,8 +63,8 @@ def _window(
     x: Projected, intake: Intake, state: DeltaState, rows: Rows, kernels: Kernels
 ) -> tuple[Array, DeltaState]:
     before = Logged(state.memory, state.folded, state.log, state.inputs.ring)
-    out, (memory, folded, log, inputs) = kernels.delta_window(x, intake, before, rows)
-    return out, DeltaState(memory, folded, log, state.inputs.replace(ring=inputs))
+    out, (memory, folded, log, inputs) = kernels.delta_window(state.spec, x, intake, before, rows)
+    return out, state.replace(memory=memory, folded=folded, log=log, inputs=state.inputs.replace(ring=inputs))
 
 
 def _chunk(
@@ -60,9 +72,9 @@ def _chunk(
 ) -> tuple[Array, DeltaState]:
     q, steps, inputs = intake(x, state.inputs.ring, rows)
     state = state.commit(rows.sequence[0], rows.position[0], kernels)
-    memory, out = kernels.delta_chunks(state.memory, q, steps, rows)
+    memory, out = kernels.delta_chunks(state.spec, state.memory, q, steps, rows)
     folded = state.folded.at[rows.sequence[0]].add(rows.count)
-    return out, DeltaState(memory, folded, state.log, state.inputs.replace(ring=inputs))
+    return out, state.replace(memory=memory, folded=folded, inputs=state.inputs.replace(ring=inputs))
 
 
 class DeltaNet(struct.PyTreeNode):
@@ -70,7 +82,8 @@ class DeltaNet(struct.PyTreeNode):
     intake: Intake
     norm: Norm
     output: QuantizedArray
-    silu_gate: bool = static()  # else a sigmoid; no key in the file says which
+    spec: DeltaSpec = static()
+    gate: GateSpec = static()
 
     @classmethod
     def read(cls, source: Source, *, silu_gate: bool) -> Self:
@@ -93,12 +106,9 @@ class DeltaNet(struct.PyTreeNode):
             ),
             norm=norm,
             output=source.matrix("ssm_out", d, heads * width),
-            silu_gate=silu_gate,
+            spec=DeltaSpec(width=width),
+            gate=GateSpec(width=width, silu=silu_gate),  # no key in the file says which
         )
-
-    @property
-    def width(self) -> int:
-        return self.norm.weight.shape[0]
 
     @property
     def can_cut_back(self) -> bool:
@@ -108,14 +118,22 @@ class DeltaNet(struct.PyTreeNode):
     def page_unit(self) -> int:
         return 1
 
+    def specs(self, capacity: Capacity) -> list[Spec]:
+        return [self.spec, self.gate]
+
+    def scratch(self, capacity: Capacity, rows: int) -> Scratch:
+        channels = self.intake.taps.shape[1]
+        return Scratch(FLOAT * _INPUT_COPIES * rows * channels, FLOAT * math.prod(self.output.shape))
+
     def new_state(self, capacity: Capacity) -> DeltaState:
-        heads, width, (taps, channels) = self.intake.rate.shape[0], self.width, self.intake.taps.shape
+        heads, width, (taps, channels) = self.intake.rate.shape[0], self.spec.width, self.intake.taps.shape
         shapes = (self.intake.key_heads, width), (heads, width), (heads,), (heads,)
         return DeltaState(
             jnp.zeros((capacity.slots, heads, width, width), jnp.float32),
             jnp.zeros(capacity.slots, jnp.int32),
             Steps(*(jnp.zeros((capacity.slots, capacity.pending, *shape), jnp.float32) for shape in shapes)),
             History.zeros(capacity, taps - 1, channels),
+            self.spec,
         )
 
     def __call__(
@@ -125,4 +143,4 @@ class DeltaNet(struct.PyTreeNode):
         advance = _chunk if rows.prefill else _window
         out, state = advance(Projected(mixed, beta, alpha), self.intake, state, rows, kernels)
         gate = gate.reshape(out.shape)
-        return kernels.gated_dense(out, gate, self.output, rows, norm=self.norm, silu=self.silu_gate), state
+        return kernels.gated_dense(self.gate, out, gate, self.output, rows, norm=self.norm), state

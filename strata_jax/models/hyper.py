@@ -12,6 +12,10 @@ from strata_jax.models.source import Source
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.specs import (
+    Spec,
+    StreamsSpec,
+)
 
 
 class HyperConnection(struct.PyTreeNode):
@@ -29,6 +33,10 @@ class HyperConnection(struct.PyTreeNode):
             source.matrices(heights, streams * width),
             source.matrix(f"{name}_up", streams * width, rank),
         )
+
+    def specs(self) -> list[Spec]:
+        streams, width = self.norm.weight.shape
+        return [StreamsSpec(streams=streams, width=width)]
 
     def __call__(
         self, h: Float[Array, "T C d"], rows: Rows, kernels: Kernels

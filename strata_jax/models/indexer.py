@@ -10,11 +10,20 @@ from jaxtyping import Float
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import GROWING, Arrays, Capacity, History, Index, StateNode
-from strata_jax.ops.attention import Sparsity
+from strata_jax.ops.attention import BATCH, SPAN, Sparsity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows
+from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.ops.rowwise import Heads, Rotation
+from strata_jax.ops.specs import (
+    IndexerSpec,
+    PoolSpec,
+    RotationSpec,
+    Spec,
+)
+
+_SPAN_COPIES = 4  # a row gathers a span of keys and of values, and widens both
+_RANKING_FLOATS = 16  # for each position, while a row scores and sorts the blocks
 
 
 class IndexerState(StateNode):
@@ -40,8 +49,7 @@ class Indexer(struct.PyTreeNode):
     projections: list[QuantizedArray]  # queries, key
     q_norm: Norm
     k_norm: Norm
-    block: int = static()
-    budget: int = static()  # in blocks
+    spec: IndexerSpec = static()
 
     @classmethod
     def read(cls, source: Source, block: int) -> Self:
@@ -55,30 +63,42 @@ class Indexer(struct.PyTreeNode):
             ),
             Norm.read(source, "indexer.q_norm", width),
             Norm.read(source, "indexer.k_norm", width),
-            block,
-            max(1, source.size("attention.indexer.top_k") // block),
+            IndexerSpec(
+                width=width, block=block, budget=max(1, source.size("attention.indexer.top_k") // block)
+            ),
         )
 
+    def specs(self, capacity: Capacity) -> list[Spec]:
+        blocks = capacity.pages * capacity.page // self.spec.block
+        return [self.spec, PoolSpec(size=blocks * self.spec.width), RotationSpec(width=self.spec.width)]
+
+    def scratch_floats(self, capacity: Capacity, rows: int, keys: int) -> int:
+        """What sparsity adds to an attention that caches `keys` key values for each position."""
+        each_row = _SPAN_COPIES * SPAN * keys + _RANKING_FLOATS * capacity.context
+        gathered_keys = WINDOW * capacity.context // self.spec.block * self.spec.width
+        return min(rows, BATCH) * each_row + gathered_keys
+
     def new_state(self, capacity: Capacity) -> IndexerState:
-        width = self.projections[1].shape[0]
-        keys = jnp.zeros((capacity.pages, capacity.page // self.block, width), jnp.float32)
-        return IndexerState(keys, History.zeros(capacity, self.block - 1, width))
+        width, block = self.spec.width, self.spec.block
+        keys = jnp.zeros((capacity.pages, capacity.page // block, width), jnp.float32)
+        return IndexerState(keys, History.zeros(capacity, block - 1, width))
 
     def __call__(
         self, x: Float[Array, "T d"], state: IndexerState, rotation: Rotation, rows: Rows, kernels: Kernels
     ) -> tuple[Sparsity | None, IndexerState]:
+        block = self.spec.block
         q, k = kernels.dense(x, self.projections, rows)
-        members, raw = state.raw.extend(k, rows, range(self.block - 1, -1, -1))
-        mean, begin = sum(members[1:], members[0]) / self.block, rows.position - (self.block - 1)
+        members, raw = state.raw.extend(k, rows, range(block - 1, -1, -1))
+        mean, begin = sum(members[1:], members[0]) / block, rows.position - (block - 1)
         parts, per_page = [Heads(mean[:, None], self.k_norm, begin)], state.keys.shape[1]
-        if rows.pages.shape[1] * per_page > self.budget:  # or the context is too short to drop any block
+        if rows.pages.shape[1] * per_page > self.spec.budget:  # or the context is too short to drop any block
             parts.append(Heads(q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.position))
         pooled, *queries = kernels.norm_and_rotate(parts, rotation, rows)
-        page, offset = rows.place(per_page * self.block)
-        completes = rows.length % self.block == 0
-        at = page, jnp.where(completes, offset // self.block, per_page)
+        page, offset = rows.place(per_page * block)
+        completes = rows.length % block == 0
+        at = page, jnp.where(completes, offset // block, per_page)
         state = IndexerState(state.keys.at[at].set(pooled[:, 0], mode="drop"), raw)
         if not queries:
             return None, state
-        chosen = kernels.select_blocks(queries[0], state.keys, rows, self.block, self.budget)
-        return Sparsity(chosen, self.block), state
+        chosen = kernels.select_blocks(self.spec, queries[0], state.keys, rows)
+        return Sparsity(chosen, block), state

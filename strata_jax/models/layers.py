@@ -11,6 +11,9 @@ from strata_jax.models.source import Source
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Floats, Rotation
+from strata_jax.ops.specs import (
+    Spec,
+)
 
 
 def static(**options: Any) -> Any:
@@ -52,6 +55,9 @@ class PreNorm(struct.PyTreeNode):
 
     norm: Norm
     scale: float = static(default=1.0)
+
+    def specs(self) -> list[Spec]:
+        return []
 
     def __call__(
         self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels

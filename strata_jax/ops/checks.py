@@ -17,6 +17,11 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, Rows, Run
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    IndexerSpec,
+)
 
 # Byte offsets of a block's F16 scales, where they are not just its first two bytes.
 _SCALES = {
@@ -171,7 +176,8 @@ def attention_cases(
     The size of the pool changes where the pages lie, and nothing else.
     """
     rng = np.random.default_rng(0)
-    block, budget, lengths = 4, 70, (2, 300)
+    block, lengths = 4, (2, 300)
+    indexer = IndexerSpec(width=16, block=block, budget=70)
     pages = scrambled_pages(np.random.default_rng(pool), lengths, 6, pool)
 
     def cached() -> CachedRows:
@@ -183,15 +189,17 @@ def attention_cases(
         )
 
     def index_keys() -> np.ndarray:
-        keys = np.full((pool, PAGE // block, 16), np.nan, np.float32)
+        keys = np.full((pool, PAGE // block, indexer.width), np.nan, np.float32)
         for sequence, length in enumerate(lengths):
             page, within = np.divmod(np.arange(length // block), PAGE // block)
-            keys[pages[sequence, page], within] = np.round(normal(rng, len(page), 16))
+            keys[pages[sequence, page], within] = np.round(normal(rng, len(page), indexer.width))
         return keys
 
     def run(sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, rows: Rows) -> Any:
-        chosen = kernels.select_blocks(index[0], index[1], rows, block, budget)
-        return kernels.attend(q, cache, rows, Sparsity(chosen, block) if sparse else None)
+        chosen = kernels.select_blocks(indexer, index[0], index[1], rows)
+        return kernels.attend(
+            AttentionSpec(width=width), q, cache, rows, Sparsity(chosen, block) if sparse else None
+        )
 
     cache = KVCache(cached(), cached())
     window = Rows.of([Run(0, 2, 0, 0), Run(295, 5, 0, 1)], pages=pages)
@@ -199,14 +207,14 @@ def attention_cases(
     for rows in (window, chunk):
         q = normal(rng, rows.width, heads, width) * np.float32(2 / math.sqrt(width))
         # Small integers: their sums are exact on any hardware, and tie often.
-        index = np.round(normal(rng, rows.width, 2, 16)), index_keys()
+        index = np.round(normal(rng, rows.width, 2, indexer.width)), index_keys()
         for sparse in (False, True):
             yield Case(functools.partial(run, sparse), (q, cache, index, rows), int(rows.on_host.count))
 
 
 def delta_cases(key_heads: int = 2, heads: int = 4, size: int = 32) -> Iterator[Case]:
     """A window that replays a log which has wrapped round, and a prefill chunk."""
-    rng = np.random.default_rng(0)
+    rng, spec = np.random.default_rng(0), DeltaSpec(width=size)
 
     def steps(*shape: int) -> Steps:
         k = normal(rng, *shape, key_heads, size)
@@ -217,10 +225,10 @@ def delta_cases(key_heads: int = 2, heads: int = 4, size: int = 32) -> Iterator[
     memory, runs = normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
     runs[:, 0], runs[:, 3] = (1, 13, 15, 18, 21, 0), (0, 0, 1, 1, 3, 1)
     args = memory, normal(rng, 8, key_heads, size), steps(2, 16), Replay(*runs)
-    yield Case(lambda kernels, *args: kernels.delta_steps(*args), args, 5)
+    yield Case(lambda kernels, *args: kernels.delta_steps(spec, *args), args, 5)
     rows = Rows.of([Run(9, 70, 9, 1)], 80, prefill=True)
     chunk = memory, normal(rng, 80, key_heads, size), steps(80), rows
-    yield Case(lambda kernels, *args: kernels.delta_chunks(*args), chunk, 70)
+    yield Case(lambda kernels, *args: kernels.delta_chunks(spec, *args), chunk, 70)
 
 
 def relative_error(got: Any, want: Any) -> float:

@@ -15,10 +15,23 @@ from strata_jax.ops import checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    PoolSpec,
+    RotationSpec,
+    RouterSpec,
+    Spec,
+    StreamsSpec,
+)
 
 if TYPE_CHECKING:
     from strata_jax.ops.pallas import PallasKernels
 
+
+Suite = Callable[[], Iterable[checks.Case]]
 
 _WIDE = 2560  # so that the start-up check splits K among several warps, as real matrices do
 
@@ -29,8 +42,7 @@ class Needs:
 
     weights: Sequence[QuantizedArray]
     kv: str
-    head_width: int | None
-    delta_width: int | None
+    specs: Sequence[Spec]
 
 
 def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | None:
@@ -59,7 +71,16 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
         notes.differs(
             f"some {', '.join(missing)} matrices have no {kernels.name} kernel, and run slowly on XLA"
         )
+    for spec in needs.specs:
+        if not kernels.supports(spec):
+            notes.differs(f"{spec} has no {kernels.name} kernel, and runs slowly on XLA")
     return kernels
+
+
+def all_native(kernels: Kernels, needs: Needs) -> bool:
+    """Whether these are the native kernels, and nothing that the model needs falls back to XLA."""
+    complete = all(map(kernels.supports, needs.specs)) and all(map(kernels.handles, needs.weights))
+    return isinstance(kernels, NativeKernels) and complete
 
 
 def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKernels":
@@ -94,28 +115,42 @@ def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
         return self_check(pallas_kernels(capability, ptx=ptx), needs, notes)
 
 
-def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Callable[[], Iterable[checks.Case]]]:
+def _suites_of(spec: Spec, kv: str) -> list[Suite]:
+    match spec:
+        case AttentionSpec(width=width):
+            return [lambda: checks.attention_cases(kv, width=width), lambda: step_checks.store_cases(width)]
+        case IndexerSpec() | PoolSpec():
+            return []  # attention's cases choose blocks too
+        case RotationSpec(width=width):
+            return [lambda: step_checks.rotation_cases(width)]
+        case DeltaSpec(width=width):
+            return [lambda: checks.delta_cases(size=width), lambda: step_checks.delta_window_cases(width)]
+        case GateSpec():
+            return [step_checks.gating_cases]
+        case RouterSpec():
+            return [step_checks.routing_cases]
+        case StreamsSpec():
+            return [step_checks.stream_cases]
+    raise NotImplementedError(f"{spec} has no start-up check")
+
+
+def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
+    return (case for suite in suites for case in suite())
+
+
+def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
     """By the names that `PallasKernels.failed` knows."""
-    suites: dict[str, Callable[[], Iterable[checks.Case]]] = {
+    suites: dict[str, Suite] = {
         weight.format.name: functools.partial(
             checks.linear_cases, weight.format, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
         )
         for weight in needs.weights
     }
-    suites |= {
-        "routing": step_checks.routing_cases,
-        "gating": step_checks.gating_cases,
-        "stream mixing": step_checks.stream_cases,
-    }
-    if width := needs.head_width:
-        suites["rotation"] = functools.partial(step_checks.rotation_cases, width)
-        suites["attention"] = lambda: [
-            *checks.attention_cases(needs.kv, width=width),
-            *step_checks.store_cases(width),
-        ]
-    if size := needs.delta_width:
-        suites["delta net"] = lambda: [*checks.delta_cases(size=size), *step_checks.delta_window_cases(size)]
-    return suites
+    parts: dict[str, list[Suite]] = {}
+    for spec in filter(kernels.supports, needs.specs):
+        own = parts.setdefault(spec.operation, [])
+        own += [suite for suite in _suites_of(spec, needs.kv) if suite not in own]
+    return suites | {name: functools.partial(_joined, own) for name, own in parts.items() if own}
 
 
 def self_check(kernels: "PallasKernels", needs: Needs, notes: Notes) -> Kernels:

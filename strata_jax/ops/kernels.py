@@ -18,6 +18,14 @@ from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    RouterSpec,
+    Spec,
+)
 
 Tree = TypeVar("Tree")
 
@@ -32,6 +40,10 @@ class Kernels:
 
     def handles(self, weight: QuantizedArray) -> bool:
         """Whether this set has a kernel of its own for the weight."""
+        return True
+
+    def supports(self, spec: Spec) -> bool:
+        """Whether this set runs the variant as it was made to. If not, it falls back to the reference."""
         return True
 
     def arrange(self, tree: Tree) -> Tree:
@@ -56,17 +68,17 @@ class Kernels:
 
     def gated_dense(
         self,
+        spec: GateSpec,
         x: Float[Array, "T heads D"],
         gate: Float[Array, "T heads D"],
         weight: QuantizedArray,
         rows: Rows,
         *,
         norm: rowwise.Normalizer | None = None,
-        silu: bool = False,
     ) -> Float[Array, "T N"]:
         """A mixer's output matrix, on heads that are normed and then gated by a sigmoid or a SiLU."""
         x = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
-        gated = x * (jax.nn.silu(gate) if silu else jax.nn.sigmoid(gate))
+        gated = x * (jax.nn.silu(gate) if spec.silu else jax.nn.sigmoid(gate))
         return self.dense(gated.reshape(len(x), -1), [weight], rows)[0]
 
     def mix_streams(
@@ -110,8 +122,8 @@ class Kernels:
             for x, norm, position, scale in parts
         ]
 
-    def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> rowwise.Routing:
-        return rowwise.route(logits, used, scale, rows)
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> rowwise.Routing:
+        return rowwise.route(logits, spec.used, spec.scale, rows)
 
     def weighted_sum(
         self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
@@ -122,40 +134,59 @@ class Kernels:
         return cached.write(x, rows)
 
     def enter(
-        self, cache: KVCache, k: Float[Array, "T G D"], v: Float[Array, "T G D"], rows: Rows
+        self,
+        spec: AttentionSpec,
+        cache: KVCache,
+        k: Float[Array, "T G D"],
+        v: Float[Array, "T G D"],
+        rows: Rows,
     ) -> KVCache:
         return KVCache(self.store(cache.keys, k, rows), self.store(cache.values, v, rows))
 
     def attend(
-        self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: attention.Sparsity | None
+        self,
+        spec: AttentionSpec,
+        q: Float[Array, "T H D"],
+        cache: KVCache,
+        rows: Rows,
+        sparsity: attention.Sparsity | None,
     ) -> Float[Array, "T H D"]:
         return attention.attend(q, cache, rows, sparsity)
 
     def select_blocks(
         self,
+        spec: IndexerSpec,
         q: Float[Array, "T heads D"],
         keys: Float[Array, "P blocks D"],
         rows: Rows,
-        block: int,
-        budget: int,
     ) -> Int[Array, "T budget"]:
-        return attention.select_blocks(q, keys, rows, block, budget)
+        return attention.select_blocks(q, keys, rows, spec.block, spec.budget)
 
     def delta_window(
-        self, x: Projected, intake: Intake, state: Logged, rows: Rows
+        self, spec: DeltaSpec, x: Projected, intake: Intake, state: Logged, rows: Rows
     ) -> tuple[Float[Array, "T Hv Ds"], Logged]:
         """Log a window's steps, fold in those that are settled, and answer through the log."""
         q, replay, state = state.record(x, intake, rows)
-        memory, out = self.delta_steps(state.memory, q, state.log, replay)
+        memory, out = self.delta_steps(spec, state.memory, q, state.log, replay)
         return out, state._replace(memory=memory)
 
     def delta_steps(
-        self, memory: delta.Memory, q: Float[Array, "T Hk Ds"], log: delta.Steps, replay: delta.Replay
+        self,
+        spec: DeltaSpec,
+        memory: delta.Memory,
+        q: Float[Array, "T Hk Ds"],
+        log: delta.Steps,
+        replay: delta.Replay,
     ) -> tuple[delta.Memory, Float[Array, "T Hv Ds"]]:
         return delta.delta_steps(memory, q, log, replay)
 
     def delta_chunks(
-        self, memory: delta.Memory, q: Float[Array, "T Hk Ds"], steps: delta.Steps, rows: Rows
+        self,
+        spec: DeltaSpec,
+        memory: delta.Memory,
+        q: Float[Array, "T Hk Ds"],
+        steps: delta.Steps,
+        rows: Rows,
     ) -> tuple[delta.Memory, Float[Array, "T Hv Ds"]]:
         return delta.delta_chunks(memory, q, steps, rows)
 

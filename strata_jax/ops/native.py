@@ -20,8 +20,19 @@ from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.ops.rowwise import Floats, Rotation, Routing
 from strata_jax.ops.sampling import Choices, Draw
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    PoolSpec,
+    RotationSpec,
+    RouterSpec,
+    Spec,
+    StreamsSpec,
+)
 
-_VECTOR = 16  # head widths must be a multiple of this
+_VECTOR = 16  # floats in the widest vector; the kernels take whole ones of a head
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -62,6 +73,11 @@ class NativeKernels(Kernels):
     def how(self) -> np.ndarray:
         index = library.INSTRUCTION_SETS.index(self.instruction_set)
         return np.array([index, self.pool_threads, self.stage_threads, self.streams], np.int64)
+
+    def supports(self, spec: Spec) -> bool:
+        if isinstance(spec, AttentionSpec | IndexerSpec | DeltaSpec):
+            return spec.width % _VECTOR == 0
+        return isinstance(spec, PoolSpec | RotationSpec | GateSpec | RouterSpec | StreamsSpec)
 
     def _call(
         self, name: str, results: Any, *args: Any, aliases: dict[int, int] | None = None, **attrs: Any
@@ -108,9 +124,9 @@ class NativeKernels(Kernels):
             "strata_rotate", _floats(*x.shape), rows.count, position, x, scale=np.float32(scale), **attrs
         )
 
-    def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
-        results = jax.ShapeDtypeStruct((len(logits), used), jnp.int32), _floats(len(logits), used)
-        return Routing(*self._call("strata_route", results, rows.count, logits, scale=np.float32(scale)))
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> Routing:
+        results = jax.ShapeDtypeStruct((len(logits), spec.used), jnp.int32), _floats(len(logits), spec.used)
+        return Routing(*self._call("strata_route", results, rows.count, logits, scale=np.float32(spec.scale)))
 
     def weighted_sum(
         self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
@@ -126,10 +142,15 @@ class NativeKernels(Kernels):
         return CachedRows(*self._call("strata_store", results, *inputs, *updated, aliases=aliases))
 
     def attend(
-        self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: Sparsity | None
+        self,
+        spec: AttentionSpec,
+        q: Float[Array, "T H D"],
+        cache: KVCache,
+        rows: Rows,
+        sparsity: Sparsity | None,
     ) -> Float[Array, "T H D"]:
-        if q.shape[-1] % _VECTOR:
-            return super().attend(q, cache, rows, sparsity)
+        if not self.supports(spec):
+            return super().attend(spec, q, cache, rows, sparsity)
 
         def buffers(cached: CachedRows) -> tuple[Array, Array]:
             no_scales = jnp.zeros((1, 1, 1, 0), jnp.float32)
@@ -141,35 +162,41 @@ class NativeKernels(Kernels):
 
     def select_blocks(
         self,
+        spec: IndexerSpec,
         q: Float[Array, "T heads D"],
         keys: Float[Array, "P blocks D"],
         rows: Rows,
-        block: int,
-        budget: int,
     ) -> Int[Array, "T budget"]:
-        if q.shape[-1] % _VECTOR:
-            return super().select_blocks(q, keys, rows, block, budget)
-        result = jax.ShapeDtypeStruct((len(q), budget), jnp.int32)
-        return self._call("strata_select", result, *_paged(rows), q, keys, block=np.int64(block))
+        if not self.supports(spec):
+            return super().select_blocks(spec, q, keys, rows)
+        result = jax.ShapeDtypeStruct((len(q), spec.budget), jnp.int32)
+        return self._call("strata_select", result, *_paged(rows), q, keys, block=np.int64(spec.block))
 
     def delta_steps(
-        self, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
+        self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
     ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
-        if q.shape[-1] % _VECTOR:
-            return super().delta_steps(memory, q, log, replay)
+        if not self.supports(spec):
+            return super().delta_steps(spec, memory, q, log, replay)
         results = _floats(*memory.shape), _floats(len(q), *memory.shape[1:3])
         memory, out = self._call("strata_delta", results, replay.table(), memory, q, *log, aliases={1: 0})
         return memory, out
 
     def delta_chunks(
-        self, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
+        self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
     ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
         """On a CPU the plain recurrence is the faster form: a strip of memory stays in the first-level cache."""
-        if q.shape[-1] % _VECTOR:
-            return super().delta_chunks(memory, q, steps, rows)
+        if not self.supports(spec):
+            return super().delta_chunks(spec, memory, q, steps, rows)
         zero, count = jnp.zeros(1, jnp.int32), rows.count[None]
-        replay = Replay(rows.sequence[:1], zero, count, zero, count, rows.position[:1] == 0)
-        return self.delta_steps(memory, q, Steps(*(x[None] for x in steps)), replay)
+        replay = Replay(
+            rows.sequence[:1],
+            folded=zero,
+            settled=count,
+            start=zero,
+            stop=count,
+            empty=rows.position[:1] == 0,
+        )
+        return self.delta_steps(spec, memory, q, Steps(*(x[None] for x in steps)), replay)
 
     def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
         return self._call("strata_sample", _floats(2, WINDOW), raw, logits, draw.table, draw.seen)

@@ -22,9 +22,23 @@ from strata_jax.ops.pallas_products import PallasProducts, live_rows, stack_of
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Heads, Normalizer, Rotation, Routing
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    PoolSpec,
+    RotationSpec,
+    RouterSpec,
+    Spec,
+    StreamsSpec,
+)
+
+_LEAST_TILE = 16  # the shortest side that Triton's dot takes
+_STREAMS = (1, 2, 4)  # that `matvec.gated_mean` takes
 
 
-def _is_tile(size: int, least: int = 16) -> bool:
+def _is_tile(size: int, least: int) -> bool:
     return size >= least and size & (size - 1) == 0
 
 
@@ -42,15 +56,33 @@ class PallasKernels(PallasProducts):
     def name(self) -> str:
         return "ptx" if self.tuning.ptx else "pallas"
 
-    def _fuses(self, operation: str, rows: Rows) -> bool:
-        return not rows.prefill and operation not in self.failed
+    def supports(self, spec: Spec) -> bool:
+        if spec.operation in self.failed:
+            return False
+        match spec:
+            case AttentionSpec() | IndexerSpec() | RotationSpec() | DeltaSpec():
+                return _is_tile(spec.width, _LEAST_TILE)
+            case GateSpec():
+                return _is_tile(spec.width, RUN)
+            case PoolSpec():
+                return spec.size < MAX_ELEMENTS
+            case StreamsSpec():
+                return spec.streams in _STREAMS and spec.width % RUN == 0
+            case _:
+                return isinstance(spec, RouterSpec)
+
+    def _fuses(self, spec: Spec, rows: Rows) -> bool:
+        return not rows.prefill and self.supports(spec)
+
+    def _reaches(self, spec: Spec, pool: Array) -> bool:
+        return self.supports(spec) and self.supports(PoolSpec(size=pool.size))
 
     def mix_streams(
         self, x: Float[Array, "T C d"], inward: Sequence[QuantizedArray], up: QuantizedArray, rows: Rows
     ) -> tuple[Float[Array, "T d"], list[Float[Array, "T N"]]]:
         _, streams, width = x.shape
-        fits = streams in (1, 2, 4) and width % RUN == 0 and all(map(self.handles, [*inward, up]))
-        if not (fits and self._fuses("stream mixing", rows)):
+        spec = StreamsSpec(streams=streams, width=width)
+        if not (self._fuses(spec, rows) and all(map(self.handles, [*inward, up]))):
             return super().mix_streams(x, inward, up, rows)
         live, inputs = live_rows(rows), self._inputs(x.reshape(len(x), -1), inward, rows)
         stacks = list(map(stack_of, inward))
@@ -61,26 +93,28 @@ class PallasKernels(PallasProducts):
 
     def gated_dense(
         self,
+        spec: GateSpec,
         x: Float[Array, "T heads D"],
         gate: Float[Array, "T heads D"],
         weight: QuantizedArray,
         rows: Rows,
         *,
         norm: Normalizer | None = None,
-        silu: bool = False,
     ) -> Float[Array, "T N"]:
-        fits = _is_tile(x.shape[-1], RUN) and self.handles(weight) and not weight.format.is_float
-        if not (fits and self._fuses("gating", rows)):
-            return super().gated_dense(x, gate, weight, rows, norm=norm, silu=silu)
+        takes_int8 = (
+            self.handles(weight) and not weight.format.is_float
+        )  # the gate is fused with the rounding
+        if not (takes_int8 and self._fuses(spec, rows)):
+            return super().gated_dense(spec, x, gate, weight, rows, norm=norm)
         live = live_rows(rows)
-        rounded = rowwise.gate_and_round(x, gate, _norm(norm), live, silu=silu, tuning=self.tuning)
+        rounded = rowwise.gate_and_round(x, gate, _norm(norm), live, silu=spec.silu, tuning=self.tuning)
         return matvec.matvec(Inputs(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
 
     def norm_and_rotate(
         self, parts: Sequence[Heads], rotation: Rotation, rows: Rows
     ) -> list[Float[Array, "T heads D"]]:
         width = parts[0].x.shape[-1]
-        if not (_is_tile(width) and self._fuses("rotation", rows)):
+        if not self._fuses(RotationSpec(width=width), rows):
             return super().norm_and_rotate(parts, rotation, rows)
         pairing = rowwise.Pairing.of(len(rotation.frequencies), width, adjacent=rotation.adjacent)
         heads = [
@@ -88,51 +122,58 @@ class PallasKernels(PallasProducts):
         ]
         return rowwise.norm_and_rotate(heads, pairing, live_rows(rows), tuning=self.tuning)
 
-    def route(self, logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
-        if not self._fuses("routing", rows):
-            return super().route(logits, used, scale, rows)
-        return Routing(*rowwise.route(logits, rows.count[None], used=used, scale=scale, tuning=self.tuning))
-
-    def _reaches(self, cache: KVCache) -> bool:
-        items = cache.keys.items
-        return _is_tile(items.shape[-1]) and items.size < MAX_ELEMENTS and "attention" not in self.failed
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> Routing:
+        if not self._fuses(spec, rows):
+            return super().route(spec, logits, rows)
+        return Routing(
+            *rowwise.route(logits, rows.count[None], used=spec.used, scale=spec.scale, tuning=self.tuning)
+        )
 
     def enter(
-        self, cache: KVCache, k: Float[Array, "T G D"], v: Float[Array, "T G D"], rows: Rows
+        self,
+        spec: AttentionSpec,
+        cache: KVCache,
+        k: Float[Array, "T G D"],
+        v: Float[Array, "T G D"],
+        rows: Rows,
     ) -> KVCache:
-        if rows.prefill or cache.keys.scales is None or not self._reaches(cache):
-            return super().enter(cache, k, v, rows)
+        if rows.prefill or cache.keys.scales is None or not self._reaches(spec, cache.keys.items):
+            return super().enter(spec, cache, k, v, rows)
         place = rows.pages, rows.sequence, rows.position
         keys, values = rowwise.store(_pools(cache), [k, v], *place, live_rows(rows), tuning=self.tuning)
         return KVCache(CachedRows(*keys), CachedRows(*values))
 
     def attend(
-        self, q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: Sparsity | None
+        self,
+        spec: AttentionSpec,
+        q: Float[Array, "T H D"],
+        cache: KVCache,
+        rows: Rows,
+        sparsity: Sparsity | None,
     ) -> Float[Array, "T H D"]:
         # Rows that see the same keys want XLA's matmuls.
-        if not self._reaches(cache) or (rows.prefill and sparsity is None):
-            return super().attend(q, cache, rows, sparsity)
+        if not self._reaches(spec, cache.keys.items) or (rows.prefill and sparsity is None):
+            return super().attend(spec, q, cache, rows, sparsity)
         sight = attention.Sight(rows.count[None], rows.length, rows.sequence, rows.pages, *sparsity or ())
         return attention.attend(q, *_pools(cache), sight, many=rows.prefill, tuning=self.tuning)
 
     def select_blocks(
         self,
+        spec: IndexerSpec,
         q: Float[Array, "T heads D"],
         keys: Float[Array, "P blocks D"],
         rows: Rows,
-        block: int,
-        budget: int,
     ) -> Int[Array, "T budget"]:
-        if not (_is_tile(q.shape[-1]) and self._fuses("attention", rows)):
-            return super().select_blocks(q, keys, rows, block, budget)
-        window = rows.pages, rows.sequence, rows.length // block, rows.count[None]
-        return selection.select_blocks(q, keys, *window, budget=budget, tuning=self.tuning)
+        if rows.prefill or not self._reaches(spec, keys):
+            return super().select_blocks(spec, q, keys, rows)
+        window = rows.pages, rows.sequence, rows.length // spec.block, rows.count[None]
+        return selection.select_blocks(q, keys, *window, budget=spec.budget, tuning=self.tuning)
 
     def delta_window(
-        self, x: Projected, intake: Intake, state: Logged, rows: Rows
+        self, spec: DeltaSpec, x: Projected, intake: Intake, state: Logged, rows: Rows
     ) -> tuple[Float[Array, "T Hv Ds"], Logged]:
-        if not (_is_tile(intake.width) and self._fuses("delta net", rows)):
-            return super().delta_window(x, intake, state, rows)
+        if not self._fuses(spec, rows):
+            return super().delta_window(spec, x, intake, state, rows)
         first, stop = runs(rows)
         window = rows.count[None], rows.sequence, rows.position, rows.settled, first.astype(jnp.int32), stop
         (inputs, *log, folded), q, table = delta_log.record(
@@ -147,8 +188,8 @@ class PallasKernels(PallasProducts):
         return out, Logged(memory, folded, Steps(*log), inputs)
 
     def delta_steps(
-        self, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
+        self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
     ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
-        if not _is_tile(q.shape[-1]) or "delta net" in self.failed:
-            return super().delta_steps(memory, q, log, replay)
+        if not self.supports(spec):
+            return super().delta_steps(spec, memory, q, log, replay)
         return delta.delta_steps(memory, q, log, replay.table(), tuning=self.tuning)

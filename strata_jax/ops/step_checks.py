@@ -15,6 +15,12 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.rowwise import Heads, Rotation
+from strata_jax.ops.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    GateSpec,
+    RouterSpec,
+)
 
 # One sequence at its very start, and one whose rings have wrapped round.
 _ROWS = Rows.of([Run(0, 2, 0, 1), Run(21, 4, 20, 0)])
@@ -44,7 +50,7 @@ def routing_cases() -> Iterator[Case]:
     """With ties, and with dead rows, whose experts must be -1."""
 
     def run(kernels: Kernels, logits: Any, rows: Rows) -> Any:
-        experts, weights = kernels.route(logits, 5, 1.5, rows)
+        experts, weights = kernels.route(RouterSpec(used=5, scale=1.5), logits, rows)
         return experts.reshape(1, -1), weights
 
     yield Case(run, (np.round(2 * normal(np.random.default_rng(0), WINDOW, 40)) + 0.0, _ROWS), _LIVE)
@@ -56,7 +62,8 @@ def gating_cases(width: int = 64) -> Iterator[Case]:
 
     def run(kernels: Kernels, x: Any, gate: Any, matrix: Any, weight: Any, rows: Rows) -> Any:
         norm = None if weight is None else _Norm(weight)
-        return kernels.gated_dense(x, gate, matrix, rows, norm=norm, silu=norm is not None)
+        spec = GateSpec(width=width, silu=norm is not None)
+        return kernels.gated_dense(spec, x, gate, matrix, rows, norm=norm)
 
     def even(*shape: int) -> np.ndarray:  # no outliers, which would make the int8 steps coarse
         return rng.uniform(0.7, 1.3, shape).astype(np.float32)
@@ -82,7 +89,7 @@ def store_cases(width: int = 64) -> Iterator[Case]:
     cached = empty.write(jnp.asarray(normal(rng, pool * PAGE, 3, width)), everywhere)
     rows = Rows.of([Run(0, 2, 0, 1), Run(PAGE - 2, 4, 0, 0)], pages=pages)
     args = KVCache(cached, empty), *normal(rng, 2, WINDOW, 3, width), rows
-    yield Case(lambda kernels, *args: kernels.enter(*args), args, pool)
+    yield Case(lambda kernels, *args: kernels.enter(AttentionSpec(width=width), *args), args, pool)
 
 
 def delta_window_cases(size: int = 32, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
@@ -96,4 +103,8 @@ def delta_window_cases(size: int = 32, key_heads: int = 2, heads: int = 4) -> It
     intake = Intake(
         normal(rng, 4, channels), -np.abs(normal(rng, heads)), normal(rng, heads), key_heads, 1e-2
     )
-    yield Case(lambda kernels, *args: kernels.delta_window(*args), (x, intake, state, _ROWS), _LIVE)
+    yield Case(
+        lambda kernels, *args: kernels.delta_window(DeltaSpec(width=size), *args),
+        (x, intake, state, _ROWS),
+        _LIVE,
+    )

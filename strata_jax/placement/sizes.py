@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from strata_jax.models.attention import Attention
 from strata_jax.models.block import Block
-from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.model import Model
 from strata_jax.models.state import Capacity, nodes_of
-from strata_jax.ops import attention, linear
+from strata_jax.models.sublayers import FLOAT
+from strata_jax.ops import linear
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW
 
-_FLOAT = 4
+_RESIDUAL_COPIES = 6  # that can be alive at once
+_MATRIX_COPIES = 3  # of a slab, while XLA dequantizes it
+_LEAST_MATRIX_SHARE = 4  # the matrices outside the sublayers have at most this part of the residual's square
 _WORKSPACE = 32 << 20  # the most that XLA gives to cuBLAS
 
 
@@ -47,49 +48,34 @@ def residual_width(model: Model) -> int:
 
 def _scratch(block: Block, capacity: Capacity, rows: int, width: int) -> int:
     """A bound on a layer's temporaries, for Pallas and XLA alike. A test holds it to XLA's own figure."""
-    mixer, ffn = block.mixer, block.ffn
-    if isinstance(mixer, Attention):
-        queries, keys = mixer.output.shape[1], mixer.qkv[1].shape[0]
-        heads = queries // mixer.width
-        floats = rows * (8 * queries + 3 * heads * attention.SPAN)
-        if mixer.indexer:
-            batch = min(rows, attention.BATCH)
-            floats += batch * (4 * attention.SPAN * keys + 16 * capacity.context)
-            floats += WINDOW * capacity.context // mixer.indexer.block * mixer.indexer.projections[1].shape[0]
-    else:
-        floats = 8 * rows * mixer.intake.taps.shape[1]
-    if isinstance(ffn, MixtureOfExperts) and ffn.experts.resident:
-        experts, hidden, d = ffn.experts.resident.gate.shape
-        slots = rows * ffn.used
-        members = math.prod(linear.group_shape(slots, experts))
-        ffn_floats = members * (2 * d + 2 * hidden) + 2 * slots * (d + experts)
-        largest = ffn.used * hidden * d
-    else:
-        assert not isinstance(ffn, MixtureOfExperts)
-        ffn_floats, largest = 4 * rows * ffn.network.gate.shape[0], math.prod(ffn.network.gate.shape)
-    largest = max(
-        largest, *(math.prod(w.shape) for w in [mixer.output, *getattr(mixer, "qkv", [])]), width * width // 4
-    )
-    needed = _FLOAT * (max(floats, ffn_floats) + 6 * rows * width + 3 * min(largest, linear.SLAB))
+    sublayers = block.mixer.scratch(capacity, rows), block.ffn.scratch(rows)  # one runs at a time
+    matrix = max(FLOAT * (width * width // _LEAST_MATRIX_SHARE), *(each.matrix for each in sublayers))
+    needed = max(each.activations for each in sublayers) + _RESIDUAL_COPIES * FLOAT * rows * width
+    needed += _MATRIX_COPIES * min(matrix, FLOAT * linear.SLAB)
     return needed + min(needed, _WORKSPACE)
+
+
+def _experts(block: Block) -> tuple[int, int]:
+    """How many there are, and the bytes of one."""
+    stack = block.ffn.experts.resident if block.ffn.experts else None
+    if stack is None:
+        return 0, 0
+    count = stack.gate.shape[0]
+    return count, nbytes(stack) // count
 
 
 def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> LayerSizes:
     state = jax.eval_shape(lambda: block.new_state(capacity))
     page = jax.eval_shape(lambda nodes, at: [node.read_page(at) for node in nodes], nodes_of(state)[0], 0)
     kv = capacity.pages * nbytes(page)
-    experts = expert = used = 0
-    if isinstance(block.ffn, MixtureOfExperts) and (stack := block.ffn.experts.resident):
-        experts, used = stack.gate.shape[0], block.ffn.used
-        expert = nbytes(stack) // experts
+    experts, expert = _experts(block)
     scratch = _scratch(block, capacity, max(rows, WINDOW), width)
     return LayerSizes(
-        nbytes(block) - experts * expert, kv, nbytes(state) - kv, scratch, experts, expert, used
+        nbytes(block) - experts * expert, kv, nbytes(state) - kv, scratch, experts, expert, block.ffn.used
     )
 
 
 def active_bytes(block: Block) -> int:
     """The weights that one token reads."""
-    if isinstance(block.ffn, MixtureOfExperts) and (stack := block.ffn.experts.resident):
-        return nbytes(block) - nbytes(stack) + nbytes(stack) * block.ffn.used // stack.gate.shape[0]
-    return nbytes(block)
+    experts, expert = _experts(block)
+    return nbytes(block) - (experts - block.ffn.used) * expert

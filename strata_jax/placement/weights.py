@@ -11,7 +11,6 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
 from strata_jax.models.block import Block
-from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.model import Part
 from strata_jax.ops import checks
 from strata_jax.ops.experts import AXIS, Experts
@@ -25,15 +24,12 @@ from strata_jax.placement.devices import Device, sharding
 
 
 def expert_layers(part: Part) -> dict[int, Experts]:
-    return {
-        i: block.ffn.experts for i, block in enumerate(part.blocks) if isinstance(block.ffn, MixtureOfExperts)
-    }
+    return {i: block.ffn.experts for i, block in enumerate(part.blocks) if block.ffn.experts}
 
 
 def with_experts(part: Part, layers: dict[int, Any]) -> Part:
     blocks = (
-        b.replace(ffn=b.ffn.replace(experts=layers[i])) if i in layers else b
-        for i, b in enumerate(part.blocks)
+        b.replace(ffn=b.ffn.with_experts(layers[i])) if i in layers else b for i, b in enumerate(part.blocks)
     )
     return part.replace(blocks=tuple(blocks))
 
