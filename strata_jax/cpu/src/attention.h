@@ -61,25 +61,25 @@ struct Int8Rows {
   const int8_t* items;
   const float* scales;
   int64_t width;
-  const int8_t* next_items;  // of the next span, which may be in any page
-  const float* next_scales;
+  int64_t ahead;  // items from this span to the next, which may be in any page
 
   STRATA_INLINE Floats at(int t, int64_t c, int i) const {
     return widen(items + t * width + c + i) * scales[size_t(t * width + c) / kStep];
   }
   STRATA_INLINE void prefetch(int t, int64_t c) const {
-    __builtin_prefetch(next_items + t * width + c);
-    if (t % kRowsPerScaleLine == 0) __builtin_prefetch(next_scales + size_t(t * width + c) / kStep);
+    __builtin_prefetch(items + t * width + c + ahead);
+    if (t % kRowsPerScaleLine == 0)
+      __builtin_prefetch(scales + size_t(t * width + c) / kStep + ahead / kStep);
   }
 };
 
-// Rows that lie anywhere.
+// Rows that lie anywhere. The kLanes after them are read next.
 struct ScatteredRows {
   static constexpr int kStep = 16;
   const float* const* rows;
 
   STRATA_INLINE Floats at(int t, int64_t c, int i) const { return widen(rows[t] + c + i); }
-  STRATA_INLINE void prefetch(int, int64_t) const {}
+  STRATA_INLINE void prefetch(int t, int64_t c) const { __builtin_prefetch(rows[kLanes + t] + c); }
 };
 
 // For Q queries, this many vectors of sums each fit the registers.
@@ -138,7 +138,7 @@ STRATA_INLINE void mix_columns(const Query* queries, const Floats* keep, const f
 
 // The queries share only loads, so each gets the bits that it would alone.
 template <int Q, class Rows>
-void attend_span(Query* queries, Rows keys, Rows values, int64_t width, int64_t count) {
+void attend_span(Query* queries, const Rows& keys, const Rows& values, int64_t width, int64_t count) {
   constexpr int kVectors = kSpan / kLanes;
   const Floats iota = generate<Floats>([](int lane) { return lane; });
   const float* q[Q];
@@ -174,15 +174,16 @@ inline int64_t attend_in_place(const Attention& a, Query* queries) {
   const int64_t all = a.rows * a.heads, end = a.visible / kSpan * kSpan;
   if (all > 2 || a.chosen || a.item_bytes != 1 || a.group != Int8Rows::kStep) return 0;
   auto attend_some = all == 1 ? attend_span<1, Int8Rows> : attend_span<2, Int8Rows>;
+  int64_t next = span_row(a, 0) * a.width;
   for (int64_t first = 0; first < end; first += kSpan) {
-    const int64_t here = span_row(a, first) * a.width, next = span_row(a, first + kSpan) * a.width;
+    const int64_t here = next;
+    next = span_row(a, first + kSpan) * a.width;
     auto rows = [&](const void* items, const float* scales) {
       return Int8Rows{
           .items = static_cast<const int8_t*>(items) + here,
           .scales = scales + here / Int8Rows::kStep,
           .width = a.width,
-          .next_items = static_cast<const int8_t*>(items) + next,
-          .next_scales = scales + next / Int8Rows::kStep,
+          .ahead = next - here,
       };
     };
     attend_some(queries, rows(a.keys, a.key_scales), rows(a.values, a.value_scales), a.width, kSpan);
@@ -230,18 +231,23 @@ inline void attend(const Attention& a) {
 }
 
 inline void score_blocks(const BlockScores& s) {
-  int64_t page = 0, within = 0;  // counted, since a division would cost as much as a block's products
-  for (int64_t first = 0; first < s.blocks; first += kLanes) {
-    const int64_t count = std::min<int64_t>(kLanes, s.blocks - first);
-    const float* rows[kLanes];
-    for (int64_t t = 0; t < count; ++t) {
-      rows[t] = s.keys + (s.pages.table[page] * s.pages.stride + within) * s.width;
+  const float* rows[2 * kLanes];              // of these blocks, and of the next ones
+  int64_t located = 0, page = 0, within = 0;  // counted, since a division would cost as much as a block
+  auto advance = [&] {
+    std::copy_n(rows + kLanes, kLanes, rows);
+    for (int t = 0; t < kLanes && located < s.blocks; ++t, ++located) {
+      rows[kLanes + t] = s.keys + (s.pages.table[page] * s.pages.stride + within) * s.width;
       if (++within == s.pages.size) {
         within = 0;
         ++page;
       }
     }
-    std::fill(rows + count, rows + kLanes, rows[0]);
+  };
+  std::fill_n(rows, 2 * kLanes, s.keys);  // lanes past the last block read some row, and are not stored
+  advance();
+  for (int64_t first = 0; first < s.blocks; first += kLanes) {
+    const int64_t count = std::min<int64_t>(kLanes, s.blocks - first);
+    advance();
     Floats total = {};
     for (const float* head = s.q; head < s.q + s.heads * s.width; head += s.width) {
       Floats dots;

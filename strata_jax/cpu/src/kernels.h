@@ -62,7 +62,10 @@ struct Pages {
   int64_t size;          // rows of a page
   int64_t stride;        // rows from one page of the pool to the next
 
-  int64_t row_of(int64_t index) const { return table[index / size] * stride + index % size; }
+  // In 32 bits, since a 64-bit division takes several times as long on many processors.
+  int64_t row_of(uint32_t index) const {
+    return table[index / uint32_t(size)] * stride + index % uint32_t(size);
+  }
 };
 
 // Attention of consecutive query rows over one key/value head.
