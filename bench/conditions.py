@@ -1,10 +1,9 @@
-"""Start-up, memory, a busy neighbour, a large context, batches and the expert cache. Linux only."""
+"""Start-up, memory, a busy neighbour, a large context, slots and the expert cache. Linux only."""
 
 import contextlib
 import functools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,8 +17,11 @@ from bench.sections import Table, run_sections
 
 
 def _fresh_process(model: str, *flags: str, cache: str | None = None) -> dict[str, Any]:
-    """Run the command to its first token, and watch its memory."""
-    command = [sys.executable, "-m", "strata_jax.generate", "--model", model, "--json", *flags]
+    return _watched([sys.executable, "-m", "strata_jax.generate", "--model", model, "--json", *flags], cache)
+
+
+def _watched(command: list[str], cache: str | None = None) -> dict[str, Any]:
+    """The result that the command prints, the time to its first output, and the peaks of its memory."""
     env, peaks = os.environ | ({"STRATA_JAX_CACHE": cache} if cache else {}), {"VmHWM": 0.0, "RssAnon": 0.0}
     with tempfile.TemporaryFile() as out:
         began, first = time.perf_counter(), None
@@ -148,34 +150,17 @@ def context(model: str, repeats: int) -> Table:
     yield from _ratios(measure.alternate(arms, repeats))
 
 
-def batch(model: str, repeats: int) -> Table:
-    yield ["Eight prompts, 128 tokens each", "Decode tok/s in all", "Ratio", "Same ids"]
-    engine, options = measure.load(model, draft="none"), {"max_tokens": 128, "ignore_eos": True}
-
-    def rate(together: bool) -> tuple[float, list[list[int]]]:
-        began, prompts = time.perf_counter(), workloads.QUESTIONS
-        results = (
-            engine.generate_batch(prompts, **options)
-            if together
-            else [engine.generate(p, **options) for p in prompts]
-        )
-        seconds = time.perf_counter() - began - sum(result.timings.prefill_s for result in results)
-        return sum(len(result.token_ids) for result in results) / seconds, [
-            result.token_ids for result in results
-        ]
-
-    runs = measure.alternate(
-        {"one by one": functools.partial(rate, False), "batched": functools.partial(rate, True)}, repeats
+def slots(model: str, repeats: int) -> Table:
+    """With no repacking, whose copies would dwarf the difference."""
+    yield ["At the default context", "Peak resident MB", "Peak anonymous MB"]
+    script = (
+        "import json, sys, strata_jax\n"
+        "engine = strata_jax.load(sys.argv[1], repack=0, slots=sys.argv[2])\n"
+        "print(json.dumps(engine.generate_batch(sys.argv[3:], max_tokens=256, ignore_eos=True)[0].to_dict()))"
     )
-    base, want = statistics.median(speed for speed, _ in runs["one by one"]), runs["one by one"][0][1]
-    for name, results in runs.items():
-        speeds = [speed for speed, _ in results]
-        yield [
-            name,
-            measure.spread(speeds),
-            f"{statistics.median(speeds) / base:.2f}",
-            all(ids == want for _, ids in results),
-        ]
+    for name, count, prompts in [("one, slots: 1", "1", 1), ("one", "auto", 1), ("eight", "auto", 8)]:
+        run = _watched([sys.executable, "-c", script, model, count, *workloads.QUESTIONS[:prompts]])
+        yield [name, round(run["VmHWM"]), round(run["RssAnon"])]
 
 
 def hit_rate(model: str, repeats: int) -> Table:
@@ -188,7 +173,7 @@ def hit_rate(model: str, repeats: int) -> Table:
         arms |= {f"{name}, adapt: sync": keys | {"adapt": "sync"} for name, keys in arms.items()}
         for name, keys in arms.items():
             with strata_jax.load(
-                model, draft="none", expert_cache=engine.plan.experts // 4, **keys
+                model, draft="none", prefix_cache=0, expert_cache=engine.plan.experts // 4, **keys
             ) as partial:
                 counters = [partial.generate(prompt, **options).counters for prompt in unseen]
             hits, misses, swaps = (
@@ -198,4 +183,4 @@ def hit_rate(model: str, repeats: int) -> Table:
 
 
 if __name__ == "__main__":
-    run_sections("bench.conditions", __doc__, [start, memory, large, busy, context, batch, hit_rate])
+    run_sections("bench.conditions", __doc__, [start, memory, large, busy, context, slots, hit_rate])

@@ -104,6 +104,27 @@ def pipeline(model: str, repeats: int) -> Table:
         ]
 
 
+def guess(model: str, repeats: int) -> Table:
+    """On two stages of one core each, the gain of guessing over `guess: never`."""
+    yield ["Replayed drafts that are right", "never, tok/s", "auto", "always", "Guesses of auto"]
+    prompt, replay = workloads.QUESTIONS[0], Replay()
+    serial = measure.load(model, draft="none").generate(prompt, max_tokens=96, ignore_eos=True)
+    replay.tokens = [0] * serial.prompt_tokens + serial.token_ids
+    keys = {"devices": 2, "stage_workers": 1, "draft": replay, "spec": 2}
+    engines = {mode: measure.load(model, guess=mode, **keys) for mode in ("never", "auto", "always")}
+    for replay.accuracy in (0.0, 0.3, 0.5, 0.7, 0.9, 1.0):
+        runs = _race(engines, prompt, 96, repeats)
+        never, *others = map(measure.median_rate, runs.values())
+        counters = runs["auto"][-1].counters
+        gains = (f"{rate / never - 1:+.0%}" for rate in others)
+        yield [
+            f"{replay.accuracy:.0%}",
+            f"{never:.1f}",
+            *gains,
+            f"{counters.guesses} in {counters.windows} windows",
+        ]
+
+
 def prefill(model: str, repeats: int) -> Table:
     """The stages fill and drain in one chunk's time, and the automatic split leaves room for the head."""
     yield ["4,096 prompt tokens", *_PIPELINE]
@@ -130,4 +151,4 @@ def window(model: str, repeats: int) -> Table:
 
 
 if __name__ == "__main__":
-    run_sections("bench.drafts", __doc__, [equality, suffix, pipeline, prefill, window])
+    run_sections("bench.drafts", __doc__, [equality, suffix, pipeline, guess, prefill, window])

@@ -65,7 +65,7 @@ def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Figures:
     generate = functools.partial(engine.generate, prompt, ignore_eos=True)
     first = generate(max_tokens=2)
     results = [generate(max_tokens=scale.tokens) for _ in range(scale.repeats)]
-    last, rate, model = results[-1], measure.median_rate(results), engine._runtime.pipeline.model
+    last, rate, model = results[-1], measure.median_rate(results), engine._runtime.loop.runner.pipeline.model
     token_bytes = sum(map(active_bytes, model.blocks)) + nbytes(model.head)
     decode_kernels, traced_windows = _trace_decoding(engine, prompt)
     return Figures(

@@ -16,7 +16,6 @@ from bench.synthetic import flash_next
 from pallas_kernels.cards import CARDS
 from strata_jax import Config, StrataError
 from strata_jax.api import cli
-from strata_jax.api.assembly import read_weights
 from strata_jax.base.config import device_count
 from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
@@ -29,6 +28,7 @@ from strata_jax.ops.linear import SwiGLU
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.placement.fit import budgets, fit_config
+from strata_jax.placement.layout import read_weights
 from strata_jax.placement.memory_plan import Plan, StagePlan
 from strata_jax.placement.planner import Card, capacity_of, make_plan
 from strata_jax.placement.weights import expert_layers, with_experts
@@ -36,7 +36,8 @@ from strata_jax.placement.weights import expert_layers, with_experts
 
 def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
     config = fit_config(asked, model, device_count(asked), Notes(False))
-    return config, make_plan(model, config, [Card(memory, 1) for memory in budgets(config)])
+    plan = make_plan(model, config, [Card(memory, 1) for memory in budgets(config)])
+    return config.replace(slots=plan.slots), plan
 
 
 def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
@@ -61,13 +62,14 @@ def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
 
 def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool) -> tuple[Any, ...]:
     part = in_planes(_with_slots(model.part(stage.layers), stage.resident))
-    capacity = capacity_of(config, device_count(config), model.page)
+    capacity = capacity_of(config, device_count(config), model.page, int(config.slots))
     state = jax.eval_shape(functools.partial(part.new_state, capacity))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
     x = tokens if part.embedding else jax.eval_shape(model.embedding, tokens)
     takes_ngrams = any(block.ple for block in part.blocks)
     ngrams = table.table[np.zeros((rows, len(table.sizes)), int)] if table and takes_ngrams else None
-    return part, state, x, ngrams, Rows.of([], rows, prefill=prefill, pages=capacity.pages_in_order())
+    pages = np.zeros((capacity.slots, capacity.pages_per_sequence), np.int32)
+    return part, state, x, ngrams, Rows.of([], rows, prefill=prefill, pages=pages)
 
 
 def _run(kernels: Kernels, part: Part, state: Any, x: Any, ngrams: Any, rows: Rows) -> Any:

@@ -46,12 +46,14 @@ def alternate(arms: Mapping[Name, Callable[[], T]], repeats: int) -> dict[Name, 
 
 def settle(engine: Engine) -> Engine:
     """Let `repack` finish its copies, so that it does not run beside a measurement."""
-    if repacker := engine._runtime.pipeline.repacker:
+    if repacker := engine._runtime.loop.runner.repacker:
         repacker.settle()
     return engine
 
 
 def load(model: str, **keys: Any) -> Engine:
+    """With no prefix cache, or a repeat would not read its prompt."""
+    keys.setdefault("prefix_cache", 0)
     return settle(strata_jax.load(model, **keys))
 
 

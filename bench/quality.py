@@ -16,6 +16,7 @@ from bench import measure, workloads
 from bench.llama_peer import Peer
 from strata_jax import StrataError
 from strata_jax.api import cli
+from strata_jax.api.prompts import text_ids
 from strata_jax.base.files import read_text
 
 _MOST_TOKENS = 8192  # the logits of each run are held in memory
@@ -58,7 +59,7 @@ def _main(args: Any) -> None:
     text = read_text(args.text) if args.text else workloads.PROSE + workloads.FUNCTION
     config = cli.config_from(args)
     with strata_jax.Engine(config) as engine:
-        ids = engine._text_ids(text)[: args.tokens]
+        ids = text_ids(engine._runtime, text)[: args.tokens]
         if len(ids) < 2:
             raise StrataError("the text has fewer than two tokens")
         runs = {f"{Path(config.model).name}, {config.kv} cache": np.asarray(engine.logits(ids))}

@@ -1,74 +1,151 @@
-"""A simulation, on the engine's own scheduler, of what the pipeline gains over stages that take turns.
+"""A simulation, on the engine's own scheduler, of what guesses gain over stages that take turns.
 
 A stage's time is its number of layers, and the last also runs the head and the drafter. Each draft is
 right with one fixed chance. Nothing here is measured on a GPU.
 """
 
+import dataclasses
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from bench import measure
 from strata_jax.api import cli
-from strata_jax.decoding.policy import LIKELY
-from strata_jax.decoding.scheduler import Schedule
+from strata_jax.decoding.batch import Choices, Outcome, Programs, Sampling
+from strata_jax.decoding.drafters import Lead, Proposal, Source
+from strata_jax.decoding.policy import Drafting
+from strata_jax.models.state import Capacity
+from strata_jax.ops.rows import PAGE
+from strata_jax.ops.sampling import Settings
+from strata_jax.scheduling.memory import Memory
+from strata_jax.scheduling.prefix_cache import Budget
+from strata_jax.scheduling.request import Generate, Request
+from strata_jax.scheduling.scheduler import Scheduler
 
 _RIGHT, _WRONG = 1, 0  # the model always chooses _RIGHT
+_JITTER = 0.05  # of a stage's time, as a standard deviation
 
 
-def simulate(
-    costs: Sequence[float],
-    acceptance: float,
-    *,
-    spec: int,
-    guess: str,
-    draft_cost: float = 0,
-    tokens: int = 20000,
-) -> float:
-    """Time for each token. A lost window runs on in a stage that has begun it, and is skipped by the others."""
-    rng, now = random.Random(0), 0.0
-    schedule = Schedule(1 if guess == "never" else len(costs), 0)
-    free, runs = [0.0] * (len(costs) - 1), []  # when each front stage is free; each window's span in each
+class Machine(NamedTuple):
+    stages: Sequence[float]  # the time of each
+    draft: float
+    shared: bool = False  # the stages share one processor, so two at once go at half the speed
 
-    def launch(first: list[int]) -> Schedule:
-        nonlocal now
-        window = first + [_RIGHT if rng.random() < acceptance else _WRONG for _ in range(spec - len(first))]
-        now += draft_cost * (spec - len(first))
-        spans, ready = [], now
-        for stage, cost in enumerate(costs[:-1]):
-            begin = max(ready, free[stage])
-            free[stage] = ready = begin + cost
-            spans.append((begin, ready))
-        runs.append(spans)
-        return schedule.launch(window)
 
-    while schedule.committed < tokens:
-        if not schedule.flight:
-            schedule = launch([_RIGHT])
-        while schedule.has_room and (
-            guess == "always" or acceptance ** (spec * len(schedule.flight)) >= LIKELY
-        ):
-            schedule = launch([])
-        now = max([now, *(end for _, end in runs.pop(0))]) + costs[-1]
-        schedule, verdict = schedule.judge([_RIGHT] * spec)
-        if verdict.lost:
-            free = [
-                max([now, *(spans[i][1] for spans in runs if spans[i][0] < now)]) for i in range(len(free))
-            ]
-            runs.clear()
-    return now / schedule.committed
+@dataclasses.dataclass(eq=False)
+class _Job:
+    """A window on its way through the stages."""
+
+    stage: int = 0
+    left: float | None = None  # of its time in that stage, once it has begun there
+    is_discarded: bool = False
+
+
+class _Clock:
+    """The front stages work by themselves. The loop's thread drafts, and runs the last stage."""
+
+    def __init__(self, machine: Machine, rng: random.Random) -> None:
+        self.now, self._machine, self._rng = 0.0, machine, rng
+        self.jobs: list[_Job] = []
+
+    def time_of(self, stage: int) -> float:
+        return self._machine.stages[stage] * self._rng.gauss(1, _JITTER)
+
+    def _working(self) -> list[_Job]:
+        """A discarded window runs on in a stage that has begun it, and is skipped by the others."""
+        self.jobs = [job for job in self.jobs if not job.is_discarded or job.left is not None]
+        working = []
+        for stage in range(len(self._machine.stages) - 1):
+            if job := next((job for job in self.jobs if job.stage == stage), None):
+                job.left = self.time_of(stage) if job.left is None else job.left
+                working.append(job)
+        return working
+
+    def advance(self, own: float | None) -> float:
+        """To the next event, with `own` work for the loop's thread. Returns how much of that was done."""
+        working = self._working()
+        work = [job.left or 0 for job in working] + ([] if own is None else [own])
+        done = min(work)
+        self.now += done * (len(work) if self._machine.shared else 1)
+        for job in working:
+            job.left = (job.left or 0) - done
+            if job.left <= 0:
+                job.stage, job.left = job.stage + 1, None
+        return done
+
+    def work(self, own: float) -> None:
+        while own > 0:
+            own -= self.advance(own)
+
+    def finish(self, job: _Job) -> None:
+        last = len(self._machine.stages) - 1
+        while job.stage < last:
+            self.advance(None)
+        self.jobs.remove(job)
+        self.work(self.time_of(last))
+
+
+class _Drafter(Source):
+    """Right at the same positions in every run, so that runs differ only in their guesses."""
+
+    def __init__(self, acceptance: float, tokens: int, time: float, clock: _Clock) -> None:
+        self._drafts = np.where(np.random.default_rng(0).random(tokens + 1) < acceptance, _RIGHT, _WRONG)
+        self._time, self._clock = time, clock
+
+    def propose(self, lead: Lead, limit: int) -> Proposal:
+        self._clock.work(limit * self._time)
+        return Proposal(self._drafts[len(lead.tokens) :][:limit].tolist())
+
+
+def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, tokens: int = 20000) -> float:
+    """Time for each token."""
+    clock, depth = _Clock(machine, random.Random(0)), len(machine.stages)
+    capacity = Capacity(
+        kv="int8", context=tokens + 1, pending=0, slots=1, pages=tokens // PAGE + 1, page=PAGE
+    )
+    drafting = Drafting([_Drafter(acceptance, tokens, machine.draft, clock)], spec, guess=guess)
+    scheduler = Scheduler(
+        Memory(capacity, Budget(0, 0, 0, 0)), Programs(depth, lengths=(1,), grain=1), drafting
+    )
+    task = Generate(Sampling(Settings(), 0, 1), tokens + 1, is_last=lambda _: False)
+    scheduler.add(0, Request(prompt=np.array([_RIGHT], np.int32), task=task))
+    jobs: dict[int, _Job] = {}
+    settled = 0.0
+    while True:
+        for batch in scheduler.take_discarded():
+            jobs.pop(batch.number).is_discarded = True
+        while batch_to_launch := scheduler.next():
+            jobs[batch_to_launch.number] = _Job()
+            clock.jobs.append(jobs[batch_to_launch.number])
+        if not (oldest := scheduler.oldest):
+            return clock.now / tokens
+        clock.finish(jobs.pop(oldest.number))
+        rows = np.zeros(oldest.entries[0].run.length)
+        choices = {0: Choices([_RIGHT] * len(rows), [0.0] * len(rows))}
+        scheduler.settle(Outcome(sum(machine.stages), rows, rows, choices=choices), clock.now - settled)
+        settled = clock.now
+
+
+def gains(machine: Machine, acceptance: float, spec: int, tokens: int = 20000) -> tuple[float, float]:
+    """Of `auto` and of `always`, over `never`."""
+    never, auto, always = (
+        simulate(machine, acceptance, spec=spec, guess=guess, tokens=tokens)
+        for guess in ("never", "auto", "always")
+    )
+    return never / auto - 1, never / always - 1
 
 
 def _main(args: Any) -> None:
-    costs = [*args.layers[:-1], args.layers[-1] + args.head]
-    rows = []
-    for acceptance in (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1):
-        serial, *others = (
-            simulate(costs, acceptance, spec=args.spec, guess=guess, draft_cost=args.draft)
-            for guess in ("never", "auto", "always")
-        )
-        rows.append([f"{acceptance:.0%}", *(f"{serial / time - 1:+.0%}" for time in others)])
-    print(measure.markdown(["Drafts that are right (simulated)", "guess: auto", "guess: always"], rows))
+    stages = [*args.layers[:-1], args.layers[-1] + args.head]
+    machines = [Machine(stages, args.draft, shared) for shared in (False, True)]
+    rows = [
+        [f"{acceptance:.0%}", *(f"{gain:+.0%}" for m in machines for gain in gains(m, acceptance, args.spec))]
+        for acceptance in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
+    ]
+    columns = ["Separate cards: auto", "always", "Shared cores: auto", "always"]
+    print(measure.markdown(["Drafts that are right (simulated)", *columns], rows))
 
 
 def _parser() -> cli.Parser:

@@ -75,6 +75,7 @@ def _race(path: str, args: Any) -> tuple[Runs, int]:
     keys = {
         "platform": "cpu",
         "draft": "none",
+        "prefix_cache": 0,
         "cpu_workers": args.threads,
         "context": args.prompt + args.decode + 8,
     }
@@ -87,7 +88,7 @@ def _race(path: str, args: Any) -> tuple[Runs, int]:
             arms[arm] = functools.partial(_ours, engine, ids[: args.prompt], args.decode)
         arms |= _llama_arms(path, ids, args, stack)
         arms |= _ik_arms(path, args) if args.ik_bench else {}
-        model = engine._runtime.pipeline.model
+        model = engine._runtime.loop.runner.pipeline.model
         return measure.alternate(arms, args.repeats), sum(
             map(active_bytes, model.blocks)
         ) + model.head.output.nbytes

@@ -104,6 +104,11 @@ def _sentence(rng: random.Random) -> str:
     return " ".join(rng.choice(phrases.split("|")) for phrases in _PHRASES) + ". "
 
 
+def sentences(count: int, seed: int) -> str:
+    rng = random.Random(seed)
+    return "".join(_sentence(rng) for _ in range(count))
+
+
 def _function(rng: random.Random) -> str:
     a, b, c = rng.sample(_NAMES.split(), 3)
     body = f"    total = {a} {rng.choice('+-*')} {b}\n    if total > {rng.randrange(10, 999)}:\n        return {c}\n"

@@ -1,28 +1,33 @@
 """`load`, and the engine that it returns."""
 
+import asyncio
+import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.api import batch, chat_file, inspection
+from strata_jax.api import chat_file, inspection, streams
 from strata_jax.api.chat import Chat
+from strata_jax.api.generation import Generation
 from strata_jax.api.options import Options
-from strata_jax.api.request import Request
+from strata_jax.api.prompts import prompt_ids, text_ids
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
+from strata_jax.api.turn import Turn
 from strata_jax.base import display
 from strata_jax.base.config import Config, as_config
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike
+from strata_jax.ops.rows import WINDOW
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
-from strata_jax.text.template import Message, with_bos
-from strata_jax.text.tokenizer import Tokenizer, checked_ids
+from strata_jax.text.template import Message
+from strata_jax.text.tokenizer import Tokenizer
 
 __all__ = ["Engine", "load"]
 
@@ -48,7 +53,7 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 class Engine:
-    """A loaded model. Requests carry nothing from one to the next, and may come from several threads."""
+    """A loaded model. Requests from any threads and tasks run together, and none changes the tokens of another."""
 
     def __init__(self, config: Config) -> None:
         self._runtime = Runtime(config)
@@ -61,7 +66,7 @@ class Engine:
     @property
     def effective(self) -> Record:
         """The same keys as they run, with notes on any difference."""
-        return Record(self._runtime.effective_now())
+        return Record(self._runtime.effective())
 
     @property
     def plan(self) -> Plan:
@@ -78,29 +83,47 @@ class Engine:
         `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `stop`, `raw`, `thinking`,
         `ignore_eos` and `logits_processor`.
         """
-        with self._runtime.lock:
-            *_, last = self.stream(prompt, **options)
-        assert last.result
-        return last.result
+        return streams.results(self._runtime, [self._generation(prompt, _options(options))])[0]
 
     def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Step]:
-        """As `generate`, token by token. The last step has the result."""
-        chosen = _options(options)
-        return Request(self._runtime, self._prompt_ids(prompt, chosen), chosen).steps()
+        """As `generate`, token by token. The last step has the result. It starts when it is first read."""
+        return streams.Stream(self._generation(prompt, _options(options), streamed=True))
+
+    async def agenerate(self, prompt: _Prompt, **options: Any) -> Result:
+        """`generate`, for asyncio. Cancelling the task cancels the request."""
+        generation = await asyncio.to_thread(self._generation, prompt, _options(options))
+        async for _ in streams.async_steps(generation):
+            pass
+        assert generation.result
+        return generation.result
+
+    async def astream(self, prompt: _Prompt, **options: Any) -> AsyncIterator[Step]:
+        """`stream`, for asyncio."""
+        generation = await asyncio.to_thread(self._generation, prompt, _options(options), streamed=True)
+        async with contextlib.aclosing(streams.async_steps(generation)) as steps:
+            async for step in steps:
+                yield step
 
     def generate_batch(self, prompts: Iterable[_Prompt], **options: Any) -> list[Result]:
-        """Decode the prompts together. Each gets the tokens that `generate` would give it."""
-        chosen = _options(options)
-        return batch.generate_batch(
-            self._runtime, [self._prompt_ids(p, chosen) for p in _listed(prompts)], chosen
-        )
+        """Submit the prompts together. Each gets the tokens that `generate` would give it."""
+        chosen, slots = _options(options), self.plan.slots
+        generations = [self._generation(prompt, chosen) for prompt in _listed(prompts)]
+        if self.config.slots == "auto" and slots < min(len(generations), WINDOW):
+            self._runtime.notes.differs(
+                f"memory cuts slots to {slots}, so the other prompts of a batch wait; set slots to choose"
+            )
+        return streams.results(self._runtime, generations)
+
+    def render(self, prompt: _Prompt, **options: Any) -> list[int]:
+        """The token ids that `generate` would read."""
+        return prompt_ids(self._runtime, prompt, _options(options))
 
     def chat(self, system: str | None = None, **options: Any) -> Chat:
         """Start a conversation. The options are the defaults for its turns."""
         if system is not None and not isinstance(system, str):
             raise StrataError("system must be text")
         messages = () if system is None else ({"role": "system", "content": system},)
-        return Chat(self._runtime, [chat_file.Turn(messages)], _options(options))
+        return Chat(self._runtime, [Turn(messages)], _options(options))
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote for this model."""
@@ -108,25 +131,25 @@ class Engine:
 
     def logits(self, token_ids: _Text) -> Float[Array, "T V"]:
         """After each token. Here and below, text gets no chat template."""
-        return inspection.logits(self._runtime, self._text_ids(token_ids))
+        return inspection.logits(self._runtime, text_ids(self._runtime, token_ids))
 
     def logprobs(self, token_ids: _Text) -> Float[Array, " T-1"]:
         """Of each token but the first, given those before it."""
-        return inspection.logprobs(self._runtime, self._text_ids(token_ids))
+        return inspection.logprobs(self._runtime, text_ids(self._runtime, token_ids))
 
     def hidden_states(self, token_ids: _Text, layers: Iterable[int] = (-1,)) -> Float[Array, "layers T *C d"]:
         """The residual after each of the layers. Each new choice of layers compiles a program."""
         listed = list(layers) if isinstance(layers, Iterable) else [layers]
-        return inspection.hidden_states(self._runtime, self._text_ids(token_ids), listed)
+        return inspection.hidden_states(self._runtime, text_ids(self._runtime, token_ids), listed)
 
     def routing(self, token_ids: _Text) -> inspection.Routing:
-        return inspection.routing(self._runtime, self._text_ids(token_ids))
+        return inspection.routing(self._runtime, text_ids(self._runtime, token_ids))
 
     def profile(self, prompts: Iterable[_Prompt], **options: Any) -> ExpertProfile:
         """Answer the prompts, and count the experts of each prompt and answer."""
-        chosen, profiles = _options(options), []
+        profiles = []
         for prompt in _listed(prompts):
-            ids = self._prompt_ids(prompt, chosen)
+            ids = self.render(prompt, **options)
             profiles.append(self.routing(ids + self.generate(ids, **options).token_ids).profile())
         if not profiles:
             raise StrataError("a profile needs at least one prompt")
@@ -154,26 +177,7 @@ class Engine:
         ]
         return display.table(rows) + self.plan._repr_html_()
 
-    def _text_ids(self, text: Any) -> list[int]:
-        if isinstance(text, str):
-            return with_bos(self.tokenizer, self.tokenizer.encode(text)) if text else []
-        if isinstance(text, bytes | Mapping):
-            raise StrataError(
-                f"a prompt is text, a list of messages or a list of token ids, not {type(text).__name__}"
-            )
-        return checked_ids(text.tolist() if hasattr(text, "tolist") else text, self._runtime.vocabulary)
-
-    def _prompt_ids(self, prompt: Any, options: Options) -> list[int]:
-        template = self._runtime.template
-        if isinstance(prompt, str) and not options.raw:
-            if not prompt.strip():
-                raise StrataError("the prompt is empty")
-            if not template.source:
-                self._runtime.notes.differs("the model has no chat template, so prompts are used as they are")
-                return self._text_ids(prompt)
-            prompt = [{"role": "user", "content": prompt}]
-        if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
-            return self._text_ids(prompt)
-        if options.raw:
-            raise StrataError("messages need the chat template, so raw must be off")
-        return template.encode(prompt, thinking=options.thinking)
+    def _generation(self, prompt: _Prompt, options: Options, *, streamed: bool = False) -> Generation:
+        return Generation(
+            self._runtime, prompt_ids(self._runtime, prompt, options), options, streamed=streamed
+        )

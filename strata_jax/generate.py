@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from strata_jax import Engine, ExpertProfile, Result, Step, StrataError
 from strata_jax.api import cli
 from strata_jax.api.options import Options
+from strata_jax.api.result import summarize
 from strata_jax.base import files
 from strata_jax.base.notes import say
 from strata_jax.base.settings import Listed, between, parse
@@ -70,7 +71,7 @@ def _show(steps: Iterator[Step], args: Any) -> Result:
             print(step.text, end="", flush=True)
     assert step.result
     print(json.dumps(step.result.to_dict()) if args.json else "", flush=True)
-    say(step.result._summary())
+    say(summarize(step.result))
     if args.trace and args.trace.lower().endswith(".json"):
         step.result.timeline.save_trace(args.trace)
     elif args.trace:
@@ -92,7 +93,7 @@ def _lines(first: str | None) -> Iterator[str]:
 
 def _main(args: Any) -> None:
     config, options = cli.config_from(args), cli.given(args, Options)
-    chosen = Options(**options)  # every mistake that can be is found before the model loads
+    Options(**options)  # every mistake that can be is found before the model loads
     if (args.chat or args.system) and (args.raw or args.prompt_ids is not None):
         raise StrataError(
             "--chat and --system need the chat template, so they exclude --raw and --prompt_ids"
@@ -112,7 +113,7 @@ def _main(args: Any) -> None:
             return
         if args.system:
             prompt = [{"role": "system", "content": args.system}, {"role": "user", "content": prompt}]
-        ids = engine._prompt_ids(prompt, chosen)
+        ids = engine.render(prompt, **options)
         result = _show(engine.stream(ids, **options), args)
         if args.record_profile:
             profile = engine.routing(ids + result.token_ids).profile()

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from strata_jax import Config, Plan, StrataError
 from strata_jax.api import cli
-from strata_jax.api.assembly import lay_out, read_weights
 from strata_jax.base.config import device_count
 from strata_jax.base.notes import Notes
 from strata_jax.base.settings import Some, between, parse
 from strata_jax.models.model import Model
 from strata_jax.placement.fit import budgets, fit_config
+from strata_jax.placement.layout import lay_out, read_weights
 from strata_jax.placement.planner import Card, make_plan
 
 _SOME_CARD_GB_S = 360.0

@@ -79,6 +79,18 @@ def compiles():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def loop_of(engine):
+    return engine._runtime.loop
+
+
+def runner_of(engine):
+    return loop_of(engine).runner
+
+
+def stages_of(engine):
+    return [post.stage for post in runner_of(engine).pipeline.posts]
+
+
 def command(module, *args, stdin=b"", **options):
     done = subprocess.run(
         [sys.executable, "-m", module, *map(str, args)],

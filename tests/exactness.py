@@ -7,6 +7,10 @@ import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 
+from strata_jax.api import streams
+from strata_jax.api.generation import Generation, Past
+from strata_jax.api.options import Options
+from strata_jax.scheduling.request import Export, Request
 from tests import tiny
 
 SAMPLING = [
@@ -28,12 +32,22 @@ class Replay:
         return [self.truth[p] if self.right(p) else (self.truth[p] + 1) % 256 for p in positions]
 
 
+def run_and_export(engine, prompt, **options):
+    """The result, and the state that this very run had committed by its end."""
+    runtime, prompt = engine._runtime, list(prompt)
+    generation = Generation(runtime, prompt, Options(**options), streamed=False, past=Past((), None, 0))
+    (result,) = streams.results(runtime, [generation])
+    tokens, length = np.int32(prompt + result.token_ids), generation.length
+    summary = runtime.run(
+        Request(prompt=tokens, task=Export(length), decoded=(range(len(prompt) - 1, length),))
+    )
+    assert summary.reused == length  # or it was computed again
+    return result, summary.arrays[0]
+
+
 def run(engine, prompt, **options):
-    """The result, and the state that serial decoding would have committed by its end."""
-    result = engine.generate(prompt, **options)
-    ended_by_token = result.finish_reason == "stop" and not options.get("stop")
-    state = engine._runtime.pipeline.save(0, len(prompt) + len(result.token_ids) + ended_by_token - 1)
-    engine.close()
+    with engine:
+        result, state = run_and_export(engine, prompt, **options)
     return result, {key: array for key, array in state.items() if not key.startswith("mtp")}
 
 

@@ -15,12 +15,12 @@ from jaxlib import xla_client
 from packaging.requirements import Requirement
 
 from strata_jax import Config, StrataError
-from strata_jax.api.assembly import lay_out, read_weights
 from strata_jax.base.notes import Notes
-from strata_jax.decoding.pipeline import Pipeline
+from strata_jax.decoding.runner import Runner
 from strata_jax.decoding.stage import Stage
 from strata_jax.placement import driver, pools, startup, unlike, weights
 from strata_jax.placement.devices import choose_devices
+from strata_jax.placement.layout import lay_out, read_weights
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -190,7 +190,7 @@ def test_running_out_at_load_names_the_setting(load, monkeypatch, keys, message,
 def test_an_engine_goes_on_after_running_out(load, monkeypatch):
     engine, prompt = load("granitemoe", devices=[0, 0, 0], device_memory="1GiB"), tiny.PROMPT[:21]
     answers = []
-    for owner, name, kind in [(Pipeline, "warm_up", jax.errors.JaxRuntimeError), (Stage, "run", ValueError)]:
+    for owner, name, kind in [(Runner, "warm_up", jax.errors.JaxRuntimeError), (Stage, "run", ValueError)]:
         with monkeypatch.context() as patch, pytest.raises(StrataError, match="lower device_memory"):
             patch.setattr(owner, name, raising(FULL, kind))
             engine.generate(prompt, max_tokens=3)

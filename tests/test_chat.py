@@ -3,20 +3,15 @@ import json
 import pytest
 
 from strata_jax import StrataError, Tokenizer
-from strata_jax.api.snapshots import splice
+from strata_jax.text.splice import splice
 from tests import tiny
-
-
-def letters_only(tokens, logits):
-    """Random models write broken UTF-8, which no template could give back unchanged."""
-    return logits.at[97:123].add(1e3)
-
+from tests.storm import letters_only
 
 OPTIONS = {"max_tokens": 6, "temperature": 1.0, "logits_processor": letters_only}
 
 
 def said(result):
-    return result.token_ids, result.logprobs, result.reused_tokens
+    return result.token_ids, result.logprobs
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
@@ -48,7 +43,8 @@ def test_fork_rewind_and_restore_continue_exactly(load, tmp_path, name):
     assert [said(chat.send(text)) for text in ("two", "three")] == want
 
     restored = load(name, devices=2, draft="none").load_chat(tmp_path / "saved")  # another split, and no MTP
-    assert said(restored.send("two", logits_processor=letters_only)) == want[0]
+    second = restored.send("two", logits_processor=letters_only)
+    assert said(second) == want[0] and second.reused_tokens == len(restored._turns[1].tokens) - 1
     restored.save(tmp_path / "saved")
     assert (
         said(load(name).load_chat(tmp_path / "saved").send("three", logits_processor=letters_only)) == want[1]

@@ -51,6 +51,7 @@ def test_p4x3_runs_on_three_virtual_devices(model, load):
     assert result["timings"].keys() == {
         "load_s",
         "compile_s",
+        "queue_s",
         "prefill_s",
         "decode_s",
         "total_s",

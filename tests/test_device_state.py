@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from strata_jax.base.notes import Notes
 from strata_jax.decoding.device_state import DeviceState
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.registry import read_model
@@ -44,7 +45,9 @@ def test_a_sequence_goes_on_in_other_pages_and_another_slot(read, unoptimized):
     model, devices = read("qwen4exp"), jax.devices()[:1]
     part = model.part(range(len(model.blocks)))
     placed = weights.place(part, devices, NATIVE)
-    stage = Stage(range(len(model.blocks)), placed, devices, NATIVE, ExpertCache(part, placed, "off"))
+    stage = Stage(
+        range(len(model.blocks)), placed, devices, NATIVE, ExpertCache(part, placed, "off", Notes(True))
+    )
     state, tokens = stage.state, np.random.default_rng(0).integers(0, 256, 10 * WINDOW)
 
     def window(start, slot, own):

@@ -12,7 +12,7 @@ from strata_jax import Drafter, StrataError
 from strata_jax.decoding.stage import Stage
 from strata_jax.placement import devices
 from tests import tiny
-from tests.conftest import DATA
+from tests.conftest import DATA, runner_of, stages_of
 from tests.exactness import Replay
 
 PROMPT = tiny.PROMPT[:21].tolist()
@@ -70,7 +70,9 @@ def test_a_bad_drafter_is_named(load, drafts, message):
 def test_mixed_requests_compile_nothing_and_leave_nothing(load, compiles):
     engine, rng = load("qwen4exp", devices=2), np.random.default_rng(0)
     engine.generate([1], max_tokens=2)
-    assert compiles or engine._runtime._compiled
+    compiles.clear()
+    engine.generate([1], max_tokens=1, logits_processor=jax.jit(lambda _, logits: logits))
+    assert compiles  # so a program that the loop's thread compiles is noticed
     compiles.clear()
     before = resident_bytes(), threading.active_count()
     for i in range(200):
@@ -111,7 +113,7 @@ def test_after_a_failure_the_next_request_is_a_fresh_engines(load, monkeypatch, 
     want = load("qwen4exp", draft="none").generate(PROMPT, **OPTIONS).token_ids
     engine = load("qwen4exp", devices=2, draft=Replay(PROMPT + want), guess="always")
     engine.generate([1], max_tokens=1)
-    victim, calls, run = engine._runtime.pipeline.stages[stage], [], Stage.run
+    victim, calls, run = stages_of(engine)[stage], [], Stage.run
 
     def fail(self, *args):
         calls.append(self)
@@ -170,7 +172,10 @@ def test_stages_share_the_devices_of_a_jax_that_has_started(load, tmp_path):
 def test_close_frees_memory_and_threads(load):
     before = resident_bytes(), threading.active_count()
     with load("qwen4exp", devices=2) as engine:
-        stream, weights = engine.stream(PROMPT, **OPTIONS), weakref.ref(engine._runtime.pipeline.model.tokens)
+        stream, weights = (
+            engine.stream(PROMPT, **OPTIONS),
+            weakref.ref(runner_of(engine).pipeline.model.tokens),
+        )
         next(stream)
         assert resident_bytes() > before[0] and threading.active_count() > before[1]
     with pytest.raises(StrataError, match="closed"):

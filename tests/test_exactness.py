@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from tests.conftest import scripted
-from tests.exactness import SAMPLING, Replay, assert_same, explore, run
+from tests.conftest import runner_of, scripted
+from tests.exactness import SAMPLING, Replay, assert_same, explore, run, run_and_export
 
 PROMPT = tiny.PROMPT[:21].tolist()
 
@@ -109,37 +109,44 @@ def test_every_ending_on_every_row_of_a_window(load, ending):
 @pytest.mark.parametrize("name", ["qwen4exp", "qwen35"])
 def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, unoptimized, name):
     """The main model is made to agree with most drafts, since a random MTP block seldom does by itself."""
-    engine = load(name, kernels="xla", kv="f32", draft="mtp", spec_min_p=0, devices=2, guess="always")
-    pipeline, drafted = engine._runtime.pipeline, {}
-    propose = pipeline.mtp.propose
+    keys = {"kernels": "xla", "kv": "f32", "draft": "mtp", "spec_min_p": 0, "devices": 2, "guess": "always"}
+    engine, drafted = load(name, **keys), {}
+    (mtp,) = runner_of(engine).sources
+    propose = mtp.propose
 
-    def remember(tokens, *args):
-        drafts = propose(tokens, *args)
-        drafted.update(zip(itertools.count(len(tokens)), drafts, strict=False))
-        return drafts
+    def remember(lead, limit):
+        proposal = propose(lead, limit)
+        drafted.update(zip(itertools.count(len(lead.tokens)), proposal.tokens, strict=False))
+        return proposal
 
     def agree(tokens, logits):
         return logits.at[drafted.get(len(tokens), 0)].add(1e4) if len(tokens) % 11 else logits
 
-    pipeline.mtp.propose = remember
-    result = engine.generate(PROMPT, max_tokens=40, ignore_eos=True, logits_processor=agree)
+    mtp.propose = remember
+    result, got = run_and_export(engine, PROMPT, max_tokens=40, ignore_eos=True, logits_processor=agree)
     assert 0 < result.counters.accepted < result.counters.drafted
     assert 0 < result.counters.guesses_held < result.counters.guesses
-    tokens = PROMPT + result.token_ids
-    got = pipeline.save(0, len(tokens) - 1)
-    engine.generate(tokens, max_tokens=0)
-    for key, want in pipeline.save(0, len(tokens) - 1).items():
-        np.testing.assert_allclose(got[key], want, atol=5e-4, err_msg=key)
+    _, fresh = run_and_export(load(name, **keys), PROMPT + result.token_ids, max_tokens=0)
+    own = [key for key in fresh if key.startswith("mtp")]
+    assert len(own) > 2
+    for key in own:
+        assert fresh[key].any() or not fresh[key].size
+        np.testing.assert_allclose(got[key], fresh[key], atol=5e-4, err_msg=key)
 
 
 @pytest.mark.parametrize(
     "keys", [{}, {"draft": "mtp", "spec_min_p": 0}, {"draft": "mtp", "spec_min_p": 0, "mtp_norm": "joint"}]
 )
 def test_built_in_drafters_change_nothing(load, keys):
-    options = {"max_tokens": 30, "ignore_eos": True}
+    """The model is made to repeat itself at times, or the default drafter would have nothing to propose."""
+
+    def repeat(tokens, logits):
+        return logits.at[tokens[-8]].add(1e4) if len(tokens) % 20 else logits
+
+    options = {"max_tokens": 60, "ignore_eos": True, "logits_processor": repeat}
     got = run(load("qwen4exp", devices=2, **keys), PROMPT, **options)
     assert_same(got, run(load("qwen4exp", draft="none"), PROMPT, **options))
-    assert got[0].counters.drafted or not keys
+    assert got[0].counters.accepted < got[0].counters.drafted and (keys or got[0].counters.accepted)
 
 
 def test_a_batch_gives_each_prompt_its_own_tokens(load):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ from strata_jax.cpu import library
 from strata_jax.decoding.stage import program
 from strata_jax.ops.rows import Rows
 from tests import tiny
+from tests.conftest import runner_of, stages_of
 from tests.exactness import SAMPLING, Replay, assert_same, run
 
 PROMPT = tiny.PROMPT[:21].tolist()
@@ -38,7 +40,6 @@ def test_placement_changes_no_bit(load, compiles, name, keys):
     want = run(load(name, draft="none"), PROMPT, **OPTIONS)
     engine = pipelined(load, name, want, **keys)
     engine.generate([1], max_tokens=1)
-    engine._runtime.pipeline.save(0, 1)
     compiles.clear()
     got = run(engine, PROMPT, **OPTIONS)
     assert_same(got, want)
@@ -46,6 +47,32 @@ def test_placement_changes_no_bit(load, compiles, name, keys):
     assert (counters.expert_hits > 0, counters.expert_misses > 0) == (cache != 0, cache != "all")
     assert (counters.expert_swaps > 0) == ("adapt" in keys) and not compiles
     assert counters.accepted and counters.guesses_held and counters.rollbacks
+
+
+@pytest.mark.parametrize(
+    ("adapt", "step", "error"),
+    [("sync", "_swapped", KeyboardInterrupt), ("async", "_as_placed", MemoryError)],
+)
+def test_after_a_swap_that_fails_the_next_request_works(load, monkeypatch, adapt, step, error):
+    want, engine = (
+        load("quantized", draft="none").generate(PROMPT, **OPTIONS),
+        load("quantized", expert_cache=8, adapt=adapt, draft="none"),
+    )
+    cache, calls = stages_of(engine)[0].cache, itertools.count()
+    original = getattr(cache, step)
+
+    def fail_once(*args):
+        if next(calls) == 1:
+            raise error
+        return original(*args)
+
+    monkeypatch.setattr(cache, step, fail_once)
+    if adapt == "sync":
+        with pytest.raises(error):
+            engine.generate(PROMPT, **OPTIONS)
+    results = [engine.generate(PROMPT, **OPTIONS) for _ in range(2)]
+    assert all((got.token_ids, got.logprobs) == (want.token_ids, want.logprobs) for got in results)
+    assert next(calls) > 2 and (adapt == "sync" or "upload of experts failed" in engine.effective.notes[0])
 
 
 def test_a_full_chunk_uploads_its_missed_experts_and_a_short_one_computes_them(load):
@@ -63,11 +90,11 @@ def test_a_full_chunk_uploads_its_missed_experts_and_a_short_one_computes_them(l
 
 @pytest.mark.parametrize(("cache", "calls"), [("all", 0), (10, 1)])
 def test_only_a_stage_with_misses_calls_the_host(load, cache, calls):
-    pipeline = load("granitemoe", expert_cache=cache)._runtime.pipeline
-    stage, x = pipeline.stages[0], pipeline.model.tokens[np.zeros(8, int)]
+    engine = load("granitemoe", expert_cache=cache)
+    stage, x = stages_of(engine)[0], runner_of(engine).pipeline.model.tokens[np.zeros(8, int)]
     text = (
         program(stage.kernels)
-        .lower(stage.weights, stage.state.arrays, x, None, Rows.of([], pages=pipeline.pages))
+        .lower(stage.weights, stage.state.arrays, x, None, Rows.of([], pages=np.zeros((1, 2), np.int32)))
         .as_text()
     )
     assert min(text.count("strata_experts_start"), 1) == calls

@@ -12,8 +12,8 @@ from bench import gpu_engine, gpu_layouts, gpu_tables, kernel_times
 from bench.gpu_record import Record
 from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
-from strata_jax.api.assembly import lay_out
 from strata_jax.base.notes import Notes
+from strata_jax.placement.layout import lay_out
 
 GB = 10**9
 

@@ -17,13 +17,13 @@ from pallas_kernels import cards, ptx
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.launch import Tuning
 from strata_jax import Config
-from strata_jax.api.assembly import read_weights
 from strata_jax.ops import choice
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import (
     RouterSpec,
 )
+from strata_jax.placement.layout import read_weights
 
 pytestmark = [
     pytest.mark.slow,

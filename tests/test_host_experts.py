@@ -21,7 +21,7 @@ from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows, Run
 from strata_jax.placement import weights
 from tests import tiny
-from tests.conftest import ROOT
+from tests.conftest import ROOT, stages_of
 from tests.exactness import assert_same, run
 
 NATIVE = NativeKernels(library.available()[-1], 2, 2)
@@ -232,7 +232,7 @@ def test_two_stages_on_one_card_change_no_bit(load, driver, monkeypatch, route):
 
 
 def test_a_stage_that_is_not_native_takes_a_core_from_the_pool(load, monkeypatch):
-    stage, taken = load("qwen3moe", kernels="xla")._runtime.pipeline.stages[0], []
+    stage, taken = stages_of(load("qwen3moe", kernels="xla"))[0], []
     monkeypatch.setattr(library, "taking_a_core", lambda: contextlib.nullcontext(taken.append(True)))
     with stage.running():
         assert taken

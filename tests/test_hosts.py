@@ -1,32 +1,39 @@
+import functools
 import json
 import os
 import socket
 import subprocess
 import sys
 
-from tests.conftest import ROOT
-from tests.exactness import SAMPLING
-from tests.test_expert_cache import PROMPT
+from tests import storm
+from tests.conftest import ROOT, SMALL
 
-OPTIONS = {"max_tokens": 40, "ignore_eos": True} | SAMPLING[2]
+KEYS = SMALL | {"context": storm.CONTEXT, "slots": 3, "guess": "always", "spec_min_p": 0}
 WORKER = """
-import json, os, sys, time, jax, strata_jax
-from tests.exactness import Replay
+import collections, json, os, sys, time, jax, strata_jax
+from tests import storm
 
-rank, (address, path, prompt, options, truth) = int(sys.argv[1]), json.loads(sys.argv[2])
+rank, (address, path, keys, calls, wanted) = int(sys.argv[1]), json.load(open(sys.argv[2]))
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
-keys = {"context": 128, "prefill_chunk": 16, "guess": "always", "expert_cache": 16}
-for draft in ["mtp", Replay(truth, lambda position: position % 7)]:
-    engine = strata_jax.load(path, draft=draft, spec_min_p=0, **keys)
-    result = engine.generate(prompt, **options)
-    print(json.dumps(result.to_dict() | {"stages": sorted({span.stage for span in result.timeline.spans})}), flush=True)
-if rank == 0:
+report, totals = {"said": []}, collections.Counter()
+for seed, more in enumerate([{"draft": "mtp", "prefix_cache": 0}, {"draft": storm.drafter(wanted)}]):
+    engine = strata_jax.load(path, **keys | more)
+    report["said"].append(storm.storm(engine, calls, seed, totals))
+
+def failure(**options):
     try:
-        engine.generate(prompt, **options)
+        engine.generate([1, 2, 3], max_tokens=2, **options)
     except strata_jax.StrataError as error:
-        print(json.dumps(str(error)), flush=True)
+        return str(error)
+
+report["refused"] = failure(logits_processor=lambda _, logits: None)
+report["stages"] = sorted({span.stage for span in engine.generate([1], max_tokens=2).timeline.spans})
+report["pulled"] = engine._runtime.loop.runner.peers.bytes_pulled
+if rank == 0:
+    report["lost"] = failure()
 else:
     time.sleep(1)
+print(json.dumps(report | {"totals": totals}), flush=True)
 os._exit(0)
 """
 
@@ -40,31 +47,27 @@ def without_proxies():
     return {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
 
 
-def test_two_processes_then_a_dead_peer(model, load):
-    want = load("qwen4exp", draft="none").generate(PROMPT, **OPTIONS).token_ids
-    task = json.dumps([free_address(), str(model("qwen4exp")), PROMPT, OPTIONS, PROMPT + want])
+def test_two_processes_weather_the_storm_and_then_one_dies(model, load, tmp_path):
+    calls = storm.calls(seed=1, count=10)
+    wanted = [storm.alone(functools.partial(load, "qwen4exp", context=storm.CONTEXT), call) for call in calls]
+    task = tmp_path / "task.json"
+    task.write_text(
+        json.dumps([free_address(), str(model("qwen4exp")), KEYS | {"expert_cache": 16}, calls, wanted])
+    )
     env = without_proxies() | {"STRATA_JAX_PEER_TIMEOUT": "8"}
     workers = [
         subprocess.Popen(
-            [sys.executable, "-c", WORKER, str(rank), task],
-            stdout=subprocess.PIPE,
-            text=True,
-            cwd=ROOT,
-            env=env,
+            [sys.executable, "-c", WORKER, str(rank), task], stdout=subprocess.PIPE, cwd=ROOT, env=env
         )
         for rank in range(2)
     ]
     try:
-        printed = [worker.communicate(timeout=300)[0].splitlines() for worker in workers]
+        reports = [json.loads(worker.communicate(timeout=400)[0].splitlines()[-1]) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
-    (*first, error), second = ([json.loads(line) for line in lines if line[:1] in '{"'] for lines in printed)
-    for rank, results in enumerate([first, second]):
-        assert [(result["token_ids"], result["stages"]) for result in results] == [(want, [rank])] * 2
-        assert results[0]["counters"]["drafted"]
-        assert all(
-            results[1]["counters"][name]
-            for name in ("accepted", "guesses_held", "rollbacks", "expert_misses")
-        )
-    assert "process 1 has not answered for 8 s" in error
+    for rank, report in enumerate(reports):
+        assert report["said"] == [wanted] * 2 and report["stages"] == [rank]
+        assert all(report["totals"][path] for path in [*storm.PATHS, "checkpoints_loaded", "expert_misses"])
+        assert "must return an array" in report["refused"]
+    assert reports[1]["pulled"] and "process 1 has not answered for 8 s" in reports[0]["lost"]

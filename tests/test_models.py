@@ -20,9 +20,12 @@ def test_reference_matches_llama_cpp(load, unoptimized, name):
     np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT[name], atol=5e-4)
 
 
-@pytest.mark.parametrize("name", [name for name, shape in tiny.SHAPES.items() if shape.mtp])
-def test_drafts_match_llama_cpp(load, name):
-    engine = load(name, kv="f32", draft="mtp")
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [*((name, "native") for name, shape in tiny.SHAPES.items() if shape.mtp), ("qwen4exp", "xla")],
+)
+def test_drafts_match_llama_cpp(load, unoptimized, name, kernels):
+    engine = load(name, kv="f32", kernels=kernels, draft="mtp", spec_min_p=0)
     for start, want in zip(tiny.DRAFT_STARTS, np.load(DATA / "draft_logits.npz")[name], strict=True):
         logits, proposed = mtp.drafts(engine, tiny.PROMPT[: start + 1], len(want))
         np.testing.assert_allclose(logits, want, atol=5e-4)

@@ -13,7 +13,7 @@ from strata_jax.placement.fit import fit_config
 from strata_jax.placement.planner import Card, make_plan
 from strata_jax.placement.sizes import nbytes
 from strata_jax.weights.model_file import open_gguf
-from tests.conftest import SMALL
+from tests.conftest import SMALL, runner_of, stages_of
 
 
 @pytest.fixture
@@ -23,19 +23,18 @@ def deep(model):
 
 
 def planned(model, cards, **keys):
-    return make_plan(model, fit_config(Config(**SMALL | keys), model, len(cards), Notes(True)), cards)
+    return make_plan(
+        model, fit_config(Config(**SMALL | {"slots": 1} | keys), model, len(cards), Notes(True)), cards
+    )
 
 
 def test_bytes_are_those_that_get_placed(load):
     engine = load("qwen4exp", kernels="xla", devices=2, expert_cache=12)
-    pipeline = engine._runtime.pipeline
-    for stage, want in zip(pipeline.stages, engine.plan.stages, strict=True):
+    drafter = runner_of(engine).sources[-1]
+    for stage, want in zip(stages_of(engine), engine.plan.stages, strict=True):
         assert nbytes(stage.state.arrays) == want.bytes["kv"] + want.bytes["recurrent"]
         assert nbytes(stage.part) == pytest.approx(want.bytes["dense"] + want.bytes["experts"], abs=200)
-    assert (
-        nbytes((pipeline.mtp.runner._mtp, pipeline.mtp.state.arrays))
-        == engine.plan.stages[-1].bytes["drafter"]
-    )
+    assert nbytes((drafter._mtp, drafter.state.arrays)) == engine.plan.stages[-1].bytes["drafter"]
 
 
 def test_auto_split_follows_speed_and_memory(deep):
@@ -56,8 +55,20 @@ def test_a_budget_is_filled_and_kept(deep, chunk):
     assert (stage.bytes["scratch"] > whole.bytes["scratch"]) == (chunk == 256)
 
 
+def test_auto_slots_take_spare_memory_or_a_small_share_of_the_experts(deep):
+    alone, full = (planned(deep, [Card(None, 100)], slots=slots) for slots in (1, "auto"))
+    assert full.slots == 8 and full.kv_tokens == alone.kv_tokens + 7 * 64
+    each = (full.stages[0].total - alone.stages[0].total) // 7
+    roomy = planned(deep, [Card(alone.stages[0].total + 3 * each, 100)], slots="auto")
+    assert (roomy.slots, roomy.resident_experts) == (4, roomy.experts)
+    tight = alone.stages[0].total - 100_000
+    one, some = (planned(deep, [Card(tight, 100)], slots=slots) for slots in (1, "auto"))
+    assert 1 < some.slots < 8
+    assert 0 < one.stages[0].bytes["experts"] - some.stages[0].bytes["experts"] <= 0.03 * tight
+
+
 def test_drafts_and_the_pipeline_do_not_move_the_resident_set(load):
-    budget = load("qwen4exp").plan.stages[0].total - 200_000
+    budget = load("qwen4exp", slots=1).plan.stages[0].total - 200_000
     engines = [
         load("qwen4exp", device_memory=budget, **keys)
         for keys in ({}, {"draft": "none", "pipeline": False, "spec": 1})

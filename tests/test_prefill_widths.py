@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from strata_jax.api import assembly
-from strata_jax.decoding.pipeline import prefill_widths
+from strata_jax.decoding.runner import prefill_widths
 from strata_jax.decoding.stage import Stage
 from strata_jax.ops.rows import WINDOW
 from tests import tiny
@@ -27,7 +27,7 @@ def test_a_chunk_runs_in_the_narrowest_program_and_compiles_nothing(load, compil
     want = [plain.generate(prompt, **options) for prompt in prompts]
 
     monkeypatch.setattr(assembly, "prefill_widths", lambda chunk, _: (5, chunk))
-    engine, widths, run = load("qwen35"), [], Stage.run
+    engine, widths, run = load("qwen35", prefix_cache=0), [], Stage.run
     engine.generate([1], max_tokens=1)
 
     def watched(stage, x, ngrams, rows, *rest):

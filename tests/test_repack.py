@@ -12,7 +12,7 @@ from strata_jax import Config, ExpertProfile, StrataError
 from strata_jax.cpu import machine
 from strata_jax.placement import repacking
 from tests import tiny
-from tests.conftest import SMALL
+from tests.conftest import SMALL, runner_of, stages_of
 from tests.exactness import SAMPLING, assert_same, run
 
 PROMPT, OPTIONS = tiny.PROMPT[:21], {"max_tokens": 24, "ignore_eos": True}
@@ -20,7 +20,7 @@ PLENTY, EXPERTS = 1 << 30, 16
 
 
 def repacker(engine):
-    return engine._runtime.pipeline.repacker
+    return runner_of(engine).repacker
 
 
 def held_experts(engine):
@@ -151,7 +151,7 @@ def test_auto_looks_at_the_memory_again_as_it_copies(load, free, monkeypatch):
 def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch, length, runs):
     free(0)
     engine, held = load("quantized"), []
-    stage = engine._runtime.pipeline.stages[0]
+    stage = stages_of(engine)[0]
     run_stage = stage.run
 
     def slowly(*args):

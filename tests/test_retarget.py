@@ -7,6 +7,7 @@ import pytest
 
 from pallas_kernels.retarget import retarget
 from strata_jax import StrataError
+from tests.conftest import stages_of
 
 LANE = np.arange(32)
 SHARED = np.random.default_rng(0).integers(0, 1 << 30, 1024)  # words
@@ -73,7 +74,7 @@ def test_loads_are_declared_constant_only_where_no_input_is_written():
 
 
 def test_a_refusal_in_a_stage_says_what_to_set(load):
-    stage = load("llama")._runtime.pipeline.stages[0]
+    stage = stages_of(load("llama"))[0]
     with (
         pytest.raises(StrataError, match=r"lacks the instruction mma.sync\); set kernels: xla"),
         stage.running(),

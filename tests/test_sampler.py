@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
+from strata_jax.api.generation import sampling_of
 from strata_jax.api.options import Options
 from strata_jax.cpu import library
 from strata_jax.decoding.sampler import Sampler
-from strata_jax.models.model import Output
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.sampling import Draw, Settings
 from tests import tiny
+from tests.conftest import stages_of
 from tests.test_native import SETS
 
 CHANCES = np.float32([0.05, 0.4, 0.1, 0.3, 0.15])
@@ -25,12 +26,15 @@ def draws(request):
 
     def draws(count, logits=None, prompt=(), answer=(), **options):
         logits = jax.device_put(np.tile(np.log(CHANCES) if logits is None else np.float32(logits), (8, 1)))
-        sampler, output = Sampler(Options(**options), np.int32(prompt), 5), Output(None, logits, None, ())
-        for token in answer:
-            sampler.record(token)
-        return np.array(
-            [sampler(stage, output, 0, np.zeros(n, np.int32), 1)[:, 0] for n in range(1, count + 1)]
-        )
+        sampler = Sampler(stage, 5)
+        sampling = sampling_of(Options(**options), len(prompt))
+        seen = sampler._seen(sampling, np.int32([*prompt, *answer]))
+
+        def draw(position):
+            drawn = Draw.of(sampling.settings, seen, seed=sampling.seed, first=0, start=position, window=[0])
+            return np.asarray(stage.sample(logits, logits, drawn))[:, 0]
+
+        return np.array([draw(position) for position in range(count)])
 
     return draws
 
@@ -117,7 +121,7 @@ def test_the_native_sampler_draws_the_references_tokens(settings):
 def test_a_native_window_is_one_program_with_few_operands(load, monkeypatch):
     engine = load("granitemoe")
     stage, options = (
-        engine._runtime.pipeline.stages[0],
+        stages_of(engine)[0],
         {"max_tokens": 9, "temperature": 1, "ignore_eos": True},
     )
     apart = engine.generate(tiny.PROMPT, logits_processor=lambda _, logits: logits, **options)

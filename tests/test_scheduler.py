@@ -1,116 +1,157 @@
-import itertools
+import collections
+import dataclasses
+import random
 
-import numpy as np
 import pytest
 
-from strata_jax.decoding import drafters
-from strata_jax.decoding.policy import Policy, WindowCost
-from strata_jax.decoding.scheduler import Schedule
+from strata_jax.scheduling.request import Export, Origin
+from tests import toy
 
-LENGTH = 6
-
-
-def model(prefix):
-    return (sum(prefix) + len(prefix) // 2) % 2
+SYSTEM = [1, 0] * 45
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3, 4])
-def test_every_reachable_state_is_on_the_serial_path(depth):
-    """Over two tokens: every window of up to three rows, launched or not, and every verdict."""
-    truth = [1]
-    while len(truth) <= LENGTH:
-        truth.append(model(truth))
-    seen, todo, outcomes = set(), [Schedule(depth, 0)], set()
-    while todo:
-        if (state := todo.pop()) in seen:
-            continue
-        seen.add(state)
-        assert len(state.flight) <= depth
-        assert all(a.stop == b.start for a, b in itertools.pairwise(state.flight))
-        for rows in range(1, 1 + min(3, LENGTH - state.frontier) * state.has_room):
-            windows = itertools.product([0, 1], repeat=rows)
-            todo += [state.launch(w) for w in windows if state.flight or w[0] == truth[state.committed]]
-        if not state.flight:
-            continue
-        first = state.flight[0]
-        assert (first.start, first.tokens[0]) == (state.committed, truth[state.committed])  # it is confirmed
-        choices = [model([*truth[: first.start], *first.tokens[: i + 1]]) for i in range(len(first.tokens))]
-        for spoil in (False, True):
-            after, verdict = state.judge(choices, spoil=spoil)
-            assert list(verdict.tokens) == truth[state.committed + 1 : after.committed + 1] != []
-            right = list(
-                itertools.takewhile(
-                    lambda pair: pair[0] == pair[1], zip(first.tokens, truth[first.start :], strict=False)
-                )
-            )
-            assert len(verdict.tokens) == len(right)  # no right draft is wasted
-            assert len(after.flight) + verdict.lost == len(state.flight) - 1
-            outcomes.add((bool(after.flight), bool(verdict.lost)))
-            todo += [after, after.abandon()]
-    assert outcomes == ({(False, False)} if depth == 1 else {(False, False), (True, False), (False, True)})
+def alone(request, **keys):
+    tokens, summary = toy.Engine(**keys).run(request)
+    return tokens, [row for chunk in summary.arrays for row in chunk]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "drafts"),
-    [
-        ([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], [4, 5, 9]),  # the longest repeat, not the latest
-        ([2, 3, 4, 2, 3, 5, 6, 2, 3], [5, 6, 2]),  # the latest among equals
-        ([7, 7, 7], [7, 7, 7]),
-        ([1, 2, 1, 2], [1, 2, 1]),
-        ([1, 2, 3, 2], []),
-        ([1], []),
-    ],
-)
-def test_suffix_lookup(tokens, drafts):
-    assert drafters.SUFFIX.propose(np.int32(tokens), 0, 3).tokens == drafts
+def some_request(rng, earlier):
+    """Prompts share starts of every length, and some go on with an earlier answer, as a conversation does."""
+    tail = [rng.randrange(2) for _ in range(rng.randint(1, 20))]
+    fields = {
+        "ahead": rng.choice([None, 3]),
+        "marks": (rng.randrange(100),),
+        "keeps_answer": rng.random() < 0.7,
+    }
+    if earlier and rng.random() < 0.4:
+        before, said = rng.choice(earlier)
+        prompt = [*before.prompt, *(token for token, _ in said), *tail]
+        if len(prompt) < toy.CONTEXT:
+            decoded = *before.decoded, range(len(before.prompt) - 1, len(before.prompt) + len(said) - 1)
+            return toy.answer(prompt, rng.randrange(30), decoded=decoded, **fields)
+    prompt = SYSTEM[: rng.choice([0, 16, 70, 90, rng.randrange(90)])] + tail
+    return toy.readout(prompt) if rng.random() < 0.1 else toy.answer(prompt, rng.randrange(60), **fields)
 
 
-def drive(policy, truth):
-    """Each window's number of drafts, and whether a guess would follow it."""
-    length, log = 1, []
-    while length < len(truth) - 10:
-        drafts, chance = policy.drafts(truth[:length], 3)
-        log.append(
-            (
-                len(drafts),
-                bool(policy.guess_window(np.append(truth[:length], drafts), length - 1, 4, chance)[0]),
-            )
-        )
-        length += 1 + len(
-            list(itertools.takewhile(bool, np.equal(drafts, truth[length : length + len(drafts)])))
-        )
-        policy.observe(truth[:length])
-    return log
-
-
-def test_auto_drafts_and_guesses_only_while_it_pays():
-    truth = np.arange(400)
-
-    def propose(tokens, verified, limit):
-        wrong = 100 <= len(tokens) < 200
-        return drafters.Proposal([len(tokens) + i + wrong for i in range(limit)], "test")
-
-    log = drive(Policy([drafters.Source(propose)], WindowCost(), selective=True, guess="auto"), truth)
-    assert (log[20], log[110], log[-1]) == ((3, True), (0, False), (3, True))
-
-
-def test_a_costly_source_that_fails_is_only_probed():
-    calls = []
-
-    def propose(tokens, verified, limit):
-        calls.append(len(tokens))
-        return drafters.Proposal([0] * limit, "test")
-
-    drive(
-        Policy([drafters.Source(propose, cost=0.1)], WindowCost(), selective=True, guess="auto"),
-        np.arange(1, 331),
+def storm(seed, totals):
+    rng = random.Random(seed)
+    model = {"recurrent": rng.random() < 0.5} | rng.choice([{}, {"lengths": (5, 24), "grain": 4}])
+    engine = toy.Engine(
+        **model,
+        depth=rng.randint(1, 3),
+        slots=rng.choice([1, 3, 10]),
+        pages=rng.choice([10, 13, 40]),
+        cache=rng.choice([0, 3, 14, 100]),
+        spec=rng.choice([1, 3, 8]),
+        seed=seed,
     )
-    assert 10 < len(calls) < 40
+    requests, earlier, error = [], [], RuntimeError()
+    while len(requests) < 12:
+        if rng.random() < 0.12:
+            requests.append(some_request(rng, earlier))
+            engine.add(requests[-1])
+        number = rng.randrange(len(requests) + 1)
+        if rng.random() < 0.02:
+            engine.scheduler.abort(number, error)
+        elif rng.random() < 0.3 and number < len(requests) and requests[number].ahead:
+            engine.scheduler.allow(number, len(engine.tokens[number]) + 5)
+        engine.step(error if rng.random() < 0.003 else None)
+        earlier = [(requests[n], engine.tokens[n]) for n in engine.last if engine.tokens[n]]
+        assert engine.memory.cache.nbytes <= engine.memory.cache.budget.total
+
+    engine.drain()  # streams that nobody reads hold up nobody
+    assert all(number in engine.last or request.ahead for number, request in enumerate(requests))
+    for number in range(len(requests)):
+        engine.scheduler.allow(number, toy.CONTEXT)
+    engine.drain()
+    assert engine.memory.pages.free == engine.memory.capacity.pages
+    assert len(engine.runner.shelf) <= engine.memory.cache.nbytes or not engine.memory.cache.nbytes
+
+    for number, request in enumerate(requests):
+        tokens, rows = alone(dataclasses.replace(request, ahead=None), **model)
+        if summary := engine.last[number].summary:
+            assert (engine.tokens[number], [row for chunk in summary.arrays for row in chunk]) == (
+                tokens,
+                rows,
+            )
+            totals.update(summary.counters, reused=summary.reused)
+        else:
+            assert engine.last[number].error is error
+            assert engine.tokens[number] == tokens[: len(engine.tokens[number])]
+            totals.update(["ended early"])
 
 
-def test_window_cost_follows_the_clock():
-    cost = WindowCost()
-    for _ in range(30):
-        cost.observe(1, 0.010)
-        cost.observe(4, 0.013)
-    assert cost.per_row == pytest.approx(0.1, abs=0.01)
+def test_whatever_happens_round_it_a_request_gets_what_it_would_alone():
+    totals = collections.Counter()
+    for seed in range(150):
+        storm(seed, totals)
+    assert {name for name, count in totals.items() if not count} == {
+        "expert_hits",
+        "expert_misses",
+        "expert_swaps",
+    }
+    assert totals["ended early"]
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_prompts_that_arrive_together_read_their_common_start_once(recurrent):
+    engine = toy.Engine(recurrent=recurrent, cache=100, pages=12)
+    for tail in ([0, 0], [1, 1], [1, 0]):
+        engine.add(toy.answer(SYSTEM + tail * 3, 8))
+    engine.drain()
+    assert [engine.last[number].summary.reused >= len(SYSTEM) for number in range(3)] == [False, True, True]
+    assert engine.last[1].summary.counters["pages_shared"] == len(SYSTEM) // toy.PAGE
+    assert engine.last[1].summary.counters["windows_shared"]  # which 12 pages allow only if they are shared
+
+
+def test_a_long_prompt_is_read_between_windows_and_can_be_cancelled():
+    engine = toy.Engine(lengths=(16,))
+    engine.add(toy.answer([1], 100))
+    long = engine.add(toy.answer([0] * 150, 1))
+    for _ in range(8):
+        engine.step()
+    engine.scheduler.abort(long, RuntimeError())
+    engine.drain()
+    kinds = [bool(batch.chunk) for batch in engine.history]
+    assert kinds[:8] == [True, False] * 4 and not any(kinds[8:])
+
+
+def test_rows_go_first_to_one_token_each_and_every_sequence_has_its_turn():
+    engine = toy.Engine(slots=10, spec=4)
+    for _ in range(10):
+        engine.add(toy.answer([1], 20))
+    engine.drain()
+    first = engine.history[:5]
+    assert all([entry.run.length for entry in batch.entries] == [1] * 8 for batch in first)
+    assert set(collections.Counter(e.sequence for batch in first for e in batch.entries).values()) == {4}
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    engine = toy.Engine(cache=4)
+    a, b, c = (toy.answer([token] * 33, 1) for token in (2, 3, 4))
+    reused = [engine.run(request)[1].reused for request in (a, b, a, c, a, b)]
+    assert reused == [0, 0, 32, 0, 32, 0]
+
+
+def test_checkpoints_are_bounded_and_the_system_prompts_stays():
+    engine, prompt, decoded = toy.Engine(recurrent=True, cache=1000), SYSTEM[:20], ()
+    for _ in range(25):
+        said, summary = engine.run(toy.answer(prompt, 2, marks=(10,), decoded=decoded, keeps_answer=True))
+        assert summary.reused == (decoded[-1].stop if decoded else 0)
+        decoded += (range(len(prompt) - 1, summary.length),)
+        prompt = [*prompt, *(token for token, _ in said), 1, 1]
+    assert sum(memory is not None for _, memory in engine.runner.shelf.values()) == 5
+    assert engine.run(toy.answer([*SYSTEM[:12], 7, 7], 1))[1].reused == 10
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_state_from_elsewhere_serves_only_the_requests_that_bring_it(recurrent):
+    prompt = SYSTEM[:50]
+    export = dataclasses.replace(toy.answer(prompt, 0), task=Export(40))
+    (saved,) = toy.Engine(recurrent=recurrent, lengths=(3, 32), grain=4).run(export)[1].arrays
+    plain, brought = toy.answer(prompt, 9), toy.answer(prompt, 9, origin=Origin(0, 40, saved), marks=(45,))
+    want = [alone(request, recurrent=recurrent)[0] for request in (brought, plain)]
+    engine = toy.Engine(recurrent=recurrent, cache=100)
+    runs = [engine.run(request) for request in (brought, plain) * 2]
+    assert [tokens for tokens, _ in runs] == want * 2 and want[0] != want[1]
+    assert [summary.reused for _, summary in runs][:3] == [40, 0, 45 if recurrent else 49]

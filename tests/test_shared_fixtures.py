@@ -40,7 +40,7 @@ def check_mtp(engine, want):
 @pytest.mark.parametrize(("name", "stages"), [(NAMES[0], 1), *((name, 3) for name in [*NAMES, MIXED])])
 def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
-    engine = open_fixture(load, shared, name, kernels="xla", kv="f32", devices=stages)
+    engine = open_fixture(load, shared, name, kernels="xla", kv="f32", devices=stages, spec_min_p=0)
     np.testing.assert_allclose(engine.logits(want["tokens"]), want["logits"], atol=5e-4)
     result = engine.generate(want["tokens"], max_tokens=32, ignore_eos=True)
     assert result.token_ids == want["greedy_tokens"].tolist()

@@ -33,6 +33,8 @@ NATIVE, PALLAS = choice.native_kernels(1, 1), choice.pallas_kernels(None)
 CAPACITY = Capacity(kv="int8", context=128, pending=8, slots=1, pages=2, page=PAGE)
 FITTING = Shape("qwen4exp", layers=2, state=32, ple_layer=0)
 
+CAPACITY = Capacity(kv="int8", context=128, pending=16, slots=1, pages=2, page=64)
+
 
 def build(folder, **sizes):
     shape = dataclasses.replace(FITTING, **sizes)
@@ -61,7 +63,7 @@ def test_a_head_too_narrow_for_the_native_kernels_is_an_error_under_strict(load,
     ],
 )
 def test_every_fallback_is_reported(tmp_path, sizes, native, pallas):
-    needs = needs_of(read_model(open_gguf(build(tmp_path, **sizes))), Config(**SMALL))
+    needs = needs_of(read_model(open_gguf(build(tmp_path, **sizes))), Config(**SMALL), CAPACITY)
     for asked, want in [("auto", native), ("pallas", pallas), ("xla", [])]:
         got = fallbacks(asked, needs)
         assert len(got) == len(want) and all(word in line for word, line in zip(want, got, strict=True)), got
@@ -119,7 +121,7 @@ def test_a_new_mixer_answers_for_itself(model):
     assert (novel.page, novel.can_cut_back) == (3 * PAGE, False)
     sizes = layer_sizes(block, CAPACITY, 8, 64)
     assert (sizes.kv, sizes.recurrent) == (0, 4 * 9 * 64) and sizes.scratch > 1 << 30
-    needs = needs_of(novel, Config(**SMALL))
+    needs = needs_of(novel, Config(**SMALL), CAPACITY)
     assert fallbacks("auto", needs) == fallbacks("pallas", needs) == ["Novel()"]
     state = DeviceState({"layer0": block}, jax.devices()[:1], NATIVE)
     state.allocate(CAPACITY)
@@ -132,4 +134,4 @@ def test_nothing_outside_the_models_knows_a_kind_of_layer():
     )
     files = [*(ROOT / "strata_jax").rglob("*.py"), *(ROOT / "bench").rglob("*.py")]
     knowing = {file.name for file in files if file.parent.name != "models" and kinds.search(file.read_text())}
-    assert knowing <= {"snapshots.py"}
+    assert files and not knowing

@@ -6,7 +6,7 @@ import pytest
 from strata_jax import ExpertProfile
 from strata_jax.weights.checkpoint import open_checkpoint
 from tests.conftest import DATA
-from tests.test_chat import letters_only
+from tests.storm import letters_only
 
 pytestmark = pytest.mark.newest
 

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from strata_jax import Config
-from strata_jax.api.assembly import read_weights
 from strata_jax.ops import choice
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.placement import weights
 from strata_jax.placement.expert_cache import ExpertCache
+from strata_jax.placement.layout import read_weights
 from strata_jax.placement.sizes import nbytes
 
 KERNELS = choice.pallas_kernels(None)

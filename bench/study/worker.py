@@ -51,7 +51,9 @@ def _serve() -> None:
         reply: dict[str, Any]
         try:
             if engine is None:
-                engine = strata_jax.load(config=message["config"], **message["keys"])
+                # A repetition must read its prompt again. Another checkout may be too old to have the key.
+                off = {"prefix_cache": 0} if hasattr(strata_jax.Config, "prefix_cache") else {}
+                engine = strata_jax.load(config=off | message["config"], **message["keys"])
                 reply = {
                     "build": build(),
                     "requested": engine.config.to_dict(),

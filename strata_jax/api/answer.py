@@ -2,7 +2,7 @@
 
 from strata_jax.api.options import Options
 from strata_jax.api.result import Step
-from strata_jax.decoding.decoder import Token
+from strata_jax.scheduling.request import Token
 from strata_jax.text.stream import TextStream
 from strata_jax.text.tokenizer import Tokenizer, special_id
 

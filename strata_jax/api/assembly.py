@@ -1,74 +1,46 @@
-"""From a config to a running pipeline, and the record of what that came to."""
+"""From a config to a running loop, and the record of what that came to."""
 
-import dataclasses
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from strata_jax.base.config import Config, device_count
+from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes, progress
 from strata_jax.cpu import machine
-from strata_jax.decoding.mtp import MtpRunner
-from strata_jax.decoding.pipeline import Pipeline, prefill_widths
+from strata_jax.decoding.drafters import Source, SuffixLookup, UsersDrafter
+from strata_jax.decoding.mtp import MtpDrafter
+from strata_jax.decoding.pipeline import Pipeline, Post
+from strata_jax.decoding.policy import Drafting
+from strata_jax.decoding.runner import Runner, prefill_widths
+from strata_jax.decoding.shelf import Shelf
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.model import Model
 from strata_jax.models.needs import needs_of
-from strata_jax.models.registry import read_model
 from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.native import NativeKernels
 from strata_jax.placement import devices as hardware
-from strata_jax.placement import pools, unlike, weights
+from strata_jax.placement import pools, weights
 from strata_jax.placement.expert_cache import ExpertCache
-from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.host_weights import host_weights
+from strata_jax.placement.hosts import Peers
+from strata_jax.placement.layout import Devices, Layout
 from strata_jax.placement.memory_plan import Plan, StagePlan
-from strata_jax.placement.planner import Card, capacity_of, make_plan
 from strata_jax.placement.repacking import Repacker
-from strata_jax.weights.locate import open_model
-from strata_jax.weights.model_file import ModelFile
-
-Devices = Sequence[hardware.Device]
-
-
-class Layout(NamedTuple):
-    config: Config  # fitted to the model
-    devices: Sequence[Devices]  # of each stage
-    plan: Plan
+from strata_jax.scheduling.follower import Follower
+from strata_jax.scheduling.loop import Leader, Loop
+from strata_jax.scheduling.memory import Memory
+from strata_jax.scheduling.scheduler import Scheduler
+from strata_jax.scheduling.setup import cache_budget, programs_of
 
 
 class Assembly(NamedTuple):
-    pipeline: Pipeline
+    loop: Loop
     effective: dict[str, Any]
-
-
-def read_weights(config: Config) -> tuple[ModelFile, Model]:
-    file = open_model(config.model)
-    model = read_model(file, open_model(config.mtp) if config.mtp else None)
-    if model.mtp:
-        model = dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
-    return file, model
-
-
-def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card]:
-    settled = iter(pools.settle([device for stage in stages for device in stage], budgets(config), notes))
-    cards = []
-    for stage in stages:
-        sizes = [next(settled) for _ in stage]
-        cards.append(Card(min(filter(None, sizes), default=None), min(map(hardware.bandwidth, stage))))
-    return cards
-
-
-def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
-    """Where the model would go on this machine, as it is now."""
-    devices = hardware.choose_devices(asked, notes)
-    config = fit_config(asked, model, len(devices), notes)
-    devices = devices[: device_count(config) // config.expert_shards]
-    unlike.admit(devices, config.kernels, notes)
-    return Layout(config, devices, make_plan(model, config, _cards(config, devices, notes)))
 
 
 def _decoding(config: Config, model: Model, plan: Plan, notes: Notes) -> dict[str, Any]:
@@ -129,52 +101,79 @@ def _stage(
         host = native, weights.choose_route(devices[0], native, notes)
     part = model.part(plan.layers)
     placed = weights.place_part(part, plan.resident, devices, kernels, host)
-    stage = Stage(plan.layers, placed, list(devices), kernels, ExpertCache(part, placed, adapt))
+    stage = Stage(plan.layers, placed, list(devices), kernels, ExpertCache(part, placed, adapt, notes))
     pools.reserve(stage, devices, plan.bytes["scratch"] + plan.bytes["buffers"])
     return stage
 
 
-def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
-    config, devices, plan = layout
-    decoding = _decoding(config, model, plan, notes)
-    through_host = _copies_fail(devices, notes)
+def _sources(config: Config, draft: str, model: Model, last: Stage | None) -> list[Source]:
+    if last is None or draft == "none":
+        return []
+    if not isinstance(config.draft, str):
+        return [UsersDrafter(config.draft, model.tokens.shape[0])]
+    sources: list[Source] = [SuffixLookup()] if "suffix" in draft else []
+    if "mtp" in draft:
+        sources.append(MtpDrafter(model, last, config.spec_min_p))
+    return sources
 
-    pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
-    per_stage = pool if config.stage_workers == "auto" else min(pool, config.stage_workers)
-    native, needs = choice.native_kernels(pool, per_stage), needs_of(model, config)
-    stages: list[Stage | None] = []
-    with progress("placing the weights", len(devices)) as advance:
-        for stage_plan, own in zip(plan.stages, devices, strict=True):
-            stages.append(None)
-            if own[0].process_index == jax.process_index():
-                kernels = choice.choose(config.kernels, own[0], native, needs, notes)
-                stages[-1] = _stage(model, stage_plan, own, kernels, native, decoding["adapt"], notes)
-            advance(1)
 
-    mtp = None
-    if model.mtp and (last := stages[-1]) and decoding["draft"] in ("mtp", "mtp+suffix"):
-        mtp = MtpRunner(
-            weights.place(model.mtp, [last.device], last.kernels), model.mtp_tokens or model.tokens, last
-        )
-    local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
-    on_host = host_weights(model, local, config, drafts=mtp is not None)
-    repacker = Repacker(native.instruction_set, on_host, config.repack) if native else None
-    pipeline = Pipeline(
-        model,
-        stages,
-        [own[0].process_index for own in devices],
-        mtp,
-        repacker,
-        capacity_of(config, len(stages)),
-        prefill_widths(config.prefill_chunk, devices[0][0].platform),
-        overlap=config.pipeline,
-        through_host=through_host,
-    )
-    pipeline.allocate(pipeline.capacity)
+def _posts(stages: Sequence[Stage | None], sources: Sequence[Source], plan: Plan) -> list[Post | None]:
+    """Allocates the state. The drafters' goes with the last stage's."""
+    posts: list[Post | None] = []
+    for stage in stages:
+        drafters = [source.state for source in sources if source.state and stage is stages[-1]]
+        posts.append(Post(stage, Shelf([stage.state, *drafters], plan.capacity)) if stage else None)
+    return posts
+
+
+def _start_repacking(config: Config, repacker: Repacker | None, notes: Notes) -> None:
     if config.repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
         notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
     if repacker:
         repacker.start(notes)
+
+
+def _stages(
+    layout: Layout, model: Model, native: NativeKernels | None, needs: choice.Needs, adapt: str, notes: Notes
+) -> list[Stage | None]:
+    """None for those of other processes."""
+    stages: list[Stage | None] = []
+    with progress("placing the weights", len(layout.devices)) as advance:
+        for plan, devices in zip(layout.plan.stages, layout.devices, strict=True):
+            stages.append(None)
+            if devices[0].process_index == jax.process_index():
+                kernels = choice.choose(layout.config.kernels, devices[0], native, needs, notes)
+                stages[-1] = _stage(model, plan, devices, kernels, native, adapt, notes)
+            advance(1)
+    return stages
+
+
+def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
+    config, devices, plan = layout
+    decoding, needs = _decoding(config, model, plan, notes), needs_of(model, config, plan.capacity)
+    through_host = _copies_fail(devices, notes)
+    pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
+    per_stage = pool if config.stage_workers == "auto" else min(pool, config.stage_workers)
+    native = choice.native_kernels(pool, per_stage)
+    widths = prefill_widths(config.prefill_chunk, devices[0][0].platform)
+    processes = [own[0].process_index for own in devices]
+
+    with contextlib.ExitStack() as on_failure:
+        # First, so that the other hosts hear from this one however long it takes to load.
+        peers = Peers() if jax.process_count() > 1 else None
+        if peers:
+            on_failure.callback(peers.close)
+        stages = _stages(layout, model, native, needs, decoding["adapt"], notes)
+        sources = _sources(config, decoding["draft"], model, stages[-1])
+        local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
+        on_host = host_weights(model, local, config, drafts=any(source.state for source in sources))
+        repacker = Repacker(native.instruction_set, on_host, config.repack) if native else None
+        pipeline = Pipeline(model, _posts(stages, sources, plan), processes, peers, through_host=through_host)
+        runner = Runner(pipeline, sources, repacker, plan.capacity, widths, peers, leader=processes[-1])
+        budget = cache_budget(config, plan, can_cut_back=model.can_cut_back)
+        _start_repacking(config, repacker, notes)
+        on_failure.pop_all()
+
     effective = config.to_dict() | decoding
     effective |= {
         "platform": "cpu" if devices[0][0].platform == "cpu" else "gpu",
@@ -182,6 +181,8 @@ def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
         "device_memory": [stage.budget for stage in plan.stages for _ in range(config.expert_shards)],
         "split": plan.split,
         "expert_cache": "all" if plan.resident_experts == plan.experts else plan.resident_experts,
+        "slots": plan.slots,
+        "prefix_cache": budget.total,
         "cpu_workers": pool,
         "stage_workers": per_stage,
         "kernels": "+".join(dict.fromkeys(stage.kernels.name for stage in stages if stage)),
@@ -189,4 +190,10 @@ def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
         "resident_hash": plan.resident_hash,
         "notes": notes.lines,
     }
-    return Assembly(pipeline, effective)
+    if not runner.leads:
+        return Assembly(Follower(runner), effective)
+    is_native = all(stage and choice.all_native(stage.kernels, needs) for stage in stages)
+    programs = programs_of(config, plan, widths, is_native=is_native)
+    guess = "never" if decoding["guess"] == "never" else config.guess
+    drafting = Drafting(sources, decoding["spec"], selective=config.draft == "auto", guess=guess)
+    return Assembly(Leader(runner, Scheduler(Memory(plan.capacity, budget), programs, drafting)), effective)

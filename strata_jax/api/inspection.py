@@ -1,21 +1,19 @@
 """Running a given text, to look inside the model."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
-from strata_jax.decoding.pipeline import Flight, Parcel
-from strata_jax.decoding.stage import Stage
-from strata_jax.models.model import Output
+from strata_jax.decoding.batch import Readout
 from strata_jax.placement.profile import ExpertProfile
+from strata_jax.scheduling.request import Request
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,40 +42,22 @@ class Routing:
         return plots.heat_map(self.profile().counts / len(self.token_ids))
 
 
-def _run(
-    runtime: Runtime,
-    ids: list[int],
-    conclude: Callable[[Flight, Stage, Output], Any],
-    watch: tuple[int, ...] | None = None,
-) -> Iterator[tuple[Any, Parcel]]:
-    with runtime.turn() as pipeline:
-        for flight in pipeline.chunks(np.array(runtime.check_length(ids), np.int32), 0, watch=watch):
-            yield pipeline.finish(flight, lambda stage, output: conclude(flight, stage, output))  # noqa: B023
+def _chunks(runtime: Runtime, ids: list[int], readout: Readout) -> list[Any]:
+    runtime.check_length(ids)
+    return runtime.run(Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout))).arrays
 
 
-def _joined(parts: list[np.ndarray], axis: int = 0) -> Array:
+def _joined(parts: Sequence[np.ndarray], axis: int = 0) -> Array:
     """Joined on the host, since each new length would compile a program of its own."""
     return jax.device_put(np.concatenate(parts, axis))
 
 
 def logits(runtime: Runtime, ids: list[int]) -> Float[Array, "T V"]:
-    def conclude(flight: Flight, stage: Stage, output: Output) -> np.ndarray:
-        return np.asarray(stage.logits(output.hidden, flight.rows))[: flight.count]
-
-    return _joined([part for part, _ in _run(runtime, ids, conclude)])
-
-
-@jax.jit
-def _log_chances(logits: Float[Array, "T V"], following: Int[Array, " T"]) -> Float[Array, " T"]:
-    return logits[jnp.arange(len(logits)), following] - jax.nn.logsumexp(logits, axis=1)
+    return _joined(_chunks(runtime, ids, Readout("logits")))
 
 
 def logprobs(runtime: Runtime, ids: list[int]) -> Float[Array, " T-1"]:
-    def conclude(flight: Flight, stage: Stage, output: Output) -> np.ndarray:
-        following = np.take(np.array(ids, np.int32), flight.rows.table[0] + 1, mode="clip")
-        return np.asarray(_log_chances(stage.logits(output.hidden, flight.rows), following))[: flight.count]
-
-    return jax.device_put(np.concatenate([part for part, _ in _run(runtime, ids, conclude)])[:-1])
+    return jax.device_put(np.concatenate(_chunks(runtime, ids, Readout("logprobs")))[:-1])
 
 
 def hidden_states(runtime: Runtime, ids: list[int], layers: list[int]) -> Float[Array, "layers T *C d"]:
@@ -90,14 +70,13 @@ def hidden_states(runtime: Runtime, ids: list[int], layers: list[int]) -> Float[
         )
     watch = tuple(sorted({int(layer) % depth for layer in layers}))
     order = [watch.index(layer % depth) for layer in layers]
-    return _joined(
-        [np.stack(parcel["kept"])[order] for _, parcel in _run(runtime, ids, lambda *_: None, watch)], 1
-    )
+    return _joined([kept[order] for kept in _chunks(runtime, ids, Readout("hidden", watch))], 1)
 
 
 def routing(runtime: Runtime, ids: list[int]) -> Routing:
     if not runtime.plan.experts:
         raise StrataError("the model is dense: it has no experts to route to")
-    chunks = [zip(*parcel["routing"], strict=True) for _, parcel in _run(runtime, ids, lambda *_: None, ())]
-    experts, weights = (_joined(list(map(np.concatenate, parts)), 1) for parts in zip(*chunks, strict=True))
+    experts, weights = (
+        _joined(parts, 1) for parts in zip(*_chunks(runtime, ids, Readout("routing")), strict=True)
+    )
     return Routing(ids, experts, weights, runtime.plan.experts // len(experts))

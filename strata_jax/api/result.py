@@ -44,18 +44,8 @@ class Result:
         items = {name: copy.deepcopy(value) for name, value in vars(self).items() if name not in left_out}
         return {name: dict(value) if isinstance(value, Record) else value for name, value in items.items()}
 
-    def _summary(self) -> str:
-        timings, counters, ran = self.timings, self.counters, self.effective
-        parts = [
-            f"{self.prompt_tokens - self.reused_tokens} prompt tokens at {timings.prefill_tok_s:.0f} tok/s",
-            f"{len(self.token_ids)} generated at {timings.decode_tok_s:.1f} tok/s ({self.finish_reason})",
-            f"{ran.kernels} kernels on {len(ran.split) + 1} {ran.platform.upper()} stage(s)",
-        ]
-        parts += [f"{counters.accepted} of {counters.drafted} drafts accepted"] if counters.drafted else []
-        return ", ".join(parts)
-
     def _repr_html_(self) -> str:
-        return display.quote(self.text, self._summary())
+        return display.quote(self.text, summarize(self))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,3 +58,14 @@ class Step:
     logprob: float | None = None
     drafted: bool = False
     result: Result | None = None
+
+
+def summarize(result: Result) -> str:
+    timings, counters, ran = result.timings, result.counters, result.effective
+    parts = [
+        f"{result.prompt_tokens - result.reused_tokens} prompt tokens at {timings.prefill_tok_s:.0f} tok/s",
+        f"{len(result.token_ids)} generated at {timings.decode_tok_s:.1f} tok/s ({result.finish_reason})",
+        f"{ran.kernels} kernels on {len(ran.split) + 1} {ran.platform.upper()} stage(s)",
+    ]
+    parts += [f"{counters.accepted} of {counters.drafted} drafts accepted"] if counters.drafted else []
+    return ", ".join(parts)

@@ -1,78 +1,106 @@
-"""Decoding many sequences together. Rows are independent, so each gets the tokens that it would alone."""
+"""What the scheduler gives to the runner, and what it gets back."""
 
-import collections
+import bisect
 import dataclasses
-import functools
-import time
-from collections.abc import Callable, Sequence
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from jax import Array
+from jaxtyping import Int
 
-from strata_jax.decoding.decoder import Token
-from strata_jax.decoding.pipeline import Feed, Flight, Parcel, Pipeline
-from strata_jax.decoding.sampler import Sampler, checked
-from strata_jax.decoding.stage import Stage
-from strata_jax.models.model import Output
-from strata_jax.ops.rows import WINDOW, Run
+from strata_jax.models.state import Saved
+from strata_jax.ops.rows import Run
+from strata_jax.ops.sampling import Settings
+
+Tokens = Int[np.ndarray, " length"]
 
 
-@dataclasses.dataclass(eq=False)
-class Job:
+class Programs(NamedTuple):
+    """What the scheduler must know of the stages."""
+
+    depth: int  # batches that they work on at one time
+    lengths: tuple[int, ...]  # rising to a whole chunk's. Chunks round alike if no length here lies between
+    grain: int  # cutting a chunk at a multiple of this changes no bit
+
+    @property
+    def chunk(self) -> int:
+        return self.lengths[-1]
+
+    def kind(self, length: int) -> int:
+        return bisect.bisect_left(self.lengths, length)
+
+
+class Sampling(NamedTuple):
+    settings: Settings
+    seed: int
+    prompt_length: int
+    processor: Callable[[list[int], Array], Array] | None = None
+
+
+class Readout(NamedTuple):
+    """Something to give back for every row of a prompt."""
+
+    kind: Literal["logits", "logprobs", "hidden", "routing"]
+    layers: tuple[int, ...] = ()  # of the hidden states
+
+
+class Entry(NamedTuple):
+    """One sequence's rows in a batch."""
+
+    sequence: int
+    run: Run
+    tokens: Tokens  # the sequence's, at least to the end of the run
+    sampling: Sampling | None = None  # if the token after each row is wanted
+
+
+class Action(enum.IntEnum):
+    SAVE = enum.auto()  # from the device to the shelf
+    LOAD = enum.auto()
+    FORGET = enum.auto()
+    EXPORT = enum.auto()  # from the device to the caller
+    IMPORT = enum.auto()
+    RESET = enum.auto()  # empty the shelf, and replace state that is lost
+
+
+class Move(NamedTuple):
+    """A copy of some pages, of a slot as it stands at `length`, or of both."""
+
+    action: Action
+    sequence: int = -1  # that it is made for
+    name: int = -1  # on the shelf
+    pages: Sequence[int] = ()
+    slot: int | None = None
+    length: int = 0
+    saved: Saved | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """Some moves, a window of rows from any sequences, or rows of one sequence's chunk."""
+
+    number: int
+    pages: Int[np.ndarray, "slots pages"]
+    moves: tuple[Move, ...] = ()
+    entries: tuple[Entry, ...] = ()
+    chunk: int = 0  # the length of the whole chunk, which picks the program; 0 for a window
+    readout: Readout | None = None
+
+
+class Choices(NamedTuple):
+    """After each row of an entry, up to the first that is not the next draft. -1 is no token."""
+
     tokens: list[int]
-    sampler: Sampler
-    take: Callable[[Token], bool]  # returns whether more are wanted
-    slot: int = 0
-    prefill_s: float = 0.0
-    decode_s: float = 0.0
-    counters: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-
-    def count(self, parcel: Parcel, row: int | slice) -> None:
-        """Take the expert counts of this sequence's rows."""
-        for report in parcel["reports"]:
-            self.counters.update(
-                expert_hits=int(np.sum(report["hits"][row])), expert_misses=int(np.sum(report["misses"][row]))
-            )
-
-    def feed(self) -> Feed:
-        last = len(self.tokens) - 1
-        return Feed(Run(last, 1, last, self.slot), np.array(self.tokens, np.int32))
+    logprobs: list[float]
+    error: BaseException | None = None  # why the last is -1, if it was the logits processor
 
 
-def _choose(feeds: list[Feed], group: list[Job], stage: Stage, output: Output) -> list[np.ndarray]:
-    return [job.sampler(stage, output, row, feeds[row].tokens, 1) for row, job in enumerate(group)]
-
-
-def decode_batch(pipeline: Pipeline, jobs: Sequence[Job], slots: int) -> None:
-    """The pipeline's state must have room for `slots` sequences. A finished one frees its slot."""
-    waiting, free = collections.deque(jobs), list(range(slots))
-    ready: collections.deque[Job] = collections.deque()
-    flights: collections.deque[tuple[Flight, list[Feed], list[Job], float]] = collections.deque()
-    while waiting or ready or flights:
-        while waiting and free:
-            job, began = waiting.popleft(), time.perf_counter()
-            job.slot = free.pop()
-            for flight in pipeline.chunks(np.array(job.tokens[:-1], np.int32), 0, sequence=job.slot):
-                job.count(pipeline.finish(flight, lambda *_: None)[1], slice(None))
-            job.prefill_s = time.perf_counter() - began
-            ready.append(job)
-
-        share = min(WINDOW, -(-(slots - len(free)) // pipeline.depth))  # a window for each stage
-        while ready and len(flights) < pipeline.depth:
-            group = [ready.popleft() for _ in range(min(share, len(ready)))]
-            feeds = [job.feed() for job in group]
-            flights.append((pipeline.launch(feeds), feeds, group, time.perf_counter()))
-
-        flight, feeds, group, began = flights.popleft()
-        swaps = pipeline.swaps
-        chosen, parcel = pipeline.finish(flight, functools.partial(_choose, feeds, group))
-        for row, (job, (choices, logprobs)) in enumerate(zip(group, chosen, strict=True)):
-            token = checked(int(choices[0]), len(job.tokens))
-            job.tokens.append(token)
-            job.sampler.record(token)
-            job.decode_s += time.perf_counter() - began
-            job.count(parcel, row)
-            job.counters.update(windows=1, expert_swaps=pipeline.swaps - swaps)
-            if job.take(Token(token, float(logprobs[0]), drafted=False)):
-                ready.append(job)
-            else:
-                free.append(job.slot)
+class Outcome(NamedTuple):
+    busy_s: float  # of all the stages together
+    hits: Int[np.ndarray, " rows"]
+    misses: Int[np.ndarray, " rows"]
+    swaps: int = 0
+    choices: Mapping[int, Choices] = {}  # by sequence
+    arrays: Sequence[Any] = ()  # of the readout
+    exports: Mapping[int, Saved] = {}

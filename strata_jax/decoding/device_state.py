@@ -145,7 +145,8 @@ class DeviceState:
     @property
     def is_intact(self) -> bool:
         """False once a program has taken the arrays and failed to give them back."""
-        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self.arrays))
+        leaves = jax.tree.leaves(self.arrays)
+        return bool(leaves) and not any(leaf.is_deleted() for leaf in leaves)
 
     def _run(self, program: Any, *operands: Any) -> Any:
         with jax.default_device(self._device):  # Pallas compiles for it, and it is part of a program's key

@@ -1,17 +1,17 @@
 """Where drafts come from."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Int
 
 from strata_jax.base.errors import StrataError
-from strata_jax.decoding.pipeline import Pipeline
-from strata_jax.placement.sizes import active_bytes
-
-Tokens = Int[np.ndarray, " length"]
+from strata_jax.decoding.batch import Tokens
+from strata_jax.decoding.device_state import DeviceState
+from strata_jax.models.block import Residual
+from strata_jax.ops.rows import Rows
 
 _LONGEST_MATCH = 16
 # By the length of the repeat: the kind of proposal, and the acceptance to expect before any is measured.
@@ -43,55 +43,57 @@ class Proposal(NamedTuple):
     prior: float = 0.5
 
 
-class Source(NamedTuple):
-    """`propose(tokens, verified, limit)`, where the main model has run the first `verified` tokens."""
+class Lead(NamedTuple):
+    """A sequence, as far as it goes."""
 
-    propose: Callable[[Tokens, int, int], Proposal]
+    tokens: Tokens
+    verified: int  # how many of them the main model has run
+    slot: int = 0
+    pages: Int[np.ndarray, "slots pages"] | None = None  # None while no state may be written
+
+
+class Source(Protocol):
+    """A drafter, as the engine sees it. One object serves every sequence, where the last stage is.
+
+    A source with `state` has pages and slots as a stage does, and they are shared, kept and restored with those.
+    """
+
     cost: float = 0.0  # of one draft, as a share of a one-row window
+    state: DeviceState | None = None
+
+    def propose(self, lead: Lead, limit: int) -> Proposal: ...
+
+    def follow(self, tokens: Tokens, hidden: Residual, rows: Rows) -> None:
+        """The main model has run these rows."""
+        return
 
 
-def _suffix(tokens: Tokens, verified: int, limit: int) -> Proposal:
-    """What followed the longest, then latest, earlier occurrence of the last tokens."""
-    ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
-    while len(ends) and length < min(_LONGEST_MATCH, len(tokens)):
-        longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
-        if not len(longer):
-            break
-        ends, length = longer, length + 1
-    for least, kind, prior in _MATCHES:
-        if length >= least:  # a repeat that runs into the present is a cycle, and goes round again
-            return Proposal(np.resize(tokens[ends[-1] + 1 :][:limit], limit).tolist(), kind, prior)
-    return Proposal([])
+class SuffixLookup(Source):
+    def propose(self, lead: Lead, limit: int) -> Proposal:
+        """What followed the longest, then latest, earlier occurrence of the last tokens."""
+        tokens = lead.tokens
+        ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+        while len(ends) and length < min(_LONGEST_MATCH, len(tokens)):
+            longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
+            if not len(longer):
+                break
+            ends, length = longer, length + 1
+        for least, kind, prior in _MATCHES:
+            if length >= least:  # a repeat that runs into the present is a cycle, and goes round again
+                return Proposal(np.resize(tokens[ends[-1] + 1 :][:limit], limit).tolist(), kind, prior)
+        return Proposal([])
 
 
-SUFFIX = Source(_suffix)
+class UsersDrafter(Source):
+    def __init__(self, drafter: Drafter, vocabulary: int) -> None:
+        self._drafter, self._vocabulary = drafter, vocabulary
 
-
-def mtp_source(pipeline: Pipeline, floor: float) -> Source:
-    def propose(tokens: Tokens, verified: int, limit: int) -> Proposal:
-        mtp = pipeline.mtp
-        drafts = pipeline.on_last(lambda _: mtp.propose(tokens, verified, limit, floor) if mtp else [])
-        return Proposal(drafts, "mtp", 0.7)
-
-    model = pipeline.model
-    # A draft reads the head and one layer; a window reads the head and all of them.
-    head, layer = model.head.output.nbytes, active_bytes(model.blocks[-1])
-    return Source(propose, (head + layer) / (head + len(model.blocks) * layer))
-
-
-def object_source(drafter: Drafter, vocabulary: int) -> Source:
-    def propose(tokens: Tokens, verified: int, limit: int) -> Proposal:
-        proposed = drafter.propose(tokens.tolist(), limit)
+    def propose(self, lead: Lead, limit: int) -> Proposal:
+        name, proposed = type(self._drafter).__name__, self._drafter.propose(lead.tokens.tolist(), limit)
         try:
             drafts = [operator.index(token) for _, token in zip(range(limit), proposed, strict=False)]
         except TypeError:
-            raise StrataError(
-                f"{type(drafter).__name__}.propose must return token ids, not {proposed!r:.60}"
-            ) from None
-        if bad := [token for token in drafts if not 0 <= token < vocabulary]:
-            raise StrataError(
-                f"{type(drafter).__name__} proposed the id {bad[0]}, outside 0 to {vocabulary - 1}"
-            )
+            raise StrataError(f"{name}.propose must return token ids, not {proposed!r:.60}") from None
+        if bad := [token for token in drafts if not 0 <= token < self._vocabulary]:
+            raise StrataError(f"{name} proposed the id {bad[0]}, outside 0 to {self._vocabulary - 1}")
         return Proposal(drafts, "object")
-
-    return Source(propose)

@@ -1,4 +1,4 @@
-"""Running the MTP block, on the first device of the last stage."""
+"""The MTP block as a source of drafts, on the first device of the last stage."""
 
 import functools
 from typing import Any
@@ -10,17 +10,22 @@ from jax import Array
 from jaxtyping import Int
 
 from strata_jax.decoding.device_state import DeviceState
+from strata_jax.decoding.drafters import Lead, Proposal, Source
 from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.block import Head, Residual
+from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp, MtpState
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import PageTable, Rows, Run
+from strata_jax.ops.rows import Rows, Run
+from strata_jax.placement import weights
 from strata_jax.placement.devices import sharding
+from strata_jax.placement.sizes import active_bytes
 
 _State = Flat[list[MtpState]]  # of the one block
+_PRIOR = 0.7  # the share of its drafts that is taken to be right, until that is measured
 
 
 @functools.cache
@@ -50,11 +55,20 @@ def _best(logits: Array) -> tuple[Array, Array]:
     return jnp.argmax(logits), 1 / jnp.exp(logits - logits.max()).sum()
 
 
-class MtpRunner:
+class MtpDrafter(Source):
     """Drafts write entries ahead of the main model. `follow` overwrites them as it gets there."""
 
-    def __init__(self, mtp: Mtp, table: QuantizedArray, stage: Stage) -> None:
-        self._mtp, self._table, self._head = mtp, table, first_copy(stage.part.head)
+    state: DeviceState
+
+    def __init__(self, model: Model, stage: Stage, floor: float) -> None:
+        """It stops at a draft to which it gives a chance below `floor`."""
+        assert model.mtp
+        self._mtp = mtp = weights.place(model.mtp, [stage.device], stage.kernels)
+        self._table, self._head = model.mtp_tokens or model.tokens, first_copy(stage.part.head)
+        self._stage, self._floor = stage, floor
+        # A draft reads the head and one layer; a window reads the head and all of them.
+        head, layer = model.head.output.nbytes, active_bytes(model.blocks[-1])
+        self.cost = (head + layer) / (head + len(model.blocks) * layer)
         self._follow, self._draft = _programs(stage.kernels)
         where = sharding([stage.device])
         self._nothing = jax.device_put(np.zeros((1, *mtp.hidden_norm.weight.shape), np.float32), where)
@@ -64,53 +78,27 @@ class MtpRunner:
         operands = self._table[tokens], first_copy(hidden), rows
         self.state.arrays = self._follow(self._mtp, self.state.arrays, *operands)
 
-    def logits(
-        self,
-        token: int,
-        position: int,
-        own: Residual | None,
-        slot: int,
-        pages: PageTable,
-        *,
-        wanted: bool = True,
+    def _enter(
+        self, token: int, position: int, own: Residual | None, lead: Lead, *, wanted: bool = True
     ) -> tuple[Residual, Array]:
-        """Enter one token, after the main model's last row or after this block's `own`."""
-        rows = Rows.of([Run(position, 1, position, slot)], 1, pages=pages)
+        """One token, after the main model's last row or after this block's `own`. Gives its logits if `wanted`."""
+        rows = Rows.of([Run(position, 1, position, lead.slot)], 1, pages=lead.pages)
         head_rows = Rows.of([Run(position, int(wanted), position)], 1)
         before = self._nothing if own is None else own
-        self.state.arrays, own, logits = self._draft(
-            self._mtp,
-            self.state.arrays,
-            self._head,
-            self._table[[token]],
-            before,
-            np.bool_(own is not None),
-            rows,
-            head_rows,
-        )
+        operands = self._head, self._table[[token]], before, np.bool_(own is not None), rows, head_rows
+        self.state.arrays, own, logits = self._draft(self._mtp, self.state.arrays, *operands)
         return own, logits
 
-    def propose(
-        self,
-        tokens: Int[np.ndarray, " length"],
-        verified: int,
-        limit: int,
-        floor: float,
-        slot: int,
-        pages: PageTable,
-    ) -> list[int]:
-        """Up to `limit` tokens after `tokens`, of which the main model has run the first `verified`.
-
-        `pages` must have the sequence's own pages for the first `len(tokens) + limit - 1` positions.
-        """
-        own, drafts = None, []
-        for position in range(verified, len(tokens) - 1):  # windows in flight: their tokens are given
-            own, _ = self.logits(tokens[position], position, own, slot, pages, wanted=False)
-        token = tokens[-1]
-        for position in range(len(tokens) - 1, len(tokens) - 1 + limit):
-            own, logits = self.logits(token, position, own, slot, pages)
-            token, chance = jax.device_get(_best(logits))
-            if not chance >= floor:
-                break
-            drafts.append(int(token))
-        return drafts
+    def propose(self, lead: Lead, limit: int) -> Proposal:
+        own, drafts, last = None, [], len(lead.tokens) - 1
+        with self._stage.running():
+            for position in range(lead.verified, last):  # windows in flight: their tokens are given
+                own, _ = self._enter(lead.tokens[position], position, own, lead, wanted=False)
+            token = lead.tokens[last]
+            for position in range(last, last + limit):
+                own, logits = self._enter(token, position, own, lead)
+                token, chance = jax.device_get(_best(logits))
+                if not chance >= self._floor:
+                    break
+                drafts.append(int(token))
+        return Proposal(drafts, "mtp", _PRIOR)

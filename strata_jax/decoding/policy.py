@@ -1,120 +1,135 @@
 """When to draft, how far, and when to guess. None of it can change the output."""
 
-import dataclasses
-import math
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from strata_jax.decoding.drafters import Proposal, Source, Tokens
+from strata_jax.decoding.batch import Tokens
+from strata_jax.decoding.costs import Costs
+from strata_jax.decoding.drafters import Lead, Proposal, Source
 
 _MEMORY = 0.95  # how much of a kind's record is kept at each new observation
-_PRIOR_WEIGHT = 2.0
+_PRIOR_WEIGHT = 2.0  # in drafts
 _PROBE_EVERY = 16  # windows between tries of a costly source that does not pay at present
-LIKELY = 0.5  # a lost guess takes cores and delays the front stage, so an even chance is the least
 
 
-@dataclasses.dataclass
-class WindowCost:
-    """The time of each further row, as a share of a one-row window. It describes the machine."""
+class Drafting(NamedTuple):
+    """An engine's settings for drafts and guesses."""
 
-    per_row: float = 0.35
-    _single: float = math.nan
-    _age: int = 0
+    sources: Sequence[Source] = ()
+    spec: int = 1  # most rows of one sequence in a window
+    selective: bool = False  # drafts are cut to those that pay
+    guess: str = "never"
 
-    def observe(self, rows: int, seconds: float) -> None:
-        self._age += 1
-        if rows == 1:
-            self._single = seconds if math.isnan(self._single) else 0.7 * self._single + 0.3 * seconds
-            self._age = 0
-        elif self._age < 16 and self._single > 0:  # an old time was for a shorter context
-            self.per_row += 0.2 * (
-                min(max((seconds / self._single - 1) / (rows - 1), 0.02), 1) - self.per_row
-            )
+
+class _Record(NamedTuple):
+    right: float = 0
+    judged: float = 0
+
+
+class _Open(NamedTuple):
+    """A proposal that is still to be scored. It says nothing if the token before it was a wrong guess."""
+
+    position: int  # of that token
+    tokens: list[int]  # from that token on
+    kind: str
 
 
 class Policy:
     """For one request. Every proposal is scored against what is then generated, used or not."""
 
-    def __init__(self, sources: Sequence[Source], cost: WindowCost, *, selective: bool, guess: str) -> None:
-        self._sources, self.cost, self._selective, self.guess = sources, cost, selective, guess
-        self._records: dict[str, tuple[float, float]] = {}  # right drafts, and drafts that were judged
-        self._open: list[tuple[int, Proposal]] = []
-        self._last_chance = dict.fromkeys(sources, 1.0)
+    def __init__(self, drafting: Drafting, costs: Costs) -> None:
+        self._sources, self._selective, self.guess = drafting.sources, drafting.selective, drafting.guess
+        self._costs = costs
+        self._records: dict[str, _Record] = {}
+        self._open: list[_Open] = []
+        self._last_chance = dict.fromkeys(drafting.sources, 1.0)
+        self._hope = 0.5  # that a guess right behind a window holds, going by the last proposal
         self._unprobed = 0  # windows
 
     def _chance(self, proposal: Proposal) -> float:
-        right, judged = self._records.get(proposal.kind, (0, 0))
+        right, judged = self._records.get(proposal.kind, _Record())
         return (right + _PRIOR_WEIGHT * proposal.prior) / (judged + _PRIOR_WEIGHT)
 
-    def _best_length(self, chance: float, most: int, draft_cost: float = 0) -> tuple[float, int]:
-        """The most tokens for the time, and the number of drafts that gives it."""
-        per_draft = self.cost.per_row + draft_cost
-        rates = [sum(chance**i for i in range(n + 1)) / (1 + n * per_draft) for n in range(most + 1)]
-        return max(rates), rates.index(max(rates))
+    def _best_length(self, chance: float, most: int, others: int, draft_cost: float = 0) -> int:
+        """The number of drafts that gives most tokens for the time, in a window with `others` more rows."""
+        expected = itertools.accumulate(chance**i for i in range(most + 1))
+        rates = [
+            (others + tokens) / (self._costs.window(others + 1 + drafts) + drafts * draft_cost)
+            for drafts, tokens in enumerate(expected)
+        ]
+        return rates.index(max(rates))
 
-    def _propose(
-        self, tokens: Tokens, verified: int, limit: int, needed: float = 0
-    ) -> tuple[list[int], float]:
+    def _is_worth_asking(self, source: Source, limit: int, others: int, needed: float, rival: float) -> bool:
+        last = self._last_chance[source]
+        if last < needed:
+            return False
+        return not self._selective or (
+            last > rival and self._best_length(last, limit, others, source.cost) > 0
+        )
+
+    def _propose(self, lead: Lead, limit: int, others: int, needed: float = 0) -> tuple[list[int], float]:
         """The likeliest proposal, and the chance of each of its tokens. Costly sources must promise `needed`."""
-        best: tuple[list[int], float] = [], 0.0
-        probe = self._unprobed >= _PROBE_EVERY
-        self._unprobed *= not probe
+        best: list[int] = []
+        best_chance = 0.0
+        is_probe = self._unprobed >= _PROBE_EVERY
+        if is_probe:
+            self._unprobed = 0
         for source in self._sources:
-            if source.cost and not probe:
-                last = self._last_chance[source]
-                pays = self._best_length(last, limit, source.cost)[1] > 0 and last > best[1]
-                if last < needed or (self._selective and not pays):
-                    continue
-            proposal = source.propose(tokens, verified, limit)
-            if proposal.tokens:
-                if len(tokens) == verified + 1 or needed:
-                    self._open.append(
-                        (len(tokens), proposal._replace(tokens=[int(tokens[-1]), *proposal.tokens]))
-                    )
-                self._last_chance[source] = chance = self._chance(proposal)
-                best = max(best, (proposal.tokens, chance), key=lambda found: found[1])
-            elif source.cost:
+            if source.state and (lead.pages is None or not source.state.is_intact):
+                continue
+            if source.cost and not (
+                is_probe or self._is_worth_asking(source, limit, others, needed, best_chance)
+            ):
+                continue
+            proposal = source.propose(lead, limit)
+            if not proposal.tokens:
                 self._last_chance[source] *= _MEMORY
-        return best
+                continue
+            self._open.append(
+                _Open(len(lead.tokens) - 1, [int(lead.tokens[-1]), *proposal.tokens], proposal.kind)
+            )
+            chance = self._last_chance[source] = self._chance(proposal)
+            if chance > best_chance:
+                best, best_chance = proposal.tokens, chance
+        return best, best_chance
 
-    def _cut(self, drafts: list[int], chance: float) -> list[int]:
-        return drafts[: self._best_length(chance, len(drafts))[1]] if self._selective else drafts
+    def _cut(self, drafts: list[int], chance: float, others: int) -> list[int]:
+        return drafts[: self._best_length(chance, len(drafts), others)] if self._selective else drafts
 
-    def drafts(self, tokens: Tokens, limit: int) -> tuple[list[int], float]:
+    def drafts(self, lead: Lead, limit: int, others: int) -> tuple[list[int], float]:
         """Drafts for a confirmed window, and the chance that it is accepted whole."""
-        drafts, chance = self._propose(tokens, len(tokens) - 1, limit) if limit else ([], 1.0)
-        drafts = self._cut(drafts, chance)
+        if not limit:
+            return [], 1.0
+        drafts, chance = self._propose(lead, limit, others)
+        drafts = self._cut(drafts, chance, others)
+        self._hope = chance ** (len(drafts) + 1)
         return drafts, chance ** len(drafts)
 
-    def guess_window(
-        self, tokens: Tokens, verified: int, limit: int, so_far: float
-    ) -> tuple[list[int], float]:
+    def guess_window(self, lead: Lead, limit: int, others: int, so_far: float) -> tuple[list[int], float]:
         """A window to follow those in flight, whose tokens are all right with the chance `so_far`."""
-        careful = self.guess == "auto"
-        if careful and so_far < LIKELY:
+        least = self._costs.least_chance(self._hope) if self.guess == "auto" else 0
+        if so_far < least:
             return [], 0
-        window, chance = self._propose(tokens, verified, limit, LIKELY / so_far if careful else 0)
-        if not window or (careful and so_far * chance < LIKELY):
-            return [], 0
-        window = window[:1] + self._cut(window[1:], chance)
-        return window, chance ** len(window)
+        window, chance = self._propose(lead, limit, others, least / so_far if least else 0)
+        window = window[:1] + self._cut(window[1:], chance, others)
+        self._hope = chance ** max(len(window), 1)
+        return (window, self._hope) if so_far * chance >= least else ([], 0)
 
     def observe(self, tokens: Tokens) -> None:
         """Score the open proposals against the confirmed tokens."""
-        still_open = []
         self._unprobed += 1
-        for start, proposal in self._open:
-            # A proposal is kept with the token before it: if that was a wrong guess, it says nothing.
-            actual = tokens[start - 1 : start - 1 + len(proposal.tokens)].tolist()
-            same = next(
-                (i for i, (a, b) in enumerate(zip(actual, proposal.tokens, strict=False)) if a != b), None
-            )
-            if same is None and len(actual) < len(proposal.tokens):
-                still_open.append((start, proposal))
-            elif same != 0:
-                right, judged = self._records.get(proposal.kind, (0, 0))
-                now = (len(actual) if same is None else same) - 1
-                self._records[proposal.kind] = (
-                    _MEMORY * right + now,
-                    _MEMORY * judged + now + (same is not None),
+        still_open = []
+        for proposal in self._open:
+            actual = tokens[proposal.position :][: len(proposal.tokens)].tolist()
+            pairs = zip(actual, proposal.tokens, strict=False)
+            same = next((i for i, (a, b) in enumerate(pairs) if a != b), len(actual))
+            is_wrong = same < len(actual)
+            if not is_wrong and same < len(proposal.tokens):
+                still_open.append(proposal)
+            elif same:
+                right, judged = self._records.get(proposal.kind, _Record())
+                self._records[proposal.kind] = _Record(
+                    _MEMORY * right + same - 1, _MEMORY * judged + same - 1 + is_wrong
                 )
         self._open = still_open

@@ -1,82 +1,78 @@
-"""The sampling state of a sequence."""
-
-from typing import Any
+"""Choosing the tokens of a window, on the last stage. Nothing is kept between windows."""
 
 import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.api.options import Options
 from strata_jax.base.errors import StrataError
+from strata_jax.decoding.batch import Choices, Entry, Sampling, Tokens
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.model import Output
-from strata_jax.ops.sampling import Draw, Settings
-
-Tokens = Int[np.ndarray, " length"]
+from strata_jax.ops.sampling import Draw
 
 
 class Sampler:
-    """The sampling state of one sequence."""
+    def __init__(self, stage: Stage, vocabulary: int) -> None:
+        self._stage, self._vocabulary = stage, vocabulary
+        self._nothing_seen = jax.device_put(np.zeros(vocabulary, np.int32), stage.device)
 
-    def __init__(self, options: Options, prompt: Int[np.ndarray, " length"], vocabulary: int) -> None:
-        self._options = options
-        self._settings = Settings(
-            temperature=options.temperature and max(options.temperature, 1e-6),
-            top_k=options.top_k,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition=options.repetition_penalty,
-            presence=options.presence_penalty,
-            frequency=options.frequency_penalty,
-        )
-        self._seen = np.zeros(vocabulary, np.int32)
-        self._seen[prompt] = 1
-        self._placed: Any = None
+    def _seen(self, sampling: Sampling, tokens: Tokens) -> Int[Array, " V"]:
+        if not sampling.settings.penalize:
+            return self._nothing_seen
+        seen = np.zeros(self._vocabulary, np.int32)
+        seen[tokens[: sampling.prompt_length]] = 1
+        np.add.at(seen, tokens[sampling.prompt_length :], 2)
+        return jax.device_put(seen, self._stage.device)
 
-    def record(self, token: int) -> None:
-        self._seen[token] += 2
+    def _draw(self, sampling: Sampling, tokens: Tokens, start: int, row: int) -> Draw:
+        """For the token after each of `tokens[start:]`, whose logits begin at `row`."""
+        seen, window = self._seen(sampling, tokens[: start + 1]), tokens[start:].tolist()
+        return Draw.of(sampling.settings, seen, seed=sampling.seed, first=row, start=start, window=window)
 
-    def _draw(self, stage: Stage, first: int, tokens: Tokens, count: int) -> Draw:
-        if self._placed is None or self._settings.penalize:
-            self._placed = jax.device_put(self._seen.copy(), stage.device)
-        start = len(tokens) - count
-        window = tokens[start:].tolist()
-        return Draw.of(
-            self._settings, self._placed, seed=self._options.seed, first=first, start=start, window=window
-        )
-
-    def draw(self, stage: Stage, tokens: Tokens, count: int) -> Draw | None:
-        """What lets a stage's own program choose after each of the last `count` of `tokens`, if it can."""
-        if self._options.logits_processor or not stage.samples:
+    def fused(self, first: Entry) -> Draw | None:
+        """What lets the stage's own program choose for a window's first entry, if it can."""
+        if first.sampling is None or first.sampling.processor or not self._stage.samples:
             return None
-        return self._draw(stage, 0, tokens, count)
+        return self._draw(first.sampling, first.tokens, first.run.start, 0)
 
-    def __call__(self, stage: Stage, output: Output, first: int, tokens: Tokens, count: int) -> np.ndarray:
-        """Choose after each of the last `count` of `tokens`, whose logits begin at row `first`."""
-        if output.choices is not None:
-            return np.asarray(output.choices)
-        assert output.logits is not None, "a prefill chunk has no logits"
-        raw = logits = first_copy(output.logits)
-        for i in range(count if self._options.logits_processor else 0):
-            so_far = tokens[: len(tokens) - count + i + 1].tolist()
-            logits = logits.at[first + i].set(self._process(so_far, raw[first + i]))
-        return np.asarray(stage.sample(raw, logits, self._draw(stage, first, tokens, count)))
+    def choose(self, entry: Entry, output: Output, row: int) -> Choices:
+        """For an entry whose rows begin at `row`."""
+        assert entry.sampling and output.logits is not None
+        chosen = output.choices if row == 0 else None  # of `fused`
+        if chosen is None:
+            logits = first_copy(output.logits)
+            if entry.sampling.processor:
+                return self._one_by_one(entry, logits, row)
+            draw = self._draw(entry.sampling, entry.tokens, entry.run.start, row)
+            chosen = self._stage.sample(logits, logits, draw)
+        tokens, logprobs = np.asarray(chosen)[:, : entry.run.length]
+        return Choices(tokens.astype(int).tolist(), logprobs.tolist())
 
-    def _process(self, tokens: list[int], logits: Float[Array, " V"]) -> Array:
-        assert self._options.logits_processor
-        changed = self._options.logits_processor(tokens, logits)
-        if getattr(changed, "shape", None) != logits.shape:
-            raise StrataError(
-                f"logits_processor must return an array of shape {logits.shape}, not {changed!r:.60}"
-            )
-        return changed
+    def _one_by_one(self, entry: Entry, raw: Float[Array, "W V"], first: int) -> Choices:
+        """So a logits processor never sees a draft that is rejected."""
+        assert entry.sampling
+        choices = Choices([], [])
+        for row, position in enumerate(range(entry.run.start, len(entry.tokens)), first):
+            tokens = entry.tokens[: position + 1]
+            if choices.tokens and choices.tokens[-1] != tokens[-1]:
+                break
+            try:
+                logits = raw.at[row].set(_processed(entry.sampling, tokens, raw[row]))
+                drawn = self._stage.sample(raw, logits, self._draw(entry.sampling, tokens, position, row))
+            except BaseException as error:  # the user's code, which must not end other sequences
+                return Choices([*choices.tokens, -1], choices.logprobs, error)
+            token, logprob = np.asarray(drawn)[:, 0].tolist()
+            choices.tokens.append(int(token))
+            choices.logprobs.append(logprob)
+        return choices
 
 
-def checked(token: int, position: int) -> int:
-    if token < 0:
+def _processed(sampling: Sampling, tokens: Tokens, logits: Float[Array, " V"]) -> Float[Array, " V"]:
+    assert sampling.processor
+    changed = sampling.processor(tokens.tolist(), logits)
+    if getattr(changed, "shape", None) != logits.shape:
         raise StrataError(
-            f"the logits for position {position} are not finite: the model file may hold a NaN, "
-            "or a logits_processor left no token"
+            f"logits_processor must return an array of shape {logits.shape}, not {changed!r:.60}"
         )
-    return token
+    return changed

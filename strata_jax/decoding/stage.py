@@ -148,9 +148,11 @@ class Stage:
         layers, _, used = output.routing.experts.shape
         if self.cache.is_partial:
             misses = self.cache.observe(np.asarray(output.routing.experts)[:, :count])
-            if (part := self.cache.adapt(self.part, self.sharding)) is not self.part:
-                self.weights = Flat.sharing(part)
+            self.cache.adapt(self.part, self.sharding, self._replace_part)
         return layers * used - misses, misses
+
+    def _replace_part(self, part: Part) -> None:
+        self.weights = Flat.sharing(part)
 
     def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:
         return _head_program(self.kernels)(*first_copy((self.part.head, hidden)), rows)

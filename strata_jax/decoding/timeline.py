@@ -2,9 +2,25 @@
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 from strata_jax.base.files import Pathlike, write_text
+
+
+class Work(NamedTuple):
+    """A sequence's rows in one batch."""
+
+    batch: int
+    kind: str
+    position: int
+    rows: int
+
+
+class Interval(NamedTuple):
+    stage: int
+    begin_s: float
+    end_s: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +38,25 @@ class Timeline:
     """The work of this process's stages in one request."""
 
     spans: tuple[Span, ...]
+
+    @classmethod
+    def of(cls, work: Iterable[Work], intervals: Mapping[int, list[Interval]]) -> Self:
+        """From the intervals of each batch. Time counts from the first."""
+        pairs = [(own, interval) for own in work for interval in intervals.get(own.batch, ())]
+        zero = min((interval.begin_s for _, interval in pairs), default=0)
+        return cls(
+            tuple(
+                Span(
+                    stage=stage,
+                    kind=own.kind,
+                    position=own.position,
+                    rows=own.rows,
+                    begin_s=begin_s - zero,
+                    end_s=end_s - zero,
+                )
+                for own, (stage, begin_s, end_s) in pairs
+            )
+        )
 
     def __repr__(self) -> str:
         return f"Timeline({len(self.spans)} spans)"

@@ -7,16 +7,10 @@ from strata_jax.models.model import Model
 from strata_jax.models.state import Capacity
 from strata_jax.ops.choice import Needs
 from strata_jax.ops.quantized import is_quantized
-from strata_jax.ops.rows import WINDOW
 
 
-def needs_of(model: Model, config: Config, capacity: Capacity | None = None) -> Needs:
-    """A pool can be too large for a GPU's kernels. Without `capacity`, it is taken to hold one sequence."""
-    if capacity is None:
-        pages = -(-config.context // model.page)
-        capacity = Capacity(
-            kv=config.kv, context=config.context, pending=WINDOW, slots=1, pages=pages, page=model.page
-        )
+def needs_of(model: Model, config: Config, capacity: Capacity) -> Needs:
+    """The capacity counts, since a pool can be too large for a GPU's kernels."""
     leaves = jax.tree.leaves((model.blocks, model.head, model.mtp), is_leaf=is_quantized)
     specs = [spec for block in model.all_blocks for spec in block.specs(capacity)]
     return Needs(weights=list(filter(is_quantized, leaves)), kv=config.kv, specs=list(dict.fromkeys(specs)))

@@ -41,10 +41,6 @@ class Capacity:
     def pages_per_sequence(self) -> int:
         return -(-self.context // self.page)
 
-    def pages_in_order(self) -> Int[np.ndarray, "B pages"]:
-        """The page table that gives each slot its own part of a pool with room for all."""
-        return np.arange(self.slots * self.pages_per_sequence, dtype=np.int32).reshape(self.slots, -1)
-
 
 class StateNode(struct.PyTreeNode):
     """A node overrides the methods for what it has: pages, slots or both. They run inside programs."""

@@ -93,7 +93,8 @@ def select_blocks(
         return jnp.where(best < complete, best, -1)
 
     if not rows.prefill:
-        return choose((q[:, :, None] * keys_of(rows.sequence)[:, None]).sum(axis=-1), rows.length)
+        # Not a product and a sum, which XLA's CPU backend of jax 0.10.2 miscompiles for a single row.
+        return choose(jnp.einsum("thd,tbd->thb", q, keys_of(rows.sequence), precision="highest"), rows.length)
     own = keys_of(rows.sequence[0])
     return lax.map(
         lambda row: choose(jnp.dot(row[0], own.T, precision="highest"), row[1]),

@@ -1,6 +1,7 @@
 """Counting a stage's hits and misses, and swapping hot experts into its slots."""
 
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from strata_jax.base.notes import Notes
 from strata_jax.models.model import Part
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.linear import SwiGLU
@@ -43,8 +45,8 @@ class ExpertCache:
     With `async`, another thread uploads the newcomers, and they take their slots once they have arrived.
     """
 
-    def __init__(self, host: Part, placed: Part, adapt: str) -> None:
-        self._host = expert_layers(host)
+    def __init__(self, host: Part, placed: Part, adapt: str, notes: Notes) -> None:
+        self._host, self._notes = expert_layers(host), notes
         self._in_planes = {
             i: [weight.planes_of is not None for weight in layer.resident or ()]
             for i, layer in expert_layers(placed).items()
@@ -92,44 +94,60 @@ class ExpertCache:
         return tuple((w[expert].in_planes() if in_planes else w[expert]).data for w, in_planes in weights)
 
     def _upload(self, swaps: list[_Swap], where: Any) -> list[tuple[_Swap, Any]]:
-        experts = [self._as_placed(swap.layer, swap.admitted) for swap in swaps]
-        return list(zip(swaps, jax.block_until_ready(jax.device_put(experts, where)), strict=True))
+        """A failure costs only these swaps. No request needs them, and the one that came next is not to blame."""
+        try:
+            experts = [self._as_placed(swap.layer, swap.admitted) for swap in swaps]
+            return list(zip(swaps, jax.block_until_ready(jax.device_put(experts, where)), strict=True))
+        except Exception as error:
+            self._notes.mention(f"an upload of experts failed, so some swaps were left out: {error!s:.200}")
+            return []
 
-    def _apply(self, part: Part, arrived: list[tuple[_Swap, Any]], where: Any) -> Part:
-        layers: dict[int, Experts] = expert_layers(part)
-        for swap, expert in arrived:
-            table, old = self._tables[swap.layer], layers[swap.layer].resident or ()
-            slot = table[swap.evicted]
-            stacks = _writer(tuple(w.data.sharding for w in old))(tuple(w.data for w in old), expert, slot)
-            table[swap.evicted] = -1
-            table[swap.admitted] = slot
-            resident = SwiGLU(*(w.replace(data=data) for w, data in zip(old, stacks, strict=True)))
-            layers[swap.layer] = layers[swap.layer].replace(
-                resident=resident, slots=jax.device_put(table.copy(), where)
-            )
-        return with_experts(part, layers) if arrived else part
+    def _swapped(self, experts: Experts, swap: _Swap, newcomer: Any, where: Any) -> Experts:
+        """The old slots are donated last, so that a failure before that changes nothing."""
+        table, old = self._tables[swap.layer].copy(), experts.resident or ()
+        slot = table[swap.evicted]
+        table[swap.evicted] = -1
+        table[swap.admitted] = slot
+        slots = jax.device_put(table, where)
+        stacks = _writer(tuple(w.data.sharding for w in old))(tuple(w.data for w in old), newcomer, slot)
+        self._tables[swap.layer] = table
+        resident = SwiGLU(*(w.replace(data=data) for w, data in zip(old, stacks, strict=True)))
+        return experts.replace(resident=resident, slots=slots)
 
     def warm_up(self, part: Part, where: Any) -> Part:
         """Swap an expert of each layer with itself, so that a real swap compiles nothing."""
+        layers = expert_layers(part)
         for layer in self._heat:
             expert = int(self._tables[layer].argmax())
-            part = self._apply(part, self._upload([_Swap(layer, expert, expert)], where), where)
-        return part
+            for swap, newcomer in self._upload([_Swap(layer, expert, expert)], where):
+                layers[layer] = self._swapped(layers[layer], swap, newcomer, where)
+        return with_experts(part, layers)
 
-    def adapt(self, part: Part, where: Any) -> Part:
-        """The part with whatever swaps are due. The old one's slots are donated to it."""
-        arrived = []
-        if self._pending:
-            if self._pending.done():
-                arrived, self._pending = self._pending.result(), None
-        elif self._heat and self._rows >= _PERIOD:
-            self._rows = 0
-            if self._uploader:
-                self._pending = self._uploader.submit(self._upload, self._choose(), where)
-            else:
-                arrived = self._upload(self._choose(), where)
-        self.swaps += len(arrived)
-        return self._apply(part, arrived, where)
+    def _arrived(self, where: Any) -> list[tuple[_Swap, Any]]:
+        if pending := self._pending:
+            if not pending.done():
+                return []
+            self._pending = None
+            return pending.result()
+        if not self._heat or self._rows < _PERIOD:
+            return []
+        self._rows = 0
+        if not self._uploader:
+            return self._upload(self._choose(), where)
+        self._pending = self._uploader.submit(self._upload, self._choose(), where)
+        return []
+
+    def adapt(self, part: Part, where: Any, replace: Callable[[Part], None]) -> None:
+        """Make the swaps that are due. They use up `part`, so `replace` gets the new one even if some fail."""
+        if not (arrived := self._arrived(where)):
+            return
+        layers = expert_layers(part)
+        try:
+            for swap, newcomer in arrived:
+                layers[swap.layer] = self._swapped(layers[swap.layer], swap, newcomer, where)
+                self.swaps += 1
+        finally:
+            replace(with_experts(part, layers))
 
     def close(self) -> None:
         if self._uploader:

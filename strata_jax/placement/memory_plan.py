@@ -5,6 +5,8 @@ import hashlib
 import json
 from typing import Any
 
+from strata_jax.models.state import Capacity
+
 KINDS = ("dense", "kv", "recurrent", "scratch", "buffers", "drafter", "experts")
 
 
@@ -34,6 +36,18 @@ class Plan:
     """Printing it gives a table."""
 
     stages: tuple[StagePlan, ...]
+    capacity: Capacity
+    page_bytes: int  # in all the stages together
+    slot_bytes: int
+
+    @property
+    def slots(self) -> int:
+        return self.capacity.slots
+
+    @property
+    def kv_tokens(self) -> int:
+        """What the pages hold, for all the sequences together."""
+        return self.capacity.pages * self.capacity.page
 
     @property
     def split(self) -> list[int]:
@@ -67,6 +81,8 @@ class Plan:
         ]
         return {
             "split": self.split,
+            "slots": self.slots,
+            "kv_tokens": self.kv_tokens,
             "resident_experts": self.resident_experts,
             "experts": self.experts,
             "resident_hash": self.resident_hash,
@@ -101,7 +117,7 @@ class Plan:
     def __repr__(self) -> str:
         lines = [f"{name:<10}" + "".join(f"{cell:>16}" for cell in cells) for name, *cells in self._rows()]
         summary = f"{self.resident_experts} of {self.experts} experts are resident (set {self.resident_hash})"
-        return "\n".join([*lines, summary])
+        return "\n".join([*lines, f"{self.slots} slot(s) share pages for {self.kv_tokens} tokens", summary])
 
     def _repr_html_(self) -> str:
         from strata_jax.base.display import table

@@ -1,10 +1,11 @@
 """Fitting a model to devices, from its headers alone."""
 
+import bisect
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -14,11 +15,18 @@ from strata_jax.base.errors import StrataError
 from strata_jax.models.model import Model
 from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import FETCH_ROWS
-from strata_jax.ops.rows import PAGE, WINDOW
+from strata_jax.ops.rows import WINDOW
 from strata_jax.placement.devices import HOST_GB_S
 from strata_jax.placement.memory_plan import Plan, StagePlan, format_size
 from strata_jax.placement.profile import ExpertProfile
-from strata_jax.placement.sizes import layer_sizes, nbytes, residual_width
+from strata_jax.placement.sizes import LayerSizes, layer_sizes, nbytes, residual_width
+
+_TOKENS_OF_A_SLOT = 256  # a short question and its answer
+# What `slots: auto` may spend in a stage: a share of a card that cannot hold all its experts; or in RAM, a
+# size, or a share of the weights if that is more.
+_CARD_FOR_SLOTS = 0.03
+_RAM_FOR_SLOTS = 512 << 20
+_WEIGHTS_FOR_SLOTS = 0.05
 
 
 class Card(NamedTuple):
@@ -28,37 +36,72 @@ class Card(NamedTuple):
     bandwidth: float
 
 
-def capacity_of(config: Config, stages: int, page: int = PAGE) -> Capacity:
-    """Room for a window in every stage and one being committed, whether or not drafts are on."""
+def capacity_of(config: Config, stages: int, page: int, slots: int) -> Capacity:
+    """Sequences share the pages of one context, and each further slot brings a few more.
+
+    Rings have room for a window in every stage and one being committed, whether or not drafts are on.
+    """
+    further = math.ceil(min(config.context / 4, _TOKENS_OF_A_SLOT) / page)
     return Capacity(
         kv=config.kv,
         context=config.context,
         pending=WINDOW * (stages + 1),
-        slots=1,
-        pages=-(-config.context // page),
+        slots=slots,
+        pages=math.ceil(config.context / page) + (slots - 1) * further,
         page=page,
     )
 
 
 def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
     """`config` has a split for this model's depth, or `auto`."""
-    return _Planner(model, config, cards).plan()
+    planner = _Planner(model, config, cards)
+    if config.slots != "auto":
+        return planner.plan(config.slots, config.split)
+    alone = planner.plan(1, config.split)
+
+    def costs_too_much(slots: int) -> bool:
+        try:
+            return not all(map(_affords, alone.stages, planner.plan(slots, alone.split).stages))
+        except StrataError:
+            return True
+
+    counts = range(2, WINDOW * len(cards) + 1)  # up to a full window in every stage
+    return planner.plan(1 + bisect.bisect(counts, False, key=costs_too_much), alone.split)
+
+
+def _affords(alone: StagePlan, more: StagePlan) -> bool:
+    """Whether further slots cost a request that runs alone next to nothing."""
+    if alone.budget is None:
+        weights = alone.bytes["dense"] + alone.bytes["experts"]
+        return more.total - alone.total <= max(_RAM_FOR_SLOTS, _WEIGHTS_FOR_SLOTS * weights)
+    if alone.resident_experts == alone.experts:
+        return more.resident_experts == more.experts
+    return alone.bytes["experts"] - more.bytes["experts"] <= _CARD_FOR_SLOTS * alone.budget
 
 
 class _Planner:
     def __init__(self, model: Model, config: Config, cards: Sequence[Card]) -> None:
         self.model, self.config, self.cards = model, config, cards
-        capacity = capacity_of(config, len(cards), model.page)
+        self.capacity = self.least = capacity_of(config, len(cards), model.page, slots=1)
         rows, width = config.prefill_chunk, residual_width(model)
-        self.layers = [layer_sizes(block, capacity, rows, width) for block in model.blocks]
+        self.layers = [layer_sizes(block, self.least, rows, width) for block in model.blocks]
         self.handover = 4 * max(rows, WINDOW) * width
-        self.drafter = self.drafter_scratch = 0
-        if model.mtp:  # reserved even with drafts off, or turning them on would move the resident experts
-            self.drafter = nbytes(model.mtp) + nbytes(
-                jax.eval_shape(functools.partial(model.mtp.new_state, capacity))
-            )
-            self.drafter_scratch = layer_sizes(model.mtp.block, capacity, rows, width).scratch
+        # Reserved even with drafts off, or turning them on would move the resident experts.
+        self.drafter = LayerSizes(*[0] * len(LayerSizes._fields))
+        if model.mtp:
+            own = layer_sizes(model.mtp.block, self.least, rows, width)
+            state = nbytes(jax.eval_shape(functools.partial(model.mtp.new_state, self.least)))
+            self.drafter = own._replace(dense=nbytes(model.mtp), recurrent=state - own.kv)
         self.counts = self._counts()
+
+    def _page_bytes(self, layers: Sequence[LayerSizes]) -> int:
+        return sum(layer.kv for layer in layers) // self.least.pages
+
+    def _state_bytes(self, layers: Sequence[LayerSizes]) -> dict[str, int]:
+        return {
+            "kv": self.capacity.pages * self._page_bytes(layers),
+            "recurrent": self.capacity.slots * sum(layer.recurrent for layer in layers),
+        }
 
     def _counts(self) -> np.ndarray:
         """How much each expert is wanted. Ties go round the layers, so with no profile each gets its share."""
@@ -79,11 +122,10 @@ class _Planner:
         logits = 4 * self.model.tokens.shape[0] * (2 * WINDOW + 8)  # two windows, and the sampler's rows
         return {
             "dense": sum(layer.dense for layer in layers) + last * nbytes(self.model.head),
-            "kv": sum(layer.kv for layer in layers),
-            "recurrent": sum(layer.recurrent for layer in layers),
-            "scratch": max(last * self.drafter_scratch, *(layer.scratch for layer in layers)),
+            **self._state_bytes(layers),
+            "scratch": max(last * self.drafter.scratch, *(layer.scratch for layer in layers)),
             "buffers": (len(self.cards) + 2) * self.handover + last * logits,
-            "drafter": last * self.drafter,
+            "drafter": last * (self.drafter.dense + sum(self._state_bytes([self.drafter]).values())),
         }
 
     def _fetch_bytes(self, span: range, held: Sequence[int]) -> int:
@@ -94,7 +136,7 @@ class _Planner:
             (self.layers[i].experts - n) * self.layers[i].expert for i, n in zip(span, held, strict=True)
         )
 
-    def _slot_bytes(self, span: range, held: Sequence[int]) -> int:
+    def _resident_bytes(self, span: range, held: Sequence[int]) -> int:
         shards = self.config.expert_shards
         return sum(-(-n // shards) * self.layers[i].expert for i, n in zip(span, held, strict=True))
 
@@ -145,7 +187,7 @@ class _Planner:
             held = np.bincount(ranked[:count, 0] - span.start, minlength=len(span)).tolist()
             return fixed | {
                 "scratch": fixed["scratch"] + self._fetch_bytes(span, held),
-                "experts": self._slot_bytes(span, held),
+                "experts": self._resident_bytes(span, held),
             }
 
         def fits(count: int) -> bool:
@@ -170,6 +212,7 @@ class _Planner:
         remedies = {
             "expert_cache": sizes["experts"],
             "context": sizes["kv"],
+            "slots": sizes["recurrent"] - sizes["recurrent"] // self.capacity.slots,
             "prefill_chunk": sizes["scratch"] + sizes["buffers"],
         }
         setting = max(
@@ -185,15 +228,18 @@ class _Planner:
             f"stage {index} needs {format_size(budget + over)} ({parts}) but has {format_size(budget)}; {advice}"
         )
 
-    def plan(self) -> Plan:
-        split = self._best_split() if self.config.split == "auto" else self.config.split
+    def plan(self, slots: int, split: Sequence[int] | Literal["auto"]) -> Plan:
+        self.capacity = capacity_of(self.config, len(self.cards), self.model.page, slots)
+        split = self._best_split() if split == "auto" else split
         spans = list(itertools.starmap(range, itertools.pairwise([0, *split, len(self.layers)])))
         quotas: list[int | None] = [None] * len(spans)
         if isinstance(self.config.expert_cache, int):
             layers = self._ranked(range(len(self.layers)))[: self.config.expert_cache, 0]
             quotas = [int(((layers >= span.start) & (layers < span.stop)).sum()) for span in spans]
+        stages = (
+            self._stage(i, span, quota) for i, (span, quota) in enumerate(zip(spans, quotas, strict=True))
+        )
+        every = [*self.layers, self.drafter]
         return Plan(
-            tuple(
-                self._stage(i, span, quota) for i, (span, quota) in enumerate(zip(spans, quotas, strict=True))
-            )
+            tuple(stages), self.capacity, self._page_bytes(every), sum(layer.recurrent for layer in every)
         )

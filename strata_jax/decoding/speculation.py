@@ -1,4 +1,4 @@
-"""The rules of speculative, pipelined decoding, as a pure state machine with no threads or devices.
+"""The rules of speculative, pipelined decoding, for one sequence, as a pure state machine.
 
 A window starts with a token that has been chosen but not yet run, and goes on with drafts. The first
 window in flight is confirmed. Each later one is a guess: that the window before it is accepted whole,
@@ -6,6 +6,7 @@ and that the model's next choice is this window's first token.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -13,6 +14,7 @@ from typing import NamedTuple, Self
 class Window(NamedTuple):
     start: int
     tokens: tuple[int, ...]
+    chance: float = 1.0  # that all of them are right
 
     @property
     def stop(self) -> int:
@@ -21,11 +23,12 @@ class Window(NamedTuple):
 
 class Verdict(NamedTuple):
     tokens: tuple[int, ...]  # the accepted drafts, then the model's own next choice
-    lost: int  # guessed windows to roll back
+    held: bool  # the guess behind it is now the confirmed window
+    lost: bool  # the guesses behind it are to be rolled back
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class Speculation:
     depth: int  # most windows in flight
     committed: int  # positions that are final in every stage
     flight: tuple[Window, ...] = ()
@@ -39,9 +42,13 @@ class Schedule:
         """Where the next window starts."""
         return self.flight[-1].stop if self.flight else self.committed
 
-    def launch(self, tokens: Sequence[int]) -> Self:
+    @property
+    def chance(self) -> float:
+        return math.prod(window.chance for window in self.flight)
+
+    def launch(self, tokens: Sequence[int], chance: float = 1.0) -> Self:
         assert self.has_room and tokens
-        return dataclasses.replace(self, flight=(*self.flight, Window(self.frontier, tuple(tokens))))
+        return dataclasses.replace(self, flight=(*self.flight, Window(self.frontier, tuple(tokens), chance)))
 
     def judge(self, choices: Sequence[int], *, spoil: bool = False) -> tuple[Self, Verdict]:
         """Settle the first window. `choices[i]` follows its row i; `spoil` loses even a right guess."""
@@ -49,13 +56,9 @@ class Schedule:
         rows = 1
         while rows < len(window.tokens) and window.tokens[rows] == choices[rows - 1]:
             rows += 1
-        held = (
-            guesses and not spoil and rows == len(window.tokens) and guesses[0].tokens[0] == choices[rows - 1]
-        )
+        is_whole = rows == len(window.tokens)
+        held = bool(guesses) and is_whole and guesses[0].tokens[0] == choices[rows - 1] and not spoil
         after = dataclasses.replace(
             self, committed=window.start + rows, flight=tuple(guesses) if held else ()
         )
-        return after, Verdict(tuple(choices[:rows]), 0 if held else len(guesses))
-
-    def abandon(self) -> Self:
-        return dataclasses.replace(self, flight=())
+        return after, Verdict(tuple(choices[:rows]), held, lost=bool(guesses) and not held)

@@ -1,0 +1,51 @@
+"""From a config to a model on the host, its devices, and its plan."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strata_jax.base.config import Config, device_count
+from strata_jax.base.notes import Notes
+from strata_jax.models.model import Model
+from strata_jax.models.registry import read_model
+from strata_jax.placement import devices as hardware
+from strata_jax.placement import pools, unlike
+from strata_jax.placement.fit import budgets, fit_config
+from strata_jax.placement.memory_plan import Plan
+from strata_jax.placement.planner import Card, make_plan
+from strata_jax.weights.locate import open_model
+from strata_jax.weights.model_file import ModelFile
+
+Devices = Sequence[hardware.Device]
+
+
+class Layout(NamedTuple):
+    config: Config  # fitted to the model
+    devices: Sequence[Devices]  # of each stage
+    plan: Plan
+
+
+def read_weights(config: Config) -> tuple[ModelFile, Model]:
+    file = open_model(config.model)
+    model = read_model(file, open_model(config.mtp) if config.mtp else None)
+    if model.mtp:
+        model = dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
+    return file, model
+
+
+def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card]:
+    settled = iter(pools.settle([device for stage in stages for device in stage], budgets(config), notes))
+    cards = []
+    for stage in stages:
+        sizes = [next(settled) for _ in stage]
+        cards.append(Card(min(filter(None, sizes), default=None), min(map(hardware.bandwidth, stage))))
+    return cards
+
+
+def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
+    """Where the model would go on this machine, as it is now."""
+    devices = hardware.choose_devices(asked, notes)
+    config = fit_config(asked, model, len(devices), notes)
+    devices = devices[: device_count(config) // config.expert_shards]
+    unlike.admit(devices, config.kernels, notes)
+    return Layout(config, devices, make_plan(model, config, _cards(config, devices, notes)))

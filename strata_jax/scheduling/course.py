@@ -1,0 +1,80 @@
+"""Which program computes each position of a request.
+
+Programs may round differently, so a position's bits follow from the tokens up to it and from the programs
+that ran them. Both depend on the request alone, and together they are the position's key. Rows with
+equal keys up to them are equal, whoever made them, and that is all that the prefix cache relies on.
+"""
+
+import bisect
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int64
+
+from strata_jax.decoding.batch import Programs, Readout, Tokens
+from strata_jax.scheduling.request import Request
+
+Keys = Int64[np.ndarray, " length"]
+
+_TOKEN_BITS = 24
+_WINDOWS = 0  # chunks count up from here by their kind, and origins down
+
+
+class Leg(NamedTuple):
+    """Positions that one program computes: a whole chunk, a run of windows, or an origin."""
+
+    start: int
+    stop: int
+    how: int
+
+    @property
+    def is_chunk(self) -> bool:
+        return self.how > _WINDOWS
+
+
+def common_length(a: Keys, b: Keys) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _legs(request: Request, programs: Programs) -> Iterator[Leg]:
+    at = 0
+    if origin := request.origin:
+        at = origin.length
+        yield Leg(0, at, _WINDOWS - 1 - origin.number)
+    # A prompt's last token goes in the first window, so that prefill needs no head.
+    prefilled = len(request.prompt) - (0 if isinstance(request.task, Readout) else 1)
+    for windows in [*request.decoded, range(prefilled, 1 << _TOKEN_BITS)]:
+        while at < min(windows.start, prefilled):
+            length = min(windows.start - at, prefilled - at, programs.chunk)
+            yield Leg(at, at + length, _WINDOWS + 1 + programs.kind(length))
+            at += length
+        if at < windows.stop:
+            yield Leg(at, windows.stop, _WINDOWS)
+            at = windows.stop
+
+
+class Course:
+    def __init__(self, request: Request, programs: Programs) -> None:
+        self._legs = list(_legs(request, programs))
+        self._grain = programs.grain
+
+    def leg(self, position: int) -> Leg:
+        return self._legs[bisect.bisect(self._legs, position, key=lambda leg: leg.start) - 1]
+
+    def keys(self, tokens: Tokens) -> Keys:
+        keys = tokens.astype(np.int64)
+        for leg in self._legs:
+            keys[leg.start : leg.stop] += leg.how << _TOKEN_BITS
+        return keys
+
+    def restart(self, position: int) -> int:
+        """The last position up to this one from which going on changes no bit."""
+        leg = self.leg(position)
+        if leg.how == _WINDOWS:
+            return position
+        if leg.is_chunk:
+            return position - (position - leg.start) % self._grain
+        return leg.start

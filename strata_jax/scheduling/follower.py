@@ -1,0 +1,97 @@
+"""The loop of a process that does not decide: it runs its stages as told, and hands on the results."""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Sequence
+
+from strata_jax.decoding.runner import Runner
+from strata_jax.scheduling import news
+from strata_jax.scheduling.loop import Loop
+from strata_jax.scheduling.request import Update
+from strata_jax.scheduling.ticket import Ticket
+
+
+@dataclasses.dataclass(eq=False)
+class _Meeting:
+    """Of a call in this process and the leader's sequence for the same call. Either may come first."""
+
+    ticket: Ticket | None = None
+    early: list[Update] = dataclasses.field(default_factory=list)
+
+    def put(self, update: Update) -> None:
+        if self.ticket:
+            self.ticket.put(update)
+        else:
+            self.early.append(update)
+
+
+class _Queues(dict[str, collections.deque[_Meeting]]):
+    """By the digests of their requests."""
+
+    def push(self, digest: str, meeting: _Meeting) -> _Meeting:
+        self.setdefault(digest, collections.deque()).append(meeting)
+        return meeting
+
+    def pull(self, digest: str) -> _Meeting:
+        meeting = self[digest].popleft()
+        if not self[digest]:
+            del self[digest]
+        return meeting
+
+
+class Follower(Loop):
+    """The leader's callers set the pace and cancel, as this process's do at the same places."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._asked, self._announced = _Queues(), _Queues()
+        self._running: dict[int, _Meeting] = {}
+        self._peers = runner.peers
+        self._is_wanted = threading.Event()
+        super().__init__(runner)
+
+    def submit(self, tickets: Sequence[Ticket]) -> None:
+        self._is_wanted.set()
+        with self._lock:
+            for ticket in tickets:
+                digest = news.digest(ticket.request)
+                if digest in self._announced:
+                    meeting = self._announced.pull(digest)
+                elif self._ended:
+                    raise self._ended
+                else:
+                    meeting = self._asked.push(digest, _Meeting())
+                meeting.ticket = ticket
+                for update in meeting.early:
+                    ticket.put(update)
+
+    def allow(self, ticket: Ticket, tokens: int) -> None:
+        return
+
+    def cancel(self, ticket: Ticket) -> None:
+        return
+
+    def _stop(self) -> None:
+        assert self._peers
+        self._peers.close()
+        self._is_wanted.set()
+
+    def _run(self) -> None:
+        self._is_wanted.wait()  # until the first request, a silent leader may only be late
+        for told in self.runner.follow():
+            with self._lock:
+                for number, digest in told.get("arrivals", []):
+                    is_asked = digest in self._asked
+                    meeting = (
+                        self._asked.pull(digest) if is_asked else self._announced.push(digest, _Meeting())
+                    )
+                    self._running[number] = meeting
+                for number, update in news.updates(told):
+                    meeting = self._running.pop(number) if update.is_last else self._running[number]
+                    meeting.put(news.with_timeline(self.runner, number, update))
+                    if update.tokens or update.is_last:
+                        self.runner.rest()
+
+    def _abandon(self, update: Update) -> None:
+        for meeting in [*self._running.values(), *(m for queue in self._asked.values() for m in queue)]:
+            meeting.put(update)

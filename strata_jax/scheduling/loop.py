@@ -1,0 +1,202 @@
+"""The thread that drives the scheduler and the runner.
+
+Callers only post messages and read their tickets, so that an interrupt never finds the state half-changed.
+"""
+
+import abc
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import progress
+from strata_jax.decoding.runner import Runner
+from strata_jax.decoding.shelf import StateLost
+from strata_jax.scheduling import news
+from strata_jax.scheduling.request import Update
+from strata_jax.scheduling.scheduler import Scheduler
+from strata_jax.scheduling.ticket import Ticket
+
+CLOSED = "the engine is closed; load it again"
+CANCELLED = "the request was cancelled"
+
+
+class Loop(abc.ABC):
+    """Every method may be called from any thread. `allow`, `cancel` and `close` are safe in a finalizer."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._lock = threading.Lock()  # so that no ticket slips in while the loop ends
+        self._ended: BaseException | None = None
+        self._thread = threading.Thread(target=self._live, name="strata-loop", daemon=True)
+        self._thread.start()
+
+    def refuse_reentry(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise StrataError(
+                "a drafter or logits processor cannot use the engine that it serves; load a second one"
+            )
+
+    @abc.abstractmethod
+    def submit(self, tickets: Sequence[Ticket]) -> None:
+        """They arrive together, and each ends with a last update."""
+
+    @abc.abstractmethod
+    def allow(self, ticket: Ticket, tokens: int) -> None:
+        """Let a stream run until it has this many tokens."""
+
+    @abc.abstractmethod
+    def cancel(self, ticket: Ticket) -> None: ...
+
+    @abc.abstractmethod
+    def _run(self) -> None:
+        """Returns, or raises, when the loop is to end."""
+
+    @abc.abstractmethod
+    def _stop(self) -> None: ...
+
+    @abc.abstractmethod
+    def _abandon(self, update: Update) -> None:
+        """Give this to all that are still waiting, now that the loop has ended."""
+
+    def _live(self) -> None:
+        ended: BaseException = StrataError(CLOSED)
+        try:
+            self._run()
+        except BaseException as error:
+            ended = error
+        with self._lock:
+            self._ended = ended
+            self._abandon(Update(error=ended))
+        self.runner.close()
+        del self.runner
+
+    def close(self) -> None:
+        """Waits for the batch under way, unless called by a thread of an engine's own, which that may need."""
+        self._stop()
+        if not threading.current_thread().name.startswith("strata-"):
+            self._thread.join()
+
+
+class Leader(Loop):
+    """Decides, for this process and any others."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._arrivals: list[Ticket] = []
+        self._tickets: dict[int, Ticket] = {}
+        self._numbers = itertools.count()
+        self._is_warm = False
+        self._since = 0.0
+        super().__init__(runner)
+
+    def submit(self, tickets: Sequence[Ticket]) -> None:
+        with self._lock:
+            if self._ended:
+                raise self._ended
+            self._arrivals += tickets
+            self._inbox.put(self._take_arrivals)
+
+    def allow(self, ticket: Ticket, tokens: int) -> None:
+        self._inbox.put(lambda: self._allow(ticket, tokens))
+
+    def cancel(self, ticket: Ticket) -> None:
+        self._inbox.put(lambda: self._cancel(ticket))  # at exit, a finalizer may find no globals
+
+    def _stop(self) -> None:
+        self._inbox.put(None)
+
+    def _abandon(self, update: Update) -> None:
+        del self.scheduler
+        for ticket in [*self._tickets.values(), *self._arrivals]:
+            ticket.put(update)
+
+    def _take_arrivals(self) -> None:
+        with self._lock:
+            arrivals, self._arrivals = self._arrivals, []
+        added = {next(self._numbers): ticket for ticket in arrivals}
+        self._tickets |= added
+        self.runner.hurry()
+        for number, ticket in added.items():
+            ticket.number = number
+            self.scheduler.add(number, ticket.request)
+        if self.runner.has_followers:
+            self.runner.report(news.of_arrivals({n: ticket.request for n, ticket in added.items()}))
+
+    def _allow(self, ticket: Ticket, tokens: int) -> None:
+        if ticket.number is not None:
+            self.scheduler.allow(ticket.number, tokens)
+
+    def _cancel(self, ticket: Ticket) -> None:
+        if ticket.number is not None:
+            self.scheduler.abort(ticket.number, StrataError(CANCELLED))
+
+    def _lap(self) -> float:
+        before, self._since = self._since, time.perf_counter()
+        return self._since - before
+
+    def _run(self) -> None:
+        is_busy = False
+        while self._read_inbox(wait=not is_busy):
+            if self._tickets and not self._is_warm:
+                self._warm_up()
+            is_busy = self._step()
+
+    def _read_inbox(self, *, wait: bool) -> bool:
+        """Returns whether to go on."""
+        while wait or not self._inbox.empty():
+            if (message := self._inbox.get()) is None:
+                return False
+            if wait:
+                self._lap()
+                wait = False
+            message()
+        return True
+
+    def _warm_up(self) -> None:
+        try:
+            with progress("compiling", None):
+                self.runner.warm_up(moves=self.scheduler.memory.cache.budget.total > 0)
+        except BaseException as error:
+            for number in self._tickets:
+                self.scheduler.abort(number, error)
+        else:
+            self._is_warm = True
+            self.scheduler.charge(self._lap(), "compile_s")
+
+    def _step(self) -> bool:
+        """Fill the stages, and settle one batch. Returns whether there was one."""
+        scheduler, runner = self.scheduler, self.runner
+        self._discard()
+        while batch := scheduler.next():
+            self._discard()
+            runner.launch(batch)
+        self._discard()
+        self._deliver()  # only now, since a reader that wakes competes for the interpreter
+        if not (oldest := scheduler.oldest):
+            runner.rest()
+            return False
+        try:
+            outcome = runner.finish(oldest)
+        except StateLost:
+            scheduler.fail(None)
+        except BaseException as error:
+            scheduler.fail(error)
+        else:
+            scheduler.settle(outcome, self._lap())
+        return True
+
+    def _discard(self) -> None:
+        for batch in self.scheduler.take_discarded():
+            self.runner.discard(batch.number)
+
+    def _deliver(self) -> None:
+        updates = self.scheduler.take_updates()
+        if updates and self.runner.has_followers:
+            self.runner.report(news.of_updates(updates))
+        for number, update in updates:
+            ticket = self._tickets.pop(number) if update.is_last else self._tickets[number]
+            ticket.put(news.with_timeline(self.runner, number, update))

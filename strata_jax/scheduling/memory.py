@@ -1,0 +1,149 @@
+"""Giving sequences their slots and pages, and the copies that this takes.
+
+Every stage makes the copies, and runs the batches, in the order in which they were planned. So whatever
+has been planned counts as done here.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from strata_jax.decoding.batch import Action, Move
+from strata_jax.models.state import Capacity
+from strata_jax.ops.rows import WINDOW
+from strata_jax.scheduling.pages import Pages
+from strata_jax.scheduling.prefix_cache import Budget, Match, Node, PrefixCache
+from strata_jax.scheduling.sequence import Sequence
+
+
+class Memory:
+    def __init__(self, capacity: Capacity, budget: Budget) -> None:
+        self.capacity, self._budget = capacity, budget
+        self.table = np.zeros((capacity.slots, capacity.pages_per_sequence), np.int32)
+        self.reset()
+        self._is_lost = False
+
+    def reset(self) -> None:
+        """Start afresh, since the devices may have lost their state. No sequence may be running."""
+        self.cache = PrefixCache(self._budget, self.capacity.page)
+        self.pages = Pages(self.capacity.pages)
+        self._slots = list(reversed(range(self.capacity.slots)))
+        self._moves: list[Move] = []
+        self._is_lost = True
+
+    @property
+    def has_slot(self) -> bool:
+        return bool(self._slots)
+
+    def caches(self, sequence: Sequence) -> bool:
+        return self._budget.total > 0 and sequence.can_reuse
+
+    def take_moves(self) -> tuple[Move, ...]:
+        forgotten = [Move(Action.FORGET, name=name) for name in self.cache.forgotten]
+        moves = *self._moves, *forgotten
+        self._moves, self.cache.forgotten = [], []
+        return moves
+
+    def _move(self, action: Action, sequence: Sequence, **fields: Any) -> None:
+        self._moves.append(Move(action, sequence.number, **fields))
+
+    def _count(self, positions: int) -> int:
+        return -(-positions // self.capacity.page)
+
+    def find(self, sequence: Sequence) -> Match:
+        if not self.caches(sequence):
+            return Match()
+        return self.cache.find(sequence.keys(sequence.goal), sequence.course.restart)
+
+    def admit(self, sequence: Sequence, match: Match) -> bool:
+        """Give it a slot, the matched state, and pages for its first window, if there are enough."""
+        needed = self._count(min(sequence.known + WINDOW, sequence.end))
+        whole = match.nodes[: match.length // self.capacity.page]
+        shared = {i: node.page for i, node in enumerate(whole) if node.page is not None}
+        if not self._slots or needed - sum(map(self.pages.is_used, shared.values())) > self.pages.free:
+            return False
+        if self._is_lost:
+            self._move(Action.RESET, sequence)
+            self._is_lost = False
+        sequence.slot = self._slots.pop()
+        sequence.counters["pages_shared"] += len(shared)
+        for page in shared.values():
+            self.pages.share(page)
+        self._assign(sequence, [shared[i] if i in shared else self._take(sequence) for i in range(needed)])
+        self.cache.use(match)
+        self._restore(sequence, match)
+        return True
+
+    def _restore(self, sequence: Sequence, match: Match) -> None:
+        for i, (node, page) in enumerate(zip(match.nodes, sequence.pages, strict=False)):
+            is_whole = i < match.length // self.capacity.page
+            if not (is_whole and node.page == page):
+                self._move(Action.LOAD, sequence, name=self._shelved(node, sequence), pages=(page,))
+                sequence.counters["pages_loaded"] += 1
+                if is_whole:
+                    self.cache.place(node, page)
+        length, origin = match.length, sequence.request.origin
+        if match.checkpoint:
+            self._move(
+                Action.LOAD, sequence, name=match.checkpoint.shelved, slot=sequence.slot, length=length
+            )
+            sequence.counters["checkpoints_loaded"] += 1
+        if origin and length < origin.length:
+            length = origin.length
+            self._move(Action.IMPORT, sequence, saved=origin.saved, **self._state(sequence, length))
+        sequence.start_at(length)
+
+    def _state(self, sequence: Sequence, length: int) -> dict[str, Any]:
+        return {
+            "slot": sequence.slot,
+            "pages": tuple(sequence.pages[: self._count(length)]),
+            "length": length,
+        }
+
+    def _shelved(self, node: Node, sequence: Sequence) -> int:
+        """Rows go to the host only when they are wanted elsewhere, or their page is."""
+        if node.shelved is not None:
+            return node.shelved
+        name = self.cache.shelve(node)
+        self._move(Action.SAVE, sequence, name=name, pages=(node.page,))
+        return name
+
+    def _take(self, sequence: Sequence) -> int:
+        page = self.pages.take()
+        if node := self.cache.node_in(page):
+            self._shelved(node, sequence)
+            self.cache.place(node, None)
+        return page
+
+    def _assign(self, sequence: Sequence, pages: list[int]) -> None:
+        sequence.pages = pages
+        self.table = self.table.copy()  # a batch keeps the table that it was planned with
+        self.table[sequence.slot, : len(pages)] = pages
+
+    def room(self, sequence: Sequence) -> int:
+        """How many more positions its pages hold."""
+        return len(sequence.pages) * self.capacity.page - sequence.frontier
+
+    def grow(self, sequence: Sequence, rows: int) -> bool:
+        """Make room for `rows` more, if a page is free."""
+        if self.room(sequence) < rows and self.pages.free:
+            self._assign(sequence, [*sequence.pages, self._take(sequence)])
+        return self.room(sequence) >= rows
+
+    def publish(self, sequence: Sequence, *, checkpoint: bool) -> None:
+        """Offer its committed positions to later requests."""
+        if not (self.caches(sequence) and sequence.committed):
+            return
+        keys = sequence.keys(sequence.committed)
+        if checkpoint and (name := self.cache.add_checkpoint(keys)) is not None:
+            self._move(Action.SAVE, sequence, name=name, slot=sequence.slot, length=len(keys))
+        self.cache.add_pages(keys, sequence.pages)
+
+    def export(self, sequence: Sequence) -> None:
+        self._move(Action.EXPORT, sequence, **self._state(sequence, sequence.committed))
+
+    def release(self, sequence: Sequence) -> None:
+        for page in reversed(sequence.pages):  # so that a prefix outlasts what follows it
+            self.pages.release(page, is_cached=self.cache.node_in(page) is not None)
+        self._slots.append(sequence.slot)
+        sequence.pages = []

@@ -1,0 +1,54 @@
+"""What the leading process tells the others about its requests, as plain data."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from strata_jax.base.errors import StrataError
+from strata_jax.decoding.runner import Runner
+from strata_jax.decoding.timeline import Work
+from strata_jax.scheduling.request import Request, Summary, Token, Update
+
+News = dict[str, list[Any]]
+
+
+def digest(request: Request) -> str:
+    """Equal for the same call in two processes, in whatever order their threads make their calls."""
+    return hashlib.sha256(
+        request.prompt.tobytes() + repr((request.label, request.ahead)).encode()
+    ).hexdigest()
+
+
+def of_arrivals(requests: Mapping[int, Request]) -> News:
+    return {"arrivals": [(number, digest(request)) for number, request in requests.items()]}
+
+
+def of_updates(updates: Iterable[tuple[int, Update]]) -> News:
+    def plain(error: BaseException | None) -> str | None:
+        if error is None:
+            return None
+        if isinstance(error, StrataError):
+            return str(error)
+        return f"the process with the last stage failed: {error!r:.200}"
+
+    return {"updates": [(number, u.read, u.tokens, u.summary, plain(u.error)) for number, u in updates]}
+
+
+def updates(news: News) -> Iterator[tuple[int, Update]]:
+    for number, read, tokens, fields, error in news.get("updates", []):
+        summary = Summary(*fields) if fields else None
+        yield (
+            number,
+            Update(
+                read=read,
+                tokens=tuple(map(Token._make, tokens)),
+                summary=summary and summary._replace(work=list(map(Work._make, summary.work))),
+                error=None if error is None else StrataError(error),
+            ),
+        )
+
+
+def with_timeline(runner: Runner, number: int, update: Update) -> Update:
+    if not update.is_last:
+        return update
+    return update._replace(timeline=runner.timeline(number, update.summary.work if update.summary else ()))

@@ -1,0 +1,71 @@
+"""What a caller asks of the scheduler, and what comes back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from strata_jax.decoding.batch import Readout, Sampling, Tokens
+from strata_jax.decoding.timeline import Timeline, Work
+from strata_jax.models.state import Saved
+
+
+class Generate(NamedTuple):
+    sampling: Sampling
+    end: int  # most tokens of prompt and answer
+    is_last: Callable[[int], bool]  # is given each token once, in order
+
+
+class Export(NamedTuple):
+    """Give back the state at `length`, or at the last restart before it."""
+
+    length: int
+
+
+class Origin(NamedTuple):
+    """State from elsewhere, which stands for a prompt's first tokens."""
+
+    number: int  # of the state: requests share only what follows the same one
+    length: int
+    saved: Saved
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    prompt: Tokens
+    task: Generate | Readout | Export
+    label: str = ""  # what else tells it from other requests, for the other hosts
+    ahead: int | None = None  # how many tokens a stream may run ahead of its reader; None if it is no stream
+    marks: tuple[int, ...] = ()  # positions from which a later request may well go on
+    # A conversation's. Its earlier answers were made by windows, which may round differently from prefill.
+    decoded: tuple[range, ...] = ()
+    origin: Origin | None = None
+    keeps_answer: bool = False
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    drafted: bool
+
+
+class Summary(NamedTuple):
+    reused: int
+    length: int  # positions that were run
+    seconds: Mapping[str, float]
+    counters: Mapping[str, int]
+    work: list[Work]
+    arrays: list[Any]  # of a readout, chunk by chunk; or the exported state
+
+
+class Update(NamedTuple):
+    """News of one request. The last has a summary or an error."""
+
+    read: int = 0  # more tokens of the prompt
+    tokens: tuple[Token, ...] = ()
+    summary: Summary | None = None
+    timeline: Timeline | None = None  # each process adds its own to the summary
+    error: BaseException | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.summary is not None or self.error is not None

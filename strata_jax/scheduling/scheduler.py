@@ -1,0 +1,287 @@
+"""What runs next. It has no threads, devices or clocks, so that it can be searched and simulated.
+
+Batches are settled in the order in which `next` gave them, but for those that `take_discarded` names.
+"""
+
+import collections
+import dataclasses
+import itertools
+from typing import Any
+
+from strata_jax.decoding.batch import Batch, Entry, Outcome, Programs, Readout
+from strata_jax.decoding.costs import Costs, Pace
+from strata_jax.decoding.policy import Drafting, Policy
+from strata_jax.decoding.speculation import Verdict
+from strata_jax.ops.rows import WINDOW
+from strata_jax.scheduling.memory import Memory
+from strata_jax.scheduling.request import Export, Request, Update
+from strata_jax.scheduling.roster import Roster
+from strata_jax.scheduling.sequence import Sequence
+
+# Answers get a window for each this many rows of a prompt: about a twentieth of the time.
+_ROWS_FOR_A_WINDOW = 64
+
+
+@dataclasses.dataclass(eq=False)
+class _Flight:
+    batch: Batch
+    waiters: set[int]  # the sequences that still want it
+
+
+class Scheduler:
+    def __init__(self, memory: Memory, programs: Programs, drafting: Drafting) -> None:
+        self.memory, self._programs, self._drafting = memory, programs, drafting
+        self._costs = Costs(programs.depth)
+        self._sequences: dict[int, Sequence] = {}
+        self._roster = Roster(memory, self._recall)
+        self._flights: collections.deque[_Flight] = collections.deque()
+        self._batches = itertools.count()
+        self._can_admit = False  # whether anything has happened that could let another in
+        self._windows_owed = 0
+        # If the last batch was a window of a lone sequence: its verdict, and the windows that stayed in flight.
+        self._before: tuple[Verdict, int] | None = None
+        self._updates: list[tuple[int, Update]] = []
+        self._discarded: list[Batch] = []
+
+    def add(self, number: int, request: Request) -> None:
+        """Numbers rise with arrival."""
+        sequence = self._sequences[number] = Sequence(
+            number, request, self._programs, Policy(self._drafting, self._costs)
+        )
+        if not self.memory.cache.budget.checkpoint:
+            sequence.marks.clear()
+        self._roster.add(sequence)
+        self._can_admit = True
+
+    def abort(self, number: int, error: BaseException) -> None:
+        if sequence := self._sequences.get(number):
+            sequence.fail(error)
+            self._end(sequence)
+
+    def allow(self, number: int, tokens: int) -> None:
+        """Let a stream run until it has this many tokens."""
+        if sequence := self._sequences.get(number):
+            self._can_admit |= sequence.is_paused
+            sequence.allowance = tokens
+
+    def take_updates(self) -> list[tuple[int, Update]]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def take_discarded(self) -> list[Batch]:
+        discarded, self._discarded = self._discarded, []
+        return discarded
+
+    @property
+    def oldest(self) -> Batch | None:
+        """The batch to finish next. It asks for no samples that nobody waits for."""
+        if not self._flights:
+            return None
+        batch, waiters = self._flights[0].batch, self._flights[0].waiters
+        entries = (e if e.sequence in waiters else e._replace(sampling=None) for e in batch.entries)
+        return dataclasses.replace(batch, entries=tuple(entries))
+
+    def next(self) -> Batch | None:
+        """A batch to launch, or None if one must be settled first, or there is nothing to do."""
+        while True:
+            self._prepare()
+            sequences = len(self._sequences)
+            batch = self._moves() or self._rows()
+            if batch or len(self._sequences) == sequences:  # else a drafter has failed, and freed a slot
+                return batch
+
+    def _prepare(self) -> None:
+        for sequence in list(self._roster.running):
+            if sequence.pages and self._wants_rows(sequence):
+                self._roster.make_room(
+                    sequence, min(self._drafting.spec, sequence.end - 1 - sequence.frontier)
+                )
+        while self._can_admit:
+            self._can_admit = False
+            for sequence in self._roster.admit():
+                self._after_reading(sequence)
+
+    def _launch(self, number: int, waiters: set[int], **fields: Any) -> Batch:
+        batch = Batch(number=number, pages=self.memory.table, **fields)
+        self._flights.append(_Flight(batch, waiters))
+        for entry in batch.entries:
+            self._sequences[entry.sequence].flights += 1
+            self._roster.served(self._sequences[entry.sequence])
+        return batch
+
+    def _moves(self) -> Batch | None:
+        if not (moves := self.memory.take_moves()):
+            return None
+        return self._launch(next(self._batches), set(), moves=moves)
+
+    def _rows(self) -> Batch | None:
+        """One token for each answer comes first, then prompts, and then guesses for stages that would idle."""
+        in_flight = sum(bool(flight.batch.entries) for flight in self._flights)
+        if in_flight == self._programs.depth or (self._flights and not in_flight):  # moves are soon over
+            return None
+        running = self._roster.running
+        answering = [s for s in running if self._wants_rows(s) and self._limit(s) > 0]
+        confirmed = [s for s in answering if not s.speculation.flight]
+        reader = next((s for s in running if s.is_reading), None)
+        if reader and not (confirmed and self._windows_owed):
+            return self._read(reader)
+        if confirmed:
+            self._windows_owed = max(0, self._windows_owed - 1)
+            active = sum(map(self._wants_rows, running))
+            share = min(WINDOW, -(-active // self._programs.depth))  # so that every stage has a window
+            return self._window(confirmed[:share])
+        return self._window([s for s in answering if s.speculation.has_room][:WINDOW])
+
+    @staticmethod
+    def _wants_rows(sequence: Sequence) -> bool:
+        return sequence.is_answering and not sequence.is_paused
+
+    def _limit(self, sequence: Sequence) -> int:
+        return min(self._drafting.spec, sequence.end - 1 - sequence.frontier, self.memory.room(sequence))
+
+    def _read(self, sequence: Sequence) -> Batch:
+        number, task = next(self._batches), sequence.request.task
+        entry, chunk = sequence.read(number)
+        readout = task if isinstance(task, Readout) else None
+        batch = self._launch(number, {sequence.number}, entries=(entry,), chunk=chunk, readout=readout)
+        self.memory.publish(sequence, checkpoint=sequence.committed in sequence.marks)
+        self._after_reading(sequence)
+        self._can_admit = True  # some may have waited for these rows
+        self._windows_owed = max(entry.run.length // _ROWS_FOR_A_WINDOW, int(sequence.is_reading))
+        return batch
+
+    def _after_reading(self, sequence: Sequence) -> None:
+        if sequence.is_reading:
+            return
+        if isinstance(sequence.request.task, Export):
+            self.memory.export(sequence)
+        else:
+            self._end_if_only_read(sequence)
+
+    def _window(self, group: list[Sequence]) -> Batch | None:
+        """Each has one row, and they share the rest for their drafts."""
+        number, used = next(self._batches), 0
+        entries: list[Entry] = []
+        # A drafter writes at once, which would overtake the copy of a page that it has just been given.
+        pages = None if any(flight.batch.moves for flight in self._flights) else self.memory.table
+        for left, sequence in zip(range(len(group), 0, -1), group, strict=True):
+            limit = min(self._limit(sequence), -(-(WINDOW - used) // left))
+            try:
+                entry = sequence.window(number, limit, used + left - 1, pages)
+            except BaseException as error:  # a drafter is the user's code
+                self.abort(sequence.number, error)
+                continue
+            if entry:
+                entries.append(entry)
+                used += entry.run.length
+        if not entries:
+            return None
+        return self._launch(number, {entry.sequence for entry in entries}, entries=tuple(entries))
+
+    def charge(self, seconds: float, phase: str | None = None) -> None:
+        """Add time to each sequence's phase, or to the one given."""
+        for sequence in self._roster.running:
+            if not sequence.is_paused:
+                is_started = sequence.is_answering and sequence.work
+                sequence.seconds[phase or ("decode_s" if is_started else "prefill_s")] += seconds
+        for sequence in self._roster.waiting:
+            if not sequence.is_paused:
+                sequence.seconds[phase or "queue_s"] += seconds
+
+    def settle(self, outcome: Outcome, seconds: float) -> None:
+        """Take the outcome of the oldest batch, which came `seconds` after the one before."""
+        self.charge(seconds)
+        flight, row = self._flights.popleft(), 0
+        self._measure(flight.batch, outcome, seconds)
+        for entry in flight.batch.entries:
+            own = slice(row, row := row + entry.run.length)
+            if entry.sequence in flight.waiters:
+                sequence = self._sequences[entry.sequence]
+                sequence.flights -= 1
+                sequence.counters["expert_hits"] += int(outcome.hits[own].sum())
+                sequence.counters["expert_misses"] += int(outcome.misses[own].sum())
+                sequence.counters["expert_swaps"] += outcome.swaps
+                if entry.sampling:
+                    sequence.counters["windows_shared"] += len(flight.batch.entries) > 1
+                    self._settle_window(sequence, outcome)
+                else:
+                    sequence.arrays += outcome.arrays
+                    self._updates.append((sequence.number, Update(read=entry.run.length)))
+                    self._end_if_only_read(sequence)
+        for number, saved in outcome.exports.items():
+            if exported := self._sequences.get(number):
+                exported.arrays = [saved]
+                self._end(exported)
+
+    def _measure(self, batch: Batch, outcome: Outcome, seconds: float) -> None:
+        rows = sum(entry.run.length for entry in batch.entries)
+        before, self._before = self._before, None
+        if outcome.choices:
+            self._costs.observe_rows(rows, outcome.busy_s)
+        if not (before and outcome.choices and len(self._roster.running) == 1):
+            return self._costs.interrupt()
+        verdict, carried = before
+        windows = len(self._roster.running[0].speculation.flight)
+        pace = None if verdict.held or verdict.lost else Pace.PLAIN
+        if windows > max(carried, 1):  # a guess was launched
+            pace = Pace.HELD if verdict.held else Pace.FRESH
+        self._costs.observe_pace(rows, seconds, pace)
+
+    def _settle_window(self, sequence: Sequence, outcome: Outcome) -> None:
+        verdict = sequence.judge(outcome.choices[sequence.number])
+        if sequence.is_over:
+            return self._end(sequence)
+        if verdict.lost:
+            self._recall(sequence)
+        if sequence.request.ahead:
+            self._updates.append((sequence.number, Update(tokens=tuple(sequence.unsent))))
+            sequence.unsent.clear()
+        if sequence.is_paused:
+            self._can_admit = True
+        elif len(self._roster.running) == 1:
+            self._before = verdict, len(sequence.speculation.flight)
+
+    def _end_if_only_read(self, sequence: Sequence) -> None:
+        wants_more = sequence.known < sequence.end or isinstance(sequence.request.task, Export)
+        if not (wants_more or sequence.is_reading or sequence.flights):
+            self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        if sequence.request.keeps_answer and not sequence.error:
+            self.memory.publish(sequence, checkpoint=True)
+        self._roster.remove(sequence)
+        del self._sequences[sequence.number]
+        self._can_admit = True
+        last = Update(error=sequence.error) if sequence.error else Update(summary=sequence.summary())
+        self._updates.append((sequence.number, last._replace(tokens=tuple(sequence.unsent))))
+
+    def _recall(self, sequence: Sequence) -> None:
+        """Stop waiting for its batches. Rows of a prompt run all the same, since the prefix cache has them."""
+        for flight in [flight for flight in self._flights if sequence.number in flight.waiters]:
+            batch = flight.batch
+            flight.waiters.remove(sequence.number)
+            if batch.entries[0].sampling:
+                sequence.work[batch.number] = sequence.work[batch.number]._replace(kind="discarded")
+                if not flight.waiters:
+                    self._flights.remove(flight)
+                    self._discarded.append(batch)
+        sequence.flights = 0
+        sequence.start_at(sequence.committed)
+
+    def fail(self, error: BaseException | None) -> None:
+        """The oldest batch has failed, and may have taken the state with it.
+
+        Those that it was for end with the error, if there is one. All others start again.
+        """
+        failed = self._flights[0]
+        for number in [*failed.waiters, *(move.sequence for move in failed.batch.moves)] if error else []:
+            assert error
+            self.abort(number, error)
+        for sequence in list(self._roster.running):
+            self._roster.remove(sequence)
+            self._roster.add(sequence)
+            sequence.arrays.clear()
+        self._discarded += [flight.batch for flight in self._flights]
+        self._flights.clear()
+        self.memory.reset()
+        self._can_admit, self._before = True, None

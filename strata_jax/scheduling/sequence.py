@@ -1,0 +1,173 @@
+"""One request inside the scheduler."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from strata_jax.base.errors import StrataError
+from strata_jax.decoding.batch import Choices, Entry, Programs, Readout
+from strata_jax.decoding.drafters import Lead
+from strata_jax.decoding.policy import Policy
+from strata_jax.decoding.speculation import Speculation, Verdict
+from strata_jax.decoding.timeline import Work
+from strata_jax.ops.rows import WINDOW, Run
+from strata_jax.scheduling.course import Course, Keys
+from strata_jax.scheduling.request import Export, Generate, Request, Summary, Token
+
+COUNTERS = (
+    "windows", "drafted", "accepted", "guesses", "guesses_held", "rollbacks",
+    "expert_hits", "expert_misses", "expert_swaps",
+    "windows_shared", "set_aside", "replayed", "pages_shared", "pages_loaded", "checkpoints_loaded",
+)  # fmt: skip
+
+
+class Sequence:
+    """It first reads the tokens that are known, and then answers.
+
+    A prompt, a hit in the prefix cache and a return from being set aside are one case: `committed` is short
+    of `goal`. Reading is never rolled back, so rows are committed as soon as they are planned.
+    """
+
+    def __init__(self, number: int, request: Request, programs: Programs, policy: Policy) -> None:
+        self.number, self.request, self.policy = number, request, policy
+        self.course = Course(request, programs)
+        self.known = len(request.prompt)
+        self.end = max(request.task.end, self.known) if isinstance(request.task, Generate) else self.known
+        self.tokens = np.zeros(self.end, np.int32)  # the known ones, then those in flight
+        self.tokens[: self.known] = request.prompt
+        self.marks = {self.course.restart(mark) for mark in request.marks}
+        self.allowance: float = request.ahead or math.inf  # of tokens, until its reader asks for more
+
+        self.slot = 0
+        self.pages: list[int] = []
+        self.speculation = Speculation(1 if policy.guess == "never" else programs.depth, 0)
+        self.flights = 0  # batches that it waits for
+        self.is_over = False
+        self.error: BaseException | None = None
+
+        self.unsent: list[Token] = []
+        self.arrays: list[Any] = []
+        self.reused: int | None = None
+        self.work: dict[int, Work] = {}  # by batch
+        self.counters = dict.fromkeys(COUNTERS, 0)
+        self.seconds = dict.fromkeys(("compile_s", "queue_s", "prefill_s", "decode_s"), 0.0)
+
+    @property
+    def committed(self) -> int:
+        return self.speculation.committed
+
+    @property
+    def frontier(self) -> int:
+        return self.speculation.frontier
+
+    @property
+    def goal(self) -> int:
+        """Where reading ends."""
+        match self.request.task:
+            case Export(length):
+                return self.course.restart(length)
+            case Readout():
+                return self.known
+        return self.known - 1
+
+    @property
+    def can_reuse(self) -> bool:
+        """A readout wants every row."""
+        return not isinstance(self.request.task, Readout)
+
+    @property
+    def is_reading(self) -> bool:
+        return self.committed < self.goal
+
+    @property
+    def is_answering(self) -> bool:
+        """Its prompt has left the last stage, and it wants more tokens."""
+        only_windows = self.flights == len(self.speculation.flight)
+        return self.known < self.end and not self.is_reading and only_windows
+
+    @property
+    def is_paused(self) -> bool:
+        return self.known - len(self.request.prompt) >= self.allowance
+
+    def keys(self, length: int) -> Keys:
+        return self.course.keys(self.tokens[:length])
+
+    def start_at(self, position: int) -> None:
+        """Go on from state that is there. Windows in flight are given up."""
+        self.speculation = Speculation(self.speculation.depth, position)
+        if self.reused is None:
+            self.reused = position
+
+    def read(self, batch: int) -> tuple[Entry, int]:
+        """Its next known rows, up to any mark; and the length of their chunk, or 0 if a window made them."""
+        start, leg = self.committed, self.course.leg(self.committed)
+        stop = min(leg.stop, self.goal, *(mark for mark in self.marks if mark > start))
+        if not leg.is_chunk:
+            stop = min(stop, start + WINDOW)
+            self.counters["replayed"] += stop - start
+        self.start_at(stop)
+        self.work[batch] = Work(batch, "prefill", start, stop - start)
+        entry = Entry(self.number, Run(start, stop - start, start, self.slot), self.tokens[: self.known])
+        return entry, leg.stop - leg.start if leg.is_chunk else 0
+
+    def window(self, batch: int, limit: int, others: int, pages: np.ndarray | None) -> Entry | None:
+        """Its next window of up to `limit` rows, beside `others`: the confirmed one, or else a guess.
+
+        `pages` is None while a drafter may not write to them.
+        """
+        task, start, is_guess = self.request.task, self.frontier, bool(self.speculation.flight)
+        assert isinstance(task, Generate)
+        if is_guess:
+            lead = Lead(self.tokens[:start], self.committed, self.slot, pages)
+            tokens, chance = self.policy.guess_window(lead, limit, others, self.speculation.chance)
+            if not tokens:
+                return None
+            self.counters["guesses"] += 1
+        else:
+            lead = Lead(self.tokens[: self.known], self.committed, self.slot, pages)
+            drafts, chance = self.policy.drafts(lead, limit - 1, others)
+            tokens = [int(self.tokens[start]), *drafts]
+        self.tokens[start : start + len(tokens)] = tokens
+        self.speculation = self.speculation.launch(tokens, chance)
+        self.work[batch] = Work(batch, "guess" if is_guess else "window", start, len(tokens))
+        run = Run(start, len(tokens), self.committed, self.slot)
+        return Entry(self.number, run, self.tokens[: self.frontier], task.sampling)
+
+    def judge(self, choices: Choices) -> Verdict:
+        """Take the tokens of its oldest window."""
+        task, window = self.request.task, self.speculation.flight[0]
+        assert isinstance(task, Generate)
+        self.speculation, verdict = self.speculation.judge(choices.tokens, spoil=self.policy.guess == "wrong")
+        self.counters["windows"] += 1
+        self.counters["drafted"] += len(window.tokens) - 1
+        self.counters["accepted"] += len(verdict.tokens) - 1
+        self.counters["guesses_held"] += verdict.held
+        self.counters["rollbacks"] += verdict.lost
+        for i, token in enumerate(verdict.tokens):
+            if token < 0:  # only now is it an error: serial decoding might have ended before this row
+                self.fail(choices.error or _not_finite(self.known))
+                break
+            self.tokens[self.known] = token
+            self.known += 1
+            self.unsent.append(Token(token, choices.logprobs[i], verdict.held or i + 1 < len(verdict.tokens)))
+            if task.is_last(token) or self.known == self.end:
+                self.is_over = True
+                self.start_at(self.known - 1)  # where serial decoding would stand
+                break
+        self.policy.observe(self.tokens[: self.known])
+        return verdict
+
+    def fail(self, error: BaseException) -> None:
+        self.is_over, self.error = True, error
+
+    def summary(self) -> Summary:
+        work = list(self.work.values())
+        return Summary(self.reused or 0, self.committed, self.seconds, self.counters, work, self.arrays)
+
+
+def _not_finite(position: int) -> StrataError:
+    return StrataError(
+        f"the logits for position {position} are not finite: the model file may hold a NaN, "
+        "or a logits_processor left no token"
+    )

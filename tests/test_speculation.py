@@ -1,0 +1,125 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from bench import simulate
+from strata_jax.decoding.costs import Costs
+from strata_jax.decoding.drafters import Lead, Proposal, Source, SuffixLookup
+from strata_jax.decoding.policy import Drafting, Policy
+from strata_jax.decoding.speculation import Speculation
+
+LENGTH = 6
+
+
+def model(prefix):
+    return (sum(prefix) + len(prefix) // 2) % 2
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_every_reachable_state_is_on_the_serial_path(depth):
+    """Over two tokens: every window of up to three rows, launched or not, and every verdict."""
+    truth = [1]
+    while len(truth) <= LENGTH:
+        truth.append(model(truth))
+    seen, todo, outcomes = set(), [Speculation(depth, 0)], set()
+    while todo:
+        if (state := todo.pop()) in seen:
+            continue
+        seen.add(state)
+        assert len(state.flight) <= depth
+        assert all(a.stop == b.start for a, b in itertools.pairwise(state.flight))
+        for rows in range(1, 1 + min(3, LENGTH - state.frontier) * state.has_room):
+            windows = itertools.product([0, 1], repeat=rows)
+            todo += [state.launch(w) for w in windows if state.flight or w[0] == truth[state.committed]]
+        if not state.flight:
+            continue
+        first = state.flight[0]
+        assert (first.start, first.tokens[0]) == (state.committed, truth[state.committed])  # it is confirmed
+        choices = [model([*truth[: first.start], *first.tokens[: i + 1]]) for i in range(len(first.tokens))]
+        for spoil in (False, True):
+            after, verdict = state.judge(choices, spoil=spoil)
+            assert list(verdict.tokens) == truth[state.committed + 1 : after.committed + 1] != []
+            right = list(
+                itertools.takewhile(
+                    lambda pair: pair[0] == pair[1], zip(first.tokens, truth[first.start :], strict=False)
+                )
+            )
+            assert len(verdict.tokens) == len(right)  # no right draft is wasted
+            assert after.flight == (state.flight[1:] if verdict.held else ())
+            assert verdict.held + verdict.lost == (len(state.flight) > 1)
+            outcomes.add((bool(after.flight), bool(verdict.lost)))
+            todo += [after, Speculation(depth, after.committed)]
+    assert outcomes == ({(False, False)} if depth == 1 else {(False, False), (True, False), (False, True)})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], [4, 5, 9]),  # the longest repeat, not the latest
+        ([2, 3, 4, 2, 3, 5, 6, 2, 3], [5, 6, 2]),  # the latest among equals
+        ([7, 7, 7], [7, 7, 7]),
+        ([1, 2, 1, 2], [1, 2, 1]),
+        ([1, 2, 3, 2], []),
+        ([1], []),
+    ],
+)
+def test_suffix_lookup(tokens, drafts):
+    assert SuffixLookup().propose(Lead(np.int32(tokens), 0), 3).tokens == drafts
+
+
+class Counting(Source):
+    """Drafts the numbers that come next, but wrongly from some lengths."""
+
+    def __init__(self, wrong, cost=0.0):
+        self.wrong, self.cost, self.calls = wrong, cost, 0
+
+    def propose(self, lead, limit):
+        self.calls += 1
+        length = len(lead.tokens)
+        return Proposal([length + i + (length in self.wrong) for i in range(limit)])
+
+
+def drive(source, truth, others=0):
+    """Each window's number of drafts, and whether a guess would follow it."""
+    policy, length, log = Policy(Drafting([source], selective=True, guess="auto"), Costs(2)), 1, []
+    while length < len(truth) - 10:
+        drafts, chance = policy.drafts(Lead(truth[:length], length - 1), 3, others)
+        guess, _ = policy.guess_window(Lead(np.append(truth[:length], drafts), length - 1), 4, others, chance)
+        log.append((len(drafts), bool(guess)))
+        length += 1 + len(list(itertools.takewhile(bool, np.equal(drafts, truth[length:][: len(drafts)]))))
+        policy.observe(truth[:length])
+    return log
+
+
+def test_auto_drafts_and_guesses_only_while_it_pays():
+    log = drive(Counting(range(100, 200)), np.arange(400))
+    assert (log[20], log[110], log[-1]) == ((3, True), (0, False), (3, True))
+
+
+def test_a_draft_must_be_likelier_where_its_row_delays_others():
+    alone, among_others = (drive(Counting(range(0, 400, 3)), np.arange(400), others) for others in (0, 4))
+    assert sum(drafts for drafts, _ in alone) > sum(drafts for drafts, _ in among_others)
+
+
+def test_a_costly_source_that_fails_is_only_probed():
+    source = Counting(range(400), cost=0.1)
+    drive(source, np.arange(330))
+    assert 10 < source.calls < 40
+
+
+def test_the_cost_of_a_row_follows_the_clock():
+    costs = Costs(1)
+    for _ in range(30):
+        costs.observe_rows(1, 0.010)
+        costs.observe_rows(4, 0.013)
+    assert costs.per_row == pytest.approx(0.1, abs=0.01)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.9, 1])
+def test_auto_guesses_as_well_as_the_better_control(shared, acceptance):
+    """In a simulation, whose clock is not the machine's."""
+    auto, always = simulate.gains(simulate.Machine([19, 18, 16], 6, shared), acceptance, spec=2, tokens=1500)
+    assert auto > max(always, 0) - 0.05
+    assert abs(always) > 0.05 or acceptance < 0.5 or shared  # so that the choice matters
