@@ -1,0 +1,120 @@
+"""Requests that share an engine: interleaved streams, arrivals at different times, and a common system prompt."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from bench import measure, workloads
+from bench.sections import Table, run_sections
+from strata_jax import Engine, Result
+
+_BETWEEN_ARRIVALS_S = 0.25
+_SYSTEM_TOKENS = 2000
+
+
+def _reading_s(results: list[Result]) -> float:
+    spans = [span for result in results for span in result.timeline.spans if span.kind == "prefill"]
+    return sum(span.end_s - span.begin_s for span in spans)
+
+
+def _race(arms: Mapping[str, Callable[[], list[Result]]], repeats: int) -> Table:
+    """Each arm answers the same prompts. The ratios are to the first."""
+
+    def timed(arm: Callable[[], list[Result]]) -> tuple[float, float, Any]:
+        began = time.perf_counter()
+        results = arm()
+        seconds, tokens = time.perf_counter() - began, sum(len(result.token_ids) for result in results)
+        return seconds, tokens / (seconds - _reading_s(results)), [(r.token_ids, r.logprobs) for r in results]
+
+    runs = measure.alternate({name: functools.partial(timed, arm) for name, arm in arms.items()}, repeats)
+    _, base, (wanted, *_) = zip(*next(iter(runs.values())), strict=True)
+    for name, measured in runs.items():
+        seconds, rates, answers = zip(*measured, strict=True)
+        ratio = statistics.median(rates) / statistics.median(base)
+        is_equal = all(answer == wanted for answer in answers)
+        yield [name, measure.spread(seconds), measure.spread(rates), f"{ratio:.2f}", is_equal]
+
+
+_COLUMNS = ["Seconds", "Decode tok/s in all", "Ratio", "Same bits"]
+
+
+def interleaved(model: str, repeats: int) -> Table:
+    yield ["Two streams of 128 tokens", *_COLUMNS]
+    engine = measure.load(model, draft="none")
+
+    def read(*, alternating: bool) -> list[Result]:
+        streams = [
+            engine.stream(prompt, max_tokens=128, ignore_eos=True) for prompt in workloads.QUESTIONS[:2]
+        ]
+        *_, lasts = zip(*(streams if alternating else map(list, streams)), strict=True)
+        return [step.result for step in lasts]
+
+    arms = {"in turn": False, "a token of each at a time": True}
+    yield from _race({name: functools.partial(read, alternating=on) for name, on in arms.items()}, repeats)
+
+
+def arrivals(model: str, repeats: int) -> Table:
+    yield ["Eight prompts, 256 tokens each", *_COLUMNS]
+    engine, prompts = measure.load(model, draft="none"), workloads.QUESTIONS
+    options: dict[str, Any] = {"max_tokens": 256, "ignore_eos": True}
+
+    def late(place: int) -> Result:
+        time.sleep(place * _BETWEEN_ARRIVALS_S)
+        return engine.generate(prompts[place], **options)
+
+    def from_threads() -> list[Result]:
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            return list(threads.map(late, range(len(prompts))))
+
+    arms = {
+        "one by one": lambda: [engine.generate(prompt, **options) for prompt in prompts],
+        f"from threads, {_BETWEEN_ARRIVALS_S} s apart": from_threads,
+        "as a batch": lambda: engine.generate_batch(prompts, **options),
+    }
+    yield from _race(arms, repeats)
+
+
+def _system_prompt(engine: Engine, seed: int) -> str:
+    """A different one for each seed, from its first word on."""
+    ids = engine.tokenizer.encode(f"{seed}. " + workloads.sentences(_SYSTEM_TOKENS, seed))
+    return engine.tokenizer.decode(ids[:_SYSTEM_TOKENS])
+
+
+def prefix(model: str, repeats: int) -> Table:
+    """The first token of a request whose system prompt is new, and then of one that has the same."""
+    yield [
+        "A system prompt of 2,000 tokens",
+        "First, s",
+        "Second, s",
+        "Times sooner",
+        "Reused, of its prompt",
+    ]
+    engine = measure.load(model, draft="none", prefix_cache="auto")
+
+    def messages(system: str, question: str) -> list[dict[str, str]]:
+        return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+    ways: dict[str, Callable[[str, str], Result]] = {
+        "generate": lambda *asked: engine.generate(messages(*asked), max_tokens=1),
+        "generate_batch": lambda *asked: engine.generate_batch([messages(*asked)], max_tokens=1)[0],
+        "a new chat": lambda system, question: engine.chat(system).send(question, max_tokens=1),
+    }
+    engine.generate([1], max_tokens=1)
+    for place, (name, ask) in enumerate(ways.items()):
+        times: tuple[list[float], list[float]] = [], []
+        for repeat in range(repeats):
+            system = _system_prompt(engine, place * repeats + repeat)
+            for own, question in zip(times, workloads.QUESTIONS, strict=False):
+                began = time.perf_counter()
+                result = ask(system, question)
+                own.append(time.perf_counter() - began)
+        first, second = map(statistics.median, times)
+        spreads = (measure.spread(own, digits=2) for own in times)
+        yield [name, *spreads, f"{first / second:.0f}", f"{result.reused_tokens} of {result.prompt_tokens}"]
+
+
+if __name__ == "__main__":
+    run_sections("bench.requests", __doc__, [interleaved, arrivals, prefix])
