@@ -25,13 +25,13 @@ from strata_jax.scheduling.request import Generate, Request
 from strata_jax.scheduling.scheduler import Scheduler
 
 _RIGHT, _WRONG = 1, 0  # the model always chooses _RIGHT
-_JITTER = 0.05  # of a stage's time, as a standard deviation
 
 
 class Machine(NamedTuple):
     stages: Sequence[float]  # the time of each
     draft: float
     shared: bool = False  # the stages share one processor, so two at once go at half the speed
+    jitter: float = 0.05  # of a stage's time, as a standard deviation
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,7 +51,7 @@ class _Clock:
         self.jobs: list[_Job] = []
 
     def time_of(self, stage: int) -> float:
-        return self._machine.stages[stage] * self._rng.gauss(1, _JITTER)
+        return self._machine.stages[stage] * self._rng.gauss(1, self._machine.jitter)
 
     def _working(self) -> list[_Job]:
         """A discarded window runs on in a stage that has begun it, and is skipped by the others."""

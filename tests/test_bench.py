@@ -26,7 +26,9 @@ def test_perplexity_and_kl():
 
 def test_the_simulation_at_its_limits():
     def time(acceptance, guess):
-        return simulate.simulate([3, 2, 1], acceptance, spec=2, guess=guess, tokens=4000)
+        return simulate.simulate(
+            simulate.Machine([3, 2, 1], 0, jitter=0), acceptance, spec=2, guess=guess, tokens=2000
+        )
 
     assert [time(0, "never"), time(1, "never"), time(0, "auto")] == [6, 3, 6]
     assert time(1, "auto") == pytest.approx(3 / 2, rel=0.01)  # the slowest stage, for two tokens

@@ -158,7 +158,7 @@ FULL = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 3.10GiB.\nBuf
 
 
 def raising(message, kind=jax.errors.JaxRuntimeError):
-    def fail(*_):
+    def fail(*_, **__):
         raise kind(message)
 
     return fail

@@ -1,18 +1,22 @@
 import asyncio
 import collections
+import contextvars
 import functools
+import gc
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
 
+import strata_jax
 from strata_jax import StrataError
 from tests import storm, tiny
-from tests.conftest import ROOT, loop_of, scripted
+from tests.conftest import ROOT, SMALL, loop_of, scripted
 from tests.exactness import Replay
 
 PROMPT = tiny.PROMPT[:21].tolist()
@@ -126,6 +130,43 @@ def test_a_stream_that_nobody_reads_gives_up_its_slot_and_goes_on_later(load):
     assert said(last.result) == said(want) and last.result.counters.set_aside == 1
 
 
+def test_streams_that_share_a_slot_take_turns_in_bursts(load):
+    engine = load("granitemoe", slots=1, prefix_cache=0, draft="none")
+    streams = [engine.stream([token], max_tokens=100, ignore_eos=True) for token in (1, 2)]
+    for steps in zip(*streams, strict=True):
+        time.sleep(0.005)  # a reader that is slower than the engine
+        last = steps[0]
+    assert 0 < last.result.counters.set_aside <= 100 // 16
+
+
+def test_a_reader_can_steer_its_processor_which_sees_its_context(load):
+    wanted, offset = [5], contextvars.ContextVar("offset")
+    offset.set(10)
+
+    def steer(tokens, logits):
+        return logits.at[wanted[-1] + offset.get()].add(1e4)
+
+    for step in load("granitemoe", draft="none").stream([1], max_tokens=6, logits_processor=steer):
+        time.sleep(0.02)
+        wanted.append(wanted[-1] + 1)
+        result = step.result
+    assert result.token_ids == [15, 16, 17, 18, 19, 20]
+
+
+def test_an_engine_that_its_drafter_refers_to_is_freed(model):
+    drafter = Replay([])
+    drafter.engine = strata_jax.load(model("granitemoe"), draft=drafter, **SMALL)
+    drafter.engine.generate(PROMPT, max_tokens=3)
+    loop = loop_of(drafter.engine)
+    del drafter
+    for _ in range(100):  # until the loop has let go of the request
+        gc.collect()
+        loop._thread.join(0.05)
+        if not loop._thread.is_alive():
+            return
+    pytest.fail("the loop still runs")
+
+
 def test_a_program_may_end_with_streams_half_read(model):
     script = (
         "import sys, strata_jax\n"
@@ -189,8 +230,9 @@ def test_what_follows_a_drafted_end_token_is_no_error(load, refusal):
 
 def test_a_processor_cannot_wait_for_the_loop_that_calls_it(load):
     engine = load("granitemoe")
-    chat = engine.chat()
-    for use in (lambda: engine.logits([1]), lambda: chat.send("b"), engine.close):
+    chat, started = engine.chat(), engine.stream(PROMPT, **OPTIONS)
+    next(started)
+    for use in (lambda: engine.logits([1]), lambda: chat.send("b"), engine.close, lambda: list(started)):
         with pytest.raises(StrataError, match="cannot use the engine that it serves"):
             chat.send("a", logits_processor=lambda *_, use=use: use())
 

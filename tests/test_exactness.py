@@ -106,7 +106,7 @@ def test_every_ending_on_every_row_of_a_window(load, ending):
         assert got[0].text == bytes(said[: count - {"eos": 1, "stop": 2}.get(ending, 0)]).decode()
 
 
-@pytest.mark.parametrize("name", ["qwen4exp", "qwen35"])
+@pytest.mark.parametrize("name", [pytest.param("qwen4exp", marks=pytest.mark.slow), "qwen35"])
 def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, unoptimized, name):
     """The main model is made to agree with most drafts, since a random MTP block seldom does by itself."""
     keys = {"kernels": "xla", "kv": "f32", "draft": "mtp", "spec_min_p": 0, "devices": 2, "guess": "always"}

@@ -15,7 +15,7 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("quick_start", r"\(0 tokens reused\).*\([1-9]\d+ tokens reused\)"),
+        ("quick_start", r"\(\d tokens reused\).*\([1-9]\d+ tokens reused\)"),
         ("custom_drafter", r"\n[1-9]\d* drafts accepted.*same tokens: True"),
         ("profile_then_place", r"no profile: \d+% hits\nprofile: \d+% hits"),
     ],

@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests import storm
 from tests.conftest import ROOT, SMALL
 
@@ -47,6 +49,7 @@ def without_proxies():
     return {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
 
 
+@pytest.mark.slow
 def test_two_processes_weather_the_storm_and_then_one_dies(model, load, tmp_path):
     calls = storm.calls(seed=1, count=10)
     wanted = [storm.alone(functools.partial(load, "qwen4exp", context=storm.CONTEXT), call) for call in calls]

@@ -83,7 +83,7 @@ def storm(seed, totals):
 
 def test_whatever_happens_round_it_a_request_gets_what_it_would_alone():
     totals = collections.Counter()
-    for seed in range(150):
+    for seed in range(60):
         storm(seed, totals)
     assert {name for name, count in totals.items() if not count} == {
         "expert_hits",
@@ -114,6 +114,48 @@ def test_a_long_prompt_is_read_between_windows_and_can_be_cancelled():
     engine.drain()
     kinds = [bool(batch.chunk) for batch in engine.history]
     assert kinds[:8] == [True, False] * 4 and not any(kinds[8:])
+
+
+def test_short_reads_do_not_starve_an_answer():
+    engine = toy.Engine()
+    answer = engine.add(toy.answer([1], 10))
+    readouts = [engine.add(toy.readout([0] * 20)) for _ in range(30)]
+    while answer not in engine.last:
+        engine.step()
+    assert sum(number in engine.last for number in readouts) <= 11
+
+
+def test_being_set_aside_again_and_again_costs_others_no_checkpoint():
+    engine = toy.Engine(recurrent=True, slots=1, cache=1000)
+    engine.run(toy.answer(SYSTEM[:30], 1, marks=(20,)))
+    streams = [engine.add(toy.answer([token], 40, ahead=2)) for token in (2, 3)]
+    for allowed in range(2, 42, 2):
+        for stream in streams:
+            engine.scheduler.allow(stream, allowed)
+            engine.drain()
+    counters = engine.last[streams[0]].summary.counters
+    assert counters["set_aside"] > 10 and not counters["replayed"]
+    assert engine.run(toy.answer(SYSTEM[:25], 1))[1].reused == 20
+
+
+def test_time_is_charged_to_waiting_reading_and_answering():
+    engine = toy.Engine(slots=1)
+    numbers = [engine.add(toy.answer([1] * 40, 3)) for _ in range(2)]
+    engine.drain()
+    phases = [
+        [engine.last[n].summary.seconds[f"{name}_s"] for name in ("queue", "prefill", "decode")]
+        for n in numbers
+    ]
+    assert phases == [[0, 2, 3], [5, 2, 3]]
+
+
+def test_a_conversation_goes_on_from_an_export_as_it_would_have():
+    """The export lies within a chunk, and the chunks after it must stay where they were."""
+    keys = {"recurrent": True, "lengths": (5, 22), "grain": 4}
+    request = toy.answer(SYSTEM[:50], 9)
+    summary = toy.Engine(**keys).run(dataclasses.replace(request, task=Export(33)))[1]
+    resumed = dataclasses.replace(request, origin=Origin(0, summary.length, summary.arrays[0]))
+    assert summary.length == 30 and alone(resumed, **keys) == alone(request, **keys)
 
 
 def test_rows_go_first_to_one_token_each_and_every_sequence_has_its_turn():

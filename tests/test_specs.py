@@ -33,7 +33,7 @@ NATIVE, PALLAS = choice.native_kernels(1, 1), choice.pallas_kernels(None)
 CAPACITY = Capacity(kv="int8", context=128, pending=8, slots=1, pages=2, page=PAGE)
 FITTING = Shape("qwen4exp", layers=2, state=32, ple_layer=0)
 
-CAPACITY = Capacity(kv="int8", context=128, pending=16, slots=1, pages=2, page=64)
+CAPACITY = Capacity(kv="int8", context=128, pending=8, slots=1, pages=2, page=64)
 
 
 def build(folder, **sizes):

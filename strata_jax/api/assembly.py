@@ -11,7 +11,7 @@ from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes, progress
 from strata_jax.cpu import machine
-from strata_jax.decoding.drafters import Source, SuffixLookup, UsersDrafter
+from strata_jax.decoding.drafters import Source, SuffixLookup
 from strata_jax.decoding.mtp import MtpDrafter
 from strata_jax.decoding.pipeline import Pipeline, Post
 from strata_jax.decoding.policy import Drafting
@@ -107,10 +107,9 @@ def _stage(
 
 
 def _sources(config: Config, draft: str, model: Model, last: Stage | None) -> list[Source]:
-    if last is None or draft == "none":
+    """The engine's own."""
+    if last is None or not isinstance(config.draft, str):
         return []
-    if not isinstance(config.draft, str):
-        return [UsersDrafter(config.draft, model.tokens.shape[0])]
     sources: list[Source] = [SuffixLookup()] if "suffix" in draft else []
     if "mtp" in draft:
         sources.append(MtpDrafter(model, last, config.spec_min_p))

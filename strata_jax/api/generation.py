@@ -1,6 +1,8 @@
 """One answer, on its caller's side: the request for it, and the steps and result that its updates make."""
 
+import contextvars
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -32,10 +34,11 @@ class Past(NamedTuple):
 def _marks(prompt: Sequence[int], stop_ids: Collection[int], past: Past | None) -> tuple[int, ...]:
     """After the first turn, which is the system prompt if there is one; and before the prompt's own ending."""
     first = next((i + 1 for i in range(_MARK_GAP, len(prompt)) if prompt[i] in stop_ids), 0)
-    last = len(prompt) - _MARK_GAP
     if past:
         return first, past.boundary
-    return (first, last) if last - first >= _MARK_GAP or _MARK_GAP <= last < first else (first,)
+    last = len(prompt) - _MARK_GAP
+    is_worth_a_mark = last >= _MARK_GAP and not 0 <= last - first < _MARK_GAP
+    return (first, last) if is_worth_a_mark else (first,)
 
 
 def sampling_of(options: Options, prompt_length: int) -> Sampling:
@@ -48,7 +51,11 @@ def sampling_of(options: Options, prompt_length: int) -> Sampling:
         presence=options.presence_penalty,
         frequency=options.frequency_penalty,
     )
-    return Sampling(settings, options.seed, prompt_length, options.logits_processor)
+    processor, context = options.logits_processor, contextvars.copy_context()
+    if processor is None:
+        return Sampling(settings, options.seed, prompt_length)
+    # It runs on another thread, with its caller's context variables.
+    return Sampling(settings, options.seed, prompt_length, lambda *args: context.run(processor, *args))
 
 
 class Generation:
@@ -73,27 +80,38 @@ class Generation:
             ending.take(Token(token, 0.0, drafted=False))
             return ending.finish_reason is not None
 
+        ahead = 1 if options.logits_processor else _AHEAD  # a reader may steer its processor between steps
         request = Request(
             prompt=np.array(prompt, np.int32),
-            task=Generate(sampling_of(options, len(prompt)), ending.end, is_last),
+            task=Generate(sampling_of(options, len(prompt)), ending.end, is_last, runtime.sources),
             label=repr(options.replace(logits_processor=None)),
-            ahead=_AHEAD if streamed else None,
+            ahead=ahead if streamed else None,
             marks=_marks(prompt, runtime.tokenizer.stop_ids, past),
             decoded=past.decoded if past else (),
             origin=past.origin if past else None,
             keeps_answer=past is not None,
         )
         self.ticket = Ticket(request)
-        self._products: dict[str, int] = {}
+        self._allowed = ahead
+        self.products_before: dict[str, int] = {}
         self.result: Result | None = None
         self.length = 0  # of the state that it ends with
 
-    @staticmethod
-    def start(runtime: Runtime, generations: Sequence["Generation"]) -> None:
-        products = runtime.products()
-        for generation in generations:
-            generation._products = products  # noqa: SLF001
-        runtime.submit([generation.ticket for generation in generations])
+    def _ask_for_more(self) -> None:
+        """A stream goes on in bursts, so that it is not set aside for every token."""
+        ahead, read = self.ticket.request.ahead, self._answer.chosen
+        if ahead and (allowed := read - read % math.ceil(ahead / 2) + ahead) > self._allowed:
+            self._allowed = allowed
+            self.runtime.loop.allow(self.ticket, allowed)
+
+    def wait(self) -> Update:
+        self.runtime.loop.refuse_reentry()
+        self._ask_for_more()
+        return self.ticket.get()
+
+    async def wait_async(self) -> Update:
+        self._ask_for_more()
+        return await self.ticket.aget()
 
     def cancel(self) -> None:
         """It does nothing once the answer is complete, and is safe in a finalizer."""
@@ -108,8 +126,6 @@ class Generation:
             last = self._answer.close()
             self.length, self.result = update.summary.length, self._result(update.summary, update.timeline)
             steps.append(dataclasses.replace(last, result=self.result))
-        elif update.tokens and not update.is_last:
-            self.runtime.loop.allow(self.ticket, self._answer.chosen + _AHEAD)
         return steps
 
     def _result(self, summary: Summary, timeline: Timeline) -> Result:
@@ -129,7 +145,7 @@ class Generation:
             timings=Record(load_s=runtime.load_s, **seconds, total_s=sum(seconds.values()), **rates),
             requested=Record(runtime.config.to_dict()),
             effective=Record(runtime.effective()),
-            counters=Record(**summary.counters, **runtime.products(self._products)),
+            counters=Record(**summary.counters, **runtime.products(self.products_before)),
             thinking=answer.thinking and answer.thinking.rstrip("\n"),
             logprobs=[token.logprob for token in answer.tokens],
             timeline=timeline,

@@ -10,6 +10,7 @@ from strata_jax.api.assembly import assemble
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
+from strata_jax.decoding.drafters import Source, UsersDrafter
 from strata_jax.placement import exhaustion
 from strata_jax.placement.layout import lay_out, read_weights
 from strata_jax.scheduling.loop import CLOSED
@@ -37,6 +38,10 @@ class Runtime:
         self.plan = layout.plan
         with exhaustion.explained(config, self.plan):
             self.loop, self._effective = assemble(layout, model, self.notes)
+        # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
+        self.sources: list[Source] = []
+        if not isinstance(config.draft, str) and self._effective["draft"] != "none":
+            self.sources.append(UsersDrafter(config.draft, self.vocabulary))
         self._repacker = self.loop.runner.repacker
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
         self.context: int = self._effective["context"]

@@ -11,28 +11,35 @@ from strata_jax.base.notes import progress
 from strata_jax.scheduling.request import Update
 
 _LONG_PROMPT = 2  # chunks, beyond which there is a progress bar
+_CLOSING = Update()
+
+
+def _start(runtime: Runtime, generations: Sequence[Generation]) -> None:
+    products = runtime.products()
+    for generation in generations:
+        generation.products_before = products
+    runtime.submit([generation.ticket for generation in generations])
 
 
 def _updates(generation: Generation) -> Iterator[Update]:
-    runtime, ticket = generation.runtime, generation.ticket
-    length = len(ticket.request.prompt)
+    runtime, length = generation.runtime, len(generation.ticket.request.prompt)
     show = length > _LONG_PROMPT * runtime.config.prefill_chunk
-    update = ticket.get()
+    update = generation.wait()
     if update.read:
         with progress("reading the prompt", length, show=show) as advance:
             while update.read:
                 advance(update.read)
-                update = ticket.get()
+                update = generation.wait()
     yield update
     while not update.is_last:
         runtime.check_open()
-        yield (update := ticket.get())
+        yield (update := generation.wait())
 
 
 def results(runtime: Runtime, generations: Sequence[Generation]) -> list[Result]:
     found = []
     try:
-        Generation.start(runtime, generations)
+        _start(runtime, generations)
         for generation in generations:
             for update in _updates(generation):
                 generation.take(runtime.check(update))
@@ -64,12 +71,9 @@ class Stream(Generator[Step, None, None]):
             self._steps.close()
 
 
-_CLOSING = Update()
-
-
 def _steps(generation: Generation, finish: Callable[[Result], None]) -> Generator[Step, None, None]:
     try:
-        Generation.start(generation.runtime, [generation])
+        _start(generation.runtime, [generation])
         for update in _updates(generation):
             if update is _CLOSING:
                 return
@@ -84,10 +88,10 @@ def _steps(generation: Generation, finish: Callable[[Result], None]) -> Generato
 
 async def async_steps(generation: Generation) -> AsyncGenerator[Step, None]:
     try:
-        Generation.start(generation.runtime, [generation])
+        _start(generation.runtime, [generation])
         while not generation.result:
             generation.runtime.check_open()
-            update = await generation.ticket.aget()
+            update = await generation.wait_async()
             for step in generation.take(update):
                 yield step
             generation.runtime.check(update)

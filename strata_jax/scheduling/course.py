@@ -17,20 +17,20 @@ from strata_jax.scheduling.request import Request
 
 Keys = Int64[np.ndarray, " length"]
 
-_TOKEN_BITS = 24
-_WINDOWS = 0  # chunks count up from here by their kind, and origins down
+_TOKEN_BITS, _PROGRAM_BITS = 24, 8  # of a key; an origin's number comes above them
 
 
 class Leg(NamedTuple):
-    """Positions that one program computes: a whole chunk, a run of windows, or an origin."""
+    """Positions that one program computes: a whole chunk, or a run of windows."""
 
     start: int
     stop: int
-    how: int
+    program: int = 0  # that of the windows; chunks count on from it by their kind
 
     @property
-    def is_chunk(self) -> bool:
-        return self.how > _WINDOWS
+    def chunk(self) -> int:
+        """Its length if it is a chunk, and otherwise 0."""
+        return self.stop - self.start if self.program else 0
 
 
 def common_length(a: Keys, b: Keys) -> int:
@@ -41,25 +41,22 @@ def common_length(a: Keys, b: Keys) -> int:
 
 def _legs(request: Request, programs: Programs) -> Iterator[Leg]:
     at = 0
-    if origin := request.origin:
-        at = origin.length
-        yield Leg(0, at, _WINDOWS - 1 - origin.number)
     # A prompt's last token goes in the first window, so that prefill needs no head.
     prefilled = len(request.prompt) - (0 if isinstance(request.task, Readout) else 1)
     for windows in [*request.decoded, range(prefilled, 1 << _TOKEN_BITS)]:
         while at < min(windows.start, prefilled):
             length = min(windows.start - at, prefilled - at, programs.chunk)
-            yield Leg(at, at + length, _WINDOWS + 1 + programs.kind(length))
+            yield Leg(at, at + length, 1 + programs.kind(length))
             at += length
         if at < windows.stop:
-            yield Leg(at, windows.stop, _WINDOWS)
+            yield Leg(at, windows.stop)
             at = windows.stop
 
 
 class Course:
     def __init__(self, request: Request, programs: Programs) -> None:
         self._legs = list(_legs(request, programs))
-        self._grain = programs.grain
+        self._grain, self._origin = programs.grain, request.origin
 
     def leg(self, position: int) -> Leg:
         return self._legs[bisect.bisect(self._legs, position, key=lambda leg: leg.start) - 1]
@@ -67,14 +64,14 @@ class Course:
     def keys(self, tokens: Tokens) -> Keys:
         keys = tokens.astype(np.int64)
         for leg in self._legs:
-            keys[leg.start : leg.stop] += leg.how << _TOKEN_BITS
+            keys[leg.start : leg.stop] += leg.program << _TOKEN_BITS
+        if origin := self._origin:
+            keys[: origin.length] += (1 + origin.number) << (_TOKEN_BITS + _PROGRAM_BITS)
         return keys
 
     def restart(self, position: int) -> int:
         """The last position up to this one from which going on changes no bit."""
-        leg = self.leg(position)
-        if leg.how == _WINDOWS:
-            return position
-        if leg.is_chunk:
-            return position - (position - leg.start) % self._grain
-        return leg.start
+        leg, given = self.leg(position), self._origin.length if self._origin else 0
+        if position < given:
+            return 0
+        return position - (position - max(leg.start, given)) % self._grain if leg.chunk else position

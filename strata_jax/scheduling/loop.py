@@ -165,7 +165,7 @@ class Leader(Loop):
                 self.scheduler.abort(number, error)
         else:
             self._is_warm = True
-            self.scheduler.charge(self._lap(), "compile_s")
+            self.scheduler.compiled(self._lap())
 
     def _step(self) -> bool:
         """Fill the stages, and settle one batch. Returns whether there was one."""

@@ -4,6 +4,7 @@ Every stage makes the copies, and runs the batches, in the order in which they w
 has been planned counts as done here.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,18 @@ class Memory:
     def __init__(self, capacity: Capacity, budget: Budget) -> None:
         self.capacity, self._budget = capacity, budget
         self.table = np.zeros((capacity.slots, capacity.pages_per_sequence), np.int32)
-        self.reset()
+        self._clear()
         self._is_lost = False
 
-    def reset(self) -> None:
-        """Start afresh, since the devices may have lost their state. No sequence may be running."""
+    def _clear(self) -> None:
         self.cache = PrefixCache(self._budget, self.capacity.page)
         self.pages = Pages(self.capacity.pages)
         self._slots = list(reversed(range(self.capacity.slots)))
         self._moves: list[Move] = []
+
+    def reset(self) -> None:
+        """Start afresh, since the devices may have lost their state. No sequence may be running."""
+        self._clear()
         self._is_lost = True
 
     @property
@@ -39,9 +43,11 @@ class Memory:
         return self._budget.total > 0 and sequence.can_reuse
 
     def take_moves(self) -> tuple[Move, ...]:
-        forgotten = [Move(Action.FORGET, name=name) for name in self.cache.forgotten]
-        moves = *self._moves, *forgotten
-        self._moves, self.cache.forgotten = [], []
+        """The next that are for one sequence, so that a failure ends no other."""
+        self._moves += [Move(Action.FORGET, name=name) for name in self.cache.forgotten]
+        self.cache.forgotten.clear()
+        moves = tuple(itertools.takewhile(lambda move: move.sequence == self._moves[0].sequence, self._moves))
+        del self._moves[: len(moves)]
         return moves
 
     def _move(self, action: Action, sequence: Sequence, **fields: Any) -> None:
@@ -130,12 +136,12 @@ class Memory:
             self._assign(sequence, [*sequence.pages, self._take(sequence)])
         return self.room(sequence) >= rows
 
-    def publish(self, sequence: Sequence, *, checkpoint: bool) -> None:
-        """Offer its committed positions to later requests."""
+    def publish(self, sequence: Sequence, *, checkpoint: bool, once: bool = False) -> None:
+        """Offer its committed positions to later requests. With `once`, the checkpoint is dropped when it is used."""
         if not (self.caches(sequence) and sequence.committed):
             return
         keys = sequence.keys(sequence.committed)
-        if checkpoint and (name := self.cache.add_checkpoint(keys)) is not None:
+        if checkpoint and (name := self.cache.add_checkpoint(keys, once=once)) is not None:
             self._move(Action.SAVE, sequence, name=name, slot=sequence.slot, length=len(keys))
         self.cache.add_pages(keys, sequence.pages)
 

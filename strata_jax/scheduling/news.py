@@ -14,9 +14,8 @@ News = dict[str, list[Any]]
 
 def digest(request: Request) -> str:
     """Equal for the same call in two processes, in whatever order their threads make their calls."""
-    return hashlib.sha256(
-        request.prompt.tobytes() + repr((request.label, request.ahead)).encode()
-    ).hexdigest()
+    rest = request.label, request.ahead, request.decoded, request.origin and request.origin.length
+    return hashlib.sha256(request.prompt.tobytes() + repr(rest).encode()).hexdigest()
 
 
 def of_arrivals(requests: Mapping[int, Request]) -> News:

@@ -8,6 +8,7 @@ import bisect
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -40,14 +41,15 @@ class Node:
         """The child that has most of `keys`, and how many. In sorted order, it is one of their neighbours."""
         place = self.place_of(keys.tobytes())
         neighbours = self.children[max(place - 1, 0) : place + 1]
-        found = [(child, common_length(np.frombuffer(child.keys, keys.dtype), keys)) for child in neighbours]
-        return max(found, key=lambda pair: pair[1], default=(None, 0))
+        shares = [(child, common_length(np.frombuffer(child.keys, keys.dtype), keys)) for child in neighbours]
+        return max(shares, key=lambda pair: pair[1], default=(None, 0))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
     keys: Keys
     shelved: int
+    once: bool  # it is only for a sequence that was set aside
 
     def begins(self, keys: Keys) -> bool:
         return np.array_equal(self.keys, keys[: len(self.keys)])
@@ -57,7 +59,7 @@ class Match(NamedTuple):
     length: int = 0  # positions that can be reused
     nodes: Sequence[Node] = ()  # of their pages
     checkpoint: Checkpoint | None = None
-    known: int = 0  # positions whose pages are there, with or without a checkpoint
+    found: int = 0  # positions whose pages are there, with or without a checkpoint
 
 
 class PrefixCache:
@@ -78,21 +80,21 @@ class PrefixCache:
 
     def find(self, keys: Keys, restart: Callable[[int], int]) -> Match:
         """The longest start of `keys` that is here, and that ends at one of the request's restarts."""
-        nodes, known = [self._root], 0
+        nodes, found = [self._root], 0
         for piece in self._pieces(keys):
             child, common = nodes[-1].nearest_child(piece)
             if child is None or not common:
                 break
             nodes.append(child)
-            known += common
+            found += common
             if common < self._page:
                 break
-        length, checkpoint = restart(known), None
+        length, checkpoint = restart(found), None
         if self.budget.checkpoint:
-            usable = [c for c in self._on_the_way(keys[:known]) if restart(len(c.keys)) == len(c.keys)]
+            usable = [c for c in self._on_the_way(keys[:found]) if restart(len(c.keys)) == len(c.keys)]
             checkpoint = usable[-1] if usable else None
             length = len(checkpoint.keys) if checkpoint else 0
-        return Match(length, nodes[1 : 1 - (-length // self._page)], checkpoint, known)
+        return Match(length, nodes[1:][: math.ceil(length / self._page)], checkpoint, found)
 
     def _on_the_way(self, keys: Keys) -> list[Checkpoint]:
         return sorted((c for c in self._checkpoints if c.begins(keys)), key=lambda c: len(c.keys))
@@ -102,6 +104,8 @@ class PrefixCache:
             # The first is the system prompt's, which the next new conversation wants.
             for checkpoint in (self._on_the_way(match.checkpoint.keys)[0], match.checkpoint):
                 self._renew(checkpoint)
+            if match.checkpoint.once:
+                self._remove(match.checkpoint)
         for node in reversed(match.nodes):
             self._by_age.move_to_end(node)
 
@@ -134,7 +138,7 @@ class PrefixCache:
         self.place(child, page)
         return child
 
-    def add_checkpoint(self, keys: Keys) -> int | None:
+    def add_checkpoint(self, keys: Keys, *, once: bool) -> int | None:
         """The name under which to shelve the state after `keys`, unless it is not needed."""
         for checkpoint in self._checkpoints:
             if np.array_equal(checkpoint.keys, keys):
@@ -142,7 +146,7 @@ class PrefixCache:
                 return None
         if not 0 < self.budget.checkpoint <= self.budget.total:
             return None
-        checkpoint = Checkpoint(keys, next(self._names))
+        checkpoint = Checkpoint(keys, next(self._names), once)
         self._checkpoints.append(checkpoint)
         self._enter(checkpoint, self.budget.checkpoint)
         if len(self._checkpoints) > self.budget.checkpoints:

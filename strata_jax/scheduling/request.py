@@ -1,10 +1,11 @@
 """What a caller asks of the scheduler, and what comes back."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strata_jax.decoding.batch import Readout, Sampling, Tokens
+from strata_jax.decoding.drafters import Source
 from strata_jax.decoding.timeline import Timeline, Work
 from strata_jax.models.state import Saved
 
@@ -13,6 +14,7 @@ class Generate(NamedTuple):
     sampling: Sampling
     end: int  # most tokens of prompt and answer
     is_last: Callable[[int], bool]  # is given each token once, in order
+    sources: Sequence[Source] = ()  # of drafts, beside the engine's
 
 
 class Export(NamedTuple):

@@ -52,8 +52,8 @@ class Roster:
                     return admitted
                 self.set_aside(idler)
                 match = self._memory.find(sequence)
-            if match.known - sequence.committed >= _WORTH_SHARING:  # requests part here, and may again
-                self._mark(sequence, match.known)
+            if match.found - sequence.committed >= _WORTH_SHARING:  # requests part here, and may again
+                self._mark(sequence, match.found)
             self.waiting.remove(sequence)
             self.running.append(sequence)
             admitted.append(sequence)
@@ -93,7 +93,7 @@ class Roster:
 
     def set_aside(self, sequence: Sequence) -> None:
         """It comes back like a new request. What the prefix cache has lost by then is computed again."""
-        self._memory.publish(sequence, checkpoint=True)
+        self._memory.publish(sequence, checkpoint=True, once=True)
         self.remove(sequence)
         self.add(sequence)
         sequence.counters["set_aside"] += 1

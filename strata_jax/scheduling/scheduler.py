@@ -6,7 +6,7 @@ Batches are settled in the order in which `next` gave them, but for those that `
 import collections
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 from strata_jax.decoding.batch import Batch, Entry, Outcome, Programs, Readout
 from strata_jax.decoding.costs import Costs, Pace
@@ -14,7 +14,7 @@ from strata_jax.decoding.policy import Drafting, Policy
 from strata_jax.decoding.speculation import Verdict
 from strata_jax.ops.rows import WINDOW
 from strata_jax.scheduling.memory import Memory
-from strata_jax.scheduling.request import Export, Request, Update
+from strata_jax.scheduling.request import Export, Generate, Request, Update
 from strata_jax.scheduling.roster import Roster
 from strata_jax.scheduling.sequence import Sequence
 
@@ -28,6 +28,13 @@ class _Flight:
     waiters: set[int]  # the sequences that still want it
 
 
+class _LoneWindow(NamedTuple):
+    """Of a sequence that had the stages to itself."""
+
+    verdict: Verdict
+    carried: int  # its windows that stayed in flight
+
+
 class Scheduler:
     def __init__(self, memory: Memory, programs: Programs, drafting: Drafting) -> None:
         self.memory, self._programs, self._drafting = memory, programs, drafting
@@ -38,16 +45,18 @@ class Scheduler:
         self._batches = itertools.count()
         self._can_admit = False  # whether anything has happened that could let another in
         self._windows_owed = 0
-        # If the last batch was a window of a lone sequence: its verdict, and the windows that stayed in flight.
-        self._before: tuple[Verdict, int] | None = None
+        self._before: _LoneWindow | None = None  # the last batch, if it was one
+        self._clock = 0.0  # all the seconds that it has been told of
         self._updates: list[tuple[int, Update]] = []
         self._discarded: list[Batch] = []
 
     def add(self, number: int, request: Request) -> None:
         """Numbers rise with arrival."""
-        sequence = self._sequences[number] = Sequence(
-            number, request, self._programs, Policy(self._drafting, self._costs)
-        )
+        drafting = self._drafting
+        if isinstance(request.task, Generate):
+            drafting = drafting._replace(sources=(*drafting.sources, *request.task.sources))
+        sequence = Sequence(number, request, self._programs, Policy(drafting, self._costs))
+        self._sequences[number], sequence.timed_to = sequence, self._clock
         if not self.memory.cache.budget.checkpoint:
             sequence.marks.clear()
         self._roster.add(sequence)
@@ -61,7 +70,8 @@ class Scheduler:
     def allow(self, number: int, tokens: int) -> None:
         """Let a stream run until it has this many tokens."""
         if sequence := self._sequences.get(number):
-            self._can_admit |= sequence.is_paused
+            if sequence.is_paused:
+                self._can_admit, sequence.timed_to = True, self._clock
             sequence.allowance = tokens
 
     def take_updates(self) -> list[tuple[int, Update]]:
@@ -99,6 +109,7 @@ class Scheduler:
         while self._can_admit:
             self._can_admit = False
             for sequence in self._roster.admit():
+                self._time(sequence, "queue_s")
                 self._after_reading(sequence)
 
     def _launch(self, number: int, waiters: set[int], **fields: Any) -> Batch:
@@ -141,13 +152,14 @@ class Scheduler:
 
     def _read(self, sequence: Sequence) -> Batch:
         number, task = next(self._batches), sequence.request.task
-        entry, chunk = sequence.read(number)
+        chunk = sequence.course.leg(sequence.committed).chunk
+        entry = sequence.read(number)
         readout = task if isinstance(task, Readout) else None
         batch = self._launch(number, {sequence.number}, entries=(entry,), chunk=chunk, readout=readout)
         self.memory.publish(sequence, checkpoint=sequence.committed in sequence.marks)
         self._after_reading(sequence)
         self._can_admit = True  # some may have waited for these rows
-        self._windows_owed = max(entry.run.length // _ROWS_FOR_A_WINDOW, int(sequence.is_reading))
+        self._windows_owed = -(-entry.run.length // _ROWS_FOR_A_WINDOW)
         return batch
 
     def _after_reading(self, sequence: Sequence) -> None:
@@ -178,23 +190,27 @@ class Scheduler:
             return None
         return self._launch(number, {entry.sequence for entry in entries}, entries=tuple(entries))
 
-    def charge(self, seconds: float, phase: str | None = None) -> None:
-        """Add time to each sequence's phase, or to the one given."""
-        for sequence in self._roster.running:
-            if not sequence.is_paused:
-                is_started = sequence.is_answering and sequence.work
-                sequence.seconds[phase or ("decode_s" if is_started else "prefill_s")] += seconds
-        for sequence in self._roster.waiting:
-            if not sequence.is_paused:
-                sequence.seconds[phase or "queue_s"] += seconds
+    def _time(self, sequence: Sequence, phase: str) -> None:
+        sequence.seconds[phase] += self._clock - sequence.timed_to
+        sequence.timed_to = self._clock
+
+    def compiled(self, seconds: float) -> None:
+        """Every sequence has waited for that."""
+        self._clock += seconds
+        for sequence in self._sequences.values():
+            self._time(sequence, "compile_s")
 
     def settle(self, outcome: Outcome, seconds: float) -> None:
         """Take the outcome of the oldest batch, which came `seconds` after the one before."""
-        self.charge(seconds)
+        self._clock += seconds
+        for sequence in self._roster.running:
+            if not sequence.is_paused:
+                self._time(sequence, "decode_s" if sequence.is_answering and sequence.work else "prefill_s")
         flight, row = self._flights.popleft(), 0
         self._measure(flight.batch, outcome, seconds)
         for entry in flight.batch.entries:
-            own = slice(row, row := row + entry.run.length)
+            own = slice(row, row + entry.run.length)
+            row = own.stop
             if entry.sequence in flight.waiters:
                 sequence = self._sequences[entry.sequence]
                 sequence.flights -= 1
@@ -219,7 +235,8 @@ class Scheduler:
         if outcome.choices:
             self._costs.observe_rows(rows, outcome.busy_s)
         if not (before and outcome.choices and len(self._roster.running) == 1):
-            return self._costs.interrupt()
+            self._costs.interrupt()
+            return
         verdict, carried = before
         windows = len(self._roster.running[0].speculation.flight)
         pace = None if verdict.held or verdict.lost else Pace.PLAIN
@@ -230,7 +247,8 @@ class Scheduler:
     def _settle_window(self, sequence: Sequence, outcome: Outcome) -> None:
         verdict = sequence.judge(outcome.choices[sequence.number])
         if sequence.is_over:
-            return self._end(sequence)
+            self._end(sequence)
+            return
         if verdict.lost:
             self._recall(sequence)
         if sequence.request.ahead:
@@ -239,7 +257,7 @@ class Scheduler:
         if sequence.is_paused:
             self._can_admit = True
         elif len(self._roster.running) == 1:
-            self._before = verdict, len(sequence.speculation.flight)
+            self._before = _LoneWindow(verdict, len(sequence.speculation.flight))
 
     def _end_if_only_read(self, sequence: Sequence) -> None:
         wants_more = sequence.known < sequence.end or isinstance(sequence.request.task, Export)
@@ -274,9 +292,9 @@ class Scheduler:
         Those that it was for end with the error, if there is one. All others start again.
         """
         failed = self._flights[0]
-        for number in [*failed.waiters, *(move.sequence for move in failed.batch.moves)] if error else []:
-            assert error
-            self.abort(number, error)
+        if error is not None:
+            for number in [*failed.waiters, *(move.sequence for move in failed.batch.moves)]:
+                self.abort(number, error)
         for sequence in list(self._roster.running):
             self._roster.remove(sequence)
             self._roster.add(sequence)

@@ -50,6 +50,7 @@ class Sequence:
         self.arrays: list[Any] = []
         self.reused: int | None = None
         self.work: dict[int, Work] = {}  # by batch
+        self.timed_to = 0.0  # on the scheduler's clock
         self.counters = dict.fromkeys(COUNTERS, 0)
         self.seconds = dict.fromkeys(("compile_s", "queue_s", "prefill_s", "decode_s"), 0.0)
 
@@ -99,17 +100,16 @@ class Sequence:
         if self.reused is None:
             self.reused = position
 
-    def read(self, batch: int) -> tuple[Entry, int]:
-        """Its next known rows, up to any mark; and the length of their chunk, or 0 if a window made them."""
+    def read(self, batch: int) -> Entry:
+        """Its next known rows, which end at a mark or with their leg at the latest."""
         start, leg = self.committed, self.course.leg(self.committed)
         stop = min(leg.stop, self.goal, *(mark for mark in self.marks if mark > start))
-        if not leg.is_chunk:
+        if not leg.chunk:
             stop = min(stop, start + WINDOW)
             self.counters["replayed"] += stop - start
         self.start_at(stop)
         self.work[batch] = Work(batch, "prefill", start, stop - start)
-        entry = Entry(self.number, Run(start, stop - start, start, self.slot), self.tokens[: self.known])
-        return entry, leg.stop - leg.start if leg.is_chunk else 0
+        return Entry(self.number, Run(start, stop - start, start, self.slot), self.tokens[: self.known])
 
     def window(self, batch: int, limit: int, others: int, pages: np.ndarray | None) -> Entry | None:
         """Its next window of up to `limit` rows, beside `others`: the confirmed one, or else a guess.
