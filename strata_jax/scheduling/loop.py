@@ -175,7 +175,7 @@ class Leader(Loop):
             self._discard()
             runner.launch(batch)
         self._discard()
-        self._deliver()  # only now, since a reader that wakes competes for the interpreter
+        self._deliver()  # only now that the front stages have their work
         if not (oldest := scheduler.oldest):
             runner.rest()
             return False
@@ -200,3 +200,7 @@ class Leader(Loop):
         for number, update in updates:
             ticket = self._tickets.pop(number) if update.is_last else self._tickets[number]
             ticket.put(news.with_timeline(self.runner, number, update))
+        if updates:
+            time.sleep(
+                0
+            )  # the readers take their turn now: one that wakes during a window holds up a core of it
