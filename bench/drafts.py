@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import strata_jax
 from bench import measure, workloads
 from bench.sections import Table, run_sections
@@ -105,24 +107,22 @@ def pipeline(model: str, repeats: int) -> Table:
 
 
 def guess(model: str, repeats: int) -> Table:
-    """On two stages of one core each, the gain of guessing over `guess: never`."""
+    """On two stages of one core each, the gain of guessing over `guess: never`: the median over the rounds.
+
+    The engines share the mapped weights, since their own copies would differ in speed by more than is at stake.
+    """
     yield ["Replayed drafts that are right", "never, tok/s", "auto", "always", "Guesses of auto"]
-    prompt, replay = workloads.QUESTIONS[0], Replay()
-    serial = measure.load(model, draft="none").generate(prompt, max_tokens=96, ignore_eos=True)
-    replay.tokens = [0] * serial.prompt_tokens + serial.token_ids
-    keys = {"devices": 2, "stage_workers": 1, "draft": replay, "spec": 2}
+    prompt, replay, tokens = "Write a story.", Replay(), 64
+    keys = {"devices": 2, "stage_workers": 1, "draft": replay, "spec": 2, "repack": 0}
     engines = {mode: measure.load(model, guess=mode, **keys) for mode in ("never", "auto", "always")}
+    serial = engines["never"].generate(prompt, max_tokens=tokens, ignore_eos=True)
+    replay.tokens = [0] * serial.prompt_tokens + serial.token_ids
     for replay.accuracy in (0.0, 0.3, 0.5, 0.7, 0.9, 1.0):
-        runs = _race(engines, prompt, 96, repeats)
-        never, *others = map(measure.median_rate, runs.values())
-        counters = runs["auto"][-1].counters
-        gains = (f"{rate / never - 1:+.0%}" for rate in others)
-        yield [
-            f"{replay.accuracy:.0%}",
-            f"{never:.1f}",
-            *gains,
-            f"{counters.guesses} in {counters.windows} windows",
-        ]
+        runs = _race(engines, prompt, tokens, repeats)
+        never, *others = (np.array([r.timings.decode_tok_s for r in results]) for results in runs.values())
+        gains = (f"{np.median(rates / never) - 1:+.0%}" for rates in others)
+        share = statistics.mean(r.counters.guesses / r.counters.windows for r in runs["auto"])
+        yield [f"{replay.accuracy:.0%}", f"{np.median(never):.1f}", *gains, f"{share:.0%} of windows"]
 
 
 def prefill(model: str, repeats: int) -> Table:

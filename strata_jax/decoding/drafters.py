@@ -40,7 +40,7 @@ class Drafter(Protocol):
 class Proposal(NamedTuple):
     tokens: list[int]
     kind: str = ""  # proposals of a kind are accepted about equally often
-    prior: float = 0.5
+    prior: float = 0.7  # the share that is taken to be right until that is measured: a usual draft head's
 
 
 class Lead(NamedTuple):

@@ -25,7 +25,6 @@ from strata_jax.placement.devices import sharding
 from strata_jax.placement.sizes import active_bytes
 
 _State = Flat[list[MtpState]]  # of the one block
-_PRIOR = 0.7  # the share of its drafts that is taken to be right, until that is measured
 
 
 @functools.cache
@@ -101,4 +100,4 @@ class MtpDrafter(Source):
                 if not chance >= self._floor:
                     break
                 drafts.append(int(token))
-        return Proposal(drafts, "mtp", _PRIOR)
+        return Proposal(drafts, "mtp")
