@@ -59,7 +59,7 @@ def memory(model: str, repeats: int) -> Table:
         "KV cache MB",
     ]
     for length, context, repack in [(512, 8192, "0"), (512, 576, "0"), (5120, 5184, "0"), (512, 8192, "8GB")]:
-        with strata_jax.load(model, context=context, repack=0) as engine:
+        with strata_jax.load(model, context=context, repack=0, slots=1) as engine:
             ids, kv = measure.random_ids(length, len(engine.tokenizer)), engine.plan.stages[0].bytes["kv"]
         flags = (
             "--prompt_ids",
@@ -69,6 +69,7 @@ def memory(model: str, repeats: int) -> Table:
             "--max_tokens",
             "64",
             "--ignore_eos",
+            "--slots=1",
             "--repack",
             repack,
         )

@@ -10,7 +10,7 @@ _ROW_LIMITS = 0.02, 1.0
 _LEARNING_RATE = 0.25
 _STALE = 16  # windows, after which the time of a single row was for a shorter context
 
-_FRESH_PRIOR = 1.03  # in plain windows: a guess takes the loop a little time
+_LEAST_WASTE = 0.02  # of a lost guess, in plain windows: it takes the loop a little time
 # These are of logarithms of times, and so are shares.
 _DOUBT = 0.0, 0.3, 0.7  # of each pace at first, beside that of the machine's speed
 _UNKNOWN = 2.0  # of that speed, at first and after other work
@@ -18,6 +18,7 @@ _COMMON_DRIFT = 0.03  # of all paces in one window, with the context and the mac
 _DRIFT = 0.003  # of each
 _NOISE = 0.12  # of one observation
 _SIGMAS = 2  # what is further off is an outlier, and what is nearer is in doubt
+_FRESH_OVER_PLAIN = np.array([-1, 1, 0])
 _TRIAL_EVERY = 8  # windows, while it is in doubt whether to guess
 
 
@@ -39,7 +40,7 @@ class Costs:
         self.per_row = _ROW_PRIOR  # the time of each further row, as a share of a one-row window
         self._single_s, self._single_age = math.nan, 0
         self._depth = depth
-        self._log_times = np.log([1, _FRESH_PRIOR, 1 / depth])  # as on equal, separate devices
+        self._log_times = np.log([1, 1, 1 / depth])  # as on equal, separate devices
         self._covariance = np.diag(np.square(_DOUBT)) + _UNKNOWN**2
         self._trial = 0.0  # the least chance while one lasts
         self._since_trial = depth  # windows since it began
@@ -87,7 +88,9 @@ class Costs:
         if self._since_trial < self._depth:
             return self._trial
         _, fresh, held = np.exp(self._log_times - self._log_times[Pace.PLAIN])
-        wasted = max(fresh - 1, 0)
+        # A guess gets the benefit of the doubt, since only guessing shows what it costs.
+        doubt = math.sqrt(_FRESH_OVER_PLAIN @ self._covariance @ _FRESH_OVER_PLAIN)
+        wasted = max(fresh * math.exp(-min(doubt, _NOISE)) - 1, _LEAST_WASTE)
         least = wasted / (wasted + 1 - held) if held < 1 else math.inf
         if self._since_trial < _TRIAL_EVERY:
             return least
