@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench import simulate
-from strata_jax.decoding.costs import Costs
+from strata_jax.decoding.costs import Costs, Pace
 from strata_jax.decoding.drafters import Lead, Proposal, Source, SuffixLookup
 from strata_jax.decoding.policy import Drafting, Policy
 from strata_jax.decoding.speculation import Speculation
@@ -80,12 +80,15 @@ class Counting(Source):
         return Proposal([length + i + (length in self.wrong) for i in range(limit)])
 
 
-def drive(source, truth, others=0):
+def drive(source, truth):
     """Each window's number of drafts, and whether a guess would follow it."""
-    policy, length, log = Policy(Drafting([source], selective=True, guess="auto"), Costs(2)), 1, []
+    costs = Costs(2)
+    for pace, seconds in [(Pace.PLAIN, 1), (Pace.FRESH, 1.2), (Pace.HELD, 0.6)] * 50:
+        costs.observe_pace(1, seconds, pace)
+    policy, length, log = Policy(Drafting([source], selective=True, guess="auto"), costs), 1, []
     while length < len(truth) - 10:
-        drafts, chance = policy.drafts(Lead(truth[:length], length - 1), 3, others)
-        guess, _ = policy.guess_window(Lead(np.append(truth[:length], drafts), length - 1), 4, others, chance)
+        drafts, chance = policy.drafts(Lead(truth[:length], length - 1), 3, 0)
+        guess, _ = policy.guess_window(Lead(np.append(truth[:length], drafts), length - 1), 4, 0, chance)
         log.append((len(drafts), bool(guess)))
         length += 1 + len(list(itertools.takewhile(bool, np.equal(drafts, truth[length:][: len(drafts)]))))
         policy.observe(truth[:length])
@@ -98,8 +101,12 @@ def test_auto_drafts_and_guesses_only_while_it_pays():
 
 
 def test_a_draft_must_be_likelier_where_its_row_delays_others():
-    alone, among_others = (drive(Counting(range(0, 400, 3)), np.arange(400), others) for others in (0, 4))
-    assert sum(drafts for drafts, _ in alone) > sum(drafts for drafts, _ in among_others)
+    class Even(Source):
+        def propose(self, lead, limit):
+            return Proposal([1] * limit, prior=0.5)
+
+    policy = Policy(Drafting([Even()], selective=True), Costs(1))
+    assert [len(policy.drafts(Lead(np.arange(3), 2), 3, others)[0]) for others in (0, 4)] == [1, 0]
 
 
 def test_a_costly_source_that_fails_is_only_probed():
