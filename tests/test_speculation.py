@@ -92,6 +92,7 @@ def drive(source, truth):
         log.append((len(drafts), bool(guess)))
         length += 1 + len(list(itertools.takewhile(bool, np.equal(drafts, truth[length:][: len(drafts)]))))
         policy.observe(truth[:length])
+        costs.interrupt()  # as beside another sequence, where no trial can be measured
     return log
 
 

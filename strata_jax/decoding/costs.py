@@ -61,7 +61,8 @@ class Costs:
             self.per_row += _LEARNING_RATE * (per_row - self.per_row)
 
     def interrupt(self) -> None:
-        """Other work has come between two windows, so the next may be for another context."""
+        """Other work has come between two windows, so the next may be for another context. It ends a trial."""
+        self._since_trial = max(self._since_trial, self._depth)
         if self._covariance.min() < _UNKNOWN:
             self._covariance += _UNKNOWN**2
 
