@@ -1,6 +1,5 @@
 """A saved conversation: a manifest with the turns, and an Orbax checkpoint with the last one's state."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,9 +55,8 @@ def write(path: Pathlike, runtime: Runtime, turns: Sequence[Turn], options: Opti
     manifest: dict[str, Any] = {
         "model": runtime.fingerprint(),
         "kv": runtime.config.kv,
-        "options": dataclasses.asdict(options.replace(logits_processor=None)),
+        "options": {key: value for key, value in vars(options).items() if key != "logits_processor"},
     }
-    del manifest["options"]["logits_processor"]
     with folders.writing(path, _KIND, manifest, replace=True) as folder:
         snapshots = _export(runtime, turns[-1])
         manifest["turns"] = list(map(described, turns))

@@ -201,6 +201,5 @@ class Leader(Loop):
             ticket = self._tickets.pop(number) if update.is_last else self._tickets[number]
             ticket.put(news.with_timeline(self.runner, number, update))
         if updates:
-            time.sleep(
-                0
-            )  # the readers take their turn now: one that wakes during a window holds up a core of it
+            # The readers take their turn now: one that wakes during a window holds up a core of it.
+            time.sleep(0)

@@ -65,14 +65,17 @@ class Roster:
 
     def _can_follow(self, sequence: Sequence, match: Match) -> bool:
         """Whether another is reading the same start, which is then worth waiting for."""
-        for reader in self.running:
-            if reader.is_reading and self._memory.caches(reader) and self._memory.caches(sequence):
-                common = common_length(sequence.keys(sequence.goal), reader.keys(reader.goal))
-                common = reader.course.restart(sequence.course.restart(common))
-                gain = common - match.length if self._memory.cache.budget.checkpoint else common
-                if common > max(reader.committed, match.length) and gain >= _WORTH_SHARING:
-                    self._mark(reader, common)
-                    return True
+        readers = [other for other in self.running if other.is_reading and self._memory.caches(other)]
+        if not (readers and self._memory.caches(sequence)):
+            return False
+        keys = sequence.keys(sequence.goal)
+        for reader in readers:
+            common = common_length(keys, reader.keys(reader.goal))
+            common = reader.course.restart(sequence.course.restart(common))
+            gain = common - match.length if self._memory.cache.budget.checkpoint else common
+            if common > max(reader.committed, match.length) and gain >= _WORTH_SHARING:
+                self._mark(reader, common)
+                return True
         return False
 
     def _idler(self) -> Sequence | None:
