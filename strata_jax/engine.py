@@ -22,7 +22,7 @@ from strata_jax.api.turn import Turn
 from strata_jax.base import display
 from strata_jax.base.config import Config, as_config
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike
+from strata_jax.base.paths import Pathlike
 from strata_jax.ops.rows import WINDOW
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile

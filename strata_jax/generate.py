@@ -50,13 +50,15 @@ def _prompt(args: Any) -> str | list[int] | None:
     if text is None and not args.chat:
         piped = sys.stdin is not None and not sys.stdin.isatty()
         text = (
-            files.decode_text(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "standard input")
+            files.text_from(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "standard input")
             if piped
             else ""
         )
         if not text:
             say(f"no prompt was given, so here is an example: {_EXAMPLE}")
             text = _EXAMPLE
+    if text is not None and "\0" in text:
+        raise StrataError("the prompt has NUL characters, so it is not text; save it as UTF-8")
     if text is not None and args.prompt is None and not args.raw:
         text = text.rstrip("\n")  # a file's last line end is not part of the message
     if text is not None and not (text if args.raw else text.strip()):
@@ -87,7 +89,7 @@ def _lines(first: str | None) -> Iterator[str]:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline(files.MAX_TEXT_BYTES + 1)):
             return
-        if text := files.decode_text(line, "standard input").strip():
+        if text := files.text_from(line, "standard input").strip():
             yield text
 
 

@@ -13,7 +13,7 @@ from strata_jax.api.runtime import Runtime
 from strata_jax.api.turn import Turn
 from strata_jax.base import display
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike
+from strata_jax.base.paths import Pathlike
 from strata_jax.text.splice import splice
 
 

@@ -11,7 +11,7 @@ from strata_jax.api.options import Options
 from strata_jax.api.runtime import Runtime
 from strata_jax.api.turn import Snapshot, Turn
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike
+from strata_jax.base.paths import Pathlike
 from strata_jax.models.state import GROWING
 from strata_jax.scheduling.request import Export, Request
 from strata_jax.weights import folders

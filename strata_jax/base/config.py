@@ -14,7 +14,8 @@ from pydantic import BeforeValidator, Field
 
 from strata_jax.base import settings
 from strata_jax.base.errors import StrataError, unknown
-from strata_jax.base.files import Pathlike, read_text
+from strata_jax.base.files import read_text
+from strata_jax.base.paths import Pathlike
 from strata_jax.base.settings import Auto, Boolean, Choice, Maybe, PathText, Size, between, key, such_that
 
 _DEFAULT_MODEL = "hf://ibm-granite/granite-3.1-1b-a400m-instruct"

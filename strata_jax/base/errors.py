@@ -1,11 +1,26 @@
 """The one exception for mistakes that a user can mend."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_LONGEST_MESSAGE = 2000
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class StrataError(ValueError):
     """A bad setting, prompt or file. The message is one line that names the cause."""
+
+    def __init__(self, message: object = "", *details: object) -> None:
+        super().__init__(one_line(str(message)), *details)
+
+
+def one_line(text: str) -> str:
+    """Messages quote names from users and files, which may hold line ends, terminal codes or megabytes."""
+    if len(text) > _LONGEST_MESSAGE:
+        half = _LONGEST_MESSAGE // 2 - 1
+        text = f"{text[:half]}…{text[-half:]}"
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> StrataError:

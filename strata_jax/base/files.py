@@ -1,43 +1,34 @@
-"""Reading users' text files, writing files whole or not at all, and the cache folder."""
+"""Reading users' text files, and writing files whole or not at all."""
 
-import codecs
 import contextlib
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import webencodings
+
 from strata_jax.base.errors import StrataError
+from strata_jax.base.paths import Pathlike, user_path
 
 MAX_TEXT_BYTES = 64 << 20
 
-Pathlike = str | os.PathLike[str]
 
-
-def cache_folder(name: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("STRATA_JAX_CACHE") or home / "strata-jax") / name
-
-
-def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark; the mark is dropped and line ends become `\\n`."""
+def text_from(data: bytes, source: str) -> str:
+    """UTF-8, or what a byte-order mark says. Line ends become `\\n`."""
     if len(data) > MAX_TEXT_BYTES:
         raise StrataError(f"{source} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         raise StrataError(f"{source} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise StrataError(f"{source} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Pathlike) -> str:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            return decode_text(file.read(MAX_TEXT_BYTES + 1), str(path))
+        with user_path(path).open("rb") as file:
+            return text_from(file.read(MAX_TEXT_BYTES + 1), str(path))
     except OSError as error:
         raise StrataError(f"cannot read {path}: {error.strerror}") from None
 
@@ -45,7 +36,7 @@ def read_text(path: Pathlike) -> str:
 @contextlib.contextmanager
 def staged(path: Pathlike) -> Iterator[Path]:
     """A temporary name for a file or folder, which becomes `path` if the block ends well."""
-    target = Path(path).expanduser().absolute()
+    target = user_path(path).absolute()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent))

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike, staged
+from strata_jax.base.files import staged
+from strata_jax.base.paths import Pathlike
 
 try:
     import matplotlib.figure

@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
-from strata_jax.base.files import Pathlike, write_text
+from strata_jax.base.files import write_text
+from strata_jax.base.paths import Pathlike
 
 
 class Work(NamedTuple):

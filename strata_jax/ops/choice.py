@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import cache_folder
 from strata_jax.base.notes import Notes
+from strata_jax.base.paths import cache_folder
 from strata_jax.cpu import library
 from strata_jax.ops import checks, step_checks
 from strata_jax.ops.kernels import Kernels

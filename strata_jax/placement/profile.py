@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Int
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike, read_text, write_text
+from strata_jax.base.files import read_text, write_text
+from strata_jax.base.paths import Pathlike
 
 _FORMAT = "strata-jax expert profile"
 _VERSION = 1

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import jax
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import cache_folder
+from strata_jax.base.paths import cache_folder
 
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLDER_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # the CUDA plugin fails if both are set

@@ -16,8 +16,8 @@ import numpy as np
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike
 from strata_jax.base.notes import progress
+from strata_jax.base.paths import Pathlike
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights import folders
 from strata_jax.weights.model_file import ModelFile

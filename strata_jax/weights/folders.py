@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike, staged
+from strata_jax.base.files import staged
+from strata_jax.base.paths import Pathlike
 
 
 class Kind(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import cache_folder
+from strata_jax.base.paths import cache_folder
 from strata_jax.weights.checkpoint import is_checkpoint, open_checkpoint
 from strata_jax.weights.model_file import ModelFile, open_gguf, shard_names
 
