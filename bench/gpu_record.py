@@ -9,7 +9,7 @@ import jax
 
 from bench.study import machine, worker
 from bench.study.redact import Redactor
-from strata_jax.base.files import write_text
+from strata_jax.base.writing import write_text
 
 _HEADER = {"format": "strata-jax gpu check", "version": 1, "weights": "random"}
 

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from strata_jax import Engine, ExpertProfile, Result, Step, StrataError
+from strata_jax import Config, Engine, Result, Step, StrataError
 from strata_jax.api import cli
 from strata_jax.api.options import Options
 from strata_jax.api.result import summarize
 from strata_jax.base import files
 from strata_jax.base.notes import say
+from strata_jax.base.paths import user_path
 from strata_jax.base.settings import Listed, between, parse
+from strata_jax.placement import profile
 
 _EXAMPLE = "Explain in two sentences what a mixture-of-experts model is."
 _Ids = Listed[Annotated[int, between(-(2**31), 2**31)]]  # the engine holds them to the vocabulary
@@ -57,13 +59,17 @@ def _prompt(args: Any) -> str | list[int] | None:
         if not text:
             say(f"no prompt was given, so here is an example: {_EXAMPLE}")
             text = _EXAMPLE
-    if text is not None and "\0" in text:
-        raise StrataError("the prompt has NUL characters, so it is not text; save it as UTF-8")
     if text is not None and args.prompt is None and not args.raw:
         text = text.rstrip("\n")  # a file's last line end is not part of the message
     if text is not None and not (text if args.raw else text.strip()):
         raise StrataError("the prompt is empty")
-    return text
+    return text and _textual(text)
+
+
+def _textual(prompt: str) -> str:
+    if "\0" in prompt:  # a binary file, or UTF-16 with no mark
+        raise StrataError("the prompt has NUL characters, so it is not text; save it as UTF-8")
+    return prompt
 
 
 def _show(steps: Iterator[Step], args: Any) -> Result:
@@ -85,12 +91,26 @@ def _show(steps: Iterator[Step], args: Any) -> Result:
 
 def _lines(first: str | None) -> Iterator[str]:
     yield from [first] if first else []
-    while True:
+    while sys.stdin:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline(files.MAX_TEXT_BYTES + 1)):
             return
         if text := files.text_from(line, "standard input").strip():
-            yield text
+            yield _textual(text)
+
+
+def _check_outputs(args: Any, config: Config) -> None:
+    if args.record_profile:
+        profile.read_if_there(args.record_profile)
+    if not args.trace:
+        return
+    if Path(args.trace).suffix.lower() not in (".json", ".png", ".svg", ".pdf"):
+        raise StrataError(f"trace must end in .json, .png, .svg or .pdf, not {args.trace!r}")
+    trace = user_path(args.trace).resolve()
+    others = {name: getattr(args, name) for name in ("config", "prompt_file", "record_profile")}
+    for name, path in (others | {"expert_profile": config.expert_profile}).items():
+        if path and user_path(path).resolve() == trace:
+            raise StrataError(f"--trace would overwrite {path}, which is also the {name}")
 
 
 def _main(args: Any) -> None:
@@ -102,10 +122,7 @@ def _main(args: Any) -> None:
         )
     if args.chat and args.record_profile:
         raise StrataError("--record_profile takes one prompt, so it excludes --chat")
-    if args.trace and Path(args.trace).suffix.lower() not in (".json", ".png", ".svg", ".pdf"):
-        raise StrataError(f"trace must end in .json, .png, .svg or .pdf, not {args.trace!r}")
-    exists = args.record_profile and Path(args.record_profile).expanduser().exists()
-    earlier = ExpertProfile.read(args.record_profile) if exists else None
+    _check_outputs(args, config)
     prompt: Any = _prompt(args)
     with Engine(config) as engine:
         if args.chat:
@@ -118,8 +135,7 @@ def _main(args: Any) -> None:
         ids = engine.render(prompt, **options)
         result = _show(engine.stream(ids, **options), args)
         if args.record_profile:
-            profile = engine.routing(ids + result.token_ids).profile()
-            (earlier + profile if earlier else profile).save(args.record_profile)
+            profile.add_to_file(args.record_profile, engine.routing(ids + result.token_ids).profile())
 
 
 if __name__ == "__main__":

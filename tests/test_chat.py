@@ -102,7 +102,7 @@ def test_what_cannot_be_restored_is_refused(load, tmp_path):
     with pytest.raises(StrataError, match="exists already"):
         chat.save(tmp_path)
     manifest = json.loads((path / "conversation.json").read_text())
-    for changed, cause in [({"version": 2}, "version 2"), ({"turns": 3}, "damaged")]:
+    for changed, cause in [({"version": 3}, "version 3"), ({"turns": 3}, "damaged")]:
         (path / "conversation.json").write_text(json.dumps(manifest | changed))
         with pytest.raises(StrataError, match=cause):
             load("qwen4exp").load_chat(path)

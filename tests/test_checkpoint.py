@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.weights import folders
+from strata_jax.weights import orbax_arrays
 from strata_jax.weights.checkpoint import open_checkpoint, write_checkpoint
 from strata_jax.weights.model_file import open_gguf
 from tests import tiny
@@ -69,7 +69,7 @@ def test_a_failed_conversion_leaves_nothing(model, tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(folders, "save_arrays", interrupt)
+    monkeypatch.setattr(orbax_arrays, "save_raw", interrupt)
     with pytest.raises(KeyboardInterrupt):
         write_checkpoint(source, tmp_path / "c")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
@@ -85,6 +85,6 @@ def test_damage_and_later_versions_are_named(model, load, tmp_path):
     (path / "parts/0/piece0/0").write_bytes(b"short")
     with pytest.raises(StrataError, match=r"damaged.*has 5 bytes"):
         load(path)
-    (path / "model.json").write_text(json.dumps({"version": 2}))
+    (path / "model.json").write_text(json.dumps({"format": "strata-jax checkpoint", "version": 2}))
     with pytest.raises(StrataError, match="version 2"):
         load(path)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.base.files import staged
+from strata_jax.base.writing import staged
 from strata_jax.models.registry import read_model
 from strata_jax.weights.locate import open_model
 from tests import tiny
@@ -33,7 +33,7 @@ def name(text):
         (header(0, 2**60), "claims .* keys"),
         (header(0, 1, struct.pack("<Q", 2**50)), "claims a string"),
         (header(0, 1, name(b"k") + struct.pack("<IIQ", 9, 4, 2**40)), "items in a list"),
-        (header(0, 1, name(b"k") + struct.pack("<IIQ", 9, 8, 2**23)), "cut short"),
+        (header(0, 1, name(b"k") + struct.pack("<IIQ", 9, 8, 2**21)), "cut short"),
         (header(1, 0, name(b"t") + struct.pack("<I", 2**31)), "axes"),
         (header(1, 0, name(b"t") + struct.pack("<IQQIQ", 2, 2**62, 2**62, 0, 0)), "cut short: t ends"),
         (header(1, 0, name(b"t") + struct.pack("<IQIQ", 1, 256, 34, 0)), "unsupported type TQ1_0"),

@@ -14,6 +14,7 @@ import numpy as np
 
 from bench import measure
 from strata_jax import StrataError
+from strata_jax.base.paths import user_path
 from strata_jax.cpu.machine import usable_cores
 from strata_jax.weights.locate import open_model
 from strata_jax.weights.model_file import shard_names
@@ -42,7 +43,7 @@ def refuse_other_gpu_jobs() -> None:
 
 def files_of(name: str) -> list[Path]:
     """What a config's `model`, `mtp` or `expert_profile` comes to on the disk."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file() or path.suffix.lower() in (".gguf", ".safetensors"):
         path = open_model(name).path
     if path.is_dir():

@@ -13,6 +13,7 @@ from strata_jax import Config, StrataError
 from strata_jax.api.options import Options
 from strata_jax.base.errors import unknown
 from strata_jax.base.files import read_text
+from strata_jax.base.paths import user_path
 from strata_jax.base.settings import Choice, Item, Some, between, by_field, key, key_name, validated
 
 WARM_UP = "warm-up"
@@ -116,7 +117,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def _find(source: str) -> Path:
-    if (path := Path(source).expanduser()).exists() or len(path.parts) > 1:
+    if (path := user_path(source)).exists() or len(path.parts) > 1:
         return path
     shipped = {file.stem: file for file in sorted(_SHIPPED.glob("*.yaml"))}
     if path.stem.lower() not in shipped:

@@ -9,32 +9,54 @@ from typing import Any
 from bench.study.machine import sha256
 from bench.study.plan import Plan
 from strata_jax import StrataError
-from strata_jax.base.files import read_text, staged, write_text
+from strata_jax.base import stored
+from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.settings import by_field
+from strata_jax.base.writing import is_temporary, staged, write_text
 
-_HEADER = {"format": "strata-jax study", "version": 1}
+_FORMAT = stored.Format("study", version=1)
 HASHES = "artifact-hashes.json"  # written last, so it marks a record as finished
 Json = dict[str, Any]
 
 
+class _File(stored.Fields):
+    name: str
+    bytes: stored.Count
+    sha256: str
+
+
+class _Manifest(stored.Fields):
+    date: str
+    plan: Json
+    files: stored.Items[_File]
+    hardware: Json
+
+
+class _Prompts(stored.Fields):
+    prompts: dict[str, stored.Items[stored.Count]]
+
+
 class Record:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
-        if not (self.folder / "manifest.json").is_file():
+    def __init__(self, folder: Pathlike) -> None:
+        self.folder = user_path(folder)
+        if not (file := self.folder / "manifest.json").is_file():
             raise StrataError(f"{folder} is not a study's record: it has no manifest.json")
-        with self.reading():
-            self.manifest: Json = self.read("manifest.json")
-            if self.manifest["version"] != _HEADER["version"]:
-                raise StrataError(
-                    f"{folder} is a record of version {self.manifest['version']}; upgrade strata-jax to read it"
-                )
-            self.plan = Plan(**self.manifest["plan"])
-            self.prompts: dict[str, list[int]] = self.read("prompts.json")
+        self.manifest = _FORMAT.read_json(file)
+        stored.checked(file, _Manifest, self.manifest)
+        try:
+            self.plan = Plan(**by_field(Plan, self.manifest["plan"], "plan key"))
+        except StrataError as error:
+            raise stored.damaged(file, str(error)) from None
+        file = self.folder / "prompts.json"
+        self.prompts = stored.checked(file, _Prompts, {"prompts": stored.read_json(file)}).prompts
+        if missing := [str(prompt) for prompt in self.plan.prompts if str(prompt) not in self.prompts]:
+            raise stored.damaged(file, f"it lacks {missing[0]}")
 
     @classmethod
     def create(cls, folder: Path, manifest: Json, prompts: dict[str, list[int]]) -> "Record":
         with staged(folder) as partial:
             (partial / "starts").mkdir(parents=True)
-            (partial / "manifest.json").write_text(json.dumps(_HEADER | manifest, indent=1) + "\n")
+            (partial / "manifest.json").write_text(_FORMAT.dumps(manifest, indent=1))
             (partial / "prompts.json").write_text(json.dumps(prompts, separators=(",", ":")) + "\n")
         return cls(folder)
 
@@ -52,7 +74,7 @@ class Record:
         return (self.folder / HASHES).exists()
 
     def read(self, name: str) -> Any:
-        return json.loads(read_text(self.folder / name))
+        return stored.read_json(self.folder / name)
 
     def write(self, name: str, value: Any, indent: int | None = None) -> None:
         write_text(self.folder / name, json.dumps(value, indent=indent) + "\n")
@@ -65,4 +87,8 @@ class Record:
 
     def hashes(self) -> dict[str, str]:
         files = {file.relative_to(self.folder).as_posix(): file for file in sorted(self.folder.rglob("*"))}
-        return {name: sha256(file) for name, file in files.items() if file.is_file() and name != HASHES}
+        return {
+            name: sha256(file)
+            for name, file in files.items()
+            if file.is_file() and name != HASHES and not any(map(is_temporary, name.split("/")))
+        }

@@ -21,9 +21,9 @@ class Redactor:
 
     def __init__(self, paths: Iterable[str]) -> None:
         given = [path for path in paths if not path.lower().startswith("hf://")]
-        folders = {str(Path.home()), os.getcwd(), sys.prefix}
+        folders = {os.path.expanduser("~"), os.getcwd(), sys.prefix}
         for path in map(Path, given):
-            whole = path.expanduser().absolute()
+            whole = Path(os.path.expanduser(path)).absolute()
             folders |= {str(spelling.parent) for spelling in (path, whole, whole.resolve())}
         known = "|".join(map(re.escape, sorted(folders - {"/", "."}, key=len, reverse=True)))
         self._known = re.compile(rf"(?<![\w/.-])(?:{known})(?![\w.-])")

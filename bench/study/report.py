@@ -7,7 +7,7 @@ from typing import Any
 from bench import measure
 from bench.study import figures
 from bench.study.record import HASHES, Json, Record
-from strata_jax.base.files import write_text
+from strata_jax.base.writing import write_text
 
 _FILES_SHOWN = 8  # a checkpoint has hundreds
 

@@ -21,8 +21,9 @@ from bench.study.plan import WARM_UP, Plan, Prompt, Start
 from bench.study.record import Json, Record
 from bench.study.redact import Redactor
 from strata_jax import StrataError, Tokenizer
-from strata_jax.base.files import write_text
 from strata_jax.base.notes import say
+from strata_jax.base.paths import user_path
+from strata_jax.base.writing import clear_leftovers, write_text
 from strata_jax.text.template import ChatTemplate
 from strata_jax.weights.locate import open_model
 
@@ -87,7 +88,7 @@ def _worker(python: str, log: Path, deadline: float) -> Iterator[Callable[[Json]
 class Runner:
     def __init__(self, plan: Plan, folder: str | Path, minutes: float) -> None:
         self._plan = plan
-        self._folder = Path(folder).expanduser()
+        self._folder = user_path(folder)
         self._deadline = time.monotonic() + 60 * minutes
         pythons = [os.path.expanduser(keys["python"]) for keys in plan.arms.values() if "python" in keys]
         if missing := [python for python in pythons if not shutil.which(python)]:
@@ -110,8 +111,6 @@ class Runner:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StrataError(f"another run is writing {record.folder}") from None
-            for unfinished in list(record.folder.rglob(".*.partial")):
-                shutil.rmtree(unfinished)
             for number, start in enumerate(self._plan.starts, 1):
                 while left := _remaining(record, start):
                     say(f"start {number} of {len(self._plan.starts)}: {start.arm}")
@@ -124,6 +123,8 @@ class Runner:
             manifest = {"date": datetime.date.today().isoformat()} | described
             return Record.create(self._folder, manifest, prompts or _freeze_prompts(self._plan))
         record = Record(self._folder)
+        for folder in (record.folder.parent, record.folder, record.folder / "starts"):
+            clear_leftovers(folder)
         if record.finished:
             raise StrataError(f"{self._folder} is a finished record; choose another --output")
         if changed := [key for key, value in described.items() if record.manifest[key] != value]:

@@ -166,7 +166,7 @@ def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
         sources = _sources(config, decoding["draft"], model, stages[-1])
         local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
         on_host = host_weights(model, local, config, drafts=any(source.state for source in sources))
-        repacker = Repacker(native.instruction_set, on_host, config.repack) if native else None
+        repacker = Repacker(native.instruction_set, on_host, config.repack, model.mapped) if native else None
         pipeline = Pipeline(model, _posts(stages, sources, plan), processes, peers, through_host=through_host)
         runner = Runner(pipeline, sources, repacker, plan.capacity, widths, peers, leader=processes[-1])
         budget = cache_budget(config, plan, can_cut_back=model.can_cut_back)

@@ -97,5 +97,5 @@ class Chat:
         del self._turns[len(self._turns) - turns :]
 
     def save(self, path: Pathlike) -> None:
-        """Write the conversation, with its state, as a folder. An earlier one there is replaced."""
+        """Write the conversation, with its state, as a folder. An earlier save there is replaced."""
         chat_file.write(path, self._runtime, self._turns, self._options)

@@ -78,7 +78,9 @@ def run(main: Callable[[Any], int | None], parser: Parser) -> None:
     def start(args: Any) -> int | None:
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)  # absl would print every library's INFO lines
-        return main(args)
+        status = main(args)
+        print(end="", flush=True)  # so that a full disk shows here, and not at exit
+        return status
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end an answer half-way
@@ -90,5 +92,14 @@ def run(main: Callable[[Any], int | None], parser: Parser) -> None:
     except KeyboardInterrupt:
         sys.exit(_BY_SIGNAL + signal.SIGINT)
     except BrokenPipeError:  # the reader has gone, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         sys.exit(_BY_SIGNAL + signal.SIGPIPE)
+    except OSError as error:  # our own files report their errors, so one with no name is a standard stream's
+        _drop_output()
+        say(f"error: cannot use {error.filename or 'standard input or output'}: {error.strerror or error}")
+        sys.exit(1)
+
+
+def _drop_output() -> None:
+    """Python would try again at exit to write what is left, and report that too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -123,6 +123,7 @@ class Generation:
         steps = [step for token in update.tokens if (step := self._answer.take(token))]
         if update.summary:
             assert update.timeline is not None
+            self.runtime.check_files()
             last = self._answer.close()
             self.length, self.result = update.summary.length, self._result(update.summary, update.timeline)
             steps.append(dataclasses.replace(last, result=self.result))

@@ -18,6 +18,7 @@ from strata_jax.scheduling.request import Request, Summary, Update
 from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.weights.mapped import check_unchanged
 
 
 class Runtime:
@@ -42,7 +43,7 @@ class Runtime:
         self.sources: list[Source] = []
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
             self.sources.append(UsersDrafter(config.draft, self.vocabulary))
-        self._repacker = self.loop.runner.repacker
+        self._repacker, self._mapped = self.loop.runner.repacker, model.mapped
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
         self.context: int = self._effective["context"]
         self.load_s = time.perf_counter() - began
@@ -51,9 +52,13 @@ class Runtime:
         if not self._close.alive:
             raise StrataError(CLOSED)
 
+    def check_files(self) -> None:
+        """Before a request, and again before its result, which could otherwise be that of other weights."""
+        check_unchanged(self._mapped)
+
     def close(self) -> None:
         self.loop.refuse_reentry()
-        self._repacker = None
+        self._repacker, self._mapped = None, ()
         if self._close.alive:
             self._close()
             del self._file
@@ -84,6 +89,7 @@ class Runtime:
     def submit(self, tickets: Sequence[Ticket]) -> None:
         self.loop.refuse_reentry()
         self.check_open()
+        self.check_files()
         self.loop.submit(tickets)
 
     def check(self, update: Update) -> Update:
@@ -100,6 +106,7 @@ class Runtime:
             self.submit([ticket])
             while not (summary := self.check(ticket.get()).summary):
                 pass
+            self.check_files()
             return summary
         finally:
             self.loop.cancel(ticket)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata_jax.models.state import GROWING, Saved
+from strata_jax.models.state import DRAFTING, GROWING, Saved
 from strata_jax.scheduling.request import Origin
 
 _numbers = itertools.count()
@@ -30,11 +30,14 @@ class Snapshot:
             chain.append(chain[-1].parent)
         saved = self.saved
         if not all(saved.keys() <= link.saved.keys() for link in chain):  # MTP was on for only some turns
-            saved = {key: array for key, array in saved.items() if not key.startswith("mtp")}
+            saved = {key: array for key, array in saved.items() if not key.startswith(DRAFTING)}
 
         def joined(key: str) -> np.ndarray:
+            # The first release could also go on from a point before its parent's start.
+            ends = itertools.accumulate((link.since for link in chain), min)
             parts = [
-                parent.saved[key][: child.since - parent.since] for child, parent in itertools.pairwise(chain)
+                link.saved[key][: max(0, end - link.since)]
+                for link, end in zip(chain[1:], ends, strict=False)
             ]
             return np.concatenate([*reversed(parts), saved[key]])
 

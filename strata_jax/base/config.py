@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,12 +14,12 @@ from pydantic import BeforeValidator, Field
 from strata_jax.base import settings
 from strata_jax.base.errors import StrataError, unknown
 from strata_jax.base.files import read_text
-from strata_jax.base.paths import Pathlike
+from strata_jax.base.paths import Pathlike, user_path
 from strata_jax.base.settings import Auto, Boolean, Choice, Maybe, PathText, Size, between, key, such_that
 
 _DEFAULT_MODEL = "hf://ibm-granite/granite-3.1-1b-a400m-instruct"
 _MAX_DEVICES = 64
-_MAX_LAYERS = 9999
+MAX_LAYERS = 9999
 _MAX_TOKENS = 1 << 24  # F32 holds every position up to here
 
 
@@ -44,7 +43,7 @@ _DeviceIds = Annotated[
 ]
 _Sizes = settings.OneOrList[Size, settings.Some[Size]]
 _Split = Annotated[
-    settings.Listed[Annotated[int, between(1, _MAX_LAYERS)]],
+    settings.Listed[Annotated[int, between(1, MAX_LAYERS)]],
     such_that(_rises, "a list of layers that rises, such as 19,37"),
 ]
 _Budget = Auto | Annotated[Literal[0], BeforeValidator(_zero)] | Size
@@ -74,7 +73,7 @@ class Config:
     expert_shards: _DeviceCount = key(1, "devices in each stage")
     device_memory: Auto | _Sizes = key("auto", "a size such as 7GiB, or one per device")
     split: Auto | _Split = key("auto", "the first layer of each later stage")
-    split_of: Maybe[Annotated[int, between(2, _MAX_LAYERS)]] = key(None, "the depth that split is for")
+    split_of: Maybe[Annotated[int, between(2, MAX_LAYERS)]] = key(None, "the depth that split is for")
     kv: Choice[Literal["int8", "f16", "f32"]] = key("int8", "int8, f16 or f32")
     context: Annotated[int, between(2, _MAX_TOKENS)] = key(8192, "most tokens of prompt and answer")
     prefill_chunk: Annotated[int, between(1, 32768)] = key(512, "prompt tokens in one pass")
@@ -119,7 +118,7 @@ class Config:
     @classmethod
     def read(cls, source: Pathlike) -> Self:
         """From a YAML file, or from one of the shipped files by name, such as `p4x3.yaml`."""
-        keys = _read_yaml(os.fspath(source))
+        keys = _read_yaml(source)
         try:
             return cls().replace(**keys)
         except StrataError as error:
@@ -166,9 +165,9 @@ def as_config(config: Config | Mapping[str, Any] | Pathlike | None) -> Config:
     return Config.read(config)
 
 
-def _text_of(source: str) -> str:
+def _text_of(source: Pathlike) -> str:
     """A shipped file is named alone or as `configs/NAME`, and a user's file of that name comes first."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     may_be_shipped = len(path.parts) <= 1 or path.parent.name == "configs"
     if path.exists() or not may_be_shipped:
         return read_text(path)
@@ -176,11 +175,11 @@ def _text_of(source: str) -> str:
     files = list(package.glob("configs/*.yaml")) or package.parent.glob("configs/*.yaml")
     shipped = {file.name: file for file in files}
     if (name := f"{path.name.lower().removesuffix('.yaml')}.yaml") not in shipped:
-        raise unknown("config file", source, sorted(shipped))
+        raise unknown("config file", str(source), sorted(shipped))
     return shipped[name].read_text()
 
 
-def _read_yaml(source: str) -> dict[str, Any]:
+def _read_yaml(source: Pathlike) -> dict[str, Any]:
     text = _text_of(source)
     try:
         # Nodes, not values: YAML would read `off` as false and `010` as 8, and let a key repeat.

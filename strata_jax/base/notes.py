@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from strata_jax.base.errors import StrataError
+from strata_jax.base.errors import StrataError, one_line
 
 
 def say(text: str) -> None:
-    print(f"strata-jax: {text}", file=sys.stderr, flush=True)
+    print(f"strata-jax: {one_line(text)}", file=sys.stderr, flush=True)
 
 
 class Notes:

@@ -2,13 +2,12 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import staged
-from strata_jax.base.paths import Pathlike
+from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.writing import staged
 
 try:
     import matplotlib.figure
@@ -33,7 +32,7 @@ def new(height: float, xlabel: str, ylabel: str = "") -> tuple[Figure, Axes]:
 
 
 def save(figure: Figure, path: Pathlike) -> None:
-    kind = Path(path).suffix[1:].lower() or "png"
+    kind = user_path(path).suffix[1:].lower() or "png"
     if kind not in ("png", "svg", "pdf"):
         raise StrataError(f"cannot write {path}: a plot is .png, .svg or .pdf")
     with staged(path) as partial:

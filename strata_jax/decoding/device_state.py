@@ -10,7 +10,7 @@ import numpy as np
 
 from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
-from strata_jax.models.state import RECENT, Arrays, Capacity, Index, Saved, StateNode, nodes_of
+from strata_jax.models.state import RECENT, Arrays, Capacity, Index, Saved, StateNode, nodes_of, recent
 from strata_jax.ops.kernels import Kernels
 from strata_jax.placement.devices import Device, sharding
 
@@ -148,6 +148,21 @@ class DeviceState:
         leaves = jax.tree.leaves(self.arrays)
         return bool(leaves) and not any(leaf.is_deleted() for leaf in leaves)
 
+    def saved_shapes(self, since: int, length: int, page: int) -> Shapes:
+        """Of the slot after `length` positions, and of the pages' rows from `since` up to there."""
+
+        def with_rows(like: jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
+
+        grown = {
+            key: with_rows(like, len(like) * length // page - len(like) * since // page)
+            for key, like in self._page.items()
+        }
+        return grown | {
+            key: with_rows(like, min(len(like), length)) if key.endswith(RECENT) else like
+            for key, like in self._slot.items()
+        }
+
     def _run(self, program: Any, *operands: Any) -> Any:
         with jax.default_device(self._device):  # Pallas compiles for it, and it is part of a program's key
             return program(self.arrays, *operands)
@@ -166,10 +181,7 @@ class DeviceState:
         if not self._slot:
             return {}
         self.arrays, arrays = self._run(self._programs.read_slot, np.int32(slot), np.int32(length))
-        return {
-            key: array[max(0, len(array) - length) :] if key.endswith(RECENT) else array
-            for key, array in _to_host(arrays).items()
-        }
+        return {key: recent(key, array, length) for key, array in _to_host(arrays).items()}
 
     def write_slot(self, slot: int, saved: Saved, length: int) -> None:
         """`saved` may have other keys. Without any of ours, nothing happens."""

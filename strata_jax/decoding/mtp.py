@@ -17,6 +17,7 @@ from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.block import Head, Residual
 from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp, MtpState
+from strata_jax.models.state import DRAFTING
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows, Run
@@ -71,7 +72,7 @@ class MtpDrafter(Source):
         self._follow, self._draft = _programs(stage.kernels)
         where = sharding([stage.device])
         self._nothing = jax.device_put(np.zeros((1, *mtp.hidden_norm.weight.shape), np.float32), where)
-        self.state = DeviceState({"mtp": mtp}, [stage.device], stage.kernels)
+        self.state = DeviceState({DRAFTING: mtp}, [stage.device], stage.kernels)
 
     def follow(self, tokens: Int[np.ndarray, " T"], hidden: Residual, rows: Rows) -> None:
         operands = self._table[tokens], first_copy(hidden), rows

@@ -16,6 +16,7 @@ from jaxtyping import Int
 
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Move
+from strata_jax.decoding.device_state import Shapes
 from strata_jax.decoding.shelf import Shelf, StateLost
 from strata_jax.decoding.stage import Stage
 from strata_jax.decoding.timeline import Interval
@@ -80,6 +81,11 @@ class Pipeline:
         self.model, self.posts = model, list(posts)
         self._processes, self._peers, self._through_host = processes, peers, through_host
         self._threads = [ThreadPoolExecutor(1, f"strata-stage{i}") for i in range(len(posts) - 1)]
+
+    def saved_shapes(self, since: int, length: int) -> Shapes:
+        """Of what this process's stages export for these positions."""
+        each = (post.shelf.saved_shapes(since, length) for post in self.posts if post)
+        return {key: like for shapes in each for key, like in shapes.items()}
 
     def launch(self, orders: Orders) -> Flight:
         """Queue it on the front stages. Where the last stage is, it must be finished or discarded."""

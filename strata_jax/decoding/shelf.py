@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from strata_jax.decoding.batch import Action, Move
-from strata_jax.decoding.device_state import DeviceState
+from strata_jax.decoding.device_state import DeviceState, Shapes
 from strata_jax.models.state import Capacity, Saved
 
 
@@ -25,6 +25,10 @@ class Shelf:
     def check(self) -> None:
         if not all(state.is_intact for state in self._states):
             raise StateLost
+
+    def saved_shapes(self, since: int, length: int) -> Shapes:
+        each = (state.saved_shapes(since, length, self._capacity.page) for state in self._states)
+        return {key: like for shapes in each for key, like in shapes.items()}
 
     def apply(self, moves: Iterable[Move]) -> list[tuple[int, Saved]]:
         """Returns what is exported, with the sequence that it is for."""

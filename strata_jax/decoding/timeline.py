@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
-from strata_jax.base.files import write_text
 from strata_jax.base.paths import Pathlike
+from strata_jax.base.writing import write_text
 
 
 class Work(NamedTuple):

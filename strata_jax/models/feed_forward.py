@@ -115,7 +115,5 @@ class MixtureOfExperts(struct.PyTreeNode):
 
 def read_feed_forward(source: Source) -> FeedForward:
     return (
-        MixtureOfExperts.read(source)
-        if source.number("expert_count", 0)
-        else Dense(_read_network(source, ""))
+        MixtureOfExperts.read(source) if source.count("expert_count", 0) else Dense(_read_network(source, ""))
     )

@@ -11,6 +11,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
+from strata_jax.base.config import MAX_LAYERS
 from strata_jax.models.block import Block, BlockState, Connection, Embedding, Head, Residual
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramTable
@@ -21,6 +22,7 @@ from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, Rows
 from strata_jax.ops.rowwise import Routing
 from strata_jax.ops.sampling import Choices
+from strata_jax.weights.mapped import MappedFile
 
 
 class Output(NamedTuple):
@@ -74,6 +76,7 @@ class Model:
     ngrams: NgramTable | None = None
     mtp: Mtp | None = None
     mtp_tokens: QuantizedArray | None = None  # None: `tokens`
+    mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
 
     @property
     def all_blocks(self) -> tuple[Block, ...]:
@@ -101,7 +104,7 @@ class Model:
 
 def main_layers(source: Source) -> int:
     """`block_count` includes the MTP blocks."""
-    layers = source.size("block_count") - int(source.number("nextn_predict_layers", 0))
+    layers = source.size("block_count", most=MAX_LAYERS) - source.count("nextn_predict_layers", 0)
     if layers < 1:
         raise source.error("has no layers but MTP blocks")
     return layers
@@ -112,7 +115,7 @@ def is_attention(source: Source, layer: int) -> bool:
     if layer >= main_layers(source):
         return True
     if source.setting("attention.recurrent_layers", None) is not None:
-        return not source.block(layer).number("attention.recurrent_layers")
+        return not source.block(layer).flag("attention.recurrent_layers")
     return (layer + 1) % source.size("full_attention_interval", 4) == 0
 
 
@@ -131,4 +134,5 @@ def assemble(
         blocks=tuple(read_block(source.block(layer), layer) for layer in range(main_layers(source))),
         head=Head(final, source.matrix("output", *tokens.shape) if source.has("output") else tokens, divisor),
         context=source.size("context_length"),
+        mapped=source.file.mapped,
     )

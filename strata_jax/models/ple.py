@@ -32,23 +32,28 @@ class NgramTable:
     reset: int  # the token that cuts the history
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: Source, vocabulary: int) -> Self:
         order = source.size("ple.ngram_size")
         heads, width = (
             (order - 1) * source.size("ple.heads_per_ngram"),
             source.size("embedding_length_per_layer_input"),
         )
         keys = "layer_multipliers", "head_vocab_sizes", "head_offsets"
-        multipliers, sizes, offsets = (
-            np.array(source.setting(f"ple.{key}"), np.uint64, ndmin=1) for key in keys
-        )
+        multipliers, sizes, offsets = (source.integers(f"ple.{key}") for key in keys)
         table = source.matrix("per_layer_token_embd", None, width)
         counts = len(multipliers), len(sizes), len(offsets), heads * width
-        if counts != (order, heads, heads, source.size("embedding_length")) or not (
-            sizes.all() and (offsets + sizes <= table.shape[0]).all()
+        if counts != (order, heads, heads, source.size("embedding_length")) or not all(
+            0 < size <= table.shape[0] - offset for size, offset in zip(sizes, offsets, strict=True)
         ):
             raise source.error("has ple.* keys that do not fit each other or per_layer_token_embd")
-        return cls(table, multipliers, sizes, offsets, source.number("ple.eos_token_id"))
+        reset = source.count("ple.eos_token_id", most=vocabulary - 1)
+        return cls(
+            table,
+            np.array(multipliers, np.uint64),
+            np.array(sizes, np.uint64),
+            np.array(offsets, np.uint64),
+            reset,
+        )
 
     def rows(self, tokens: Int[np.ndarray, " length"], start: int) -> Int[np.ndarray, "T heads"]:
         """The table's rows for `tokens[start:]`. The hashes need all 64 bits, which JAX lacks by default."""

@@ -14,9 +14,11 @@ from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramInjection, NgramTable
 from strata_jax.models.source import Source
 
+_LARGEST_BLOCK = 1024  # of the indexer; a page holds whole blocks
+
 
 def _attention(source: Source) -> Attention:
-    block = int(source.number("attention.compress_ratios", 0))
+    block = source.count("attention.compress_ratios", 0, most=_LARGEST_BLOCK)
     if not block:
         source.ignore("indexer.")  # published MTP files carry an indexer that they turn off
     return Attention.read(
@@ -25,8 +27,10 @@ def _attention(source: Source) -> Attention:
 
 
 def _ple_layers(source: Source) -> list[int]:
-    layers = source.setting("ple.layers", [])
-    return layers if isinstance(layers, list) else [layers]
+    layers, depth = source.integers("ple.layers", []), source.size("block_count")
+    if max(layers, default=0) >= depth:
+        raise source.error(f"has the layer {max(layers)} in ple.layers, but only {depth} layers")
+    return layers
 
 
 def _block(source: Source, layer: int) -> Block:
@@ -42,7 +46,8 @@ def _block(source: Source, layer: int) -> Block:
 def read_model(source: Source) -> Model:
     final = HyperConnection.read(source, "output_hc", writes=False)
     model = assemble(source, _block, final, Embedding(streams=source.size("hyper_connection.count")))
-    return dataclasses.replace(model, ngrams=NgramTable.read(source) if _ple_layers(source) else None)
+    ngrams = NgramTable.read(source, vocabulary=model.tokens.shape[0]) if _ple_layers(source) else None
+    return dataclasses.replace(model, ngrams=ngrams)
 
 
 def read_mtp(source: Source, layer: int, model: Model) -> Mtp:

@@ -36,7 +36,7 @@ def read_model(file: ModelFile, sidecar: ModelFile | None = None) -> Model:
 
 
 def _mtp_layer(source: Source) -> int | None:
-    if not hasattr(ARCHITECTURES[source.architecture], "read_mtp") or not source.number(
+    if not hasattr(ARCHITECTURES[source.architecture], "read_mtp") or not source.count(
         "nextn_predict_layers", 0
     ):
         return None
@@ -75,4 +75,6 @@ def _with_sidecar(model: Model, main: Source, source: Source) -> Model:
     source.finish()
     assert model.mtp
     mtp = model.mtp.replace(output=model.mtp.output or output)
-    return dataclasses.replace(model, mtp=mtp, mtp_tokens=model.mtp_tokens or tokens)
+    return dataclasses.replace(
+        model, mtp=mtp, mtp_tokens=model.mtp_tokens or tokens, mapped=model.mapped + source.file.mapped
+    )

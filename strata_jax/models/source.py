@@ -19,6 +19,8 @@ _MERGED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }
 _REQUIRED: Any = object()
+_LARGEST_COUNT = (1 << 32) - 1
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class Source:
@@ -43,20 +45,42 @@ class Source:
             raise self.error(f"lacks the key {self.architecture}.{key}")
         return value
 
-    def number(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A number; the file may give one for each layer."""
+    def _for_layer(self, key: str, default: Any) -> Any:
+        """The file may give a value for each layer."""
         value = self.setting(key, default)
-        if isinstance(value, list) and (self.layer or 0) < len(value):
-            value = value[self.layer or 0]
-        if not isinstance(value, int | float) or not 0 <= value < float("inf"):
-            raise self.error(f"has {self.architecture}.{key} = {value!r:.40}, which is not a usable number")
+        return value[self.layer or 0] if isinstance(value, list) and (self.layer or 0) < len(value) else value
+
+    def _misfit(self, key: str, value: object, expected: str) -> StrataError:
+        return self.error(f"has {self.architecture}.{key} = {value!r:.40}, which is not {expected}")
+
+    def number(self, key: str, default: Any = _REQUIRED) -> float:
+        value = self._for_layer(key, default)
+        if type(value) not in (int, float) or not 0 <= value <= _LARGEST_FLOAT:
+            raise self._misfit(key, value, "a usable number")
         return value
 
-    def size(self, key: str, default: Any = _REQUIRED) -> int:
-        value = self.number(key, default)
-        if not isinstance(value, int) or value < 1:
-            raise self.error(f"has {self.architecture}.{key} = {value}, which is not a positive integer")
+    def count(self, key: str, default: Any = _REQUIRED, *, least: int = 0, most: int = _LARGEST_COUNT) -> int:
+        value = self._for_layer(key, default)
+        if type(value) is not int or not least <= value <= most:
+            raise self._misfit(key, value, f"an integer from {least} to {most:,}")
         return value
+
+    def size(self, key: str, default: Any = _REQUIRED, *, most: int = _LARGEST_COUNT) -> int:
+        return self.count(key, default, least=1, most=most)
+
+    def flag(self, key: str) -> bool:
+        value = self._for_layer(key, _REQUIRED)
+        if type(value) not in (bool, int) or value not in (0, 1):
+            raise self._misfit(key, value, "true or false")
+        return bool(value)
+
+    def integers(self, key: str, default: Any = _REQUIRED) -> list[int]:
+        """A list for the whole model, of which one alone may stand bare. None is negative."""
+        value = self.setting(key, default)
+        items = value if isinstance(value, list) else [value]
+        if not all(type(item) is int and item >= 0 for item in items):
+            raise self._misfit(key, value, "a list of integers from 0 up")
+        return items
 
     def _full(self, name: str) -> str:
         suffix = "" if name == "ssm_a" or name.endswith(".bias") else ".weight"

@@ -25,7 +25,13 @@ Saved = dict[str, np.ndarray]
 Arrays = dict[str, Array]  # the same inside a program
 Index = Int[Array, ""]
 GROWING = "_by_position"  # ends the key of a saved array that grows along its first axis
+DRAFTING = "mtp"  # starts the key of a saved array that only drafts need
 RECENT = "rows"  # ends the key of a saved array that has the last few positions along its first axis
+
+
+def recent(key: str, array: np.ndarray, length: int) -> np.ndarray:
+    """A saved array without its rows from before position zero, if it has any."""
+    return array[max(0, len(array) - length) :] if key.endswith(RECENT) else array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,28 @@
 """Expert profiles: how often each expert was chosen."""
 
 import dataclasses
-import json
 from typing import Self
 
 import numpy as np
+import pydantic
 from jaxtyping import Int
 
+from strata_jax.base import stored
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import read_text, write_text
-from strata_jax.base.paths import Pathlike
+from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.writing import staged
 
-_FORMAT = "strata-jax expert profile"
-_VERSION = 1
+_FORMAT = stored.Format("expert profile", version=1)
+
+
+class _Stored(stored.Fields):
+    counts: stored.Items[stored.Items[stored.Count]]
+
+    @pydantic.model_validator(mode="after")
+    def _is_a_table(self) -> Self:
+        if len({len(row) for row in self.counts}) != 1 or not self.counts[0]:
+            raise ValueError("its counts are not a table")
+        return self
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,32 +36,32 @@ class ExpertProfile:
             raise StrataError(
                 f"profiles of {self.counts.shape} and {other.counts.shape} experts are for different models"
             )
-        return type(self)(self.counts + other.counts)
+        total = self.counts + other.counts
+        if (total < 0).any():
+            raise StrataError("the counts of these profiles are too large to add")
+        return type(self)(total)
 
     def save(self, path: Pathlike) -> None:
-        write_text(
-            path, json.dumps({"format": _FORMAT, "version": _VERSION, "counts": self.counts.tolist()}) + "\n"
-        )
+        with staged(path) as partial:
+            partial.write_text(_text(self))
 
     @classmethod
     def read(cls, path: Pathlike) -> Self:
-        text = read_text(path)
-        not_a_profile = StrataError(f"{path} is not an expert profile; make one with --record_profile")
-        try:
-            stored = json.loads(text)
-            format, version = stored["format"], stored["version"]
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise not_a_profile from None
-        if format != _FORMAT or version is None:
-            raise not_a_profile
-        if version != _VERSION:
-            raise StrataError(
-                f"{path} is an expert profile of version {version}; upgrade strata-jax to read it"
-            )
-        try:
-            counts = np.array(stored["counts"])
-        except (ValueError, KeyError):
-            raise not_a_profile from None
-        if counts.ndim != 2 or counts.dtype.kind != "i" or (counts < 0).any():
-            raise StrataError(f"{path} is damaged: its counts are not a table of whole numbers")
-        return cls(counts)
+        return cls(np.array(_FORMAT.read(path, _Stored).counts, np.int64))
+
+
+def _text(profile: ExpertProfile) -> str:
+    fields = {"counts": np.asarray(profile.counts).tolist()}
+    stored.checked("this expert profile", _Stored, fields)  # what cannot be read must not replace what can
+    return _FORMAT.dumps(fields)
+
+
+def read_if_there(path: Pathlike) -> ExpertProfile | None:
+    return ExpertProfile.read(path) if user_path(path).exists() else None
+
+
+def add_to_file(path: Pathlike, profile: ExpertProfile) -> None:
+    """Runs that do this at the same time take turns, so that each is counted."""
+    with staged(path) as partial:
+        earlier = read_if_there(path)
+        partial.write_text(_text(earlier + profile if earlier else profile))

@@ -8,16 +8,18 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes, progress
 from strata_jax.cpu import library, machine
 from strata_jax.ops.copies import Copies
 from strata_jax.placement.host_weights import HostWeights
 from strata_jax.placement.memory_plan import format_size
+from strata_jax.weights.mapped import MappedFile, check_unchanged
 
 _RESERVE = 1 << 30  # `auto` leaves this much to compiles, prompts and other programs,
 _SHARE = 0.8  # and takes this share of the rest
@@ -47,10 +49,12 @@ class Repacker:
     A size is filled by `start`, and `auto` by a thread. With either, that thread then follows the experts' use.
     """
 
-    def __init__(self, instruction_set: str, weights: HostWeights, asked: int | str) -> None:
+    def __init__(
+        self, instruction_set: str, weights: HostWeights, asked: int | str, mapped: Sequence[MappedFile]
+    ) -> None:
         groups = [[weight] for weight in weights.dense] + [list(layer.stack) for layer in weights.layers]
         self.copies = Copies(instruction_set, groups)
-        self._asked = asked
+        self._asked, self._mapped = asked, mapped
         self._needed_bytes = weights.needed_bytes
         self._dense_units = len(weights.dense)  # they come before the experts
         self._on_cpu = np.concatenate([np.zeros(0, bool), *(layer.on_cpu for layer in weights.layers)])
@@ -99,6 +103,7 @@ class Repacker:
         """Each unit that is due, once. The budget is read again and again, since others take memory too."""
         offered = np.zeros_like(self.copies.held)
         while len(missing := [unit for unit in self._rebalance().tolist() if not offered[unit]]):
+            check_unchanged(self._mapped)
             copied = 0
             for unit in missing:
                 offered[unit] = True
@@ -147,7 +152,8 @@ class Repacker:
         self._sleep(_PERIOD_S)  # a request that follows the load at once is still being tokenized
         while self._wait_until(lambda: self._due and not self._paused):
             self._due = False
-            with self._working, contextlib.suppress(OSError):  # no memory after all: the originals serve
+            # With no memory after all, the originals serve. Of a changed file, the next request tells.
+            with self._working, contextlib.suppress(OSError, StrataError):
                 for unit in self._missing():
                     if not self._copy(unit):
                         self._due = True

@@ -1,39 +1,93 @@
 """A model as Orbax checkpoints of its packed tensors, laid out so that they can be mapped in place.
 
-Uncompressed and without OCDBT, the chunk file of an array is its raw bytes. Orbax holds what it writes in
-memory, so tensors are cut into pieces and saved a part at a time. Opening maps a tensor's pieces side by
-side; nothing is read until a stage takes its share, so any mesh can restore it.
+Orbax holds what it writes in memory, so tensors are cut into pieces and saved a part at a time. Opening maps
+a tensor's pieces side by side; nothing is read until a stage takes its share, so any mesh can restore it.
 """
 
+import collections
 import ctypes
 import math
 import mmap
+import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import pydantic
+from pydantic import Field, Strict
 
 from pallas_kernels.formats import FORMATS
+from strata_jax.base import stored
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import progress
-from strata_jax.base.paths import Pathlike
+from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.settings import such_that
+from strata_jax.base.writing import staged
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.weights import folders
+from strata_jax.weights import orbax_arrays
+from strata_jax.weights.gguf_header import MAX_AXES, MAX_HEADER_BYTES
+from strata_jax.weights.mapped import MappedFile, check_unchanged
 from strata_jax.weights.model_file import ModelFile
 
-_KIND = folders.Kind("checkpoint", manifest="model.json", version=1)
+_FORMAT = stored.Format("checkpoint", version=1, max_bytes=MAX_HEADER_BYTES)
+_MANIFEST = "model.json"
 _PIECE = 1 << 28  # a whole number of pages on any system
 _PIECES_IN_A_PART = 2  # bounds the memory that Orbax holds
 _MAP_FIXED = 0x10  # on Linux and macOS; the mmap module does not name it
 
+_Size = Annotated[stored.Count, Field(gt=0)]
+_Piece = Annotated[tuple[stored.Count, Annotated[str, Field(pattern=r"^piece[0-9]{1,9}$")]], Strict(False)]
+
+
+def _is_of_gguf(value: Any) -> bool:
+    """Whether GGUF could hold it. Those who read metadata expect nothing else."""
+    items = value if isinstance(value, list) else [value]
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return min(items) >= -(1 << 63) and max(items) < 1 << 64
+    if kinds == {str}:
+        return not re.search(r"[\ud800-\udfff]", "".join(items))
+    return kinds in (set(), {bool}, {float})
+
+
+class _Tensor(stored.Fields):
+    type: Literal[*FORMATS]  # type: ignore[valid-type]
+    shape: Annotated[list[_Size], Field(min_length=1, max_length=MAX_AXES)]
+    pieces: stored.Items[_Piece]  # each a part, and an array of it
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * FORMATS[self.type].row_bytes(self.shape[-1])
+
+
+class _Manifest(stored.Fields):
+    metadata: dict[str, Annotated[Any, such_that(_is_of_gguf, "not a value that GGUF can hold")]]
+    piece_bytes: Annotated[_Size, Field(multiple_of=mmap.PAGESIZE)]
+    tensors: dict[str, _Tensor]
+    fingerprint: str | None = None  # the first release wrote none
+
+    @pydantic.model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        uses = collections.Counter(piece for tensor in self.tensors.values() for piece in tensor.pieces)
+        for name, tensor in self.tensors.items():
+            if tensor.shape[-1] % FORMATS[tensor.type].block_size:
+                raise ValueError(f"{name} cannot be a {tensor.type} tensor of shape {tensor.shape}")
+            if len(tensor.pieces) != -(-tensor.nbytes // self.piece_bytes):
+                raise ValueError(f"{name} has {len(tensor.pieces)} pieces for {tensor.nbytes:,} bytes")
+            if any(uses[piece] > 1 for piece in tensor.pieces):
+                raise ValueError(f"{name} shares a piece with another tensor")
+        return self
+
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / _KIND.manifest).is_file() and (path / "parts").is_dir()
+    return (path / _MANIFEST).is_file() and (path / "parts").is_dir()
 
 
-def write_checkpoint(file: ModelFile, path: Pathlike, piece_bytes: int = _PIECE) -> None:
-    total = sum(tensor.nbytes for tensor in file.tensors.values())
+def _cut(file: ModelFile, piece_bytes: int) -> tuple[dict[str, Any], list[dict[str, np.ndarray]]]:
+    """The manifest's entry for each tensor, and the arrays of each part."""
     entries = {}
     parts: list[dict[str, np.ndarray]] = [{}]
     for name, tensor in file.tensors.items():
@@ -47,20 +101,34 @@ def write_checkpoint(file: ModelFile, path: Pathlike, piece_bytes: int = _PIECE)
             parts[-1][key] = piece
             pieces.append([len(parts) - 1, key])
         entries[name] = {"type": tensor.format.name, "shape": tensor.shape, "pieces": pieces}
+    return entries, parts
 
-    manifest = {"metadata": file.metadata, "piece_bytes": piece_bytes, "tensors": entries}
-    with folders.writing(path, _KIND, manifest) as folder, progress("converting", len(parts)) as advance:
+
+def write_checkpoint(file: ModelFile, path: Pathlike, piece_bytes: int = _PIECE) -> None:
+    entries, parts = _cut(file, piece_bytes)
+    total = sum(tensor.nbytes for tensor in file.tensors.values())
+    fields = {"metadata": file.metadata, "piece_bytes": piece_bytes, "tensors": entries}
+    with staged(path) as folder, progress("converting", len(parts)) as advance:
+        if user_path(path).exists():
+            raise StrataError(f"{path} exists already; remove it or choose another name")
+        folder.mkdir()
         if (free := shutil.disk_usage(folder).free) < total:
             raise StrataError(
                 f"cannot write {path}: it takes {total / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free"
             )
+        (folder / _MANIFEST).write_text(_FORMAT.dumps(fields | {"fingerprint": file.fingerprint()}))
         for number, part in enumerate(parts):
-            folders.save_arrays(folder / "parts" / str(number), part, use_ocdbt=False, use_compression=False)
+            orbax_arrays.save_raw(folder / "parts" / str(number), part)
+            check_unchanged(file.mapped)
             advance(1)
 
 
-def _map(files: Sequence[Path], size: int, piece_bytes: int) -> np.ndarray:
-    """The files as one read-only array. TensorStore leaves out a chunk that is all zeros."""
+def _map(files: Sequence[Path], size: int, piece_bytes: int) -> tuple[np.ndarray, list[MappedFile]]:
+    """The files as one read-only array."""
+    lengths = [min(piece_bytes, size - at) for at in range(0, size, piece_bytes)]
+    for file, length in zip(files, lengths, strict=True):
+        if (actual := file.stat().st_size) != length:
+            raise stored.damaged(file, f"it has {actual:,} bytes, where {_MANIFEST} calls for {length:,}")
     # Read-only anonymous pages cost nothing. Closing this mapping also unmaps the files laid over it.
     whole = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ), np.uint8)
     map_over = ctypes.CDLL(None, use_errno=True).mmap
@@ -73,26 +141,30 @@ def _map(files: Sequence[Path], size: int, piece_bytes: int) -> np.ndarray:
         ctypes.c_int,
         ctypes.c_int64,
     )
-    for at, file in zip(range(0, size, piece_bytes), files, strict=True):
-        length, address = min(piece_bytes, size - at), whole.ctypes.data + at
+    mapped = []
+    for i, (file, length) in enumerate(zip(files, lengths, strict=True)):
+        address, flags = whole.ctypes.data + i * piece_bytes, mmap.MAP_SHARED | _MAP_FIXED
         with file.open("rb") as opened:
-            if file.stat().st_size != length:
-                raise ValueError(f"{file} has {file.stat().st_size} bytes, not {length}")
-            flags = mmap.MAP_SHARED | _MAP_FIXED
+            mapped.append(MappedFile(file, opened.fileno(), hold=False))
             if map_over(address, length, mmap.PROT_READ, flags, opened.fileno(), 0) != address:
-                raise OSError(ctypes.get_errno(), f"cannot map {file}")
-    return whole
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(file))
+    return whole, mapped
 
 
 def open_checkpoint(folder: Path) -> ModelFile:
-    with folders.reading(folder, _KIND) as manifest:
-        tensors = {}
-        for name, entry in manifest["tensors"].items():
-            format = FORMATS[entry["type"]]
-            *lead, width = entry["shape"]
-            files = [
-                folder / "parts" / str(int(part)) / Path(key).name / "0" for part, key in entry["pieces"]
-            ]
-            raw = _map(files, math.prod(lead) * format.row_bytes(width), manifest["piece_bytes"])
-            tensors[name] = QuantizedArray(raw.view(format.word).reshape(*lead, -1), format)
-        return ModelFile(folder, manifest["metadata"], tensors)
+    manifest = _FORMAT.read(folder / _MANIFEST, _Manifest)
+    tensors: dict[str, QuantizedArray] = {}
+    mapped: list[MappedFile] = []
+    for name, entry in manifest.tensors.items():
+        files = [orbax_arrays.raw_file(folder / "parts" / str(part), key) for part, key in entry.pieces]
+        try:
+            raw, pieces = _map(files, entry.nbytes, manifest.piece_bytes)
+        except OSError as error:
+            raise StrataError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+        format = FORMATS[entry.type]
+        tensors[name] = QuantizedArray(raw.view(format.word).reshape(*entry.shape[:-1], -1), format)
+        mapped += pieces
+    file = ModelFile(folder, manifest.metadata, tensors, tuple(mapped))
+    if manifest.fingerprint not in (None, file.fingerprint()):
+        raise stored.damaged(folder, f"its tensors are not those that {_MANIFEST} was written for")
+    return file

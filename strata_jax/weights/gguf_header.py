@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import mmap
+import stat
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +14,12 @@ import numpy as np
 from pallas_kernels.formats import FORMATS_BY_ID
 from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.weights.mapped import MappedFile
 
 MAX_ENTRIES = 1 << 20  # tensors or keys
-MAX_LIST = 1 << 24
-MAX_STRING = 1 << 26
-_MAX_AXES = 4
+MAX_ITEMS = 1 << 22  # of all lists together; the largest vocabularies take a third of it
+MAX_HEADER_BYTES = 1 << 28
+MAX_AXES = 4
 _MAGIC = b"GGUF"
 
 # GGUF's numbers for the kinds of value, and the `struct` code of each scalar.
@@ -30,6 +32,7 @@ _LENGTH = struct.Struct("<Q")
 class Shard:
     metadata: dict[str, Any]
     tensors: dict[str, QuantizedArray]  # views of the mapping; nothing has been read
+    mapped: MappedFile
 
 
 class _Entry(NamedTuple):
@@ -44,11 +47,16 @@ class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.at = 0
+        self._items = 0
 
     def skip(self, size: int) -> int:
         """Returns where the skipped bytes begin."""
         if size > len(self.data) - self.at:
             raise StrataError("is cut short in its header; download it again")
+        if size > MAX_HEADER_BYTES - self.at:
+            raise StrataError(
+                f"is damaged: its header is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB"
+            )
         self.at += size
         return self.at - size
 
@@ -63,7 +71,7 @@ class _Cursor:
 
     def string(self) -> str:
         (size,) = _LENGTH.unpack_from(self.data, self.skip(_LENGTH.size))
-        if size > MAX_STRING:
+        if size > MAX_HEADER_BYTES:
             raise StrataError(f"is damaged: its header claims a string of {size:,} bytes")
         return self.data[self.skip(size) : self.at].decode(errors="replace")
 
@@ -74,7 +82,10 @@ class _Cursor:
             return self.scalar(_SCALARS[kind])
         if kind == _ARRAY:
             kind = self.scalar("I")  # of the items
-            count = self.count("items in a list", MAX_LIST)
+            count = self.count("items in a list", MAX_ITEMS)
+            self._items += count
+            if self._items > MAX_ITEMS:
+                raise StrataError(f"is damaged: its lists have more than the limit of {MAX_ITEMS:,} items")
             if kind == _STRING:
                 return [self.string() for _ in range(count)]
             if kind in _SCALARS:
@@ -112,35 +123,78 @@ def _view(data: np.ndarray, name: str, entry: _Entry, header_end: int) -> Quanti
     return QuantizedArray(data[start:end].view(format.word).reshape(*shape[:-1], -1), format)
 
 
-def _parse(data: mmap.mmap) -> Shard:
+def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    for _ in range(count):
+        if (key := cursor.string()) in metadata:
+            raise StrataError(f"is damaged: it has two keys named {key!r:.80}")
+        metadata[key] = cursor.value(cursor.scalar("I"))
+    return metadata
+
+
+def _read_entries(cursor: _Cursor, count: int) -> dict[str, _Entry]:
+    entries: dict[str, _Entry] = {}
+    for _ in range(count):
+        if (name := cursor.string()) in entries:
+            raise StrataError(f"is damaged: it has two tensors named {name!r:.80}")
+        shape = tuple(cursor.scalar("Q") for _ in range(cursor.count("axes", MAX_AXES, "I")))[::-1]
+        entries[name] = _Entry(shape, type_id=cursor.scalar("I"), offset=cursor.scalar("Q"))
+    return entries
+
+
+def _padded(size: int, alignment: int) -> int:
+    return size + -size % alignment
+
+
+def _check_tiling(
+    entries: dict[str, _Entry], tensors: dict[str, QuantizedArray], alignment: int, data_bytes: int
+) -> None:
+    """Tensors follow each other with only padding between, so a wrong offset, type or shape shows as a seam."""
+    due, before = 0, "the header"
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].offset):
+        if entry.offset != due:
+            how = "overlaps" if entry.offset < due else "leaves a gap after"
+            raise StrataError(
+                f"is damaged: {name} {how} {before} (its offset is {entry.offset:,}, not {due:,})"
+            )
+        due, before = due + _padded(tensors[name].nbytes, alignment), name
+    if entries and data_bytes > due:
+        # Bytes after the last tensor do no harm, unless they are the rest of it.
+        last = entries[before]
+        for format in FORMATS_BY_ID.values():
+            size = math.prod(last.shape) // format.block_size * format.row_bytes(format.block_size)
+            if data_bytes - last.offset in (size, _padded(size, alignment)):
+                said = tensors[before].format.name
+                raise StrataError(f"is damaged: {before} is marked {said}, but has the size of {format.name}")
+
+
+def _parse(data: mmap.mmap, mapped: MappedFile) -> Shard:
     cursor = _Cursor(data)
     cursor.skip(len(_MAGIC))
     if (version := cursor.scalar("I")) not in (2, 3):
         raise StrataError(f"has GGUF version {version}; only little-endian versions 2 and 3 are read")
     tensor_count = cursor.count("tensors", MAX_ENTRIES)
-    key_count = cursor.count("keys", MAX_ENTRIES)
-    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(key_count)}
-    entries = {}
-    for _ in range(tensor_count):
-        name = cursor.string()
-        shape = tuple(cursor.scalar("Q") for _ in range(cursor.count("axes", _MAX_AXES, "I")))[::-1]
-        if name in entries:
-            raise StrataError(f"is damaged: it has two tensors named {name!r}")
-        entries[name] = _Entry(shape, type_id=cursor.scalar("I"), offset=cursor.scalar("Q"))
+    metadata = _read_metadata(cursor, cursor.count("keys", MAX_ENTRIES))
+    entries = _read_entries(cursor, tensor_count)
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment < 1:
-        raise StrataError(f"is damaged: general.alignment is {alignment!r}")
-    header_end = cursor.at + -cursor.at % alignment
+    if type(alignment) is not int or alignment < 1:
+        raise StrataError(f"is damaged: general.alignment is {alignment!r:.40}")
+    header_end = _padded(cursor.at, alignment)
     whole = np.frombuffer(data, np.uint8)
-    return Shard(metadata, {name: _view(whole, name, entry, header_end) for name, entry in entries.items()})
+    tensors = {name: _view(whole, name, entry, header_end) for name, entry in entries.items()}
+    _check_tiling(entries, tensors, alignment, len(data) - header_end)
+    return Shard(metadata, tensors, mapped)
 
 
 def read_shard(path: Path) -> Shard:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise StrataError("is not a plain file, so it cannot be mapped")
         with path.open("rb") as file:
             if not (start := file.read(64)).startswith(_MAGIC):
                 raise StrataError(_not_gguf(start))
-            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            mapped = MappedFile(path, file.fileno(), hold=True)
+            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), mapped)
     except OSError as error:
         raise StrataError(f"cannot read {path}: {error.strerror}") from None
     except StrataError as error:

@@ -10,6 +10,7 @@ from typing import Any
 from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.gguf_header import read_shard
+from strata_jax.weights.mapped import MappedFile, check_unchanged
 
 _SHARD = re.compile(r"(?P<stem>.*-)(?P<number>\d{5})(?P<ending>-of-(?P<count>\d{5})\.gguf)", re.IGNORECASE)
 _SAMPLE_BYTES = 256
@@ -20,9 +21,11 @@ class ModelFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, QuantizedArray]
+    mapped: tuple[MappedFile, ...] = ()
 
     def fingerprint(self) -> str:
         """Tells models apart without reading them: every tensor's name, type, shape and first bytes."""
+        check_unchanged(self.mapped)
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
             digest.update(json.dumps([name, tensor.format.name, tensor.shape]).encode())
@@ -60,4 +63,4 @@ def open_gguf(path: Path) -> ModelFile:
         raise StrataError(
             f"the shards of {paths[0]} have {len(tensors)} tensors, not {total}; are they of one model?"
         )
-    return ModelFile(paths[0], shards[0].metadata, tensors)
+    return ModelFile(paths[0], shards[0].metadata, tensors, tuple(shard.mapped for shard in shards))

@@ -13,8 +13,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import staged
 from strata_jax.base.notes import progress, say
+from strata_jax.base.writing import staged
 from strata_jax.weights.tokenizer_import import add_tokenizer, read_json
 
 _ARCHITECTURES = ("granitemoe", "llama")

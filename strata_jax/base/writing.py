@@ -1,0 +1,140 @@
+"""Writing a file or a folder whole or not at all, whenever the writer dies and whoever else is writing.
+
+A writer holds a lock file for its target, works in a hidden folder beside it, and renames the result into
+place. The system frees a dead writer's lock, which tells the next writer that its folder is a leftover.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import say
+from strata_jax.base.paths import Pathlike, user_path
+
+_TEMPORARY = re.compile(r"(?P<stem>\.strata-jax-[0-9a-f]{16})(\.lock|-\w+\.partial)")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
+
+
+class Workroom(NamedTuple):
+    folder: Path  # on the target's file system; it is removed with all that is left in it
+    target: Path  # with links followed, so that a link stays a link
+
+
+def write_text(path: Pathlike, text: str) -> None:
+    with staged(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def staged(path: Pathlike) -> Iterator[Path]:
+    """A temporary name for a file or folder, which becomes `path` if the block ends well.
+
+    A file is replaced, but never a folder that holds anything. The block may read `path`, and nobody will have
+    written it in between.
+    """
+    with workroom(path) as room:
+        yield room.folder / "unfinished"
+        publish(room.folder / "unfinished", room.target)
+
+
+@contextlib.contextmanager
+def workroom(path: Pathlike) -> Iterator[Workroom]:
+    """The sole right to write `path`. An OSError in the block is reported as a failure to."""
+    given = user_path(path)
+    if given.exists() and not (given.is_file() or given.is_dir()):
+        raise StrataError(f"cannot write {path}: it is a device or a pipe, not a file")
+    try:
+        target = given.resolve()
+        # A hash, since the target's name may already be as long as a name can be.
+        stem = f".strata-jax-{hashlib.sha256(os.fsencode(target.name.lower())).hexdigest()[:16]}"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(target.parent)
+        with _locked(target.parent / f"{stem}.lock", waiting_for=path):
+            folder = tempfile.mkdtemp(prefix=f"{stem}-", suffix=".partial", dir=target.parent)
+            try:
+                yield Workroom(Path(folder), target)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        raise StrataError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def publish(new: Path, target: Path) -> None:
+    """Rename, with the bytes on the disk first, so that a power cut too leaves the old or the new."""
+    for path in [*new.rglob("*"), new]:
+        _sync(path)
+    if target.is_file() and new.is_file():
+        with contextlib.suppress(OSError):  # not every file system has modes
+            new.chmod(stat.S_IMODE(target.stat().st_mode))
+    new.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    # A folder may be writable and not readable, and not every file system can sync one.
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.fullmatch(name) is not None
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what dead writers left in the folder. What cannot be removed costs only space."""
+    stems = {
+        match["stem"] for path in folder.glob(".strata-jax-*") if (match := _TEMPORARY.fullmatch(path.name))
+    }
+    for stem in stems:
+        with contextlib.suppress(OSError), _locked(folder / f"{stem}.lock", waiting_for=None):
+            for leftover in folder.glob(f"{stem}-*.partial"):
+                shutil.rmtree(leftover)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, *, waiting_for: Pathlike | None) -> Iterator[None]:
+    """The lock file exists only while it is held. With nothing to wait for, a busy lock is an OSError."""
+    while True:
+        with open(path, "ab", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o666)) as file:
+            _acquire(file, waiting_for)
+            if not _is_at(file, path):  # the holder before us has removed it
+                continue
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                    fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may have it open too
+            return
+
+
+def _acquire(file: IO[bytes], waiting_for: Pathlike | None) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if waiting_for is None or error.errno not in (errno.EWOULDBLOCK, *_NO_LOCKS):
+            raise
+        if error.errno == errno.EWOULDBLOCK:
+            say(f"waiting for another writer of {waiting_for}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
