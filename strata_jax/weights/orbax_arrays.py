@@ -63,19 +63,22 @@ def _save(folder: Path, arrays: Mapping[str, np.ndarray], **options: bool) -> No
     with _checkpointer(**options) as checkpointer:
         try:
             checkpointer.save(folder.absolute(), dict(arrays))
-        except Exception as error:  # TensorStore reports the system's errors as ValueError
-            for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENAMETOOLONG):
-                if os.strerror(code) in str(error):
-                    raise OSError(code, os.strerror(code)) from None
-            raise
+        except Exception as error:
+            raise _disk_error(error) or error from None
+
+
+def _disk_error(error: BaseException | None) -> OSError | None:
+    """TensorStore reports these as ValueError, and Orbax wraps them again."""
+    codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENAMETOOLONG
+    return next((OSError(code, os.strerror(code)) for code in codes if os.strerror(code) in str(error)), None)
 
 
 @contextlib.contextmanager
 def _checkpointer(**options: bool) -> Iterator[Any]:
     with _unheard():
-        import orbax.checkpoint as ocp  # it takes a second to import
+        from strata_jax.weights import orbax_handler  # Orbax takes a second to import
 
-        yield ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
+        yield orbax_handler.checkpointer(**options)
 
 
 @contextlib.contextmanager
@@ -83,6 +86,8 @@ def _unheard() -> Iterator[None]:
     """Orbax logs through absl, which configures a root logger that has no handler. That is the host's to do."""
 
     def is_news(record: logging.LogRecord) -> bool:
+        if record.exc_info and _disk_error(record.exc_info[1]):  # it is raised as well
+            return False
         return "Skipping merge of OCDBT" not in str(record.msg)  # said even when none was asked for
 
     handler = logging.NullHandler()
