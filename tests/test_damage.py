@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import strata_jax
-from strata_jax import ExpertProfile, StrataError, Tokenizer, convert
+from strata_jax import ExpertProfile, StrataError, convert
 from tests import tiny
 from tests.conftest import DATA, SMALL
 
@@ -85,7 +85,9 @@ def test_a_setting_of_the_wrong_kind(load, tmp_path, key, value):
 
 def test_offsets_that_wrap_round(load, tmp_path):
     heads = len(tiny.SHAPES["qwen4exp"].ple_sizes)
-    path = tiny.build(tmp_path / "m.gguf", "qwen4exp", {"qwen4exp.ple.head_offsets": np.uint64([2**64 - 1] * heads)})
+    path = tiny.build(
+        tmp_path / "m.gguf", "qwen4exp", {"qwen4exp.ple.head_offsets": np.uint64([2**64 - 1] * heads)}
+    )
     with refused(path, "ple.* do not fit"):
         load(path)
 
@@ -176,8 +178,8 @@ def test_a_profile_with_a_wrong_field(tmp_path, counts):
 
 def overwrite(path):
     with path.open("r+b") as file:
-        file.seek(-64, os.SEEK_END)
-        file.write(np.full(16, 9, np.float32).tobytes())
+        file.seek(-16, os.SEEK_END)
+        file.write(np.full(4, 9, np.float32).tobytes())
 
 
 def truncate(path):
@@ -217,7 +219,11 @@ def test_every_mapped_file_is_watched(model, checkpoint, load, tmp_path):
     piece = shutil.copytree(checkpoint, tmp_path / "c") / "parts/0/piece3/0"
     head = {name: None for name in tiny.tensors(tiny.SHAPES["qwen35"]) if not name.startswith("blk.2.")}
     sidecar = tiny.build(tmp_path / "mtp.gguf", "qwen35", arrays=head)
-    for path, name, keys in [(shard, shard, {}), (piece, tmp_path / "c", {}), (sidecar, "qwen35", {"mtp": sidecar})]:
+    for path, name, keys in [
+        (shard, shard, {}),
+        (piece, tmp_path / "c", {}),
+        (sidecar, "qwen35", {"mtp": sidecar}),
+    ]:
         aged(path)
         engine = load(name, **keys)
         overwrite(path)
@@ -226,7 +232,10 @@ def test_every_mapped_file_is_watched(model, checkpoint, load, tmp_path):
 
 
 def test_a_rename_over_a_model_is_harmless(model, checkpoint, load, tmp_path):
-    file, folder = shutil.copy(model("llama"), tmp_path / "m.gguf"), shutil.copytree(checkpoint, tmp_path / "c")
+    file, folder = (
+        shutil.copy(model("llama"), tmp_path / "m.gguf"),
+        shutil.copytree(checkpoint, tmp_path / "c"),
+    )
     engines, want = [load(file), load(folder)], load("llama").generate("hi", max_tokens=4).token_ids
     for path in (file, folder / "parts/0/piece0/0"):
         (other := tmp_path / "other").write_text("something else")

@@ -14,7 +14,7 @@ import pytest
 
 from bench.study import audit
 from bench.study.record import Record
-from strata_jax import ExpertProfile
+from strata_jax import ExpertProfile, StrataError
 from strata_jax.weights.checkpoint import open_checkpoint
 from tests import writers
 from tests.conftest import DATA, ROOT
@@ -81,6 +81,9 @@ def check_study(copies):
         record = Record(copy / "study")
         audit.verify(record)
         assert [r["prompt"] for start in record.starts() for r in start["requests"]].count("prose/8") == 1
+        with pytest.raises(StrataError, match="finished record"):
+            writers.study(copy)
+        assert not hidden(copy)
 
 
 def check_chat(copies, engine, old):
@@ -117,7 +120,6 @@ def test_each_format_survives_a_kill_at_each_call(model, load, tmp_path):
     writers.ramp(tmp_path / "checkpoint")
 
     copies = what_kills_leave(tmp_path, model(writers.CHAT_MODEL), [tmp_path / name for name in names])
-    print({name: len(states) for name, states in copies.items()})
     assert all(len(states) > 5 for states in copies.values())  # the writer really was stopped
     check_profile(copies["profile"])
     check_checkpoint(copies["checkpoint"])

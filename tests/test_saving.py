@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import resource
 import shutil
@@ -17,7 +16,7 @@ import numpy as np
 import pytest
 
 from strata_jax import Engine, ExpertProfile, StrataError, generate
-from tests.conftest import DATA, ROOT, command
+from tests.conftest import DATA, ROOT
 
 PROFILE = ExpertProfile(np.array([[1, 2]]))
 
@@ -234,7 +233,10 @@ def test_converting_on_a_full_disk_is_one_line(model, tmp_path):
     )
     flags = ["--model", model("llama"), "--output", tmp_path / "c"]
     done = subprocess.run([sys.executable, "-Bc", code, *flags], cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (1, f"strata-jax: error: cannot write {flags[-1]}: File too large\n")
+    assert (done.returncode, done.stderr) == (
+        1,
+        f"strata-jax: error: cannot write {flags[-1]}: File too large\n",
+    )
     assert not os.listdir(tmp_path)
 
 

@@ -8,7 +8,8 @@ from strata_jax.base.errors import StrataError, one_line
 
 
 def say(text: str) -> None:
-    print(f"strata-jax: {one_line(text)}", file=sys.stderr, flush=True)
+    # In one piece, so that the lines of two threads do not mix.
+    print(f"strata-jax: {one_line(text)}\n", end="", file=sys.stderr, flush=True)
 
 
 class Notes:
