@@ -1,4 +1,4 @@
-"""Seeded fuzzing of every parser that we wrote. A case must end in success or StrataError, quickly and in little memory.
+"""Seeded fuzzing of our parsers. A case must end in success or StrataError, quickly and in little memory.
 
 `test_fuzz.py` runs a few cases of each target. For many: `python -m tests.fuzz CASES [TARGET ...]`.
 """
@@ -34,27 +34,8 @@ from tests import tiny
 MOST_BYTES = 64 << 20
 HANG_S = 120
 
-INTEGERS = [
-    0,
-    1,
-    2,
-    3,
-    7,
-    31,
-    32,
-    33,
-    255,
-    256,
-    9999,
-    2**16,
-    2**24,
-    2**31 - 1,
-    2**31,
-    2**32 - 1,
-    2**62,
-    2**63,
-    2**64 - 1,
-]
+INTEGERS = [0, 1, 2, 3, 7, 31, 32, 33, 255, 256, 9999]
+INTEGERS += [2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**62, 2**63, 2**64 - 1]
 FLOATS = [0.0, -0.0, 0.5, 1.0, -1.0, 1e-45, 3e38, 1e308, float("inf"), float("nan")]
 TEXTS = [
     "",
@@ -73,20 +54,8 @@ TEXTS = [
     "{{",
     "{% for %}",
 ]
-WORDS = [
-    *"[]{}:,-&*!|>'\"#%?\t\n\r\0",
-    "\n  ",
-    ": ",
-    "- ",
-    "---\n",
-    "&a ",
-    "*a",
-    "<<: ",
-    "[" * 2000,
-    "9" * 5000,
-    "1e999",
-    "\\ud800",
-]
+WORDS = [*"[]{}:,-&*!|>'\"#%?\t\n\r\0", "\n  ", ": ", "- ", "---\n", "&a ", "*a", "<<: "]
+WORDS += ["[" * 2000, "9" * 5000, "1e999", "\\ud800"]
 
 
 def gguf_value(rng):
