@@ -1,79 +1,41 @@
+"""Safetensors folders: whatever would change ids or logits is applied, or refused by name."""
+
 import json
+import os
+import pwd
+import shutil
 
 import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.weights import hub, safetensors_import
+from strata_jax.text.patterns import PATTERNS
+from strata_jax.text.template import ChatTemplate
+from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.locate import open_model
-from tests import tiny
+from tests import pretrained, tiny
 from tests.conftest import DATA
-
-CONFIG = {
-    "model_type": "granitemoe", "hidden_size": 64, "intermediate_size": 24, "num_hidden_layers": 4,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 8, "num_experts_per_tok": 3,
-    "rms_norm_eps": 1e-5, "rope_theta": 500.0, "max_position_embeddings": 512, "vocab_size": tiny.VOCABULARY,
-    "attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.7, "logits_scaling": 4.0,
-    "eos_token_id": [tiny.IM_END, tiny.TURN],
-}  # fmt: skip
+from tests.pretrained import CONFIG, edit, edit_tensors, full_disk, shard
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The tiny Granite as Transformers would have saved it."""
     monkeypatch.setattr("strata_jax.weights.locate.cache_folder", lambda name: tmp_path / name)
-    (folder := tmp_path / "granite").mkdir()
-    source = {
-        key.removesuffix(".weight"): a.data.view(np.float32)
-        for key, a in tiny.tensors(tiny.SHAPES["granitemoe"]).items()
-    }
-    arrays = {
-        "model.embed_tokens": source["token_embd"],
-        "model.norm": source["output_norm"].astype(ml_dtypes.bfloat16),
-    }
-    for layer in range(4):
-        own = {key.split(".")[2]: array for key, array in source.items() if key.startswith(f"blk.{layer}.")}
-        halves = {
-            key: own[key].reshape(-1, 8, 2, 64).swapaxes(1, 2).reshape(-1, 64) for key in ("attn_q", "attn_k")
-        }
-        named = {
-            "input_layernorm": own["attn_norm"],
-            "post_attention_layernorm": own["ffn_norm"],
-            "self_attn.q_proj": halves["attn_q"],
-            "self_attn.k_proj": halves["attn_k"],
-            "self_attn.v_proj": own["attn_v"],
-            "self_attn.o_proj": own["attn_output"],
-            "block_sparse_moe.router.layer": own["ffn_gate_inp"],
-            "block_sparse_moe.input_linear": np.concatenate(
-                [own["ffn_gate_exps"], own["ffn_up_exps"]], axis=1
-            ),
-            "block_sparse_moe.output_linear": own["ffn_down_exps"],
-        }
-        arrays |= {f"model.layers.{layer}.{key}": array for key, array in named.items()}
-    safetensors.numpy.save_file(
-        {f"{key}.weight": array for key, array in arrays.items()}, folder / "model.safetensors"
-    )
-    added = [
-        {"id": i, "content": tiny.TOKENS[i], "special": i < tiny.THINK}
-        for i in range(tiny.END_OF_TEXT, len(tiny.TOKENS))
-    ]
-    bpe = {
-        "type": "BPE",
-        "vocab": {text: i for i, text in enumerate(tiny.TOKENS[: tiny.END_OF_TEXT])},
-        "merges": tiny.MERGES,
-    }
-    for name, value in {
-        "config.json": CONFIG,
-        "tokenizer.json": {"model": bpe, "added_tokens": added, "pre_tokenizer": {"type": "ByteLevel"}},
-        "tokenizer_config.json": {"chat_template": tiny.TEMPLATE},
-    }.items():
-        (folder / name).write_text(json.dumps(value))
-    return folder
+    return pretrained.save(tmp_path / "granite")
+
+
+def assert_refused(folder, cause):
+    with pytest.raises(StrataError, match=cause):
+        open_model(str(folder))
+    assert not list(folder.parent.glob("imports/*"))
+
+
+def tokenizer_of(folder):
+    return Tokenizer(open_model(str(folder)).metadata)
 
 
 def rounded_as_imported(name, array):
@@ -113,61 +75,296 @@ def test_safetensors_are_imported_once(load, folder, capsys):
         ("config.json", '{"model_type": "llama"}', "lack 'num_hidden_layers'"),
         ("tokenizer.json", '{"model": {"type": "Unigram"}}', "Unigram tokenizer"),
         ("tokenizer.json", "<html>", "not valid JSON"),
+        ("tokenizer.json", "[" * 100_000, "not valid JSON"),
+        ("tokenizer_config.json", "[]", "holds no object"),
+        ("tokenizer_config.json", '{"chat_template": "\\ud800"}', "not valid JSON"),
         ("model.safetensors", "version https://git-lfs", "damaged"),
     ],
+    ids=lambda value: value[:24],
 )
 def test_a_refused_import_leaves_nothing(folder, name, content, cause):
     (folder / name).write_text(content)
-    with pytest.raises(StrataError, match=cause):
-        open_model(str(folder))
-    assert not list(folder.parent.glob("imports/*"))
+    assert_refused(folder, cause)
 
 
-def test_llama3_rope_keeps_fast_pairs_and_slows_slow_ones():
-    rope = {
-        "rope_theta": 5e5,
-        "factor": 32,
-        "low_freq_factor": 1,
-        "high_freq_factor": 4,
-        "original_max_position_embeddings": 8192,
+LLAMA3 = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
+BYTES = {"type": "ByteLevel", "use_regex": False}
+TEXT, BOS = {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<|bos|>"}}
+
+
+def split(name, last=BYTES, **keys):
+    first = {
+        "type": "Split",
+        "pattern": {"Regex": PATTERNS[name][0]},
+        "behavior": "Isolated",
+        "invert": False,
     }
-    divisors = safetensors_import._llama3_divisors(rope, 64)
-    np.testing.assert_allclose(divisors[[0, 14, 15, 18, 31]], [1, 1, 1.6513, 32, 32], rtol=1e-4)
+    return {"type": "Sequence", "pretokenizers": [first | keys, last]}
 
 
-@pytest.fixture
-def fake_hub(monkeypatch, capsys):
-    """Serves a folder as org/repo. Lists each download, with what had been said before it."""
-
-    def serve(folder):
-        downloads = []
-
-        def download(repo, name):
-            downloads.append((name, capsys.readouterr().err))
-            return str(folder / name)
-
-        monkeypatch.setattr(hub, "list_files", lambda repo: {file.name: 10**8 for file in folder.iterdir()})
-        monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", download)
-        return downloads
-
-    return serve
+def processor(*single, ids=(tiny.BOS,)):
+    return {"type": "TemplateProcessing", "single": single, "special_tokens": {"<|bos|>": {"ids": ids}}}
 
 
-def test_the_size_is_stated_before_the_download_and_the_import_is_kept(folder, fake_hub):
-    (folder / "pytorch_model.bin").touch()
-    downloads = fake_hub(folder)
-    first = open_model("hf://org/repo").path
-    assert downloads[0] == ("config.json", "") and "downloading 0.40 GB" in downloads[1][1]
-    assert open_model("hf://org/repo").path == first and len(downloads) == 5
+REFUSED_KEYS = {
+    "config.json": [
+        ({"sliding_window": 8}, "sliding_window 8"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types.1 is 'sliding_attention'"),
+        ({"is_causal": False}, "is_causal False"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "full_attention"),
+        ({"rope_parameters": {"rope_theta": 9.0}, "rope_scaling": {"rope_theta": 8.0}}, "differ in rope_theta"),
+        ({"rope_scaling": {"factor": 4.0}}, "factor is 4.0"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ({"tie_word_embeddings": False}, "lack the tensor lm_head.weight"),
+        ({"attention_bias": True}, "lack the tensor model.layers.0.self_attn.q_proj.bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"residual_multiplier": 0}, "residual_multiplier is 0"),
+        ({"num_hidden_layers": 3}, "model.layers.3.* is no part of the model"),
+        ({"intermediate_size": 32}, "where config.json calls for"),
+        ({"hidden_size": "64"}, "hidden_size is '64'"),
+        ({"vocab_size": 10**12}, "vocab_size is 1000000000000"),
+    ],
+    "generation_config.json": [
+        ({"suppress_tokens": [5]}, "suppress_tokens"),
+        ({"forced_bos_token_id": 0}, "forced_bos_token_id 0"),
+        ({"eos_token_id": [1, 2, 3, 4]}, "eos_token_id of more than 3"),
+        ({"eos_token_id": "2"}, "eos_token_id.0 is '2'"),
+    ],
+    "tokenizer.json": [
+        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]}}, "normalizer NFC"),
+        ({"pre_tokenizer": BYTES}, "use_regex': False"),
+        ({"pre_tokenizer/add_prefix_space": True}, "add_prefix_space"),
+        ({"pre_tokenizer": split("qwen2", {"type": "ByteLevel"})}, "pre_tokenizer"),
+        ({"pre_tokenizer": split("qwen2", behavior="MergedWithNext")}, "MergedWithNext"),
+        ({"post_processor": processor(TEXT, BOS)}, "post_processor"),
+        ({"post_processor": processor(BOS, TEXT, ids=[1, 2])}, "adds 2 tokens"),
+        ({"post_processor": {"type": "RobertaProcessing"}}, "RobertaProcessing"),
+        ({"decoder": {"type": "Metaspace"}}, "decoder Metaspace"),
+        ({"model/dropout": 0.1}, "dropout"),
+        ({"model/end_of_word_suffix": "</w>"}, "end_of_word_suffix"),
+        ({"model/continuing_subword_prefix": "##"}, "continuing_subword_prefix"),
+        ({"model/ignore_merges": True, "model/vocab/xyz": 300}, "ignore_merges True .* 'xyz'"),
+        ({"pre_tokenizer": split("llama-bpe"), "model/vocab/xyz": 300}, "ignore_merges False"),
+        ({"model/vocab": {"a": 0}, "model/merges": [], "model/unk_token": "a"}, "unk_token"),
+        ({"model/merges/0": "x y"}, "the merge"),
+        ({"model/vocab/xyz": 5}, "have one id"),
+        ({"added_tokens/0/lstrip": True}, "lstrip"),
+        ({"added_tokens/0/rstrip": True}, "rstrip"),
+        ({"added_tokens/0/single_word": True}, "single_word"),
+        ({"added_tokens/6/content": "a<|", "added_tokens/6/normalized": True}, "normalized token 'a<"),
+        ({"added_tokens/6/id": 320}, "'</think>' has the id 320"),
+        ({"added_tokens/6/content": "a"}, "'a' has the ids"),
+    ],
+    "tokenizer_config.json": [
+        ({"add_eos_token": True}, "add_eos_token"),
+        ({"add_prefix_space": True}, "add_prefix_space"),
+        ({"split_special_tokens": True}, "split_special_tokens"),
+        ({"eos_token": "<|stop|>"}, "special token .* has no id"),
+        ({"added_tokens_decoder": {"300": {"content": "<x>", "rstrip": True}}}, "rstrip"),
+        ({"chat_template": 5}, "chat_template"),
+    ],
+    "adapter_config.json": [({"r": 8}, "adapter")],
+    "model.safetensors.index.json": [
+        ({"weight_map": {"lm_head.weight": "model.safetensors"}}, "lack the tensor lm_head.weight"),
+        ({"weight_map": {"a": "model.safetensors", "b": "head.safetensors"}}, "head.safetensors is missing"),
+        ({"weight_map": {"a": "../model.safetensors"}}, "the file name"),
+    ],
+}  # fmt: skip
 
 
-def test_all_the_shards_are_downloaded(tmp_path, fake_hub):
-    paths, downloads = tiny.build_shards(tmp_path, "llama"), fake_hub(tmp_path)
-    assert open_model(f"hf://org/repo/{paths[1].name}").path == open_model("hf://org/repo").path == paths[0]
-    assert [name for name, _ in downloads[:3]] == [path.name for path in paths]
-    for name, cause in [
-        ("hf://org/repo/other.gguf", "has no file other.gguf"),
-        ("hf://org", "not of the form"),
-    ]:
-        with pytest.raises(StrataError, match=cause):
-            open_model(name)
+@pytest.mark.parametrize(
+    ("name", "keys", "cause"),
+    [pytest.param(name, *case, id=case[1]) for name, cases in REFUSED_KEYS.items() for case in cases],
+)
+def test_a_key_that_cannot_be_applied_is_refused_by_name(folder, name, keys, cause):
+    edit(folder / name, keys)
+    assert_refused(folder, cause)
+
+
+NORM, VALUES = "model.norm.weight", "model.layers.1.self_attn.v_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "array", "cause"),
+    [
+        ("model", "model.layers.0.self_attn.q_proj.bias", np.ones(64, "f4"), "is no part"),
+        ("model", "model.layers.0.self_attn.q_norm.weight", np.ones(16, "f4"), "is no part"),
+        ("model", "model.norm.bias", np.ones(64, "f4"), "is no part"),
+        ("model", NORM, None, ""),
+        ("model", NORM, np.ones(64, "i1"), "is I8"),
+        ("model", NORM, np.ones(64, ml_dtypes.float8_e4m3fn), "is F8_E4M3"),
+        ("model", NORM, np.full(64, 1e300), "holds inf"),
+        ("model", VALUES, np.where(np.eye(32, 64), np.nan, 1), "holds nan"),
+        ("model", VALUES, np.where(np.eye(32, 64), -1e7, 1), "holds -1.* too large"),
+        ("model-old", NORM, np.ones(64, "f4"), "is there twice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tensor_that_cannot_be_applied_is_refused_by_name(folder, name, key, array, cause):
+    edit_tensors(folder / f"{name}.safetensors", {key: array})
+    assert_refused(folder, f"the tensor {key} ?{cause}")
+
+
+def test_what_changes_nothing_is_accepted_and_unknown_keys_are_named(folder, capsys):
+    plain = open_model(str(folder))
+    assert capsys.readouterr().err.count("\n") == 1
+    config = {
+        "sliding_window": 512, "layer_types": ["full_attention"] * 4, "partial_rotary_factor": 1.0, "mlp_bias": False,
+        "rope_scaling": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500}, "hidden_act": "swish",
+        "quantization_config": {}, "torch_dtype": "bfloat16", "_name_or_path": "x", "trainer_version": "7",
+    }  # fmt: skip
+    edit(folder / "config.json", config)
+    edit(folder / "generation_config.json", {"temperature": 0.6, "suppress_tokens": [], "pad_token_id": -1})
+    edit(folder / "tokenizer.json", {
+        "normalizer": {"type": "Sequence", "normalizers": []}, "post_processor": processor(TEXT), "decoder": BYTES,
+        "model/ignore_merges": True, "model/byte_fallback": True, "model/dropout": 0.0, "model/end_of_word_suffix": "",
+        "added_tokens/6/normalized": True,
+    })  # fmt: skip
+    edit_tensors(folder / "model.safetensors", {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8)})
+    edit(folder / "model.safetensors.index.json", {"weight_map": {NORM: "model-00001-of-00009.safetensors"}})
+    varied = open_model(str(folder))
+    assert varied.path != plain.path and varied.path.read_bytes() == plain.path.read_bytes()
+    said = capsys.readouterr().err
+    assert "not applied: trainer_version\n" in said and "not applied: temperature\n" in said
+
+
+def test_the_index_says_which_files_are_the_model(folder, capsys):
+    plain = open_model(str(folder))
+    first, second = shard(folder)
+    edit_tensors(stray := folder / "model-old.safetensors", {"lm_head.weight": np.ones((320, 64), "f4")})
+    assert open_model(str(second)).fingerprint() == plain.fingerprint()
+    assert "no part of the model: model-old.safetensors" in capsys.readouterr().err
+    with pytest.raises(
+        StrataError, match=f"model-old.safetensors: the model of its folder is in {first.name}"
+    ):
+        open_model(str(stray))
+
+
+def test_a_file_that_is_gone_is_named(folder):
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").symlink_to("gone")
+    assert_refused(folder, "cannot read .*generation_config.json")
+    (folder / "generation_config.json").unlink()
+    shard(folder)[1].unlink()
+    assert_refused(folder, "model-00002-of-00002.safetensors is missing")
+    (folder / "model.safetensors.index.json").unlink()
+    assert_refused(folder, "model-00002-of-00002.safetensors is missing")
+
+
+def test_biases_and_a_head_are_applied(folder):
+    edit(folder / "config.json", {"attention_bias": True, "tie_word_embeddings": True})
+    heights = {"q": 64, "k": 32, "v": 32}
+    biases = {
+        f"model.layers.{layer}.self_attn.{name}_proj.bias": np.arange(height, dtype="f4")
+        for layer in range(4)
+        for name, height in heights.items()
+    }
+    edit_tensors(folder / "model.safetensors", biases | {"lm_head.weight": np.ones((320, 64), "f2")})
+    tensors = open_model(str(folder)).tensors
+    starts = {name: tensors[f"blk.3.attn_{name}.bias"].data.view("f4")[:4].tolist() for name in heights}
+    assert starts == {"q": [0, 8, 1, 9], "k": [0, 8, 1, 9], "v": [0, 1, 2, 3]}
+    assert tensors["output.weight"].shape == (320, 64)
+
+
+@pytest.mark.parametrize("where", ["rope_scaling/", ""])
+def test_llama3_rope_keeps_fast_pairs_and_slows_slow_ones(folder, where):
+    keys = {"rope_theta": 5e5, "rope_scaling": dict(LLAMA3), f"{where}original_max_position_embeddings": 8192}
+    edit(folder / "config.json", keys)
+    divisors = open_model(str(folder)).tensors["rope_freqs.weight"].data.view("f4")
+    np.testing.assert_allclose(divisors, [1, 1, 1, 1, 3.2923, 32, 32, 32], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": {"added_tokens_decoder": {"300": {"content": "<x>"}}, "pad_token": "he"}},
+        {"added_tokens.json": {"<x>": 300}, "special_tokens_map.json": {"additional_special_tokens": ["he"]}},
+    ],
+)
+def test_tokens_that_only_the_other_files_add_are_applied(folder, files):
+    for name, keys in files.items():
+        edit(folder / name, keys)
+    expected = [tiny.TOKENS.index("Ġt"), tiny.TOKENS.index("he"), 300]
+    assert tokenizer_of(folder).encode(" the<x>") == expected
+
+
+def test_every_end_token_ends_an_answer(folder):
+    ends = [7, tiny.END_OF_TEXT, tiny.IM_END, 8, tiny.TURN]
+    edit(folder / "generation_config.json", {"eos_token_id": ends})
+    assert tokenizer_of(folder).stop_ids == set(ends)
+
+
+def test_the_post_processor_gives_the_bos_and_the_template_sees_every_special_token(folder):
+    edit(folder / "tokenizer.json", {"post_processor": processor(BOS, TEXT)})
+    template = "\n{{ bos_token }} {{ pad_token }} {{ eos_token }}"
+    edit(folder / "tokenizer_config.json", {
+        "add_bos_token": False, "bos_token": "<|im_start|>", "pad_token": {"content": "<|turn|>"}, "eos_token": None,
+        "chat_template": [{"name": "tool_use", "template": "no"}, {"name": "default", "template": template}],
+    })  # fmt: skip
+    metadata = open_model(str(folder)).metadata
+    tokenizer = Tokenizer(metadata)
+    assert tokenizer.adds_bos and tokenizer.bos_id == tiny.BOS
+    rendered = ChatTemplate(metadata["tokenizer.chat_template"], tokenizer).render([])
+    assert rendered == "\n<|im_start|> <|turn|> "
+
+
+@pytest.mark.parametrize("name", ["é" * 127, os.fsdecode(b"\xff")], ids=["long", "not UTF-8"])
+def test_a_folder_may_have_any_name(folder, name):
+    assert "token_embd.weight" in open_model(str(folder.rename(folder.with_name(name)))).tensors
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("x" * 300, "too long"),
+        ("~models/x.gguf", "no home folder is known for ~models"),
+        ("a\0b.gguf", "not the name of a file"),
+    ],
+    ids=["long", "~", "NUL"],
+)
+def test_an_odd_name_gives_one_line(name, cause):
+    with pytest.raises(StrataError, match=cause):
+        open_model(name)
+
+
+def test_a_folder_that_cannot_be_listed_gives_one_line(folder, monkeypatch):
+    def denied(path):  # permissions do not stop root
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(type(folder), "iterdir", denied)
+    assert_refused(folder, "cannot read .*granite: Permission denied")
+
+
+@pytest.mark.usefixtures("capsys")  # or notices would go to a file
+def test_a_disk_that_fills_at_any_point_leaves_nothing(folder):
+    whole = open_model(str(folder)).path
+    size = whole.stat().st_size
+    whole.unlink()
+    for room in (0, 100, size // 2, size - 300, size - 1):
+        with full_disk(room):
+            assert_refused(folder, "File too large; set STRATA_JAX_CACHE")
+
+
+def test_a_disk_that_is_too_small_is_refused_before_the_import(folder, monkeypatch, capsys):
+    usage = shutil.disk_usage(folder)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert_refused(folder, "GB are free; set STRATA_JAX_CACHE")
+    assert "importing" not in capsys.readouterr().err
+
+
+def test_with_no_usable_home_the_variable_is_named_and_is_enough(tmp_path, monkeypatch, capsys):
+    folder = pretrained.save(tmp_path / "granite")
+    monkeypatch.delenv("STRATA_JAX_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(folder / "config.json" / "home"))
+    assert_refused(folder, "set STRATA_JAX_CACHE")
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert_refused(folder, "set STRATA_JAX_CACHE")
+    assert "importing" not in capsys.readouterr().err
+    monkeypatch.setenv("STRATA_JAX_CACHE", str(tmp_path))
+    assert open_model(str(folder)).path.parent == tmp_path / "imports"

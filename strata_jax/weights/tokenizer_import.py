@@ -1,100 +1,214 @@
 """A Hugging Face tokenizer's files to GGUF metadata."""
 
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+import dataclasses
 import json
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gguf
+from gguf import TokenType
+from pydantic import BeforeValidator, Strict
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import read_text
-from strata_jax.text.patterns import PATTERNS
+from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.weights import tokenizer_json
+from strata_jax.weights.config_import import ModelConfig
+from strata_jax.weights.json_import import Record, Several, parse, read_optional, unsupported
+from strata_jax.weights.tokenizer_json import Id, Spelling, Token, TokenizerJson
+
+_SPEC, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_OLDER_ROLES, _OLDER_TOKENS = "special_tokens_map.json", "added_tokens.json"
+TOKENIZER_FILES = (_SPEC, _SETTINGS, _TEMPLATE, _OLDER_ROLES, _OLDER_TOKENS)
+
+# GGUF has no list of end tokens, but any of these three ends an answer.
+_END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+# Keys that would change ids, if they were set.
+_PLAIN = dict.fromkeys([
+    "add_eos_token", "add_prefix_space", "auto_map", "do_lower_case", "fast_tokenizer_files", "split_special_tokens",
+], False)  # fmt: skip
+# Keys for padding, truncation, bookkeeping and the spacing of decoded text.
+_HARMLESS = {
+    "backend", "clean_up_tokenization_spaces", "errors", "is_local", "legacy", "local_files_only", "max_length",
+    "model_input_names", "model_max_length", "name_or_path", "pad_to_multiple_of", "pad_token_type_id",
+    "padding_side", "stride", "tokenizer_class", "truncation_side", "truncation_strategy",
+    "use_default_system_prompt", "vocab_size",
+}  # fmt: skip
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise StrataError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise StrataError(f"{path} does not hold a JSON object")
-    return value
+def _spelled(value: Any) -> Any:
+    return {"content": value} if isinstance(value, str) else value
 
 
-def _steps(spec: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    return spec.get(key, [spec]) if spec else []
+def _named(template: Any) -> Any:
+    return {"name": "default", "template": template} if isinstance(template, str) else template
 
 
-def _pattern_name(spec: dict[str, Any]) -> str:
-    steps = _steps(spec.get("pre_tokenizer"), "pretokenizers")
-    kinds = [step["type"] for step in steps]
-    if spec["model"].get("type") == "BPE" and not any(step.get("add_prefix_space") for step in steps):
-        if kinds == ["ByteLevel"]:
-            return "gpt-2"
-        if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
-            return "smollm"
-        if kinds == ["Split", "ByteLevel"]:
-            for name, patterns in PATTERNS.items():
-                if patterns == (steps[0]["pattern"].get("Regex"),):
-                    return name
-    raise StrataError(
-        f"cannot import a {spec['model'].get('type')} tokenizer that splits by {' and '.join(kinds) or 'nothing'}; "
-        "only byte-level BPE with a known pattern is supported"
-    )
+_Special = Annotated[Token, BeforeValidator(_spelled)]
 
 
-def _starts_with_a_special(spec: dict[str, Any]) -> bool:
-    """Whether the tokenizer's post-processor puts a special token before a single text."""
-    steps = _steps(spec.get("post_processor"), "processors")
-    return any("SpecialToken" in step["single"][0] for step in steps if step.get("single"))
+class _Template(Record):
+    name: str
+    template: str
 
 
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((named["template"] for named in template if named["name"] == "default"), None)
-    return template
+class _Settings(Record):
+    added_tokens_decoder: dict[Annotated[Id, Strict(False)], Token] = {}
+    add_bos_token: bool | None = None
+    chat_template: Several[Annotated[_Template, BeforeValidator(_named)]] = []
+    additional_special_tokens: Several[_Special] = []
+    extra_special_tokens: Several[_Special] = []
+    roles: dict[str, _Special | None]  # bos_token, pad_token and the like, gathered by `_read_settings`
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
-    spec = read_json(folder / "tokenizer.json")
-    settings, generation = (
-        read_json(folder / name) if (folder / name).exists() else {}
-        for name in ("tokenizer_config.json", "generation_config.json")
-    )
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_pattern_name(spec))
-    known = {index: (text, gguf.TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
-    for added in spec.get("added_tokens", []):
-        known[added["id"]] = (
-            added["content"],
-            gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED,
-        )
-    tokens = [known.get(i, (f"[PAD{i}]", gguf.TokenType.UNUSED)) for i in range(config["vocab_size"])]
-    writer.add_token_list([text for text, _ in tokens])
-    writer.add_token_types([kind for _, kind in tokens])
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]]
-    )
+class _OlderTokens(Record):
+    ids: dict[Spelling, Id]
 
-    def ids(role: str) -> list[int]:
-        named = settings.get(f"{role}_token")
-        named = named["content"] if isinstance(named, dict) else named
-        found = [i for i, (text, _) in known.items() if text == named]
-        for source in (generation, config):
-            listed = source.get(f"{role}_token_id")
-            if listed is not None:
-                found += listed if isinstance(listed, list) else [listed]
-        return list(dict.fromkeys(found))
 
-    if bos := ids("bos"):
-        writer.add_bos_token_id(bos[0])
-    # GGUF has no list of end tokens, but any of these three ends an answer.
-    endings = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, token in zip(endings, ids("eos"), strict=False):
-        add(token)
-    writer.add_add_bos_token(bool(settings.get("add_bos_token", _starts_with_a_special(spec))))
-    if template := _template(folder, settings):
-        writer.add_chat_template(template)
+@dataclasses.dataclass(frozen=True)
+class ImportedTokenizer:
+    keys: dict[str, Any]  # under tokenizer.ggml
+    template: str
+    notices: list[str]
+
+
+def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
+    spec, settings = tokenizer_json.read_tokenizer_json(folder / _SPEC), _read_settings(folder)
+    notices = tokenizer_json.check_other_keys(spec, folder / _SPEC)
+    notices += settings.check_other_keys(folder / _SETTINGS, only=_PLAIN, harmless=_HARMLESS)
+    ids, added = _vocabulary(folder, spec, settings)
+    tokens = _in_order(folder, ids, config.model.vocab_size)
+    kinds = [TokenType.NORMAL if text in ids else TokenType.UNUSED for text in tokens]
+    for text, token in added.items():
+        kinds[ids[text]] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    keys: dict[str, Any] = {
+        "model": "gpt2",
+        "pre": tokenizer_json.pattern_name(spec, folder / _SPEC),
+        "tokens": tokens,
+        "token_type": kinds,
+        "merges": [" ".join(pair) for pair in spec.model.merges],
+    }
+
+    def candidates(role: str, listed: list[int]) -> list[int]:
+        named = [ids[token.content]] if (token := settings.roles.get(role)) and token.content else []
+        return [i for i in dict.fromkeys(named + listed) if 0 <= i < len(tokens)]  # the model says no others
+
+    leading = tokenizer_json.leading_id(spec, folder / _SPEC)
+    if leading is not None and leading >= len(tokens):
+        raise unsupported(folder / _SPEC, f"a post_processor that adds the unknown id {leading}")
+    if bos := candidates("bos_token", config.bos_ids) if leading is None else [leading]:
+        keys["bos_token_id"] = bos[0]
+    keys |= _end_keys(folder, keys, candidates("eos_token", config.end_ids))
+    # Transformers 5 goes by the post-processor alone. Files for its predecessor may have only the setting.
+    keys["add_bos_token"] = leading is not None or bool(settings.add_bos_token)
+    if settings.add_bos_token not in (None, leading is not None):
+        notices.append(f"add_bos_token and the post_processor of {folder} disagree; prompts get a BOS")
+    return ImportedTokenizer(keys, _template(folder, settings, keys), notices)
+
+
+def _read_settings(folder: Path) -> _Settings:
+    """As in Transformers, two older files count unless `added_tokens_decoder` has taken their place."""
+    keys = read_optional(folder / _SETTINGS)
+    if "added_tokens_decoder" not in keys:
+        keys |= read_optional(folder / _OLDER_ROLES)
+        older = parse(_OlderTokens, {"ids": read_optional(folder / _OLDER_TOKENS)}, folder / _OLDER_TOKENS)
+        keys["added_tokens_decoder"] = {i: {"content": text} for text, i in older.ids.items()}
+    roles = {
+        key: keys.pop(key) for key in list(keys) if key.endswith("_token") and not key.startswith("add_")
+    }
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        if isinstance(keys.get(key), dict):
+            roles |= keys.pop(key)
+    return parse(_Settings, keys | {"roles": roles}, folder / _SETTINGS)
+
+
+def _vocabulary(
+    folder: Path, spec: TokenizerJson, settings: _Settings
+) -> tuple[dict[str, int], dict[str, Token]]:
+    """Every token's id, and the tokens that are found in a text before it is cut."""
+    ids = dict(spec.model.vocab)
+    added: dict[str, Token] = {}
+    for i, token in [
+        *((token.id, token) for token in spec.added_tokens),
+        *settings.added_tokens_decoder.items(),
+    ]:
+        if ids.setdefault(token.content, i) != i:
+            raise StrataError(
+                f"cannot import {folder}: the token {token.content!r:.80} has the ids {ids[token.content]} and {i}"
+            )
+        added.setdefault(token.content, token)
+    for special in [
+        *settings.roles.values(),
+        *settings.additional_special_tokens,
+        *settings.extra_special_tokens,
+    ]:
+        if special and special.content:
+            if special.content not in ids:
+                raise StrataError(
+                    f"cannot import {folder}: the special token {special.content!r:.80} has no id"
+                )
+            added.setdefault(special.content, Token(content=special.content, special=True))
+    _check_one_pass(folder, added.values())
+    return ids, added
+
+
+def _check_one_pass(folder: Path, added: Collection[Token]) -> None:
+    """`tokenizers` looks for normalized tokens after the others. GGUF's one pass is the same unless they overlap."""
+    first = [token.content for token in added if token.content and not token.normalized]
+    starts = {text[:end] for text in first for end in range(1, len(text))}
+    for text in (token.content for token in added if token.normalized):
+        if any(other in text for other in first) or any(text[at:] in starts for at in range(1, len(text))):
+            raise unsupported(folder, f"the normalized token {text!r:.80}, which overlaps one that is not,")
+
+
+def _in_order(folder: Path, ids: dict[str, int], size: int) -> list[str]:
+    texts: dict[int, str] = {}
+    for text, i in ids.items():
+        if i >= size:
+            raise StrataError(
+                f"cannot import {folder}: the token {text!r:.80} has the id {i}, but vocab_size is {size}"
+            )
+        if texts.setdefault(i, text) != text:
+            raise StrataError(
+                f"cannot import {folder}: the tokens {texts[i]!r:.80} and {text!r:.80} have one id, {i}"
+            )
+    return [texts.get(i, f"[PAD{i}]") for i in range(size)]
+
+
+def _end_keys(folder: Path, keys: dict[str, Any], ends: list[int]) -> dict[str, int]:
+    if len(ends) > len(_END_KEYS):  # those that end an answer by their spelling need no key
+        usual = Tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()}).stop_ids
+        ends = ends[:1] + [i for i in ends[1:] if i not in usual]
+    if len(ends) > len(_END_KEYS):
+        raise unsupported(folder, f"an eos_token_id of more than {len(_END_KEYS)} tokens, {ends!r:.80},")
+    return dict(zip(_END_KEYS, ends, strict=False))
+
+
+def _template(folder: Path, settings: _Settings, keys: dict[str, Any]) -> str:
+    """Transformers gives a template every special token, and GGUF only two. It sets the others for itself."""
+    if (path := folder / _TEMPLATE).exists() or path.is_symlink():
+        template = read_text(path)
+    else:
+        template = {named.name: named.template for named in settings.chat_template}.get("default", "")
+    lines = []
+    for role, token in settings.roles.items():
+        given = keys["tokens"][keys[f"{role}_id"]] if f"{role}_id" in keys else ""
+        wanted = token.content if token else ""
+        if role.isidentifier() and role in template and wanted != given:
+            lines.append(f"{{% set {role} = {json.dumps(wanted, ensure_ascii=False)} %}}\n")
+    return "".join(lines) + template
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: ImportedTokenizer) -> None:
+    adders: dict[type, Any] = {
+        str: writer.add_string,
+        list: writer.add_array,
+        int: writer.add_uint32,
+        bool: writer.add_bool,
+    }
+    for key, value in tokenizer.keys.items():
+        adders[type(value)](f"tokenizer.ggml.{key}", value)
+    writer.add_chat_template(tokenizer.template)

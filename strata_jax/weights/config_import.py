@@ -1,0 +1,185 @@
+"""A Transformers model's `config.json` and `generation_config.json`: what is applied, and what is refused."""
+
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import gguf
+import numpy as np
+from jaxtyping import Float
+from pydantic import Field
+
+from strata_jax.base.errors import StrataError
+from strata_jax.weights.json_import import Record, Several, parse, read_object, read_optional, unsupported
+
+CONFIG_FILES = ("config.json", "generation_config.json")
+
+_Size = Annotated[int, Field(ge=1, le=2**31)]
+_Positive = Annotated[float, Field(ge=1e-30, le=1e30)]  # GGUF stores it as F32, and takes 0 to mean 1
+
+# Keys that would change the result, with the one value at which they do not.
+_PLAIN_DECODING = dict.fromkeys([
+    "bad_words_ids", "begin_suppress_tokens", "force_words_ids", "forced_bos_token_id", "forced_decoder_ids",
+    "forced_eos_token_id", "sequence_bias", "stop_strings", "suppress_tokens",
+])  # fmt: skip
+_PLAIN_MODEL = {
+    "attention_chunk_size": None, "attention_multiplier": None, "attn_logit_softcapping": None, "auto_map": None,
+    "clip_qkv": None, "compression_config": None, "embedding_multiplier": 1, "final_logit_softcapping": None,
+    "is_causal": True, "logits_scaling": 1, "mlp_bias": False, "partial_rotary_factor": 1, "per_layer_config": None,
+    "position_embedding_type": "rope", "quantization": None, "quantization_config": None, "residual_multiplier": 1,
+    "rope_interleaved": False, "shared_intermediate_size": 0, "transformers_weights": None,
+}  # fmt: skip
+# Keys for training, padding and bookkeeping.
+_HARMLESS = {
+    "architectures", "attention_dropout", "cache_implementation", "dtype", "initializer_range", "is_llama_config",
+    "max_length", "output_attentions", "output_hidden_states", "output_router_logits", "pad_token_id",
+    "pretraining_tp", "return_dict", "router_aux_loss_coef", "torch_dtype", "transformers.js_config",
+    "transformers_version", "use_cache",
+}  # fmt: skip
+
+
+class _Generation(Record):
+    bos_token_id: Several[int] = []
+    eos_token_id: Several[int] = []
+
+
+class _Llama(_Generation):
+    model_type: str
+    num_hidden_layers: Annotated[int, Field(ge=1, le=2**12)]
+    vocab_size: Annotated[int, Field(ge=1, le=2**21)]
+    max_position_embeddings: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_attention_heads: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    rms_norm_eps: Annotated[float, Field(ge=0, le=1e30)]
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_bias: bool | None = None
+    tie_word_embeddings: bool | None = None
+    sliding_window: int | None = None
+    use_sliding_window: bool | None = None
+    layer_types: Several[Literal["full_attention"]] = []
+    rope_theta: _Positive = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    original_max_position_embeddings: _Size | None = None
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+class GraniteMoe(_Llama):
+    num_local_experts: _Size
+    num_experts_per_tok: _Size
+    attention_multiplier: _Positive
+    embedding_multiplier: _Positive
+    residual_multiplier: _Positive
+    logits_scaling: _Positive
+
+
+class _Rope(Record, extra="forbid"):
+    rope_theta: _Positive
+    partial_rotary_factor: Annotated[float, Field(ge=1, le=1)] | None = None
+    factor: Annotated[float, Field(ge=1, le=1)] | None = None
+    original_max_position_embeddings: _Size | None = None
+
+
+class Llama3Rope(_Rope):
+    factor: _Positive
+    low_freq_factor: _Positive
+    high_freq_factor: _Positive
+    original_max_position_embeddings: _Size
+
+    def divisors(self, width: int) -> Float[np.ndarray, " pairs"]:
+        """Slow rotations are divided by `factor`, fast ones kept, and those between blended."""
+        frequencies = self.rope_theta ** (-np.arange(0, width, 2) / width)
+        turns = self.original_max_position_embeddings * frequencies / math.tau
+        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
+        return 1 / ((1 - kept) / self.factor + kept)
+
+
+_ARCHITECTURES: dict[str, type[_Llama]] = {"granitemoe": GraniteMoe, "llama": _Llama}
+_ROPES: dict[str, type[_Rope]] = {"default": _Rope, "llama3": Llama3Rope}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    model: _Llama
+    rope: _Rope
+    bos_ids: list[int]
+    end_ids: list[int]
+    notices: list[str]
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path, generation_path = (folder / name for name in CONFIG_FILES)
+    keys = read_object(path)
+    model = parse(_choose(path, "model_type", keys.get("model_type"), _ARCHITECTURES), keys, path)
+    generation = parse(_Generation, read_optional(generation_path), generation_path)
+    notices = model.check_other_keys(path, only=_PLAIN_MODEL | _PLAIN_DECODING, harmless=_HARMLESS)
+    notices += generation.check_other_keys(generation_path, only=_PLAIN_DECODING, harmless=_HARMLESS)
+    window = None if model.use_sliding_window is False else model.sliding_window
+    if window and window < model.max_position_embeddings:
+        raise unsupported(path, f"sliding_window {window}")
+    if model.head_width % 2 or not model.head_width:
+        raise unsupported(path, f"a head_dim of {model.head_width}")
+    return ModelConfig(
+        model=model,
+        rope=_read_rope(model, path),
+        bos_ids=generation.bos_token_id + model.bos_token_id,
+        end_ids=generation.eos_token_id + model.eos_token_id,
+        notices=notices,
+    )
+
+
+def _choose(path: Path, key: str, value: Any, kinds: dict[str, Any]) -> Any:
+    if not isinstance(value, str) or value not in kinds:
+        raise StrataError(
+            f"cannot import {path} with {key} {value!r:.80}, only {' or '.join(kinds)}; use a GGUF"
+        )
+    return kinds[value]
+
+
+def _read_rope(model: _Llama, path: Path) -> _Rope:
+    """Transformers 4 writes `rope_theta` and `rope_scaling`, and 5 writes `rope_parameters`."""
+    older, newer = model.rope_scaling or {}, model.rope_parameters or {}
+    if clashes := [key for key in older if newer.get(key, older[key]) != older[key]]:
+        raise StrataError(f"cannot import {path}: rope_scaling and rope_parameters differ in {clashes[0]}")
+    keys = {"rope_theta": model.rope_theta} | newer | older
+    if model.original_max_position_embeddings:
+        keys["original_max_position_embeddings"] = model.original_max_position_embeddings
+    name = keys.pop("rope_type", keys.pop("type", "default"))
+    rope: _Rope = parse(_choose(path, "rope scaling", name, _ROPES), keys, path)
+    if isinstance(rope, Llama3Rope) and rope.high_freq_factor < rope.low_freq_factor:
+        raise unsupported(path, "a high_freq_factor below low_freq_factor")
+    return rope
+
+
+def add_config(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    model = config.model
+    writer.add_block_count(model.num_hidden_layers)
+    writer.add_context_length(model.max_position_embeddings)
+    writer.add_embedding_length(model.hidden_size)
+    writer.add_feed_forward_length(model.intermediate_size)
+    writer.add_head_count(model.num_attention_heads)
+    writer.add_head_count_kv(model.key_heads)
+    writer.add_key_length(model.head_width)
+    writer.add_value_length(model.head_width)
+    writer.add_rope_freq_base(config.rope.rope_theta)
+    writer.add_layer_norm_rms_eps(model.rms_norm_eps)
+    if isinstance(model, GraniteMoe):
+        writer.add_expert_count(model.num_local_experts)
+        writer.add_expert_used_count(model.num_experts_per_tok)
+        writer.add_attention_scale(model.attention_multiplier)
+        writer.add_embedding_scale(model.embedding_multiplier)
+        writer.add_residual_scale(model.residual_multiplier)
+        writer.add_logit_scale(model.logits_scaling)

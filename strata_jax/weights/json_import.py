@@ -1,0 +1,74 @@
+"""The JSON files beside safetensors, read with their types checked and every key accounted for."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator
+
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import read_text
+
+T = TypeVar("T")
+Kind = TypeVar("Kind", bound="Record")
+
+_OBJECT = pydantic.TypeAdapter(dict[str, Any])
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+Several = Annotated[list[T], BeforeValidator(_as_list)]  # null, one, or a list
+
+
+class Record(pydantic.BaseModel):
+    """A JSON object. Its fields are the keys that an import applies."""
+
+    model_config = pydantic.ConfigDict(strict=True, extra="allow", frozen=True)
+
+    def check_other_keys(
+        self, path: Path, *, only: Mapping[str, Any], harmless: Collection[str]
+    ) -> list[str]:
+        """Refuse a key of `only` that has another value, unless it is empty. Returns a notice of unknown keys."""
+        others = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        for key, plain in only.items():
+            if key in others and others[key] not in (plain, [], {}, ""):
+                raise unsupported(path, f"{key} {others[key]!r:.80}")
+        unknown = [
+            key
+            for key, value in others.items()
+            if value and key not in only and key not in harmless and not key.startswith("_")
+        ]
+        return [f"these keys of {path} are not applied: {', '.join(unknown)}"] if unknown else []
+
+
+def unsupported(path: Path, what: str) -> StrataError:
+    return StrataError(f"cannot import {path}: {what} is not supported")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        return _OBJECT.validate_json(read_text(path))
+    except pydantic.ValidationError as failure:
+        cause = failure.errors()[0].get("ctx", {}).get("error", "it holds no object")
+        raise StrataError(f"{path} is not valid JSON: {cause}") from None
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    """A broken link is an error, since the file that it stood for may have mattered."""
+    return read_object(path) if path.exists() or path.is_symlink() else {}
+
+
+def parse(kind: type[Kind], keys: Any, path: Path) -> Kind:
+    try:
+        return kind.model_validate(keys)
+    except pydantic.ValidationError as failure:
+        first = failure.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise StrataError(f"cannot import {path}: its keys lack {key!r}") from None
+        raise StrataError(f"cannot import {path}: {key} is {first['input']!r:.80} ({first['msg']})") from None
