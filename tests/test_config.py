@@ -51,6 +51,9 @@ def test_ordinary_variants_give_the_clean_result(tmp_path, content):
         ("model: [a, b]", "model must be a path"),
         ("kv = f16", "key: value"),
         ("kv: [", "not valid YAML"),
+        pytest.param(f"spec_min_p: {'9' * 10**5}x", "spec_min_p must be", id="a long number"),
+        pytest.param(f"repack: {'9' * 10**5}x", "repack must be", id="a long size"),
+        pytest.param("kv: " + "a " * 10**6, "larger than the limit of 1 MiB", id="a long file"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_it(tmp_path, line, message):
@@ -67,6 +70,8 @@ def test_values():
         1,
     )
     assert Config().replace(**WANT.to_dict()) == WANT
+    with pytest.raises(StrataError, match="spec_min_p must be"):
+        Config(spec_min_p=10**400)
     with pytest.raises(dataclasses.FrozenInstanceError):
         WANT.kv = "f32"
 

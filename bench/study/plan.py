@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator
 from bench.workloads import WORKLOADS
 from strata_jax import Config, StrataError
 from strata_jax.api.options import Options
+from strata_jax.base.config import MAX_YAML_BYTES
 from strata_jax.base.errors import unknown
 from strata_jax.base.files import read_text
 from strata_jax.base.paths import user_path
@@ -127,7 +128,7 @@ def _find(source: str) -> Path:
 
 def read_plan(source: str, *, scaled: bool, overrides: Mapping[str, Any]) -> Plan:
     """The file's `config` is folded into `keys`, so that a record needs no other file."""
-    text = read_text(_find(source))
+    text = read_text(_find(source), MAX_YAML_BYTES)
     try:
         given = _keys(yaml.load(text, _Loader))
         smaller = _keys(given.pop("scaled", None))

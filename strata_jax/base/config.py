@@ -18,6 +18,7 @@ from strata_jax.base.paths import Pathlike, user_path
 from strata_jax.base.settings import Auto, Boolean, Choice, Maybe, PathText, Size, between, key, such_that
 
 _DEFAULT_MODEL = "hf://ibm-granite/granite-3.1-1b-a400m-instruct"
+MAX_YAML_BYTES = 1 << 20  # parsing that much can take seconds
 _MAX_DEVICES = 64
 MAX_LAYERS = 9999
 _MAX_TOKENS = 1 << 24  # F32 holds every position up to here
@@ -170,7 +171,7 @@ def _text_of(source: Pathlike) -> str:
     path = user_path(source)
     may_be_shipped = len(path.parts) <= 1 or path.parent.name == "configs"
     if path.exists() or not may_be_shipped:
-        return read_text(path)
+        return read_text(path, MAX_YAML_BYTES)
     package = Path(__file__).parents[1]  # in a checkout, they lie beside it
     files = list(package.glob("configs/*.yaml")) or package.parent.glob("configs/*.yaml")
     shipped = {file.name: file for file in files}

@@ -23,6 +23,7 @@ Item = TypeVar("Item")
 
 _SEQUENCES = (list, tuple, range, np.ndarray)
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_DECIMAL = r"\d+(?:\.\d*)?|\.\d+"
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _FEWEST_BARE_BYTES = 1e6  # a smaller number must have lost its unit
 
@@ -151,7 +152,9 @@ def _integer(value: Any) -> int | None:
 
 
 def _number(value: Any) -> float | None:
-    return float(value) if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", word(value)) else None
+    if not re.fullmatch(rf"[+-]?({_DECIMAL})(e[+-]?\d+)?", text := word(value)):
+        return None
+    return float(text if isinstance(value, int) else value)  # too large an integer is then infinite
 
 
 def _path(value: Any) -> str:
@@ -162,7 +165,7 @@ def _path(value: Any) -> str:
 
 def _size(value: Any) -> int:
     """In bytes. GB is 10^9 and GiB is 2^30."""
-    if match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", word(value)):
+    if match := re.fullmatch(rf"({_DECIMAL})\s*(?:([kmgt])(i?))?b?", word(value)):
         amount, prefix, binary = float(match[1]), match[2], match[3]
         size = amount * (1024 if binary else 1000) ** _POWERS[prefix]
         least = 1 if prefix or isinstance(value, numbers.Integral) else _FEWEST_BARE_BYTES
