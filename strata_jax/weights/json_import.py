@@ -9,6 +9,7 @@ from pydantic import BeforeValidator
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import read_text
+from strata_jax.base.stored import Items
 
 T = TypeVar("T")
 Kind = TypeVar("Kind", bound="Record")
@@ -22,7 +23,7 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-Several = Annotated[list[T], BeforeValidator(_as_list)]  # null, one, or a list
+Several = Annotated[Items[T], BeforeValidator(_as_list)]  # null, one, or a list
 
 
 class Record(pydantic.BaseModel):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from strata_jax.base.errors import StrataError, one_line
+from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
 from strata_jax.base.paths import CACHE_VARIABLE, cache_folder, user_path
 from strata_jax.weights.checkpoint import is_checkpoint, open_checkpoint
@@ -144,10 +144,10 @@ def _without_hub(repo: str, file: str, failure: StrataError) -> Path:
         older = (_kept_import(repo, version) for version in range(_IMPORT_VERSION - 1, 0, -1))
         if file or (kept := next(filter(None, older), None)) is None:
             raise StrataError(f"{failure}; {lack}") from None
-        say(one_line(f"{failure}; {lack}; using an earlier release's import, which had fewer checks: {kept}"))
+        say(f"{failure}; {lack}; using an earlier release's import, which had fewer checks: {kept}")
         return kept
     if not hub.is_offline():
-        say(one_line(f"{failure}; using {path}"))
+        say(f"{failure}; using {path}")
     # The cache may lack a file that it knows nothing of, so its import does not take the repository's name.
     return _from_safetensors(path) if path.is_dir() else path
 

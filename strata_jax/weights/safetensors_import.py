@@ -11,7 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from strata_jax.base.errors import StrataError, one_line
+from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import progress, say
 from strata_jax.base.paths import CACHE_VARIABLE
 from strata_jax.base.writing import clear_leftovers, staged
@@ -51,7 +51,7 @@ def import_model(folder: Path, names: Collection[str], target: Path) -> None:
             f"{folder} has no {' or '.join(absent)}, so the model may lack end tokens or a template"
         )
     for notice in [*notices, f"importing safetensors as Q8_0, once, into {target}"]:
-        say(one_line(notice))
+        say(notice)
     with staged(target) as partial:
         try:
             with contextlib.closing(gguf.GGUFWriter(partial, config.model.model_type)) as writer:

@@ -11,6 +11,7 @@ from gguf.vocab import bytes_to_unicode
 from pydantic import BeforeValidator, Field
 
 from strata_jax.base.errors import StrataError
+from strata_jax.base.stored import Items
 from strata_jax.text.patterns import PATTERNS
 from strata_jax.weights.json_import import Record, parse, read_object, unsupported
 
@@ -39,7 +40,7 @@ class _NumberedToken(Token):
 
 class _Bpe(Record):
     vocab: dict[Spelling, Id]
-    merges: list[Annotated[list[str], BeforeValidator(_halves), Field(min_length=2, max_length=2)]]
+    merges: Items[Annotated[list[str], BeforeValidator(_halves), Field(min_length=2, max_length=2)]]
     ignore_merges: bool | None = False
     byte_fallback: bool | None = False
     unk_token: str | None = None
@@ -73,7 +74,7 @@ class _Step(Record):
 
 class TokenizerJson(Record):
     model: _Bpe
-    added_tokens: list[_NumberedToken] = []
+    added_tokens: Items[_NumberedToken] = []
     normalizer: _Step | None = None
     pre_tokenizer: _Step | None = None
     post_processor: _Step | None = None
