@@ -3,11 +3,12 @@
 import importlib.util
 import os
 import platform
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = Path("strata_jax/cpu/src")
+SOURCES = runpy.run_path("strata_jax/cpu/sources.py")  # to import it would need the dependencies
 FLAGS = [
     "-std=c++20",
     "-O3",
@@ -27,14 +28,13 @@ X86 = {
     "avxvnni": [*AVX2, "-mavxvnni"],
     "avx512": [*AVX2, *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vnni"))],
 }
-CORE = ["copies", "driver", "handlers", "host_experts", "linear", "pool", "rowwise", "sample", "transfer"]
 
 
-def library(name: str, sources: list[str], flags: list[str]) -> Extension:
+def library(name: str, flags: list[str]) -> Extension:
     return Extension(
-        f"strata_jax.cpu._{name}",
-        [(SOURCE / source).as_posix() for source in sources],
-        depends=[path.as_posix() for path in SOURCE.glob("*.h")],
+        f"strata_jax.cpu.{SOURCES['module_name'](name)}",
+        [path.as_posix() for path in SOURCES["sources"](name)],
+        depends=[path.as_posix() for path in SOURCES["headers"]()],
         extra_compile_args=FLAGS + flags,
         extra_link_args=["-pthread", "-ldl"],
         language="c++",
@@ -47,17 +47,14 @@ def libraries() -> list[Extension]:
     jaxlib = importlib.util.find_spec("jaxlib")
     assert jaxlib and jaxlib.origin, "the build needs jaxlib for XLA's FFI headers"
     headers = ["-isystem", str(Path(jaxlib.origin).with_name("include"))]
-    found = [
-        library("core", [f"{name}.cc" for name in CORE], headers),
-        library("portable", ["portable.cc"], []),
-    ]
+    found = [library("core", headers), library("portable", [])]
     if platform.machine().lower() in ("x86_64", "amd64"):
         # Each takes about a minute to compile, so the variable that caps them at run time does so here too.
         names = ["portable", *X86]
         cap = os.environ.get("STRATA_JAX_ISA", "").lower() or names[-1]
         if cap not in names:
             raise SystemExit(f"STRATA_JAX_ISA must be one of {', '.join(names)}, not {cap!r}")
-        found += [library(name, [f"{name}.cc"], X86[name]) for name in names[1 : names.index(cap) + 1]]
+        found += [library(name, X86[name]) for name in names[1 : names.index(cap) + 1]]
     return found
 
 

@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from strata_jax.cpu import library
+from strata_jax.cpu.sources import sources as sources_of
 from tests.conftest import ROOT
 
 pytestmark = [
@@ -69,12 +70,7 @@ def test_under_sanitizers(tmp_path):
     if not Path(runtime("libasan.so")).is_absolute():
         pytest.skip("needs GCC's AddressSanitizer")
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    build(
-        tmp_path,
-        "core",
-        [path for path in SOURCE.glob("*.cc") if path.stem not in library.INSTRUCTION_SETS],
-        flags,
-    )
+    build(tmp_path, "core", sources_of("core"), flags)
     build(tmp_path, "avx2", [SOURCE / "avx2.cc"], flags + AVX2)
     build(tmp_path, "avx512", [SOURCE / "avx512.cc"], flags + EMULATED["avx512"])
     run_tests(

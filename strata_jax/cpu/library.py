@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
+import json
 import os
-import sys
+import urllib.parse
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
@@ -15,8 +17,8 @@ import numpy as np
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.base.errors import unknown
+from strata_jax.cpu.sources import INSTRUCTION_SETS, module_name
 
-INSTRUCTION_SETS = ("portable", "avx2", "avxvnni", "avx512")
 _KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")
 _ROWWISE = ("norm", "rotate", "store", "route", "weighted_sum")
 # The plain functions: what each returns, then what it takes.
@@ -38,15 +40,27 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "host_experts_uploaded": (c_int64,),
 }
 NOT_BUILT = (
-    "the native CPU kernels were not built, so this runs on XLA, hundreds of times slower; "
-    "install a C++20 compiler (g++ 11 or later), then install strata-jax again with --no-cache-dir"
+    "the native CPU kernels were not built from this package's sources, so this runs on XLA, hundreds of times "
+    "slower; install a C++20 compiler (g++ 11 or later), then install strata-jax again with --no-cache-dir "
+    "(in a clone, pip install -e .)"
 )
 
 
+def _folders() -> Iterator[Path]:
+    """After `pip install .`, a run in the clone imports its source, but only the installed copy is built."""
+    here = Path(__file__).resolve().parent
+    yield here
+    for installed in importlib.metadata.distributions(name="strata-jax"):
+        origin = urllib.parse.urlparse(
+            json.loads(installed.read_text("direct_url.json") or "{}").get("url", "")
+        )
+        if origin.scheme == "file" and Path(urllib.parse.unquote(origin.path)).resolve() == here.parents[1]:
+            yield Path(str(installed.locate_file("strata_jax/cpu")))
+
+
+@functools.cache
 def _path(name: str) -> Path | None:
-    """After `pip install .`, a run in the checkout imports its source, but only the installed copy is built."""
-    folders = [Path(__file__).parent, *(Path(entry, "strata_jax", "cpu") for entry in sys.path)]
-    return next((path for folder in folders for path in folder.glob(f"_{name}.*so")), None)
+    return next((path for folder in _folders() for path in folder.glob(f"{module_name(name)}.*so")), None)
 
 
 @functools.cache

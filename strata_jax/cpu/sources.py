@@ -1,0 +1,27 @@
+"""What each native library is built from. `setup.py` runs this file, so it imports nothing of ours."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+INSTRUCTION_SETS = ("portable", "avx2", "avxvnni", "avx512")
+_FOLDER = Path(__file__).with_name("src")
+
+
+def headers() -> list[Path]:
+    return sorted(_FOLDER.glob("[!.]*.h"))
+
+
+def sources(library: str) -> list[Path]:
+    """Each instruction set has one file, and `core` has the rest."""
+    files = sorted(_FOLDER.glob("[!.]*.cc"))
+    return [path for path in files if library == (path.stem if path.stem in INSTRUCTION_SETS else "core")]
+
+
+@functools.cache
+def module_name(library: str) -> str:
+    """It has a digest of the sources, so a library that was built from others is never found."""
+    digest = hashlib.sha256()
+    for path in headers() + sources(library):
+        digest.update(path.read_bytes())
+    return f"_{library}_{digest.hexdigest()[:12]}"
