@@ -22,7 +22,7 @@ def _parser() -> cli.Parser:
 
 def _main(args: Any) -> None:
     file = open_model(cli.config_from(args).model)
-    read_model(file), Tokenizer(file.metadata)  # refuse now what could not be run later
+    read_model(file), Tokenizer(file.metadata, name=file.path)  # refuse now what could not be run later
     write_checkpoint(file, args.output)
     say(f"wrote {args.output}")
 

@@ -15,7 +15,7 @@ from strata_jax.api import chat_file, inspection, streams
 from strata_jax.api.chat import Chat
 from strata_jax.api.generation import Generation
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import prompt_ids, text_ids
+from strata_jax.api.prompts import plain_ids, prompt_ids
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
 from strata_jax.api.turn import Turn
@@ -131,19 +131,19 @@ class Engine:
 
     def logits(self, token_ids: _Text) -> Float[Array, "T V"]:
         """After each token. Here and below, text gets no chat template."""
-        return inspection.logits(self._runtime, text_ids(self._runtime, token_ids))
+        return inspection.logits(self._runtime, plain_ids(self._runtime, token_ids))
 
     def logprobs(self, token_ids: _Text) -> Float[Array, " T-1"]:
         """Of each token but the first, given those before it."""
-        return inspection.logprobs(self._runtime, text_ids(self._runtime, token_ids))
+        return inspection.logprobs(self._runtime, plain_ids(self._runtime, token_ids))
 
     def hidden_states(self, token_ids: _Text, layers: Iterable[int] = (-1,)) -> Float[Array, "layers T *C d"]:
         """The residual after each of the layers. Each new choice of layers compiles a program."""
         listed = list(layers) if isinstance(layers, Iterable) else [layers]
-        return inspection.hidden_states(self._runtime, text_ids(self._runtime, token_ids), listed)
+        return inspection.hidden_states(self._runtime, plain_ids(self._runtime, token_ids), listed)
 
     def routing(self, token_ids: _Text) -> inspection.Routing:
-        return inspection.routing(self._runtime, text_ids(self._runtime, token_ids))
+        return inspection.routing(self._runtime, plain_ids(self._runtime, token_ids))
 
     def profile(self, prompts: Iterable[_Prompt], **options: Any) -> ExpertProfile:
         """Answer the prompts, and count the experts of each prompt and answer."""

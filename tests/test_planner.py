@@ -3,6 +3,7 @@ import json
 import types
 
 import jax
+import psutil
 import pytest
 
 from strata_jax import Config, StrataError, plan
@@ -10,9 +11,10 @@ from strata_jax.base.notes import Notes
 from strata_jax.models.registry import read_model
 from strata_jax.placement import devices
 from strata_jax.placement.fit import fit_config
-from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.planner import Card, check_ram, make_plan
 from strata_jax.placement.sizes import nbytes
 from strata_jax.weights.model_file import open_gguf
+from tests import tiny
 from tests.conftest import SMALL, runner_of, stages_of
 
 
@@ -90,6 +92,30 @@ def test_what_cannot_fit_names_the_setting(deep, keys, over, advice):
     needed = planned(deep, [Card(None, 100)], **keys).stages[0].total
     with pytest.raises(StrataError, match=f"stage 0 needs .*; {advice}"):
         planned(deep, [Card(needed - over, 100)], **keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "setting"),
+    [
+        ({"context": 1 << 20}, "context"),
+        ({"context": 1 << 20, "devices": 2, "device_memory": "1TiB"}, "context"),
+        ({"context": 1 << 14, "prefill_chunk": 1 << 14}, "prefill_chunk"),
+        ({"slots": 256}, "slots"),
+    ],
+)
+def test_state_that_is_larger_than_ram_names_the_setting(load, tmp_path, monkeypatch, keys, setting):
+    path = tiny.build(tmp_path / "long.gguf", "qwen35moe", {"qwen35moe.context_length": 1 << 24})
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=8 << 20))
+    with pytest.raises(StrataError, match=f"the CPU needs .* of RAM .* has 8.0 MiB free; lower {setting}$"):
+        load(path, **keys)
+
+
+def test_weights_may_be_larger_than_ram(deep):
+    (stage,) = planned(deep, [Card(None, 100)]).stages
+    room = stage.total - stage.bytes["dense"] - stage.bytes["experts"]
+    check_ram([stage], 1, room)
+    with pytest.raises(StrataError, match="of RAM"):
+        check_ram([stage], 1, room - 1)
 
 
 def test_the_faster_card_goes_last_unless_ids_are_given(monkeypatch):

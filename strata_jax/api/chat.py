@@ -60,7 +60,7 @@ class Chat:
             raise StrataError("a conversation needs the chat template, so raw must be off")
         runtime, before = self._runtime, self._turns[-1]
         messages = [*before.messages, {"role": "user", "content": text}]
-        rendered = runtime.template.encode(messages, thinking=options.thinking)
+        rendered = runtime.template.encode(messages, thinking=options.thinking, context=runtime.context)
         prompt, shared = splice(runtime.tokenizer, before.tokens, rendered)
         unanswered = runtime.template.encode(messages, thinking=options.thinking, reply=False)
         last = len(prompt) - 1

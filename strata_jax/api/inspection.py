@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
 from strata_jax.decoding.batch import Readout
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.scheduling.request import Request
@@ -43,7 +44,6 @@ class Routing:
 
 
 def _chunks(runtime: Runtime, ids: list[int], readout: Readout) -> list[Any]:
-    runtime.check_length(ids)
     return runtime.run(Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout))).arrays
 
 
@@ -66,7 +66,7 @@ def hidden_states(runtime: Runtime, ids: list[int], layers: list[int]) -> Float[
         isinstance(layer, int | np.integer) and -depth <= layer < depth for layer in layers
     ):
         raise StrataError(
-            f"layers must be a list of layers from 0 to {depth - 1} (or from the end, -1 on), not {layers}"
+            f"layers must be a list of layers from 0 to {depth - 1} (or from the end, -1 on), not {brief(layers)}"
         )
     watch = tuple(sorted({int(layer) % depth for layer in layers}))
     order = [watch.index(layer % depth) for layer in layers]

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self
 from jax import Array
 from pydantic import BeforeValidator, Field, StrictStr
 
+from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
 from strata_jax.base.settings import (
     Boolean,
     MaybeBoolean,
@@ -14,13 +16,16 @@ from strata_jax.base.settings import (
     by_field,
     expecting,
     key,
-    such_that,
     validated,
 )
+from strata_jax.text.budget import size_of
 
 LogitsProcessor = Callable[[list[int], Array], Array]
 
 _MAX_STOPS = 64
+_MAX_STOP_LENGTH = 4096
+# Values are judged and quoted by their text, so that must be short enough to make.
+_MAX_VALUE = 1 << 20
 
 
 def _as_list(value: Any) -> Any:
@@ -30,11 +35,20 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _is_small(value: Any) -> bool:
+    try:
+        return size_of(value, _MAX_VALUE) <= _MAX_VALUE
+    except (ValueError, RecursionError):  # it is too deep, or an integer that Python refuses to write
+        return False
+
+
 _Stops = Annotated[
-    tuple[Annotated[StrictStr, such_that(len, "not empty")], ...],
+    tuple[Annotated[StrictStr, Field(min_length=1, max_length=_MAX_STOP_LENGTH)], ...],
     Field(max_length=_MAX_STOPS),
     BeforeValidator(_as_list),
-    expecting(f"a string that is not empty, or a list of up to {_MAX_STOPS}"),
+    expecting(
+        f"a string that is not empty, of up to {_MAX_STOP_LENGTH} characters, or a list of up to {_MAX_STOPS}"
+    ),
 ]
 _Share = Annotated[float, between(0, 1)]
 _Penalty = Annotated[float, between(-100, 100)]
@@ -63,4 +77,8 @@ class Options:
 
     def replace(self, /, **keywords: Any) -> Self:
         """A copy with a user's keywords, in any of their spellings."""
-        return dataclasses.replace(self, **by_field(self, keywords, "option"))
+        asked = by_field(self, keywords, "option")
+        for name, value in asked.items():
+            if not callable(value) and not _is_small(value):
+                raise StrataError(f"{name} is too large: {brief(value)}")
+        return dataclasses.replace(self, **asked)

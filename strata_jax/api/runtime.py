@@ -17,7 +17,7 @@ from strata_jax.scheduling.loop import CLOSED
 from strata_jax.scheduling.request import Request, Summary, Update
 from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.template import ChatTemplate
-from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tokenizer import Tokenizer, too_long
 from strata_jax.weights.mapped import check_unchanged
 
 
@@ -28,7 +28,7 @@ class Runtime:
         began = time.perf_counter()
         self.config, self.notes = config, Notes(config.strict)
         self._file, model = read_weights(config)
-        self.tokenizer = Tokenizer(self._file.metadata)
+        self.tokenizer = Tokenizer(self._file.metadata, name=self._file.path)
         self.vocabulary, self.can_cut_back = model.tokens.shape[0], model.can_cut_back
         if len(self.tokenizer) > self.vocabulary:
             raise StrataError(
@@ -82,9 +82,7 @@ class Runtime:
         if not ids:
             raise StrataError("the prompt is empty")
         if len(ids) > self.context:
-            raise StrataError(
-                f"the prompt has {len(ids)} tokens, but context is {self.context}; shorten it or raise context"
-            )
+            raise too_long(len(ids), self.context)
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
         self.loop.refuse_reentry()

@@ -46,6 +46,9 @@ def explained(config: Config, plan: Plan) -> Iterator[None]:
         yield
     except StrataError:
         raise
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)
+        raise StrataError("the host ran out of memory; lower context, slots or prefill_chunk") from error
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # jaxlib's fast dispatch raises the second
         if (line := _explain(str(error), config, plan)) is None:
             raise

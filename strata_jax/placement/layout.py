@@ -4,15 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+
 from strata_jax.base.config import Config, device_count
 from strata_jax.base.notes import Notes
+from strata_jax.cpu import machine
 from strata_jax.models.model import Model
 from strata_jax.models.registry import read_model
 from strata_jax.placement import devices as hardware
 from strata_jax.placement import pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.memory_plan import Plan
-from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.planner import Card, check_ram, make_plan
 from strata_jax.weights.locate import open_model
 from strata_jax.weights.model_file import ModelFile
 
@@ -48,4 +51,11 @@ def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
     config = fit_config(asked, model, len(devices), notes)
     devices = devices[: device_count(config) // config.expert_shards]
     unlike.admit(devices, config.kernels, notes)
-    return Layout(config, devices, make_plan(model, config, _cards(config, devices, notes)))
+    plan = make_plan(model, config, _cards(config, devices, notes))
+    if devices[0][0].platform == "cpu":
+        here = jax.process_index()
+        local = [
+            stage for stage, own in zip(plan.stages, devices, strict=True) if own[0].process_index == here
+        ]
+        check_ram(local, plan.slots, machine.available_memory())
+    return Layout(config, devices, plan)

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -27,6 +27,7 @@ _TOKENS_OF_A_SLOT = 256  # a short question and its answer
 _CARD_FOR_SLOTS = 0.03
 _RAM_FOR_SLOTS = 512 << 20
 _WEIGHTS_FOR_SLOTS = 0.05
+_IN_RAM = ("kv", "recurrent", "scratch", "buffers")
 
 
 class Card(NamedTuple):
@@ -77,6 +78,34 @@ def _affords(alone: StagePlan, more: StagePlan) -> bool:
     if alone.resident_experts == alone.experts:
         return more.resident_experts == more.experts
     return alone.bytes["experts"] - more.bytes["experts"] <= _CARD_FOR_SLOTS * alone.budget
+
+
+def _remedies(sizes: Mapping[str, int], slots: int) -> dict[str, int]:
+    """The most bytes that lowering each setting could save."""
+    return {
+        "expert_cache": sizes.get("experts", 0),
+        "context": sizes["kv"],
+        "slots": sizes["recurrent"] - sizes["recurrent"] // slots,
+        "prefill_chunk": sizes["scratch"] + sizes["buffers"],
+    }
+
+
+def _itemized(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind} {format_size(size)}" for kind, size in sizes.items() if size)
+
+
+def check_ram(stages: Sequence[StagePlan], slots: int, available: int) -> None:
+    """For stages on this host's CPU. Their weights are mapped, and may exceed RAM; their state may not.
+
+    The system would grant too much, and end the process once it was used.
+    """
+    sizes = {kind: sum(stage.bytes[kind] for stage in stages) for kind in _IN_RAM}
+    if (total := sum(sizes.values())) > available:
+        remedies = _remedies(sizes, slots)
+        raise StrataError(
+            f"the CPU needs {format_size(total)} of RAM ({_itemized(sizes)}) but has {format_size(available)} "
+            f"free; lower {max(remedies, key=remedies.__getitem__)}"
+        )
 
 
 class _Planner:
@@ -209,12 +238,7 @@ class _Planner:
     def _refusal(self, index: int, sizes: dict[str, int]) -> StrataError:
         budget = self.cards[index].memory or 0
         over = sum(sizes.values()) - budget
-        remedies = {
-            "expert_cache": sizes["experts"],
-            "context": sizes["kv"],
-            "slots": sizes["recurrent"] - sizes["recurrent"] // self.capacity.slots,
-            "prefill_chunk": sizes["scratch"] + sizes["buffers"],
-        }
+        remedies = _remedies(sizes, self.capacity.slots)
         setting = max(
             remedies, key=lambda name: (name == "expert_cache" and remedies[name] >= over, remedies[name])
         )
@@ -223,9 +247,9 @@ class _Planner:
             if sum(remedies.values()) > over
             else "add devices, change split or raise device_memory"
         )
-        parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in sizes.items() if size)
         return StrataError(
-            f"stage {index} needs {format_size(budget + over)} ({parts}) but has {format_size(budget)}; {advice}"
+            f"stage {index} needs {format_size(budget + over)} ({_itemized(sizes)}) "
+            f"but has {format_size(budget)}; {advice}"
         )
 
     def plan(self, slots: int, split: Sequence[int] | Literal["auto"]) -> Plan:

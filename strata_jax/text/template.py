@@ -1,39 +1,72 @@
 """The chat template of a GGUF file, rendered in a sandbox."""
 
-import datetime
 import functools
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.sandbox
 
 from strata_jax.base.errors import StrataError
-from strata_jax.text.tokenizer import Tokenizer, encode_marked, mark_controls
+from strata_jax.base.quoting import brief
+from strata_jax.text import sandbox
+from strata_jax.text.budget import size_of
+from strata_jax.text.tokenizer import Tokenizer, encode_marked, file_name, mark_controls
 
 Message = Mapping[str, Any]
 
+MAX_PROMPT = 1 << 24  # characters of text, or of all the messages
+_LONGEST_CAUSE = 1000
 _MARKERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's own use
 
 
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training; here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def check_size(size: int) -> None:
+    if size > MAX_PROMPT:
+        raise StrataError(f"the prompt has more than the limit of {MAX_PROMPT:,} characters; shorten it")
 
 
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _checked_size(messages: Sequence[Message]) -> int:
+    try:
+        size = size_of(messages, MAX_PROMPT)
+    except (ValueError, RecursionError) as error:  # also from the `repr` of some other object
+        raise StrataError(f"the messages cannot be used: {error}") from None
+    check_size(size)
+    for message in messages:
+        if not (
+            isinstance(message, Mapping) and isinstance(message.get("role"), str) and "content" in message
+        ):
+            raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
+    return size
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of plain lists and dicts."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {
+            change(key) if isinstance(key, str) else key: _with_strings(item, change)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_with_strings(item, change) for item in value]
+    if isinstance(value, bytes | bytearray | memoryview):
+        raise StrataError(f"a message holds text, not {type(value).__name__}; decode it first")
+    return value
+
+
+def _unused_marker(messages: Sequence[Message]) -> str:
+    texts: list[str] = []
+
+    def collect(text: str) -> str:
+        texts.append(text)
+        return text
+
+    _with_strings(messages, collect)
+    written = "".join(texts)
+    for marker in _MARKERS:
+        if marker not in written:
+            return marker
+    raise StrataError("the messages use all of U+FDD0 to U+FDEF, which are not characters")
 
 
 class ChatTemplate:
@@ -45,54 +78,42 @@ class ChatTemplate:
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise
-        environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-        return environment.from_string(self.source or "")
+        return sandbox.compiled(self.source or "")
 
     def render(self, messages: Sequence[Message], *, thinking: bool | None = None, reply: bool = True) -> str:
+        return self._render(messages, _checked_size(messages), thinking=thinking, reply=reply)
+
+    def _render(self, messages: Sequence[Message], size: int, *, thinking: bool | None, reply: bool) -> str:
         if not self.source:
             raise StrataError("the model has no chat template; give plain text with --raw (raw=True)")
         tokenizer = self._tokenizer
-        names: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
+        names: dict[str, Any] = {"messages": messages, "add_generation_prompt": reply}
+        names |= {} if thinking is None else {"enable_thinking": thinking}
         for name, token in [("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)]:
             names[name] = "" if token is None else tokenizer.decode([token])
         try:
-            return self._template.render(messages=messages, add_generation_prompt=reply, **names)
+            return sandbox.rendered(self._template, names, size)
         except Exception as error:  # a template is a program, and can raise anything
-            cause = " ".join(str(error).split())
+            cause = " ".join(str(error)[:_LONGEST_CAUSE].split()) or type(error).__name__
             raise StrataError(
-                f"the model's chat template failed: {cause}; --raw (raw=True) skips it"
+                f"{file_name(tokenizer)}'s chat template failed: {cause}; --raw (raw=True) skips it"
             ) from None
 
     def encode(
-        self, messages: Sequence[Message], *, thinking: bool | None = None, reply: bool = True
+        self,
+        messages: Sequence[Message],
+        *,
+        thinking: bool | None = None,
+        reply: bool = True,
+        context: int | None = None,
     ) -> list[int]:
         """Only the template writes control tokens: in a message, `<|im_end|>` is plain text."""
-        for message in messages:
-            if (
-                not isinstance(message, Mapping)
-                or not isinstance(message.get("role"), str)
-                or "content" not in message
-            ):
-                raise StrataError(f"a message needs a role and content, but one is {message!r:.80}")
-        written = json.dumps([dict(message) for message in messages], ensure_ascii=False, default=str)
-        marker = next((marker for marker in _MARKERS if marker not in written), None)
-        if marker is None:
-            raise StrataError("the messages use all of U+FDD0 to U+FDEF, which are not characters")
-
-        def mark(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {mark(key): mark(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return [mark(item) for item in value]
-            return mark_controls(self._tokenizer, value, marker) if isinstance(value, str) else value
-
-        text = self.render(mark(list(messages)), thinking=thinking, reply=reply)
-        return with_bos(self._tokenizer, encode_marked(self._tokenizer, text, marker))
+        tokenizer, size = self._tokenizer, _checked_size(messages)
+        messages = list(messages)
+        marker = _unused_marker(messages)
+        marked = _with_strings(messages, lambda text: mark_controls(tokenizer, text, marker))
+        text = self._render(marked, size, thinking=thinking, reply=reply)
+        return with_bos(tokenizer, encode_marked(tokenizer, text, marker, context))
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:

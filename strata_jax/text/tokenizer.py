@@ -7,14 +7,15 @@ import functools
 import json
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import tokenizers
-from gguf import TokenType
 
 from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
 from strata_jax.text.patterns import PATTERNS
+from strata_jax.text.vocabulary import read_vocabulary
 
 # Bytes are spelled as printable characters: their own where that is printable, else from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -24,46 +25,30 @@ _BYTES |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - 
 # Files often name only one of their end-of-text and end-of-turn tokens.
 _ENDINGS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
 
+MAX_SPACES = 500_000  # in a row. Near a million, the pre-tokenizer's regular expressions run out of stack
+_TOO_MANY_SPACES = re.compile(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}")
+
+# Text with more characters than this for each token allowed is counted, a slice at a time, before it is encoded.
+_USUAL_TOKEN = 8
+_SLICE = 1 << 15
+
 
 class Tokenizer:
-    """`encode` and `decode` apply no template and add no BOS."""
+    """`encode` and `decode` apply no template and add no BOS. Errors call the metadata's file `name`."""
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        def get(key: str, default: Any = None) -> Any:
-            return metadata.get(f"tokenizer.ggml.{key}", default)
-
-        if get("model") != "gpt2":
-            raise StrataError(
-                f"the tokenizer kind {get('model')!r} is not supported, only 'gpt2' (byte-level BPE)"
-            )
-        self._pre = str(get("pre"))
-        if self._pre not in PATTERNS:
-            raise StrataError(f"the pre-tokenizer {self._pre!r} is not supported, only {', '.join(PATTERNS)}")
-        self._tokens: list[str] = get("tokens")
-        self._merges: list[str] = get("merges", [])
-        if not isinstance(self._tokens, list):
-            raise StrataError("the model has no tokenizer.ggml.tokens")
-        kinds = get("token_type", [])[: len(self._tokens)]
-        self._special = {
-            self._tokens[i]: i
-            for i, kind in enumerate(kinds)
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED) and self._tokens[i]
-        }
-        self._control = {text for text, i in self._special.items() if kinds[i] == TokenType.CONTROL}
-
-        def token(role: str) -> int | None:
-            value = get(f"{role}_token_id")
-            return value if value in range(len(self._tokens)) else None
-
-        self.bos_id = token("bos")
-        self.eos_id = token("eos")
-        self.adds_bos = self.bos_id is not None and bool(get("add_bos_token", self._pre == "llama-bpe"))
-        named = [
-            self.eos_id,
-            token("eot"),
-            token("eom"),
-            *(self._special[text] for text in _ENDINGS & self._control),
-        ]
+    def __init__(self, metadata: Mapping[str, Any], *, name: object = "the model") -> None:
+        if not isinstance(metadata, Mapping):
+            raise StrataError(f"a tokenizer takes a mapping of GGUF keys, not {brief(metadata)}")
+        try:
+            vocabulary = read_vocabulary(metadata)
+        except StrataError as error:
+            raise StrataError(f"{name} {error}") from None
+        self._name, self._pre = str(name), vocabulary.pre
+        self._tokens, self._merges = vocabulary.tokens, vocabulary.merges
+        self._special, self._control = vocabulary.special, vocabulary.control
+        self.bos_id, self.eos_id, self.adds_bos = vocabulary.bos_id, vocabulary.eos_id, vocabulary.adds_bos
+        endings = (self._special[text] for text in _ENDINGS & self._control)
+        named = [self.eos_id, vocabulary.eot_id, vocabulary.eom_id, *endings]
         self.stop_ids = frozenset(i for i in named if i is not None)
 
     def __len__(self) -> int:
@@ -71,6 +56,8 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The spelling of a special token, such as `<|im_end|>`, becomes that token."""
+        if not isinstance(text, str):
+            raise StrataError(f"text must be a string, not {type(text).__name__}")
         return encode_marked(self, text, marker="")
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -105,18 +92,20 @@ class Tokenizer:
             )
             return built.compile() if hasattr(built, "compile") else built  # since tokenizers 1.0
         except Exception as error:  # the library raises plain Exception
-            raise StrataError(f"the model's tokenizer is damaged: {error}") from None
+            raise StrataError(f"{self._name} has a damaged tokenizer: {error}") from None
 
 
 def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
     """As plain integers below `size`, which for a model may be more than its tokenizer's length."""
+    if isinstance(ids, bytes | bytearray | memoryview | Mapping | Set):
+        raise StrataError(f"token ids must be a flat list of integers, not {type(ids).__name__}")
     try:
         checked = [operator.index(i) for i in ids]
     except TypeError as error:
         raise StrataError(f"token ids must be a flat list of integers: {error}") from None
     for token in checked:
         if not 0 <= token < size:
-            raise StrataError(f"the token id {token} is outside the vocabulary, 0 to {size - 1}")
+            raise StrataError(f"the token id {brief(token)} is outside the vocabulary, 0 to {size - 1}")
     return checked
 
 
@@ -126,6 +115,10 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     if text in tokenizer._special or not all(char in _BYTES for char in text):
         return text.encode()
     return bytes(_BYTES[char] for char in text)
+
+
+def file_name(tokenizer: Tokenizer) -> str:
+    return tokenizer._name
 
 
 def special_id(tokenizer: Tokenizer, text: str) -> int | None:
@@ -138,18 +131,39 @@ def mark_controls(tokenizer: Tokenizer, text: str, marker: str) -> str:
     return tokenizer._control_pattern.sub(lambda match: marker + marker.join(match[0]) + marker, text)
 
 
-def encode_marked(tokenizer: Tokenizer, text: str, marker: str) -> list[int]:
-    """`Tokenizer.encode`, for text that has been through `mark_controls`. The markers make no tokens."""
+def encode_marked(tokenizer: Tokenizer, text: str, marker: str, context: int | None = None) -> list[int]:
+    """`Tokenizer.encode`, for text that has been through `mark_controls`. The markers make no tokens.
+
+    Text that is far too long for `context` is refused without encoding all of it.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise StrataError(f"the text is not valid Unicode at character {error.start}") from None
+    if context is not None and len(text) > max(_USUAL_TOKEN * context, _SLICE):
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(_encode(tokenizer, text[start : start + _SLICE], marker))
+            if count > 2 * context:  # a cut adds only a few tokens, so these cannot fit
+                raise too_long(f"more than {context}", context)
+    return _encode(tokenizer, text, marker)
+
+
+def too_long(tokens: int | str, context: int) -> StrataError:
+    return StrataError(
+        f"the prompt has {tokens} tokens, but context is {context}; shorten it or raise context"
+    )
+
+
+def _encode(tokenizer: Tokenizer, text: str, marker: str) -> list[int]:
     ids = []
     for piece in tokenizer._special_pattern.split(text):
         if piece in tokenizer._special:
             ids.append(tokenizer._special[piece])
-        elif piece:
-            ids += tokenizer._bpe.encode(piece.replace(marker, "")).ids
+        elif plain := piece.replace(marker, ""):
+            if len(plain) > MAX_SPACES and _TOO_MANY_SPACES.search(plain):
+                raise StrataError(f"the text has more than the limit of {MAX_SPACES:,} spaces in a row")
+            ids += tokenizer._bpe.encode(plain).ids
     return ids
 
 

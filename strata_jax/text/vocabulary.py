@@ -1,0 +1,169 @@
+"""The tokenizer's keys of a GGUF file, held to their types and to each other."""
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
+from strata_jax.text.patterns import PATTERNS
+
+MAX_SPECIAL_CHARACTERS = 1 << 21  # they all go into one regular expression
+_PREFIX = "tokenizer.ggml."
+_TYPES = frozenset([0, *TokenType])  # llama.cpp calls 0 undefined
+_NO_ID = (-1, (1 << 32) - 1)  # what some converters write for a token that the model lacks
+_NOUNS: dict[type, str] = {str: "strings", numbers.Integral: "integers"}
+
+Metadata = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    pre: str
+    tokens: list[str]
+    merges: list[str]
+    special: dict[str, int]  # the control and user-defined tokens
+    control: set[str]
+    bos_id: int | None
+    eos_id: int | None
+    eot_id: int | None
+    eom_id: int | None
+    adds_bos: bool
+
+
+def _damaged(key: str, cause: str) -> StrataError:
+    return StrataError(f"is damaged: {_PREFIX}{key} {cause}")
+
+
+def _is_a(kind: type, wanted: type) -> bool:
+    return issubclass(kind, wanted) and kind is not bool
+
+
+def _list(metadata: Metadata, key: str, item: type) -> list[Any] | None:
+    value = metadata.get(_PREFIX + key)
+    if value is None:
+        return None
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(items, list | tuple) or not all(_is_a(kind, item) for kind in set(map(type, items))):
+        raise _damaged(key, f"must be a list of {_NOUNS[item]}, not {brief(value)}")
+    return list(items)
+
+
+def _pre(metadata: Metadata) -> str:
+    model, pre = metadata.get(_PREFIX + "model"), metadata.get(_PREFIX + "pre")
+    if not isinstance(model, str) or model != "gpt2":
+        raise StrataError(
+            f"has the tokenizer kind {brief(model)}, which is not supported, only 'gpt2' (byte-level BPE)"
+        )
+    if not isinstance(pre, str) or pre not in PATTERNS:
+        raise StrataError(
+            f"has the pre-tokenizer {brief(pre)}, which is not supported, only {', '.join(PATTERNS)}"
+        )
+    return pre
+
+
+def _kinds(metadata: Metadata, count: int) -> list[int]:
+    """As in llama.cpp, the list may be absent or too long."""
+    kinds = _list(metadata, "token_type", numbers.Integral)
+    if kinds is None:
+        return [TokenType.NORMAL] * count
+    if len(kinds) < count:
+        raise _damaged("token_type", f"has {len(kinds):,} entries for {count:,} tokens")
+    if unknown := set(kinds[:count]) - _TYPES:
+        raise _damaged("token_type", f"has the unknown type {brief(min(unknown))}")
+    return kinds[:count]
+
+
+def _check_distinct(tokens: list[str], kinds: list[int]) -> None:
+    """Padding may repeat, and so may names that the file's reader could not decode."""
+    counts = collections.Counter(tokens)
+    if len(counts) == len(tokens):
+        return
+    for text, kind in zip(tokens, kinds, strict=True):
+        if counts[text] > 1 and kind != TokenType.UNUSED and text and "\ufffd" not in text:
+            raise _damaged("tokens", f"has {brief(text)} more than once")
+
+
+def _merges(metadata: Metadata, tokens: list[str], kinds: list[int]) -> list[str]:
+    merges, known = _list(metadata, "merges", str) or [], set(tokens)
+    pairs = zip(tokens, kinds, strict=True)
+    if not merges and any(kind == TokenType.NORMAL and len(text) > 1 for text, kind in pairs):
+        raise _damaged("merges", "is missing, though there are tokens of several bytes")
+    known.discard("")
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if not (left in known and right in known and left + right in known) or " " in right:
+            raise _damaged("merges", f"has {brief(merge)}, which is not two tokens that make a third")
+    return list(
+        dict.fromkeys(merges)
+    )  # llama.cpp ranks a repeat by its first place, `tokenizers` by its last
+
+
+def _special(tokens: list[str], kinds: list[int]) -> dict[str, int]:
+    wanted = {TokenType.CONTROL, TokenType.USER_DEFINED}
+    special = {tokens[i]: i for i, kind in enumerate(kinds) if kind in wanted and tokens[i]}
+    if sum(map(len, special)) > MAX_SPECIAL_CHARACTERS:
+        raise StrataError(f"has special tokens of more than {MAX_SPECIAL_CHARACTERS:,} characters in all")
+    return special
+
+
+def _id(metadata: Metadata, role: str, count: int, *, is_used: bool = True) -> int | None:
+    key = f"{role}_token_id"
+    value = metadata.get(_PREFIX + key, _NO_ID[0])
+    is_integer = _is_a(type(value), numbers.Integral)
+    if is_integer and 0 <= value < count:
+        return int(value)
+    if value is None or (is_integer and (value in _NO_ID or not is_used)):
+        return None
+    raise _damaged(key, f"must be a token id from 0 to {count - 1}, not {brief(value)}")
+
+
+def _asks_for_bos(metadata: Metadata) -> bool | None:
+    value = metadata.get(_PREFIX + "add_bos_token")
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise _damaged("add_bos_token", f"must be true or false, not {brief(value)}")
+    return bool(value)
+
+
+def _bos(metadata: Metadata, pre: str, count: int) -> tuple[int | None, bool]:
+    """Its id, and whether every prompt starts with it."""
+    template = metadata.get("tokenizer.chat_template")
+    if not isinstance(template, str | None):
+        raise StrataError(f"is damaged: tokenizer.chat_template must be a string, not {brief(template)}")
+    asked = _asks_for_bos(metadata)
+    is_added = pre == "llama-bpe" if asked is None else asked
+    bos_id = _id(metadata, "bos", count, is_used=is_added or "bos_token" in (template or ""))
+    if asked and bos_id is None:
+        raise _damaged("add_bos_token", "is true, but there is no bos_token_id")
+    return bos_id, is_added and bos_id is not None
+
+
+def read_vocabulary(metadata: Metadata) -> Vocabulary:
+    """An error's message lacks its subject, which is the file."""
+    pre = _pre(metadata)
+    if not (tokens := _list(metadata, "tokens", str)):
+        raise StrataError(f"has no {_PREFIX}tokens")
+    count = len(tokens)
+    kinds = _kinds(metadata, count)
+    _check_distinct(tokens, kinds)
+    special = _special(tokens, kinds)
+    bos_id, adds_bos = _bos(metadata, pre, count)
+    return Vocabulary(
+        pre=pre,
+        tokens=tokens,
+        merges=_merges(metadata, tokens, kinds),
+        special=special,
+        control={text for text, i in special.items() if kinds[i] == TokenType.CONTROL},
+        bos_id=bos_id,
+        eos_id=_id(metadata, "eos", count),
+        eot_id=_id(metadata, "eot", count),
+        eom_id=_id(metadata, "eom", count),
+        adds_bos=adds_bos,
+    )
