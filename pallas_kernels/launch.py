@@ -22,6 +22,7 @@ class Tuning:
     matmul_rows: int = 64  # of a matrix, for one program of a prefill product
     ptx: bool = False  # use no tensor cores, and launch as PTX that any card from sm_61 on runs
     ptx_cache: Path | None = None
+    prepare_thread: Callable[[], None] | None = None  # runs first in each thread that traces kernels for PTX
     interpret: bool = False
 
 
@@ -51,5 +52,12 @@ def launch(
     if tuning.interpret or not tuning.ptx:
         return call(*args)[0]
     return ptx.launch(
-        call, args, out_shape, grid=grid, warps=warps, aliases=aliases or {}, cache=tuning.ptx_cache
+        call,
+        args,
+        out_shape,
+        grid=grid,
+        warps=warps,
+        aliases=aliases or {},
+        cache=tuning.ptx_cache,
+        prepare_thread=tuning.prepare_thread,
     )

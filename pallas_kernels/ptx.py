@@ -30,7 +30,7 @@ from pallas_kernels.retarget import Refusal, retarget
 
 OLDEST_FOR_TRITON = 80
 _SHARED_BYTES = 48 << 10  # the most that Pascal gives to a program
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 class Kernel(NamedTuple):
@@ -59,12 +59,23 @@ def _compile(lowered: jax.stages.Lowered, name: str, parameters: int) -> Kernel:
     return Kernel(text, shared_bytes)
 
 
+def _digest(text: str, shared_bytes: int) -> str:
+    return hashlib.sha256(f"{shared_bytes!r} {text!r}".encode()).hexdigest()
+
+
 def _store(kernel: Kernel, path: Path) -> None:
+    """In place, so that nothing is left beside it. What a full disk or a kill cuts short is a miss for `_stored`."""
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (partial := Path(folder, path.name)).write_text(json.dumps(kernel))
-            partial.replace(path)
+        path.write_text(json.dumps([*kernel, _digest(*kernel)]))
+
+
+def _stored(path: Path) -> Kernel | None:
+    with contextlib.suppress(OSError, ValueError, TypeError):  # absent, or damaged
+        text, shared_bytes, digest = json.loads(path.read_text())
+        if digest == _digest(text, shared_bytes):
+            return Kernel(text, shared_bytes)
+    return None
 
 
 def _cached(call: Callable[..., Any], args: Sequence[Any], cache: Path | None) -> Kernel:
@@ -72,9 +83,8 @@ def _cached(call: Callable[..., Any], args: Sequence[Any], cache: Path | None) -
     # The call's settings hold Triton's IR, in which stacks that differ only in length look the same.
     (settings,) = re.findall(r"backend_config = (\{.*?num_warps = \d+)", lowered.as_text())
     key = hashlib.sha256(f"{_CACHE_VERSION} {jax.__version__} {settings}".encode()).hexdigest()
-    if cache:
-        with contextlib.suppress(OSError, ValueError, TypeError):  # absent, or damaged
-            return Kernel(*json.loads((cache / key).read_text()))
+    if cache and (kernel := _stored(cache / key)):
+        return kernel
     name = re.findall(r'\bname = "(\w+)"', settings)[-1]
     kernel = _compile(lowered, name, len(jax.tree.leaves((args, lowered.out_info))))
     if cache:
@@ -83,9 +93,9 @@ def _cached(call: Callable[..., Any], args: Sequence[Any], cache: Path | None) -
 
 
 @functools.cache
-def _compilers() -> ThreadPoolExecutor:
+def _compilers(prepare_thread: Callable[[], None] | None) -> ThreadPoolExecutor:
     """Their threads are also outside the caller's trace, mesh and default device."""
-    return ThreadPoolExecutor(os.cpu_count(), "strata-ptx")
+    return ThreadPoolExecutor(os.cpu_count(), "strata-ptx", prepare_thread)
 
 
 def _call_ptx(
@@ -124,13 +134,14 @@ def launch(
     warps: int,
     aliases: Mapping[int, int],
     cache: Path | None,
+    prepare_thread: Callable[[], None] | None,
 ) -> Any:
     """In place of a `pallas_call` with these settings, under `jit`."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tuple(args))
     results, structure = jax.tree.flatten(out_shape)
     outputs = _launch_p.bind(
         *jax.tree.leaves(args),
-        kernel=_compilers().submit(_cached, call, shapes, cache),
+        kernel=_compilers(prepare_thread).submit(_cached, call, shapes, cache),
         results=tuple(results),
         grid=grid,
         warps=warps,

@@ -21,6 +21,13 @@ def test_decoder_matches_ggml(name):
     )
 
 
+@pytest.mark.newest
+@pytest.mark.parametrize("name", FORMATS)
+def test_blocks_that_are_constants_of_a_program_decode_the_same(name):
+    blocks = tiny.random_blocks(name)
+    np.testing.assert_array_equal(jax.jit(lambda: blocks.dequantize())(), dequantize(blocks))
+
+
 @pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith("IQ")])
 def test_decoder_reads_every_codebook_entry(name):
     blocks = tiny.random_blocks(name, 64, 4096)  # 32,768 draws from at most 2,048 entries

@@ -17,6 +17,7 @@ from pallas_kernels import cards, ptx
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.launch import Tuning
 from strata_jax import Config
+from strata_jax.base import jax_settings
 from strata_jax.ops import choice
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
@@ -24,6 +25,7 @@ from strata_jax.ops.specs import (
     RouterSpec,
 )
 from strata_jax.placement.layout import read_weights
+from tests.test_guest import for_the_process
 
 pytestmark = [
     pytest.mark.slow,
@@ -99,6 +101,22 @@ def test_ptx_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeyp
     (file,) = tmp_path.iterdir()
     file.write_text(file.read_text()[:100])
     assert lower(True) == lower(True) == first and compiles == ["route"] * 2
+    file.write_text(file.read_text().replace("add.", "sub."))
+    assert lower(True) == lower(True) == first and compiles == ["route"] * 3
+
+
+@pytest.mark.newest
+def test_ptx_is_the_same_under_the_hosts_settings(tmp_path, monkeypatch):
+    def lower(cache):
+        monkeypatch.setenv("STRATA_JAX_CACHE", str(cache))
+        route = functools.partial(choice.pallas_kernels(61).route, RouterSpec(used=2, scale=1.0))
+        with jax_settings.pinned():
+            cards.lower(61, lambda x, rows: route(x, rows=rows), np.zeros((8, 16), np.float32), Rows.of([]))
+        return [file.name for file in (cache / "ptx").iterdir()]  # digests of Triton's IR
+
+    want = lower(tmp_path / "plain")
+    with for_the_process({"jax_enable_x64": True, "jax_numpy_dtype_promotion": "strict"}):
+        assert want and lower(tmp_path / "guest") == want
 
 
 @pytest.fixture(scope="module")

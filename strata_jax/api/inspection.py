@@ -31,7 +31,8 @@ class Routing:
         return f"Routing({layers} layers, {tokens} tokens, {used} of {self.expert_count} experts)"
 
     def profile(self) -> ExpertProfile:
-        layers = np.asarray(self.experts)
+        with jax.transfer_guard("allow"):
+            layers = np.asarray(self.experts)
         return ExpertProfile(
             np.stack([np.bincount(layer.ravel(), minlength=self.expert_count) for layer in layers])
         )
@@ -47,9 +48,15 @@ def _chunks(runtime: Runtime, ids: list[int], readout: Readout) -> list[Any]:
     return runtime.run(Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout))).arrays
 
 
+def _on_device(array: np.ndarray) -> Array:
+    """Wherever the caller's default device or mesh puts it."""
+    with jax.transfer_guard("allow"):
+        return jax.device_put(array)
+
+
 def _joined(parts: Sequence[np.ndarray], axis: int = 0) -> Array:
     """Joined on the host, since each new length would compile a program of its own."""
-    return jax.device_put(np.concatenate(parts, axis))
+    return _on_device(np.concatenate(parts, axis))
 
 
 def logits(runtime: Runtime, ids: list[int]) -> Float[Array, "T V"]:
@@ -57,7 +64,7 @@ def logits(runtime: Runtime, ids: list[int]) -> Float[Array, "T V"]:
 
 
 def logprobs(runtime: Runtime, ids: list[int]) -> Float[Array, " T-1"]:
-    return jax.device_put(np.concatenate(_chunks(runtime, ids, Readout("logprobs")))[:-1])
+    return _on_device(np.concatenate(_chunks(runtime, ids, Readout("logprobs")))[:-1])
 
 
 def hidden_states(runtime: Runtime, ids: list[int], layers: list[int]) -> Float[Array, "layers T *C d"]:

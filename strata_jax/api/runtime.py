@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.assembly import assemble
+from strata_jax.base import forks, jax_settings
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
@@ -24,7 +25,9 @@ from strata_jax.weights.mapped import check_unchanged
 class Runtime:
     """The loop does not refer to it, so the loop ends when the last engine, chat or stream that does is dropped."""
 
+    @jax_settings.pinned()
     def __init__(self, config: Config) -> None:
+        forks.refuse_inherited()
         began = time.perf_counter()
         self.config, self.notes = config, Notes(config.strict)
         self._file, model = read_weights(config)
@@ -49,6 +52,7 @@ class Runtime:
         self.load_s = time.perf_counter() - began
 
     def check_open(self) -> None:
+        forks.refuse_inherited()
         if not self._close.alive:
             raise StrataError(CLOSED)
 
@@ -57,6 +61,8 @@ class Runtime:
         check_unchanged(self._mapped)
 
     def close(self) -> None:
+        if forks.is_inherited():
+            return
         self.loop.refuse_reentry()
         self._repacker, self._mapped = None, ()
         if self._close.alive:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Int
 
+from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Tokens
 from strata_jax.decoding.device_state import DeviceState
@@ -89,7 +90,9 @@ class UsersDrafter(Source):
         self._drafter, self._vocabulary = drafter, vocabulary
 
     def propose(self, lead: Lead, limit: int) -> Proposal:
-        name, proposed = type(self._drafter).__name__, self._drafter.propose(lead.tokens.tolist(), limit)
+        name = type(self._drafter).__name__
+        with jax_settings.unpinned():
+            proposed = self._drafter.propose(lead.tokens.tolist(), limit)
         try:
             drafts = [operator.index(token) for _, token in zip(range(limit), proposed, strict=False)]
         except TypeError:

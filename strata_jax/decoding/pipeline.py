@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Move
 from strata_jax.decoding.device_state import Shapes
@@ -80,7 +81,9 @@ class Pipeline:
         """`posts` has None for the stages of other processes. `through_host` avoids copies between devices."""
         self.model, self.posts = model, list(posts)
         self._processes, self._peers, self._through_host = processes, peers, through_host
-        self._threads = [ThreadPoolExecutor(1, f"strata-stage{i}") for i in range(len(posts) - 1)]
+        self._threads = [
+            ThreadPoolExecutor(1, f"strata-stage{i}", jax_settings.pin_thread) for i in range(len(posts) - 1)
+        ]
 
     def saved_shapes(self, since: int, length: int) -> Shapes:
         """Of what this process's stages export for these positions."""

@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Choices, Entry, Sampling, Tokens
 from strata_jax.decoding.stage import Stage, first_copy
@@ -68,11 +69,14 @@ class Sampler:
         return choices
 
 
-def _processed(sampling: Sampling, tokens: Tokens, logits: Float[Array, " V"]) -> Float[Array, " V"]:
+def _processed(
+    sampling: Sampling, tokens: Tokens, logits: Float[Array, " V"]
+) -> Float[Array | np.ndarray, " V"]:
     assert sampling.processor
-    changed = sampling.processor(tokens.tolist(), logits)
+    with jax_settings.unpinned():
+        changed = sampling.processor(tokens.tolist(), logits)
     if getattr(changed, "shape", None) != logits.shape:
         raise StrataError(
             f"logits_processor must return an array of shape {logits.shape}, not {changed!r:.60}"
         )
-    return changed
+    return changed if changed.dtype == logits.dtype else np.asarray(changed, logits.dtype)

@@ -1,5 +1,6 @@
 """Which kernels a device gets."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.base.paths import cache_folder
@@ -93,7 +95,10 @@ def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKerne
     if capability is None:
         return PallasKernels(Tuning(interpret=True, ptx=ptx))
     if ptx or capability < OLDEST_FOR_TRITON:
-        return PallasKernels(Tuning(ptx=True, ptx_cache=cache_folder("ptx")))
+        cache = None
+        with contextlib.suppress(StrataError):  # the user heard of it when JAX started
+            cache = cache_folder("ptx")
+        return PallasKernels(Tuning(ptx=True, ptx_cache=cache, prepare_thread=jax_settings.pin_thread))
     return PallasKernels()
 
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from strata_jax.base import forks
 from strata_jax.cpu import library
 from strata_jax.ops.native import layouts
 from strata_jax.ops.quantized import QuantizedArray
@@ -117,6 +118,8 @@ def _allocate(size: int) -> np.ndarray:
 
 def _release(table: np.ndarray, units: list[Any], memory: dict[int, np.ndarray]) -> None:
     """Until now the originals stayed mapped, so that no other weights could come to their addresses."""
+    if forks.is_inherited():  # a product that was under way at the fork holds the registry's lock for ever
+        return
     library.core().strata_untrack(table.ctypes, len(table))
     units.clear()
     memory.clear()

@@ -123,6 +123,9 @@ class QuantizedArray(struct.PyTreeNode):
             return lax.bitcast_convert_type(words.reshape(*self.shape, 2), jnp.float32)
         if self.format.is_float:  # one weight in the low bits of each word
             return self.format.decode(words.astype(jnp.int32))[0]
+        # XLA folds a bitcast of constants without regard to their layout, and this gather's is transposed:
+        # constant words would get the scales of other blocks. Nothing is folded through a barrier.
+        words = lax.optimization_barrier(words)
         quads = self._quads(lambda i: jnp.take(words, i, axis=-1, mode="clip"))
         return jnp.stack(quads, axis=-1).reshape(self.shape)
 

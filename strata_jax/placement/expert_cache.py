@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from strata_jax.base import jax_settings
 from strata_jax.base.notes import Notes
 from strata_jax.models.model import Part
 from strata_jax.ops.experts import Experts
@@ -59,7 +60,9 @@ class ExpertCache:
             for i, table in self._tables.items()
             if table.max() >= 0 and adapt != "off"
         }
-        self._uploader = ThreadPoolExecutor(1, "strata-upload") if adapt == "async" else None
+        self._uploader = (
+            ThreadPoolExecutor(1, "strata-upload", jax_settings.pin_thread) if adapt == "async" else None
+        )
         self._pending: Future[list[tuple[_Swap, Any]]] | None = None
         self._rows = self.swaps = 0
 

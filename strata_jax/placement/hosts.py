@@ -21,6 +21,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from strata_jax.base import forks, jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.placement import messages, transport
 from strata_jax.placement.messages import Bytes
@@ -87,6 +88,8 @@ class Peers:
 
     def close(self) -> None:
         """Waits until the living peers have what was sent. Also the way to tell them that this process has failed."""
+        if forks.is_inherited():
+            return
         self._stop("the engine is closed")
         begin = time.monotonic()
         for link in self._links.values():
@@ -175,6 +178,7 @@ class _Link:
 
     def _read(self, folder: str) -> None:
         try:
+            jax_settings.pin_thread()
             for number in itertools.count():
                 if self.ended or (record := self._await_record(key := f"{folder}/{number}")) is None:
                     return

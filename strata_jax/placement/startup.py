@@ -9,13 +9,12 @@ from collections.abc import Iterator
 
 import jax
 
+from strata_jax.base import compile_cache
 from strata_jax.base.errors import StrataError
-from strata_jax.base.paths import cache_folder
 
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLDER_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # the CUDA plugin fails if both are set
 _DEFAULT_FRACTION = "0.92"  # JAX would leave a quarter of each card unused
-_WORTH_CACHING_S = 0.05  # JAX would keep only the compiles of over a second, and the short ones add up
 _LONGEST_CAUSE = 300
 
 
@@ -28,11 +27,7 @@ def start(cpu_devices: int) -> str | None:
     ):
         with contextlib.suppress(RuntimeError):  # JAX has started
             jax.config.update("jax_num_cpu_devices", cpu_devices)
-    if getattr(jax.config, "jax_compilation_cache_dir", None) is None:
-        with contextlib.suppress(OSError):  # a read-only home only costs time
-            (folder := cache_folder("compiled")).mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_CACHING_S)
+    compile_cache.use_our_folder()
     return _start_back_ends()
 
 

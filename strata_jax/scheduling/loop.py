@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from strata_jax.base import forks, jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import progress
 from strata_jax.decoding.runner import Runner
@@ -34,6 +35,8 @@ class Loop(abc.ABC):
         self._thread.start()
 
     def refuse_reentry(self) -> None:
+        """Call it before any wait for the loop, which cannot answer its own thread or another process."""
+        forks.refuse_inherited()
         if threading.current_thread() is self._thread:
             raise StrataError(
                 "a drafter or logits processor cannot use the engine that it serves; load a second one"
@@ -64,6 +67,7 @@ class Loop(abc.ABC):
     def _live(self) -> None:
         ended: BaseException = StrataError(CLOSED)
         try:
+            jax_settings.pin_thread()
             self._run()
         except BaseException as error:
             ended = error
@@ -75,6 +79,8 @@ class Loop(abc.ABC):
 
     def close(self) -> None:
         """Waits for the batch under way, unless called by a thread of an engine's own, which that may need."""
+        if forks.is_inherited():
+            return
         self._stop()
         if not threading.current_thread().name.startswith("strata-"):
             self._thread.join()
