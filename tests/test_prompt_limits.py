@@ -1,5 +1,6 @@
 """Prompts and options that are too large, or odd, get one line through every entry."""
 
+import dataclasses
 import functools
 import itertools
 import tracemalloc
@@ -152,6 +153,14 @@ def test_odd_options(engine, name):
     (option,) = ODD_OPTIONS[name]
     with pytest.raises(StrataError, match=f"^{option} "):
         engine.generate("hi", **ODD_OPTIONS[name])
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(strata_jax.Config)])
+def test_odd_settings(name):
+    shared = functools.reduce(lambda half, _: [half, half], range(50), "x")
+    for value in (10**5000, nested(5000), shared, {"a": shared}, range(10**30)):
+        with pytest.raises(StrataError, match=f"^{name} "):
+            strata_jax.Config(**{name: value})
 
 
 @pytest.mark.parametrize(

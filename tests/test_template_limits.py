@@ -60,6 +60,7 @@ GREEDY = [
     *shown("'{:1000000000}'.format(1)", "'%1000000000d' is odd", "0x" + "f" * 1000),
     *shown("'x'.ljust(1000000000)", "'x'.zfill(1000000000)", "['x'] | map('center', 1000000000) | list"),
     *shown("range(99999) | join(big)", "big.join(big)", "big | replace('x', big)", after=BIG),
+    *shown("big | wordwrap(1, wrapstring=big)", "('a.com ' * 9999) | urlize(rel=big)", after=BIG),
     *shown("big.replace('', big)", "('\n' * 99999) | indent(big, blank=true)", "big.strip(big)", after=BIG),
     *shown("('{0}' * 9999).format(big)", "('%(a)s' * 9999) % {'a': big}", "[big] * 99999", after=BIG),
     *shown("range(99999) | list | tojson(separators=(big, big))", "strftime_now(big * 9)", after=BIG),
@@ -83,7 +84,7 @@ GREEDY = [
 ]
 UNPRICED = [
     "{% if false %}{% include 'other' %}{% endif %}",
-    *shown("lipsum(1000000000)", "'x' | wordwrap", "'\t'.expandtabs(1000000000)", "(1).to_bytes(1000000000)"),
+    *shown("lipsum(1000000000)", "'\t'.expandtabs(1000000000)", "(1).to_bytes(1000000000)"),
     *shown("'%*s' % (1000000000, 1)", "'{:{}}'.format(1, 1000000000)", "dict.fromkeys('ab')"),
     *shown("[1] | map('pay a fee', -1000000000) | list", "(" * 5000 + ")" * 5000, "1" + " + 1" * 1000),
     *shown("dict([[ns.t, 1] | select])", "'{0.t}'.format(ns)", after=TREES),
@@ -180,7 +181,7 @@ s.rsplit(' ', 1); s.splitlines(); s.strip(none); s.rfind('a', 1, 5); s.zfill(20)
 s.startswith(('a', 'b'), 0); '-'.join(l | map('string')); '{0!r:>9}{a}'.format(s, a=1); s.partition('a')
 d.get('z', 1); d.keys() - ['a']; d.values() | list; d.copy(); l.index(2); s.count('a')
 dict([('a', 1)], b=2); 7 % 4; range(3, 0, -1) | list; cycler(1, 2).next(); joiner()(); namespace(d, c=3).c
-2 ** -1; 2 ** 100; 1.5 * 2; true * 'a'; 'a' * -1
+2 ** -1; 2 ** 100; 1.5 * 2; true * 'a'; 'a' * -1; s | wordwrap(3); s | striptags; s | urlize
 """
 
 

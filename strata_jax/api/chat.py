@@ -14,6 +14,7 @@ from strata_jax.api.turn import Turn
 from strata_jax.base import display
 from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import Pathlike
+from strata_jax.base.quoting import brief
 from strata_jax.text.splice import splice
 
 
@@ -93,7 +94,7 @@ class Chat:
     def rewind(self, turns: int = 1) -> None:
         """Forget the last turns."""
         if not isinstance(turns, int) or not 0 <= turns <= len(self):
-            raise StrataError(f"turns must be from 0 to {len(self)}, not {turns!r}")
+            raise StrataError(f"turns must be from 0 to {len(self)}, not {brief(turns)}")
         del self._turns[len(self._turns) - turns :]
 
     def save(self, path: Pathlike) -> None:

@@ -7,8 +7,6 @@ from typing import Annotated, Any, Self
 from jax import Array
 from pydantic import BeforeValidator, Field, StrictStr
 
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
 from strata_jax.base.settings import (
     Boolean,
     MaybeBoolean,
@@ -18,14 +16,11 @@ from strata_jax.base.settings import (
     key,
     validated,
 )
-from strata_jax.text.budget import size_of
 
 LogitsProcessor = Callable[[list[int], Array], Array]
 
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 4096
-# Values are judged and quoted by their text, so that must be short enough to make.
-_MAX_VALUE = 1 << 20
 
 
 def _as_list(value: Any) -> Any:
@@ -33,13 +28,6 @@ def _as_list(value: Any) -> Any:
     if value is None:
         return []
     return value if isinstance(value, list | tuple) else [value]
-
-
-def _is_small(value: Any) -> bool:
-    try:
-        return size_of(value, _MAX_VALUE) <= _MAX_VALUE
-    except (ValueError, RecursionError):  # it is too deep, or an integer that Python refuses to write
-        return False
 
 
 _Stops = Annotated[
@@ -77,8 +65,4 @@ class Options:
 
     def replace(self, /, **keywords: Any) -> Self:
         """A copy with a user's keywords, in any of their spellings."""
-        asked = by_field(self, keywords, "option")
-        for name, value in asked.items():
-            if not callable(value) and not _is_small(value):
-                raise StrataError(f"{name} is too large: {brief(value)}")
-        return dataclasses.replace(self, **asked)
+        return dataclasses.replace(self, **by_field(self, keywords, "option"))

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
 
 CACHE_VARIABLE = "STRATA_JAX_CACHE"
 
@@ -13,7 +14,7 @@ Pathlike = str | os.PathLike[str]
 def user_path(name: Pathlike) -> Path:
     """`name` with `~` expanded. It need not exist, but the system can be asked whether it does."""
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
-        raise StrataError(f"{name!r:.60} is not the name of a file")
+        raise StrataError(f"{brief(name)} is not the name of a file")
     try:
         path = Path(os.path.expanduser(os.fsdecode(name)))
         path.stat()
@@ -23,7 +24,7 @@ def user_path(name: Pathlike) -> Path:
     except OSError as error:
         raise StrataError(f"cannot use {name}: {error.strerror}") from None
     except ValueError:  # a NUL, or half a surrogate pair
-        raise StrataError(f"{name!r:.60} is not the name of a file") from None
+        raise StrataError(f"{brief(name)} is not the name of a file") from None
     return path
 
 

@@ -5,6 +5,7 @@ A validator's ValueError says what was expected, to complete the line "KEY must 
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 import os
@@ -17,9 +18,12 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PlainValidator, Tag, WrapValidator
 
 from strata_jax.base.errors import StrataError, unknown
+from strata_jax.base.quoting import brief
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+
+MAX_ITEMS = 1 << 16  # of a list
 
 _SEQUENCES = (list, tuple, range, np.ndarray)
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
@@ -68,7 +72,7 @@ def _one_line(name: str, value: Any, errors: Sequence[Mapping[str, Any]]) -> Str
         expected = _expected(error)
         in_list = any(isinstance(step, int) for step in error["loc"])
         alternatives.append(f"a list, each item {expected}" if in_list else expected)
-    return StrataError(f"{name} must be {', or '.join(dict.fromkeys(alternatives))}, not {value!r:.80}")
+    return StrataError(f"{name} must be {', or '.join(dict.fromkeys(alternatives))}, not {brief(value)}")
 
 
 def _expected(error: Mapping[str, Any]) -> str:
@@ -136,9 +140,14 @@ def off_as(name: str) -> BeforeValidator:
     return BeforeValidator(lambda value: name if word(value) in ("false", "no", "off", "none") else value)
 
 
+def _text(value: Any) -> str:
+    """In full, a nested list or a vast integer might never be written out."""
+    return brief(value) if type(value) in (list, tuple, set, dict, int) else str(value)
+
+
 def word(value: Any) -> str:
     """Values are judged by their text, so True is no number, and a NumPy scalar is one."""
-    return str(value).strip().lower()
+    return _text(value).strip().lower()
 
 
 def _name(value: Any) -> str:
@@ -154,7 +163,7 @@ def _integer(value: Any) -> int | None:
 def _number(value: Any) -> float | None:
     if not re.fullmatch(rf"[+-]?({_DECIMAL})(e[+-]?\d+)?", text := word(value)):
         return None
-    return float(text if isinstance(value, int) else value)  # too large an integer is then infinite
+    return float(value)
 
 
 def _path(value: Any) -> str:
@@ -181,13 +190,17 @@ def _nothing(value: Any) -> Any:
 def _items(value: Any) -> list[Any]:
     """`19,37`, `[19, 37]` or a Python sequence."""
     if isinstance(value, _SEQUENCES):
-        return list(value)
-    text = str(value).strip().strip("[]()").strip().removesuffix(",")
-    return text.split(",") if text else []
+        items = list(itertools.islice(value, MAX_ITEMS + 1))
+    else:
+        text = _text(value).strip().strip("[]()").strip().removesuffix(",")
+        items = text.split(",", MAX_ITEMS) if text else []
+    if len(items) > MAX_ITEMS:
+        raise ValueError(f"a list of up to {MAX_ITEMS:,} items")
+    return items
 
 
 def _shape(value: Any) -> str:
-    return "list" if isinstance(value, _SEQUENCES) or re.search(r"[,\[]", str(value)) else "one"
+    return "list" if isinstance(value, _SEQUENCES) or re.search(r"[,\[]", _text(value)) else "one"
 
 
 Choice = Annotated[T, BeforeValidator(_name)]  # of a Literal

@@ -50,6 +50,11 @@ def _reads_slowly(*args: Any, **kwargs: Any) -> int:
     return ITEM * _reads(*args, **kwargs)
 
 
+def _rewrites(*args: Any, **kwargs: Any) -> int:
+    """May copy the text, or another argument, for each of its characters."""
+    return _reads(*args, **kwargs) ** 2
+
+
 def _reads_the_rest(_: Any, /, *args: Any) -> int:
     return _reads(*args)
 
@@ -204,6 +209,7 @@ FILTERS = _table(
     (None, "abs count d default first last length"),
     (_reads, "attr capitalize e escape float forceescape int lower safe string truncate upper"),
     (_reads_slowly, "filesizeformat pprint title urlencode wordcount xmlattr"),
+    (_rewrites, "striptags urlize wordwrap"),
     (visits, "items list map random reject rejectattr reverse select selectattr"),
     (_compares, "dictsort groupby max min sort"),
     (_hashes, "unique"),

@@ -35,9 +35,8 @@ class Opened(NamedTuple):
 
 
 def opened(value: Any) -> Opened:
-    if isinstance(value, str | dict | list | int) or not isinstance(
-        value, Iterator
-    ):  # the first test is quick
+    is_plain = isinstance(value, str | dict | list | int)  # far quicker than the test for an iterator
+    if is_plain or not isinstance(value, Iterator):
         return Opened(value, value)
     if isinstance(value, LoopContext):  # to read it would end the loop
         raise StrataError("only a macro may be given `loop` itself")

@@ -99,9 +99,8 @@ def _merges(metadata: Metadata, tokens: list[str], kinds: list[int]) -> list[str
         left, _, right = merge.partition(" ")
         if not (left in known and right in known and left + right in known) or " " in right:
             raise _damaged("merges", f"has {brief(merge)}, which is not two tokens that make a third")
-    return list(
-        dict.fromkeys(merges)
-    )  # llama.cpp ranks a repeat by its first place, `tokenizers` by its last
+    # llama.cpp ranks a repeat by its first place, `tokenizers` by its last.
+    return list(dict.fromkeys(merges))
 
 
 def _special(tokens: list[str], kinds: list[int]) -> dict[str, int]:
