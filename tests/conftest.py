@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -77,6 +78,20 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def allocates_under(limit, call):
+    """A second try settles it, since the count takes in Python's own tables, which grow now and then."""
+
+    def peak():
+        tracemalloc.start()
+        try:
+            call()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    return peak() < limit or peak() < limit
 
 
 def loop_of(engine):

@@ -145,7 +145,7 @@ def test_ngram_rows_with_the_real_constants():
         ({"llama.rope.scaling.type": "yarn"}, {}, "yarn rope scaling"),
         ({"llama.rope.scaling.factor": 4.0}, {}, "linear rope scaling"),
         ({"llama.block_count": None}, {}, "lacks the key llama.block_count"),
-        ({"llama.block_count": 4_000_000_000}, {}, "lacks the tensor blk.2"),
+        ({"llama.block_count": 9999}, {}, "lacks the tensor blk.2"),
         ({"llama.attention.head_count": 0}, {}, "head_count = 0"),
         ({"llama.embedding_length": "wide"}, {}, "embedding_length = 'wide'"),
         ({}, {"blk.0.ffn_up.bias": tiny.as_f32(np.ones(24))}, "tensor blk.0.ffn_up.bias"),

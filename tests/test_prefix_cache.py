@@ -1,6 +1,6 @@
 import pytest
 
-from strata_jax.text import template
+from strata_jax.text import sandbox
 from tests import storm, tiny
 from tests.conftest import runner_of
 from tests.test_concurrency import said
@@ -54,11 +54,11 @@ def test_a_hybrid_reuses_bare_ids_and_learns_where_requests_part(load):
 
 def test_a_date_in_the_template_gives_one_answer_with_or_without_another_request(load, tmp_path, monkeypatch):
     keys = {"tokenizer.chat_template": "{{ strftime_now('%d') }}" + tiny.TEMPLATE}
-    path, real = tiny.build(tmp_path / "dated.gguf", "granitemoe", keys), template.datetime.datetime
+    path, real = tiny.build(tmp_path / "dated.gguf", "granitemoe", keys), sandbox.datetime.datetime
 
     def on(day):
         clock = type("Clock", (), {"now": staticmethod(lambda: real(2026, 1, day))})
-        monkeypatch.setattr(template, "datetime", type("Module", (), {"datetime": clock}))
+        monkeypatch.setattr(sandbox, "datetime", type("Module", (), {"datetime": clock}))
 
     def last_answer(between):
         engine = load(path)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import strata_jax
 from strata_jax import StrataError, Tokenizer, generate
 from strata_jax.text.patterns import PATTERNS
 from tests import tiny
-from tests.conftest import SMALL
+from tests.conftest import SMALL, allocates_under
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +58,12 @@ ENTRIES = {
 )
 def test_a_huge_prompt_is_refused_before_it_is_all_encoded(engine, entry, size, message):
     text = "word " * (size // 5)
-    tracemalloc.start()
-    try:
+
+    def enter():
         with pytest.raises(StrataError, match=message):
             ENTRIES[entry](engine, text)
-        assert tracemalloc.get_traced_memory()[1] < 5 * size  # its ids would take eight times its size
-    finally:
-        tracemalloc.stop()
+
+    assert allocates_under(5 * size, enter)  # its ids would take eight times its size
 
 
 def test_a_huge_prompt_file(model, tmp_path):

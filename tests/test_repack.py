@@ -135,7 +135,7 @@ def test_auto_takes_only_memory_that_the_model_does_not_need(load, model, free):
 
 def test_auto_looks_at_the_memory_again_as_it_copies(load, free, monkeypatch):
     monkeypatch.setattr(repacking, "_ROUND_BYTES", 1)
-    free(0)
+    free(repacking._RESERVE)
     own, seen = repacker(load("quantized")), []
 
     def shrinking():
@@ -149,7 +149,7 @@ def test_auto_looks_at_the_memory_again_as_it_copies(load, free, monkeypatch):
 
 @pytest.mark.parametrize(("length", "runs"), [(1, 3), (21, 5)])
 def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch, length, runs):
-    free(0)
+    free(repacking._RESERVE)
     engine, held = load("quantized"), []
     stage = stages_of(engine)[0]
     run_stage = stage.run
@@ -171,7 +171,7 @@ def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch, leng
 
 def test_during_an_answer_only_codebook_types_are_copied(load, free, monkeypatch):
     monkeypatch.setattr(repacking, "_IDLE_S", 1000)
-    free(0)
+    free(repacking._RESERVE)
     engine = load("quantized")
     stream, copies = engine.stream(PROMPT, **OPTIONS), repacker(engine).copies
     next(stream)

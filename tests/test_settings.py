@@ -9,9 +9,10 @@ import pytest
 
 from strata_jax import Config, StrataError
 from strata_jax.api.options import Options
+from strata_jax.base.quoting import brief
 
 SIZE = "a size with a unit, such as 8GiB or 8GB"
-STOPS = "a string that is not empty, or a list of up to 64"
+STOPS = "a string that is not empty, of up to 4096 characters, or a list of up to 64"
 
 
 def given(name, value):
@@ -73,7 +74,7 @@ def test_a_spelling_becomes_the_plain_value(name, value, clean):
 def test_a_bad_value_says_what_was_expected(name, value, expected):
     with pytest.raises(StrataError) as raised:
         given(name, value)
-    assert str(raised.value) == f"{name} must be {expected}, not {value!r:.80}"
+    assert str(raised.value) == f"{name} must be {expected}, not {brief(value)}"
 
 
 def test_objects_are_kept():

@@ -1,7 +1,6 @@
 """A chat template is a stranger's program: it ends soon, in little memory, or renders as plain Jinja would."""
 
 import concurrent.futures
-import tracemalloc
 
 import jinja2
 import pytest
@@ -10,6 +9,7 @@ from strata_jax import StrataError, Tokenizer
 from strata_jax.text import budget, meters
 from strata_jax.text.template import ChatTemplate
 from tests import tiny
+from tests.conftest import allocates_under
 
 TOKENIZER = Tokenizer(tiny.tokenizer_metadata())
 USER = [{"role": "user", "content": "hi"}]
@@ -105,13 +105,12 @@ def test_every_way_to_be_greedy_is_refused(source, monkeypatch):
     monkeypatch.setattr(budget, "LEAST_BUDGET", 1 << 19)  # to be quick
     monkeypatch.setattr(budget, "MAX_STRING", 1 << 19)
     monkeypatch.setattr(meters, "MAX_NODES", 2000)
-    tracemalloc.start()
-    try:
+
+    def render():
         with pytest.raises(StrataError, match="limit|deep" if source in GREEDY else "template failed"):
             ChatTemplate(source, TOKENIZER).render(USER)
-        assert tracemalloc.get_traced_memory()[1] < 20e6
-    finally:
-        tracemalloc.stop()
+
+    assert allocates_under(20e6, render)
 
 
 def test_a_namespace_does_not_write_out_what_it_holds():

@@ -161,7 +161,7 @@ def _integer(value: Any) -> int | None:
 
 
 def _number(value: Any) -> float | None:
-    if not re.fullmatch(rf"[+-]?({_DECIMAL})(e[+-]?\d+)?", text := word(value)):
+    if not re.fullmatch(rf"[+-]?({_DECIMAL})(e[+-]?\d+)?", word(value)):
         return None
     return float(value)
 
@@ -190,7 +190,7 @@ def _nothing(value: Any) -> Any:
 def _items(value: Any) -> list[Any]:
     """`19,37`, `[19, 37]` or a Python sequence."""
     if isinstance(value, _SEQUENCES):
-        items = list(itertools.islice(value, MAX_ITEMS + 1))
+        items: list[Any] = list(itertools.islice(value, MAX_ITEMS + 1))
     else:
         text = _text(value).strip().strip("[]()").strip().removesuffix(",")
         items = text.split(",", MAX_ITEMS) if text else []

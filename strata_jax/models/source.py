@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
 
@@ -51,7 +52,7 @@ class Source:
         return value[self.layer or 0] if isinstance(value, list) and (self.layer or 0) < len(value) else value
 
     def _misfit(self, key: str, value: object, expected: str) -> StrataError:
-        return self.error(f"has {self.architecture}.{key} = {value!r:.40}, which is not {expected}")
+        return self.error(f"has {self.architecture}.{key} = {brief(value)}, which is not {expected}")
 
     def number(self, key: str, default: Any = _REQUIRED) -> float:
         value = self._for_layer(key, default)
@@ -77,7 +78,8 @@ class Source:
     def integers(self, key: str, default: Any = _REQUIRED) -> list[int]:
         """A list for the whole model, of which one alone may stand bare. None is negative."""
         value = self.setting(key, default)
-        items = value if isinstance(value, list) else [value]
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        items = items if isinstance(items, list) else [items]
         if not all(type(item) is int and item >= 0 for item in items):
             raise self._misfit(key, value, "a list of integers from 0 up")
         return items
