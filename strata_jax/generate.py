@@ -111,6 +111,17 @@ def _check_outputs(args: Any, config: Config) -> None:
     for name, path in (others | {"expert_profile": config.expert_profile}).items():
         if path and user_path(path).resolve() == trace:
             raise StrataError(f"--trace would overwrite {path}, which is also the {name}")
+    for model in filter(None, [config.model, config.mtp]):
+        if _is_other_json(trace) and user_path(model).resolve() in trace.parents:
+            raise StrataError(f"--trace would overwrite {args.trace}, which is in the model's folder")
+
+
+def _is_other_json(path: Path) -> bool:
+    """Any but an earlier trace."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"traceEvents"' not in file.read(64)
 
 
 def _main(args: Any) -> None:

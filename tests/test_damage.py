@@ -44,12 +44,13 @@ def test_a_tensor_that_is_not_where_it_should_be(model, load, tmp_path, field, b
         load(path)
 
 
-def test_the_last_tensor_may_be_followed_by_anything_but_the_rest_of_itself(model, load, tmp_path):
+def test_the_last_tensor_may_be_followed_by_anything_but_the_rest_of_itself(model, load, tmp_path, capsys):
     last = list(tiny.tensors(tiny.SHAPES["llama"]))[-1]
     with refused(tmp_path, f"{last} is marked F16, but has the size of F32"):
         load(change_entry(model("llama"), tmp_path / "m.gguf", last, "type", 1))
     (signed := tmp_path / "signed.gguf").write_bytes(model("llama").read_bytes() + b"a signature" * 9)
     assert load(signed).effective.context == SMALL["context"]
+    assert "signed.gguf has 99 bytes more than its header" in capsys.readouterr().err
 
 
 def test_a_key_that_is_given_twice(model, load, tmp_path):
@@ -212,6 +213,16 @@ def test_a_change_during_a_request_is_not_an_answer(model, load, tmp_path):
     engine = load(path := aged(shutil.copy(model("llama"), tmp_path / "m.gguf")))
     with refused(path, "overwritten"):
         engine.generate("hi", max_tokens=2, logits_processor=lambda _, logits: overwrite(path) or logits)
+
+
+def test_a_paused_stream_does_not_go_on_with_other_weights(model, load, tmp_path):
+    engine = load(path := aged(shutil.copy(model("llama"), tmp_path / "m.gguf")))
+    stream = engine.stream([1, 2], max_tokens=100, ignore_eos=True)
+    steps = [next(stream)]
+    overwrite(path)
+    with refused(path, "overwritten"):
+        steps.extend(stream)
+    assert len(steps) <= 32
 
 
 def test_every_mapped_file_is_watched(model, checkpoint, load, tmp_path):

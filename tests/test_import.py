@@ -216,6 +216,7 @@ def test_what_changes_nothing_is_accepted_and_unknown_keys_are_named(folder, cap
         "sliding_window": 512, "layer_types": ["full_attention"] * 4, "partial_rotary_factor": 1.0, "mlp_bias": False,
         "rope_scaling": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500}, "hidden_act": "swish",
         "quantization_config": {}, "torch_dtype": "bfloat16", "_name_or_path": "x", "trainer_version": "7",
+        "use_rope": False, "architectures": ["OtherModel"], "auto_map": {"AutoModelForMaskedLM": "own.Model"},
     }  # fmt: skip
     edit(folder / "config.json", config)
     edit(folder / "generation_config.json", {"temperature": 0.6, "suppress_tokens": [], "pad_token_id": -1})
@@ -229,7 +230,15 @@ def test_what_changes_nothing_is_accepted_and_unknown_keys_are_named(folder, cap
     varied = open_model(str(folder))
     assert varied.path != plain.path and varied.path.read_bytes() == plain.path.read_bytes()
     said = capsys.readouterr().err
-    assert "not applied: trainer_version\n" in said and "not applied: temperature\n" in said
+    assert "not applied: trainer_version, use_rope\n" in said and "not applied: temperature\n" in said
+    assert "is for OtherModel" in said
+
+
+def test_a_bos_that_is_asked_for_must_exist(folder):
+    edit(folder / "config.json", {"bos_token_id": None})
+    edit(folder / "tokenizer_config.json", {"add_bos_token": True, "bos_token": None})
+    with pytest.raises(StrataError, match=r"tokenizer_config\.json: add_bos_token with no bos_token"):
+        open_model(str(folder))
 
 
 def test_the_index_says_which_files_are_the_model(folder, capsys):

@@ -52,6 +52,18 @@ def test_where_the_pages_lie_changes_no_bit(unoptimized, kernels):
         np.testing.assert_array_equal(other.run(kernels), want)
 
 
+@pytest.mark.parametrize("kernels", [Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
+def test_operands_that_are_constants_of_a_program(unoptimized, kernels):
+    for case in checks.linear_cases(FORMATS["Q8_0"]):
+        operands = jax.device_put(case.operands(kernels))
+        closed = case._replace(function=functools.partial(with_constants, case.function, operands))
+        assert checks.relative_error(closed.run(kernels), case.run(kernels)) < 5e-6
+
+
+def with_constants(function, operands, kernels, *_):
+    return function(kernels, *operands)
+
+
 def test_a_store_follows_the_page_table_and_stops_at_its_end():
     (case,) = step_checks.store_cases()
     assert case.error(SETS[-1]) < 5e-6

@@ -10,6 +10,8 @@ import stat
 import subprocess
 import sys
 import threading
+import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -190,6 +192,84 @@ def test_a_trace_does_not_replace_an_input(model, tmp_path, flag):
     flags = ["--model", model("granitemoe"), flag, path, "--trace", tmp_path / "." / "p.json"]
     with pytest.raises(StrataError, match="would overwrite"):
         generate._main(generate._parser().parse_args(list(map(str, flags))))
+
+
+def test_a_trace_replaces_only_a_trace_in_the_models_folder(model, tmp_path):
+    def run(trace):
+        flags = [
+            "--model",
+            tmp_path,
+            "--context",
+            128,
+            "--prefill_chunk",
+            16,
+            "--prompt",
+            "hi",
+            "--trace",
+            trace,
+        ]
+        generate._main(generate._parser().parse_args(list(map(str, flags))))
+
+    shutil.copy(model("llama"), tmp_path)
+    (config := tmp_path / "config.json").write_text("{}")
+    with pytest.raises(StrataError, match="would overwrite"):
+        run(config)
+    (earlier := tmp_path / "trace.json").write_text('{"traceEvents": []}')
+    run(earlier)
+    assert config.read_text() == "{}" and "stage 0" in earlier.read_text()
+
+
+@pytest.mark.parametrize("name", ["Projects [2025]", "a\\b", "x.__lock", os.fsdecode(b"caf\xe9")], ids=ascii)
+def test_a_folder_may_have_any_name(engine, model, load, tmp_path, name):
+    from strata_jax import convert  # a child that imports this file runs it as a script
+
+    folder = tmp_path / name
+    chat_after(engine, "old").save(folder / name)
+    assert said_in(engine, folder / name) == "old"
+    convert._main(convert._parser().parse_args(["--model", str(model("llama")), "--output", f"{folder}/c"]))
+    load(folder / "c")
+    assert os.listdir(tmp_path) == [name]
+
+
+def is_waiting(thread):
+    return any(
+        frame.f_code.co_name == "result"
+        for frame, _ in traceback.walk_stack(sys._current_frames()[thread.ident])
+    )
+
+
+def test_ctrl_c_waits_for_orbax(engine, tmp_path, monkeypatch):
+    from strata_jax.weights import orbax_handler
+
+    chat, checkpointer, done = chat_after(engine, "new"), orbax_handler.checkpointer, []
+
+    def interrupted():
+        while not is_waiting(threading.main_thread()):
+            time.sleep(0.001)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        done.append(bool(list(tmp_path.glob(".*.partial"))))
+        return checkpointer()
+
+    monkeypatch.setattr(orbax_handler, "checkpointer", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        chat.save(tmp_path / "saved")
+    signal.signal(signal.SIGINT, handler)
+    assert done == [True] and not os.listdir(tmp_path)
+
+
+def test_another_users_lock_is_no_obstacle(tmp_path, monkeypatch):
+    real = os.open
+
+    def as_a_stranger(name, flags, *args, **keys):
+        if str(name).endswith(".lock") and flags & os.O_WRONLY:
+            raise PermissionError(name)
+        return real(name, flags, *args, **keys)
+
+    monkeypatch.setattr(os, "open", as_a_stranger)
+    PROFILE.save(tmp_path / "p.json")
+    assert os.listdir(tmp_path) == ["p.json"]
 
 
 def as_on_a_full_disk(size=20_000):

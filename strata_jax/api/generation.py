@@ -101,6 +101,7 @@ class Generation:
         """A stream goes on in bursts, so that it is not set aside for every token."""
         ahead, read = self.ticket.request.ahead, self._answer.chosen
         if ahead and (allowed := read - read % math.ceil(ahead / 2) + ahead) > self._allowed:
+            self.runtime.check_files()
             self._allowed = allowed
             self.runtime.loop.allow(self.ticket, allowed)
 

@@ -57,7 +57,7 @@ class Runtime:
             raise StrataError(CLOSED)
 
     def check_files(self) -> None:
-        """Before a request, and again before its result, which could otherwise be that of other weights."""
+        """Before a request starts or resumes, and before its result, which could otherwise be that of other weights."""
         check_unchanged(self._mapped)
 
     def close(self) -> None:
@@ -71,6 +71,7 @@ class Runtime:
 
     def fingerprint(self) -> str:
         self.check_open()
+        self.check_files()
         return self._file.fingerprint()
 
     def effective(self) -> dict[str, Any]:

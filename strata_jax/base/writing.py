@@ -109,7 +109,7 @@ def clear_leftovers(folder: Path) -> None:
 def _locked(path: Path, *, waiting_for: Pathlike | None) -> Iterator[None]:
     """The lock file exists only while it is held. With nothing to wait for, a busy lock is an OSError."""
     while True:
-        with open(path, "ab", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o666)) as file:
+        with open(path, "ab", opener=_open_lock) as file:
             _acquire(file, waiting_for)
             if not _is_at(file, path):  # the holder before us has removed it
                 continue
@@ -120,6 +120,14 @@ def _locked(path: Path, *, waiting_for: Pathlike | None) -> Iterator[None]:
                     path.unlink()
                     fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may have it open too
             return
+
+
+def _open_lock(name: str, flags: int) -> int:
+    """For writing, as NFS needs. Another user's may only be read, which is enough on a local disk."""
+    try:
+        return os.open(name, flags | os.O_NOFOLLOW, 0o666)
+    except PermissionError:
+        return os.open(name, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
 
 def _acquire(file: IO[bytes], waiting_for: Pathlike | None) -> None:

@@ -26,7 +26,7 @@ _PLAIN_DECODING = dict.fromkeys([
     "forced_eos_token_id", "sequence_bias", "stop_strings", "suppress_tokens",
 ])  # fmt: skip
 _PLAIN_MODEL = {
-    "attention_chunk_size": None, "attention_multiplier": None, "attn_logit_softcapping": None, "auto_map": None,
+    "attention_chunk_size": None, "attention_multiplier": None, "attn_logit_softcapping": None,
     "clip_qkv": None, "compression_config": None, "embedding_multiplier": 1, "final_logit_softcapping": None,
     "is_causal": True, "logits_scaling": 1, "mlp_bias": False, "partial_rotary_factor": 1, "per_layer_config": None,
     "position_embedding_type": "rope", "quantization": None, "quantization_config": None, "residual_multiplier": 1,
@@ -34,7 +34,7 @@ _PLAIN_MODEL = {
 }  # fmt: skip
 # Keys for training, padding and bookkeeping.
 _HARMLESS = {
-    "architectures", "attention_dropout", "cache_implementation", "dtype", "initializer_range", "is_llama_config",
+    "attention_dropout", "cache_implementation", "dtype", "initializer_range", "is_llama_config",
     "max_length", "output_attentions", "output_hidden_states", "output_router_logits", "pad_token_id",
     "pretraining_tp", "return_dict", "router_aux_loss_coef", "torch_dtype", "transformers.js_config",
     "transformers_version", "use_cache",
@@ -48,6 +48,8 @@ class _Generation(Record):
 
 class _Llama(_Generation):
     model_type: str
+    architectures: Several[str] = []
+    auto_map: dict[str, Any] | None = None
     num_hidden_layers: Annotated[int, Field(ge=1, le=2**12)]
     vocab_size: Annotated[int, Field(ge=1, le=2**21)]
     max_position_embeddings: _Size
@@ -127,6 +129,10 @@ def read_config(folder: Path) -> ModelConfig:
     generation = parse(_Generation, read_optional(generation_path), generation_path)
     notices = model.check_other_keys(path, only=_PLAIN_MODEL | _PLAIN_DECODING, harmless=_HARMLESS)
     notices += generation.check_other_keys(generation_path, only=_PLAIN_DECODING, harmless=_HARMLESS)
+    if {"AutoConfig", "AutoModelForCausalLM"} & (model.auto_map or {}).keys():
+        raise unsupported(path, "an auto_map with custom code")
+    if model.architectures and not any(name.endswith("ForCausalLM") for name in model.architectures):
+        notices.append(f"{path} is for {model.architectures[0]}, and is run as a causal language model")
     window = None if model.use_sliding_window is False else model.sliding_window
     if window and window < model.max_position_embeddings:
         raise unsupported(path, f"sliding_window {window}")

@@ -12,7 +12,8 @@ import gguf
 import numpy as np
 
 from pallas_kernels.formats import FORMATS_BY_ID
-from strata_jax.base.errors import StrataError
+from strata_jax.base.errors import StrataError, one_line
+from strata_jax.base.notes import say
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.mapped import MappedFile
 
@@ -148,8 +149,11 @@ def _padded(size: int, alignment: int) -> int:
 
 def _check_tiling(
     entries: dict[str, _Entry], tensors: dict[str, QuantizedArray], alignment: int, data_bytes: int
-) -> None:
-    """Tensors follow each other with only padding between, so a wrong offset, type or shape shows as a seam."""
+) -> int:
+    """Tensors follow each other with only padding between, so a wrong offset, type or shape shows as a seam.
+
+    Returns the count of bytes after the last.
+    """
     due, before = 0, "the header"
     for name, entry in sorted(entries.items(), key=lambda item: item[1].offset):
         if entry.offset != due:
@@ -166,9 +170,11 @@ def _check_tiling(
             if data_bytes - last.offset in (size, _padded(size, alignment)):
                 said = tensors[before].format.name
                 raise StrataError(f"is damaged: {before} is marked {said}, but has the size of {format.name}")
+        return data_bytes - due
+    return 0
 
 
-def _parse(data: mmap.mmap, mapped: MappedFile) -> Shard:
+def _parse(path: Path, data: mmap.mmap, mapped: MappedFile) -> Shard:
     cursor = _Cursor(data)
     cursor.skip(len(_MAGIC))
     if (version := cursor.scalar("I")) not in (2, 3):
@@ -182,7 +188,9 @@ def _parse(data: mmap.mmap, mapped: MappedFile) -> Shard:
     header_end = _padded(cursor.at, alignment)
     whole = np.frombuffer(data, np.uint8)
     tensors = {name: _view(whole, name, entry, header_end) for name, entry in entries.items()}
-    _check_tiling(entries, tensors, alignment, len(data) - header_end)
+    if surplus := _check_tiling(entries, tensors, alignment, len(data) - header_end):
+        # A signature may follow the tensors, but bytes that a resumed download put among them look the same.
+        say(one_line(f"{path} has {surplus:,} bytes more than its header accounts for; check its SHA-256"))
     return Shard(metadata, tensors, mapped)
 
 
@@ -194,7 +202,7 @@ def read_shard(path: Path) -> Shard:
             if not (start := file.read(64)).startswith(_MAGIC):
                 raise StrataError(_not_gguf(start))
             mapped = MappedFile(path, file.fileno(), hold=True)
-            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), mapped)
+            return _parse(path, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), mapped)
     except OSError as error:
         raise StrataError(f"cannot read {path}: {error.strerror}") from None
     except StrataError as error:

@@ -58,9 +58,8 @@ def list_files(repo: str) -> dict[str, int]:
         raise StrataError(f"cannot fetch hf://{repo}, since HF_HUB_OFFLINE is set")
     with _explained(f"cannot fetch hf://{repo}", " (check the name, the network and HF_TOKEN)"):
         api = huggingface_hub.HfApi()
-        if snapshot(
-            repo
-        ):  # a listing has no time limit, and a silent network must not keep us from the cache
+        # A listing has no time limit, and a silent network must not keep us from the cache.
+        if snapshot(repo):
             with contextlib.suppress(errors.HfHubHTTPError):
                 api.model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         entries = api.list_repo_tree(repo, recursive=True)

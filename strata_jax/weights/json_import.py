@@ -14,6 +14,7 @@ from strata_jax.base.stored import Items
 T = TypeVar("T")
 Kind = TypeVar("Kind", bound="Record")
 
+_EMPTY: tuple[Any, ...] = ([], {}, "")
 _OBJECT = pydantic.TypeAdapter(dict[str, Any])
 
 
@@ -37,12 +38,12 @@ class Record(pydantic.BaseModel):
         """Refuse a key of `only` that has another value, unless it is empty. Returns a notice of unknown keys."""
         others = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
         for key, plain in only.items():
-            if key in others and others[key] not in (plain, [], {}, ""):
+            if key in others and others[key] not in (plain, *_EMPTY):
                 raise unsupported(path, f"{key} {others[key]!r:.80}")
         unknown = [
             key
             for key, value in others.items()
-            if value and key not in only and key not in harmless and not key.startswith("_")
+            if value not in _EMPTY and key not in only and key not in harmless and not key.startswith("_")
         ]
         return [f"these keys of {path} are not applied: {', '.join(unknown)}"] if unknown else []
 

@@ -5,15 +5,20 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.stored import damaged
 
+T = TypeVar("T")
+
+_PLAIN_PATH = re.compile(r"(?!.*\.__lock)[\w/. -]*", re.ASCII)
 # What Orbax 0.12 writes by default.
 _OWN_NAME = re.compile(
     r"_METADATA|_CHECKPOINT_METADATA|commit_success\.txt"
@@ -24,6 +29,10 @@ _OWN_NAME = re.compile(
 def save(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """None of them may be empty."""
     _save(folder, arrays)
+    if not (
+        folder / "manifest.ocdbt"
+    ).is_file():  # Orbax only warns if it cannot find what it has just written
+        raise OSError("Orbax left the arrays without their index")
 
 
 def save_raw(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -50,21 +59,19 @@ def is_own_name(relative: str) -> bool:
 
 
 def restore(folder: Path) -> dict[str, np.ndarray]:
-    with _checkpointer() as checkpointer:
-        try:
-            return {
-                name: np.asarray(array) for name, array in checkpointer.restore(folder.absolute()).items()
-            }
-        except Exception as error:  # Orbax raises plain Exception, among others
-            raise damaged(folder, f"{type(error).__name__} {error!s:.150}".partition("\n")[0]) from None
+    try:
+        restored = _through_orbax(folder, lambda checkpointer, path: checkpointer.restore(path))
+        return {name: np.asarray(array) for name, array in restored.items()}
+    except Exception as error:  # Orbax raises plain Exception, among others
+        raise damaged(folder, f"{type(error).__name__} {error!s:.150}".partition("\n")[0]) from None
 
 
 def _save(folder: Path, arrays: Mapping[str, np.ndarray], **options: bool) -> None:
-    with _checkpointer(**options) as checkpointer:
-        try:
-            checkpointer.save(folder.absolute(), dict(arrays))
-        except Exception as error:
-            raise _disk_error(error) or error from None
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        _through_orbax(folder, lambda checkpointer, path: checkpointer.save(path, dict(arrays)), **options)
+    except Exception as error:
+        raise _disk_error(error) or error from None
 
 
 def _disk_error(error: BaseException | None) -> OSError | None:
@@ -73,12 +80,28 @@ def _disk_error(error: BaseException | None) -> OSError | None:
     return next((OSError(code, os.strerror(code)) for code in codes if os.strerror(code) in str(error)), None)
 
 
-@contextlib.contextmanager
-def _checkpointer(**options: bool) -> Iterator[Any]:
-    with _unheard():
-        from strata_jax.weights import orbax_handler  # Orbax takes a second to import
+def _through_orbax(folder: Path, work: Callable[[Any, Path], T], **options: bool) -> T:
+    """On another thread, so that Ctrl-C waits for it. Interrupted, Orbax would leave its own threads writing."""
 
-        yield orbax_handler.checkpointer(**options)
+    def run() -> T:
+        with _unheard(), _plainly_named(folder.absolute()) as path:
+            from strata_jax.weights import orbax_handler  # Orbax takes a second to import
+
+            return work(orbax_handler.checkpointer(**options), path)
+
+    with ThreadPoolExecutor(1, "strata-orbax") as thread:
+        return thread.submit(run).result()
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Orbax takes a path for a glob and for a URL, and would lose the arrays under `Projects [2025]`."""
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="strata-jax-") as temporary:
+        (link := Path(temporary, "parent")).symlink_to(folder.parent)
+        yield link / folder.name
 
 
 @contextlib.contextmanager

@@ -101,6 +101,8 @@ def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
         raise unsupported(folder / _SPEC, f"a post_processor that adds the unknown id {leading}")
     if bos := candidates("bos_token", config.bos_ids) if leading is None else [leading]:
         keys["bos_token_id"] = bos[0]
+    elif settings.add_bos_token:
+        raise unsupported(folder / _SETTINGS, "add_bos_token with no bos_token")
     keys |= _end_keys(folder, keys, candidates("eos_token", config.end_ids))
     # Transformers 5 goes by the post-processor alone. Files for its predecessor may have only the setting.
     keys["add_bos_token"] = leading is not None or bool(settings.add_bos_token)
