@@ -49,6 +49,7 @@ _DEFAULTS = {
     "jax_no_tracing": False,
     "jax_no_execution": False,
     "jax_enable_checks": False,
+    "jax_compilation_cache_check_contents": False,  # two compiles of one CPU program differ in their bytes
     "jax_debug_nans": False,
     "jax_debug_infs": False,
     "jax_debug_key_reuse": False,
