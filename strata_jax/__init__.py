@@ -1,6 +1,6 @@
 """Quantized mixture-of-experts GGUF models, larger than any one device, in JAX.
 
-The names here and the three commands (`generate`, `plan`, `convert`) are the public interface. Everything
+The names here and the commands (`generate`, `serve`, `plan`, `convert`) are the public interface. Everything
 in the subpackages is internal. Importing the package starts no JAX backend.
 """
 

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.api import chat_file, inspection, streams
-from strata_jax.api.chat import Chat
+from strata_jax.api.chat import Chat, kept_messages
 from strata_jax.api.generation import Generation
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import plain_ids, prompt_ids
@@ -26,7 +26,7 @@ from strata_jax.base.paths import Pathlike
 from strata_jax.ops.rows import WINDOW
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
-from strata_jax.text.template import Message
+from strata_jax.text.messages import Message
 from strata_jax.text.tokenizer import Tokenizer
 
 __all__ = ["Engine", "load"]
@@ -44,6 +44,15 @@ def load(
 
 def _options(keywords: Mapping[str, Any]) -> Options:
     return Options().replace(**keywords)
+
+
+def _options_for_each(keywords: Mapping[str, Any], count: int) -> list[Options]:
+    seeds: Any = keywords.get("seed")
+    if not (isinstance(seeds, list | tuple | range) or getattr(seeds, "ndim", 0) > 0):
+        return [_options(keywords)] * count
+    if len(seeds[: count + 1]) != count:
+        raise StrataError(f"a list of seeds needs one for each of the {count} prompts")
+    return [_options({**keywords, "seed": seed}) for seed in seeds]
 
 
 def _listed(prompts: Any) -> list[Any]:
@@ -80,8 +89,9 @@ class Engine:
         """Answer text, a list of `{"role", "content"}` messages, or token ids.
 
         Options: `max_tokens` (256), `temperature` (0, greedy), `top_k`, `top_p`, `min_p`, `seed`,
-        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `stop`, `raw`, `thinking`,
-        `ignore_eos` and `logits_processor`.
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `stop`, `stop_ids`, `raw`, `thinking`,
+        `reasoning_effort`, `thinking_budget`, `template_args`, `tools`, `tool_choice`, `parallel_tool_calls`,
+        `json_schema`, `regex`, `grammar`, `top_logprobs`, `ignore_eos` and `logits_processor`.
         """
         return streams.results(self._runtime, [self._generation(prompt, _options(options))])[0]
 
@@ -105,9 +115,12 @@ class Engine:
                 yield step
 
     def generate_batch(self, prompts: Iterable[_Prompt], **options: Any) -> list[Result]:
-        """Submit the prompts together. Each gets the tokens that `generate` would give it."""
-        chosen, slots = _options(options), self.plan.slots
-        generations = [self._generation(prompt, chosen) for prompt in _listed(prompts)]
+        """Submit the prompts together. Each gets the tokens that `generate` would give it.
+
+        `seed` may be a list, with one for each prompt.
+        """
+        listed, slots = _listed(prompts), self.plan.slots
+        generations = list(map(self._generation, listed, _options_for_each(options, len(listed))))
         if self.config.slots == "auto" and slots < min(len(generations), WINDOW):
             self._runtime.notes.differs(
                 f"memory cuts slots to {slots}, so the other prompts of a batch wait; set slots to choose"
@@ -118,12 +131,12 @@ class Engine:
         """The token ids that `generate` would read."""
         return prompt_ids(self._runtime, prompt, _options(options))
 
-    def chat(self, system: str | None = None, **options: Any) -> Chat:
-        """Start a conversation. The options are the defaults for its turns."""
+    def chat(self, system: str | None = None, *, messages: Sequence[Message] = (), **options: Any) -> Chat:
+        """Start a conversation, or take one up from its `messages`. The options are the defaults for its turns."""
         if system is not None and not isinstance(system, str):
             raise StrataError("system must be text")
-        messages = () if system is None else ({"role": "system", "content": system},)
-        return Chat(self._runtime, [Turn(messages)], _options(options))
+        first = () if system is None else ({"role": "system", "content": system},)
+        return Chat(self._runtime, [Turn((*first, *kept_messages(messages)))], _options(options))
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote for this model."""

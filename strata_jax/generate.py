@@ -75,7 +75,8 @@ def _textual(prompt: str) -> str:
 def _show(steps: Iterator[Step], args: Any) -> Result:
     for step in steps:
         if not args.json:
-            print(step.thinking, end="", file=sys.stderr, flush=True)
+            if args.chat:  # otherwise it is in the text
+                print(step.thinking, end="", file=sys.stderr, flush=True)
             print(step.text, end="", flush=True)
     assert step.result
     print(json.dumps(step.result.to_dict()) if args.json else "", flush=True)

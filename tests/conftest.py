@@ -18,7 +18,7 @@ import jax
 import pytest
 
 import strata_jax
-from tests import tiny
+from tests import families, tiny
 
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -34,6 +34,19 @@ def model(tmp_path_factory):
     """The path of a tiny model, by name."""
     folder = tmp_path_factory.mktemp("models")
     return functools.cache(lambda name: tiny.build(folder / f"{name}.gguf", name))
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """The path of a tiny model with the template of one of `families`."""
+    folder = tmp_path_factory.mktemp("talkers")
+
+    @functools.cache
+    def talker(family, name="granitemoe"):
+        keys = families.keys(family) | {f"{name}.context_length": 2048}
+        return tiny.build(folder / f"{name}-{family}.gguf", name, keys)
+
+    return talker
 
 
 @pytest.fixture

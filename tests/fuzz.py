@@ -123,7 +123,7 @@ def use(file):
     """All that a load does before it places weights."""
     model, tokenizer = read_model(file), Tokenizer(file.metadata)
     ChatTemplate(file.metadata.get("tokenizer.chat_template"), tokenizer).encode(
-        [{"role": "user", "content": "the hi"}], thinking=None
+        [{"role": "user", "content": "the hi"}]
     )
     make_plan(model, Config(**SMALL, devices=1), [Card(1 << 30, 1.0)])
 

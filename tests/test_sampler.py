@@ -11,7 +11,7 @@ from strata_jax.api.options import Options
 from strata_jax.cpu import library
 from strata_jax.decoding.sampler import Sampler
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.sampling import Draw, Settings
+from strata_jax.ops.sampling import Draw, Settings, open_masks
 from tests import tiny
 from tests.conftest import stages_of
 from tests.test_native import SETS
@@ -31,7 +31,8 @@ def draws(request):
         seen = sampler._seen(sampling, np.int32([*prompt, *answer]))
 
         def draw(position):
-            drawn = Draw.of(sampling.settings, seen, seed=sampling.seed, first=0, start=position, window=[0])
+            where = {"first": 0, "start": position, "window": [0]}
+            drawn = Draw.of(sampling.settings, seen, open_masks(5), seed=sampling.seed, **where)
             return np.asarray(stage.sample(logits, logits, drawn))[:, 0]
 
         return np.array([draw(position) for position in range(count)])
@@ -106,11 +107,15 @@ def test_the_native_sampler_draws_the_references_tokens(settings):
     for seed in rng.integers(0, 1 << 64, 20, np.uint64).tolist():
         raw = 3 * (rng.standard_normal(3001, np.float32) + rng.standard_normal((8, 3001), np.float32) / 9)
         logits, seen, window = raw + (raw > 9), rng.integers(0, 6, 3001, np.int32), [5]
+        allowed = rng.random((8, 94 * 32)) < rng.choice([0.01, 0.5, 0.99], (8, 1))
+        masks = np.packbits(allowed, 1, "little").view(np.int32)
+        fixed = {"seed": seed, "first": 1, "start": 77, "is_masked": seed % 2}
         for _ in range(6):  # right drafts, which the penalties then count
-            draw = Draw.of(settings, seen, seed=seed, first=1, start=77, window=window)
+            draw = Draw.of(settings, seen, masks, window=window, **fixed)
             window.append(int(sample(Kernels(), raw, logits, draw)[0, len(window) - 1]))
         window[5] = (window[5] + 1) % 3001
-        draw = Draw.of(settings, seen, seed=seed, first=1, start=77, window=window)
+        draw = Draw.of(settings, seen, masks, window=window, **fixed)
+        assert not seed % 2 or allowed[range(4), window[1:5]].all()
         want = np.asarray(sample(Kernels(), raw, logits, draw))
         assert want[0, :4].tolist() == window[1:5] and not want[:, 5:].any()
         for kernels in SETS:
@@ -141,7 +146,7 @@ def test_a_native_window_is_one_program_with_few_operands(load, monkeypatch):
         {"top_p": 1.5},
         {"max_tokens": 1.5},
         {"stop": ""},
-        {"seed": -1},
+        {"seed": -2},
     ],
 )
 def test_bad_options_are_named(bad):

@@ -1,62 +1,75 @@
 """An answer as it grows: its text, its thinking, and why it ends."""
 
+from typing import NamedTuple
+
 from strata_jax.api.options import Options
-from strata_jax.api.result import Step
-from strata_jax.scheduling.request import Token
 from strata_jax.text.stream import TextStream
-from strata_jax.text.tokenizer import Tokenizer, special_id
+from strata_jax.text.thinking import Phase, Thinking
+
+
+class Texts(NamedTuple):
+    """What a token adds."""
+
+    text: str
+    thinking: str
+    rest: str  # all but the thinking and its tags, so with any calls
 
 
 class Answer:
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], options: Options, context: int, *, split_thinking: bool
-    ) -> None:
-        self._tokenizer, self._options, self._room = tokenizer, options, context - len(prompt)
-        self._answer, self._thoughts = TextStream(tokenizer, options.stop), TextStream(tokenizer)
-        self._open, self._close = (
-            special_id(tokenizer, tag) if split_thinking else None for tag in ("<think>", "</think>")
-        )
-        # Some templates open the thinking themselves.
-        self._in_thinking = self._open is not None and tokenizer.decode(prompt[-3:]).rstrip().endswith(
-            "<think>"
-        )
-        self._after_tag = self._in_thinking
-        self.prompt, self.end = prompt, min(len(prompt) + options.max_tokens, context)
-        self.text, self.thinking = "", "" if split_thinking else None
-        self.tokens: list[Token] = []
+    def __init__(self, thinking: Thinking, options: Options, room: int, *, hides_thinking: bool) -> None:
+        """With `hides_thinking`, thinking is no part of the text, and a stop string in it ends nothing."""
+        tokenizer = thinking.tokenizer
+        self._thinking, self._phase, self._hides_thinking = thinking, thinking.first, hides_thinking
+        self._most, self._room = options.max_tokens, room
+        self._ends = {*(options.stop_ids or ()), *(() if options.ignore_eos else tokenizer.stop_ids)}
+        self._rest = TextStream(tokenizer, options.stop)
+        self._thoughts = TextStream(tokenizer, () if hides_thinking else options.stop)
+        self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop)
+        self._after_tag = self._phase is Phase.THINKING
+        self.length = 0  # in tokens, without an end token
         self.finish_reason = self._limit()
-        self.chosen = 0  # tokens, with an end token among them
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._text.stopped
 
     def _limit(self) -> str | None:
-        count = len(self.tokens)
-        return "length" if count >= self._options.max_tokens else "context" if count >= self._room else None
+        return "length" if self.length >= self._most else "context" if self.length >= self._room else None
 
-    def _step(self, text: str, token: Token | None = None) -> Step:
-        if self._after_tag:  # the blank lines round a tag belong to the template
+    def _trimmed(self, text: str) -> str:
+        """The blank lines after a tag belong to the template."""
+        if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text
-        answer, thought = ("", text) if self._in_thinking else (text, "")
-        self.text += answer
-        self.thinking = None if self.thinking is None else self.thinking + thought
-        if token is None:
-            return Step(text=answer, thinking=thought)
-        return Step(
-            text=answer, thinking=thought, token_id=token.id, logprob=token.logprob, drafted=token.drafted
-        )
+        return text
 
-    def take(self, token: Token) -> Step | None:
-        """The step for a token, or None if it is an end token."""
-        self.chosen += 1
-        if token.id in self._tokenizer.stop_ids and not self._options.ignore_eos:
+    def _split(self, token: int) -> tuple[str, str]:
+        """Into thinking and the rest."""
+        before, self._phase = self._phase, self._thinking.after(self._phase, token)
+        if before is not Phase.THINKING and self._phase is not Phase.THINKING:
+            return "", self._trimmed(self._rest.push(token))
+        if before is self._phase:
+            return self._trimmed(self._thoughts.push(token)), ""
+        held = self._trimmed(self._thoughts.flush()) if before is Phase.THINKING else ""
+        self._after_tag = self._phase is not Phase.ANSWER
+        return held, "" if self._after_tag else self._rest.push(token)
+
+    def take(self, token: int) -> Texts | None:
+        """None for an end token."""
+        if token in self._ends:
             self.finish_reason = "stop"
             return None
-        self.tokens.append(token)
-        if token.id == (self._close if self._in_thinking else self._open) and not self.text.strip():
-            self._in_thinking, self._after_tag, text = not self._in_thinking, True, ""
-        else:
-            text = (self._thoughts if self._in_thinking else self._answer).push(token.id)
-        self.finish_reason = "stop" if self._answer.stopped else self._limit()
-        return self._step(text, token)
+        self.length += 1
+        thought, rest = self._split(token)
+        text = rest if self._hides_thinking else self._text.push(token)
+        self.finish_reason = "stop" if self._text.stopped else self._limit()
+        return Texts(text, thought, rest)
 
-    def close(self) -> Step:
-        return self._step((self._thoughts if self._in_thinking else self._answer).flush())
+    def close(self) -> Texts:
+        """What was held back."""
+        if self._phase is Phase.THINKING:
+            thought, rest = self._trimmed(self._thoughts.flush()), ""
+        else:
+            thought, rest = "", self._trimmed(self._rest.flush())
+        return Texts(rest if self._hides_thinking else self._text.flush(), thought, rest)

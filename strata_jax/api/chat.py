@@ -2,12 +2,13 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from strata_jax.api import chat_file, streams
 from strata_jax.api.generation import Generation, Past
 from strata_jax.api.options import Options
+from strata_jax.api.prompts import message_ids
 from strata_jax.api.result import Result, Step
 from strata_jax.api.runtime import Runtime
 from strata_jax.api.turn import Turn
@@ -15,7 +16,33 @@ from strata_jax.base import display
 from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import Pathlike
 from strata_jax.base.quoting import brief
+from strata_jax.text.messages import Message, is_message, normalized
+from strata_jax.text.plain import as_json
 from strata_jax.text.splice import splice
+
+_Said = str | Message | Sequence[Message]
+
+
+def kept_messages(messages: Any) -> tuple[dict[str, Any], ...]:
+    """As a conversation holds them: its own copies, which can be saved."""
+    if not isinstance(messages, list | tuple):
+        raise StrataError(f"messages must be a list of messages, not {brief(messages)}")
+    return tuple(as_json(normalized(messages), "the messages"))
+
+
+def _said(said: Any) -> tuple[dict[str, Any], ...]:
+    if not (isinstance(said, str | list | tuple) or is_message(said)):
+        raise StrataError("a message must be text, a dict with a role, or a list of such dicts")
+    if not (said.strip() if isinstance(said, str) else said):
+        raise StrataError("the message is empty")
+    if isinstance(said, str):
+        return ({"role": "user", "content": said},)
+    return kept_messages([said] if is_message(said) else said)
+
+
+def _reply(result: Result) -> dict[str, Any]:
+    reply = {"content": result.answer, "reasoning_content": result.thinking, "tool_calls": result.tool_calls}
+    return normalized([{"role": "assistant"} | reply])[0]
 
 
 class Chat:
@@ -26,7 +53,7 @@ class Chat:
         self._sending = threading.Lock()
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[dict[str, Any]]:
         return copy.deepcopy(list(self._turns[-1].messages))
 
     def __len__(self) -> int:
@@ -39,11 +66,14 @@ class Chat:
     def _repr_html_(self) -> str:
         return display.table((message["role"], message["content"]) for message in self.messages)
 
-    def stream(self, text: str, **options: Any) -> Iterator[Step]:
-        """Say something, and get the answer token by token. Options are those of `Engine.generate`."""
+    def stream(self, text: _Said, **options: Any) -> Iterator[Step]:
+        """Say something, and get the answer token by token. Options are those of `Engine.generate`.
+
+        In place of a user's text, give a message or a list of them, such as the results of tools.
+        """
         return streams.Stream(*self._begin(text, self._options.replace(**options), streamed=True))
 
-    def send(self, text: str, **options: Any) -> Result:
+    def send(self, text: _Said, **options: Any) -> Result:
         self._runtime.loop.refuse_reentry()
         with self._sending:
             generation, finish = self._begin(text, self._options.replace(**options), streamed=False)
@@ -52,33 +82,29 @@ class Chat:
         return result
 
     def _begin(
-        self, text: str, options: Options, *, streamed: bool
+        self, text: _Said, options: Options, *, streamed: bool
     ) -> tuple[Generation, Callable[[Result], None]]:
         """The next answer, and what makes it a turn."""
-        if not isinstance(text, str) or not text.strip():
-            raise StrataError("the message is empty" if isinstance(text, str) else "a message must be text")
         if options.raw:
             raise StrataError("a conversation needs the chat template, so raw must be off")
         runtime, before = self._runtime, self._turns[-1]
-        messages = [*before.messages, {"role": "user", "content": text}]
-        rendered = runtime.template.encode(messages, thinking=options.thinking, context=runtime.context)
+        messages = [*before.messages, *_said(text)]
+        rendered = message_ids(runtime, messages, options)
         prompt, shared = splice(runtime.tokenizer, before.tokens, rendered)
-        unanswered = runtime.template.encode(messages, thinking=options.thinking, reply=False)
+        unanswered = message_ids(runtime, messages, options, reply=False)
         last = len(prompt) - 1
         boundary = min(splice(runtime.tokenizer, prompt, unanswered)[1], last)
         kept = before.cut(min(shared, last), can_cut_back=runtime.can_cut_back)
         past = Past(kept.decoded, kept.origin, boundary)
-        generation = Generation(runtime, prompt, options, streamed=streamed, past=past)
+        generation = Generation(runtime, prompt, options, streamed=streamed, hides_thinking=True, past=past)
 
         def finish(result: Result) -> None:
             if self._turns[-1] is not before:
                 raise StrataError(
                     "the conversation changed while this answer was being read; fork it instead"
                 )
-            answer = {"role": "assistant", "content": result.text}
-            answer |= {"reasoning_content": result.thinking} if result.thinking else {}
             turn = kept._replace(
-                messages=(*messages, answer),
+                messages=(*messages, _reply(result)),
                 tokens=(*prompt, *result.token_ids),
                 decoded=(*kept.decoded, range(last, generation.length)),
                 marks=(generation.length,) if runtime.can_cut_back else (boundary, generation.length),

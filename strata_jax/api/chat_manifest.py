@@ -15,14 +15,16 @@ _Empty = Annotated[tuple[_Shape, Literal["int8", "float16", "float32"]], Strict(
 
 
 class StoredTurn(Fields):
-    messages: Items[dict[str, str]]
+    messages: Items[dict[str, Any]]
     tokens: Items[Count]
     decoded: Items[_Span] = Field(default_factory=list)  # the first release wrote none
     snapshots: Items[Count]
 
     @pydantic.model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if not all("role" in message and "content" in message for message in self.messages):
+        if not all(
+            isinstance(message.get(key), str) for message in self.messages for key in ("role", "content")
+        ):
             raise ValueError("a message lacks its role or its content")
         edges = [*itertools.chain(*self.decoded), len(self.tokens)]
         if edges != sorted(edges):

@@ -6,7 +6,7 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from absl import app, flags, logging
@@ -38,12 +38,15 @@ class Parser(argparse_flags.ArgumentParser):
         self.add_argument(f"--{name}", nargs="?", const=True, type=_switch, metavar="BOOL", help=help)
         self.add_argument(f"--no{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
 
-    def add_settings(self, settings: Any) -> None:
-        """A flag for each field of a dataclass that was made with `key`. The others are for Python only."""
+    def add_settings(self, settings: Any, only: Mapping[str, str] | None = None) -> None:
+        """A flag for each field of a dataclass that was made with `key`. The others are for Python only.
+
+        `only` has the fields that are wanted, each with the default to show.
+        """
         for field in dataclasses.fields(settings):
-            if "help" not in field.metadata:
+            if "help" not in field.metadata or (only and field.name not in only):
                 continue
-            default = "none" if field.default in (None, ()) else field.default
+            default = only[field.name] if only else "none" if field.default in (None, ()) else field.default
             help = f"{field.metadata['help']} (default: {default})"
             if field.type in (Boolean, MaybeBoolean):
                 self.add_switch(field.name, help)

@@ -1,8 +1,8 @@
 """One answer, on its caller's side: the request for it, and the steps and result that its updates make."""
 
 import contextvars
-import dataclasses
 import math
+import secrets
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -11,16 +11,21 @@ import numpy as np
 from strata_jax.api.answer import Answer
 from strata_jax.api.options import Options
 from strata_jax.api.result import Record, Result, Step
+from strata_jax.api.rules import rules_of
 from strata_jax.api.runtime import Runtime
+from strata_jax.api.transcript import Transcript
 from strata_jax.decoding.batch import Sampling
+from strata_jax.decoding.drafters import Forced
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.ops.sampling import Settings
 from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Token, Update
 from strata_jax.scheduling.ticket import Ticket
+from strata_jax.text.guide import Guide
 
 _AHEAD = 32  # tokens that a stream makes before they are read; then it pauses, and gives way to others
 _MARK_GAP = 64  # tokens. A checkpoint that saves fewer costs more than it gains
 _COLDEST = 1e-6  # a temperature by which logits can still be divided
+_FRESH_BITS = 53  # of a seed, so that JavaScript can read it and send it back
 
 
 class Past(NamedTuple):
@@ -41,7 +46,7 @@ def _marks(prompt: Sequence[int], stop_ids: Collection[int], past: Past | None) 
     return (first, last) if is_worth_a_mark else (first,)
 
 
-def sampling_of(options: Options, prompt_length: int) -> Sampling:
+def sampling_of(options: Options, prompt_length: int, guide: Guide | None = None) -> Sampling:
     settings = Settings(
         temperature=max(options.temperature, _COLDEST) if options.temperature else 0.0,
         top_k=options.top_k,
@@ -51,11 +56,13 @@ def sampling_of(options: Options, prompt_length: int) -> Sampling:
         presence=options.presence_penalty,
         frequency=options.frequency_penalty,
     )
+    seed = secrets.randbits(_FRESH_BITS) if options.seed is None else options.seed
+    sampling = Sampling(settings, seed, prompt_length, guide=guide, top=options.top_logprobs)
     processor, context = options.logits_processor, contextvars.copy_context()
     if processor is None:
-        return Sampling(settings, options.seed, prompt_length)
+        return sampling
     # It runs on another thread, with its caller's context variables.
-    return Sampling(settings, options.seed, prompt_length, lambda *args: context.run(processor, *args))
+    return sampling._replace(processor=lambda *args: context.run(processor, *args))
 
 
 class Generation:
@@ -66,32 +73,40 @@ class Generation:
         options: Options,
         *,
         streamed: bool,
+        hides_thinking: bool = False,
+        uses_cache: bool = True,
         past: Past | None = None,
     ) -> None:
         runtime.check_length(prompt)
-        self.runtime = runtime
+        self.runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
+        thinking, guide, reader = rules_of(runtime, prompt, options)
+        room = runtime.context - len(prompt)
         # The loop has an answer of its own, since only the text tells where a stop string ends it.
-        self._answer, ending = (
-            Answer(runtime.tokenizer, prompt, options, runtime.context, split_thinking=past is not None)
-            for _ in range(2)
+        self.answer, ending = (
+            Answer(thinking, options, room, hides_thinking=hides_thinking) for _ in range(2)
         )
 
         def is_last(token: int) -> bool:
-            ending.take(Token(token, 0.0, drafted=False))
+            ending.take(token)
             return ending.finish_reason is not None
 
+        end = len(prompt) + min(options.max_tokens, room)
+        sources = [*([Forced(guide)] if guide else []), *runtime.sources]
         ahead = 1 if options.logits_processor else _AHEAD  # a reader may steer its processor between steps
         request = Request(
             prompt=np.array(prompt, np.int32),
-            task=Generate(sampling_of(options, len(prompt)), ending.end, is_last, runtime.sources),
-            label=repr(options.replace(logits_processor=None)),
+            task=Generate(sampling_of(options, len(prompt), guide), end, is_last, sources),
+            label=repr(vars(options) | {"logits_processor": None}),
             ahead=ahead if streamed else None,
             marks=_marks(prompt, runtime.tokenizer.stop_ids, past),
             decoded=past.decoded if past else (),
             origin=past.origin if past else None,
             keeps_answer=past is not None,
+            uses_cache=uses_cache,
         )
         self.ticket = Ticket(request)
+        self._transcript = Transcript(reader, request.prompt.tobytes())
+        self._tokens: list[Token] = []  # with any end token
         self._allowed = ahead
         self.products_before: dict[str, int] = {}
         self.result: Result | None = None
@@ -99,7 +114,7 @@ class Generation:
 
     def _ask_for_more(self) -> None:
         """A stream goes on in bursts, so that it is not set aside for every token."""
-        ahead, read = self.ticket.request.ahead, self._answer.chosen
+        ahead, read = self.ticket.request.ahead, len(self._tokens)
         if ahead and (allowed := read - read % math.ceil(ahead / 2) + ahead) > self._allowed:
             self.runtime.check_files()
             self._allowed = allowed
@@ -121,34 +136,57 @@ class Generation:
 
     def take(self, update: Update) -> list[Step]:
         """The steps of an update's tokens. Its error, if any, is left to the caller to check after them."""
-        steps = [step for token in update.tokens if (step := self._answer.take(token))]
+        self._tokens += update.tokens
+        steps = [
+            Step(
+                text=texts.text,
+                thinking=texts.thinking,
+                parts=self._transcript.add(texts),
+                token_id=token.id,
+                logprob=token.logprob,
+                top_logprobs=token.likeliest,
+                drafted=token.drafted,
+            )
+            for token in update.tokens
+            if (texts := self.answer.take(token.id))
+        ]
         if update.summary:
             assert update.timeline is not None
             self.runtime.check_files()
-            last = self._answer.close()
+            held = self.answer.close()
+            parts = self._transcript.add(held, is_last=True)
             self.length, self.result = update.summary.length, self._result(update.summary, update.timeline)
-            steps.append(dataclasses.replace(last, result=self.result))
+            steps.append(Step(text=held.text, thinking=held.thinking, parts=parts, result=self.result))
         return steps
 
     def _result(self, summary: Summary, timeline: Timeline) -> Result:
-        answer, runtime, seconds = self._answer, self.runtime, summary.seconds
-        assert answer.finish_reason
-        prefilled = len(answer.prompt) - 1 - summary.reused
+        runtime, seconds, transcript = self.runtime, summary.seconds, self._transcript
+        reason, tokens, calls = (
+            self.answer.finish_reason,
+            self._tokens[: self.answer.length],
+            transcript.calls(),
+        )
+        assert reason
+        prefilled = len(self.prompt) - 1 - summary.reused
         rates = {
             "prefill_tok_s": prefilled / seconds["prefill_s"] if seconds["prefill_s"] else 0.0,
-            "decode_tok_s": answer.chosen / seconds["decode_s"] if seconds["decode_s"] else 0.0,
+            "decode_tok_s": len(self._tokens) / seconds["decode_s"] if seconds["decode_s"] else 0.0,
         }
         return Result(
-            text=answer.text,
-            token_ids=[token.id for token in answer.tokens],
-            prompt_tokens=len(answer.prompt),
+            text=transcript.text,
+            answer=transcript.joined("answer"),
+            thinking=transcript.joined("thinking") or ("" if self._hides_thinking else None),
+            tool_calls=calls,
+            token_ids=[token.id for token in tokens],
+            prompt_tokens=len(self.prompt),
             reused_tokens=summary.reused,
-            finish_reason=answer.finish_reason,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            seed=summary.seed,
             timings=Record(load_s=runtime.load_s, **seconds, total_s=sum(seconds.values()), **rates),
             requested=Record(runtime.config.to_dict()),
             effective=Record(runtime.effective()),
             counters=Record(**summary.counters, **runtime.products(self.products_before)),
-            thinking=answer.thinking and answer.thinking.rstrip("\n"),
-            logprobs=[token.logprob for token in answer.tokens],
+            logprobs=[token.logprob for token in tokens],
+            top_logprobs=[token.likeliest for token in tokens if token.likeliest],
             timeline=timeline,
         )

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
-from strata_jax.decoding.batch import Readout
+from strata_jax.decoding.batch import Likeliest, Readout
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.scheduling.request import Request
 
@@ -44,8 +44,12 @@ class Routing:
         return plots.heat_map(self.profile().counts / len(self.token_ids))
 
 
+def _request(ids: list[int], readout: Readout) -> Request:
+    return Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout))
+
+
 def _chunks(runtime: Runtime, ids: list[int], readout: Readout) -> list[Any]:
-    return runtime.run(Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout))).arrays
+    return runtime.run(_request(ids, readout)).arrays
 
 
 def _on_device(array: np.ndarray) -> Array:
@@ -64,7 +68,13 @@ def logits(runtime: Runtime, ids: list[int]) -> Float[Array, "T V"]:
 
 
 def logprobs(runtime: Runtime, ids: list[int]) -> Float[Array, " T-1"]:
-    return _on_device(np.concatenate(_chunks(runtime, ids, Readout("logprobs")))[:-1])
+    return _on_device(np.concatenate([own for own, _ in _chunks(runtime, ids, Readout("logprobs"))])[:-1])
+
+
+async def prompt_scores(runtime: Runtime, ids: list[int], top: int) -> list[tuple[float, Likeliest]]:
+    """For each token but the first: its log-probability, and the `top` likeliest in its place."""
+    chunks = (await runtime.arun(_request(ids, Readout("logprobs", top=top)))).arrays
+    return [row for own, likeliest in chunks for row in zip(own.tolist(), likeliest, strict=True)][:-1]
 
 
 def hidden_states(runtime: Runtime, ids: list[int], layers: list[int]) -> Float[Array, "layers T *C d"]:

@@ -1,26 +1,41 @@
 """The options of a request."""
 
 import dataclasses
+import datetime
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
+import pydantic
 from jax import Array
 from pydantic import BeforeValidator, Field, StrictStr
 
+from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
 from strata_jax.base.settings import (
     Boolean,
+    Choice,
+    Listed,
+    Maybe,
     MaybeBoolean,
     between,
     by_field,
     expecting,
     key,
     validated,
+    word,
 )
+from strata_jax.text import tools
+from strata_jax.text.grammar import Format
+from strata_jax.text.plain import as_json, as_object
 
 LogitsProcessor = Callable[[list[int], Array], Array]
 
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 4096
+_MAX_GRAMMAR = 1 << 20  # characters
+_OUR_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+MAX_TOP_LOGPROBS = 100
+SEEDS = 1 << 64
 
 
 def _as_list(value: Any) -> Any:
@@ -28,6 +43,32 @@ def _as_list(value: Any) -> Any:
     if value is None:
         return []
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _fresh(seed: Any) -> Any:
+    return None if word(seed) == "-1" else seed
+
+
+def _schema(schema: Any) -> dict[str, Any]:
+    is_model = isinstance(schema, type) and issubclass(schema, pydantic.BaseModel)
+    return as_object(schema.model_json_schema() if is_model else schema, "json_schema")
+
+
+def _tool_choice(choice: Any) -> Any:
+    is_name = isinstance(choice, str) and not choice.startswith("{")
+    return choice if is_name else as_json(choice, "tool_choice")
+
+
+def _template_args(given: Any) -> dict[str, Any]:
+    variables = as_object(given, "template_args")
+    if taken := _OUR_VARIABLES & variables.keys():
+        raise StrataError(f"template_args cannot set {min(taken)}")
+    try:
+        datetime.datetime.fromisoformat(variables.get("date", "2000-01-01"))
+    except (TypeError, ValueError):
+        date = brief(variables["date"])
+        raise StrataError(f"template_args has the date {date}; write it as 2026-01-31") from None
+    return variables
 
 
 _Stops = Annotated[
@@ -40,29 +81,85 @@ _Stops = Annotated[
 ]
 _Share = Annotated[float, between(0, 1)]
 _Penalty = Annotated[float, between(-100, 100)]
+_Count = Annotated[int, between(0, 1 << 31)]
+_Seed = Annotated[Maybe[Annotated[int, between(0, SEEDS - 1)]], BeforeValidator(_fresh)]
+_Source = Annotated[
+    Annotated[StrictStr, Field(max_length=_MAX_GRAMMAR)] | None,
+    expecting(f"text of up to {_MAX_GRAMMAR:,} characters"),
+]
+_Effort = Choice[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]]
+
+# These are copied into plain JSON data, by functions that word their own errors.
+_COPIERS = {
+    "tools": tools.definitions,
+    "tool_choice": _tool_choice,
+    "json_schema": _schema,
+    "template_args": _template_args,
+}
 
 
 @validated
 class Options:
     """The keywords of one request."""
 
-    max_tokens: Annotated[int, between(0, 1 << 31)] = key(256, "most tokens to generate")
+    max_tokens: _Count = key(256, "most tokens to generate")
     temperature: Annotated[float, between(0, 1000)] = key(0.0, "0 is greedy")
     top_k: Annotated[int, between(0, 1 << 24)] = key(0, "keep the k likeliest tokens; 0 keeps all")
     top_p: _Share = key(1.0, "keep the likeliest tokens up to this total")
     min_p: _Share = key(0.0, "drop tokens below this share of the likeliest")
-    seed: Annotated[int, between(0, (1 << 64) - 1)] = key(0, "of the sampling noise")
+    seed: _Seed = key(0, "of the sampling noise; -1 draws a fresh one")
     repetition_penalty: Annotated[float, between(0.01, 100)] = key(
         1.0, "on tokens of the prompt and the answer"
     )
     presence_penalty: _Penalty = key(0.0, "on tokens that the answer has")
     frequency_penalty: _Penalty = key(0.0, "for each time the answer has a token")
     stop: _Stops = key((), "end the answer before this text; may be repeated")
+    stop_ids: Maybe[Listed[_Count]] = key(None, "more end tokens, such as 1,2")
     raw: Boolean = key(False, "skip the chat template")
     thinking: MaybeBoolean = key(None, "tell the template whether to think")
+    reasoning_effort: _Effort | None = key(None, "none, minimal, low, medium, high, xhigh or max")
+    thinking_budget: Maybe[_Count] = key(None, "most tokens of thinking")
+    template_args: Any = key(None, "a JSON object of more variables for the template")
+    tools: Any = key(None, "a JSON list of functions that the model may call")
+    tool_choice: Any = key("auto", "auto, none, required or a tool's name")
+    parallel_tool_calls: Boolean = key(True, "allow several calls in one answer")
+    json_schema: Any = key(None, "hold the answer to this JSON schema")
+    regex: _Source = key(None, "hold the answer to this regular expression")
+    grammar: _Source = key(None, "hold the answer to this grammar, in GBNF or Lark")
+    top_logprobs: Annotated[int, between(0, MAX_TOP_LOGPROBS)] = key(0, "give the likeliest at each step")
     ignore_eos: Boolean = key(False, "go on after an end token")
     logits_processor: Annotated[LogitsProcessor | None, expecting("a function of (token_ids, logits)")] = None
+
+    def __post_init__(self) -> None:
+        for name, copied in _COPIERS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, copied(value))
+        formats, toolbox = format_of(self).names, toolbox_of(self)
+        if len(formats) > 1:
+            raise StrataError(f"give only one of {' and '.join(formats)}")
+        if self.ignore_eos and (formats or toolbox):
+            raise StrataError(
+                f"ignore_eos excludes {[*formats, 'tools'][0]}, since a grammar ends the answer"
+            )
 
     def replace(self, /, **keywords: Any) -> Self:
         """A copy with a user's keywords, in any of their spellings."""
         return dataclasses.replace(self, **by_field(self, keywords, "option"))
+
+
+def format_of(options: Options) -> Format:
+    return Format(options.json_schema, options.regex, options.grammar)
+
+
+def toolbox_of(options: Options) -> tools.Toolbox | None:
+    choice = "auto" if options.tool_choice is None else options.tool_choice
+    return tools.toolbox_of(options.tools or (), choice, parallel=options.parallel_tool_calls)
+
+
+def wants_thinking(options: Options) -> Any:
+    """None leaves it to the template."""
+    if options.thinking is not None:
+        return options.thinking
+    return (options.template_args or {}).get(
+        "enable_thinking", False if options.reasoning_effort == "none" else None
+    )

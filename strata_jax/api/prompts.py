@@ -1,13 +1,16 @@
 """From what a user gives as a prompt to token ids."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
-from strata_jax.api.options import Options
+from strata_jax.api.options import Options, wants_thinking
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
-from strata_jax.text.template import check_size, with_bos
+from strata_jax.text import sandbox
+from strata_jax.text.messages import is_message
+from strata_jax.text.plain import check_size
+from strata_jax.text.template import with_bos
 from strata_jax.text.tokenizer import checked_ids, encode_marked, too_long
 
 
@@ -47,19 +50,41 @@ def plain_ids(runtime: Runtime, prompt: Any) -> list[int]:
     return ids
 
 
+def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
+    """For the template."""
+    dialect, variables = runtime.template.dialect, dict(options.template_args or {})
+    if "date" in variables:
+        variables[sandbox.DATE] = variables.pop("date")
+    if (thinking := wants_thinking(options)) is not None:
+        variables["enable_thinking"] = thinking
+    if options.reasoning_effort not in (None, "none"):
+        if not dialect.uses("reasoning_effort"):
+            runtime.notes.mention("the chat template has no use for reasoning_effort")
+        variables["reasoning_effort"] = dialect.effort(options.reasoning_effort)
+    return variables | ({"tools": options.tools} if options.tools else {})
+
+
+def message_ids(
+    runtime: Runtime, messages: Sequence[Any], options: Options, *, reply: bool = True, limited: bool = True
+) -> list[int]:
+    """With `reply`, they end with the start of the assistant's turn. Only if `limited` may far too many be refused."""
+    variables = _variables(runtime, options) | {"add_generation_prompt": reply}
+    return runtime.template.encode(messages, variables, context=runtime.context if limited else None)
+
+
 def prompt_ids(runtime: Runtime, prompt: Any, options: Options) -> list[int]:
     """They fit the context."""
     if isinstance(prompt, str) and not options.raw:
         if not prompt.strip():
             raise StrataError("the prompt is empty")
-        if not runtime.template.source:
+        if not (runtime.template.source or options.tools):
             runtime.notes.differs("the model has no chat template, so prompts are used as they are")
             return plain_ids(runtime, prompt)
         prompt = [{"role": "user", "content": prompt}]
-    if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
+    if not (isinstance(prompt, list | tuple) and prompt and is_message(prompt[0])):
         return plain_ids(runtime, prompt)
     if options.raw:
         raise StrataError("messages need the chat template, so raw must be off")
-    ids = runtime.template.encode(prompt, thinking=options.thinking, context=runtime.context)
+    ids = message_ids(runtime, prompt, options)
     runtime.check_length(ids)
     return ids

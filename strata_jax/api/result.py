@@ -1,11 +1,13 @@
 """What a request gives back."""
 
-import copy
 import dataclasses
+import json
 from typing import Any
 
 from strata_jax.base import display
+from strata_jax.decoding.batch import Likeliest
 from strata_jax.decoding.timeline import Timeline
+from strata_jax.text.calls.cursor import Part
 
 
 class Record(dict[str, Any]):
@@ -26,14 +28,18 @@ class Result:
     token_ids: list[int]
     prompt_tokens: int
     reused_tokens: int
-    finish_reason: str  # stop, length or context
+    finish_reason: str  # stop, tool_calls, length or context
     timings: Record = dataclasses.field(repr=False)
     requested: Record = dataclasses.field(repr=False)
     effective: Record = dataclasses.field(repr=False)
     counters: Record = dataclasses.field(repr=False)
-    thinking: str | None = dataclasses.field(repr=False)  # kept apart from `text` in a conversation
+    thinking: str | None = dataclasses.field(repr=False)  # in a conversation, `text` does not have it
     logprobs: list[float] = dataclasses.field(repr=False)  # under the model, before temperature and penalties
     timeline: Timeline = dataclasses.field(repr=False)
+    answer: str = dataclasses.field(default="", repr=False)  # the text without thinking and calls
+    tool_calls: list[Record] = dataclasses.field(default_factory=list, repr=False)  # id, name and arguments
+    seed: int = dataclasses.field(default=0, repr=False)  # that was used
+    top_logprobs: list[Likeliest] = dataclasses.field(default_factory=list, repr=False)  # for each token
 
     def __str__(self) -> str:
         return self.text
@@ -41,8 +47,8 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         left_out = {"logprobs", "timeline"} | ({"thinking"} if self.thinking is None else set())
-        items = {name: copy.deepcopy(value) for name, value in vars(self).items() if name not in left_out}
-        return {name: dict(value) if isinstance(value, Record) else value for name, value in items.items()}
+        items = {name: value for name, value in vars(self).items() if name not in left_out}
+        return json.loads(json.dumps(items))
 
     def _repr_html_(self) -> str:
         return display.quote(self.text, summarize(self))
@@ -58,6 +64,8 @@ class Step:
     logprob: float | None = None
     drafted: bool = False
     result: Result | None = None
+    parts: tuple[Part, ...] = ()  # what it adds to the thinking, the answer and the calls, in order
+    top_logprobs: Likeliest = ()
 
 
 def summarize(result: Result) -> str:

@@ -1,9 +1,10 @@
 """A loaded model, and the loop that serves its requests."""
 
+import contextlib
 import copy
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.assembly import assemble
@@ -17,6 +18,7 @@ from strata_jax.placement.layout import lay_out, read_weights
 from strata_jax.scheduling.loop import CLOSED
 from strata_jax.scheduling.request import Request, Summary, Update
 from strata_jax.scheduling.ticket import Ticket
+from strata_jax.text.grammar import Grammars
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer, too_long
 from strata_jax.weights.mapped import check_unchanged
@@ -37,7 +39,12 @@ class Runtime:
             raise StrataError(
                 f"{self._file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
             )
-        self.template = ChatTemplate(self._file.metadata.get("tokenizer.chat_template"), self.tokenizer)
+        metadata = self._file.metadata
+        self.template = ChatTemplate(
+            metadata.get("tokenizer.chat_template"), self.tokenizer, self.notes.mention
+        )
+        self.grammars = Grammars(self.tokenizer, self.template.dialect.syntax, self.notes.differs)
+        self.general = {key: value for key, value in metadata.items() if key.startswith("general.")}
         layout = lay_out(config, model, self.notes)
         self.plan = layout.plan
         with exhaustion.explained(config, self.plan):
@@ -104,14 +111,25 @@ class Runtime:
                 raise update.error
         return update
 
-    def run(self, request: Request) -> Summary:
-        """For a request that makes no tokens."""
+    @contextlib.contextmanager
+    def _submitted(self, request: Request) -> Iterator[Ticket]:
         ticket = Ticket(request)
         try:
             self.submit([ticket])
-            while not (summary := self.check(ticket.get()).summary):
-                pass
+            yield ticket
             self.check_files()
-            return summary
         finally:
             self.loop.cancel(ticket)
+
+    def run(self, request: Request) -> Summary:
+        """For a request that makes no tokens."""
+        with self._submitted(request) as ticket:
+            while not (summary := self.check(ticket.get()).summary):
+                pass
+        return summary
+
+    async def arun(self, request: Request) -> Summary:
+        with self._submitted(request) as ticket:
+            while not (summary := self.check(await ticket.aget()).summary):
+                pass
+        return summary

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Snapshot:
 class Turn(NamedTuple):
     """It holds no state of its own: that is in the prefix cache, or else is computed again, to the same bits."""
 
-    messages: tuple[dict[str, str], ...]
+    messages: tuple[dict[str, Any], ...]
     tokens: tuple[int, ...] = ()
     decoded: tuple[range, ...] = ()  # the positions that windows ran
     marks: tuple[int, ...] = ()  # from where a next turn can go on; the last is the end of the state

@@ -1,4 +1,4 @@
-"""The one exception for mistakes that a user can mend."""
+"""The one public exception for mistakes that a user can mend."""
 
 import difflib
 import re
@@ -13,6 +13,14 @@ class StrataError(ValueError):
 
     def __init__(self, message: object = "", *details: object) -> None:
         super().__init__(one_line(str(message)), *details)
+
+
+class PromptTooLong(StrataError):
+    """Agents shorten their history when a server tells them of this."""
+
+
+class ConstraintError(StrataError):
+    """A request's grammar passed a limit while its answer was under way."""
 
 
 def one_line(text: str) -> str:

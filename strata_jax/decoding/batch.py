@@ -13,8 +13,10 @@ from jaxtyping import Int
 from strata_jax.models.state import Saved
 from strata_jax.ops.rows import Run
 from strata_jax.ops.sampling import Settings
+from strata_jax.text.guide import Guide
 
 Tokens = Int[np.ndarray, " length"]
+Likeliest = tuple[tuple[int, float], ...]  # tokens with their log-probabilities, the likeliest first
 
 
 class Programs(NamedTuple):
@@ -37,6 +39,8 @@ class Sampling(NamedTuple):
     seed: int
     prompt_length: int
     processor: Callable[[list[int], Array], Array] | None = None
+    guide: Guide | None = None
+    top: int = 0  # how many of the likeliest tokens to give at each step
 
 
 class Readout(NamedTuple):
@@ -44,6 +48,7 @@ class Readout(NamedTuple):
 
     kind: Literal["logits", "logprobs", "hidden", "routing"]
     layers: tuple[int, ...] = ()  # of the hidden states
+    top: int = 0  # how many of the likeliest tokens go with the log-probabilities
 
 
 class Entry(NamedTuple):
@@ -93,7 +98,8 @@ class Choices(NamedTuple):
 
     tokens: list[int]
     logprobs: list[float]
-    error: BaseException | None = None  # why the last is -1, if it was the logits processor
+    error: BaseException | None = None  # why the last is -1, if it was the logits processor or the grammar
+    likeliest: Sequence[Likeliest] = ()  # if they were asked for
 
 
 class Outcome(NamedTuple):

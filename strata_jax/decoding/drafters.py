@@ -13,6 +13,7 @@ from strata_jax.decoding.batch import Tokens
 from strata_jax.decoding.device_state import DeviceState
 from strata_jax.models.block import Residual
 from strata_jax.ops.rows import Rows
+from strata_jax.text.guide import Guide
 
 _LONGEST_MATCH = 16
 # By the length of the repeat: the kind of proposal, and the acceptance to expect before any is measured.
@@ -83,6 +84,16 @@ class SuffixLookup(Source):
             if length >= least:  # a repeat that runs into the present is a cycle, and goes round again
                 return Proposal(np.resize(tokens[ends[-1] + 1 :][:limit], limit).tolist(), kind, prior)
         return Proposal([])
+
+
+class Forced(Source):
+    """What one request's grammar leaves no choice about."""
+
+    def __init__(self, guide: Guide) -> None:
+        self._guide = guide
+
+    def propose(self, lead: Lead, limit: int) -> Proposal:
+        return Proposal(self._guide.forced(lead.tokens, limit), "forced", prior=1.0)
 
 
 class UsersDrafter(Source):

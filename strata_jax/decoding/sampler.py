@@ -8,15 +8,17 @@ from jaxtyping import Float, Int
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Choices, Entry, Sampling, Tokens
+from strata_jax.decoding.readouts import likeliest
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.model import Output
-from strata_jax.ops.sampling import Draw
+from strata_jax.ops.sampling import Draw, Masks, open_masks
 
 
 class Sampler:
     def __init__(self, stage: Stage, vocabulary: int) -> None:
         self._stage, self._vocabulary = stage, vocabulary
         self._nothing_seen = jax.device_put(np.zeros(vocabulary, np.int32), stage.device)
+        self._all_allowed = jax.device_put(open_masks(vocabulary), stage.device)
 
     def _seen(self, sampling: Sampling, tokens: Tokens) -> Int[Array, " V"]:
         if not sampling.settings.penalize:
@@ -26,10 +28,28 @@ class Sampler:
         np.add.at(seen, tokens[sampling.prompt_length :], 2)
         return jax.device_put(seen, self._stage.device)
 
+    def _masks(self, sampling: Sampling, tokens: Tokens, rows: int) -> Masks | None:
+        """For the token after each of the last `rows` tokens."""
+        if not sampling.guide:
+            return None
+        masks = open_masks(self._vocabulary)
+        is_narrowed = sampling.guide.restrict(tokens, masks[:rows].view(np.uint32))
+        return jax.device_put(masks, self._stage.device) if is_narrowed else None
+
     def _draw(self, sampling: Sampling, tokens: Tokens, start: int, row: int) -> Draw:
         """For the token after each of `tokens[start:]`, whose logits begin at `row`."""
         seen, window = self._seen(sampling, tokens[: start + 1]), tokens[start:].tolist()
-        return Draw.of(sampling.settings, seen, seed=sampling.seed, first=row, start=start, window=window)
+        masks = self._masks(sampling, tokens, len(window))
+        return Draw.of(
+            sampling.settings,
+            seen,
+            self._all_allowed if masks is None else masks,
+            seed=sampling.seed,
+            first=row,
+            start=start,
+            window=window,
+            is_masked=masks is not None,
+        )
 
     def fused(self, first: Entry) -> Draw | None:
         """What lets the stage's own program choose for a window's first entry, if it can."""
@@ -39,6 +59,17 @@ class Sampler:
 
     def choose(self, entry: Entry, output: Output, row: int) -> Choices:
         """For an entry whose rows begin at `row`."""
+        sampling, choices = entry.sampling, self._chosen(entry, output, row)
+        assert sampling
+        if sampling.guide and not choices.error:
+            choices = choices._replace(error=sampling.guide.failure())
+        if sampling.top:
+            logits = np.asarray(first_copy(output.logits))[row:]
+            rows = zip(logits, choices.tokens, choices.logprobs, strict=False)
+            choices = choices._replace(likeliest=[likeliest(*each, sampling.top) for each in rows])
+        return choices
+
+    def _chosen(self, entry: Entry, output: Output, row: int) -> Choices:
         assert entry.sampling and output.logits is not None
         chosen = output.choices if row == 0 else None  # of `fused`
         if chosen is None:

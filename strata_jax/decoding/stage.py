@@ -21,7 +21,7 @@ from strata_jax.ops.experts import AXIS
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.sampling import Choices, Draw, Settings
+from strata_jax.ops.sampling import Choices, Draw, Settings, open_masks
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.weights import expert_layers, with_experts
@@ -101,8 +101,9 @@ class Stage:
         self.samples = kernels.name == "native" and part.head is not None and self._mesh is None
         self._no_draw = None
         if self.samples and part.head:
-            seen = jax.device_put(np.zeros(part.head.output.shape[0], np.int32), self.device)
-            self._no_draw = Draw.of(Settings(), seen, seed=0, first=0, start=0, window=())
+            vocabulary = part.head.output.shape[0]
+            unread = jax.device_put((np.zeros(vocabulary, np.int32), open_masks(vocabulary)), self.device)
+            self._no_draw = Draw.of(Settings(), *unread, seed=0, first=0, start=0, window=())
 
     @property
     def part(self) -> Part:

@@ -199,4 +199,5 @@ class NativeKernels(Kernels):
         return self.delta_steps(spec, memory, q, Steps(*(x[None] for x in steps)), replay)
 
     def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
-        return self._call("strata_sample", _floats(2, WINDOW), raw, logits, draw.table, draw.seen)
+        operands = raw, logits, draw.table, draw.seen, draw.allowed
+        return self._call("strata_sample", _floats(2, WINDOW), *operands)

@@ -12,11 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Int32
 
 from strata_jax.ops.rows import WINDOW
 
 Choices = Float[Array, "2 W"]  # each row's token, or -1 if its logits are not finite, and its log-probability
+Masks = Int32[Array | np.ndarray, "W V/32"]  # a row allows token t if bit t % 32 of its word t // 32 is set
+
+_WORD_BITS = 32
+
+
+def open_masks(vocabulary: int) -> Int32[np.ndarray, "W V/32"]:
+    """Masks that allow every token."""
+    return np.full((WINDOW, -(-vocabulary // _WORD_BITS)), -1, np.int32)
 
 
 class Settings(NamedTuple):
@@ -38,6 +46,7 @@ class _Fields(NamedTuple):
     first: Array
     length: Array
     start: Array
+    is_masked: Array
     window: Int[Array, " W"]
     settings: Settings
 
@@ -45,23 +54,36 @@ class _Fields(NamedTuple):
 class Draw(struct.PyTreeNode):
     """A request for the token after each of some consecutive rows of one sequence."""
 
-    table: Int[Array | np.ndarray, " 20"]  # one array, for one transfer: `Draw` in sample.cc
+    table: Int[Array | np.ndarray, " 21"]  # one array, for one transfer: `Draw` in sample.cc
     seen: Int[Array, " V"]  # twice a token's count in the answer, plus one if the prompt has it
+    allowed: Masks  # for each of its own rows
 
     @classmethod
     def of(
-        cls, settings: Settings, seen: Array, *, seed: int, first: int, start: int, window: Sequence[int]
+        cls,
+        settings: Settings,
+        seen: Array,
+        allowed: Masks,
+        *,
+        seed: int,
+        first: int,
+        start: int,
+        window: Sequence[int],
+        is_masked: bool = False,
     ) -> Self:
-        """`window` has the tokens from position `start` on, whose logits begin at row `first`."""
-        numbers = [*divmod(seed, 1 << 32), first, len(window), start, *window, *[0] * (WINDOW - len(window))]
+        """`window` has the tokens from position `start` on, whose logits begin at row `first`.
+
+        `allowed` is read only if `is_masked`.
+        """
+        padded = [*window, *[0] * (WINDOW - len(window))]
+        numbers = [*divmod(seed, 1 << 32), first, len(window), start, is_masked, *padded]
         parts = np.array(numbers, np.uint32), np.array(settings, np.float32)
-        return cls(np.concatenate([part.view(np.int32) for part in parts]), seen)
+        return cls(np.concatenate([part.view(np.int32) for part in parts]), seen, allowed)
 
     def fields(self) -> _Fields:
-        seed, (first, count, start), window, settings = jnp.split(self.table, [2, 5, 5 + WINDOW])
-        return _Fields(
-            seed.view(jnp.uint32), first, count, start, window, Settings(*settings.view(jnp.float32))
-        )
+        seed, (first, count, start, is_masked), window, floats = jnp.split(self.table, [2, 6, 6 + WINDOW])
+        settings = Settings(*floats.view(jnp.float32))
+        return _Fields(seed.view(jnp.uint32), first, count, start, is_masked != 0, window, settings)
 
 
 def _floor(chances: Float[Array, " V"], weights: Float[Array, " V"], target: Array) -> Array:
@@ -107,15 +129,21 @@ def _penalize(
     return logits - settings.presence * (seen > 1) - settings.frequency * (seen >> 1)
 
 
+def _mask(logits: Float[Array, " V"], words: Int32[Array, " V/32"]) -> Float[Array, " V"]:
+    bits = (words[:, None] >> jnp.arange(_WORD_BITS)) & 1
+    return jnp.where(bits.ravel()[: len(logits)], logits, -jnp.inf)
+
+
 def sample(raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
     """Row by row, up to the first choice that is not the next draft. Log-probabilities are of `raw`."""
-    seed, first, count, start, window, settings = draw.fields()
+    seed, first, count, start, is_masked, window, settings = draw.fields()
     vocabulary, rows = raw.shape[1], jnp.arange(WINDOW)
 
     def choose(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         i, _, out = carry
         row, drafts = logits[first + i], jnp.where((rows > 0) & (rows <= i), window, vocabulary)
         row = lax.cond(settings.penalize, lambda: _penalize(row, draw.seen, drafts, settings), lambda: row)
+        row = lax.cond(is_masked, lambda: _mask(row, draw.allowed[i]), lambda: row)
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         token = lax.cond(
             settings.temperature > 0,

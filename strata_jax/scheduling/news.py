@@ -1,7 +1,7 @@
 """What the leading process tells the others about its requests, as plain data."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from strata_jax.base.errors import StrataError
@@ -33,6 +33,11 @@ def of_updates(updates: Iterable[tuple[int, Update]]) -> News:
     return {"updates": [(number, u.read, u.tokens, u.summary, plain(u.error)) for number, u in updates]}
 
 
+def _token(fields: Sequence[Any]) -> Token:
+    token = Token(*fields)
+    return token._replace(likeliest=tuple((other, logprob) for other, logprob in token.likeliest))
+
+
 def updates(news: News) -> Iterator[tuple[int, Update]]:
     for number, read, tokens, fields, error in news.get("updates", []):
         summary = Summary(*fields) if fields else None
@@ -40,7 +45,7 @@ def updates(news: News) -> Iterator[tuple[int, Update]]:
             number,
             Update(
                 read=read,
-                tokens=tuple(map(Token._make, tokens)),
+                tokens=tuple(map(_token, tokens)),
                 summary=summary and summary._replace(work=list(map(Work._make, summary.work))),
                 error=None if error is None else StrataError(error),
             ),

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from strata_jax.decoding.batch import Readout, Sampling, Tokens
+from strata_jax.decoding.batch import Likeliest, Readout, Sampling, Tokens
 from strata_jax.decoding.drafters import Source
 from strata_jax.decoding.timeline import Timeline, Work
 from strata_jax.models.state import Saved
@@ -14,7 +14,7 @@ class Generate(NamedTuple):
     sampling: Sampling
     end: int  # most tokens of prompt and answer
     is_last: Callable[[int], bool]  # is given each token once, in order
-    sources: Sequence[Source] = ()  # of drafts, beside the engine's
+    sources: Sequence[Source] = ()  # of drafts, asked before the engine's
 
 
 class Export(NamedTuple):
@@ -42,12 +42,14 @@ class Request:
     decoded: tuple[range, ...] = ()
     origin: Origin | None = None
     keeps_answer: bool = False
+    uses_cache: bool = True
 
 
 class Token(NamedTuple):
     id: int
     logprob: float
     drafted: bool
+    likeliest: Likeliest = ()
 
 
 class Summary(NamedTuple):
@@ -57,6 +59,7 @@ class Summary(NamedTuple):
     counters: Mapping[str, int]
     work: list[Work]
     arrays: list[Any]  # of a readout, chunk by chunk; or the exported state
+    seed: int  # each host draws a fresh one of its own, and this is the leader's
 
 
 class Update(NamedTuple):

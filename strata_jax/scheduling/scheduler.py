@@ -28,6 +28,13 @@ class _Flight:
     waiters: set[int]  # the sequences that still want it
 
 
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    free_pages: int
+    cached_bytes: int
+
+
 class _LoneWindow(NamedTuple):
     """Of a sequence that had the stages to itself."""
 
@@ -54,7 +61,7 @@ class Scheduler:
         """Numbers rise with arrival."""
         drafting = self._drafting
         if isinstance(request.task, Generate):
-            drafting = drafting._replace(sources=(*drafting.sources, *request.task.sources))
+            drafting = drafting._replace(sources=(*request.task.sources, *drafting.sources))
         sequence = Sequence(number, request, self._programs, Policy(drafting, self._costs))
         self._sequences[number], sequence.timed_to = sequence, self._clock
         if not self.memory.cache.budget.checkpoint:
@@ -73,6 +80,11 @@ class Scheduler:
             if sequence.is_paused:
                 self._can_admit, sequence.timed_to = True, self._clock
             sequence.allowance = tokens
+
+    def load(self) -> Load:
+        """It only reads, so any thread may call it."""
+        roster, memory = self._roster, self.memory
+        return Load(len(roster.running), len(roster.waiting), memory.pages.free, memory.cache.nbytes)
 
     def take_updates(self) -> list[tuple[int, Update]]:
         updates, self._updates = self._updates, []

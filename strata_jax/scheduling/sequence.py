@@ -75,7 +75,7 @@ class Sequence:
     @property
     def can_reuse(self) -> bool:
         """A readout wants every row."""
-        return not isinstance(self.request.task, Readout)
+        return self.request.uses_cache and not isinstance(self.request.task, Readout)
 
     @property
     def is_reading(self) -> bool:
@@ -150,7 +150,9 @@ class Sequence:
                 break
             self.tokens[self.known] = token
             self.known += 1
-            self.unsent.append(Token(token, choices.logprobs[i], verdict.held or i + 1 < len(verdict.tokens)))
+            was_drafted = verdict.held or i + 1 < len(verdict.tokens)
+            likeliest = choices.likeliest[i] if choices.likeliest else ()
+            self.unsent.append(Token(token, choices.logprobs[i], was_drafted, likeliest))
             if task.is_last(token) or self.known == self.end:
                 self.is_over = True
                 self.start_at(self.known - 1)  # where serial decoding would stand
@@ -162,8 +164,9 @@ class Sequence:
         self.is_over, self.error = True, error
 
     def summary(self) -> Summary:
-        work = list(self.work.values())
-        return Summary(self.reused or 0, self.committed, self.seconds, self.counters, work, self.arrays)
+        task, work = self.request.task, list(self.work.values())
+        seed = task.sampling.seed if isinstance(task, Generate) else 0
+        return Summary(self.reused or 0, self.committed, self.seconds, self.counters, work, self.arrays, seed)
 
 
 def _not_finite(position: int) -> StrataError:

@@ -23,6 +23,7 @@ from strata_jax.text import budget, costs, meters
 
 MAX_SOURCE = 1 << 18  # characters
 MAX_CALL_DEPTH = 128
+DATE = "fixed date"  # a variable that stops the clock. No template can spell it
 
 _PASSED_BY_JINJA = (jinja2.Environment, Context, nodes.EvalContext)
 _PAY_AS_THEY_RUN = (Macro, LoopContext, jinja2.utils.Joiner, jinja2.Undefined)
@@ -51,8 +52,10 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
 
 
-def _now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)
+@jinja2.pass_context
+def _now(context: Context, pattern: str) -> str:
+    fixed = context.get(DATE)
+    return (datetime.datetime.fromisoformat(fixed) if fixed else datetime.datetime.now()).strftime(pattern)
 
 
 def _paid(function: Callable[..., Any], cost: costs.Cost) -> Callable[..., Any]:

@@ -14,16 +14,16 @@ class TextStream:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string, once there has been one
 
     def push(self, token: int) -> str:
-        if token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
+        if self.stopped or token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
             return ""
         text = self._held + self._decoder.decode(token_bytes(self._tokenizer, token))
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        open_from = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            at, self.stopped = min(found)
+            return text[:at]
+        open_from = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         cut = next(open_from, len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -7,35 +7,14 @@ from typing import Any
 import jinja2
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
 from strata_jax.text import sandbox
-from strata_jax.text.budget import size_of
+from strata_jax.text.dialect import Dialect
+from strata_jax.text.messages import Message, normalized
+from strata_jax.text.plain import checked_size
 from strata_jax.text.tokenizer import Tokenizer, encode_marked, file_name, mark_controls
 
-Message = Mapping[str, Any]
-
-MAX_PROMPT = 1 << 24  # characters of text, or of all the messages
 _LONGEST_CAUSE = 1000
 _MARKERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's own use
-
-
-def check_size(size: int) -> None:
-    if size > MAX_PROMPT:
-        raise StrataError(f"the prompt has more than the limit of {MAX_PROMPT:,} characters; shorten it")
-
-
-def _checked_size(messages: Sequence[Message]) -> int:
-    try:
-        size = size_of(messages, MAX_PROMPT)
-    except (ValueError, RecursionError) as error:  # also from the `repr` of some other object
-        raise StrataError(f"the messages cannot be used: {error}") from None
-    check_size(size)
-    for message in messages:
-        if not (
-            isinstance(message, Mapping) and isinstance(message.get("role"), str) and "content" in message
-        ):
-            raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
-    return size
 
 
 def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -54,17 +33,22 @@ def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _unused_marker(messages: Sequence[Message]) -> str:
+def _escaped(marker: str) -> str:
+    """As `repr` writes it, and JSON in ASCII."""
+    return ascii(marker)[1:-1]
+
+
+def _unused_marker(given: Any) -> str:
     texts: list[str] = []
 
     def collect(text: str) -> str:
         texts.append(text)
         return text
 
-    _with_strings(messages, collect)
+    _with_strings(given, collect)
     written = "".join(texts)
     for marker in _MARKERS:
-        if marker not in written:
+        if marker not in written and _escaped(marker) not in written:
             return marker
     raise StrataError("the messages use all of U+FDD0 to U+FDEF, which are not characters")
 
@@ -72,27 +56,30 @@ def _unused_marker(messages: Sequence[Message]) -> str:
 class ChatTemplate:
     """Compiled at first use, so that a broken template does not stop raw prompts."""
 
-    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, source: str | None, tokenizer: Tokenizer, mention: Callable[[str], None] = lambda _: None
+    ) -> None:
         self.source = source
-        self._tokenizer = tokenizer
+        self._tokenizer, self._mention = tokenizer, mention
+        self.dialect = Dialect(source or "", self.render)
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
         return sandbox.compiled(self.source or "")
 
-    def render(self, messages: Sequence[Message], *, thinking: bool | None = None, reply: bool = True) -> str:
-        return self._render(messages, _checked_size(messages), thinking=thinking, reply=reply)
+    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """Of messages that are taken as they are."""
+        return self._render(messages, variables, checked_size([messages, variables], "the messages"))
 
-    def _render(self, messages: Sequence[Message], size: int, *, thinking: bool | None, reply: bool) -> str:
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any], size: int) -> str:
         if not self.source:
             raise StrataError("the model has no chat template; give plain text with --raw (raw=True)")
         tokenizer = self._tokenizer
-        names: dict[str, Any] = {"messages": messages, "add_generation_prompt": reply}
-        names |= {} if thinking is None else {"enable_thinking": thinking}
+        names: dict[str, Any] = {"messages": messages, "add_generation_prompt": True}
         for name, token in [("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)]:
             names[name] = "" if token is None else tokenizer.decode([token])
         try:
-            return sandbox.rendered(self._template, names, size)
+            return sandbox.rendered(self._template, names | dict(variables), size)
         except Exception as error:  # a template is a program, and can raise anything
             cause = " ".join(str(error)[:_LONGEST_CAUSE].split()) or type(error).__name__
             raise StrataError(
@@ -100,20 +87,25 @@ class ChatTemplate:
             ) from None
 
     def encode(
-        self,
-        messages: Sequence[Message],
-        *,
-        thinking: bool | None = None,
-        reply: bool = True,
-        context: int | None = None,
+        self, messages: Sequence[Any], variables: Mapping[str, Any] = {}, *, context: int | None = None
     ) -> list[int]:
-        """Only the template writes control tokens: in a message, `<|im_end|>` is plain text."""
-        tokenizer, size = self._tokenizer, _checked_size(messages)
-        messages = list(messages)
-        marker = _unused_marker(messages)
-        marked = _with_strings(messages, lambda text: mark_controls(tokenizer, text, marker))
-        text = self._render(marked, size, thinking=thinking, reply=reply)
-        return with_bos(tokenizer, encode_marked(tokenizer, text, marker, context))
+        """Only the template and the model's own calls write control tokens: in a message, `<|im_end|>` is text."""
+        tokenizer, dialect = self._tokenizer, self.dialect
+        given = dialect.with_systems_placed(normalized(messages)), variables
+        size = checked_size(given, "the messages")
+        dialect.check_roles(given[0])
+        if variables.get("tools"):
+            dialect.check_tools()
+        if any("reasoning_content" in message for message in given[0]) and not dialect.uses(
+            "reasoning_content"
+        ):
+            self._mention("the chat template leaves out the thinking of earlier answers")
+        marker = _unused_marker(given)
+        marked, marked_variables = _with_strings(given, lambda text: mark_controls(tokenizer, text, marker))
+        text = self._render(list(map(dialect.with_calls_written, marked)), marked_variables, size)
+        return with_bos(
+            tokenizer, encode_marked(tokenizer, text.replace(_escaped(marker), marker), marker, context)
+        )
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:

@@ -3,16 +3,17 @@
 `Tokenizer` is public. What only the engine needs of it is in the functions below the class.
 """
 
+import bisect
 import functools
 import json
 import operator
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any
 
 import tokenizers
 
-from strata_jax.base.errors import StrataError
+from strata_jax.base.errors import PromptTooLong, StrataError
 from strata_jax.base.quoting import brief
 from strata_jax.text.patterns import PATTERNS
 from strata_jax.text.vocabulary import read_vocabulary
@@ -31,6 +32,8 @@ _TOO_MANY_SPACES = re.compile(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}")
 # Text with more characters than this for each token allowed is counted, a slice at a time, before it is encoded.
 _USUAL_TOKEN = 8
 _SLICE = 1 << 15
+
+_LONGEST_CONTROL = 64  # characters; no real control token has more
 
 
 class Tokenizer:
@@ -71,6 +74,14 @@ class Tokenizer:
     @functools.cached_property
     def _control_pattern(self) -> re.Pattern[str]:
         return _any_of(self._control)
+
+    @functools.cached_property
+    def _sorted_controls(self) -> list[str]:
+        return sorted(self._control)
+
+    @functools.cached_property
+    def _control_starts(self) -> re.Pattern[str]:
+        return _any_of({text[0] for text in self._control if not text[0].isalnum()})
 
     @functools.cached_property
     def _bpe(self) -> Any:
@@ -126,9 +137,32 @@ def special_id(tokenizer: Tokenizer, text: str) -> int | None:
     return tokenizer._special.get(text)
 
 
+def control_ids(tokenizer: Tokenizer, *, but: Collection[str] = ()) -> set[int]:
+    return {tokenizer._special[text] for text in tokenizer._control if text not in but}
+
+
 def mark_controls(tokenizer: Tokenizer, text: str, marker: str) -> str:
-    """Break the spelling of each control token with `marker`, so that it is encoded as plain text."""
-    return tokenizer._control_pattern.sub(lambda match: marker + marker.join(match[0]) + marker, text)
+    """Break the spelling of each control token with `marker`, so that it is encoded as plain text.
+
+    So is the start of one at the text's end, which whatever a template writes next could complete.
+    """
+    text = tokenizer._control_pattern.sub(lambda match: marker + marker.join(match[0]) + marker, text)
+    controls, end = tokenizer._sorted_controls, len(text.rstrip())
+    for start in tokenizer._control_starts.finditer(text, max(0, end - _LONGEST_CONTROL), end):
+        tail = text[start.start() : end]
+        place = bisect.bisect(controls, tail)
+        if place < len(controls) and controls[place].startswith(tail):
+            return text[:end] + marker + text[end:]
+    return text
+
+
+def encode_plain(tokenizer: Tokenizer, text: str, *, but: Collection[str] = ()) -> list[int]:
+    """The spelling of a control token stays text, unless it is in `but`."""
+    ids: list[int] = []
+    for i, piece in enumerate(tokenizer._control_pattern.split(text)):  # every other one is a control token
+        is_text = i % 2 and piece not in but
+        ids += tokenizer._bpe.encode(piece).ids if is_text else encode_marked(tokenizer, piece, marker="")
+    return ids
 
 
 def encode_marked(tokenizer: Tokenizer, text: str, marker: str, context: int | None = None) -> list[int]:
@@ -149,8 +183,8 @@ def encode_marked(tokenizer: Tokenizer, text: str, marker: str, context: int | N
     return _encode(tokenizer, text, marker)
 
 
-def too_long(tokens: int | str, context: int) -> StrataError:
-    return StrataError(
+def too_long(tokens: int | str, context: int) -> PromptTooLong:
+    return PromptTooLong(
         f"the prompt has {tokens} tokens, but context is {context}; shorten it or raise context"
     )
 

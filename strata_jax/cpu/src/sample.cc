@@ -1,5 +1,6 @@
 // The sampler's handler. XLA takes longer over one row's noise than the products take over a small model.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -9,11 +10,12 @@ namespace strata {
 namespace {
 
 constexpr int kWindow = 8;  // WINDOW in ops/rows.py
+constexpr int kWordBits = 32;
 
 // Draw.table in ops/sampling.py.
 struct Draw {
   uint32_t seed[2];
-  int32_t first, count, start;
+  int32_t first, count, start, is_masked;
   int32_t window[kWindow];
   Filters filters;
   float repetition, presence, frequency;
@@ -40,7 +42,23 @@ const float* penalized(const float* logits, const int32_t* seen, int64_t size, c
   return row.data();
 }
 
-ffi::Error Sample(Numbers how, F32 raw, F32 logits, S32 table, S32 seen, ffi::Result<F32> out) {
+// Token t is allowed if bit t % 32 of word t / 32 is set.
+const float* masked(const float* logits, const int32_t* allowed, int64_t size) {
+  thread_local std::vector<float> row;
+  row.assign(size, -INFINITY);
+  for (int64_t first = 0; first < size; first += kWordBits) {
+    const uint32_t word = allowed[first / kWordBits];
+    if (!word) continue;
+    const int count = std::min<int64_t>(kWordBits, size - first);
+    std::copy_n(logits + first, count, row.begin() + first);
+    for (uint32_t barred = ~word; std::countr_zero(barred) < count; barred &= barred - 1) {
+      row[first + std::countr_zero(barred)] = -INFINITY;
+    }
+  }
+  return row.data();
+}
+
+ffi::Error Sample(Numbers how, F32 raw, F32 logits, S32 table, S32 seen, S32 allowed, ffi::Result<F32> out) {
   const Kernels& kernels = begin(kSample, how).kernels;
   const Draw& draw = *reinterpret_cast<const Draw*>(table.typed_data());
   const int64_t size = raw.dimensions()[1];
@@ -50,6 +68,7 @@ ffi::Error Sample(Numbers how, F32 raw, F32 logits, S32 table, S32 seen, ffi::Re
     const float* own = raw.typed_data() + (draw.first + i) * size;
     const float* row = logits.typed_data() + (draw.first + i) * size;
     if (draw.penalizes()) row = penalized(row, seen.typed_data(), size, draw, i);
+    if (draw.is_masked) row = masked(row, allowed.typed_data() + i * allowed.dimensions()[1], size);
     const float total = kernels.log_sum_exp(own, size);
     const int64_t token =
         std::isfinite(total) ? kernels.choose(row, size, draw.filters, draw.seed, draw.start + i + 1) : -1;
@@ -64,7 +83,7 @@ ffi::Error Sample(Numbers how, F32 raw, F32 logits, S32 table, S32 seen, ffi::Re
 
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_sample, Sample,
-                              bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Ret<F32>());
+                              bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>());
 #pragma GCC visibility pop
 
 }  // namespace strata

@@ -1,0 +1,36 @@
+"""From a request's options to the rules by which its answer is constrained and read."""
+
+from typing import NamedTuple
+
+from strata_jax.api.options import Options, format_of, toolbox_of, wants_thinking
+from strata_jax.api.runtime import Runtime
+from strata_jax.text.calls.syntax import CallReader
+from strata_jax.text.guide import Guide
+from strata_jax.text.thinking import Phase, Thinking, thinking_after
+from strata_jax.text.tokenizer import checked_ids
+
+
+class Rules(NamedTuple):
+    thinking: Thinking
+    guide: Guide | None
+    reader: CallReader | None
+
+
+def rules_of(runtime: Runtime, prompt: list[int], options: Options) -> Rules:
+    checked_ids(options.stop_ids or (), runtime.vocabulary)
+    dialect, wanted, toolbox = runtime.template.dialect, format_of(options), toolbox_of(options)
+    syntax = dialect.call_syntax() if toolbox else None
+    reader = CallReader(syntax, toolbox.tools) if syntax and toolbox and toolbox.tools else None
+    # Where a grammar says how the answer starts, thinking is let in only if it is the model's habit.
+    has_set_start = bool(wanted.names or (toolbox and toolbox.must_call))
+    is_expected = not options.raw and wants_thinking(options) is not False
+    thinking = thinking_after(
+        runtime.tokenizer,
+        prompt,
+        may_open=not has_set_start or (is_expected and dialect.leaves_thinking_to_the_model),
+        call=syntax.tags[0] if syntax and reader else None,
+    )
+    matcher = runtime.grammars.matcher(wanted, toolbox)
+    budget = None if thinking.first is Phase.ANSWER else options.thinking_budget
+    is_guided = matcher is not None or budget is not None
+    return Rules(thinking, Guide(matcher, thinking, budget, len(prompt)) if is_guided else None, reader)

@@ -1,0 +1,48 @@
+"""Serve a model over HTTP, in OpenAI's and Anthropic's protocols."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import threading
+from typing import Any
+
+from strata_jax import StrataError
+from strata_jax.api import cli
+from strata_jax.api.options import Options
+from strata_jax.api.runtime import Runtime
+from strata_jax.base.notes import say
+from strata_jax.server.settings import DEFAULTS, KEY_VARIABLE, Settings
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("strata_jax.serve", __doc__)
+    parser.add_settings(Settings)
+    parser.add_settings(Options, only=DEFAULTS)
+    parser.add_config()
+    return parser
+
+
+def _main(args: Any) -> None:
+    config, defaults = cli.config_from(args), cli.given(args, Options)
+    given = cli.given(args, Settings)
+    given.setdefault("api_key", os.environ.get(KEY_VARIABLE))
+    settings = Settings(**given)
+    Options(**defaults)  # every mistake that can be is found before the model loads
+    if not all(map(importlib.util.find_spec, ["prometheus_client", "starlette", "uvicorn"])):
+        raise StrataError('the server needs the extra serve: pip install "strata-jax[serve]"')
+    from strata_jax.server.listener import Listener
+
+    with Listener(settings) as listener:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        runtime = Runtime(config)
+        listener.serve(runtime, defaults)
+        with contextlib.suppress(KeyboardInterrupt):
+            say(f"serving at {listener.url}")
+            threading.Event().wait()
+        say(f"stopping; answers under way have {settings.drain:g} s to finish, or until a second signal")
+    runtime.close()
+
+
+if __name__ == "__main__":
+    cli.run(_main, _parser())

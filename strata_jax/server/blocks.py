@@ -1,0 +1,69 @@
+"""An answer as blocks that open, grow and close, which is how Anthropic's Messages and OpenAI's Responses tell it."""
+
+import abc
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from strata_jax.api.result import Result, Step
+from strata_jax.server.exchange import Event, Exchange, Served
+from strata_jax.text.calls.cursor import Kind
+from strata_jax.text.calls.syntax import whole_arguments
+
+
+@dataclasses.dataclass
+class Block:
+    index: int
+    kind: Kind  # thinking, answer or call
+    name: str = ""  # of a call, whose text is its arguments
+    id: str = ""
+    pieces: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> Any:
+        return whole_arguments(self.text)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.kind == "call" and self.arguments is None
+
+
+class Blocks(Exchange):
+    result: Result
+    stop_string: str | None
+
+    def __init__(self, body: bytes, served: Served) -> None:
+        super().__init__(body, served)
+        self.blocks: list[Block] = []
+        self.thinking_tokens = 0
+
+    @abc.abstractmethod
+    def on_open(self, block: Block) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def on_piece(self, block: Block, text: str) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def on_close(self, block: Block) -> Iterable[Event]: ...
+
+    def _close_last(self) -> Iterable[Event]:
+        return self.on_close(self.blocks[-1]) if self.blocks else ()
+
+    def on_step(self, index: int, step: Step, stop_string: str | None) -> Iterator[Event]:
+        self.thinking_tokens += bool(step.thinking)
+        for kind, text, identity in step.parts:
+            goes_on = kind == "arguments" or (self.blocks and self.blocks[-1].kind == kind != "call")
+            if not goes_on:
+                yield from self._close_last()
+                self.blocks.append(Block(len(self.blocks), kind, text if kind == "call" else "", identity))
+                yield from self.on_open(self.blocks[-1])
+            if kind != "call":
+                self.blocks[-1].pieces.append(text)
+                yield from self.on_piece(self.blocks[-1], text)
+        if step.result:
+            self.result, self.stop_string = step.result, stop_string
+            yield from self._close_last()

@@ -1,0 +1,96 @@
+"""OpenAI's /v1/completions, with `echo` and the prompt's log-probabilities, by which harnesses score a model."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pydantic import StrictInt
+
+from strata_jax.api.result import Step
+from strata_jax.base.errors import StrataError
+from strata_jax.decoding.batch import Likeliest
+from strata_jax.server.choices import Choices, ChoicesRequest, finish_reason
+from strata_jax.server.exchange import Event, Job, Json, Start
+from strata_jax.server.fields import schema_of
+
+
+class _Request(ChoicesRequest):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    echo: bool = False
+    logprobs: int | None = None
+    suffix: str = ""
+    best_of: int = 1
+
+
+class _Row(NamedTuple):
+    token: int
+    logprob: float | None  # a prompt's first token has none
+    likeliest: Likeliest
+
+
+class Completion(Choices):
+    prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    request: _Request
+
+    def read(self, body: bytes) -> Job:
+        request = self.request = _Request.model_validate_json(body)
+        if request.suffix or request.best_of > request.n:
+            raise StrataError(f"{'suffix' if request.suffix else 'best_of'} is not supported")
+        prompt: Any = request.prompt
+        is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        self._texts: dict[int, list[str]] = collections.defaultdict(list)
+        self._rows: dict[int, list[_Row]] = collections.defaultdict(list)
+        self._offsets: collections.Counter[int] = collections.Counter()  # how much text its chunks have had
+        options = {"top_logprobs": request.logprobs, "json_schema": schema_of(request.response_format)}
+        job = request.job(prompt if is_batch else [prompt], self.served, raw=True, **options)
+        return job._replace(scores_prompt=request.echo and request.logprobs is not None)
+
+    def _label(self, token: int) -> str:
+        """Tokens that are part of a character are spelt as OpenAI does, or they would share one key."""
+        try:
+            return self.spelling(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spelling(token))
+
+    def _logprobs(self, rows: list[_Row], offset: int) -> tuple[Json | None, int]:
+        """With the offset after these tokens."""
+        if self.request.logprobs is None:
+            return None, offset
+        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, logprob, likeliest in rows:
+            top = {self._label(other): chance for other, chance in (*likeliest, (token, logprob))}
+            row = self._label(token), logprob, None if logprob is None else top, offset
+            for column, cell in zip(table.values(), row, strict=True):
+                column.append(cell)
+            offset += sum(
+                byte & 0xC0 != 0x80 for byte in self.spelling(token)
+            )  # bytes that start a character
+        return table, offset
+
+    def _added(self, index: int, text: str, rows: list[_Row], **fields: str) -> Iterator[Event]:
+        self._texts[index].append(text)
+        self._rows[index] += rows
+        if self.job.stream:
+            logprobs, self._offsets[index] = self._logprobs(rows, self._offsets[index])
+            if text or logprobs or fields:
+                yield self.chunk(index, {"text": text, "logprobs": logprobs} | fields)
+
+    def on_start(self, index: int, start: Start) -> Iterator[Event]:
+        if self.request.echo:
+            given = self.job.prompts[index // self.job.copies]
+            spelt = b"".join(map(self.spelling, start.prompt)).decode(errors="replace")
+            scored = (
+                _Row(token, *score) for token, score in zip(start.prompt[1:], start.scores, strict=False)
+            )
+            rows = [_Row(start.prompt[0], None, ()), *scored]
+            yield from self._added(index, given if isinstance(given, str) else spelt, rows)
+
+    def on_step(self, index: int, step: Step, stop_string: str | None) -> Iterator[Event]:
+        if step.result:
+            self.results[index] = step.result
+            return self._added(index, step.text, [], finish_reason=finish_reason(step.result))
+        assert step.token_id is not None
+        return self._added(index, step.text, [_Row(step.token_id, step.logprob, step.top_logprobs)])
+
+    def choice(self, index: int) -> Json:
+        return {"text": "".join(self._texts[index]), "logprobs": self._logprobs(self._rows[index], 0)[0]}

@@ -1,0 +1,80 @@
+"""Failures, and each protocol's way of reporting them."""
+
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+from starlette.requests import Request
+
+from strata_jax.base.errors import ConstraintError, PromptTooLong, StrataError, one_line
+
+_log = logging.getLogger(__name__)
+
+_TYPES = {  # Anthropic's, which OpenAI's clients take as well
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class Failure(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(one_line(message))
+        self.status, self.code = status, code
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+    @property
+    def _fields(self) -> dict[str, str]:
+        return {"type": _TYPES.get(self.status, "invalid_request_error"), "message": str(self)}
+
+    def for_openai(self) -> dict[str, Any]:
+        return {"error": self._fields | {"param": None, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        return {"type": "error", "error": self._fields}
+
+    def for_client_of(self, request: Request) -> dict[str, Any]:
+        is_anthropic = (
+            request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+        )
+        return self.for_anthropic() if is_anthropic else self.for_openai()
+
+
+def _fault(error: Exception) -> Failure:
+    """Another library's message could quote the prompt, so only its kind and its place are logged."""
+    cause = str(error) if isinstance(error, StrataError) else type(error).__name__
+    _log.error("a request failed: %s\n%s", cause, "".join(traceback.format_tb(error.__traceback__)))
+    return Failure(500, f"the server failed: {cause}")
+
+
+def of_request(error: Exception) -> Failure:
+    """For an error that came before any work began."""
+    match error:
+        case Failure():
+            return error
+        case PromptTooLong():  # agents look for these words, and then shorten their history
+            message = f"prompt is too long for the model's maximum context length: {error}"
+            return Failure(400, message, "context_length_exceeded")
+        case StrataError():
+            return Failure(400, str(error))
+        case pydantic.ValidationError():
+            deepest = max(error.errors(), key=lambda each: len(each["loc"]))
+            place = ".".join(str(step) for step in deepest["loc"] if "[" not in str(step))
+            return Failure(400, f"{place or 'the request'}: {deepest['msg']}")
+    return _fault(error)
+
+
+def of_work(error: Exception) -> Failure:
+    """For an error of a request that had passed its checks."""
+    return Failure(400, str(error)) if isinstance(error, ConstraintError) else _fault(error)

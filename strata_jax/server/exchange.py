@@ -1,0 +1,80 @@
+"""What a protocol makes of a request, and what it must do to answer one."""
+
+import abc
+import secrets
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from strata_jax.api.result import Step
+from strata_jax.decoding.batch import Likeliest
+from strata_jax.server.errors import Failure
+from strata_jax.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+class Job(NamedTuple):
+    prompts: Sequence[Any]  # as the engine takes them
+    options: Mapping[str, Any]  # None leaves one to the server
+    stream: bool = False
+    copies: int = 1  # answers to each prompt
+    prefill: str = ""  # the answer's beginning, which the client wrote
+    scores_prompt: bool = False
+    uses_cache: bool = True
+
+
+class Served(NamedTuple):
+    """What a protocol may know of the model."""
+
+    name: str
+    tokenizer: Tokenizer
+    vocabulary: int
+
+
+class Start(NamedTuple):
+    prompt: list[int]
+    scores: Sequence[tuple[float, Likeliest]]  # of its tokens after the first, if the job wants them
+
+
+class Event(NamedTuple):
+    data: Json | str | None  # None makes a comment, which clients skip
+    name: str = ""
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+class Exchange(abc.ABC):
+    """One request and its reply. It hears of every step whether or not it is streamed, so both forms agree."""
+
+    prefix: ClassVar[str]  # of its id
+    job: Job
+
+    def __init__(self, body: bytes, served: Served) -> None:
+        self.served, self.id, self.created = served, new_id(self.prefix), int(time.time())
+        self.job = self.read(body)
+
+    @abc.abstractmethod
+    def read(self, body: bytes) -> Job: ...
+
+    @abc.abstractmethod
+    def on_start(self, index: int, start: Start) -> Iterable[Event]:
+        """Answers are numbered prompt by prompt."""
+
+    @abc.abstractmethod
+    def on_step(self, index: int, step: Step, stop_string: str | None) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def on_end(self) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def on_silence(self) -> Event: ...
+
+    @abc.abstractmethod
+    def on_failure(self, failure: Failure) -> Event: ...
+
+    @abc.abstractmethod
+    def whole(self) -> Json:
+        """The reply, once it has ended, for a client that wants no stream."""

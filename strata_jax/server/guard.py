@@ -1,0 +1,75 @@
+"""Who may use the server. With no key, the checks keep out web pages, which can reach loopback from a browser."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from strata_jax.base.quoting import brief
+from strata_jax.server.errors import Failure
+from strata_jax.server.reply import as_failure
+from strata_jax.server.settings import Settings
+
+
+def _host_name(header: str) -> str:
+    return re.sub(r":\d*\Z", "", header.strip().lower()).strip("[]").removesuffix(".")
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def allowed_origins(settings: Settings) -> list[str]:
+    return [origin.strip().lower().removesuffix("/") for origin in settings.allowed_origins]
+
+
+def _same_key(given: str, key: str) -> bool:
+    """Digests are compared, so that the time tells nothing of the key's length either."""
+    return hmac.compare_digest(*(hashlib.sha256(text.strip().encode()).digest() for text in (given, key)))
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._key, self._origins = app, settings.api_key, allowed_origins(settings)
+        self._hosts = {settings.host.lower(), *map(_host_name, settings.allowed_hosts)}
+
+    def _check_key(self, request: Request, key: str) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        if not sum(_same_key(each, key) for each in given):
+            raise Failure(
+                401, "the API key is missing or wrong; send it as Bearer or x-api-key", "invalid_api_key"
+            )
+
+    def _check_source(self, request: Request) -> None:
+        host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
+        name, reached = _host_name(host), request.scope["server"][0]
+        if not (is_loopback(name) or name == reached or self._hosts & {name, "*"}):
+            raise Failure(
+                403, f"the Host {brief(host)} is not allowed; add it to --allowed_hosts, or set --api_key"
+            )
+        if origin is None:
+            return
+        if not {origin.lower(), "*"} & {*self._origins} and origin != f"http://{host}":
+            raise Failure(403, f"the Origin {brief(origin)} is not allowed; add it to --allowed_origins")
+        if request.method == "POST" and not request.headers.get("content-type", "").startswith(
+            "application/json"
+        ):
+            raise Failure(415, "a request from a web page must have the Content-Type application/json")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, app = Request(scope), self._app
+        try:
+            if self._key is None:
+                self._check_source(request)
+            elif scope["path"] != "/health":
+                self._check_key(request, self._key)
+        except Failure as failure:
+            app = as_failure(request, failure)
+        await app(scope, receive, send)

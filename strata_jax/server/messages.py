@@ -1,0 +1,89 @@
+"""The reply of Anthropic's /v1/messages."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from strata_jax.server import messages_request
+from strata_jax.server.blocks import Block, Blocks
+from strata_jax.server.errors import Failure
+from strata_jax.server.exchange import Event, Job, Json, Start
+
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "context": "max_tokens",
+}
+_DELTAS = {  # the type of each, and the key of its text
+    "thinking": ("thinking_delta", "thinking"),
+    "answer": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def _event(name: str, **fields: Any) -> Event:
+    return Event({"type": name, **fields}, name)
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.id, "name": block.name, "input": block.arguments or {}}
+    if block.kind == "thinking":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
+
+
+def _usage(prompt: int, cached: int, output: int) -> Json:
+    """Here the input is only what was not cached."""
+    read = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
+    return {"input_tokens": prompt - cached, **read, "output_tokens": output}
+
+
+class Message(Blocks):
+    prefix = "msg_"
+
+    def read(self, body: bytes) -> Job:
+        return messages_request.job_of(body, self.served)
+
+    def _framed(self, **fields: Any) -> Json:
+        return {"id": self.id, "type": "message", "role": "assistant", "model": self.served.name, **fields}
+
+    def _stop(self) -> Json:
+        is_by_string = self.stop_string and self.result.finish_reason == "stop"
+        reason = "stop_sequence" if is_by_string else _STOP_REASONS[self.result.finish_reason]
+        return {"stop_reason": reason, "stop_sequence": self.stop_string if is_by_string else None}
+
+    def _last_usage(self) -> Json:
+        return _usage(self.result.prompt_tokens, self.result.reused_tokens, len(self.result.token_ids))
+
+    def on_start(self, index: int, start: Start) -> Iterator[Event]:
+        usage = _usage(len(start.prompt), 0, 0)  # the last event says how much of it was cached
+        message = self._framed(content=[], stop_reason=None, stop_sequence=None, usage=usage)
+        yield _event("message_start", message=message)
+
+    def on_open(self, block: Block) -> Iterator[Event]:
+        yield _event("content_block_start", index=block.index, content_block=_content(block))
+
+    def on_piece(self, block: Block, text: str) -> Iterator[Event]:
+        kind, key = _DELTAS[block.kind]
+        yield _event("content_block_delta", index=block.index, delta={"type": kind, key: text})
+
+    def on_close(self, block: Block) -> Iterator[Event]:
+        if block.kind == "thinking":
+            signature = {"type": "signature_delta", "signature": ""}
+            yield _event("content_block_delta", index=block.index, delta=signature)
+        yield _event("content_block_stop", index=block.index)
+
+    def on_end(self) -> Iterator[Event]:
+        yield _event("message_delta", delta=self._stop(), usage=self._last_usage())
+        yield _event("message_stop")
+
+    def on_silence(self) -> Event:
+        return _event("ping")
+
+    def on_failure(self, failure: Failure) -> Event:
+        return Event(failure.for_anthropic(), "error")
+
+    def whole(self) -> Json:
+        content = [_content(block) for block in self.blocks if not block.is_cut_short]
+        return self._framed(content=content, **self._stop(), usage=self._last_usage())

@@ -1,0 +1,140 @@
+"""A loaded model as the routes use it: from a job to its answers, within the limit of the queue."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from strata_jax.api import inspection, streams
+from strata_jax.api.generation import Generation
+from strata_jax.api.options import SEEDS, Options
+from strata_jax.api.prompts import prompt_ids
+from strata_jax.api.runtime import Runtime
+from strata_jax.base.errors import StrataError
+from strata_jax.server import agents, errors, tasks
+from strata_jax.server.errors import Failure
+from strata_jax.server.exchange import Event, Exchange, Job, Served, Start
+from strata_jax.server.metrics import Metrics
+from strata_jax.server.settings import Settings, default_options
+from strata_jax.text.plain import check_size
+from strata_jax.text.tokenizer import encode_plain, too_long
+
+T = TypeVar("T")
+Emit = Callable[[Iterable[Event]], Awaitable[None]]
+
+_HELPERS = 2  # threads, so that one long prompt's template does not hold up the next
+
+
+def _copies(options: Options, count: int) -> list[Options]:
+    """With a seed, each further answer has the next one."""
+    if options.seed is None:
+        return [options] * count
+    return [options, *(options.replace(seed=(options.seed + i) % SEEDS) for i in range(1, count))]
+
+
+class Service:
+    """Only the event loop's thread uses it, but for what `aside` runs."""
+
+    def __init__(self, runtime: Runtime, settings: Settings, defaults: Mapping[str, Any]) -> None:
+        self.runtime, self.settings = runtime, settings
+        self.defaults = default_options(runtime.general, runtime.context, defaults)
+        name = settings.model_name or PurePosixPath(runtime.config.model).name.removesuffix(".gguf")
+        self.served = Served(name, runtime.tokenizer, runtime.vocabulary)
+        self.capacity, self.answers = runtime.plan.slots + settings.max_queue, 0
+        self.metrics = Metrics(runtime)
+        self._calendar, self._is_stopping = agents.Calendar(), False
+        self._helpers = ThreadPoolExecutor(_HELPERS, "strata-http-helper")
+
+    async def aside(self, function: Callable[..., T], *args: Any) -> T:
+        """Parsing, templates and grammars can take seconds, in which the other streams must go on."""
+        return await asyncio.get_running_loop().run_in_executor(self._helpers, function, *args)
+
+    def options(self, job: Job) -> Options:
+        given = {name: value for name, value in job.options.items() if value is not None}
+        variables = {"date": self._calendar.today(), **(agents.TEMPLATE_ARGS if given.get("tools") else {})}
+        variables |= self.defaults.template_args or {}
+        asked = given.get("template_args", {})
+        if "reasoning_effort" in given or "enable_thinking" in asked:
+            given.setdefault("thinking", None)  # the client's wish comes before the server's default
+        return self.defaults.replace(**given | {"template_args": variables | asked})
+
+    def prefill(self, job: Job) -> list[int]:
+        check_size(len(job.prefill))
+        return encode_plain(self.runtime.tokenizer, job.prefill)
+
+    def _generations(self, job: Job) -> list[Generation]:
+        runtime, options, generations = self.runtime, self.options(job), []
+        how: dict[str, Any] = {
+            "streamed": job.stream,
+            "hides_thinking": not options.raw,
+            "uses_cache": job.uses_cache,
+        }
+        for prompt in job.prompts:
+            ids = prompt_ids(runtime, prompt, options) + self.prefill(job)
+            if len(ids) >= runtime.context and not options.raw:  # an empty answer would tell an agent nothing
+                raise too_long(len(ids), runtime.context)
+            generations += [Generation(runtime, ids, own, **how) for own in _copies(options, job.copies)]
+        return generations
+
+    @contextlib.contextmanager
+    def place_for(self, job: Job) -> Iterator[None]:
+        count = len(job.prompts) * job.copies
+        if count > self.capacity:
+            raise Failure(
+                400, f"the request asks for {count} answers, and --max_queue leaves {self.capacity}"
+            )
+        if self.answers + count > self.capacity:
+            raise Failure(
+                429, f"the queue is full, with {self.answers} answers; try again, or raise --max_queue"
+            )
+        self.answers += count
+        try:
+            yield
+        finally:
+            self.answers -= count
+
+    async def prepare(self, job: Job) -> list[Generation]:
+        """Finds whatever is wrong with a job, while its reply can still have a status to say so."""
+        return await self.aside(self._generations, job)
+
+    async def _answer(self, exchange: Exchange, index: int, generation: Generation, emit: Emit) -> None:
+        job, scores = exchange.job, []
+        if job.scores_prompt:
+            top = job.options["top_logprobs"]
+            scores = await inspection.prompt_scores(self.runtime, generation.prompt, top)
+        await emit(exchange.on_start(index, Start(generation.prompt, scores)))
+        async with contextlib.aclosing(streams.async_steps(generation)) as steps:
+            async for step in steps:
+                if step.result:
+                    self.metrics.count_result(step.result)
+                await emit(exchange.on_step(index, step, generation.answer.stop_string))
+
+    async def run(self, exchange: Exchange, generations: list[Generation], emit: Emit) -> None:
+        """Raises only `Failure`. Cancelling it cancels the work."""
+        try:
+            await tasks.all_of(self._answer(exchange, i, each, emit) for i, each in enumerate(generations))
+            await emit(exchange.on_end())
+        except Exception as error:
+            if self._is_stopping:
+                raise Failure(503, "the server is stopping") from None
+            raise errors.of_work(error) from None
+
+    def warm_up(self) -> None:
+        streams.results(self.runtime, self._generations(Job([[0]], {"max_tokens": 1, "raw": True})))
+
+    def check_health(self) -> None:
+        try:
+            self.runtime.check_open()
+            self.runtime.check_files()
+        except StrataError as error:
+            raise Failure(503, str(error)) from None
+
+    def stop(self) -> None:
+        """Any thread may call it. Answers that are still under way fail."""
+        self._is_stopping = True
+        self.runtime.close()
+
+    def close(self) -> None:
+        self._helpers.shutdown(cancel_futures=True)

@@ -1,0 +1,108 @@
+"""What grammars and parsers need to know of a tool's JSON schema."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from strata_jax.text.tools import Schema, Tool
+
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+GAP = r"( |\n[ \t]{0,40})"  # between JSON's tokens. With no bound, a small model can pad for ever
+
+_TYPE_NAMES = dict(zip((str, float, int, bool, type(None), list, dict), TYPES, strict=True))
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_MOST_ALTERNATIVES = 256  # references can make a cycle, or a tree far larger than their text
+
+
+def literal(text: str) -> str:
+    """As Lark writes it."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_NAMES[type(value)]
+
+
+def properties(tool: Tool) -> dict[str, Any]:
+    listed = tool.parameters.get("properties")
+    return listed if isinstance(listed, dict) else {}
+
+
+def required(tool: Tool) -> list[str]:
+    listed = tool.parameters.get("required")
+    return [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
+
+
+def json_rule(schema: Schema, tool: Tool) -> str:
+    """Lark for a value of one of this tool's schemas."""
+    options = {"whitespace_pattern": GAP, "json_allow_general_unicode_escapes": True}
+    options |= {"lenient": not tool.is_strict, "coerce_one_of": not tool.is_strict}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
+
+
+def arguments_rule(tool: Tool) -> str:
+    """A tool that lists its parameters gets no others, unless it asks for them."""
+    schema = tool.parameters | {"type": "object"}
+    if (
+        "properties" in schema
+        and not _OPEN_ENDED & schema.keys()
+        and {*required(tool)} <= {*properties(tool)}
+    ):
+        schema["additionalProperties"] = False
+    return json_rule(schema, tool)
+
+
+def standing_alone(schema: Any, root: Schema) -> Schema:
+    """A part of `root` that takes along whatever it refers to."""
+    has_references = False
+
+    def moved(value: Any) -> Any:
+        nonlocal has_references
+        if isinstance(value, list):
+            return list(map(moved, value))
+        if not isinstance(value, dict):
+            return value
+        copy = {key: moved(item) for key, item in value.items()}
+        if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
+            has_references, copy["$ref"] = True, f"#/$defs/root{reference[1:]}"
+        return copy
+
+    alone: Schema = {"allOf": [moved(schema)]}
+    return alone | {"$defs": {"root": moved(root)}} if has_references else alone
+
+
+def _referred(reference: Any, root: Schema) -> Any:
+    found: Any = root
+    for step in str(reference).split("/")[1:]:
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found
+
+
+def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
+    """Schemas with one `type` each, that together allow all that this one does. A `const` becomes an `enum`."""
+    waiting = [schema]
+    for _ in range(_MOST_ALTERNATIVES):
+        if not waiting:
+            return
+        own = dict(found) if isinstance(found := waiting.pop(), dict) else {}
+        key = next((key for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list)), None)
+        if "$ref" in own or key:
+            others = own.pop(key) if key else [_referred(own.pop("$ref"), root)]
+            others = [other if isinstance(other, dict) else {} for other in others]
+            if key == "allOf":
+                others = [{name: rule for other in others for name, rule in other.items()}]
+            waiting += [own | other for other in others]
+            continue
+        values = [own["const"]] if "const" in own else own.get("enum")
+        named = own.get("type", TYPES)
+        for kind in named if isinstance(named, list | tuple) else [named]:
+            if not isinstance(values, list):
+                yield own | {"type": kind}
+            elif fitting := [value for value in values if has_type(value, [kind])]:
+                yield {"type": kind, "enum": fitting}
+
+
+def has_type(value: Any, types: list[Any]) -> bool:
+    own = type_of(value)
+    is_whole = own == "number" and value.is_integer()
+    return own in types or (own == "integer" and "number" in types) or (is_whole and "integer" in types)

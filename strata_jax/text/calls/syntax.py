@@ -1,0 +1,84 @@
+"""What a family of models must say about its tool calls, and reading an answer by that."""
+
+import abc
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from strata_jax.text.calls.cursor import Cursor, Mismatch, Part, Reading
+from strata_jax.text.plain import from_json
+from strata_jax.text.tools import Tool, Toolbox
+
+Function = Mapping[str, Any]  # a name and its arguments
+
+
+class Syntax(abc.ABC):
+    """Calls open with a tag, any white space and a lead. A tag alone is text, since models mention it."""
+
+    tags: tuple[str, ...]
+    lead: str
+    opening: str  # as the model usually writes all three
+
+    @abc.abstractmethod
+    def fits(self, template: str) -> bool:
+        """Whether a chat template with this source asks for such calls."""
+
+    @abc.abstractmethod
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
+        """From the lead on."""
+
+    @abc.abstractmethod
+    def rules(self, toolbox: Toolbox) -> str:
+        """Lark, in which `call` is what may follow the lead. `read` must read whatever it allows."""
+
+    @abc.abstractmethod
+    def written(self, calls: Sequence[Function]) -> str:
+        """For a template that cannot show past calls."""
+
+
+class CallReader:
+    """Splits text into an answer and calls. A call to a tool that was not offered stays in the answer."""
+
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool]) -> None:
+        self._cursor = Cursor()
+        self._reading = _read_answer(self._cursor, syntax, tools)
+
+    def feed(self, text: str, *, is_last: bool = False) -> list[Part]:
+        cursor = self._cursor
+        cursor.text += text
+        cursor.has_ended = is_last
+        next(self._reading, None)
+        parts, cursor.parts = cursor.parts, []
+        return parts
+
+
+def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> Reading[None]:
+    """White space before a call, or after the last, belongs to the syntax."""
+    follows_a_call = False
+    while True:
+        yield from cursor.skip_space()
+        if not (yield from cursor.peek()):
+            cursor.emit("answer", "" if follows_a_call else cursor.text)
+            return
+        start, commits = cursor.at, cursor.commits
+        try:
+            yield from cursor.expect(*syntax.tags)
+            yield from cursor.expect(syntax.lead)
+            yield from syntax.read(cursor, tools)
+            cursor.commit()
+        except Mismatch:
+            if cursor.commits == commits:
+                cursor.at = start + 1
+                cursor.emit("answer", cursor.text[: cursor.at])
+                follows_a_call = False
+                continue
+            if cursor.has_ended:  # within a call, or within its closing tag
+                return
+        follows_a_call = True
+
+
+def whole_arguments(text: str) -> dict[str, Any] | None:
+    """None for those of a call that was cut short."""
+    with contextlib.suppress(ValueError):
+        return from_json(text)
+    return None

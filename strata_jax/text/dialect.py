@@ -1,0 +1,117 @@
+"""What a chat template can show, found by trying it; and messages fitted to that, so that none is lost."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
+from strata_jax.text import thinking
+from strata_jax.text.calls.families import syntax_of
+from strata_jax.text.calls.syntax import Syntax
+from strata_jax.text.messages import Message
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_QUESTION, _REPLY, _PROBE = "probe_question", "probe_reply", "probe_shown"
+_USER = {"role": "user", "content": _QUESTION}
+_ASSISTANT = {"role": "assistant", "content": _REPLY}
+_CALL_ID = "probe1234"  # Mistral's templates insist on nine characters
+_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"x": _PROBE}}}
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": _PROBE, "parameters": _SCHEMA}}]
+
+
+class Dialect:
+    def __init__(self, source: str, render: Callable[..., str]) -> None:
+        """`render(messages, **variables)` is the template with nothing round it."""
+        self._source, self._render = source, render
+        self.syntax = syntax_of(source)
+        self._shows_role = functools.lru_cache(maxsize=32)(self._probe_role)
+        self.effort = functools.cache(self._nearest_effort)
+
+    def _tried(self, *messages: Message, **variables: Any) -> str | None:
+        try:
+            return self._render(messages, **variables)
+        except StrataError:
+            return None
+
+    def _shows(self, words: Sequence[str], *messages: Message, **variables: Any) -> bool:
+        """All of the words, in this order."""
+        text = self._tried(*messages, **variables) or ""
+        places = [text.find(word) for word in words]
+        return min(places) >= 0 and places == sorted(places)
+
+    def _probe_role(self, role: str) -> bool:
+        """A template that refuses a role counts as showing it, so that its own words name the cause."""
+        message = {"role": role, "content": _PROBE}
+        before = [_USER, _ASSISTANT] if role != "system" else []
+        after = [_USER] if role == "system" else []
+        text = self._tried(*before, message | {"tool_call_id": _CALL_ID, "name": "f"}, *after)
+        return text is None or _PROBE in text
+
+    @functools.cached_property
+    def _shows_later_systems(self) -> bool:
+        return self._shows([_REPLY, _PROBE], _USER, _ASSISTANT, {"role": "system", "content": _PROBE}, _USER)
+
+    @functools.cached_property
+    def _shows_calls(self) -> bool:
+        return self._shows([_REPLY, _PROBE], _USER, _ASSISTANT | {"tool_calls": [_CALL]}, _USER)
+
+    @functools.cached_property
+    def _shows_tools(self) -> bool:
+        return self._shows([_PROBE], _USER, tools=_TOOLS)
+
+    @functools.cached_property
+    def leaves_thinking_to_the_model(self) -> bool:
+        """As Qwen3's does. Later templates write the opening tag themselves."""
+        text = self._tried(_USER, enable_thinking=True) or ""
+        return thinking.OPEN in self._source and thinking.last_tag(text) is None
+
+    def uses(self, variable: str) -> bool:
+        return variable in self._source
+
+    def _nearest_effort(self, effort: str) -> str:
+        """The nearest that the template accepts; of two as near, the greater."""
+        wanted = EFFORTS.index(effort)
+        order = sorted(range(1, len(EFFORTS)), key=lambda level: (abs(level - wanted), -level))
+        accepted = (EFFORTS[i] for i in order if self._tried(_USER, reasoning_effort=EFFORTS[i]) is not None)
+        return next(accepted, effort)
+
+    def call_syntax(self) -> Syntax:
+        if self.syntax is None:
+            raise StrataError(
+                "tools cannot be used with this model: its chat template does not ask for calls "
+                "as Qwen, Hermes or Granite models write them"
+            )
+        return self.syntax
+
+    def check_tools(self) -> None:
+        self.call_syntax()
+        if not self._shows_tools:
+            raise StrataError("tools cannot be used with this model: its chat template does not show them")
+
+    def with_systems_placed(self, messages: Sequence[Message]) -> list[Message]:
+        """A later system message stays where it is, as a user's: moved to the top, it would spoil the prefix cache."""
+        if all(message["role"] != "system" for message in messages[1:]) or self._shows_later_systems:
+            return list(messages)
+        leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+        first = [{"role": "system", "content": "\n".join(message["content"] for message in leading)}]
+        rest = ({**m, "role": "user"} if m["role"] == "system" else m for m in messages[len(leading) :])
+        return [*(first if leading else []), *rest]
+
+    def check_roles(self, messages: Sequence[Message]) -> None:
+        for role in dict.fromkeys(message["role"] for message in messages):
+            if role not in ("user", "assistant") and not self._shows_role(role):
+                raise StrataError(f"the chat template has no place for a message with the role {brief(role)}")
+
+    def with_calls_written(self, message: Message) -> Message:
+        """Calls that the template would leave out become part of the content, as the model wrote them."""
+        if "tool_calls" not in message or self._shows_calls:
+            return message
+        if self.syntax is None:
+            raise StrataError("the chat template has no place for an assistant's tool_calls")
+        calls = self.syntax.written([call["function"] for call in message["tool_calls"]])
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}

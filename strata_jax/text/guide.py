@@ -1,0 +1,138 @@
+"""Which tokens may come next in one answer, under its grammar and its budget for thinking.
+
+A mask follows from the answer's tokens alone. The guide may be asked about drafts that are then rejected: it
+rolls back to where the next question's tokens part from the last's.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt32
+
+from strata_jax.base.errors import ConstraintError
+from strata_jax.text.grammar import Matcher
+from strata_jax.text.thinking import GAP, Phase, Thinking
+from strata_jax.text.tokenizer import token_bytes
+
+_Tokens = Int[np.ndarray, " length"]
+_Mask = UInt32[np.ndarray, " V/32"]
+
+
+class _State(NamedTuple):
+    phase: Phase
+    spent: int = 0  # in this phase: tokens of thinking, or newlines of the gap
+    matched: int = 0  # tokens that the grammar has taken
+
+
+def _set_bits(mask: _Mask, tokens: Iterable[int | None], *, on: bool) -> None:
+    for word, bit in (divmod(token, 32) for token in tokens if token is not None):
+        mask[word] = int(mask[word]) & ~(1 << bit) | on << bit
+
+
+class Guide:
+    """One thread at a time uses it."""
+
+    def __init__(self, matcher: Matcher | None, thinking: Thinking, budget: int | None, start: int) -> None:
+        """The answer begins at position `start`. Thinking is free of the grammar."""
+        self._fresh, self._matcher = matcher, matcher and matcher.deep_copy()
+        self._thinking, self._budget, self._start = thinking, budget, start
+        self._tokens: list[int] = []
+        self._states = [_State(thinking.first)]  # before each of those, and after the last
+        self._settled = 0  # of those: no question will part from them
+        gaps = (thinking.tokenizer.encode("\n" * length) for length in range(1, GAP + 1))
+        self._newlines = {len(token_bytes(thinking.tokenizer, ids[0])): ids[0] for ids in gaps}  # by length
+
+    def _take(self, token: int) -> bool:
+        """Returns whether the grammar allows it."""
+        before = self._states[-1]
+        phase, spent, matched = self._thinking.after(before.phase, token), 0, before.matched
+        if phase is before.phase is Phase.THINKING:
+            spent = before.spent + 1
+        elif phase is before.phase is Phase.GAP:
+            spent = before.spent + len(token_bytes(self._thinking.tokenizer, token))
+        elif phase in (Phase.START, Phase.ANSWER) and self._matcher:
+            is_known = (
+                token < len(self._thinking.tokenizer) and token not in self._thinking.tokenizer.stop_ids
+            )
+            if not (is_known and self._matcher.try_consume_tokens([token])):
+                return False
+            matched += 1
+        self._tokens.append(token)
+        self._states.append(_State(phase, spent, matched))
+        return True
+
+    def _seek(self, tokens: _Tokens) -> bool:
+        """Stand after these, or after as many as the grammar allows. Returns whether that is all."""
+        settled = self._settled
+        rest = tokens[self._start + settled :].tolist()
+        pairs = zip(self._tokens[settled:], rest, strict=False)
+        kept = settled + next((i for i, (a, b) in enumerate(pairs) if a != b), len(rest))
+        kept = min(kept, len(self._tokens))
+        if self._matcher and self._fresh:
+            if undone := self._states[-1].matched - self._states[kept].matched:
+                self._matcher.rollback(undone)
+            if self._matcher.is_error():  # which is for good, though a wrong draft may have caused it
+                self._matcher, kept = self._fresh.deep_copy(), 0
+        del self._tokens[kept:], self._states[kept + 1 :]
+        return all(map(self._take, tokens[self._start + kept :].tolist()))
+
+    def _is_over_budget(self, state: _State) -> bool:
+        return state.phase is Phase.THINKING and self._budget is not None and state.spent >= self._budget
+
+    def _fill(self, mask: _Mask) -> bool:
+        """Narrows a mask that allows everything. Returns whether it had to."""
+        state, thinking = self._states[-1], self._thinking
+        if self._is_over_budget(state):
+            mask[:] = 0
+            _set_bits(mask, [thinking.close], on=True)
+            return True
+        if not self._matcher:
+            return False
+        if state.phase is Phase.THINKING:  # an end here would leave no answer
+            _set_bits(mask, thinking.tokenizer.stop_ids, on=False)
+            if thinking.call is not None and not self._matcher.validate_tokens([thinking.call]):
+                _set_bits(mask, [thinking.call], on=False)
+            return True
+        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(mask)]
+        mask[: len(words)], mask[len(words) :] = words, 0
+        if state.phase is Phase.START:
+            _set_bits(mask, [thinking.open], on=True)
+        elif state.phase is Phase.GAP:
+            _set_bits(mask, (token for n, token in self._newlines.items() if state.spent + n <= GAP), on=True)
+        return True
+
+    def restrict(self, tokens: _Tokens, masks: UInt32[np.ndarray, "rows V/32"]) -> bool:
+        """Narrow the masks for what follows each of the last tokens. Returns whether any was.
+
+        The first of those tokens is final, and the others are drafts. A row that the grammar cannot reach, or on
+        which it fails, is left with no token: serial decoding would never get there, or would fail there too.
+        """
+        first, is_narrowed = len(tokens) - len(masks) + 1, False
+        is_reached = self._seek(tokens[:first])
+        self._settled = len(self._tokens)
+        for row, mask in enumerate(masks):
+            is_narrowed |= is_reached and self._fill(mask)
+            if not is_reached or (self._matcher and self._matcher.is_error()):
+                masks[row:] = 0
+                return True
+            is_reached = first + row < len(tokens) and self._take(int(tokens[first + row]))
+        return is_narrowed
+
+    def failure(self) -> ConstraintError | None:
+        """Why the last `restrict` left a row with no token, if the grammar failed."""
+        if self._matcher and self._matcher.is_error():
+            return ConstraintError(f"the constraint failed: {' '.join(self._matcher.get_error().split())}")
+        return None
+
+    def forced(self, tokens: _Tokens, limit: int) -> list[int]:
+        """Up to `limit` tokens that must follow these."""
+        if not self._seek(tokens):
+            return []
+        state = self._states[-1]
+        if self._is_over_budget(state):
+            assert self._thinking.close is not None
+            return [self._thinking.close]
+        return (
+            self._matcher.compute_ff_tokens()[:limit] if self._matcher and state.phase is Phase.ANSWER else []
+        )

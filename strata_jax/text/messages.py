@@ -1,0 +1,93 @@
+"""Messages as clients send them, in the one form that templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pydantic
+
+from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
+from strata_jax.text.plain import as_json, as_object, checked_size
+
+Message = Mapping[str, Any]
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
+_UNSUPPORTED = {"function_call": "send it as tool_calls", "audio": "only text is", "images": "only text is"}
+
+
+def is_message(value: Any) -> bool:
+    """The messages of OpenAI's client are pydantic models."""
+    return isinstance(value, Mapping | pydantic.BaseModel)
+
+
+def text_of(content: Any, separator: str = "") -> str:
+    """Of a message's content: text, nothing, or a list of parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, bytes | bytearray | memoryview):
+        raise StrataError(f"a message holds text, not {type(content).__name__}; decode it first")
+    if not isinstance(content, list | tuple):
+        raise StrataError(f"a message's content must be text or a list of parts, not {brief(content)}")
+    return separator.join(map(_part_text, content))
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, Mapping):
+        part = {"text": part}
+    kind = part.get("type", "text")
+    if not (isinstance(kind, str) and kind in _TEXT_KEYS):
+        raise StrataError(f"a message has a part of type {brief(kind)}, and only text is supported")
+    if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
+        raise StrataError(f"a part of a message needs text, but one is {brief(part)}")
+    return text
+
+
+def _result_text(content: Any) -> str:
+    """A tool's result may also be plain data, as a Python function returns it."""
+    are_parts = isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and "type" in part for part in content
+    )
+    if are_parts or isinstance(content, str | bytes | None):
+        return text_of(content)
+    return json.dumps(as_json(content, "a tool's result"), ensure_ascii=False)
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """From OpenAI's form, or from the flat one of a result."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(name := function.get("name"), str) and name):
+        raise StrataError(f"a tool call needs a name, but one is {brief(call)}")
+    arguments = as_object(function.get("arguments") or {}, f"the arguments of the call to {brief(name)}")
+    identity = {} if call.get("id") is None else {"id": str(call["id"])}
+    return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _normal(message: Any) -> dict[str, Any]:
+    if isinstance(message, pydantic.BaseModel):
+        message = message.model_dump()
+    if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
+        raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
+    normal = {key: value for key, value in message.items() if value is not None}
+    for key, advice in _UNSUPPORTED.items():
+        if normal.get(key):
+            raise StrataError(f"a message has {key}, which is not supported: {advice}")
+    if "content" not in message and role not in ("assistant", "tool"):  # most likely a misspelt key
+        raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
+    normal["role"] = "system" if role == "developer" else role
+    content = normal.get("content", normal.pop("refusal", None))
+    normal["content"] = _result_text(content) if role == "tool" else text_of(content)
+    thoughts = [normal.pop(key, None) for key in ("reasoning_content", "reasoning")]
+    if thought := text_of(thoughts[0] or thoughts[1]):
+        normal["reasoning_content"] = thought
+    if calls := normal.pop("tool_calls", None):
+        if role != "assistant" or not isinstance(calls, list | tuple):
+            raise StrataError(f"tool_calls must be a list in an assistant's message, not {brief(message)}")
+        normal["tool_calls"] = list(map(_call, calls))
+    return normal
+
+
+def normalized(messages: Sequence[Any]) -> list[dict[str, Any]]:
+    """Content is text, a `developer` is `system`, and arguments are a dict. Other keys are left for the template."""
+    checked_size(messages, "the messages")
+    return list(map(_normal, messages))

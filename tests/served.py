@@ -1,0 +1,138 @@
+"""A real server on loopback, with the clients that people use."""
+
+import contextlib
+import functools
+import json
+import socket
+import time
+import urllib.parse
+
+import anthropic
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from strata_jax.server.listener import Listener
+from strata_jax.server.settings import Settings
+
+USER = {"role": "user", "content": "hi"}
+
+
+class Clients:
+    def __init__(self, url, key="none"):
+        self.url, self._key = url, key
+        self.http = httpx.Client(base_url=url, trust_env=False, timeout=60, verify=False)
+
+    def _options(self, package):
+        direct = package.DefaultHttpxClient(trust_env=False)
+        return {"api_key": self._key, "max_retries": 0, "timeout": 60, "http_client": direct}
+
+    @functools.cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", **self._options(openai))
+
+    @functools.cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, **self._options(anthropic))
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name == f"strata_{name}"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def post_and_stay(self, path, body, cut=None):
+        """A bare connection with a request on it, or only its first bytes. Closing it drops the request."""
+        address, data = urllib.parse.urlsplit(self.url), json.dumps(body).encode()
+        connection = socket.create_connection((address.hostname, address.port), timeout=60)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data[:cut])
+        return connection
+
+    def close(self):
+        for name in vars(self).keys() & {"http", "openai", "anthropic"}:
+            getattr(self, name).close()
+
+
+@contextlib.contextmanager
+def serving(engine, defaults=None, **settings):
+    with Listener(Settings(port=0, **settings)) as listener:
+        listener.serve(engine._runtime, defaults or {})
+        with contextlib.closing(Clients(listener.url, settings.get("api_key", "none"))) as clients:
+            clients.engine, clients.listener = engine, listener
+            yield clients
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def _by_chat(clients, tools, question, run, stream):
+    def ask():
+        keys = {"model": "m", "messages": messages, "tools": tools, "temperature": 0}
+        if not stream:
+            return clients.openai.chat.completions.create(**keys).choices[0]
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in clients.openai.chat.completions.create(stream=True, **keys):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot.choices[0]
+
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        USER | {"content": question},
+    ]
+    while (choice := ask()).finish_reason == "tool_calls":
+        messages.append(choice.message)
+        for call in choice.message.tool_calls:
+            result = run(call.function.name, json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    assert choice.finish_reason == "stop"
+    return choice.message.content
+
+
+def _by_responses(clients, tools, question, run, stream):
+    def ask():
+        flat = [{"type": "function", **tool["function"]} for tool in tools]
+        keys = {"model": "m", "instructions": "Be brief.", "input": items, "tools": flat, "temperature": 0}
+        if not stream:
+            return clients.openai.responses.create(**keys)
+        with clients.openai.responses.stream(**keys) as events:
+            return events.get_final_response()
+
+    items = [USER | {"content": question}]
+    response = ask()
+    while calls := [item for item in response.output if item.type == "function_call"]:
+        items += response.output
+        for call in calls:
+            result = run(call.name, json.loads(call.arguments))
+            items.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
+        response = ask()
+    assert response.status == "completed"
+    return response.output_text
+
+
+def _by_messages(clients, tools, question, run, stream):
+    def ask():
+        own = [{**tool["function"], "input_schema": tool["function"]["parameters"]} for tool in tools]
+        keys = {"model": "m", "system": "Be brief.", "messages": messages, "tools": own, "max_tokens": 32000}
+        keys["extra_body"] = {"temperature": 0}
+        if not stream:
+            return clients.anthropic.messages.create(**keys)
+        with clients.anthropic.messages.stream(**keys) as events:
+            return events.get_final_message()
+
+    messages = [USER | {"content": question}]
+    while (message := ask()).stop_reason == "tool_use":
+        calls = [block for block in message.content if block.type == "tool_use"]
+        results = [
+            {"type": "tool_result", "tool_use_id": c.id, "content": run(c.name, c.input)} for c in calls
+        ]
+        messages += [{"role": "assistant", "content": message.content}, {"role": "user", "content": results}]
+    assert message.stop_reason == "end_turn"
+    return "".join(block.text for block in message.content if block.type == "text")
+
+
+# Each asks a question, runs the tools that are called until there is an answer, and returns that.
+TOOL_LOOPS = {"chat": _by_chat, "responses": _by_responses, "messages": _by_messages}

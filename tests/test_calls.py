@@ -1,0 +1,263 @@
+"""Calls are read alike however the text is cut, and whatever the grammar allows is read as a valid call."""
+
+import itertools
+import json
+
+import hypothesis
+import hypothesis.strategies as st
+import jsonschema
+import numpy as np
+import pytest
+
+from strata_jax import StrataError
+from strata_jax.api.answer import Texts
+from strata_jax.api.transcript import Transcript
+from strata_jax.text.calls.families import syntax_of
+from strata_jax.text.calls.syntax import CallReader
+from strata_jax.text.grammar import Format, Grammars
+from strata_jax.text.tools import definitions, toolbox_of
+from tests import families, tiny
+from tests.families import TOKENIZER, WEATHER, function
+
+SYNTAXES = {family: syntax_of(source) for family, source in families.TEMPLATES.items()}
+EDIT = function(
+    "edit",
+    text={"type": "string"},
+    count={"type": "integer"},
+    maybe={"anyOf": [{"type": "string"}, {"type": "null"}]},
+    items={"type": "array"},
+)
+TAGS = "a</parameter>b\n</parameter>\nc\n</function>\n</tool_call>\n</parameter>\n</function>\n"
+TAGS += 'd</parameter>\n<tool_call>"}]\\\n</parameter>'
+CALLS = [
+    {"name": "edit", "arguments": {"text": TAGS, "count": 12, "maybe": None, "items": [{"a": "}"}, 1.5]}},
+    {"name": "edit", "arguments": {"text": "12", "maybe": "12"}},
+    {"name": "edit", "arguments": {"text": "\n 雪 \n"}},
+    {"name": "edit", "arguments": {"text": ""}},
+    {"name": "weather", "arguments": {}},
+]
+
+
+def toolbox(*tools, choice="auto", parallel=True):
+    return toolbox_of(definitions(tools or [WEATHER, EDIT]), choice, parallel=parallel)
+
+
+def read(syntax, pieces, box=None):
+    transcript = Transcript(CallReader(syntax, (box or toolbox()).tools), b"")
+    for piece in pieces:
+        transcript.add(Texts(piece, "", piece))
+    transcript.add(Texts("", "", ""), is_last=True)
+    calls = [{"name": call.name, "arguments": call.arguments} for call in transcript.calls()]
+    return transcript.joined("answer"), calls, transcript.joined("arguments")
+
+
+def read_under_every_cut(syntax, text, box=None):
+    whole = read(syntax, [text], box)
+    assert read(syntax, text, box) == whole
+    assert all(read(syntax, [text[:cut], text[cut:]], box) == whole for cut in range(len(text)))
+    return whole[:2]
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_written_calls_are_read_back(family):
+    syntax = SYNTAXES[family]
+    assert read_under_every_cut(syntax, f"Let me see.\n\n{syntax.written(CALLS)}\n") == ("Let me see.", CALLS)
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_what_is_no_call_stays_text(family):
+    syntax = SYNTAXES[family]
+    for text in (
+        "Use <tool_call> or <|tool_call|> so.\n",
+        "a <tool",
+        syntax.written([{"name": "x", "arguments": {}}]),
+    ):
+        assert read_under_every_cut(syntax, text) == (text, [])
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_a_call_is_named_first_and_grows(family):
+    syntax = SYNTAXES[family]
+    text, reader = (
+        syntax.written([{"name": "edit", "arguments": {"text": "abcd"}}]),
+        CallReader(syntax, toolbox().tools),
+    )
+    start = text[: text.index("cd")]
+    assert [part[:2] for part in reader.feed(start)] == [("call", "edit"), ("arguments", '{"text": "ab')]
+    assert read(syntax, [start])[:2] == ("", [])  # cut short
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("granite", '<tool_call> [\n {"arguments": {"days": 2}, "name": "weather"}\n]'),
+        ("hermes", '<tool_call>{"name":"weather","arguments":{"days":2}}</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "weather", "arguments": {"days": 2}}\n</tool'),
+        ("xml", "<tool_call><function=weather><parameter=days>2</parameter>\n</function>\n</tool_call>"),
+    ],
+)
+def test_other_spellings(family, text):
+    assert read_under_every_cut(SYNTAXES[family], text) == (
+        "",
+        [{"name": "weather", "arguments": {"days": 2}}],
+    )
+
+
+WORDS = [
+    "<tool_call>",
+    "</tool_call>",
+    "<function=edit>",
+    "<parameter=text>",
+    "</parameter>\n",
+    "</function>\n",
+]
+WORDS += ['{"name": "edit"', ', "arguments": ', *'{}[]"\\\n a,<']
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+@hypothesis.given(words=st.lists(st.sampled_from(WORDS), max_size=12), opens=st.integers(0, 50))
+def test_any_text_is_read_alike_however_it_is_cut(family, words, opens):
+    syntax = SYNTAXES[family]
+    pieces = [syntax.written(CALLS[1:2])[:opens], *words]
+    assert read(syntax, pieces) == read(syntax, "".join(pieces)) == read(syntax, ["".join(pieces)])
+
+
+SHORT = {"type": "string", "maxLength": 4}
+PICKY = function(
+    "picky",
+    ["kind", "code", "point"],
+    kind={"enum": ["cat", "dog", 7, None]},
+    code={"type": "string", "pattern": "^[A-C]{2}/\\d$"},
+    note={"type": ["string", "null"], "minLength": 1, "maxLength": 3},
+    size={"type": "integer", "minimum": 3, "maximum": 40},
+    point={"$ref": "#/$defs/point"},
+    other={"$ref": "#/properties/point"},
+    flags={"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+)
+PICKY["function"]["parameters"]["$defs"] = {
+    "point": {"type": "object", "properties": {"x": SHORT}, "required": ["x"], "additionalProperties": False}
+}
+
+
+def matcher(family, box, notes=None):
+    return Grammars(TOKENIZER, SYNTAXES[family], [].append if notes is None else notes.append).matcher(
+        Format(), box
+    )
+
+
+def allows(family, box, text):
+    fresh, ids = matcher(family, box), TOKENIZER.encode(text)
+    return fresh.try_consume_tokens(ids) == len(ids) and fresh.is_accepting()
+
+
+@pytest.mark.parametrize(("family", "parallel"), list(itertools.product(SYNTAXES, [True, False])))
+def test_a_random_walk_through_the_grammar_makes_valid_calls(family, parallel):
+    box = toolbox(
+        PICKY, function("none"), function("say", ["text"], text=SHORT), choice="required", parallel=parallel
+    )
+    rng, fresh, seen, most = np.random.default_rng(0), matcher(family, box, notes := []), set(), 0
+    assert not notes
+    for _ in range(40):
+        walker, tokens = fresh.deep_copy(), []
+        while tokens[-1:] == [] or tokens[-1] not in TOKENIZER.stop_ids:
+            allowed = np.flatnonzero(np.frombuffer(walker.compute_logit_bias(), np.uint8))
+            tokens.append(int(rng.choice(allowed)))
+            assert walker.consume_token(tokens[-1]) and len(tokens) < 5000, TOKENIZER.decode(tokens)[:400]
+        answer, calls, _ = read(SYNTAXES[family], [TOKENIZER.decode(tokens[:-1])], box)
+        assert calls and not answer
+        for call in calls:
+            jsonschema.validate(call["arguments"], box.tools[call["name"]].parameters)
+            seen |= {call["name"], *call["arguments"]}
+        most = max(most, len(calls))
+    assert seen >= {*box.tools, *PICKY["function"]["parameters"]["properties"]} and (most > 1) == parallel
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_what_the_grammar_lets_through(family):
+    def written(name="weather", **arguments):
+        return SYNTAXES[family].written([{"name": name, "arguments": arguments}])
+
+    good, auto, none = written(city=TAGS, days=2), toolbox(), toolbox(choice="none")
+    assert all(
+        allows(family, auto, text) for text in (good, f"I mention <tool_call> here.\n{good}", "No.", "")
+    )
+    bad = [
+        written(days=2),
+        written(city="a", days="x"),
+        written(city="a", more=1),
+        written("other"),
+        good[:-1],
+    ]
+    assert not any(allows(family, auto, text) for text in bad)
+    assert allows(family, none, "No.") and not allows(family, none, good)
+    assert not allows(family, toolbox(choice="required"), "No.")
+    assert not allows(family, toolbox(choice="edit"), good) and allows(
+        family, toolbox(choice="edit"), written("edit")
+    )
+    assert allows(family, toolbox({"name": "any"}), written("any", x="1"))
+    assert not allows(family, auto, "a<|im_start|>")
+    assert family != "xml" or allows(family, auto, written(days=2, city="a"))
+
+
+@pytest.mark.parametrize(
+    ("begun", "forced", "rest"),
+    [
+        (
+            "b>\n2\n</parameter>\n</function>\n<",
+            "parameter=a>\n",
+            "1\n</parameter>\n</function>\n</tool_call>",
+        ),
+        (
+            "a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n<parameter=",
+            ">\n</function>\n</tool_call>",
+            "",
+        ),
+    ],
+    ids=["closed too soon", "one parameter too many"],
+)
+def test_xml_that_strays_after_free_text_is_brought_back(begun, forced, rest):
+    box = toolbox(function("f", ["a"], a={"type": "string"}, b={"type": "string"}))
+    walker, begun = matcher("xml", box), f"<tool_call>\n<function=f>\n<parameter={begun}"
+    assert walker.consume_tokens(list(begun.encode())) and walker.compute_ff_bytes() == forced.encode()
+    text = begun + forced + rest
+    assert allows("xml", box, text)
+    assert read_under_every_cut(SYNTAXES["xml"], text, box) == (
+        "",
+        [{"name": "f", "arguments": {"a": "1", "b": "2"}}],
+    )
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+@pytest.mark.parametrize(
+    "rule", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?!a)b"}]
+)
+def test_a_rule_that_cannot_be_enforced_is_noted_or_refused(family, rule):
+    odd, notes = function("odd", x=rule), []
+    assert matcher(family, toolbox(odd, WEATHER), notes) and "cannot be enforced" in notes[0]
+    assert not allows(family, toolbox(odd, WEATHER), SYNTAXES[family].written(CALLS[-1:]))
+    with pytest.raises(StrataError, match="schema of the tool odd cannot be used"):
+        matcher(family, toolbox(odd["function"] | {"strict": True}))
+
+
+KEYWORDS = ["type", "enum", "const", "$ref", "anyOf", "allOf", "pattern", "maxLength", "properties"]
+JSON = st.recursive(
+    st.sampled_from([None, True, 1, -1, 1.5, "string", "object", "#", "#/properties/x", "a/\n", ""]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(KEYWORDS),
+            inner,
+        )
+    ),
+    max_leaves=6,
+)
+
+
+@hypothesis.given(schema=JSON)
+def test_no_schema_of_a_tool_stops_a_request(schema):
+    box = toolbox(function("odd", x=schema))
+    for family, syntax in SYNTAXES.items():
+        assert matcher(family, box).try_consume_tokens([*b"ok", tiny.IM_END]) >= 2
+        assert read(syntax, [syntax.written([{"name": "odd", "arguments": {"x": json.dumps(schema)}}])], box)[
+            1
+        ]
