@@ -91,9 +91,10 @@ def test_lm_eval_agrees_with_logprobs(server, tmp_path):
         "metric_list": [{"metric": "acc"}],
     }
     (tmp_path / "quiz.yaml").write_text(json.dumps(task))
-    model = f"model=m,base_url={server.url}/v1/completions,tokenizer_backend=remote,batch_size=4"
+    model = f"model=m,base_url={server.url}/v1/completions,tokenizer_backend=remote"
     flags = [
         "--model=local-completions",
+        "--batch_size=4",
         "--tasks=quiz",
         "--include_path=.",
         "--log_samples",

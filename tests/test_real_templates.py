@@ -1,11 +1,14 @@
 """Qwen's own chat templates, from the package trl, against transformers' rendering of them.
 
-`STRATA_JAX_TEST_TEMPLATES` may name a folder of more `.jinja` files, such as one taken from a model file.
+`STRATA_JAX_TEST_PEERS` names a folder with both packages, which need another version of tokenizers than ours.
+Any `.jinja` files in that folder, such as one from a model file, are tried too.
 """
 
-import importlib.util
+import functools
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,19 +18,24 @@ from strata_jax.text.template import ChatTemplate
 from tests.families import TOKENIZER, WEATHER
 from tests.test_calls import CALLS, EDIT, allows, read_under_every_cut, toolbox
 
-pytestmark = pytest.mark.slow
-
 TOOLS = [WEATHER, EDIT]
-MORE = sorted(Path(os.environ.get("STRATA_JAX_TEST_TEMPLATES", os.devnull)).glob("*.jinja"))
+PEERS = Path(os.environ.get("STRATA_JAX_TEST_PEERS", os.devnull))
+PATHS = [
+    *(PEERS / f"trl/chat_templates/qwen3{name}.jinja" for name in ("", "_6", "_6_v2", "_8", "_8_v2")),
+    *sorted(PEERS.glob("*.jinja")),
+]
+RENDER = """
+import json, sys
+from transformers.utils.chat_template_utils import render_jinja_template as render
+print(json.dumps([render(**keys, add_generation_prompt=True)[0][0] for keys in json.load(sys.stdin)]))
+"""
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PEERS.is_dir(), reason="needs STRATA_JAX_TEST_PEERS")]
 
 
-@pytest.fixture(params=["qwen3", "qwen3_6", "qwen3_6_v2", "qwen3_8", "qwen3_8_v2", *MORE], ids=str)
+@pytest.fixture(params=PATHS, ids=lambda path: path.stem)
 def source(request):
-    if isinstance(request.param, Path):
-        return request.param.read_text()
-    if not (package := importlib.util.find_spec("trl")):
-        pytest.skip("needs the package trl")
-    return (Path(package.origin).parent / "chat_templates" / f"{request.param}.jinja").read_text()
+    return request.param.read_text()
 
 
 def conversation(*, as_clients_send):
@@ -51,23 +59,35 @@ def conversation(*, as_clients_send):
     ]
 
 
+@functools.cache
+def template_of(source):
+    return ChatTemplate(source, TOKENIZER)
+
+
 def ours(source, messages, **variables):
-    return TOKENIZER.decode(ChatTemplate(source, TOKENIZER).encode(messages, variables))
+    return TOKENIZER.decode(template_of(source).encode(messages, variables))
 
 
-@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}, {"reasoning_effort": "low"}], ids=str)
-def test_conversations_render_as_in_transformers(source, variables):
-    peer = pytest.importorskip("transformers.utils.chat_template_utils")
-    for length in (2, 4, 9, 11):
-        plain, sent = (conversation(as_clients_send=each)[:length] for each in (False, True))
-        keys = {"chat_template": source, "add_generation_prompt": True, **variables}
-        for tools in (TOOLS, None):
-            (want,), _ = peer.render_jinja_template([plain], tools=tools, **keys)
-            assert ours(source, sent, tools=tools, **variables) == want
+def test_conversations_render_as_in_transformers():
+    plain, sent = (conversation(as_clients_send=each) for each in (False, True))
+    cases = [
+        (path.read_text(), length, {"tools": tools} | variables)
+        for path in PATHS
+        for length in (2, 4, 9, 11)
+        for tools in (TOOLS, None)
+        for variables in ({}, {"enable_thinking": False}, {"reasoning_effort": "low"})
+    ]
+    asked = [{"conversations": [plain[:n]], "chat_template": source, **keys} for source, n, keys in cases]
+    environment = os.environ | {"PYTHONPATH": str(PEERS)}
+    wanted = subprocess.check_output(
+        [sys.executable, "-c", RENDER], input=json.dumps(asked).encode(), env=environment
+    )
+    for (source, length, keys), want in zip(cases, json.loads(wanted), strict=True):
+        assert ours(source, sent[:length], **keys) == want
 
 
 def test_the_calls_that_a_template_writes_are_read_and_allowed(source):
-    syntax, question = ChatTemplate(source, TOKENIZER).dialect.syntax, {"role": "user", "content": "Edit."}
+    syntax, question = template_of(source).dialect.syntax, {"role": "user", "content": "Edit."}
     answer = {"role": "assistant", "content": "See.", "tool_calls": CALLS[:-1]}
     text = ours(source, [question, answer], add_generation_prompt=False)
     said = text.rpartition("</think>\n\n")[2].removesuffix("<|im_end|>\n")
@@ -76,7 +96,7 @@ def test_the_calls_that_a_template_writes_are_read_and_allowed(source):
 
 
 def test_late_system_messages_and_all_efforts_are_taken(source):
-    dialect, messages = ChatTemplate(source, TOKENIZER).dialect, conversation(as_clients_send=True)
+    dialect, messages = template_of(source).dialect, conversation(as_clients_send=True)
     assert ours(source, [*messages, {"role": "system", "content": "Late."}]).count("\nLate.<|im_end|>") == 1
     assert all(ours(source, messages, reasoning_effort=dialect.effort(e)) for e in ("minimal", "high", "max"))
     assert dialect.leaves_thinking_to_the_model == ("<function=" not in source)

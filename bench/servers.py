@@ -1,0 +1,68 @@
+"""Starting a server on loopback, and timing its streams with a client that takes little of the processor."""
+
+import contextlib
+import http.client
+import json
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from strata_jax import StrataError
+
+_HOST = "127.0.0.1"
+
+
+class Timing(NamedTuple):
+    first_s: float  # until the first token
+    total_s: float
+    tokens: int
+
+
+def _is_ready(port: int) -> bool:
+    with (
+        contextlib.suppress(OSError),
+        contextlib.closing(http.client.HTTPConnection(_HOST, port)) as connection,
+    ):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+@contextlib.contextmanager
+def started(command: Sequence[object]) -> Iterator[int]:
+    """Gives the port."""
+    with socket.create_server((_HOST, 0)) as free:
+        port = free.getsockname()[1]
+    words = [*map(str, command), "--host", _HOST, "--port", str(port)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _is_ready(port):
+                if process.poll() is not None:
+                    raise StrataError(f"this ended with status {process.returncode}: {' '.join(words)}")
+                time.sleep(0.2)
+            yield port
+        finally:
+            process.terminate()
+
+
+def chat(port: int, **body: Any) -> Timing:
+    began, first_s = time.perf_counter(), 0.0
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    with contextlib.closing(http.client.HTTPConnection(_HOST, port)) as connection:
+        connection.request(
+            "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
+        )
+        if (reply := connection.getresponse()).status != 200:
+            raise StrataError(f"the server on port {port} answered {reply.read().decode()}")
+        for line in reply:
+            if not line.startswith(b"data: {"):
+                continue
+            last = line.removeprefix(b"data: ")
+            for choice in () if first_s else json.loads(last)["choices"]:
+                if choice["finish_reason"] or any(
+                    text for key, text in choice["delta"].items() if key != "role"
+                ):
+                    first_s = time.perf_counter() - began
+    return Timing(first_s, time.perf_counter() - began, json.loads(last)["usage"]["completion_tokens"])

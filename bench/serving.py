@@ -1,0 +1,173 @@
+"""The server beside llama-server, and what HTTP and constraints cost. No arm uses drafts."""
+
+import functools
+import itertools
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from bench import measure, servers, workloads
+from bench.sections import Table
+from strata_jax import Engine
+from strata_jax.api import cli
+from strata_jax.cpu import machine
+
+_CLIENTS = (1, 4, 8)
+_CONTEXT = 8192
+_SYSTEM_WORDS = 350  # about 500 tokens, which a slot's share of the context holds with its answer
+_TOKENS = 128
+_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0}
+_PEER_SETTINGS = [("-fa", attention, pool) for attention in ("on", "off") for pool in ("-kvu", "-no-kvu")]
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}},
+    "required": ["name", "age", "story"],
+}
+_numbers = itertools.count()
+
+
+class _Round(NamedTuple):
+    new_s: float  # the median time to the first token, under a system prompt that is new
+    seen_s: float  # and then for new questions under it
+    tok_s: float  # of all those answers together, from the first request to the last token
+
+
+def _messages(system: str, client: int) -> list[dict[str, str]]:
+    question = f"{next(_numbers)}. {workloads.QUESTIONS[client % len(workloads.QUESTIONS)]}"
+    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+
+def _round(port: int, clients: int) -> _Round:
+    def together(tokens: int) -> list[servers.Timing]:
+        def ask(client: int) -> servers.Timing:
+            keys = {"max_tokens": tokens, "ignore_eos": True, "seed": client, **_SAMPLING}
+            return servers.chat(port, messages=_messages(system, client), **keys)
+
+        with ThreadPoolExecutor(clients) as threads:
+            return list(threads.map(ask, range(clients)))
+
+    system = " ".join(random.Random(next(_numbers)).choices(workloads.PROSE.split(), k=_SYSTEM_WORDS))
+    first = together(1)
+    began = time.perf_counter()
+    second = together(_TOKENS)
+    rate = sum(timing.tokens for timing in second) / (time.perf_counter() - began)
+    new_s, seen_s = (statistics.median(timing.first_s for timing in each) for each in (first, second))
+    return _Round(new_s, seen_s, rate)
+
+
+def _peer(path: str, model: str) -> list[object]:
+    """Its command, with the settings that did best in one trial at the most clients."""
+    common = [
+        path,
+        "-m",
+        model,
+        "-c",
+        _CONTEXT,
+        "-np",
+        max(_CLIENTS),
+        "-t",
+        machine.usable_cores(),
+        "--offline",
+    ]
+
+    def rate(settings: tuple[str, ...]) -> float:
+        with servers.started([*common, *settings]) as port:
+            return _round(port, max(_CLIENTS)).tok_s
+
+    rates = {settings: rate(settings) for settings in _PEER_SETTINGS}
+    print(
+        "llama-server's trials, tok/s:", ", ".join(f"{' '.join(s)} {r:.0f}" for s, r in rates.items()), "\n"
+    )
+    return [*common, *max(rates, key=rates.__getitem__)]
+
+
+def against_llama_server(ours: int, theirs: int, repeats: int) -> Table:
+    yield [
+        "Clients",
+        "Server",
+        "Tok/s in all",
+        "Ratio",
+        "First token, new system prompt, s",
+        "Seen before, s",
+    ]
+    for clients in _CLIENTS:
+        ports = {"llama-server": theirs, "strata-jax": ours}
+        runs = measure.alternate(
+            {name: functools.partial(_round, p, clients) for name, p in ports.items()}, repeats
+        )
+        base = statistics.median(run.tok_s for run in runs["llama-server"])
+        for name, measured in runs.items():
+            new, seen, rates = zip(*measured, strict=True)
+            ratio = f"{statistics.median(rates) / base:.2f}"
+            yield [
+                clients,
+                name,
+                measure.spread(rates),
+                ratio,
+                measure.spread(new, 2),
+                measure.spread(seen, 2),
+            ]
+
+
+def _compared(title: str, arms: Mapping[str, Callable[[], float]], repeats: int) -> Table:
+    """Each ratio is the median of those within a repeat, since the machine drifts by more than these costs."""
+    yield [title, "Tok/s", "Ratio"]
+    runs = measure.alternate(arms, repeats)
+    for name, rates in runs.items():
+        ratios = [rate / base for rate, base in zip(rates, next(iter(runs.values())), strict=True)]
+        yield [name, measure.spread(rates), measure.spread(ratios, 3)]
+
+
+def cost_of_http(engine: Engine, port: int, repeats: int) -> Table:
+    keys: dict[str, Any] = {"max_tokens": _TOKENS, "ignore_eos": True, "seed": 0, **_SAMPLING}
+    messages = _messages("Answer at length.", 0)
+    arms = {
+        "engine.generate": lambda: _TOKENS / measure.seconds(lambda: engine.generate(messages, **keys)),
+        "streamed over HTTP": lambda: _TOKENS / servers.chat(port, messages=messages, **keys).total_s,
+    }
+    return _compared("One answer, from call to end", arms, repeats)
+
+
+def cost_of_constraints(engine: Engine, repeats: int) -> Table:
+    def rate(**options: Any) -> float:
+        prompt = "Make up five people, each with a name, an age and a long story, as JSON."
+        return float(engine.generate(prompt, max_tokens=_TOKENS, **_SAMPLING, **options).timings.decode_tok_s)
+
+    arms = {
+        "none": rate,
+        "json_schema": functools.partial(
+            rate, json_schema={"type": "array", "items": _PERSON, "minItems": 5}
+        ),
+    }
+    if engine._runtime.template.dialect.syntax:
+        arms["tools"] = functools.partial(rate, tools=[{"name": "look_up", "parameters": _PERSON}])
+    return _compared("Constraint", arms, repeats)
+
+
+def _main(args: Any) -> None:
+    def show(table: Table) -> None:
+        header, *rows = table
+        print(measure.markdown(header, rows), end="\n\n", flush=True)
+
+    print(measure.machine(machine.usable_cores()), "\n")
+    keys = {"context": _CONTEXT, "draft": "none", "devices": 1}
+    flags = [f"--{name}={value}" for name, value in keys.items()]
+    with servers.started([sys.executable, "-m", "strata_jax.serve", "--model", args.model, *flags]) as ours:
+        with measure.load(args.model, prefix_cache="auto", **keys) as engine:
+            show(cost_of_constraints(engine, 3 * args.repeats))
+            show(cost_of_http(engine, ours, 3 * args.repeats))
+        if args.llama_server:
+            with servers.started(_peer(args.llama_server, args.model)) as theirs:
+                show(against_llama_server(ours, theirs, args.repeats))
+
+
+if __name__ == "__main__":
+    parser = cli.Parser("bench.serving", __doc__)
+    parser.add_argument("--model", required=True, help="a GGUF file")
+    parser.add_argument("--llama_server", help="the path of llama-server, built for this CPU")
+    parser.add_argument("--repeats", type=int, default=3)
+    cli.run(_main, parser)
