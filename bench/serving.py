@@ -137,7 +137,7 @@ def cost_of_constraints(engine: Engine, repeats: int) -> Table:
         prompt = "Make up five people, each with a name, an age and a long story, as JSON."
         return float(engine.generate(prompt, max_tokens=_TOKENS, **_SAMPLING, **options).timings.decode_tok_s)
 
-    arms = {
+    arms: dict[str, Callable[[], float]] = {
         "none": rate,
         "json_schema": functools.partial(
             rate, json_schema={"type": "array", "items": _PERSON, "minItems": 5}
@@ -151,7 +151,7 @@ def cost_of_constraints(engine: Engine, repeats: int) -> Table:
 def _main(args: Any) -> None:
     def show(table: Table) -> None:
         header, *rows = table
-        print(measure.markdown(header, rows), end="\n\n", flush=True)
+        print(measure.markdown(list(map(str, header)), rows), end="\n\n", flush=True)
 
     print(measure.machine(machine.usable_cores()), "\n")
     keys = {"context": _CONTEXT, "draft": "none", "devices": 1}

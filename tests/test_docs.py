@@ -8,6 +8,8 @@ from pallas_kernels.formats import FORMATS
 from strata_jax import generate
 from strata_jax.api.options import Options
 from strata_jax.models.registry import ARCHITECTURES
+from strata_jax.server.app import ROUTES
+from strata_jax.server.settings import DEFAULTS, Settings
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +32,12 @@ def test_every_key_and_flag_is_documented():
     )
 
 
+def test_every_route_and_flag_of_the_server_is_documented():
+    page = (ROOT / "docs/server.md").read_text()
+    assert not [path for path in ROUTES if f"`{path.replace(':path', '')}`" not in page]
+    assert not missing("server.md", [f"--{name}" for name in [*vars(Settings()), *DEFAULTS]])
+
+
 def test_every_public_name_is_documented():
     methods = [name for kind in (strata_jax.Engine, strata_jax.Chat) for name in vars(kind) if name[0] != "_"]
     assert not missing("python.md", [*strata_jax.__all__, *methods])
@@ -48,10 +56,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_python_blocks_run(page, model, monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tools.md"])
+def test_the_python_blocks_run(page, model, talker, monkeypatch, tmp_path, capsys):
     load, blocks = strata_jax.load, re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    monkeypatch.setattr(strata_jax, "load", lambda **keys: load(model("granitemoe"), **keys))
+    path = talker("granite") if "tools" in page else model("granitemoe")
+    monkeypatch.setattr(strata_jax, "load", lambda **keys: load(path, **keys))
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {})
     assert capsys.readouterr().out
