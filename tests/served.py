@@ -8,7 +8,7 @@ import time
 import urllib.parse
 
 import anthropic
-import httpx
+import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -21,7 +21,7 @@ USER = {"role": "user", "content": "hi"}
 class Clients:
     def __init__(self, url, key="none"):
         self.url, self._key = url, key
-        self.http = httpx.Client(base_url=url, trust_env=False, timeout=60, verify=False)
+        self.http = httpx2.Client(base_url=url, trust_env=False, timeout=60, verify=False)
 
     def _options(self, package):
         direct = package.DefaultHttpxClient(trust_env=False)

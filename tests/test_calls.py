@@ -84,7 +84,8 @@ def test_a_call_is_named_first_and_grows(family):
     )
     start = text[: text.index("cd")]
     assert [part[:2] for part in reader.feed(start)] == [("call", "edit"), ("arguments", '{"text": "ab')]
-    assert read(syntax, [start])[:2] == ("", [])  # cut short
+    for length in range(len(syntax.opening), len(start) + 1):  # cut short
+        assert read(syntax, ["Hm.", start[:length]])[:2] == ("Hm.", [])
 
 
 @pytest.mark.parametrize(
@@ -237,6 +238,34 @@ def test_a_rule_that_cannot_be_enforced_is_noted_or_refused(family, rule):
     assert not allows(family, toolbox(odd, WEATHER), SYNTAXES[family].written(CALLS[-1:]))
     with pytest.raises(StrataError, match="schema of the tool odd cannot be used"):
         matcher(family, toolbox(odd["function"] | {"strict": True}))
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+@pytest.mark.parametrize(
+    ("parameters", "good", "bad"),
+    [
+        (
+            {"$ref": "#/$defs/a", "$defs": {"a": WEATHER["function"]["parameters"]}},
+            {"city": "1"},
+            {"days": 1},
+        ),
+        ({"additionalProperties": {"type": "string", "maxLength": 2}}, {"a": "12", "b": ""}, {"a": "123"}),
+        ({"properties": {"a": {"enum": [1]}}, "additionalProperties": True}, {"a": 1, "b": 2}, {"a": 2}),
+        ({"properties": {"a": {"type": "string", "pattern": r"^\d\$"}}}, {"a": "5$ x"}, {"a": "5"}),
+    ],
+)
+def test_less_usual_schemas(family, parameters, good, bad):
+    box, syntax = toolbox({"name": "f", "parameters": parameters, "strict": True}), SYNTAXES[family]
+    good, bad = ([{"name": "f", "arguments": arguments}] for arguments in (good, bad))
+    assert allows(family, box, syntax.written(good)) and not allows(family, box, syntax.written(bad))
+    assert read(syntax, [syntax.written(good)], box)[1] == good
+
+
+def test_xml_says_that_it_cannot_relate_parameters():
+    tool, notes = {"name": "f", "parameters": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}}, []
+    assert matcher("xml", toolbox(tool), notes) and notes
+    with pytest.raises(StrataError, match="anyOf cannot be enforced"):
+        matcher("xml", toolbox(tool | {"strict": True}))
 
 
 KEYWORDS = ["type", "enum", "const", "$ref", "anyOf", "allOf", "pattern", "maxLength", "properties"]

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.text import grammar
+from strata_jax.text import matchers
 from tests import tiny
 from tests.exactness import Replay
 from tests.families import WEATHER, saying
@@ -70,7 +70,7 @@ def test_what_cannot_be_enforced_is_refused_at_once(load, options, cause):
 
 def test_a_grammar_that_passes_a_limit_ends_its_own_request(load, monkeypatch):
     engine = load("llama")
-    monkeypatch.setattr(grammar, "_LIMITS", grammar.llguidance.LLParserLimits(max_items_in_row=30))
+    monkeypatch.setattr(matchers, "_LIMITS", matchers.llguidance.LLParserLimits(max_items_in_row=30))
     beside = engine.stream("hi", max_tokens=60, ignore_eos=True)
     next(beside)
     with pytest.raises(StrataError, match="the constraint failed"):
@@ -141,6 +141,38 @@ def test_thinking_is_free_and_the_answer_is_held(load, talker, family):
         "hi", json_schema=Pet, thinking=False, logits_processor=lambda _, x: x.at[tiny.THINK].add(99)
     )
     assert off.thinking is None and Pet.model_validate_json(off.text)
+
+
+def test_the_gap_after_thinking_is_not_the_answers(load, talker):
+    engine, script = load(talker("xml")), saying(lambda _: "<think>\na\n</think>\n\nb\nc")
+    assert engine.chat(stop="\n", logits_processor=script).send("hi").text == "b"
+    newlines = saying(lambda _: "<think>\n</think>" + "\n" * 9)
+    assert engine.generate("hi", regex="\nyes", logits_processor=newlines).answer == "\nyes"
+
+
+def test_a_stop_string_does_not_cut_a_call(load, talker):
+    script = saying(lambda _: f"<think>\n\n</think>\n\n{CALL}")
+    options = {"tools": [WEATHER], "stop": "2", "thinking": False, "logits_processor": script}
+    assert load(talker("xml"), **ROOMY).generate("hi", **options).tool_calls[0].arguments == {"city": "12"}
+
+
+def test_a_long_chain_of_references_does_not_end_the_process(load):
+    def chain(length):
+        links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+        return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+    engine = load("llama")
+    assert engine.generate("hi", json_schema=chain(1500), max_tokens=1).text == "["
+    with pytest.raises(StrataError, match="limit of 20,000"):
+        engine.generate("hi", json_schema=chain(10_000))
+
+
+def test_a_constraint_compiles_no_program(load, compiles):
+    engine = load("llama")
+    engine.generate("hi", max_tokens=2)
+    compiles.clear()
+    engine.generate_batch(["hi"] * 2, json_schema=SCHEMA, top_logprobs=2)
+    assert not compiles
 
 
 def test_a_closing_tag_counts_only_as_a_token(load, talker):

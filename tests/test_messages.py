@@ -77,6 +77,13 @@ def test_what_cannot_be_shown_is_refused_by_name(family, message, cause):
         shown(family, USER, message)
 
 
+def test_a_template_that_shows_either_text_or_calls():
+    template = ChatTemplate("{% for m in messages %}{{ m.tool_calls or m.content }}{% endfor %}", TOKENIZER)
+    assert "weather" in TOKENIZER.decode(template.encode([USER, called({})]))
+    with pytest.raises(StrataError, match="no place for text beside"):
+        template.encode([USER, called({}, content="See.")])
+
+
 def test_tools_need_a_template_that_shows_them():
     with pytest.raises(StrataError, match="does not ask for calls"):
         shown("plain", USER, tools=[WEATHER])

@@ -219,6 +219,18 @@ def test_completions_score_their_prompts(server, stream):
         assert "".join(choice.text for choice in own) == engine.tokenizer.decode(prompt) + want.text
 
 
+def test_an_end_token_has_its_row_for_lm_eval(server):
+    body = {
+        "prompt": [1, 2, 3],
+        "echo": True,
+        "logprobs": 1,
+        "max_tokens": 1,
+        "logit_bias": {tiny.IM_END: 100},
+    }
+    (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("\1\2\3", [*"\1\2\3", "<|im_end|>"])
+
+
 def test_an_answer_may_fill_the_context(server):
     body = {"prompt": [1] * (CONTEXT - 300), "ignore_eos": True}
     reply = server.http.post("/v1/completions", json=body).json()
@@ -269,6 +281,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
         ("chat/completions", {"messages": IMAGE}, 400, "type 'image'"),
         ("messages", {"messages": IMAGE}, 400, "type 'image'"),
         ("messages", {"messages": [{"role": "robot", "content": ""}]}, 400, "messages.0.role"),
+        (
+            "messages",
+            {"messages": [USER, USER | {"role": "assistant"}], "regex": "a"},
+            400,
+            "cannot be continued",
+        ),
         ("responses", {"input": "hi", "previous_response_id": "x"}, 400, "previous_response_id is not"),
         ("responses", {"input": [{"type": "item_reference"}]}, 400, "type 'item_reference'"),
         ("completions", {"prompt": [9999]}, 400, "outside the vocabulary"),

@@ -30,6 +30,7 @@ REVIEW = {
 PRODUCTS = ["kettle", "tent", "laptop", "bicycle"]
 VERDICTS = ["I love it. Five stars.", 'It broke on day one, so much for "quality".', "Cheap, but noisy: 3/5."]
 QUESTIONS = [
+    ("Is the sky blue?", ["Yes.", "No.", "The sky is blue."], 0),  # an end token comes next
     ("The capital of France is", ["Paris", "Rome", "a kind of cheese"], 0),
     ("Water freezes at zero degrees", ["Fahrenheit", "Celsius", "north"], 1),
     ("A spider has this many legs:", ["two", "five", "eight"], 2),

@@ -12,7 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
-import httpx
+import httpx2
 import hypothesis
 import hypothesis.strategies as st
 import openai
@@ -279,7 +279,7 @@ def test_the_command_drains_on_sigterm_and_logs_no_prompt(talker):
                 process.send_signal(signal.SIGTERM)
                 assert sum(chunk.choices[0].finish_reason == "length" for chunk in stream) == 8
                 assert process.wait(60) == 0
-                with pytest.raises(httpx.ConnectError):
+                with pytest.raises(httpx2.ConnectError):
                     server.http.get("/health")
             logged = process.stderr.read()
             assert "stopping" in logged and "secret" not in logged and "Traceback" not in logged

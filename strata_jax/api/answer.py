@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from strata_jax.api.options import Options
+from strata_jax.api.rules import Rules
 from strata_jax.text.stream import TextStream
-from strata_jax.text.thinking import Phase, Thinking
+from strata_jax.text.thinking import ANSWERING, Phase
 
 
 class Texts(NamedTuple):
@@ -16,16 +17,16 @@ class Texts(NamedTuple):
 
 
 class Answer:
-    def __init__(self, thinking: Thinking, options: Options, room: int, *, hides_thinking: bool) -> None:
+    def __init__(self, rules: Rules, options: Options, room: int, *, hides_thinking: bool) -> None:
         """With `hides_thinking`, thinking is no part of the text, and a stop string in it ends nothing."""
-        tokenizer = thinking.tokenizer
+        thinking, tokenizer = rules.thinking, rules.thinking.tokenizer
         self._thinking, self._phase, self._hides_thinking = thinking, thinking.first, hides_thinking
         self._most, self._room = options.max_tokens, room
         self._ends = {*(options.stop_ids or ()), *(() if options.ignore_eos else tokenizer.stop_ids)}
-        self._rest = TextStream(tokenizer, options.stop)
+        self._rest = TextStream(tokenizer, options.stop, rules.call_tags)
         self._thoughts = TextStream(tokenizer, () if hides_thinking else options.stop)
-        self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop)
-        self._after_tag = self._phase is Phase.THINKING
+        self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop, rules.call_tags)
+        self._thoughts.skips_newlines, self._is_exact = True, rules.has_format
         self.length = 0  # in tokens, without an end token
         self.finish_reason = self._limit()
 
@@ -37,23 +38,15 @@ class Answer:
     def _limit(self) -> str | None:
         return "length" if self.length >= self._most else "context" if self.length >= self._room else None
 
-    def _trimmed(self, text: str) -> str:
-        """The blank lines after a tag belong to the template."""
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
-        return text
-
     def _split(self, token: int) -> tuple[str, str]:
-        """Into thinking and the rest."""
+        """Into thinking and the rest. The newlines after a tag belong to the template."""
         before, self._phase = self._phase, self._thinking.after(self._phase, token)
-        if before is not Phase.THINKING and self._phase is not Phase.THINKING:
-            return "", self._trimmed(self._rest.push(token))
-        if before is self._phase:
-            return self._trimmed(self._thoughts.push(token)), ""
-        held = self._trimmed(self._thoughts.flush()) if before is Phase.THINKING else ""
-        self._after_tag = self._phase is not Phase.ANSWER
-        return held, "" if self._after_tag else self._rest.push(token)
+        if self._phase is Phase.THINKING:
+            return self._thoughts.push(token) if before is Phase.THINKING else "", ""
+        if self._phase is Phase.CLOSED:
+            self._rest.skips_newlines = not self._is_exact
+        held = self._thoughts.flush() if before is Phase.THINKING else ""
+        return held, self._rest.push(token) if self._phase in ANSWERING else ""
 
     def take(self, token: int) -> Texts | None:
         """None for an end token."""
@@ -69,7 +62,7 @@ class Answer:
     def close(self) -> Texts:
         """What was held back."""
         if self._phase is Phase.THINKING:
-            thought, rest = self._trimmed(self._thoughts.flush()), ""
+            thought, rest = self._thoughts.flush(), ""
         else:
-            thought, rest = "", self._trimmed(self._rest.flush())
+            thought, rest = "", self._rest.flush()
         return Texts(rest if self._hides_thinking else self._text.flush(), thought, rest)

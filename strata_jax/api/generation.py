@@ -28,6 +28,13 @@ _COLDEST = 1e-6  # a temperature by which logits can still be divided
 _FRESH_BITS = 53  # of a seed, so that JavaScript can read it and send it back
 
 
+class Ending(NamedTuple):
+    """What stopped an answer, which its result leaves out."""
+
+    stop_string: str | None
+    token: Token | None
+
+
 class Past(NamedTuple):
     """What a conversation adds to a request."""
 
@@ -79,12 +86,10 @@ class Generation:
     ) -> None:
         runtime.check_length(prompt)
         self.runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
-        thinking, guide, reader = rules_of(runtime, prompt, options)
-        room = runtime.context - len(prompt)
+        rules = rules_of(runtime, prompt, options)
+        guide, room = rules.guide, runtime.context - len(prompt)
         # The loop has an answer of its own, since only the text tells where a stop string ends it.
-        self.answer, ending = (
-            Answer(thinking, options, room, hides_thinking=hides_thinking) for _ in range(2)
-        )
+        self._answer, ending = (Answer(rules, options, room, hides_thinking=hides_thinking) for _ in range(2))
 
         def is_last(token: int) -> bool:
             ending.take(token)
@@ -105,12 +110,16 @@ class Generation:
             uses_cache=uses_cache,
         )
         self.ticket = Ticket(request)
-        self._transcript = Transcript(reader, request.prompt.tobytes())
+        self._transcript = Transcript(rules.reader, request.prompt.tobytes())
         self._tokens: list[Token] = []  # with any end token
         self._allowed = ahead
         self.products_before: dict[str, int] = {}
         self.result: Result | None = None
         self.length = 0  # of the state that it ends with
+
+    @property
+    def ending(self) -> Ending:
+        return Ending(self._answer.stop_string, next(iter(self._tokens[self._answer.length :]), None))
 
     def _ask_for_more(self) -> None:
         """A stream goes on in bursts, so that it is not set aside for every token."""
@@ -148,12 +157,12 @@ class Generation:
                 drafted=token.drafted,
             )
             for token in update.tokens
-            if (texts := self.answer.take(token.id))
+            if (texts := self._answer.take(token.id))
         ]
         if update.summary:
             assert update.timeline is not None
             self.runtime.check_files()
-            held = self.answer.close()
+            held = self._answer.close()
             parts = self._transcript.add(held, is_last=True)
             self.length, self.result = update.summary.length, self._result(update.summary, update.timeline)
             steps.append(Step(text=held.text, thinking=held.thinking, parts=parts, result=self.result))
@@ -162,8 +171,8 @@ class Generation:
     def _result(self, summary: Summary, timeline: Timeline) -> Result:
         runtime, seconds, transcript = self.runtime, summary.seconds, self._transcript
         reason, tokens, calls = (
-            self.answer.finish_reason,
-            self._tokens[: self.answer.length],
+            self._answer.finish_reason,
+            self._tokens[: self._answer.length],
             transcript.calls(),
         )
         assert reason

@@ -156,6 +156,12 @@ def toolbox_of(options: Options) -> tools.Toolbox | None:
     return tools.toolbox_of(options.tools or (), choice, parallel=options.parallel_tool_calls)
 
 
+def has_set_start(options: Options) -> bool:
+    """Whether a grammar says how the answer begins."""
+    toolbox = toolbox_of(options)
+    return bool(format_of(options).names or (toolbox and toolbox.must_call))
+
+
 def wants_thinking(options: Options) -> Any:
     """None leaves it to the template."""
     if options.thinking is not None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from strata_jax.api.options import Options, format_of, toolbox_of, wants_thinking
+from strata_jax.api.options import Options, format_of, has_set_start, toolbox_of, wants_thinking
 from strata_jax.api.runtime import Runtime
 from strata_jax.text.calls.syntax import CallReader
 from strata_jax.text.guide import Guide
@@ -14,6 +14,8 @@ class Rules(NamedTuple):
     thinking: Thinking
     guide: Guide | None
     reader: CallReader | None
+    call_tags: tuple[str, ...]
+    has_format: bool
 
 
 def rules_of(runtime: Runtime, prompt: list[int], options: Options) -> Rules:
@@ -21,16 +23,17 @@ def rules_of(runtime: Runtime, prompt: list[int], options: Options) -> Rules:
     dialect, wanted, toolbox = runtime.template.dialect, format_of(options), toolbox_of(options)
     syntax = dialect.call_syntax() if toolbox else None
     reader = CallReader(syntax, toolbox.tools) if syntax and toolbox and toolbox.tools else None
+    call_tags = syntax.tags if syntax and reader else ()
     # Where a grammar says how the answer starts, thinking is let in only if it is the model's habit.
-    has_set_start = bool(wanted.names or (toolbox and toolbox.must_call))
     is_expected = not options.raw and wants_thinking(options) is not False
     thinking = thinking_after(
         runtime.tokenizer,
         prompt,
-        may_open=not has_set_start or (is_expected and dialect.leaves_thinking_to_the_model),
-        call=syntax.tags[0] if syntax and reader else None,
+        may_open=not has_set_start(options) or (is_expected and dialect.leaves_thinking_to_the_model),
+        call=next(iter(call_tags), None),
     )
     matcher = runtime.grammars.matcher(wanted, toolbox)
     budget = None if thinking.first is Phase.ANSWER else options.thinking_budget
     is_guided = matcher is not None or budget is not None
-    return Rules(thinking, Guide(matcher, thinking, budget, len(prompt)) if is_guided else None, reader)
+    guide = Guide(matcher, thinking, budget, len(prompt)) if is_guided else None
+    return Rules(thinking, guide, reader, call_tags, bool(wanted.names))

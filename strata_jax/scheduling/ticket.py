@@ -29,7 +29,10 @@ class Ticket:
     async def aget(self) -> Update:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: loop.call_soon_threadsafe(woken.set)
-        while self._updates.empty():
-            await woken.wait()
-            woken.clear()
+        try:
+            while self._updates.empty():
+                await woken.wait()
+                woken.clear()
+        finally:
+            self._wake = None
         return self._updates.get()

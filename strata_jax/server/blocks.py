@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from strata_jax.api.generation import Ending
 from strata_jax.api.result import Result, Step
 from strata_jax.server.exchange import Event, Exchange, Served
 from strata_jax.text.calls.cursor import Kind
@@ -53,7 +54,7 @@ class Blocks(Exchange):
     def _close_last(self) -> Iterable[Event]:
         return self.on_close(self.blocks[-1]) if self.blocks else ()
 
-    def on_step(self, index: int, step: Step, stop_string: str | None) -> Iterator[Event]:
+    def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         self.thinking_tokens += bool(step.thinking)
         for kind, text, identity in step.parts:
             goes_on = kind == "arguments" or (self.blocks and self.blocks[-1].kind == kind != "call")
@@ -65,5 +66,5 @@ class Blocks(Exchange):
                 self.blocks[-1].pieces.append(text)
                 yield from self.on_piece(self.blocks[-1], text)
         if step.result:
-            self.result, self.stop_string = step.result, stop_string
+            self.result, self.stop_string = step.result, ending.stop_string
             yield from self._close_last()

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from strata_jax.api.generation import Ending
 from strata_jax.api.result import Step
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Likeliest
@@ -81,7 +82,7 @@ class ChatCompletion(Choices):
     def on_start(self, index: int, start: Start) -> Iterator[Event]:
         yield self.chunk(index, {"delta": {"role": "assistant", "content": ""}})
 
-    def on_step(self, index: int, step: Step, stop_string: str | None) -> Iterator[Event]:
+    def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         chunks = [{"delta": self._delta(index, part)} for part in step.parts]
         if self.request.logprobs and step.token_id is not None and step.logprob is not None:
             logprobs = self._logprobs([(step.token_id, step.logprob, step.top_logprobs)])

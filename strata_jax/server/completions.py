@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import StrictInt
 
+from strata_jax.api.generation import Ending
 from strata_jax.api.result import Step
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Likeliest
@@ -85,10 +86,12 @@ class Completion(Choices):
             rows = [_Row(start.prompt[0], None, ()), *scored]
             yield from self._added(index, given if isinstance(given, str) else spelt, rows)
 
-    def on_step(self, index: int, step: Step, stop_string: str | None) -> Iterator[Event]:
+    def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         if step.result:
             self.results[index] = step.result
-            return self._added(index, step.text, [], finish_reason=finish_reason(step.result))
+            # An end token has a row too: lm-eval takes the last row to be the one that was generated.
+            rows = [_Row(token.id, token.logprob, token.likeliest)] if (token := ending.token) else []
+            return self._added(index, step.text, rows, finish_reason=finish_reason(step.result))
         assert step.token_id is not None
         return self._added(index, step.text, [_Row(step.token_id, step.logprob, step.top_logprobs)])
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from strata_jax.api.generation import Ending
 from strata_jax.api.result import Step
 from strata_jax.decoding.batch import Likeliest
 from strata_jax.server.errors import Failure
@@ -64,7 +65,8 @@ class Exchange(abc.ABC):
         """Answers are numbered prompt by prompt."""
 
     @abc.abstractmethod
-    def on_step(self, index: int, step: Step, stop_string: str | None) -> Iterable[Event]: ...
+    def on_step(self, index: int, step: Step, ending: Ending) -> Iterable[Event]:
+        """`ending` counts only with the last step, which has the result."""
 
     @abc.abstractmethod
     def on_end(self) -> Iterable[Event]: ...

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from strata_jax.api import inspection, streams
 from strata_jax.api.generation import Generation
-from strata_jax.api.options import SEEDS, Options
+from strata_jax.api.options import SEEDS, Options, has_set_start
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
@@ -71,6 +71,10 @@ class Service:
             "hides_thinking": not options.raw,
             "uses_cache": job.uses_cache,
         }
+        if job.prefill and has_set_start(options):
+            raise StrataError(
+                "a last message of the assistant's cannot be continued under a format or a forced tool"
+            )
         for prompt in job.prompts:
             ids = prompt_ids(runtime, prompt, options) + self.prefill(job)
             if len(ids) >= runtime.context and not options.raw:  # an empty answer would tell an agent nothing
@@ -109,7 +113,7 @@ class Service:
             async for step in steps:
                 if step.result:
                     self.metrics.count_result(step.result)
-                await emit(exchange.on_step(index, step, generation.answer.stop_string))
+                await emit(exchange.on_step(index, step, generation.ending))
 
     async def run(self, exchange: Exchange, generations: list[Generation], emit: Emit) -> None:
         """Raises only `Failure`. Cancelling it cancels the work."""

@@ -19,6 +19,8 @@ _USER = {"role": "user", "content": _QUESTION}
 _ASSISTANT = {"role": "assistant", "content": _REPLY}
 _CALL_ID = "probe1234"  # Mistral's templates insist on nine characters
 _CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"x": _PROBE}}}
+_CALLING = _ASSISTANT | {"tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": "1"}
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": _PROBE, "parameters": _SCHEMA}}]
 
@@ -57,7 +59,11 @@ class Dialect:
 
     @functools.cached_property
     def _shows_calls(self) -> bool:
-        return self._shows([_REPLY, _PROBE], _USER, _ASSISTANT | {"tool_calls": [_CALL]}, _USER)
+        return self._shows([_PROBE], _USER, _CALLING | {"content": ""}, _RESULT)
+
+    @functools.cached_property
+    def _shows_text_beside_calls(self) -> bool:
+        return all(self._shows([word], _USER, _CALLING, _RESULT) for word in (_REPLY, _PROBE))
 
     @functools.cached_property
     def _shows_tools(self) -> bool:
@@ -108,10 +114,13 @@ class Dialect:
 
     def with_calls_written(self, message: Message) -> Message:
         """Calls that the template would leave out become part of the content, as the model wrote them."""
-        if "tool_calls" not in message or self._shows_calls:
+        if "tool_calls" not in message:
+            return message
+        if self._shows_text_beside_calls if message["content"].strip() else self._shows_calls:
             return message
         if self.syntax is None:
-            raise StrataError("the chat template has no place for an assistant's tool_calls")
+            beside = "text beside " if self._shows_calls else ""
+            raise StrataError(f"the chat template has no place for {beside}an assistant's tool_calls")
         calls = self.syntax.written([call["function"] for call in message["tool_calls"]])
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}

@@ -1,11 +1,9 @@
-"""What an answer must match, compiled by llguidance."""
+"""What an answer must match: a format, tool calls, or either."""
 
 import contextlib
-import functools
-import json
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
@@ -13,13 +11,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls import schemas
 from strata_jax.text.calls.syntax import Syntax
-from strata_jax.text.tokenizer import Tokenizer, control_ids, encode_plain, token_bytes
+from strata_jax.text.matchers import Compiler, Grammar, Matcher
+from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.text.tools import Schema, Tool, Toolbox
 
-Matcher = llguidance.LLMatcher
-_Grammar = dict[str, Any]  # as llguidance lists them
-
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would quote the answer
 # With no choice of white space, a model cannot pad, and more of its tokens are forced.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LOOSE = "a tool's schema has rules that cannot be enforced, so calls may break them; strict: true refuses it"
@@ -38,19 +33,19 @@ class Format(NamedTuple):
         return [name for name, value in self._asdict().items() if value is not None]
 
 
-def _of_format(wanted: Format) -> _Grammar:
+def _of_format(wanted: Format) -> Grammar:
     if wanted.json_schema is not None:
         return {"json_schema": {"x-guidance": _ONE_LINE} | wanted.json_schema}
     if wanted.regex is not None:
         whole = re.sub(r"\A\^|(?<!\\)\$\Z", "", wanted.regex)  # it is anchored in any case
-        return {"lark_grammar": f"start: /(?:{llguidance.regex_to_lark(whole)})/"}
+        return {"lark_grammar": f"start: /(?:{llguidance.regex_to_lark(whole, use_ascii='d')})/"}
     try:
         return {"lark_grammar": any_to_lark(wanted.grammar or "")}
     except Exception as error:  # the converter of GBNF raises plain Exception
         raise StrataError(f"grammar cannot be used: {error}") from None
 
 
-def _of_calls(syntax: Syntax, toolbox: Toolbox, *, has_format: bool) -> _Grammar:
+def _of_calls(syntax: Syntax, toolbox: Toolbox, *, has_format: bool) -> Grammar:
     tags = " | ".join(map(schemas.literal, syntax.tags))
     lines = ["TEXT: /(?s:.*)/", f"TAG: {tags}", f"LEAD: {schemas.literal(syntax.lead)}"]
     if not toolbox.tools:
@@ -65,39 +60,14 @@ def _of_calls(syntax: Syntax, toolbox: Toolbox, *, has_format: bool) -> _Grammar
     return {"lark_grammar": "\n".join([f"start: {start}", *lines, syntax.rules(toolbox)])}
 
 
-class _Vocabulary:
-    """As `llguidance.TokenizerWrapper` wants it. A grammar's text never matches a control token but a call's tag."""
-
-    def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
-        self._tokenizer, self._tags = tokenizer, tags
-        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
-        self.tokens = [token_bytes(tokenizer, token) for token in range(len(tokenizer))]
-        self.special_token_ids = sorted(control_ids(tokenizer, but=tags) | tokenizer.stop_ids)
-
-    def __call__(self, text: str) -> list[int]:
-        return encode_plain(self._tokenizer, text, but=self._tags)
-
-
 class Grammars:
     """For one model. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None, differs: Callable[[str], None]) -> None:
-        self._tokenizer, self._syntax, self._differs = tokenizer, syntax, differs
+        self._syntax, self._differs = syntax, differs
+        self._compiled = Compiler(tokenizer, syntax.tags if syntax else ()).compiled
 
-    @functools.cached_property
-    def _vocabulary(self) -> llguidance.LLTokenizer:
-        if not self._tokenizer.stop_ids:
-            raise StrataError("the model has no end token, so its answers cannot be constrained")
-        wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, getattr(self._syntax, "tags", ())))
-        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
-
-    def _compiled(self, name: str, *grammars: _Grammar) -> Matcher:
-        matcher = Matcher(self._vocabulary, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise StrataError(f"{name} cannot be used: {' '.join(matcher.get_error().split())}")
-        return matcher
-
-    def _for_calls(self, name: str, toolbox: Toolbox, *formats: _Grammar) -> Matcher:
+    def _for_calls(self, name: str, toolbox: Toolbox, *formats: Grammar) -> Matcher:
         assert self._syntax
         return self._compiled(name, _of_calls(self._syntax, toolbox, has_format=bool(formats)), *formats)
 
@@ -112,12 +82,23 @@ class Grammars:
             return tool._replace(parameters={})
         return tool
 
+    def _check_relations(self, toolbox: Toolbox) -> None:
+        assert self._syntax
+        for tool in toolbox.tools.values():
+            if (rule := self._syntax.unheld_rule(tool)) and tool.is_strict:
+                raise StrataError(
+                    f"the schema of the tool {tool.name} cannot be used: {rule} cannot be enforced"
+                )
+            if rule:
+                self._differs(_LOOSE)
+
     def matcher(self, wanted: Format, toolbox: Toolbox | None) -> Matcher | None:
         """With both a format and tools, the model either answers in the format or calls."""
         formats = [_of_format(wanted) | {"name": "format"}] if wanted.names else []
         alone = self._compiled(wanted.names[0], *formats) if formats else None
         if toolbox is None or (alone and not toolbox.tools):
             return alone
+        self._check_relations(toolbox)
         with contextlib.suppress(StrataError):
             return self._noted(self._for_calls("tools", toolbox, *formats))
         usable = {name: self._usable(tool) for name, tool in toolbox.tools.items()}

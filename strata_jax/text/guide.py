@@ -11,9 +11,8 @@ import numpy as np
 from jaxtyping import Int, UInt32
 
 from strata_jax.base.errors import ConstraintError
-from strata_jax.text.grammar import Matcher
-from strata_jax.text.thinking import GAP, Phase, Thinking
-from strata_jax.text.tokenizer import token_bytes
+from strata_jax.text.matchers import Matcher, cause
+from strata_jax.text.thinking import ANSWERING, GAP, Phase, Thinking
 
 _Tokens = Int[np.ndarray, " length"]
 _Mask = UInt32[np.ndarray, " V/32"]
@@ -21,7 +20,7 @@ _Mask = UInt32[np.ndarray, " V/32"]
 
 class _State(NamedTuple):
     phase: Phase
-    spent: int = 0  # in this phase: tokens of thinking, or newlines of the gap
+    spent: int = 0  # tokens of thinking
     matched: int = 0  # tokens that the grammar has taken
 
 
@@ -40,8 +39,7 @@ class Guide:
         self._tokens: list[int] = []
         self._states = [_State(thinking.first)]  # before each of those, and after the last
         self._settled = 0  # of those: no question will part from them
-        gaps = (thinking.tokenizer.encode("\n" * length) for length in range(1, GAP + 1))
-        self._newlines = {len(token_bytes(thinking.tokenizer, ids[0])): ids[0] for ids in gaps}  # by length
+        self._newlines = [thinking.tokenizer.encode("\n" * length)[0] for length in range(1, len(GAP))]
 
     def _take(self, token: int) -> bool:
         """Returns whether the grammar allows it."""
@@ -49,9 +47,7 @@ class Guide:
         phase, spent, matched = self._thinking.after(before.phase, token), 0, before.matched
         if phase is before.phase is Phase.THINKING:
             spent = before.spent + 1
-        elif phase is before.phase is Phase.GAP:
-            spent = before.spent + len(token_bytes(self._thinking.tokenizer, token))
-        elif phase in (Phase.START, Phase.ANSWER) and self._matcher:
+        elif phase in ANSWERING and self._matcher:
             is_known = (
                 token < len(self._thinking.tokenizer) and token not in self._thinking.tokenizer.stop_ids
             )
@@ -98,8 +94,8 @@ class Guide:
         mask[: len(words)], mask[len(words) :] = words, 0
         if state.phase is Phase.START:
             _set_bits(mask, [thinking.open], on=True)
-        elif state.phase is Phase.GAP:
-            _set_bits(mask, (token for n, token in self._newlines.items() if state.spent + n <= GAP), on=True)
+        elif state.phase in GAP:
+            _set_bits(mask, (t for t in self._newlines if thinking.after(state.phase, t) in GAP), on=True)
         return True
 
     def restrict(self, tokens: _Tokens, masks: UInt32[np.ndarray, "rows V/32"]) -> bool:
@@ -122,7 +118,7 @@ class Guide:
     def failure(self) -> ConstraintError | None:
         """Why the last `restrict` left a row with no token, if the grammar failed."""
         if self._matcher and self._matcher.is_error():
-            return ConstraintError(f"the constraint failed: {' '.join(self._matcher.get_error().split())}")
+            return ConstraintError(f"the constraint failed: {cause(self._matcher)}")
         return None
 
     def forced(self, tokens: _Tokens, limit: int) -> list[int]:
@@ -133,6 +129,5 @@ class Guide:
         if self._is_over_budget(state):
             assert self._thinking.close is not None
             return [self._thinking.close]
-        return (
-            self._matcher.compute_ff_tokens()[:limit] if self._matcher and state.phase is Phase.ANSWER else []
-        )
+        is_held = state.phase in (Phase.TWO_NEWLINES, Phase.ANSWER)
+        return self._matcher.compute_ff_tokens()[:limit] if self._matcher and is_held else []

@@ -9,17 +9,32 @@ from strata_jax.text.tokenizer import Tokenizer, token_bytes
 class TextStream:
     """Holds back the start of a character, and text that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._stops = stops
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), call_tags: Sequence[str] = ()
+    ) -> None:
+        """After one of `call_tags`, a stop string ends nothing: half a call is of no use."""
+        self._tokenizer, self._stops, self._call_tags = tokenizer, stops, call_tags
+        self._recent = ""
+        self.skips_newlines = False  # until there is other text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped: str | None = None  # the stop string, once there has been one
 
+    def _decoded(self, token: int) -> str:
+        text = self._decoder.decode(token_bytes(self._tokenizer, token))
+        if self.skips_newlines:
+            text = text.lstrip("\n")
+            self.skips_newlines = not text
+        if self._stops and self._call_tags:
+            self._recent = self._recent[-max(map(len, self._call_tags)) :] + text
+            if any(tag in self._recent for tag in self._call_tags):
+                self._stops = ()
+        return text
+
     def push(self, token: int) -> str:
         if self.stopped or token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
             return ""
-        text = self._held + self._decoder.decode(token_bytes(self._tokenizer, token))
+        text = self._held + self._decoded(token)
         if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             at, self.stopped = min(found)
             return text[:at]

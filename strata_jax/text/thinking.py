@@ -6,14 +6,19 @@ from typing import NamedTuple
 from strata_jax.text.tokenizer import Tokenizer, special_id, token_bytes
 
 OPEN, CLOSE = "<think>", "</think>"
-GAP = 2  # newlines that templates write after the closing tag
 
 
 class Phase(enum.Enum):
     START = enum.auto()  # only white space so far, so thinking may still open
     THINKING = enum.auto()
-    GAP = enum.auto()  # only newlines since it closed
+    CLOSED = enum.auto()
+    ONE_NEWLINE = enum.auto()
+    TWO_NEWLINES = enum.auto()
     ANSWER = enum.auto()
+
+
+GAP = (Phase.CLOSED, Phase.ONE_NEWLINE, Phase.TWO_NEWLINES)  # what templates write before the answer
+ANSWERING = (Phase.START, Phase.ANSWER)  # a token that leads to one of these is the answer's
 
 
 class Thinking(NamedTuple):
@@ -27,13 +32,16 @@ class Thinking(NamedTuple):
 
     def after(self, phase: Phase, token: int) -> Phase:
         if phase is Phase.THINKING:
-            return {self.close: Phase.GAP, self.call: Phase.ANSWER}.get(token, phase)
+            return {self.close: Phase.CLOSED, self.call: Phase.ANSWER}.get(token, phase)
         if phase is Phase.START and token == self.open:
             return Phase.THINKING
         if phase is Phase.ANSWER or token >= len(self.tokenizer):
             return Phase.ANSWER
-        blanks = b"\n" if phase is Phase.GAP else None
-        return Phase.ANSWER if token_bytes(self.tokenizer, token).strip(blanks) else phase
+        spelling = token_bytes(self.tokenizer, token)
+        if phase is Phase.START:
+            return Phase.ANSWER if spelling.strip() else phase
+        newlines = GAP.index(phase) + len(spelling)
+        return GAP[newlines] if newlines < len(GAP) and not spelling.strip(b"\n") else Phase.ANSWER
 
 
 def last_tag(text: str) -> str | None:

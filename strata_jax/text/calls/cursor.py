@@ -25,6 +25,9 @@ class Part(NamedTuple):
 class Mismatch(Exception):
     """The text is not what was expected, or has ended too soon."""
 
+    def __init__(self, *, is_the_end: bool = False) -> None:
+        self.is_the_end = is_the_end
+
 
 class Cursor:
     def __init__(self) -> None:
@@ -54,7 +57,7 @@ class Cursor:
 
     def take(self) -> Reading[str]:
         if not (character := (yield from self.peek())):
-            raise Mismatch
+            raise Mismatch(is_the_end=True)
         self.at += 1
         return character
 
@@ -79,7 +82,7 @@ class Cursor:
         """One of the words, after any white space."""
         yield from self.skip_space()
         if not (word := (yield from self.accept(*words))):
-            raise Mismatch
+            raise Mismatch(is_the_end=any(map(self._is_short_of, words)))
         return word
 
     def until(self, end: str) -> Reading[str]:

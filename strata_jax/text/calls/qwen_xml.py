@@ -18,6 +18,10 @@ from strata_jax.text.tools import Tool, Toolbox
 _MORE, _LAST = "<parameter=", "</function>\n</tool_call>"
 _THEN = _MORE, _LAST, f"</function>\n{_MORE}"  # the last is a repair; see qwen_xml_rules.py
 _ENDS = [f"{newline}</parameter>\n{then}" for newline in ("\n", "") for then in _THEN]
+_ACROSS_PARAMETERS = {
+    "$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "dependencies", "dependentRequired",
+    "dependentSchemas", "minProperties", "maxProperties", "patternProperties", "propertyNames",
+}  # fmt: skip
 
 
 def _dumps(value: Any) -> str:
@@ -58,17 +62,22 @@ class QwenXml(Syntax):
         cursor.emit("call", tool.name)
         cursor.emit("arguments", "{")
         end, separator = (yield from cursor.expect(_MORE, _LAST)), ""
+        schema = schemas.outermost(tool)
+        listed, others = schemas.properties(schema), schemas.unlisted(schema)
         while end.endswith(_MORE):
             if not (key := (yield from cursor.until(">"))):  # the other repair
                 yield from cursor.expect(_LAST)
                 break
             cursor.emit("arguments", f"{separator}{_dumps(key)}: ")
-            choices = schemas.alternatives(schemas.properties(tool).get(key), tool.parameters)
+            choices = schemas.alternatives(listed.get(key, others), tool.parameters)
             end, separator = (yield from _value(cursor, [str(choice["type"]) for choice in choices])), ", "
         cursor.emit("arguments", "}")
 
     def rules(self, toolbox: Toolbox) -> str:
         return qwen_xml_rules.rules(list(toolbox.tools.values()))
+
+    def unheld_rule(self, tool: Tool) -> str | None:
+        return min(_ACROSS_PARAMETERS & schemas.outermost(tool).keys(), default=None)
 
     def written(self, calls: Sequence[Function]) -> str:
         def parameter(key: str, value: Any) -> str:

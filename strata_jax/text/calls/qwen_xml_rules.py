@@ -5,6 +5,7 @@ parameter, or the function's end. By then they are written, even if the schema f
 repairs, which the parser reads: a parameter after `</function>`, and a last parameter that has no name.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ text_then_last[lazy]: /(?s:.*)/ "</parameter>\n</function>\n<"
 END: "\n</parameter>\n<"
 NO_END: ~/(?s:.*)<\/parameter>(\n(<(?s:.*))?)?/
 LAST: "/function>\n</tool_call>"
-any_key: /[^>\n]+>\n/ (text_then_more any_key | text_then_last "/tool_call>")
+ANY_KEY: /[^>\n]+>\n/
 """
 
 
@@ -37,10 +38,9 @@ def _limits(schema: Schema) -> str:
     if least or most != "":
         limits.append(f"/(?s:.{{{least or 0},{most}}})/")
     if isinstance(pattern := schema.get("pattern"), str):
-        before, after = ("" if held else "(?s:.*)" for held in (pattern[:1] == "^", pattern[-1:] == "$"))
-        limits.append(
-            f"/{before}(?:{regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/"
-        )
+        inner = re.sub(r"(?<!\\)\$\Z", "", pattern)
+        before, after = ("" if is_held else "(?s:.*)" for is_held in (pattern[:1] == "^", inner != pattern))
+        limits.append(f"/{before}(?:{regex_to_lark(inner.removeprefix('^'), 'dw')}){after}/")
     return " & ".join([*limits, "NO_END"]) if limits else ""
 
 
@@ -60,34 +60,45 @@ def _held_value(name: str, schema: Any, tool: Tool) -> list[str]:
     return [*lines, f"{name}: {' | '.join(bodies)}"]
 
 
+def _start(key: str) -> str:
+    return literal(f"{key}>\n")
+
+
+def _ways(name: str, number: int, start: str, schema: Any, tool: Tool) -> tuple[list[str], list[str]]:
+    """The ways to write one parameter and go on, and the rules that they need."""
+    value = _held_value(f"{name}_{number}", schema, tool)
+    free = [f"text_then_more {name}_key", f"text_then_last {name}_closed"]
+    ways = [f"{name}_{number} {name}_next"] if value else free
+    return [f"{start} {way}::set_bit({number})" for way in ways], value
+
+
 def _parameters(name: str, tool: Tool) -> Iterator[str]:
     """From after a `<`. They come in any order, each at most once, and the required ones at least once."""
-    required = dict.fromkeys(schemas.required(tool), True)
-    listed = {key: rule for key, rule in (required | schemas.properties(tool)).items() if rule is not False}
-    if len(listed) > _MOST_PARAMETERS or any(not key or ">" in key or "\n" in key for key in listed):
+    schema = schemas.outermost(tool)
+    others, required = schemas.unlisted(schema), schemas.required(schema)
+    named = dict.fromkeys(required, others or True) | schemas.properties(schema)
+    listed = {_start(key): rule for key, rule in named.items() if rule is not False}
+    if len(listed) > _MOST_PARAMETERS or any(not key or ">" in key or "\n" in key for key in named):
         raise StrataError(f"the parameters of the tool {tool.name} cannot be held to this model's XML")
-    if not listed:
-        takes_any = tool.parameters.get("additionalProperties", "properties" not in tool.parameters)
-        yield f"{name}: LAST" + (' | "parameter=" any_key' if takes_any else "")
+    if not listed and others is False:
+        yield f"{name}: LAST"
         return
-    has_enough, has_all = (
-        f"is_ones([0:{len(required)}])" if required else "true",
-        f"is_ones([0:{len(listed)}])",
-    )
+    has_enough = f"is_ones([0:{len({*required})}])" if required else "true"
+    has_all = f"is_ones([0:{len(listed)}])" if others is False else "not(true)"
     more = f'"parameter=" {name}_key::_ %if not({has_all})'
     yield f"{name}: {name}_next::0x0"
     yield f"{name}_next::_ : LAST %if {has_enough} | {more}"
     yield f'{name}_closed::_ : "/tool_call>" %if {has_enough} | {more}'
     keys = [rf'">\n<" LAST %if {has_all}']
-    for i, (key, schema) in enumerate(listed.items()):
-        yield from (value := _held_value(f"{name}_{i}", schema, tool))
-        start, noted = literal(f"{key}>\n"), f"::set_bit({i}) %if bit_clear({i})"
-        ways = (
-            [f"{name}_{i} {name}_next"]
-            if value
-            else [f"text_then_more {name}_key", f"text_then_last {name}_closed"]
-        )
-        keys += [f"{start} {way}{noted}" for way in ways]
+    for i, (start, rule) in enumerate(listed.items()):
+        ways, needed = _ways(name, i, start, rule, tool)
+        keys += [f"{way} %if bit_clear({i})" for way in ways]
+        yield from needed
+    if others is not False:
+        taken = [f"~{_start(key)}" for key in named]
+        ways, needed = _ways(name, len(listed), f"{name.upper()}_OTHER", others, tool)
+        keys += ways
+        yield from [*needed, f"{name.upper()}_OTHER: {' & '.join(['ANY_KEY', *taken])}"]
     yield f"{name}_key::_ : {' | '.join(keys)}"
 
 

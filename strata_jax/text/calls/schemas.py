@@ -23,14 +23,27 @@ def type_of(value: Any) -> str:
     return _TYPE_NAMES[type(value)]
 
 
-def properties(tool: Tool) -> dict[str, Any]:
-    listed = tool.parameters.get("properties")
+def outermost(tool: Tool) -> Schema:
+    """Its schema; or if that is only a reference, what it refers to."""
+    schema = tool.parameters
+    is_reference = "$ref" in schema and not {"properties", "required"} & schema.keys()
+    found = _referred(schema["$ref"], schema) if is_reference else None
+    return found if isinstance(found, dict) else schema
+
+
+def properties(schema: Schema) -> dict[str, Any]:
+    listed = schema.get("properties")
     return listed if isinstance(listed, dict) else {}
 
 
-def required(tool: Tool) -> list[str]:
-    listed = tool.parameters.get("required")
+def required(schema: Schema) -> list[str]:
+    listed = schema.get("required")
     return [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
+
+
+def unlisted(schema: Schema) -> Any:
+    """The schema of a parameter that is not listed, or False if there may be none."""
+    return schema.get("additionalProperties", "properties" not in schema)
 
 
 def json_rule(schema: Schema, tool: Tool) -> str:
@@ -46,7 +59,7 @@ def arguments_rule(tool: Tool) -> str:
     if (
         "properties" in schema
         and not _OPEN_ENDED & schema.keys()
-        and {*required(tool)} <= {*properties(tool)}
+        and {*required(schema)} <= {*properties(schema)}
     ):
         schema["additionalProperties"] = False
     return json_rule(schema, tool)

@@ -31,6 +31,10 @@ class Syntax(abc.ABC):
     def rules(self, toolbox: Toolbox) -> str:
         """Lark, in which `call` is what may follow the lead. `read` must read whatever it allows."""
 
+    def unheld_rule(self, tool: Tool) -> str | None:
+        """A keyword of its schema that `rules` leaves out, and that llguidance is not there to report."""
+        return None
+
     @abc.abstractmethod
     def written(self, calls: Sequence[Function]) -> str:
         """For a template that cannot show past calls."""
@@ -61,19 +65,20 @@ def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> R
             cursor.emit("answer", "" if follows_a_call else cursor.text)
             return
         start, commits = cursor.at, cursor.commits
+        has_opened = False
         try:
             yield from cursor.expect(*syntax.tags)
-            yield from cursor.expect(syntax.lead)
+            has_opened = bool((yield from cursor.expect(syntax.lead)))
             yield from syntax.read(cursor, tools)
             cursor.commit()
-        except Mismatch:
+        except Mismatch as mismatch:
+            if has_opened and mismatch.is_the_end:
+                return
             if cursor.commits == commits:
                 cursor.at = start + 1
                 cursor.emit("answer", cursor.text[: cursor.at])
                 follows_a_call = False
                 continue
-            if cursor.has_ended:  # within a call, or within its closing tag
-                return
         follows_a_call = True
 
 

@@ -1,0 +1,75 @@
+"""Compiling grammars for one vocabulary with llguidance, whose compiler recurses as deep as a grammar leads it."""
+
+import functools
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import llguidance
+
+from strata_jax.base.errors import StrataError
+from strata_jax.text.tokenizer import Tokenizer, control_ids, encode_plain, token_bytes
+
+Matcher = llguidance.LLMatcher
+Grammar = dict[str, Any]  # as llguidance lists them
+
+# A chain of a thousand references overflows a usual stack, and that ends the process. This stack, which takes
+# memory only as it is used, holds a chain of all the parts that a grammar may have.
+MAX_PARTS = 20_000
+_STACK_BYTES = 512 << 20
+_setting_stack = threading.Lock()
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would quote the answer
+
+
+class _Vocabulary:
+    """As `llguidance.TokenizerWrapper` wants it. A grammar's text never matches a control token but a call's tag."""
+
+    def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
+        self._tokenizer, self._tags = tokenizer, tags
+        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
+        self.tokens = [token_bytes(tokenizer, token) for token in range(len(tokenizer))]
+        self.special_token_ids = sorted(control_ids(tokenizer, but=tags) | tokenizer.stop_ids)
+
+    def __call__(self, text: str) -> list[int]:
+        return encode_plain(self._tokenizer, text, but=self._tags)
+
+
+def _parts(source: str) -> int:
+    """At least its objects and its rules, of which each has a line."""
+    return source.count("{") + source.count("\\n")
+
+
+def cause(matcher: Matcher) -> str:
+    return " ".join(matcher.get_error().split())
+
+
+class Compiler:
+    """Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
+        self._tokenizer, self._tags = tokenizer, tags
+
+    @functools.cached_property
+    def _vocabulary(self) -> llguidance.LLTokenizer:
+        if not self._tokenizer.stop_ids:
+            raise StrataError("the model has no end token, so its answers cannot be constrained")
+        wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._tags))
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
+
+    def compiled(self, name: str, *grammars: Grammar) -> Matcher:
+        """The first grammar may refer to the others. Errors call them `name`."""
+        source, vocabulary = json.dumps({"grammars": grammars}), self._vocabulary
+        if _parts(source) > MAX_PARTS:
+            raise StrataError(
+                f"{name} cannot be used: it has over the limit of {MAX_PARTS:,} objects and lines"
+            )
+        with ThreadPoolExecutor(1, "grammar-compiler") as thread, _setting_stack:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiling = thread.submit(Matcher, vocabulary, source, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        if (matcher := compiling.result()).is_error():
+            raise StrataError(f"{name} cannot be used: {cause(matcher)}")
+        return matcher
