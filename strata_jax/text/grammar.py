@@ -15,6 +15,7 @@ from strata_jax.text.matchers import Compiler, Grammar, Matcher
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.text.tools import Schema, Tool, Toolbox
 
+_MAX_LINES = 2_000  # of a grammar. Converting GBNF takes time in the square of its rules
 # With no choice of white space, a model cannot pad, and more of its tokens are forced.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LOOSE = "a tool's schema has rules that cannot be enforced, so calls may break them; strict: true refuses it"
@@ -39,8 +40,11 @@ def _of_format(wanted: Format) -> Grammar:
     if wanted.regex is not None:
         whole = re.sub(r"\A\^|(?<!\\)\$\Z", "", wanted.regex)  # it is anchored in any case
         return {"lark_grammar": f"start: /(?:{llguidance.regex_to_lark(whole, use_ascii='d')})/"}
+    source = wanted.grammar or ""
+    if source.strip().count("\n") >= _MAX_LINES:
+        raise StrataError(f"grammar cannot be used: it has over the limit of {_MAX_LINES:,} lines")
     try:
-        return {"lark_grammar": any_to_lark(wanted.grammar or "")}
+        return {"lark_grammar": any_to_lark(source)}
     except Exception as error:  # the converter of GBNF raises plain Exception
         raise StrataError(f"grammar cannot be used: {error}") from None
 
