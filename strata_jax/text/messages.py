@@ -13,6 +13,7 @@ from strata_jax.text.plain import as_json, as_object, checked_size
 Message = Mapping[str, Any]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _UNSUPPORTED = {"function_call": "send it as tool_calls", "audio": "only text is", "images": "only text is"}
 
 
@@ -66,15 +67,16 @@ def _call(call: Any) -> dict[str, Any]:
 def _normal(message: Any) -> dict[str, Any]:
     if isinstance(message, pydantic.BaseModel):
         message = message.model_dump()
-    if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
+    if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str) and role.strip()):
         raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
+    role = _ROLES.get(role.strip().lower(), role)
     normal = {key: value for key, value in message.items() if value is not None}
     for key, advice in _UNSUPPORTED.items():
         if normal.get(key):
             raise StrataError(f"a message has {key}, which is not supported: {advice}")
     if "content" not in message and role not in ("assistant", "tool"):  # most likely a misspelt key
         raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
-    normal["role"] = "system" if role == "developer" else role
+    normal["role"] = role
     content = normal.get("content", normal.pop("refusal", None))
     normal["content"] = _result_text(content) if role == "tool" else text_of(content)
     thoughts = [normal.pop(key, None) for key in ("reasoning_content", "reasoning")]
