@@ -20,6 +20,7 @@ _CLIENTS = (1, 4, 8)
 _CONTEXT = 8192
 _SYSTEM_WORDS = 350  # about 500 tokens, which a slot's share of the context holds with its answer
 _TOKENS = 128
+_PAIRS = 10  # for each repeat, where a cost is smaller than the noise of one answer
 _SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0}
 _PEER_SETTINGS = [("-fa", attention, pool) for attention in ("on", "off") for pool in ("-kvu", "-no-kvu")]
 _PERSON = {
@@ -158,8 +159,8 @@ def _main(args: Any) -> None:
     flags = [f"--{name}={value}" for name, value in keys.items()]
     with servers.started([sys.executable, "-m", "strata_jax.serve", "--model", args.model, *flags]) as ours:
         with measure.load(args.model, prefix_cache="auto", **keys) as engine:
-            show(cost_of_constraints(engine, 3 * args.repeats))
-            show(cost_of_http(engine, ours, 3 * args.repeats))
+            show(cost_of_constraints(engine, _PAIRS * args.repeats))
+            show(cost_of_http(engine, ours, _PAIRS * args.repeats))
         if args.llama_server:
             with servers.started(_peer(args.llama_server, args.model)) as theirs:
                 show(against_llama_server(ours, theirs, args.repeats))

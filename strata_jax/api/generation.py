@@ -134,9 +134,10 @@ class Generation:
         self._ask_for_more()
         return self.ticket.get()
 
-    async def wait_async(self) -> Update:
+    async def wait_async(self, gather_s: float) -> Update:
+        """The first token never waits for others."""
         self._ask_for_more()
-        return await self.ticket.aget()
+        return await (self.ticket.agather(gather_s) if gather_s and self._tokens else self.ticket.aget())
 
     def cancel(self) -> None:
         """It does nothing once the answer is complete, and is safe in a finalizer."""

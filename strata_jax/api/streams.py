@@ -86,14 +86,21 @@ def _steps(generation: Generation, finish: Callable[[Result], None]) -> Generato
         generation.cancel()
 
 
-async def async_steps(generation: Generation) -> AsyncGenerator[Step, None]:
+async def async_bursts(generation: Generation, gather_s: float = 0) -> AsyncGenerator[list[Step], None]:
+    """The steps of each window, or of about `gather_s` seconds."""
     try:
         _start(generation.runtime, [generation])
         while not generation.result:
             generation.runtime.check_open()
-            update = await generation.wait_async()
-            for step in generation.take(update):
-                yield step
+            update = await generation.wait_async(gather_s)
+            yield generation.take(update)
             generation.runtime.check(update)
     finally:
         generation.cancel()
+
+
+async def async_steps(generation: Generation) -> AsyncGenerator[Step, None]:
+    async with contextlib.aclosing(async_bursts(generation)) as bursts:
+        async for steps in bursts:
+            for step in steps:
+                yield step

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import queue
 from collections.abc import Callable
 
@@ -15,24 +16,45 @@ class Ticket:
         self.request = request
         self.number: int | None = None  # of its sequence, once the loop has taken it
         self._updates: queue.SimpleQueue[Update] = queue.SimpleQueue()  # unlike a lock, safe in a finalizer
-        self._wake: Callable[[], object] | None = None
+        self._wake: Callable[[Update], None] | None = None
 
     def put(self, update: Update) -> None:
         self._updates.put(update)
         if wake := self._wake:
             with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-                wake()
+                wake(update)
 
     def get(self) -> Update:
         return self._updates.get()
 
     async def aget(self) -> Update:
+        await self._until_any(0)
+        return self._updates.get()
+
+    async def agather(self, seconds: float) -> Update:
+        """The updates of about so many seconds as one. None of them waits more than twice that."""
+        await self._until_any(seconds)
+        updates = [self._updates.get() for _ in range(self._updates.qsize())]
+        tokens = tuple(token for update in updates for token in update.tokens)
+        return updates[-1]._replace(read=sum(update.read for update in updates), tokens=tokens)
+
+    async def _until_any(self, gather_s: float) -> None:
+        """The loop's thread wakes the reader, between two windows: a timer would do so in the middle of one."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(woken.set)
+        due = loop.time() + gather_s
+        room = (self.request.ahead or math.inf) / 4  # tokens, so that a stream is read before it has to pause
+
+        def wake(update: Update) -> None:
+            nonlocal room
+            room -= len(update.tokens)
+            if update.is_last or room <= 0 or loop.time() >= due:
+                loop.call_soon_threadsafe(woken.set)
+
+        self._wake, overdue = wake, loop.call_at(due + gather_s, woken.set)
         try:
             while self._updates.empty():
                 await woken.wait()
                 woken.clear()
         finally:
             self._wake = None
-        return self._updates.get()
+            overdue.cancel()

@@ -25,6 +25,7 @@ T = TypeVar("T")
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
 
 _HELPERS = 2  # threads, so that one long prompt's template does not hold up the next
+_GATHER_S = 0.06  # of tokens in one write, since each write takes a core from the model for a moment
 
 
 def _copies(options: Options, count: int) -> list[Options]:
@@ -109,11 +110,12 @@ class Service:
             top = job.options["top_logprobs"]
             scores = await inspection.prompt_scores(self.runtime, generation.prompt, top)
         await emit(exchange.on_start(index, Start(generation.prompt, scores)))
-        async with contextlib.aclosing(streams.async_steps(generation)) as steps:
-            async for step in steps:
-                if step.result:
-                    self.metrics.count_result(step.result)
-                await emit(exchange.on_step(index, step, generation.ending))
+        async with contextlib.aclosing(streams.async_bursts(generation, _GATHER_S)) as bursts:
+            async for steps in bursts:
+                if generation.result:
+                    self.metrics.count_result(generation.result)
+                ending = generation.ending
+                await emit(event for step in steps for event in exchange.on_step(index, step, ending))
 
     async def run(self, exchange: Exchange, generations: list[Generation], emit: Emit) -> None:
         """Raises only `Failure`. Cancelling it cancels the work."""
