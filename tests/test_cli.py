@@ -46,6 +46,10 @@ def test_p4x3_runs_on_three_virtual_devices(model, load):
         "requested",
         "effective",
         "counters",
+        "answer",
+        "tool_calls",
+        "seed",
+        "top_logprobs",
     ]
     assert result["token_ids"] == load("granitemoe").generate("hi", max_tokens=12, ignore_eos=True).token_ids
     assert result["timings"].keys() == {
