@@ -12,7 +12,12 @@ PROMPT = tiny.PROMPT[:21].tolist()
 
 
 @pytest.mark.parametrize(
-    ("name", "stages"), [("qwen4exp", [1, 2, 4]), ("quantized", [1, 2]), ("granitemoe", [1, 3])]
+    ("name", "stages"),
+    [
+        ("qwen4exp", [1, 2, 4]),
+        pytest.param("quantized", [1, 2], marks=pytest.mark.slow),
+        ("granitemoe", [1, 3]),
+    ],
 )
 def test_drafts_and_the_pipeline_change_no_bit(load, name, stages):
     explore(functools.partial(load, name), stages, 20)

@@ -33,7 +33,11 @@ def pipelined(load, name, want, **keys):
         ("quantized", {"expert_cache": 8, "adapt": "sync"}),
         ("quantized", {"expert_cache": 8, "adapt": "async"}),
         ("granitemoe", {"devices": 4, "expert_shards": 2}),
-        ("qwen35moe", {"devices": 4, "expert_shards": 2, "expert_cache": 13, "adapt": "sync"}),
+        pytest.param(
+            "qwen35moe",
+            {"devices": 4, "expert_shards": 2, "expert_cache": 13, "adapt": "sync"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_placement_changes_no_bit(load, compiles, name, keys):

@@ -98,6 +98,7 @@ def test_windows_and_chunks(name):
     check_products(name, KERNELS)
 
 
+@pytest.mark.slow
 def test_a_chunk_without_tensor_cores():
     check_products("MXFP4", PTX, chunk_only=True)
 
@@ -241,6 +242,7 @@ def test_a_nan_survives_the_rounding():
     assert np.isnan(checks.Case(dense, (x, [weight], window(1, 1)), 1).run(KERNELS)).all()
 
 
+@pytest.mark.slow
 def test_a_float_model_gives_llama_cpps_logits(load):
     engine, want = load("qwen3moe", kernels="ptx", kv="f32"), np.load(DATA / "logits.npz")["qwen3moe"]
     result = engine.generate(tiny.PROMPT[:40], max_tokens=1)
