@@ -131,7 +131,7 @@ def p4x3():
     return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
 
-@pytest.mark.parametrize(("card", "most"), [newest(86, 28), (61, 32), (90, 28)])
+@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), (90, 28)])
 def test_a_window_of_flash_next(p4x3, card, most):
     """Of the last stage, which has the fewest layers and the head. sm_75 gets sm_61's kernels."""
     model, config, plan = p4x3
