@@ -17,7 +17,7 @@ from pallas_kernels.formats import FORMATS, Format
 from pallas_kernels.products import THREAD_ROWS
 from strata_jax.api import cli
 from strata_jax.ops.choice import pallas_kernels
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.rows import WINDOW, Rows
 
 # What the published files of Flash-Next store matrices in.
@@ -93,7 +93,7 @@ def count(format: Format, capability: int = 86) -> Counts:
     kernels = pallas_kernels(capability)
     down = format if _HIDDEN % format.block_size == 0 else FORMATS["Q8_0"]
     shapes = [(format, (_USED, _HIDDEN, _WIDTH))] * 2 + [(down, (_USED, _WIDTH, _HIDDEN))]
-    stack, matrix = SwiGLU(*(hollow(*each) for each in shapes)), hollow(format, (4 * _WIDTH, _WIDTH))
+    stack, matrix = GLU(*(hollow(*each) for each in shapes)), hollow(format, (4 * _WIDTH, _WIDTH))
     x, ids, rows = np.zeros((WINDOW, _WIDTH), np.float32), np.zeros((WINDOW, _USED), np.int32), Rows.of([])
     # A step of a thread takes this many weights, and this many products of them with a row.
     product, weights = (

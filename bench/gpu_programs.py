@@ -24,7 +24,7 @@ from strata_jax.ops.choice import native_kernels, pallas_kernels
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.host_experts import HostExperts
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.placement.fit import budgets, fit_config
@@ -43,13 +43,13 @@ def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
 def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
     """The part with the shapes that placing it would give."""
 
-    def experts(stack: SwiGLU, held: int) -> Experts:
+    def experts(stack: GLU, held: int) -> Experts:
         count, native = stack.gate.shape[0], native_kernels(1, 1)
         if held == count:
             return Experts(stack)
         if native is None:
             raise StrataError(library.NOT_BUILT)
-        slots = SwiGLU(*(weight[:held] for weight in stack)) if held else None
+        slots = stack.take(slice(held)) if held else None
         return Experts(
             slots, np.zeros(count, np.int32), HostExperts.of(stack, native, "driver"), count - held
         )

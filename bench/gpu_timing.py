@@ -14,7 +14,7 @@ from strata_jax.ops.checks import random_weights
 from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.specs import (
@@ -133,7 +133,7 @@ def experts(sizes: Sizes, name: str, rows: int = 1) -> Job:
     """As in the real files, `down` is IQ4_NL where its rows are too short for the type."""
     down = "IQ4_NL" if sizes.hidden % FORMATS[name].block_size else name
     gate = _weights(name, sizes.used, sizes.hidden, sizes.width)
-    stack = SwiGLU(gate, gate, _weights(down, sizes.used, sizes.width, sizes.hidden))
+    stack = GLU(gate, gate, _weights(down, sizes.used, sizes.width, sizes.hidden))
     ids = np.full((max(rows, WINDOW), sizes.used), -1, np.int32)
     ids[:rows] = range(sizes.used)
     x = _ones(len(ids), sizes.width), ids, _rows(rows)

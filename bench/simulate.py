@@ -103,7 +103,7 @@ def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, toke
     """Time for each token."""
     clock, depth = _Clock(machine, random.Random(0)), len(machine.stages)
     capacity = Capacity(
-        kv="int8", context=tokens + 1, pending=0, slots=1, pages=tokens // PAGE + 1, page=PAGE
+        chunk=0, kv="int8", context=tokens + 1, pending=0, slots=1, pages=tokens // PAGE + 1, page=PAGE
     )
     drafting = Drafting([_Drafter(acceptance, tokens, machine.draft, clock)], spec, guess=guess)
     scheduler = Scheduler(

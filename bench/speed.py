@@ -91,7 +91,7 @@ def _race(path: str, args: Any) -> tuple[Runs, int]:
         model = engine._runtime.loop.runner.pipeline.model
         return measure.alternate(arms, args.repeats), sum(
             map(active_bytes, model.blocks)
-        ) + model.head.output.nbytes
+        ) + model.head.output.weight.nbytes
 
 
 def _median(runs: Runs, arm: Arm, phase: int) -> float:

@@ -23,6 +23,7 @@ from pallas_kernels.stack import static
 _LEAST = 32  # positions that are worth a program
 _PROGRAMS = 256  # for one row
 _MERGED = 16  # partial results in one step of the merge
+_WIDE = 256  # channels of a head, beyond which a program takes more threads or fewer heads
 _NOTHING = -1e30  # not -inf, whose difference from itself is NaN
 
 
@@ -47,7 +48,7 @@ class Cached(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sight:
-    """Row t sees `length[t]` positions or, given `chosen`, those blocks and its unfinished one."""
+    """Row t sees `length[t]` positions; or the last `window` of them; or its `chosen` blocks and its unfinished one."""
 
     count: Any  # (1,): the live rows
     length: Any  # (T,)
@@ -55,6 +56,7 @@ class Sight:
     pages: Any  # (B, pages): for each sequence, the page of each S positions
     chosen: Any = None  # (T, budget)
     block: int = static(default=0)
+    window: int = static(default=0, kw_only=True)
 
     def _in_blocks(self, row: Array) -> tuple[Array, Array]:
         """The positions in chosen blocks, and those in the others."""
@@ -63,11 +65,15 @@ class Sight:
         return kept * self.block, (complete - kept) * self.block
 
     def visible(self, row: Array) -> Array:
+        if self.window:
+            return jnp.minimum(self.length[row], self.window)
         return self.length[row] if self.chosen is None else self.length[row] - self._in_blocks(row)[1]
 
     def locate(self, row: Array, at: Array, page_size: int) -> tuple[Array, Array]:
         """The page and offset of the row's visible positions number `at`."""
-        if self.chosen is not None:
+        if self.window:
+            at += self.length[row] - self.visible(row)
+        elif self.chosen is not None:
             in_blocks, dropped = self._in_blocks(row)
             block = self.chosen[row, jnp.minimum(lax.div(at, self.block), self.chosen.shape[1] - 1)]
             at = jnp.where(at < in_blocks, block * self.block + lax.rem(at, self.block), at + dropped)
@@ -91,11 +97,12 @@ class _Method(NamedTuple):
 
 
 def _method(width: int, tuning: Tuning) -> _Method:
+    is_wide = width > _WIDE
     if not tuning.ptx:
-        return _Method(16, 16, 4, lambda q, k: jnp.dot(q, k.T), jnp.dot)
+        return _Method(16, 16, 8 if is_wide else 4, lambda q, k: jnp.dot(q, k.T), jnp.dot)
     # Without tensor cores Triton's dot spills. These products fit the registers of one warp.
     return _Method(
-        4,
+        2 if is_wide else 4,
         max(1, min(16, 1024 // width)),
         1,
         lambda q, k: (q[:, None] * k[None]).sum(axis=2),
@@ -117,7 +124,8 @@ def _each_row(sight: Sight, programs: int) -> Callable[[Callable[[Array], None]]
 def _partials(
     q: Array, keys: Cached, values: Cached, sight: Sight, programs: int, splits: int, tuning: Tuning
 ) -> _Partial:
-    (rows, all_heads, width), (_, kv_heads, page_size, _) = q.shape, keys.items.shape
+    (rows, all_heads, query_width), (_, kv_heads, page_size, key_width) = q.shape, keys.items.shape
+    width, is_latent = values.items.shape[3], query_width > key_width
     heads, method = all_heads // kv_heads, _method(width, tuning)
     span, tiles = method.span, pl.cdiv(heads, method.heads)
 
@@ -132,24 +140,28 @@ def _partials(
 
             @pl.when(split < active)
             def _() -> None:
-                queries = q_ref[row, head, :]
+                for_keys = q_ref[row, head, :key_width]
+                for_values = q_ref[row, head, key_width:] if is_latent else None
 
                 def step(i: Array, before: _Partial) -> _Partial:
                     first = (i * active + split) * span
                     at = jnp.minimum(first + lax.broadcasted_iota(jnp.int32, (span, 1), 0), visible - 1)
                     page, offset = sight.locate(row, at, page_size)
                     inside = first + lax.broadcasted_iota(jnp.int32, (1, span), 1) < visible
-                    scores = jnp.where(inside, method.scores(queries, keys.read(page, g, offset)), _NOTHING)
+                    scores = method.scores(for_keys, keys.read(page, g, offset))
+                    seen = values.read(page, g, offset)
+                    if for_values is not None:
+                        scores += method.scores(for_values, seen)
+                    scores = jnp.where(inside, scores, _NOTHING)
                     peak = jnp.maximum(before.peak, scores.max(axis=1))
                     keep, weights = jnp.exp(before.peak - peak), jnp.exp(scores - peak[:, None])
-                    mixed = before.mixed * keep[:, None] + method.mix(weights, values.read(page, g, offset))
+                    mixed = before.mixed * keep[:, None] + method.mix(weights, seen)
                     return _Partial(peak, before.total * keep + weights.sum(axis=1), mixed)
 
                 steps = lax.div(visible + (active - split) * span - 1, active * span)
                 zeros = jnp.zeros(method.heads, jnp.float32)
-                done = lax.fori_loop(
-                    0, steps, step, _Partial(zeros + _NOTHING, zeros, jnp.zeros_like(queries))
-                )
+                start = _Partial(zeros + _NOTHING, zeros, jnp.zeros((method.heads, width), jnp.float32))
+                done = lax.fori_loop(0, steps, step, start)
                 # The padding repeats the last head, and stores what that one does.
                 out.peak[row, head, split], out.total[row, head, split], out.mixed[row, head, split, :] = done
 
@@ -165,10 +177,10 @@ def _partials(
     )
 
 
-def _merge(partials: _Partial, sight: Sight, tuning: Tuning) -> Float[Array, "T H D"]:
+def _merge(partials: _Partial, sight: Sight, sinks: Array | None, tuning: Tuning) -> Float[Array, "T H D"]:
     rows, heads, splits, width = partials.mixed.shape
 
-    def kernel(partials: _Partial, sight: Sight, out: Any) -> None:
+    def kernel(partials: _Partial, sight: Sight, sinks: Any, out: Any) -> None:
         head = pl.program_id(1)
 
         @_each_row(sight, 1)
@@ -187,23 +199,36 @@ def _merge(partials: _Partial, sight: Sight, tuning: Tuning) -> Float[Array, "T 
                 )
                 return _Partial(peak, total, mixed)
 
-            start = _Partial(jnp.float32(_NOTHING), jnp.float32(0), jnp.zeros(width, jnp.float32))
+            peak, total = (jnp.float32(_NOTHING), 0) if sinks is None else (sinks[head], 1)
+            start = _Partial(peak, jnp.float32(total), jnp.zeros(width, jnp.float32))
             done = lax.fori_loop(0, lax.div(active + _MERGED - 1, _MERGED), step, start)
             out[row, head, :] = done.mixed / done.total
 
     shape = jax.ShapeDtypeStruct((rows, heads, width), jnp.float32)
     return launch(
-        kernel, partials, sight, name="merge_spans", grid=(1, heads), out_shape=shape, tuning=tuning
+        kernel, partials, sight, sinks, name="merge_spans", grid=(1, heads), out_shape=shape, tuning=tuning
     )
 
 
 @functools.partial(jax.jit, static_argnames=("many", "tuning"))
 def attend(
-    q: Float[Array, "T H D"], keys: Cached, values: Cached, sight: Sight, *, many: bool, tuning: Tuning
-) -> Float[Array, "T H D"]:
-    """With `many`, there are enough live rows to fill the card, and each gets programs of its own."""
+    q: Float[Array, "T H D"],
+    keys: Cached,
+    values: Cached,
+    sight: Sight,
+    sinks: Float[Array, " H"] | None,
+    *,
+    many: bool,
+    tuning: Tuning,
+) -> Float[Array, "T H Dv"]:
+    """A query that is wider than the keys multiplies the values with its rest. A sink is a score with no value.
+
+    With `many`, there are enough live rows to fill the card, and each gets programs of its own.
+    """
     if many:
-        _, total, mixed = _partials(q, keys, values, sight, len(q), 1, tuning)
+        peak, total, mixed = _partials(q, keys, values, sight, len(q), 1, tuning)
+        if sinks is not None:
+            total += jnp.exp(sinks[:, None] - peak)
         return mixed[:, :, 0] / total
     splits = max(1, _PROGRAMS // keys.items.shape[1])
-    return _merge(_partials(q, keys, values, sight, 1, splits, tuning), sight, tuning)
+    return _merge(_partials(q, keys, values, sight, 1, splits, tuning), sight, sinks, tuning)

@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.launch import Tuning, launch
 
 
-@functools.partial(jax.jit, static_argnames="tuning")
+@functools.partial(jax.jit, static_argnames=("grouped", "tuning"))
 def delta_steps(
     memory: Float[Array, "B Hv S S"],
     q: Float[Array, "T Hk S"],
@@ -24,12 +24,14 @@ def delta_steps(
     ],
     runs: Int[Array, "R 6"],
     *,
+    grouped: bool,
     tuning: Tuning,
 ) -> tuple[Float[Array, "B Hv S S"], Float[Array, "T Hv S"]]:
     """Each run is (sequence, folded, settled, start, stop, empty); `log` is k, v, beta and log-decay.
 
     A run's memory goes from step `folded` to `stop`, and is stored as it stands at `settled`. Steps
-    from `start` on give outputs, from the run's own row on. Other rows are zero.
+    from `start` on give outputs, from the run's own row on. Other rows are zero. With `grouped`,
+    neighbouring value heads share a key head; otherwise they take the key heads in turn.
     """
     _, heads, size, _ = memory.shape
     strip, (rows, key_heads, _), capacity = min(size, 32), q.shape, log[0].shape[1]
@@ -38,7 +40,7 @@ def delta_steps(
         memory_ref, out_ref = outs
         k_ref, v_ref, beta_ref, decay_ref = log_ref
         head, columns = pl.program_id(0), pl.ds(pl.program_id(1) * strip, strip)
-        key_head = lax.rem(head, key_heads)
+        key_head = lax.div(head, heads // key_heads) if grouped else lax.rem(head, key_heads)
         for row in range(rows):
             out_ref[row, head, columns] = jnp.zeros(strip, jnp.float32)
 

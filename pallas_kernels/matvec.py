@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pallas_kernels.decoders import RUN, Index
 from pallas_kernels.launch import Tuning, launch
@@ -17,6 +17,21 @@ from pallas_kernels.products import Inputs, accumulate, choose_tiling
 from pallas_kernels.rounding import Rounded
 from pallas_kernels.stack import Stack, kernel_name
 from pallas_kernels.work import Dense, Share, Work, rows_of
+
+
+class Affine(NamedTuple):
+    """What follows the product with each matrix of a stack."""
+
+    scale: Any  # (E,), or None
+    bias: Any  # (E, N), or None
+
+    def apply(
+        self, y: Float[Array, " tile"], matrix: Index, row: Int[Array, " tile"]
+    ) -> Float[Array, " tile"]:
+        matrix = jnp.maximum(matrix, 0)  # an empty slot's result is not used
+        if self.scale is not None:
+            y *= self.scale[matrix]
+        return y if self.bias is None else y + self.bias[matrix, jnp.minimum(row, self.bias.shape[1] - 1)]
 
 
 def _each_result(share: Share, use: Callable[..., None], totals: list[list[Array]]) -> None:
@@ -67,17 +82,29 @@ def matvec(
     return [out[:, : stack.height] for out, stack in zip(outs, stacks, strict=True)]
 
 
-@functools.partial(jax.jit, static_argnames=("rounded", "tuning"))
-def swiglu(x: Inputs, gate: Stack, up: Stack, work: Work, *, rounded: bool, tuning: Tuning) -> Inputs:
-    """`silu(gate(x)) * up(x)`, as floats or rounded. A program's tile is one run of it."""
+@functools.partial(jax.jit, static_argnames=("activation", "rounded", "tuning"))
+def glu(
+    x: Inputs,
+    gate: Stack,
+    up: Stack,
+    affines: Sequence[Affine],
+    work: Work,
+    *,
+    activation: Callable[[Array, Array], Array],
+    rounded: bool,
+    tuning: Tuning,
+) -> Inputs:
+    """`activation(gate(x), up(x))`, as floats or rounded. A program's tile is one run of it."""
     tiling, runs = choose_tiling(gate, tuning, copies=work.programs, rows=RUN), pl.cdiv(gate.height, RUN)
 
-    def kernel(x: Inputs, gate: Stack, up: Stack, work: Work, out: Any) -> None:
+    def kernel(x: Inputs, gate: Stack, up: Stack, affines: Sequence[Affine], work: Work, out: Any) -> None:
         run = pl.program_id(1)
         row = rows_of(run, RUN)
 
-        def store(output: Index, gated: Array, lifted: Array) -> None:
-            hidden = jax.nn.silu(gated) * lifted
+        def store(matrix: Index, output: Index, *products: Array) -> None:
+            hidden = activation(
+                *(affine.apply(y, matrix, row) for affine, y in zip(affines, products, strict=True))
+            )
             if rounded:
                 out.store(output, rows_of(run, 1), hidden[None])
             else:
@@ -86,15 +113,16 @@ def swiglu(x: Inputs, gate: Stack, up: Stack, work: Work, *, rounded: bool, tuni
         def both(share: Share) -> None:
             passes = [[gate, up]] if gate.unit == up.unit else [[gate], [up]]
             totals = [accumulate(stacks, row, x, share, tiling, tuning) for stacks in passes]
-            _each_result(share, store, [list(itertools.chain(*each)) for each in zip(*totals, strict=True)])
+            by_input = [list(itertools.chain(*each)) for each in zip(*totals, strict=True)]
+            _each_result(share, functools.partial(store, share.matrix), by_input)
 
         work.each(pl.program_id(0), both)
 
     shape = work.outputs, runs * RUN
     out = launch(
         kernel,
-        *(x, gate, up, work),
-        name=kernel_name("swiglu", [gate, up]),
+        *(x, gate, up, affines, work),
+        name=kernel_name("glu", [gate, up]),
         grid=(work.programs, runs),
         out_shape=Rounded.shape(*shape) if rounded else jax.ShapeDtypeStruct(shape, jnp.float32),
         tuning=tuning,

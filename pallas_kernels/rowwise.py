@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Float, Int
 
 from pallas_kernels.attention import Cached
@@ -164,39 +163,3 @@ def gate_and_round(
         tuning=tuning,
         warps=1,
     )
-
-
-@functools.partial(jax.jit, static_argnames=("used", "scale", "tuning"))
-def route(
-    logits: Float[Array, "T E"], count: Int[Array, " 1"], *, used: int, scale: float, tuning: Tuning
-) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
-    """The best experts, of which the earlier wins a tie, and their softmax. A dead row's experts are -1."""
-    rows, experts = logits.shape
-
-    def kernel(logits: Any, count: Any, outs: Any) -> None:
-        row = pl.program_id(0)
-        expert, slot = (lax.iota(jnp.int32, pl.next_power_of_2(size)) for size in (experts, used))
-
-        def pick(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            left, ids, best = carry
-            winner = jnp.minimum(left.argmax(), experts - 1)  # an expert even among NaNs
-            taken = slot == i
-            return (
-                jnp.where(expert == winner, -jnp.inf, left),
-                jnp.where(taken, winner, ids),
-                jnp.where(taken, left.max(), best),
-            )
-
-        own = logits[row, jnp.minimum(expert, experts - 1)]
-        start = (
-            jnp.where(expert < experts, own, -jnp.inf),
-            jnp.full(slot.shape, -1, jnp.int32),
-            jnp.full(slot.shape, -jnp.inf, jnp.float32),
-        )
-        _, ids, best = lax.fori_loop(0, (row < count[0]).astype(jnp.int32) * used, pick, start)
-        shares = jnp.exp(best - best.max()) + 0 * own.sum()  # on a card, a maximum hides a NaN
-        for out, value in zip(outs, (ids, scale * shares / shares.sum()), strict=True):
-            triton.store(out.at[row, slot], value, mask=slot < used)
-
-    shapes = tuple(jax.ShapeDtypeStruct((rows, used), dtype) for dtype in (jnp.int32, jnp.float32))
-    return launch(kernel, logits, count, name="route", grid=(rows,), out_shape=shapes, tuning=tuning, warps=1)

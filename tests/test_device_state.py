@@ -20,7 +20,7 @@ from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.sizes import layer_sizes, nbytes
 from strata_jax.weights.model_file import open_gguf
 
-CAPACITY = Capacity(kv="int8", context=100, pending=16, slots=3, pages=5, page=PAGE)
+CAPACITY = Capacity(kv="int8", context=100, chunk=16, pending=16, slots=3, pages=5, page=PAGE)
 NATIVE = native_kernels(1, 1)
 
 

@@ -78,7 +78,7 @@ def test_the_start_up_checks_compile(card):
     compiled = compile_for(card, run, [case.operands(kernels) for case in cases], inspect=card == 61)
     calls = set(re.findall(r'custom_call_target="__gpu\$xla\.gpu\.(\w+)"', compiled.executable.as_text()))
     assert calls == {"ptx" if card == 61 else "triton"}
-    assert card != 61 or {"attend", "delta_record", "swiglu_iq4_nl_iq4_nl"} < dict(compiled.kernels).keys()
+    assert card != 61 or {"attend", "delta_record", "glu_iq4_nl_iq4_nl"} < dict(compiled.kernels).keys()
 
 
 @pytest.mark.newest
@@ -182,9 +182,7 @@ def test_host_experts_start_before_the_kernel_and_finish_after_it(stage):
         stage("qwen3moe", 86, expert_cache=8)[0](prefill=False).executable.as_text().partition("\nENTRY ")[2]
     )
     order = [
-        re.search(r"experts_(start|finish)|swiglu", line)
-        for line in text.splitlines()
-        if "custom-call(" in line
+        re.search(r"experts_(start|finish)|glu", line) for line in text.splitlines() if "custom-call(" in line
     ]
     steps = "".join({"start": "(", "finish": ")", None: "k"}[found[1]] for found in order if found)
     assert re.fullmatch(r"(k*\(k+\)k*){2}", steps), steps

@@ -15,7 +15,7 @@ from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
 from strata_jax.ops.experts import FETCH_ROWS, Experts
 from strata_jax.ops.host_experts import HostExperts
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows, Run
@@ -73,7 +73,7 @@ def random_stack(seed, hidden=WIDTH, width=WIDTH):
     rng, format = np.random.default_rng(seed), FORMATS["F16"]
     shapes = [(hidden, width), (hidden, width), (width, hidden)]
     floats = [rng.standard_normal((EXPERTS, *shape), np.float32) / 8 for shape in shapes]
-    return SwiGLU(*(QuantizedArray(f.astype(np.float16).view(format.word), format) for f in floats))
+    return GLU(*(QuantizedArray(f.astype(np.float16).view(format.word), format) for f in floats))
 
 
 @jax.jit
@@ -87,7 +87,7 @@ class Layer:
     def __init__(self, seed=0, route="driver"):
         self.stack, self.rng = random_stack(seed), np.random.default_rng(seed)
         table = np.where(np.arange(EXPERTS) < HELD, np.arange(EXPERTS), -1).astype(np.int32)
-        resident = SwiGLU(*(weight[:HELD] for weight in self.stack))
+        resident = GLU(*(weight[:HELD] for weight in self.stack))
         self.experts = Experts(resident, table, HostExperts.of(self.stack, NATIVE, route), EXPERTS - HELD)
 
     def check(self, width, count, among=range(EXPERTS), planned=None):
@@ -145,7 +145,7 @@ def test_pinned_memory_is_reused_and_does_not_grow_with_the_experts(driver):
     gate = QuantizedArray(
         rng.integers(0, 1 << 16, (EXPERTS, 2500, 1000), np.uint16).view(format.word), format
     )
-    stack = SwiGLU(gate, gate[:, :1], gate[:, :3])
+    stack = GLU(gate, gate[:, :1], gate[:, :3])
     host, wanted = HostExperts.of(stack, NATIVE, "driver"), rng.permutation(EXPERTS).astype(np.int32)
     x, none = np.zeros((1, 1000), np.float32), np.full((1, 1), -1, np.int32)
     fetch = jax.jit(lambda host: host.compute_and_fetch(x, none, wanted, lambda _: x[None], none)[1])

@@ -17,7 +17,7 @@ from strata_jax.base.notes import Notes
 from strata_jax.ops import checks, choice, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.specs import (
@@ -89,7 +89,7 @@ def check_products(name, kernels, chunk_only=False):
     cases = checks.linear_cases(FORMATS[name], heights=[44], int8=kernels.rounds_to_int8)
     for case, is_chunk in list(zip(cases, (False, True), strict=True))[chunk_only:]:
         on_tensor_cores = is_chunk and name != "F32" and kernels is KERNELS
-        assert kinds(case, kernels) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "swiglu"})
+        assert kinds(case, kernels) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "glu"})
         assert case.error(kernels) < (F16_STEP if on_tensor_cores else 5e-6)
 
 
@@ -110,14 +110,14 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
     def weights(name, *shape):
         return checks.random_weights(rng, FORMATS[name], *shape)
 
-    network = SwiGLU(weights("BF16", 32, 64), weights("Q4_1", 32, 64), weights("Q8_0", 64, 32))
-    stack = SwiGLU(weights("Q8_0", 3, 32, 64), weights("Q8_0", 3, 32, 64), weights("F16", 3, 64, 32))
+    network = GLU(weights("BF16", 32, 64), weights("Q4_1", 32, 64), weights("Q8_0", 64, 32))
+    stack = GLU(weights("Q8_0", 3, 32, 64), weights("Q8_0", 3, 32, 64), weights("F16", 3, 64, 32))
     x, ids = checks.normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32)
 
     def three_ways(kernels, x, ids, network, stack, rows):
         return (
             kernels.dense(x, network[:2], rows),
-            kernels.swiglu(x, network, rows),
+            kernels.glu(x, network, rows),
             kernels.experts(x, ids, stack, rows),
         )
 
@@ -127,7 +127,7 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
             three_ways, (own, np.roll(ids, -first, axis=0), network, stack, window(count)), count
         )
 
-    assert kinds(case(0, 8)) == {"round", "matvec", "swiglu"} and case(0, 8).error(KERNELS) < 2e-2
+    assert kinds(case(0, 8)) == {"round", "matvec", "glu"} and case(0, 8).error(KERNELS) < 2e-2
     together = jax.tree.leaves(case(0, 8).run(KERNELS))
     for count in range(1, 8):
         for got, want in zip(jax.tree.leaves(case(8 - count, count).run(KERNELS)), together, strict=True):
@@ -295,7 +295,7 @@ def test_a_kernel_that_fails_its_start_up_check_is_turned_off():
     assert kernels.failed == {"BF16", "F16", "routing"}
     assert "relative error 0.1" in notes.lines[0] and "(ptxas exited)" in notes.lines[1]
     assert [bool(weight.planes_of) for weight in kernels.arrange(weights)] == [False, False, True]
-    assert not any(weight.planes_of for weight in kernels.arrange(SwiGLU(*weights)))
+    assert not any(weight.planes_of for weight in kernels.arrange(GLU(*weights)))
     assert not launches(next(step_checks.routing_cases()), kernels)
     mixed = checks.Case(dense, (np.ones((1, 512), np.float32), weights, window(1, 1)), 1)
     assert launches(mixed, kernels) == ["matvec_f32"] and mixed.error(kernels) < 5e-6

@@ -20,24 +20,39 @@ NAMES = [
     f"{name}-f32"
     for name in ("granitemoe", "qwen3moe", "llama", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-merged")
 ]
+MORE = [
+    *(
+        f"more/{name}-f32"
+        for name in ("qwen2", "qwen3", "granite", "qwen3moe-yarn", "qwen4exp-yarn", "qwen3next")
+    ),
+    *(
+        f"more/{name}"
+        for name in ("gpt-oss-f32", "gpt-oss-mxfp4", "gemma4-f32", "deepseek2-glm-f32", "deepseek2-v3-f32")
+    ),
+]
 
 
 def open_fixture(load, shared, name, **keys):
     sidecar = shared / "qwen4exp-mixed-mtp.gguf" if name == MIXED else None
-    return load(shared / f"{name}.gguf", mtp=sidecar, **{"context": 160, "prefill_chunk": 40} | keys)
+    return load(shared / f"{name}.gguf", mtp=sidecar, **{"context": 192, "prefill_chunk": 40} | keys)
 
 
 def check_mtp(engine, want):
     tokens = want["tokens"]
-    for position in range(1, len(tokens), 9):  # each costs a prefill; 9 meets every place in a QSA block
+    for position in range(1, len(tokens), 17):  # each costs a prefill; 17 meets every place in a QSA block
         (first,), _ = mtp.drafts(engine, tokens[: position + 1], 1)
         np.testing.assert_allclose(first, want["mtp_logits"][position], atol=5e-4)
+    if "draft_logits" not in want:
+        return
     logits, proposed = mtp.drafts(engine, np.append(tokens, want["greedy_tokens"][0]), 3)
     np.testing.assert_allclose(logits, want["draft_logits"], atol=5e-4)
     assert proposed == want["draft_tokens"].tolist()
 
 
-@pytest.mark.parametrize(("name", "stages"), [(NAMES[0], 1), *((name, 3) for name in [*NAMES, MIXED])])
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [*((name, 1) for name in [NAMES[0], *MORE]), *((name, 3) for name in [*NAMES, MIXED, *MORE])],
+)
 def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
     engine = open_fixture(load, shared, name, kernels="xla", kv="f32", devices=stages, spec_min_p=0)

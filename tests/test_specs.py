@@ -30,10 +30,8 @@ from strata_jax.weights.model_file import open_gguf
 from tests.conftest import ROOT, SMALL
 
 NATIVE, PALLAS = choice.native_kernels(1, 1), choice.pallas_kernels(None)
-CAPACITY = Capacity(kv="int8", context=128, pending=8, slots=1, pages=2, page=PAGE)
+CAPACITY = Capacity(kv="int8", context=128, chunk=16, pending=8, slots=1, pages=2, page=PAGE)
 FITTING = Shape("qwen4exp", layers=2, state=32, ple_layer=0)
-
-CAPACITY = Capacity(kv="int8", context=128, pending=8, slots=1, pages=2, page=64)
 
 
 def build(folder, **sizes):
@@ -129,9 +127,8 @@ def test_a_new_mixer_answers_for_itself(model):
 
 
 def test_nothing_outside_the_models_knows_a_kind_of_layer():
-    kinds = re.compile(
-        r"models(\.| import .*\b)(attention|delta_net|feed_forward|indexer)\b|\.mixer\.indexer"
-    )
+    modules = "attention|caches|delta_net|feed_forward|indexer|latent_attention|routers"
+    kinds = re.compile(rf"models(\.| import .*\b)({modules})\b|\.mixer\.indexer")
     files = [*(ROOT / "strata_jax").rglob("*.py"), *(ROOT / "bench").rglob("*.py")]
     knowing = {file.name for file in files if file.parent.name != "models" and kinds.search(file.read_text())}
     assert files and not knowing

@@ -106,7 +106,9 @@ class Engine:
         self, *, recurrent=False, depth=1, lengths=(32,), grain=1, slots=4, pages=40, cache=0, spec=1, seed=0
     ):
         self.rng, programs = random.Random(seed), Programs(depth, lengths, grain)
-        capacity = Capacity(kv="f32", context=CONTEXT, pending=0, slots=slots, pages=pages, page=PAGE)
+        capacity = Capacity(
+            kv="f32", context=CONTEXT, chunk=0, pending=0, slots=slots, pages=pages, page=PAGE
+        )
         self.memory = Memory(capacity, Budget(cache, page=1, checkpoint=2 * recurrent, checkpoints=5))
         sources = [Coin(self.rng)] if spec > 1 else []
         self.scheduler = Scheduler(self.memory, programs, Drafting(sources, spec, guess="always"))

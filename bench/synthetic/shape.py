@@ -26,13 +26,27 @@ class Shape:
     kv_heads: int = 2
     head: int = 32
     rope_base: float = 500.0
+    yarn: float = 0.0  # its factor; the original context is `context` divided by that
 
     experts: int = 8
     used: int = 3
     ff: int = 24
+    interval: int = 2  # layers from one full attention to the next, in a hybrid or between sliding layers
+
+    # Of `gpt-oss` and `gemma4`, which alone has other heads in its sliding layers.
+    window: int = 0
+    sliding_kv_heads: int = 4
+    sliding_head: int = 16
+
+    # Of `deepseek2`, whose `head` has the turned channels too. `gemma4` also has dense networks.
+    dense_ff: int = 40
+    query_rank: int = 48
+    latent: int = 32
+    turned: int = 16
+    value: int = 32
+    groups: int = 1
 
     # Of hybrids.
-    interval: int = 2  # layers from one attention to the next
     rope_sections: tuple[int, ...] = (2, 1, 1, 0)
     key_heads: int = 2
     value_heads: int = 4
@@ -50,14 +64,79 @@ class Shape:
 
     @property
     def hybrid(self) -> bool:
-        return self.arch in ("qwen4exp", "qwen35moe", "qwen35")
+        return self.arch in ("qwen4exp", "qwen35moe", "qwen35", "qwen3next")
 
     def attends(self, layer: int) -> bool:
         return not self.hybrid or (layer + 1) % self.interval == 0 or layer >= self.layers
 
+    def slides(self, layer: int) -> bool:
+        return self.window > 0 and (layer + 1) % self.interval != 0
+
 
 # The least that has every kind of layer, in the storage types of real files.
 SMALL_HYBRID = Shape("qwen4exp", matrix=matrices.mixed_blocks, layers=2, d=256, head=64, ff=192, ple_layer=0)
+
+
+def _qwen4exp(s: Shape) -> dict[str, Any]:
+    return {
+        "hyper_connection.count": s.streams,
+        "hyper_connection.low_rank": s.rank,
+        "attention.indexer.head_count": s.index_heads,
+        "attention.indexer.key_length": s.index,
+        "attention.indexer.top_k": s.index_tokens,
+        "attention.compress_ratios": [4 * s.attends(i) for i in range(s.layers + s.mtp)],
+        "embedding_length_per_layer_input": s.d // len(s.ple_sizes),
+        "ple.layers": [s.ple_layer],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": len(s.ple_sizes) // 2,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": vocabulary.END_OF_TEXT,
+        "ple.layer_multipliers": np.array(s.ple_multipliers, np.uint64),
+        "ple.head_vocab_sizes": np.array(s.ple_sizes, np.uint64),
+        "ple.head_offsets": np.cumsum([0, *s.ple_sizes[:-1]]).astype(np.uint64),
+    }
+
+
+def _gemma4(s: Shape) -> dict[str, Any]:
+    slides = list(map(s.slides, range(s.layers)))
+    return {
+        "feed_forward_length": s.dense_ff,
+        "attention.sliding_window_pattern": slides,
+        "attention.head_count_kv": [s.sliding_kv_heads if each else s.kv_heads for each in slides],
+        "attention.key_length_swa": s.sliding_head,
+        "attention.value_length_swa": s.sliding_head,
+        "rope.dimension_count_swa": s.sliding_head,
+        "rope.freq_base_swa": s.rope_base / 100,
+        "attention.shared_kv_layers": 0,
+        "embedding_length_per_layer_input": 0,
+        "final_logit_softcapping": 6.0,
+    }
+
+
+def _deepseek2(s: Shape) -> dict[str, Any]:
+    return {
+        "vocab_size": s.vocabulary,
+        "feed_forward_length": s.dense_ff,
+        "leading_dense_block_count": 1,
+        "attention.head_count_kv": 1,
+        "attention.key_length": s.latent + s.turned,
+        "attention.value_length": s.latent,
+        "attention.key_length_mla": s.head,
+        "attention.value_length_mla": s.value,
+        "attention.q_lora_rank": s.query_rank,
+        "attention.kv_lora_rank": s.latent,
+        "rope.dimension_count": s.turned,
+        "rope.scaling.yarn_log_multiplier": 0.1 if s.yarn else None,
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 1.8,
+        "expert_group_count": s.groups,
+        "expert_group_used_count": max(1, s.groups // 2),
+    }
+
+
+_OWN_KEYS = {"qwen4exp": _qwen4exp, "gemma4": _gemma4, "deepseek2": _deepseek2}
 
 
 def metadata(s: Shape) -> dict[str, Any]:
@@ -79,7 +158,15 @@ def metadata(s: Shape) -> dict[str, Any]:
         keys |= {"expert_count": s.experts, "expert_used_count": s.used, "expert_feed_forward_length": s.ff}
     if s.mtp:
         keys["nextn_predict_layers"] = 1
-    if s.arch == "granitemoe":
+    if s.yarn:
+        keys |= {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": s.yarn,
+            "rope.scaling.original_context_length": round(s.context / s.yarn),
+        }
+    if s.window:
+        keys["attention.sliding_window"] = s.window
+    if s.arch.startswith("granite"):
         keys |= {"embedding_scale": 3.0, "residual_scale": 0.7, "attention.scale": 0.4, "logit_scale": 4.0}
     if s.hybrid:
         keys |= {
@@ -92,23 +179,7 @@ def metadata(s: Shape) -> dict[str, Any]:
             "ssm.inner_size": s.value_heads * s.state,
             "expert_shared_feed_forward_length": s.ff,
         }
-    if s.arch == "qwen4exp":
-        keys |= {
-            "hyper_connection.count": s.streams,
-            "hyper_connection.low_rank": s.rank,
-            "attention.indexer.head_count": s.index_heads,
-            "attention.indexer.key_length": s.index,
-            "attention.indexer.top_k": s.index_tokens,
-            "attention.compress_ratios": [4 * s.attends(i) for i in range(blocks)],
-            "embedding_length_per_layer_input": s.d // len(s.ple_sizes),
-            "ple.layers": [s.ple_layer],
-            "ple.ngram_size": 3,
-            "ple.heads_per_ngram": len(s.ple_sizes) // 2,
-            "ple.conv_kernel": 4,
-            "ple.eos_token_id": vocabulary.END_OF_TEXT,
-            "ple.layer_multipliers": np.array(s.ple_multipliers, np.uint64),
-            "ple.head_vocab_sizes": np.array(s.ple_sizes, np.uint64),
-            "ple.head_offsets": np.cumsum([0, *s.ple_sizes[:-1]]).astype(np.uint64),
-        }
-    own = {f"{s.arch}.{key}": value for key, value in keys.items()}
+    if s.arch in _OWN_KEYS:
+        keys |= _OWN_KEYS[s.arch](s)
+    own = {f"{s.arch}.{key}": value for key, value in keys.items() if value is not None}
     return {"general.architecture": s.arch} | own | vocabulary.tokenizer_metadata()

@@ -67,6 +67,9 @@ class Config:
     mtp_norm: Choice[Literal["stream", "joint"]] = key(
         "stream", "how MTP norms a residual of several streams"
     )
+    yarn_truncate: Choice[Literal["always", "file"]] = key(
+        "always", "whether YaRN's ramp is rounded: always, or as the file says"
+    )
     platform: Choice[Literal["auto", "gpu", "cpu"]] = key("auto", "auto, gpu or cpu")
     devices: Auto | settings.OneOrList[_DeviceCount, _DeviceIds] = key(
         "auto", "a count, or ids in stage order"

@@ -19,8 +19,8 @@ from pallas_kernels.formats import FORMATS
 from strata_jax.base.errors import unknown
 from strata_jax.cpu.sources import INSTRUCTION_SETS, module_name
 
-_KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")
-_ROWWISE = ("norm", "rotate", "store", "route", "weighted_sum")
+_KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")  # each has a counter
+_OTHERS = ("by_head", "norm", "rotate", "store", "route", "route_balanced", "weighted_sum")
 # The plain functions: what each returns, then what it takes.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cpu_runs": (c_bool, c_int),
@@ -34,7 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "publish": (None, c_void_p, c_void_p),
     "withdraw": (None, c_void_p),
     "untrack": (None, c_void_p, c_int64),
-    "number_host_experts": (c_int64, c_void_p, c_void_p, c_int64),
+    "number_host_experts": (c_int64, c_void_p, c_void_p, c_void_p, c_void_p, c_int64),
     "host_experts": (c_bool, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p),
     "host_slots_computed": (c_int64,),
     "host_experts_uploaded": (c_int64,),
@@ -69,7 +69,7 @@ def core() -> ctypes.CDLL:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, f"strata_{name}")
         function.restype, function.argtypes = result, arguments
-    for name in _KERNELS + _ROWWISE:
+    for name in _KERNELS + _OTHERS:
         handler = jax.ffi.pycapsule(getattr(library, f"strata_{name}"))
         jax.ffi.register_ffi_target(f"strata_{name}", handler, platform="cpu")
     for name in ("start", "finish"):

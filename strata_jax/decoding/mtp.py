@@ -67,7 +67,7 @@ class MtpDrafter(Source):
         self._table, self._head = model.mtp_tokens or model.tokens, first_copy(stage.part.head)
         self._stage, self._floor = stage, floor
         # A draft reads the head and one layer; a window reads the head and all of them.
-        head, layer = model.head.output.nbytes, active_bytes(model.blocks[-1])
+        head, layer = model.head.output.weight.nbytes, active_bytes(model.blocks[-1])
         self.cost = (head + layer) / (head + len(model.blocks) * layer)
         self._follow, self._draft = _programs(stage.kernels)
         where = sharding([stage.device])

@@ -1,105 +1,89 @@
-"""Grouped-query attention, with the norms, output gate and sparsity that some architectures add."""
+"""Grouped-query attention, with the norms, gate, window, sinks and sparsity that some architectures add."""
 
 import math
 from typing import Self
 
-import jax
 from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.models.indexer import Indexer, IndexerState
-from strata_jax.models.layers import Norm, read_rotation, static
+from strata_jax.models.caches import PagedState, SlidingState, new_cache, pool_spec
+from strata_jax.models.indexer import Indexer
+from strata_jax.models.layers import Linear, Norm, project, static
+from strata_jax.models.rotation import read_rotation
 from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, Arrays, Capacity, Index, StateNode
+from strata_jax.models.state import Capacity
 from strata_jax.models.sublayers import FLOAT, Scratch
 from strata_jax.ops.attention import SPAN
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Floats, Heads, Rotation
-from strata_jax.ops.specs import (
-    AttentionSpec,
-    GateSpec,
-    PoolSpec,
-    RotationSpec,
-    Spec,
-)
+from strata_jax.ops.specs import AttentionSpec, GateSpec, RotationSpec, Spec
+
+State = PagedState | SlidingState
 
 # Arrays of each size that can be alive at once: queries on their way to outputs, and one span's scores.
 _QUERY_COPIES, _SCORE_COPIES = 8, 3
 
 
-class AttentionState(StateNode):
-    cache: KVCache
-    indexer: IndexerState | None
+def scratch_floats(rows: int, heads: int, width: int) -> int:
+    return rows * heads * (_QUERY_COPIES * width + _SCORE_COPIES * SPAN)
 
-    def read_page(self, page: Index) -> Arrays:
-        pools = enumerate(jax.tree.leaves(self.cache))
-        arrays = {f"cache{i}{GROWING}": pool[page].swapaxes(0, 1) for i, pool in pools}
-        return arrays | (self.indexer.read_page(page) if self.indexer else {})
 
-    def write_page(self, page: Index, arrays: Arrays) -> Self:
-        pools, structure = jax.tree.flatten(self.cache)
-        pools = [
-            pool.at[page].set(arrays[f"cache{i}{GROWING}"].swapaxes(0, 1)) for i, pool in enumerate(pools)
-        ]
-        indexer = self.indexer and self.indexer.write_page(page, arrays)
-        return self.replace(cache=jax.tree.unflatten(structure, pools), indexer=indexer)
-
-    def read_slot(self, slot: Index, length: Index) -> Arrays:
-        return self.indexer.read_slot(slot, length) if self.indexer else {}
-
-    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
-        return self.replace(indexer=self.indexer and self.indexer.write_slot(slot, arrays, length))
+def head_width(source: Source) -> int:
+    return source.size(
+        "attention.key_length", source.size("embedding_length") // source.size("attention.head_count")
+    )
 
 
 class Attention(struct.PyTreeNode):
-    qkv: list[QuantizedArray]
-    output: QuantizedArray
-    biases: list[Floats | None]  # of q, k, v and the output
+    qkv: list[Linear]  # without a third, the keys' projection gives the values too
+    output: Linear
     norms: tuple[Norm, Norm] | None  # of each query and key head
-    indexer: Indexer | None
     rotation: Rotation = static()
     spec: AttentionSpec = static()
     scale: float = static()
     gated: bool = static()  # each head's query is followed by a gate for its output
+    sinks: Float[Floats, " H"] | None = None
+    value_norm: Norm | None = None
+    indexer: Indexer | None = None
 
     @classmethod
-    def read(cls, source: Source, *, qwen: bool, gated: bool = False, indexer: Indexer | None = None) -> Self:
+    def read(
+        cls,
+        source: Source,
+        *,
+        normed: bool,
+        rotation: Rotation | None = None,
+        gated: bool = False,
+        window: int = 0,
+        sinks: bool = False,
+        keys_are_values: bool = False,
+    ) -> Self:
+        """The usual rotation pairs the two halves of the turned channels."""
         d, heads = source.size("embedding_length"), source.size("attention.head_count")
-        kv_heads, width = (
-            source.size("attention.head_count_kv", heads),
-            source.size("attention.key_length", d // heads),
-        )
+        kv_heads, width = source.size("attention.head_count_kv", heads), head_width(source)
         if heads % kv_heads:
             raise source.error(f"has {heads} query heads, which {kv_heads} key heads do not divide")
-        heights = {
-            "attn_q": heads * width * (1 + gated),
-            "attn_k": kv_heads * width,
-            "attn_v": kv_heads * width,
-        }
-        biases = {f"{name}.bias": height for name, height in (heights | {"attn_output": d}).items()}
+        heights = {"attn_q": heads * width * (1 + gated), "attn_k": kv_heads * width}
+        if not keys_are_values:
+            heights["attn_v"] = kv_heads * width
         return cls(
-            qkv=source.matrices(heights, d),
-            output=source.matrix("attn_output", d, heads * width),
-            biases=[
-                source.floats(name, height) if source.has(name) else None for name, height in biases.items()
-            ],
+            qkv=Linear.read_all(source, heights, d),
+            output=Linear.read(source, "attn_output", d, heads * width),
             norms=(Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width))
-            if qwen
+            if normed
             else None,
-            rotation=read_rotation(source, width, adjacent=not qwen),
-            indexer=indexer,
-            spec=AttentionSpec(width=width),
+            rotation=rotation or read_rotation(source, width, adjacent=False),
+            spec=AttentionSpec(width=width, window=window, sinks=sinks),
             scale=source.number("attention.scale", 0) or width**-0.5,
             gated=gated,
+            sinks=source.floats("attn_sinks", heads) if sinks else None,
         )
 
     @property
     def can_cut_back(self) -> bool:
-        return self.indexer is None
+        return self.indexer is None and not self.spec.window
 
     @property
     def page_unit(self) -> int:
@@ -109,13 +93,14 @@ class Attention(struct.PyTreeNode):
     def _gate(self) -> GateSpec:
         return GateSpec(width=self.spec.width)
 
-    def _pool_shape(self, capacity: Capacity) -> tuple[int, int, int, int]:
-        return capacity.pages, self.qkv[1].shape[0] // self.spec.width, capacity.page, self.spec.width
+    @property
+    def _kv_heads(self) -> int:
+        return self.qkv[1].shape[0] // self.spec.width
 
     def specs(self, capacity: Capacity) -> list[Spec]:
         specs = [
             self.spec,
-            PoolSpec(size=math.prod(self._pool_shape(capacity))),
+            pool_spec(self.spec, self._kv_heads, capacity),
             RotationSpec(width=self.spec.width),
         ]
         if self.gated:
@@ -125,38 +110,33 @@ class Attention(struct.PyTreeNode):
         return specs
 
     def scratch(self, capacity: Capacity, rows: int) -> Scratch:
-        queries, keys = self.output.shape[1], self.qkv[1].shape[0]
-        scores = queries // self.spec.width * SPAN
-        floats = rows * (_QUERY_COPIES * queries + _SCORE_COPIES * scores)
+        floats = scratch_floats(rows, self.output.shape[1] // self.spec.width, self.spec.width)
         if self.indexer:
-            floats += self.indexer.scratch_floats(capacity, rows, keys)
+            floats += self.indexer.scratch_floats(capacity, rows, self.qkv[1].shape[0])
         return Scratch(FLOAT * floats, FLOAT * max(math.prod(w.shape) for w in [*self.qkv, self.output]))
 
-    def new_state(self, capacity: Capacity) -> AttentionState:
-        shape = self._pool_shape(capacity)
-        cache = KVCache(CachedRows.zeros(shape, capacity.kv), CachedRows.zeros(shape, capacity.kv))
-        return AttentionState(cache, self.indexer.new_state(capacity) if self.indexer else None)
+    def new_state(self, capacity: Capacity) -> State:
+        state = new_cache(self.spec, self._kv_heads, capacity)
+        return state.replace(indexer=self.indexer.new_state(capacity)) if self.indexer else state
 
     def __call__(
-        self, x: Float[Array, "T d"], state: AttentionState, rows: Rows, kernels: Kernels
-    ) -> tuple[Float[Array, "T d"], AttentionState]:
-        projected = zip(kernels.dense(x, self.qkv, rows), self.biases, strict=False)
-        q, k, v = (_biased(y, bias).reshape(len(x), -1, self.spec.width) for y, bias in projected)
+        self, x: Float[Array, "T d"], state: State, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], State]:
+        q, *kv = (y.reshape(len(x), -1, self.spec.width) for y in project(x, self.qkv, rows, kernels))
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
+        v = self.value_norm(kv[-1], rows, kernels) if self.value_norm else kv[-1]
         q_norm, k_norm = self.norms or (None, None)
-        parts = Heads(q, q_norm, rows.position, self.scale), Heads(k, k_norm, rows.position)
+        parts = Heads(q, q_norm, rows.position, self.scale), Heads(kv[0], k_norm, rows.position)
         q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
-        cache = kernels.enter(self.spec, state.cache, k, v, rows)
-        sparsity, indexed = None, state.indexer
-        if self.indexer and indexed:
-            sparsity, indexed = self.indexer(x, indexed, self.rotation, rows, kernels)
-        mixed = kernels.attend(self.spec, q, cache, rows, sparsity)
+        rows = state.address(rows)
+        state = state.replace(cache=kernels.enter(self.spec, state.cache, k, v, rows))
+        sparsity = None
+        if self.indexer and isinstance(state, PagedState) and state.indexer:
+            sparsity, indexed = self.indexer(x, state.indexer, self.rotation, rows, kernels)
+            state = state.replace(indexer=indexed)
+        mixed = kernels.attend(self.spec, q, state.cache, rows, sparsity, self.sinks)
         if gate is None:
-            (out,) = kernels.dense(mixed.reshape(len(x), -1), [self.output], rows)
-        else:
-            out = kernels.gated_dense(self._gate, mixed, gate, self.output, rows)
-        return _biased(out, self.biases[3]), AttentionState(cache, indexed)
-
-
-def _biased(x: Array, bias: Floats | None) -> Array:
-    return x if bias is None else x + bias
+            return self.output(mixed.reshape(len(x), -1), rows, kernels), state
+        return self.output.affine(
+            kernels.gated_dense(self._gate, mixed, gate, self.output.weight, rows)
+        ), state

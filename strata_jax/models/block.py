@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.models.hyper import HyperConnection
-from strata_jax.models.layers import PreNorm, static
+from strata_jax.models.layers import Linear, PreNorm, Sandwich, static
 from strata_jax.models.ple import NgramInjection
 from strata_jax.models.state import Capacity, History
 from strata_jax.models.sublayers import FeedForward, Mixer
@@ -23,7 +23,7 @@ from strata_jax.ops.specs import (
 )
 
 Residual = Float[Array, "T *C d"]
-Connection = PreNorm | HyperConnection
+Connection = PreNorm | Sandwich | HyperConnection
 
 
 class BlockState(NamedTuple):
@@ -56,13 +56,12 @@ class Block(struct.PyTreeNode):
         history = state.ple
         if self.ple and history and ngrams:
             h, history = self.ple(h, ngrams, history, rows, kernels)
-        x, weights = self.to_mixer(h, rows, kernels)
+        x, write_back = self.to_mixer(h, rows, kernels)
         out, mixer_state = self.mixer(x, state.mixer, rows, kernels)
-        h = self.to_mixer.add(h, out, weights)
-        x, weights = self.to_ffn(h, rows, kernels)
+        x, write_back = self.to_ffn(write_back(out), rows, kernels)
         out, routing = self.ffn(x, rows, kernels)
         # A stage may end here. Were XLA to fuse across layers, the split could change the rounding.
-        h = jax.lax.optimization_barrier(self.to_ffn.add(h, out, weights))
+        h = jax.lax.optimization_barrier(write_back(out))
         return h, BlockState(mixer_state, history), routing
 
 
@@ -79,9 +78,11 @@ class Embedding(struct.PyTreeNode):
 
 class Head(struct.PyTreeNode):
     connection: Connection
-    output: QuantizedArray
+    output: Linear
     divisor: float = static(default=1.0)
+    cap: float = static(default=0.0)  # if set, a tanh holds the logits within it
 
     def __call__(self, h: Residual, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
         x, _ = self.connection(h, rows, kernels)
-        return kernels.dense(x / self.divisor, [self.output], rows)[0]  # cheaper than dividing the logits
+        logits = self.output(x / self.divisor, rows, kernels)  # cheaper than dividing the logits
+        return kernels.soft_cap(logits, self.cap, rows) if self.cap else logits

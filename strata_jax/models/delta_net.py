@@ -8,18 +8,18 @@ import math
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.models.layers import Norm, static
+from strata_jax.models.layers import Linear, Norm, project, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import Arrays, Capacity, History, Index, StateNode
 from strata_jax.models.sublayers import FLOAT, Scratch
 from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import (
     DeltaSpec,
@@ -77,16 +77,40 @@ def _chunk(
     return out, state.replace(memory=memory, folded=folded, inputs=state.inputs.replace(ring=inputs))
 
 
+def _by_key_head(source: Source, name: str, heights: list[list[int]], key_heads: int) -> list[Linear]:
+    """Copies out of a matrix that has each part's rows for one key head, then for the next. Inner lists are joined."""
+    sizes = [size // key_heads for parts in heights for size in parts]
+    whole = Linear.read(source, name, sum(sizes) * key_heads, source.size("embedding_length"))
+    if whole.affine.bias is not None:
+        raise source.error(f"has a bias for {name}, which is not supported")
+    rows = iter(np.split(np.arange(whole.shape[0]).reshape(key_heads, -1), np.cumsum(sizes)[:-1], axis=1))
+    orders = [np.concatenate([next(rows).ravel() for _ in parts]) for parts in heights]
+    return [whole.replace(weight=whole.weight[order]) for order in orders]
+
+
+def _read_projections(
+    source: Source, key_heads: int, heads: int, width: int, *, grouped: bool
+) -> list[Linear]:
+    d, keys, values = source.size("embedding_length"), key_heads * width, heads * width
+    if grouped and source.has("ssm_in"):  # of early files
+        large = _by_key_head(source, "ssm_in", [[keys, keys, values], [values]], key_heads)
+    else:
+        large = Linear.read_all(source, {"attn_qkv": 2 * keys + values, "attn_gate": values}, d)
+    if grouped:
+        return large + _by_key_head(source, "ssm_ba", [[heads], [heads]], key_heads)
+    return large + Linear.read_all(source, {"ssm_beta": heads, "ssm_alpha": heads}, d)
+
+
 class DeltaNet(struct.PyTreeNode):
-    projections: list[QuantizedArray]  # qkv, output gate, beta, alpha
+    projections: list[Linear]  # qkv, output gate, beta, alpha
     intake: Intake
     norm: Norm
-    output: QuantizedArray
+    output: Linear
     spec: DeltaSpec = static()
     gate: GateSpec = static()
 
     @classmethod
-    def read(cls, source: Source, *, silu_gate: bool) -> Self:
+    def read(cls, source: Source, *, silu_gate: bool, grouped: bool = False) -> Self:
         d, width = source.size("embedding_length"), source.size("ssm.state_size")
         key_heads, heads = source.size("ssm.group_count"), source.size("ssm.time_step_rank")
         if heads % key_heads:
@@ -95,8 +119,7 @@ class DeltaNet(struct.PyTreeNode):
             )
         channels, norm = (2 * key_heads + heads) * width, Norm.read(source, "ssm_norm", width)
         return cls(
-            projections=source.matrices({"attn_qkv": channels, "attn_gate": heads * width}, d)
-            + source.matrices({"ssm_beta": heads, "ssm_alpha": heads}, d),
+            projections=_read_projections(source, key_heads, heads, width, grouped=grouped),
             intake=Intake(
                 taps=source.floats("ssm_conv1d", channels, source.size("ssm.conv_kernel")).T.copy(),
                 rate=source.floats("ssm_a", heads),
@@ -105,8 +128,8 @@ class DeltaNet(struct.PyTreeNode):
                 epsilon=norm.epsilon,
             ),
             norm=norm,
-            output=source.matrix("ssm_out", d, heads * width),
-            spec=DeltaSpec(width=width),
+            output=Linear.read(source, "ssm_out", d, heads * width),
+            spec=DeltaSpec(width=width, grouped=grouped),
             gate=GateSpec(width=width, silu=silu_gate),  # no key in the file says which
         )
 
@@ -139,8 +162,9 @@ class DeltaNet(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], state: DeltaState, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], DeltaState]:
-        mixed, gate, beta, alpha = kernels.dense(x, self.projections, rows)
+        mixed, gate, beta, alpha = project(x, self.projections, rows, kernels)
         advance = _chunk if rows.prefill else _window
         out, state = advance(Projected(mixed, beta, alpha), self.intake, state, rows, kernels)
         gate = gate.reshape(out.shape)
-        return kernels.gated_dense(self.gate, out, gate, self.output, rows, norm=self.norm), state
+        out = kernels.gated_dense(self.gate, out, gate, self.output.weight, rows, norm=self.norm)
+        return self.output.affine(out), state

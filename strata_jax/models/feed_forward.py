@@ -1,4 +1,4 @@
-"""The feed-forward sublayer: one network, or routed experts with an optional shared one."""
+"""The feed-forward sublayer: one network, routed experts with an optional shared one, or both side by side."""
 
 import math
 from typing import Self
@@ -8,33 +8,40 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.models.layers import static
+from strata_jax.models.layers import Linear, Norm
+from strata_jax.models.routers import Router, SoftmaxRouter
 from strata_jax.models.source import Source
 from strata_jax.models.sublayers import FLOAT, FeedForward, Scratch
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.linear import SwiGLU, group_shape
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.linear import GLU, Affine, Affines, group_shape
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Routing
-from strata_jax.ops.specs import (
-    RouterSpec,
-    Spec,
-)
+from strata_jax.ops.specs import SILU, ActivationSpec, Spec
 
 _HIDDEN_COPIES = 4  # gate, up, activation and product
 
 
-def _read_network(source: Source, suffix: str, *lead: int) -> SwiGLU:
+def _read_network(source: Source, activation: ActivationSpec, suffix: str, *lead: int) -> GLU:
     d = source.size("embedding_length")
     down = source.matrix(f"ffn_down{suffix}", *lead, d, None)
     heights = dict.fromkeys([f"ffn_gate{suffix}", f"ffn_up{suffix}"], down.shape[-1])
     gate, up = source.matrices(heights, d, *lead)
-    return SwiGLU(gate, up, down)
+    affines = Affines(*source.affines(heights, *lead), *source.affines({f"ffn_down{suffix}": d}, *lead))
+    return GLU(gate, up, down, affines, activation)
+
+
+def _network_specs(network: GLU) -> list[Spec]:
+    """The plain network is checked with each storage type."""
+    return [network.activation] if network.activation != SILU or jax.tree.leaves(network.affines) else []
 
 
 class Dense(struct.PyTreeNode):
-    network: SwiGLU
+    network: GLU
+
+    @classmethod
+    def read(cls, source: Source, activation: ActivationSpec = SILU) -> Self:
+        return cls(_read_network(source, activation, ""))
 
     @property
     def experts(self) -> None:
@@ -48,7 +55,7 @@ class Dense(struct.PyTreeNode):
         raise TypeError("a dense layer has no experts")
 
     def specs(self) -> list[Spec]:
-        return []
+        return _network_specs(self.network)
 
     def scratch(self, rows: int) -> Scratch:
         hidden, d = self.network.gate.shape
@@ -57,40 +64,37 @@ class Dense(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], None]:
-        return kernels.swiglu(x, self.network, rows), None
+        return kernels.glu(x, self.network, rows), None
 
 
 class MixtureOfExperts(struct.PyTreeNode):
-    routers: list[QuantizedArray]  # of the experts, then of the shared expert if it is gated
+    gates: list[Linear]  # to the experts' logits, then to the shared expert's if it is gated
+    router: Router
     experts: Experts
-    shared: SwiGLU | None
-    spec: RouterSpec = static()
+    shared: GLU | None
 
     @classmethod
-    def read(cls, source: Source) -> Self:
-        d, count, used = (
-            source.size(key) for key in ("embedding_length", "expert_count", "expert_used_count")
-        )
-        if used > count:
-            raise source.error(f"uses {used} of its {count} experts")
-        routers, shared = [source.matrix("ffn_gate_inp", count, d)], None
+    def read(cls, source: Source, activation: ActivationSpec = SILU, router: Router | None = None) -> Self:
+        d, count = source.size("embedding_length"), source.size("expert_count")
+        router = router or SoftmaxRouter.read(source)
+        bias = source.floats("ffn_gate_inp.bias", count) if source.has("ffn_gate_inp.bias") else None
+        gates, shared = [Linear(source.matrix("ffn_gate_inp", count, d), Affine(bias=bias))], None
         if source.has("ffn_down_shexp"):
-            shared = _read_network(source, "_shexp")
+            shared = _read_network(source, activation, "_shexp")
             if source.has("ffn_gate_inp_shexp"):
-                routers.append(source.matrix("ffn_gate_inp_shexp", d)[None])
-        experts = Experts(_read_network(source, "_exps", count))
-        spec = RouterSpec(used=used, scale=source.number("expert_weights_scale", 0) or 1.0)
-        return cls(routers, experts, shared, spec)
+                gates.append(Linear(source.matrix("ffn_gate_inp_shexp", 1, d)))
+        return cls(gates, router, Experts(_read_network(source, activation, "_exps", count)), shared)
 
     @property
     def used(self) -> int:
-        return self.spec.used
+        return self.router.spec.used
 
     def with_experts(self, experts: Experts) -> Self:
         return self.replace(experts=experts)
 
     def specs(self) -> list[Spec]:
-        return [self.spec]
+        networks = filter(None, [self.experts.resident, self.shared])
+        return [self.router.spec, *(spec for network in networks for spec in _network_specs(network))]
 
     def scratch(self, rows: int) -> Scratch:
         assert self.experts.resident, "sizes are taken before the experts are placed"
@@ -102,18 +106,60 @@ class MixtureOfExperts(struct.PyTreeNode):
         return Scratch(FLOAT * floats, FLOAT * self.used * hidden * d)
 
     def __call__(
-        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
+        self,
+        x: Float[Array, "T d"],
+        rows: Rows,
+        kernels: Kernels,
+        routed_by: Float[Array, "T d"] | None = None,
     ) -> tuple[Float[Array, "T d"], Routing]:
-        logits, *gate = kernels.score(x, self.routers, rows)
-        routing = kernels.route(self.spec, logits, rows)
+        products = kernels.score(
+            x if routed_by is None else routed_by, [gate.weight for gate in self.gates], rows
+        )
+        logits, *gate = (linear.affine(y) for linear, y in zip(self.gates, products, strict=True))
+        routing = self.router(logits, rows, kernels)
         out = self.experts(x, routing.experts, routing.weights, rows, kernels)
         if self.shared:
-            shared = kernels.swiglu(x, self.shared, rows)
+            shared = kernels.glu(x, self.shared, rows)
             out += jax.nn.sigmoid(gate[0]) * shared if gate else shared
         return out, routing
 
 
+class SideBySide(struct.PyTreeNode):
+    """A dense network and experts, each between norms of its own. It takes the residual as it is."""
+
+    dense: Dense
+    dense_norms: tuple[Norm, Norm]
+    mixture: MixtureOfExperts
+    mixture_norms: tuple[Norm, Norm]
+    router_norm: Norm
+
+    @property
+    def experts(self) -> Experts:
+        return self.mixture.experts
+
+    @property
+    def used(self) -> int:
+        return self.mixture.used
+
+    def with_experts(self, experts: Experts) -> Self:
+        return self.replace(mixture=self.mixture.with_experts(experts))
+
+    def specs(self) -> list[Spec]:
+        return [*self.dense.specs(), *self.mixture.specs()]
+
+    def scratch(self, rows: int) -> Scratch:
+        dense, mixture = self.dense.scratch(rows), self.mixture.scratch(rows)
+        return Scratch(dense.activations + mixture.activations, max(dense.matrix, mixture.matrix))
+
+    def __call__(
+        self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], Routing]:
+        (to_dense, from_dense), (to_mixture, from_mixture) = self.dense_norms, self.mixture_norms
+        dense, _ = self.dense(to_dense(h, rows, kernels), rows, kernels)
+        routed_by = self.router_norm(h, rows, kernels)
+        mixed, routing = self.mixture(to_mixture(h, rows, kernels), rows, kernels, routed_by)
+        return from_dense(dense, rows, kernels) + from_mixture(mixed, rows, kernels), routing
+
+
 def read_feed_forward(source: Source) -> FeedForward:
-    return (
-        MixtureOfExperts.read(source) if source.count("expert_count", 0) else Dense(_read_network(source, ""))
-    )
+    return MixtureOfExperts.read(source) if source.count("expert_count", 0) else Dense.read(source)

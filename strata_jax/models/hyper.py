@@ -1,13 +1,13 @@
 """Hyper-connections: a residual of several streams, which gates decide how to read and write."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.models.layers import Norm
+from strata_jax.models.layers import Norm, WriteBack
 from strata_jax.models.source import Source
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -40,10 +40,11 @@ class HyperConnection(struct.PyTreeNode):
 
     def __call__(
         self, h: Float[Array, "T C d"], rows: Rows, kernels: Kernels
-    ) -> tuple[Float[Array, "T d"], Float[Array, "T C"] | None]:
-        """A sublayer's input, and the weights with which `add` writes its output."""
+    ) -> tuple[Float[Array, "T d"], WriteBack]:
         x, inject = kernels.mix_streams(self.norm(h, rows, kernels), self.inward, self.up, rows)
-        return x, 2 * jax.nn.sigmoid(inject[0] / h.shape[1]) if inject else None
 
-    def add(self, h: Float[Array, "T C d"], out: Float[Array, "T d"], weights: Any) -> Float[Array, "T C d"]:
-        return h + weights[:, :, None] * out[:, None]
+        def write_back(out: Float[Array, "T d"]) -> Float[Array, "T C d"]:
+            weights = 2 * jax.nn.sigmoid(inject[0] / h.shape[1])
+            return h + weights[:, :, None] * out[:, None]
+
+        return x, write_back

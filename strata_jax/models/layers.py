@@ -1,5 +1,6 @@
-"""Norms, rotary positions, and the plain residual connection."""
+"""Norms, projections, and the residual connections of a single stream."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +10,14 @@ from jaxtyping import Float
 
 from strata_jax.models.source import Source
 from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.linear import Affine
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Floats, Rotation
-from strata_jax.ops.specs import (
-    Spec,
-)
+from strata_jax.ops.rowwise import Floats
+from strata_jax.ops.specs import Spec
+
+# A connection gives a sublayer's input, and this: from the sublayer's output to the next residual.
+WriteBack = Callable[[Float[Array, "T d"]], Float[Array, "T *C d"]]
 
 
 def static(**options: Any) -> Any:
@@ -28,26 +32,48 @@ class Norm(struct.PyTreeNode):
     epsilon: float = static()
 
     @classmethod
-    def read(cls, source: Source, name: str, *shape: int) -> Self:
-        weight = source.floats(name, int(np.prod(shape))).reshape(shape)
+    def of(cls, source: Source, weight: Float[np.ndarray, "*streams d"]) -> Self:
         return cls(weight, source.number("attention.layer_norm_rms_epsilon"))
+
+    @classmethod
+    def read(cls, source: Source, name: str, *shape: int) -> Self:
+        """Of the model's width, unless a shape is given."""
+        shape = shape or (source.size("embedding_length"),)
+        return cls.of(source, source.floats(name, int(np.prod(shape))).reshape(shape))
 
     def __call__(self, x: Float[Array, "T ... d"], rows: Rows, kernels: Kernels) -> Float[Array, "T ... d"]:
         return kernels.norm(x, self.weight, self.epsilon, rows)
 
 
-def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
-    scaling = source.setting("rope.scaling.type", "linear")
-    factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 0))
-    if scaling not in ("none", "linear") or (scaling == "linear" and factor not in (0, 1)):
-        raise source.error(f"uses {scaling} rope scaling, which is not supported")
-    turned = source.size("rope.dimension_count", width)
-    if turned % 2 or turned > width:
-        raise source.error(f"turns {turned} channels of heads that have {width}")
-    frequencies = (source.number("rope.freq_base", 0) or 10000.0) ** (-np.arange(0, turned, 2) / turned)
-    if (model := source.block(None)).has("rope_freqs"):
-        frequencies /= model.floats("rope_freqs", turned // 2)
-    return Rotation(tuple(frequencies.tolist()), adjacent)
+class Linear(struct.PyTreeNode):
+    """A matrix, with the scale and the bias that the file may have for it."""
+
+    weight: QuantizedArray
+    affine: Affine = Affine()
+
+    @classmethod
+    def read_all(cls, source: Source, heights: dict[str, int], width: int) -> list[Self]:
+        """Those on one input."""
+        return list(map(cls, source.matrices(heights, width), source.affines(heights)))
+
+    @classmethod
+    def read(cls, source: Source, name: str, height: int, width: int) -> Self:
+        return cls.read_all(source, {name: height}, width)[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    def __call__(self, x: Float[Array, "T K"], rows: Rows, kernels: Kernels) -> Float[Array, "T N"]:
+        return project(x, [self], rows, kernels)[0]
+
+
+def project(
+    x: Float[Array, "T K"], linears: Sequence[Linear], rows: Rows, kernels: Kernels
+) -> list[Float[Array, "T N"]]:
+    """Several on one input, in one kernel."""
+    products = kernels.dense(x, [linear.weight for linear in linears], rows)
+    return [linear.affine(y) for linear, y in zip(linears, products, strict=True)]
 
 
 class PreNorm(struct.PyTreeNode):
@@ -61,8 +87,25 @@ class PreNorm(struct.PyTreeNode):
 
     def __call__(
         self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
-    ) -> tuple[Float[Array, "T d"], None]:
-        return self.norm(h, rows, kernels), None
+    ) -> tuple[Float[Array, "T d"], WriteBack]:
+        return self.norm(h, rows, kernels), lambda out: h + self.scale * out
 
-    def add(self, h: Float[Array, "T d"], out: Float[Array, "T d"], _: Any) -> Float[Array, "T d"]:
-        return h + self.scale * out
+
+class Sandwich(struct.PyTreeNode):
+    """A sublayer's output is normed too, before it is added back."""
+
+    norm: Norm | None  # None: the sublayer has norms of its own
+    after: Norm
+    scale: Float[Floats, " 1"] | None = None  # of the whole sum
+
+    def specs(self) -> list[Spec]:
+        return []
+
+    def __call__(
+        self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], WriteBack]:
+        def write_back(out: Float[Array, "T d"]) -> Float[Array, "T d"]:
+            total = h + self.after(out, rows, kernels)
+            return total if self.scale is None else total * self.scale
+
+        return self.norm(h, rows, kernels) if self.norm else h, write_back

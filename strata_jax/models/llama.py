@@ -1,11 +1,15 @@
-"""`llama`, `granitemoe` and `qwen3moe`: attention and a feed-forward, each behind a norm."""
+"""Llama, Granite, Qwen2 and Qwen3, dense or with experts: attention and a feed-forward, each behind a norm."""
 
-from strata_jax.models.attention import Attention
+from strata_jax.models.attention import Attention, head_width
 from strata_jax.models.block import Block, Embedding
 from strata_jax.models.feed_forward import read_feed_forward
 from strata_jax.models.layers import Norm, PreNorm
 from strata_jax.models.model import Model, assemble
+from strata_jax.models.rotation import read_rotation
 from strata_jax.models.source import Source
+from strata_jax.ops.rowwise import Rotation
+
+_STILL = Rotation(frequencies=(0.0,), adjacent=True)
 
 
 def _scale(source: Source, key: str) -> float:
@@ -13,18 +17,22 @@ def _scale(source: Source, key: str) -> float:
     return float(source.number(key, 0)) or 1.0
 
 
+def _rotation(source: Source) -> Rotation:
+    if source.architecture == "granite" and not source.flag("rope.scaling.finetuned", True):
+        return _STILL  # the converter's way of saying that the model has no positions
+    return read_rotation(source, head_width(source), adjacent=not source.architecture.startswith("qwen"))
+
+
 def _block(source: Source, layer: int) -> Block:
-    d, scale = source.size("embedding_length"), _scale(source, "residual_scale")
+    scale = _scale(source, "residual_scale")
     return Block(
-        PreNorm(Norm.read(source, "attn_norm", d), scale),
-        Attention.read(source, qwen=source.architecture == "qwen3moe"),
-        PreNorm(Norm.read(source, "ffn_norm", d), scale),
+        PreNorm(Norm.read(source, "attn_norm"), scale),
+        Attention.read(source, normed=source.architecture.startswith("qwen3"), rotation=_rotation(source)),
+        PreNorm(Norm.read(source, "ffn_norm"), scale),
         read_feed_forward(source),
     )
 
 
 def read_model(source: Source) -> Model:
-    final = PreNorm(Norm.read(source, "output_norm", source.size("embedding_length")))
-    return assemble(
-        source, _block, final, Embedding(_scale(source, "embedding_scale")), _scale(source, "logit_scale")
-    )
+    final, embedding = PreNorm(Norm.read(source, "output_norm")), Embedding(_scale(source, "embedding_scale"))
+    return assemble(source, _block, final, embedding, divisor=_scale(source, "logit_scale"))

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from strata_jax.base.config import MAX_LAYERS
 from strata_jax.models.block import Block, BlockState, Connection, Embedding, Head, Residual
+from strata_jax.models.layers import Linear
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramTable
 from strata_jax.models.source import Source
@@ -77,11 +78,17 @@ class Model:
     mtp: Mtp | None = None
     mtp_tokens: QuantizedArray | None = None  # None: `tokens`
     mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
+    notes: tuple[str, ...] = ()  # for its user
 
     @property
     def all_blocks(self) -> tuple[Block, ...]:
         """With the MTP block."""
         return (*self.blocks, self.mtp.block) if self.mtp else self.blocks
+
+    @property
+    def expert_layers(self) -> list[int]:
+        """Those that route. Routings and profiles have a line for each."""
+        return [layer for layer, block in enumerate(self.blocks) if block.ffn.experts]
 
     @property
     def page(self) -> int:
@@ -119,20 +126,36 @@ def is_attention(source: Source, layer: int) -> bool:
     return (layer + 1) % source.size("full_attention_interval", 4) == 0
 
 
+def window_of(source: Source, layer: int, period: int | None = None) -> int:
+    """How many positions a layer sees, or 0 for all. With a period, the last layer of each sees all."""
+    key = "attention.sliding_window_pattern"
+    if period is None or isinstance(source.setting(key, None), list):
+        slides = source.block(layer).flag(key)
+    else:
+        period = source.count(key, period)
+        slides = not period or (layer + 1) % period != 0
+    return source.size("attention.sliding_window") if slides else 0
+
+
 def assemble(
     source: Source,
     read_block: Callable[[Source, int], Block],
     final: Connection,
     embedding: Embedding,
+    *,
     divisor: float = 1.0,
+    cap: float = 0.0,
+    may_tie: bool = True,
 ) -> Model:
     """What all architectures have in common."""
     tokens = source.matrix("token_embd", None, source.size("embedding_length"))
+    is_tied = may_tie and not source.has("output")
+    output = Linear(tokens) if is_tied else Linear.read(source, "output", *tokens.shape)
     return Model(
         tokens=tokens,
         embedding=embedding,
         blocks=tuple(read_block(source.block(layer), layer) for layer in range(main_layers(source))),
-        head=Head(final, source.matrix("output", *tokens.shape) if source.has("output") else tokens, divisor),
+        head=Head(final, output, divisor, cap),
         context=source.size("context_length"),
         mapped=source.file.mapped,
     )

@@ -1,6 +1,6 @@
 """The multi-token prediction block. Its entry at position p joins token p with the hidden row before it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -8,7 +8,8 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from strata_jax.models.block import Block, BlockState, Connection, Head, Residual
-from strata_jax.models.layers import Norm, static
+from strata_jax.models.layers import Linear, Norm, PreNorm, static
+from strata_jax.models.source import Source
 from strata_jax.models.state import Capacity, History
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -23,12 +24,28 @@ class MtpState(NamedTuple):
 class Mtp(struct.PyTreeNode):
     token_norm: Norm
     hidden_norm: Norm
-    join: QuantizedArray
+    join: Linear
     block: Block
     connection: Connection  # to the output matrix
-    output: QuantizedArray | None  # None: the main model's
+    output: Linear | None  # None: the main model's
     main_norm: Norm | None  # if set, hidden rows are taken after a final norm
     joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
+
+    @classmethod
+    def read(cls, source: Source, block: Block, main: Head) -> Self:
+        """For a model whose residual is a single stream."""
+        d, main_norm = source.size("embedding_length"), main.connection.norm
+        assert main_norm
+        has_own_norm = source.has("nextn.shared_head_norm")
+        return cls(
+            token_norm=Norm.read(source, "nextn.enorm"),
+            hidden_norm=Norm.read(source, "nextn.hnorm"),
+            join=Linear.read(source, "nextn.eh_proj", d, 2 * d),
+            block=block,
+            connection=PreNorm(Norm.read(source, "nextn.shared_head_norm") if has_own_norm else main_norm),
+            output=None,
+            main_norm=main_norm,
+        )
 
     def new_state(self, capacity: Capacity) -> MtpState:
         return MtpState(
@@ -51,10 +68,7 @@ class Mtp(struct.PyTreeNode):
             hidden = norm(before.reshape(shape), rows, kernels)
         token = self.token_norm(tokens.dequantize(), rows, kernels)
         streams = jnp.unstack(hidden.reshape(size, -1, token.shape[1]), axis=1)
-        joined = [
-            kernels.dense(jnp.concatenate([token, stream], axis=1), [self.join], rows)[0]
-            for stream in streams
-        ]
+        joined = [self.join(jnp.concatenate([token, stream], axis=1), rows, kernels) for stream in streams]
         h, state, _ = self.block(jnp.stack(joined, axis=1).reshape(shape), state, rows, kernels)
         return h, state
 

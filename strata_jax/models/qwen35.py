@@ -1,4 +1,4 @@
-"""`qwen35` and `qwen35moe`: delta nets, with gated attention in every few layers."""
+"""`qwen3next`, `qwen35` and `qwen35moe`: delta nets, with gated attention in every few layers."""
 
 from strata_jax.models.attention import Attention
 from strata_jax.models.block import Block, Embedding
@@ -8,35 +8,27 @@ from strata_jax.models.layers import Norm, PreNorm
 from strata_jax.models.model import Model, assemble, is_attention
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.source import Source
+from strata_jax.models.sublayers import Mixer
 
 
-def _norm(source: Source, name: str) -> Norm:
-    return Norm.read(source, name, source.size("embedding_length"))
+def _mixer(source: Source, layer: int) -> Mixer:
+    if is_attention(source, layer):
+        return Attention.read(source, normed=True, gated=True)
+    return DeltaNet.read(source, silu_gate=True, grouped=source.architecture == "qwen3next")
 
 
 def _block(source: Source, layer: int) -> Block:
-    attends = is_attention(source, layer)
     return Block(
-        PreNorm(_norm(source, "attn_norm")),
-        Attention.read(source, qwen=True, gated=True) if attends else DeltaNet.read(source, silu_gate=True),
-        PreNorm(_norm(source, "post_attention_norm")),
+        PreNorm(Norm.read(source, "attn_norm")),
+        _mixer(source, layer),
+        PreNorm(Norm.read(source, "post_attention_norm")),
         read_feed_forward(source),
     )
 
 
 def read_model(source: Source) -> Model:
-    return assemble(source, _block, PreNorm(_norm(source, "output_norm")), Embedding())
+    return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding())
 
 
 def read_mtp(source: Source, layer: int, model: Model) -> Mtp:
-    d, main_norm = source.size("embedding_length"), model.head.connection.norm
-    own_norm = source.has("nextn.shared_head_norm")
-    return Mtp(
-        token_norm=_norm(source, "nextn.enorm"),
-        hidden_norm=_norm(source, "nextn.hnorm"),
-        join=source.matrix("nextn.eh_proj", d, 2 * d),
-        block=_block(source, layer),
-        connection=PreNorm(_norm(source, "nextn.shared_head_norm") if own_norm else main_norm),
-        output=None,
-        main_norm=main_norm,
-    )
+    return Mtp.read(source, _block(source, layer), model.head)

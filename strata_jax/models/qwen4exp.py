@@ -8,7 +8,7 @@ from strata_jax.models.delta_net import DeltaNet
 from strata_jax.models.feed_forward import read_feed_forward
 from strata_jax.models.hyper import HyperConnection
 from strata_jax.models.indexer import Indexer
-from strata_jax.models.layers import Norm
+from strata_jax.models.layers import Linear, Norm
 from strata_jax.models.model import Model, assemble, is_attention
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramInjection, NgramTable
@@ -21,9 +21,8 @@ def _attention(source: Source) -> Attention:
     block = source.count("attention.compress_ratios", 0, most=_LARGEST_BLOCK)
     if not block:
         source.ignore("indexer.")  # published MTP files carry an indexer that they turn off
-    return Attention.read(
-        source, qwen=True, gated=True, indexer=Indexer.read(source, block) if block else None
-    )
+    attention = Attention.read(source, normed=True, gated=True)
+    return attention.replace(indexer=Indexer.read(source, block)) if block else attention
 
 
 def _ple_layers(source: Source) -> list[int]:
@@ -59,7 +58,7 @@ def read_mtp(source: Source, layer: int, model: Model) -> Mtp:
     return Mtp(
         token_norm=Norm.read(source, "nextn.enorm", d),
         hidden_norm=Norm.read(source, "nextn.hnorm", source.size("hyper_connection.count"), d),
-        join=source.matrix("nextn.eh_proj", d, 2 * d),
+        join=Linear.read(source, "nextn.eh_proj", d, 2 * d),
         block=_block(source, layer),
         connection=connection,
         output=None,

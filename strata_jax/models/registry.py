@@ -3,25 +3,36 @@
 import dataclasses
 from types import ModuleType
 
-from strata_jax.models import llama, qwen4exp, qwen35
+from strata_jax.models import deepseek2, gemma4, gpt_oss, llama, qwen4exp, qwen35, strays
+from strata_jax.models.layers import Linear
 from strata_jax.models.model import Model, main_layers
 from strata_jax.models.source import Source
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
 
 ARCHITECTURES: dict[str, ModuleType] = {
+    "deepseek2": deepseek2,
+    "gemma4": gemma4,
+    "gpt-oss": gpt_oss,
+    "granite": llama,
     "granitemoe": llama,
     "llama": llama,
+    "qwen2": llama,
+    "qwen3": llama,
     "qwen3moe": llama,
+    "qwen3next": qwen35,
     "qwen35": qwen35,
     "qwen35moe": qwen35,
     "qwen4exp": qwen4exp,
 }
 
 
-def read_model(file: ModelFile, sidecar: ModelFile | None = None) -> Model:
+def read_model(
+    file: ModelFile, sidecar: ModelFile | None = None, *, obeys_yarn_truncate: bool = False
+) -> Model:
     """Reads only the small tensors. A sidecar's MTP block replaces an embedded one."""
-    source = Source(file)
+    source = Source(file, obeys_yarn_truncate=obeys_yarn_truncate)
+    strays.refuse_ollamas(source)
     if source.architecture not in ARCHITECTURES:
         raise source.error(
             f"has the architecture {source.architecture!r}; supported are {', '.join(ARCHITECTURES)}"
@@ -31,8 +42,9 @@ def read_model(file: ModelFile, sidecar: ModelFile | None = None) -> Model:
     model: Model = ARCHITECTURES[source.architecture].read_model(source)
     if (layer := _mtp_layer(source)) is not None:
         model = _with_mtp(model, source, layer)
+    model = dataclasses.replace(model, notes=strays.skip_senses(source))
     source.finish()
-    return _with_sidecar(model, source, Source(sidecar)) if sidecar else model
+    return _with_sidecar(model, source, sidecar) if sidecar else model
 
 
 def _mtp_layer(source: Source) -> int | None:
@@ -43,8 +55,12 @@ def _mtp_layer(source: Source) -> int | None:
     return main_layers(source) if source.block(main_layers(source)).has("nextn.eh_proj") else None
 
 
-def _optional(source: Source, name: str, model: Model) -> QuantizedArray | None:
+def _own_tokens(source: Source, name: str, model: Model) -> QuantizedArray | None:
     return source.matrix(name, *model.tokens.shape) if source.has(name) else None
+
+
+def _own_output(source: Source, name: str, model: Model) -> Linear | None:
+    return Linear.read(source, name, *model.tokens.shape) if source.has(name) else None
 
 
 def _with_mtp(model: Model, source: Source, layer: int) -> Model:
@@ -52,11 +68,12 @@ def _with_mtp(model: Model, source: Source, layer: int) -> Model:
     for later in range(layer + 1, source.size("block_count")):
         source.block(later).ignore("")  # drafts chain through the first MTP block alone
     mtp = ARCHITECTURES[source.architecture].read_mtp(block, layer, model)
-    mtp = mtp.replace(output=_optional(block, "nextn.shared_head_head", model))
-    return dataclasses.replace(model, mtp=mtp, mtp_tokens=_optional(block, "nextn.embed_tokens", model))
+    mtp = mtp.replace(output=_own_output(block, "nextn.shared_head_head", model))
+    return dataclasses.replace(model, mtp=mtp, mtp_tokens=_own_tokens(block, "nextn.embed_tokens", model))
 
 
-def _with_sidecar(model: Model, main: Source, source: Source) -> Model:
+def _with_sidecar(model: Model, main: Source, file: ModelFile) -> Model:
+    source = Source(file, obeys_yarn_truncate=main.obeys_yarn_truncate)
     if source.architecture != main.architecture:
         raise source.error(
             f"has the architecture {source.architecture!r}, but the model has {main.architecture!r}"
@@ -69,7 +86,7 @@ def _with_sidecar(model: Model, main: Source, source: Source) -> Model:
                 f"is for another model: its {key} is {source.number(key, 0)}, not {main.number(key, 0)}"
             )
     model = _with_mtp(model, source, layer)
-    tokens, output = _optional(source, "token_embd", model), _optional(source, "output", model)
+    tokens, output = _own_tokens(source, "token_embd", model), _own_output(source, "output", model)
     for copy_of_main in ("output_norm", "output_hc_"):
         source.ignore(copy_of_main)
     source.finish()

@@ -1,12 +1,14 @@
 """Reading a model's settings and tensors by name, with their shapes checked."""
 
 import copy
+import math
 from typing import Any, Self
 
 import numpy as np
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
+from strata_jax.ops.linear import Affine
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
 
@@ -19,17 +21,31 @@ _MERGED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }
+_NOT_WEIGHTS = (".bias", ".scale")
 _REQUIRED: Any = object()
 _LARGEST_COUNT = (1 << 32) - 1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
+def _fitted(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[int, ...] | None:
+    """`wanted` with its open sizes filled in, if `actual` differs from that by no more than axes of length 1."""
+    if len(actual) != len(wanted) or None not in wanted:
+        actual = tuple(size for size in actual if size != 1)
+        if len(actual) != sum(size != 1 for size in wanted):
+            return None
+        rest = iter(actual)
+        actual = tuple(1 if size == 1 else next(rest) for size in wanted)
+    return actual if all(a in (None, b) for a, b in zip(wanted, actual, strict=True)) else None
+
+
 class Source:
     """A view of a file for the whole model or, after `block`, for one layer. It tracks what was used."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = False) -> None:
         self.file, self.architecture = file, str(file.metadata.get("general.architecture"))
         self.layer: int | None = None
+        self.obeys_yarn_truncate = obeys_yarn_truncate
+        self.preferred = ""  # see `preferring`
         self._unused = set(file.tensors)
 
     def block(self, layer: int | None) -> Self:
@@ -37,13 +53,20 @@ class Source:
         view.layer = layer
         return view
 
+    def preferring(self, suffix: str) -> Self:
+        """A view in which a key with this suffix, if there is one, stands for the plain key."""
+        view = copy.copy(self)
+        view.preferred = suffix
+        return view
+
     def error(self, problem: str) -> StrataError:
         return StrataError(f"{self.file.path} {problem}")
 
     def setting(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self.file.metadata.get(f"{self.architecture}.{key}", default)
+        full, metadata = f"{self.architecture}.{key}", self.file.metadata
+        value = metadata.get(full + self.preferred, metadata.get(full, default))
         if value is _REQUIRED:
-            raise self.error(f"lacks the key {self.architecture}.{key}")
+            raise self.error(f"lacks the key {full}")
         return value
 
     def _for_layer(self, key: str, default: Any) -> Any:
@@ -69,8 +92,8 @@ class Source:
     def size(self, key: str, default: Any = _REQUIRED, *, most: int = _LARGEST_COUNT) -> int:
         return self.count(key, default, least=1, most=most)
 
-    def flag(self, key: str) -> bool:
-        value = self._for_layer(key, _REQUIRED)
+    def flag(self, key: str, default: Any = _REQUIRED) -> bool:
+        value = self._for_layer(key, default)
         if type(value) not in (bool, int) or value not in (0, 1):
             raise self._misfit(key, value, "true or false")
         return bool(value)
@@ -85,7 +108,7 @@ class Source:
         return items
 
     def _full(self, name: str) -> str:
-        suffix = "" if name == "ssm_a" or name.endswith(".bias") else ".weight"
+        suffix = "" if name == "ssm_a" or name.endswith(_NOT_WEIGHTS) else ".weight"
         return f"{name}{suffix}" if self.layer is None else f"blk.{self.layer}.{name}{suffix}"
 
     def _merged(self, name: str) -> str | None:
@@ -101,23 +124,56 @@ class Source:
         if full not in self.file.tensors:
             raise self.error(f"lacks the tensor {full}")
         tensor = self.file.tensors[full]
-        if len(tensor.shape) != len(shape) or any(
-            a not in (None, b) for a, b in zip(shape, tensor.shape, strict=True)
-        ):
+        fitted = _fitted(tensor.shape, shape)
+        if fitted is None or fitted[-1] % tensor.format.block_size:
             raise self.error(f"has {full} of shape {tensor.shape}, where its settings call for {shape}")
         self._unused.discard(full)
-        return tensor
+        return (
+            tensor if fitted == tensor.shape else tensor.replace(data=tensor.data.reshape(*fitted[:-1], -1))
+        )
+
+    def _holder(self, heights: dict[str, int]) -> str | None:
+        """The merged tensor that has just these parts, if the file has it."""
+        merged = self._merged(next(iter(heights)))
+        return merged if merged and _MERGED[merged] == tuple(heights) else None
 
     def matrices(self, heights: dict[str, int], width: int, *lead: int) -> list[QuantizedArray]:
         """Matrices on one input, which the file may hold apart or merged."""
-        merged = self._merged(next(iter(heights)))
-        if merged is None or _MERGED[merged] != tuple(heights):
+        if not (merged := self._holder(heights)):
             return [self.matrix(name, *lead, height, width) for name, height in heights.items()]
         whole, ends = (
             self.matrix(merged, *lead, sum(heights.values()), width),
             np.cumsum(list(heights.values())),
         )
         return [whole[..., end - height : end, :] for end, height in zip(ends, heights.values(), strict=True)]
+
+    def affine(self, name: str, height: int, *lead: int) -> Affine:
+        """A matrix's scale, as NVFP4 and FP8 files have, and its bias."""
+        stem = self._full(name).removesuffix(".weight")
+        self._unused -= {
+            f"{stem}.{unread}" for unread in ("input_scale", "k_scale", "v_scale")
+        }  # for FP8 inputs
+        scale, bias = f"{name}.scale", f"{name}.bias"
+        return Affine(
+            self.floats(scale, math.prod(lead)).reshape(lead) if self.has(scale) else None,
+            self.floats(bias, *lead, height) if self.has(bias) else None,
+        )
+
+    def affines(self, heights: dict[str, int], *lead: int) -> list[Affine]:
+        """Of `matrices`."""
+        apart = [self.affine(name, height, *lead) for name, height in heights.items()]
+        if not (merged := self._holder(heights)):
+            return apart
+        scale, bias = self.affine(merged, sum(heights.values()), *lead)
+        if scale is None and bias is None:
+            return apart
+        if any(values is not None for affine in apart for values in affine):
+            raise self.error(f"has scales or biases both for {self._full(merged)} and for its parts")
+        ends = np.cumsum(list(heights.values()))[:-1]
+        biases = (
+            [None] * len(heights) if bias is None else map(np.ascontiguousarray, np.split(bias, ends, -1))
+        )
+        return [Affine(scale, each) for each in biases]
 
     def floats(self, name: str, *shape: int) -> np.ndarray:
         """A small tensor, read as F32."""
@@ -130,10 +186,12 @@ class Source:
             tensor.data.view(np.float32 if tensor.format.name == "F32" else np.float16), np.float32
         )
 
-    def ignore(self, prefix: str) -> None:
-        """Accept tensors that the model has no use for, and that cannot change its output."""
+    def ignore(self, prefix: str) -> int:
+        """Accept tensors that the model has no use for, and that cannot change its output. Returns how many."""
         start = self._full(prefix).removesuffix(".weight")
-        self._unused -= {name for name in self._unused if name.startswith(start)}
+        ignored = {name for name in self._unused if name.startswith(start)}
+        self._unused -= ignored
+        return len(ignored)
 
     def finish(self) -> None:
         """To ignore a tensor would give wrong output silently."""

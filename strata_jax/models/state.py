@@ -38,6 +38,7 @@ def recent(key: str, array: np.ndarray, length: int) -> np.ndarray:
 class Capacity:
     kv: str
     context: int
+    chunk: int  # most rows of a prefill chunk
     pending: int  # most rows that can be written past the committed position
     slots: int  # sequences that run at once
     pages: int  # in the pool

@@ -1,5 +1,6 @@
 """Reference attention over the filled part of the cache, and the choice of blocks that makes it sparse."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from jaxtyping import Float, Int
 
 from strata_jax.ops.kv_cache import KVCache
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Floats
+from strata_jax.ops.specs import AttentionSpec
 
 SPAN = 256  # positions in one step of the running softmax
 BATCH = 32  # prefill rows that gather their own positions at one time
@@ -23,47 +26,58 @@ class Sparsity(NamedTuple):
 
 
 def _attend_spans(
-    q: Float[Array, "T H D"],
+    spec: AttentionSpec,
     cache: KVCache,
+    sinks: Float[Floats, " H"] | None,
+    q: Float[Array, "T H D"],
     pages: Int[Array, " pages"],
     visible: Int[Array, " T"],
     locate: Callable[[Array], Array],
-) -> Float[Array, "T H D"]:
-    """Row t sees the positions `locate(0)` to `locate(visible[t] - 1)`."""
+) -> Float[Array, "T H Dv"]:
+    """Row t sees the positions `locate(0)` to `locate(visible[t] - 1)`, or those of them in its window."""
     heads = q.reshape(len(q), cache.keys.items.shape[1], -1, q.shape[-1])
+    oldest = jnp.maximum(visible - spec.window, 0) if spec.window else jnp.zeros_like(visible)
 
     def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
         at = i * SPAN + jnp.arange(SPAN)
-        positions = locate(jnp.minimum(at, visible.max() - 1))  # beyond, the cache may hold anything
-        scores = jnp.einsum("tghd,gnd->tghn", heads, cache.keys.read(pages, positions), precision="highest")
-        scores = jnp.where(at < visible[:, None, None, None], scores, _NOTHING)
+        positions = locate(jnp.clip(at, oldest[0], visible.max() - 1))  # outside, the cache may hold anything
+        keys, values = cache.keys.read(pages, positions), cache.values.read(pages, positions)
+        if spec.latent:
+            keys = jnp.concatenate([keys, values], axis=-1)
+        scores = jnp.einsum("tghd,gnd->tghn", heads, keys, precision="highest")
+        seen = (at >= oldest[:, None]) & (at < visible[:, None])
+        scores = jnp.where(seen[:, None, None], scores, _NOTHING)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         keep, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
-        added = jnp.einsum(
-            "tghn,gnd->tghd", weights, cache.values.read(pages, positions), precision="highest"
-        )
+        added = jnp.einsum("tghn,gnd->tghd", weights, values, precision="highest")
         return new_peak, total * keep + weights.sum(axis=-1, keepdims=True), mixed * keep + added
 
     zeros = jnp.zeros_like(heads[..., :1])
-    _, total, mixed = lax.fori_loop(
-        0, -(-visible.max() // SPAN), step, (zeros + _NOTHING, zeros, jnp.zeros_like(heads))
-    )
-    return (mixed / jnp.maximum(total, 1)).reshape(q.shape)  # at least 1 anyway, unless the row is dead
+    peak, total = (_NOTHING, 0) if sinks is None else (sinks.reshape(zeros.shape[1:]), 1)
+    start = zeros + peak, zeros + total, jnp.zeros_like(heads[..., : spec.value_width])
+    _, total, mixed = lax.fori_loop(oldest[0] // SPAN, -(-visible.max() // SPAN), step, start)
+    return (mixed / jnp.maximum(total, 1)).reshape(*q.shape[:2], -1)  # at least 1, unless the row is dead
 
 
 def attend(
-    q: Float[Array, "T H D"], cache: KVCache, rows: Rows, sparsity: Sparsity | None
-) -> Float[Array, "T H D"]:
+    spec: AttentionSpec,
+    q: Float[Array, "T H D"],
+    cache: KVCache,
+    rows: Rows,
+    sparsity: Sparsity | None,
+    sinks: Float[Floats, " H"] | None,
+) -> Float[Array, "T H Dv"]:
     """`q` is already scaled, and the rows' own keys are already in the cache."""
+    attend_spans = functools.partial(_attend_spans, spec, cache, sinks)
     if rows.prefill and sparsity is None:
-        return _attend_spans(q, cache, rows.pages[rows.sequence[0]], rows.length, lambda at: at)
+        return attend_spans(q, rows.pages[rows.sequence[0]], rows.length, lambda at: at)
 
     def one_row(row: tuple[Array, Array, Array, Array | None]) -> Array:
         query, sequence, length, chosen = row
         pages = rows.pages[sequence]
         if sparsity is None or chosen is None:
-            return _attend_spans(query[None], cache, pages, length[None], lambda at: at)[0]
+            return attend_spans(query[None], pages, length[None], lambda at: at)[0]
         block = sparsity.block
         in_blocks = jnp.minimum(length // block, len(chosen)) * block
         dropped = length // block * block - in_blocks
@@ -71,7 +85,7 @@ def attend(
         def locate(at: Array) -> Array:
             return jnp.where(at < in_blocks, chosen[at // block] * block + at % block, at + dropped)
 
-        return _attend_spans(query[None], cache, pages, (length - dropped)[None], locate)[0]
+        return attend_spans(query[None], pages, (length - dropped)[None], locate)[0]
 
     each = q, rows.sequence, rows.length, sparsity.chosen if sparsity else None
     return lax.map(one_row, each, batch_size=BATCH if rows.prefill else None)

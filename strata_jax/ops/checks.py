@@ -14,7 +14,7 @@ from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.specs import (
@@ -102,9 +102,9 @@ def exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
     )
 
 
-def _random_experts(rng: np.random.Generator, format: Format, width: int) -> SwiGLU:
+def _random_experts(rng: np.random.Generator, format: Format, width: int) -> GLU:
     hidden = max(format.block_size, 160 // format.block_size * format.block_size)
-    return SwiGLU(
+    return GLU(
         *(random_weights(rng, format, 3, *shape) for shape in [(hidden, width)] * 2 + [(width, hidden)])
     )
 
@@ -151,7 +151,7 @@ def linear_cases(
         )
 
 
-def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack: SwiGLU) -> Any:
+def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack: GLU) -> Any:
     return kernels.dense(x, matrices, rows), kernels.experts(x, ids, stack, rows)
 
 

@@ -1,7 +1,6 @@
 """The reference gated delta rule: step by step for windows, in chunks for prefill.
 
-One step is `M = exp(decay) * M; M += outer(k, beta * (v - k @ M)); out = q @ M`. Value head h uses
-key head `h % Hk`.
+One step is `M = exp(decay) * M; M += outer(k, beta * (v - k @ M)); out = q @ M`.
 """
 
 import functools
@@ -13,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.specs import DeltaSpec
 
 _CHUNK = 64
 
@@ -45,11 +45,15 @@ class Replay(NamedTuple):
         return jnp.stack(self, axis=1, dtype=jnp.int32)
 
 
+def _for_value_heads(spec: DeltaSpec, x: Float[Array, "Hk ..."], heads: int) -> Float[Array, "Hv ..."]:
+    repeats = heads // len(x)
+    return jnp.repeat(x, repeats, axis=0) if spec.grouped else jnp.concatenate([x] * repeats)
+
+
 def delta_steps(
-    memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
+    spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
 ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
     """Replayed and new steps share one loop body, so they round alike."""
-    repeats = memory.shape[1] // q.shape[1]
 
     def one_run(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         run = Replay(*(column[row] for column in replay))
@@ -57,11 +61,11 @@ def delta_steps(
         def step(p: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             m, stored, out = carry
             k, v, beta, decay = (x[run.sequence, p % x.shape[1]] for x in log)
-            k = jnp.tile(k, (repeats, 1))[..., None]
+            k = _for_value_heads(spec, k, len(m))[..., None]
             m *= jnp.exp(decay)[:, None, None]
             m += k * (beta[:, None] * (v - (m * k).sum(axis=1)))[:, None]
             at = jnp.where(p < run.start, len(q), row + p - run.start)
-            answer = (m * jnp.tile(q[at], (repeats, 1))[..., None]).sum(axis=1)
+            answer = (m * _for_value_heads(spec, q[at], len(m))[..., None]).sum(axis=1)
             return m, jnp.where(p + 1 == run.settled, m, stored), out.at[at].set(answer, mode="drop")
 
         memory, out = carry
@@ -76,10 +80,10 @@ def delta_steps(
 
 
 def delta_chunks(
-    memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
+    spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
 ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
     """All the live rows of a prefill chunk. Within 64 of them, the corrections solve one triangular system."""
-    size, repeats = min(_CHUNK, len(q)), memory.shape[1] // q.shape[1]
+    size = min(_CHUNK, len(q))
     einsum = functools.partial(jnp.einsum, precision="highest")
     causal = jnp.tri(size, dtype=bool)
 
@@ -90,7 +94,7 @@ def delta_chunks(
 
     def chunk(m: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         q, k, v, beta, decay = inputs
-        q, k = jnp.tile(q, (repeats, 1, 1)), jnp.tile(k, (repeats, 1, 1))
+        q, k = _for_value_heads(spec, q, len(m)), _for_value_heads(spec, k, len(m))
         total = decay.cumsum(axis=-1)
         kept = jnp.exp(total)[..., None]
         between = jnp.exp(jnp.where(causal, total[..., None] - total[:, None], -jnp.inf))

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from strata_jax.ops.host_experts import HostExperts, Ids, Slots
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.rows import Rows
 
 AXIS = "expert"
@@ -18,7 +18,7 @@ FETCH_ROWS = 256
 
 
 class Experts(struct.PyTreeNode):
-    resident: SwiGLU | None  # the slots; under `shard_map`, this device's share of them
+    resident: GLU | None  # the slots; under `shard_map`, this device's share of them
     slots: Int[Array | np.ndarray, " E"] | None = None  # each expert's slot or -1; None if e is in slot e
     host: HostExperts | None = None
     absent: int = struct.field(pytree_node=False, default=0)  # how many experts have no slot

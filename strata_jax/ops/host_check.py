@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.ops.host_experts import HostExperts, Ids, Route, Slots
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW
@@ -21,7 +21,7 @@ _EXPERTS, _USED, _WIDTH = 4, 3, 64
 @jax.jit
 def _hand_over(
     host: HostExperts, x: Float[Array, "T d"], missed: Ids, wanted: Int[Array, " places"]
-) -> tuple[list[Slots], SwiGLU | None]:
+) -> tuple[list[Slots], GLU | None]:
     """As a window does it, and as a prefill chunk does. The device's own experts give their input back."""
 
     def on_device(own: Ids) -> Slots:
@@ -38,7 +38,7 @@ def _hand_over(
 def _error_on_random_experts(rng: np.random.Generator, native: NativeKernels, route: Route) -> float:
     format = FORMATS["F16"]
     gate, up, down = weights = rng.normal(0, _WIDTH**-0.5, (3, _EXPERTS, _WIDTH, _WIDTH)).astype(np.float16)
-    stack = SwiGLU(*(QuantizedArray(weight.view(format.word), format) for weight in weights))
+    stack = GLU(*(QuantizedArray(weight.view(format.word), format) for weight in weights))
     x = rng.standard_normal((WINDOW, _WIDTH), np.float32)
     missed = rng.integers(-1, _EXPERTS, (WINDOW, _USED), np.int32)
     wanted = rng.permutation(_EXPERTS).astype(np.int32)

@@ -12,9 +12,10 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.formats import Format
 from strata_jax.cpu import library
-from strata_jax.ops.linear import SwiGLU
-from strata_jax.ops.native import NativeKernels, layouts
+from strata_jax.ops.linear import GLU, Affines
+from strata_jax.ops.native import NativeKernels, coefficients, layouts
 from strata_jax.ops.quantized import QuantizedArray, address_table
+from strata_jax.ops.specs import ActivationSpec
 
 # How data reaches the CPU: it is there already, through the CUDA driver, or through a Python callback.
 Route = Literal["direct", "driver", "callback"]
@@ -29,19 +30,30 @@ class HostExperts(struct.PyTreeNode):
     """
 
     first: Int[Array | np.ndarray, ""]
+    affines: Affines  # of all the experts, for those that are fetched
+    activation: ActivationSpec
     matrices: tuple[tuple[Format, tuple[int, ...]], ...] = struct.field(pytree_node=False)
     kernels: NativeKernels = struct.field(pytree_node=False)
     route: Route = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, stack: SwiGLU, kernels: NativeKernels, route: Route) -> Self:
+    def of(cls, stack: GLU, kernels: NativeKernels, route: Route) -> Self:
         library.prepare(kernels.instruction_set)
         flat = [weight.in_place() for weight in stack]
+        affines = [
+            0 if values is None else values.ctypes.data for affine in stack.affines for values in affine
+        ]
+        tables = (
+            layouts(flat),
+            address_table(flat),
+            np.array(affines, np.uintp),
+            coefficients(stack.activation),
+        )
         first = library.core().strata_number_host_experts(
-            layouts(flat).ctypes, address_table(flat).ctypes, stack.gate.shape[0]
+            *(table.ctypes for table in tables), stack.gate.shape[0]
         )
         matrices = tuple((weight.format, weight.word_shape[1:]) for weight in stack)
-        return cls(np.array(first, np.int32), matrices, kernels, route)
+        return cls(np.array(first, np.int32), stack.affines, stack.activation, matrices, kernels, route)
 
     def compute(
         self, x: Float[Array, "T d"], missed: Ids, on_device: Callable[[Ids], Slots], slots: Ids
@@ -61,12 +73,14 @@ class HostExperts(struct.PyTreeNode):
         wanted: Int[Array, " places"],
         on_device: Callable[[Ids], Slots],
         slots: Ids,
-    ) -> tuple[Slots, SwiGLU]:
+    ) -> tuple[Slots, GLU]:
         """Also a stack on the device, in GGUF byte order, of the experts in `wanted` up to its first -1."""
         slots, ticket, *stacks = self._start(slots, x, missed, wanted)
         y, *stacks = self._finish(ticket, on_device(slots), *stacks)
         formats = [format for format, _ in self.matrices]
-        return y, SwiGLU(*map(QuantizedArray, stacks, formats))
+        gate, up, down = map(QuantizedArray, stacks, formats)
+        affines = Affines(*(affine.take(wanted) for affine in self.affines))
+        return y, GLU(gate, up, down, affines, self.activation)
 
     def _numbers(self, experts: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         return jnp.where(experts < 0, -1, self.first + experts)

@@ -20,6 +20,7 @@ from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import (
     AttentionSpec,
+    BalancedRouterSpec,
     DeltaSpec,
     GateSpec,
     IndexerSpec,
@@ -62,9 +63,13 @@ class Kernels:
         """`dense` for routers, whose choices a rounded input could flip."""
         return self.dense(x, routers, rows)
 
-    def swiglu(self, x: Float[Array, "T d"], network: linear.SwiGLU, rows: Rows) -> Float[Array, "T d"]:
-        gate, up = self.dense(x, [network.gate, network.up], rows)
-        return self.dense(jax.nn.silu(gate) * up, [network.down], rows)[0]
+    def glu(self, x: Float[Array, "T d"], network: linear.GLU, rows: Rows) -> Float[Array, "T d"]:
+        hidden = network.hidden(*self.dense(x, [network.gate, network.up], rows))
+        return network.affines.down(self.dense(hidden, [network.down], rows)[0])
+
+    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
+        """Each head through a matrix of its own."""
+        return linear.by_head(x, stack)
 
     def gated_dense(
         self,
@@ -92,7 +97,7 @@ class Kernels:
         return sum(rest, first) / streams, others
 
     def experts(
-        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: linear.SwiGLU, rows: Rows
+        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: linear.GLU, rows: Rows
     ) -> Float[Array, "T k d"]:
         return linear.experts(x, ids, stack, rows)
 
@@ -125,6 +130,18 @@ class Kernels:
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> rowwise.Routing:
         return rowwise.route(logits, spec.used, spec.scale, rows)
 
+    def route_balanced(
+        self,
+        spec: BalancedRouterSpec,
+        logits: Float[Array, "T E"],
+        bias: Float[rowwise.Floats, " E"],
+        rows: Rows,
+    ) -> rowwise.Routing:
+        return rowwise.route_balanced(spec, logits, bias, rows)
+
+    def soft_cap(self, logits: Float[Array, "T V"], cap: float, rows: Rows) -> Float[Array, "T V"]:
+        return rowwise.soft_cap(logits, cap)
+
     def weighted_sum(
         self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
     ) -> Float[Array, "T d"]:
@@ -149,9 +166,10 @@ class Kernels:
         q: Float[Array, "T H D"],
         cache: KVCache,
         rows: Rows,
-        sparsity: attention.Sparsity | None,
-    ) -> Float[Array, "T H D"]:
-        return attention.attend(q, cache, rows, sparsity)
+        sparsity: attention.Sparsity | None = None,
+        sinks: Float[rowwise.Floats, " H"] | None = None,
+    ) -> Float[Array, "T H Dv"]:
+        return attention.attend(spec, q, cache, rows, sparsity, sinks)
 
     def select_blocks(
         self,
@@ -178,7 +196,7 @@ class Kernels:
         log: delta.Steps,
         replay: delta.Replay,
     ) -> tuple[delta.Memory, Float[Array, "T Hv Ds"]]:
-        return delta.delta_steps(memory, q, log, replay)
+        return delta.delta_steps(spec, memory, q, log, replay)
 
     def delta_chunks(
         self,
@@ -188,7 +206,7 @@ class Kernels:
         steps: delta.Steps,
         rows: Rows,
     ) -> tuple[delta.Memory, Float[Array, "T Hv Ds"]]:
-        return delta.delta_chunks(memory, q, steps, rows)
+        return delta.delta_chunks(spec, memory, q, steps, rows)
 
     def sample(
         self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: sampling.Draw

@@ -1,30 +1,79 @@
 """Reference products with quantized matrices, in exact F32."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from pallas_kernels.decoders import QUADS
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.rowwise import Floats
+from strata_jax.ops.specs import SILU, ActivationSpec
 
 SLAB = 1 << 23  # most weights that exist as floats at one time
 
 
-class SwiGLU(NamedTuple):
-    """`down(silu(gate(x)) * up(x))`: one network, or a stack of experts."""
+class Affine(NamedTuple):
+    """What follows the product with a matrix, or with each of a stack: `scale * y + bias`."""
+
+    scale: Float[Floats, "*E"] | None = None
+    bias: Float[Floats, "*E N"] | None = None
+
+    def __call__(self, y: Float[Array, "... N"]) -> Float[Array, "... N"]:
+        if self.scale is not None:
+            y = y * self.scale[..., None]
+        return y if self.bias is None else y + self.bias
+
+    def take(self, index: Any) -> Self:
+        return jax.tree.map(lambda values: jnp.asarray(values)[index], self)
+
+
+class Affines(NamedTuple):
+    gate: Affine = Affine()
+    up: Affine = Affine()
+    down: Affine = Affine()
+
+
+class GLU(struct.PyTreeNode):
+    """`down(activation(gate(x), up(x)))`: one network, or a stack of experts. Iterating gives the matrices."""
 
     gate: QuantizedArray
     up: QuantizedArray
     down: QuantizedArray
+    affines: Affines = Affines()
+    activation: ActivationSpec = SILU
+
+    def __iter__(self) -> Iterator[QuantizedArray]:
+        return iter((self.gate, self.up, self.down))
+
+    def take(self, index: Any) -> Self:
+        """Some experts of a stack."""
+        return jax.tree.map(lambda leaf: leaf[index], self, is_leaf=is_quantized)
+
+    def in_planes(self) -> Self:
+        return self.replace(gate=self.gate.in_planes(), up=self.up.in_planes(), down=self.down.in_planes())
+
+    def hidden(
+        self, gated: Float[Array, "... F"], lifted: Float[Array, "... F"], expert: Any = ...
+    ) -> Float[Array, "... F"]:
+        """From the bare products with `gate` and `up`. Of a stack, `expert` says whose they are."""
+        return self.activation(self.affines.gate.take(expert)(gated), self.affines.up.take(expert)(lifted))
+
+    def finish(self, each: Float[Array, "T k d"], ids: Int[Array, "T k"]) -> Float[Array, "T k d"]:
+        """From the bare products with a stack's `down`, which are zero where the id is negative, and stay so."""
+        if not jax.tree.leaves(self.affines.down):
+            return each
+        return jnp.where(ids[..., None] < 0, 0, self.affines.down.take(ids)(each))
 
 
 def is_matrices(node: object) -> bool:
-    return isinstance(node, QuantizedArray | SwiGLU)
+    return isinstance(node, QuantizedArray | GLU)
 
 
 class Groups(NamedTuple):
@@ -96,9 +145,11 @@ def dense(x: Float[Array, "T K"], weight: QuantizedArray, rows: Rows) -> Float[A
     return lax.fori_loop(0, rows.count, lambda t, out: out.at[t].set(_matvec(x[t], weight)), blank)
 
 
-def experts(
-    x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: SwiGLU, rows: Rows
-) -> Float[Array, "T k d"]:
+def by_head(x: Float[Array, "T H K"], stack: QuantizedArray) -> Float[Array, "T H N"]:
+    return jnp.einsum("thk,hnk->thn", x, stack.dequantize(), precision="highest")
+
+
+def experts(x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows) -> Float[Array, "T k d"]:
     """Each slot's expert on its row; zero where the id is negative."""
     gate, up, down = stack
     if rows.prefill:
@@ -106,18 +157,16 @@ def experts(
 
         def add_group(g: Array, out: Array) -> Array:
             members, e = x[groups.members[g]], groups.expert[g]
-            return out.at[g].set(
-                _matmul(jax.nn.silu(_matmul(members, gate[e])) * _matmul(members, up[e]), down[e])
-            )
+            hidden = stack.hidden(_matmul(members, gate[e]), _matmul(members, up[e]), e)
+            return out.at[g].set(_matmul(hidden, down[e]))
 
         blank = _blank(x, *groups.members.shape, x.shape[1])
-        return groups.collect(
-            lax.fori_loop(0, (groups.expert >= 0).sum(), add_group, blank).reshape(-1, x.shape[1])
-        )
+        results = lax.fori_loop(0, (groups.expert >= 0).sum(), add_group, blank)
+        return stack.finish(groups.collect(results.reshape(-1, x.shape[1])), ids)
 
     def add_row(t: Array, out: Array) -> Array:
         e = jnp.maximum(ids[t], 0)
-        hidden = jax.nn.silu(_matvec(x[t], gate, e)) * _matvec(x[t], up, e)
+        hidden = stack.hidden(_matvec(x[t], gate, e), _matvec(x[t], up, e), e)
         return out.at[t].set(jnp.where(ids[t, :, None] < 0, 0, _matvec(hidden, down, e)))
 
-    return lax.fori_loop(0, rows.count, add_row, _blank(x, *ids.shape, x.shape[1]))
+    return stack.finish(lax.fori_loop(0, rows.count, add_row, _blank(x, *ids.shape, x.shape[1])), ids)

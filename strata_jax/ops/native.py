@@ -1,13 +1,13 @@
 """The native CPU kernels, called through `jax.ffi`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from strata_jax.cpu import library
@@ -15,13 +15,15 @@ from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
-from strata_jax.ops.rowwise import Floats, Rotation, Routing
+from strata_jax.ops.rowwise import Floats, Rotation, Routing, soft_cap
 from strata_jax.ops.sampling import Choices, Draw
 from strata_jax.ops.specs import (
+    ActivationSpec,
     AttentionSpec,
+    BalancedRouterSpec,
     DeltaSpec,
     GateSpec,
     IndexerSpec,
@@ -39,12 +41,26 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _optional(values: Floats | None) -> Floats:
+    """`optional` in bindings.h."""
+    return np.zeros(0, np.float32) if values is None else values
+
+
+def _routing(rows: Rows, used: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    return jax.ShapeDtypeStruct((rows.width, used), jnp.int32), _floats(rows.width, used)
+
+
 def _paged(rows: Rows) -> tuple[Array, ...]:
     """`PagedRows` in bindings.h."""
     return rows.count, rows.position, rows.sequence, rows.pages
 
 
-def layouts(weights: Sequence[QuantizedArray]) -> np.ndarray:
+def coefficients(spec: ActivationSpec) -> Float[np.ndarray, " 4"]:
+    """`Activation` in kernels.h."""
+    return np.array([spec.slope, spec.cubic, spec.limit, spec.lift], np.float32)
+
+
+def layouts(weights: Iterable[QuantizedArray]) -> np.ndarray:
     """The numbers by which the C++ side finds each weight's matrices: `Layout` in bindings.h."""
 
     def numbers(weight: QuantizedArray) -> list[int]:
@@ -75,9 +91,15 @@ class NativeKernels(Kernels):
         return np.array([index, self.pool_threads, self.stage_threads, self.streams], np.int64)
 
     def supports(self, spec: Spec) -> bool:
-        if isinstance(spec, AttentionSpec | IndexerSpec | DeltaSpec):
-            return spec.width % _VECTOR == 0
-        return isinstance(spec, PoolSpec | RotationSpec | GateSpec | RouterSpec | StreamsSpec)
+        match spec:
+            case AttentionSpec():
+                return spec.width % _VECTOR == spec.latent % _VECTOR == 0
+            case IndexerSpec() | DeltaSpec():
+                return spec.width % _VECTOR == 0
+            case RouterSpec() | BalancedRouterSpec() | ActivationSpec():
+                return True
+            case _:
+                return isinstance(spec, PoolSpec | RotationSpec | GateSpec | StreamsSpec)
 
     def _call(
         self, name: str, results: Any, *args: Any, aliases: dict[int, int] | None = None, **attrs: Any
@@ -92,14 +114,22 @@ class NativeKernels(Kernels):
         buffers = [weight.data for weight in weights]
         return list(self._call("strata_dense", results, rows.count, x, *buffers, layouts=layouts(weights)))
 
-    def swiglu(self, x: Float[Array, "T d"], network: SwiGLU, rows: Rows) -> Float[Array, "T d"]:
+    def glu(self, x: Float[Array, "T d"], network: GLU, rows: Rows) -> Float[Array, "T d"]:
         return self.experts(x, jnp.zeros((len(x), 1), jnp.int32), network, rows)[:, 0]
 
+    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
+        result = _floats(len(x), *stack.shape[:2])
+        return self._call("strata_by_head", result, rows.count, x, stack.data, layouts=layouts([stack]))
+
     def experts(
-        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: SwiGLU, rows: Rows
+        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows
     ) -> Float[Array, "T k d"]:
-        result, buffers = _floats(*ids.shape, x.shape[1]), [weight.data for weight in stack]
-        return self._call("strata_experts", result, rows.count, x, ids, *buffers, layouts=layouts(stack))
+        parts = []
+        for weight, affine in zip(stack, stack.affines, strict=True):
+            parts += [weight.data, _optional(affine.scale), _optional(affine.bias)]
+        attrs: dict[str, Any] = {"layouts": layouts(stack), "activation": coefficients(stack.activation)}
+        result = _floats(*ids.shape, x.shape[1])
+        return self._call("strata_experts", result, rows.count, x, ids, *parts, **attrs)
 
     def norm(
         self, x: Float[Array, "T ... d"], weight: Floats, epsilon: float, rows: Rows
@@ -119,14 +149,32 @@ class NativeKernels(Kernels):
         attrs: dict[str, Any] = {
             "frequencies": np.array(rotation.frequencies, np.float32),
             "adjacent": rotation.adjacent,
+            "magnitude": np.float32(rotation.magnitude),
         }
         return self._call(
             "strata_rotate", _floats(*x.shape), rows.count, position, x, scale=np.float32(scale), **attrs
         )
 
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> Routing:
-        results = jax.ShapeDtypeStruct((len(logits), spec.used), jnp.int32), _floats(len(logits), spec.used)
+        results = _routing(rows, spec.used)
         return Routing(*self._call("strata_route", results, rows.count, logits, scale=np.float32(spec.scale)))
+
+    def route_balanced(
+        self, spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
+    ) -> Routing:
+        attrs: dict[str, Any] = {
+            "scale": np.float32(spec.scale),
+            "sigmoid": spec.sigmoid,
+            "normalized": spec.normalized,
+            "groups": np.int64(spec.groups),
+            "used_groups": np.int64(spec.used_groups),
+        }
+        results = _routing(rows, spec.used)
+        return Routing(*self._call("strata_route_balanced", results, rows.count, logits, bias, **attrs))
+
+    def soft_cap(self, logits: Float[Array, "T V"], cap: float, rows: Rows) -> Float[Array, "T V"]:
+        """The live rows alone: a window's other seven would take as long as a layer."""
+        return lax.fori_loop(0, rows.count, lambda t, x: x.at[t].set(soft_cap(x[t], cap)), logits)
 
     def weighted_sum(
         self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
@@ -147,18 +195,24 @@ class NativeKernels(Kernels):
         q: Float[Array, "T H D"],
         cache: KVCache,
         rows: Rows,
-        sparsity: Sparsity | None,
-    ) -> Float[Array, "T H D"]:
+        sparsity: Sparsity | None = None,
+        sinks: Float[Floats, " H"] | None = None,
+    ) -> Float[Array, "T H Dv"]:
         if not self.supports(spec):
-            return super().attend(spec, q, cache, rows, sparsity)
+            return super().attend(spec, q, cache, rows, sparsity, sinks)
 
         def buffers(cached: CachedRows) -> tuple[Array, Array]:
             no_scales = jnp.zeros((1, 1, 1, 0), jnp.float32)
             return cached.items, no_scales if cached.scales is None else cached.scales
 
         chosen, block = sparsity or (jnp.zeros((len(q), 0), jnp.int32), 0)
-        args = *_paged(rows), q, *buffers(cache.keys), *buffers(cache.values), chosen
-        return self._call("strata_attend", _floats(*q.shape), *args, block=np.int64(block))
+        args = *_paged(rows), q, *buffers(cache.keys), *buffers(cache.values), chosen, _optional(sinks)
+        attrs: dict[str, Any] = {
+            "block": np.int64(block),
+            "window": np.int64(spec.window),
+            "latent": bool(spec.latent),
+        }
+        return self._call("strata_attend", _floats(*q.shape[:2], spec.value_width), *args, **attrs)
 
     def select_blocks(
         self,
@@ -178,7 +232,8 @@ class NativeKernels(Kernels):
         if not self.supports(spec):
             return super().delta_steps(spec, memory, q, log, replay)
         results = _floats(*memory.shape), _floats(len(q), *memory.shape[1:3])
-        memory, out = self._call("strata_delta", results, replay.table(), memory, q, *log, aliases={1: 0})
+        operands = replay.table(), memory, q, *log
+        memory, out = self._call("strata_delta", results, *operands, aliases={1: 0}, grouped=spec.grouped)
         return memory, out
 
     def delta_chunks(

@@ -6,11 +6,12 @@ A launch costs about as much as a small step's work, so a window's steps are fus
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels import attention, delta, delta_log, matvec, rowwise, selection
+from pallas_kernels import attention, delta, delta_log, matvec, routing, rowwise, selection
 from pallas_kernels.decoders import RUN
 from pallas_kernels.launch import MAX_ELEMENTS
 from pallas_kernels.products import Inputs
@@ -21,9 +22,11 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.pallas_products import PallasProducts, live_rows, stack_of
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Heads, Normalizer, Rotation, Routing
+from strata_jax.ops.rowwise import LEAST_TOTAL, Floats, Heads, Normalizer, Rotation, Routing
 from strata_jax.ops.specs import (
+    ActivationSpec,
     AttentionSpec,
+    BalancedRouterSpec,
     DeltaSpec,
     GateSpec,
     IndexerSpec,
@@ -60,7 +63,9 @@ class PallasKernels(PallasProducts):
         if spec.operation in self.failed:
             return False
         match spec:
-            case AttentionSpec() | IndexerSpec() | RotationSpec() | DeltaSpec():
+            case AttentionSpec():
+                return _is_tile(spec.width, _LEAST_TILE) and _is_tile(spec.value_width, _LEAST_TILE)
+            case IndexerSpec() | RotationSpec() | DeltaSpec():
                 return _is_tile(spec.width, _LEAST_TILE)
             case GateSpec():
                 return _is_tile(spec.width, RUN)
@@ -69,13 +74,14 @@ class PallasKernels(PallasProducts):
             case StreamsSpec():
                 return spec.streams in _STREAMS and spec.width % RUN == 0
             case _:
-                return isinstance(spec, RouterSpec)
+                return isinstance(spec, RouterSpec | BalancedRouterSpec | ActivationSpec)
 
     def _fuses(self, spec: Spec, rows: Rows) -> bool:
         return not rows.prefill and self.supports(spec)
 
-    def _reaches(self, spec: Spec, pool: Array) -> bool:
-        return self.supports(spec) and self.supports(PoolSpec(size=pool.size))
+    def _reaches(self, spec: Spec, pools: Array | KVCache) -> bool:
+        largest = max(pool.size for pool in jax.tree.leaves(pools))
+        return self.supports(spec) and self.supports(PoolSpec(size=largest))
 
     def mix_streams(
         self, x: Float[Array, "T C d"], inward: Sequence[QuantizedArray], up: QuantizedArray, rows: Rows
@@ -84,11 +90,12 @@ class PallasKernels(PallasProducts):
         spec = StreamsSpec(streams=streams, width=width)
         if not (self._fuses(spec, rows) and all(map(self.handles, [*inward, up]))):
             return super().mix_streams(x, inward, up, rows)
-        live, inputs = live_rows(rows), self._inputs(x.reshape(len(x), -1), inward, rows)
+        live = live_rows(rows)
+        inputs = self._inputs(x.reshape(len(x), -1), inward, live)
         stacks = list(map(stack_of, inward))
         low, *others = matvec.matvec(inputs, stacks, live, silu_of=1 / streams, tuning=self.tuning)
         return matvec.gated_mean(
-            self._inputs(low, [up], rows), stack_of(up), x, live, tuning=self.tuning
+            self._inputs(low, [up], live), stack_of(up), x, live, tuning=self.tuning
         ), others
 
     def gated_dense(
@@ -125,9 +132,16 @@ class PallasKernels(PallasProducts):
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> Routing:
         if not self._fuses(spec, rows):
             return super().route(spec, logits, rows)
-        return Routing(
-            *rowwise.route(logits, rows.count[None], used=spec.used, scale=spec.scale, tuning=self.tuning)
-        )
+        rule = routing.Softmax(spec.used, spec.scale)
+        return Routing(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
+
+    def route_balanced(
+        self, spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
+    ) -> Routing:
+        if not self._fuses(spec, rows):
+            return super().route_balanced(spec, logits, bias, rows)
+        rule = routing.Balanced(bias, least_total=LEAST_TOTAL, **dataclasses.asdict(spec))
+        return Routing(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
 
     def enter(
         self,
@@ -137,7 +151,7 @@ class PallasKernels(PallasProducts):
         v: Float[Array, "T G D"],
         rows: Rows,
     ) -> KVCache:
-        if rows.prefill or cache.keys.scales is None or not self._reaches(spec, cache.keys.items):
+        if rows.prefill or cache.keys.scales is None or not self._reaches(spec, cache):
             return super().enter(spec, cache, k, v, rows)
         place = rows.pages, rows.sequence, rows.position
         keys, values = rowwise.store(_pools(cache), [k, v], *place, live_rows(rows), tuning=self.tuning)
@@ -149,13 +163,15 @@ class PallasKernels(PallasProducts):
         q: Float[Array, "T H D"],
         cache: KVCache,
         rows: Rows,
-        sparsity: Sparsity | None,
-    ) -> Float[Array, "T H D"]:
+        sparsity: Sparsity | None = None,
+        sinks: Float[Floats, " H"] | None = None,
+    ) -> Float[Array, "T H Dv"]:
         # Rows that see the same keys want XLA's matmuls.
-        if not self._reaches(spec, cache.keys.items) or (rows.prefill and sparsity is None):
-            return super().attend(spec, q, cache, rows, sparsity)
-        sight = attention.Sight(rows.count[None], rows.length, rows.sequence, rows.pages, *sparsity or ())
-        return attention.attend(q, *_pools(cache), sight, many=rows.prefill, tuning=self.tuning)
+        if not self._reaches(spec, cache) or (rows.prefill and sparsity is None):
+            return super().attend(spec, q, cache, rows, sparsity, sinks)
+        where = rows.count[None], rows.length, rows.sequence, rows.pages
+        sight = attention.Sight(*where, *sparsity or (), window=spec.window)
+        return attention.attend(q, *_pools(cache), sight, sinks, many=rows.prefill, tuning=self.tuning)
 
     def select_blocks(
         self,
@@ -184,7 +200,9 @@ class PallasKernels(PallasProducts):
             epsilon=intake.epsilon,
             tuning=self.tuning,
         )
-        memory, out = delta.delta_steps(state.memory, q, Steps(*log), table, tuning=self.tuning)
+        memory, out = delta.delta_steps(
+            state.memory, q, Steps(*log), table, grouped=spec.grouped, tuning=self.tuning
+        )
         return out, Logged(memory, folded, Steps(*log), inputs)
 
     def delta_steps(
@@ -192,4 +210,4 @@ class PallasKernels(PallasProducts):
     ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
         if not self.supports(spec):
             return super().delta_steps(spec, memory, q, log, replay)
-        return delta.delta_steps(memory, q, log, replay.table(), tuning=self.tuning)
+        return delta.delta_steps(memory, q, log, replay.table(), grouped=spec.grouped, tuning=self.tuning)

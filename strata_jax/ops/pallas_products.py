@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,10 @@ from pallas_kernels.products import Inputs
 from pallas_kernels.rounding import round_rows
 from pallas_kernels.stack import Stack
 from strata_jax.ops.kernels import Kernels, Tree
-from strata_jax.ops.linear import SwiGLU, group_by_expert, is_matrices
-from strata_jax.ops.quantized import QuantizedArray, is_quantized
+from strata_jax.ops.linear import GLU, Affine, group_by_expert, is_matrices
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.specs import ActivationSpec
 
 _DENSE_GROUP = 64  # rows of a prefill chunk that share one decoding of the weights on the tensor cores
 
@@ -26,6 +27,11 @@ _DENSE_GROUP = 64  # rows of a prefill chunk that share one decoding of the weig
 def stack_of(weight: QuantizedArray) -> Stack:
     data = weight.data if weight.planes_of else weight.words
     return Stack.of(weight.format, data, *weight.shape[-2:], in_planes=bool(weight.planes_of))
+
+
+def _stacked(affine: Affine, weight: QuantizedArray) -> matvec.Affine:
+    """The kernels take a single matrix as a stack of one."""
+    return matvec.Affine(*(affine if len(weight.shape) == 3 else affine.take(None)))
 
 
 def live_rows(rows: Rows) -> work.Dense:
@@ -46,24 +52,28 @@ class PallasProducts(Kernels):
         fits = weight.row_bytes % 4 == 0 or not weight.format.is_float
         return fits and math.prod(weight.word_shape) < MAX_ELEMENTS and weight.format.name not in self.failed
 
+    def _runs(self, network: GLU) -> bool:
+        """XLA runs all of a network if it runs a part."""
+        return all(map(self.handles, network)) and ActivationSpec.operation not in self.failed
+
     def arrange(self, tree: Tree) -> Tree:
-        def arranged(node: Any) -> Any:  # XLA runs all of a network if it runs a part
-            weights = list(node) if isinstance(node, SwiGLU) else [node]
-            if not (is_matrices(node) and all(map(self.handles, weights))):
+        def arranged(node: Any) -> Any:
+            if not is_matrices(node):
                 return node
-            return jax.tree.map(QuantizedArray.in_planes, node, is_leaf=is_quantized)
+            is_ours = self._runs(node) if isinstance(node, GLU) else self.handles(node)
+            return node.in_planes() if is_ours else node
 
         return jax.tree.map(arranged, tree, is_leaf=is_matrices)
 
-    def _on_tensor_cores(self, weights: Sequence[QuantizedArray], rows: Rows) -> bool:
+    def _on_tensor_cores(self, weights: Iterable[QuantizedArray], rows: Rows) -> bool:
         return rows.prefill and not self.tuning.ptx and all(w.format.name != "F32" for w in weights)
 
     def rounds_to_int8(self, weight: QuantizedArray, rows: Rows) -> bool:
         return not (weight.format.is_float or self._on_tensor_cores([weight], rows))
 
-    def _inputs(self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows) -> Inputs:
+    def _inputs(self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], live: work.Dense) -> Inputs:
         kinds = {weight.format.is_float for weight in weights}
-        rounded = round_rows(x, live_rows(rows), tuning=self.tuning) if False in kinds else None
+        rounded = round_rows(x, live, tuning=self.tuning) if False in kinds else None
         return Inputs(x if True in kinds else None, rounded)
 
     def dense(
@@ -76,7 +86,8 @@ class PallasProducts(Kernels):
             ]
         stacks = list(map(stack_of, weights))
         if not self._on_tensor_cores(weights, rows):
-            return matvec.matvec(self._inputs(x, weights, rows), stacks, live_rows(rows), tuning=self.tuning)
+            live = live_rows(rows)
+            return matvec.matvec(self._inputs(x, weights, live), stacks, live, tuning=self.tuning)
         first, halves = jnp.arange(0, len(x), _DENSE_GROUP), matmul.Halves.of(x)
         members = jnp.minimum(first[:, None] + jnp.arange(_DENSE_GROUP), len(x) - 1)
         groups = work.Groups(jnp.zeros_like(first), rows.count - first, members)
@@ -89,22 +100,49 @@ class PallasProducts(Kernels):
             return super().dense(x, routers, rows)
         return matvec.matvec(Inputs(x), list(map(stack_of, routers)), live_rows(rows), tuning=self.tuning)
 
-    def _network(self, x: Array, network: SwiGLU, job: work.Work, rows: Rows) -> Float[Array, "outputs d"]:
+    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
+        if not self.handles(stack):
+            return super().by_head(x, stack, rows)
+        (width, heads, _), tensor_cores = x.shape, self._on_tensor_cores([stack], rows)
+        size = _DENSE_GROUP if tensor_cores else work.GROUP
+        head, first = (grid.ravel() for grid in jnp.mgrid[:heads, :width:size].astype(jnp.int32))
+        members = jnp.minimum(first[:, None] + jnp.arange(size), width - 1) * heads + head[:, None]
+        groups, flat = work.Groups(head, rows.count - first, members), x.reshape(width * heads, -1)
+        if tensor_cores:
+            out = matmul.matmul(matmul.Halves.of(flat), stack_of(stack), groups, tuning=self.tuning)
+        else:
+            inputs = self._inputs(flat, [stack], work.Dense(heads * rows.count[None], len(flat)))
+            (out,) = matvec.matvec(inputs, [stack_of(stack)], groups, tuning=self.tuning)
+        return out.reshape(heads, -1, out.shape[1])[:, :width].swapaxes(0, 1)
+
+    def _network(self, x: Array, network: GLU, job: work.Work, rows: Rows) -> Float[Array, "outputs d"]:
+        """Up to the bare products with `down`."""
         gate, up, down = map(stack_of, network)
-        inputs = self._inputs(x, [network.gate, network.up], rows)
-        hidden = matvec.swiglu(inputs, gate, up, job, rounded=not down.format.is_float, tuning=self.tuning)
+        inputs = self._inputs(x, [network.gate, network.up], live_rows(rows))
+        affines = [_stacked(network.affines.gate, network.gate), _stacked(network.affines.up, network.up)]
+        hidden = matvec.glu(
+            *(inputs, gate, up, affines, job),
+            activation=network.activation,
+            rounded=not down.format.is_float,
+            tuning=self.tuning,
+        )
         return matvec.matvec(hidden, [down], job.onward, tuning=self.tuning)[0]
 
-    def swiglu(self, x: Float[Array, "T d"], network: SwiGLU, rows: Rows) -> Float[Array, "T d"]:
-        if self._on_tensor_cores(network, rows) or not all(map(self.handles, network)):
-            return super().swiglu(x, network, rows)
-        return self._network(x, network, live_rows(rows), rows)
+    def glu(self, x: Float[Array, "T d"], network: GLU, rows: Rows) -> Float[Array, "T d"]:
+        if self._on_tensor_cores(network, rows) or not self._runs(network):
+            return super().glu(x, network, rows)
+        return network.affines.down(self._network(x, network, live_rows(rows), rows))
 
     def experts(
-        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: SwiGLU, rows: Rows
+        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows
     ) -> Float[Array, "T k d"]:
-        if not all(map(self.handles, stack)):
+        if not self._runs(stack):
             return super().experts(x, ids, stack, rows)
+        return stack.finish(self._experts(x, ids, stack, rows), ids)
+
+    def _experts(
+        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows
+    ) -> Float[Array, "T k d"]:
         if not rows.prefill:
             return self._network(x, stack, work.Slots(rows.count[None], ids), rows).reshape(*ids.shape, -1)
         tensor_cores = self._on_tensor_cores(stack, rows)
@@ -118,5 +156,6 @@ class PallasProducts(Kernels):
 
         halves = matmul.Halves.of(x)
         gated, lifted = (product(halves, weight, groups) for weight in (stack.gate, stack.up))
-        hidden = matmul.Halves.of(jax.nn.silu(gated) * lifted)
+        expert = jnp.repeat(groups.ids, groups.members.shape[1])
+        hidden = matmul.Halves.of(stack.hidden(gated, lifted, expert))
         return sorted_slots.collect(product(hidden, stack.down, groups.onward))

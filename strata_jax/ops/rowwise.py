@@ -9,8 +9,11 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from strata_jax.ops.rows import Rows
+from strata_jax.ops.specs import BalancedRouterSpec
 
 Floats = Array | np.ndarray  # on the host until the model is placed
+
+LEAST_TOTAL = 2.0**-14  # by which a balanced router divides its weights
 
 
 class Normalizer(Protocol):
@@ -28,12 +31,13 @@ class Rotation(NamedTuple):
 
     frequencies: tuple[float, ...]  # constants, so that XLA shares the angles among layers
     adjacent: bool  # pairs are (2j, 2j + 1), not (j, j + R/2)
+    magnitude: float = 1.0  # multiplies the turned channels
 
     def cos_and_sin(
         self, position: Int[Array, "*rows"]
     ) -> tuple[Float[Array, "*rows pairs"], Float[Array, "*rows pairs"]]:
         angle = position[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return jnp.cos(angle), jnp.sin(angle)
+        return self.magnitude * jnp.cos(angle), self.magnitude * jnp.sin(angle)
 
 
 class Heads(NamedTuple):
@@ -74,6 +78,26 @@ def rotate(
 def route(logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
     best, ids = lax.top_k(logits, used)
     return Routing(jnp.where(rows.live[:, None], ids, -1), scale * jax.nn.softmax(best))
+
+
+def route_balanced(
+    spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
+) -> Routing:
+    scores = jax.nn.sigmoid(logits) if spec.sigmoid else jax.nn.softmax(logits)
+    merits = (scores + bias).reshape(len(logits), spec.groups, -1)
+    if spec.groups > 1:
+        _, best = lax.top_k(lax.top_k(merits, 2)[0].sum(axis=-1), spec.used_groups)
+        is_used = (best[..., None] == jnp.arange(spec.groups)).any(axis=1)
+        merits = jnp.where(is_used[..., None], merits, -jnp.inf)
+    _, ids = lax.top_k(merits.reshape(logits.shape), spec.used)
+    weights = jnp.take_along_axis(scores, ids, axis=1)
+    if spec.normalized:
+        weights /= jnp.maximum(weights.sum(axis=1, keepdims=True), LEAST_TOTAL)
+    return Routing(jnp.where(rows.live[:, None], ids, -1), spec.scale * weights)
+
+
+def soft_cap(x: Float[Array, "..."], cap: float) -> Float[Array, "..."]:
+    return cap * jnp.tanh(x / cap)
 
 
 def weighted_sum(each: Float[Array, "T k d"], weights: Float[Array, "T k"]) -> Float[Array, "T d"]:

@@ -6,9 +6,12 @@ variant is a new field or a new spec, which a set does not support until it says
 """
 
 import dataclasses
+import math
 from typing import ClassVar, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
 Class = TypeVar("Class", bound=type)
 
@@ -29,9 +32,18 @@ class Spec:
 @_spec
 class AttentionSpec(Spec):
     operation = "attention"
-    width: int  # of a head
+    width: int  # of a head's cached keys
+    latent: int = 0  # if set, the width of the values, which are then the rest of each key too
+    window: int = 0  # if set, a row sees only this many positions, its own included
+    sinks: bool = False  # each head has one more score, which has no value
+
+    @property
+    def value_width(self) -> int:
+        return self.latent or self.width
 
     def __str__(self) -> str:
+        if self.latent:
+            return f"attention over latent rows of width {self.latent} + {self.width}"
         return f"attention with heads of width {self.width}"
 
 
@@ -70,6 +82,7 @@ class RotationSpec(Spec):
 class DeltaSpec(Spec):
     operation = "delta net"
     width: int  # of a head
+    grouped: bool = False  # value head h uses key head `h // (Hv / Hk)`, and not `h % Hk`
 
     def __str__(self) -> str:
         return f"a delta net with heads of width {self.width}"
@@ -97,6 +110,48 @@ class RouterSpec(Spec):
 
     def __str__(self) -> str:
         return f"routing to {self.used} experts"
+
+
+@_spec
+class BalancedRouterSpec(Spec):
+    """Every expert gets a score. Its score plus its bias decides the choice, and its score alone is its weight."""
+
+    operation = "routing"
+    used: int
+    scale: float
+    sigmoid: bool  # else the scores are a softmax over all experts
+    normalized: bool  # the weights add up to `scale`
+    groups: int = 1  # of consecutive experts; the two best of each decide which groups are used
+    used_groups: int = 1
+
+    def __str__(self) -> str:
+        return f"balanced routing to {self.used} experts"
+
+
+@_spec
+class ActivationSpec(Spec):
+    """`g * sigmoid(slope * g + cubic * g**3) * (u + lift)`, of a gate g and an up u. The default is SiLU's."""
+
+    operation = "activation"
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf  # first g is held below this, and u within it
+    lift: float = 0.0
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        """For XLA and Pallas alike."""
+        if self.limit < math.inf:  # on a card, a minimum would hide a NaN
+            gate, up = (jnp.where(x > self.limit, self.limit, x) for x in (gate, up))
+            up = jnp.where(up < -self.limit, -self.limit, up)
+        slope = self.slope + self.cubic * gate * gate if self.cubic else self.slope
+        return gate * jax.nn.sigmoid(slope * gate) * (up + self.lift if self.lift else up)
+
+    def __str__(self) -> str:
+        return "the feed-forward's activation"
+
+
+SILU = ActivationSpec()
+GELU = ActivationSpec(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))  # its tanh form
 
 
 @_spec

@@ -13,7 +13,6 @@ from strata_jax.base import jax_settings
 from strata_jax.base.notes import Notes
 from strata_jax.models.model import Part
 from strata_jax.ops.experts import Experts
-from strata_jax.ops.linear import SwiGLU
 from strata_jax.placement.weights import expert_layers, with_experts
 
 _DECAY = 0.995  # for each row: a count halves in about 140 tokens
@@ -49,7 +48,7 @@ class ExpertCache:
     def __init__(self, host: Part, placed: Part, adapt: str, notes: Notes) -> None:
         self._host, self._notes = expert_layers(host), notes
         self._in_planes = {
-            i: [weight.planes_of is not None for weight in layer.resident or ()]
+            i: layer.resident and layer.resident.gate.planes_of is not None
             for i, layer in expert_layers(placed).items()
         }
         self._tables = {
@@ -93,8 +92,10 @@ class ExpertCache:
         return swaps
 
     def _as_placed(self, layer: int, expert: int) -> tuple[np.ndarray, ...]:
-        weights = zip(self._host[layer].resident or (), self._in_planes[layer], strict=True)
-        return tuple((w[expert].in_planes() if in_planes else w[expert]).data for w, in_planes in weights)
+        stack = self._host[layer].resident
+        assert stack
+        network = stack.take(expert)
+        return tuple(jax.tree.leaves(network.in_planes() if self._in_planes[layer] else network))
 
     def _upload(self, swaps: list[_Swap], where: Any) -> list[tuple[_Swap, Any]]:
         """A failure costs only these swaps. No request needs them, and the one that came next is not to blame."""
@@ -107,15 +108,15 @@ class ExpertCache:
 
     def _swapped(self, experts: Experts, swap: _Swap, newcomer: Any, where: Any) -> Experts:
         """The old slots are donated last, so that a failure before that changes nothing."""
-        table, old = self._tables[swap.layer].copy(), experts.resident or ()
+        table = self._tables[swap.layer].copy()
+        old, structure = jax.tree.flatten(experts.resident)
         slot = table[swap.evicted]
         table[swap.evicted] = -1
         table[swap.admitted] = slot
         slots = jax.device_put(table, where)
-        stacks = _writer(tuple(w.data.sharding for w in old))(tuple(w.data for w in old), newcomer, slot)
+        stacks = _writer(tuple(stack.sharding for stack in old))(tuple(old), newcomer, slot)
         self._tables[swap.layer] = table
-        resident = SwiGLU(*(w.replace(data=data) for w, data in zip(old, stacks, strict=True)))
-        return experts.replace(resident=resident, slots=slots)
+        return experts.replace(resident=jax.tree.unflatten(structure, stacks), slots=slots)
 
     def warm_up(self, part: Part, where: Any) -> Part:
         """Swap an expert of each layer with itself, so that a real swap compiles nothing."""

@@ -11,7 +11,7 @@ from strata_jax.base.config import Config
 from strata_jax.models.model import Model
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.linear import SwiGLU
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.placement.memory_plan import StagePlan
@@ -22,7 +22,7 @@ from strata_jax.placement.weights import expert_layers
 class HostLayer(NamedTuple):
     """A layer's experts in the mapped file."""
 
-    stack: SwiGLU
+    stack: GLU
     on_cpu: Bool[np.ndarray, " E"]  # the others start in a device's slots
     profile: Float[np.ndarray, " E"]  # how often each was chosen before, as far as that is known
 
@@ -62,7 +62,8 @@ def host_weights(
             if native and config.expert_shards == 1 and not on_cpu.any():
                 on_cpu[:] = True  # with no slots, a stage on the CPU reads them all from the mapping
             if on_cpu.any():
-                counts = np.zeros(count) if profile is None else profile[plan.layers[i], :count]
+                row = model.expert_layers.index(plan.layers[i])
+                counts = np.zeros(count) if profile is None else profile[row, :count]
                 layers.append(HostLayer(experts.resident, on_cpu, counts))
         if native:
             drafter = _nodes(model.mtp) if drafts and part.head else []

@@ -30,7 +30,11 @@ class Layout(NamedTuple):
 
 def read_weights(config: Config) -> tuple[ModelFile, Model]:
     file = open_model(config.model)
-    model = read_model(file, open_model(config.mtp) if config.mtp else None)
+    model = read_model(
+        file,
+        open_model(config.mtp) if config.mtp else None,
+        obeys_yarn_truncate=config.yarn_truncate == "file",
+    )
     if model.mtp:
         model = dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
     return file, model
@@ -47,6 +51,8 @@ def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card
 
 def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
     """Where the model would go on this machine, as it is now."""
+    for note in model.notes:
+        notes.mention(note)
     devices = hardware.choose_devices(asked, notes)
     config = fit_config(asked, model, len(devices), notes)
     devices = devices[: device_count(config) // config.expert_shards]

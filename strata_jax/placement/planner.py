@@ -46,6 +46,7 @@ def capacity_of(config: Config, stages: int, page: int, slots: int) -> Capacity:
     return Capacity(
         kv=config.kv,
         context=config.context,
+        chunk=config.prefill_chunk,
         pending=WINDOW * (stages + 1),
         slots=slots,
         pages=math.ceil(config.context / page) + (slots - 1) * further,
@@ -134,16 +135,18 @@ class _Planner:
 
     def _counts(self) -> np.ndarray:
         """How much each expert is wanted. Ties go round the layers, so with no profile each gets its share."""
-        shape = len(self.layers), max(layer.experts for layer in self.layers)
+        most, routed = max(layer.experts for layer in self.layers), self.model.expert_layers
+        by_layer, shape = np.zeros((len(self.layers), most)), (len(routed), most)
         if not self.config.expert_profile:
-            return np.zeros(shape)
+            return by_layer
         counts = ExpertProfile.read(self.config.expert_profile).counts
         if counts.shape != shape:
             raise StrataError(
                 f"{self.config.expert_profile} is for {counts.shape[0]} layers of {counts.shape[1]} experts, "
                 f"but the model has {shape[0]} of {shape[1]}"
             )
-        return counts
+        by_layer[routed] = counts
+        return by_layer
 
     def _fixed(self, span: range) -> dict[str, int]:
         """A stage's bytes before any expert is placed."""

@@ -56,7 +56,8 @@ class Repacker:
         self.copies = Copies(instruction_set, groups)
         self._asked, self._mapped = asked, mapped
         self._needed_bytes = weights.needed_bytes
-        self._dense_units = len(weights.dense)  # they come before the experts
+        # They come before the experts. A matrix for each head is a unit for each.
+        self._dense_units = sum(math.prod(weight.shape[:-2]) for weight in weights.dense)
         self._on_cpu = np.concatenate([np.zeros(0, bool), *(layer.on_cpu for layer in weights.layers)])
         self._profile = np.concatenate([np.zeros(0), *(layer.profile for layer in weights.layers)])
         self._thread = threading.Thread(target=self._follow_use, name="strata-repack", daemon=True)

@@ -70,9 +70,10 @@ def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> Laye
     kv = capacity.pages * nbytes(page)
     experts, expert = _experts(block)
     scratch = _scratch(block, capacity, max(rows, WINDOW), width)
-    return LayerSizes(
-        nbytes(block) - experts * expert, kv, nbytes(state) - kv, scratch, experts, expert, block.ffn.used
-    )
+    stack = block.ffn.experts.resident if block.ffn.experts else None
+    # Scales and biases stay for every expert, as well as going with those that have slots.
+    dense = nbytes(block) - (nbytes(list(stack)) if stack else 0)
+    return LayerSizes(dense, kv, nbytes(state) - kv, scratch, experts, expert, block.ffn.used)
 
 
 def active_bytes(block: Block) -> int:

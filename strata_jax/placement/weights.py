@@ -17,7 +17,7 @@ from strata_jax.ops.experts import AXIS, Experts
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import HostExperts, Route
 from strata_jax.ops.kernels import Kernels, Tree
-from strata_jax.ops.linear import SwiGLU, is_matrices
+from strata_jax.ops.linear import GLU, is_matrices
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray, address_table, is_quantized
 from strata_jax.placement.devices import Device, sharding
@@ -64,9 +64,9 @@ def _place_by_address(block: Block, devices: Sequence[Device]) -> Block:
     return jax.tree.unflatten(structure, map(placed, leaves))
 
 
-def _slots(stack: SwiGLU, resident: Sequence[int], devices: Sequence[Device], kernels: Kernels) -> SwiGLU:
+def _slots(stack: GLU, resident: Sequence[int], devices: Sequence[Device], kernels: Kernels) -> GLU:
     experts = np.pad(resident, (0, -len(resident) % len(devices)))
-    return _upload(kernels.arrange(SwiGLU(*(weight[experts] for weight in stack))), sharding(devices, AXIS))
+    return _upload(kernels.arrange(stack.take(experts)), sharding(devices, AXIS))
 
 
 def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
@@ -100,7 +100,7 @@ def place_part(
 ) -> Part:
     """`resident` has each layer's experts. The caller keeps `part` alive, for the CPU reads the others from it."""
 
-    def experts(stack: SwiGLU, held: Sequence[int]) -> Experts:
+    def experts(stack: GLU, held: Sequence[int]) -> Experts:
         count, sharded = stack.gate.shape[0], len(devices) > 1
         slots = _slots(stack, held, devices, kernels) if held else None
         if len(held) == count:

@@ -25,16 +25,18 @@ inline int64_t span_row(const Attention& a, int64_t first) {
 
 // For int8, Step values share a scale.
 template <class Item, int Step>
-void widen_span(const Attention& a, const void* items, const float* scales, int64_t first, int64_t count,
-                float* __restrict out) {
-  const int64_t width = a.width, steps = width / Step, last = a.visible - 1;
+void widen_rows(const Attention& a, const Cached& cached, int64_t first, int64_t begin, int64_t end,
+                float* __restrict span, int64_t stride) {
+  const int64_t width = cached.width, steps = width / Step, last = a.visible - 1;
+  const float* scales = cached.scales;
   const int32_t* chosen = a.chosen;
   const int64_t here = chosen ? 0 : span_row(a, first);
   const int64_t later = chosen ? 0 : span_row(a, first + kSpansAhead * kSpan);
-  for (int64_t t = 0; t < count; ++t) {
+  for (int64_t t = begin; t < end; ++t) {
     const int64_t at = chosen ? chosen[first + t] : here + t;
     const int64_t ahead = chosen ? chosen[std::min(first + t + kChosenAhead, last)] : later + t;
-    const Item* row = static_cast<const Item*>(items) + at * width;
+    const Item* row = static_cast<const Item*>(cached.items) + at * width;
+    float* out = span + t * stride;
     if (sizeof(Item) == 1) __builtin_prefetch(scales + ahead * steps);
     for (int64_t s = 0; s < steps; ++s, row += Step, out += Step) {
       __builtin_prefetch(row + (ahead - at) * width);
@@ -42,7 +44,18 @@ void widen_span(const Attention& a, const void* items, const float* scales, int6
       STRATA_UNROLL for (int c = 0; c < Step; c += kLanes) store(out + c, widen(row + c) * scale);
     }
   }
-  std::fill_n(out, (kSpan - count) * width, 0.f);
+}
+
+// Rows `begin` to `end` of the span from `first` on, and zeros for the others, which may hold anything.
+inline void widen_span(const Attention& a, const Cached& cached, int64_t first, int64_t begin, int64_t end,
+                       float* span, int64_t stride) {
+  auto widen_items = cached.item_bytes == 4   ? widen_rows<float, 16>
+                     : cached.item_bytes == 2 ? widen_rows<Half, 16>
+                     : cached.group == 32     ? widen_rows<int8_t, 32>
+                                              : widen_rows<int8_t, 16>;
+  widen_items(a, cached, first, begin, end, span, stride);
+  for (int64_t t = 0; t < begin; ++t) std::fill_n(span + t * stride, cached.width, 0.f);
+  for (int64_t t = end; t < kSpan; ++t) std::fill_n(span + t * stride, cached.width, 0.f);
 }
 
 // The rows of a span, to be read kStep columns at a time.
@@ -112,6 +125,7 @@ struct Query {
   Floats peak, total;  // `peak` is the same in every lane; the lanes of `total` add up to the divisor
   const float* q;
   float* out;
+  int64_t oldest;  // the first position that it sees
 };
 
 // out = out * keep + weights . values, over N vectors of columns from c on.
@@ -138,18 +152,22 @@ STRATA_INLINE void mix_columns(const Query* queries, const Floats* keep, const f
 
 // The queries share only loads, so each gets the bits that it would alone.
 template <int Q, class Rows>
-void attend_span(Query* queries, const Rows& keys, const Rows& values, int64_t width, int64_t count) {
+void attend_span(const Attention& a, Query* queries, const Rows& keys, const Rows& values, int64_t first,
+                 int64_t count) {
   constexpr int kVectors = kSpan / kLanes;
   const Floats iota = generate<Floats>([](int lane) { return lane; });
   const float* q[Q];
   Floats scores[kVectors][Q], keep[Q];
   alignas(kCacheLine) float weights[Q][kSpan];
   for (int i = 0; i < Q; ++i) q[i] = queries[i].q;
-  STRATA_ROLLED for (int j = 0; j < kVectors; ++j) dot_rows<Q>(q, keys, j * kLanes, width, scores[j]);
+  STRATA_ROLLED for (int j = 0; j < kVectors; ++j)
+      dot_rows<Q>(q, keys, j * kLanes, a.query_width(), scores[j]);
   STRATA_UNROLL for (int i = 0; i < Q; ++i) {
     Floats peak = queries[i].peak;
     STRATA_UNROLL for (int j = 0; j < kVectors; ++j) {
-      scores[j][i] = iota < float(count - j * kLanes) ? scores[j][i] : splat(-INFINITY);
+      const Floats place = iota + float(j * kLanes);
+      const Ints seen = (place >= float(queries[i].oldest - first)) & (place < float(count));
+      scores[j][i] = seen ? scores[j][i] : splat(-INFINITY);
       peak = max(peak, scores[j][i]);
     }
     peak = across(peak, [](Floats a, Floats b) { return max(a, b); });
@@ -162,6 +180,7 @@ void attend_span(Query* queries, const Rows& keys, const Rows& values, int64_t w
       queries[i].total += weight;
     }
   }
+  const int64_t width = a.values.width;
   int64_t c = 0;
   for (; c + kHeld<Q> * kLanes <= width; c += kHeld<Q> * kLanes) {
     mix_columns<Q, kHeld<Q>>(queries, keep, weights, values, c);
@@ -169,64 +188,79 @@ void attend_span(Query* queries, const Rows& keys, const Rows& values, int64_t w
   for (; c < width; c += kLanes) mix_columns<Q, 1>(queries, keep, weights, values, c);
 }
 
-// Takes the whole spans that one or two queries can read as they lie. Returns the position after them.
-inline int64_t attend_in_place(const Attention& a, Query* queries) {
-  const int64_t all = a.rows * a.heads, end = a.visible / kSpan * kSpan;
-  if (all > 2 || a.chosen || a.item_bytes != 1 || a.group != Int8Rows::kStep) return 0;
-  auto attend_some = all == 1 ? attend_span<1, Int8Rows> : attend_span<2, Int8Rows>;
-  int64_t next = span_row(a, 0) * a.width;
-  for (int64_t first = 0; first < end; first += kSpan) {
-    const int64_t here = next;
-    next = span_row(a, first + kSpan) * a.width;
-    auto rows = [&](const void* items, const float* scales) {
-      return Int8Rows{
-          .items = static_cast<const int8_t*>(items) + here,
-          .scales = scales + here / Int8Rows::kStep,
-          .width = a.width,
-          .ahead = next - here,
-      };
+// A whole span, for one or two queries that read it as it lies.
+inline void attend_in_place(const Attention& a, Query* queries, int64_t first) {
+  const int64_t here = span_row(a, first), next = span_row(a, first + kSpan);
+  auto rows = [&](const Cached& cached) {
+    return Int8Rows{
+        .items = static_cast<const int8_t*>(cached.items) + here * cached.width,
+        .scales = cached.scales + here * cached.width / Int8Rows::kStep,
+        .width = cached.width,
+        .ahead = (next - here) * cached.width,
     };
-    attend_some(queries, rows(a.keys, a.key_scales), rows(a.values, a.value_scales), a.width, kSpan);
+  };
+  auto attend_some = a.rows * a.heads == 1 ? attend_span<1, Int8Rows> : attend_span<2, Int8Rows>;
+  attend_some(a, queries, rows(a.keys), rows(a.values), first, kSpan);
+}
+
+inline void attend_widened(const Attention& a, Query* queries, int64_t first, float* buffer) {
+  const int64_t stride = a.query_width();
+  float* keys = buffer;
+  float* values = buffer + (a.latent ? a.keys.width : kSpan * stride);
+  const FloatRows key_rows = {.items = keys, .stride = stride};
+  const FloatRows value_rows = {.items = values, .stride = stride};
+  // Only these rows see any of the span.
+  const int64_t begin = std::max<int64_t>(0, first + 1 - a.visible);
+  const int64_t end = std::min(a.rows, first + kSpan + a.window - a.visible);
+  const int64_t unseen = std::max<int64_t>(0, queries[0].oldest - first);
+  auto reached = [&](int64_t row) { return std::min<int64_t>(kSpan, a.visible + row - first); };
+
+  widen_span(a, a.keys, first, unseen, reached(a.rows - 1), keys, stride);
+  // A row's values are widened only once it can see them: zero times a later row's NaN is not zero.
+  for (int64_t r = begin, next; r < end; r = next) {
+    const int64_t count = reached(r);
+    next = count == kSpan ? end : r + 1;
+    widen_span(a, a.values, first, unseen, count, values, stride);
+    for (int64_t i = r * a.heads; i < next * a.heads; i += 4) {
+      up_to_four(next * a.heads - i,
+                 [&](auto n) { attend_span<n>(a, queries + i, key_rows, value_rows, first, count); });
+    }
   }
-  return end;
+}
+
+inline Query start_query(const Attention& a, int64_t row, int64_t head) {
+  const int64_t at = row * a.all_heads + head;
+  Query query = {
+      .peak = splat(a.sinks ? a.sinks[head] : -INFINITY),
+      .total = Floats{a.sinks ? 1.f : 0.f},  // in the first lane alone
+      .q = a.q + at * a.query_width(),
+      .out = a.out + at * a.values.width,
+      .oldest = std::max<int64_t>(0, a.visible + row - a.window),
+  };
+  std::fill_n(query.out, a.values.width, 0.f);
+  return query;
 }
 
 inline void attend(const Attention& a) {
   thread_local Scratch spans, sums;
-  float* keys = spans.get<float>(2 * kSpan * a.width);
-  float* values = keys + kSpan * a.width;
+  float* buffer = spans.get<float>(kSpan * (a.keys.width + a.values.width));
   const int64_t all = a.rows * a.heads, end = a.visible + a.rows - 1;
   Query* queries = sums.get<Query>(all);
-  for (int64_t i = 0; i < all; ++i) {
-    int64_t at = i / a.heads * a.row_stride + i % a.heads * a.width;
-    queries[i] = {.peak = splat(-INFINITY), .total = Floats{}, .q = a.q + at, .out = a.out + at};
-    std::fill_n(a.out + at, a.width, 0.f);
-  }
+  for (int64_t i = 0; i < all; ++i) queries[i] = start_query(a, i / a.heads, i % a.heads);
 
-  auto widen_items = a.item_bytes == 4   ? widen_span<float, 16>
-                     : a.item_bytes == 2 ? widen_span<Half, 16>
-                     : a.group == 32     ? widen_span<int8_t, 32>
-                                         : widen_span<int8_t, 16>;
-  const FloatRows key_rows = {.items = keys, .stride = a.width};
-  const FloatRows value_rows = {.items = values, .stride = a.width};
-  for (int64_t first = attend_in_place(a, queries); first < end; first += kSpan) {
-    int64_t filled = std::min<int64_t>(kSpan, end - first);
-    widen_items(a, a.keys, a.key_scales, first, filled, keys);
-    // A row's values are widened only once it can see them: zero times a later row's NaN is not zero.
-    for (int64_t r = std::max<int64_t>(0, first + 1 - a.visible), next; r < a.rows; r = next) {
-      int64_t count = std::min<int64_t>(kSpan, a.visible + r - first);
-      next = count == kSpan ? a.rows : r + 1;
-      widen_items(a, a.values, a.value_scales, first, count, values);
-      for (int64_t i = r * a.heads; i < next * a.heads; i += 4) {
-        up_to_four(next * a.heads - i,
-                   [&](auto n) { attend_span<n>(queries + i, key_rows, value_rows, a.width, count); });
-      }
+  const bool is_int8 = a.keys.item_bytes == 1 && a.keys.group == Int8Rows::kStep;
+  const bool reads_in_place = is_int8 && all <= 2 && !a.chosen && !a.latent;
+  for (int64_t first = queries[0].oldest / kSpan * kSpan; first < end; first += kSpan) {
+    if (reads_in_place && first >= queries[all - 1].oldest && first + kSpan <= a.visible) {
+      attend_in_place(a, queries, first);
+    } else {
+      attend_widened(a, queries, first, buffer);
     }
   }
   for (int64_t i = 0; i < all; ++i) {
     Floats total = across(queries[i].total, [](Floats x, Floats y) { return x + y; });
     float* out = queries[i].out;
-    for (int64_t c = 0; c < a.width; c += kLanes) store(out + c, widen(out + c) / total);
+    for (int64_t c = 0; c < a.values.width; c += kLanes) store(out + c, widen(out + c) / total);
   }
 }
 

@@ -82,6 +82,11 @@ const Record* records(Numbers numbers) {
   return reinterpret_cast<const Record*>(numbers.begin());
 }
 
+// An operand with no elements stands for none.
+inline const float* optional(const F32& buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
 inline auto bind() { return ffi::Ffi::Bind().Attr<Numbers>("how"); }
 
 // Counted, so that tests can tell that a kernel ran.

@@ -69,8 +69,7 @@ void compute(const How& how, const float* x, ExpertNumbers missed, size_t slots,
     ids[slot] = stack.expert(missed[slot]);
     rows = slot / slots + 1;
   }
-  const auto& [gate, up, down] = stack.parts;
-  experts(how.runner(), x, ids.data(), rows, slots, gate, up, down, out);
+  experts(how.runner(), x, ids.data(), rows, slots, stack.glu, out);
   slots_computed += std::ranges::count_if(ids, [](int32_t id) { return id >= 0; });
 }
 
@@ -90,8 +89,8 @@ void upload(Transfer& transfer, const How& how, ExpertNumbers wanted, std::span<
   wanted = {wanted.begin(), std::ranges::find(wanted, -1)};
   if (wanted.empty()) return;
   const HostStack& stack = host_stacks().holding(wanted[0]);
-  for (size_t i = 0; i < stack.parts.size(); ++i) {
-    const Stack& part = stack.parts[i];
+  for (size_t i = 0; i < Glu::kParts; ++i) {
+    const Stack& part = stack.glu.stacks[i];
     std::vector<const uint8_t*> matrices;
     for (int32_t number : wanted) matrices.push_back(part[stack.expert(number)].data);
     transfer.upload(stacks[i], matrices, part.first.rows * part.first.row_bytes, how.runner().budget);
@@ -216,8 +215,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_experts_finish_cuda, Finish, finish(on_stre
 #pragma GCC visibility pop
 
 STRATA_EXPORT int64_t strata_number_host_experts(const Layout* layouts, const void* const* data,
+                                                 const Affine* affines, const Activation* activation,
                                                  int64_t count) {
-  return host_stacks().add({layouts[0].at(data[0]), layouts[1].at(data[1]), layouts[2].at(data[2])}, count);
+  Glu glu = {.activation = *activation};
+  for (size_t part = 0; part < Glu::kParts; ++part) {
+    glu.stacks[part] = layouts[part].at(data[part]);
+    glu.affines[part] = affines[part];
+  }
+  return host_stacks().add(glu, count);
 }
 
 // For a Python callback, where the two calls above do not work. Returns whether it succeeded.

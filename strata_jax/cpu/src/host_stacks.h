@@ -2,7 +2,6 @@
 // takes to find the weights. A program then holds no address, and serves any layer and any engine.
 #pragma once
 
-#include <array>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -14,7 +13,7 @@ namespace strata {
 // One layer's experts, numbered from `first` on. Python keeps the memory alive while programs name them.
 struct HostStack {
   int64_t first, count;
-  std::array<Stack, 3> parts;  // gate, up and down
+  Glu glu;
 
   int32_t expert(int64_t number) const {
     if (number < first || number >= first + count) throw std::out_of_range("no such expert");
@@ -25,11 +24,11 @@ struct HostStack {
 class HostStacks {
  public:
   // Returns the first expert's number.
-  int64_t add(const std::array<Stack, 3>& parts, int64_t count) {
+  int64_t add(const Glu& glu, int64_t count) {
     std::lock_guard lock(mutex_);
     const int64_t first = next_;
     next_ += count;
-    by_end_.emplace(next_, HostStack{.first = first, .count = count, .parts = parts});
+    by_end_.emplace(next_, HostStack{.first = first, .count = count, .glu = glu});
     return first;
   }
 

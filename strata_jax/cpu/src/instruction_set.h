@@ -10,17 +10,18 @@
 namespace strata {
 
 // Both arrays must have room for n rounded up to kMostLanes.
-inline void swiglu(float* gate, const float* up, int64_t n) {
+inline void activate(Activation a, float* gate, const float* up, int64_t n) {
+  auto capped = [&](Floats x) { return -max(-x, splat(-a.limit)); };
   for (int64_t i = 0; i < n; i += kLanes) {
-    Floats g = widen(gate + i);
-    store(gate + i, g / (1.f + exp(-g)) * widen(up + i));
+    Floats g = capped(widen(gate + i)), u = max(capped(widen(up + i)), splat(-a.limit));
+    store(gate + i, g / (1.f + exp(-g * (a.slope + a.cubic * g * g))) * (u + a.lift));
   }
 }
 
 STRATA_EXPORT const Kernels* strata_kernels() {
   static constexpr Kernels kKernels = {
       .of_type = of_type,
-      .swiglu = swiglu,
+      .activate = activate,
       .attend = attend,
       .delta = delta,
       .score_blocks = score_blocks,

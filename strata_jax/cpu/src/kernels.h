@@ -68,17 +68,27 @@ struct Pages {
   }
 };
 
+// The keys or the values of one head.
+struct Cached {
+  const void* items;    // [pool row][width]
+  const float* scales;  // [pool row][width / group], for int8 only
+  int64_t item_bytes, width, group;
+};
+
 // Attention of consecutive query rows over one key/value head.
 struct Attention {
-  const float* q;  // `heads` scaled queries of `width` values for each row, rows `row_stride` apart
-  float* out;      // laid out like q
-  int64_t rows, heads, width, row_stride;
-  const void *keys, *values;               // [pool row][width]
-  const float *key_scales, *value_scales;  // [pool row][width / group], for int8 only
-  int64_t item_bytes, group;
+  const float* q;      // [row][all_heads][query_width()], scaled
+  float* out;          // [row][all_heads][values.width]
+  const float* sinks;  // for each head, a score that has no value; or null
+  int64_t rows, heads, all_heads;
+  Cached keys, values;
+  bool latent;            // a position's key is its row of `keys`, followed by its row of `values`
   Pages pages;            // their size is a multiple of 32
   const int32_t* chosen;  // the pool rows to read, or null for those of positions 0, 1, 2, ...
-  int64_t visible;        // how many of them the first row sees; each later row sees one more
+  int64_t visible;        // how many of them the first row has reached; each later row has one more
+  int64_t window;         // how many of those a row sees, from its own back
+
+  int64_t query_width() const { return keys.width + (latent ? values.width : 0); }
 };
 
 // scores[b] = the sum over heads of max(0, q[head] . the key of block b), for b < blocks.
@@ -106,9 +116,14 @@ struct Filters {
   float temperature, top_k, top_p, min_p;
 };
 
+// ActivationSpec in specs.py.
+struct Activation {
+  float slope, cubic, limit, lift;
+};
+
 struct Kernels {
   const TypeKernels* (*of_type)(int type);
-  void (*swiglu)(float* gate, const float* up, int64_t n);
+  void (*activate)(Activation, float* gate, const float* up, int64_t n);
   void (*attend)(const Attention&);
   void (*delta)(const Delta&);
   void (*score_blocks)(const BlockScores&);

@@ -118,6 +118,18 @@ void multiply(Runner run, const Matrix& w, const Task& task, In in, Out out) {
   });
 }
 
+// On the outputs that a task has made of one row.
+void apply(const Affine& affine, int64_t matrix, int64_t height, const Task& task, float* __restrict y) {
+  if (affine.scales) {
+    const float scale = affine.scales[matrix];
+    for (int64_t i = task.first; i < task.last; ++i) y[i] *= scale;
+  }
+  if (affine.biases) {
+    const float* __restrict bias = affine.biases + matrix * height;
+    for (int64_t i = task.first; i < task.last; ++i) y[i] += bias[i];
+  }
+}
+
 thread_local Scratch packed_scratch, hidden_scratch;
 
 }  // namespace
@@ -138,8 +150,27 @@ void dense(Runner run, const float* x, int64_t rows, std::span<const Matrix> wei
   });
 }
 
-void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64_t slots, const Stack& gate,
-             const Stack& up, const Stack& down, float* out) {
+void by_head(Runner run, const float* x, int64_t rows, int64_t heads, const Stack& stack, float* out) {
+  if (!rows) return;
+  Copies copies;
+  Tracked* entries = copies.find(run.kernels, stack.first);
+  std::vector<Job> jobs;
+  for (int64_t h = 0; h < heads; ++h) {
+    jobs.push_back({.w = current_form(stack[h], entries ? entries + h : nullptr), .begin = 0, .end = rows});
+  }
+  Packed packed(run, packed_scratch, x, rows * heads, stack.first.cols, {&stack.first, 1});
+  std::vector<Task> tasks = plan_tasks(run, jobs);
+  parallel_for(run.budget, tasks.size(), [&](int64_t i) {
+    const size_t h = tasks[i].job;
+    auto input = [&](int64_t r) { return packed.row(r * heads + h, 0); };
+    auto output = [&](int64_t r) { return out + (r * heads + h) * stack.first.rows; };
+    multiply(run, jobs[h].w, tasks[i], input, output);
+  });
+}
+
+void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64_t slots, const Glu& glu,
+             float* out) {
+  const Stack &gate = glu.stacks[Glu::kGate], &up = glu.stacks[Glu::kUp], &down = glu.stacks[Glu::kDown];
   std::vector<int32_t> order;  // the slots to fill, grouped by expert so that each is read once
   for (int32_t slot = 0; slot < rows * slots; ++slot) {
     if (ids[slot] >= 0) order.push_back(slot);
@@ -162,6 +193,12 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   };
   const std::vector<Job> inward[] = {jobs_of(gate), jobs_of(up)};
   const std::vector<Job> outward = jobs_of(down);
+  auto product = [&](Glu::Part part, const Job& job, const Task& task, auto input, auto output) {
+    multiply(run, job.w, task, input, output);
+    for (int64_t r = task.begin; r < task.end; ++r) {
+      apply(glu.affines[part], ids[order[r]], job.w.rows, task, output(r));
+    }
+  };
 
   float* hidden = hidden_scratch.get<float>(2 * count * width);  // each slot's gate, then its up
   const Matrix readers[] = {gate.first, up.first};
@@ -169,23 +206,23 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   std::vector<Task> tasks = plan_tasks(run, inward[0]);
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
     const Task& task = tasks[i];
-    for (int part : {0, 1}) {
+    for (Glu::Part part : {Glu::kGate, Glu::kUp}) {
       auto in = [&](int64_t r) { return input.row(order[r] / slots, part); };
-      multiply(run, inward[part][task.job].w, task, in,
-               [&](int64_t r) { return hidden + (2 * r + part) * width; });
+      product(part, inward[part][task.job], task, in,
+              [&](int64_t r) { return hidden + (2 * r + part) * width; });
     }
     for (int64_t r = task.begin; r < task.end; ++r) {
       float* gated = hidden + 2 * r * width + task.first;
-      run.kernels.swiglu(gated, gated + width, task.last - task.first);
+      run.kernels.activate(glu.activation, gated, gated + width, task.last - task.first);
     }
   });
 
   Packed gated(run, packed_scratch, hidden, count, 2 * width, {&down.first, 1});
   tasks = plan_tasks(run, outward);
   parallel_for(run.budget, tasks.size(), [&](int64_t i) {
-    const Matrix& w = outward[tasks[i].job].w;
+    const Job& job = outward[tasks[i].job];
     auto in = [&](int64_t r) { return gated.row(r, 0); };
-    multiply(run, w, tasks[i], in, [&](int64_t r) { return out + order[r] * w.rows; });
+    product(Glu::kDown, job, tasks[i], in, [&](int64_t r) { return out + order[r] * job.w.rows; });
   });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "bindings.h"
@@ -47,8 +48,8 @@ ffi::Error Norm(Numbers how, float epsilon, S32 count, F32 x, F32 weight, ffi::R
   });
 }
 
-ffi::Error Rotate(Numbers how, ffi::Span<const float> frequencies, bool adjacent, float scale, S32 count,
-                  S32 position, F32 x, ffi::Result<F32> out) {
+ffi::Error Rotate(Numbers how, ffi::Span<const float> frequencies, bool adjacent, float magnitude,
+                  float scale, S32 count, S32 position, F32 x, ffi::Result<F32> out) {
   int64_t size = row_size(x), width = x.dimensions()[2], half = frequencies.size();
   return each_row(how, count, size, [&](int64_t row) {
     thread_local std::vector<float> turns;
@@ -56,8 +57,8 @@ ffi::Error Rotate(Numbers how, ffi::Span<const float> frequencies, bool adjacent
     float *cos = turns.data(), *sin = cos + half;
     for (int64_t j = 0; j < half; ++j) {
       float angle = position.typed_data()[row] * frequencies[j];
-      cos[j] = scale * std::cos(angle);
-      sin[j] = scale * std::sin(angle);
+      cos[j] = scale * magnitude * std::cos(angle);
+      sin[j] = scale * magnitude * std::sin(angle);
     }
     for (int64_t at = row * size; at < (row + 1) * size; at += width) {
       const float* __restrict in = x.typed_data() + at;
@@ -105,7 +106,19 @@ ffi::Error Store(Numbers how, S32 count, S32 positions, S32 sequences, S32 table
   });
 }
 
-// The best experts of each row, the earlier winning a tie, and a softmax over them.
+// The places of the `count` greatest values, the greatest first. The earlier wins a tie.
+void find_best(const float* values, int64_t size, int64_t count, int32_t* best) {
+  for (int64_t e = 0; e < size; ++e) {
+    int64_t at = std::min(e, count);
+    // A NaN wins, since it must reach the output.
+    for (; at > 0 && (values[e] > values[best[at - 1]] || std::isnan(values[e])); --at) {
+      if (at < count) best[at] = best[at - 1];
+    }
+    if (at < count) best[at] = e;
+  }
+}
+
+// The best experts of each row, and a softmax over them.
 ffi::Error Route(Numbers how, float scale, S32 count, F32 logits, ffi::Result<S32> ids,
                  ffi::Result<F32> weights) {
   int64_t experts = row_size(logits), used = ids->dimensions()[1];
@@ -114,20 +127,60 @@ ffi::Error Route(Numbers how, float scale, S32 count, F32 logits, ffi::Result<S3
     const float* in = logits.typed_data() + row * experts;
     int32_t* best = ids->typed_data() + row * used;
     float* w = weights->typed_data() + row * used;
-    for (int64_t e = 0; e < experts; ++e) {
-      int64_t at = std::min(e, used);
-      // A NaN wins, since it must reach the output.
-      for (; at > 0 && (in[e] > in[best[at - 1]] || std::isnan(in[e])); --at) {
-        if (at < used) best[at] = best[at - 1];
-      }
-      if (at < used) best[at] = e;
-    }
+    find_best(in, experts, used, best);
     float total = 0;
     for (int64_t i = 0; i < used; ++i) {
       w[i] = std::exp(in[best[i]] - in[best[0]]);
       total += w[i];
     }
     for (int64_t i = 0; i < used; ++i) w[i] *= scale / total;
+  });
+}
+
+void to_scores(const float* logits, bool sigmoid, std::span<float> scores) {
+  const float* end = logits + scores.size();
+  if (sigmoid) {
+    std::transform(logits, end, scores.begin(), [](float logit) { return 1 / (1 + std::exp(-logit)); });
+    return;
+  }
+  const float peak = *std::max_element(logits, end);
+  std::transform(logits, end, scores.begin(), [&](float logit) { return std::exp(logit - peak); });
+  const float total = std::accumulate(scores.begin(), scores.end(), 0.f);
+  for (float& score : scores) score /= total;
+}
+
+// A group's merit is that of its two best experts. The experts of all but the best groups lose theirs.
+void keep_best_groups(std::span<float> merits, int64_t groups, int64_t kept) {
+  const int64_t size = merits.size() / groups;
+  std::vector<float> of_groups(groups);
+  for (int64_t g = 0; g < groups; ++g) {
+    int32_t two[2];
+    find_best(&merits[g * size], size, 2, two);
+    of_groups[g] = merits[g * size + two[0]] + merits[g * size + two[1]];
+  }
+  std::vector<int32_t> ranked(groups);
+  find_best(of_groups.data(), groups, groups, ranked.data());
+  for (int64_t i = kept; i < groups; ++i) std::fill_n(&merits[ranked[i] * size], size, -INFINITY);
+}
+
+// BalancedRouterSpec in specs.py.
+ffi::Error RouteBalanced(Numbers how, float scale, bool sigmoid, bool normalized, int64_t groups,
+                         int64_t used_groups, S32 count, F32 logits, F32 bias, ffi::Result<S32> ids,
+                         ffi::Result<F32> weights) {
+  constexpr float kLeastTotal = 0x1p-14f;
+  int64_t experts = row_size(logits), used = ids->dimensions()[1];
+  std::fill_n(ids->typed_data(), ids->element_count(), -1);
+  return each_row(how, count, kRouteCost * experts, [&](int64_t row) {
+    std::vector<float> scores(experts), merits(experts);
+    to_scores(logits.typed_data() + row * experts, sigmoid, scores);
+    std::transform(scores.begin(), scores.end(), bias.typed_data(), merits.begin(), std::plus<>());
+    if (groups > 1) keep_best_groups(merits, groups, used_groups);
+    int32_t* best = ids->typed_data() + row * used;
+    find_best(merits.data(), experts, used, best);
+    float total = 0;
+    for (int64_t i = 0; i < used; ++i) total += scores[best[i]];
+    const float factor = normalized ? scale / std::max(total, kLeastTotal) : scale;
+    for (int64_t i = 0; i < used; ++i) weights->typed_data()[row * used + i] = factor * scores[best[i]];
   });
 }
 
@@ -153,6 +206,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_rotate, Rotate,
                               bind()
                                   .Attr<ffi::Span<const float>>("frequencies")
                                   .Attr<bool>("adjacent")
+                                  .Attr<float>("magnitude")
                                   .Attr<float>("scale")
                                   .Arg<S32>()
                                   .Arg<S32>()
@@ -171,6 +225,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_store, Store,
                                   .Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_route, Route,
                               bind().Attr<float>("scale").Arg<S32>().Arg<F32>().Ret<S32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_route_balanced, RouteBalanced,
+                              bind()
+                                  .Attr<float>("scale")
+                                  .Attr<bool>("sigmoid")
+                                  .Attr<bool>("normalized")
+                                  .Attr<int64_t>("groups")
+                                  .Attr<int64_t>("used_groups")
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Ret<S32>()
+                                  .Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_weighted_sum, WeightedSum,
                               bind().Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>());
 #pragma GCC visibility pop

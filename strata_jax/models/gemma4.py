@@ -1,0 +1,66 @@
+"""`gemma4`: mostly sliding attention, norms on both sides of everything, and a dense network beside the experts."""
+
+import math
+
+import numpy as np
+
+from strata_jax.models.attention import Attention, head_width
+from strata_jax.models.block import Block, Embedding
+from strata_jax.models.feed_forward import Dense, MixtureOfExperts, SideBySide
+from strata_jax.models.layers import Norm, PreNorm, Sandwich
+from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.rotation import plain_rotation, turned_channels
+from strata_jax.models.source import Source
+from strata_jax.ops.specs import GELU
+
+_USUAL_CAP = 30.0  # of the logits
+
+
+def _attention(source: Source, layer: int) -> Attention:
+    """Sliding layers have heads of their own width, and neither the scaling nor the `rope_freqs` of the others."""
+    window, rotation = window_of(source, layer), None
+    if window:
+        source = source.preferring("_swa")
+        turned = turned_channels(source, head_width(source))
+        rotation = plain_rotation(source.number("rope.freq_base_swa", 0) or 10000.0, turned, adjacent=False)
+    attention = Attention.read(
+        source, normed=True, rotation=rotation, window=window, keys_are_values=not source.has("attn_v")
+    )
+    return attention.replace(scale=1.0, value_norm=Norm.of(source, np.ones(head_width(source), np.float32)))
+
+
+def _beside_experts(source: Source, dense: Dense) -> SideBySide:
+    d = source.size("embedding_length")
+    return SideBySide(
+        dense=dense,
+        dense_norms=(Norm.read(source, "ffn_norm"), Norm.read(source, "post_ffw_norm_1")),
+        mixture=MixtureOfExperts.read(source, GELU),
+        mixture_norms=(Norm.read(source, "pre_ffw_norm_2"), Norm.read(source, "post_ffw_norm_2")),
+        router_norm=Norm.of(source, source.floats("ffn_gate_inp.scale", d) / math.sqrt(d)),
+    )
+
+
+def _block(source: Source, layer: int) -> Block:
+    dense, has_experts = Dense.read(source, GELU), source.has("ffn_gate_inp")
+    scale = source.floats("layer_output_scale", 1) if source.has("layer_output_scale") else None
+    return Block(
+        Sandwich(Norm.read(source, "attn_norm"), Norm.read(source, "post_attention_norm")),
+        _attention(source, layer),
+        Sandwich(
+            None if has_experts else Norm.read(source, "ffn_norm"), Norm.read(source, "post_ffw_norm"), scale
+        ),
+        _beside_experts(source, dense) if has_experts else dense,
+    )
+
+
+def read_model(source: Source) -> Model:
+    for key in ("attention.shared_kv_layers", "embedding_length_per_layer_input"):
+        if source.count(key, 0):
+            raise source.error(f"sets {key}, as Gemma 4's E-series does, which is not supported")
+    final, embedding = (
+        PreNorm(Norm.read(source, "output_norm")),
+        Embedding(math.sqrt(source.size("embedding_length"))),
+    )
+    return assemble(
+        source, _block, final, embedding, cap=source.number("final_logit_softcapping", _USUAL_CAP)
+    )

@@ -1,0 +1,27 @@
+"""`gpt-oss`: attention with sinks, through a sliding window in every other layer, and experts with biases."""
+
+from strata_jax.models.attention import Attention
+from strata_jax.models.block import Block, Embedding
+from strata_jax.models.feed_forward import MixtureOfExperts
+from strata_jax.models.layers import Norm, PreNorm
+from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.source import Source
+from strata_jax.ops.specs import ActivationSpec
+
+_ACTIVATION = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)  # no key in the file has these
+
+
+def _block(source: Source, layer: int) -> Block:
+    window = window_of(source, layer, period=2)
+    return Block(
+        PreNorm(Norm.read(source, "attn_norm")),
+        Attention.read(
+            source.preferring("_swa") if window else source, normed=False, window=window, sinks=True
+        ),
+        PreNorm(Norm.read(source, "post_attention_norm")),
+        MixtureOfExperts.read(source, _ACTIVATION),
+    )
+
+
+def read_model(source: Source) -> Model:
+    return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding(), may_tie=False)

@@ -1,0 +1,82 @@
+"""Rotary positions, and the linear and YaRN scalings that stretch them over a longer context."""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Float
+
+from strata_jax.base.quoting import brief
+from strata_jax.models.source import Source
+from strata_jax.ops.rowwise import Rotation
+
+# Turns within the original context: YaRN leaves a faster pair alone, and slows a slower one in full.
+_FAST_TURNS, _SLOW_TURNS = 32, 1
+
+
+class Scaling(NamedTuple):
+    factor: float = 1.0
+    original: int | None = None  # the context before YaRN; None if the scaling is linear
+    rounded: bool = True  # YaRN's ramp begins and ends at whole pairs
+    gain: float = 1.0
+
+    @classmethod
+    def read(cls, source: Source) -> Self:
+        kind, gain = (
+            source.setting("rope.scaling.type", "linear"),
+            source.number("rope.scaling.attn_factor", 1),
+        )
+        if kind not in ("none", "linear", "yarn"):
+            raise source.error(f"uses the rope scaling {brief(kind)}; supported are linear and yarn")
+        factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 0))
+        if kind == "none" or not factor:
+            return cls(gain=gain)
+        if kind == "linear":
+            return cls(factor, gain=gain)
+        original = source.size("rope.scaling.original_context_length", source.size("context_length"))
+        rounded = not source.obeys_yarn_truncate or source.flag("rope.scaling.yarn_truncate", True)
+        return cls(factor, original, rounded, gain)
+
+    def sharpening(self, rate: float = 0.1) -> float:
+        """What YaRN multiplies queries and keys by, since more positions flatten a softmax."""
+        return 1 + rate * math.log(self.factor) if self.original and self.factor > 1 else 1.0
+
+    def slowing(self, base: float, turned: int) -> Float[np.ndarray, " pairs"] | float:
+        """What each pair's frequency is multiplied by."""
+        if not self.original:
+            return 1 / self.factor
+        low, high = (
+            turned * math.log(self.original / (2 * math.pi * turns)) / (2 * math.log(base))
+            for turns in (_FAST_TURNS, _SLOW_TURNS)
+        )
+        if self.rounded:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = (
+            max(low, 0),
+            min(high, turned - 1),
+        )  # not the last pair: this is how the models were trained
+        ramp = np.clip((np.arange(turned // 2) - low) / max(high - low, 0.001), 0, 1)
+        return 1 - ramp + ramp / self.factor
+
+
+def turned_channels(source: Source, width: int) -> int:
+    turned = source.size("rope.dimension_count", width)
+    if turned % 2 or turned > width:
+        raise source.error(f"turns {turned} channels of heads that have {width}")
+    return turned
+
+
+def plain_rotation(base: float, turned: int, *, adjacent: bool) -> Rotation:
+    return Rotation(tuple((base ** (-np.arange(0, turned, 2) / turned)).tolist()), adjacent)
+
+
+def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
+    turned, scaling = turned_channels(source, width), Scaling.read(source)
+    base = source.number("rope.freq_base", 0) or 10000.0
+    if scaling.original and base <= 1:
+        raise source.error(f"uses YaRN with a rope.freq_base of {base}, which must be above 1")
+    frequencies = np.array(plain_rotation(base, turned, adjacent=adjacent).frequencies)
+    frequencies *= scaling.slowing(base, turned)
+    if (model := source.block(None)).has("rope_freqs"):
+        frequencies /= model.floats("rope_freqs", turned // 2)
+    return Rotation(tuple(frequencies.tolist()), adjacent, scaling.gain * scaling.sharpening())
