@@ -27,12 +27,16 @@ from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.api import cli
 from strata_jax.cpu import library
-from strata_jax.ops import checks, choice
+from strata_jax.ops import checks, choice, mixer_checks
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import Route
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.specs import (
+    GELU,
+    ActivationSpec,
     AttentionSpec,
+    BalancedRouterSpec,
+    ByHeadSpec,
     DeltaSpec,
     GateSpec,
     RotationSpec,
@@ -85,13 +89,29 @@ def every_spec(head: int, delta: int) -> list[Spec]:
     ]
 
 
+# What gpt-oss, Gemma 4, DeepSeek-V3 and Qwen3-Next add, at their real sizes.
+VARIANTS: list[Spec] = [
+    AttentionSpec(width=64, window=128, sinks=True),
+    AttentionSpec(width=512),
+    AttentionSpec(width=64, latent=512),
+    ByHeadSpec(),
+    DeltaSpec(width=128, grouped=True),
+    BalancedRouterSpec(used=8, scale=2.5, sigmoid=True, normalized=True, groups=8, used_groups=4),
+    ActivationSpec(slope=1.702, limit=7.0, lift=1.0),
+    GELU,
+]
+
+
 def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
     rng, head = np.random.default_rng(0), 32 if toy else 256
     weights = [checks.random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
-    needs = choice.Needs(weights=weights, kv="int8", specs=every_spec(head, head // 2))
+    specs = every_spec(head, head // 2) + ([] if toy else VARIANTS)
+    needs = choice.Needs(weights=weights, kv="int8", specs=specs)
     suites = choice.suites_for(kernels, needs)
     for kv in [] if toy else ["f16", "f32"]:
-        suites[f"attention, {kv}"] = functools.partial(checks.attention_cases, kv, width=head)
+        suites[f"attention, {kv}"] = functools.partial(
+            mixer_checks.attention_cases, AttentionSpec(width=head), kv
+        )
 
     def worst_error(name: str) -> float:
         return checks.worst_error(kernels, suites[name]())

@@ -5,7 +5,6 @@ Quantized weights are first decoded by ggml, since llama.cpp would round the act
 
 import contextlib
 import ctypes
-import json
 import re
 import tempfile
 from pathlib import Path
@@ -14,8 +13,8 @@ import llama_cpp
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from strata_jax.text.patterns import PATTERNS
 from tests import tiny
+from tests.variants import LAST, VARIANTS
 
 
 class Traits(ctypes.Structure):
@@ -32,7 +31,9 @@ class Traits(ctypes.Structure):
 GGML = ctypes.CDLL(str(min((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))
 GGML.ggml_get_type_traits.restype = ctypes.POINTER(Traits)
 GGML.ggml_get_name.restype, GGML.ggml_get_name.argtypes = ctypes.c_char_p, [ctypes.c_void_p]
-GGML.ggml_backend_tensor_get.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+for access in (GGML.ggml_backend_tensor_get, GGML.ggml_backend_tensor_set):
+    access.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+GGML.ggml_nelements.restype, GGML.ggml_nelements.argtypes = ctypes.c_int64, [ctypes.c_void_p]
 
 
 def decode(array):
@@ -120,29 +121,55 @@ def router_logits(path, experts):
     return layers
 
 
+def read(tensor):
+    values = np.empty(GGML.ggml_nelements(tensor), np.float32)
+    GGML.ggml_backend_tensor_get(tensor, values.ctypes.data, 0, values.nbytes)
+    return values
+
+
+def logits_of(path):
+    """llama.cpp looks GELU up in a table of F16, so that one step is made again in F32."""
+    inputs = {}
+
+    @llama_cpp.ggml_backend_sched_eval_callback
+    def correct(tensor, asking, _):
+        found = re.fullmatch(rb"ffn_(?:moe_)?(gate|up|geglu)-\d+", GGML.ggml_get_name(tensor))
+        if asking:
+            return found is not None
+        if found[1] == b"geglu":
+            gate, up = inputs[b"gate"], inputs[b"up"]
+            hidden = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
+            assert np.allclose(hidden, read(tensor), rtol=0.01, atol=0.01)
+            GGML.ggml_backend_tensor_set(tensor, hidden.ctypes.data, 0, hidden.nbytes)
+        else:
+            inputs[found[1]] = read(tensor)
+        return True
+
+    with opened(path, cb_eval=correct) as (context, _):
+        feed(context, 0, tiny.PROMPT)
+        rows = (llama_cpp.llama_get_logits_ith(context, i) for i in range(len(tiny.PROMPT)))
+        return np.stack([np.ctypeslib.as_array(row, (tiny.VOCABULARY,)) for row in rows])
+
+
 def main(scratch):
-    data, logits, drafts, routers, ids = Path(__file__).with_name("data"), {}, {}, {}, {}
-    options = {"n_ctx": 128, "n_threads": 1, "flash_attn": False, "type_k": 0, "type_v": 0, "verbose": False}
+    data, logits, drafts, routers = Path(__file__).with_name("data"), {}, {}, {}
     for name, shape in tiny.SHAPES.items():
         floats = {key: tiny.as_f32(decode(array)) for key, array in tiny.tensors(shape).items()}
-        model = llama_cpp.Llama(
-            str(tiny.build(scratch / f"{name}.gguf", name, arrays=floats)), logits_all=True, **options
-        )
-        model.eval(tiny.PROMPT.tolist())
-        logits[name] = model.scores[: len(tiny.PROMPT)].copy()
+        path = tiny.build(scratch / f"{name}.gguf", name, arrays=floats)
+        logits[name] = logits_of(path)
         if shape.mtp:
-            drafts[name] = [draft_logits(model.model_path, start) for start in tiny.DRAFT_STARTS]
+            drafts[name] = [draft_logits(path, start) for start in tiny.DRAFT_STARTS]
         if name in ("granitemoe", "quantized"):
-            routers[name] = router_logits(model.model_path, shape.experts)
-    for pre in PATTERNS:
-        path = tiny.build(scratch / f"{pre}.gguf", "llama", tiny.tokenizer_metadata(pre))
-        model = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-        ids[pre] = [model.tokenize(text.encode(), add_bos=False, special=True) for text in tiny.TEXTS]
+            routers[name] = router_logits(path, shape.experts)
+    last = {
+        name: logits_of(tiny.write(scratch / "variant.gguf", *make()))[-LAST:]
+        for name, make in VARIANTS.items()
+    }
+    np.savez_compressed(data / "variant_logits.npz", **last)
     np.savez_compressed(data / "draft_logits.npz", **drafts)
     np.savez_compressed(data / "router_logits.npz", **routers)
     np.savez_compressed(data / "logits.npz", **logits)
     np.savez_compressed(data / "blocks.npz", **{name: decode(tiny.random_blocks(name)) for name in FORMATS})
-    (data / "token_ids.json").write_text(json.dumps(ids) + "\n")
 
 
 if __name__ == "__main__":

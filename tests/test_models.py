@@ -14,7 +14,11 @@ from tests.conftest import DATA
 WANT = np.load(DATA / "logits.npz")
 
 
-@pytest.mark.parametrize("name", tiny.SHAPES)
+# They differ from the others only in how they are read, which `test_variants.py` checks at less cost.
+LIKE_OTHERS = "qwen2", "qwen3", "granite"
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.SHAPES if name not in LIKE_OTHERS])
 def test_reference_matches_llama_cpp(load, unoptimized, name):
     engine = load(name, kernels="xla", kv="f32", draft="none")
     np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT[name], atol=5e-4)
@@ -117,7 +121,7 @@ def test_a_sidecar_gives_the_embedded_mtp_block(model, tmp_path, own_head):
     sidecar = open_gguf(tiny.write(tmp_path / "mtp.gguf", keys, block | ends))
     assert read_model(main).mtp is None
     got, want = read_model(main, sidecar), read_model(open_gguf(model("qwen4exp")))
-    assert is_quantized(got.mtp.output) == is_quantized(got.mtp_tokens) == own_head
+    assert (got.mtp.output is not None) == is_quantized(got.mtp_tokens) == own_head
     jax.tree.map(np.testing.assert_array_equal, got.mtp.replace(output=None), want.mtp)
     with pytest.raises(StrataError, match="only an MTP block"):
         read_model(sidecar)
@@ -142,13 +146,12 @@ def test_ngram_rows_with_the_real_constants():
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
         ({"tokenizer.ggml.model": "llama"}, {}, "tokenizer kind 'llama'"),
         ({"tokenizer.ggml.pre": "tekken"}, {}, "pre-tokenizer 'tekken'"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "yarn rope scaling"),
-        ({"llama.rope.scaling.factor": 4.0}, {}, "linear rope scaling"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "rope scaling 'longrope'"),
         ({"llama.block_count": None}, {}, "lacks the key llama.block_count"),
         ({"llama.block_count": 9999}, {}, "lacks the tensor blk.2"),
         ({"llama.attention.head_count": 0}, {}, "head_count = 0"),
         ({"llama.embedding_length": "wide"}, {}, "embedding_length = 'wide'"),
-        ({}, {"blk.0.ffn_up.bias": tiny.as_f32(np.ones(24))}, "tensor blk.0.ffn_up.bias"),
+        ({}, {"blk.0.ffn_norm.bias": tiny.as_f32(np.ones(64))}, "tensor blk.0.ffn_norm.bias"),
         ({}, {"blk.1.ffn_norm.weight": None}, "lacks the tensor blk.1.ffn_norm.weight"),
         ({}, {"blk.1.attn_k.weight": tiny.as_f32(np.ones((8, 64)))}, r"attn_k.weight of shape \(8, 64\)"),
     ],

@@ -9,20 +9,31 @@ import pytest
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.cpu import library
-from strata_jax.ops import checks, step_checks
+from strata_jax.ops import checks, mixer_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.rowwise import Rotation
 from strata_jax.ops.specs import (
+    GELU,
+    ActivationSpec,
     AttentionSpec,
+    BalancedRouterSpec,
+    DeltaSpec,
     RouterSpec,
 )
 from tests import tiny
 
 SETS = [NativeKernels(name, 2, 2) for name in library.available()]
 dense = jax.jit(lambda kernels, x, w, rows: kernels.dense(x, [w], rows)[0], static_argnums=0)
+
+ATTENTIONS = [AttentionSpec(width=32, window=70, sinks=True), AttentionSpec(width=16, latent=64)]
+BALANCED = [
+    BalancedRouterSpec(used=4, scale=2.5, sigmoid=True, normalized=True, groups=3, used_groups=2),
+    BalancedRouterSpec(used=3, scale=1.0, sigmoid=False, normalized=False),
+]
+CLAMPED = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)
 
 
 def rows_of(count, width=8):
@@ -36,7 +47,7 @@ def test_the_kernels_were_built():
 @pytest.mark.parametrize(("kv", "width"), [("int8", 64), ("int8", 48), ("f16", 32), ("f32", 16)])
 def test_attention(unoptimized, kv, width):
     before = library.calls()
-    for case in checks.attention_cases(kv, width=width):
+    for case in mixer_checks.attention_cases(AttentionSpec(width=width), kv):
         want = case.run(Kernels())
         assert max(checks.relative_error(case.run(kernels), want) for kernels in SETS) < 5e-6
     assert library.calls()["attend"] == before["attend"] + 4 * len(SETS)
@@ -45,7 +56,9 @@ def test_attention(unoptimized, kv, width):
 
 @pytest.mark.parametrize("kernels", [Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
 def test_where_the_pages_lie_changes_no_bit(unoptimized, kernels):
-    small, large = (checks.attention_cases("int8", heads=4, pool=pool) for pool in (8, 11))
+    small, large = (
+        mixer_checks.attention_cases(AttentionSpec(width=32), "int8", heads=4, pool=pool) for pool in (8, 11)
+    )
     for one, other in zip(small, large, strict=True):
         want = one.run(kernels)
         assert np.isfinite(want).all()
@@ -65,16 +78,36 @@ def with_constants(function, operands, kernels, *_):
 
 
 def test_a_store_follows_the_page_table_and_stops_at_its_end():
-    (case,) = step_checks.store_cases()
+    (case,) = step_checks.store_cases(AttentionSpec(width=64))
     assert case.error(SETS[-1]) < 5e-6
     past = Rows.of([Run(PAGE, 1, 0)], pages=np.int32([[0]]))
     with pytest.raises(jax.errors.JaxRuntimeError, match="past its page table"):
         case._replace(args=(*case.args[:-1], past)).run(SETS[-1])
 
 
-@pytest.mark.parametrize(("heads", "width"), [(1, 64), (2, 96)])
-def test_a_lone_row_attends_as_it_does_in_a_window(heads, width):
-    """Alone, it reads the int8 cache where it lies."""
+@pytest.mark.parametrize(
+    ("cases", "counter"),
+    [
+        *(
+            (functools.partial(mixer_checks.attention_cases, spec, "int8", heads=10), "attend")
+            for spec in ATTENTIONS
+        ),
+        *((functools.partial(step_checks.balanced_routing_cases, spec), "rowwise") for spec in BALANCED),
+        *((functools.partial(checks.activation_cases, spec), "experts") for spec in (CLAMPED, GELU)),
+        (mixer_checks.by_head_cases, "dense"),
+    ],
+    ids=["sliding", "latent", "groups", "softmax", "clamped", "gelu", "by_head"],
+)
+def test_variants(unoptimized, cases, counter):
+    for case in cases():
+        want, before = case.run(Kernels()), library.calls()[counter]
+        assert max(checks.relative_error(case.run(kernels), want) for kernels in SETS) < 5e-6
+        assert library.calls()[counter] >= before + len(SETS)
+
+
+@pytest.mark.parametrize(("heads", "width", "window"), [(1, 64, 0), (2, 96, 62)])
+def test_a_lone_row_attends_as_it_does_in_a_window(heads, width, window):
+    """Alone, it reads the int8 cache where it lies. The rows' sliding windows begin in two spans."""
     rng = np.random.default_rng(0)
     pages = np.int32([[2, 0]])
     filled = Rows.of([Run(0, 100, 0)], 100, pages=pages)
@@ -82,17 +115,17 @@ def test_a_lone_row_attends_as_it_does_in_a_window(heads, width):
     cache = KVCache(*(empty.write(rng.standard_normal((100, 2, width), np.float32), filled) for _ in "kv"))
     q = rng.standard_normal((8, 2 * heads, width), np.float32) / 4
     for kernels in SETS:
-        attend = jax.jit(functools.partial(kernels.attend, AttentionSpec(width=width)))
+        attend = jax.jit(functools.partial(kernels.attend, AttentionSpec(width=width, window=window)))
         together = np.asarray(attend(q, cache, Rows.of([Run(91, 8, 0)], pages=pages), None))
         for row in range(8):
             alone = attend(np.roll(q, -row, axis=0), cache, Rows.of([Run(91 + row, 1, 0)], pages=pages), None)
             np.testing.assert_array_equal(np.asarray(alone)[0], together[row])
 
 
-@pytest.mark.parametrize("size", [16, 80])
-def test_delta_rule(size):
+@pytest.mark.parametrize("spec", [DeltaSpec(width=16), DeltaSpec(width=80, grouped=True)], ids=repr)
+def test_delta_rule(spec):
     before = library.calls()["delta"]
-    for case in checks.delta_cases(size=size):
+    for case in mixer_checks.delta_cases(spec):
         want = case.run(Kernels())
         assert max(checks.relative_error(case.run(kernels), want) for kernels in SETS) < 5e-6
     assert library.calls()["delta"] == before + 2 * len(SETS)
@@ -104,7 +137,7 @@ def test_rowwise_steps():
 
     def steps(kernels, x, weight, rows):
         turns = [
-            kernels.rotate(x, rows.position, Rotation((1.0, 0.1, 0.01), pairs), rows, 0.5)
+            kernels.rotate(x, rows.position, Rotation((1.0, 0.1, 0.01), pairs, 1.2), rows, 0.5)
             for pairs in (False, True)
         ]
         norms = [kernels.norm(x, w, 1e-5, rows) for w in (weight, weight[0])]

@@ -27,7 +27,7 @@ FILES = ["tests/test_products.py", "tests/test_native.py", "tests/test_sampler.p
 # Between them these reach every kernel, on ragged shapes too.
 EVERY_KERNEL = (
     "repacked_matrix or nan_weight or test_experts[ or attention or lone_row or delta or rowwise "
-    "or native_sampler"
+    "or native_sampler or variants"
 )
 # Runs pytest on the given instruction sets, with the libraries of a folder in place of the installed ones.
 RUNNER = """

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import types
 
 import jax
@@ -14,7 +15,7 @@ from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
 from strata_jax import StrataError
 from strata_jax.base.notes import Notes
-from strata_jax.ops import checks, choice, step_checks
+from strata_jax.ops import checks, choice, mixer_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import GLU
@@ -22,6 +23,7 @@ from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.specs import (
     AttentionSpec,
+    DeltaSpec,
     GateSpec,
     IndexerSpec,
     RouterSpec,
@@ -29,6 +31,7 @@ from strata_jax.ops.specs import (
 from tests import tiny
 from tests.conftest import DATA, scripted
 from tests.exactness import Replay
+from tests.test_native import ATTENTIONS, BALANCED, CLAMPED
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -116,7 +119,7 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
 
     def three_ways(kernels, x, ids, network, stack, rows):
         return (
-            kernels.dense(x, network[:2], rows),
+            kernels.dense(x, [network.gate, network.up], rows),
             kernels.glu(x, network, rows),
             kernels.experts(x, ids, stack, rows),
         )
@@ -174,11 +177,31 @@ def test_f16_operands_do_not_overflow():
 
 @pytest.mark.parametrize(("kv", "kernels"), [("int8", KERNELS), ("f16", PTX)], ids=["int8", "f16-ptx"])
 def test_attention(kv, kernels):
-    cases = list(checks.attention_cases(kv, heads=10, width=64))
+    cases = list(mixer_checks.attention_cases(AttentionSpec(width=64), kv, heads=10))
     window = ["score_blocks", "choose_blocks", "attend", "merge_spans"]
     # A dense prefill chunk is XLA's.
     assert [launches(case, kernels) for case in cases] == [window, window, [], ["attend"]]
     assert checks.worst_error(kernels, cases) < 5e-6
+
+
+@pytest.mark.parametrize(
+    ("spec", "kernels"), list(zip(ATTENTIONS, [KERNELS, PTX], strict=True)), ids=["sliding", "latent-ptx"]
+)
+def test_attention_variants(spec, kernels):
+    window = next(mixer_checks.attention_cases(spec, "int8"))
+    assert {"attend", "merge_spans"} <= set(launches(window, kernels)) and window.error(kernels) < 5e-6
+
+
+def test_each_head_meets_its_own_matrix():
+    window, chunk = mixer_checks.by_head_cases()
+    assert kinds(window) == {"round", "matvec"} and window.error(KERNELS) < 5e-6
+    assert kinds(chunk) == {"matmul"} and chunk.error(KERNELS) < F16_STEP
+
+
+def test_scales_biases_and_limits():
+    window, chunk = checks.activation_cases(CLAMPED)
+    assert kinds(window) == {"glu", "matvec"} and window.error(KERNELS) < 5e-6
+    assert kinds(chunk) == {"matmul"} and chunk.error(KERNELS) < 2 * F16_STEP
 
 
 def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
@@ -215,7 +238,8 @@ def test_blocks_are_chosen_as_the_reference_chooses_them():
 
 @pytest.mark.newest
 def test_delta_rule():
-    steps, window = next(checks.delta_cases(size=64)), next(step_checks.delta_window_cases())
+    steps = next(mixer_checks.delta_cases(DeltaSpec(width=64, grouped=True)))
+    window = next(step_checks.delta_window_cases(DeltaSpec(width=32)))
     assert (launches(steps), launches(window)) == (["delta_steps"], ["delta_record", "delta_steps"])
     assert checks.worst_error(KERNELS, [steps, window]) < 5e-6
 
@@ -225,7 +249,8 @@ def test_delta_rule():
     [
         (step_checks.rotation_cases, "norm_and_rotate", 5e-6),
         (step_checks.routing_cases, "route", 5e-6),
-        (step_checks.store_cases, "store_rows", 5e-6),
+        (lambda: step_checks.store_cases(AttentionSpec(width=16, latent=64)), "store_rows", 5e-6),
+        *((functools.partial(step_checks.balanced_routing_cases, spec), "route", 5e-6) for spec in BALANCED),
         (step_checks.stream_cases, "gated_mean_bf16", 5e-6),
         (step_checks.gating_cases, "gate_and_round", 1 / 127),
     ],

@@ -38,6 +38,13 @@ SHAPES = {
     "qwen35moe": Shape("qwen35moe", mtp=True),
     "qwen4exp": Shape("qwen4exp", mtp=True),
     "quantized": SMALL_HYBRID,
+    "qwen2": Shape("qwen2", layers=2, head=16, experts=0, yarn=4.0),
+    "qwen3": Shape("qwen3", layers=2, experts=0, tied=True),
+    "granite": Shape("granite", layers=2, head=16, experts=0, tied=True),
+    "qwen3next": Shape("qwen3next", layers=2, value_heads=6),
+    "gpt-oss": Shape("gpt-oss", layers=2, window=12, yarn=8.0),
+    "gemma4": Shape("gemma4", layers=2, window=12, tied=True),
+    "deepseek2": Shape("deepseek2", layers=2, head=48, mtp=True, groups=2, yarn=8.0),
 }
 
 

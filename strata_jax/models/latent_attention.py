@@ -22,7 +22,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Heads, Rotation
-from strata_jax.ops.specs import AttentionSpec, RotationSpec, Spec
+from strata_jax.ops.specs import AttentionSpec, ByHeadSpec, RotationSpec, Spec
 
 
 def _transposed(source: Source, stack: QuantizedArray) -> QuantizedArray:
@@ -106,7 +106,12 @@ class LatentAttention(struct.PyTreeNode):
         return 1
 
     def specs(self, capacity: Capacity) -> list[Spec]:
-        return [self.spec, pool_spec(self.spec, 1, capacity), RotationSpec(width=self.spec.width)]
+        return [
+            self.spec,
+            pool_spec(self.spec, 1, capacity),
+            RotationSpec(width=self.spec.width),
+            ByHeadSpec(),
+        ]
 
     def scratch(self, capacity: Capacity, rows: int) -> Scratch:
         floats = scratch_floats(rows, self.to_latent.shape[0], self.spec.width + self.spec.latent)

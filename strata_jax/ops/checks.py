@@ -1,6 +1,5 @@
 """Random cases that hold a kernel set to the reference: at start-up on a GPU, and in the tests."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,18 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.formats import Format
-from strata_jax.ops.attention import Sparsity
-from strata_jax.ops.delta import Replay, Steps
+from pallas_kernels.formats import FORMATS, Format
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.linear import GLU
+from strata_jax.ops.linear import GLU, Affine, Affines
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import PAGE, Rows, Run
+from strata_jax.ops.rows import Rows, Run
 from strata_jax.ops.specs import (
-    AttentionSpec,
-    DeltaSpec,
-    IndexerSpec,
+    ActivationSpec,
 )
 
 # Byte offsets of a block's F16 scales, where they are not just its first two bytes.
@@ -155,80 +149,27 @@ def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack
     return kernels.dense(x, matrices, rows), kernels.experts(x, ids, stack, rows)
 
 
+def activation_cases(spec: ActivationSpec, name: str = "F16") -> Iterator[Case]:
+    """One network and experts, with scales and biases, and with values on both sides of any limit."""
+    rng, format, (experts, hidden, width) = np.random.default_rng(0), FORMATS[name], (3, 40, 64)
+
+    def affine(height: int) -> Affine:
+        return Affine(rng.uniform(2, 6, experts).astype(np.float32), 2 * normal(rng, experts, height))
+
+    def run(kernels: Kernels, x: Any, ids: Any, rows: Rows, network: GLU, stack: GLU) -> Any:
+        return kernels.glu(x, network, rows), kernels.experts(x, ids, stack, rows)
+
+    gate, up = (random_weights(rng, format, experts, hidden, width) for _ in range(2))
+    down = random_weights(rng, format, experts, width, hidden)
+    stack = GLU(gate, up, down, Affines(affine(hidden), affine(hidden), affine(width)), spec)
+    for size, count in [(8, 3), (24, 21)]:
+        ids = np.where(np.arange(size)[:, None] < count, rng.integers(0, experts, (size, 2), np.int32), -1)
+        ids[1, 0] = -1
+        rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
+        yield Case(run, (normal(rng, size, width), ids, rows, stack.take(1), stack), count)
+
+
 dequantize = jax.jit(QuantizedArray.dequantize)
-
-
-def scrambled_pages(rng: np.random.Generator, lengths: Sequence[int], width: int, pool: int) -> np.ndarray:
-    """A page table for sequences of these lengths. Entries past a sequence's end name a page that none has."""
-    spare, *free = rng.permutation(pool)
-    table = np.full((len(lengths), width), spare, np.int32)
-    for entries, length in zip(table, lengths, strict=True):
-        for index in range(-(-length // PAGE)):
-            entries[index] = free.pop()
-    return table
-
-
-def attention_cases(
-    kv: str, heads: int = 6, kv_heads: int = 2, width: int = 32, pool: int = 8
-) -> Iterator[Case]:
-    """Dense and sparse, for a window over two sequences and for a chunk. Unwritten positions hold NaN.
-
-    The size of the pool changes where the pages lie, and nothing else.
-    """
-    rng = np.random.default_rng(0)
-    block, lengths = 4, (2, 300)
-    indexer = IndexerSpec(width=16, block=block, budget=70)
-    pages = scrambled_pages(np.random.default_rng(pool), lengths, 6, pool)
-
-    def cached() -> CachedRows:
-        empty = CachedRows.zeros((pool, kv_heads, PAGE, width), kv)
-        cache = jax.tree.map(lambda x: x + jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else x, empty)
-        runs = [Run(0, length, 0, sequence) for sequence, length in enumerate(lengths)]
-        return cache.write(
-            normal(rng, sum(lengths), kv_heads, width), Rows.of(runs, sum(lengths), pages=pages)
-        )
-
-    def index_keys() -> np.ndarray:
-        keys = np.full((pool, PAGE // block, indexer.width), np.nan, np.float32)
-        for sequence, length in enumerate(lengths):
-            page, within = np.divmod(np.arange(length // block), PAGE // block)
-            keys[pages[sequence, page], within] = np.round(normal(rng, len(page), indexer.width))
-        return keys
-
-    def run(sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, rows: Rows) -> Any:
-        chosen = kernels.select_blocks(indexer, index[0], index[1], rows)
-        return kernels.attend(
-            AttentionSpec(width=width), q, cache, rows, Sparsity(chosen, block) if sparse else None
-        )
-
-    cache = KVCache(cached(), cached())
-    window = Rows.of([Run(0, 2, 0, 0), Run(295, 5, 0, 1)], pages=pages)
-    chunk = Rows.of([Run(263, 37, 0, 1)], 40, prefill=True, pages=pages)
-    for rows in (window, chunk):
-        q = normal(rng, rows.width, heads, width) * np.float32(2 / math.sqrt(width))
-        # Small integers: their sums are exact on any hardware, and tie often.
-        index = np.round(normal(rng, rows.width, 2, indexer.width)), index_keys()
-        for sparse in (False, True):
-            yield Case(functools.partial(run, sparse), (q, cache, index, rows), int(rows.on_host.count))
-
-
-def delta_cases(key_heads: int = 2, heads: int = 4, size: int = 32) -> Iterator[Case]:
-    """A window that replays a log which has wrapped round, and a prefill chunk."""
-    rng, spec = np.random.default_rng(0), DeltaSpec(width=size)
-
-    def steps(*shape: int) -> Steps:
-        k = normal(rng, *shape, key_heads, size)
-        beta, decay = rng.uniform(0, 1, (2, *shape, heads)).astype(np.float32)
-        k /= np.linalg.norm(k, axis=-1, keepdims=True)
-        return Steps._make([k, normal(rng, *shape, heads, size), beta, -0.2 * decay])
-
-    memory, runs = normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
-    runs[:, 0], runs[:, 3] = (1, 13, 15, 18, 21, 0), (0, 0, 1, 1, 3, 1)
-    args = memory, normal(rng, 8, key_heads, size), steps(2, 16), Replay(*runs)
-    yield Case(lambda kernels, *args: kernels.delta_steps(spec, *args), args, 5)
-    rows = Rows.of([Run(9, 70, 9, 1)], 80, prefill=True)
-    chunk = memory, normal(rng, 80, key_heads, size), steps(80), rows
-    yield Case(lambda kernels, *args: kernels.delta_chunks(spec, *args), chunk, 70)
 
 
 def relative_error(got: Any, want: Any) -> float:

@@ -13,12 +13,15 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.base.paths import cache_folder
 from strata_jax.cpu import library
-from strata_jax.ops import checks, step_checks
+from strata_jax.ops import checks, mixer_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.specs import (
+    ActivationSpec,
     AttentionSpec,
+    BalancedRouterSpec,
+    ByHeadSpec,
     DeltaSpec,
     GateSpec,
     IndexerSpec,
@@ -122,18 +125,24 @@ def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
 
 def _suites_of(spec: Spec, kv: str) -> list[Suite]:
     match spec:
-        case AttentionSpec(width=width):
-            return [lambda: checks.attention_cases(kv, width=width), lambda: step_checks.store_cases(width)]
+        case AttentionSpec():
+            return [lambda: mixer_checks.attention_cases(spec, kv), lambda: step_checks.store_cases(spec)]
+        case ByHeadSpec():
+            return [mixer_checks.by_head_cases]
         case IndexerSpec() | PoolSpec():
             return []  # attention's cases choose blocks too
         case RotationSpec(width=width):
             return [lambda: step_checks.rotation_cases(width)]
-        case DeltaSpec(width=width):
-            return [lambda: checks.delta_cases(size=width), lambda: step_checks.delta_window_cases(width)]
+        case DeltaSpec():
+            return [lambda: mixer_checks.delta_cases(spec), lambda: step_checks.delta_window_cases(spec)]
         case GateSpec():
             return [step_checks.gating_cases]
         case RouterSpec():
             return [step_checks.routing_cases]
+        case BalancedRouterSpec():
+            return [lambda: step_checks.balanced_routing_cases(spec)]
+        case ActivationSpec():
+            return [lambda: checks.activation_cases(spec)]
         case StreamsSpec():
             return [step_checks.stream_cases]
     raise NotImplementedError(f"{spec} has no start-up check")

@@ -24,6 +24,7 @@ from strata_jax.ops.specs import (
     ActivationSpec,
     AttentionSpec,
     BalancedRouterSpec,
+    ByHeadSpec,
     DeltaSpec,
     GateSpec,
     IndexerSpec,
@@ -96,7 +97,7 @@ class NativeKernels(Kernels):
                 return spec.width % _VECTOR == spec.latent % _VECTOR == 0
             case IndexerSpec() | DeltaSpec():
                 return spec.width % _VECTOR == 0
-            case RouterSpec() | BalancedRouterSpec() | ActivationSpec():
+            case RouterSpec() | BalancedRouterSpec() | ActivationSpec() | ByHeadSpec():
                 return True
             case _:
                 return isinstance(spec, PoolSpec | RotationSpec | GateSpec | StreamsSpec)

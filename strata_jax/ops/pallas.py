@@ -27,6 +27,7 @@ from strata_jax.ops.specs import (
     ActivationSpec,
     AttentionSpec,
     BalancedRouterSpec,
+    ByHeadSpec,
     DeltaSpec,
     GateSpec,
     IndexerSpec,
@@ -74,7 +75,7 @@ class PallasKernels(PallasProducts):
             case StreamsSpec():
                 return spec.streams in _STREAMS and spec.width % RUN == 0
             case _:
-                return isinstance(spec, RouterSpec | BalancedRouterSpec | ActivationSpec)
+                return isinstance(spec, RouterSpec | BalancedRouterSpec | ActivationSpec | ByHeadSpec)
 
     def _fuses(self, spec: Spec, rows: Rows) -> bool:
         return not rows.prefill and self.supports(spec)

@@ -19,7 +19,7 @@ from strata_jax.ops.kernels import Kernels, Tree
 from strata_jax.ops.linear import GLU, Affine, group_by_expert, is_matrices
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.specs import ActivationSpec
+from strata_jax.ops.specs import ActivationSpec, ByHeadSpec
 
 _DENSE_GROUP = 64  # rows of a prefill chunk that share one decoding of the weights on the tensor cores
 
@@ -101,7 +101,7 @@ class PallasProducts(Kernels):
         return matvec.matvec(Inputs(x), list(map(stack_of, routers)), live_rows(rows), tuning=self.tuning)
 
     def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
-        if not self.handles(stack):
+        if not self.handles(stack) or ByHeadSpec.operation in self.failed:
             return super().by_head(x, stack, rows)
         (width, heads, _), tensor_cores = x.shape, self._on_tensor_cores([stack], rows)
         size = _DENSE_GROUP if tensor_cores else work.GROUP

@@ -48,6 +48,14 @@ class AttentionSpec(Spec):
 
 
 @_spec
+class ByHeadSpec(Spec):
+    operation = "product by head"
+
+    def __str__(self) -> str:
+        return "the product of each head with its own matrix"
+
+
+@_spec
 class IndexerSpec(Spec):
     operation = "attention"
     width: int  # of a head

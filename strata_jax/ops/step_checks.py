@@ -1,4 +1,4 @@
-"""Random cases for the fused steps of a window. `checks.py` has those for products and mixers."""
+"""Random cases for the fused steps of a window. `checks.py` has those for products."""
 
 import functools
 from collections.abc import Iterator
@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops.checks import Case, normal, random_weights, scrambled_pages
+from strata_jax.ops.checks import Case, normal, random_weights
 from strata_jax.ops.delta import Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.mixer_checks import scrambled_pages
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.rowwise import Heads, Rotation
 from strata_jax.ops.specs import (
     AttentionSpec,
+    BalancedRouterSpec,
     DeltaSpec,
     GateSpec,
     RouterSpec,
@@ -41,7 +43,7 @@ def rotation_cases(width: int = 32) -> Iterator[Case]:
         return kernels.norm_and_rotate(parts, rotation, rows)
 
     for pairs, adjacent in [(3, False), (width // 2, True)]:
-        rotation = Rotation(tuple(0.7 ** np.arange(pairs)), adjacent)
+        rotation = Rotation(tuple(0.7 ** np.arange(pairs)), adjacent, magnitude=1.2)
         args = normal(rng, WINDOW, 3, width), normal(rng, WINDOW, 2, width), normal(rng, width), _ROWS
         yield Case(functools.partial(run, rotation), args, _LIVE)
 
@@ -54,6 +56,17 @@ def routing_cases() -> Iterator[Case]:
         return experts.reshape(1, -1), weights
 
     yield Case(run, (np.round(2 * normal(np.random.default_rng(0), WINDOW, 40)) + 0.0, _ROWS), _LIVE)
+
+
+def balanced_routing_cases(spec: BalancedRouterSpec) -> Iterator[Case]:
+    """Many merits are negative, so an expert of an unused group would win with a merit of zero."""
+
+    def run(kernels: Kernels, logits: Any, bias: Any, rows: Rows) -> Any:
+        experts, weights = kernels.route_balanced(spec, logits, bias, rows)
+        return experts.reshape(1, -1), weights
+
+    rng, experts = np.random.default_rng(0), spec.groups * (spec.used + 3)
+    yield Case(run, (2 * normal(rng, WINDOW, experts), normal(rng, experts) / 4 - 1, _ROWS), _LIVE)
 
 
 def gating_cases(width: int = 64) -> Iterator[Case]:
@@ -80,19 +93,27 @@ def stream_cases(name: str = "BF16") -> Iterator[Case]:
     yield Case(lambda kernels, *args: kernels.mix_streams(*args), args, _LIVE)
 
 
-def store_cases(width: int = 64) -> Iterator[Case]:
+def store_cases(spec: AttentionSpec) -> Iterator[Case]:
     """Into an int8 cache and across the edge of a page. Its other positions must stay as they are."""
     rng, pool = np.random.default_rng(0), 4
     pages = scrambled_pages(rng, [PAGE + 2, 2], 3, pool)
-    empty = CachedRows.zeros((pool, 3, PAGE, width), "int8")
+    keys, values = (
+        CachedRows.zeros((pool, 3, PAGE, width), "int8") for width in (spec.width, spec.value_width)
+    )
     everywhere = Rows.of([Run(0, pool * PAGE, 0)], pool * PAGE, pages=np.arange(pool)[None])
-    cached = empty.write(jnp.asarray(normal(rng, pool * PAGE, 3, width)), everywhere)
+    keys = keys.write(jnp.asarray(normal(rng, pool * PAGE, 3, spec.width)), everywhere)
     rows = Rows.of([Run(0, 2, 0, 1), Run(PAGE - 2, 4, 0, 0)], pages=pages)
-    args = KVCache(cached, empty), *normal(rng, 2, WINDOW, 3, width), rows
-    yield Case(lambda kernels, *args: kernels.enter(AttentionSpec(width=width), *args), args, pool)
+    args = (
+        KVCache(keys, values),
+        normal(rng, WINDOW, 3, spec.width),
+        normal(rng, WINDOW, 3, spec.value_width),
+        rows,
+    )
+    yield Case(lambda kernels, *args: kernels.enter(spec, *args), args, pool)
 
 
-def delta_window_cases(size: int = 32, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
+def delta_window_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
+    size = spec.width
     rng, channels = np.random.default_rng(0), (2 * key_heads + heads) * size
     beta, decay = rng.uniform(0, 1, (2, 2, 16, heads)).astype(np.float32)
     k, v = normal(rng, 2, 16, key_heads, size) / size**0.5, normal(rng, 2, 16, heads, size)
@@ -103,8 +124,4 @@ def delta_window_cases(size: int = 32, key_heads: int = 2, heads: int = 4) -> It
     intake = Intake(
         normal(rng, 4, channels), -np.abs(normal(rng, heads)), normal(rng, heads), key_heads, 1e-2
     )
-    yield Case(
-        lambda kernels, *args: kernels.delta_window(DeltaSpec(width=size), *args),
-        (x, intake, state, _ROWS),
-        _LIVE,
-    )
+    yield Case(lambda kernels, *args: kernels.delta_window(spec, *args), (x, intake, state, _ROWS), _LIVE)

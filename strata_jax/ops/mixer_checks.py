@@ -1,0 +1,111 @@
+"""Random cases for attention and the delta net. `checks.py` has those for products."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.formats import FORMATS
+from strata_jax.ops.attention import Sparsity
+from strata_jax.ops.checks import Case, exact_rows, normal, random_weights
+from strata_jax.ops.delta import Replay, Steps
+from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.rows import PAGE, Rows, Run
+from strata_jax.ops.specs import AttentionSpec, DeltaSpec, IndexerSpec
+
+_LONGEST_WINDOW = 100  # so that it slides within a case's sequence
+
+
+def scrambled_pages(rng: np.random.Generator, lengths: Sequence[int], width: int, pool: int) -> np.ndarray:
+    """A page table for sequences of these lengths. Entries past a sequence's end name a page that none has."""
+    spare, *free = rng.permutation(pool)
+    table = np.full((len(lengths), width), spare, np.int32)
+    for entries, length in zip(table, lengths, strict=True):
+        for index in range(-(-length // PAGE)):
+            entries[index] = free.pop()
+    return table
+
+
+def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8) -> Iterator[Case]:
+    """Dense and sparse, for a window over two sequences and for a chunk. Unseen positions hold NaN.
+
+    Only plain attention is ever sparse. The size of the pool changes where the pages lie, and nothing else.
+    """
+    rng = np.random.default_rng(0)
+    block, lengths, first_row = 4, (2, 300), 263
+    kv_heads, spec = (
+        1 if spec.latent else 2,
+        dataclasses.replace(spec, window=min(spec.window, _LONGEST_WINDOW)),
+    )
+    oldest = first_row + 1 - spec.window if spec.window else 0
+    indexer = IndexerSpec(width=16, block=block, budget=70)
+    pages = scrambled_pages(np.random.default_rng(pool), lengths, 6, pool)
+
+    def cached(width: int) -> CachedRows:
+        empty = CachedRows.zeros((pool, kv_heads, PAGE, width), kv)
+        cache = jax.tree.map(lambda x: x + jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else x, empty)
+        runs = [Run(0, lengths[0], 0, 0), Run(oldest, lengths[1] - oldest, 0, 1)]
+        return cache.write(
+            normal(rng, sum(lengths), kv_heads, width), Rows.of(runs, sum(lengths), pages=pages)
+        )
+
+    def index_keys() -> np.ndarray:
+        keys = np.full((pool, PAGE // block, indexer.width), np.nan, np.float32)
+        for sequence, length in enumerate(lengths):
+            page, within = np.divmod(np.arange(length // block), PAGE // block)
+            keys[pages[sequence, page], within] = np.round(normal(rng, len(page), indexer.width))
+        return keys
+
+    def run(
+        sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, sinks: Any, rows: Rows
+    ) -> Any:
+        chosen = kernels.select_blocks(indexer, index[0], index[1], rows)
+        return kernels.attend(spec, q, cache, rows, Sparsity(chosen, block) if sparse else None, sinks)
+
+    cache, width = KVCache(cached(spec.width), cached(spec.value_width)), spec.width + spec.latent
+    sinks = 5 + normal(rng, heads) if spec.sinks else None
+    window = Rows.of([Run(0, 2, 0, 0), Run(295, 5, 0, 1)], pages=pages)
+    chunk = Rows.of([Run(first_row, lengths[1] - first_row, 0, 1)], 40, prefill=True, pages=pages)
+    for rows in (window, chunk):
+        q = normal(rng, rows.width, heads, width) * np.float32(2 / math.sqrt(width))
+        # Small integers: their sums are exact on any hardware, and tie often.
+        index = np.round(normal(rng, rows.width, 2, indexer.width)), index_keys()
+        for sparse in (False,) if spec.window or spec.latent else (False, True):
+            yield Case(
+                functools.partial(run, sparse), (q, cache, index, sinks, rows), int(rows.on_host.count)
+            )
+
+
+def by_head_cases(heads: int = 3) -> Iterator[Case]:
+    """A window, and a chunk whose rows fill more than one group."""
+    rng = np.random.default_rng(0)
+    stack = random_weights(rng, FORMATS["Q8_0"], heads, 40, 96)
+    for size, count in [(8, 3), (72, 67)]:
+        x = exact_rows(rng, size * heads, 96).reshape(size, heads, -1)
+        rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
+        yield Case(lambda kernels, *args: kernels.by_head(*args), (x, stack, rows), count)
+
+
+def delta_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
+    """A window that replays a log which has wrapped round, and a prefill chunk."""
+    rng, size = np.random.default_rng(0), spec.width
+
+    def steps(*shape: int) -> Steps:
+        k = normal(rng, *shape, key_heads, size)
+        beta, decay = rng.uniform(0, 1, (2, *shape, heads)).astype(np.float32)
+        k /= np.linalg.norm(k, axis=-1, keepdims=True)
+        return Steps._make([k, normal(rng, *shape, heads, size), beta, -0.2 * decay])
+
+    memory, runs = normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
+    runs[:, 0], runs[:, 3] = (1, 13, 15, 18, 21, 0), (0, 0, 1, 1, 3, 1)
+    args = memory, normal(rng, 8, key_heads, size), steps(2, 16), Replay(*runs)
+    yield Case(lambda kernels, *args: kernels.delta_steps(spec, *args), args, 5)
+    rows = Rows.of([Run(9, 70, 9, 1)], 80, prefill=True)
+    chunk = memory, normal(rng, 80, key_heads, size), steps(80), rows
+    yield Case(lambda kernels, *args: kernels.delta_chunks(spec, *args), chunk, 70)

@@ -1,0 +1,150 @@
+"""Files as they really come."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from bench.synthetic import matrices
+from pallas_kernels.formats import FORMATS
+from strata_jax import Config, StrataError
+from strata_jax.models.registry import read_model
+from strata_jax.ops.choice import native_kernels
+from strata_jax.ops.rows import Rows, Run
+from strata_jax.placement.layout import read_weights
+from strata_jax.placement.planner import capacity_of
+from strata_jax.weights.model_file import ModelFile
+from tests import tiny
+from tests.conftest import DATA
+from tests.test_models import LIKE_OTHERS, WANT, leaves
+from tests.variants import LAST, VARIANTS, start, values
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+NATIVE = native_kernels(1, 1)
+
+
+def read(keys, arrays):
+    present = {key: value for key, value in keys.items() if value is not None}
+    return read_model(ModelFile(Path("model.gguf"), present, arrays))
+
+
+def logits(model):
+    """Of the prompt, in one program on the native kernels: an engine would compile several."""
+    capacity = capacity_of(Config(kv="f32", context=64, prefill_chunk=64), 1, model.page, 1)
+
+    @jax.jit
+    def run(part, tokens, rows):
+        output, _ = part(tokens, None, part.new_state(capacity), rows, NATIVE)
+        return part.head(output.hidden, rows, NATIVE)
+
+    rows = Rows.of([Run(0, len(tiny.PROMPT), 0)], len(tiny.PROMPT), prefill=True, pages=np.zeros((1, 1)))
+    part = jax.tree.map(np.ascontiguousarray, model.part(range(len(model.blocks))))
+    return np.asarray(run(part, model.tokens[tiny.PROMPT], rows))
+
+
+@pytest.mark.parametrize("name", [*LIKE_OTHERS, "qwen3next", "gemma4", "deepseek2"])
+def test_native_kernels_match_llama_cpp(name):
+    np.testing.assert_allclose(logits(read(*start(name))), WANT[name], atol=5e-4)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_matches_llama_cpp(name):
+    want = np.load(DATA / "variant_logits.npz")[name]
+    np.testing.assert_allclose(logits(read(*VARIANTS[name]()))[-LAST:], want, atol=5e-4)
+
+
+def test_the_ramp_of_yarn_is_unrounded_only_where_the_file_and_the_config_ask(tmp_path, model):
+    def frequencies(path, **keys):
+        return read_weights(Config(model=path, **keys))[1].blocks[0].mixer.rotation.frequencies
+
+    asking = tiny.write(tmp_path / "asking.gguf", *VARIANTS["unrounded_yarn"]())
+    rounded = frequencies(model("gpt-oss"), yarn_truncate="file")
+    assert frequencies(asking) == rounded
+    # With 16 pairs, a base of 500 and an original context of 64, the ramp ends at 5.976, not at 6.
+    slowing = np.divide(frequencies(asking, yarn_truncate="file"), 500 ** -(np.arange(16) / 16))
+    np.testing.assert_allclose(slowing, 1 - 7 / 8 * np.minimum(np.arange(16) / 5.97567, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, -2, -1])
+def test_axes_of_length_one_change_nothing(axis):
+    keys, arrays = start("qwen4exp")
+    wider = {name: tiny.as_f32(np.expand_dims(values(array), axis)) for name, array in arrays.items()}
+    for got, want in zip(leaves(read(keys, wider)), leaves(read(keys, arrays)), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_a_scale_of_merged_experts_covers_both_halves():
+    keys, arrays = start("gemma4")
+    name, scale = "blk.0.ffn_gate_up_exps", np.linspace(0.5, 1.5, 8, dtype=np.float32)
+    folded = arrays | {f"{name}.weight": tiny.as_f32(values(arrays[f"{name}.weight"]) * scale[:, None, None])}
+    got = logits(read(keys, arrays | {f"{name}.scale": tiny.as_f32(scale)}))
+    np.testing.assert_allclose(got, logits(read(keys, folded)), atol=5e-5)
+
+
+def test_a_plain_query_projection_is_the_two_of_low_rank_in_one():
+    """Were the norm between them left out. With a huge epsilon it only divides."""
+    keys, arrays = start("deepseek2")
+    full = read(keys, arrays).blocks[0]
+    norm = full.mixer.query.norm.replace(epsilon=1e8, weight=np.full(48, 1e4, np.float32))
+    low = full.replace(mixer=full.mixer.replace(query=full.mixer.query.replace(norm=norm)))
+    down, _, up = (values(arrays.pop(f"blk.0.attn_q_{part}.weight")) for part in ("a", "a_norm", "b"))
+    lite = read(keys, arrays | {"blk.0.attn_q.weight": tiny.as_f32(up @ down)})
+    want = logits(dataclasses.replace(lite, blocks=(low, *lite.blocks[1:])))
+    np.testing.assert_allclose(logits(lite), want, atol=5e-5)
+
+
+def test_a_quantized_early_deepseek_is_split_into_its_heads():
+    keys, arrays = VARIANTS["early_deepseek"]()
+    whole = tiny.random_blocks("Q8_0", *arrays["blk.0.attn_kv_b.weight"].shape)
+    mixer = read(keys, arrays | {"blk.0.attn_kv_b.weight": whole}).blocks[0].mixer
+    got = np.concatenate([mixer.to_latent.dequantize().swapaxes(1, 2), mixer.to_value.dequantize()], axis=1)
+    np.testing.assert_allclose(got.reshape(whole.shape), whole.dequantize(), rtol=2**-11, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("layers", "vocabulary", "sigmoid"), [(47, 154880, True), (47, 320, False), (2, 154880, False)]
+)
+def test_glm_is_known_by_its_sizes_where_no_key_names_its_router(layers, vocabulary, sigmoid):
+    def hollow(rng, name, shape, gain):
+        return matrices.hollow(FORMATS["F16"], shape)
+
+    shape = dataclasses.replace(tiny.SHAPES["deepseek2"], layers=layers, vocabulary=vocabulary, matrix=hollow)
+    model = read(tiny.metadata(shape) | {"deepseek2.expert_gating_func": None}, tiny.tensors(shape))
+    assert model.blocks[1].ffn.router.spec.sigmoid == sigmoid
+
+
+def test_vision_tensors_are_skipped_with_a_note(load, tmp_path):
+    senses = dict.fromkeys(["v.blk.0.attn_q.weight", "mm.0.weight"], tiny.as_f32(np.ones((2, 2))))
+    engine = load(tiny.build(tmp_path / "seeing.gguf", "llama", arrays=senses), strict=True)
+    notes = engine.generate([1], max_tokens=1).effective.notes
+    assert [note.partition(" tensors")[0] for note in notes] == ["2 vision or audio"]
+
+
+ONE = tiny.as_f32(np.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "arrays", "message"),
+    [
+        ("qwen35moe", {}, {"blk.0.ssm_dt": ONE}, "Ollama's own layout .it has the tensor blk.0.ssm_dt"),
+        ("qwen35moe", {}, {"mtp.fc.weight": ONE, "v.patch_embd.weight": ONE}, "Ollama's"),
+        ("gemma4", {"attention.shared_kv_layers": 1}, {}, "E-series"),
+        ("gemma4", {"embedding_length_per_layer_input": 8}, {}, "E-series"),
+        ("gemma4", {"attention.sliding_window_pattern": [True]}, {}, "not true or false"),
+        ("gpt-oss", {"attention.sliding_window": 0}, {}, "sliding_window = 0"),
+        ("gpt-oss", {"rope.freq_base": 1.0}, {}, "must be above 1"),
+        ("deepseek2", {"attention.temperature_scale": 0.1}, {}, "temperature_scale"),
+        ("deepseek2", {"expert_gating_func": 3}, {}, "expert_gating_func 3"),
+        ("deepseek2", {"expert_group_count": 3}, {}, "1 of 3 equal groups"),
+        ("deepseek2", {"expert_group_count": 4}, {}, "cannot use 3 of 8 experts"),
+        ("qwen3", {}, {"token_embd.scale": ONE}, "tensor token_embd.scale"),
+        ("qwen3moe", {}, {"blk.0.ffn_up_exps.scale": ONE}, r"ffn_up_exps.scale of shape \(1,\)"),
+    ],
+)
+def test_what_cannot_be_run_as_it_was_meant_is_refused(name, keys, arrays, message):
+    keys, usual = start(name, **keys)
+    with pytest.raises(StrataError, match=message):
+        read(keys, usual | arrays)
