@@ -12,7 +12,7 @@ from strata_jax.weights.locate import open_model
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("strata_jax.convert", __doc__)
-    parser.add_argument("--model", help="a GGUF shard, safetensors, or hf://org/repo[/file]")
+    parser.add_argument("--model", help="a file, a folder, org/repo[:Q4_K_M], or a huggingface.co link")
     parser.add_argument("--config", metavar="FILE", help="take the model from this YAML file")
     parser.add_argument(
         "--output", required=True, metavar="FOLDER", help="the checkpoint; it must not exist yet"

@@ -1,58 +1,29 @@
-"""`hf://` names, with the real client against a hub on loopback, and with no hub at all."""
+"""Names in the hub, with the real client against a hub on loopback, and with no hub at all."""
 
-import hashlib
-import http.server
-import json
 import pwd
 import shutil
 import socket
 import threading
-from pathlib import Path
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
 from strata_jax import StrataError
-from strata_jax.weights.locate import cache_folder, open_model
+from strata_jax.base.paths import cache_folder
+from strata_jax.weights.locate import find_model, open_model, open_mtp
 from tests import pretrained, tiny
+from tests.mock_hub import MockHub
+from tests.test_names import SIZES, write_ggufs
 
 COMMIT = "c" * 40
 REPO = "hf://org/repo"
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves `server.folder` as org/repo, and lists the files that it sends in `server.sent`."""
-
-    def do_HEAD(self):
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
-        if "/tree/" in self.path:
-            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
-            body = json.dumps(listing).encode()
-        elif self.path.startswith("/api/"):
-            body = json.dumps({"id": "org/repo", "sha": COMMIT}).encode()
-        else:
-            body = files[name := Path(self.path).name]
-            if self.command == "GET":
-                self.server.sent.append(name)
-        self.send_response(200)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def hub_at(tmp_path, monkeypatch):
     """Gives the test empty caches, offline. Calling it puts the hub at a port of loopback."""
-    monkeypatch.setattr("strata_jax.weights.locate.cache_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", lambda name: tmp_path / name)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
@@ -70,17 +41,29 @@ def hub_at(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def serve(hub_at):
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+def server():
+    with MockHub() as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-
-        def serve(folder):
-            server.folder, server.sent = folder, []
-            hub_at(server.server_port)
-            return server.sent
-
-        yield serve
+        yield server
         server.shutdown()
+
+
+@pytest.fixture
+def serve(server, hub_at):
+    """Calling it goes online, with a folder as org/repo. It returns the list of the files that are sent."""
+
+    def serve(folder):
+        server.commit(folder)
+        hub_at(server.server_port)
+        return server.sent
+
+    return serve
+
+
+@pytest.fixture
+def sizes(tmp_path):
+    """A repository as quantizers lay them out."""
+    return write_ggufs(tmp_path / "sizes", SIZES)
 
 
 @pytest.fixture
@@ -101,6 +84,14 @@ def snapshot(tmp_path):
 def assert_refused(name, cause):
     with pytest.raises(StrataError, match=cause):
         open_model(name)
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def label(name):
+    return open_model(name).metadata["general.name"]
 
 
 def test_only_what_is_needed_is_downloaded_and_the_import_is_kept(granite, serve, capsys):
@@ -184,7 +175,7 @@ def test_offline_safetensors_are_imported_once_they_are_all_there(granite, snaps
 def test_offline_a_file_that_the_cache_knows_it_lacks_is_named(granite, serve, monkeypatch):
     serve(granite)
     huggingface_hub.snapshot_download("org/repo", ignore_patterns="generation_config.json")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    go_offline(monkeypatch)
     assert_refused(REPO, "missing .generation_config.json")
 
 
@@ -205,7 +196,7 @@ def test_a_full_disk_during_a_download_gives_one_line_and_the_next_run_is_whole(
     serve(granite)
     with pretrained.full_disk(50_000):
         assert_refused(REPO, "File too large .*HF_HOME")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    go_offline(monkeypatch)
     assert_refused(REPO, "model.safetensors is missing")
     serve(granite)
     assert open_model(REPO).path.read_bytes() == open_model(str(granite)).path.read_bytes()
@@ -223,10 +214,106 @@ def test_with_no_home_a_gguf_needs_only_the_hubs_cache(tmp_path, model, serve, m
     (folder := tmp_path / "repo").mkdir()
     shutil.copy(model("llama"), folder)
     serve(folder)
-    monkeypatch.setattr("strata_jax.weights.locate.cache_folder", cache_folder)
+    monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", cache_folder)
     for variable in ("HOME", "XDG_CACHE_HOME", "STRATA_JAX_CACHE"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     assert open_model(REPO).path.name == "llama.gguf"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", "~/.cache/huggingface/hub")
     assert_refused(REPO, "no home folder .* set HF_HOME")
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("org/repo:q4_k_m", "m-Q4_K_M.gguf"),
+        (f"{REPO}:Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        (f"{REPO}/BF16", "BF16/m-BF16.gguf"),
+        ("https://huggingface.co/org/repo/resolve/main/BF16/m-BF16.gguf?download=true", "BF16/m-BF16.gguf"),
+        ("hf.co/org/repo@main:BF16", "BF16/m-BF16.gguf"),
+    ],
+)
+def test_each_form_downloads_its_file_alone_and_then_works_offline(sizes, serve, monkeypatch, name, file):
+    sent = serve(sizes)
+    assert label(name) == file and sent == [file]
+    go_offline(monkeypatch)
+    assert label(name) == file
+    assert_refused(f"{REPO}:Q4_K", "in the hub's cache, .* no GGUF models with the tag Q4_K;")
+
+
+def test_several_sizes_are_listed_and_none_is_downloaded(sizes, serve):
+    sent = serve(sizes)
+    assert_refused("org/repo", rf"has 3 GGUF models; name one of .*UD-Q4_K_XL \(0.00 GB\).* as in {REPO}:")
+    assert_refused(f"{REPO}/mmproj-F16.gguf", "is a projector")
+    assert_refused(f"{REPO}@v9:BF16", "has no such revision")
+    assert_refused("org/other:BF16", "no such repository")
+    assert not sent
+
+
+def test_a_path_never_goes_to_the_hub(sizes, serve, server, tmp_path, monkeypatch):
+    serve(sizes)
+    monkeypatch.chdir(tmp_path)
+    assert_refused("org/repo.gguf", "there is no file")
+    write_ggufs(tmp_path / "org/repo", ["own-Q4_K_M.gguf"])
+    assert label("org/repo") == label("org/repo:Q4_K_M") == "own-Q4_K_M.gguf"
+    assert not server.asked
+
+
+def test_each_revision_has_its_own_files_offline_too(sizes, serve, server, tmp_path, monkeypatch):
+    serve(sizes)
+    sha = server.commit(write_ggufs(tmp_path / "proposed", ["new-Q4_K_M.gguf"]), "refs/pr/1")
+    names = {
+        f"{REPO}:Q4_K_M": "m-Q4_K_M.gguf",
+        f"{REPO}@refs/pr/1:Q4_K_M": "new-Q4_K_M.gguf",
+        f"org/repo@{sha}": "new-Q4_K_M.gguf",
+        "https://huggingface.co/org/repo/tree/refs%2Fpr%2F1": "new-Q4_K_M.gguf",
+    }
+    assert {name: label(name) for name in names} == names
+    go_offline(monkeypatch)
+    assert {name: label(name) for name in names} == names
+
+
+def test_each_revision_has_its_own_import(granite, serve, server, monkeypatch):
+    serve(granite)
+    pretrained.edit(granite / "config.json", {"rope_theta": 9.0})
+    server.commit(granite, "v2")
+    names = [REPO, f"{REPO}@v2"]
+    assert [open_model(name).metadata["granitemoe.rope.freq_base"] for name in names] == [500, 9]
+    go_offline(monkeypatch)
+    assert [open_model(name).metadata["granitemoe.rope.freq_base"] for name in names] == [500, 9]
+
+
+@pytest.mark.parametrize("moment", ["/revision/", "/tree/", "00001-of"])
+def test_a_branch_that_moves_meanwhile_gives_shards_of_one_commit(tmp_path, serve, server, moment):
+    for folder in (first := tmp_path / "first", second := tmp_path / "second"):
+        (folder / "Q8_0").mkdir(parents=True)
+    shards = tiny.build_shards(first / "Q8_0", "llama")
+    tiny.build_shards(second / "Q8_0", "qwen3moe")
+    serve(first)
+    server.after_request = lambda path: moment in path and server.commit(second)
+    path = open_model(f"{REPO}:Q8_0").path
+    assert [path.with_name(shard.name).read_bytes() for shard in shards] == [s.read_bytes() for s in shards]
+    assert open_model(f"{REPO}:Q8_0").metadata["general.architecture"] == "qwen3moe"
+
+
+def test_a_new_commit_costs_no_download_of_what_it_left_alone(sizes, serve, monkeypatch, capsys):
+    sent = serve(sizes)
+    label(f"{REPO}:Q4_K_M"), label(f"{REPO}:BF16")
+    assert capsys.readouterr().err.count("downloading") == 2
+    (sizes / "README.md").write_text("new")
+    serve(sizes)
+    label(f"{REPO}:BF16")
+    assert len(sent) == 2 and not capsys.readouterr().err
+    go_offline(monkeypatch)
+    assert label(f"{REPO}:Q4_K_M") == "m-Q4_K_M.gguf"
+
+
+def test_the_mtp_file_is_offered_and_is_fetched_only_when_asked_for(sizes, serve, server, monkeypatch):
+    sent = serve(sizes)
+    server.commit(sizes, "v1")
+    offered = str(find_model(f"{REPO}@v1:Q4_K_M").mtp)
+    assert offered == f"{REPO}@v1/MTP/mtp-m-Q8_0.gguf" and sent == ["m-Q4_K_M.gguf"]
+    assert open_mtp(offered).path == open_mtp("org/repo@v1").path
+    assert open_mtp("org/repo@v1:shared-Q8_0").path.name == "mtp-m-shared-Q8_0.gguf"
+    go_offline(monkeypatch)
+    assert open_mtp("org/repo@v1:Q8_0").path.name == "mtp-m-Q8_0.gguf"

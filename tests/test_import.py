@@ -24,7 +24,7 @@ from tests.pretrained import CONFIG, edit, edit_tensors, full_disk, shard
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("strata_jax.weights.locate.cache_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", lambda name: tmp_path / name)
     return pretrained.save(tmp_path / "granite")
 
 

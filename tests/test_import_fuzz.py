@@ -68,7 +68,7 @@ def damaged(rng, name, data):
 
 
 def test_a_damaged_folder_loads_or_is_refused(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("strata_jax.weights.locate.cache_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", lambda name: tmp_path / name)
     folder, rng, ends = full_folder(tmp_path / "granite"), random.Random(0), collections.Counter()
     files = {path: path.read_bytes() for path in sorted(folder.iterdir())}
     weights = [4 if path.name in ("config.json", "tokenizer.json") else 1 for path in files]

@@ -93,12 +93,13 @@ def test_no_private_path_survives(ran):
 
 def test_redaction(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "cpu.example.org")
-    redact = Redactor(["/mnt/Ann Lee/m.gguf", "hf://org/repo/m.gguf"])
+    redact = Redactor(["/mnt/Ann Lee/m.gguf", "hf://org/repo/m.gguf", "some-org/repo:Q4_K_M"])
     for text, want in {
         "/mnt/Ann Lee/m.gguf is cut short": "[folder]/m.gguf is cut short",
         'File "/home/bob/x/y.py", line 3': 'File "[folder]/y.py", line 3',
         "in /home/bob, ~/a/b.json and ../c/d": "in [folder], [folder]/b.json and [folder]/d",
         "GPU-0a1b2c3d-1111-2222-3333-444455556666 on CPU.example.org": "[uuid] on [host]",
+        "some-org/repo:Q4_K_M or https://hf.co/a/b": "some-org/repo:Q4_K_M or https://hf.co/a/b",
         "hf://org/repo/m.gguf at 3 tok/s": "hf://org/repo/m.gguf at 3 tok/s",
     }.items():
         assert redact.text(text) == want

@@ -16,7 +16,7 @@ from bench import measure
 from strata_jax import StrataError
 from strata_jax.base.paths import user_path
 from strata_jax.cpu.machine import usable_cores
-from strata_jax.weights.locate import open_model
+from strata_jax.weights.locate import open_model, open_mtp
 from strata_jax.weights.model_file import shard_names
 
 
@@ -41,11 +41,11 @@ def refuse_other_gpu_jobs() -> None:
         raise StrataError(f"another job is using a GPU ({jobs[0]}); run this again when it has ended")
 
 
-def files_of(name: str) -> list[Path]:
+def files_of(key: str, name: str) -> list[Path]:
     """What a config's `model`, `mtp` or `expert_profile` comes to on the disk."""
     path = user_path(name)
     if not path.is_file() or path.suffix.lower() in (".gguf", ".safetensors"):
-        path = open_model(name).path
+        path = (open_mtp(name) if key == "mtp" else open_model(name)).path
     if path.is_dir():
         return sorted(file for file in path.rglob("*") if file.is_file())
     return [path.with_name(shard) for shard in shard_names(path.name)]

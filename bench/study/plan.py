@@ -102,9 +102,10 @@ class Plan:
         """The requests of one start. Each has a prompt of its own."""
         return [Prompt(workload, n) for n in self.lengths for workload in (WARM_UP, *self.workloads)]
 
-    def files(self) -> list[str]:
-        named = (keys.get(name) for keys in (self.keys, *self.arms.values()) for name in FILE_KEYS)
-        return list(dict.fromkeys(filter(None, named)))
+    def files(self) -> list[tuple[str, str]]:
+        """Each key that names a file, with that name."""
+        configs = (self.keys, *self.arms.values())
+        return list(dict.fromkeys((key, keys[key]) for keys in configs for key in FILE_KEYS if keys.get(key)))
 
 
 class _Loader(yaml.BaseLoader):

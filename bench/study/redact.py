@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from strata_jax.weights.names import DiskName, parse_name
+
 FOLDER = "[folder]"
 _UUID = re.compile(r"(?:GPU-|MIG-)?[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _FOLDERS = re.compile(
@@ -20,7 +22,7 @@ class Redactor:
     """Of a path, only the file's name stays. The folders of `paths` are found even if they have spaces."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        given = [path for path in paths if not path.lower().startswith("hf://")]
+        given = [path for path in paths if isinstance(parse_name(path), DiskName)]
         folders = {os.path.expanduser("~"), os.getcwd(), sys.prefix}
         for path in map(Path, given):
             whole = Path(os.path.expanduser(path)).absolute()

@@ -93,8 +93,9 @@ class Runner:
         pythons = [os.path.expanduser(keys["python"]) for keys in plan.arms.values() if "python" in keys]
         if missing := [python for python in pythons if not shutil.which(python)]:
             raise StrataError(f"there is no interpreter {missing[0]}")
-        self._files = [file for name in plan.files() for file in machine.files_of(name)]
-        self._redact = Redactor([*plan.files(), *pythons, *map(str, self._files)])
+        self._files = [file for key, name in plan.files() for file in machine.files_of(key, name)]
+        names = [name for _, name in plan.files()]
+        self._redact = Redactor([*names, *pythons, *map(str, self._files)])
 
     def describe(self) -> Json:
         """What must be the same for a run to go on where another stopped."""

@@ -62,8 +62,8 @@ _Adapt = Annotated[Choice[Literal["off", "sync", "async"]], settings.off_as("off
 class Config:
     """Values may also be given as text, as in a file. `docs/configuration.md` explains each key."""
 
-    model: PathText = key(_DEFAULT_MODEL, "a GGUF shard, a checkpoint, safetensors, or hf://org/repo[/file]")
-    mtp: Maybe[PathText] = key(None, "MTP weights kept apart from the model")
+    model: PathText = key(_DEFAULT_MODEL, "a file, a folder, org/repo[:Q4_K_M], or a huggingface.co link")
+    mtp: Maybe[PathText] = key(None, "MTP weights kept apart from the model, named as it is")
     mtp_norm: Choice[Literal["stream", "joint"]] = key(
         "stream", "how MTP norms a residual of several streams"
     )

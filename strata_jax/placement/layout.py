@@ -7,16 +7,16 @@ from typing import NamedTuple
 import jax
 
 from strata_jax.base.config import Config, device_count
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notes, say
 from strata_jax.cpu import machine
 from strata_jax.models.model import Model
-from strata_jax.models.registry import read_model
+from strata_jax.models.registry import ARCHITECTURES, read_model
 from strata_jax.placement import devices as hardware
 from strata_jax.placement import pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.planner import Card, check_ram, make_plan
-from strata_jax.weights.locate import open_model
+from strata_jax.weights.locate import find_model, open_mtp
 from strata_jax.weights.model_file import ModelFile
 
 Devices = Sequence[hardware.Device]
@@ -29,15 +29,22 @@ class Layout(NamedTuple):
 
 
 def read_weights(config: Config) -> tuple[ModelFile, Model]:
-    file = open_model(config.model)
+    found = find_model(config.model)
+    file = found.open()
     model = read_model(
         file,
-        open_model(config.mtp) if config.mtp else None,
+        open_mtp(config.mtp) if config.mtp else None,
         obeys_yarn_truncate=config.yarn_truncate == "file",
     )
     if model.mtp:
         model = dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
+    elif found.mtp and config.draft in ("auto", "mtp") and _takes_mtp(file):
+        say(f"the model has no MTP block, but one lies beside it; to draft with that, set mtp to {found.mtp}")
     return file, model
+
+
+def _takes_mtp(file: ModelFile) -> bool:
+    return hasattr(ARCHITECTURES[file.metadata["general.architecture"]], "read_mtp")
 
 
 def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from strata_jax.api import inspection, streams
@@ -20,6 +19,7 @@ from strata_jax.server.metrics import Metrics
 from strata_jax.server.settings import Settings, default_options
 from strata_jax.text.plain import check_size
 from strata_jax.text.tokenizer import encode_plain, too_long
+from strata_jax.weights.names import short_name
 
 T = TypeVar("T")
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
@@ -41,7 +41,7 @@ class Service:
     def __init__(self, runtime: Runtime, settings: Settings, defaults: Mapping[str, Any]) -> None:
         self.runtime, self.settings = runtime, settings
         self.defaults = default_options(runtime.general, runtime.context, defaults)
-        name = settings.model_name or PurePosixPath(runtime.config.model).name.removesuffix(".gguf")
+        name = settings.model_name or short_name(runtime.config.model)
         self.served = Served(name, runtime.tokenizer, runtime.vocabulary)
         self.capacity, self.answers = runtime.plan.slots + settings.max_queue, 0
         self.metrics = Metrics(runtime)

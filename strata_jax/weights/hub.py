@@ -1,6 +1,9 @@
 """Downloads from the Hugging Face Hub, into its usual cache, and what that cache holds already."""
 
 import contextlib
+import dataclasses
+import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,61 +12,77 @@ from huggingface_hub import constants, errors, utils
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import is_watched, say
+from strata_jax.base.writing import write_text
+from strata_jax.weights.names import HubName
 from strata_jax.weights.room import check_room
 
 _CACHE_VARIABLE = "HF_HOME (or HF_HUB_CACHE)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Commit:
+    """A repository's files at one moment. Downloads name this, since a branch may move between two."""
+
+    name: HubName  # the repository, and the revision that led here
+    sha: str
+    sizes: dict[str, int]
+    blobs: dict[str, str]  # each file's hash, under which the cache keeps it for every commit
 
 
 @contextlib.contextmanager
 def _explained(problem: str, hint: str = "") -> Iterator[None]:
     try:
         yield
+    except errors.RevisionNotFoundError:
+        raise StrataError(f"{problem}: the repository has no such revision") from None
+    except errors.GatedRepoError:
+        raise StrataError(f"{problem}: it is gated; accept its terms on the hub, and set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise StrataError(f"{problem}: there is no such repository, or it needs HF_TOKEN") from None
     except Exception as error:  # the client's errors come from several HTTP libraries, by version
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise StrataError(f"{problem}: {cause}{hint}") from None
 
 
-def _in_cache(repo: str, name: str) -> bool:
-    with _explained("cannot read the hub's cache", f" (check {_CACHE_VARIABLE})"):
-        return isinstance(huggingface_hub.try_to_load_from_cache(repo, name), str)
+def _local_snapshot(name: HubName, paths: Sequence[str]) -> Path:
+    folder = huggingface_hub.snapshot_download(
+        name.repo, revision=name.revision, local_files_only=True, allow_patterns=list(paths)
+    )
+    return Path(str(folder))
 
 
-def cached(repo: str, names: Sequence[str]) -> Path | None:
-    """The first of the files, if all of them are here already."""
-    if all(_in_cache(repo, name) for name in names):
-        return Path(str(huggingface_hub.try_to_load_from_cache(repo, names[0])))
-    return None
-
-
-def snapshot(repo: str) -> Path | None:
-    """The repository's folder in the cache, whole or not."""
+def snapshot(name: HubName) -> Path | None:
+    """The revision's folder in the cache, whole or not."""
     try:
-        return Path(str(huggingface_hub.snapshot_download(repo, local_files_only=True, allow_patterns=[])))
+        return _local_snapshot(name, [])
     except (OSError, RuntimeError, ValueError):  # no such folder, no home, or no such name
         return None
 
 
-def check_snapshot(repo: str, names: Sequence[str]) -> None:
+def check_snapshot(name: HubName, paths: Sequence[str]) -> None:
     """Refuse if the cache lacks any of these files, and has a listing which says that the repository has it."""
     with _explained("the hub's cache lacks a part of it"):
-        huggingface_hub.snapshot_download(repo, local_files_only=True, allow_patterns=list(names))
+        _local_snapshot(name, paths)
 
 
 def is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
 
 
-def list_files(repo: str) -> dict[str, int]:
+def list_commit(name: HubName) -> Commit:
     if is_offline():
-        raise StrataError(f"cannot fetch hf://{repo}, since HF_HUB_OFFLINE is set")
-    with _explained(f"cannot fetch hf://{repo}", " (check the name, the network and HF_TOKEN)"):
+        raise StrataError(f"cannot fetch {name.root}, since HF_HUB_OFFLINE is set")
+    with _explained(f"cannot fetch {name.root}", " (check the name, the network and HF_TOKEN)"):
         api = huggingface_hub.HfApi()
-        # A listing has no time limit, and a silent network must not keep us from the cache.
-        if snapshot(repo):
-            with contextlib.suppress(errors.HfHubHTTPError):
-                api.model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        entries = api.list_repo_tree(repo, recursive=True)
-        return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+        # A listing has no time limit, so this is what keeps a silent network from hiding the cache.
+        sha = api.model_info(name.repo, revision=name.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+        if not sha or not re.fullmatch(r"[0-9a-f]{40}", sha):
+            raise ValueError("the hub named no commit")
+        entries = api.list_repo_tree(name.repo, revision=sha, recursive=True)
+        files = [entry for entry in entries if isinstance(entry, huggingface_hub.RepoFile)]
+    sizes = {file.path: file.size for file in files}
+    blobs = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
+    return Commit(name.root, sha, sizes, blobs)
 
 
 @contextlib.contextmanager
@@ -78,16 +97,30 @@ def _bars(shown: bool) -> Iterator[None]:
         utils.enable_progress_bars()
 
 
-def download(repo: str, sizes: dict[str, int], *, quiet: bool = False) -> Path:
-    """Fetch the files, having said how large they are. Returns the repository's folder."""
-    if total := sum(size for name, size in sizes.items() if not _in_cache(repo, name)):
+def download(commit: Commit, paths: Sequence[str], *, quiet: bool = False) -> Path:
+    """Fetch the files, having said how large they are. Returns the commit's folder."""
+    name = commit.name
+    home = Path(os.path.expanduser(constants.HF_HUB_CACHE)) / f"models--{name.repo.replace('/', '--')}"
+    folder = home / "snapshots" / commit.sha
+    absent = [path for path in commit.sizes if not os.path.isfile(folder / path)]
+    # What an earlier commit left unchanged is only linked. That keeps all of it in reach of the branch's name.
+    unchanged = [path for path in absent if os.path.isfile(home / "blobs" / commit.blobs[path])]
+    new = [path for path in paths if path in absent and path not in unchanged]
+    if total := sum(commit.sizes[path] for path in new):
         check_room(constants.HF_HUB_CACHE, total, _CACHE_VARIABLE)
         if not quiet:
-            say(f"downloading {total / 1e9:.2f} GB from hf://{repo}")
+            say(f"downloading {total / 1e9:.2f} GB from {name}")
     hint = f" (check the network, HF_TOKEN, and the room in {_CACHE_VARIABLE})"
-    with _explained(f"cannot fetch hf://{repo}", hint), _bars(is_watched() and not quiet):
-        paths = {name: Path(str(huggingface_hub.hf_hub_download(repo, name))) for name in sizes}
-    folders = {path.parents[name.count("/")] for name, path in paths.items()}
-    if len(folders) > 1:
-        raise StrataError(f"hf://{repo} changed while it was being fetched; try again")
-    return folders.pop()
+    with _explained(f"cannot fetch {name}", hint), _bars(is_watched() and not quiet):
+        for path in unchanged + new:
+            huggingface_hub.hf_hub_download(name.repo, path, revision=commit.sha)
+        if name.revision != commit.sha:
+            _point(home / "refs" / name.revision, commit.sha)
+    return folder
+
+
+def _point(ref: Path, sha: str) -> None:
+    """The client notes where a branch is only when it downloads by the branch, and offline use needs that."""
+    if not ref.is_file() or ref.read_text() != sha:
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        write_text(ref, sha)
