@@ -1,4 +1,4 @@
-"""The tiny Granite as Transformers would have saved it, and ways to change its files."""
+"""Tiny models as Transformers would have saved them, and ways to change their files."""
 
 import contextlib
 import json
@@ -17,6 +17,22 @@ CONFIG = {
     "attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.7, "logits_scaling": 4.0,
     "eos_token_id": [tiny.IM_END, tiny.TURN],
 }  # fmt: skip
+_SIZES = {
+    "hidden_size": 64, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "rms_norm_eps": 1e-6, "max_position_embeddings": 512, "vocab_size": tiny.VOCABULARY,
+}  # fmt: skip
+_QWEN = _SIZES | {
+    "sliding_window": 8,
+    "use_sliding_window": False,
+    "max_window_layers": 1,
+    "use_mrope": False,
+}
+DENSE = {
+    "granite": _SIZES
+    | {key: value for key, value in CONFIG.items() if key.endswith(("multiplier", "scaling"))},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 32, "attention_bias": False},
+}
 
 
 def save(folder):
@@ -68,6 +84,44 @@ def save(folder):
     }.items():
         (folder / name).write_text(json.dumps(value))
     return folder
+
+
+def make_dense(folder, name):
+    """Puts a model of DENSE beside the tokenizer of a saved folder. Returns its arrays as its GGUF has them."""
+    head = DENSE[name].get("head_dim", 16)
+    layer = {
+        "attn_norm.weight": ("input_layernorm.weight", 64),
+        "attn_q.weight": ("self_attn.q_proj.weight", 4 * head, 64),
+        "attn_k.weight": ("self_attn.k_proj.weight", 2 * head, 64),
+        "attn_v.weight": ("self_attn.v_proj.weight", 2 * head, 64),
+        "attn_output.weight": ("self_attn.o_proj.weight", 64, 4 * head),
+        "ffn_norm.weight": ("post_attention_layernorm.weight", 64),
+        "ffn_gate.weight": ("mlp.gate_proj.weight", 24, 64),
+        "ffn_up.weight": ("mlp.up_proj.weight", 24, 64),
+        "ffn_down.weight": ("mlp.down_proj.weight", 64, 24),
+    }
+    if name == "qwen2":
+        heights = {"q": 4 * head, "k": 2 * head, "v": 2 * head}
+        layer |= {f"attn_{x}.bias": (f"self_attn.{x}_proj.bias", height) for x, height in heights.items()}
+    if name == "qwen3":
+        layer |= {f"attn_{x}_norm.weight": (f"self_attn.{x}_norm.weight", head) for x in "qk"}
+    places = {
+        "token_embd.weight": ("model.embed_tokens.weight", tiny.VOCABULARY, 64),
+        "output_norm.weight": ("model.norm.weight", 64),
+    }
+    for i in range(2):
+        places |= {
+            f"blk.{i}.{key}": (f"model.layers.{i}.{own}", *shape) for key, (own, *shape) in layer.items()
+        }
+    rng, arrays, saved = np.random.default_rng(0), {}, {}
+    for key, (own, *shape) in places.items():
+        saved[own] = rng.normal(0, 0.3, shape).astype(ml_dtypes.bfloat16)
+        arrays[key] = saved[own].astype(np.float32)
+        if name == "granite" and key.endswith(("attn_q.weight", "attn_k.weight")):
+            saved[own] = saved[own].reshape(-1, head // 2, 2, 64).swapaxes(1, 2).reshape(shape)
+    safetensors.numpy.save_file(saved, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(DENSE[name] | {"model_type": name}))
+    return arrays
 
 
 def edit(path, keys):

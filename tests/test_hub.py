@@ -108,7 +108,7 @@ def test_only_what_is_needed_is_downloaded_and_the_import_is_kept(granite, serve
 
 @pytest.mark.parametrize(
     ("name", "keys", "cause"),
-    [("tokenizer.json", {"normalizer": {"type": "NFC"}}, "NFC"), ("adapter_config.json", {}, "adapter")],
+    [("tokenizer.json", {"normalizer": {"type": "NFKC"}}, "NFKC"), ("adapter_config.json", {}, "adapter")],
 )
 def test_a_refusal_comes_before_the_weights(granite, serve, name, keys, cause):
     pretrained.edit(granite / name, keys)

@@ -71,7 +71,7 @@ def test_safetensors_are_imported_once(load, folder, capsys):
     ("name", "content", "cause"),
     [
         ("config.json", json.dumps(CONFIG | {"model_type": "gpt2"}), "model_type 'gpt2'"),
-        ("config.json", json.dumps(CONFIG | {"rope_scaling": {"type": "yarn"}}), "rope scaling 'yarn'"),
+        ("config.json", json.dumps(CONFIG | {"rope_scaling": {"type": "dynamic"}}), "scaling 'dynamic'"),
         ("config.json", '{"model_type": "llama"}', "lack 'num_hidden_layers'"),
         ("tokenizer.json", '{"model": {"type": "Unigram"}}', "Unigram tokenizer"),
         ("tokenizer.json", "<html>", "not valid JSON"),
@@ -88,6 +88,8 @@ def test_a_refused_import_leaves_nothing(folder, name, content, cause):
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
+YARN = {"type": "yarn", "factor": 4}
+NFC = {"type": "NFC"}
 BYTES = {"type": "ByteLevel", "use_regex": False}
 TEXT, BOS = {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<|bos|>"}}
 
@@ -117,6 +119,15 @@ REFUSED_KEYS = {
         ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "full_attention"),
         ({"rope_parameters": {"rope_theta": 9.0}, "rope_scaling": {"rope_theta": 8.0}}, "differ in rope_theta"),
         ({"rope_scaling": {"factor": 4.0}}, "factor is 4.0"),
+        ({"rope_scaling": YARN | {"beta_fast": 16}}, "beta_fast is 16"),
+        ({"rope_scaling": YARN | {"beta_slow": 2}}, "beta_slow is 2"),
+        ({"rope_scaling": YARN | {"truncate": False}}, "truncate is False"),
+        ({"rope_scaling": YARN | {"attn_factor": 0.9}}, "attn_factor is 0.9"),
+        ({"rope_scaling": YARN | {"factor": 0.5}}, "factor is 0.5"),
+        ({"rope_scaling": YARN | {"original_max_position_embeddings": 1}}, "YaRN over 1 positions"),
+        ({"rope_scaling": YARN, "sliding_window": 512}, "sliding_window 512"),
+        ({"rope_scaling": {"type": "linear"}}, "lack 'factor'"),
+        ({"use_mrope": True}, "use_mrope"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"tie_word_embeddings": False}, "lack the tensor lm_head.weight"),
@@ -135,7 +146,7 @@ REFUSED_KEYS = {
         ({"eos_token_id": "2"}, "eos_token_id.0 is '2'"),
     ],
     "tokenizer.json": [
-        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]}}, "normalizer NFC"),
+        ({"normalizer": {"type": "Sequence", "normalizers": [NFC, {"type": "NFKC"}]}}, "normalizer NFKC"),
         ({"pre_tokenizer": BYTES}, "use_regex': False"),
         ({"pre_tokenizer/add_prefix_space": True}, "add_prefix_space"),
         ({"pre_tokenizer": split("qwen2", {"type": "ByteLevel"})}, "pre_tokenizer"),
@@ -285,6 +296,54 @@ def test_llama3_rope_keeps_fast_pairs_and_slows_slow_ones(folder, where):
     edit(folder / "config.json", keys)
     divisors = open_model(str(folder)).tensors["rope_freqs.weight"].data.view("f4")
     np.testing.assert_allclose(divisors, [1, 1, 1, 1, 3.2923, 32, 32, 32], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rope", "context", "expected"),
+    [
+        ({"type": "linear", "factor": 2.5}, 512, {"type": "linear", "factor": 2.5}),
+        (YARN | {"beta_fast": 32, "mscale": 2}, 2048, {"original_context_length": 512}),
+        (YARN | {"original_max_position_embeddings": 64}, 512, {"original_context_length": 64}),
+        (YARN | {"attention_factor": 1}, 2048, {"original_context_length": 512, "attn_factor": 0.878249}),
+        (YARN | {"mscale": 2, "mscale_all_dim": 1}, 2048, {"original_context_length": 512, "attn_factor": 0.985177}),
+    ],
+)  # fmt: skip
+def test_rope_scaling_is_carried_into_the_keys(folder, rope, context, expected):
+    edit(folder / "config.json", {"rope_scaling": rope})
+    metadata, prefix = open_model(str(folder)).metadata, "granitemoe.rope.scaling."
+    scaling = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    assert scaling == pytest.approx(YARN | expected) and metadata["granitemoe.context_length"] == context
+
+
+@pytest.mark.parametrize("name", pretrained.DENSE)
+def test_a_dense_model_is_imported_as_its_gguf_would_be(folder, name, capsys):
+    arrays = pretrained.make_dense(folder, name)
+    file = open_model(str(folder))
+    assert "not applied" not in capsys.readouterr().err
+    assert file.tensors.keys() == arrays.keys()
+    for key, values in arrays.items():
+        assert (
+            file.tensors[key].data.tobytes() == rounded_as_imported(key, tiny.as_f32(values)).data.tobytes()
+        )
+    assert file.metadata["general.architecture"] == name and f"{name}.expert_count" not in file.metadata
+    assert file.metadata.get(f"{name}.logit_scale") == (4 if name == "granite" else None)
+
+
+@pytest.mark.parametrize(("first_to_slide", "is_refused"), [(1, True), (2, False)])
+def test_qwens_window_counts_only_if_a_layer_has_it(folder, first_to_slide, is_refused):
+    pretrained.make_dense(folder, "qwen2")
+    edit(folder / "config.json", {"use_sliding_window": True, "max_window_layers": first_to_slide})
+    if is_refused:
+        assert_refused(folder, "sliding_window 8")
+    else:
+        assert open_model(str(folder)).tensors
+
+
+def test_nfc_gets_a_notice_and_text_stays_as_it_is(folder, capsys):
+    edit(folder / "tokenizer.json", {"normalizer": NFC, "pre_tokenizer": split("qwen2")})
+    tokenizer = tokenizer_of(folder)
+    assert "NFC normalizer" in capsys.readouterr().err
+    assert tokenizer.decode(tokenizer.encode("e\u0301")) == "e\u0301"
 
 
 @pytest.mark.parametrize(

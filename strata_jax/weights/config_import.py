@@ -3,22 +3,26 @@
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 import dataclasses
-import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import gguf
-import numpy as np
-from jaxtyping import Float
 from pydantic import Field
 
 from strata_jax.base.errors import StrataError
-from strata_jax.weights.json_import import Record, Several, parse, read_object, read_optional, unsupported
+from strata_jax.weights.json_import import (
+    Positive,
+    Record,
+    Several,
+    Size,
+    parse,
+    read_object,
+    read_optional,
+    unsupported,
+)
+from strata_jax.weights.rope_import import ROPES, Rope
 
 CONFIG_FILES = ("config.json", "generation_config.json")
-
-_Size = Annotated[int, Field(ge=1, le=2**31)]
-_Positive = Annotated[float, Field(ge=1e-30, le=1e30)]  # GGUF stores it as F32, and takes 0 to mean 1
 
 # Keys that would change the result, with the one value at which they do not.
 _PLAIN_DECODING = dict.fromkeys([
@@ -31,6 +35,7 @@ _PLAIN_MODEL = {
     "is_causal": True, "logits_scaling": 1, "mlp_bias": False, "partial_rotary_factor": 1, "per_layer_config": None,
     "position_embedding_type": "rope", "quantization": None, "quantization_config": None, "residual_multiplier": 1,
     "rope_interleaved": False, "shared_intermediate_size": 0, "transformers_weights": None,
+    "use_mrope": False,
 }  # fmt: skip
 # Keys for training, padding and bookkeeping.
 _HARMLESS = {
@@ -52,12 +57,12 @@ class _Llama(_Generation):
     auto_map: dict[str, Any] | None = None
     num_hidden_layers: Annotated[int, Field(ge=1, le=2**12)]
     vocab_size: Annotated[int, Field(ge=1, le=2**21)]
-    max_position_embeddings: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
+    max_position_embeddings: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
     rms_norm_eps: Annotated[float, Field(ge=0, le=1e30)]
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool | None = None
@@ -65,10 +70,10 @@ class _Llama(_Generation):
     sliding_window: int | None = None
     use_sliding_window: bool | None = None
     layer_types: Several[Literal["full_attention"]] = []
-    rope_theta: _Positive = 10000.0
+    rope_theta: Positive = 10000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
-    original_max_position_embeddings: _Size | None = None
+    original_max_position_embeddings: Size | None = None
 
     @property
     def key_heads(self) -> int:
@@ -78,45 +83,58 @@ class _Llama(_Generation):
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-
-class GraniteMoe(_Llama):
-    num_local_experts: _Size
-    num_experts_per_tok: _Size
-    attention_multiplier: _Positive
-    embedding_multiplier: _Positive
-    residual_multiplier: _Positive
-    logits_scaling: _Positive
+    @property
+    def window(self) -> int | None:
+        return None if self.use_sliding_window is False else self.sliding_window
 
 
-class _Rope(Record, extra="forbid"):
-    rope_theta: _Positive
-    partial_rotary_factor: Annotated[float, Field(ge=1, le=1)] | None = None
-    factor: Annotated[float, Field(ge=1, le=1)] | None = None
-    original_max_position_embeddings: _Size | None = None
+class Granite(_Llama):
+    attention_multiplier: Positive
+    embedding_multiplier: Positive
+    residual_multiplier: Positive
+    logits_scaling: Positive
 
 
-class Llama3Rope(_Rope):
-    factor: _Positive
-    low_freq_factor: _Positive
-    high_freq_factor: _Positive
-    original_max_position_embeddings: _Size
-
-    def divisors(self, width: int) -> Float[np.ndarray, " pairs"]:
-        """Slow rotations are divided by `factor`, fast ones kept, and those between blended."""
-        frequencies = self.rope_theta ** (-np.arange(0, width, 2) / width)
-        turns = self.original_max_position_embeddings * frequencies / math.tau
-        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
-        return 1 / ((1 - kept) / self.factor + kept)
+class GraniteMoe(Granite):
+    num_local_experts: Size
+    num_experts_per_tok: Size
 
 
-_ARCHITECTURES: dict[str, type[_Llama]] = {"granitemoe": GraniteMoe, "llama": _Llama}
-_ROPES: dict[str, type[_Rope]] = {"default": _Rope, "llama3": Llama3Rope}
+class Qwen(_Llama):
+    sliding_window: int | None = 4096
+    max_window_layers: int = 28  # the layers before this one never slide
+
+    @property
+    def window(self) -> int | None:
+        """These configs state a window whether it is used or not."""
+        slides = self.use_sliding_window and self.max_window_layers < self.num_hidden_layers
+        return self.sliding_window if slides else None
+
+
+class Qwen2(Qwen):
+    """Its queries, keys and values always have biases, and its output has none."""
+
+
+class Qwen3(Qwen):
+    """It norms each head of the queries and keys."""
+
+    head_dim: Size | None = 128
+
+
+_ARCHITECTURES: dict[str, type[_Llama]] = {
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "llama": _Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     model: _Llama
-    rope: _Rope
+    rope: Rope
+    context: int
     bos_ids: list[int]
     end_ids: list[int]
     notices: list[str]
@@ -133,14 +151,16 @@ def read_config(folder: Path) -> ModelConfig:
         raise unsupported(path, "an auto_map with custom code")
     if model.architectures and not any(name.endswith("ForCausalLM") for name in model.architectures):
         notices.append(f"{path} is for {model.architectures[0]}, and is run as a causal language model")
-    window = None if model.use_sliding_window is False else model.sliding_window
-    if window and window < model.max_position_embeddings:
-        raise unsupported(path, f"sliding_window {window}")
     if model.head_width % 2 or not model.head_width:
         raise unsupported(path, f"a head_dim of {model.head_width}")
+    rope = _read_rope(model, path)
+    context = rope.context(model.max_position_embeddings)
+    if model.window and model.window < context:
+        raise unsupported(path, f"sliding_window {model.window}")
     return ModelConfig(
         model=model,
-        rope=_read_rope(model, path),
+        rope=rope,
+        context=context,
         bos_ids=generation.bos_token_id + model.bos_token_id,
         end_ids=generation.eos_token_id + model.eos_token_id,
         notices=notices,
@@ -150,12 +170,12 @@ def read_config(folder: Path) -> ModelConfig:
 def _choose(path: Path, key: str, value: Any, kinds: dict[str, Any]) -> Any:
     if not isinstance(value, str) or value not in kinds:
         raise StrataError(
-            f"cannot import {path} with {key} {value!r:.80}, only {' or '.join(kinds)}; use a GGUF"
+            f"cannot import {path} with {key} {value!r:.80}, only {', '.join(kinds)}; use a GGUF"
         )
     return kinds[value]
 
 
-def _read_rope(model: _Llama, path: Path) -> _Rope:
+def _read_rope(model: _Llama, path: Path) -> Rope:
     """Transformers 4 writes `rope_theta` and `rope_scaling`, and 5 writes `rope_parameters`."""
     older, newer = model.rope_scaling or {}, model.rope_parameters or {}
     if clashes := [key for key in older if newer.get(key, older[key]) != older[key]]:
@@ -164,27 +184,30 @@ def _read_rope(model: _Llama, path: Path) -> _Rope:
     if model.original_max_position_embeddings:
         keys["original_max_position_embeddings"] = model.original_max_position_embeddings
     name = keys.pop("rope_type", keys.pop("type", "default"))
-    rope: _Rope = parse(_choose(path, "rope scaling", name, _ROPES), keys, path)
-    if isinstance(rope, Llama3Rope) and rope.high_freq_factor < rope.low_freq_factor:
-        raise unsupported(path, "a high_freq_factor below low_freq_factor")
+    if name == "yarn":
+        keys.setdefault("original_max_position_embeddings", model.max_position_embeddings)
+    rope: Rope = parse(_choose(path, "rope scaling", name, ROPES), keys, path)
+    if flaw := rope.flaw(model.head_width):
+        raise unsupported(path, flaw)
     return rope
 
 
 def add_config(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     model = config.model
     writer.add_block_count(model.num_hidden_layers)
-    writer.add_context_length(model.max_position_embeddings)
+    writer.add_context_length(config.context)
     writer.add_embedding_length(model.hidden_size)
     writer.add_feed_forward_length(model.intermediate_size)
     writer.add_head_count(model.num_attention_heads)
     writer.add_head_count_kv(model.key_heads)
     writer.add_key_length(model.head_width)
     writer.add_value_length(model.head_width)
-    writer.add_rope_freq_base(config.rope.rope_theta)
+    config.rope.add_to(writer)
     writer.add_layer_norm_rms_eps(model.rms_norm_eps)
     if isinstance(model, GraniteMoe):
         writer.add_expert_count(model.num_local_experts)
         writer.add_expert_used_count(model.num_experts_per_tok)
+    if isinstance(model, Granite):
         writer.add_attention_scale(model.attention_multiplier)
         writer.add_embedding_scale(model.embedding_multiplier)
         writer.add_residual_scale(model.residual_multiplier)

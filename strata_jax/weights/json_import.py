@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import pydantic
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import read_text
@@ -13,6 +13,10 @@ from strata_jax.base.stored import Items
 
 T = TypeVar("T")
 Kind = TypeVar("Kind", bound="Record")
+
+LARGEST_SIZE = 2**31
+Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
+Positive = Annotated[float, Field(ge=1e-30, le=1e30)]  # GGUF stores it as F32, and takes 0 to mean 1
 
 _EMPTY: tuple[Any, ...] = ([], {}, "")
 _OBJECT = pydantic.TypeAdapter(dict[str, Any])

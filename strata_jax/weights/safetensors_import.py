@@ -1,6 +1,6 @@
-"""Granite-MoE and Llama safetensors to a Q8_0 GGUF, with one tensor in memory at a time.
+"""Llama, Granite and Qwen safetensors to a Q8_0 GGUF, with one tensor in memory at a time.
 
-Whatever in the folder would change ids or logits is applied, or refused by name.
+Whatever in the folder would change ids or logits is applied, or refused by name. NFC alone gets a notice instead.
 """
 
 import contextlib

@@ -13,8 +13,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from strata_jax.base.errors import StrataError
-from strata_jax.weights.config_import import GraniteMoe, Llama3Rope, ModelConfig
+from strata_jax.weights.config_import import GraniteMoe, ModelConfig, Qwen, Qwen2, Qwen3
 from strata_jax.weights.json_import import Record, parse, read_optional, unsupported
+from strata_jax.weights.rope_import import Llama3Rope
 
 INDEX = "model.safetensors.index.json"
 _WHOLE = "model.safetensors"
@@ -77,12 +78,19 @@ def _places(config: ModelConfig) -> dict[str, _Place]:
         "self_attn.v_proj.weight": _Place("attn_v.weight", (keys, d)),
         "self_attn.o_proj.weight": _Place("attn_output.weight", (d, queries)),
     }
-    if model.attention_bias:
+    if model.attention_bias or isinstance(model, Qwen2):
         layer |= {
             "self_attn.q_proj.bias": _Place("attn_q.bias", (queries,), rotated=True),
             "self_attn.k_proj.bias": _Place("attn_k.bias", (keys,), rotated=True),
             "self_attn.v_proj.bias": _Place("attn_v.bias", (keys,)),
-            "self_attn.o_proj.bias": _Place("attn_output.bias", (d,), required=False),  # Qwen's lack it
+        }
+    if model.attention_bias and not isinstance(model, Qwen2):
+        # A Qwen2 that was saved as a Llama lacks it.
+        layer["self_attn.o_proj.bias"] = _Place("attn_output.bias", (d,), required=False)
+    if isinstance(model, Qwen3):
+        layer |= {
+            "self_attn.q_norm.weight": _Place("attn_q_norm.weight", (model.head_width,)),
+            "self_attn.k_norm.weight": _Place("attn_k_norm.weight", (model.head_width,)),
         }
     if isinstance(model, GraniteMoe):
         experts = model.num_local_experts
@@ -139,6 +147,7 @@ def _listed(file: Path) -> list[tuple[str, str, tuple[int, ...]]]:
 def list_tensors(folder: Path, files: list[str], config: ModelConfig) -> list[Tensor]:
     """Reads only the files' headers."""
     places, width = _places(config), config.model.head_width
+    reordered = not isinstance(config.model, Qwen)  # Qwen's GGUFs, too, turn a head's two halves
     found: dict[str, Tensor] = {}
     for file in (folder / name for name in files):
         for key, dtype, shape in _listed(file):
@@ -159,7 +168,7 @@ def list_tensors(folder: Path, files: list[str], config: ModelConfig) -> list[Te
                 )
             if dtype not in _FLOATS:
                 raise StrataError(f"cannot import {source} is {dtype}, not one of {', '.join(_FLOATS)}")
-            read = functools.partial(_read, file, key, width if place.rotated else None)
+            read = functools.partial(_read, file, key, width if place.rotated and reordered else None)
             found[key] = Tensor(place.name, shape, source, read)
     indexed = _indexed(folder, files)
     for key, place in places.items():

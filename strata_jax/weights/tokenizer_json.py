@@ -95,7 +95,7 @@ def read_tokenizer_json(path: Path) -> TokenizerJson:
     if isinstance(model := keys.get("model"), dict) and model.get("type") != "BPE":
         raise unsupported(path, f"a {model.get('type')!s:.80} tokenizer, which is not byte-level BPE,")
     spec = parse(TokenizerJson, keys, path)
-    if normalizers := _flattened(spec.normalizer):
+    if normalizers := [step for step in _flattened(spec.normalizer) if step.type != "NFC"]:
         raise unsupported(path, f"the normalizer {normalizers[0].type}")
     if decoders := [step for step in _flattened(spec.decoder) if step.type != "ByteLevel"]:
         raise unsupported(path, f"the decoder {decoders[0].type}")
@@ -115,6 +115,12 @@ def check_other_keys(spec: TokenizerJson, path: Path) -> list[str]:
     """Returns notices. Transformers sets `truncation` and `padding` anew for each call, so they get only that."""
     plain = {"dropout": 0, "continuing_subword_prefix": "", "end_of_word_suffix": ""}
     notices = spec.model.check_other_keys(path, only=plain, harmless={"type", "fuse_unk"})
+    # GGUF has no normalizer. Every Qwen has this one, which leaves nearly all text as it is.
+    if _flattened(spec.normalizer):
+        notices.append(
+            f"the NFC normalizer of {path} is not applied, as in any GGUF: "
+            "text that is not in NFC, such as a letter and then its accent, gets other ids"
+        )
     return notices + spec.check_other_keys(path, only={}, harmless={"version"})
 
 
