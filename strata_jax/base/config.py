@@ -63,7 +63,7 @@ class Config:
     """Values may also be given as text, as in a file. `docs/configuration.md` explains each key."""
 
     model: PathText = key(_DEFAULT_MODEL, "a file, a folder, org/repo[:Q4_K_M], or a huggingface.co link")
-    mtp: Maybe[PathText] = key(None, "MTP weights kept apart from the model, named as it is")
+    mtp: Maybe[PathText] = key(None, "a GGUF with the MTP block, or its folder or repository")
     mtp_norm: Choice[Literal["stream", "joint"]] = key(
         "stream", "how MTP norms a residual of several streams"
     )

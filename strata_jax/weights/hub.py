@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors, hf_api, utils
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import is_watched, say
@@ -79,7 +79,7 @@ def list_commit(name: HubName) -> Commit:
         if not sha or not re.fullmatch(r"[0-9a-f]{40}", sha):
             raise ValueError("the hub named no commit")
         entries = api.list_repo_tree(name.repo, revision=sha, recursive=True)
-        files = [entry for entry in entries if isinstance(entry, huggingface_hub.RepoFile)]
+        files = [entry for entry in entries if isinstance(entry, hf_api.RepoFile)]
     sizes = {file.path: file.size for file in files}
     blobs = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
     return Commit(name.root, sha, sizes, blobs)
