@@ -56,7 +56,7 @@ class Sight:
     pages: Any  # (B, pages): for each sequence, the page of each S positions
     chosen: Any = None  # (T, budget)
     block: int = static(default=0)
-    window: int = static(default=0, kw_only=True)
+    window: int = static(default=0)
 
     def _in_blocks(self, row: Array) -> tuple[Array, Array]:
         """The positions in chosen blocks, and those in the others."""

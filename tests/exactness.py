@@ -75,6 +75,9 @@ def explore(load, stages, examples):
         engine = load(devices=count, spec=spec, guess=guess, draft=drafter)
         got = run(engine, tiny.PROMPT[:length], max_tokens=40, ignore_eos=True, **SAMPLING[sampling])
         assert_same(got, want)
+        assert got[0].effective.kernels == "native" and not any(
+            "XLA" in note for note in got[0].effective.notes
+        )
         totals.update(got[0].counters)
 
     for count in stages:

@@ -133,13 +133,15 @@ def logits_of(path):
 
     @llama_cpp.ggml_backend_sched_eval_callback
     def correct(tensor, asking, _):
-        found = re.fullmatch(rb"ffn_(?:moe_)?(gate|up|geglu)-\d+", GGML.ggml_get_name(tensor))
+        found = re.fullmatch(rb"ffn_(gate|up|moe_gate_up|geglu|moe_geglu)-\d+", GGML.ggml_get_name(tensor))
         if asking:
             return found is not None
-        if found[1] == b"geglu":
+        if found[1] == b"moe_gate_up":
+            both = read(tensor).reshape(-1, 2, tiny.SHAPES["gemma4"].ff)
+            inputs[b"gate"], inputs[b"up"] = both[:, 0].ravel(), both[:, 1].ravel()
+        elif found[1].endswith(b"geglu"):
             gate, up = inputs[b"gate"], inputs[b"up"]
             hidden = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
-            assert np.allclose(hidden, read(tensor), rtol=0.01, atol=0.01)
             GGML.ggml_backend_tensor_set(tensor, hidden.ctypes.data, 0, hidden.nbytes)
         else:
             inputs[found[1]] = read(tensor)

@@ -9,6 +9,7 @@ from tests.conftest import runner_of, scripted
 from tests.exactness import SAMPLING, Replay, assert_same, explore, run, run_and_export
 
 PROMPT = tiny.PROMPT[:21].tolist()
+LATER = "qwen2", "qwen3", "granite", "qwen3next", "gpt-oss", "gemma4", "deepseek2"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,7 @@ PROMPT = tiny.PROMPT[:21].tolist()
         ("qwen4exp", [1, 2, 4]),
         pytest.param("quantized", [1, 2], marks=pytest.mark.slow),
         ("granitemoe", [1, 3]),
+        *(pytest.param(name, [1, 2], marks=pytest.mark.slow) for name in LATER),
     ],
 )
 def test_drafts_and_the_pipeline_change_no_bit(load, name, stages):

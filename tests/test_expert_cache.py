@@ -33,6 +33,8 @@ def pipelined(load, name, want, **keys):
         ("quantized", {"expert_cache": 8, "adapt": "sync"}),
         ("quantized", {"expert_cache": 8, "adapt": "async"}),
         ("granitemoe", {"devices": 4, "expert_shards": 2}),
+        ("gpt-oss", {"expert_cache": 6, "adapt": "sync"}),
+        pytest.param("gemma4", {"devices": 4, "expert_shards": 2, "expert_cache": 7}, marks=pytest.mark.slow),
         pytest.param(
             "qwen35moe",
             {"devices": 4, "expert_shards": 2, "expert_cache": 13, "adapt": "sync"},
@@ -80,8 +82,9 @@ def test_after_a_swap_that_fails_the_next_request_works(load, monkeypatch, adapt
 
 
 def test_a_full_chunk_uploads_its_missed_experts_and_a_short_one_computes_them(load):
+    """The experts' biases go with them."""
     keys = {"context": 300, "prefill_chunk": 256}
-    prompt, engine = np.resize(tiny.PROMPT, 290), load("granitemoe", expert_cache=10, **keys)
+    prompt, engine = np.resize(tiny.PROMPT, 290), load("gpt-oss", expert_cache=5, **keys)
     before = library.host_work()
     got = engine.logits(prompt)
     computed, uploaded = np.subtract(library.host_work(), before)
@@ -89,7 +92,7 @@ def test_a_full_chunk_uploads_its_missed_experts_and_a_short_one_computes_them(l
     layers = list(zip(routing, resident, strict=True))
     assert uploaded == sum(len(np.setdiff1d(ids[:256], held)) for ids, held in layers) > 0
     assert computed == sum(np.isin(ids[256:], held, invert=True).sum() for ids, held in layers) > 0
-    np.testing.assert_array_equal(got, load("granitemoe", **keys).logits(prompt))
+    np.testing.assert_array_equal(got, load("gpt-oss", **keys).logits(prompt))
 
 
 @pytest.mark.parametrize(("cache", "calls"), [("all", 0), (10, 1)])
@@ -121,6 +124,17 @@ def test_no_resident_expert_on_one_core(model):
         len(result["token_ids"]) == 500
         and result["counters"]["expert_hits"] == 0 < result["counters"]["expert_misses"]
     )
+
+
+def test_a_profile_has_no_line_for_a_dense_layer(load, tmp_path):
+    plain = load("deepseek2", draft="none")
+    profile, want = plain.profile([PROMPT], **OPTIONS), plain.generate(PROMPT, **OPTIONS)
+    profile.save(tmp_path / "profile.json")
+    placed = load("deepseek2", expert_cache=3, expert_profile=tmp_path / "profile.json", draft="none")
+    (counts,), (dense, held) = profile.counts, placed.plan.stages[0].resident
+    assert not dense and sorted(counts[list(held)]) == sorted(counts)[-3:]
+    got = placed.generate(PROMPT, **OPTIONS)
+    assert got.logprobs == want.logprobs and got.counters.expert_misses
 
 
 def test_a_profile_picks_the_resident_experts(load, tmp_path):

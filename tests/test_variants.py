@@ -63,9 +63,11 @@ def test_the_ramp_of_yarn_is_unrounded_only_where_the_file_and_the_config_ask(tm
     asking = tiny.write(tmp_path / "asking.gguf", *VARIANTS["unrounded_yarn"]())
     rounded = frequencies(model("gpt-oss"), yarn_truncate="file")
     assert frequencies(asking) == rounded
-    # With 16 pairs, a base of 500 and an original context of 64, the ramp ends at 5.976, not at 6.
+    end = (
+        16 * np.log(64 / (2 * np.pi)) / np.log(500)
+    )  # the pair that turns once in the original context: 5.98
     slowing = np.divide(frequencies(asking, yarn_truncate="file"), 500 ** -(np.arange(16) / 16))
-    np.testing.assert_allclose(slowing, 1 - 7 / 8 * np.minimum(np.arange(16) / 5.97567, 1), rtol=1e-5)
+    np.testing.assert_allclose(slowing, 1 - 7 / 8 * np.minimum(np.arange(16) / end, 1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("axis", [0, -2, -1])

@@ -152,12 +152,12 @@ class SideBySide(struct.PyTreeNode):
         return Scratch(dense.activations + mixture.activations, max(dense.matrix, mixture.matrix))
 
     def __call__(
-        self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
+        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], Routing]:
         (to_dense, from_dense), (to_mixture, from_mixture) = self.dense_norms, self.mixture_norms
-        dense, _ = self.dense(to_dense(h, rows, kernels), rows, kernels)
-        routed_by = self.router_norm(h, rows, kernels)
-        mixed, routing = self.mixture(to_mixture(h, rows, kernels), rows, kernels, routed_by)
+        dense, _ = self.dense(to_dense(x, rows, kernels), rows, kernels)
+        routed_by = self.router_norm(x, rows, kernels)
+        mixed, routing = self.mixture(to_mixture(x, rows, kernels), rows, kernels, routed_by)
         return from_dense(dense, rows, kernels) + from_mixture(mixed, rows, kernels), routing
 
 

@@ -105,7 +105,10 @@ class Sandwich(struct.PyTreeNode):
         self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], WriteBack]:
         def write_back(out: Float[Array, "T d"]) -> Float[Array, "T d"]:
-            total = h + self.after(out, rows, kernels)
-            return total if self.scale is None else total * self.scale
+            if self.scale is None:
+                return h + self.after(out, rows, kernels)
+            # It must end in a sum. A CPU would fuse a last product into the next layer, unless a stage ends here.
+            after = self.after.replace(weight=self.scale * self.after.weight)
+            return self.scale * h + after(out, rows, kernels)
 
         return self.norm(h, rows, kernels) if self.norm else h, write_back

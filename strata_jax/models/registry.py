@@ -47,10 +47,13 @@ def read_model(
     return _with_sidecar(model, source, sidecar) if sidecar else model
 
 
+def takes_mtp(file: ModelFile) -> bool:
+    """Whether its architecture, which must be supported, can have an MTP block."""
+    return hasattr(ARCHITECTURES[file.metadata["general.architecture"]], "read_mtp")
+
+
 def _mtp_layer(source: Source) -> int | None:
-    if not hasattr(ARCHITECTURES[source.architecture], "read_mtp") or not source.count(
-        "nextn_predict_layers", 0
-    ):
+    if not takes_mtp(source.file) or not source.count("nextn_predict_layers", 0):
         return None
     return main_layers(source) if source.block(main_layers(source)).has("nextn.eh_proj") else None
 

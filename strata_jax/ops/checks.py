@@ -98,9 +98,8 @@ def exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
 
 def _random_experts(rng: np.random.Generator, format: Format, width: int) -> GLU:
     hidden = max(format.block_size, 160 // format.block_size * format.block_size)
-    return GLU(
-        *(random_weights(rng, format, 3, *shape) for shape in [(hidden, width)] * 2 + [(width, hidden)])
-    )
+    gate, up = (random_weights(rng, format, 3, hidden, width) for _ in range(2))
+    return GLU(gate, up, random_weights(rng, format, 3, width, hidden))
 
 
 def _as_int8(x: np.ndarray) -> np.ndarray:

@@ -36,9 +36,11 @@ def _hand_over(
 
 
 def _error_on_random_experts(rng: np.random.Generator, native: NativeKernels, route: Route) -> float:
-    format = FORMATS["F16"]
-    gate, up, down = weights = rng.normal(0, _WIDTH**-0.5, (3, _EXPERTS, _WIDTH, _WIDTH)).astype(np.float16)
-    stack = GLU(*(QuantizedArray(weight.view(format.word), format) for weight in weights))
+    def matrices(weights: np.ndarray) -> QuantizedArray:
+        return QuantizedArray(weights.view(FORMATS["F16"].word), FORMATS["F16"])
+
+    gate, up, down = rng.normal(0, _WIDTH**-0.5, (3, _EXPERTS, _WIDTH, _WIDTH)).astype(np.float16)
+    stack = GLU(matrices(gate), matrices(up), matrices(down))
     x = rng.standard_normal((WINDOW, _WIDTH), np.float32)
     missed = rng.integers(-1, _EXPERTS, (WINDOW, _USED), np.int32)
     wanted = rng.permutation(_EXPERTS).astype(np.int32)

@@ -15,12 +15,18 @@ from strata_jax.cpu import library
 from strata_jax.ops.linear import GLU, Affines
 from strata_jax.ops.native import NativeKernels, coefficients, layouts
 from strata_jax.ops.quantized import QuantizedArray, address_table
+from strata_jax.ops.rowwise import Floats
 from strata_jax.ops.specs import ActivationSpec
 
 # How data reaches the CPU: it is there already, through the CUDA driver, or through a Python callback.
 Route = Literal["direct", "driver", "callback"]
 Ids = Int[Array, "T k"]
 Slots = Float[Array, "T k d"]
+
+
+def _address(values: Floats | None) -> int:
+    assert values is None or (isinstance(values, np.ndarray) and values.flags.c_contiguous)
+    return 0 if values is None else values.ctypes.data
 
 
 class HostExperts(struct.PyTreeNode):
@@ -40,9 +46,7 @@ class HostExperts(struct.PyTreeNode):
     def of(cls, stack: GLU, kernels: NativeKernels, route: Route) -> Self:
         library.prepare(kernels.instruction_set)
         flat = [weight.in_place() for weight in stack]
-        affines = [
-            0 if values is None else values.ctypes.data for affine in stack.affines for values in affine
-        ]
+        affines = [_address(values) for affine in stack.affines for values in affine]
         tables = (
             layouts(flat),
             address_table(flat),

@@ -171,7 +171,8 @@ class PallasKernels(PallasProducts):
         if not self._reaches(spec, cache) or (rows.prefill and sparsity is None):
             return super().attend(spec, q, cache, rows, sparsity, sinks)
         where = rows.count[None], rows.length, rows.sequence, rows.pages
-        sight = attention.Sight(*where, *sparsity or (), window=spec.window)
+        chosen, block = sparsity or (None, 0)
+        sight = attention.Sight(*where, chosen, block, spec.window)
         return attention.attend(q, *_pools(cache), sight, sinks, many=rows.prefill, tuning=self.tuning)
 
     def select_blocks(

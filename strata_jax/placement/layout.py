@@ -10,7 +10,7 @@ from strata_jax.base.config import Config, device_count
 from strata_jax.base.notes import Notes, say
 from strata_jax.cpu import machine
 from strata_jax.models.model import Model
-from strata_jax.models.registry import ARCHITECTURES, read_model
+from strata_jax.models.registry import read_model, takes_mtp
 from strata_jax.placement import devices as hardware
 from strata_jax.placement import pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
@@ -38,13 +38,9 @@ def read_weights(config: Config) -> tuple[ModelFile, Model]:
     )
     if model.mtp:
         model = dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
-    elif found.mtp and config.draft in ("auto", "mtp") and _takes_mtp(file):
+    elif found.mtp and config.draft in ("auto", "mtp") and takes_mtp(file):
         say(f"the model has no MTP block, but one lies beside it; to draft with that, set mtp to {found.mtp}")
     return file, model
-
-
-def _takes_mtp(file: ModelFile) -> bool:
-    return hasattr(ARCHITECTURES[file.metadata["general.architecture"]], "read_mtp")
 
 
 def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card]:

@@ -1,0 +1,148 @@
+"""Random-weight stand-ins for published models, with their shapes and the storage types of their usual files.
+
+Only the tokenizer is not theirs: it is the tiny one, padded to the real vocabulary's size.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from bench.synthetic import files, flash_next, matrices
+from bench.synthetic.shape import Shape, metadata
+from bench.synthetic.tensors import tensors
+from pallas_kernels.formats import FORMATS
+from strata_jax.api import cli
+from strata_jax.base.errors import StrataError
+from strata_jax.base.writing import staged
+from strata_jax.ops.quantized import QuantizedArray
+
+_SMALLER_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are no multiple of 256
+
+
+def _maker(storage: Callable[[str, int], str]) -> matrices.Maker:
+    """`storage` gives a matrix's type from its name and its rows' width. Routers are always F32."""
+
+    def matrix(rng: np.random.Generator, name: str, shape: tuple[int, ...], gain: float) -> QuantizedArray:
+        if "ffn_gate_inp" in name:
+            return matrices.floats(rng, name, shape, gain)
+        return matrices.hollow(FORMATS[storage(name, shape[-1])], shape)
+
+    return matrix
+
+
+def _mxfp4(name: str, width: int) -> str:
+    return "MXFP4" if name.endswith("_exps") else "Q8_0"
+
+
+def _q4_k_m(name: str, width: int, *, tied: bool = False) -> str:
+    """As llama.cpp's recipe does, it gives more bits to the head, and to values and `down` in half the layers."""
+    if name.startswith("blk."):
+        _, layer, role = name.split(".", 2)
+        is_finer = int(layer) % 2 == 0 and (role == "attn_v" or role.startswith("ffn_down"))
+    else:
+        is_finer = name == "output" or tied
+    kind = "Q6_K" if is_finer else "Q4_K"
+    return _SMALLER_BLOCKS[kind] if width % FORMATS[kind].block_size else kind
+
+
+GPT_OSS = Shape(
+    "gpt-oss",
+    matrix=_maker(_mxfp4),
+    layers=24,
+    d=2880,
+    vocabulary=201_088,
+    context=131_072,
+    heads=64,
+    kv_heads=8,
+    head=64,
+    rope_base=150_000.0,
+    yarn=32.0,
+    experts=32,
+    used=4,
+    ff=2880,
+    window=128,
+)
+GEMMA = Shape(
+    "gemma4",
+    matrix=_maker(lambda name, width: _q4_k_m(name, width, tied=True)),
+    layers=30,
+    d=2816,
+    vocabulary=262_144,
+    tied=True,
+    context=262_144,
+    heads=16,
+    kv_heads=2,
+    head=512,
+    rope_base=1e6,
+    experts=128,
+    used=8,
+    ff=704,
+    interval=6,
+    window=1024,
+    sliding_kv_heads=8,
+    sliding_head=256,
+    dense_ff=2112,
+)
+GLM = Shape(
+    "deepseek2",
+    matrix=_maker(_q4_k_m),
+    layers=47,
+    d=2048,
+    vocabulary=154_880,
+    context=202_752,
+    heads=20,
+    head=256,
+    rope_base=1e6,
+    experts=64,
+    used=4,
+    ff=1536,
+    dense_ff=10240,
+    query_rank=768,
+    latent=512,
+    turned=64,
+    value=256,
+)
+# Its depth, width, experts and context are from published descriptions. The rest is Flash-Next's, or a guess.
+QWEN4 = dataclasses.replace(
+    flash_next.shape(40, mtp=True, ngram_rows=200_000),
+    d=2048,
+    context=1 << 20,
+    yarn=4.0,
+    heads=16,
+    experts=256,
+    used=8,
+    ff=512,
+    value_heads=32,
+)
+STAND_INS = {"gpt-oss-20b": GPT_OSS, "gemma-4-26b-a4b": GEMMA, "glm-4.7-flash": GLM, "qwen4-35b-a3b": QWEN4}
+
+
+def build(path: Path, shape: Shape) -> Path:
+    keys = metadata(shape)
+    tokens, kinds = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
+    padding = range(len(tokens), shape.vocabulary)
+    keys["tokenizer.ggml.tokens"] = tokens + [f"[PAD{i}]" for i in padding]
+    keys["tokenizer.ggml.token_type"] = kinds + [TokenType.UNUSED.value] * len(padding)
+    return files.write(path, keys, tensors(shape))
+
+
+def _main(args: Any) -> None:
+    shape, output = STAND_INS[args.name], Path(args.output)
+    if args.layers is not None and not 2 <= args.layers <= shape.layers:
+        raise StrataError(f"--layers must be from 2 to {shape.layers}")
+    if output.exists():
+        raise StrataError(f"{output} exists already")
+    with staged(output) as temporary:
+        build(temporary, dataclasses.replace(shape, layers=args.layers or shape.layers))
+
+
+if __name__ == "__main__":
+    parser = cli.Parser("bench.synthetic.stand_ins", __doc__)
+    parser.add_argument("name", choices=list(STAND_INS))
+    parser.add_argument("output", help="the GGUF file to write")
+    parser.add_argument("--layers", type=int, help="only the first so many (default: all)")
+    cli.run(_main, parser)
