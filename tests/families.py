@@ -4,7 +4,7 @@ import numpy as np
 from gguf import TokenType
 
 from strata_jax import Tokenizer
-from tests import tiny
+from tests import tiny, vocabularies
 
 _TAGS = {
     "<tool_call>": TokenType.USER_DEFINED,
@@ -44,8 +44,82 @@ TEMPLATES = {
     ),
 }
 
+# Families whose turns are marked by tokens of their own.
+OWN_TEMPLATES = {
+    # As gpt-oss's: it takes any effort, shows one call for each message, and needs descriptions and `thinking`.
+    "harmony": (
+        "<|start|>system<|message|>{{ reasoning_effort }}{% for t in tools %}"
+        "{{ t.function.name + ' ' + t.function.description }}{% endfor %}<|end|>"
+        "{% for m in messages %}"
+        "{% if m.thinking and m.tool_calls and m.content %}{{ raise_exception('both') }}{% endif %}"
+        "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}{% if m.thinking or m.content %}"
+        "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking or m.content }}<|end|>{% endif %}"
+        "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+        "{{ f.arguments | tojson }}<|call|>{% else %}<|start|>{{ m.role }}"
+        "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+    ),
+    # As Gemma 4's: results are shown within the turn of their calls, which text beside the calls then ends.
+    "gemma": (
+        "{{ bos_token }}{% for t in tools %}<|tool>{{ t | tojson }}<tool|>{% endfor %}"
+        "{% for m in messages %}{% set last = messages[loop.index0 - 1] if not loop.first else {} %}"
+        "{% if m.role == 'tool' %}{% if last.tool_calls or last.role == 'tool' %}"
+        '<|tool_response><|"|>{{ m.content }}<|"|><tool_response|>'
+        "{% if last.tool_calls and last.content %}{{ last.content }}<turn|>\n{% endif %}{% endif %}"
+        "{% else %}{% if last.role != 'tool' %}<|turn>{{ m.role | replace('assistant', 'model') }}\n{% endif %}"
+        "{% if m.reasoning_content and m.tool_calls %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>"
+        "{% endif %}{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{{ '{' }}"
+        '{% for k, v in c.function.arguments | items %}{{ k }}:<|"|>{{ v }}<|"|>{{ "," if not loop.last }}'
+        "{% endfor %}}<tool_call|>{% else %}{{ m.content }}<turn|>\n{% endfor %}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model\n"
+        "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}{% endif %}"
+    ),
+    # As GLM-4.7's: it opens the thinking, and the next role's token ends a turn.
+    "glm": (
+        "{% if tools %}<|system|>{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "<|{{ m.role | replace('tool', 'observation') }}|>"
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments | items %}"
+        "<arg_key>{{ k }}</arg_key><arg_value>{{ v if v is string else v | tojson }}</arg_value>{% endfor %}"
+        "</tool_call>{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}"
+        "{% endif %}"
+    ),
+}
+
+
+def _with_tokens(pre, control, defined=()):
+    metadata, end = tiny.tokenizer_metadata(pre), CALL + len(control) + len(defined)
+    kinds = [TokenType.CONTROL] * len(control) + [TokenType.USER_DEFINED] * len(defined)
+    metadata["tokenizer.ggml.tokens"][CALL:end] = [*control, *defined]
+    metadata["tokenizer.ggml.token_type"][CALL:end] = map(int, kinds)
+    return metadata | {"tokenizer.ggml.eos_token_id": tiny.END_OF_TEXT}
+
+
+def _barred(*names):
+    return [f"<|{name}|>" for name in names]
+
+
+OWN_VOCABULARIES = {
+    "harmony": _with_tokens(
+        "gpt-4o", _barred("start", "channel", "constrain", "message", "end", "return", "call")
+    ),
+    "gemma": vocabularies.gemma(),
+    "glm": _with_tokens(
+        "glm4",
+        _barred("system", "user", "assistant", "observation"),
+        [f"<{slash}{name}>" for name in ("tool_call", "arg_key", "arg_value") for slash in ("", "/")],
+    ),
+    "deepseek": _with_tokens(
+        "deepseek-v3", [f"<\uff5c{name}\uff5c>" for name in ("User", "Assistant", "end▁of▁sentence")]
+    ),
+}
+OWN_TOKENIZERS = {family: Tokenizer(metadata) for family, metadata in OWN_VOCABULARIES.items()}
+
 
 def keys(family):
+    if family in OWN_TEMPLATES:
+        return OWN_VOCABULARIES[family] | {"tokenizer.chat_template": OWN_TEMPLATES[family]}
     metadata = tiny.tokenizer_metadata()
     metadata["tokenizer.ggml.tokens"][CALL : ROLE + 1] = _TAGS
     metadata["tokenizer.ggml.token_type"][CALL : ROLE + 1] = map(int, _TAGS.values())

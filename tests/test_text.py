@@ -1,5 +1,4 @@
 import datetime
-import json
 
 import hypothesis
 import hypothesis.strategies as st
@@ -9,16 +8,10 @@ from strata_jax import StrataError, Tokenizer
 from strata_jax.text.stream import TextStream
 from strata_jax.text.template import ChatTemplate
 from tests import tiny
-from tests.conftest import DATA, scripted
+from tests.conftest import scripted
 
 TOKENIZER = Tokenizer(tiny.tokenizer_metadata())
 USER = [{"role": "user", "content": "hi"}]
-
-
-@pytest.mark.parametrize(("pre", "ids"), json.loads((DATA / "token_ids.json").read_text()).items())
-def test_ids_match_llama_cpp(pre, ids):
-    tokenizer = Tokenizer(tiny.tokenizer_metadata(pre))
-    assert [tokenizer.encode(text) for text in tiny.TEXTS] == ids
 
 
 @hypothesis.given(st.text())

@@ -4,13 +4,13 @@ from typing import Any
 
 from gguf import TokenType
 
-from strata_jax.text.tokenizer import _BYTES
+from strata_jax.text.bpe import BYTES
 
 SIZE = 320  # with padding
 MERGES = ["Ġ t", "h e", "Ġt he", "i n", "Ġ a", "e r", "1 2", "12 3", "' s", "Ġ Ġ", "Ċ Ċ", "e Ì", "Ġ 1", ". Ċ"]
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|bos|>", "<|turn|>"]
 TOKENS = [
-    *sorted(_BYTES, key=_BYTES.__getitem__),
+    *sorted(BYTES, key=BYTES.__getitem__),
     *(merge.replace(" ", "") for merge in MERGES),
     *CONTROL,
     "<think>",

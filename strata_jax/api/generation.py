@@ -21,6 +21,7 @@ from strata_jax.ops.sampling import Settings
 from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Token, Update
 from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.guide import Guide
+from strata_jax.text.tokenizer import message_end_ids
 
 _AHEAD = 32  # tokens that a stream makes before they are read; then it pauses, and gives way to others
 _MARK_GAP = 64  # tokens. A checkpoint that saves fewer costs more than it gains
@@ -43,9 +44,9 @@ class Past(NamedTuple):
     boundary: int  # from here on, the template may write this prompt differently in the next turn
 
 
-def _marks(prompt: Sequence[int], stop_ids: Collection[int], past: Past | None) -> tuple[int, ...]:
+def _marks(prompt: Sequence[int], message_ends: Collection[int], past: Past | None) -> tuple[int, ...]:
     """After the first turn, which is the system prompt if there is one; and before the prompt's own ending."""
-    first = next((i + 1 for i in range(_MARK_GAP, len(prompt)) if prompt[i] in stop_ids), 0)
+    first = next((i + 1 for i in range(_MARK_GAP, len(prompt)) if prompt[i] in message_ends), 0)
     if past:
         return first, past.boundary
     last = len(prompt) - _MARK_GAP
@@ -103,7 +104,7 @@ class Generation:
             task=Generate(sampling_of(options, len(prompt), guide), end, is_last, sources),
             label=repr(vars(options) | {"logits_processor": None}),
             ahead=ahead if streamed else None,
-            marks=_marks(prompt, runtime.tokenizer.stop_ids, past),
+            marks=_marks(prompt, message_end_ids(runtime.tokenizer), past),
             decoded=past.decoded if past else (),
             origin=past.origin if past else None,
             keeps_answer=past is not None,

@@ -1,30 +1,20 @@
-"""The byte-level BPE tokenizer that a GGUF file describes.
+"""The BPE tokenizer that a GGUF file describes.
 
 `Tokenizer` is public. What only the engine needs of it is in the functions below the class.
 """
 
 import bisect
 import functools
-import json
 import operator
 import re
 from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any
 
-import tokenizers
-
 from strata_jax.base.errors import PromptTooLong, StrataError
 from strata_jax.base.quoting import brief
-from strata_jax.text.patterns import PATTERNS
+from strata_jax.text import endings
+from strata_jax.text.bpe import bpe_of
 from strata_jax.text.vocabulary import read_vocabulary
-
-# Bytes are spelled as printable characters: their own where that is printable, else from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE}
-_BYTES |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-
-# Files often name only one of their end-of-text and end-of-turn tokens.
-_ENDINGS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
 
 MAX_SPACES = 500_000  # in a row. Near a million, the pre-tokenizer's regular expressions run out of stack
 _TOO_MANY_SPACES = re.compile(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}")
@@ -46,13 +36,12 @@ class Tokenizer:
             vocabulary = read_vocabulary(metadata)
         except StrataError as error:
             raise StrataError(f"{name} {error}") from None
-        self._name, self._pre = str(name), vocabulary.pre
-        self._tokens, self._merges = vocabulary.tokens, vocabulary.merges
+        self._name, self._tokens = str(name), vocabulary.tokens
+        self._bpe = bpe_of(vocabulary, self._name)
         self._special, self._control = vocabulary.special, vocabulary.control
         self.bos_id, self.eos_id, self.adds_bos = vocabulary.bos_id, vocabulary.eos_id, vocabulary.adds_bos
-        endings = (self._special[text] for text in _ENDINGS & self._control)
-        named = [self.eos_id, vocabulary.eot_id, vocabulary.eom_id, *endings]
-        self.stop_ids = frozenset(i for i in named if i is not None)
+        self.stop_ids = endings.stop_ids(vocabulary)
+        self._message_ends = endings.message_end_ids(vocabulary)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -83,28 +72,6 @@ class Tokenizer:
     def _control_starts(self) -> re.Pattern[str]:
         return _any_of({text[0] for text in self._control if not text[0].isalnum()})
 
-    @functools.cached_property
-    def _bpe(self) -> Any:
-        splits = [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in PATTERNS[self._pre]
-        ]
-        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        model = {
-            "type": "BPE",
-            "vocab": {text: i for i, text in enumerate(self._tokens)},
-            "merges": [merge.split(" ") for merge in self._merges],
-            "ignore_merges": self._pre == "llama-bpe",
-        }
-        spec = {"version": "1.0", "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}}
-        try:
-            built: Any = tokenizers.Tokenizer.from_str(
-                json.dumps(spec | {"added_tokens": [], "model": model})
-            )
-            return built.compile() if hasattr(built, "compile") else built  # since tokenizers 1.0
-        except Exception as error:  # the library raises plain Exception
-            raise StrataError(f"{self._name} has a damaged tokenizer: {error}") from None
-
 
 def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
     """As plain integers below `size`, which for a model may be more than its tokenizer's length."""
@@ -123,9 +90,7 @@ def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """They may be only part of a character."""
     text = tokenizer._tokens[token]
-    if text in tokenizer._special or not all(char in _BYTES for char in text):
-        return text.encode()
-    return bytes(_BYTES[char] for char in text)
+    return text.encode() if text in tokenizer._special else tokenizer._bpe.to_bytes(text)
 
 
 def file_name(tokenizer: Tokenizer) -> str:
@@ -139,6 +104,10 @@ def special_id(tokenizer: Tokenizer, text: str) -> int | None:
 
 def control_ids(tokenizer: Tokenizer, *, but: Collection[str] = ()) -> set[int]:
     return {tokenizer._special[text] for text in tokenizer._control if text not in but}
+
+
+def message_end_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    return tokenizer._message_ends
 
 
 def mark_controls(tokenizer: Tokenizer, text: str, marker: str) -> str:
@@ -157,11 +126,12 @@ def mark_controls(tokenizer: Tokenizer, text: str, marker: str) -> str:
 
 
 def encode_plain(tokenizer: Tokenizer, text: str, *, but: Collection[str] = ()) -> list[int]:
-    """The spelling of a control token stays text, unless it is in `but`."""
+    """The spelling of a control token stays text, unless it is in `but`. The tokens decode to this very text."""
+    _check_unicode(text)
     ids: list[int] = []
     for i, piece in enumerate(tokenizer._control_pattern.split(text)):  # every other one is a control token
         is_text = i % 2 and piece not in but
-        ids += tokenizer._bpe.encode(piece).ids if is_text else encode_marked(tokenizer, piece, marker="")
+        ids += tokenizer._bpe.encode(piece) if is_text else _encode(tokenizer, piece, "", is_exact=True)
     return ids
 
 
@@ -170,10 +140,7 @@ def encode_marked(tokenizer: Tokenizer, text: str, marker: str, context: int | N
 
     Text that is far too long for `context` is refused without encoding all of it.
     """
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise StrataError(f"the text is not valid Unicode at character {error.start}") from None
+    _check_unicode(text)
     if context is not None and len(text) > max(_USUAL_TOKEN * context, _SLICE):
         count = 0
         for start in range(0, len(text), _SLICE):
@@ -189,7 +156,15 @@ def too_long(tokens: int | str, context: int) -> PromptTooLong:
     )
 
 
-def _encode(tokenizer: Tokenizer, text: str, marker: str) -> list[int]:
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise StrataError(f"the text is not valid Unicode at character {error.start}") from None
+
+
+def _encode(tokenizer: Tokenizer, text: str, marker: str, *, is_exact: bool = False) -> list[int]:
+    encode = tokenizer._bpe.encode_exactly if is_exact else tokenizer._bpe.encode
     ids = []
     for piece in tokenizer._special_pattern.split(text):
         if piece in tokenizer._special:
@@ -197,7 +172,7 @@ def _encode(tokenizer: Tokenizer, text: str, marker: str) -> list[int]:
         elif plain := piece.replace(marker, ""):
             if len(plain) > MAX_SPACES and _TOO_MANY_SPACES.search(plain):
                 raise StrataError(f"the text has more than the limit of {MAX_SPACES:,} spaces in a row")
-            ids += tokenizer._bpe.encode(plain).ids
+            ids += encode(plain)
     return ids
 
 

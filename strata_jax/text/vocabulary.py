@@ -14,6 +14,13 @@ from strata_jax.base.quoting import brief
 from strata_jax.text.patterns import PATTERNS
 
 MAX_SPECIAL_CHARACTERS = 1 << 21  # they all go into one regular expression
+GEMMA = "gemma4"  # a kind of tokenizer. It has no pre-tokenizer, so this stands for that too
+BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}  # of that kind
+
+# llama.cpp's converter makes these user-defined so that it prints them. A user's text must not become them.
+_GEMMA_CONTROLS = {
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>',
+}  # fmt: skip
 _PREFIX = "tokenizer.ggml."
 _TYPES = frozenset([0, *TokenType])  # llama.cpp calls 0 undefined
 _NO_ID = (-1, (1 << 32) - 1)  # what some converters write for a token that the model lacks
@@ -56,10 +63,13 @@ def _list(metadata: Metadata, key: str, item: type) -> list[Any] | None:
 
 def _pre(metadata: Metadata) -> str:
     model, pre = metadata.get(_PREFIX + "model"), metadata.get(_PREFIX + "pre")
-    if not isinstance(model, str) or model != "gpt2":
+    if not isinstance(model, str) or model not in ("gpt2", GEMMA):
         raise StrataError(
-            f"has the tokenizer kind {brief(model)}, which is not supported, only 'gpt2' (byte-level BPE)"
+            f"has the tokenizer kind {brief(model)}, which is not supported, "
+            f"only 'gpt2' (byte-level BPE) and {GEMMA!r}"
         )
+    if model == GEMMA:
+        return GEMMA
     if not isinstance(pre, str) or pre not in PATTERNS:
         raise StrataError(
             f"has the pre-tokenizer {brief(pre)}, which is not supported, only {', '.join(PATTERNS)}"
@@ -89,6 +99,12 @@ def _check_distinct(tokens: list[str], kinds: list[int]) -> None:
             raise _damaged("tokens", f"has {brief(text)} more than once")
 
 
+def _check_byte_tokens(tokens: list[str]) -> None:
+    """Without one, some characters would vanish from a text."""
+    if missing := BYTE_TOKENS.keys() - tokens:
+        raise _damaged("tokens", f"lacks the byte token {min(missing)}")
+
+
 def _merges(metadata: Metadata, tokens: list[str], kinds: list[int]) -> list[str]:
     merges, known = _list(metadata, "merges", str) or [], set(tokens)
     pairs = zip(tokens, kinds, strict=True)
@@ -109,6 +125,11 @@ def _special(tokens: list[str], kinds: list[int]) -> dict[str, int]:
     if sum(map(len, special)) > MAX_SPECIAL_CHARACTERS:
         raise StrataError(f"has special tokens of more than {MAX_SPECIAL_CHARACTERS:,} characters in all")
     return special
+
+
+def _control(special: dict[str, int], kinds: list[int], pre: str) -> set[str]:
+    named = _GEMMA_CONTROLS if pre == GEMMA else set()
+    return {text for text, i in special.items() if kinds[i] == TokenType.CONTROL or text in named}
 
 
 def _id(metadata: Metadata, role: str, count: int, *, is_used: bool = True) -> int | None:
@@ -138,6 +159,7 @@ def _bos(metadata: Metadata, pre: str, count: int) -> tuple[int | None, bool]:
         raise StrataError(f"is damaged: tokenizer.chat_template must be a string, not {brief(template)}")
     asked = _asks_for_bos(metadata)
     is_added = pre == "llama-bpe" if asked is None else asked
+    is_added |= pre == GEMMA  # it needs one whatever the file says, as in llama.cpp
     bos_id = _id(metadata, "bos", count, is_used=is_added or "bos_token" in (template or ""))
     if asked and bos_id is None:
         raise _damaged("add_bos_token", "is true, but there is no bos_token_id")
@@ -152,6 +174,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     count = len(tokens)
     kinds = _kinds(metadata, count)
     _check_distinct(tokens, kinds)
+    if pre == GEMMA:
+        _check_byte_tokens(tokens)
     special = _special(tokens, kinds)
     bos_id, adds_bos = _bos(metadata, pre, count)
     return Vocabulary(
@@ -159,7 +183,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         tokens=tokens,
         merges=_merges(metadata, tokens, kinds),
         special=special,
-        control={text for text, i in special.items() if kinds[i] == TokenType.CONTROL},
+        control=_control(special, kinds, pre),
         bos_id=bos_id,
         eos_id=_id(metadata, "eos", count),
         eot_id=_id(metadata, "eot", count),

@@ -1,0 +1,113 @@
+"""The two kinds of BPE, for text with no special tokens: over bytes, and Gemma's over characters."""
+
+import abc
+import functools
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+from strata_jax.base.errors import StrataError
+from strata_jax.text.patterns import PATTERNS, WHOLE_PIECES
+from strata_jax.text.vocabulary import BYTE_TOKENS, GEMMA, Vocabulary
+
+# Bytes are spelled as printable characters: their own where that is printable, else from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTES = {chr(byte): byte for byte in _PRINTABLE}
+BYTES |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+_SPACE = "\u2581"  # as Gemma's tokens spell it
+_BLANK_LINES = re.compile(r"(\n{2,})")
+
+_Json = dict[str, Any]
+
+
+def _split(pattern: str) -> _Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+class Bpe(abc.ABC):
+    """Its tables are built at first use. Errors call the vocabulary's file `name`."""
+
+    def __init__(self, vocabulary: Vocabulary, name: str) -> None:
+        self._vocabulary, self._name = vocabulary, name
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_exactly(self, text: str) -> list[int]:
+        """In tokens that decode to this very text, even where `encode` would merge two spellings."""
+        return self.encode(text)
+
+    @abc.abstractmethod
+    def to_bytes(self, token: str) -> bytes:
+        """What an ordinary token stands for."""
+
+    def _built(self, steps: list[_Json], **options: bool) -> Any:
+        model = {
+            "type": "BPE",
+            "vocab": {text: i for i, text in enumerate(self._vocabulary.tokens)},
+            "merges": [merge.split(" ") for merge in self._vocabulary.merges],
+        }
+        spec = {"version": "1.0", "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+        try:
+            built: Any = tokenizers.Tokenizer.from_str(
+                json.dumps(spec | {"added_tokens": [], "model": model | options})
+            )
+            return built.compile() if hasattr(built, "compile") else built  # since tokenizers 1.0
+        except Exception as error:  # the library raises plain Exception
+            raise StrataError(f"{self._name} has a damaged tokenizer: {error}") from None
+
+
+class _OverBytes(Bpe):
+    @functools.cached_property
+    def _merger(self) -> Any:
+        pre = self._vocabulary.pre
+        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        return self._built([*map(_split, PATTERNS[pre]), to_bytes], ignore_merges=pre in WHOLE_PIECES)
+
+    def encode(self, text: str) -> list[int]:
+        return self._merger.encode(text).ids
+
+    def to_bytes(self, token: str) -> bytes:
+        if not all(char in BYTES for char in token):
+            return token.encode()
+        return bytes(BYTES[char] for char in token)
+
+
+class _OverCharacters(Bpe):
+    """Only newlines cut the text. A character that is no token is spelled in byte tokens."""
+
+    @functools.cached_property
+    def _merger(self) -> Any:
+        return self._built([_split(r"\n+")], byte_fallback=True)
+
+    @functools.cached_property
+    def _newline_runs(self) -> dict[str, int]:
+        """These stay whole, whatever merging would make of them."""
+        return {text: i for i, text in enumerate(self._vocabulary.tokens) if _BLANK_LINES.fullmatch(text)}
+
+    @functools.cached_property
+    def _space_sign(self) -> list[int]:
+        """U+2581 itself, in byte tokens."""
+        ids = {BYTE_TOKENS[text]: i for i, text in enumerate(self._vocabulary.tokens) if text in BYTE_TOKENS}
+        return [ids[byte] for byte in _SPACE.encode()]
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for piece in _BLANK_LINES.split(text.replace(" ", _SPACE)):
+            whole = self._newline_runs.get(piece)
+            ids += self._merger.encode(piece).ids if whole is None else [whole]
+        return ids
+
+    def encode_exactly(self, text: str) -> list[int]:
+        first, *others = map(self.encode, text.split(_SPACE))
+        return first + [token for ids in others for token in self._space_sign + ids]
+
+    def to_bytes(self, token: str) -> bytes:
+        return bytes([BYTE_TOKENS[token]]) if token in BYTE_TOKENS else token.replace(_SPACE, " ").encode()
+
+
+def bpe_of(vocabulary: Vocabulary, name: str) -> Bpe:
+    return (_OverCharacters if vocabulary.pre == GEMMA else _OverBytes)(vocabulary, name)
