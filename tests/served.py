@@ -10,6 +10,7 @@ import urllib.parse
 import anthropic
 import httpx2
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from strata_jax.server.listener import Listener
@@ -74,7 +75,7 @@ def _by_chat(clients, tools, question, run, stream):
         keys = {"model": "m", "messages": messages, "tools": tools, "temperature": 0}
         if not stream:
             return clients.openai.chat.completions.create(**keys).choices[0]
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in clients.openai.chat.completions.create(stream=True, **keys):
             state.handle_chunk(chunk)
         return state.current_completion_snapshot.choices[0]

@@ -20,6 +20,7 @@ from tests import families, tiny
 from tests.families import TOKENIZER, WEATHER, function
 
 SYNTAXES = {family: syntax_of(source) for family, source in families.TEMPLATES.items()}
+SYNTAXES |= {family: syntax_of(families.OWN_TEMPLATES[family]) for family in ("gemma", "glm")}
 EDIT = function(
     "edit",
     text={"type": "string"},
@@ -95,6 +96,8 @@ def test_a_call_is_named_first_and_grows(family):
         ("hermes", '<tool_call>{"name":"weather","arguments":{"days":2}}</tool_call>'),
         ("hermes", '<tool_call>\n{"name": "weather", "arguments": {"days": 2}}\n</tool'),
         ("xml", "<tool_call><function=weather><parameter=days>2</parameter>\n</function>\n</tool_call>"),
+        ("glm", "<tool_call>weather\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"),
+        ("gemma", '<|tool_call>call:weather{ <|"|>days<|"|>: 2 }<tool_call|>'),
     ],
 )
 def test_other_spellings(family, text):
@@ -113,6 +116,7 @@ WORDS = [
     "</function>\n",
 ]
 WORDS += ['{"name": "edit"', ', "arguments": ', *'{}[]"\\\n a,<']
+WORDS += ["<arg_key>count</arg_key><arg_value>", "</arg_value>", '<|"|>', "a:", "<tool_call|>"]
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
@@ -179,9 +183,8 @@ def test_what_the_grammar_lets_through(family):
         return SYNTAXES[family].written([{"name": name, "arguments": arguments}])
 
     good, auto, none = written(city=TAGS, days=2), toolbox(), toolbox(choice="none")
-    assert all(
-        allows(family, auto, text) for text in (good, f"I mention <tool_call> here.\n{good}", "No.", "")
-    )
+    assert all(allows(family, auto, text) for text in (good, f"Wait.\n{good}", "No.", ""))
+    assert allows(family, auto, f"I mention <tool_call> here.\n{good}") == (family != "glm")
     bad = [
         written(days=2),
         written(city="a", days="x"),
@@ -197,7 +200,7 @@ def test_what_the_grammar_lets_through(family):
     )
     assert allows(family, toolbox({"name": "any"}), written("any", x="1"))
     assert not allows(family, auto, "a<|im_start|>")
-    assert family != "xml" or allows(family, auto, written(days=2, city="a"))
+    assert family in ("hermes", "granite") or allows(family, auto, written(days=2, city="a"))
 
 
 @pytest.mark.parametrize(
@@ -261,11 +264,66 @@ def test_less_usual_schemas(family, parameters, good, bad):
     assert read(syntax, [syntax.written(good)], box)[1] == good
 
 
-def test_xml_says_that_it_cannot_relate_parameters():
+@pytest.mark.parametrize("family", ["xml", "glm", "gemma"])
+def test_what_is_not_json_says_that_it_cannot_relate_parameters(family):
     tool, notes = {"name": "f", "parameters": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}}, []
-    assert matcher("xml", toolbox(tool), notes) and notes
+    assert matcher(family, toolbox(tool), notes) and notes
     with pytest.raises(StrataError, match="anyOf cannot be enforced"):
-        matcher("xml", toolbox(tool | {"strict": True}))
+        matcher(family, toolbox(tool | {"strict": True}))
+
+
+TREE = {
+    "type": "object",
+    "properties": {
+        "a:b": {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": 2, "maxItems": 3},
+        "below": {"type": "array", "items": {"$ref": "#"}},
+        "pair": {"const": {"x": ["y"]}},
+        "any": {},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_valid"),
+    [
+        ({"below": [{"below": []}, {"a:b": [1, 2, 3]}], "pair": {"x": ["y"]}}, True),
+        ({"any": {"http://a": [None, {}, -1.5, "</arg_value>\\", '"'], "": True}}, True),
+        ({"below": [{"a:b": [1]}]}, False),
+        ({"below": [{"a:b": [1, 2, 3, 4]}]}, False),
+        ({"a:b": [1, 0]}, False),
+        ({"pair": {"x": []}}, False),
+        ({"below": [{"other": 1}]}, False),
+    ],
+)
+def test_gemma_holds_values_at_any_depth(arguments, is_valid):
+    box, calls = (
+        toolbox({"name": "f", "parameters": TREE, "strict": True}),
+        [{"name": "f", "arguments": arguments}],
+    )
+    text = SYNTAXES["gemma"].written(calls)
+    assert allows("gemma", box, text) == is_valid
+    assert read_under_every_cut(SYNTAXES["gemma"], text, box) == ("", calls)
+
+
+def test_gemma_reads_a_call_that_nests_without_end():
+    assert read(SYNTAXES["gemma"], ["<|tool_call>call:edit{items:" + "[" * 5000])[:2] == ("", [])
+
+
+def test_glm_lets_json_hold_a_closing_tag():
+    calls = [{"name": "edit", "arguments": {"items": ['\\"</arg_value>'], "count": 1}}]
+    text = SYNTAXES["glm"].written(calls)
+    assert allows("glm", toolbox(), text) and read_under_every_cut(SYNTAXES["glm"], text) == ("", calls)
+
+
+@pytest.mark.parametrize(
+    ("family", "twice"),
+    [
+        ("gemma", "<|tool_call>call:edit{count:1,count:2}<tool_call|>"),
+        ("glm", f"<tool_call>edit{'<arg_key>count</arg_key><arg_value>1</arg_value>' * 2}</tool_call>"),
+    ],
+)
+def test_a_parameter_comes_once(family, twice):
+    assert not allows(family, toolbox(), twice)
 
 
 KEYWORDS = ["type", "enum", "const", "$ref", "anyOf", "allOf", "pattern", "maxLength", "properties"]

@@ -13,14 +13,14 @@ class Texts(NamedTuple):
 
     text: str
     thinking: str
-    rest: str  # all but the thinking and its tags, so with any calls
+    rest: str  # all but the thinking and its tags and headers, so with any calls
 
 
 class Answer:
     def __init__(self, rules: Rules, options: Options, room: int, *, hides_thinking: bool) -> None:
         """With `hides_thinking`, thinking is no part of the text, and a stop string in it ends nothing."""
         thinking, tokenizer = rules.thinking, rules.thinking.tokenizer
-        self._thinking, self._phase, self._hides_thinking = thinking, thinking.first, hides_thinking
+        self._thinking, self._place, self._hides_thinking = thinking, thinking.first, hides_thinking
         self._most, self._room = options.max_tokens, room
         self._ends = {*(options.stop_ids or ()), *(() if options.ignore_eos else tokenizer.stop_ids)}
         self._rest = TextStream(tokenizer, options.stop, rules.call_tags)
@@ -40,13 +40,17 @@ class Answer:
 
     def _split(self, token: int) -> tuple[str, str]:
         """Into thinking and the rest. The newlines after a tag belong to the template."""
-        before, self._phase = self._phase, self._thinking.after(self._phase, token)
-        if self._phase is Phase.THINKING:
-            return self._thoughts.push(token) if before is Phase.THINKING else "", ""
-        if self._phase is Phase.CLOSED:
+        before, self._place = self._place.phase, self._thinking.after(self._place, token)
+        phase, heading = self._place
+        if phase is Phase.THINKING:
+            goes_on = before is Phase.THINKING
+            return self._thoughts.push(token) if goes_on else self._thoughts.begin_passage(heading), ""
+        if phase is Phase.CLOSED:
             self._rest.skips_newlines = not self._is_exact
         held = self._thoughts.flush() if before is Phase.THINKING else ""
-        return held, self._rest.push(token) if self._phase in ANSWERING else ""
+        if phase not in ANSWERING:
+            return held, ""
+        return held, self._rest.begin_passage(heading) if before is Phase.HEADER else self._rest.push(token)
 
     def take(self, token: int) -> Texts | None:
         """None for an end token."""
@@ -61,8 +65,5 @@ class Answer:
 
     def close(self) -> Texts:
         """What was held back."""
-        if self._phase is Phase.THINKING:
-            thought, rest = self._thoughts.flush(), ""
-        else:
-            thought, rest = "", self._rest.flush()
+        thought, rest = self._thoughts.flush(), self._rest.flush()
         return Texts(rest if self._hides_thinking else self._text.flush(), thought, rest)

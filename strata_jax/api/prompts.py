@@ -61,7 +61,7 @@ def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
         if not dialect.uses("reasoning_effort"):
             runtime.notes.mention("the chat template has no use for reasoning_effort")
         variables["reasoning_effort"] = dialect.effort(options.reasoning_effort)
-    return variables | ({"tools": options.tools} if options.tools else {})
+    return variables | ({"tools": dialect.habits.fitted_tools(options.tools)} if options.tools else {})
 
 
 def message_ids(

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from strata_jax.server.fields import Fields
 
-# Without it, Qwen3.6 drops a tool loop's thinking at the next question, and the whole loop is read again.
-TEMPLATE_ARGS = {"preserve_thinking": True}
+# Without these, Qwen3.6 and GLM drop a tool loop's thinking at the next question, and the whole loop is read again.
+TEMPLATE_ARGS = {"preserve_thinking": True, "clear_thinking": False}
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _PAUSE_S = 3600  # after which a conversation is likely to be over

@@ -63,7 +63,8 @@ class Service:
 
     def prefill(self, job: Job) -> list[int]:
         check_size(len(job.prefill))
-        return encode_plain(self.runtime.tokenizer, job.prefill)
+        tokenizer, opening = self.runtime.tokenizer, self.runtime.template.dialect.habits.answer_opening
+        return tokenizer.encode(opening) + encode_plain(tokenizer, job.prefill) if job.prefill else []
 
     def _generations(self, job: Job) -> list[Generation]:
         runtime, options, generations = self.runtime, self.options(job), []

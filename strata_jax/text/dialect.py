@@ -10,6 +10,7 @@ from strata_jax.base.quoting import brief
 from strata_jax.text import thinking
 from strata_jax.text.calls.families import syntax_of
 from strata_jax.text.calls.syntax import Syntax
+from strata_jax.text.habits import habits_of
 from strata_jax.text.messages import Message
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -20,6 +21,7 @@ _ASSISTANT = {"role": "assistant", "content": _REPLY}
 _CALL_ID = "probe1234"  # Mistral's templates insist on nine characters
 _CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"x": _PROBE}}}
 _CALLING = _ASSISTANT | {"tool_calls": [_CALL]}
+_CALLING_BARE = _ASSISTANT | {"tool_calls": [_CALL | {"function": {"name": "f", "arguments": {}}}]}
 _RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": "1"}
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": _PROBE, "parameters": _SCHEMA}}]
@@ -30,6 +32,7 @@ class Dialect:
         """`render(messages, **variables)` is the template with nothing round it."""
         self._source, self._render = source, render
         self.syntax = syntax_of(source)
+        self.habits = habits_of(self.syntax)
         self._shows_role = functools.lru_cache(maxsize=32)(self._probe_role)
         self.effort = functools.cache(self._nearest_effort)
 
@@ -47,10 +50,12 @@ class Dialect:
 
     def _probe_role(self, role: str) -> bool:
         """A template that refuses a role counts as showing it, so that its own words name the cause."""
-        message = {"role": role, "content": _PROBE}
+        message = {"role": role, "content": _PROBE, "tool_call_id": _CALL_ID, "name": "f"}
+        if role == "tool" and self._shows([_PROBE], _USER, _CALLING_BARE, message):
+            return True  # Gemma's shows a result only after its call
         before = [_USER, _ASSISTANT] if role != "system" else []
         after = [_USER] if role == "system" else []
-        text = self._tried(*before, message | {"tool_call_id": _CALL_ID, "name": "f"}, *after)
+        text = self._tried(*before, message, *after)
         return text is None or _PROBE in text
 
     @functools.cached_property
@@ -71,9 +76,9 @@ class Dialect:
 
     @functools.cached_property
     def leaves_thinking_to_the_model(self) -> bool:
-        """As Qwen3's does. Later templates write the opening tag themselves."""
-        text = self._tried(_USER, enable_thinking=True) or ""
-        return thinking.OPEN in self._source and thinking.last_tag(text) is None
+        """As Qwen3's and Gemma's do. Others write the opening tag themselves."""
+        tags, text = thinking.tags_in(self._source), self._tried(_USER, enable_thinking=True) or ""
+        return tags is not None and not (tags.opened_by(text) or tags.closed_by(text))
 
     def uses(self, variable: str) -> bool:
         return variable in self._source
@@ -82,14 +87,15 @@ class Dialect:
         """The nearest that the template accepts; of two as near, the greater."""
         wanted = EFFORTS.index(effort)
         order = sorted(range(1, len(EFFORTS)), key=lambda level: (abs(level - wanted), -level))
-        accepted = (EFFORTS[i] for i in order if self._tried(_USER, reasoning_effort=EFFORTS[i]) is not None)
+        known = (EFFORTS[i] for i in order if EFFORTS[i] in (self.habits.efforts or EFFORTS))
+        accepted = (level for level in known if self._tried(_USER, reasoning_effort=level) is not None)
         return next(accepted, effort)
 
     def call_syntax(self) -> Syntax:
         if self.syntax is None:
             raise StrataError(
                 "tools cannot be used with this model: its chat template does not ask for calls "
-                "as Qwen, Hermes or Granite models write them"
+                "as Qwen, Hermes, Granite, GLM, Gemma 4 or gpt-oss models write them"
             )
         return self.syntax
 

@@ -9,7 +9,6 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from strata_jax.base.errors import StrataError
-from strata_jax.text.calls import schemas
 from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.matchers import Compiler, Grammar, Matcher
 from strata_jax.text.tokenizer import Tokenizer
@@ -49,31 +48,17 @@ def _of_format(wanted: Format) -> Grammar:
         raise StrataError(f"grammar cannot be used: {error}") from None
 
 
-def _of_calls(syntax: Syntax, toolbox: Toolbox, *, has_format: bool) -> Grammar:
-    tags = " | ".join(map(schemas.literal, syntax.tags))
-    lines = ["TEXT: /(?s:.*)/", f"TAG: {tags}", f"LEAD: {schemas.literal(syntax.lead)}"]
-    if not toolbox.tools:
-        return {"lark_grammar": "\n".join(["start: PLAIN", "PLAIN: TEXT & ~(TEXT TAG TEXT)", *lines])}
-    if toolbox.must_call or has_format:
-        again = "(AGAIN call)*" if toolbox.parallel else ""
-        start = f"{schemas.literal(syntax.opening)} call {again} {'' if toolbox.must_call else '| @format'}"
-        lines.append(rf'AGAIN: "\n" {schemas.literal(syntax.opening)}')
-    else:
-        start = "(head call)* TEXT" if toolbox.parallel else "head call | TEXT"
-        lines.append(r"head[lazy]: TEXT TAG /[ \t\r\n]*/ LEAD")
-    return {"lark_grammar": "\n".join([f"start: {start}", *lines, syntax.rules(toolbox)])}
-
-
 class Grammars:
     """For one model. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None, differs: Callable[[str], None]) -> None:
         self._syntax, self._differs = syntax, differs
-        self._compiled = Compiler(tokenizer, syntax.tags if syntax else ()).compiled
+        self._compiled = Compiler(tokenizer, syntax.tags + syntax.inner_tags if syntax else ()).compiled
 
     def _for_calls(self, name: str, toolbox: Toolbox, *formats: Grammar) -> Matcher:
         assert self._syntax
-        return self._compiled(name, _of_calls(self._syntax, toolbox, has_format=bool(formats)), *formats)
+        source = self._syntax.grammar(toolbox, has_format=bool(formats))
+        return self._compiled(name, {"lark_grammar": source}, *formats)
 
     def _usable(self, tool: Tool) -> Tool:
         """Agents bring tools that their users did not write, so one odd schema must not stop them all."""
@@ -100,8 +85,11 @@ class Grammars:
         """With both a format and tools, the model either answers in the format or calls."""
         formats = [_of_format(wanted) | {"name": "format"}] if wanted.names else []
         alone = self._compiled(wanted.names[0], *formats) if formats else None
-        if toolbox is None or (alone and not toolbox.tools):
-            return alone
+        if alone and not (toolbox and toolbox.tools):
+            is_framed = self._syntax and self._syntax.frames_answers
+            return self._for_calls(wanted.names[0], Toolbox({}), *formats) if is_framed else alone
+        if toolbox is None:
+            return None
         self._check_relations(toolbox)
         with contextlib.suppress(StrataError):
             return self._noted(self._for_calls("tools", toolbox, *formats))

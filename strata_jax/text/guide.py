@@ -10,18 +10,22 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from strata_jax.base.errors import ConstraintError
+from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text.matchers import Matcher, cause
-from strata_jax.text.thinking import ANSWERING, GAP, Phase, Thinking
+from strata_jax.text.thinking import ANSWERING, GAP, Phase, Place, Thinking
 
 _Tokens = Int[np.ndarray, " length"]
 _Mask = UInt32[np.ndarray, " V/32"]
 
 
 class _State(NamedTuple):
-    phase: Phase
+    place: Place
     spent: int = 0  # tokens of thinking
     matched: int = 0  # tokens that the grammar has taken
+
+    @property
+    def phase(self) -> Phase:
+        return self.place.phase
 
 
 def _set_bits(mask: _Mask, tokens: Iterable[int | None], *, on: bool) -> None:
@@ -34,6 +38,10 @@ class Guide:
 
     def __init__(self, matcher: Matcher | None, thinking: Thinking, budget: int | None, start: int) -> None:
         """The answer begins at position `start`. Thinking is free of the grammar."""
+        if matcher and matcher.try_consume_tokens(list(thinking.begun)) < len(thinking.begun):
+            raise StrataError(
+                "the prompt ends in a message that cannot hold the format or call that is asked for"
+            )
         self._fresh, self._matcher = matcher, matcher and matcher.deep_copy()
         self._thinking, self._budget, self._start = thinking, budget, start
         self._tokens: list[int] = []
@@ -44,10 +52,10 @@ class Guide:
     def _take(self, token: int) -> bool:
         """Returns whether the grammar allows it."""
         before = self._states[-1]
-        phase, spent, matched = self._thinking.after(before.phase, token), 0, before.matched
-        if phase is before.phase is Phase.THINKING:
-            spent = before.spent + 1
-        elif phase in ANSWERING and self._matcher:
+        place, spent, matched = self._thinking.after(before.place, token), before.spent, before.matched
+        if place.phase is before.phase is Phase.THINKING:
+            spent += 1
+        elif self._matcher and (place.phase in ANSWERING or Phase.HEADER in (before.phase, place.phase)):
             is_known = (
                 token < len(self._thinking.tokenizer) and token not in self._thinking.tokenizer.stop_ids
             )
@@ -55,7 +63,7 @@ class Guide:
                 return False
             matched += 1
         self._tokens.append(token)
-        self._states.append(_State(phase, spent, matched))
+        self._states.append(_State(place, spent, matched))
         return True
 
     def _seek(self, tokens: _Tokens) -> bool:
@@ -85,17 +93,17 @@ class Guide:
             return True
         if not self._matcher:
             return False
-        if state.phase is Phase.THINKING:  # an end here would leave no answer
-            _set_bits(mask, thinking.tokenizer.stop_ids, on=False)
-            if thinking.call is not None and not self._matcher.validate_tokens([thinking.call]):
-                _set_bits(mask, [thinking.call], on=False)
+        if state.phase in (Phase.LABEL, Phase.THINKING):  # an end here would leave no answer
+            barred = [token for token in thinking.exits if not self._matcher.validate_tokens([token])]
+            _set_bits(mask, [*thinking.tokenizer.stop_ids, *barred], on=False)
             return True
         words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(mask)]
         mask[: len(words)], mask[len(words) :] = words, 0
         if state.phase is Phase.START:
             _set_bits(mask, [thinking.open], on=True)
         elif state.phase in GAP:
-            _set_bits(mask, (t for t in self._newlines if thinking.after(state.phase, t) in GAP), on=True)
+            in_gap = (token for token in self._newlines if thinking.after(state.place, token).phase in GAP)
+            _set_bits(mask, in_gap, on=True)
         return True
 
     def restrict(self, tokens: _Tokens, masks: UInt32[np.ndarray, "rows V/32"]) -> bool:
@@ -129,5 +137,5 @@ class Guide:
         if self._is_over_budget(state):
             assert self._thinking.close is not None
             return [self._thinking.close]
-        is_held = state.phase in (Phase.TWO_NEWLINES, Phase.ANSWER)
+        is_held = state.phase in (Phase.TWO_NEWLINES, Phase.HEADER, Phase.ANSWER)
         return self._matcher.compute_ff_tokens()[:limit] if self._matcher and is_held else []

@@ -17,14 +17,15 @@ class TextStream:
         self._recent = ""
         self.skips_newlines = False  # until there is other text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._held, self._has_text = "", False
         self.stopped: str | None = None  # the stop string, once there has been one
 
-    def _decoded(self, token: int) -> str:
-        text = self._decoder.decode(token_bytes(self._tokenizer, token))
+    def _decoded(self, spelling: bytes) -> str:
+        text = self._decoder.decode(spelling)
         if self.skips_newlines:
             text = text.lstrip("\n")
             self.skips_newlines = not text
+        self._has_text |= bool(text)
         if self._stops and self._call_tags:
             self._recent = self._recent[-max(map(len, self._call_tags)) :] + text
             if any(tag in self._recent for tag in self._call_tags):
@@ -32,9 +33,18 @@ class TextStream:
         return text
 
     def push(self, token: int) -> str:
-        if self.stopped or token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
+        if token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
             return ""
-        text = self._held + self._decoded(token)
+        return self._add(token_bytes(self._tokenizer, token))
+
+    def begin_passage(self, start: bytes) -> str:
+        """A blank line parts it from any text before it."""
+        return self._add(b"\n\n" + start if self._has_text else start)
+
+    def _add(self, spelling: bytes) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + self._decoded(spelling)
         if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             at, self.stopped = min(found)
             return text[:at]
@@ -45,4 +55,5 @@ class TextStream:
 
     def flush(self) -> str:
         """What is left at the end. An unfinished character becomes U+FFFD, as in `Tokenizer.decode`."""
-        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+        held, self._held = self._held, ""
+        return "" if self.stopped else held + self._decoder.decode(b"", final=True)

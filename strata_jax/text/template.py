@@ -91,7 +91,7 @@ class ChatTemplate:
     ) -> list[int]:
         """Only the template and the model's own calls write control tokens: in a message, `<|im_end|>` is text."""
         tokenizer, dialect = self._tokenizer, self.dialect
-        given = dialect.with_systems_placed(normalized(messages)), variables
+        given = dialect.habits.fitted_messages(dialect.with_systems_placed(normalized(messages))), variables
         size = checked_size(given, "the messages")
         dialect.check_roles(given[0])
         if variables.get("tools"):
@@ -103,6 +103,8 @@ class ChatTemplate:
         marker = _unused_marker(given)
         marked, marked_variables = _with_strings(given, lambda text: mark_controls(tokenizer, text, marker))
         text = self._render(list(map(dialect.with_calls_written, marked)), marked_variables, size)
+        if variables.get("add_generation_prompt", True):
+            text = dialect.habits.with_turn_opened(text)
         return with_bos(
             tokenizer, encode_marked(tokenizer, text.replace(_escaped(marker), marker), marker, context)
         )

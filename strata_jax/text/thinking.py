@@ -1,19 +1,23 @@
 """Where a model's thinking begins and ends. Tags count only as tokens, since models also quote them as text."""
 
+import abc
+import dataclasses
 import enum
 from typing import NamedTuple
 
 from strata_jax.text.tokenizer import Tokenizer, special_id, token_bytes
 
-OPEN, CLOSE = "<think>", "</think>"
+_PROMPT_END = 16  # tokens, which hold an opening tag however its label is spelled
 
 
 class Phase(enum.Enum):
     START = enum.auto()  # only white space so far, so thinking may still open
+    LABEL = enum.auto()  # in the word that Gemma writes after its opening tag
     THINKING = enum.auto()
     CLOSED = enum.auto()
     ONE_NEWLINE = enum.auto()
     TWO_NEWLINES = enum.auto()
+    HEADER = enum.auto()  # before the text of one of Harmony's messages
     ANSWER = enum.auto()
 
 
@@ -21,39 +25,104 @@ GAP = (Phase.CLOSED, Phase.ONE_NEWLINE, Phase.TWO_NEWLINES)  # what templates wr
 ANSWERING = (Phase.START, Phase.ANSWER)  # a token that leads to one of these is the answer's
 
 
-class Thinking(NamedTuple):
+class Place(NamedTuple):
+    """Where an answer stands after a token."""
+
+    phase: Phase
+    # In a label or a header, what it has so far. Just after one, the text that takes its place.
+    heading: bytes = b""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Thinking(abc.ABC):
     """The rule by which an answer is both split and constrained."""
 
     tokenizer: Tokenizer
-    first: Phase
+    first: Place
     open: int | None = None
     close: int | None = None
-    call: int | None = None  # a tool call ends thinking that the model forgot to close
+    exits: tuple[int, ...] = ()  # they end thinking that the model forgot to close
+    begun: tuple[int, ...] = ()  # what the grammar has a place for, and the prompt has already written
 
-    def after(self, phase: Phase, token: int) -> Phase:
-        if phase is Phase.THINKING:
-            return {self.close: Phase.CLOSED, self.call: Phase.ANSWER}.get(token, phase)
-        if phase is Phase.START and token == self.open:
-            return Phase.THINKING
+    @abc.abstractmethod
+    def after(self, place: Place, token: int) -> Place: ...
+
+    def _spelling(self, token: int) -> bytes:
+        """A model's vocabulary may be padded past its tokenizer's."""
+        return token_bytes(self.tokenizer, token) if token < len(self.tokenizer) else b""
+
+
+class Tags(NamedTuple):
+    open: str
+    close: str
+    label: str = ""  # a word after the opening tag, which is no part of the thinking
+    recur: bool = False  # they also count after the answer has begun
+
+    def opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.open + self.label)
+
+    def closed_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.close)
+
+
+_TAGS = (Tags("<|channel>", "<channel|>", label="thought", recur=True), Tags("<think>", "</think>"))
+
+
+def tags_in(template: str) -> Tags | None:
+    return next((tags for tags in _TAGS if tags.open in template), None)
+
+
+class _Absent(Thinking):
+    def after(self, place: Place, token: int) -> Place:
+        return place
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _BetweenTags(Thinking):
+    tags: Tags
+
+    def after(self, place: Place, token: int) -> Place:
+        phase = place.phase
+        if phase in (Phase.LABEL, Phase.THINKING):
+            return self._in_thinking(place, token)
+        if token == self.open and (phase is Phase.START or self.tags.recur):
+            return Place(Phase.LABEL if self.tags.label else Phase.THINKING)
+        if token == self.close and self.tags.recur:
+            return Place(Phase.CLOSED)
         if phase is Phase.ANSWER or token >= len(self.tokenizer):
-            return Phase.ANSWER
-        spelling = token_bytes(self.tokenizer, token)
+            return Place(Phase.ANSWER)
+        spelling = self._spelling(token)
         if phase is Phase.START:
-            return Phase.ANSWER if spelling.strip() else phase
+            return Place(Phase.ANSWER if spelling.strip() else phase)
         newlines = GAP.index(phase) + len(spelling)
-        return GAP[newlines] if newlines < len(GAP) and not spelling.strip(b"\n") else Phase.ANSWER
+        return Place(GAP[newlines] if newlines < len(GAP) and not spelling.strip(b"\n") else Phase.ANSWER)
 
-
-def last_tag(text: str) -> str | None:
-    """The tag with which a prompt ends, if any."""
-    return next((tag for tag in (OPEN, CLOSE) if text.rstrip().endswith(tag)), None)
+    def _in_thinking(self, place: Place, token: int) -> Place:
+        if token == self.close:
+            return Place(Phase.CLOSED)
+        if token in self.exits:
+            return Place(Phase.ANSWER)
+        if place.phase is Phase.THINKING:
+            return Place(Phase.THINKING)
+        label, written = self.tags.label.encode(), place.heading + self._spelling(token)
+        if label.startswith(written):
+            return Place(Phase.LABEL, written)
+        return Place(Phase.THINKING, written.removeprefix(label))
 
 
 def thinking_after(tokenizer: Tokenizer, prompt: list[int], *, may_open: bool, call: str | None) -> Thinking:
     """`may_open` is whether the model may start to think when the prompt has not done that for it."""
-    opening, closing = special_id(tokenizer, OPEN), special_id(tokenizer, CLOSE)
-    if opening is None or closing is None:
-        return Thinking(tokenizer, Phase.ANSWER)
-    tag = last_tag(tokenizer.decode(token for token in prompt[-3:] if token < len(tokenizer)))
-    first = Phase.THINKING if tag == OPEN else Phase.START if may_open else Phase.ANSWER
-    return Thinking(tokenizer, first, opening, closing, special_id(tokenizer, call) if call else None)
+    for tags in _TAGS:
+        opening, closing = special_id(tokenizer, tags.open), special_id(tokenizer, tags.close)
+        if opening is not None and closing is not None:
+            break
+    else:
+        return _Absent(tokenizer=tokenizer, first=Place(Phase.ANSWER))
+    ending = [token for token in prompt[-_PROMPT_END:] if token < len(tokenizer)]
+    is_open = opening in ending and tags.opened_by(tokenizer.decode(ending))
+    first = Phase.THINKING if is_open else Phase.START if may_open else Phase.ANSWER
+    call_id = special_id(tokenizer, call) if call else None
+    exits = () if call_id is None else (call_id,)
+    return _BetweenTags(
+        tokenizer=tokenizer, first=Place(first), open=opening, close=closing, exits=exits, tags=tags
+    )

@@ -11,7 +11,7 @@ from strata_jax.text.tools import Tool
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
-def _arguments(cursor: Cursor, *, emit: bool) -> Reading[str]:
+def read_arguments(cursor: Cursor, *, emit: bool) -> Reading[str]:
     """Gives the text that it has not emitted."""
     held = [(yield from cursor.expect("{"))]
     depth, in_string = 1, False
@@ -45,7 +45,7 @@ def _key(cursor: Cursor, *keys: str) -> Reading[str]:
 def read(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
     """From after its opening brace. Arguments that come before the name are held back."""
     if (yield from _key(cursor, "name", "arguments")) == "arguments":
-        arguments = yield from _arguments(cursor, emit=False)
+        arguments = yield from read_arguments(cursor, emit=False)
         yield from cursor.expect(",")
         yield from _key(cursor, "name")
         yield from _name(cursor, tools)
@@ -56,7 +56,7 @@ def read(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
             cursor.emit("arguments", "{}")
             return
         yield from _key(cursor, "arguments")
-        yield from _arguments(cursor, emit=True)
+        yield from read_arguments(cursor, emit=True)
     yield from cursor.expect("}")
     cursor.commit()
 

@@ -1,16 +1,25 @@
 """What grammars and parsers need to know of a tool's JSON schema."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
+
+from llguidance import regex_to_lark
 
 from strata_jax.text.tools import Schema, Tool
 
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 GAP = r"( |\n[ \t]{0,40})"  # between JSON's tokens. With no bound, a small model can pad for ever
+# Keywords that relate an object's members, which only llguidance's own grammar of JSON can enforce.
+ACROSS_MEMBERS = {
+    "$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "dependencies", "dependentRequired",
+    "dependentSchemas", "minProperties", "maxProperties", "patternProperties", "propertyNames",
+}  # fmt: skip
 
 _TYPE_NAMES = dict(zip((str, float, int, bool, type(None), list, dict), TYPES, strict=True))
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_MERGED_BADLY = {"properties", "required", "items", "pattern"}  # of two, `alternatives` keeps one
 _MOST_ALTERNATIVES = 256  # references can make a cycle, or a tree far larger than their text
 
 
@@ -44,6 +53,31 @@ def required(schema: Schema) -> list[str]:
 def unlisted(schema: Schema) -> Any:
     """The schema of a parameter that is not listed, or False if there may be none."""
     return schema.get("additionalProperties", "properties" not in schema)
+
+
+def named(schema: Schema) -> dict[str, Any]:
+    """The schema of each parameter that has a name, the required ones first."""
+    return dict.fromkeys(required(schema), unlisted(schema) or True) | properties(schema)
+
+
+def text_terminal(schema: Schema, writable: str) -> str:
+    """The body of a terminal for a string of this schema, unquoted, or nothing if any string fits.
+
+    `writable` is the terminal of all the strings that the family can write.
+    """
+    if isinstance(schema.get("enum"), list):
+        return " | ".join(map(literal, schema["enum"]))
+    limits = []
+    least, most = (
+        schema.get(key) if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength")
+    )
+    if least or most != "":
+        limits.append(f"/(?s:.{{{least or 0},{most}}})/")
+    if isinstance(pattern := schema.get("pattern"), str):
+        inner = re.sub(r"(?<!\\)\$\Z", "", pattern)
+        before, after = ("" if is_held else "(?s:.*)" for is_held in (pattern[:1] == "^", inner != pattern))
+        limits.append(f"/{before}(?:{regex_to_lark(inner.removeprefix('^'), 'dw')}){after}/")
+    return " & ".join([*limits, writable]) if limits else ""
 
 
 def json_rule(schema: Schema, tool: Tool) -> str:
@@ -107,12 +141,25 @@ def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
             waiting += [own | other for other in others]
             continue
         values = [own["const"]] if "const" in own else own.get("enum")
-        named = own.get("type", TYPES)
-        for kind in named if isinstance(named, list | tuple) else [named]:
+        kinds = own.get("type", TYPES)
+        for kind in kinds if isinstance(kinds, list | tuple) else [kinds]:
             if not isinstance(values, list):
                 yield own | {"type": kind}
             elif fitting := [value for value in values if has_type(value, [kind])]:
                 yield {"type": kind, "enum": fitting}
+
+
+def blurred(schema: Schema, root: Schema) -> set[str]:
+    """The keywords of this schema, or of what it refers to, for which `alternatives` may allow too much."""
+    found = _referred(schema["$ref"], root) if "$ref" in schema else None
+    own = schema | found if isinstance(found, dict) else schema
+    parts = {key: own[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list)}
+    overlapping = {
+        key
+        for key, listed in parts.items()
+        if any(isinstance(part, dict) and _MERGED_BADLY & own.keys() & part.keys() for part in listed)
+    }
+    return overlapping | {key for key in ("oneOf", "allOf") if len(parts.get(key, ())) > 1}
 
 
 def has_type(value: Any, types: list[Any]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata_jax.text.calls.cursor import Cursor, Mismatch, Part, Reading
+from strata_jax.text.calls.schemas import literal
 from strata_jax.text.plain import from_json
 from strata_jax.text.tools import Tool, Toolbox
 
@@ -13,11 +14,13 @@ Function = Mapping[str, Any]  # a name and its arguments
 
 
 class Syntax(abc.ABC):
-    """Calls open with a tag, any white space and a lead. A tag alone is text, since models mention it."""
+    """Calls open with a tag, any white space and a lead. Without the lead a tag is text, since models mention it."""
 
     tags: tuple[str, ...]
-    lead: str
+    lead: str  # empty where the function's name follows at once
     opening: str  # as the model usually writes all three
+    inner_tags: tuple[str, ...] = ()  # control tokens within a call
+    frames_answers = False  # an answer with no call needs `grammar` too
 
     @abc.abstractmethod
     def fits(self, template: str) -> bool:
@@ -30,6 +33,21 @@ class Syntax(abc.ABC):
     @abc.abstractmethod
     def rules(self, toolbox: Toolbox) -> str:
         """Lark, in which `call` is what may follow the lead. `read` must read whatever it allows."""
+
+    def grammar(self, toolbox: Toolbox, *, has_format: bool) -> str:
+        """Lark for a whole answer. With `has_format`, the grammar `@format` is what it may be but calls."""
+        lines = ["TEXT: /(?s:.*)/", f"TAG: {' | '.join(map(literal, self.tags))}"]
+        if not toolbox.tools:
+            return "\n".join(["start: PLAIN", "PLAIN: TEXT & ~(TEXT TAG TEXT)", *lines])
+        if toolbox.must_call or has_format:
+            again = "(AGAIN call)*" if toolbox.parallel else ""
+            start = f"{literal(self.opening)} call {again} {'' if toolbox.must_call else '| @format'}"
+            lines.append(rf'AGAIN: "\n"? {literal(self.opening)}')
+        else:
+            start = "(head call)* TEXT" if toolbox.parallel else "head call | TEXT"
+            lead = rf"/[ \t\r\n]*/ {literal(self.lead)}" if self.lead else ""
+            lines.append(f"head[lazy]: TEXT TAG {lead}")
+        return "\n".join([f"start: {start}", *lines, self.rules(toolbox)])
 
     def unheld_rule(self, tool: Tool) -> str | None:
         """A keyword of its schema that `rules` leaves out, and that llguidance is not there to report."""
@@ -68,7 +86,9 @@ def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> R
         has_opened = False
         try:
             yield from cursor.expect(*syntax.tags)
-            has_opened = bool((yield from cursor.expect(syntax.lead)))
+            if syntax.lead:
+                yield from cursor.expect(syntax.lead)
+            has_opened = True
             yield from syntax.read(cursor, tools)
             cursor.commit()
         except Mismatch as mismatch:
