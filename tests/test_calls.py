@@ -305,6 +305,20 @@ def test_gemma_holds_values_at_any_depth(arguments, is_valid):
     assert read_under_every_cut(SYNTAXES["gemma"], text, box) == ("", calls)
 
 
+@pytest.mark.parametrize(
+    ("keyword", "rule"),
+    [
+        ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
+        ("anyOf", {"required": ["a"], "anyOf": [{"required": ["b"]}]}),
+        ("minProperties", {"items": {"minProperties": 1}}),
+        ("maxItems", {"maxItems": 257}),
+    ],
+)
+def test_gemma_names_a_nested_rule_that_it_cannot_enforce(keyword, rule):
+    with pytest.raises(StrataError, match=f"{keyword} cannot be enforced"):
+        matcher("gemma", toolbox(function("f", x=rule)["function"] | {"strict": True}))
+
+
 def test_gemma_reads_a_call_that_nests_without_end():
     assert read(SYNTAXES["gemma"], ["<|tool_call>call:edit{items:" + "[" * 5000])[:2] == ("", [])
 

@@ -197,6 +197,15 @@ def test_harmony_with_no_grammar(said, thinking, answer):
     assert parts_of("harmony", said) == (thinking, answer, [])
 
 
+def test_harmonys_grammar_lets_a_thought_end_only_one_way_and_drafts_what_follows():
+    turn = Turn(text_side("harmony"), regex="a")
+    assert turn.say(THOUGHT.removesuffix(NEXT))
+    assert not set(turn.tokenizer.encode("<|start|><|channel|>")) & set(turn.allowed())
+    assert turn.say("<|end|>")
+    forced = turn.guide.forced(np.array(turn.tokens), 99)
+    assert turn.tokenizer.decode(forced).startswith("<|start|>assistant<|channel|>fina")
+
+
 def test_harmony_text_cannot_pass_for_a_call():
     spelled = encode_plain(OWN_TOKENIZERS["harmony"], f"to=functions.weather<|message|>{CITY}")
     assert parts_of("harmony", FINAL, spelled, tools=[WEATHER]) is None
