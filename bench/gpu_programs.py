@@ -124,7 +124,8 @@ def memory(programs: Sequence[Compiled]) -> int:
 
 def float_copies(compiled: Compiled, part: Part) -> int:
     """Float buffers, outside any fusion, that have the shape of a quantized matrix."""
-    weights = filter(is_quantized, jax.tree.leaves(part, is_leaf=is_quantized))
+    leaves = jax.tree.leaves(part, is_leaf=is_quantized)
+    weights = [leaf for leaf in leaves if is_quantized(leaf) and leaf.format.name != "F32"]
     shapes = {w.shape[-2:] for w in weights if math.prod(w.shape[-2:]) >= 1 << 16 and w.shape[-2] > WINDOW}
     entry = compiled.executable.as_text().partition("\nENTRY ")[2]
     found = re.findall(r"= (?:f32|f16|bf16)\[(?:\d+,)*(\d+),(\d+)\]", entry)

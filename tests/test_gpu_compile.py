@@ -1,5 +1,6 @@
 """XLA's real GPU compiler on every Pallas kernel and on whole stages. `.ci/run` shows what to install."""
 
+import dataclasses
 import functools
 import importlib.util
 import re
@@ -10,14 +11,15 @@ import pytest
 
 from bench import gpu_instructions, gpu_programs
 from bench.compile_only import assemble, compile_for, in_planes
-from bench.gpu_check import every_spec
-from bench.synthetic import flash_next
+from bench.gpu_check import VARIANTS, every_spec
+from bench.synthetic import files, flash_next, stand_ins
 from bench.synthetic.matrices import hollow
 from pallas_kernels import cards, ptx
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.launch import Tuning
 from strata_jax import Config
 from strata_jax.base import jax_settings
+from strata_jax.models.needs import needs_of
 from strata_jax.ops import choice
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
@@ -33,6 +35,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::DeprecationWarning"),
 ]
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 # These decode in so few instructions that the products of three more rows outweigh them.
 FOUR_ROWS_OVER_ONE = {"Q4_0": 1.7, "Q8_0": 2.4, "BF16": 2.2}
@@ -65,11 +68,20 @@ def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
     assert products(61, 1) == [f"matvec_{suffix}"]
 
 
-@pytest.mark.parametrize("card", [newest(61), 120])
-def test_the_start_up_checks_compile(card):
+@pytest.mark.parametrize(
+    ("card", "specs"),
+    [
+        newest(61, every_spec(64, 64)),
+        (120, every_spec(64, 64)),
+        exhaustive(61, VARIANTS),
+        exhaustive(86, VARIANTS),
+    ],
+    ids=["61", "120", "61-variants", "86-variants"],
+)
+def test_the_start_up_checks_compile(card, specs):
     """For sm_61, ptxas also accepts each kernel. They have other shapes than Flash-Next's."""
     kernels, weights = choice.pallas_kernels(card), [hollow(FORMATS["IQ4_NL"], (1, 32))]
-    needs = choice.Needs(weights=weights, kv="int8", specs=every_spec(64, 64))
+    needs = choice.Needs(weights=weights, kv="int8", specs=specs)
     cases = [case for suite in choice.suites_for(kernels, needs).values() for case in suite()]
 
     def run(operands):
@@ -156,6 +168,36 @@ def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3):
 def test_few_programs_are_idle_in_a_one_row_window(p4x3):
     model, config, plan = p4x3
     assert 0 < gpu_programs.idle_share(model, config, plan.stages[-1]) < 0.25
+
+
+# The layers of each family, at the sizes of a real model.
+DENSE = dataclasses.replace(stand_ins.GLM, d=4096, heads=32, kv_heads=8, head=128, experts=0, ff=12288)
+FAMILIES = {
+    "gpt-oss": stand_ins.GPT_OSS,
+    "gemma4": dataclasses.replace(stand_ins.GEMMA, interval=2),
+    "deepseek2": dataclasses.replace(stand_ins.GLM, groups=4),
+    "qwen3next": dataclasses.replace(stand_ins.QWEN4, arch="qwen3next", mtp=False, interval=2),
+    **{name: dataclasses.replace(DENSE, arch=name) for name in ("qwen2", "qwen3", "granite")},
+}
+IN_CI = [("gpt-oss", 86), ("deepseek2", 61)]
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [
+        (name, card) if (name, card) in IN_CI else exhaustive(name, card)
+        for name in FAMILIES
+        for card in (86, 61)
+    ],
+)
+def test_a_window_of_each_family(name, card):
+    model = files.unwritten(dataclasses.replace(FAMILIES[name], layers=2))
+    config, plan = gpu_programs.plan_for(Config(devices=1, device_memory="7GiB"), model)
+    kernels, needs = choice.pallas_kernels(card), needs_of(model, config, plan.capacity)
+    assert all(map(kernels.supports, needs.specs)) and all(map(kernels.handles, needs.weights))
+    compiled = gpu_programs.compile_stage(card, model, config, plan.stages[0], prefill=False)
+    assert not gpu_programs.waits(compiled) and not spills(compiled) and "attend" in dict(compiled.kernels)
+    assert not gpu_programs.float_copies(compiled, model.part(plan.stages[0].layers))
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ from strata_jax.ops.specs import (
 from tests import tiny
 from tests.conftest import DATA, scripted
 from tests.exactness import Replay
+from tests.test_models import window_logits
 from tests.test_native import ATTENTIONS, BALANCED, CLAMPED
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -288,6 +289,15 @@ def test_a_quantized_hybrid_is_as_close_as_native_and_the_same_with_drafts(load)
     assert serial.effective.kernels == "pallas" and error < 1.25 * native_error
     drafted, _ = run("pallas", Replay(tiny.PROMPT, lambda position: position % 5))
     assert drafted.logprobs == serial.logprobs and 0 < drafted.counters.accepted < drafted.counters.drafted
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kernels", ["pallas", "ptx"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3next", "gpt-oss", "gemma4", "deepseek2"])
+def test_each_family_gives_llama_cpps_logits_in_windows(load, name, kernels):
+    got = window_logits(load(name, kernels=kernels, kv="f32", draft="none"))
+    np.testing.assert_allclose(got, np.load(DATA / "logits.npz")[name][19:59], atol=5e-4)
 
 
 @dataclasses.dataclass(frozen=True)

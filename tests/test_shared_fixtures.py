@@ -51,7 +51,11 @@ def check_mtp(engine, want):
 
 @pytest.mark.parametrize(
     ("name", "stages"),
-    [*((name, 1) for name in [NAMES[0], *MORE]), *((name, 3) for name in [*NAMES, MIXED, *MORE])],
+    [
+        (NAMES[0], 1),
+        *(pytest.param(name, 1, marks=pytest.mark.exhaustive) for name in MORE),
+        *((name, 3) for name in [*NAMES, MIXED, *MORE]),
+    ],
 )
 def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
