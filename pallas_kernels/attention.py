@@ -22,6 +22,7 @@ from pallas_kernels.stack import static
 
 _LEAST = 32  # positions that are worth a program
 _PROGRAMS = 256  # for one row
+_HEADS = 16  # of one program, at most
 _MERGED = 16  # partial results in one step of the merge
 _WIDE = 256  # channels of a head, beyond which a program takes more threads or fewer heads
 _NOTHING = -1e30  # not -inf, whose difference from itself is NaN
@@ -99,7 +100,7 @@ class _Method(NamedTuple):
 def _method(width: int, tuning: Tuning) -> _Method:
     is_wide = width > _WIDE
     if not tuning.ptx:
-        return _Method(16, 16, 8 if is_wide else 4, lambda q, k: jnp.dot(q, k.T), jnp.dot)
+        return _Method(_HEADS, 16, 8 if is_wide else 4, lambda q, k: jnp.dot(q, k.T), jnp.dot)
     # Without tensor cores Triton's dot spills. These products fit the registers of one warp.
     return _Method(
         2 if is_wide else 4,
@@ -230,5 +231,5 @@ def attend(
         if sinks is not None:
             total += jnp.exp(sinks[:, None] - peak)
         return mixed[:, :, 0] / total
-    splits = max(1, _PROGRAMS // keys.items.shape[1])
+    splits = max(1, _PROGRAMS // max(keys.items.shape[1], pl.cdiv(q.shape[1], _HEADS)))
     return _merge(_partials(q, keys, values, sight, 1, splits, tuning), sight, sinks, tuning)

@@ -20,9 +20,11 @@ from strata_jax.models.state import Capacity
 from strata_jax.models.sublayers import FLOAT, Scratch
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows
+from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.ops.rowwise import Heads, Rotation
 from strata_jax.ops.specs import AttentionSpec, ByHeadSpec, RotationSpec, Spec
+
+_PARTIALS = 4096  # the most results that a GPU makes for one row of a window, over all heads, and then merges
 
 
 def _transposed(source: Source, stack: QuantizedArray) -> QuantizedArray:
@@ -115,6 +117,7 @@ class LatentAttention(struct.PyTreeNode):
 
     def scratch(self, capacity: Capacity, rows: int) -> Scratch:
         floats = scratch_floats(rows, self.to_latent.shape[0], self.spec.width + self.spec.latent)
+        floats = max(floats, WINDOW * _PARTIALS * self.spec.latent)
         matrices = self.inward[0], self.to_latent, self.to_value, self.output
         return Scratch(FLOAT * floats, FLOAT * max(math.prod(each.shape) for each in matrices))
 
