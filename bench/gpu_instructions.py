@@ -92,9 +92,11 @@ class Counts(NamedTuple):
 def count(format: Format, capability: int = 86) -> Counts:
     kernels = pallas_kernels(capability)
     down = format if _HIDDEN % format.block_size == 0 else FORMATS["Q8_0"]
-    shapes = [(format, (_USED, _HIDDEN, _WIDTH))] * 2 + [(down, (_USED, _WIDTH, _HIDDEN))]
-    gate, up, down = (hollow(*each) for each in shapes)
-    stack, matrix = GLU(gate, up, down), hollow(format, (4 * _WIDTH, _WIDTH))
+    gate = hollow(format, (_USED, _HIDDEN, _WIDTH))
+    stack, matrix = (
+        GLU(gate, gate, hollow(down, (_USED, _WIDTH, _HIDDEN))),
+        hollow(format, (4 * _WIDTH, _WIDTH)),
+    )
     x, ids, rows = np.zeros((WINDOW, _WIDTH), np.float32), np.zeros((WINDOW, _USED), np.int32), Rows.of([])
     # A step of a thread takes this many weights, and this many products of them with a row.
     product, weights = (

@@ -17,10 +17,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
-from strata_jax.ops.specs import (
-    AttentionSpec,
-    DeltaSpec,
-)
+from strata_jax.ops.specs import AttentionSpec, DeltaSpec
 from strata_jax.placement.sizes import nbytes
 
 

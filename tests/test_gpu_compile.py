@@ -23,9 +23,7 @@ from strata_jax.models.needs import needs_of
 from strata_jax.ops import choice
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.specs import (
-    RouterSpec,
-)
+from strata_jax.ops.specs import RouterSpec
 from strata_jax.placement.layout import read_weights
 from tests.test_guest import for_the_process
 
@@ -143,7 +141,7 @@ def p4x3():
     return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
 
-@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), (90, 28)])
+@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), exhaustive(90, 28)])
 def test_a_window_of_flash_next(p4x3, card, most):
     """Of the last stage, which has the fewest layers and the head. sm_75 gets sm_61's kernels."""
     model, config, plan = p4x3

@@ -16,9 +16,12 @@ WANT = np.load(DATA / "logits.npz")
 
 # They differ from the others only in how they are read, which `test_variants.py` checks at less cost.
 LIKE_OTHERS = "qwen2", "qwen3", "granite"
+SLOW = {"quantized": [pytest.mark.slow, pytest.mark.exhaustive]}  # the shared fixtures have such a model too
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.SHAPES if name not in LIKE_OTHERS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=SLOW.get(name, ())) for name in tiny.SHAPES if name not in LIKE_OTHERS]
+)
 def test_reference_matches_llama_cpp(load, unoptimized, name):
     engine = load(name, kernels="xla", kv="f32", draft="none")
     np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT[name], atol=5e-4)

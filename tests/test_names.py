@@ -152,6 +152,12 @@ def test_a_doubtful_name_is_a_companions_only_if_the_file_is_the_smaller(other):
         chosen("", {"m-Q8_0.gguf": 10, other: 11})
 
 
+@pytest.mark.parametrize("whole", ["m-MTP-Q4_K_M.gguf", "m-Q4_K_M-imatrix.gguf"])
+def test_a_whole_model_in_fewer_bits_is_no_companion(whole):
+    sizes = {"m-F16.gguf": 60, whole: 18}
+    assert chosen("Q4_K_M", sizes) == whole and mtp_beside("m-F16.gguf", sizes) is None
+
+
 def test_mtp_takes_the_smallest_size_of_one_block_and_never_guesses_among_models(capsys):
     sizes = {"a-Q8_0.gguf": 9, "b-Q8_0.gguf": 9, "mtp-a-Q8_0.gguf": 3, "mtp-a-shared-Q4_K_M.gguf": 2}
     assert chosen("", sizes, Kind.MTP) == mtp_beside("a-Q8_0.gguf", sizes) == "mtp-a-shared-Q4_K_M.gguf"

@@ -21,13 +21,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import GLU
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import PAGE, Rows, Run
-from strata_jax.ops.specs import (
-    AttentionSpec,
-    DeltaSpec,
-    GateSpec,
-    IndexerSpec,
-    RouterSpec,
-)
+from strata_jax.ops.specs import AttentionSpec, DeltaSpec, GateSpec, IndexerSpec, RouterSpec
 from tests import tiny
 from tests.conftest import DATA, scripted
 from tests.exactness import Replay

@@ -72,7 +72,12 @@ def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
 
 @pytest.mark.parametrize(
     ("name", "stages"),
-    [("qwen4exp-f32", [1, 4]), (MIXED, [1, 3]), ("qwen35moe-f32", [1, 2]), ("granitemoe-f32", [1, 2, 3])],
+    [
+        ("qwen4exp-f32", [1, 4]),
+        (MIXED, [1, 3]),
+        pytest.param("qwen35moe-f32", [1, 2], marks=pytest.mark.exhaustive),
+        pytest.param("granitemoe-f32", [1, 2, 3], marks=pytest.mark.exhaustive),
+    ],
 )
 def test_drafts_and_the_pipeline_change_no_bit(load, shared, name, stages):
     exactness.explore(lambda **keys: open_fixture(load, shared, name, **keys), stages, 24)

@@ -61,6 +61,15 @@ def test_a_conversation_resumes_from_the_prefix_cache_and_from_its_file(load, pa
     assert cached.logprobs == opened.logprobs == second_turn(afresh).logprobs
 
 
+def test_a_window_longer_than_the_context_is_full_attention_and_takes_no_more(load, tmp_path):
+    changes = {"gpt-oss.attention.sliding_window": 1 << 20}, {"gpt-oss.attention.sliding_window_pattern": 1}
+    wide, full = (
+        load(tiny.build(tmp_path / f"{i}.gguf", "gpt-oss", keys), slots=1) for i, keys in enumerate(changes)
+    )
+    assert wide.plan.stages[0].total == full.plan.stages[0].total
+    assert wide.generate(PROMPT[:70], **OPTIONS).logprobs == full.generate(PROMPT[:70], **OPTIONS).logprobs
+
+
 def test_a_sliding_layer_does_not_grow_with_the_context(load, path):
     def sizes(engine):
         return [

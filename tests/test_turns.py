@@ -15,7 +15,9 @@ from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.api.rules import rules_of
 from strata_jax.api.transcript import Transcript
+from strata_jax.text.calls.harmony import Harmony
 from strata_jax.text.grammar import Grammars
+from strata_jax.text.habits import habits_of
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import control_ids, encode_plain
 from tests import tiny
@@ -287,10 +289,25 @@ def test_gemma_can_be_held_to_its_own_sign_for_a_space():
     assert turn.parts() == ("", "a▁ a", [])
 
 
+def test_harmony_gets_the_default_of_a_choice_as_text():
+    schemas = {
+        "a": {"enum": [1, 2], "default": 1},
+        "b": {"oneOf": [{}], "default": None},
+        "c": {"default": 3},
+    }
+    (tool,) = habits_of(Harmony()).fitted_tools([function("f", **schemas)])
+    shown = tool["function"]["parameters"]["properties"]
+    assert [schema["default"] for schema in shown.values()] == ["1", "null", 3] and schemas["a"][
+        "default"
+    ] == 1
+
+
 def test_gemmas_history():
     calling = {"role": "assistant", "content": "See.", "tool_calls": [{"name": "f", "arguments": {}}]}
     result = {"role": "tool", "content": "17"}
-    assert shown("gemma", USER, calling, result).endswith("See.<turn|>\n<|turn>model\n")
+    assert shown("gemma", USER, calling, result).endswith(
+        "See.<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"
+    )
     assert shown("gemma", USER, calling | {"content": ""}, result).endswith("<tool_response|>")
     with pytest.raises(StrataError, match="result that follows no tool_calls"):
         shown("gemma", USER, result)

@@ -36,13 +36,14 @@ def logits(model):
     capacity = capacity_of(Config(kv="f32", context=64, prefill_chunk=64), 1, model.page, 1)
 
     @jax.jit
-    def run(part, tokens, rows):
-        output, _ = part(tokens, None, part.new_state(capacity), rows, NATIVE)
+    def run(part, tokens, ngrams, rows):
+        output, _ = part(tokens, ngrams, part.new_state(capacity), rows, NATIVE)
         return part.head(output.hidden, rows, NATIVE)
 
     rows = Rows.of([Run(0, len(tiny.PROMPT), 0)], len(tiny.PROMPT), prefill=True, pages=np.zeros((1, 1)))
     part = jax.tree.map(np.ascontiguousarray, model.part(range(len(model.blocks))))
-    return np.asarray(run(part, model.tokens[tiny.PROMPT], rows))
+    ngrams = model.ngrams and model.ngrams.table[model.ngrams.rows(tiny.PROMPT, 0)]
+    return np.asarray(run(part, model.tokens[tiny.PROMPT], ngrams, rows))
 
 
 @pytest.mark.parametrize("name", [*LIKE_OTHERS, "qwen3next", "gemma4", "deepseek2"])
@@ -142,6 +143,8 @@ ONE = tiny.as_f32(np.ones(1))
         ("deepseek2", {"expert_gating_func": 3}, {}, "expert_gating_func 3"),
         ("deepseek2", {"expert_group_count": 3}, {}, "1 of 3 equal groups"),
         ("deepseek2", {"expert_group_count": 4}, {}, "cannot use 3 of 8 experts"),
+        ("gemma4", {}, {"rope_freqs.weight": None}, "lacks the tensor rope_freqs"),
+        ("qwen3", {"attention.causal": False}, {}, "not causal"),
         ("qwen3", {}, {"token_embd.scale": ONE}, "tensor token_embd.scale"),
         ("qwen3moe", {}, {"blk.0.ffn_up_exps.scale": ONE}, r"ffn_up_exps.scale of shape \(1,\)"),
     ],
@@ -149,4 +152,14 @@ ONE = tiny.as_f32(np.ones(1))
 def test_what_cannot_be_run_as_it_was_meant_is_refused(name, keys, arrays, message):
     keys, usual = start(name, **keys)
     with pytest.raises(StrataError, match=message):
-        read(keys, usual | arrays)
+        read(keys, {key: array for key, array in (usual | arrays).items() if array})
+
+
+def test_keys_that_are_not_the_architectures_own():
+    keys, arrays = start("qwen3")
+    assert (
+        "suppress_tokens are not applied"
+        in read(keys | {"tokenizer.ggml.suppress_tokens": [3]}, arrays).notes[0]
+    )
+    with pytest.raises(StrataError, match="rotated"):
+        read(keys | {"prism.hadamard.version": 1}, arrays)

@@ -55,6 +55,12 @@ def scaled_with_biases():
 
 
 @variant
+def scaled_ngrams():
+    keys, arrays = start("qwen4exp")
+    return keys, arrays | {"per_layer_token_embd.scale": tiny.as_f32([0.4])}
+
+
+@variant
 def linear_scaling():
     return start("qwen3", **{"rope.scaling.factor": 4.0, "rope.scaling.attn_factor": 1.3})
 

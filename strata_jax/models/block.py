@@ -18,9 +18,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Routing
-from strata_jax.ops.specs import (
-    Spec,
-)
+from strata_jax.ops.specs import Spec
 
 Residual = Float[Array, "T *C d"]
 Connection = PreNorm | Sandwich | HyperConnection

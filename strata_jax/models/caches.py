@@ -75,7 +75,8 @@ class SlidingState(StateNode):
 
 def _ring(spec: AttentionSpec, capacity: Capacity) -> int:
     """Rows are entered before any of them attends, so the ring holds them as well as the first one's window."""
-    return -(-(spec.window + max(capacity.chunk, capacity.pending)) // capacity.page)
+    positions = min(spec.window + max(capacity.chunk, capacity.pending), capacity.context)
+    return -(-positions // capacity.page)
 
 
 def _pages(spec: AttentionSpec, capacity: Capacity) -> int:
@@ -92,4 +93,6 @@ def new_cache(spec: AttentionSpec, heads: int, capacity: Capacity) -> PagedState
         for width in (spec.width, spec.value_width)
     )
     cache = KVCache(keys, values)
-    return SlidingState(cache, spec.window, _ring(spec, capacity)) if spec.window else PagedState(cache)
+    if not spec.window:
+        return PagedState(cache)
+    return SlidingState(cache, min(spec.window, capacity.context), _ring(spec, capacity))

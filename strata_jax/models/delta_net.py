@@ -21,11 +21,7 @@ from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.specs import (
-    DeltaSpec,
-    GateSpec,
-    Spec,
-)
+from strata_jax.ops.specs import DeltaSpec, GateSpec, Spec
 
 _INPUT_COPIES = 8  # arrays of the convolution's size that can be alive at once
 

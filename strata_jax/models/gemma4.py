@@ -23,6 +23,8 @@ def _attention(source: Source, layer: int) -> Attention:
         source = source.preferring("_swa")
         turned = turned_channels(source, head_width(source))
         rotation = plain_rotation(source.number("rope.freq_base_swa", 0) or 10000.0, turned, adjacent=False)
+    elif not source.block(None).has("rope_freqs"):
+        raise source.error("lacks the tensor rope_freqs.weight")
     attention = Attention.read(
         source, normed=True, rotation=rotation, window=window, keys_are_values=not source.has("attn_v")
     )

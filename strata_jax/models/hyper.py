@@ -12,10 +12,7 @@ from strata_jax.models.source import Source
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.specs import (
-    Spec,
-    StreamsSpec,
-)
+from strata_jax.ops.specs import Spec, StreamsSpec
 
 
 class HyperConnection(struct.PyTreeNode):

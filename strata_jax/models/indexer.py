@@ -15,12 +15,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.ops.rowwise import Heads, Rotation
-from strata_jax.ops.specs import (
-    IndexerSpec,
-    PoolSpec,
-    RotationSpec,
-    Spec,
-)
+from strata_jax.ops.specs import IndexerSpec, PoolSpec, RotationSpec, Spec
 
 _SPAN_COPIES = 4  # a row gathers a span of keys and of values, and widens both
 _RANKING_FLOATS = 16  # for each position, while a row scores and sorts the blocks

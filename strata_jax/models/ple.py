@@ -74,6 +74,7 @@ class NgramInjection(struct.PyTreeNode):
     conv_norm: Norm
     taps: Float[Floats, "taps C*d"]
     dilation: int = static()
+    table_scale: float = static(default=1.0)  # a table in FP8 has one
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -83,7 +84,9 @@ class NgramInjection(struct.PyTreeNode):
         )
         taps = source.floats("ple_conv1d", streams * d, source.size("ple.conv_kernel")).T.copy()
         projections = source.matrices({"ple_key": streams * d, "ple_value": d}, d)
-        return cls(projections, key, query, conv, taps, source.size("ple.ngram_size"))
+        model, name = source.block(None), "per_layer_token_embd.scale"
+        scale = float(model.floats(name, 1)[0]) if model.has(name) else 1.0
+        return cls(projections, key, query, conv, taps, source.size("ple.ngram_size"), scale)
 
     def new_state(self, capacity: Capacity) -> History:
         taps, width = self.taps.shape
@@ -92,7 +95,8 @@ class NgramInjection(struct.PyTreeNode):
     def __call__(
         self, h: Float[Array, "T C d"], ngrams: QuantizedArray, history: History, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T C d"], History]:
-        key, value = kernels.dense(ngrams.dequantize().reshape(len(h), -1), self.projections, rows)
+        embedded = self.table_scale * ngrams.dequantize().reshape(len(h), -1)
+        key, value = kernels.dense(embedded, self.projections, rows)
         key, query = self.key_norm(key.reshape(h.shape), rows, kernels), self.query_norm(h, rows, kernels)
         match = (key * query).sum(axis=-1) / math.sqrt(h.shape[-1])
         gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))

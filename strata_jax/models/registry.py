@@ -37,12 +37,13 @@ def read_model(
         raise source.error(
             f"has the architecture {source.architecture!r}; supported are {', '.join(ARCHITECTURES)}"
         )
+    strays.refuse_other_arithmetic(source)
     if _mtp_layer(source) is not None and not any(name.startswith("blk.0.") for name in file.tensors):
         raise source.error("holds only an MTP block; give it as `mtp`, beside the main model")
     model: Model = ARCHITECTURES[source.architecture].read_model(source)
     if (layer := _mtp_layer(source)) is not None:
         model = _with_mtp(model, source, layer)
-    model = dataclasses.replace(model, notes=strays.skip_senses(source))
+    model = dataclasses.replace(model, notes=strays.pass_over(source))
     source.finish()
     return _with_sidecar(model, source, sidecar) if sidecar else model
 

@@ -1,4 +1,4 @@
-"""Tensors that are no part of a language model, and files that another program laid out in its own way."""
+"""Tensors that are no part of a language model, and files that ask for what no model here does."""
 
 import re
 
@@ -20,11 +20,19 @@ def refuse_ollamas(source: Source) -> None:
         )
 
 
-def skip_senses(source: Source) -> tuple[str, ...]:
-    """Returns a note, if there were any."""
-    count = sum(source.ignore(prefix) for prefix in _SENSES)
-    return (
-        (f"{count} vision or audio tensors of the model are skipped, since only text is read",)
-        if count
-        else ()
-    )
+def refuse_other_arithmetic(source: Source) -> None:
+    """These keys change what the tensors mean, so to pass over them would give wrong output silently."""
+    if "prism.hadamard.version" in source.file.metadata:
+        raise source.error("has weights that are rotated (prism.hadamard), which is not supported")
+    if not source.flag("attention.causal", True):
+        raise source.error("has attention that is not causal, so it cannot generate")
+
+
+def pass_over(source: Source) -> tuple[str, ...]:
+    """Accept what is no part of the text model. Returns the notes about it."""
+    notes = []
+    if count := sum(source.ignore(prefix) for prefix in _SENSES):
+        notes.append(f"{count} vision or audio tensors of the model are skipped, since only text is read")
+    if source.file.metadata.get("tokenizer.ggml.suppress_tokens"):
+        notes.append("the model's suppress_tokens are not applied, so an answer may have those tokens")
+    return tuple(notes)

@@ -13,9 +13,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import GLU, Affine, Affines
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows, Run
-from strata_jax.ops.specs import (
-    ActivationSpec,
-)
+from strata_jax.ops.specs import ActivationSpec
 
 # Byte offsets of a block's F16 scales, where they are not just its first two bytes.
 _SCALES = {

@@ -16,13 +16,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.mixer_checks import scrambled_pages
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.rowwise import Heads, Rotation
-from strata_jax.ops.specs import (
-    AttentionSpec,
-    BalancedRouterSpec,
-    DeltaSpec,
-    GateSpec,
-    RouterSpec,
-)
+from strata_jax.ops.specs import AttentionSpec, BalancedRouterSpec, DeltaSpec, GateSpec, RouterSpec
 
 # One sequence at its very start, and one whose rings have wrapped round.
 _ROWS = Rows.of([Run(0, 2, 0, 1), Run(21, 4, 20, 0)])

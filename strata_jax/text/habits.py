@@ -1,6 +1,8 @@
 """What a family's chat template needs of its input and its output, where no trial conversation could tell."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls import harmony
@@ -22,8 +24,8 @@ class Habits:
     def fitted_tools(self, tools: Sequence[Definition]) -> list[Definition]:
         return list(tools)
 
-    def with_turn_opened(self, prompt: str) -> str:
-        """Of a prompt that asks for an answer."""
+    def with_turn_opened(self, prompt: str, first_prompt: Callable[[], str]) -> str:
+        """Of a prompt that asks for an answer. `first_prompt` gives that of a single question."""
         return prompt
 
 
@@ -64,6 +66,19 @@ def _one_call_each(message: Message, results: Sequence[Message]) -> list[Message
     return [each for turn in turns for each in turn]
 
 
+def _with_defaults_as_text(node: Any) -> Any:
+    """Harmony's template adds the default of an `enum` or a `oneOf` to a string as it is."""
+    if isinstance(node, list):
+        return list(map(_with_defaults_as_text, node))
+    if not isinstance(node, dict):
+        return node
+    fitted = {key: _with_defaults_as_text(value) for key, value in node.items()}
+    has_choices = any(isinstance(node.get(key), list) for key in ("enum", "oneOf"))
+    if has_choices and not isinstance(node.get("default", ""), str):
+        fitted["default"] = json.dumps(node["default"], ensure_ascii=False)
+    return fitted
+
+
 class _OfHarmony(Habits):
     efforts = ("low", "medium", "high")
     answer_opening = harmony.FINAL
@@ -76,7 +91,7 @@ class _OfHarmony(Habits):
         """The template fails on a tool with no description."""
         return [
             tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
-            for tool in tools
+            for tool in _with_defaults_as_text(list(tools))
         ]
 
 
@@ -86,9 +101,10 @@ class _OfGemma(Habits):
             raise StrataError("the chat template has no place for a tool's result that follows no tool_calls")
         return list(messages)
 
-    def with_turn_opened(self, prompt: str) -> str:
+    def with_turn_opened(self, prompt: str, first_prompt: Callable[[], str]) -> str:
         """Text beside a call is shown after the results, and ends the turn; the template then opens no other."""
-        return f"{prompt}<|turn>model\n" if prompt.endswith("<turn|>\n") else prompt
+        end = "<turn|>\n"
+        return prompt + first_prompt().rpartition(end)[2] if prompt.endswith(end) else prompt
 
 
 def habits_of(syntax: Syntax | None) -> Habits:

@@ -104,7 +104,10 @@ class ChatTemplate:
         marked, marked_variables = _with_strings(given, lambda text: mark_controls(tokenizer, text, marker))
         text = self._render(list(map(dialect.with_calls_written, marked)), marked_variables, size)
         if variables.get("add_generation_prompt", True):
-            text = dialect.habits.with_turn_opened(text)
+            question = [{"role": "user", "content": "?"}]
+            text = dialect.habits.with_turn_opened(
+                text, lambda: self._render(question, marked_variables, size)
+            )
         return with_bos(
             tokenizer, encode_marked(tokenizer, text.replace(_escaped(marker), marker), marker, context)
         )

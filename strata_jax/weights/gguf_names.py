@@ -39,6 +39,7 @@ _TAG = re.compile(
     r"(?<![a-z0-9])(?:UD-|i1-|shared-)?(?:[IT]?Q\d|BF16|FP?(?:8|16|32)|(?:MX|NV)FP\d)(?:_[a-z0-9]+)*(?![a-z0-9])",
     re.IGNORECASE,
 )
+_SCALE_BITS = 0.7  # that a quantized weight takes beyond those in its tag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +77,12 @@ def list_ggufs(sizes: Mapping[str, int]) -> list[Gguf]:
     totals: collections.Counter[str] = collections.Counter()
     for path in filter(is_gguf, sizes):
         totals[shard_names(path)[0]] += sizes[path]
-    plain = [size for path, size in totals.items() if not (certain_kind(path) or _hinted_kind(path))]
-    smallest_model = min(plain, default=0)
+    plain = [path for path in totals if not (certain_kind(path) or _hinted_kind(path))]
+    smallest_model = min((_weights(path, totals[path]) for path in plain), default=0)
 
     def kind(path: str, size: int) -> Kind:
-        # `NAME-MTP-Q8_0.gguf` may be a whole model or its MTP block alone. A companion is the smaller.
-        hinted = _hinted_kind(path) if size < smallest_model else None
+        # `NAME-MTP-Q8_0.gguf` may be a whole model or its MTP block alone. A companion has far fewer weights.
+        hinted = _hinted_kind(path) if _weights(path, size) < smallest_model / 2 else None
         return certain_kind(path) or hinted or Kind.MODEL
 
     files = [Gguf(path, size, kind(path, size)) for path, size in totals.items()]
@@ -98,6 +99,13 @@ def certain_kind(path: str) -> Kind | None:
     if "imatrix" in _words(file.name) and not _TAG.search(path):
         return Kind.IMATRIX
     return None
+
+
+def _weights(path: str, size: int) -> float:
+    """Roughly how many, from the bits in its tag. With no tag it is taken to be in F16."""
+    tags = _TAG.findall(path)
+    digits = re.search(r"[QFP](\d+)", tags[-1].upper()) if tags else None
+    return 8 * size / ((int(digits[1]) if digits else 16) + _SCALE_BITS)
 
 
 def _hinted_kind(path: str) -> Kind | None:
