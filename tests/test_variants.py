@@ -87,6 +87,15 @@ def test_a_scale_of_merged_experts_covers_both_halves():
     np.testing.assert_allclose(got, logits(read(keys, folded)), atol=5e-5)
 
 
+def test_a_merged_bias_is_cut_as_its_matrix_is():
+    (keys, arrays), merged = start("qwen2"), start("qwen2")[1]
+    for ending in ("weight", "bias"):
+        parts = [values(merged.pop(f"blk.0.attn_{part}.{ending}")) for part in "qkv"]
+        merged[f"blk.0.attn_qkv.{ending}"] = tiny.as_f32(np.concatenate(parts))
+    for got, want in zip(leaves(read(keys, merged)), leaves(read(keys, arrays)), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
 def test_a_plain_query_projection_is_the_two_of_low_rank_in_one():
     """Were the norm between them left out. With a huge epsilon it only divides."""
     keys, arrays = start("deepseek2")

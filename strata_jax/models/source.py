@@ -1,13 +1,10 @@
-"""Reading a model's settings and tensors by name, with their shapes checked."""
+"""Reading a model's tensors by name, with their shapes checked."""
 
-import copy
 import math
-from typing import Any, Self
 
 import numpy as np
 
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
+from strata_jax.models.keys import Keys
 from strata_jax.ops.linear import Affine
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
@@ -22,9 +19,7 @@ _MERGED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }
 _NOT_WEIGHTS = (".bias", ".scale")
-_REQUIRED: Any = object()
-_LARGEST_COUNT = (1 << 32) - 1
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_FOR_FP8_INPUTS = ("input_scale", "k_scale", "v_scale")  # we make none, so these cannot change the output
 
 
 def _fitted(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[int, ...] | None:
@@ -38,74 +33,12 @@ def _fitted(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[in
     return actual if all(a in (None, b) for a, b in zip(wanted, actual, strict=True)) else None
 
 
-class Source:
-    """A view of a file for the whole model or, after `block`, for one layer. It tracks what was used."""
+class Source(Keys):
+    """A file's keys and its tensors. All the views of it track together which tensors were used."""
 
     def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = False) -> None:
-        self.file, self.architecture = file, str(file.metadata.get("general.architecture"))
-        self.layer: int | None = None
-        self.obeys_yarn_truncate = obeys_yarn_truncate
-        self.preferred = ""  # see `preferring`
+        super().__init__(file, obeys_yarn_truncate=obeys_yarn_truncate)
         self._unused = set(file.tensors)
-
-    def block(self, layer: int | None) -> Self:
-        view = copy.copy(self)
-        view.layer = layer
-        return view
-
-    def preferring(self, suffix: str) -> Self:
-        """A view in which a key with this suffix, if there is one, stands for the plain key."""
-        view = copy.copy(self)
-        view.preferred = suffix
-        return view
-
-    def error(self, problem: str) -> StrataError:
-        return StrataError(f"{self.file.path} {problem}")
-
-    def setting(self, key: str, default: Any = _REQUIRED) -> Any:
-        full, metadata = f"{self.architecture}.{key}", self.file.metadata
-        value = metadata.get(full + self.preferred, metadata.get(full, default))
-        if value is _REQUIRED:
-            raise self.error(f"lacks the key {full}")
-        return value
-
-    def _for_layer(self, key: str, default: Any) -> Any:
-        """The file may give a value for each layer."""
-        value = self.setting(key, default)
-        return value[self.layer or 0] if isinstance(value, list) and (self.layer or 0) < len(value) else value
-
-    def _misfit(self, key: str, value: object, expected: str) -> StrataError:
-        return self.error(f"has {self.architecture}.{key} = {brief(value)}, which is not {expected}")
-
-    def number(self, key: str, default: Any = _REQUIRED) -> float:
-        value = self._for_layer(key, default)
-        if type(value) not in (int, float) or not 0 <= value <= _LARGEST_FLOAT:
-            raise self._misfit(key, value, "a usable number")
-        return value
-
-    def count(self, key: str, default: Any = _REQUIRED, *, least: int = 0, most: int = _LARGEST_COUNT) -> int:
-        value = self._for_layer(key, default)
-        if type(value) is not int or not least <= value <= most:
-            raise self._misfit(key, value, f"an integer from {least} to {most:,}")
-        return value
-
-    def size(self, key: str, default: Any = _REQUIRED, *, most: int = _LARGEST_COUNT) -> int:
-        return self.count(key, default, least=1, most=most)
-
-    def flag(self, key: str, default: Any = _REQUIRED) -> bool:
-        value = self._for_layer(key, default)
-        if type(value) not in (bool, int) or value not in (0, 1):
-            raise self._misfit(key, value, "true or false")
-        return bool(value)
-
-    def integers(self, key: str, default: Any = _REQUIRED) -> list[int]:
-        """A list for the whole model, of which one alone may stand bare. None is negative."""
-        value = self.setting(key, default)
-        items = value.tolist() if isinstance(value, np.ndarray) else value
-        items = items if isinstance(items, list) else [items]
-        if not all(type(item) is int and item >= 0 for item in items):
-            raise self._misfit(key, value, "a list of integers from 0 up")
-        return items
 
     def _full(self, name: str) -> str:
         suffix = "" if name == "ssm_a" or name.endswith(_NOT_WEIGHTS) else ".weight"
@@ -128,9 +61,9 @@ class Source:
         if fitted is None or fitted[-1] % tensor.format.block_size:
             raise self.error(f"has {full} of shape {tensor.shape}, where its settings call for {shape}")
         self._unused.discard(full)
-        return (
-            tensor if fitted == tensor.shape else tensor.replace(data=tensor.data.reshape(*fitted[:-1], -1))
-        )
+        if fitted == tensor.shape:
+            return tensor
+        return tensor.replace(data=tensor.data.reshape(*fitted[:-1], -1))
 
     def _holder(self, heights: dict[str, int]) -> str | None:
         """The merged tensor that has just these parts, if the file has it."""
@@ -150,9 +83,7 @@ class Source:
     def affine(self, name: str, height: int, *lead: int) -> Affine:
         """A matrix's scale, as NVFP4 and FP8 files have, and its bias."""
         stem = self._full(name).removesuffix(".weight")
-        self._unused -= {
-            f"{stem}.{unread}" for unread in ("input_scale", "k_scale", "v_scale")
-        }  # for FP8 inputs
+        self._unused -= {f"{stem}.{ending}" for ending in _FOR_FP8_INPUTS}
         scale, bias = f"{name}.scale", f"{name}.bias"
         return Affine(
             self.floats(scale, math.prod(lead)).reshape(lead) if self.has(scale) else None,
@@ -169,11 +100,10 @@ class Source:
             return apart
         if any(values is not None for affine in apart for values in affine):
             raise self.error(f"has scales or biases both for {self._full(merged)} and for its parts")
+        if bias is None:
+            return [Affine(scale)] * len(heights)
         ends = np.cumsum(list(heights.values()))[:-1]
-        biases = (
-            [None] * len(heights) if bias is None else map(np.ascontiguousarray, np.split(bias, ends, -1))
-        )
-        return [Affine(scale, each) for each in biases]
+        return [Affine(scale, np.ascontiguousarray(part)) for part in np.split(bias, ends, axis=-1)]
 
     def floats(self, name: str, *shape: int) -> np.ndarray:
         """A small tensor, read as F32."""
