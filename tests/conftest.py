@@ -1,8 +1,10 @@
 import functools
+import gc
 import os
 import subprocess
 import sys
 import tempfile
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -27,6 +29,17 @@ hypothesis.settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 SMALL = {"context": 128, "prefill_chunk": 16}
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled kernel is a few mappings, and XLA crashes once a process has Linux's limit of 65,530."""
+    began, maps = time.monotonic(), Path("/proc/self/maps")
+    yield
+    may_have_compiled = time.monotonic() - began > 1
+    if may_have_compiled and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

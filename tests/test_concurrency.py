@@ -32,7 +32,12 @@ def said(result):
     [
         ("granitemoe", {}, [1, 3]),
         pytest.param("qwen4exp", {}, [2], marks=[pytest.mark.newest, pytest.mark.slow]),
-        pytest.param("qwen4exp", {"kv": "f16", "prefill_chunk": 50}, [1, 4], marks=pytest.mark.slow),
+        pytest.param(
+            "qwen4exp",
+            {"kv": "f16", "prefill_chunk": 50},
+            [1, 4],
+            marks=[pytest.mark.slow, pytest.mark.exhaustive],
+        ),
         pytest.param("qwen35", {"kernels": "xla", "prefill_chunk": 128}, [2], marks=pytest.mark.slow),
     ],
 )

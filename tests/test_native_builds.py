@@ -61,21 +61,19 @@ def run_tests(folder, sets, chosen, **env):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
 
 
-def test_under_sanitizers(tmp_path):
-    """At 8 lanes and at 16."""
-
-    def runtime(name):
-        return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+@pytest.mark.parametrize("name", ["avx2", pytest.param("avx512", marks=pytest.mark.exhaustive)])
+def test_under_sanitizers(tmp_path, name):
+    def runtime(file):
+        return subprocess.check_output(["g++", f"-print-file-name={file}"], text=True).strip()
 
     if not Path(runtime("libasan.so")).is_absolute():
         pytest.skip("needs GCC's AddressSanitizer")
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     build(tmp_path, "core", sources_of("core"), flags)
-    build(tmp_path, "avx2", [SOURCE / "avx2.cc"], flags + AVX2)
-    build(tmp_path, "avx512", [SOURCE / "avx512.cc"], flags + EMULATED["avx512"])
+    build(tmp_path, name, [SOURCE / f"{name}.cc"], flags + EMULATED.get(name, AVX2))
     run_tests(
         tmp_path,
-        ["avx2", "avx512"],
+        [name],
         f"{EVERY_KERNEL} or change_form",
         LD_PRELOAD=f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         # Python leaves most of its memory to the end of the process, and XLA's compiler allocates very often.

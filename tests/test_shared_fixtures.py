@@ -74,7 +74,7 @@ def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     ("name", "stages"),
     [
         ("qwen4exp-f32", [1, 4]),
-        (MIXED, [1, 3]),
+        pytest.param(MIXED, [1, 3], marks=pytest.mark.exhaustive),
         pytest.param("qwen35moe-f32", [1, 2], marks=pytest.mark.exhaustive),
         pytest.param("granitemoe-f32", [1, 2, 3], marks=pytest.mark.exhaustive),
     ],
