@@ -30,7 +30,7 @@ dense = jax.jit(lambda kernels, x, w, rows: kernels.dense(x, [w], rows)[0], stat
 
 ATTENTIONS = [AttentionSpec(width=32, window=70, sinks=True), AttentionSpec(width=16, latent=64)]
 BALANCED = [
-    BalancedRouterSpec(used=4, scale=2.5, sigmoid=True, normalized=True, groups=3, used_groups=2),
+    BalancedRouterSpec(used=4, scale=2.5, sigmoid=True, normalized=True, groups=7, used_groups=2),
     BalancedRouterSpec(used=3, scale=1.0, sigmoid=False, normalized=False),
 ]
 CLAMPED = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)
