@@ -9,7 +9,7 @@ from strata_jax.models.block import Block, Embedding
 from strata_jax.models.feed_forward import Dense, MixtureOfExperts, SideBySide
 from strata_jax.models.layers import Norm, PreNorm, Sandwich
 from strata_jax.models.model import Model, assemble, window_of
-from strata_jax.models.rotation import plain_rotation, turned_channels
+from strata_jax.models.rotation import plain_rotation, read_base, turned_channels
 from strata_jax.models.source import Source
 from strata_jax.ops.specs import GELU
 
@@ -22,7 +22,7 @@ def _attention(source: Source, layer: int) -> Attention:
     if window:
         source = source.preferring("_swa")
         turned = turned_channels(source, head_width(source))
-        rotation = plain_rotation(source.number("rope.freq_base_swa", 0) or 10000.0, turned, adjacent=False)
+        rotation = plain_rotation(read_base(source, "rope.freq_base_swa"), turned, adjacent=False)
     elif not source.block(None).has("rope_freqs"):
         raise source.error("lacks the tensor rope_freqs.weight")
     attention = Attention.read(

@@ -66,13 +66,17 @@ def turned_channels(source: Source, width: int) -> int:
     return turned
 
 
+def read_base(source: Source, key: str = "rope.freq_base") -> float:
+    return source.number(key, 0) or 10000.0
+
+
 def plain_rotation(base: float, turned: int, *, adjacent: bool) -> Rotation:
     return Rotation(tuple((base ** (-np.arange(0, turned, 2) / turned)).tolist()), adjacent)
 
 
 def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
     turned, scaling = turned_channels(source, width), Scaling.read(source)
-    base = source.number("rope.freq_base", 0) or 10000.0
+    base = read_base(source)
     if scaling.original and base <= 1:
         raise source.error(f"uses YaRN with a rope.freq_base of {base}, which must be above 1")
     frequencies = np.array(plain_rotation(base, turned, adjacent=adjacent).frequencies)

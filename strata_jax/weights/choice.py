@@ -8,7 +8,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
 from strata_jax.weights.gguf_names import Gguf, Kind, list_ggufs
 from strata_jax.weights.model_file import shard_names
-from strata_jax.weights.names import Name
+from strata_jax.weights.names import HubName, Name
 
 Wanted = Literal[Kind.MODEL, Kind.MTP]
 
@@ -18,6 +18,11 @@ _PLURALS = {Kind.MODEL: "GGUF models", Kind.MTP: "MTP files"}
 def is_safetensors(paths: Iterable[str]) -> bool:
     top = [path for path in paths if "/" not in path]
     return "config.json" in top and any(path.endswith(".safetensors") for path in top)
+
+
+def may_import(name: HubName, wanted: Wanted) -> bool:
+    """Only a whole repository, named with no tag, can stand for its safetensors."""
+    return wanted is Kind.MODEL and name == name.root
 
 
 def choose(name: Name, sizes: Mapping[str, int], wanted: Wanted) -> str:

@@ -7,7 +7,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
 from strata_jax.base.paths import CACHE_VARIABLE
 from strata_jax.weights import hub
-from strata_jax.weights.choice import Wanted, choose, is_safetensors, mtp_beside
+from strata_jax.weights.choice import Wanted, choose, is_safetensors, may_import, mtp_beside
 from strata_jax.weights.found import Found, not_a_model
 from strata_jax.weights.from_disk import file_sizes
 from strata_jax.weights.gguf_names import Kind, certain_kind, is_gguf
@@ -28,16 +28,12 @@ def find_in_hub(name: HubName, wanted: Wanted) -> Found:
         commit = hub.list_commit(name)
     except StrataError as failure:
         return _without_hub(name, snapshot, wanted, failure)
-    if _may_import(name, wanted) and is_safetensors(commit.sizes):
+    if may_import(name, wanted) and is_safetensors(commit.sizes):
         return Found(_download_and_import(commit))
     shards = _shards(name, commit.sizes, wanted)
     if missing := [shard for shard in shards if shard not in commit.sizes]:
         raise StrataError(f"{name.root} has no file {missing[0]}")
     return _found(name, hub.download(commit, shards), shards[0], commit.sizes)
-
-
-def _may_import(name: HubName, wanted: Wanted) -> bool:
-    return wanted is Kind.MODEL and name == name.root
 
 
 def _shards(name: HubName, sizes: Mapping[str, int], wanted: Wanted) -> list[str]:
@@ -73,7 +69,7 @@ def _without_hub(name: HubName, snapshot: Path | None, wanted: Wanted, failure: 
             raise StrataError("it is not in the hub's cache")
         found = _in_snapshot(name, snapshot, wanted)
     except StrataError as lack:
-        if not _may_import(name, wanted) or (kept := earlier_import(name)) is None:
+        if not may_import(name, wanted) or (kept := earlier_import(name)) is None:
             raise StrataError(f"{failure}; {lack}") from None
         say(f"{failure}; {lack}; using an earlier release's import, which had fewer checks: {kept}")
         return Found(kept)
@@ -90,7 +86,7 @@ def _held(snapshot: Path) -> dict[str, int]:
 def _in_snapshot(name: HubName, snapshot: Path, wanted: Wanted) -> Found:
     """A GGUF file with all its shards, or the snapshot itself if it has all that an import needs."""
     sizes = _held(snapshot)
-    if _may_import(name, wanted) and (is_safetensors(sizes) or not any(map(is_gguf, sizes))):
+    if may_import(name, wanted) and (is_safetensors(sizes) or not any(map(is_gguf, sizes))):
         _check_importable(name, snapshot, sizes)
         return Found(snapshot)
     try:

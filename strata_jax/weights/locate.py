@@ -4,7 +4,7 @@ The importer and the hub's client are imported where they are used, since most r
 """
 
 from strata_jax.base.errors import StrataError
-from strata_jax.weights.choice import Wanted
+from strata_jax.weights.choice import Wanted, may_import
 from strata_jax.weights.found import Found
 from strata_jax.weights.from_disk import find_on_disk
 from strata_jax.weights.gguf_names import Kind
@@ -31,7 +31,7 @@ def _find(text: str, wanted: Wanted) -> Found:
         name = parse_name(text)
         if isinstance(name, DiskName):
             return find_on_disk(name, wanted)
-        if wanted is Kind.MODEL and name == name.root and (kept := kept_import(name)):
+        if may_import(name, wanted) and (kept := kept_import(name)):
             return Found(kept)
 
         from strata_jax.weights.from_hub import find_in_hub

@@ -59,7 +59,7 @@ class _Values:
         self._name, self._tool = name, tool
         self._names: dict[str, str] = {}
         self._waiting: list[tuple[str, Any]] = []
-        self.unheld = schemas.ACROSS_MEMBERS & schemas.outermost(tool).keys()
+        self.unheld = schemas.across_members(tool)
         self.lines = members.rules(name, schemas.outermost(tool), _NOTATION, self._rule_for)
         while self._waiting:
             self._define(*self._waiting.pop())

@@ -96,7 +96,7 @@ class Glm(Syntax):
         return "\n".join([f"call: {' | '.join(heads)}", *bodies, _COMMON])
 
     def unheld_rule(self, tool: Tool) -> str | None:
-        return min(schemas.ACROSS_MEMBERS & schemas.outermost(tool).keys(), default=None)
+        return min(schemas.across_members(tool), default=None)
 
     def written(self, calls: Sequence[Function]) -> str:
         def parameter(key: str, value: Any) -> str:

@@ -43,7 +43,7 @@ class QwenXml(Syntax):
         return qwen_xml_rules.rules(list(toolbox.tools.values()))
 
     def unheld_rule(self, tool: Tool) -> str | None:
-        return min(schemas.ACROSS_MEMBERS & schemas.outermost(tool).keys(), default=None)
+        return min(schemas.across_members(tool), default=None)
 
     def written(self, calls: Sequence[Function]) -> str:
         def parameter(key: str, value: Any) -> str:

@@ -55,6 +55,11 @@ def unlisted(schema: Schema) -> Any:
     return schema.get("additionalProperties", "properties" not in schema)
 
 
+def across_members(tool: Tool) -> set[str]:
+    """The keywords by which a tool relates its parameters to each other."""
+    return ACROSS_MEMBERS & outermost(tool).keys()
+
+
 def named(schema: Schema) -> dict[str, Any]:
     """The schema of each parameter that has a name, the required ones first."""
     return dict.fromkeys(required(schema), unlisted(schema) or True) | properties(schema)
