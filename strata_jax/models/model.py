@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from strata_jax.base.config import MAX_LAYERS
 from strata_jax.models.block import Block, BlockState, Connection, Embedding, Head, Residual
@@ -77,6 +78,7 @@ class Model:
     ngrams: NgramTable | None = None
     mtp: Mtp | None = None
     mtp_tokens: QuantizedArray | None = None  # None: `tokens`
+    common_tokens: Int[np.ndarray, " n"] | None = None  # the commonest first, if a fitted head has counted them
     mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
     notes: tuple[str, ...] = ()  # for its user
 
