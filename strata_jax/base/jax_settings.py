@@ -14,11 +14,13 @@ from jax._src.config import config_states
 from strata_jax.base import compile_cache
 
 # JAX's own defaults. What only logs or dumps is left to the host, so that it can watch our programs too.
-_DEFAULTS = {
-    # Types and rounding
+_TYPES = {
     "jax_enable_x64": False,
     "jax_numpy_dtype_promotion": "standard",
     "jax_numpy_rank_promotion": "allow",
+}
+_DEFAULTS = _TYPES | {
+    # Rounding
     "jax_default_matmul_precision": None,
     "jax_allow_f16_reductions": True,
     "jax_accurate_logistic": False,
@@ -81,6 +83,13 @@ def pin_thread() -> None:
 def pinned() -> Iterator[None]:
     """For our work in a caller's thread, which may also be inside a trace or a mesh."""
     with _enter(_OURS | compile_cache.thread_settings()), jax.core.eval_context(), jax.set_mesh(None):
+        yield
+
+
+@contextlib.contextmanager
+def usual_types() -> Iterator[None]:
+    """For our part of a program of the user's, which keeps its trace and its other settings."""
+    with _enter(_TYPES):
         yield
 
 

@@ -78,7 +78,9 @@ class Model:
     ngrams: NgramTable | None = None
     mtp: Mtp | None = None
     mtp_tokens: QuantizedArray | None = None  # None: `tokens`
-    common_tokens: Int[np.ndarray, " n"] | None = None  # the commonest first, if a fitted head has counted them
+    common_tokens: Int[np.ndarray, " n"] | None = (
+        None  # the commonest first, if a fitted head has counted them
+    )
     mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
     notes: tuple[str, ...] = ()  # for its user
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -29,6 +30,8 @@ class Span(NamedTuple):
 
 class QuantizedArray(struct.PyTreeNode):
     """An array whose last axis is stored as blocks.
+
+    Public are `shape`, `dtype`, `storage`, `nbytes`, `sharding` and `dequantize`.
 
     `data` has the array's leading axes and then a row's words. With a `span`, it is instead a flat
     stretch of a mapped file that holds them. With `planes_of`, matrices of that height and width lie
@@ -56,6 +59,25 @@ class QuantizedArray(struct.PyTreeNode):
         return (*self.word_shape[:-1], self.row_bytes // self.format.block_bytes * self.format.block_size)
 
     @property
+    def dtype(self) -> np.dtype:
+        """Of what `dequantize` gives."""
+        return np.dtype(np.float32)
+
+    @property
+    def storage(self) -> str:
+        """The GGUF type, such as Q4_K."""
+        return self.format.name
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        return self.data.sharding
+
+    def __repr__(self) -> str:
+        if not hasattr(self.data, "shape"):  # `jax.tree.map` can put anything there
+            return f"QuantizedArray({self.storage}, data={self.data!r})"
+        return f"QuantizedArray({self.storage}{list(self.shape)})"
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.word_shape[:-1]) * self.row_bytes
 
@@ -74,6 +96,19 @@ class QuantizedArray(struct.PyTreeNode):
     def __getitem__(self, index: Any) -> Self:
         """Index the leading axes."""
         return type(self)(self.words[index], self.format)
+
+    def take(self, index: Int[Array, "*index"]) -> "QuantizedArray":
+        """Rows of a matrix, or matrices of a stack, without touching the others. An index is clipped to the ends."""
+        index = jnp.clip(index, 0, self.shape[0] - 1)
+        if self.span:
+            _, *item = self.span.shape
+            size, data = math.prod(item), self.data
+            starts = self.span.offset + index.ravel() * (self.span.stride if len(item) > 1 else size)
+            words = jax.vmap(lambda start: lax.dynamic_slice_in_dim(data, start, size))(starts)
+            return QuantizedArray(words.reshape(*index.shape, *item), self.format)
+        if self.planes_of and len(self.shape) > 2:
+            return self.replace(data=self.data[index])
+        return QuantizedArray(jnp.asarray(self.words)[index], self.format)
 
     def in_place(self) -> Self:
         """The same host matrices in a form that a CPU device takes without a copy."""

@@ -1,0 +1,62 @@
+"""Products that JAX can differentiate, and for which only a piece of a matrix exists as floats at a time.
+
+Each is a loop of fixed length whose body decodes its piece, and decodes it again for the gradient. So no rule of
+ours is needed, and forward mode and higher orders work too.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from strata_jax.ops.linear import GLU, group_by_expert
+from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.training.matrices import FloatMatrix
+
+_PIECE = 1 << 20  # weights, whose floats stay in a cache
+_LEAST_PIECES = 2  # XLA unrolls a loop of one, and may then decode every layer's matrices at the start
+
+
+def _each(body: Callable[..., Array], *operands: Any) -> Array:
+    return lax.map(jax.checkpoint(lambda own: body(*own), prevent_cse=False), operands)
+
+
+def _product(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:
+    return jnp.einsum("tk,nk->tn", x, weight.dequantize(), precision="highest")
+
+
+def dense(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:
+    if isinstance(weight, FloatMatrix):
+        return _product(x, weight)
+    height, pieces = weight.shape[0], max(_LEAST_PIECES, -(-math.prod(weight.shape) // _PIECE))
+    rows = jnp.arange(height + -height % pieces).reshape(pieces, -1)
+    products = _each(lambda own: _product(x, weight.take(own)), rows)
+    return products.swapaxes(0, 1).reshape(len(x), -1)[:, :height]
+
+
+def by_head(x: Float[Array, "T H K"], stack: QuantizedArray) -> Float[Array, "T H N"]:
+    heads = jnp.arange(stack.shape[0])
+    return _each(lambda own, head: _product(own, stack.take(head)), x.swapaxes(0, 1), heads).swapaxes(0, 1)
+
+
+def experts(x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU) -> Float[Array, "T k d"]:
+    """Each slot's expert on its row; zero where the id is negative."""
+    count = stack.gate.shape[0]
+    size = min(
+        len(x), -(-2 * ids.size // count)
+    )  # twice a fair share, so that few are decoded more than once
+    groups = group_by_expert(ids, count, size)
+
+    def network(members: Float[Array, "M d"], expert: Int[Array, ""]) -> Float[Array, "M d"]:
+        gate, up, down = (weight.take(expert) for weight in stack)
+        return _product(stack.hidden(_product(members, gate), _product(members, up), expert), down)
+
+    def group(members: Float[Array, "M d"], expert: Int[Array, ""]) -> Float[Array, "M d"]:
+        return lax.cond(expert >= 0, network, lambda *_: jnp.zeros_like(members), members, expert)
+
+    results = _each(group, x[groups.members], groups.expert)
+    return stack.finish(groups.collect(results.reshape(-1, x.shape[1])), ids)
