@@ -12,9 +12,12 @@ from strata_jax.config import Config
 from strata_jax.decoding.drafters import Drafter
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.engine import Engine, load
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.training.forward import forward
+from strata_jax.training.params import Params
 
 __all__ = [
     "Chat",
@@ -22,12 +25,15 @@ __all__ = [
     "Drafter",
     "Engine",
     "ExpertProfile",
+    "Params",
     "Plan",
+    "QuantizedArray",
     "Result",
     "Routing",
     "Step",
     "StrataError",
     "Timeline",
     "Tokenizer",
+    "forward",
     "load",
 ]

@@ -28,6 +28,8 @@ from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.text.messages import Message
 from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.training.forward import head_logits
+from strata_jax.training.params import Params
 
 __all__ = ["Engine", "load"]
 
@@ -80,6 +82,15 @@ class Engine:
     @property
     def plan(self) -> Plan:
         return self._runtime.plan
+
+    @property
+    def params(self) -> Params:
+        """The weights where they are, as a pytree for `forward`."""
+        return self._runtime.params()
+
+    def head(self, hidden: Float[Array | np.ndarray, "... d"]) -> Float[Array, "... V"]:
+        """The logits that the final norm and the output matrix make of any residuals."""
+        return head_logits(self.params, hidden)
 
     @property
     def tokenizer(self) -> Tokenizer:

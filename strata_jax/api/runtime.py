@@ -21,6 +21,8 @@ from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.grammar import Grammars
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer, too_long
+from strata_jax.training.gathering import gather
+from strata_jax.training.params import Params
 from strata_jax.weights.mapped import check_unchanged
 
 
@@ -54,6 +56,7 @@ class Runtime:
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
             self.sources.append(UsersDrafter(config.draft, self.vocabulary))
         self._repacker, self._mapped = self.loop.runner.repacker, model.mapped
+        self._params: Params | None = None
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
         self.context: int = self._effective["context"]
         self.load_s = time.perf_counter() - began
@@ -71,7 +74,7 @@ class Runtime:
         if forks.is_inherited():
             return
         self.loop.refuse_reentry()
-        self._repacker, self._mapped = None, ()
+        self._repacker, self._mapped, self._params = None, (), None
         if self._close.alive:
             self._close()
             del self._file
@@ -80,6 +83,15 @@ class Runtime:
         self.check_open()
         self.check_files()
         return self._file.fingerprint()
+
+    def params(self) -> Params:
+        self.check_open()
+        self.check_files()
+        if self._params is None:
+            pipeline = self.loop.runner.pipeline
+            with jax_settings.pinned():
+                self._params = gather(pipeline.model, [post.stage for post in pipeline.posts if post])
+        return self._params
 
     def effective(self) -> dict[str, Any]:
         repacker = self._repacker

@@ -17,23 +17,13 @@ from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
 from strata_jax.models.block import BlockState, Residual
 from strata_jax.models.model import Output, Part
-from strata_jax.ops.experts import AXIS
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.sampling import Choices, Draw, Settings, open_masks
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
-from strata_jax.placement.weights import expert_layers, with_experts
-
-
-def _specs(part: Part) -> Any:
-    """Slots are sharded, and everything else is replicated."""
-    specs = jax.tree.map(lambda _: jax.P(), part)
-    layers = expert_layers(specs).items()
-    return with_experts(
-        specs, {i: e.replace(resident=jax.tree.map(lambda _: jax.P(AXIS), e.resident)) for i, e in layers}
-    )
+from strata_jax.placement.weights import shard_specs
 
 
 @functools.cache
@@ -55,7 +45,7 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
             run = jax.shard_map(
                 run,
                 mesh=mesh,
-                in_specs=(_specs(flat.tree), *[jax.P()] * 4),
+                in_specs=(shard_specs(flat.tree), *[jax.P()] * 4),
                 out_specs=jax.P(),
                 check_vma=False,
             )

@@ -1,6 +1,7 @@
 """The quantized array: GGUF blocks as they lie in the file."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,7 @@ from jaxtyping import Float, Int, UInt32
 from pallas_kernels import layouts
 from pallas_kernels.decoders import QUADS, RUN
 from pallas_kernels.formats import Format
+from strata_jax.base import jax_settings
 
 _ALIGNMENT = 64  # on a CPU, `device_put` copies whatever is not aligned to this
 
@@ -153,6 +155,11 @@ class QuantizedArray(struct.PyTreeNode):
         return self._quads(lambda i: jnp.take(words, starts + i, mode="clip"))
 
     def dequantize(self) -> Float[Array, "..."]:
+        with jax_settings.usual_types():
+            return self._decoded()
+
+    @functools.partial(jax.jit, inline=True)  # step by step, it would take many times the result's memory
+    def _decoded(self) -> Float[Array, "..."]:
         words, name = jnp.asarray(self.words), self.format.name
         if name == "F32":
             return lax.bitcast_convert_type(words.reshape(*self.shape, 2), jnp.float32)

@@ -34,6 +34,15 @@ def with_experts(part: Part, layers: dict[int, Any]) -> Part:
     return part.replace(blocks=tuple(blocks))
 
 
+def shard_specs(part: Part) -> Any:
+    """Slots are sharded, and everything else is replicated."""
+    specs = jax.tree.map(lambda _: jax.P(), part)
+    layers = expert_layers(specs).items()
+    return with_experts(
+        specs, {i: e.replace(resident=jax.tree.map(lambda _: jax.P(AXIS), e.resident)) for i, e in layers}
+    )
+
+
 def place(tree: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
     """A copy on each device, in the kernels' order; for native kernels, the mapped file itself."""
 

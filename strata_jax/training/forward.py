@@ -1,11 +1,34 @@
 """The model as a pure function of its weights."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
 
+from strata_jax.base import jax_settings
+from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
+from strata_jax.models.block import Block, Head, Residual
+from strata_jax.models.model import Part
 from strata_jax.models.state import Capacity
+from strata_jax.ops.experts import AXIS
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
+from strata_jax.placement.weights import shard_specs
+from strata_jax.text.tokenizer import checked_ids
+from strata_jax.training import moving
+from strata_jax.training.kernels import Differentiable
+from strata_jax.training.params import Params, Weights, weights_of
+
+Hook = Callable[[int, Residual], Residual]
+
+_KERNELS = Differentiable()
 
 
 def whole(length: int, page_unit: int = 1) -> tuple[Rows, Capacity]:
@@ -16,3 +39,113 @@ def whole(length: int, page_unit: int = 1) -> tuple[Rows, Capacity]:
     return rows, Capacity(
         kv="f32", context=length, chunk=length, pending=WINDOW, slots=1, pages=pages, page=page
     )
+
+
+def _step(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One program for all layers of a kind. A gradient keeps only its operands, and runs it again."""
+    return jax_settings.usual_types()(jax.jit(jax.checkpoint(function)))
+
+
+@_step
+def _embed(ends: Weights, ids: Int[Array, " T"]) -> Residual:
+    is_token = (ids >= 0) & (ids < ends.embedding.shape[0])
+    hidden = ends.embed(ends.embedding.take(ids))
+    return jnp.where(is_token, hidden.T, jnp.nan).T  # a traced id cannot be refused
+
+
+@_step
+def _ngrams(ends: Weights, ids: Int[Array, " T"]) -> QuantizedArray:
+    table, rows_of = ends.ngram_embedding, ends.ngram_rows
+    assert table and rows_of
+    like = jax.ShapeDtypeStruct((len(ids), ends.embedding.shape[1] // table.shape[1]), jnp.int32)
+    rows = jax.pure_callback(
+        lambda ids: rows_of(np.asarray(ids)).astype(np.int32), like, ids, vmap_method="sequential"
+    )
+    return table.take(rows)
+
+
+@_step
+def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
+    def run(part: Part, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
+        rows, capacity = whole(len(hidden), block.mixer.page_unit)
+        return part(hidden, ngrams, part.new_state(capacity), rows, _KERNELS)[0].hidden
+
+    mesh = jax.typeof(jax.tree.leaves(block)[0]).sharding.mesh
+    if (
+        (experts := block.ffn.experts) and experts.sharded and AXIS not in mesh.axis_names
+    ):  # the user moved them
+        block = block.replace(ffn=block.ffn.with_experts(experts.replace(sharded=False)))
+    part = Part(None, (block,), None)
+    if block.ffn.experts and block.ffn.experts.sharded:
+        specs = shard_specs(part), jax.P(), jax.P()
+        run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)
+    return run(part, hidden, ngrams)
+
+
+@_step
+def _head(head: Head, hidden: Residual) -> Float[Array, "T V"]:
+    return head(hidden, whole(len(hidden))[0], _KERNELS)
+
+
+def _ids(token_ids: Any, vocabulary: int) -> Int[Array | np.ndarray, " T"]:
+    if getattr(token_ids, "ndim", 1) != 1:
+        raise StrataError(
+            f"token_ids must be flat, not of shape {token_ids.shape}; for a batch, use jax.vmap"
+        )
+    if isinstance(token_ids, jax.core.Tracer):
+        if not jnp.issubdtype(token_ids.dtype, jnp.integer):
+            raise StrataError(f"token_ids must be integers, not {token_ids.dtype}")
+        ids: Any = token_ids
+    elif isinstance(token_ids, list | tuple) and any(isinstance(id, jax.core.Tracer) for id in token_ids):
+        return _ids(jnp.stack(token_ids), vocabulary)  # `jit` takes a list apart
+    elif isinstance(token_ids, str | bytes):
+        raise StrataError("token_ids must be integers; `engine.render` makes them of text")
+    else:
+        listed = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        ids = np.array(checked_ids(listed, vocabulary), np.int32)
+    if not len(ids):
+        raise StrataError("token_ids is empty")
+    return ids
+
+
+def _hooked(hook: Hook, layer: int, hidden: Residual) -> Residual:
+    result = hook(layer, hidden)
+    if getattr(result, "shape", None) != hidden.shape:
+        got = getattr(result, "shape", brief(result))
+        raise StrataError(
+            f"the hook must return an array of shape {hidden.shape}; for layer {layer} it gave {got}"
+        )
+    return jnp.asarray(result, hidden.dtype)
+
+
+def forward(
+    params: Params, token_ids: Sequence[int] | Int[Array | np.ndarray, " T"], hook: Hook | None = None
+) -> Float[Array, "T V"]:
+    """The logits after each token, in exact F32. `hook(layer, hidden)` gives the residual that goes on from a layer.
+
+    The hook's arrays and the result are on the first layer's devices, wherever the other layers are.
+    """
+    if hook is not None and not callable(hook):
+        raise StrataError(f"hook must be a function of (layer, hidden), not {brief(hook)}")
+    weights = weights_of(params)
+    ids, tables = _ids(token_ids, weights.embedding.shape[0]), weights.replace(layers=(), head=None)
+    visit = functools.partial(moving.visit, home=moving.place_of(weights.layers[0]))
+    hidden = visit(_embed, tables, ids)
+    for layer, block in enumerate(weights.layers):
+        hidden = visit(_layer, block, hidden, visit(_ngrams, tables, ids) if block.ple else None)
+        hidden = _hooked(hook, layer, hidden) if hook else hidden
+    return visit(_head, weights.head, hidden)
+
+
+def head_logits(params: Params, hidden: Any) -> Float[Array, "*rows V"]:
+    """Of residuals with any leading axes."""
+    weights = weights_of(params)
+    head = weights.head
+    assert head.connection.norm
+    row = head.connection.norm.weight.shape
+    if getattr(hidden, "shape", ())[-len(row) :] != row or not hidden.size:
+        got = getattr(hidden, "shape", brief(hidden))
+        raise StrataError(f"hidden must be an array whose shape ends in {row}, not {got}")
+    rows = jnp.asarray(hidden, jnp.float32).reshape(-1, *row)
+    logits = moving.visit(_head, head, rows, home=moving.place_of(rows) or moving.place_of(weights.layers[0]))
+    return logits.reshape(*hidden.shape[: -len(row)], -1)

@@ -1,0 +1,45 @@
+"""Taking a jitted step to the devices that have its weights, in a way that gradients can follow back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from strata_jax.ops.kernels import Tree
+
+Sharding = jax.sharding.Sharding
+
+
+def _known(leaf: Any) -> Array | None:
+    """Under `jax.grad` an array's place is known. Under `jax.jit` it is not, and the caller's program decides."""
+    array = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else leaf
+    return array if isinstance(array, jax.Array) else None
+
+
+def place_of(tree: Any) -> Sharding | None:
+    """A copy on each device of the first leaf that is committed to any."""
+    for array in map(_known, jax.tree.leaves(tree)):
+        if array is not None and array.committed:
+            where = array.sharding
+            return where.update(spec=jax.P()) if isinstance(where, jax.NamedSharding) else where
+    return None
+
+
+def moved(tree: Tree, where: Sharding | None, source: Sharding | None = None) -> Tree:
+    """`source` is for leaves that cannot say where they are."""
+
+    def one(leaf: Any) -> Any:
+        array = _known(leaf)
+        origin = source if array is None else array.sharding
+        if where is None or origin is None or origin.device_set == where.device_set:
+            return leaf
+        return jax.device_put(leaf, where, src=origin)  # without `src`, the gradient would stay behind
+
+    return jax.tree.map(one, tree)
+
+
+def visit(step: Callable[..., Array], weights: Any, *operands: Any, home: Sharding | None) -> Array:
+    """`step(weights, *operands)` where the weights are. The operands come from `home`, and the result returns there."""
+    there = place_of(weights) or home
+    return moved(step(moved(weights, there), *moved(operands, there, home)), home, there)
