@@ -30,6 +30,11 @@ class Span(NamedTuple):
     slot: int | None = None  # if given, `data` is a table that has the flat buffer's address here
 
 
+def _stretches(flat: Array, starts: Int[Array | np.ndarray, "*starts"], size: int) -> Array:
+    each = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, size))(jnp.ravel(starts))
+    return each.reshape(*starts.shape, size)
+
+
 class QuantizedArray(struct.PyTreeNode):
     """An array whose last axis is stored as blocks.
 
@@ -104,9 +109,9 @@ class QuantizedArray(struct.PyTreeNode):
         index = jnp.clip(index, 0, self.shape[0] - 1)
         if self.span:
             _, *item = self.span.shape
-            size, data = math.prod(item), self.data
-            starts = self.span.offset + index.ravel() * (self.span.stride if len(item) > 1 else size)
-            words = jax.vmap(lambda start: lax.dynamic_slice_in_dim(data, start, size))(starts)
+            size = math.prod(item)
+            starts = self.span.offset + index * (self.span.stride if len(item) > 1 else size)
+            words = _stretches(self.data, starts, size)
             return QuantizedArray(words.reshape(*index.shape, *item), self.format)
         if self.planes_of and len(self.shape) > 2:
             return self.replace(data=self.data[index])
@@ -136,8 +141,8 @@ class QuantizedArray(struct.PyTreeNode):
         height, width = self.shape[-2:]
         return type(self)(layouts.to_planes(self.format, self.data), self.format, planes_of=(height, width))
 
-    def _quads(self, load: Callable[[Any], Array]) -> list[Float[Array, "... runs 8"]]:
-        """Every fourth weight of a block type, from each of the first four."""
+    def _quads(self, load: Callable[[Any], Array], *, rows_last: bool = False) -> list[Float[Array, "..."]]:
+        """Every fourth weight of a block type, from each of the first four: `(runs, 8)` of them for each row."""
         codebook = jnp.asarray(self.format.codebook)
 
         def entry(index: Array) -> Array:
@@ -147,6 +152,8 @@ class QuantizedArray(struct.PyTreeNode):
             return sum((entry((word >> (4 * high + at)) & 15) & 255) << at for at in (0, 8, 16, 24))  # type: ignore[return-value]
 
         run, j = np.arange(self.shape[-1] // RUN)[:, None], np.arange(QUADS)
+        if rows_last:
+            run, j = run[..., None], j[..., None]
         return layouts.gguf_group(self.format, load, layouts.Codebook(entry, levels), run, j >> 2).floats(j)
 
     def quads(self, rows: Int[Array, "*rows"]) -> list[Float[Array, "*rows runs 8"]]:
@@ -170,6 +177,17 @@ class QuantizedArray(struct.PyTreeNode):
         words = lax.optimization_barrier(words)
         quads = self._quads(lambda i: jnp.take(words, i, axis=-1, mode="clip"))
         return jnp.stack(quads, axis=-1).reshape(self.shape)
+
+    def transposed(self) -> Float[Array, "K N"]:
+        """A matrix's floats. A CPU makes them three times as fast this way round, with a row in each lane."""
+        if self.format.is_float:
+            return self.dequantize().T
+        # By a gather, since XLA would repeat a transpose for each load.
+        height, length = self.word_shape
+        places = jnp.arange(length)[:, None] + length * jnp.arange(height)
+        words = jnp.take(lax.optimization_barrier(jnp.ravel(self.words)), places, mode="clip")
+        quads = self._quads(lambda i: jnp.take(words, i[..., 0], axis=0, mode="clip"), rows_last=True)
+        return jnp.stack(quads, axis=2).reshape(self.shape[::-1])
 
 
 def address_table(weights: Sequence[QuantizedArray]) -> UInt32[np.ndarray, " 2*n"]:

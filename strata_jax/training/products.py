@@ -26,7 +26,7 @@ def _each(body: Callable[..., Array], *operands: Any) -> Array:
 
 
 def _product(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:
-    return jnp.einsum("tk,nk->tn", x, weight.dequantize(), precision="highest")
+    return jnp.dot(x, weight.transposed(), precision="highest")
 
 
 def dense(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:
