@@ -6,6 +6,7 @@ in the subpackages is internal. Importing the package starts no JAX backend.
 
 from strata_jax.api.chat import Chat
 from strata_jax.api.inspection import Routing
+from strata_jax.api.interventions import Ablate, Steer
 from strata_jax.api.result import Result, Step
 from strata_jax.base.errors import StrataError
 from strata_jax.config import Config
@@ -20,6 +21,7 @@ from strata_jax.training.forward import forward
 from strata_jax.training.params import Params
 
 __all__ = [
+    "Ablate",
     "Chat",
     "Config",
     "Drafter",
@@ -30,6 +32,7 @@ __all__ = [
     "QuantizedArray",
     "Result",
     "Routing",
+    "Steer",
     "Step",
     "StrataError",
     "Timeline",

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.api import chat_file, inspection, streams
+from strata_jax.api import chat_file, inspection, scoring, streams
 from strata_jax.api.chat import Chat, kept_messages
 from strata_jax.api.generation import Generation
+from strata_jax.api.interventions import Intervention
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import plain_ids, prompt_ids
+from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
 from strata_jax.api.turn import Turn
@@ -35,6 +36,8 @@ __all__ = ["Engine", "load"]
 
 _Text = str | Sequence[int] | np.ndarray | Array
 _Prompt = _Text | Sequence[Message]
+_Prompts = _Prompt | Sequence[_Prompt]
+_Intervene = Sequence[Intervention]
 
 
 def load(
@@ -102,7 +105,7 @@ class Engine:
         Options: `max_tokens` (256), `temperature` (0, greedy), `top_k`, `top_p`, `min_p`, `seed`,
         `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `stop`, `stop_ids`, `raw`, `thinking`,
         `reasoning_effort`, `thinking_budget`, `template_args`, `tools`, `tool_choice`, `parallel_tool_calls`,
-        `json_schema`, `regex`, `grammar`, `top_logprobs`, `ignore_eos` and `logits_processor`.
+        `json_schema`, `regex`, `grammar`, `top_logprobs`, `ignore_eos`, `logits_processor` and `intervene`.
         """
         return streams.results(self._runtime, [self._generation(prompt, _options(options))])[0]
 
@@ -147,34 +150,54 @@ class Engine:
         if system is not None and not isinstance(system, str):
             raise StrataError("system must be text")
         first = () if system is None else ({"role": "system", "content": system},)
-        return Chat(self._runtime, [Turn((*first, *kept_messages(messages)))], _options(options))
+        defaults = _options(options)
+        self._runtime.anatomy.edits(defaults.intervene)  # so that a mistake shows here, and not in a turn
+        return Chat(self._runtime, [Turn((*first, *kept_messages(messages)))], defaults)
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote for this model."""
         return Chat(self._runtime, *chat_file.read(path, self._runtime))
 
-    def logits(self, token_ids: _Text) -> Float[Array, "T V"]:
-        """After each token. Here and below, text gets no chat template."""
-        return inspection.logits(self._runtime, plain_ids(self._runtime, token_ids))
+    def score(self, prompt: _Prompt, continuations: Iterable[_Text], **options: Any) -> Float[Array, " n"]:
+        """The total log-probability of each continuation, which is text or ids. The prompt is read once.
 
-    def logprobs(self, token_ids: _Text) -> Float[Array, " T-1"]:
+        Of the options of `generate`, those that affect `render` count, and `intervene`.
+        """
+        runtime, asked = self._runtime, _options(options)
+        ids, edits = prompt_ids(runtime, prompt, asked), runtime.anatomy.edits(asked.intervene)
+        return scoring.score(runtime, ids, continuations, edits)
+
+    # A list of prompts gives a list. `Any` stands for it, so that a caller with one prompt needs no cast.
+
+    def logits(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> Float[Array, "*B T V"] | Any:
+        """After each token. Here and below, only messages get the chat template.
+
+        A list of prompts gives a list, and a 2-D array of ids gives the results stacked.
+        """
+        return inspection.logits(self._texts(token_ids, intervene))
+
+    def logprobs(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> Float[Array, "*B T-1"] | Any:
         """Of each token but the first, given those before it."""
-        return inspection.logprobs(self._runtime, plain_ids(self._runtime, token_ids))
+        return inspection.logprobs(self._texts(token_ids, intervene))
 
-    def hidden_states(self, token_ids: _Text, layers: Iterable[int] = (-1,)) -> Float[Array, "layers T *C d"]:
+    def hidden_states(
+        self, token_ids: _Prompts, layers: Iterable[int] = (-1,), *, intervene: _Intervene = ()
+    ) -> Float[Array, "layers T *C d"] | Any:
         """The residual after each of the layers. Each new choice of layers compiles a program."""
         listed = list(layers) if isinstance(layers, Iterable) else [layers]
-        return inspection.hidden_states(self._runtime, plain_ids(self._runtime, token_ids), listed)
+        return inspection.hidden_states(self._texts(token_ids, intervene), listed)
 
-    def routing(self, token_ids: _Text) -> inspection.Routing:
-        return inspection.routing(self._runtime, plain_ids(self._runtime, token_ids))
+    def routing(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> inspection.Routing | Any:
+        """Any batch gives a list."""
+        return inspection.routing(self._texts(token_ids, intervene))
 
     def profile(self, prompts: Iterable[_Prompt], **options: Any) -> ExpertProfile:
         """Answer the prompts, and count the experts of each prompt and answer."""
         profiles = []
         for prompt in _listed(prompts):
             ids = self.render(prompt, **options)
-            profiles.append(self.routing(ids + self.generate(ids, **options).token_ids).profile())
+            ids += self.generate(ids, **options).token_ids
+            profiles.append(self.routing(ids, intervene=_options(options).intervene).profile())
         if not profiles:
             raise StrataError("a profile needs at least one prompt")
         return functools.reduce(operator.add, profiles)
@@ -200,6 +223,9 @@ class Engine:
             ("note", note) for note in self.effective.notes
         ]
         return display.table(rows) + self.plan._repr_html_()
+
+    def _texts(self, given: _Prompts, intervene: _Intervene) -> inspection.Texts:
+        return inspection.Texts.of(self._runtime, given, _options({"intervene": intervene}))
 
     def _generation(self, prompt: _Prompt, options: Options, *, streamed: bool = False) -> Generation:
         return Generation(

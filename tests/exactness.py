@@ -7,6 +7,7 @@ import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 
+from strata_jax import Ablate, Steer
 from strata_jax.api import streams
 from strata_jax.api.generation import Generation, Past
 from strata_jax.api.options import Options
@@ -49,6 +50,13 @@ def run(engine, prompt, **options):
     with engine:
         result, state = run_and_export(engine, prompt, **options)
     return result, {key: array for key, array in state.items() if not key.startswith("mtp")}
+
+
+def intervened(engine):
+    """The log-probabilities of an answer, and two scores, with edits in the first layer and the last."""
+    intervene = [Steer(0, [0.5, -1] * 32), Ablate(0, [0, 1, 2]), Steer(-1, [1] * 64), Ablate(-1, 4)]
+    scores = engine.score([1, 2, 3], [[4], [5, 6]], intervene=intervene).tolist()
+    return engine.generate([1, 2, 3], max_tokens=4, intervene=intervene).logprobs + scores
 
 
 def assert_same(got, want):

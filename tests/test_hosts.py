@@ -9,15 +9,19 @@ import pytest
 
 from tests import storm
 from tests.conftest import ROOT, SMALL
+from tests.exactness import intervened
 
 KEYS = SMALL | {"context": storm.CONTEXT, "slots": 3, "guess": "always", "spec_min_p": 0}
 WORKER = """
 import collections, json, os, sys, time, jax, strata_jax
 from tests import storm
+from tests.exactness import intervened
 
-rank, (address, path, keys, calls, wanted) = int(sys.argv[1]), json.load(open(sys.argv[2]))
+rank, (address, path, keys, calls, wanted, small) = int(sys.argv[1]), json.load(open(sys.argv[2]))
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 report, totals = {"said": []}, collections.Counter()
+with strata_jax.load(small, context=128, prefill_chunk=16) as engine:
+    report["intervened"] = intervened(engine)
 for seed, more in enumerate([{"draft": "mtp", "prefix_cache": 0}, {"draft": storm.drafter(wanted)}]):
     engine = strata_jax.load(path, **keys | more)
     report["said"].append(storm.storm(engine, calls, seed, totals))
@@ -54,9 +58,8 @@ def test_two_processes_weather_the_storm_and_then_one_dies(model, load, tmp_path
     calls = storm.calls(seed=1, count=10)
     wanted = [storm.alone(functools.partial(load, "qwen4exp", context=storm.CONTEXT), call) for call in calls]
     task = tmp_path / "task.json"
-    task.write_text(
-        json.dumps([free_address(), str(model("qwen4exp")), KEYS | {"expert_cache": 16}, calls, wanted])
-    )
+    keys, small = KEYS | {"expert_cache": 16}, str(model("granitemoe"))
+    task.write_text(json.dumps([free_address(), str(model("qwen4exp")), keys, calls, wanted, small]))
     env = without_proxies() | {"STRATA_JAX_PEER_TIMEOUT": "8"}
     workers = [
         subprocess.Popen(
@@ -70,6 +73,7 @@ def test_two_processes_weather_the_storm_and_then_one_dies(model, load, tmp_path
         for worker in workers:
             worker.kill()
     for rank, report in enumerate(reports):
+        assert report["intervened"] == intervened(load("granitemoe"))
         assert report["said"] == [wanted] * 2 and report["stages"] == [rank]
         assert all(report["totals"][path] for path in [*storm.PATHS, "checkpoints_loaded", "expert_misses"])
         assert "must return an array" in report["refused"]

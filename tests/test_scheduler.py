@@ -22,6 +22,7 @@ def some_request(rng, earlier):
         "ahead": rng.choice([None, 3]),
         "marks": (rng.randrange(100),),
         "keeps_answer": rng.random() < 0.7,
+        "edits": rng.choice([None, None, None, toy.steering(0), toy.steering(1)]),
     }
     if earlier and rng.random() < 0.4:
         before, said = rng.choice(earlier)

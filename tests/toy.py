@@ -7,6 +7,7 @@ import numpy as np
 
 from strata_jax.decoding.batch import Action, Choices, Outcome, Programs, Readout, Sampling
 from strata_jax.decoding.drafters import Proposal, Source
+from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.policy import Drafting
 from strata_jax.models.state import Capacity
 from strata_jax.ops.rows import WINDOW
@@ -44,12 +45,13 @@ class Runner:
     def _rows(self, entry, tokens, batch):
         start, _, settled, slot = entry.run
         table, log, values = batch.pages[slot], self.log[slot], []
+        edited = batch.edits.steered if batch.edits else ()
         assert not self.recurrent or start == 0 or start >= self.folded[slot]
         for i, token in enumerate(tokens):
             at = start + i
             seen = tuple(self.pool[table[p // PAGE]][p % PAGE] for p in range(at))
             program = (self.programs.kind(batch.chunk), i % self.programs.grain) if batch.chunk else ()
-            values.append(hash((seen, token, program, log.get(at) if self.recurrent and at else 0)))
+            values.append(hash((seen, token, program, log.get(at) if self.recurrent and at else 0, *edited)))
             self.pool[table[at // PAGE]][at % PAGE] = log[at + 1] = values[-1]
         self.folded[slot] = start + len(tokens) if batch.chunk else settled
         return values
@@ -93,6 +95,10 @@ class Coin(Source):
 def answer(prompt, tokens, **fields):
     task = Generate(Sampling(Settings(), 0, len(prompt)), min(len(prompt) + tokens, CONTEXT), lambda _: False)
     return Request(prompt=np.array(prompt, np.int32), task=task, **fields)
+
+
+def steering(layer):
+    return Edits.of({layer: np.ones(1)}, np.zeros((2, 0), bool), (1,))
 
 
 def readout(prompt):

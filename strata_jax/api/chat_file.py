@@ -9,7 +9,7 @@ import numpy as np
 
 from strata_jax.api import chat_folder
 from strata_jax.api.chat_manifest import Manifest, StoredSnapshot, StoredTurn
-from strata_jax.api.options import Options
+from strata_jax.api.options import Options, plain_data
 from strata_jax.api.runtime import Runtime
 from strata_jax.api.turn import Snapshot, Turn
 from strata_jax.base.errors import StrataError
@@ -20,7 +20,10 @@ from strata_jax.scheduling.request import Export, Request
 
 
 def _export(runtime: Runtime, turn: Turn) -> list[Snapshot]:
-    """The state at each of the turn's marks. Each is the parent of the next."""
+    """The state at each of the turn's marks. Each is the parent of the next.
+
+    It is that of the model as it is: after a turn with interventions, it is computed again without them.
+    """
     snapshots: list[Snapshot] = []
     for mark in turn.marks:
         origin = turn.cut(mark, can_cut_back=runtime.can_cut_back).origin
@@ -59,7 +62,7 @@ def write(path: Pathlike, runtime: Runtime, turns: Sequence[Turn], options: Opti
     fields = {
         "model": model,
         "kv": runtime.config.kv,
-        "options": {key: value for key, value in vars(options).items() if key != "logits_processor"},
+        "options": plain_data(options),
         "turns": list(map(described, turns)),
         "snapshots": [
             {"parent": i - 1 if s.parent else None, "since": s.since, "length": s.length}

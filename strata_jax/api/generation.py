@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strata_jax.api.answer import Answer
-from strata_jax.api.options import Options
+from strata_jax.api.options import Options, plain_data
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.rules import rules_of
 from strata_jax.api.runtime import Runtime
@@ -99,14 +99,16 @@ class Generation:
         end = len(prompt) + min(options.max_tokens, room)
         sources = [*([Forced(guide)] if guide else []), *runtime.sources]
         ahead = 1 if options.logits_processor else _AHEAD  # a reader may steer its processor between steps
+        edits = runtime.anatomy.edits(options.intervene)
         request = Request(
             prompt=np.array(prompt, np.int32),
             task=Generate(sampling_of(options, len(prompt), guide), end, is_last, sources),
-            label=repr(vars(options) | {"logits_processor": None}),
+            edits=edits,
+            label=repr(plain_data(options)),
             ahead=ahead if streamed else None,
             marks=_marks(prompt, message_end_ids(runtime.tokenizer), past),
             decoded=past.decoded if past else (),
-            origin=past.origin if past else None,
+            origin=past.origin if past and not edits else None,  # saved state was made without edits
             keeps_answer=past is not None,
             uses_cache=uses_cache,
         )

@@ -1,18 +1,21 @@
-"""Running a given text, to look inside the model."""
+"""Running given texts, to look inside the model."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from strata_jax.api.options import Options
+from strata_jax.api.prompts import are_messages, listed, plain_ids, prompt_ids
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
 from strata_jax.decoding.batch import Likeliest, Readout
+from strata_jax.decoding.edits import Edits
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.scheduling.request import Request
 
@@ -44,31 +47,61 @@ class Routing:
         return plots.heat_map(self.profile().counts / len(self.token_ids))
 
 
-def _request(ids: list[int], readout: Readout) -> Request:
-    return Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout))
+def _is_a_batch(given: Any) -> bool:
+    if not (isinstance(given, list | tuple) and given):
+        return getattr(given, "ndim", 1) == 2
+    return isinstance(given[0], str | list | tuple | range) or getattr(given[0], "ndim", 0) > 0
 
 
-def _chunks(runtime: Runtime, ids: list[int], readout: Readout) -> list[Any]:
-    return runtime.run(_request(ids, readout)).arrays
+def _request(ids: list[int], readout: Readout, edits: Edits | None = None) -> Request:
+    return Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout), edits=edits)
 
 
-def _on_device(array: np.ndarray) -> Array:
+def on_device(array: np.ndarray) -> Array:
     """Wherever the caller's default device or mesh puts it."""
     with jax.transfer_guard("allow"):
         return jax.device_put(array)
 
 
-def _joined(parts: Sequence[np.ndarray], axis: int = 0) -> Array:
-    """Joined on the host, since each new length would compile a program of its own."""
-    return _on_device(np.concatenate(parts, axis))
+class Texts(NamedTuple):
+    """What one call looks at. Chunks are joined on the host, since each new length would compile a program."""
+
+    runtime: Runtime
+    ids: list[list[int]]
+    edits: Edits | None
+    is_batch: bool
+    is_matrix: bool
+
+    @classmethod
+    def of(cls, runtime: Runtime, given: Any, options: Options) -> Self:
+        """Only messages get the template."""
+        is_batch = _is_a_batch(given)
+        prompts = listed(given, "prompts") if is_batch else [given]
+        if not prompts:
+            raise StrataError("the batch is empty")
+        ids = [prompt_ids(runtime, p, options) if are_messages(p) else plain_ids(runtime, p) for p in prompts]
+        edits = runtime.anatomy.edits(options.intervene)
+        return cls(runtime, ids, edits, is_batch, is_batch and hasattr(given, "ndim"))
+
+    def chunks(self, readout: Readout) -> list[list[Any]]:
+        """Of each text."""
+        requests = [_request(ids, readout, self.edits) for ids in self.ids]
+        return [summary.arrays for summary in self.runtime.run_all(requests)]
+
+    def arrays(self, readout: Readout, join: Callable[[list[Any]], np.ndarray]) -> Array | list[Array]:
+        """In the form in which the texts were given."""
+        each = list(map(join, self.chunks(readout)))
+        if self.is_matrix:
+            return on_device(np.stack(each))
+        return list(map(on_device, each)) if self.is_batch else on_device(each[0])
 
 
-def logits(runtime: Runtime, ids: list[int]) -> Float[Array, "T V"]:
-    return _joined(_chunks(runtime, ids, Readout("logits")))
+def logits(texts: Texts) -> Float[Array, "*B T V"] | list[Float[Array, "T V"]]:
+    return texts.arrays(Readout("logits"), np.concatenate)
 
 
-def logprobs(runtime: Runtime, ids: list[int]) -> Float[Array, " T-1"]:
-    return _on_device(np.concatenate([own for own, _ in _chunks(runtime, ids, Readout("logprobs"))])[:-1])
+def logprobs(texts: Texts) -> Float[Array, "*B T-1"] | list[Float[Array, " T-1"]]:
+    return texts.arrays(Readout("logprobs"), lambda chunks: np.concatenate([own for own, _ in chunks])[:-1])
 
 
 async def prompt_scores(runtime: Runtime, ids: list[int], top: int) -> list[tuple[float, Likeliest]]:
@@ -77,8 +110,10 @@ async def prompt_scores(runtime: Runtime, ids: list[int], top: int) -> list[tupl
     return [row for own, likeliest in chunks for row in zip(own.tolist(), likeliest, strict=True)][:-1]
 
 
-def hidden_states(runtime: Runtime, ids: list[int], layers: list[int]) -> Float[Array, "layers T *C d"]:
-    depth = runtime.plan.stages[-1].layers.stop
+def hidden_states(
+    texts: Texts, layers: list[int]
+) -> Float[Array, "..."] | list[Float[Array, "layers T *C d"]]:
+    depth = texts.runtime.plan.stages[-1].layers.stop
     if not layers or not all(
         isinstance(layer, int | np.integer) and -depth <= layer < depth for layer in layers
     ):
@@ -87,13 +122,16 @@ def hidden_states(runtime: Runtime, ids: list[int], layers: list[int]) -> Float[
         )
     watch = tuple(sorted({int(layer) % depth for layer in layers}))
     order = [watch.index(layer % depth) for layer in layers]
-    return _joined([kept[order] for kept in _chunks(runtime, ids, Readout("hidden", watch))], 1)
+    return texts.arrays(Readout("hidden", watch), lambda chunks: np.concatenate(chunks, 1)[order])
 
 
-def routing(runtime: Runtime, ids: list[int]) -> Routing:
-    if not runtime.plan.experts:
+def routing(texts: Texts) -> Routing | list[Routing]:
+    if not (total := texts.runtime.plan.experts):
         raise StrataError("the model is dense: it has no experts to route to")
-    experts, weights = (
-        _joined(parts, 1) for parts in zip(*_chunks(runtime, ids, Readout("routing")), strict=True)
-    )
-    return Routing(ids, experts, weights, runtime.plan.experts // len(experts))
+
+    def joined(ids: list[int], chunks: Sequence[Any]) -> Routing:
+        experts, weights = (on_device(np.concatenate(parts, 1)) for parts in zip(*chunks, strict=True))
+        return Routing(ids, experts, weights, total // len(experts))
+
+    each = list(map(joined, texts.ids, texts.chunks(Readout("routing"))))
+    return each if texts.is_batch else each[0]

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from jax import Array
-from pydantic import BeforeValidator, Field, StrictStr
+from pydantic import BeforeValidator, Field, InstanceOf, StrictStr
 
+from strata_jax.api.interventions import Ablate, Steer
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
 from strata_jax.base.settings import (
+    MAX_ITEMS,
     Boolean,
     Choice,
     Listed,
@@ -39,7 +41,7 @@ SEEDS = 1 << 64
 
 
 def _as_list(value: Any) -> Any:
-    """A comma may be part of a stop string, so text is never split."""
+    """One stands for a list of one. A comma may be part of a stop string, so text is never split."""
     if value is None:
         return []
     return value if isinstance(value, list | tuple) else [value]
@@ -78,6 +80,12 @@ _Stops = Annotated[
     expecting(
         f"a string that is not empty, of up to {_MAX_STOP_LENGTH} characters, or a list of up to {_MAX_STOPS}"
     ),
+]
+_Interventions = Annotated[
+    tuple[InstanceOf[Steer] | InstanceOf[Ablate], ...],
+    Field(max_length=MAX_ITEMS),
+    BeforeValidator(_as_list),
+    expecting(f"a list of up to {MAX_ITEMS:,} of strata_jax.Steer and strata_jax.Ablate"),
 ]
 _Share = Annotated[float, between(0, 1)]
 _Penalty = Annotated[float, between(-100, 100)]
@@ -129,6 +137,7 @@ class Options:
     top_logprobs: Annotated[int, between(0, MAX_TOP_LOGPROBS)] = key(0, "give the likeliest at each step")
     ignore_eos: Boolean = key(False, "go on after an end token")
     logits_processor: Annotated[LogitsProcessor | None, expecting("a function of (token_ids, logits)")] = None
+    intervene: _Interventions = ()
 
     def __post_init__(self) -> None:
         for name, copied in _COPIERS.items():
@@ -145,6 +154,13 @@ class Options:
     def replace(self, /, **keywords: Any) -> Self:
         """A copy with a user's keywords, in any of their spellings."""
         return dataclasses.replace(self, **by_field(self, keywords, "option"))
+
+
+def plain_data(options: Options) -> dict[str, Any]:
+    """Without those that hold code or arrays, which are neither saved nor printed."""
+    return {
+        key: value for key, value in vars(options).items() if key not in ("logits_processor", "intervene")
+    }
 
 
 def format_of(options: Options) -> Format:

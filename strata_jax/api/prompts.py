@@ -4,9 +4,14 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
+import jax
+import numpy as np
+
 from strata_jax.api.options import Options, wants_thinking
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
+from strata_jax.base.quoting import brief
+from strata_jax.base.settings import MAX_ITEMS
 from strata_jax.text import sandbox
 from strata_jax.text.messages import is_message
 from strata_jax.text.plain import check_size
@@ -50,6 +55,30 @@ def plain_ids(runtime: Runtime, prompt: Any) -> list[int]:
     return ids
 
 
+def continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
+    """Of text, which gets no BOS, or of ids."""
+    if not isinstance(continuation, str):
+        return _given_ids(runtime, continuation)
+    check_size(len(continuation))
+    return encode_marked(runtime.tokenizer, continuation, marker="", context=runtime.context)
+
+
+def listed(several: Any, what: str) -> list[Any]:
+    """No more of them are read than are allowed."""
+    is_one = isinstance(several, str | bytes | Mapping) or getattr(several, "ndim", 1) == 0
+    if is_one or not isinstance(several, Iterable):
+        raise StrataError(f"{what} must be a list, not {brief(several)}")
+    with jax.transfer_guard("allow"):  # in one piece, since taking each row of a JAX array runs a program
+        several = np.asarray(several) if isinstance(several, jax.Array) else several
+    if len(items := list(itertools.islice(several, MAX_ITEMS + 1))) > MAX_ITEMS:
+        raise StrataError(f"one call takes up to {MAX_ITEMS:,} {what}")
+    return items
+
+
+def are_messages(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
+
+
 def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
     """For the template."""
     dialect, variables = runtime.template.dialect, dict(options.template_args or {})
@@ -81,7 +110,7 @@ def prompt_ids(runtime: Runtime, prompt: Any, options: Options) -> list[int]:
             runtime.notes.differs("the model has no chat template, so prompts are used as they are")
             return plain_ids(runtime, prompt)
         prompt = [{"role": "user", "content": prompt}]
-    if not (isinstance(prompt, list | tuple) and prompt and is_message(prompt[0])):
+    if not are_messages(prompt):
         return plain_ids(runtime, prompt)
     if options.raw:
         raise StrataError("messages need the chat template, so raw must be off")

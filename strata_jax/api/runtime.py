@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.assembly import assemble
+from strata_jax.api.interventions import Anatomy
 from strata_jax.base import forks, jax_settings
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
@@ -41,6 +42,7 @@ class Runtime:
             raise StrataError(
                 f"{self._file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
             )
+        self.anatomy = Anatomy.of(model)
         metadata = self._file.metadata
         self.template = ChatTemplate(
             metadata.get("tokenizer.chat_template"), self.tokenizer, self.notes.mention
@@ -124,24 +126,31 @@ class Runtime:
         return update
 
     @contextlib.contextmanager
-    def _submitted(self, request: Request) -> Iterator[Ticket]:
-        ticket = Ticket(request)
+    def _submitted(self, requests: Sequence[Request]) -> Iterator[list[Ticket]]:
+        tickets = list(map(Ticket, requests))
         try:
-            self.submit([ticket])
-            yield ticket
+            self.submit(tickets)
+            yield tickets
             self.check_files()
         finally:
-            self.loop.cancel(ticket)
+            for ticket in tickets:
+                self.loop.cancel(ticket)
 
-    def run(self, request: Request) -> Summary:
-        """For a request that makes no tokens."""
-        with self._submitted(request) as ticket:
-            while not (summary := self.check(ticket.get()).summary):
-                pass
+    def _summary(self, ticket: Ticket) -> Summary:
+        while not (summary := self.check(ticket.get()).summary):
+            pass
         return summary
 
+    def run_all(self, requests: Sequence[Request]) -> list[Summary]:
+        """For requests that make no tokens. They arrive together."""
+        with self._submitted(requests) as tickets:
+            return list(map(self._summary, tickets))
+
+    def run(self, request: Request) -> Summary:
+        return self.run_all([request])[0]
+
     async def arun(self, request: Request) -> Summary:
-        with self._submitted(request) as ticket:
+        with self._submitted([request]) as (ticket,):
             while not (summary := self.check(await ticket.aget()).summary):
                 pass
         return summary

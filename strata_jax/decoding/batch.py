@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
+from strata_jax.decoding.edits import Edits
 from strata_jax.models.state import Saved
 from strata_jax.ops.rows import Run
 from strata_jax.ops.sampling import Settings
@@ -91,6 +92,7 @@ class Batch:
     entries: tuple[Entry, ...] = ()
     chunk: int = 0  # the length of the whole chunk, which picks the program; 0 for a window
     readout: Readout | None = None
+    edits: Edits | None = None  # of all its rows
 
 
 class Choices(NamedTuple):

@@ -18,6 +18,7 @@ from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Move
 from strata_jax.decoding.device_state import Shapes
+from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.shelf import Shelf, StateLost
 from strata_jax.decoding.stage import Stage
 from strata_jax.decoding.timeline import Interval
@@ -43,12 +44,17 @@ class Orders(NamedTuple):
     tokens: Int[np.ndarray, " T"]  # as many as the program has rows
     ngrams: Int[np.ndarray, "T heads"] | None  # rows of their table
     watch: Sequence[int] | None  # the layers whose residual is wanted, along with the routing
+    edits: Edits | None
 
     @classmethod
     def of(cls, fields: Sequence[Any]) -> Self:
         """From the lists that another host gets."""
         plain = cls(*fields)
-        return plain._replace(moves=list(map(Move._make, plain.moves)), runs=list(map(Run._make, plain.runs)))
+        return plain._replace(
+            moves=list(map(Move._make, plain.moves)),
+            runs=list(map(Run._make, plain.runs)),
+            edits=Edits._make(plain.edits) if plain.edits else None,
+        )
 
 
 @dataclasses.dataclass(eq=False)
@@ -133,7 +139,7 @@ class Pipeline:
         ngrams = model.ngrams.table[orders.ngrams] if model.ngrams and stage.takes_ngrams else None
         begin, swaps = time.perf_counter(), stage.cache.swaps
         x = jax.device_get(x) if self._through_host and index else x
-        output = stage.run(x, ngrams, flight.rows, tuple(orders.watch or ()), draw)
+        output = stage.run(x, ngrams, flight.rows, tuple(orders.watch or ()), draw, orders.edits)
         hits, misses = stage.count_experts(output, flight.count)
         flight.intervals.append(Interval(index, begin, end := time.perf_counter()))
         parcel["hidden"] = output.hidden

@@ -83,6 +83,7 @@ class Runner:
             tokens=_padded([np.zeros(0, np.int32), *(tokens[start:] for tokens, start in ends)], width),
             ngrams=_padded([table.rows(*end) for end in ends], width) if table and ends else None,
             watch=batch.readout.layers if batch.readout and watched else None,
+            edits=batch.edits,
         )
 
     def launch(self, batch: Batch) -> None:

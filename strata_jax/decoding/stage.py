@@ -13,9 +13,10 @@ from pallas_kernels.retarget import Refusal
 from strata_jax.base.errors import StrataError
 from strata_jax.cpu import library
 from strata_jax.decoding.device_state import DeviceState
+from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
-from strata_jax.models.block import BlockState, Residual
+from strata_jax.models.block import BlockState, Edit, Residual
 from strata_jax.models.model import Output, Part
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -28,7 +29,10 @@ from strata_jax.placement.weights import shard_specs
 
 @functools.cache
 def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> Any:
-    """A stage's one function. It is compiled for a window, and for each width of a prefill chunk."""
+    """A stage's one function. It is compiled for a window, and for each width of a prefill chunk.
+
+    Those with edits are programs of their own, so that other requests pay nothing for them.
+    """
 
     def stage(
         flat: Flat[Part],
@@ -37,19 +41,22 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
         ngrams: Any,
         rows: Rows,
         draw: Draw | None = None,
+        edits: Edit | None = None,
     ) -> Any:
-        def run(part: Part, state: list[BlockState], x: Any, ngrams: Any, rows: Rows) -> Any:
-            return part(x, ngrams, state, rows, kernels, keep)
+        def run(
+            part: Part, state: list[BlockState], x: Any, ngrams: Any, rows: Rows, edits: Edit | None
+        ) -> Any:
+            return part(x, ngrams, state, rows, kernels, keep, edits)
 
         if mesh is not None:
             run = jax.shard_map(
                 run,
                 mesh=mesh,
-                in_specs=(shard_specs(flat.tree), *[jax.P()] * 4),
+                in_specs=(shard_specs(flat.tree), *[jax.P()] * 5),
                 out_specs=jax.P(),
                 check_vma=False,
             )
-        output, after = run(flat.tree, state.tree, x, ngrams, rows)
+        output, after = run(flat.tree, state.tree, x, ngrams, rows, edits)
         if draw is not None:
             output = output._replace(choices=kernels.sample(output.logits, output.logits, draw))
         return output, Flat.of(after)
@@ -89,6 +96,7 @@ class Stage:
         self.takes_ngrams = any(block.ple for block in part.blocks)
         # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
         self.samples = kernels.name == "native" and part.head is not None and self._mesh is None
+        self._last_edits: tuple[str, Edit] | None = None  # with their digest
         self._no_draw = None
         if self.samples and part.head:
             vocabulary = part.head.output.shape[0]
@@ -118,6 +126,7 @@ class Stage:
         rows: Rows,
         keep: tuple[int, ...],
         draw: Draw | None = None,
+        edits: Edits | None = None,
     ) -> Output:
         """Returns once the program has run. `keep` has layers of the whole model."""
         if not isinstance(x, QuantizedArray):
@@ -125,11 +134,17 @@ class Stage:
         own = tuple(layer - self.layers.start for layer in keep if layer in self.layers)
         output: Output
         unasked = None if rows.prefill else self._no_draw  # so that all windows share one program
-        operands = x, ngrams, rows, draw or unasked
+        operands = x, ngrams, rows, draw or unasked, self._placed(edits) if edits else None
         run = program(self.kernels, self._mesh, own)
         output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
         output.hidden.block_until_ready()
         return output if draw else output._replace(choices=None)
+
+    def _placed(self, edits: Edits) -> Edit:
+        """They stay on the devices from one window to the next."""
+        if self._last_edits is None or self._last_edits[0] != edits.digest:
+            self._last_edits = edits.digest, jax.device_put(edits.for_layers(self.layers), self.sharding)
+        return self._last_edits[1]
 
     def count_experts(self, output: Output, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The hits and misses of each live row. Swaps that are due are made now."""

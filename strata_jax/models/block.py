@@ -13,11 +13,11 @@ from strata_jax.models.hyper import HyperConnection
 from strata_jax.models.layers import Linear, PreNorm, Sandwich, static
 from strata_jax.models.ple import NgramInjection
 from strata_jax.models.state import Capacity, History
-from strata_jax.models.sublayers import FeedForward, Mixer
+from strata_jax.models.sublayers import FeedForward, Mixer, Muted
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Routing
+from strata_jax.ops.rowwise import Floats, Routing
 from strata_jax.ops.specs import Spec
 
 Residual = Float[Array, "T *C d"]
@@ -27,6 +27,13 @@ Connection = PreNorm | Sandwich | HyperConnection
 class BlockState(NamedTuple):
     mixer: Any
     ple: History | None
+
+
+class Edit(NamedTuple):
+    """What a request changes in a layer. Those of several layers are stacked."""
+
+    shift: Float[Floats, "... d"]  # is added to every row of the residual that the layer gives
+    muted: Muted
 
 
 class Block(struct.PyTreeNode):
@@ -50,6 +57,7 @@ class Block(struct.PyTreeNode):
         rows: Rows,
         kernels: Kernels,
         ngrams: QuantizedArray | None = None,
+        edit: Edit | None = None,
     ) -> tuple[Residual, BlockState, Routing | None]:
         history = state.ple
         if self.ple and history and ngrams:
@@ -57,9 +65,10 @@ class Block(struct.PyTreeNode):
         x, write_back = self.to_mixer(h, rows, kernels)
         out, mixer_state = self.mixer(x, state.mixer, rows, kernels)
         x, write_back = self.to_ffn(write_back(out), rows, kernels)
-        out, routing = self.ffn(x, rows, kernels)
+        out, routing = self.ffn(x, rows, kernels, muted=edit.muted if edit else None)
+        h = write_back(out) + edit.shift if edit else write_back(out)
         # A stage may end here. Were XLA to fuse across layers, the split could change the rounding.
-        h = jax.lax.optimization_barrier(write_back(out))
+        h = jax.lax.optimization_barrier(h)
         return h, BlockState(mixer_state, history), routing
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import Float
@@ -11,7 +12,7 @@ from jaxtyping import Float
 from strata_jax.models.layers import Linear, Norm
 from strata_jax.models.routers import Router, SoftmaxRouter
 from strata_jax.models.source import Source
-from strata_jax.models.sublayers import FLOAT, FeedForward, Scratch
+from strata_jax.models.sublayers import FLOAT, FeedForward, Muted, Scratch
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import GLU, Affine, Affines, group_shape
@@ -62,7 +63,7 @@ class Dense(struct.PyTreeNode):
         return Scratch(FLOAT * _HIDDEN_COPIES * rows * hidden, FLOAT * hidden * d)
 
     def __call__(
-        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
+        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
     ) -> tuple[Float[Array, "T d"], None]:
         return kernels.glu(x, self.network, rows), None
 
@@ -111,13 +112,18 @@ class MixtureOfExperts(struct.PyTreeNode):
         rows: Rows,
         kernels: Kernels,
         routed_by: Float[Array, "T d"] | None = None,
+        *,
+        muted: Muted | None = None,
     ) -> tuple[Float[Array, "T d"], Routing]:
         products = kernels.score(
             x if routed_by is None else routed_by, [gate.weight for gate in self.gates], rows
         )
         logits, *gate = (linear.affine(y) for linear, y in zip(self.gates, products, strict=True))
         routing = self.router(logits, rows, kernels)
-        out = self.experts(x, routing.experts, routing.weights, rows, kernels)
+        ids = routing.experts
+        if muted is not None:  # as in a dead row, -1 is computed nowhere, and gives zeros with no bias
+            ids = jnp.where(jnp.asarray(muted)[ids], -1, ids)
+        out = self.experts(x, ids, routing.weights, rows, kernels)
         if self.shared:
             shared = kernels.glu(x, self.shared, rows)
             out += jax.nn.sigmoid(gate[0]) * shared if gate else shared
@@ -152,12 +158,12 @@ class SideBySide(struct.PyTreeNode):
         return Scratch(dense.activations + mixture.activations, max(dense.matrix, mixture.matrix))
 
     def __call__(
-        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
+        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
     ) -> tuple[Float[Array, "T d"], Routing]:
         (to_dense, from_dense), (to_mixture, from_mixture) = self.dense_norms, self.mixture_norms
         dense, _ = self.dense(to_dense(x, rows, kernels), rows, kernels)
         routed_by = self.router_norm(x, rows, kernels)
-        mixed, routing = self.mixture(to_mixture(x, rows, kernels), rows, kernels, routed_by)
+        mixed, routing = self.mixture(to_mixture(x, rows, kernels), rows, kernels, routed_by, muted=muted)
         return from_dense(dense, rows, kernels) + from_mixture(mixed, rows, kernels), routing
 
 

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.base.config import MAX_LAYERS
-from strata_jax.models.block import Block, BlockState, Connection, Embedding, Head, Residual
+from strata_jax.models.block import Block, BlockState, Connection, Edit, Embedding, Head, Residual
 from strata_jax.models.layers import Linear
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramTable
@@ -53,11 +53,13 @@ class Part(struct.PyTreeNode):
         rows: Rows,
         kernels: Kernels,
         keep: tuple[int, ...] = (),
+        edits: Edit | None = None,
     ) -> tuple[Output, list[BlockState]]:
         h = self.embedding(x) if self.embedding and isinstance(x, QuantizedArray) else jnp.asarray(x)
         after, routings, residuals = [], [], []
-        for block, state in zip(self.blocks, states, strict=True):
-            h, state, routing = block(h, state, rows, kernels, ngrams if block.ple else None)
+        for layer, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
+            edit = Edit(edits.shift[layer], edits.muted[layer]) if edits else None
+            h, state, routing = block(h, state, rows, kernels, ngrams if block.ple else None, edit)
             after.append(state)
             residuals.append(h)
             routings += [routing] if routing else []

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import Experts
@@ -13,6 +14,8 @@ from strata_jax.ops.rowwise import Routing
 from strata_jax.ops.specs import Spec
 
 FLOAT = 4  # bytes
+
+Muted = Bool[Array | np.ndarray, "... E"]  # the routed experts whose output is zero
 
 
 class Scratch(NamedTuple):
@@ -63,5 +66,5 @@ class FeedForward(Protocol):
     def scratch(self, rows: int) -> Scratch: ...
 
     def __call__(
-        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels
+        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
     ) -> tuple[Float[Array, "T d"], Routing | None]: ...

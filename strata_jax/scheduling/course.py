@@ -1,11 +1,13 @@
 """Which program computes each position of a request.
 
-Programs may round differently, so a position's bits follow from the tokens up to it and from the programs
-that ran them. Both depend on the request alone, and together they are the position's key. Rows with
-equal keys up to them are equal, whoever made them, and that is all that the prefix cache relies on.
+Programs may round differently, so a position's bits follow from the tokens up to it, from the programs
+that ran them, and from any edits. All depend on the request alone, and together they are the position's key.
+Rows with equal keys up to them are equal, whoever made them, and that is all that the prefix cache relies on.
 """
 
 import bisect
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,7 +19,16 @@ from strata_jax.scheduling.request import Request
 
 Keys = Int64[np.ndarray, " length"]
 
-_TOKEN_BITS, _PROGRAM_BITS = 24, 8  # of a key; an origin's number comes above them
+_TOKEN_BITS, _PROGRAM_BITS = 24, 8  # of a key; the number of an origin or a variant comes above them
+_KNOWN_VARIANTS = 4096
+
+_variant_numbers = itertools.count(-1, -1)  # those of origins are positive
+
+
+@functools.lru_cache(_KNOWN_VARIANTS)
+def _number_of(variant: str) -> int:
+    """A key has no room for a digest. No number is given twice, so forgetting one loses only the sharing."""
+    return next(_variant_numbers)
 
 
 class Leg(NamedTuple):
@@ -57,6 +68,7 @@ class Course:
     def __init__(self, request: Request, programs: Programs) -> None:
         self._legs = list(_legs(request, programs))
         self._grain, self._origin = programs.grain, request.origin
+        self._variant = _number_of(request.variant) if request.edits else 0
 
     def leg(self, position: int) -> Leg:
         return self._legs[bisect.bisect(self._legs, position, key=lambda leg: leg.start) - 1]
@@ -65,9 +77,10 @@ class Course:
         keys = tokens.astype(np.int64)
         for leg in self._legs:
             keys[leg.start : leg.stop] += leg.program << _TOKEN_BITS
+        makers = np.full_like(keys, self._variant)
         if origin := self._origin:
-            keys[: origin.length] += (1 + origin.number) << (_TOKEN_BITS + _PROGRAM_BITS)
-        return keys
+            makers[: origin.length] = 1 + origin.number
+        return keys + (makers << (_TOKEN_BITS + _PROGRAM_BITS))
 
     def restart(self, position: int) -> int:
         """The last position up to this one from which going on changes no bit."""

@@ -14,7 +14,13 @@ News = dict[str, list[Any]]
 
 def digest(request: Request) -> str:
     """Equal for the same call in two processes, in whatever order their threads make their calls."""
-    rest = request.label, request.ahead, request.decoded, request.origin and request.origin.length
+    rest = (
+        request.label,
+        request.variant,
+        request.ahead,
+        request.decoded,
+        request.origin and request.origin.length,
+    )
     return hashlib.sha256(request.prompt.tobytes() + repr(rest).encode()).hexdigest()
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from strata_jax.decoding.batch import Likeliest, Readout, Sampling, Tokens
 from strata_jax.decoding.drafters import Source
+from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.timeline import Timeline, Work
 from strata_jax.models.state import Saved
 
@@ -35,6 +36,7 @@ class Origin(NamedTuple):
 class Request:
     prompt: Tokens
     task: Generate | Readout | Export
+    edits: Edits | None = None  # of the model, at every position
     label: str = ""  # what else tells it from other requests, for the other hosts
     ahead: int | None = None  # how many tokens a stream may run ahead of its reader; None if it is no stream
     marks: tuple[int, ...] = ()  # positions from which a later request may well go on
@@ -43,6 +45,11 @@ class Request:
     origin: Origin | None = None
     keeps_answer: bool = False
     uses_cache: bool = True
+
+    @property
+    def variant(self) -> str:
+        """Equal for requests that run the same model: with the same edits, or with none."""
+        return self.edits.digest if self.edits else ""
 
 
 class Token(NamedTuple):

@@ -12,7 +12,7 @@ from strata_jax.decoding.batch import Batch, Entry, Outcome, Programs, Readout
 from strata_jax.decoding.costs import Costs, Pace
 from strata_jax.decoding.policy import Drafting, Policy
 from strata_jax.decoding.speculation import Verdict
-from strata_jax.ops.rows import WINDOW
+from strata_jax.ops.rows import WINDOW, Run
 from strata_jax.scheduling.memory import Memory
 from strata_jax.scheduling.request import Export, Generate, Request, Update
 from strata_jax.scheduling.roster import Roster
@@ -26,6 +26,7 @@ _ROWS_FOR_A_WINDOW = 64
 class _Flight:
     batch: Batch
     waiters: set[int]  # the sequences that still want it
+    is_rehearsal: bool = False
 
 
 class Load(NamedTuple):
@@ -42,6 +43,11 @@ class _LoneWindow(NamedTuple):
     carried: int  # its windows that stayed in flight
 
 
+def _like_the_first(sequences: list[Sequence]) -> list[Sequence]:
+    """Those that may share its window. A program with edits could round a plain row differently."""
+    return [s for s in sequences if s.request.variant == sequences[0].request.variant]
+
+
 class Scheduler:
     def __init__(self, memory: Memory, programs: Programs, drafting: Drafting) -> None:
         self.memory, self._programs, self._drafting = memory, programs, drafting
@@ -52,6 +58,7 @@ class Scheduler:
         self._batches = itertools.count()
         self._can_admit = False  # whether anything has happened that could let another in
         self._windows_owed = 0
+        self._unrehearsed = [0, *programs.lengths]  # of the programs with edits: the window, and the chunks
         self._before: _LoneWindow | None = None  # the last batch, if it was one
         self._clock = 0.0  # all the seconds that it has been told of
         self._updates: list[tuple[int, Update]] = []
@@ -108,7 +115,7 @@ class Scheduler:
         while True:
             self._prepare()
             sequences = len(self._sequences)
-            batch = self._moves() or self._rows()
+            batch = self._moves() or self._rehearsal() or self._rows()
             if batch or len(self._sequences) == sequences:  # else a drafter has failed, and freed a slot
                 return batch
 
@@ -137,10 +144,28 @@ class Scheduler:
             return None
         return self._launch(next(self._batches), set(), moves=moves)
 
+    def _rehearsal(self) -> Batch | None:
+        """The first request with edits compiles all the programs for them, by running each on no rows.
+
+        Even that empties a slot's recurrent state, so they run in its own slot, before it has any.
+        """
+        fresh = (s for s in self._roster.running if s.request.edits and not s.frontier)
+        if not (self._unrehearsed and (sequence := next(fresh, None))):
+            return None
+        batch = Batch(
+            number=next(self._batches),
+            pages=self.memory.table,
+            entries=(Entry(-1, Run(0, 0, 0, sequence.slot), sequence.tokens[:0]),),
+            chunk=self._unrehearsed.pop(),
+            edits=sequence.request.edits,
+        )
+        self._flights.append(_Flight(batch, set(), is_rehearsal=True))
+        return batch
+
     def _rows(self) -> Batch | None:
         """One token for each answer comes first, then prompts, and then guesses for stages that would idle."""
         in_flight = sum(bool(flight.batch.entries) for flight in self._flights)
-        if in_flight == self._programs.depth or (self._flights and not in_flight):  # moves are soon over
+        if in_flight >= self._programs.depth or (self._flights and not in_flight):  # moves are soon over
             return None
         running = self._roster.running
         answering = [s for s in running if self._wants_rows(s) and self._limit(s) > 0]
@@ -152,8 +177,8 @@ class Scheduler:
             self._windows_owed = max(0, self._windows_owed - 1)
             active = sum(map(self._wants_rows, running))
             share = min(WINDOW, -(-active // self._programs.depth))  # so that every stage has a window
-            return self._window(confirmed[:share])
-        return self._window([s for s in answering if s.speculation.has_room][:WINDOW])
+            return self._window(_like_the_first(confirmed)[:share])
+        return self._window(_like_the_first([s for s in answering if s.speculation.has_room])[:WINDOW])
 
     @staticmethod
     def _wants_rows(sequence: Sequence) -> bool:
@@ -167,7 +192,14 @@ class Scheduler:
         chunk = sequence.course.leg(sequence.committed).chunk
         entry = sequence.read(number)
         readout = task if isinstance(task, Readout) else None
-        batch = self._launch(number, {sequence.number}, entries=(entry,), chunk=chunk, readout=readout)
+        batch = self._launch(
+            number,
+            {sequence.number},
+            entries=(entry,),
+            chunk=chunk,
+            readout=readout,
+            edits=sequence.request.edits,
+        )
         self.memory.publish(sequence, checkpoint=sequence.committed in sequence.marks)
         self._after_reading(sequence)
         self._can_admit = True  # some may have waited for these rows
@@ -200,7 +232,8 @@ class Scheduler:
                 used += entry.run.length
         if not entries:
             return None
-        return self._launch(number, {entry.sequence for entry in entries}, entries=tuple(entries))
+        waiters = {entry.sequence for entry in entries}
+        return self._launch(number, waiters, entries=tuple(entries), edits=group[0].request.edits)
 
     def _time(self, sequence: Sequence, phase: str) -> None:
         sequence.seconds[phase] += self._clock - sequence.timed_to
@@ -214,6 +247,9 @@ class Scheduler:
 
     def settle(self, outcome: Outcome, seconds: float) -> None:
         """Take the outcome of the oldest batch, which came `seconds` after the one before."""
+        if self._flights[0].is_rehearsal:
+            self.compiled(seconds)
+            seconds = 0.0
         self._clock += seconds
         for sequence in self._roster.running:
             if not sequence.is_paused:
