@@ -4,6 +4,7 @@ Each is a loop of fixed length whose body decodes its piece, and decodes it agai
 ours is needed, and forward mode and higher orders work too.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -55,8 +56,17 @@ def experts(x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU) -> Float
         gate, up, down = (weight.take(expert) for weight in stack)
         return _product(stack.hidden(_product(members, gate), _product(members, up), expert), down)
 
-    def group(members: Float[Array, "M d"], expert: Int[Array, ""]) -> Float[Array, "M d"]:
-        return lax.cond(expert >= 0, network, lambda *_: jnp.zeros_like(members), members, expert)
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def group(members: Int[Array, " M"], expert: Int[Array, ""]) -> Float[Array, "M d"]:
+        return lax.cond(expert >= 0, network, lambda own, _: jnp.zeros_like(own), x[members], expert)
 
-    results = _each(group, x[groups.members], groups.expert)
-    return stack.finish(groups.collect(results.reshape(-1, x.shape[1])), ids)
+    def add_group(each: Array, own: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        members, expert, slots = own
+        return each.at[slots].add(group(members, expert), mode="drop"), None
+
+    unused = jnp.full(groups.members.size, ids.size)
+    slots = unused.at[groups.place.ravel()].set(jnp.arange(ids.size), mode="drop")
+    # Made of `x`, since XLA would make every layer's plain zeros at the start, and hold them all.
+    zeros = jnp.broadcast_to(0 * lax.stop_gradient(x[0]), (ids.size, x.shape[1]))
+    each, _ = lax.scan(add_group, zeros, (groups.members, groups.expert, slots.reshape(-1, size)))
+    return stack.finish(each.reshape(*ids.shape, -1), ids)
