@@ -1,5 +1,6 @@
 """Against llama.cpp's results for larger random models, which are kept outside the repository."""
 
+import itertools
 import json
 
 import jax
@@ -7,11 +8,11 @@ import numpy as np
 import pytest
 
 from pallas_kernels.formats import FORMATS
-from strata_jax import Tokenizer
+from strata_jax import Tokenizer, forward
 from strata_jax.ops import checks
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import open_gguf
-from tests import exactness, mtp, test_native, test_pallas, test_products
+from tests import exactness, gradients, mtp, test_native, test_pallas, test_products
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +69,25 @@ def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     )
     if "mtp_logits" in want:
         check_mtp(engine, want)
+
+
+# Between them they have every kind of layer.
+FORWARD_IN_CI = [(name, 3) for name in ("qwen4exp-f32", "more/gpt-oss-mxfp4", "more/deepseek2-v3-f32")]
+
+
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [
+        pytest.param(*case, marks=() if case in FORWARD_IN_CI else pytest.mark.exhaustive)
+        for case in itertools.product([*NAMES, MIXED, *MORE], (1, 3))
+    ],
+)
+def test_forward_and_its_gradients(load, shared, unoptimized, name, stages):
+    want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
+    params = open_fixture(load, shared, name, kernels="xla", devices=stages).params
+    np.testing.assert_allclose(forward(params, want["tokens"]), want["logits"], atol=5e-4)
+    if (name, stages) not in FORWARD_IN_CI[1:]:
+        gradients.check(params, want["tokens"], "layers.0.mixer.output")
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ _RULES = [
 ]
 # The members of a list, by the end of its path.
 _MEMBERS = {
-    r"(?<=mixer\.)qkv": ("q", "k", "v"),
-    r"(?<=mixer\.)norms": ("q_norm", "k_norm"),
-    r"(?<=mixer\.)projections": ("qkv", "gate", "beta", "alpha"),
-    r"(?<=mixer\.)inward": ("q", "kv"),
+    r"(?<=\.mixer\.)qkv": ("q", "k", "v"),
+    r"(?<=\.mixer\.)norms": ("q_norm", "k_norm"),
+    r"(?<=\.mixer\.)projections": ("qkv", "gate", "beta", "alpha"),
+    r"(?<=\.mixer\.)inward": ("q", "kv"),
     r"(?<=indexer\.)projections": ("q", "k"),
     r"(?<=ple\.)projections": ("key", "value"),
     r"(?<=\.)inward": ("down", "inject"),

@@ -65,6 +65,10 @@ class Params(Mapping[str, Any]):
     def __init__(self, layout: _Layout, values: Any) -> None:
         self._layout, self._values = layout, dict(zip(layout.names, values, strict=True))
 
+    @property
+    def layer_count(self) -> int:
+        return len({name.split(".")[1] for name in self if name.startswith("layers.")})
+
     def replace(self, arrays: Mapping[str, Any]) -> Self:
         """A copy with float arrays of the same shapes under these names. The engine keeps its own weights."""
         wanted = dict(zip(self._layout.names, self._layout.wanted, strict=True))

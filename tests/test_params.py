@@ -1,0 +1,87 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from strata_jax import Params, QuantizedArray, StrataError, forward
+from strata_jax.models.registry import read_model
+from strata_jax.ops.quantized import is_quantized
+from strata_jax.training.names import name_of
+from strata_jax.weights.model_file import open_gguf
+from tests import tiny
+from tests.conftest import DATA, runner_of
+
+QUERY = "layers.0.mixer.q"
+
+
+def test_names_are_distinct_and_stay(model):
+    """Users' programs hold them. A new one is added to the file; none is ever changed."""
+    seen = set()
+    for shape in tiny.SHAPES:
+        host = read_model(open_gguf(model(shape)))
+        found = jax.tree.leaves_with_path({"layers": host.blocks, "head": host.head}, is_leaf=is_quantized)
+        names = [name_of(path) for path, _ in found]
+        assert len(set(names)) == len(names), shape
+        seen |= {re.sub(r"^layers\.\d+", "layers.*", name) for name in names}
+    assert sorted(seen) == (DATA / "param_names.txt").read_text().split()
+
+
+def test_leaves_are_the_engines_weights_where_they_are(load):
+    engine = load("quantized", devices=2)
+    params, host = engine.params, runner_of(engine).pipeline.model
+    assert isinstance(params, Params) and engine.params is params
+    name, original = (
+        f"layers.{params.layer_count - 1}.ffn.experts.up",
+        host.blocks[-1].ffn.experts.resident.up,
+    )
+    stack = params[name]
+    assert isinstance(stack, QuantizedArray) and stack.storage == original.format.name != "F32"
+    assert (stack.shape, stack.dtype, stack.nbytes) == (original.shape, np.float32, original.data.nbytes)
+    assert stack.sharding.device_set == {jax.devices()[1]}
+    assert 0 <= original.data.ctypes.data - stack.data.unsafe_buffer_pointer() < 64  # the mapping, not a copy
+    np.testing.assert_array_equal(stack.dequantize(), original.dequantize())
+    np.testing.assert_array_equal(params["embedding"][3:5, :].dequantize(), host.tokens[3:5].dequantize())
+    paths = [
+        jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_quantized)
+    ]
+    assert paths == [f"[{name!r}]" for name in params]
+
+
+def test_the_display_joins_layers_that_are_alike(load):
+    params = load("granitemoe", devices=2, split=[1], expert_cache=5).params
+    changed = params.replace({"layers.2.mixer.q": np.zeros(params[QUERY].shape, np.float32)})
+    lines = [line.split() for line in repr(changed).splitlines()]
+    assert [(line[1], line[4:]) for line in lines if line[0] == "layers.*.mixer.q"] == [
+        ("F32[64,", ["MiB", "cpu:0", "0"]),
+        ("F32[64,", ["MiB", "cpu:1", "1,3"]),
+        ("float32[64,", ["MiB", "2"]),
+    ]
+    assert re.search(r"experts\.up</th>.*?<td>host</td><td>0-3</td>", params._repr_html_())
+    assert "&lt;b&gt;" in jax.tree.map(lambda _: "<b>", params)._repr_html_()
+    assert isinstance(params["layers.2.mixer.q"], QuantizedArray)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"layers.0.mixer.query": np.zeros(1)}, "the nearest name is 'layers.0.mixer.q'"),
+        ({QUERY: np.zeros((2, 2))}, r"must have the shape \(64, 64\), not \(2, 2\)"),
+        ({QUERY: np.zeros((64, 64), int)}, "must be an array of floats, not int64"),
+        ({QUERY: None}, "must be an array of floats, not None"),
+        ([QUERY], "a dict from names to arrays"),
+    ],
+)
+def test_replace_names_a_mistake(load, arrays, cause):
+    with pytest.raises(StrataError, match=cause):
+        load("granitemoe").params.replace(arrays)
+
+
+def test_forward_checks_what_went_round_replace(load):
+    params = load("granitemoe").params
+    with pytest.raises(StrataError, match="embedding must have the shape"):
+        forward(jax.tree.map(lambda _: np.zeros(1), params, is_leaf=is_quantized), [1])
+    with pytest.raises(StrataError, match="an engine's `params`, not dict"):
+        forward(dict(params), [1])
+    with pytest.raises(KeyError, match=r"nearest name is 'head\.output'"):
+        params["head.out"]
