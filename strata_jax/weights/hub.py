@@ -4,17 +4,22 @@ import contextlib
 import dataclasses
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-import huggingface_hub
-from huggingface_hub import constants, errors, hf_api, utils
+from typing import Any
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import is_watched, say
 from strata_jax.base.writing import write_text
 from strata_jax.weights.names import HubName
 from strata_jax.weights.room import check_room
+
+with warnings.catch_warnings():  # in a notebook with no ipywidgets, tqdm warns and then draws in text
+    warnings.filterwarnings("ignore", "IProgress not found")
+    import huggingface_hub
+    from huggingface_hub import constants, errors, hf_api, utils
+    from huggingface_hub.utils.tqdm import tqdm
 
 _CACHE_VARIABLE = "HF_HOME (or HF_HUB_CACHE)"
 
@@ -85,6 +90,13 @@ def list_commit(name: HubName) -> Commit:
     return Commit(name.root, sha, sizes, blobs)
 
 
+class _Bar(tqdm):
+    """The client's own draws text only on a terminal, which a notebook is not."""
+
+    def __init__(self, *args: Any, disable: bool | None = None, **options: Any) -> None:
+        super().__init__(*args, disable=bool(disable), **options)
+
+
 @contextlib.contextmanager
 def _bars(shown: bool) -> Iterator[None]:
     if shown or utils.are_progress_bars_disabled():
@@ -113,7 +125,7 @@ def download(commit: Commit, paths: Sequence[str], *, quiet: bool = False) -> Pa
     hint = f" (check the network, HF_TOKEN, and the room in {_CACHE_VARIABLE})"
     with _explained(f"cannot fetch {name}", hint), _bars(is_watched() and not quiet):
         for path in unchanged + new:
-            huggingface_hub.hf_hub_download(name.repo, path, revision=commit.sha)
+            huggingface_hub.hf_hub_download(name.repo, path, revision=commit.sha, tqdm_class=_Bar)
         if name.revision != commit.sha:
             _point(home / "refs" / name.revision, commit.sha)
     return folder
