@@ -40,11 +40,11 @@ class Routing:
             np.stack([np.bincount(layer.ravel(), minlength=self.expert_count) for layer in layers])
         )
 
-    def plot(self) -> Any:
-        """A heat map of how often each expert is chosen. Returns the Matplotlib figure."""
+    def plot(self, ax: Any = None) -> Any:
+        """A heat map of how often each expert is chosen, on `ax` if given. Returns the Matplotlib figure."""
         from strata_jax.base import plots
 
-        return plots.heat_map(self.profile().counts / len(self.token_ids))
+        return plots.heat_map(self.profile().counts / len(self.token_ids), "share of tokens", ax)
 
 
 def _is_a_batch(given: Any) -> bool:

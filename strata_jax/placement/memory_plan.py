@@ -89,14 +89,15 @@ class Plan:
             "stages": stages,
         }
 
-    def plot(self) -> Any:
-        """Each stage's memory as a stacked bar. Returns the Matplotlib figure."""
+    def plot(self, ax: Any = None) -> Any:
+        """Each stage's memory as a stacked bar, on `ax` if given. Returns the Matplotlib figure."""
         from strata_jax.base import plots
 
         return plots.stacked_bars(
             [f"layers {stage.layers[0]}-{stage.layers[-1]}" for stage in self.stages],
             {kind: [stage.bytes[kind] / 2**30 for stage in self.stages] for kind in KINDS},
             [stage.budget and stage.budget / 2**30 for stage in self.stages],
+            ax,
         )
 
     def _rows(self) -> list[list[str]]:

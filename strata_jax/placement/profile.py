@@ -1,16 +1,17 @@
 """Expert profiles: how often each expert was chosen."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pydantic
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from strata_jax.base import stored
 from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import Pathlike, user_path
 from strata_jax.base.writing import staged
+from strata_jax.placement.comparison import ProfileComparison
 
 _FORMAT = stored.Format("expert profile", version=1)
 
@@ -25,17 +26,44 @@ class _Stored(stored.Fields):
         return self
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ExpertProfile:
-    """It suits every quantization of the model that it was recorded on. Profiles can be added."""
+    """It suits every quantization of the model that it was recorded on. Profiles can be added and compared."""
 
     counts: Int[np.ndarray, "layers E"]
 
-    def __add__(self, other: Self) -> Self:
+    def __repr__(self) -> str:
+        layers, experts = self.counts.shape
+        return f"ExpertProfile({layers} layers of {experts} experts, {self.counts.sum(dtype=float):,.0f} choices)"
+
+    @property
+    def shares(self) -> Float[np.ndarray, "layers E"]:
+        """Each expert's part of its layer's choices. A layer that made none has zeros."""
+        return self.counts / np.maximum(self.counts.sum(axis=1, keepdims=True, dtype=float), 1)
+
+    def plot(self, ax: Any = None) -> Any:
+        """A heat map of the shares, on `ax` if given. Returns the Matplotlib figure."""
+        from strata_jax.base import plots
+
+        return plots.heat_map(self.shares, "share of the layer's choices", ax)
+
+    def compare(self, other: Self) -> ProfileComparison:
+        """How this profile's shares differ from the other's. Their numbers of tokens need not be equal."""
+        if not isinstance(other, ExpertProfile):
+            raise StrataError(f"a profile is compared with an ExpertProfile, not {type(other).__name__}")
+        self._check_alike(other)
+        if not (self.counts.any(axis=1).all() and other.counts.any(axis=1).all()):
+            raise StrataError("these profiles cannot be compared: one has a layer with no choices")
+        return ProfileComparison(self.shares, other.shares)
+
+    def _check_alike(self, other: Self) -> None:
         if self.counts.shape != other.counts.shape:
             raise StrataError(
                 f"profiles of {self.counts.shape} and {other.counts.shape} experts are for different models"
             )
+
+    def __add__(self, other: Self) -> Self:
+        self._check_alike(other)
         total = self.counts + other.counts
         if (total < 0).any():
             raise StrataError("the counts of these profiles are too large to add")
