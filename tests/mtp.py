@@ -3,6 +3,7 @@
 import numpy as np
 
 from strata_jax.decoding.drafters import Lead
+from strata_jax.ops.rows import Rows, Run
 from tests.conftest import loop_of, runner_of
 
 
@@ -19,8 +20,10 @@ def drafts(engine, tokens, count):
     spare = [page for page in range(memory.capacity.pages) if page not in pages[0, :held]]
     pages[0, held:] = spare[: pages.shape[1] - held]
     lead, own, token, chain = Lead(np.asarray(tokens), start, 0, pages), None, tokens[-1], []
+    scored = mtp._scored.of(lead)
     for position in range(start, start + count):
-        own, logits = mtp._enter(token, position, own, lead)
+        rows = Rows.of([Run(position, 1, position)], 1, pages=pages)
+        own, logits, _ = mtp._run(token, own, rows, scored, wanted=True)
         chain.append(np.asarray(logits))
-        token = chain[-1].argmax()
+        token = scored.ids[chain[-1].argmax()]
     return np.array(chain), mtp.propose(lead, count).tokens

@@ -36,7 +36,7 @@ def test_bytes_are_those_that_get_placed(load):
     for stage, want in zip(stages_of(engine), engine.plan.stages, strict=True):
         assert nbytes(stage.state.arrays) == want.bytes["kv"] + want.bytes["recurrent"]
         assert nbytes(stage.part) == pytest.approx(want.bytes["dense"] + want.bytes["experts"], abs=200)
-    assert nbytes((drafter._mtp, drafter.state.arrays)) == engine.plan.stages[-1].bytes["drafter"]
+    assert nbytes((drafter._weights.tree[0], drafter.state.arrays)) == engine.plan.stages[-1].bytes["drafter"]
 
 
 def test_auto_split_follows_speed_and_memory(deep):

@@ -116,6 +116,35 @@ def test_a_costly_source_that_fails_is_only_probed():
     assert 10 < source.calls < 40
 
 
+class Unsure(Source):
+    """Always right, but gives a draft only once in `period` calls."""
+
+    def __init__(self, period, cost):
+        self.period, self.cost, self.limits = period, cost, []
+
+    def propose(self, lead, limit):
+        self.limits.append(limit)
+        return Proposal([] if len(self.limits) % self.period else [len(lead.tokens)])
+
+
+def test_a_costly_source_pays_for_the_drafts_that_it_withholds():
+    seldom, often = Unsure(8, cost=0.15), Unsure(2, cost=0.1)
+    windows = [len(drive(source, np.arange(400))) for source in (seldom, often)]
+    assert len(seldom.limits) < windows[0] / 4 and len(often.limits) > windows[1]
+    assert set(seldom.limits[20:]) <= {1, 2}
+
+
+def test_a_costly_source_is_not_asked_for_drafts_that_would_be_cut():
+    class Fair(Unsure):
+        def propose(self, lead, limit):
+            self.limits.append(limit)
+            return Proposal([1] * limit, prior=0.6)
+
+    policy = Policy(Drafting([source := Fair(1, cost=0.1)], selective=True), Costs(1))
+    assert [len(policy.drafts(Lead(np.arange(3), 2), 3, 0)[0]) for _ in range(2)] == [1, 1]
+    assert source.limits[-1] == 1
+
+
 def test_the_cost_of_a_row_follows_the_clock():
     costs = Costs(1)
     for _ in range(30):

@@ -31,11 +31,13 @@ from strata_jax.placement.hosts import Peers
 from strata_jax.placement.layout import Devices, Layout
 from strata_jax.placement.memory_plan import Plan, StagePlan
 from strata_jax.placement.repacking import Repacker
+from strata_jax.placement.shortlist import Shortlist, common_count
 from strata_jax.scheduling.follower import Follower
 from strata_jax.scheduling.loop import Leader, Loop
 from strata_jax.scheduling.memory import Memory
 from strata_jax.scheduling.scheduler import Scheduler
 from strata_jax.scheduling.setup import cache_budget, programs_of
+from strata_jax.text.tokenizer import Tokenizer, special_ids
 
 
 class Assembly(NamedTuple):
@@ -67,6 +69,7 @@ def _decoding(config: Config, model: Model, plan: Plan, notes: Notes) -> dict[st
         adapt = "off"
     return {
         "draft": draft,
+        "draft_vocabulary": common_count(config, model) or "all",
         "spec": 1 if draft == "none" else config.spec,
         "pipeline": pipelined,
         "guess": guess,
@@ -106,13 +109,17 @@ def _stage(
     return stage
 
 
-def _sources(config: Config, draft: str, model: Model, last: Stage | None) -> list[Source]:
+def _sources(
+    config: Config, draft: str, model: Model, tokenizer: Tokenizer, last: Stage | None
+) -> list[Source]:
     """The engine's own."""
     if last is None or not isinstance(config.draft, str):
         return []
     sources: list[Source] = [SuffixLookup()] if "suffix" in draft else []
     if "mtp" in draft:
-        sources.append(MtpDrafter(model, last, config.spec_min_p))
+        count = common_count(config, model)
+        shortlist = Shortlist(model, count, special_ids(tokenizer)) if count else None
+        sources.append(MtpDrafter(model, shortlist, last, config.spec_min_p))
     return sources
 
 
@@ -147,7 +154,7 @@ def _stages(
     return stages
 
 
-def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
+def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notes) -> Assembly:
     config, devices, plan = layout
     decoding, needs = _decoding(config, model, plan, notes), needs_of(model, config, plan.capacity)
     through_host = _copies_fail(devices, notes)
@@ -163,9 +170,10 @@ def assemble(layout: Layout, model: Model, notes: Notes) -> Assembly:
         if peers:
             on_failure.callback(peers.close)
         stages = _stages(layout, model, native, needs, decoding["adapt"], notes)
-        sources = _sources(config, decoding["draft"], model, stages[-1])
+        sources = _sources(config, decoding["draft"], model, tokenizer, stages[-1])
         local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
-        on_host = host_weights(model, local, config, drafts=any(source.state for source in sources))
+        mtp = next((source.on_host for source in sources if isinstance(source, MtpDrafter)), None)
+        on_host = host_weights(model, local, config, mtp)
         repacker = Repacker(native.instruction_set, on_host, config.repack, model.mapped) if native else None
         pipeline = Pipeline(model, _posts(stages, sources, plan), processes, peers, through_host=through_host)
         runner = Runner(pipeline, sources, repacker, plan.capacity, widths, peers, leader=processes[-1])

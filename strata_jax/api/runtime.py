@@ -52,7 +52,7 @@ class Runtime:
         layout = lay_out(config, model, self.notes)
         self.plan = layout.plan
         with exhaustion.explained(config, self.plan):
-            self.loop, self._effective = assemble(layout, model, self.notes)
+            self.loop, self._effective = assemble(layout, model, self.tokenizer, self.notes)
         # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
         self.sources: list[Source] = []
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":

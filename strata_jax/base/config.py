@@ -86,6 +86,9 @@ class Config:
     )
     prefix_cache: _Budget = key("auto", "RAM for state that later requests reuse: auto, 0 or a size")
     draft: _Draft = key("auto", "auto, mtp, suffix or none")
+    draft_vocabulary: Choice[Literal["auto", "all"]] | Annotated[int, between(1, _MAX_TOKENS)] = key(
+        "auto", "common tokens that an MTP draft scores: auto, all or a count"
+    )
     spec: Annotated[int, between(1, 8)] = key(4, "most rows in a verify window")
     spec_min_p: Annotated[float, between(0, 1)] = key(0.5, "MTP's confidence floor")
     pipeline: Boolean = key(True, "front stages start the next window on a guess")

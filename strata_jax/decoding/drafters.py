@@ -69,6 +69,10 @@ class Source(Protocol):
         """The main model has run these rows."""
         return
 
+    def catch_up(self) -> None:
+        """Write to `state` what `follow` has put off, since the state is about to be copied."""
+        return
+
 
 class SuffixLookup(Source):
     def propose(self, lead: Lead, limit: int) -> Proposal:

@@ -1,58 +1,100 @@
 """The MTP block as a source of drafts, on the first device of the last stage."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Bool, Float
 
+from strata_jax.decoding.backlog import Backlog
+from strata_jax.decoding.batch import Tokens
 from strata_jax.decoding.device_state import DeviceState
 from strata_jax.decoding.drafters import Lead, Proposal, Source
 from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
+from strata_jax.decoding.scored import Scored, ScoredTokens
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.block import Head, Residual
+from strata_jax.models.layers import Linear
 from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp, MtpState
 from strata_jax.models.state import DRAFTING
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows, Run
+from strata_jax.ops.rows import WINDOW, Rows, Run
 from strata_jax.placement import weights
-from strata_jax.placement.devices import sharding
-from strata_jax.placement.sizes import active_bytes
+from strata_jax.placement.devices import Device, bandwidth, sharding
+from strata_jax.placement.shortlist import Shortlist
+from strata_jax.placement.sizes import active_bytes, nbytes
 
+_LAUNCH_S = 0.5e-3  # to start a program and fetch its result, once a window has emptied the caches
+
+_Weights = Flat[tuple[Mtp, Head]]
 _State = Flat[list[MtpState]]  # of the one block
+
+
+class _Followed(NamedTuple):
+    """Rows that the main model has run."""
+
+    tokens: QuantizedArray
+    hidden: Residual | np.ndarray
+    rows: Rows
+
+
+class _Ahead(NamedTuple):
+    """One row that it has not."""
+
+    tokens: QuantizedArray
+    own: Residual
+    chained: Bool[Array, ""]
+    rows: Rows
+    wanted: Rows  # live if the row is to be scored
+    context: Linear | None
+
+
+class _Entered(NamedTuple):
+    own: Residual
+    logits: Float[Array, " scored"]
+    best: Float[Array, " 2"]  # its index among the logits, and its chance: one array, for one transfer
+
+
+class _Step(NamedTuple):
+    token: int
+    own: Residual
+    draft: tuple[int, float] | None  # the next token and its chance, if they were wanted
 
 
 @functools.cache
 def _programs(kernels: Kernels) -> tuple[Any, Any]:
-    def follow(mtp: Mtp, state: _State, tokens: QuantizedArray, main: Residual, rows: Rows) -> _State:
-        _, after = mtp.follow(tokens, main, state.tree[0], rows, kernels)
+    def follow(weights: _Weights, state: _State, followed: _Followed) -> _State:
+        mtp, _ = weights.tree
+        tokens, hidden, rows = followed
+        _, after = mtp.follow(tokens, jnp.asarray(hidden), state.tree[0], rows, kernels)
         return Flat.of([after])
 
-    def draft(
-        mtp: Mtp,
-        state: _State,
-        head: Head,
-        tokens: QuantizedArray,
-        own: Residual,
-        chained: Array,
-        rows: Rows,
-        wanted: Rows,
-    ) -> tuple[_State, Residual, Array]:
-        h, after = mtp.draft(tokens, own, chained, state.tree[0], rows, kernels)
-        return Flat.of([after]), h, mtp.logits(h, head, wanted, kernels)[0]
+    def draft(weights: _Weights, state: _State, window: _Followed, ahead: _Ahead) -> tuple[_State, _Entered]:
+        """Either part may have no live row."""
+        mtp, head = weights.tree
+        (before,) = follow(weights, state, window).tree
+        h, after = mtp.draft(ahead.tokens, ahead.own, ahead.chained, before, ahead.rows, kernels)
+        scorers = [mtp, mtp.replace(output=ahead.context)] if ahead.context else [mtp]
+        logits = jnp.concatenate([scorer.logits(h, head, ahead.wanted, kernels)[0] for scorer in scorers])
+        best = jnp.stack([jnp.argmax(logits), 1 / jnp.exp(logits - logits.max()).sum()])
+        return Flat.of([after]), _Entered(h, logits, best)
 
     return jit_for(kernels, follow, donate_argnames="state"), jit_for(kernels, draft, donate_argnames="state")
 
 
-@jax.jit
-def _best(logits: Array) -> tuple[Array, Array]:
-    return jnp.argmax(logits), 1 / jnp.exp(logits - logits.max()).sum()
+def _cost(model: Model, mtp: Mtp, context: Linear | None, device: Device) -> float:
+    """The bytes that a draft reads, over those of a one-row window. Each also has a program to launch."""
+    launch = _LAUNCH_S * 1e9 * bandwidth(device)
+    output = mtp.output or model.head.output
+    draft = active_bytes(mtp.block) + nbytes((mtp.join, mtp.connection, output, context))
+    window = sum(map(active_bytes, model.blocks)) + nbytes(model.head)
+    return (launch + draft) / (launch + window)
 
 
 class MtpDrafter(Source):
@@ -60,45 +102,93 @@ class MtpDrafter(Source):
 
     state: DeviceState
 
-    def __init__(self, model: Model, stage: Stage, floor: float) -> None:
+    def __init__(self, model: Model, shortlist: Shortlist | None, stage: Stage, floor: float) -> None:
         """It stops at a draft to which it gives a chance below `floor`."""
         assert model.mtp
-        self._mtp = mtp = weights.place(model.mtp, [stage.device], stage.kernels)
-        self._table, self._head = model.mtp_tokens or model.tokens, first_copy(stage.part.head)
+        self.on_host = model.mtp.replace(output=shortlist.common) if shortlist else model.mtp
+        mtp = weights.place_layer(self.on_host, [stage.device], stage.kernels)
+        self._weights: _Weights = Flat.sharing((mtp, first_copy(stage.part.head)))
+        self._table = model.mtp_tokens or model.tokens
+        self._scored = ScoredTokens(shortlist, model.tokens.shape[0], stage)
         self._stage, self._floor = stage, floor
-        # A draft reads the head and one layer; a window reads the head and all of them.
-        head, layer = model.head.output.weight.nbytes, active_bytes(model.blocks[-1])
-        self.cost = (head + layer) / (head + len(model.blocks) * layer)
+        self.cost = _cost(model, self.on_host, self._scored.common.context, stage.device)
         self._follow, self._draft = _programs(stage.kernels)
-        where = sharding([stage.device])
-        self._nothing = jax.device_put(np.zeros((1, *mtp.hidden_norm.weight.shape), np.float32), where)
         self.state = DeviceState({DRAFTING: mtp}, [stage.device], stage.kernels)
 
-    def follow(self, tokens: Int[np.ndarray, " T"], hidden: Residual, rows: Rows) -> None:
-        operands = self._table[tokens], first_copy(hidden), rows
-        self.state.arrays = self._follow(self._mtp, self.state.arrays, *operands)
+        # Operands that stand for nothing, and flags, are made once.
+        blank = np.zeros((WINDOW, *mtp.hidden_norm.weight.shape), np.float32)
+        self._blank = self._table[np.zeros(WINDOW, np.int32)], blank
+        flags = (np.False_, np.True_), [Rows.of([Run(0, count, 0)], 1) for count in (0, 1)]
+        self._nothing, (self._chained, self._wanted) = jax.device_put(
+            (blank[:1], flags), sharding([stage.device])
+        )
+
+        self._backlog: Backlog | None = None
+        # The entries ahead of the main model, by slot and first position. A guess goes on from the last drafts.
+        self._steps: dict[tuple[int, int], list[_Step]] = {}
+
+    def follow(self, tokens: Tokens, hidden: Residual, rows: Rows) -> None:
+        """A lone sequence's rows wait, to go with the next draft or until they fill a window."""
+        self._steps.clear()
+        if rows.prefill:
+            self.catch_up()
+            chunk = _Followed(self._table[tokens], first_copy(hidden), rows)
+            self.state.arrays = self._follow(self._weights, self.state.arrays, chunk)
+            return
+        window = Backlog(tokens, np.asarray(first_copy(hidden)), rows)
+        if not (joined := self._backlog and self._backlog.joined(window)):
+            self.catch_up()
+        self._backlog = joined or window
+
+    def catch_up(self) -> None:
+        if self._backlog and self.state.is_intact:
+            no_rows = Rows.of([], 1, pages=self._backlog.rows.page_table)
+            self._run(0, None, no_rows, self._scored.common, wanted=False)
+        self._backlog = None
+
+    def _run(self, token: int, own: Residual | None, rows: Rows, scored: Scored, *, wanted: bool) -> _Entered:
+        """The backlog, and then one token: after the main model's last row, or after this block's `own`."""
+        backlog, self._backlog = self._backlog, None
+        if backlog:
+            window = _Followed(self._table[backlog.tokens], backlog.hidden, backlog.rows)
+        else:
+            window = _Followed(*self._blank, Rows.of([], pages=rows.page_table))
+        ahead = _Ahead(
+            tokens=self._table[token : token + 1],
+            own=self._nothing if own is None else own,
+            chained=self._chained[own is not None],
+            rows=rows,
+            wanted=self._wanted[wanted],
+            context=scored.context,
+        )
+        entered: _Entered
+        self.state.arrays, entered = self._draft(self._weights, self.state.arrays, window, ahead)
+        return entered
 
     def _enter(
-        self, token: int, position: int, own: Residual | None, lead: Lead, *, wanted: bool = True
-    ) -> tuple[Residual, Array]:
-        """One token, after the main model's last row or after this block's `own`. Gives its logits if `wanted`."""
+        self, token: int, position: int, own: Residual | None, lead: Lead, scored: Scored, *, wanted: bool
+    ) -> _Step:
         rows = Rows.of([Run(position, 1, position, lead.slot)], 1, pages=lead.pages)
-        head_rows = Rows.of([Run(position, int(wanted), position)], 1)
-        before = self._nothing if own is None else own
-        operands = self._head, self._table[[token]], before, np.bool_(own is not None), rows, head_rows
-        self.state.arrays, own, logits = self._draft(self._mtp, self.state.arrays, *operands)
-        return own, logits
+        entered = self._run(token, own, rows, scored, wanted=wanted)
+        if not wanted:
+            return _Step(token, entered.own, None)
+        index, chance = np.asarray(entered.best).tolist()
+        return _Step(token, entered.own, (int(scored.ids[int(index)]), chance))
 
     def propose(self, lead: Lead, limit: int) -> Proposal:
-        own, drafts, last = None, [], len(lead.tokens) - 1
+        steps = self._steps.setdefault((lead.slot, lead.verified), [])
+        tokens: list[int] = lead.tokens[lead.verified :].tolist()  # of windows in flight, and then the drafts
+        given = len(tokens)
         with self._stage.running():
-            for position in range(lead.verified, last):  # windows in flight: their tokens are given
-                own, _ = self._enter(lead.tokens[position], position, own, lead, wanted=False)
-            token = lead.tokens[last]
-            for position in range(last, last + limit):
-                own, logits = self._enter(token, position, own, lead)
-                token, chance = jax.device_get(_best(logits))
-                if not chance >= self._floor:
-                    break
-                drafts.append(int(token))
-        return Proposal(drafts, "mtp")
+            scored = self._scored.of(lead)
+            for i in range(given - 1 + limit):
+                wanted = i >= given - 1
+                if i == len(steps) or steps[i].token != tokens[i] or (wanted and not steps[i].draft):
+                    own = steps[i - 1].own if i else None
+                    steps[i:] = [self._enter(tokens[i], lead.verified + i, own, lead, scored, wanted=wanted)]
+                if wanted and (draft := steps[i].draft):
+                    token, chance = draft
+                    if not chance >= self._floor:
+                        break
+                    tokens.append(token)
+        return Proposal(tokens[given:], "mtp")

@@ -1,14 +1,13 @@
 """When to draft, how far, and when to guess. None of it can change the output."""
 
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from strata_jax.decoding.batch import Tokens
 from strata_jax.decoding.costs import Costs
 from strata_jax.decoding.drafters import Lead, Proposal, Source
 
-_MEMORY = 0.95  # how much of a kind's record is kept at each new observation
+_MEMORY = 0.95  # how much of a record is kept at each new observation
 _PRIOR_WEIGHT = 2.0  # in drafts
 _PROBE_EVERY = 16  # windows between tries of a costly source that does not pay at present
 
@@ -23,8 +22,16 @@ class Drafting(NamedTuple):
 
 
 class _Record(NamedTuple):
-    right: float = 0
-    judged: float = 0
+    """Of runs of drafts that end at the first failure. Old ones fade."""
+
+    passed: float = 0
+    tried: float = 0
+
+    def after(self, passed: int, *, has_failed: bool) -> Self:
+        return type(self)(_MEMORY * self.passed + passed, _MEMORY * self.tried + passed + has_failed)
+
+    def share(self, prior: float) -> float:
+        return (self.passed + _PRIOR_WEIGHT * prior) / (self.tried + _PRIOR_WEIGHT)
 
 
 class _Open(NamedTuple):
@@ -44,31 +51,38 @@ class Policy:
         self._records: dict[str, _Record] = {}
         self._open: list[_Open] = []
         self._last_chance = dict.fromkeys(drafting.sources, 1.0)
+        self._offers = dict.fromkeys(
+            drafting.sources, _Record()
+        )  # of the drafts that each began, those it gave
         self._hope = 0.5  # that a guess right behind a window holds, going by the last proposal
         self._unprobed = 0  # windows
 
-    def _chance(self, proposal: Proposal) -> float:
-        right, judged = self._records.get(proposal.kind, _Record())
-        return (right + _PRIOR_WEIGHT * proposal.prior) / (judged + _PRIOR_WEIGHT)
+    def _best_length(self, chance: float, most: int, others: int, cost: float = 0, offered: float = 1) -> int:
+        """The number of drafts that gives most tokens for the time, in a window with `others` more rows.
 
-    def _best_length(self, chance: float, most: int, others: int, draft_cost: float = 0) -> int:
-        """The number of drafts that gives most tokens for the time, in a window with `others` more rows."""
-        expected = itertools.accumulate(chance**i for i in range(most + 1))
-        rates = [
-            (others + tokens) / (self._costs.window(others + 1 + drafts) + drafts * draft_cost)
-            for drafts, tokens in enumerate(expected)
-        ]
+        Each that is begun takes `cost`, and is given with the chance `offered`. One that is not ends them.
+        """
+        tokens, rows, drafting = others + 1.0, others + 1.0, 0.0
+        rates = [tokens / self._costs.window(rows)]
+        for earlier in range(most):
+            drafting += cost * offered**earlier
+            rows += offered ** (earlier + 1)
+            tokens += (offered * chance) ** (earlier + 1)
+            rates.append(tokens / (self._costs.window(rows) + drafting))
         return rates.index(max(rates))
 
-    def _is_worth_asking(self, source: Source, limit: int, others: int, needed: float, rival: float) -> bool:
-        last = self._last_chance[source]
-        if last < needed:
-            return False
-        return not self._selective or (
-            last > rival and self._best_length(last, limit, others, source.cost) > 0
-        )
+    def _worth_asking(self, source: Source, limit: int, others: int, needed: float, rival: float) -> int:
+        """How many drafts a costly source should make. It is not asked for those that would be cut."""
+        last, offered = self._last_chance[source], self._offers[source].share(prior=1)
+        if last < needed or (needed and offered < source.cost):
+            return 0
+        if not self._selective:
+            return limit
+        return self._best_length(last, limit, others, source.cost, offered) if last > rival else 0
 
-    def _propose(self, lead: Lead, limit: int, others: int, needed: float = 0) -> tuple[list[int], float]:
+    def _propose(
+        self, lead: Lead, limit: int, others: int, *, needed: float = 0, is_guess: bool = False
+    ) -> tuple[list[int], float]:
         """The likeliest proposal, and the chance of each of its tokens. Costly sources must promise `needed`."""
         best: list[int] = []
         best_chance = 0.0
@@ -78,21 +92,28 @@ class Policy:
         for source in self._sources:
             if source.state and (lead.pages is None or not source.state.is_intact):
                 continue
-            if source.cost and not (
-                is_probe or self._is_worth_asking(source, limit, others, needed, best_chance)
-            ):
-                continue
-            proposal = source.propose(lead, limit)
-            if not proposal.tokens:
-                self._last_chance[source] *= _MEMORY
-                continue
+            asked = limit
+            if source.cost:
+                asked = self._worth_asking(source, limit, others, needed, best_chance)
+                if asked and is_guess:  # its first token is the window's own row
+                    asked = min(asked + 1, limit)
+                if not (asked or is_probe):
+                    continue
+            proposal = self._ask(source, lead, max(asked, 1))
+            if proposal.tokens and self._last_chance[source] > best_chance:
+                best, best_chance = proposal.tokens, self._last_chance[source]
+        return best, best_chance
+
+    def _ask(self, source: Source, lead: Lead, limit: int) -> Proposal:
+        proposal = source.propose(lead, limit)
+        count = len(proposal.tokens)
+        self._offers[source] = self._offers[source].after(count, has_failed=count < limit)
+        if count:
             self._open.append(
                 _Open(len(lead.tokens) - 1, [int(lead.tokens[-1]), *proposal.tokens], proposal.kind)
             )
-            chance = self._last_chance[source] = self._chance(proposal)
-            if chance > best_chance:
-                best, best_chance = proposal.tokens, chance
-        return best, best_chance
+            self._last_chance[source] = self._records.get(proposal.kind, _Record()).share(proposal.prior)
+        return proposal
 
     def _cut(self, drafts: list[int], chance: float, others: int) -> list[int]:
         return drafts[: self._best_length(chance, len(drafts), others)] if self._selective else drafts
@@ -111,7 +132,8 @@ class Policy:
         least = self._costs.least_chance(self._hope) if self.guess == "auto" else 0
         if so_far < least:
             return [], 0
-        window, chance = self._propose(lead, limit, others, least / so_far if least else 0)
+        needed = least / so_far if least else 0
+        window, chance = self._propose(lead, limit, others, needed=needed, is_guess=True)
         window = window[:1] + self._cut(window[1:], chance, others)
         self._hope = chance ** max(len(window), 1)
         return (window, self._hope) if so_far * chance >= least else ([], 0)
@@ -128,8 +150,6 @@ class Policy:
             if not is_wrong and same < len(proposal.tokens):
                 still_open.append(proposal)
             elif same:
-                right, judged = self._records.get(proposal.kind, _Record())
-                self._records[proposal.kind] = _Record(
-                    _MEMORY * right + same - 1, _MEMORY * judged + same - 1 + is_wrong
-                )
+                record = self._records.get(proposal.kind, _Record())
+                self._records[proposal.kind] = record.after(same - 1, has_failed=is_wrong)
         self._open = still_open

@@ -106,6 +106,9 @@ class Runner:
         assert last and self._sampler
         parcel = self.pipeline.arrive(flight)
         with last.stage.running():
+            if batch.moves:
+                for source in self.sources:
+                    source.catch_up()
             draw = self._sampler.fused(batch.entries[0]) if batch.entries else None
             output = self.pipeline.run_last(flight, parcel, draw)
             choices, arrays = {}, []

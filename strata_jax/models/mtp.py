@@ -99,4 +99,5 @@ class Mtp(struct.PyTreeNode):
         return h, MtpState(block, state.hidden)
 
     def logits(self, h: Residual, main: Head, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
-        return Head(self.connection, self.output or main.output)(h, rows, kernels)
+        """With the main head's scale and cap, so that a draft's chance means what the model's does."""
+        return main.replace(connection=self.connection, output=self.output or main.output)(h, rows, kernels)

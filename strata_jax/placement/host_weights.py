@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 
 from strata_jax.base.config import Config
 from strata_jax.models.model import Model
+from strata_jax.models.mtp import Mtp
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import GLU
@@ -45,9 +46,9 @@ def _nodes(tree: Any) -> list[Any]:
 
 
 def host_weights(
-    model: Model, stages: Sequence[tuple[StagePlan, Kernels]], config: Config, *, drafts: bool
+    model: Model, stages: Sequence[tuple[StagePlan, Kernels]], config: Config, mtp: Mtp | None
 ) -> HostWeights:
-    """`stages` are this process's. With `drafts`, the last of them also runs the MTP block."""
+    """`stages` are this process's. The last of them also runs `mtp`."""
     profile = ExpertProfile.read(config.expert_profile).counts if config.expert_profile else None
     dense: list[QuantizedArray] = []
     layers: list[HostLayer] = []
@@ -66,7 +67,7 @@ def host_weights(
                 counts = np.zeros(count) if profile is None else profile[row, :count]
                 layers.append(HostLayer(experts.resident, on_cpu, counts))
         if native:
-            drafter = _nodes(model.mtp) if drafts and part.head else []
+            drafter = _nodes(mtp) if part.head else []
             dense += filter(is_quantized, _nodes(part) + drafter)
             for stack in (node.resident for node in drafter if isinstance(node, Experts) and node.resident):
                 count = stack.gate.shape[0]

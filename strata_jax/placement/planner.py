@@ -16,6 +16,7 @@ from strata_jax.models.model import Model
 from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import FETCH_ROWS
 from strata_jax.ops.rows import WINDOW
+from strata_jax.placement import shortlist
 from strata_jax.placement.devices import HOST_GB_S
 from strata_jax.placement.memory_plan import Plan, StagePlan, format_size
 from strata_jax.placement.profile import ExpertProfile
@@ -118,10 +119,14 @@ class _Planner:
         self.handover = 4 * max(rows, WINDOW) * width
         # Reserved even with drafts off, or turning them on would move the resident experts.
         self.drafter = LayerSizes(*[0] * len(LayerSizes._fields))
-        if model.mtp:
-            own = layer_sizes(model.mtp.block, self.least, rows, width)
-            state = nbytes(jax.eval_shape(functools.partial(model.mtp.new_state, self.least)))
-            self.drafter = own._replace(dense=nbytes(model.mtp), recurrent=state - own.kv)
+        self.context_rows = 0  # bytes of one sequence's part of the shortlist
+        if mtp := model.mtp:
+            if count := shortlist.common_count(config, model):
+                common, context = shortlist.shapes(model, count)
+                mtp, self.context_rows = mtp.replace(output=common), nbytes(context)
+            own = layer_sizes(mtp.block, self.least, rows, width)
+            state = nbytes(jax.eval_shape(functools.partial(mtp.new_state, self.least)))
+            self.drafter = own._replace(dense=nbytes(mtp), recurrent=state - own.kv)
         self.counts = self._counts()
 
     def _page_bytes(self, layers: Sequence[LayerSizes]) -> int:
@@ -157,8 +162,12 @@ class _Planner:
             **self._state_bytes(layers),
             "scratch": max(last * self.drafter.scratch, *(layer.scratch for layer in layers)),
             "buffers": (len(self.cards) + 2) * self.handover + last * logits,
-            "drafter": last * (self.drafter.dense + sum(self._state_bytes([self.drafter]).values())),
+            "drafter": last * self._drafter_bytes(),
         }
+
+    def _drafter_bytes(self) -> int:
+        state = sum(self._state_bytes([self.drafter]).values())
+        return self.drafter.dense + state + (self.capacity.slots + 1) * self.context_rows  # and a blank one
 
     def _fetch_bytes(self, span: range, held: Sequence[int]) -> int:
         """Scratch slots for the layer whose missed experts take the most room."""

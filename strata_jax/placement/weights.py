@@ -10,7 +10,6 @@ import numpy as np
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.cpu import library
-from strata_jax.models.block import Block
 from strata_jax.models.model import Part
 from strata_jax.ops import checks
 from strata_jax.ops.experts import AXIS, Experts
@@ -59,9 +58,11 @@ def _upload(tree: Tree, where: jax.sharding.Sharding) -> Tree:
     return jax.tree.map(lambda array: jax.device_put(array, where).block_until_ready(), tree)
 
 
-def _place_by_address(block: Block, devices: Sequence[Device]) -> Block:
+def place_layer(layer: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
     """For native kernels, one table stands for a layer's matrices: each operand costs microseconds in every step."""
-    leaves, structure = jax.tree.flatten(block, is_leaf=is_quantized)
+    if not isinstance(kernels, NativeKernels):
+        return place(layer, devices, kernels)
+    leaves, structure = jax.tree.flatten(layer, is_leaf=is_quantized)
     table = jax.device_put(address_table(list(filter(is_quantized, leaves))), sharding(devices))
     slots = itertools.count()
 
@@ -130,9 +131,6 @@ def place_part(
         if layer.resident and (len(devices) > 1 or len(resident[i]) < layer.resident.gate.shape[0])
     }
     rest = with_experts(part, dict.fromkeys(in_slots))
-    if isinstance(kernels, NativeKernels):
-        blocks = tuple(_place_by_address(block, devices) for block in rest.blocks)
-        rest = place(rest.replace(blocks=()), devices, kernels).replace(blocks=blocks)
-    else:
-        rest = place(rest, devices, kernels)
+    blocks = tuple(place_layer(block, devices, kernels) for block in rest.blocks)
+    rest = place(rest.replace(blocks=()), devices, kernels).replace(blocks=blocks)
     return with_experts(rest, {i: experts(stack, resident[i]) for i, stack in in_slots.items()})

@@ -87,6 +87,11 @@ def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
     return checked
 
 
+def special_ids(tokenizer: Tokenizer) -> list[int]:
+    """The end tokens, and then the other control and user-defined ones."""
+    return [*sorted(tokenizer.stop_ids), *sorted(set(tokenizer._special.values()) - tokenizer.stop_ids)]
+
+
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """They may be only part of a character."""
     text = tokenizer._tokens[token]
