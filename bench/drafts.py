@@ -150,5 +150,72 @@ def window(model: str, repeats: int) -> Table:
     )
 
 
+_HEAD_TOKENS = 128  # of each answer; fewer if it ends, since what follows an end token is no fair test
+
+
+def _answers(engine: strata_jax.Engine, workload: str) -> list[Result]:
+    return [engine.generate(prompt, max_tokens=_HEAD_TOKENS) for prompt in workloads.UNSEEN[workload]]
+
+
+def _ids(results: Sequence[Result]) -> list[list[int]]:
+    return [result.token_ids for result in results]
+
+
+def _accepted(results: Sequence[Result]) -> str:
+    accepted, drafted = (sum(result.counters[key] for result in results) for key in ("accepted", "drafted"))
+    return f"{accepted / drafted:.1%} ({accepted} of {drafted})" if drafted else "none"
+
+
+def acceptance(model: str, repeats: int, mtp: str) -> Table:
+    """Every window has one draft, however unsure the head is. Nothing is timed, so nothing is repeated."""
+    keys = {"mtp": mtp, "draft": "mtp", "spec": 2, "spec_min_p": 0, "repack": 0, "strict": True}
+    serial = measure.load(model, draft="none", repack=0)
+    engines = [measure.load(model, draft_vocabulary=count, **keys) for count in ("auto", "all")]
+    columns = [f"First drafts accepted, draft_vocabulary {e.effective['draft_vocabulary']}" for e in engines]
+    yield ["Workload", *columns, "Tokens equal serial's"]
+    for workload in workloads.UNSEEN:
+        want, runs = _ids(_answers(serial, workload)), [_answers(engine, workload) for engine in engines]
+        yield [workload, *map(_accepted, runs), all(_ids(results) == want for results in runs)]
+
+
+def gain(model: str, repeats: int, mtp: str) -> Table:
+    """The arms take turns on each prompt. A ratio is of one round's decoding times, summed over the prompts.
+
+    The engines share the mapped weights, since their own copies would differ in speed by more than is at stake.
+    """
+    arms: dict[str, dict[str, Any]] = {
+        "plain": {"draft": "none"},
+        "auto": {"mtp": mtp},
+        "auto, no head": {},
+    }
+    engines = {name: measure.load(model, repack=0, **keys) for name, keys in arms.items()}
+    yield ["Workload", "draft", "Decode tok/s", "Ratio to plain", "Accepted", "Tokens equal serial's"]
+    for workload, prompts in workloads.UNSEEN.items():
+        races = [
+            measure.alternate(
+                {
+                    n: functools.partial(e.generate, prompt, max_tokens=_HEAD_TOKENS)
+                    for n, e in engines.items()
+                },
+                repeats,
+            )
+            for prompt in prompts
+        ]
+        rounds = {name: list(zip(*(race[name] for race in races), strict=True)) for name in arms}
+        seconds = {n: np.array([sum(r.timings.decode_s for r in rs) for rs in rounds[n]]) for n in arms}
+        want = _ids(rounds["plain"][0])
+        for name in arms:
+            yield [
+                workload,
+                name,
+                measure.spread((sum(map(len, want)) / seconds[name]).tolist()),
+                measure.spread((seconds["plain"] / seconds[name]).tolist(), 2),
+                _accepted(rounds[name][-1]),
+                all(_ids(results) == want for results in rounds[name]),
+            ]
+
+
 if __name__ == "__main__":
-    run_sections("bench.drafts", __doc__, [equality, suffix, pipeline, guess, prefill, window])
+    run_sections(
+        "bench.drafts", __doc__, [equality, suffix, pipeline, guess, prefill, window], [acceptance, gain]
+    )

@@ -91,6 +91,28 @@ QUESTIONS = [
     "Write a polite letter that asks a landlord to repair a heater.",
 ]
 
+# For judging a draft head, so none of these may be among the prompts that it is fitted to.
+UNSEEN = {
+    "prose": [
+        "Tell the story of a night porter who keeps a diary about the hotel's guests.",
+        "Why do some rivers freeze over in winter while others do not? Answer at length.",
+        "Write a speech for the reopening of a village library after a flood.",
+        "Discuss whether a small town should replace its car park with a market hall.",
+    ],
+    "code": [
+        "Write a Python module that reads a ferry timetable from CSV and finds the next departure.",
+        "Write a C function that merges overlapping intervals, and a main that tests it.",
+        "Write a JavaScript class for a shopping basket with discounts, and show its use.",
+        "Write a Python class for a ring buffer of sensor readings, with unit tests.",
+    ],
+    "counting": [
+        "Count from 317 to 600, with commas between the numbers.",
+        "Count down from 450 to 1, with one number on each line.",
+        "List every multiple of 3 from 3 to 900, with commas between them.",
+        "List the even numbers from 1000 to 1400, with spaces between them.",
+    ],
+}
+
 _PHRASES = [
     "The nurse|A teacher|The harbour master|An old pilot|The brewer|A visitor|The engineer|A child",
     "counted|repaired|painted|photographed|asked about|walked past|argued over|wrote down",

@@ -13,6 +13,7 @@ from bench.study import audit, figures, machine, report
 from bench.study.plan import read_plan
 from bench.study.record import HASHES, Record
 from bench.study.redact import Redactor
+from bench.study.runner import Runner
 from strata_jax import StrataError
 from tests.conftest import ROOT
 
@@ -158,6 +159,18 @@ def test_the_time_limit_and_the_gpu_guard_stop_a_run(ran, tmp_path, monkeypatch)
         main("run", tmp_path / "gpu.yaml", *args[2:-1], tmp_path / "gpu")
     with pytest.raises(StrataError, match="begun with other plan settings"):
         main("run", tmp_path / "gpu.yaml", *args[2:])
+
+
+def test_a_record_names_its_draft_head(model, tmp_path, capsys):
+    files = {"model": str(model("granitemoe")), "mtp": str(model("qwen35"))}
+    assert main("run", "pipeline", "--scaled", "--mtp", files["mtp"], "--draft", "mtp") == 0
+    assert "'draft': 'mtp'" in capsys.readouterr().out
+    described = Runner(read_plan("pipeline", scaled=True, overrides=files), tmp_path, 1).describe()
+    assert described["draft_heads"] == [digest := machine.sha256(model("qwen35"))]
+    assert described["plan"]["keys"]["mtp"] == "[folder]/qwen35.gguf"
+    record = Record(RESULTS[1])
+    record.manifest |= {"draft_heads": described["draft_heads"]}
+    assert f"| Draft head, SHA-256 | {digest} |" in report.page(record, record.read("figures.json"))
 
 
 def test_the_page_cache_is_measured(tmp_path):

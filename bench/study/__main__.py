@@ -25,6 +25,7 @@ def _parser() -> cli.Parser:
     parser.add_switch("scaled", "run: use the plan's `scaled` section, for virtual CPU devices")
     parser.add_argument("--model", help="run: replaces the plan's")
     parser.add_argument("--mtp", help="run: replaces the plan's")
+    parser.add_argument("--draft", help="run: replaces the plan's; `mtp` leaves out suffix lookup")
     parser.add_argument(
         "--files", nargs="+", default=[], help="replay: the record's model files, on this machine"
     )
@@ -43,7 +44,7 @@ def _matrix(plan: Plan) -> str:
 
 def _main(args: Any) -> int:
     if args.action == "run":
-        overrides = {key: value for key in ("model", "mtp") if (value := getattr(args, key))}
+        overrides = {key: value for key in ("model", "mtp", "draft") if (value := getattr(args, key))}
         plan = read_plan(args.source, scaled=bool(args.scaled), overrides=overrides)
     else:
         audit.verify(record := Record(args.source))

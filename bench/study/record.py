@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from bench.study.machine import sha256
 from bench.study.plan import Plan
 from strata_jax import StrataError
@@ -30,6 +32,7 @@ class _Manifest(stored.Fields):
     plan: Json
     files: stored.Items[_File]
     hardware: Json
+    draft_heads: stored.Items[str] = pydantic.Field([])  # the SHA-256 of each file given as `mtp`
 
 
 class _Prompts(stored.Fields):

@@ -93,6 +93,7 @@ def page(record: Record, found: Json) -> str:
                 for file in record.manifest["files"][:_FILES_SHOWN]
             ),
         ],
+        *(["Draft head, SHA-256", digest] for digest in record.manifest.get("draft_heads", ())),
         [
             "Requests",
             f"{found['requests']} with the warm-ups, of up to {plan.max_tokens} tokens; {found['failed']} failed",

@@ -93,7 +93,8 @@ class Runner:
         pythons = [os.path.expanduser(keys["python"]) for keys in plan.arms.values() if "python" in keys]
         if missing := [python for python in pythons if not shutil.which(python)]:
             raise StrataError(f"there is no interpreter {missing[0]}")
-        self._files = [file for key, name in plan.files() for file in machine.files_of(key, name)]
+        self._keyed = [(key, file) for key, name in plan.files() for file in machine.files_of(key, name)]
+        self._files = [file for _, file in self._keyed]
         names = [name for _, name in plan.files()]
         self._redact = Redactor([*names, *pythons, *map(str, self._files)])
 
@@ -102,7 +103,13 @@ class Runner:
         files = [
             {"name": f.name, "bytes": f.stat().st_size, "sha256": machine.sha256(f)} for f in self._files
         ]
-        described = {"plan": dataclasses.asdict(self._plan), "files": files, "hardware": machine.hardware()}
+        described: Json = {
+            "plan": dataclasses.asdict(self._plan),
+            "files": files,
+            "hardware": machine.hardware(),
+        }
+        if heads := [own["sha256"] for (key, _), own in zip(self._keyed, files, strict=True) if key == "mtp"]:
+            described["draft_heads"] = heads
         return dict(self._redact.data(described))
 
     def run(self, described: Json, prompts: dict[str, list[int]] | None = None) -> Record:
@@ -128,7 +135,7 @@ class Runner:
             clear_leftovers(folder)
         if record.finished:
             raise StrataError(f"{self._folder} is a finished record; choose another --output")
-        if changed := [key for key, value in described.items() if record.manifest[key] != value]:
+        if changed := [key for key, value in described.items() if record.manifest.get(key) != value]:
             raise StrataError(
                 f"{self._folder} was begun with other {changed[0]} settings; choose another --output"
             )
