@@ -22,7 +22,8 @@ jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 report, totals = {"said": []}, collections.Counter()
 with strata_jax.load(small, context=128, prefill_chunk=16) as engine:
     report["intervened"] = intervened(engine)
-for seed, more in enumerate([{"draft": "mtp", "prefix_cache": 0}, {"draft": storm.drafter(wanted)}]):
+mtp = {"draft": "mtp", "draft_vocabulary": 40, "prefix_cache": 0}
+for seed, more in enumerate([mtp, {"draft": storm.drafter(wanted)}]):
     engine = strata_jax.load(path, **keys | more)
     report["said"].append(storm.storm(engine, calls, seed, totals))
 
