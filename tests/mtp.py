@@ -3,7 +3,6 @@
 import numpy as np
 
 from strata_jax.decoding.drafters import Lead
-from strata_jax.ops.rows import Rows, Run
 from tests.conftest import loop_of, runner_of
 
 
@@ -22,8 +21,7 @@ def drafts(engine, tokens, count):
     lead, own, token, chain = Lead(np.asarray(tokens), start, 0, pages), None, tokens[-1], []
     scored = mtp._scored.of(lead)
     for position in range(start, start + count):
-        rows = Rows.of([Run(position, 1, position)], 1, pages=pages)
-        own, logits, _ = mtp._run(token, own, rows, scored, wanted=True)
+        own, logits, _ = mtp._enter(token, position, own, lead, scored, wanted=True)
         chain.append(np.asarray(logits))
         token = scored.ids[chain[-1].argmax()]
     return np.array(chain), mtp.propose(lead, count).tokens

@@ -188,7 +188,7 @@ def test_a_draft_is_one_program_and_eight_windows_without_one_share_a_program(lo
     ran.clear()
     drafter_of(engine).propose = lambda lead, limit: Proposal([])
     engine.generate(PROMPT, **OPTIONS)
-    assert ran == [(2, 0), (8, 0), (8, 0)]  # the first are the last answer's
+    assert ran == [(2, 0), (8, 0), (8, 0), (8, 0)]  # the first two rows are the last answer's
 
 
 def test_a_guess_goes_on_from_the_last_drafts(load, files):

@@ -1,5 +1,6 @@
 """Windows that the main model has run and a drafter has not, joined so that one program enters them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -31,6 +32,17 @@ class Backlog(NamedTuple):
             np.concatenate([self.hidden[:kept], later.hidden[: WINDOW - kept]]),
             Rows.of([first._replace(length=kept + second.length)], pages=pages),
         )
+
+
+def join(windows: Iterable[Backlog]) -> list[Backlog]:
+    """As few as have the same effect, in the same order."""
+    backlogs: list[Backlog] = []
+    for window in windows:
+        if backlogs and (joined := backlogs[-1].joined(window)):
+            backlogs[-1] = joined
+        else:
+            backlogs.append(window)
+    return backlogs
 
 
 def _only_run(rows: Rows) -> Run | None:

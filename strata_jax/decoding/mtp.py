@@ -1,6 +1,7 @@
 """The MTP block as a source of drafts, on the first device of the last stage."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from strata_jax.decoding.backlog import Backlog
+from strata_jax.decoding.backlog import Backlog, join
 from strata_jax.decoding.batch import Tokens
 from strata_jax.decoding.device_state import DeviceState
 from strata_jax.decoding.drafters import Lead, Proposal, Source
@@ -88,6 +89,11 @@ def _programs(kernels: Kernels) -> tuple[Any, Any]:
     return jit_for(kernels, follow, donate_argnames="state"), jit_for(kernels, draft, donate_argnames="state")
 
 
+def _best(entered: _Entered, scored: Scored) -> tuple[int, float]:
+    index, chance = np.asarray(entered.best).tolist()
+    return int(scored.ids[int(index)]), chance
+
+
 def _cost(model: Model, mtp: Mtp, context: Linear | None, device: Device) -> float:
     """The bytes that a draft reads, over those of a one-row window. Each also has a program to launch."""
     launch = _LAUNCH_S * 1e9 * bandwidth(device)
@@ -123,32 +129,46 @@ class MtpDrafter(Source):
             (blank[:1], flags), sharding([stage.device])
         )
 
-        self._backlog: Backlog | None = None
+        self._waiting: list[tuple[Tokens, Residual, Rows]] = []  # windows that are still to be followed
         # The entries ahead of the main model, by slot and first position. A guess goes on from the last drafts.
         self._steps: dict[tuple[int, int], list[_Step]] = {}
 
     def follow(self, tokens: Tokens, hidden: Residual, rows: Rows) -> None:
-        """A lone sequence's rows wait, to go with the next draft or until they fill a window."""
+        """Windows wait for the next draft, or until there are enough to share a program."""
         self._steps.clear()
         if rows.prefill:
             self.catch_up()
             chunk = _Followed(self._table[tokens], first_copy(hidden), rows)
             self.state.arrays = self._follow(self._weights, self.state.arrays, chunk)
             return
-        window = Backlog(tokens, np.asarray(first_copy(hidden)), rows)
-        if not (joined := self._backlog and self._backlog.joined(window)):
+        self._waiting.append((tokens, hidden, rows))
+        if len(self._waiting) == WINDOW:
             self.catch_up()
-        self._backlog = joined or window
 
     def catch_up(self) -> None:
-        if self._backlog and self.state.is_intact:
-            no_rows = Rows.of([], 1, pages=self._backlog.rows.page_table)
-            self._run(0, None, no_rows, self._scored.common, wanted=False)
-        self._backlog = None
+        if self._waiting and self.state.is_intact:
+            self._follow_all(self._take_backlogs())
+        self._waiting.clear()
 
-    def _run(self, token: int, own: Residual | None, rows: Rows, scored: Scored, *, wanted: bool) -> _Entered:
-        """The backlog, and then one token: after the main model's last row, or after this block's `own`."""
-        backlog, self._backlog = self._backlog, None
+    def _take_backlogs(self) -> list[Backlog]:
+        waiting, self._waiting = self._waiting, []
+        return join(Backlog(tokens, np.asarray(first_copy(hidden)), rows) for tokens, hidden, rows in waiting)
+
+    def _follow_all(self, backlogs: Sequence[Backlog]) -> None:
+        for backlog in backlogs:
+            no_row = Rows.of([], 1, pages=backlog.rows.page_table)
+            self._run(backlog, 0, None, no_row, self._scored.common, wanted=False)
+
+    def _run(
+        self,
+        backlog: Backlog | None,
+        token: int,
+        own: Residual | None,
+        rows: Rows,
+        scored: Scored,
+        *,
+        wanted: bool,
+    ) -> _Entered:
         if backlog:
             window = _Followed(self._table[backlog.tokens], backlog.hidden, backlog.rows)
         else:
@@ -167,13 +187,12 @@ class MtpDrafter(Source):
 
     def _enter(
         self, token: int, position: int, own: Residual | None, lead: Lead, scored: Scored, *, wanted: bool
-    ) -> _Step:
+    ) -> _Entered:
+        """One token, after the main model's last row or after this block's `own`. It is scored if `wanted`."""
+        backlogs = self._take_backlogs()
+        self._follow_all(backlogs[:-1])
         rows = Rows.of([Run(position, 1, position, lead.slot)], 1, pages=lead.pages)
-        entered = self._run(token, own, rows, scored, wanted=wanted)
-        if not wanted:
-            return _Step(token, entered.own, None)
-        index, chance = np.asarray(entered.best).tolist()
-        return _Step(token, entered.own, (int(scored.ids[int(index)]), chance))
+        return self._run(backlogs[-1] if backlogs else None, token, own, rows, scored, wanted=wanted)
 
     def propose(self, lead: Lead, limit: int) -> Proposal:
         steps = self._steps.setdefault((lead.slot, lead.verified), [])
@@ -185,7 +204,8 @@ class MtpDrafter(Source):
                 wanted = i >= given - 1
                 if i == len(steps) or steps[i].token != tokens[i] or (wanted and not steps[i].draft):
                     own = steps[i - 1].own if i else None
-                    steps[i:] = [self._enter(tokens[i], lead.verified + i, own, lead, scored, wanted=wanted)]
+                    entered = self._enter(tokens[i], lead.verified + i, own, lead, scored, wanted=wanted)
+                    steps[i:] = [_Step(tokens[i], entered.own, _best(entered, scored) if wanted else None)]
                 if wanted and (draft := steps[i].draft):
                     token, chance = draft
                     if not chance >= self._floor:

@@ -9,7 +9,9 @@ from strata_jax.decoding.drafters import Lead, Proposal, Source
 
 _MEMORY = 0.95  # how much of a record is kept at each new observation
 _PRIOR_WEIGHT = 2.0  # in drafts
-_PROBE_EVERY = 16  # windows between tries of a costly source that does not pay at present
+# A costly source that does not pay at present is tried now and then, for at most this share of the time.
+_PROBE_SHARE = 0.005
+_PROBE_EVERY = 16  # windows, at least
 
 
 class Drafting(NamedTuple):
@@ -34,6 +36,14 @@ class _Record(NamedTuple):
         return (self.passed + _PRIOR_WEIGHT * prior) / (self.tried + _PRIOR_WEIGHT)
 
 
+class _Standing(NamedTuple):
+    """What is known of one source."""
+
+    latest: Proposal | None = None
+    asked_at: int = 0  # in windows
+    offers: _Record = _Record()  # of the drafts that it began, those that it gave
+
+
 class _Open(NamedTuple):
     """A proposal that is still to be scored. It says nothing if the token before it was a wrong guess."""
 
@@ -50,12 +60,12 @@ class Policy:
         self._costs = costs
         self._records: dict[str, _Record] = {}
         self._open: list[_Open] = []
-        self._last_chance = dict.fromkeys(drafting.sources, 1.0)
-        self._offers = dict.fromkeys(
-            drafting.sources, _Record()
-        )  # of the drafts that each began, those it gave
+        self._standings = dict.fromkeys(drafting.sources, _Standing())
         self._hope = 0.5  # that a guess right behind a window holds, going by the last proposal
-        self._unprobed = 0  # windows
+        self._windows = 0
+
+    def _chance(self, proposal: Proposal) -> float:
+        return self._records.get(proposal.kind, _Record()).share(proposal.prior)
 
     def _best_length(self, chance: float, most: int, others: int, cost: float = 0, offered: float = 1) -> int:
         """The number of drafts that gives most tokens for the time, in a window with `others` more rows.
@@ -73,12 +83,18 @@ class Policy:
 
     def _worth_asking(self, source: Source, limit: int, others: int, needed: float, rival: float) -> int:
         """How many drafts a costly source should make. It is not asked for those that would be cut."""
-        last, offered = self._last_chance[source], self._offers[source].share(prior=1)
+        latest, _, offers = self._standings[source]
+        last, offered = self._chance(latest) if latest else 1.0, offers.share(prior=1)
+        # A guess that holds saves a window at most, so one that is offered more seldom than it costs cannot pay.
         if last < needed or (needed and offered < source.cost):
             return 0
         if not self._selective:
             return limit
         return self._best_length(last, limit, others, source.cost, offered) if last > rival else 0
+
+    def _is_due(self, source: Source) -> bool:
+        waited = self._windows - self._standings[source].asked_at
+        return waited >= max(_PROBE_EVERY, source.cost / _PROBE_SHARE)
 
     def _propose(
         self, lead: Lead, limit: int, others: int, *, needed: float = 0, is_guess: bool = False
@@ -86,33 +102,30 @@ class Policy:
         """The likeliest proposal, and the chance of each of its tokens. Costly sources must promise `needed`."""
         best: list[int] = []
         best_chance = 0.0
-        is_probe = self._unprobed >= _PROBE_EVERY
-        if is_probe:
-            self._unprobed = 0
         for source in self._sources:
-            if source.state and (lead.pages is None or not source.state.is_intact):
-                continue
             asked = limit
             if source.cost:
                 asked = self._worth_asking(source, limit, others, needed, best_chance)
                 if asked and is_guess:  # its first token is the window's own row
                     asked = min(asked + 1, limit)
-                if not (asked or is_probe):
-                    continue
-            proposal = self._ask(source, lead, max(asked, 1))
-            if proposal.tokens and self._last_chance[source] > best_chance:
-                best, best_chance = proposal.tokens, self._last_chance[source]
+                if not asked and self._is_due(source):
+                    asked = 1
+            if not asked or (source.state and (lead.pages is None or not source.state.is_intact)):
+                continue
+            proposal = self._ask(source, lead, asked)
+            if proposal.tokens and (chance := self._chance(proposal)) > best_chance:
+                best, best_chance = proposal.tokens, chance
         return best, best_chance
 
     def _ask(self, source: Source, lead: Lead, limit: int) -> Proposal:
         proposal = source.propose(lead, limit)
         count = len(proposal.tokens)
-        self._offers[source] = self._offers[source].after(count, has_failed=count < limit)
+        offers = self._standings[source].offers.after(count, has_failed=count < limit)
+        self._standings[source] = _Standing(proposal, self._windows, offers)
         if count:
             self._open.append(
                 _Open(len(lead.tokens) - 1, [int(lead.tokens[-1]), *proposal.tokens], proposal.kind)
             )
-            self._last_chance[source] = self._records.get(proposal.kind, _Record()).share(proposal.prior)
         return proposal
 
     def _cut(self, drafts: list[int], chance: float, others: int) -> list[int]:
@@ -140,7 +153,7 @@ class Policy:
 
     def observe(self, tokens: Tokens) -> None:
         """Score the open proposals against the confirmed tokens."""
-        self._unprobed += 1
+        self._windows += 1
         still_open = []
         for proposal in self._open:
             actual = tokens[proposal.position :][: len(proposal.tokens)].tolist()
