@@ -14,6 +14,7 @@ from strata_jax.decoding.drafters import Drafter
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.engine import Engine, load
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.placement.comparison import ProfileComparison
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.text.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ __all__ = [
     "ExpertProfile",
     "Params",
     "Plan",
+    "ProfileComparison",
     "QuantizedArray",
     "Result",
     "Routing",

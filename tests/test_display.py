@@ -4,6 +4,8 @@ import os
 import re
 import threading
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -63,7 +65,6 @@ CELLS = [
 
 @pytest.mark.slow
 def test_progress_shows_in_a_kernel_with_no_warning(model, tmp_path):
-    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     (tmp_path / "repo").mkdir()
     (tmp_path / "repo" / "tiny.gguf").write_bytes(model("llama").read_bytes())
     notebook, shown = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS))), {}

@@ -1,9 +1,12 @@
 import json
+import os
 import re
 import runpy
 import subprocess
 import sys
 
+import nbclient
+import nbformat
 import pytest
 
 from tests.conftest import ROOT
@@ -26,7 +29,29 @@ def test_scripts(model, monkeypatch, capsys, name, expected):
     assert re.search(expected, capsys.readouterr().out, re.DOTALL)
 
 
-def test_the_notebook(model, monkeypatch, capsys):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("logit_lens", r"ablated: logprob -\d"), ("steering_vector", r"step 20: loss \d.*steered: ")],
+)
+def test_notebooks_run_in_a_kernel(model, name, expected):
+    """What is kept has outputs of the same kinds, and neither has a warning."""
+
+    def outputs(notebook):
+        return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+    kept, run = (nbformat.read(EXAMPLES / f"{name}.ipynb", 4) for _ in range(2))
+    env = os.environ | {"MODEL": str(model("granitemoe"))}
+    nbclient.NotebookClient(run, timeout=600, coalesce_streams=True).execute(cwd=ROOT, env=env)
+    for notebook in kept, run:
+        assert re.search(expected, "".join(output.get("text", "") for output in outputs(notebook)), re.DOTALL)
+        assert not [output.text for output in outputs(notebook) if output.get("name") == "stderr"]
+    assert [set(output.get("data", ())) for output in outputs(kept)] == [
+        set(output.get("data", ())) for output in outputs(run)
+    ]
+
+
+def test_the_routing_notebook(model, monkeypatch, capsys):
     monkeypatch.setenv("MODEL", str(model("granitemoe")))
     cells = json.loads((EXAMPLES / "routing_study.ipynb").read_text())["cells"]
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
