@@ -56,7 +56,15 @@ def test_links_lead_somewhere(page):
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tools.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/tools.md",
+        pytest.param("docs/gradients.md", marks=pytest.mark.slow),
+    ],
+)
 def test_the_python_blocks_run(page, model, talker, monkeypatch, tmp_path, capsys):
     load, blocks = strata_jax.load, re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     path = talker("granite") if "tools" in page else model("granitemoe")

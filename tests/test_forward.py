@@ -14,8 +14,8 @@ from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.specs import AttentionSpec
 from strata_jax.training import matrices, products
 from strata_jax.training.forward import whole
-from strata_jax.training.gathering import gather
 from strata_jax.training.kernels import Differentiable
+from strata_jax.training.placed import placed_params
 from tests import gradients, tiny
 from tests.conftest import DATA, runner_of, stages_of
 
@@ -175,7 +175,7 @@ def test_params_outlive_swaps_and_the_engine(load):
 @pytest.mark.exhaustive
 def test_the_layers_of_other_hosts_are_read_from_the_file(load):
     engine = load("granitemoe", devices=3)
-    params = gather(runner_of(engine).pipeline.model, stages_of(engine)[1:2])
+    params = placed_params(runner_of(engine).pipeline.model, stages_of(engine)[1:2])
     assert isinstance(params["head.output"], matrices.HostArray)
     np.testing.assert_allclose(forward(params, tiny.PROMPT), WANT["granitemoe"], atol=5e-4)
     gradients.check(params, tiny.PROMPT, EXPERTS)

@@ -22,8 +22,8 @@ from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.grammar import Grammars
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer, too_long
-from strata_jax.training.gathering import gather
 from strata_jax.training.params import Params
+from strata_jax.training.placed import placed_params
 from strata_jax.weights.mapped import check_unchanged
 
 
@@ -92,7 +92,7 @@ class Runtime:
         if self._params is None:
             pipeline = self.loop.runner.pipeline
             with jax_settings.pinned():
-                self._params = gather(pipeline.model, [post.stage for post in pipeline.posts if post])
+                self._params = placed_params(pipeline.model, [post.stage for post in pipeline.posts if post])
         return self._params
 
     def effective(self) -> dict[str, Any]:

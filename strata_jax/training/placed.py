@@ -1,4 +1,4 @@
-"""Gathering a running engine's weights into `Params`, without a copy of any matrix."""
+"""A running engine's weights as `Params`, without a copy of any matrix."""
 
 import functools
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ def _block(placed: Block, host: Block, where: Sharding) -> Block:
     return _readable(placed, host, where)
 
 
-def gather(model: Model, stages: Sequence[Stage]) -> Params:
+def placed_params(model: Model, stages: Sequence[Stage]) -> Params:
     """`stages` are this process's. The layers of other hosts are read from the file, for its first stage's devices."""
     home = stages[0].sharding
     placed = {
