@@ -81,6 +81,9 @@ class Head(struct.PyTreeNode):
     cap: float = static(default=0.0)  # if set, a tanh holds the logits within it
 
     def __call__(self, h: Residual, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
-        x, _ = self.connection(h, rows, kernels)
+        return self.score(self.connection(h, rows, kernels)[0], rows, kernels)
+
+    def score(self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
+        """Of rows that have passed the connection."""
         logits = self.output(x / self.divisor, rows, kernels)  # cheaper than dividing the logits
         return kernels.soft_cap(logits, self.cap, rows) if self.cap else logits

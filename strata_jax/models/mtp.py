@@ -28,7 +28,7 @@ class Mtp(struct.PyTreeNode):
     block: Block
     connection: Connection  # to the output matrix
     output: Linear | None  # None: the main model's
-    main_norm: Norm | None  # if set, hidden rows are taken after a final norm
+    main_connection: Connection | None  # if set, hidden rows are taken on their way to the output matrix
     joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
 
     @classmethod
@@ -44,7 +44,7 @@ class Mtp(struct.PyTreeNode):
             block=block,
             connection=PreNorm(Norm.read(source, "nextn.shared_head_norm") if has_own_norm else main_norm),
             output=None,
-            main_norm=main_norm,
+            main_connection=PreNorm(main_norm),
         )
 
     def new_state(self, capacity: Capacity) -> MtpState:
@@ -76,7 +76,7 @@ class Mtp(struct.PyTreeNode):
         self, tokens: QuantizedArray, main: Residual, state: MtpState, rows: Rows, kernels: Kernels
     ) -> tuple[Residual, MtpState]:
         """Enter rows that the main model has run. If only the state is used, XLA drops most of the block."""
-        main = self.main_norm(main, rows, kernels) if self.main_norm else main
+        main = self.main_connection(main, rows, kernels)[0] if self.main_connection else main
         (before,), hidden = state.hidden.extend(main.reshape(len(main), -1), rows, [1])
         h, block = self._run(tokens, before, state.block, rows, kernels)
         return h, MtpState(block, hidden)
@@ -91,7 +91,7 @@ class Mtp(struct.PyTreeNode):
         kernels: Kernels,
     ) -> tuple[Residual, MtpState]:
         """One entry ahead of the main model: from its last row or, if `chained`, from this block's `own`."""
-        own = self.connection(own, rows, kernels)[0] if self.main_norm else own
+        own = self.connection(own, rows, kernels)[0] if self.main_connection else own
         before = jnp.where(
             chained, own.reshape(len(own), -1), state.hidden.at(rows.sequence, rows.position - 1)
         )
@@ -99,4 +99,5 @@ class Mtp(struct.PyTreeNode):
         return h, MtpState(block, state.hidden)
 
     def logits(self, h: Residual, main: Head, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
-        return Head(self.connection, self.output or main.output)(h, rows, kernels)
+        """With the main head's scale and cap, so that a draft's chance means what the model's does."""
+        return main.replace(connection=self.connection, output=self.output or main.output)(h, rows, kernels)

@@ -62,5 +62,5 @@ def read_mtp(source: Source, layer: int, model: Model) -> Mtp:
         block=_block(source, layer),
         connection=connection,
         output=None,
-        main_norm=None,
+        main_connection=None,
     )

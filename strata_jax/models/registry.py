@@ -3,7 +3,7 @@
 import dataclasses
 from types import ModuleType
 
-from strata_jax.models import deepseek2, gemma4, gpt_oss, llama, qwen4exp, qwen35, strays
+from strata_jax.models import deepseek2, fitted, gemma4, gpt_oss, llama, qwen4exp, qwen35, strays
 from strata_jax.models.layers import Linear
 from strata_jax.models.model import Model, main_layers
 from strata_jax.models.source import Source
@@ -33,6 +33,8 @@ def read_model(
     """Reads only the small tensors. A sidecar's MTP block replaces an embedded one."""
     source = Source(file, obeys_yarn_truncate=obeys_yarn_truncate)
     strays.refuse_ollamas(source)
+    if source.architecture == fitted.ARCHITECTURE:
+        raise source.error("holds only a draft head; give it as `mtp`, beside the main model")
     if source.architecture not in ARCHITECTURES:
         raise source.error(
             f"has the architecture {source.architecture!r}; supported are {', '.join(ARCHITECTURES)}"
@@ -78,6 +80,8 @@ def _with_mtp(model: Model, source: Source, layer: int) -> Model:
 
 def _with_sidecar(model: Model, main: Source, file: ModelFile) -> Model:
     source = Source(file, obeys_yarn_truncate=main.obeys_yarn_truncate)
+    if source.architecture == fitted.ARCHITECTURE:
+        return fitted.attach(model, source)
     if source.architecture != main.architecture:
         raise source.error(
             f"has the architecture {source.architecture!r}, but the model has {main.architecture!r}"

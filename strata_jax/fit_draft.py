@@ -1,0 +1,47 @@
+"""Train a draft head for a model that has no MTP block, and write it as a GGUF that `--mtp` loads."""
+
+import importlib.util
+from typing import Annotated, Any
+
+from strata_jax.api import cli
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import say
+from strata_jax.base.settings import between, parse
+from strata_jax.training.drafts.material import Material
+from strata_jax.training.drafts.recipe import Recipe
+
+_Minutes = Annotated[float, between(0.01, 10_000)]
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("strata_jax.fit_draft", __doc__)
+    parser.add_argument("--output", required=True, metavar="FILE", help="the head, such as head.gguf")
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("--prompts", metavar="FILE", help="answer these, one to a line, not the built-in ones")
+    given.add_argument("--text", metavar="FILE", help="learn from this text, not from answers")
+    parser.add_argument("--minutes", default=30, metavar="N", help="to gather data and train (default: 30)")
+    parser.add_config()
+    return parser
+
+
+def _material(args: Any) -> Material:
+    if args.text is not None:
+        return Material.of_text(args.text)
+    return Material.built_in() if args.prompts is None else Material.of_prompts(args.prompts)
+
+
+def _main(args: Any) -> None:
+    if not importlib.util.find_spec("optax"):
+        raise StrataError('fit_draft needs the extra train: pip install "strata-jax[train]"')
+    from strata_jax.api.fitting import fit
+
+    if args.mtp:
+        raise StrataError("fit_draft reads no --mtp; name the head to write with --output")
+    config, minutes = cli.config_from(args), parse("minutes", _Minutes, args.minutes)
+    found = fit(config, _material(args), args.output, 60 * minutes, Recipe())
+    say(f"wrote {args.output}; give it as --mtp")
+    print(f"{found.accepted:.1%} of {found.drafts:,} first drafts are accepted on held-out data")
+
+
+if __name__ == "__main__":
+    cli.run(_main, _parser())

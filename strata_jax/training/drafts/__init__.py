@@ -1,0 +1,1 @@
+"""Fitting a draft head to a model that has none."""

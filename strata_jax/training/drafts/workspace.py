@@ -1,0 +1,138 @@
+"""The folder beside the output in which an unfinished fit keeps its data and its optimizer's state.
+
+Each file is written whole, and the manifest after what it counts, so a kill loses only the latest work.
+"""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import jax
+import numpy as np
+import pydantic
+import safetensors
+import safetensors.numpy
+
+from strata_jax.base import writing
+from strata_jax.base.errors import StrataError
+from strata_jax.base.stored import Count, Fields, Format, damaged
+from strata_jax.models import fitted
+from strata_jax.models.model import Model
+from strata_jax.training.drafts.trace import Role, Trace
+
+Tree = TypeVar("Tree")
+
+FORMAT = Format("draft fit", 1)
+_MANIFEST, _STATE = "fit.json", "state.safetensors"
+_ROWS = re.compile(r"rows-\d{5}\.safetensors")
+
+
+class Manifest(Fields):
+    model: str
+    material: str
+    parts: Count = 0  # files of rows; the first has those that are held out
+    items: Count = 0  # training prompts or passages that they cover
+    seconds: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0  # spent on them
+
+
+class Workspace:
+    """Its user must hold the right to write the output, which keeps other fits out."""
+
+    def __init__(self, output: Path, model: Model, material: str) -> None:
+        self.folder, self._sizes = output.with_name(f"{output.name}.fit"), model.tokens.shape
+        self.manifest = new = Manifest(model=fitted.identity(model), material=material)
+        if (self.folder / _MANIFEST).exists():
+            self.manifest = FORMAT.read(self.folder / _MANIFEST, Manifest)
+        elif self.folder.exists() and not self._is_empty():
+            raise StrataError(f"{self.folder} is in the way: a fit keeps its work there; move it")
+        if (self.manifest.model, self.manifest.material) != (new.model, new.material):
+            other = "another model" if self.manifest.model != new.model else "other prompts or text"
+            raise StrataError(f"{self.folder} holds a fit for {other}; remove it, or choose another output")
+
+    def _is_empty(self) -> bool:
+        return self.folder.is_dir() and all(writing.is_temporary(path.name) for path in self.folder.iterdir())
+
+    def _part(self, number: int) -> Path:
+        return self.folder / f"rows-{number:05}.safetensors"
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        writing.write_text(self.folder / _MANIFEST, FORMAT.dumps(manifest.model_dump()))
+        self.manifest = manifest
+
+    def add(self, trace: Trace, items: int, seconds: float) -> None:
+        """`items` and `seconds` are the totals so far."""
+        parts = self.manifest.parts
+        if not parts:
+            self._write_manifest(self.manifest)  # which marks the folder as ours
+        _write(self._part(parts), trace._asdict())
+        self._write_manifest(
+            self.manifest.model_copy(update={"parts": parts + 1, "items": items, "seconds": seconds})
+        )
+
+    def _trace(self, number: int) -> Trace:
+        path, (vocabulary, d) = self._part(number), self._sizes
+        arrays = _read(path)
+        length = arrays.get("tokens", np.zeros(0)).size
+        like = Trace(np.empty(length, np.int32), np.empty((length, d), np.float16), np.empty(length, np.int8))
+        _check_like(path, arrays, like._asdict())
+        trace = Trace(**arrays)
+        if not (np.isin(trace.roles, list(Role)) & (trace.tokens >= 0) & (trace.tokens < vocabulary)).all():
+            raise damaged(path, "it has a token or a role that does not exist")
+        return trace
+
+    def held_out(self) -> Trace:
+        return self._trace(0)
+
+    def training(self) -> list[Trace]:
+        return [self._trace(number) for number in range(1, self.manifest.parts)]
+
+    @property
+    def has_state(self) -> bool:
+        return (self.folder / _STATE).exists()
+
+    def write_state(self, state: Tree) -> None:
+        _write(self.folder / _STATE, _named(state))
+
+    def read_state(self, like: Tree) -> Tree:
+        arrays, wanted = _read(self.folder / _STATE), _named(like)
+        _check_like(self.folder / _STATE, arrays, wanted)
+        return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+
+    def remove(self) -> None:
+        """Only what a fit writes. The manifest first forgets it, so that a kill here leaves a fresh start."""
+        (self.folder / _STATE).unlink(missing_ok=True)
+        self._write_manifest(Manifest(model=self.manifest.model, material=self.manifest.material))
+        for path in list(self.folder.iterdir()):
+            if _ROWS.fullmatch(path.name):
+                path.unlink()
+        (self.folder / _MANIFEST).unlink()
+        with contextlib.suppress(OSError):  # it holds the user's files too
+            self.folder.rmdir()
+
+
+def _named(tree: object) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(jax.device_get(tree))
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf) for path, leaf in leaves}
+
+
+def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    with writing.staged(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(arrays))
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load(path.read_bytes())
+    except OSError as error:
+        raise StrataError(f"cannot read {path}: {error.strerror}") from None
+    except (safetensors.SafetensorError, KeyError) as error:  # a KeyError names a type that NumPy lacks
+        raise damaged(path, str(error)) from None
+
+
+def _check_like(path: Path, arrays: dict[str, np.ndarray], like: dict[str, np.ndarray]) -> None:
+    got, wanted = ({name: (a.shape, a.dtype) for name, a in each.items()} for each in (arrays, like))
+    if got != wanted:
+        raise damaged(path, "its arrays are not those of this fit")
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise damaged(path, "it has numbers that are not finite")
