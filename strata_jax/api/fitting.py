@@ -22,7 +22,7 @@ from strata_jax.training.drafts.trace import Role, Trace
 from strata_jax.training.drafts.workspace import Workspace
 from strata_jax.weights.gguf_header import read_shard
 
-_GATHERING_SHARE = 0.55  # of the time
+_GATHERING_SHARE = 0.6  # of the time
 
 
 def _check_replaceable(output: Path) -> None:

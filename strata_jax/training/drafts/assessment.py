@@ -20,7 +20,7 @@ from strata_jax.training.kernels import Differentiable
 from strata_jax.training.matrices import FloatMatrix
 
 _SLAB = 2048  # tokens whose rows of the output matrix are floats at one time
-_SHARPENINGS = np.array([0.8, 0.9, 1.0, 1.1, 1.2, 1.35, 1.5], np.float32)
+_SHARPENINGS = np.geomspace(0.7, 22, 11, dtype=np.float32)
 
 
 class Assessment(NamedTuple):
@@ -37,19 +37,12 @@ class _Best(NamedTuple):
     log_total: Float[Array, "sharpenings T"]
 
 
-_predict = jax.jit(student.predict, static_argnames="kernels")
-
-
 def predictions(
     params: student.Params, recipe: Recipe, model: Model, trace: Trace
 ) -> Float[np.ndarray, "T d"]:
-    """In pieces of the window's length that overlap by half, so that no row lacks its context."""
-    mtp, half, parts = student.as_mtp(params, recipe), recipe.window // 2, []
-    for start in range(0, max(1, trace.length - half), half):
-        piece = trace.take(np.arange(start, start + 2 * half)[None].clip(max=trace.length - 1))
-        rows = _predict(mtp, model.tokens[piece.tokens], piece.hidden.astype(np.float32), Differentiable())
-        parts.append(np.asarray(rows)[0, half if start else 0 :])
-    return np.concatenate(parts)[: trace.length]
+    predict = jax.jit(student.predict, static_argnames="kernels")
+    operands = model.tokens[trace.tokens], trace.hidden.astype(np.float32)
+    return np.asarray(predict(student.as_mtp(params, recipe), *operands, Differentiable()))
 
 
 @functools.partial(jax.jit, static_argnames="totals")

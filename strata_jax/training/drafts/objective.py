@@ -15,6 +15,7 @@ from strata_jax.models.model import Model
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rowwise import Floats
 from strata_jax.training.drafts import student
+from strata_jax.training.drafts.batched import Batched
 from strata_jax.training.drafts.recipe import Recipe
 from strata_jax.training.drafts.trace import Role, Trace
 from strata_jax.training.forward import whole
@@ -24,15 +25,17 @@ _WEIGHTS = {Role.FIRST: 0.0, Role.READ: 0.5, Role.WRITTEN: 1.0}  # only answers 
 
 
 class Batch(struct.PyTreeNode):
+    """Sequences end to end."""
+
     tokens: QuantizedArray  # their rows of the table
-    hidden: Float[Floats, "B T d"]
-    weights: Float[Floats, "B T"]
+    hidden: Float[Floats, "T d"]
+    weights: Float[Floats, " T"]
 
     @classmethod
     def of(cls, model: Model, trace: Trace) -> Self:
         weights = np.array([_WEIGHTS[role] for role in Role], np.float32)[trace.roles]
         weights[:, 0] = 0  # it has lost the row before it
-        return cls(model.tokens[trace.tokens], trace.hidden, weights)
+        return cls(model.tokens[trace.tokens.ravel()], np.concatenate(trace.hidden), weights.ravel())
 
 
 def head_for(model: Model, tokens: Int[np.ndarray, " n"]) -> Head:
@@ -55,18 +58,20 @@ class Objective(struct.PyTreeNode):
         return cls(head.replace(output=head.output.replace(weight=floats)), spread, recipe)
 
     def __call__(self, params: student.Params, batch: Batch, key: PRNGKeyArray) -> Float[Array, ""]:
-        recipe, kernels, hidden = self.recipe, student.HalfProducts(), jnp.asarray(batch.hidden, jnp.float32)
+        recipe, kernels, hidden = self.recipe, Batched(), jnp.asarray(batch.hidden, jnp.float32)
         noise = (
             recipe.noise
             * self.spread
             * jax.random.uniform(key, hidden.shape, minval=-(3**0.5), maxval=3**0.5)
         )
         predicted = student.predict(student.as_mtp(params, recipe), batch.tokens, hidden + noise, kernels)
-        predicted, hidden = jax.lax.collapse(predicted, 0, 2), jax.lax.collapse(hidden, 0, 2)
         rows, _ = whole(len(hidden))
-        wanted = jax.nn.softmax(self.head.score(hidden, rows, kernels))
-        cross_entropy = -(wanted * jax.nn.log_softmax(self.head.score(predicted, rows, kernels))).sum(axis=1)
+        wanted = jax.nn.softmax(self.head.score(hidden, rows, kernels) / recipe.temperature)
+        cross_entropy = -(
+            wanted * jax.nn.log_softmax(self.head.score(predicted, rows, kernels) / recipe.temperature)
+        ).sum(axis=1)
         # The row is what a chained draft starts from, and all that teaches the head about rarer tokens.
         error = jnp.square(predicted - hidden).sum(axis=1) / jnp.square(self.spread).sum()
-        weights = batch.weights.ravel()
-        return (weights * (cross_entropy + recipe.regression * error)).sum() / weights.sum().clip(1)
+        return (
+            batch.weights @ (cross_entropy + recipe.regression * error) / jnp.maximum(batch.weights.sum(), 1)
+        )

@@ -1,12 +1,8 @@
 """The head while it is trained: floats by their names in its file, read as the engine will read that file."""
 
-import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -15,7 +11,6 @@ from strata_jax.models import fitted
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.source import Source
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Floats
 from strata_jax.training.drafts.recipe import Recipe
 from strata_jax.training.forward import whole
@@ -27,32 +22,6 @@ Params = dict[str, Floats]
 
 SAMPLE = 8192  # rows, from which the channels' sizes are taken
 _EPSILON = 1e-10  # some models' embeddings are so small that a usual one would outweigh them
-
-
-@dataclasses.dataclass(frozen=True)
-class HalfProducts(Differentiable):
-    """Products of BF16 operands, which are twice as fast where the processor has them. Sums stay F32."""
-
-    def dense(
-        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
-    ) -> list[Float[Array, "T N"]]:
-        return [_half_product(x, weight.dequantize()) for weight in weights]
-
-
-def _einsum(subscripts: str, *operands: Array) -> Array:
-    halves = (operand.astype(jnp.bfloat16) for operand in operands)
-    return jnp.einsum(subscripts, *halves, preferred_element_type=jnp.float32)
-
-
-@jax.custom_vjp  # JAX's own rule would multiply the F32 cotangent as it is
-def _half_product(x: Float[Array, "T K"], weight: Float[Array, "N K"]) -> Float[Array, "T N"]:
-    return _einsum("tk,nk->tn", x, weight)
-
-
-_half_product.defvjp(
-    lambda x, weight: (_half_product(x, weight), (x, weight)),
-    lambda kept, dy: (_einsum("tn,nk->tk", dy, kept[1]), _einsum("tn,tk->nk", dy, kept[0])),
-)
 
 
 def settings(recipe: Recipe, width: int) -> dict[str, Any]:
@@ -85,7 +54,8 @@ def initial(recipe: Recipe, hidden: Float[np.ndarray, "T d"]) -> Params:
     weights = {name: rng.normal(0, 0.5 / np.sqrt(shape[1]), shape) for name, shape in shapes.items()}
     weights |= {name: np.ones(d) for name in ("token_norm", "attn_norm", "ffn_norm")}
     weights |= {name: np.ones(recipe.head_width) for name in ("attn_q_norm", "attn_k_norm")}
-    weights |= {"hidden_norm": np.sqrt(np.mean(size**2)) / size.clip(np.median(size)), "output_norm": size}
+    weights["hidden_norm"] = np.sqrt(np.mean(size**2)) / size.clip(np.median(size))
+    weights["output_norm"] = 0.5 * size  # a guess is shorter than what it guesses
     params: Params = {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
     return params | {"join.bias": np.zeros(d, np.float32)}
 
@@ -106,13 +76,9 @@ def as_mtp(params: Params, recipe: Recipe) -> Mtp:
 
 
 def predict(
-    mtp: Mtp, tokens: QuantizedArray, hidden: Float[Array, "B T d"], kernels: Differentiable
-) -> Float[Array, "B T d"]:
+    mtp: Mtp, tokens: QuantizedArray, hidden: Float[Array, "T d"], kernels: Differentiable
+) -> Float[Array, "T d"]:
     """Each hidden row, from its token and the rows before it."""
-    rows, capacity = whole(hidden.shape[1])
-
-    def sequence(tokens: QuantizedArray, hidden: Float[Array, "T d"]) -> Float[Array, "T d"]:
-        h, _ = mtp.follow(tokens, hidden, mtp.new_state(capacity), rows, kernels)
-        return mtp.connection(h, rows, kernels)[0]
-
-    return jax.vmap(sequence)(tokens, hidden)
+    rows, capacity = whole(len(hidden))
+    h, _ = mtp.follow(tokens, hidden, mtp.new_state(capacity), rows, kernels)
+    return mtp.connection(h, rows, kernels)[0]

@@ -27,13 +27,16 @@ class State(NamedTuple):
 
 
 def _direction(recipe: Recipe) -> optax.GradientTransformation:
-    """Of an update. Its length is the schedule's."""
+    """Of an update. Its length is the schedule's. Muon learns more from a token than Adam, and tokens are scarce."""
+
+    def relative(updates: Any, params: Any) -> Any:
+        """A norm's weights have the model's scale, which may be 1 or 100."""
+        return {name: u * abs(params[name]) if "norm" in name else u for name, u in updates.items()}
+
     return optax.chain(
         optax.clip_by_global_norm(1.0),
-        optax.scale_by_adam(b2=0.95),
-        optax.add_decayed_weights(
-            recipe.weight_decay, lambda params: jax.tree.map(lambda p: p.ndim == 2, params)
-        ),
+        optax.contrib.muon(1.0, beta=0.9, adam_b2=0.95, weight_decay=recipe.weight_decay, consistent_rms=0.2),
+        optax.stateless(relative),
     )
 
 
@@ -43,7 +46,7 @@ def _step(
 ) -> tuple[student.Params, Any, Float[Array, ""]]:
     loss, gradients = jax.value_and_grad(objective)(params, batch, jax.random.key(step))
     direction, optimizer = _direction(objective.recipe).update(gradients, optimizer, params)
-    return jax.tree.map(lambda p, d: p - rate * d, params, direction), optimizer, loss
+    return jax.tree.map(lambda p, d: p + rate * d, params, direction), optimizer, loss
 
 
 def _sample(data: Trace, recipe: Recipe, step: int) -> Trace:
