@@ -15,7 +15,7 @@ class Recipe:
     scored_tokens: int = 4096  # the commonest, over which the softmax runs
     temperature: float = 0.7  # of the model's distribution; drafts aim at its likeliest token
     regression: float = 1.0  # weighs the error in the hidden row against the cross-entropy
-    noise: float = 0.2  # on the hidden row that comes in, which in a chained draft is itself a guess
+    noise: float = 0.5  # on the hidden row that comes in, which in a chained draft is itself a guess
     learning_rate: float = 3e-3
     weight_decay: float = 0.5
     warm_up: int = 10  # steps
