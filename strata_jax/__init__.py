@@ -6,28 +6,37 @@ in the subpackages is internal. Importing the package starts no JAX backend.
 
 from strata_jax.api.chat import Chat
 from strata_jax.api.inspection import Routing
+from strata_jax.api.interventions import Ablate, Steer
 from strata_jax.api.result import Result, Step
 from strata_jax.base.errors import StrataError
 from strata_jax.config import Config
 from strata_jax.decoding.drafters import Drafter
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.engine import Engine, load
+from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.training.forward import forward
+from strata_jax.training.params import Params
 
 __all__ = [
+    "Ablate",
     "Chat",
     "Config",
     "Drafter",
     "Engine",
     "ExpertProfile",
+    "Params",
     "Plan",
+    "QuantizedArray",
     "Result",
     "Routing",
+    "Steer",
     "Step",
     "StrataError",
     "Timeline",
     "Tokenizer",
+    "forward",
     "load",
 ]

@@ -19,8 +19,9 @@ def drafts(engine, tokens, count):
     spare = [page for page in range(memory.capacity.pages) if page not in pages[0, :held]]
     pages[0, held:] = spare[: pages.shape[1] - held]
     lead, own, token, chain = Lead(np.asarray(tokens), start, 0, pages), None, tokens[-1], []
+    scored = mtp._scored.of(lead)
     for position in range(start, start + count):
-        own, logits = mtp._enter(token, position, own, lead)
+        own, logits, _ = mtp._enter(token, position, own, lead, scored, wanted=True)
         chain.append(np.asarray(logits))
-        token = chain[-1].argmax()
+        token = scored.ids[chain[-1].argmax()]
     return np.array(chain), mtp.propose(lead, count).tokens

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.assembly import assemble
+from strata_jax.api.interventions import Anatomy
 from strata_jax.base import forks, jax_settings
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
@@ -21,6 +22,8 @@ from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.grammar import Grammars
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer, too_long
+from strata_jax.training.gathering import gather
+from strata_jax.training.params import Params
 from strata_jax.weights.mapped import check_unchanged
 
 
@@ -39,6 +42,7 @@ class Runtime:
             raise StrataError(
                 f"{self._file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
             )
+        self.anatomy = Anatomy.of(model)
         metadata = self._file.metadata
         self.template = ChatTemplate(
             metadata.get("tokenizer.chat_template"), self.tokenizer, self.notes.mention
@@ -48,12 +52,13 @@ class Runtime:
         layout = lay_out(config, model, self.notes)
         self.plan = layout.plan
         with exhaustion.explained(config, self.plan):
-            self.loop, self._effective = assemble(layout, model, self.notes)
+            self.loop, self._effective = assemble(layout, model, self.tokenizer, self.notes)
         # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
         self.sources: list[Source] = []
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
             self.sources.append(UsersDrafter(config.draft, self.vocabulary))
         self._repacker, self._mapped = self.loop.runner.repacker, model.mapped
+        self._params: Params | None = None
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
         self.context: int = self._effective["context"]
         self.load_s = time.perf_counter() - began
@@ -71,7 +76,7 @@ class Runtime:
         if forks.is_inherited():
             return
         self.loop.refuse_reentry()
-        self._repacker, self._mapped = None, ()
+        self._repacker, self._mapped, self._params = None, (), None
         if self._close.alive:
             self._close()
             del self._file
@@ -80,6 +85,15 @@ class Runtime:
         self.check_open()
         self.check_files()
         return self._file.fingerprint()
+
+    def params(self) -> Params:
+        self.check_open()
+        self.check_files()
+        if self._params is None:
+            pipeline = self.loop.runner.pipeline
+            with jax_settings.pinned():
+                self._params = gather(pipeline.model, [post.stage for post in pipeline.posts if post])
+        return self._params
 
     def effective(self) -> dict[str, Any]:
         repacker = self._repacker
@@ -112,24 +126,31 @@ class Runtime:
         return update
 
     @contextlib.contextmanager
-    def _submitted(self, request: Request) -> Iterator[Ticket]:
-        ticket = Ticket(request)
+    def _submitted(self, requests: Sequence[Request]) -> Iterator[list[Ticket]]:
+        tickets = list(map(Ticket, requests))
         try:
-            self.submit([ticket])
-            yield ticket
+            self.submit(tickets)
+            yield tickets
             self.check_files()
         finally:
-            self.loop.cancel(ticket)
+            for ticket in tickets:
+                self.loop.cancel(ticket)
 
-    def run(self, request: Request) -> Summary:
-        """For a request that makes no tokens."""
-        with self._submitted(request) as ticket:
-            while not (summary := self.check(ticket.get()).summary):
-                pass
+    def _summary(self, ticket: Ticket) -> Summary:
+        while not (summary := self.check(ticket.get()).summary):
+            pass
         return summary
 
+    def run_all(self, requests: Sequence[Request]) -> list[Summary]:
+        """For requests that make no tokens. They arrive together."""
+        with self._submitted(requests) as tickets:
+            return list(map(self._summary, tickets))
+
+    def run(self, request: Request) -> Summary:
+        return self.run_all([request])[0]
+
     async def arun(self, request: Request) -> Summary:
-        with self._submitted(request) as ticket:
+        with self._submitted([request]) as (ticket,):
             while not (summary := self.check(await ticket.aget()).summary):
                 pass
         return summary

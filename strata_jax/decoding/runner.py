@@ -83,6 +83,7 @@ class Runner:
             tokens=_padded([np.zeros(0, np.int32), *(tokens[start:] for tokens, start in ends)], width),
             ngrams=_padded([table.rows(*end) for end in ends], width) if table and ends else None,
             watch=batch.readout.layers if batch.readout and watched else None,
+            edits=batch.edits,
         )
 
     def launch(self, batch: Batch) -> None:
@@ -105,6 +106,9 @@ class Runner:
         assert last and self._sampler
         parcel = self.pipeline.arrive(flight)
         with last.stage.running():
+            if batch.moves:
+                for source in self.sources:
+                    source.catch_up()
             draw = self._sampler.fused(batch.entries[0]) if batch.entries else None
             output = self.pipeline.run_last(flight, parcel, draw)
             choices, arrays = {}, []
