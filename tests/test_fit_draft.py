@@ -88,9 +88,8 @@ def folder(unfinished, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "granitemoe",  # its logits have a divisor
         pytest.param("qwen4exp", marks=pytest.mark.slow),  # several streams, and a block that gives way
-        *(pytest.param(name, marks=REPEAT) for name in tiny.SHAPES if name not in ("granitemoe", "qwen4exp")),
+        *(pytest.param(name, marks=REPEAT) for name in tiny.SHAPES if name != "qwen4exp"),
     ],
 )
 def test_the_engines_drafts_are_the_trained_functions(load, model, tmp_path, unoptimized, name):
@@ -171,7 +170,7 @@ def test_a_resumed_fit_ends_as_if_it_had_not_stopped(model, fitted_head, folder,
 
 
 def test_gathering_stops_at_the_limit_on_data_and_goes_on_from_there(model, tmp_path, monkeypatch):
-    path, given = model("granitemoe"), MATERIAL._replace(training=PROMPTS * 8)
+    path, given = model("granitemoe"), MATERIAL._replace(training=PROMPTS)
 
     def gathered():
         workspace = Workspace(tmp_path / "head.gguf", on_host(path), given.digest())
@@ -202,6 +201,7 @@ def _change_manifest(**fields):
         (_change_manifest(model="0"), "holds a fit for another model"),
         (_change_manifest(material="0"), "holds a fit for other prompts or text"),
         (_change_manifest(version=2), "a draft fit of version 2; upgrade"),
+        (_change_manifest(parts=1), "counts no rows to train on"),
         (_change_manifest(parts=3), "cannot read .*rows-00002"),
         (lambda folder: (folder / "fit.json").unlink(), "is in the way"),
         (lambda folder: (folder / "rows-00001.safetensors").write_bytes(b"cut"), "rows-00001.* is damaged"),

@@ -1,14 +1,21 @@
 """What users stored must open in every later release. The files in `data/version*` are never written again."""
 
+import jax
 import numpy as np
 import pytest
 
 from strata_jax import ExpertProfile
 from strata_jax.api.turn import Snapshot
+from strata_jax.models.registry import read_model
 from strata_jax.models.state import DRAFTING, GROWING
+from strata_jax.training.drafts import student
+from strata_jax.training.drafts.workspace import Workspace
+from strata_jax.training.kernels import Differentiable
 from strata_jax.weights.checkpoint import open_checkpoint
+from strata_jax.weights.model_file import open_gguf
 from tests.conftest import DATA
 from tests.storm import letters_only
+from tests.tiny import PROMPT
 
 pytestmark = pytest.mark.newest
 
@@ -23,6 +30,23 @@ def test_a_checkpoint():
     file = open_checkpoint(STORED / "checkpoint")
     assert file.metadata["key"] == "value"
     np.testing.assert_array_equal(file.tensors["ramp"].dequantize(), np.arange(64).reshape(2, 32))
+
+
+def test_a_draft_head(model):
+    """Its numbers are random."""
+    host = read_model(open_gguf(model("granitemoe")), open_gguf(STORED / "head.gguf"))
+    assert host.common_tokens.tolist() == [5, 3, 9]
+    hidden = np.sin(np.arange(20 * 64, dtype=np.float32)).reshape(20, 64)
+    mtp, predict = host.mtp.replace(main_connection=None), jax.jit(student.predict, static_argnums=3)
+    rows = predict(mtp, host.tokens[PROMPT[:20]], hidden, Differentiable())
+    np.testing.assert_allclose(rows[-1, :4], [-0.31481, 0.28117, -0.1337, -0.89554], atol=1e-4)
+
+
+def test_an_unfinished_fit(model):
+    workspace = Workspace(STORED / "head.gguf", read_model(open_gguf(model("granitemoe"))), "material")
+    assert (workspace.manifest.items, workspace.manifest.seconds) == (3, 1.5)
+    traces = workspace.held_out(), *workspace.training()
+    assert [(trace.tokens.tolist(), trace.hidden.mean()) for trace in traces] == [([1, 2], 0), ([1, 3], 1)]
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -34,9 +34,9 @@ def _checked(trace: Trace) -> Trace:
 
 def _hold_out(teacher: Teacher, workspace: Workspace, budget_s: float) -> None:
     with paced("gathering data to hold out", 0) as pace, contextlib.closing(teacher.run_held_out()) as run:
-        for _ in run:
-            pace.reach(share := pace.seconds / budget_s, "of its time")
-            if share >= 1:
+        for done, _ in enumerate(run, 1):
+            pace.reach(pace.seconds / budget_s, f"{done} sequences")
+            if pace.seconds >= budget_s:
                 break
     trace = teacher.recorder.take(unfinished=True)
     assert trace

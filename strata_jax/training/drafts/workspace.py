@@ -49,6 +49,8 @@ class Workspace:
         if (self.manifest.model, self.manifest.material) != (new.model, new.material):
             other = "another model" if self.manifest.model != new.model else "other prompts or text"
             raise StrataError(f"{self.folder} holds a fit for {other}; remove it, or choose another output")
+        if self.has_state and self.manifest.parts < 2:
+            raise damaged(self.folder / _MANIFEST, "training has begun, but it counts no rows to train on")
 
     def _is_empty(self) -> bool:
         return self.folder.is_dir() and all(writing.is_temporary(path.name) for path in self.folder.iterdir())
@@ -73,7 +75,7 @@ class Workspace:
     def _trace(self, number: int) -> Trace:
         path, (vocabulary, d) = self._part(number), self._sizes
         arrays = _read(path)
-        length = arrays.get("tokens", np.zeros(0)).size
+        length = max(1, arrays.get("tokens", np.zeros(0)).size)
         like = Trace(np.empty(length, np.int32), np.empty((length, d), np.float16), np.empty(length, np.int8))
         _check_like(path, arrays, like._asdict())
         trace = Trace(**arrays)
