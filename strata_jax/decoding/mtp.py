@@ -122,12 +122,13 @@ class MtpDrafter(Source):
         self.state = DeviceState({DRAFTING: mtp}, [stage.device], stage.kernels)
 
         # Operands that stand for nothing, and flags, are made once.
-        blank = np.zeros((WINDOW, *mtp.hidden_norm.weight.shape), np.float32)
+        final = model.head.connection.norm
+        assert final
+        blank = np.zeros((WINDOW, *final.weight.shape), np.float32)
+        own = np.zeros((1, *mtp.hidden_norm.weight.shape), np.float32)  # a fitted head has just one stream
         self._blank = self._table[np.zeros(WINDOW, np.int32)], blank
         flags = (np.False_, np.True_), [Rows.of([Run(0, count, 0)], 1) for count in (0, 1)]
-        self._nothing, (self._chained, self._wanted) = jax.device_put(
-            (blank[:1], flags), sharding([stage.device])
-        )
+        self._nothing, (self._chained, self._wanted) = jax.device_put((own, flags), sharding([stage.device]))
 
         self._waiting: list[tuple[Tokens, Residual, Rows]] = []  # windows that are still to be followed
         # The entries ahead of the main model, by slot and first position. A guess goes on from the last drafts.
