@@ -26,8 +26,11 @@ EXPERTS = "layers.0.ffn.experts.up"
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
+IN_CI = {"granitemoe": (), "qwen4exp": pytest.mark.slow, "deepseek2": pytest.mark.slow}
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "granitemoe" else EXHAUSTIVE) for name in tiny.SHAPES]
+    "name", [pytest.param(name, marks=IN_CI.get(name, EXHAUSTIVE)) for name in tiny.SHAPES]
 )
 def test_forward_matches_llama_cpp(load, name):
     np.testing.assert_allclose(forward(load(name).params, tiny.PROMPT), WANT[name], atol=5e-4)

@@ -71,8 +71,7 @@ def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
         check_mtp(engine, want)
 
 
-# Between them they have every kind of layer.
-FORWARD_IN_CI = [(name, 3) for name in ("qwen4exp-f32", "more/gpt-oss-mxfp4", "more/deepseek2-v3-f32")]
+FORWARD_IN_CI = [("qwen35-f32", 3), ("more/gpt-oss-mxfp4", 3)]
 
 
 @pytest.mark.parametrize(
@@ -86,8 +85,7 @@ def test_forward_and_its_gradients(load, shared, unoptimized, name, stages):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
     params = open_fixture(load, shared, name, kernels="xla", devices=stages).params
     np.testing.assert_allclose(forward(params, want["tokens"]), want["logits"], atol=5e-4)
-    if (name, stages) not in FORWARD_IN_CI[1:]:
-        gradients.check(params, want["tokens"], "layers.0.mixer.output")
+    gradients.check(params, want["tokens"], "layers.0.mixer.output")
 
 
 @pytest.mark.parametrize(
