@@ -140,7 +140,7 @@ def test_only_a_piece_of_a_matrix_exists_as_floats():
     "name", [pytest.param(name, marks=() if name in ("Q6_K", "F16") else EXHAUSTIVE) for name in FORMATS]
 )
 def test_every_type_and_layout_gives_its_floats(name):
-    weights, rows = tiny.random_blocks(name, rows=5), jnp.array([4, 1])
+    weights, rows = tiny.random_blocks(name, rows=40), jnp.array([37, 1])
     want = np.asarray(weights.dequantize())
     taken = jax.jit(lambda weights: weights.take(rows).transposed())
     np.testing.assert_array_equal(taken(weights.in_place()), want[rows].T)

@@ -25,6 +25,7 @@ from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import RouterSpec
 from strata_jax.placement.layout import read_weights
+from strata_jax.training import forward
 from tests.test_guest import for_the_process
 
 pytestmark = [
@@ -161,6 +162,16 @@ def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3):
     compiled = gpu_programs.compile_stage(86, model, config, stage, prefill=True)
     assert 1 <= stage.total / gpu_programs.memory([compiled]) <= 1.1
     assert plan.resident_experts > 7699  # Strata's, on the same cards
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layer", [2, 3], ids=["delta net", "attention"])
+def test_the_gradient_of_a_layer_makes_no_float_copy(p4x3, layer):
+    model, *_ = p4x3
+    block, shape = model.blocks[layer], (32, model.embedding.streams, model.tokens.shape[1])
+    gradient = jax.grad(lambda hidden, block: (forward._layer(block, hidden, None) ** 2).sum())
+    compiled = compile_for(86, gradient, np.zeros(shape, np.float32), in_planes(block), inspect=False)
+    assert compiled.executable.memory_analysis().temp_size_in_bytes < block.ffn.experts.resident.up.nbytes
 
 
 def test_few_programs_are_idle_in_a_one_row_window(p4x3):

@@ -113,9 +113,21 @@ class QuantizedArray(struct.PyTreeNode):
             starts = self.span.offset + index * (self.span.stride if len(item) > 1 else size)
             words = _stretches(self.data, starts, size)
             return QuantizedArray(words.reshape(*index.shape, *item), self.format)
-        if self.planes_of and len(self.shape) > 2:
-            return self.replace(data=self.data[index])
-        return QuantizedArray(jnp.asarray(self.words)[index], self.format)
+        if self.planes_of:
+            return self._take_planes(index)
+        return QuantizedArray(jnp.asarray(self.data)[index], self.format)
+
+    def _take_planes(self, index: Int[Array, "*index"]) -> "QuantizedArray":
+        """From flat words, or XLA would transpose the whole array to suit what reads the piece."""
+        flat, (_, *item) = jnp.ravel(self.data), self.data.shape
+        if len(self.shape) > 2:
+            words = _stretches(flat, index * math.prod(item), math.prod(item))
+            return self.replace(data=words.reshape(*index.shape, *item))
+        length, panel = item
+        places = (index[..., None] // panel * length + jnp.arange(length)) * panel + index[..., None] % panel
+        panels_of_one = jnp.take(flat, places, mode="clip").reshape(-1, length, 1)
+        words = layouts.from_planes(self.format, panels_of_one, index.size, self.shape[-1])
+        return QuantizedArray(words.reshape(*index.shape, -1), self.format)
 
     def in_place(self) -> Self:
         """The same host matrices in a form that a CPU device takes without a copy."""
