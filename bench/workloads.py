@@ -101,7 +101,7 @@ UNSEEN = {
     ],
     "code": [
         "Write a Python module that reads a ferry timetable from CSV and finds the next departure.",
-        "Write a C function that merges overlapping intervals, and a main that tests it.",
+        "In C, work out the fee for a stay in a car park, with a main that tests it.",
         "Write a JavaScript class for a shopping basket with discounts, and show its use.",
         "Write a Python class for a ring buffer of sensor readings, with unit tests.",
     ],

@@ -13,7 +13,7 @@ from strata_jax.placement import shortlist
 from strata_jax.placement.shortlist import Shortlist, common_count
 from strata_jax.placement.sizes import active_bytes, nbytes
 from strata_jax.weights.model_file import open_gguf
-from tests import mtp, tiny
+from tests import exactness, mtp, tiny
 from tests.conftest import runner_of
 
 COUNT = 40
@@ -189,6 +189,19 @@ def test_a_draft_is_one_program_and_eight_windows_without_one_share_a_program(lo
     drafter_of(engine).propose = lambda lead, limit: Proposal([])
     engine.generate(PROMPT, **OPTIONS)
     assert ran == [(2, 0), (8, 0), (8, 0), (8, 0)]  # the first two rows are the last answer's
+
+
+def test_state_is_copied_only_after_the_waiting_windows_are_entered(load, files):
+    def state(*, drafts):
+        engine = load(files[0], mtp=files[1], draft_vocabulary=COUNT, draft="mtp", spec=2, spec_min_p=1)
+        if not drafts:
+            drafter_of(engine).propose = lambda lead, limit: Proposal([])
+        _, saved = exactness.run_and_export(engine, PROMPT, **OPTIONS | {"max_tokens": 5})
+        return {key: array for key, array in saved.items() if key.startswith("mtp")}
+
+    eager, lazy = state(drafts=True), state(drafts=False)
+    assert eager
+    np.testing.assert_equal(lazy, eager)
 
 
 def test_a_guess_goes_on_from_the_last_drafts(load, files):

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from bench.workloads import QUESTIONS, WORKLOADS
+from bench.workloads import QUESTIONS, UNSEEN, WORKLOADS
 from strata_jax import Config, StrataError, fit_draft
 from strata_jax.api import fitting
 from strata_jax.api.teacher import Teacher
@@ -306,6 +306,12 @@ def test_material_is_split_alike_however_its_file_was_saved(tmp_path, read):
     assert sorted(" ".join({*held_out, *training}).split()) == sorted(text.split())
 
 
+def test_a_short_tail_is_no_passage(tmp_path):
+    (tmp_path / "text").write_text("".join(f"{i:09} " for i in range(300)) + "a")
+    held_out, training, _ = Material.of_text(tmp_path / "text")
+    assert sorted(map(len, held_out + training)) == [1500, 1501]
+
+
 def test_no_built_in_prompt_is_near_one_of_the_benchmarks():
     def phrases(text):
         words = text.lower().split()
@@ -313,6 +319,7 @@ def test_no_built_in_prompt_is_near_one_of_the_benchmarks():
 
     ours = set().union(*map(phrases, prompts.built_in()))
     theirs = [*QUESTIONS, *(opening + task for opening, _, task in WORKLOADS.values())]
+    theirs += [prompt for each in UNSEEN.values() for prompt in each]
     assert len(prompts.built_in()) > 5000 and not ours & set().union(*map(phrases, theirs))
 
 

@@ -52,7 +52,8 @@ def test_gradients_on_any_placement(load, keys):
     params = load("granitemoe", **keys).params
     np.testing.assert_allclose(forward(params, tiny.PROMPT), WANT["granitemoe"], atol=5e-4)
     assert isinstance(params["layers.1.ffn.experts.up"], matrices.HostArray) == ("expert_cache" in keys)
-    gradients.check(params, tiny.PROMPT, EXPERTS)
+    norm = jax.device_put(np.asarray(params["layers.3.to_mixer.norm"]), jax.devices()[0])
+    gradients.check(params.replace({"layers.3.to_mixer.norm": norm}), tiny.PROMPT, EXPERTS)
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import itertools
+import pickle
 import re
 
 import jax
@@ -48,6 +50,24 @@ def test_leaves_are_the_engines_weights_where_they_are(load):
     assert paths == [f"[{name!r}]" for name in params]
 
 
+@pytest.mark.parametrize("keys", [{}, {"devices": 2, "expert_shards": 2, "expert_cache": 4}], ids=str)
+def test_indexing_gives_what_the_floats_would(load, keys):
+    engine = load("granitemoe", **keys)
+    stack = engine.params["layers.0.ffn.experts.up"]
+    floats = np.asarray(stack)
+    for index in np.s_[-1, [0, 2], (1, slice(3)), (..., 4, slice(None)), None]:
+        np.testing.assert_array_equal(stack[index].dequantize(), floats[index])
+    np.testing.assert_array_equal(jax.jit(lambda stack, i: stack[i, 2].dequantize())(stack, 5), floats[5, 2])
+    assert len(list(itertools.islice(stack, 100))) == len(stack) == len(floats)
+    for index in np.s_[(0, 0, 0), (..., slice(2, 6)), (..., None)]:
+        with pytest.raises(StrataError, match="last axis"):
+            stack[index]
+    with pytest.raises(StrataError, match="cannot be pickled"):
+        pickle.dumps(engine.params["embedding"])
+    with pytest.raises(StrataError, match="cannot be traced"):
+        jax.jit(engine.logits)(tiny.PROMPT)
+
+
 def test_the_display_joins_layers_that_are_alike(load):
     params = load("granitemoe", devices=2, split=[1], expert_cache=5).params
     changed = params.replace({"layers.2.mixer.q": np.zeros(params[QUERY].shape, np.float32)})
@@ -81,6 +101,8 @@ def test_forward_checks_what_went_round_replace(load):
     params = load("granitemoe").params
     with pytest.raises(StrataError, match="embedding must have the shape"):
         forward(jax.tree.map(lambda _: np.zeros(1), params, is_leaf=is_quantized), [1])
+    with pytest.raises(StrataError, match="the blocks of embedding were changed"):
+        forward(jax.tree.map(lambda x: np.asarray(x, np.float32), params), [1])
     with pytest.raises(StrataError, match="an engine's `params`, not dict"):
         forward(dict(params), [1])
     with pytest.raises(KeyError, match=r"nearest name is 'head\.output'"):

@@ -55,14 +55,17 @@ def fit(config: Config, material: Material, output: Pathlike, seconds: float, re
             if not workspace.has_state:
                 gather(teacher, workspace, _GATHERING_SHARE * seconds)
         data, held_out = Trace.joined(workspace.training()), workspace.held_out()
+        role = Role.READ if material.is_text else Role.WRITTEN
+        if not (held_out.roles == role).any():
+            raise StrataError(
+                f"what is held out has too few tokens; remove {workspace.folder} and raise context"
+            )
         say(f"training on {data.length:,} tokens, on {teacher.device}")
         left_s = seconds - min(workspace.manifest.seconds, _GATHERING_SHARE * seconds)
         with jax_settings.pinned(), jax.default_device(teacher.device):
             params = jax.device_get(trainer.train(model, data, recipe, workspace, left_s).params)
             with progress("assessing", None):
-                found = assess(
-                    params, recipe, model, held_out, Role.READ if material.is_text else Role.WRITTEN
-                )
+                found = assess(params, recipe, model, held_out, role)
         params["output_norm.weight"] = found.sharpening * params["output_norm.weight"]
         _check_replaceable(room.target)  # much time has passed
         sidecar.write(room.folder / "head", params, recipe, data.ranked_tokens(), model, file.path.name)

@@ -18,6 +18,8 @@ from strata_jax.text.plain import check_size
 from strata_jax.text.template import with_bos
 from strata_jax.text.tokenizer import checked_ids, encode_marked, too_long
 
+_TRACED = "an engine's calls cannot be traced; `strata_jax.forward(engine.params, token_ids)` can"
+
 
 def text_ids(runtime: Runtime, text: str, context: int | None = None) -> list[int]:
     """Of text with no template."""
@@ -32,6 +34,8 @@ def _given_ids(runtime: Runtime, ids: Any) -> list[int]:
         raise StrataError(
             f"a prompt is text, a list of messages or a list of token ids, not {type(ids).__name__}"
         )
+    if isinstance(ids, jax.core.Tracer):
+        raise StrataError(_TRACED)
     if getattr(ids, "ndim", 1) != 1:
         raise StrataError(f"token ids must be a flat list of integers, not an array of shape {ids.shape}")
     has_length = isinstance(ids, Sized) and not isinstance(ids, range)  # whose length may overflow
@@ -68,6 +72,8 @@ def listed(several: Any, what: str) -> list[Any]:
     is_one = isinstance(several, str | bytes | Mapping) or getattr(several, "ndim", 1) == 0
     if is_one or not isinstance(several, Iterable):
         raise StrataError(f"{what} must be a list, not {brief(several)}")
+    if isinstance(several, jax.core.Tracer):
+        raise StrataError(_TRACED)
     with jax.transfer_guard("allow"):  # in one piece, since taking each row of a JAX array runs a program
         several = np.asarray(several) if isinstance(several, jax.Array) else several
     if len(items := list(itertools.islice(several, MAX_ITEMS + 1))) > MAX_ITEMS:

@@ -17,6 +17,7 @@ from pallas_kernels import layouts
 from pallas_kernels.decoders import QUADS, RUN
 from pallas_kernels.formats import Format
 from strata_jax.base import jax_settings
+from strata_jax.base.errors import StrataError
 
 _ALIGNMENT = 64  # on a CPU, `device_put` copies whatever is not aligned to this
 
@@ -30,6 +31,10 @@ class Span(NamedTuple):
     slot: int | None = None  # if given, `data` is a table that has the flat buffer's address here
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def _stretches(flat: Array, starts: Int[Array | np.ndarray, "*starts"], size: int) -> Array:
     each = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, size))(jnp.ravel(starts))
     return each.reshape(*starts.shape, size)
@@ -38,7 +43,7 @@ def _stretches(flat: Array, starts: Int[Array | np.ndarray, "*starts"], size: in
 class QuantizedArray(struct.PyTreeNode):
     """An array whose last axis is stored as blocks.
 
-    Public are `shape`, `dtype`, `storage`, `nbytes`, `sharding` and `dequantize`.
+    Public are `shape`, `dtype`, `storage`, `nbytes`, `sharding`, `dequantize`, and indexing its leading axes.
 
     `data` has the array's leading axes and then a row's words. With a `span`, it is instead a flat
     stretch of a mapped file that holds them. With `planes_of`, matrices of that height and width lie
@@ -100,9 +105,29 @@ class QuantizedArray(struct.PyTreeNode):
         padded = jnp.pad(self.data[offset:], (0, stride - size))
         return padded.reshape(-1, stride)[:, :size].reshape(shape)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.dequantize(), dtype)
+
+    def __getitem__(self, index: Any) -> "QuantizedArray":
         """Index the leading axes."""
-        return type(self)(self.words[index], self.format)
+        words, parts = self.words, self._index_parts(index)
+        if not isinstance(words, np.ndarray) and not is_traced(parts):
+            np.broadcast_to(0, (*words.shape[:-1], 1))[parts]  # raises past an end, where JAX would clip
+        return QuantizedArray(words[parts], self.format)
+
+    def _index_parts(self, index: Any) -> tuple[Any, ...]:
+        parts = index if isinstance(index, tuple) else (index,)
+        named = sum(part is not None for part in parts)
+        if named >= len(self.word_shape) or any(part is ... for part in parts):
+            last = parts[-1]
+            if not (last is ... or (isinstance(last, slice) and last == slice(None))):
+                raise StrataError(
+                    "the last axis of a QuantizedArray is stored in blocks; dequantize it first"
+                )
+        return tuple(np.array(part) if isinstance(part, list) else part for part in parts)
 
     def take(self, index: Int[Array, "*index"]) -> "QuantizedArray":
         """Rows of a matrix, or matrices of a stack, without touching the others. An index is clipped to the ends."""

@@ -172,5 +172,5 @@ class Sequence:
 def _not_finite(position: int) -> StrataError:
     return StrataError(
         f"the logits for position {position} are not finite: the model file may hold a NaN, "
-        "or a logits_processor left no token"
+        "a Steer may be too large, or a logits_processor left no token"
     )

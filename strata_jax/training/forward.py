@@ -18,7 +18,7 @@ from strata_jax.models.block import Block, Head, Residual
 from strata_jax.models.model import Part
 from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import AXIS
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.placement.weights import shard_specs
 from strata_jax.text.tokenizer import checked_ids
@@ -70,13 +70,12 @@ def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Res
         rows, capacity = whole(len(hidden), block.mixer.page_unit)
         return part(hidden, ngrams, part.new_state(capacity), rows, _KERNELS)[0].hidden
 
-    mesh = jax.typeof(jax.tree.leaves(block)[0]).sharding.mesh
-    if (
-        (experts := block.ffn.experts) and experts.sharded and AXIS not in mesh.axis_names
-    ):  # the user moved them
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(block))
+    mesh, experts = next((mesh for mesh in meshes if AXIS in mesh.axis_names), None), block.ffn.experts
+    if experts and mesh is None:  # the user may have gathered the shards
         block = block.replace(ffn=block.ffn.with_experts(experts.replace(sharded=False)))
     part = Part(None, (block,), None)
-    if block.ffn.experts and block.ffn.experts.sharded:
+    if experts and experts.sharded and mesh is not None:
         specs = shard_specs(part), jax.P(), jax.P()
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)
     return run(part, hidden, ngrams)
@@ -143,6 +142,7 @@ def head_logits(params: Params, hidden: Any) -> Float[Array, "*rows V"]:
     head = weights.head
     assert head.connection.norm
     row = head.connection.norm.weight.shape
+    hidden = hidden.dequantize() if is_quantized(hidden) else hidden
     if getattr(hidden, "shape", ())[-len(row) :] != row or not hidden.size:
         got = getattr(hidden, "shape", brief(hidden))
         raise StrataError(f"hidden must be an array whose shape ends in {row}, not {got}")

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.base.errors import StrataError
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.quantized import QuantizedArray, is_traced
 
 _numbers = itertools.count()
 _host_words: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
@@ -46,11 +46,21 @@ class _Held:
     shape: tuple[int, ...]
     words: np.ndarray = dataclasses.field(compare=False)
 
+    def __reduce__(self) -> NoReturn:
+        """In another process, their number would name other weights."""
+        raise StrataError(
+            "weights that are read from the model's file cannot be pickled; dequantize them first"
+        )
 
-def _fetch(number: Array, index: Array) -> np.ndarray:
+
+def _words_of(number: Array) -> np.ndarray:
     if (words := _host_words.get(np.asarray(number).item(0))) is None:
         raise StrataError("these weights were read from a file that is no longer open")
-    return words[np.asarray(index)]
+    return words
+
+
+def _fetch(number: Array, index: Array) -> np.ndarray:
+    return _words_of(number)[np.asarray(index)]
 
 
 class HostArray(QuantizedArray):
@@ -82,10 +92,14 @@ class HostArray(QuantizedArray):
     def words(self) -> Array:
         return self.take(jnp.arange(self.shape[0])).words
 
-    def __getitem__(self, index: Any) -> QuantizedArray:  # type: ignore[override]
-        first, *rest = index if isinstance(index, tuple) else (index,)
-        chosen = jnp.arange(self.shape[0])[first]
-        return self.take(chosen)[*[slice(None)] * chosen.ndim, *rest]
+    def __getitem__(self, index: Any) -> QuantizedArray:
+        parts = self._index_parts(index)
+        if not is_traced((self, parts)):
+            return QuantizedArray(jnp.asarray(_words_of(self.data)[parts]), self.format)
+        if not parts or parts[0] is None or parts[0] is ...:
+            return super().__getitem__(parts)
+        chosen = jnp.arange(len(self))[parts[0]]
+        return self.take(chosen)[*[slice(None)] * chosen.ndim, *parts[1:]]
 
     def take(self, index: Int[Array, "*index"]) -> QuantizedArray:
         result = jax.ShapeDtypeStruct((*index.shape, *self.word_shape[1:]), self.format.word)

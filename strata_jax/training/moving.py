@@ -7,6 +7,8 @@ import jax
 from jax import Array
 
 from strata_jax.ops.kernels import Tree
+from strata_jax.ops.quantized import is_quantized
+from strata_jax.training.matrices import FloatMatrix
 
 Sharding = jax.sharding.Sharding
 
@@ -18,8 +20,10 @@ def _known(leaf: Any) -> Array | None:
 
 
 def place_of(tree: Any) -> Sharding | None:
-    """A copy on each device of the first leaf that is committed to any."""
-    for array in map(_known, jax.tree.leaves(tree)):
+    """A copy on each device of the first leaf that is committed to any. Blocks come first: they must not move."""
+    blocks = list(filter(is_quantized, jax.tree.leaves(tree, is_leaf=is_quantized)))
+    stored = [leaf for leaf in blocks if not isinstance(leaf, FloatMatrix)]
+    for array in map(_known, jax.tree.leaves([stored, tree])):
         if array is not None and array.committed:
             where = array.sharding
             return where.update(spec=jax.P()) if isinstance(where, jax.NamedSharding) else where

@@ -53,6 +53,10 @@ def _checked(name: str, value: Any, wanted: _Wanted) -> Any:
     is_float = hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
     if not is_float or (is_quantized(value) and not wanted.is_matrix):
         raise StrataError(f"{name} must be an array of floats, not {getattr(value, 'dtype', brief(value))}")
+    if is_quantized(value) and not jnp.issubdtype(getattr(value.data, "dtype", object), jnp.integer):
+        raise StrataError(
+            f"the blocks of {name} were changed; give `jax.tree.map` an `is_leaf` for QuantizedArray"
+        )
     if value.shape != wanted.shape:
         raise StrataError(f"{name} must have the shape {wanted.shape}, not {value.shape}")
     return value

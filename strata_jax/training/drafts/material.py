@@ -41,7 +41,7 @@ class Material(NamedTuple):
         passages = list(dict.fromkeys(filter(str.strip, _passages(_read(path)))))
         if len(passages) < 2:
             raise StrataError(
-                f"{path} is too short: some is held out, so it needs over {_PASSAGE} characters"
+                f"{path} is too short: some is held out, so it needs over {3 * _PASSAGE // 2:,} characters"
             )
         return cls._split(passages, is_text=True)
 
@@ -65,8 +65,8 @@ def _read(path: Pathlike) -> str:
 
 
 def _passages(text: str) -> list[str]:
-    """Cut between words, with all the white space kept."""
-    return textwrap.wrap(
+    """Cut between words, with all the white space kept. A short tail is joined on: it could be all that is held out."""
+    passages = textwrap.wrap(
         text,
         _PASSAGE,
         expand_tabs=False,
@@ -74,3 +74,6 @@ def _passages(text: str) -> list[str]:
         drop_whitespace=False,
         break_on_hyphens=False,
     )
+    if len(passages[-1]) < _PASSAGE // 2:
+        passages[-2:] = ["".join(passages[-2:])]
+    return passages
