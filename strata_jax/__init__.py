@@ -1,7 +1,7 @@
 """Quantized mixture-of-experts GGUF models, larger than any one device, in JAX.
 
-The names here and the commands (`generate`, `serve`, `plan`, `convert`) are the public interface. Everything
-in the subpackages is internal. Importing the package starts no JAX backend.
+The names here and the commands (`generate`, `serve`, `plan`, `convert`, `fit_draft`) are the public interface.
+Everything in the subpackages is internal. Importing the package starts no JAX backend.
 """
 
 from strata_jax.api.chat import Chat
