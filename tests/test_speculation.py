@@ -134,6 +134,11 @@ def test_a_costly_source_pays_for_the_drafts_that_it_withholds():
     assert set(seldom.limits[20:]) <= {1, 2}
 
 
+def test_a_costly_source_is_not_silenced_by_a_bad_start():
+    log = drive(Counting(range(3), cost=0.12), np.arange(100))
+    assert log[11][0] == 3  # the first probe would come at 24
+
+
 def test_a_costly_source_is_not_asked_for_drafts_that_would_be_cut():
     class Fair(Unsure):
         def propose(self, lead, limit):

@@ -1,5 +1,6 @@
 """When to draft, how far, and when to guess. None of it can change the output."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -35,6 +36,11 @@ class _Record(NamedTuple):
     def share(self, prior: float) -> float:
         return (self.passed + _PRIOR_WEIGHT * prior) / (self.tried + _PRIOR_WEIGHT)
 
+    def best_case(self, prior: float) -> float:
+        """The share, with one standard error more."""
+        share = self.share(prior)
+        return min(share + math.sqrt(share * (1 - share) / (self.tried + _PRIOR_WEIGHT)), 1)
+
 
 class _Standing(NamedTuple):
     """What is known of one source."""
@@ -64,8 +70,11 @@ class Policy:
         self._hope = 0.5  # that a guess right behind a window holds, going by the last proposal
         self._windows = 0
 
+    def _record(self, kind: str) -> _Record:
+        return self._records.get(kind, _Record())
+
     def _chance(self, proposal: Proposal) -> float:
-        return self._records.get(proposal.kind, _Record()).share(proposal.prior)
+        return self._record(proposal.kind).share(proposal.prior)
 
     def _best_length(self, chance: float, most: int, others: int, cost: float = 0, offered: float = 1) -> int:
         """The number of drafts that gives most tokens for the time, in a window with `others` more rows.
@@ -90,7 +99,12 @@ class Policy:
             return 0
         if not self._selective:
             return limit
-        return self._best_length(last, limit, others, source.cost, offered) if last > rival else 0
+        if last <= rival:
+            return 0
+        # Only asking shows what a source is worth, so a few failures by chance must not silence it.
+        best_case = self._record(latest.kind).best_case(latest.prior) if latest else 1.0
+        trial = self._best_length(best_case, 1, others, source.cost, offered)
+        return max(self._best_length(last, limit, others, source.cost, offered), trial)
 
     def _is_due(self, source: Source) -> bool:
         waited = self._windows - self._standings[source].asked_at
@@ -163,6 +177,6 @@ class Policy:
             if not is_wrong and same < len(proposal.tokens):
                 still_open.append(proposal)
             elif same:
-                record = self._records.get(proposal.kind, _Record())
+                record = self._record(proposal.kind)
                 self._records[proposal.kind] = record.after(same - 1, has_failed=is_wrong)
         self._open = still_open
