@@ -202,9 +202,10 @@ def test_a_bad_plan_is_named(tmp_path, text, cause):
 
 
 def test_the_published_records_verify():
-    assert [folder.name for folder in RESULTS] == ["order-cpu", "pipeline-cpu"]
+    assert [folder.name for folder in RESULTS] == ["order-cpu", "pipeline-cpu", "pipeline-mtp-cpu"]
     for folder in RESULTS:
         audit.verify(Record(folder))
-    found = json.loads((RESULTS[1] / "figures.json").read_text())
-    assert found["equal_to_baseline"] == found["requests"]
-    assert not any(arm["not_run"] for arm in found["arms"].values())
+    for folder in RESULTS[1:]:
+        found = json.loads((folder / "figures.json").read_text())
+        assert found["equal_to_baseline"] == found["requests"]
+        assert not any(arm["not_run"] for arm in found["arms"].values())
