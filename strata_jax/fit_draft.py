@@ -32,7 +32,7 @@ def _material(args: Any) -> Material:
 
 def _main(args: Any) -> None:
     if not importlib.util.find_spec("optax"):
-        raise StrataError('fit_draft needs the extra train: pip install "strata-jax[train]"')
+        raise StrataError('fit_draft needs the extra train (in a clone, pip install -e ".[train]")')
     from strata_jax.api.fitting import fit
 
     if args.mtp:

@@ -30,7 +30,7 @@ def _main(args: Any) -> None:
     settings = Settings(**given)
     Options(**defaults)  # every mistake that can be is found before the model loads
     if not all(map(importlib.util.find_spec, ["prometheus_client", "starlette", "uvicorn"])):
-        raise StrataError('the server needs the extra serve: pip install "strata-jax[serve]"')
+        raise StrataError('the server needs the extra serve (in a clone, pip install -e ".[serve]")')
     from strata_jax.server.listener import Listener
 
     with Listener(settings) as listener:
