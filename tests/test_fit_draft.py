@@ -290,7 +290,7 @@ def test_a_prompt_that_cannot_fit_is_found_before_any_is_answered(model, tmp_pat
 
 def test_without_optax_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optax", None)
-    with pytest.raises(StrataError, match=r"strata-jax\[train\]"):
+    with pytest.raises(StrataError, match=r"pip install .*\[train\]"):
         fit_draft._main(fit_draft._parser().parse_args(["--output", "head.gguf"]))
 
 
