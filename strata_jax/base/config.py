@@ -21,7 +21,7 @@ _DEFAULT_MODEL = "hf://ibm-granite/granite-3.1-1b-a400m-instruct"
 MAX_YAML_BYTES = 1 << 20  # parsing that much can take seconds
 _MAX_DEVICES = 64
 MAX_LAYERS = 9999
-_MAX_TOKENS = 1 << 24  # F32 holds every position up to here
+MAX_TOKENS = 1 << 24  # F32 holds every position up to here
 
 
 def _rises(layers: tuple[int, ...]) -> bool:
@@ -79,14 +79,14 @@ class Config:
     split: Auto | _Split = key("auto", "the first layer of each later stage")
     split_of: Maybe[Annotated[int, between(2, MAX_LAYERS)]] = key(None, "the depth that split is for")
     kv: Choice[Literal["int8", "f16", "f32"]] = key("int8", "int8, f16 or f32")
-    context: Annotated[int, between(2, _MAX_TOKENS)] = key(8192, "most tokens of prompt and answer")
+    context: Annotated[int, between(2, MAX_TOKENS)] = key(8192, "most tokens of prompt and answer")
     prefill_chunk: Annotated[int, between(1, 32768)] = key(512, "prompt tokens in one pass")
     slots: Auto | Annotated[int, between(1, 256)] = key(
         "auto", "sequences that run at once; more wait their turn"
     )
     prefix_cache: _Budget = key("auto", "RAM for state that later requests reuse: auto, 0 or a size")
     draft: _Draft = key("auto", "auto, mtp, suffix or none")
-    draft_vocabulary: Choice[Literal["auto", "all"]] | Annotated[int, between(1, _MAX_TOKENS)] = key(
+    draft_vocabulary: Choice[Literal["auto", "all"]] | Annotated[int, between(1, MAX_TOKENS)] = key(
         "auto", "common tokens that an MTP draft scores: auto, all or a count"
     )
     spec: Annotated[int, between(1, 8)] = key(4, "most rows in a verify window")
@@ -172,17 +172,21 @@ def as_config(config: Config | Mapping[str, Any] | Pathlike | None) -> Config:
     return Config.read(config)
 
 
+def shipped_files() -> dict[str, Path]:
+    package = Path(__file__).parents[1]  # in a checkout, they lie beside it
+    files = list(package.glob("configs/*.yaml")) or package.parent.glob("configs/*.yaml")
+    return {file.name: file for file in sorted(files)}
+
+
 def _text_of(source: Pathlike) -> str:
     """A shipped file is named alone or as `configs/NAME`, and a user's file of that name comes first."""
     path = user_path(source)
     may_be_shipped = len(path.parts) <= 1 or path.parent.name == "configs"
     if path.exists() or not may_be_shipped:
         return read_text(path, MAX_YAML_BYTES)
-    package = Path(__file__).parents[1]  # in a checkout, they lie beside it
-    files = list(package.glob("configs/*.yaml")) or package.parent.glob("configs/*.yaml")
-    shipped = {file.name: file for file in files}
+    shipped = shipped_files()
     if (name := f"{path.name.lower().removesuffix('.yaml')}.yaml") not in shipped:
-        raise unknown("config file", str(source), sorted(shipped))
+        raise unknown("config file", str(source), shipped)
     return shipped[name].read_text()
 
 
