@@ -78,12 +78,13 @@ def _common_tokens(source: Source, vocabulary: int) -> Int[np.ndarray, " n"]:
     return np.array(tokens, np.int32)
 
 
-def attach(model: Model, source: Source) -> Model:
-    """The model with the file's head, in place of any MTP block of its own."""
+def attach(model: Model, source: Source, *, has_weights: bool = True) -> Model:
+    """The model with the file's head, in place of any MTP block of its own. Only weights have an identity."""
     if (version := source.size("version")) > VERSION:
         raise source.error(f"is a draft head of version {version}; upgrade strata-jax to read it")
     vocabulary, d = model.tokens.shape
-    if source.setting("model.identity") != identity(model) or source.size("embedding_length") != d:
+    is_for_another = source.setting("model.identity") != identity(model) and has_weights
+    if is_for_another or source.size("embedding_length") != d:
         name = brief(source.setting("model.name"))
         raise source.error(f"was fitted to another model, {name}; fit_draft makes a head for this one")
     mtp = read_mtp(source).replace(main_connection=model.head.connection)

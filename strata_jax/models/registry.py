@@ -81,7 +81,7 @@ def _with_mtp(model: Model, source: Source, layer: int) -> Model:
 def _with_sidecar(model: Model, main: Source, file: ModelFile) -> Model:
     source = Source(file, obeys_yarn_truncate=main.obeys_yarn_truncate)
     if source.architecture == fitted.ARCHITECTURE:
-        return fitted.attach(model, source)
+        return fitted.attach(model, source, has_weights=main.file.has_weights)
     if source.architecture != main.architecture:
         raise source.error(
             f"has the architecture {source.architecture!r}, but the model has {main.architecture!r}"

@@ -22,6 +22,7 @@ class ModelFile:
     metadata: dict[str, Any]
     tensors: dict[str, QuantizedArray]
     mapped: tuple[MappedFile, ...] = ()
+    has_weights: bool = True  # if not, only the tensors' shapes and types are the model's
 
     def fingerprint(self) -> str:
         """Tells models apart without reading them: every tensor's name, type, shape and first bytes."""

@@ -5,7 +5,7 @@ Whatever in the folder would change ids or logits is applied, or refused by name
 
 import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import gguf
@@ -15,10 +15,15 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import progress, say
 from strata_jax.base.paths import CACHE_VARIABLE
 from strata_jax.base.writing import clear_leftovers, staged
-from strata_jax.weights.config_import import CONFIG_FILES, add_config, read_config
+from strata_jax.weights.config_import import CONFIG_FILES, ModelConfig, add_config, read_config
 from strata_jax.weights.room import check_room, no_room
-from strata_jax.weights.tensor_import import INDEX, Tensor, list_tensors, weight_files
-from strata_jax.weights.tokenizer_import import TOKENIZER_FILES, add_tokenizer, read_tokenizer
+from strata_jax.weights.tensor_import import INDEX, Listing, Tensor, list_tensors, weight_files
+from strata_jax.weights.tokenizer_import import (
+    TOKENIZER_FILES,
+    ImportedTokenizer,
+    add_tokenizer,
+    read_tokenizer,
+)
 
 SIDE_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX)
 
@@ -54,13 +59,19 @@ def import_model(folder: Path, names: Collection[str], target: Path) -> None:
         say(notice)
     with staged(target) as partial:
         try:
-            with contextlib.closing(gguf.GGUFWriter(partial, config.model.model_type)) as writer:
-                add_config(writer, config)
-                add_tokenizer(writer, tokenizer)
-                _write_header(writer, tensors)
+            _write_header(partial, config, tokenizer, tensors)
             _append_tensors(partial, tensors)
         except OSError as error:
             raise no_room(target.parent, error.strerror, CACHE_VARIABLE) from None
+
+
+def import_header(
+    folder: Path, names: Collection[str], target: Path, listed: Callable[[Path], Listing]
+) -> None:
+    """Write only the header that `import_model` would. The weights need not be in `folder`."""
+    config = read_config(folder)
+    tensors = list_tensors(folder, weight_files(folder, names), config, listed)
+    _write_header(target, config, read_tokenizer(folder, config), tensors)
 
 
 def _is_quantized(tensor: Tensor) -> bool:
@@ -75,13 +86,18 @@ def _stored_bytes(tensor: Tensor) -> int:
     return count // _BLOCK_VALUES * _BLOCK_BYTES if _is_quantized(tensor) else count * _F32.itemsize
 
 
-def _write_header(writer: gguf.GGUFWriter, tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        kind = _Q8_0 if _is_quantized(tensor) else None
-        writer.add_tensor_info(tensor.name, tensor.shape, _F32, _stored_bytes(tensor), kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
+def _write_header(
+    path: Path, config: ModelConfig, tokenizer: ImportedTokenizer, tensors: list[Tensor]
+) -> None:
+    with contextlib.closing(gguf.GGUFWriter(path, config.model.model_type)) as writer:
+        add_config(writer, config)
+        add_tokenizer(writer, tokenizer)
+        for tensor in tensors:
+            kind = _Q8_0 if _is_quantized(tensor) else None
+            writer.add_tensor_info(tensor.name, tensor.shape, _F32, _stored_bytes(tensor), kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
 
 
 def _append_tensors(path: Path, tensors: list[Tensor]) -> None:

@@ -22,6 +22,8 @@ _WHOLE = "model.safetensors"
 _SHARD = re.compile(r"(?P<stem>model-)\d{5}(?P<ending>-of-(?P<count>\d{5})\.safetensors)")
 _FLOATS = ("F32", "F16", "BF16", "F64")
 
+Listing = list[tuple[str, str, tuple[int, ...]]]  # a file's tensors: each one's name, type and shape
+
 
 class Tensor(NamedTuple):
     name: str  # in the GGUF
@@ -138,19 +140,21 @@ def _read(file: Path, key: str, head_width: int | None) -> np.ndarray:
     return x
 
 
-def _listed(file: Path) -> list[tuple[str, str, tuple[int, ...]]]:
+def _listed(file: Path) -> Listing:
     with _opened(file) as tensors:
         slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
         return [(key, part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()]
 
 
-def list_tensors(folder: Path, files: list[str], config: ModelConfig) -> list[Tensor]:
+def list_tensors(
+    folder: Path, files: list[str], config: ModelConfig, listed: Callable[[Path], Listing] = _listed
+) -> list[Tensor]:
     """Reads only the files' headers."""
     places, width = _places(config), config.model.head_width
     reordered = not isinstance(config.model, Qwen)  # Qwen's GGUFs, too, turn a head's two halves
     found: dict[str, Tensor] = {}
     for file in (folder / name for name in files):
-        for key, dtype, shape in _listed(file):
+        for key, dtype, shape in listed(file):
             if key.endswith("rotary_emb.inv_freq"):  # Transformers, too, makes it from rope_theta
                 continue
             source = f"{file}: the tensor {key}"
