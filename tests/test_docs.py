@@ -1,5 +1,7 @@
 import dataclasses
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -13,6 +15,12 @@ from strata_jax.server.settings import DEFAULTS, Settings
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = "strata_jax", "pallas_kernels", "tests"
+
+
+def python_of(page):
+    """A page's blocks build on each other."""
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def missing(page, names):
@@ -35,7 +43,9 @@ def test_every_key_and_flag_is_documented():
 def test_every_route_and_flag_of_the_server_is_documented():
     page = (ROOT / "docs/server.md").read_text()
     assert not [path for path in ROUTES if f"`{path.replace(':path', '')}`" not in page]
-    assert not missing("server.md", [f"--{name}" for name in [*vars(Settings()), *DEFAULTS]])
+    assert not missing(
+        "server.md", [f"--{name.replace('_', '-')}" for name in [*vars(Settings()), *DEFAULTS]]
+    )
 
 
 def test_every_public_name_is_documented():
@@ -56,6 +66,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
 
 
+def test_the_source_files_in_the_architecture_exist():
+    paths = [path for folder in SOURCES for path in (ROOT / folder).rglob("*")]
+    names = re.findall(r"`([a-z_/]+\.(?:py|h|cc|txt))`", (ROOT / "docs/architecture.md").read_text())
+    assert names and not [name for name in names if not any(path.match(name) for path in paths)]
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -66,9 +82,17 @@ def test_links_lead_somewhere(page):
     ],
 )
 def test_the_python_blocks_run(page, model, talker, monkeypatch, tmp_path, capsys):
-    load, blocks = strata_jax.load, re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    path = talker("granite") if "tools" in page else model("granitemoe")
+    load, path = strata_jax.load, talker("granite") if "tools" in page else model("granitemoe")
     monkeypatch.setattr(strata_jax, "load", lambda **keys: load(path, **keys))
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})
+    exec(python_of(ROOT / page), {})
     assert capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
+def test_the_python_blocks_run_as_written(page, tmp_path):
+    """On the default model, which is downloaded."""
+    (script := tmp_path / "page.py").write_text(python_of(page))
+    assert subprocess.check_output([sys.executable, script], cwd=tmp_path)
