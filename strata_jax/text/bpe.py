@@ -102,12 +102,16 @@ class _OverCharacters(Bpe):
         return ids
 
     def encode_exactly(self, text: str) -> list[int]:
-        first, *others = map(self.encode, text.split(_SPACE))
-        return first + [token for ids in others for token in self._space_sign + ids]
+        first, *others = text.split(_SPACE)
+        ids = self.encode(first)
+        for piece in others:
+            ids += self._space_sign + self.encode(piece)
+        return ids
 
     def to_bytes(self, token: str) -> bytes:
         return bytes([BYTE_TOKENS[token]]) if token in BYTE_TOKENS else token.replace(_SPACE, " ").encode()
 
 
 def bpe_of(vocabulary: Vocabulary, name: str) -> Bpe:
-    return (_OverCharacters if vocabulary.pre == GEMMA else _OverBytes)(vocabulary, name)
+    kind = _OverCharacters if vocabulary.pre == GEMMA else _OverBytes
+    return kind(vocabulary, name)

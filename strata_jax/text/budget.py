@@ -87,5 +87,6 @@ def checked_length(length: int) -> int:
 
 def size(value: Any, *, item: int = ITEM, indent: int = 0) -> int:
     """`size_of`, for a template's value."""
-    is_text = isinstance(value, str)
-    return checked_length(len(value) if is_text else size_of(value, MAX_STRING, item=item, indent=indent))
+    if isinstance(value, str):
+        return checked_length(len(value))
+    return checked_length(size_of(value, MAX_STRING, item=item, indent=indent))

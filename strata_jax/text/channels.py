@@ -40,8 +40,8 @@ class _Channels(Thinking):
             return _message_after(place.heading.decode(errors="replace"))
         spelling, role = self._spelling(token), ROLE.encode()
         header = place.heading + spelling
-        is_left_out = place.heading == role and not spelling.startswith((b" ", b"<"))
-        if is_left_out or len(header) > _LONGEST_HEADER:  # then it was the answer all along
+        has_no_header = place.heading == role and not spelling.startswith((b" ", b"<"))
+        if has_no_header or len(header) > _LONGEST_HEADER:  # then it was the answer all along
             return Place(Phase.ANSWER, header.removeprefix(role))
         return Place(Phase.HEADER, header)
 
@@ -54,8 +54,9 @@ def channels_after(tokenizer: Tokenizer, prompt: list[int]) -> Thinking | None:
     place = Place(Phase.HEADER)
     channels = _Channels(tokenizer=tokenizer, first=place, close=end, exits=(start, channel), message=message)
     last = next((i for i in reversed(range(len(prompt))) if prompt[i] == start), None)
+    last_message = tokenizer.encode(ROLE + FINAL) if last is None else prompt[last:]
     begun: list[int] = []
-    for token in tokenizer.encode(ROLE + FINAL) if last is None else prompt[last:]:
+    for token in last_message:
         before, place = place, channels.after(place, token)
         if token == end:
             begun.clear()

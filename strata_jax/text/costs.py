@@ -72,7 +72,9 @@ def _compares(value: Any, *args: Any, **kwargs: Any) -> int:
 
 def _hashes(value: Any = (), /, *args: Any, **kwargs: Any) -> int:
     """Keys can be made to collide."""
-    return _compares(value, *args, **kwargs) + _length(value) ** 2 if _length(value) else 0
+    if not _length(value):
+        return 0
+    return _compares(value, *args, **kwargs) + _length(value) ** 2
 
 
 def searched(container: Any) -> int:

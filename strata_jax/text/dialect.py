@@ -87,9 +87,12 @@ class Dialect:
         """The nearest that the template accepts; of two as near, the greater."""
         wanted = EFFORTS.index(effort)
         order = sorted(range(1, len(EFFORTS)), key=lambda level: (abs(level - wanted), -level))
-        known = (EFFORTS[i] for i in order if EFFORTS[i] in (self.habits.efforts or EFFORTS))
-        accepted = (level for level in known if self._tried(_USER, reasoning_effort=level) is not None)
-        return next(accepted, effort)
+        known = self.habits.efforts or EFFORTS
+        for level in order:
+            near = EFFORTS[level]
+            if near in known and self._tried(_USER, reasoning_effort=near) is not None:
+                return near
+        return effort
 
     def call_syntax(self) -> Syntax:
         if self.syntax is None:
@@ -109,9 +112,12 @@ class Dialect:
         if all(message["role"] != "system" for message in messages[1:]) or self._shows_later_systems:
             return list(messages)
         leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
-        first = [{"role": "system", "content": "\n".join(message["content"] for message in leading)}]
-        rest = ({**m, "role": "user"} if m["role"] == "system" else m for m in messages[len(leading) :])
-        return [*(first if leading else []), *rest]
+        placed: list[Message] = []
+        if leading:
+            placed.append({"role": "system", "content": "\n".join(message["content"] for message in leading)})
+        for message in messages[len(leading) :]:
+            placed.append({**message, "role": "user"} if message["role"] == "system" else message)
+        return placed
 
     def check_roles(self, messages: Sequence[Message]) -> None:
         for role in dict.fromkeys(message["role"] for message in messages):
@@ -122,7 +128,8 @@ class Dialect:
         """Calls that the template would leave out become part of the content, as the model wrote them."""
         if "tool_calls" not in message:
             return message
-        if self._shows_text_beside_calls if message["content"].strip() else self._shows_calls:
+        is_shown = self._shows_text_beside_calls if message["content"].strip() else self._shows_calls
+        if is_shown:
             return message
         if self.syntax is None:
             beside = "text beside " if self._shows_calls else ""

@@ -10,12 +10,15 @@ _OF_FAMILIES = {
     "deepseek-v3": {"<\uff5cend\u2581of\u2581sentence\uff5c>"},
 }
 # Where these end a turn, as in gpt-oss, `<|end|>` ends only one of its messages.
-_OF_HARMONY, _MESSAGE_END = {"<|return|>", "<|call|>"}, "<|end|>"
+_OF_HARMONY = {"<|return|>", "<|call|>"}
+_MESSAGE_END = "<|end|>"
 
 
 def stop_ids(vocabulary: Vocabulary) -> frozenset[int]:
     is_harmony = vocabulary.control >= _OF_HARMONY
-    names = _USUAL | _OF_FAMILIES.get(vocabulary.pre, set()) | (_OF_HARMONY if is_harmony else set())
+    names = _USUAL | _OF_FAMILIES.get(vocabulary.pre, set())
+    if is_harmony:
+        names |= _OF_HARMONY
     spelled = (vocabulary.special[text] for text in names & vocabulary.control)
     ids = {vocabulary.eos_id, vocabulary.eot_id, vocabulary.eom_id, *spelled}
     if is_harmony:
@@ -25,5 +28,6 @@ def stop_ids(vocabulary: Vocabulary) -> frozenset[int]:
 
 def message_end_ids(vocabulary: Vocabulary) -> frozenset[int]:
     """Those that end a message of a prompt."""
-    has_own = _MESSAGE_END in vocabulary.control
-    return stop_ids(vocabulary) | ({vocabulary.special[_MESSAGE_END]} if has_own else set())
+    if _MESSAGE_END in vocabulary.control:
+        return stop_ids(vocabulary) | {vocabulary.special[_MESSAGE_END]}
+    return stop_ids(vocabulary)

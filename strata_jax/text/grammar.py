@@ -53,7 +53,8 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None, differs: Callable[[str], None]) -> None:
         self._syntax, self._differs = syntax, differs
-        self._compiled = Compiler(tokenizer, syntax.tags + syntax.inner_tags if syntax else ()).compiled
+        tags = (*syntax.tags, *syntax.inner_tags) if syntax else ()
+        self._compiled = Compiler(tokenizer, tags).compiled
 
     def _for_calls(self, name: str, toolbox: Toolbox, *formats: Grammar) -> Matcher:
         assert self._syntax
@@ -74,7 +75,8 @@ class Grammars:
     def _check_relations(self, toolbox: Toolbox) -> None:
         assert self._syntax
         for tool in toolbox.tools.values():
-            if (rule := self._syntax.unheld_rule(tool)) and tool.is_strict:
+            rule = self._syntax.unheld_rule(tool)
+            if rule and tool.is_strict:
                 raise StrataError(
                     f"the schema of the tool {tool.name} cannot be used: {rule} cannot be enforced"
                 )

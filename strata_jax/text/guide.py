@@ -29,8 +29,14 @@ class _State(NamedTuple):
 
 
 def _set_bits(mask: _Mask, tokens: Iterable[int | None], *, on: bool) -> None:
-    for word, bit in (divmod(token, 32) for token in tokens if token is not None):
-        mask[word] = int(mask[word]) & ~(1 << bit) | on << bit
+    for token in tokens:
+        if token is None:
+            continue
+        word, bit = divmod(token, 32)
+        if on:
+            mask[word] |= np.uint32(1 << bit)
+        else:
+            mask[word] &= ~np.uint32(1 << bit)
 
 
 class Guide:
@@ -42,7 +48,8 @@ class Guide:
             raise StrataError(
                 "the prompt ends in a message that cannot hold the format or call that is asked for"
             )
-        self._fresh, self._matcher = matcher, matcher and matcher.deep_copy()
+        self._fresh = matcher
+        self._matcher = matcher.deep_copy() if matcher else None
         self._thinking, self._budget, self._start = thinking, budget, start
         self._tokens: list[int] = []
         self._states = [_State(thinking.first)]  # before each of those, and after the last
@@ -52,13 +59,13 @@ class Guide:
     def _take(self, token: int) -> bool:
         """Returns whether the grammar allows it."""
         before = self._states[-1]
-        place, spent, matched = self._thinking.after(before.place, token), before.spent, before.matched
+        place = self._thinking.after(before.place, token)
+        spent, matched = before.spent, before.matched
         if place.phase is before.phase is Phase.THINKING:
             spent += 1
         elif self._matcher and (place.phase in ANSWERING or Phase.HEADER in (before.phase, place.phase)):
-            is_known = (
-                token < len(self._thinking.tokenizer) and token not in self._thinking.tokenizer.stop_ids
-            )
+            tokenizer = self._thinking.tokenizer
+            is_known = token < len(tokenizer) and token not in tokenizer.stop_ids
             if not (is_known and self._matcher.try_consume_tokens([token])):
                 return False
             matched += 1
@@ -68,16 +75,17 @@ class Guide:
 
     def _seek(self, tokens: _Tokens) -> bool:
         """Stand after these, or after as many as the grammar allows. Returns whether that is all."""
-        settled = self._settled
-        rest = tokens[self._start + settled :].tolist()
-        pairs = zip(self._tokens[settled:], rest, strict=False)
-        kept = settled + next((i for i, (a, b) in enumerate(pairs) if a != b), len(rest))
-        kept = min(kept, len(self._tokens))
+        kept = min(self._settled, len(self._tokens))
+        for taken, asked in zip(self._tokens[kept:], tokens[self._start + kept :].tolist(), strict=False):
+            if taken != asked:
+                break
+            kept += 1
         if self._matcher and self._fresh:
             if undone := self._states[-1].matched - self._states[kept].matched:
                 self._matcher.rollback(undone)
             if self._matcher.is_error():  # which is for good, though a wrong draft may have caused it
-                self._matcher, kept = self._fresh.deep_copy(), 0
+                self._matcher = self._fresh.deep_copy()
+                kept = 0
         del self._tokens[kept:], self._states[kept + 1 :]
         return all(map(self._take, tokens[self._start + kept :].tolist()))
 
@@ -98,7 +106,8 @@ class Guide:
             _set_bits(mask, [*thinking.tokenizer.stop_ids, *barred], on=False)
             return True
         words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(mask)]
-        mask[: len(words)], mask[len(words) :] = words, 0
+        mask[: len(words)] = words
+        mask[len(words) :] = 0
         if state.phase is Phase.START:
             _set_bits(mask, [thinking.open], on=True)
         elif state.phase in GAP:
@@ -112,11 +121,13 @@ class Guide:
         The first of those tokens is final, and the others are drafts. A row that the grammar cannot reach, or on
         which it fails, is left with no token: serial decoding would never get there, or would fail there too.
         """
-        first, is_narrowed = len(tokens) - len(masks) + 1, False
+        first = len(tokens) - len(masks) + 1
+        is_narrowed = False
         is_reached = self._seek(tokens[:first])
         self._settled = len(self._tokens)
         for row, mask in enumerate(masks):
-            is_narrowed |= is_reached and self._fill(mask)
+            if is_reached and self._fill(mask):
+                is_narrowed = True
             if not is_reached or (self._matcher and self._matcher.is_error()):
                 masks[row:] = 0
                 return True

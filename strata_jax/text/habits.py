@@ -55,14 +55,13 @@ def _one_call_each(message: Message, results: Sequence[Message]) -> list[Message
     if "tool_calls" not in message:
         return [message]
     calls = message["tool_calls"]
-    turns: list[list[Message]] = [
-        [{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls
-    ]
-    turns[0] = [{**message, "tool_calls": calls[:1]}]
+    turns: list[list[Message]] = [[{**message, "tool_calls": calls[:1]}]]
+    turns += [[{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls[1:]]
     for place, result in enumerate(results):
         named = (i for i, call in enumerate(calls) if call.get("id") == result.get("tool_call_id"))
         unanswered = (i for i in named if len(turns[i]) == 1)
-        turns[next(unanswered, min(place, len(calls) - 1))].append(result)
+        by_order = min(place, len(calls) - 1)
+        turns[next(unanswered, by_order)].append(result)
     return [each for turn in turns for each in turn]
 
 
@@ -79,6 +78,12 @@ def _with_defaults_as_text(node: Any) -> Any:
     return fitted
 
 
+def _with_description(tool: Definition) -> Definition:
+    """Harmony's template fails on a tool that has none."""
+    function = tool["function"]
+    return tool | {"function": function | {"description": function.get("description") or ""}}
+
+
 class _OfHarmony(Habits):
     efforts = ("low", "medium", "high")
     answer_opening = harmony.FINAL
@@ -88,11 +93,7 @@ class _OfHarmony(Habits):
         return [each for exchange in exchanges for each in _one_call_each(*exchange)]
 
     def fitted_tools(self, tools: Sequence[Definition]) -> list[Definition]:
-        """The template fails on a tool with no description."""
-        return [
-            tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
-            for tool in _with_defaults_as_text(list(tools))
-        ]
+        return [_with_description(_with_defaults_as_text(tool)) for tool in tools]
 
 
 class _OfGemma(Habits):
@@ -104,7 +105,10 @@ class _OfGemma(Habits):
     def with_turn_opened(self, prompt: str, first_prompt: Callable[[], str]) -> str:
         """Text beside a call is shown after the results, and ends the turn; the template then opens no other."""
         end = "<turn|>\n"
-        return prompt + first_prompt().rpartition(end)[2] if prompt.endswith(end) else prompt
+        if not prompt.endswith(end):
+            return prompt
+        _, _, opening = first_prompt().rpartition(end)
+        return prompt + opening
 
 
 def habits_of(syntax: Syntax | None) -> Habits:

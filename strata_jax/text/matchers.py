@@ -59,7 +59,8 @@ class Compiler:
 
     def compiled(self, name: str, *grammars: Grammar) -> Matcher:
         """The first grammar may refer to the others. Errors call them `name`."""
-        source, vocabulary = json.dumps({"grammars": grammars}), self._vocabulary
+        source = json.dumps({"grammars": grammars})
+        vocabulary = self._vocabulary
         if _parts(source) > MAX_PARTS:
             raise StrataError(
                 f"{name} cannot be used: it has over the limit of {MAX_PARTS:,} objects and lines"
@@ -70,6 +71,7 @@ class Compiler:
                 compiling = thread.submit(Matcher, vocabulary, source, log_level=0, limits=_LIMITS)
             finally:
                 threading.stack_size(usual)
-        if (matcher := compiling.result()).is_error():
+        matcher = compiling.result()
+        if matcher.is_error():
             raise StrataError(f"{name} cannot be used: {cause(matcher)}")
         return matcher

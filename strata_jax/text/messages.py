@@ -39,7 +39,8 @@ def _part_text(part: Any) -> str:
     kind = part.get("type", "text")
     if not (isinstance(kind, str) and kind in _TEXT_KEYS):
         raise StrataError(f"a message has a part of type {brief(kind)}, and only text is supported")
-    if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
+    text = part.get(_TEXT_KEYS[kind])
+    if not isinstance(text, str):
         raise StrataError(f"a part of a message needs text, but one is {brief(part)}")
     return text
 
@@ -56,8 +57,9 @@ def _result_text(content: Any) -> str:
 
 def _call(call: Any) -> dict[str, Any]:
     """From OpenAI's form, or from the flat one of a result."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(name := function.get("name"), str) and name):
+    function: Any = call.get("function", call) if isinstance(call, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if not (isinstance(name, str) and name):
         raise StrataError(f"a tool call needs a name, but one is {brief(call)}")
     arguments = as_object(function.get("arguments") or {}, f"the arguments of the call to {brief(name)}")
     identity = {} if call.get("id") is None else {"id": str(call["id"])}
@@ -67,7 +69,8 @@ def _call(call: Any) -> dict[str, Any]:
 def _normal(message: Any) -> dict[str, Any]:
     if isinstance(message, pydantic.BaseModel):
         message = message.model_dump()
-    if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str) and role.strip()):
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not (isinstance(role, str) and role.strip()):
         raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
     role = _ROLES.get(role.strip().lower(), role)
     normal = {key: value for key, value in message.items() if value is not None}
@@ -77,10 +80,11 @@ def _normal(message: Any) -> dict[str, Any]:
     if "content" not in message and role not in ("assistant", "tool"):  # most likely a misspelt key
         raise StrataError(f"a message needs a role and content, but one is {brief(message)}")
     normal["role"] = role
-    content = normal.get("content", normal.pop("refusal", None))
+    refusal = normal.pop("refusal", None)
+    content = normal.get("content", refusal)
     normal["content"] = _result_text(content) if role == "tool" else text_of(content)
-    thoughts = [normal.pop(key, None) for key in ("reasoning_content", "reasoning")]
-    if thought := text_of(thoughts[0] or thoughts[1]):
+    reasoning = normal.pop("reasoning", None)
+    if thought := text_of(normal.pop("reasoning_content", None) or reasoning):
         normal["reasoning_content"] = thought
     if calls := normal.pop("tool_calls", None):
         if role != "assistant" or not isinstance(calls, list | tuple):

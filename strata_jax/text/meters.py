@@ -65,7 +65,8 @@ FILTERS = {
 
 
 def _paying(name: str, value: nodes.Expr, *constants: Any) -> nodes.Filter:
-    return nodes.Filter(value, name, list(map(nodes.Const, constants)), [], None, None, lineno=value.lineno)
+    args = list(map(nodes.Const, constants))
+    return nodes.Filter(value, name, args, [], None, None, lineno=value.lineno)  # no keywords, * or **
 
 
 def _read(value: nodes.Expr) -> nodes.Filter:
@@ -141,7 +142,8 @@ class _Installer(NodeTransformer):
         return node
 
     def visit_Pair(self, node: nodes.Pair) -> nodes.Node:
-        node.key, node.value = _read(self.visit(node.key)), self.visit(node.value)
+        node.key = _read(self.visit(node.key))
+        node.value = self.visit(node.value)
         return node
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:

@@ -4,9 +4,8 @@ _APOSTROPHE = "'s|'t|'re|'ve|'m|'ll|'d"
 _SIMPLE = _APOSTROPHE + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _ANY_CASE = f"(?i:{_APOSTROPHE})"
-_ASCII_CASES = (
-    "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"  # as in llama.cpp: the other also takes U+017F for an s
-)
+# As in llama.cpp. `_ANY_CASE` also takes U+017F for an s.
+_ASCII_CASES = "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"
 _BEFORE_A_WORD = r"[^\r\n\p{L}\p{N}]?"
 
 

@@ -64,6 +64,7 @@ def as_json(value: Any, name: str) -> Any:
 
 
 def as_object(value: Any, name: str) -> dict[str, Any]:
-    if not isinstance(plain := as_json(value, name), dict):
+    plain = as_json(value, name)
+    if not isinstance(plain, dict):
         raise StrataError(f"{name} must be a JSON object, not {type(plain).__name__}")
     return plain

@@ -55,7 +55,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 @jinja2.pass_context
 def _now(context: Context, pattern: str) -> str:
     fixed = context.get(DATE)
-    return (datetime.datetime.fromisoformat(fixed) if fixed else datetime.datetime.now()).strftime(pattern)
+    moment = datetime.datetime.fromisoformat(fixed) if fixed else datetime.datetime.now()
+    return moment.strftime(pattern)
 
 
 def _paid(function: Callable[..., Any], cost: costs.Cost) -> Callable[..., Any]:

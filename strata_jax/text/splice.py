@@ -10,15 +10,19 @@ def splice(tokenizer: Tokenizer, old: Sequence[int], new: Sequence[int]) -> tupl
 
     A model may write a word in other tokens than the tokenizer would.
     """
-    i = j = 0
-    shared, ahead, behind = (0, 0), b"", b""
-    while ahead.startswith(behind) or behind.startswith(ahead):
-        if ahead == behind:
-            shared, ahead, behind = (i, j), b"", b""
-        if len(ahead) <= len(behind) and i < len(old) and old[i] < len(tokenizer):
-            ahead, i = ahead + token_bytes(tokenizer, old[i]), i + 1
-        elif len(ahead) > len(behind) and j < len(new):
-            behind, j = behind + token_bytes(tokenizer, new[j]), j + 1
+    old_read = new_read = 0
+    old_shared = new_shared = 0  # tokens up to the last place where both end on the same byte
+    old_text = new_text = b""  # since that place
+    while old_text.startswith(new_text) or new_text.startswith(old_text):
+        if old_text == new_text:
+            old_shared, new_shared = old_read, new_read
+            old_text = new_text = b""
+        if len(old_text) <= len(new_text) and old_read < len(old) and old[old_read] < len(tokenizer):
+            old_text += token_bytes(tokenizer, old[old_read])
+            old_read += 1
+        elif len(old_text) > len(new_text) and new_read < len(new):
+            new_text += token_bytes(tokenizer, new[new_read])
+            new_read += 1
         else:
             break
-    return [*old[: shared[0]], *new[shared[1] :]], shared[0]
+    return [*old[:old_shared], *new[new_shared:]], old_shared

@@ -25,9 +25,11 @@ class TextStream:
         if self.skips_newlines:
             text = text.lstrip("\n")
             self.skips_newlines = not text
-        self._has_text |= bool(text)
+        if text:
+            self._has_text = True
         if self._stops and self._call_tags:
-            self._recent = self._recent[-max(map(len, self._call_tags)) :] + text
+            longest_tag = max(map(len, self._call_tags))
+            self._recent = self._recent[-longest_tag:] + text
             if any(tag in self._recent for tag in self._call_tags):
                 self._stops = ()
         return text
@@ -45,7 +47,7 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._held + self._decoded(spelling)
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [(text.find(stop), stop) for stop in self._stops if stop in text]:
             at, self.stopped = min(found)
             return text[:at]
         open_from = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))

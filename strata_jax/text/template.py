@@ -91,14 +91,14 @@ class ChatTemplate:
     ) -> list[int]:
         """Only the template and the model's own calls write control tokens: in a message, `<|im_end|>` is text."""
         tokenizer, dialect = self._tokenizer, self.dialect
-        given = dialect.habits.fitted_messages(dialect.with_systems_placed(normalized(messages))), variables
+        fitted = dialect.habits.fitted_messages(dialect.with_systems_placed(normalized(messages)))
+        given = (fitted, variables)
         size = checked_size(given, "the messages")
-        dialect.check_roles(given[0])
+        dialect.check_roles(fitted)
         if variables.get("tools"):
             dialect.check_tools()
-        if any("reasoning_content" in message for message in given[0]) and not dialect.uses(
-            "reasoning_content"
-        ):
+        has_thinking = any("reasoning_content" in message for message in fitted)
+        if has_thinking and not dialect.uses("reasoning_content"):
             self._mention("the chat template leaves out the thinking of earlier answers")
         marker = _unused_marker(given)
         marked, marked_variables = _with_strings(given, lambda text: mark_controls(tokenizer, text, marker))
@@ -108,9 +108,8 @@ class ChatTemplate:
             text = dialect.habits.with_turn_opened(
                 text, lambda: self._render(question, marked_variables, size)
             )
-        return with_bos(
-            tokenizer, encode_marked(tokenizer, text.replace(_escaped(marker), marker), marker, context)
-        )
+        text = text.replace(_escaped(marker), marker)
+        return with_bos(tokenizer, encode_marked(tokenizer, text, marker, context))
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:

@@ -95,7 +95,8 @@ class _BetweenTags(Thinking):
         if phase is Phase.START:
             return Place(Phase.ANSWER if spelling.strip() else phase)
         newlines = GAP.index(phase) + len(spelling)
-        return Place(GAP[newlines] if newlines < len(GAP) and not spelling.strip(b"\n") else Phase.ANSWER)
+        is_in_gap = newlines < len(GAP) and not spelling.strip(b"\n")
+        return Place(GAP[newlines] if is_in_gap else Phase.ANSWER)
 
     def _in_thinking(self, place: Place, token: int) -> Place:
         if token == self.close:
@@ -119,8 +120,10 @@ def thinking_after(tokenizer: Tokenizer, prompt: list[int], *, may_open: bool, c
     else:
         return _Absent(tokenizer=tokenizer, first=Place(Phase.ANSWER))
     ending = [token for token in prompt[-_PROMPT_END:] if token < len(tokenizer)]
-    is_open = opening in ending and tags.opened_by(tokenizer.decode(ending))
-    first = Phase.THINKING if is_open else Phase.START if may_open else Phase.ANSWER
+    if opening in ending and tags.opened_by(tokenizer.decode(ending)):
+        first = Phase.THINKING
+    else:
+        first = Phase.START if may_open else Phase.ANSWER
     call_id = special_id(tokenizer, call) if call else None
     exits = () if call_id is None else (call_id,)
     return _BetweenTags(

@@ -134,9 +134,12 @@ def encode_plain(tokenizer: Tokenizer, text: str, *, but: Collection[str] = ()) 
     """The spelling of a control token stays text, unless it is in `but`. The tokens decode to this very text."""
     _check_unicode(text)
     ids: list[int] = []
-    for i, piece in enumerate(tokenizer._control_pattern.split(text)):  # every other one is a control token
-        is_text = i % 2 and piece not in but
-        ids += tokenizer._bpe.encode(piece) if is_text else _encode(tokenizer, piece, "", is_exact=True)
+    for i, piece in enumerate(tokenizer._control_pattern.split(text)):
+        is_control = i % 2 == 1  # `split` alternates between the text and what it splits at
+        if is_control and piece not in but:
+            ids += tokenizer._bpe.encode(piece)
+        else:
+            ids += _encode(tokenizer, piece, marker="", is_exact=True)
     return ids
 
 
@@ -183,4 +186,6 @@ def _encode(tokenizer: Tokenizer, text: str, marker: str, *, is_exact: bool = Fa
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """One group that matches any of the texts, the longest first."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+    choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    never = "(?!)"
+    return re.compile(f"({choices or never})")

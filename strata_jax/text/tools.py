@@ -50,20 +50,28 @@ def definitions(tools: Any) -> list[Definition]:
     listed = as_json(tools, "tools")
     if not isinstance(listed, list) or len(listed) > MAX_TOOLS:
         raise StrataError(f"tools must be a list of up to {MAX_TOOLS:,} functions, not {brief(tools)}")
-    checked, seen = list(map(_definition, listed)), set()
-    for name in (tool["function"]["name"] for tool in checked):
+    checked = list(map(_definition, listed))
+    seen = set()
+    for tool in checked:
+        name = tool["function"]["name"]
         if name in seen:
             raise StrataError(f"two tools have the name {name}")
         seen.add(name)
     return checked
 
 
+def _tool(definition: Definition) -> Tool:
+    function = definition["function"]
+    return Tool(function["name"], function.get("parameters") or {}, is_strict=bool(function.get("strict")))
+
+
 def toolbox_of(listed: Sequence[Definition], choice: Any, *, parallel: bool) -> Toolbox | None:
     """`choice` is auto, none, required, a tool's name, or OpenAI's object with that name."""
-    functions = [tool["function"] for tool in listed]
-    tools = {f["name"]: Tool(f["name"], f.get("parameters") or {}, bool(f.get("strict"))) for f in functions}
+    tools = {tool.name: tool for tool in map(_tool, listed)}
     if choice in ("auto", "none"):
-        return Toolbox(tools if choice == "auto" else {}, parallel=parallel) if tools else None
+        if not tools:
+            return None
+        return Toolbox(tools if choice == "auto" else {}, parallel=parallel)
     if not tools:
         raise StrataError(f"tool_choice is {brief(choice)}, but there are no tools")
     if choice == "required":

@@ -134,11 +134,13 @@ def _control(special: dict[str, int], kinds: list[int], pre: str) -> set[str]:
 
 def _id(metadata: Metadata, role: str, count: int, *, is_used: bool = True) -> int | None:
     key = f"{role}_token_id"
-    value = metadata.get(_PREFIX + key, _NO_ID[0])
+    value = metadata.get(_PREFIX + key)
+    if value is None:
+        return None
     is_integer = _is_a(type(value), numbers.Integral)
     if is_integer and 0 <= value < count:
         return int(value)
-    if value is None or (is_integer and (value in _NO_ID or not is_used)):
+    if is_integer and (value in _NO_ID or not is_used):
         return None
     raise _damaged(key, f"must be a token id from 0 to {count - 1}, not {brief(value)}")
 
@@ -158,8 +160,12 @@ def _bos(metadata: Metadata, pre: str, count: int) -> tuple[int | None, bool]:
     if not isinstance(template, str | None):
         raise StrataError(f"is damaged: tokenizer.chat_template must be a string, not {brief(template)}")
     asked = _asks_for_bos(metadata)
-    is_added = pre == "llama-bpe" if asked is None else asked
-    is_added |= pre == GEMMA  # it needs one whatever the file says, as in llama.cpp
+    if pre == GEMMA:
+        is_added = True  # it needs one whatever the file says, as in llama.cpp
+    elif asked is None:
+        is_added = pre == "llama-bpe"
+    else:
+        is_added = asked
     bos_id = _id(metadata, "bos", count, is_used=is_added or "bos_token" in (template or ""))
     if asked and bos_id is None:
         raise _damaged("add_bos_token", "is true, but there is no bos_token_id")

@@ -44,7 +44,7 @@ class Cursor:
 
     def emit(self, kind: Kind, text: str) -> None:
         self.commit()
-        if self.parts and kind == self.parts[-1].kind != "call":
+        if kind != "call" and self.parts and self.parts[-1].kind == kind:
             text = self.parts.pop().text + text
         if text:
             self.parts.append(Part(kind, text))
@@ -56,7 +56,8 @@ class Cursor:
         return self.text[self.at : self.at + 1]
 
     def take(self) -> Reading[str]:
-        if not (character := (yield from self.peek())):
+        character = yield from self.peek()
+        if not character:
             raise Mismatch(is_the_end=True)
         self.at += 1
         return character
@@ -81,7 +82,8 @@ class Cursor:
     def expect(self, *words: str) -> Reading[str]:
         """One of the words, after any white space."""
         yield from self.skip_space()
-        if not (word := (yield from self.accept(*words))):
+        word = yield from self.accept(*words)
+        if not word:
             raise Mismatch(is_the_end=any(map(self._is_short_of, words)))
         return word
 

@@ -23,7 +23,8 @@ def _key(cursor: Cursor) -> Reading[None]:
         yield from raw_values.read(cursor, ["string"], [QUOTE])
         yield from cursor.expect(":")
     else:
-        cursor.emit("arguments", dumps((yield from cursor.until(":"))))
+        key = yield from cursor.until(":")
+        cursor.emit("arguments", dumps(key))
     cursor.emit("arguments", ": ")
 
 
@@ -57,7 +58,8 @@ def _arguments(cursor: Cursor) -> Reading[None]:
         if closers[-1] == "}":
             yield from _key(cursor)
         yield from cursor.skip_space()
-        if opener := (yield from cursor.accept(*_CLOSERS)):
+        opener = yield from cursor.accept(*_CLOSERS)
+        if opener:
             cursor.emit("arguments", opener)
             closers.append(_CLOSERS[opener])
         else:
@@ -76,7 +78,8 @@ class Gemma(Syntax):
 
     def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
         heads = sorted((f"{name}{{" for name in tools), key=len, reverse=True)  # a name may have a brace
-        cursor.emit("call", (yield from cursor.expect(*heads)).removesuffix("{"))
+        head = yield from cursor.expect(*heads)
+        cursor.emit("call", head.removesuffix("{"))
         yield from _arguments(cursor)
         yield from cursor.expect(CLOSE)
 

@@ -21,6 +21,7 @@ _UNHELD = {
     "object": schemas.ACROSS_MEMBERS,
     "array": {"uniqueItems", "contains", "prefixItems", "unevaluatedItems", "not", "if"},
 }
+_UNHELD_OF_SCALARS = {"not", "if"}
 _COMMON = f"""
 QUOTE: {literal(QUOTE)}
 ANY: /(?s:.*)/
@@ -44,9 +45,8 @@ def written(value: Any) -> str:
 
 
 def _key_terminal(key: str) -> str:
-    return " | ".join(
-        literal(f"{spelling}:") for spelling in dict.fromkeys([_written_key(key), written(key)])
-    )
+    spellings = dict.fromkeys([_written_key(key), written(key)])
+    return " | ".join(literal(f"{spelling}:") for spelling in spellings)
 
 
 _NOTATION = members.Notation(first="", separator='","', key=_key_terminal, any_key="ANY_KEY", end='"}"')
@@ -86,9 +86,8 @@ class _Values:
         kind = str(choice["type"])
         if isinstance(choice.get("enum"), list):
             return " | ".join(literal(written(value)) for value in choice["enum"])
-        self.unheld |= {
-            key for key in _UNHELD.get(kind, ("not", "if")) if choice.get(key, False) is not False
-        }
+        unheld = _UNHELD.get(kind, _UNHELD_OF_SCALARS)
+        self.unheld |= {key for key in unheld if choice.get(key, False) is not False}
         if kind == "string":
             text = schemas.text_terminal(choice, "NO_QUOTE") or "NO_QUOTE"
             self.lines.append(f"{name.upper()}: QUOTE ({text}) QUOTE")
@@ -116,8 +115,9 @@ class _Values:
         if most == 0 or schema is False:
             return ""
         item = self._rule_for(schema)
-        repeats = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        listed = item if most == 1 else f'{item} ("," {item}){repeats}'
+        least_more = max(least - 1, 0)
+        most_more = "" if most is None else most - 1
+        listed = item if most == 1 else f'{item} ("," {item}){{{least_more},{most_more}}}'
         return listed if least else f"({listed})?"
 
 

@@ -44,7 +44,8 @@ def _parameter_rules(name: str, tool: Tool) -> list[str]:
 
     def value(schema: Any) -> str:
         own = f"{name}_value{next(numbers)}"
-        lines.extend(held := raw_values.rules(own, schema, tool))
+        held = raw_values.rules(own, schema, tool)
+        lines.extend(held)
         return own if held else "text"
 
     return members.rules(name, schemas.outermost(tool), _NOTATION, value) + lines
@@ -63,6 +64,14 @@ def _read_json(cursor: Cursor, types: list[str]) -> Reading[None]:
     cursor.emit("arguments", dumps(raw_values.typed(text, types)))
 
 
+def _written_call(call: Function) -> str:
+    parameters = "".join(
+        f"{_KEY}{key}{_END_KEY}{_VALUE}{raw_values.written(value)}{_END_VALUE}"
+        for key, value in call["arguments"].items()
+    )
+    return f"{Glm.opening}{call['name']}{parameters}{_LAST}"
+
+
 class Glm(Syntax):
     tags = ("<tool_call>",)
     lead = ""
@@ -72,11 +81,12 @@ class Glm(Syntax):
         return all(tag in template for tag in ("<tool_call>", _KEY, _VALUE))
 
     def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
-        last = yield from cursor.expect(*(name + then for name in tools for then in _AFTER_NAME))
-        tool, separator = tools[last.partition("<")[0].rstrip()], ""
+        passed = yield from cursor.expect(*(name + then for name in tools for then in _AFTER_NAME))
+        tool = tools[passed.partition("<")[0].rstrip()]
         cursor.emit("call", tool.name)
         cursor.emit("arguments", "{")
-        while last.endswith(_KEY):
+        separator = ""
+        while passed.endswith(_KEY):
             key = yield from cursor.until("<")
             yield from cursor.expect(_END_KEY.removeprefix("<"))
             yield from cursor.expect(_VALUE)
@@ -86,7 +96,8 @@ class Glm(Syntax):
                 yield from _read_json(cursor, types)
             else:
                 yield from raw_values.read(cursor, types, [_END_VALUE])
-            last, separator = (yield from cursor.expect(_KEY, _LAST)), ", "
+            passed = yield from cursor.expect(_KEY, _LAST)
+            separator = ", "
         cursor.emit("arguments", "}")
 
     def rules(self, toolbox: Toolbox) -> str:
@@ -99,9 +110,4 @@ class Glm(Syntax):
         return min(schemas.across_members(tool), default=None)
 
     def written(self, calls: Sequence[Function]) -> str:
-        def parameter(key: str, value: Any) -> str:
-            return f"{_KEY}{key}{_END_KEY}{_VALUE}{raw_values.written(value)}{_END_VALUE}"
-
-        bodies = ["".join(parameter(*item) for item in call["arguments"].items()) for call in calls]
-        pairs = zip(calls, bodies, strict=True)
-        return "".join(f"{self.opening}{call['name']}{body}{_LAST}" for call, body in pairs)
+        return "".join(map(_written_call, calls))

@@ -12,13 +12,11 @@ from strata_jax.text.calls.cursor import Cursor, Mismatch, Reading
 from strata_jax.text.calls.syntax import Function, Syntax
 from strata_jax.text.tools import Tool, Toolbox
 
-START, CHANNEL, CONSTRAIN, MESSAGE, END = (
-    "<|start|>",
-    "<|channel|>",
-    "<|constrain|>",
-    "<|message|>",
-    "<|end|>",
-)
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 ROLE = f"{START}assistant"
 FINAL = f"{CHANNEL}final{MESSAGE}"
 FUNCTIONS = "functions."
@@ -49,7 +47,8 @@ class Harmony(Syntax):
         return all(word in template for word in (START, CHANNEL, MESSAGE, FUNCTIONS))
 
     def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
-        if not (header := (yield from cursor.accept(*(name + MESSAGE for name in tools)))):
+        header = yield from cursor.accept(*(name + MESSAGE for name in tools))
+        if not header:
             raise Mismatch
         cursor.emit("call", header.removesuffix(MESSAGE))
         yield from json_object.read_arguments(cursor, emit=True)
@@ -57,7 +56,8 @@ class Harmony(Syntax):
     def rules(self, toolbox: Toolbox) -> str:
         """The recipient comes either before the channel or after it."""
         channel = f'{CHANNEL} ("commentary" | "analysis")'
-        lines, choices = [f'TO: " to={FUNCTIONS}"', f"channel: {channel}"], []
+        lines = [f'TO: " to={FUNCTIONS}"', f"channel: {channel}"]
+        choices = []
         for i, tool in enumerate(toolbox.tools.values()):
             name = schemas.literal(tool.name)
             lines.append(f"arguments{i}: {schemas.arguments_rule(tool)}")
@@ -66,7 +66,8 @@ class Harmony(Syntax):
 
     def grammar(self, toolbox: Toolbox, *, has_format: bool) -> str:
         """The guide keeps a thought's text from the grammar. One thought is all, so that a budget is final."""
-        endings = [] if toolbox.must_call else ["final @format" if has_format else "final TEXT"]
+        answer = "final @format" if has_format else "final TEXT"
+        endings = [] if toolbox.must_call else [answer]
         preamble = "" if has_format or toolbox.must_call else "preamble?"
         lines = ["TEXT: ANY"]
         if toolbox.tools:  # text must not spell a call's short header

@@ -13,25 +13,29 @@ _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 def read_arguments(cursor: Cursor, *, emit: bool) -> Reading[str]:
     """Gives the text that it has not emitted."""
-    held = [(yield from cursor.expect("{"))]
+    held = []
+    piece = yield from cursor.expect("{")
     depth, in_string = 1, False
     while True:
         if emit:
-            cursor.emit("arguments", held.pop())
-        if not depth:
+            cursor.emit("arguments", piece)
+        else:
+            held.append(piece)
+        if depth == 0:
             return "".join(held)
-        held.append((yield from cursor.take()))
-        if held[-1] == "\\":
-            held[-1] += yield from cursor.take()
-        elif held[-1] == '"':
+        piece = yield from cursor.take()
+        if piece == "\\":
+            piece += yield from cursor.take()
+        elif piece == '"':
             in_string = not in_string
         elif not in_string:
-            depth += _DEPTHS.get(held[-1], 0)
+            depth += _DEPTHS.get(piece, 0)
 
 
 def _name(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
     yield from cursor.expect('"')
-    if (name := (yield from cursor.until('"'))) not in tools:
+    name = yield from cursor.until('"')
+    if name not in tools:
         raise Mismatch
     cursor.emit("call", name)
 
@@ -69,7 +73,8 @@ def spaced(*words: str) -> str:
 def rules(tools: Sequence[Tool], *, either_order: bool) -> str:
     """Lark, in which `object` is what follows the opening brace."""
     key = spaced('"arguments"', ":") + f" /{schemas.GAP}?/"
-    lines, choices = [f"ARGUMENTS: {key}", f"COMMA: {spaced(',')}", f"CLOSE: {spaced('}')}"], []
+    lines = [f"ARGUMENTS: {key}", f"COMMA: {spaced(',')}", f"CLOSE: {spaced('}')}"]
+    choices = []
     for i, tool in enumerate(tools):
         name = spaced('"name"', ":", f'"{tool.name}"')
         lines += [f"FIRST{i}: {name} COMMA ARGUMENTS", f"arguments{i}: {schemas.arguments_rule(tool)}"]

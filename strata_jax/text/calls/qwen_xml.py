@@ -4,7 +4,6 @@ A value is raw text, so only what follows a closing tag says whether it ends the
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from strata_jax.text.calls import qwen_xml_rules, raw_values, schemas
 from strata_jax.text.calls.cursor import Cursor, Mismatch, Reading
@@ -16,6 +15,14 @@ _THEN = _MORE, _LAST, f"</function>\n{_MORE}"  # the last is a repair; see qwen_
 _ENDS = [f"{newline}</parameter>\n{then}" for newline in ("\n", "") for then in _THEN]
 
 
+def _written_call(call: Function) -> str:
+    parameters = "".join(
+        f"{_MORE}{key}>\n{raw_values.written(value)}\n</parameter>\n"
+        for key, value in call["arguments"].items()
+    )
+    return f"{QwenXml.opening}{call['name']}>\n{parameters}{_LAST}"
+
+
 class QwenXml(Syntax):
     tags = ("<tool_call>",)
     lead = "<function="
@@ -25,18 +32,23 @@ class QwenXml(Syntax):
         return all(tag in template for tag in ("<tool_call>", "<function=", "<parameter="))
 
     def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
-        if not (tool := tools.get((yield from cursor.until(">")))):
+        name = yield from cursor.until(">")
+        if name not in tools:
             raise Mismatch
+        tool = tools[name]
         cursor.emit("call", tool.name)
         cursor.emit("arguments", "{")
-        end, separator = (yield from cursor.expect(_MORE, _LAST)), ""
-        while end.endswith(_MORE):
-            if not (key := (yield from cursor.until(">"))):  # the other repair
+        passed = yield from cursor.expect(_MORE, _LAST)
+        separator = ""
+        while passed.endswith(_MORE):
+            key = yield from cursor.until(">")
+            if not key:  # the other repair
                 yield from cursor.expect(_LAST)
                 break
             cursor.emit("arguments", f"{separator}{raw_values.dumps(key)}: ")
             yield from cursor.accept("\n")
-            end, separator = (yield from raw_values.read(cursor, raw_values.types_of(tool, key), _ENDS)), ", "
+            passed = yield from raw_values.read(cursor, raw_values.types_of(tool, key), _ENDS)
+            separator = ", "
         cursor.emit("arguments", "}")
 
     def rules(self, toolbox: Toolbox) -> str:
@@ -46,9 +58,4 @@ class QwenXml(Syntax):
         return min(schemas.across_members(tool), default=None)
 
     def written(self, calls: Sequence[Function]) -> str:
-        def parameter(key: str, value: Any) -> str:
-            return f"{_MORE}{key}>\n{raw_values.written(value)}\n</parameter>\n"
-
-        bodies = ["".join(parameter(*item) for item in call["arguments"].items()) for call in calls]
-        pairs = zip(calls, bodies, strict=True)
-        return "\n".join(f"{self.opening}{call['name']}>\n{body}{_LAST}" for call, body in pairs)
+        return "\n".join(map(_written_call, calls))

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from strata_jax.base.errors import StrataError
-from strata_jax.text.calls import members, raw_values, schemas
+from strata_jax.text.calls import raw_values, schemas
+from strata_jax.text.calls.members import MOST_MEMBERS, Members
 from strata_jax.text.calls.schemas import literal
 from strata_jax.text.tools import Tool
 
@@ -37,31 +38,28 @@ def _ways(name: str, number: int, start: str, schema: Any, tool: Tool) -> tuple[
 
 def _parameters(name: str, tool: Tool) -> Iterator[str]:
     """From after a `<`. They come in any order, each at most once, and the required ones at least once."""
-    schema = schemas.outermost(tool)
-    others, required = schemas.unlisted(schema), schemas.required(schema)
-    named = schemas.named(schema)
-    listed = {_start(key): rule for key, rule in named.items() if rule is not False}
-    if len(listed) > members.MOST_MEMBERS or any(not key or ">" in key or "\n" in key for key in named):
+    members = Members(schemas.outermost(tool))
+    has_unwritable_key = any(not key or ">" in key or "\n" in key for key in members.named)
+    if len(members.listed) > MOST_MEMBERS or has_unwritable_key:
         raise StrataError(f"the parameters of the tool {tool.name} cannot be held to this model's XML")
-    if not listed and others is False:
+    if members.is_closed and not members.listed:
         yield f"{name}: LAST"
         return
-    has_enough = f"is_ones([0:{len({*required})}])" if required else "true"
-    has_all = f"is_ones([0:{len(listed)}])" if others is False else "not(true)"
-    more = f'"parameter=" {name}_key::_ %if not({has_all})'
+    is_full = members.has_all_listed if members.is_closed else "not(true)"
+    more = f'"parameter=" {name}_key::_ %if not({is_full})'
     yield f"{name}: {name}_next::0x0"
-    yield f"{name}_next::_ : LAST %if {has_enough} | {more}"
-    yield f'{name}_closed::_ : "/tool_call>" %if {has_enough} | {more}'
-    keys = [rf'">\n<" LAST %if {has_all}']
-    for i, (start, rule) in enumerate(listed.items()):
-        ways, needed = _ways(name, i, start, rule, tool)
+    yield f"{name}_next::_ : LAST %if {members.has_enough} | {more}"
+    yield f'{name}_closed::_ : "/tool_call>" %if {members.has_enough} | {more}'
+    keys = [rf'">\n<" LAST %if {is_full}']
+    for i, (key, own) in enumerate(members.listed.items()):
+        ways, needed = _ways(name, i, _start(key), own, tool)
         keys += [f"{way} %if bit_clear({i})" for way in ways]
         yield from needed
-    if others is not False:
-        taken = [f"~{_start(key)}" for key in named]
-        ways, needed = _ways(name, len(listed), f"{name.upper()}_OTHER", others, tool)
+    if not members.is_closed:
+        ways, needed = _ways(name, len(members.listed), f"{name.upper()}_OTHER", members.others, tool)
         keys += ways
-        yield from [*needed, f"{name.upper()}_OTHER: {' & '.join(['ANY_KEY', *taken])}"]
+        yield from needed
+        yield f"{name.upper()}_OTHER: {members.other_key('ANY_KEY', _start)}"
     yield f"{name}_key::_ : {' | '.join(keys)}"
 
 

@@ -36,14 +36,26 @@ def typed(text: str, types: list[str]) -> Any:
     return text
 
 
+def _read_string(cursor: Cursor, ends: Sequence[str]) -> Reading[str]:
+    cursor.emit("arguments", '"')
+    while not (end := (yield from cursor.accept(*ends))):
+        character = yield from cursor.take()
+        escaped = dumps(character)[1:-1]
+        cursor.emit("arguments", escaped)
+    cursor.emit("arguments", '"')
+    return end
+
+
 def read(cursor: Cursor, types: list[str], ends: Sequence[str]) -> Reading[str]:
     """Emits it as JSON, a string as it comes. Gives the one of `ends` that ended it."""
-    is_string, held = set(types) == {"string"}, []
-    cursor.emit("arguments", '"' if is_string else "")
+    if set(types) == {"string"}:
+        return (yield from _read_string(cursor, ends))
+    held = []
+    cursor.commit()
     while not (end := (yield from cursor.accept(*ends))):
         held.append((yield from cursor.take()))
-        cursor.emit("arguments", dumps(held.pop())[1:-1] if is_string else "")
-    cursor.emit("arguments", '"' if is_string else dumps(typed("".join(held), types)))
+        cursor.commit()
+    cursor.emit("arguments", dumps(typed("".join(held), types)))
     return end
 
 
@@ -55,9 +67,12 @@ def rules(name: str, schema: Any, tool: Tool) -> list[str]:
         return []
     lines, bodies = [], []
     if strings:
-        lines.append(f"{name}_text[lazy]: ({' | '.join(f'({limits})' for limits in strings)}) END")
+        any_string = " | ".join(f"({limits})" for limits in strings)
+        lines.append(f"{name}_text[lazy]: ({any_string}) END")
         bodies.append(f"{name}_text")
-    if others := [kind for kind in schemas.TYPES[1:] if any(choice["type"] == kind for choice in choices)]:
+    kinds = [choice["type"] for choice in choices]
+    others = [kind for kind in schemas.TYPES if kind != "string" and kind in kinds]
+    if others:
         alone = schemas.standing_alone(schema, tool.parameters) | {"type": others}
         bodies.append(f"{schemas.json_rule(alone, tool)} END")
     return [*lines, f"{name}: {' | '.join(bodies)}"]

@@ -65,6 +65,26 @@ def named(schema: Schema) -> dict[str, Any]:
     return dict.fromkeys(required(schema), unlisted(schema) or True) | properties(schema)
 
 
+def _length_limit(schema: Schema) -> str | None:
+    least, most = schema.get("minLength"), schema.get("maxLength")
+    if type(least) is not int:
+        least = 0
+    if type(most) is int:
+        return f"/(?s:.{{{least},{most}}})/"
+    return f"/(?s:.{{{least},}})/" if least else None
+
+
+def _pattern_limit(schema: Schema) -> str | None:
+    """A schema's pattern matches anywhere unless it is anchored, and a terminal matches the whole."""
+    pattern = schema.get("pattern")
+    if not isinstance(pattern, str):
+        return None
+    inner = re.sub(r"(?<!\\)\$\Z", "", pattern)
+    before = "" if pattern.startswith("^") else "(?s:.*)"
+    after = "(?s:.*)" if inner == pattern else ""
+    return f"/{before}(?:{regex_to_lark(inner.removeprefix('^'), 'dw')}){after}/"
+
+
 def text_terminal(schema: Schema, writable: str) -> str:
     """The body of a terminal for a string of this schema, unquoted, or nothing if any string fits.
 
@@ -72,16 +92,7 @@ def text_terminal(schema: Schema, writable: str) -> str:
     """
     if isinstance(schema.get("enum"), list):
         return " | ".join(map(literal, schema["enum"]))
-    limits = []
-    least, most = (
-        schema.get(key) if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength")
-    )
-    if least or most != "":
-        limits.append(f"/(?s:.{{{least or 0},{most}}})/")
-    if isinstance(pattern := schema.get("pattern"), str):
-        inner = re.sub(r"(?<!\\)\$\Z", "", pattern)
-        before, after = ("" if is_held else "(?s:.*)" for is_held in (pattern[:1] == "^", inner != pattern))
-        limits.append(f"/{before}(?:{regex_to_lark(inner.removeprefix('^'), 'dw')}){after}/")
+    limits = [limit for limit in (_length_limit(schema), _pattern_limit(schema)) if limit]
     return " & ".join([*limits, writable]) if limits else ""
 
 
@@ -95,11 +106,8 @@ def json_rule(schema: Schema, tool: Tool) -> str:
 def arguments_rule(tool: Tool) -> str:
     """A tool that lists its parameters gets no others, unless it asks for them."""
     schema = tool.parameters | {"type": "object"}
-    if (
-        "properties" in schema
-        and not _OPEN_ENDED & schema.keys()
-        and {*required(schema)} <= {*properties(schema)}
-    ):
+    lists_all = "properties" in schema and set(required(schema)) <= properties(schema).keys()
+    if lists_all and _OPEN_ENDED.isdisjoint(schema):
         schema["additionalProperties"] = False
     return json_rule(schema, tool)
 
@@ -115,8 +123,10 @@ def standing_alone(schema: Any, root: Schema) -> Schema:
         if not isinstance(value, dict):
             return value
         copy = {key: moved(item) for key, item in value.items()}
-        if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
-            has_references, copy["$ref"] = True, f"#/$defs/root{reference[1:]}"
+        reference = value.get("$ref")
+        if isinstance(reference, str) and reference.startswith("#"):
+            copy["$ref"] = f"#/$defs/root{reference[1:]}"
+            has_references = True
         return copy
 
     alone: Schema = {"allOf": [moved(schema)]}
@@ -130,35 +140,57 @@ def _referred(reference: Any, root: Schema) -> Any:
     return found
 
 
+def _as_schema(value: Any) -> Schema:
+    """What is no object, such as `true`, counts as allowing everything."""
+    return value if isinstance(value, dict) else {}
+
+
+def _combiners(schema: Schema) -> list[str]:
+    return [key for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)]
+
+
+def _opened(schema: Schema, root: Schema) -> list[Schema]:
+    """What takes its place once its first list of schemas, or else its reference, is merged into it."""
+    rest = dict(schema)
+    if not (combiners := _combiners(schema)):
+        referred = _referred(rest.pop("$ref"), root)
+        return [rest | _as_schema(referred)]
+    parts = list(map(_as_schema, rest.pop(combiners[0])))
+    if combiners[0] == "allOf":
+        return [rest | {key: rule for part in parts for key, rule in part.items()}]
+    return [rest | part for part in parts]
+
+
+def _by_type(schema: Schema) -> Iterator[Schema]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    kinds = schema.get("type", TYPES)
+    if not isinstance(kinds, list | tuple):
+        kinds = [kinds]
+    for kind in kinds:
+        if not isinstance(values, list):
+            yield schema | {"type": kind}
+        elif fitting := [value for value in values if has_type(value, [kind])]:
+            yield {"type": kind, "enum": fitting}
+
+
 def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
     """Schemas with one `type` each, that together allow all that this one does. A `const` becomes an `enum`."""
-    waiting = [schema]
+    waiting = [_as_schema(schema)]
     for _ in range(_MOST_ALTERNATIVES):
         if not waiting:
             return
-        own = dict(found) if isinstance(found := waiting.pop(), dict) else {}
-        key = next((key for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list)), None)
-        if "$ref" in own or key:
-            others = own.pop(key) if key else [_referred(own.pop("$ref"), root)]
-            others = [other if isinstance(other, dict) else {} for other in others]
-            if key == "allOf":
-                others = [{name: rule for other in others for name, rule in other.items()}]
-            waiting += [own | other for other in others]
-            continue
-        values = [own["const"]] if "const" in own else own.get("enum")
-        kinds = own.get("type", TYPES)
-        for kind in kinds if isinstance(kinds, list | tuple) else [kinds]:
-            if not isinstance(values, list):
-                yield own | {"type": kind}
-            elif fitting := [value for value in values if has_type(value, [kind])]:
-                yield {"type": kind, "enum": fitting}
+        own = waiting.pop()
+        if "$ref" in own or _combiners(own):
+            waiting += _opened(own, root)
+        else:
+            yield from _by_type(own)
 
 
 def blurred(schema: Schema, root: Schema) -> set[str]:
     """The keywords of this schema, or of what it refers to, for which `alternatives` may allow too much."""
     found = _referred(schema["$ref"], root) if "$ref" in schema else None
-    own = schema | found if isinstance(found, dict) else schema
-    parts = {key: own[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list)}
+    own = schema | _as_schema(found)
+    parts = {key: own[key] for key in _combiners(own)}
     overlapping = {
         key
         for key, listed in parts.items()

@@ -41,7 +41,8 @@ class Syntax(abc.ABC):
             return "\n".join(["start: PLAIN", "PLAIN: TEXT & ~(TEXT TAG TEXT)", *lines])
         if toolbox.must_call or has_format:
             again = "(AGAIN call)*" if toolbox.parallel else ""
-            start = f"{literal(self.opening)} call {again} {'' if toolbox.must_call else '| @format'}"
+            or_format = "" if toolbox.must_call else "| @format"
+            start = f"{literal(self.opening)} call {again} {or_format}"
             lines.append(rf'AGAIN: "\n"? {literal(self.opening)}')
         else:
             start = "(head call)* TEXT" if toolbox.parallel else "head call | TEXT"
@@ -94,7 +95,7 @@ def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> R
         except Mismatch as mismatch:
             if has_opened and mismatch.is_the_end:
                 return
-            if cursor.commits == commits:
+            if cursor.commits == commits:  # nothing of a call has gone out, so its first character is text
                 cursor.at = start + 1
                 cursor.emit("answer", cursor.text[: cursor.at])
                 follows_a_call = False
