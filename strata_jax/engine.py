@@ -44,7 +44,9 @@ def load(
     model: Pathlike | None = None, config: Config | Mapping[str, Any] | Pathlike | None = None, **keys: Any
 ) -> "Engine":
     """Load a model. `config` is a YAML file or the name of a shipped one; keywords override it."""
-    return Engine(as_config(config).replace(**keys, **({} if model is None else {"model": model})))
+    if model is not None:
+        keys["model"] = model
+    return Engine(as_config(config).replace(**keys))
 
 
 def _options(keywords: Mapping[str, Any]) -> Options:
@@ -55,7 +57,7 @@ def _options_for_each(keywords: Mapping[str, Any], count: int) -> list[Options]:
     seeds: Any = keywords.get("seed")
     if not (isinstance(seeds, list | tuple | range) or getattr(seeds, "ndim", 0) > 0):
         return [_options(keywords)] * count
-    if len(seeds[: count + 1]) != count:
+    if len(seeds[: count + 1]) != count:  # sliced, since the length of a range may overflow
         raise StrataError(f"a list of seeds needs one for each of the {count} prompts")
     return [_options({**keywords, "seed": seed}) for seed in seeds]
 
@@ -174,22 +176,22 @@ class Engine:
 
         A list of prompts gives a list, and a 2-D array of ids gives the results stacked.
         """
-        return inspection.logits(self._texts(token_ids, intervene))
+        return inspection.logits(self._inputs(token_ids, intervene))
 
     def logprobs(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> Float[Array, "*B T-1"] | Any:
         """Of each token but the first, given those before it."""
-        return inspection.logprobs(self._texts(token_ids, intervene))
+        return inspection.logprobs(self._inputs(token_ids, intervene))
 
     def hidden_states(
         self, token_ids: _Prompts, layers: Iterable[int] = (-1,), *, intervene: _Intervene = ()
     ) -> Float[Array, "layers T *C d"] | Any:
         """The residual after each of the layers. Each new choice of layers compiles a program."""
         listed = list(layers) if isinstance(layers, Iterable) else [layers]
-        return inspection.hidden_states(self._texts(token_ids, intervene), listed)
+        return inspection.hidden_states(self._inputs(token_ids, intervene), listed)
 
     def routing(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> inspection.Routing | Any:
         """Any batch gives a list."""
-        return inspection.routing(self._texts(token_ids, intervene))
+        return inspection.routing(self._inputs(token_ids, intervene))
 
     def profile(self, prompts: Iterable[_Prompt], **options: Any) -> ExpertProfile:
         """Answer the prompts, and count the experts of each prompt and answer."""
@@ -219,15 +221,14 @@ class Engine:
 
     def _repr_html_(self) -> str:
         shown = "model", "platform", "kernels", "kv", "context", "draft", "pipeline"
-        rows = [(key, self.effective[key]) for key in shown] + [
-            ("note", note) for note in self.effective.notes
-        ]
+        ran = self.effective
+        rows = [(key, ran[key]) for key in shown]
+        rows += [("note", note) for note in ran.notes]
         return display.table(rows) + self.plan._repr_html_()
 
-    def _texts(self, given: _Prompts, intervene: _Intervene) -> inspection.Texts:
-        return inspection.Texts.of(self._runtime, given, _options({"intervene": intervene}))
+    def _inputs(self, given: _Prompts, intervene: _Intervene) -> inspection.Inputs:
+        return inspection.Inputs.of(self._runtime, given, _options({"intervene": intervene}))
 
     def _generation(self, prompt: _Prompt, options: Options, *, streamed: bool = False) -> Generation:
-        return Generation(
-            self._runtime, prompt_ids(self._runtime, prompt, options), options, streamed=streamed
-        )
+        ids = prompt_ids(self._runtime, prompt, options)
+        return Generation(self._runtime, ids, options, streamed=streamed)

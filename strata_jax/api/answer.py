@@ -20,13 +20,17 @@ class Answer:
     def __init__(self, rules: Rules, options: Options, room: int, *, hides_thinking: bool) -> None:
         """With `hides_thinking`, thinking is no part of the text, and a stop string in it ends nothing."""
         thinking, tokenizer = rules.thinking, rules.thinking.tokenizer
-        self._thinking, self._place, self._hides_thinking = thinking, thinking.first, hides_thinking
+        self._thinking, self._hides_thinking = thinking, hides_thinking
+        self._place = thinking.first
         self._most, self._room = options.max_tokens, room
-        self._ends = {*(options.stop_ids or ()), *(() if options.ignore_eos else tokenizer.stop_ids)}
+        self._has_format = rules.has_format
+        self._ends = set(options.stop_ids or ())
+        if not options.ignore_eos:
+            self._ends |= tokenizer.stop_ids
         self._rest = TextStream(tokenizer, options.stop, rules.call_tags)
         self._thoughts = TextStream(tokenizer, () if hides_thinking else options.stop)
         self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop, rules.call_tags)
-        self._thoughts.skips_newlines, self._is_exact = True, rules.has_format
+        self._thoughts.skips_newlines = True
         self.length = 0  # in tokens, without an end token
         self.finish_reason = self._limit()
 
@@ -36,21 +40,26 @@ class Answer:
         return self._text.stopped
 
     def _limit(self) -> str | None:
-        return "length" if self.length >= self._most else "context" if self.length >= self._room else None
+        if self.length >= self._most:
+            return "length"
+        return "context" if self.length >= self._room else None
 
     def _split(self, token: int) -> tuple[str, str]:
         """Into thinking and the rest. The newlines after a tag belong to the template."""
-        before, self._place = self._place.phase, self._thinking.after(self._place, token)
+        before = self._place.phase
+        self._place = self._thinking.after(self._place, token)
         phase, heading = self._place
         if phase is Phase.THINKING:
             goes_on = before is Phase.THINKING
-            return self._thoughts.push(token) if goes_on else self._thoughts.begin_passage(heading), ""
+            thought = self._thoughts.push(token) if goes_on else self._thoughts.begin_passage(heading)
+            return thought, ""
         if phase is Phase.CLOSED:
-            self._rest.skips_newlines = not self._is_exact
+            self._rest.skips_newlines = not self._has_format  # which may ask for them
         held = self._thoughts.flush() if before is Phase.THINKING else ""
         if phase not in ANSWERING:
             return held, ""
-        return held, self._rest.begin_passage(heading) if before is Phase.HEADER else self._rest.push(token)
+        rest = self._rest.begin_passage(heading) if before is Phase.HEADER else self._rest.push(token)
+        return held, rest
 
     def take(self, token: int) -> Texts | None:
         """None for an end token."""
@@ -66,4 +75,5 @@ class Answer:
     def close(self) -> Texts:
         """What was held back."""
         thought, rest = self._thoughts.flush(), self._rest.flush()
-        return Texts(rest if self._hides_thinking else self._text.flush(), thought, rest)
+        text = rest if self._hides_thinking else self._text.flush()
+        return Texts(text, thought, rest)

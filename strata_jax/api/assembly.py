@@ -54,7 +54,8 @@ def _decoding(config: Config, model: Model, plan: Plan, notes: Notes) -> dict[st
         notes.differs("the model has no MTP block, so nothing is drafted; give one as `mtp`")
         draft = "none"
     pipelined = config.pipeline and len(plan.stages) > 1
-    if config.spec == 1 and not (pipelined and config.guess != "never"):
+    may_guess = pipelined and config.guess != "never"
+    if config.spec == 1 and not may_guess:
         draft = "none"  # one row leaves no room for a draft, though a guess can still start early
     guess = "when likely" if config.guess == "auto" else config.guess
     if not pipelined or draft == "none":
@@ -63,9 +64,8 @@ def _decoding(config: Config, model: Model, plan: Plan, notes: Notes) -> dict[st
         guess = "never"
     adapt = config.adapt
     if adapt != "off" and plan.resident_experts in (0, plan.experts):
-        notes.differs(
-            f"adaptation is off, since {'every' if plan.resident_experts else 'no'} expert is resident"
-        )
+        which = "every" if plan.resident_experts else "no"
+        notes.differs(f"adaptation is off, since {which} expert is resident")
         adapt = "off"
     return {
         "draft": draft,
@@ -127,8 +127,13 @@ def _posts(stages: Sequence[Stage | None], sources: Sequence[Source], plan: Plan
     """Allocates the state. The drafters' goes with the last stage's."""
     posts: list[Post | None] = []
     for stage in stages:
-        drafters = [source.state for source in sources if source.state and stage is stages[-1]]
-        posts.append(Post(stage, Shelf([stage.state, *drafters], plan.capacity)) if stage else None)
+        if stage is None:
+            posts.append(None)
+            continue
+        states = [stage.state]
+        if stage is stages[-1]:
+            states += [source.state for source in sources if source.state]
+        posts.append(Post(stage, Shelf(states, plan.capacity)))
     return posts
 
 
@@ -146,17 +151,19 @@ def _stages(
     stages: list[Stage | None] = []
     with progress("placing the weights", len(layout.devices)) as advance:
         for plan, devices in zip(layout.plan.stages, layout.devices, strict=True):
-            stages.append(None)
             if devices[0].process_index == jax.process_index():
                 kernels = choice.choose(layout.config.kernels, devices[0], native, needs, notes)
-                stages[-1] = _stage(model, plan, devices, kernels, native, adapt, notes)
+                stages.append(_stage(model, plan, devices, kernels, native, adapt, notes))
+            else:
+                stages.append(None)
             advance(1)
     return stages
 
 
 def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notes) -> Assembly:
     config, devices, plan = layout
-    decoding, needs = _decoding(config, model, plan, notes), needs_of(model, config, plan.capacity)
+    decoding = _decoding(config, model, plan, notes)
+    needs = needs_of(model, config, plan.capacity)
     through_host = _copies_fail(devices, notes)
     pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
     per_stage = pool if config.stage_workers == "auto" else min(pool, config.stage_workers)
@@ -203,4 +210,5 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notes) -
     programs = programs_of(config, plan, widths, is_native=is_native)
     guess = "never" if decoding["guess"] == "never" else config.guess
     drafting = Drafting(sources, decoding["spec"], selective=config.draft == "auto", guess=guess)
-    return Assembly(Leader(runner, Scheduler(Memory(plan.capacity, budget), programs, drafting)), effective)
+    scheduler = Scheduler(Memory(plan.capacity, budget), programs, drafting)
+    return Assembly(Leader(runner, scheduler), effective)

@@ -25,19 +25,19 @@ from strata_jax.weights.gguf_header import read_shard
 _GATHERING_SHARE = 0.6  # of the time
 
 
+def _is_a_head(path: Path) -> bool:
+    try:
+        return path.is_file() and read_shard(path).metadata.get("general.architecture") == fitted.ARCHITECTURE
+    except StrataError:
+        return False
+
+
 def _check_replaceable(output: Path) -> None:
     """Only an earlier head is, which rules out the model and every input."""
-    if not output.exists():
-        return
-    with contextlib.suppress(StrataError):
-        if (
-            output.is_file()
-            and read_shard(output).metadata.get("general.architecture") == fitted.ARCHITECTURE
-        ):
-            return
-    raise StrataError(
-        f"{output} exists and is not a fitted head, so it is not replaced; choose another output"
-    )
+    if output.exists() and not _is_a_head(output):
+        raise StrataError(
+            f"{output} exists and is not a fitted head, so it is not replaced; choose another output"
+        )
 
 
 def fit(config: Config, material: Material, output: Pathlike, seconds: float, recipe: Recipe) -> Assessment:

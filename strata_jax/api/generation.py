@@ -50,7 +50,8 @@ def _marks(prompt: Sequence[int], message_ends: Collection[int], past: Past | No
     if past:
         return first, past.boundary
     last = len(prompt) - _MARK_GAP
-    is_worth_a_mark = last >= _MARK_GAP and not 0 <= last - first < _MARK_GAP
+    is_just_after_first = first <= last < first + _MARK_GAP
+    is_worth_a_mark = last >= _MARK_GAP and not is_just_after_first
     return (first, last) if is_worth_a_mark else (first,)
 
 
@@ -90,14 +91,15 @@ class Generation:
         rules = rules_of(runtime, prompt, options)
         guide, room = rules.guide, runtime.context - len(prompt)
         # The loop has an answer of its own, since only the text tells where a stop string ends it.
-        self._answer, ending = (Answer(rules, options, room, hides_thinking=hides_thinking) for _ in range(2))
+        loop_answer = Answer(rules, options, room, hides_thinking=hides_thinking)
+        self._answer = Answer(rules, options, room, hides_thinking=hides_thinking)
 
         def is_last(token: int) -> bool:
-            ending.take(token)
-            return ending.finish_reason is not None
+            loop_answer.take(token)
+            return loop_answer.finish_reason is not None
 
         end = len(prompt) + min(options.max_tokens, room)
-        sources = [*([Forced(guide)] if guide else []), *runtime.sources]
+        sources = [Forced(guide), *runtime.sources] if guide else list(runtime.sources)
         ahead = 1 if options.logits_processor else _AHEAD  # a reader may steer its processor between steps
         edits = runtime.anatomy.edits(options.intervene)
         request = Request(
@@ -122,12 +124,17 @@ class Generation:
 
     @property
     def ending(self) -> Ending:
-        return Ending(self._answer.stop_string, next(iter(self._tokens[self._answer.length :]), None))
+        after = self._tokens[self._answer.length :]
+        return Ending(self._answer.stop_string, token=after[0] if after else None)
 
     def _ask_for_more(self) -> None:
         """A stream goes on in bursts, so that it is not set aside for every token."""
         ahead, read = self.ticket.request.ahead, len(self._tokens)
-        if ahead and (allowed := read - read % math.ceil(ahead / 2) + ahead) > self._allowed:
+        if not ahead:
+            return
+        burst = math.ceil(ahead / 2)
+        allowed = read // burst * burst + ahead
+        if allowed > self._allowed:
             self.runtime.check_files()
             self._allowed = allowed
             self.runtime.loop.allow(self.ticket, allowed)
@@ -140,7 +147,9 @@ class Generation:
     async def wait_async(self, gather_s: float) -> Update:
         """The first token never waits for others."""
         self._ask_for_more()
-        return await (self.ticket.agather(gather_s) if gather_s and self._tokens else self.ticket.aget())
+        if gather_s and self._tokens:
+            return await self.ticket.agather(gather_s)
+        return await self.ticket.aget()
 
     def cancel(self) -> None:
         """It does nothing once the answer is complete, and is safe in a finalizer."""
@@ -168,17 +177,16 @@ class Generation:
             self.runtime.check_files()
             held = self._answer.close()
             parts = self._transcript.add(held, is_last=True)
-            self.length, self.result = update.summary.length, self._result(update.summary, update.timeline)
+            self.length = update.summary.length
+            self.result = self._result(update.summary, update.timeline)
             steps.append(Step(text=held.text, thinking=held.thinking, parts=parts, result=self.result))
         return steps
 
     def _result(self, summary: Summary, timeline: Timeline) -> Result:
         runtime, seconds, transcript = self.runtime, summary.seconds, self._transcript
-        reason, tokens, calls = (
-            self._answer.finish_reason,
-            self._tokens[: self._answer.length],
-            transcript.calls(),
-        )
+        tokens = self._tokens[: self._answer.length]
+        calls = transcript.calls()
+        reason = self._answer.finish_reason
         assert reason
         prefilled = len(self.prompt) - 1 - summary.reused
         rates = {

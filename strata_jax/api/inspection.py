@@ -63,7 +63,7 @@ def on_device(array: np.ndarray) -> Array:
         return jax.device_put(array)
 
 
-class Texts(NamedTuple):
+class Inputs(NamedTuple):
     """What one call looks at. Chunks are joined on the host, since each new length would compile a program."""
 
     runtime: Runtime
@@ -81,7 +81,7 @@ class Texts(NamedTuple):
             raise StrataError("the batch is empty")
         ids = [prompt_ids(runtime, p, options) if are_messages(p) else plain_ids(runtime, p) for p in prompts]
         edits = runtime.anatomy.edits(options.intervene)
-        return cls(runtime, ids, edits, is_batch, is_batch and hasattr(given, "ndim"))
+        return cls(runtime, ids, edits, is_batch, is_matrix=is_batch and hasattr(given, "ndim"))
 
     def chunks(self, readout: Readout) -> list[list[Any]]:
         """Of each text."""
@@ -96,42 +96,43 @@ class Texts(NamedTuple):
         return list(map(on_device, each)) if self.is_batch else on_device(each[0])
 
 
-def logits(texts: Texts) -> Float[Array, "*B T V"] | list[Float[Array, "T V"]]:
-    return texts.arrays(Readout("logits"), np.concatenate)
+def logits(inputs: Inputs) -> Float[Array, "*B T V"] | list[Float[Array, "T V"]]:
+    return inputs.arrays(Readout("logits"), np.concatenate)
 
 
-def logprobs(texts: Texts) -> Float[Array, "*B T-1"] | list[Float[Array, " T-1"]]:
-    return texts.arrays(Readout("logprobs"), lambda chunks: np.concatenate([own for own, _ in chunks])[:-1])
+def logprobs(inputs: Inputs) -> Float[Array, "*B T-1"] | list[Float[Array, " T-1"]]:
+    return inputs.arrays(Readout("logprobs"), lambda chunks: np.concatenate([own for own, _ in chunks])[:-1])
 
 
 async def prompt_scores(runtime: Runtime, ids: list[int], top: int) -> list[tuple[float, Likeliest]]:
     """For each token but the first: its log-probability, and the `top` likeliest in its place."""
     chunks = (await runtime.arun(_request(ids, Readout("logprobs", top=top)))).arrays
-    return [row for own, likeliest in chunks for row in zip(own.tolist(), likeliest, strict=True)][:-1]
+    rows = [row for own, likeliest in chunks for row in zip(own.tolist(), likeliest, strict=True)]
+    return rows[:-1]  # nothing follows the last
 
 
 def hidden_states(
-    texts: Texts, layers: list[int]
+    inputs: Inputs, layers: list[int]
 ) -> Float[Array, "..."] | list[Float[Array, "layers T *C d"]]:
-    depth = texts.runtime.plan.stages[-1].layers.stop
-    if not layers or not all(
-        isinstance(layer, int | np.integer) and -depth <= layer < depth for layer in layers
-    ):
+    depth = inputs.runtime.plan.stages[-1].layers.stop
+    are_known = all(isinstance(layer, int | np.integer) and -depth <= layer < depth for layer in layers)
+    if not (layers and are_known):
         raise StrataError(
             f"layers must be a list of layers from 0 to {depth - 1} (or from the end, -1 on), not {brief(layers)}"
         )
     watch = tuple(sorted({int(layer) % depth for layer in layers}))
     order = [watch.index(layer % depth) for layer in layers]
-    return texts.arrays(Readout("hidden", watch), lambda chunks: np.concatenate(chunks, 1)[order])
+    return inputs.arrays(Readout("hidden", watch), lambda chunks: np.concatenate(chunks, 1)[order])
 
 
-def routing(texts: Texts) -> Routing | list[Routing]:
-    if not (total := texts.runtime.plan.experts):
+def routing(inputs: Inputs) -> Routing | list[Routing]:
+    total = inputs.runtime.plan.experts
+    if not total:
         raise StrataError("the model is dense: it has no experts to route to")
 
     def joined(ids: list[int], chunks: Sequence[Any]) -> Routing:
         experts, weights = (on_device(np.concatenate(parts, 1)) for parts in zip(*chunks, strict=True))
-        return Routing(ids, experts, weights, total // len(experts))
+        return Routing(ids, experts, weights, expert_count=total // len(experts))
 
-    each = list(map(joined, texts.ids, texts.chunks(Readout("routing"))))
-    return each if texts.is_batch else each[0]
+    each = list(map(joined, inputs.ids, inputs.chunks(Readout("routing"))))
+    return each if inputs.is_batch else each[0]

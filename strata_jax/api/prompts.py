@@ -23,8 +23,10 @@ _TRACED = "an engine's calls cannot be traced; `strata_jax.forward(engine.params
 
 def text_ids(runtime: Runtime, text: str, context: int | None = None) -> list[int]:
     """Of text with no template."""
+    if not text:
+        return []
     tokenizer = runtime.tokenizer
-    return with_bos(tokenizer, encode_marked(tokenizer, text, marker="", context=context)) if text else []
+    return with_bos(tokenizer, encode_marked(tokenizer, text, marker="", context=context))
 
 
 def _given_ids(runtime: Runtime, ids: Any) -> list[int]:
@@ -76,7 +78,8 @@ def listed(several: Any, what: str) -> list[Any]:
         raise StrataError(_TRACED)
     with jax.transfer_guard("allow"):  # in one piece, since taking each row of a JAX array runs a program
         several = np.asarray(several) if isinstance(several, jax.Array) else several
-    if len(items := list(itertools.islice(several, MAX_ITEMS + 1))) > MAX_ITEMS:
+    items = list(itertools.islice(several, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
         raise StrataError(f"one call takes up to {MAX_ITEMS:,} {what}")
     return items
 
@@ -96,13 +99,18 @@ def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
         if not dialect.uses("reasoning_effort"):
             runtime.notes.mention("the chat template has no use for reasoning_effort")
         variables["reasoning_effort"] = dialect.effort(options.reasoning_effort)
-    return variables | ({"tools": dialect.habits.fitted_tools(options.tools)} if options.tools else {})
+    if options.tools:
+        variables["tools"] = dialect.habits.fitted_tools(options.tools)
+    return variables
 
 
 def message_ids(
     runtime: Runtime, messages: Sequence[Any], options: Options, *, reply: bool = True, limited: bool = True
 ) -> list[int]:
-    """With `reply`, they end with the start of the assistant's turn. Only if `limited` may far too many be refused."""
+    """With `reply`, they end with the start of the assistant's turn.
+
+    With `limited`, messages that are far too long for the context are refused before they are all encoded.
+    """
     variables = _variables(runtime, options) | {"add_generation_prompt": reply}
     return runtime.template.encode(messages, variables, context=runtime.context if limited else None)
 

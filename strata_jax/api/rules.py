@@ -24,9 +24,8 @@ def _between_tags(runtime: Runtime, prompt: list[int], options: Options, call: s
     """Where a grammar says how the answer starts, thinking is let in only if it is the model's habit."""
     is_expected = not options.raw and wants_thinking(options) is not False
     is_habit = is_expected and runtime.template.dialect.leaves_thinking_to_the_model
-    return thinking_after(
-        runtime.tokenizer, prompt, may_open=is_habit or not has_set_start(options), call=call
-    )
+    may_open = is_habit or not has_set_start(options)
+    return thinking_after(runtime.tokenizer, prompt, may_open=may_open, call=call)
 
 
 def rules_of(runtime: Runtime, prompt: list[int], options: Options) -> Rules:
@@ -37,7 +36,7 @@ def rules_of(runtime: Runtime, prompt: list[int], options: Options) -> Rules:
     call_tags = syntax.tags if syntax and reader else ()
     is_framed = dialect.syntax is not None and dialect.syntax.frames_answers
     channels = channels_after(runtime.tokenizer, prompt) if is_framed else None
-    thinking = channels or _between_tags(runtime, prompt, options, next(iter(call_tags), None))
+    thinking = channels or _between_tags(runtime, prompt, options, call=call_tags[0] if call_tags else None)
     # Harmony's template cannot turn thinking off, but a thought can be empty.
     budget = 0 if channels and wants_thinking(options) is False else options.thinking_budget
     if thinking.first.phase is Phase.ANSWER:
@@ -47,4 +46,4 @@ def rules_of(runtime: Runtime, prompt: list[int], options: Options) -> Rules:
     matcher = runtime.grammars.matcher(wanted, toolbox)
     is_guided = matcher is not None or budget is not None
     guide = Guide(matcher, thinking, budget, len(prompt)) if is_guided else None
-    return Rules(thinking, guide, reader, call_tags, bool(wanted.names))
+    return Rules(thinking, guide, reader, call_tags, has_format=bool(wanted.names))

@@ -104,7 +104,9 @@ class Runtime:
         repacker = self._repacker
         in_place, repacked = repacker.copies.products() if repacker else (0, 0)
         counts = {"products_in_place": in_place, "products_repacked": repacked}
-        return {name: max(0, count - since[name]) for name, count in counts.items()} if since else counts
+        if not since:
+            return counts
+        return {name: max(0, count - since[name]) for name, count in counts.items()}
 
     def check_length(self, ids: Sequence[int]) -> None:
         if not ids:
@@ -137,8 +139,9 @@ class Runtime:
                 self.loop.cancel(ticket)
 
     def _summary(self, ticket: Ticket) -> Summary:
-        while not (summary := self.check(ticket.get()).summary):
-            pass
+        summary = None
+        while not summary:
+            summary = self.check(ticket.get()).summary
         return summary
 
     def run_all(self, requests: Sequence[Request]) -> list[Summary]:
@@ -151,6 +154,7 @@ class Runtime:
 
     async def arun(self, request: Request) -> Summary:
         with self._submitted([request]) as (ticket,):
-            while not (summary := self.check(await ticket.aget()).summary):
-                pass
+            summary = None
+            while not summary:
+                summary = self.check(await ticket.aget()).summary
         return summary

@@ -23,7 +23,8 @@ def _joined(runtime: Runtime, prompt: list[int], continuation: Any, index: int) 
         raise StrataError(f"continuation {index}: {error}") from None
     if not ids:
         raise StrataError(f"continuation {index} is empty")
-    if (length := len(prompt) + len(ids)) > runtime.context:
+    length = len(prompt) + len(ids)
+    if length > runtime.context:
         raise StrataError(
             f"the prompt and continuation {index} have {length} tokens, but context is {runtime.context}; "
             "shorten them or raise context"
@@ -36,17 +37,19 @@ def _state_of(runtime: Runtime, prompt: list[int], edits: Edits | None) -> Origi
 
     It is held here, since the prefix cache may be off, and may drop anything.
     """
-    if not (length := len(prompt) - 1):
+    length = len(prompt) - 1
+    if length == 0:
         return None
     summary = runtime.run(Request(prompt=np.array(prompt, np.int32), task=Export(length), edits=edits))
-    snapshot = Snapshot(None, 0, length, summary.arrays[0])
+    snapshot = Snapshot(parent=None, since=0, length=length, saved=summary.arrays[0])
     return Origin(snapshot.number, length, snapshot.whole)
 
 
 def score(runtime: Runtime, prompt: list[int], continuations: Any, edits: Edits | None) -> Float[Array, " n"]:
     each = listed(continuations, "continuations")
     texts = [_joined(runtime, prompt, continuation, index) for index, continuation in enumerate(each)]
-    origin, readout = _state_of(runtime, prompt, edits) if texts else None, Readout("logprobs")
+    origin = _state_of(runtime, prompt, edits) if texts else None
+    readout = Readout("logprobs")
     requests = [
         Request(prompt=text, task=readout, label=repr(readout), origin=origin, edits=edits) for text in texts
     ]

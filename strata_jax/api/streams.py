@@ -33,7 +33,8 @@ def _updates(generation: Generation) -> Iterator[Update]:
     yield update
     while not update.is_last:
         runtime.check_open()
-        yield (update := generation.wait())
+        update = generation.wait()
+        yield update
 
 
 def results(runtime: Runtime, generations: Sequence[Generation]) -> list[Result]:

@@ -18,12 +18,14 @@ from strata_jax.training.drafts.recorder import Recorder
 _ANSWER_TOKENS = 224  # many short answers vary more than a few long ones
 _SAMPLING = Options(max_tokens=_ANSWER_TOKENS, temperature=0.7, min_p=0.05)
 _GREEDY = Options(max_tokens=_ANSWER_TOKENS)
+_QUEUED_PER_SLOT = 3  # answers end out of order, and only the oldest is waited for
 
 
 class Teacher:
     def __init__(self, config: Config, material: Material) -> None:
         # Drafts would add rows that are later rejected, and cached prefixes would leave rows out.
-        self._runtime, self._material = Runtime(config.replace(draft="none", prefix_cache=0)), material
+        self._runtime = Runtime(config.replace(draft="none", prefix_cache=0))
+        self._material = material
         runner = self._runtime.loop.runner
         last = runner.pipeline.posts[-1]
         assert last
@@ -51,7 +53,8 @@ class Teacher:
     def _ticket(self, item: str, options: Options) -> Ticket:
         runtime = self._runtime
         if self._material.is_text:
-            ids, options = text_ids(runtime, item)[: runtime.context - 1], Options(max_tokens=1)
+            ids = text_ids(runtime, item)[: runtime.context - 1]
+            options = Options(max_tokens=1)
         else:
             ids = prompt_ids(runtime, item, options)
         return Generation(runtime, ids, options, streamed=False).ticket
@@ -62,7 +65,7 @@ class Teacher:
         queued: collections.deque[Ticket] = collections.deque()
         try:
             while True:
-                more = list(itertools.islice(tickets, 3 * runtime.plan.slots - len(queued)))
+                more = list(itertools.islice(tickets, _QUEUED_PER_SLOT * runtime.plan.slots - len(queued)))
                 queued += more
                 runtime.submit(more)
                 if not queued:

@@ -50,7 +50,8 @@ class _HealingCache(CacheInterface):
             compilation_cache.reset_cache()
             return None
         try:
-            if (entry := self._entries.get(key)) is not None:
+            entry = self._entries.get(key)
+            if entry is not None:
                 compilation_cache.decompress_executable(entry)
         except Exception:  # each compressor has errors of its own
             self._remove(key)
@@ -69,7 +70,7 @@ class _HealingCache(CacheInterface):
             (self._path / f"{key}-cache").unlink()
 
 
-def _is_hosts() -> bool:
+def _host_has_a_folder() -> bool:
     return getattr(jax.config, _FOLDER) not in (None, _our_folder)
 
 
@@ -77,7 +78,7 @@ def use_our_folder() -> None:
     """Unless the host has its own, or wants none. A folder that cannot be used only costs time."""
     global _our_folder
     with _opening:
-        if _is_hosts() or not getattr(jax.config, "jax_enable_compilation_cache", True):
+        if _host_has_a_folder() or not getattr(jax.config, "jax_enable_compilation_cache", True):
             return
         try:
             folder = Path(_our_folder or cache_folder("compiled")).absolute()
@@ -95,4 +96,4 @@ def use_our_folder() -> None:
 def thread_settings() -> dict[str, float]:
     """For our own compiles. A threshold that the host has set holds for them too."""
     is_set = _THRESHOLD.upper() in os.environ or getattr(jax.config, _THRESHOLD) != _JAX_THRESHOLD_S
-    return {} if is_set or _is_hosts() else {_THRESHOLD: _WORTH_CACHING_S}
+    return {} if is_set or _host_has_a_folder() else {_THRESHOLD: _WORTH_CACHING_S}

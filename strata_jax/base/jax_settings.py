@@ -76,7 +76,8 @@ def _enter(settings: Mapping[str, Any]) -> contextlib.ExitStack:
 def pin_thread() -> None:
     """For the whole life of a thread of ours, so that its steps pay nothing."""
     # "No mesh" is part of a program's key, so without it what `pinned` compiled would be compiled again.
-    _enter(_OURS | compile_cache.thread_settings()).enter_context(jax.set_mesh(None))
+    never_left = _enter(_OURS | compile_cache.thread_settings())
+    never_left.enter_context(jax.set_mesh(None))
 
 
 @contextlib.contextmanager

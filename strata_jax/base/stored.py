@@ -37,7 +37,8 @@ class Format(NamedTuple):
 
     def read_json(self, path: Pathlike) -> dict[str, Any]:
         """The file's content, if it is of this format and of a version that we know."""
-        noun = f"{'an' if self.name[0] in 'aeiou' else 'a'} {self.name}"
+        article = "an" if self.name[0] in "aeiou" else "a"
+        noun = f"{article} {self.name}"
         stored = _parsed(read_text(path, self.max_bytes), f"{path} is damaged, or is not {noun}")
         if not isinstance(stored, dict) or stored.get("format") != f"strata-jax {self.name}":
             raise StrataError(f"{path} is not {noun} that strata-jax wrote")
@@ -74,4 +75,6 @@ def checked(path: Pathlike, fields: type[Stored], content: Any) -> Stored:
         first = failure.errors(include_input=False, include_url=False)[0]
         problem = first["msg"].removeprefix("Value error, ")
         where = ".".join(map(str, first["loc"]))
-        raise damaged(path, f"{where}: {problem[:1].lower()}{problem[1:]}" if where else problem) from None
+        if where:
+            problem = f"{where}: {problem[:1].lower()}{problem[1:]}"
+        raise damaged(path, problem) from None

@@ -49,7 +49,7 @@ def staged(path: Pathlike) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def workroom(path: Pathlike) -> Iterator[Workroom]:
-    """The sole right to write `path`. An OSError in the block is reported as a failure to."""
+    """The sole right to write `path`. An OSError in the block is reported as a failure to write it."""
     given = user_path(path)
     if given.exists() and not (given.is_file() or given.is_dir()):
         raise StrataError(f"cannot write {path}: it is a device or a pipe, not a file")
@@ -82,7 +82,8 @@ def publish(new: Path, target: Path) -> None:
 
 def _sync(path: Path) -> None:
     # A folder may be writable and not readable, and not every file system can sync one.
-    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+    tolerated = [OSError] if path.is_dir() else []
+    with contextlib.suppress(*tolerated):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -96,10 +97,8 @@ def is_temporary(name: str) -> bool:
 
 def clear_leftovers(folder: Path) -> None:
     """Remove what dead writers left in the folder. What cannot be removed costs only space."""
-    stems = {
-        match["stem"] for path in folder.glob(".strata-jax-*") if (match := _TEMPORARY.fullmatch(path.name))
-    }
-    for stem in stems:
+    matches = [_TEMPORARY.fullmatch(path.name) for path in folder.glob(".strata-jax-*")]
+    for stem in {match["stem"] for match in matches if match}:
         with contextlib.suppress(OSError), _locked(folder / f"{stem}.lock", waiting_for=None):
             for leftover in folder.glob(f"{stem}-*.partial"):
                 shutil.rmtree(leftover)

@@ -23,7 +23,8 @@ class Thinking(Fields):
     budget_tokens: int | None = None
 
     def options(self) -> dict[str, Any]:
-        return {"thinking": self.type and self.type != "disabled", "thinking_budget": self.budget_tokens}
+        is_on = None if self.type is None else self.type != "disabled"
+        return {"thinking": is_on, "thinking_budget": self.budget_tokens}
 
 
 def without_billing_header(system: str) -> str:
@@ -35,11 +36,12 @@ class Calendar:
     """The date for templates. They write it at the top, so it moves on only after a pause, and not at midnight."""
 
     def __init__(self) -> None:
-        self._date, self._asked = "", -float("inf")
+        self._date = ""
+        self._asked_at = -float("inf")
 
     def today(self) -> str:
         now = time.time()
-        if now - self._asked > _PAUSE_S:
+        if now - self._asked_at > _PAUSE_S:
             self._date = datetime.datetime.fromtimestamp(now).isoformat(timespec="minutes")
-        self._asked = now
+        self._asked_at = now
         return self._date

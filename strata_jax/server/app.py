@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import codecs
 from collections.abc import Awaitable, Callable
 
 import prometheus_client
@@ -19,9 +20,9 @@ from strata_jax.server.completions import Completion
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Exchange, Json
 from strata_jax.server.guard import Guard, allowed_origins
-from strata_jax.server.messages import Message as AnthropicMessage
+from strata_jax.server.messages import AnthropicMessage
 from strata_jax.server.reply import STALL_S, Reply, as_failure, as_json
-from strata_jax.server.responses import Response as OpenAiResponse
+from strata_jax.server.responses import OpenAiResponse
 from strata_jax.server.service import Service
 from strata_jax.server.settings import Settings
 
@@ -80,7 +81,7 @@ async def _body(request: Request, limit: int) -> bytes:
                     raise Failure(413, too_large)
     except (TimeoutError, ClientDisconnect):
         raise Failure(408, f"the request did not arrive whole within {STALL_S} seconds") from None
-    return bytes(body).removeprefix(b"\xef\xbb\xbf")  # PowerShell's files begin with a BOM
+    return bytes(body).removeprefix(codecs.BOM_UTF8)  # PowerShell's files begin with one
 
 
 class _Endpoint:
@@ -88,10 +89,12 @@ class _Endpoint:
         self._path, self._handler = path, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, status = Request(scope, receive), _CLIENT_LEFT
+        request = Request(scope, receive)
         service: Service | None = request.app.state.service
         if service is None:
-            return await as_failure(request, Failure(503, "the model is loading"))(scope, receive, send)
+            response = as_failure(request, Failure(503, "the model is loading"))
+            return await response(scope, receive, send)
+        status = _CLIENT_LEFT  # until the last of the reply is sent
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -111,9 +114,8 @@ class _Endpoint:
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return as_failure(
-        request, Failure(error.status_code, f"there is no {request.method} {request.scope['path']}")
-    )
+    failure = Failure(error.status_code, f"there is no {request.method} {request.scope['path']}")
+    return as_failure(request, failure)
 
 
 def application(settings: Settings) -> Starlette:

@@ -54,13 +54,19 @@ class Blocks(Exchange):
     def _close_last(self) -> Iterable[Event]:
         return self.on_close(self.blocks[-1]) if self.blocks else ()
 
+    def _opens_a_block(self, kind: Kind) -> bool:
+        if kind == "arguments":
+            return False
+        return kind == "call" or not self.blocks or self.blocks[-1].kind != kind
+
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
-        self.thinking_tokens += bool(step.thinking)
-        for kind, text, identity in step.parts:
-            goes_on = kind == "arguments" or (self.blocks and self.blocks[-1].kind == kind != "call")
-            if not goes_on:
+        if step.thinking:
+            self.thinking_tokens += 1
+        for kind, text, call_id in step.parts:
+            if self._opens_a_block(kind):
                 yield from self._close_last()
-                self.blocks.append(Block(len(self.blocks), kind, text if kind == "call" else "", identity))
+                name = text if kind == "call" else ""
+                self.blocks.append(Block(len(self.blocks), kind, name, call_id))
                 yield from self.on_open(self.blocks[-1])
             if kind != "call":
                 self.blocks[-1].pieces.append(text)

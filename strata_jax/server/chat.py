@@ -36,7 +36,9 @@ def _call(identity: str, name: str, arguments: str) -> Json:
 
 
 class ChatCompletion(Choices):
-    prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl-"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
     request: _Request
 
     def read(self, body: bytes) -> Job:
@@ -71,22 +73,25 @@ class ChatCompletion(Choices):
         return {"content": entries, "refusal": None}
 
     def _delta(self, index: int, part: Part) -> Json:
-        if part.kind in ("thinking", "answer"):
-            return {"reasoning_content" if part.kind == "thinking" else "content": part.text}
-        self._calls[index] += part.kind == "call"
-        call = (
-            _call(part.id, part.text, "") if part.kind == "call" else {"function": {"arguments": part.text}}
-        )
+        if part.kind == "thinking":
+            return {"reasoning_content": part.text}
+        if part.kind == "answer":
+            return {"content": part.text}
+        if part.kind == "call":
+            self._calls[index] += 1
+            call = _call(part.id, part.text, arguments="")
+        else:
+            call = {"function": {"arguments": part.text}}
         return {"tool_calls": [{"index": self._calls[index] - 1} | call]}
 
     def on_start(self, index: int, start: Start) -> Iterator[Event]:
         yield self.chunk(index, {"delta": {"role": "assistant", "content": ""}})
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
-        chunks = [{"delta": self._delta(index, part)} for part in step.parts]
+        chunks: list[Json] = [{"delta": self._delta(index, part)} for part in step.parts]
         if self.request.logprobs and step.token_id is not None and step.logprob is not None:
-            logprobs = self._logprobs([(step.token_id, step.logprob, step.top_logprobs)])
-            chunks[:1] = [(chunks[0] if chunks else {"delta": {}}) | {"logprobs": logprobs or {}}]
+            chunks = chunks or [{"delta": {}}]
+            chunks[0]["logprobs"] = self._logprobs([(step.token_id, step.logprob, step.top_logprobs)])
         yield from (self.chunk(index, fields) for fields in chunks)
         if step.result:
             self.results[index] = step.result
@@ -95,9 +100,11 @@ class ChatCompletion(Choices):
     def choice(self, index: int) -> Json:
         result = self.results[index]
         calls = [_call(c.id, c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in result.tool_calls]
-        message: Json = {"role": "assistant", "content": result.answer or (None if calls else "")}
-        message |= {"reasoning_content": result.thinking} if result.thinking else {}
-        message |= {"tool_calls": calls} if calls else {}
+        message: Json = {"role": "assistant", "content": result.answer}
+        if result.thinking:
+            message["reasoning_content"] = result.thinking
+        if calls:
+            message |= {"content": result.answer or None, "tool_calls": calls}
         likeliest = result.top_logprobs or [()] * len(result.token_ids)
         rows = zip(result.token_ids, result.logprobs, likeliest, strict=True)
         return {"message": message, "logprobs": self._logprobs(rows)}

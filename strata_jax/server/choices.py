@@ -1,7 +1,7 @@
 """What OpenAI's chat and text completions share: numbered choices, their chunks, and usage."""
 
 import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -48,9 +48,8 @@ class Choices(Exchange):
         return token_bytes(self.served.tokenizer, token) if token < len(self.served.tokenizer) else b""
 
     def _framed(self, kind: str, choices: list[Json]) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.served.name} | {
-            "choices": choices
-        }
+        frame = {"id": self.id, "object": kind, "created": self.created, "model": self.served.name}
+        return frame | {"choices": choices}
 
     def chunk(self, index: int, fields: Json) -> Event:
         return Event(self._framed(self.chunk_kind, [{"index": index, "finish_reason": None} | fields]))
@@ -79,6 +78,8 @@ class Choices(Exchange):
         return Event(failure.for_openai())
 
     def whole(self) -> Json:
-        ends: Iterable[tuple[int, Result]] = sorted(self.results.items())
-        choices = [{"index": i, "finish_reason": finish_reason(end)} | self.choice(i) for i, end in ends]
+        choices = [
+            {"index": index, "finish_reason": finish_reason(result)} | self.choice(index)
+            for index, result in sorted(self.results.items())
+        ]
         return self._framed(self.kind, choices) | {"usage": self._usage()}

@@ -29,14 +29,22 @@ class _Row(NamedTuple):
     likeliest: Likeliest
 
 
+def _characters_begun(spelling: bytes) -> int:
+    """In UTF-8, the later bytes of a character are those that start with the bits 10."""
+    return sum(byte >> 6 != 0b10 for byte in spelling)
+
+
 class Completion(Choices):
-    prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    prefix = "cmpl-"
+    kind = chunk_kind = "text_completion"
     request: _Request
 
     def read(self, body: bytes) -> Job:
         request = self.request = _Request.model_validate_json(body)
-        if request.suffix or request.best_of > request.n:
-            raise StrataError(f"{'suffix' if request.suffix else 'best_of'} is not supported")
+        if request.suffix:
+            raise StrataError("suffix is not supported")
+        if request.best_of > request.n:
+            raise StrataError("best_of is not supported")
         prompt: Any = request.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         self._texts: dict[int, list[str]] = collections.defaultdict(list)
@@ -60,12 +68,11 @@ class Completion(Choices):
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, logprob, likeliest in rows:
             top = {self._label(other): chance for other, chance in (*likeliest, (token, logprob))}
-            row = self._label(token), logprob, None if logprob is None else top, offset
-            for column, cell in zip(table.values(), row, strict=True):
-                column.append(cell)
-            offset += sum(
-                byte & 0xC0 != 0x80 for byte in self.spelling(token)
-            )  # bytes that start a character
+            table["tokens"].append(self._label(token))
+            table["token_logprobs"].append(logprob)
+            table["top_logprobs"].append(None if logprob is None else top)
+            table["text_offset"].append(offset)
+            offset += _characters_begun(self.spelling(token))
         return table, offset
 
     def _added(self, index: int, text: str, rows: list[_Row], **fields: str) -> Iterator[Event]:
@@ -90,10 +97,12 @@ class Completion(Choices):
         if step.result:
             self.results[index] = step.result
             # An end token has a row too: lm-eval takes the last row to be the one that was generated.
-            rows = [_Row(token.id, token.logprob, token.likeliest)] if (token := ending.token) else []
+            token = ending.token
+            rows = [_Row(token.id, token.logprob, token.likeliest)] if token else []
             return self._added(index, step.text, rows, finish_reason=finish_reason(step.result))
         assert step.token_id is not None
         return self._added(index, step.text, [_Row(step.token_id, step.logprob, step.top_logprobs)])
 
     def choice(self, index: int) -> Json:
-        return {"text": "".join(self._texts[index]), "logprobs": self._logprobs(self._rows[index], 0)[0]}
+        logprobs, _ = self._logprobs(self._rows[index], offset=0)
+        return {"text": "".join(self._texts[index]), "logprobs": logprobs}

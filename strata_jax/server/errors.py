@@ -45,10 +45,9 @@ class Failure(Exception):
         return {"type": "error", "error": self._fields}
 
     def for_client_of(self, request: Request) -> dict[str, Any]:
-        is_anthropic = (
-            request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-        )
-        return self.for_anthropic() if is_anthropic else self.for_openai()
+        if request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers:
+            return self.for_anthropic()
+        return self.for_openai()
 
 
 def _fault(error: Exception) -> Failure:
@@ -70,6 +69,7 @@ def of_request(error: Exception) -> Failure:
             return Failure(400, str(error))
         case pydantic.ValidationError():
             deepest = max(error.errors(), key=lambda each: len(each["loc"]))
+            # A step with a bracket names a branch of a union, such as `list[str]`, and not a field.
             place = ".".join(str(step) for step in deepest["loc"] if "[" not in str(step))
             return Failure(400, f"{place or 'the request'}: {deepest['msg']}")
     return _fault(error)

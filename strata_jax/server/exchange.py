@@ -43,10 +43,6 @@ class Event(NamedTuple):
     name: str = ""
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
 class Exchange(abc.ABC):
     """One request and its reply. It hears of every step whether or not it is streamed, so both forms agree."""
 
@@ -54,7 +50,9 @@ class Exchange(abc.ABC):
     job: Job
 
     def __init__(self, body: bytes, served: Served) -> None:
-        self.served, self.id, self.created = served, new_id(self.prefix), int(time.time())
+        self.served = served
+        self.id = self.prefix + secrets.token_hex(12)
+        self.created = int(time.time())
         self.job = self.read(body)
 
     @abc.abstractmethod

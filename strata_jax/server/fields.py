@@ -1,6 +1,6 @@
 """The fields that all the protocols take: their own common ones, and those that llama.cpp and vLLM added."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,14 +31,20 @@ class Fields(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        is_object = isinstance(given, dict)
-        return {name: value for name, value in given.items() if value is not None} if is_object else given
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def _biased(bias: dict[int, float], vocabulary: int) -> LogitsProcessor:
     added = np.zeros(vocabulary, np.float32)
     added[checked_ids(list(bias), vocabulary)] = list(bias.values())
     return lambda _, logits: jnp.add(logits, added)
+
+
+def _is_set(number: int | None) -> TypeGuard[int]:
+    """Other servers write -1 for no limit, and for no seed."""
+    return number is not None and number != -1
 
 
 def schema_of(wanted: Json | None) -> Any:
@@ -84,13 +90,13 @@ class Sampled(Fields):
     grammar: Any = None
 
     def job(self, prompts: list[Any], served: Served, **options: Any) -> Job:
-        """With the protocol's own options, where they are not None. Other servers write -1 for no limit."""
+        """With the protocol's own options, where they are not None."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         common = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
-            "max_tokens": None if self.max_tokens in (None, -1) else min(self.max_tokens or 0, _MOST_TOKENS),
-            "seed": None if self.seed in (None, -1) else (self.seed or 0) % SEEDS,
-            "stop": stops and list(filter(None, stops)),
-            "top_k": self.top_k and max(self.top_k, 0),
+            "max_tokens": min(self.max_tokens, _MOST_TOKENS) if _is_set(self.max_tokens) else None,
+            "seed": self.seed % SEEDS if _is_set(self.seed) else None,
+            "stop": None if stops is None else [stop for stop in stops if stop],
+            "top_k": None if self.top_k is None else max(self.top_k, 0),
             "logits_processor": _biased(self.logit_bias, served.vocabulary) if self.logit_bias else None,
         }
         own = {name: value for name, value in options.items() if value is not None}

@@ -29,9 +29,9 @@ def allowed_origins(settings: Settings) -> list[str]:
     return [origin.strip().lower().removesuffix("/") for origin in settings.allowed_origins]
 
 
-def _same_key(given: str, key: str) -> bool:
+def _digest(key: str) -> bytes:
     """Digests are compared, so that the time tells nothing of the key's length either."""
-    return hmac.compare_digest(*(hashlib.sha256(text.strip().encode()).digest() for text in (given, key)))
+    return hashlib.sha256(key.strip().encode()).digest()
 
 
 class Guard:
@@ -42,7 +42,8 @@ class Guard:
     def _check_key(self, request: Request, key: str) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        if not sum(_same_key(each, key) for each in given):
+        matches = [hmac.compare_digest(_digest(each), _digest(key)) for each in given]
+        if not any(matches):
             raise Failure(
                 401, "the API key is missing or wrong; send it as Bearer or x-api-key", "invalid_api_key"
             )
@@ -56,11 +57,11 @@ class Guard:
             )
         if origin is None:
             return
-        if not {origin.lower(), "*"} & {*self._origins} and origin != f"http://{host}":
+        is_listed = origin.lower() in self._origins or "*" in self._origins
+        if not is_listed and origin != f"http://{host}":
             raise Failure(403, f"the Origin {brief(origin)} is not allowed; add it to --allowed_origins")
-        if request.method == "POST" and not request.headers.get("content-type", "").startswith(
-            "application/json"
-        ):
+        is_json = request.headers.get("content-type", "").startswith("application/json")
+        if request.method == "POST" and not is_json:
             raise Failure(415, "a request from a web page must have the Content-Type application/json")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -78,7 +78,8 @@ def tokenize(service: Service, body: bytes) -> Json:
     request, tokenizer = _Tokenize.model_validate_json(body), service.served.tokenizer
     check_size(len(request.text))
     ids = tokenizer.encode(request.text)
-    ids = with_bos(tokenizer, ids) if request.add_bos else ids
+    if request.add_bos:
+        ids = with_bos(tokenizer, ids)
     return {"tokens": ids, "count": len(ids), "max_model_len": service.runtime.context}
 
 

@@ -39,7 +39,7 @@ def _usage(prompt: int, cached: int, output: int) -> Json:
     return {"input_tokens": prompt - cached, **read, "output_tokens": output}
 
 
-class Message(Blocks):
+class AnthropicMessage(Blocks):
     prefix = "msg_"
 
     def read(self, body: bytes) -> Job:
@@ -49,15 +49,15 @@ class Message(Blocks):
         return {"id": self.id, "type": "message", "role": "assistant", "model": self.served.name, **fields}
 
     def _stop(self) -> Json:
-        is_by_string = self.stop_string and self.result.finish_reason == "stop"
-        reason = "stop_sequence" if is_by_string else _STOP_REASONS[self.result.finish_reason]
-        return {"stop_reason": reason, "stop_sequence": self.stop_string if is_by_string else None}
+        if self.stop_string and self.result.finish_reason == "stop":
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_string}
+        return {"stop_reason": _STOP_REASONS[self.result.finish_reason], "stop_sequence": None}
 
     def _last_usage(self) -> Json:
         return _usage(self.result.prompt_tokens, self.result.reused_tokens, len(self.result.token_ids))
 
     def on_start(self, index: int, start: Start) -> Iterator[Event]:
-        usage = _usage(len(start.prompt), 0, 0)  # the last event says how much of it was cached
+        usage = _usage(len(start.prompt), cached=0, output=0)  # the last event says how much was cached
         message = self._framed(content=[], stop_reason=None, stop_sequence=None, usage=usage)
         yield _event("message_start", message=message)
 

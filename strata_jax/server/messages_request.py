@@ -77,10 +77,15 @@ def _assistant(blocks: list[Json]) -> Json:
 
 def _others(role: str, blocks: list[Json]) -> Iterator[Json]:
     """Each result of a tool is a message of its own."""
-    said = [block for block in blocks if block.get("type") != "tool_result"]
-    for result in (block for block in blocks if block.get("type") == "tool_result"):
-        text = ("Error: " if result.get("is_error") else "") + text_of(result.get("content"), _BETWEEN_BLOCKS)
-        yield {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": text}
+    said = []
+    for block in blocks:
+        if block.get("type") != "tool_result":
+            said.append(block)
+            continue
+        text = text_of(block.get("content"), _BETWEEN_BLOCKS)
+        if block.get("is_error"):
+            text = f"Error: {text}"
+        yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
     if said or not blocks:
         yield {"role": role, "content": text_of(said, _BETWEEN_BLOCKS)}
 
@@ -90,7 +95,10 @@ def _messages(request: _Request) -> Iterator[Json]:
         yield {"role": "system", "content": system}
     for message in request.messages:
         blocks = _blocks(message.content)
-        yield from [_assistant(blocks)] if message.role == "assistant" else _others(message.role, blocks)
+        if message.role == "assistant":
+            yield _assistant(blocks)
+        else:
+            yield from _others(message.role, blocks)
 
 
 def job_of(body: bytes, served: Served) -> Job:
@@ -100,7 +108,8 @@ def job_of(body: bytes, served: Served) -> Job:
     last, prefill = messages[-1], ""
     # In this protocol, the model goes on from a last message of its own.
     if len(messages) > 1 and last["role"] == "assistant" and not last["tool_calls"]:
-        prefill, options = messages.pop()["content"], {"thinking": False}
+        prefill = messages.pop()["content"]
+        options = {"thinking": False}
     job = request.job(
         [messages],
         served,

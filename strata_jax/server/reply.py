@@ -46,7 +46,8 @@ def _encoded(event: Event) -> str:
     if event.data is None:
         return ": keep-alive\n\n"
     name = f"event: {event.name}\n" if event.name else ""
-    return f"{name}data: {event.data if isinstance(event.data, str) else _dumps(event.data)}\n\n"
+    data = event.data if isinstance(event.data, str) else _dumps(event.data)
+    return f"{name}data: {data}\n\n"
 
 
 async def _until_gone(receive: Receive) -> None:

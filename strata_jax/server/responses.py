@@ -19,12 +19,13 @@ def _part(block: Block) -> Json:
     return {"type": _TEXTS[block.kind], "text": block.text, **extras}
 
 
-class Response(Blocks):
+class OpenAiResponse(Blocks):
     prefix = "resp_"
 
     def read(self, body: bytes) -> Job:
         self._request = responses_request.Request.model_validate_json(body)
-        self._callees, self._numbers = responses_request.callees(self._request), itertools.count()
+        self._callees = responses_request.callees(self._request)
+        self._numbers = itertools.count()  # of events
         return responses_request.job_of(self._request, self.served)
 
     def _event(self, name: str, /, **fields: Any) -> Event:
@@ -53,7 +54,9 @@ class Response(Blocks):
         if block.kind == "answer":
             return item | {"type": "message", "role": "assistant", "content": content}
         namespace, tool = self._callees[block.name]
-        item |= {"call_id": block.id, "name": tool.name} | ({"namespace": namespace} if namespace else {})
+        item |= {"call_id": block.id, "name": tool.name}
+        if namespace:
+            item["namespace"] = namespace
         if self._is_custom(block):
             return item | {"type": "custom_tool_call", "input": (block.arguments or {}).get(INPUT, "")}
         return item | {"type": "function_call", "arguments": block.text}
@@ -116,7 +119,8 @@ class Response(Blocks):
         return self._event("failed", response=self._framed("failed", error=error))
 
     def whole(self) -> Json:
-        result, is_cut = self.result, self.result.finish_reason in ("length", "context")
+        result = self.result
+        is_cut = result.finish_reason in ("length", "context")
         usage = {
             "input_tokens": result.prompt_tokens,
             "input_tokens_details": {"cached_tokens": result.reused_tokens},

@@ -15,6 +15,7 @@ from strata_jax.text.messages import text_of
 # A custom tool takes free text. The model sees a function with this one parameter.
 INPUT = "input"
 _FREE_TEXT = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 _BETWEEN_PARTS = "\n\n"
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 
@@ -71,11 +72,10 @@ class Callee(NamedTuple):
         return self.tool.type == "custom"
 
     def function(self, name: str) -> Json:
-        tool, grammar = self.tool, self.tool.format.get("definition")
-        description = tool.description + (
-            f"\n\nThe input follows this grammar:\n{grammar}" if grammar else ""
-        )
-        parameters = _FREE_TEXT if self.is_custom else tool.parameters or {"type": "object", "properties": {}}
+        tool, description = self.tool, self.tool.description
+        if grammar := tool.format.get("definition"):
+            description += f"\n\nThe input follows this grammar:\n{grammar}"
+        parameters = _FREE_TEXT if self.is_custom else (tool.parameters or _NO_PARAMETERS)
         function = {"name": name, "description": description, "parameters": parameters}
         return function | ({"strict": True} if tool.strict else {})
 
@@ -86,11 +86,12 @@ def _full_name(namespace: Any, name: Any) -> str:
 
 def callees(request: Request) -> dict[str, Callee]:
     """By the names that the model sees. Tools that OpenAI would host are left out."""
-    listed = (
-        Callee(outer.name if outer.type == "namespace" else "", tool)
-        for outer in request.tools
-        for tool in (outer.tools if outer.type == "namespace" else [outer])
-    )
+    listed = []
+    for tool in request.tools:
+        if tool.type == "namespace":
+            listed += [Callee(tool.name, inner) for inner in tool.tools]
+        else:
+            listed.append(Callee("", tool))
     own = (callee for callee in listed if callee.tool.type in ("function", "custom"))
     return {_full_name(callee.namespace, callee.tool.name): callee for callee in own}
 

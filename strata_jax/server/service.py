@@ -43,9 +43,11 @@ class Service:
         self.defaults = default_options(runtime.general, runtime.context, defaults)
         name = settings.model_name or short_name(runtime.config.model)
         self.served = Served(name, runtime.tokenizer, runtime.vocabulary)
-        self.capacity, self.answers = runtime.plan.slots + settings.max_queue, 0
+        self.capacity = runtime.plan.slots + settings.max_queue
+        self.answers = 0  # that run or wait
         self.metrics = Metrics(runtime)
-        self._calendar, self._is_stopping = agents.Calendar(), False
+        self._calendar = agents.Calendar()
+        self._is_stopping = False
         self._helpers = ThreadPoolExecutor(_HELPERS, "strata-http-helper")
 
     async def aside(self, function: Callable[..., T], *args: Any) -> T:
@@ -54,20 +56,25 @@ class Service:
 
     def options(self, job: Job) -> Options:
         given = {name: value for name, value in job.options.items() if value is not None}
-        variables = {"date": self._calendar.today(), **(agents.TEMPLATE_ARGS if given.get("tools") else {})}
+        variables: dict[str, Any] = {"date": self._calendar.today()}
+        if given.get("tools"):
+            variables |= agents.TEMPLATE_ARGS
         variables |= self.defaults.template_args or {}
         asked = given.get("template_args", {})
         if "reasoning_effort" in given or "enable_thinking" in asked:
             given.setdefault("thinking", None)  # the client's wish comes before the server's default
-        return self.defaults.replace(**given | {"template_args": variables | asked})
+        given["template_args"] = variables | asked
+        return self.defaults.replace(**given)
 
     def prefill(self, job: Job) -> list[int]:
+        if not job.prefill:
+            return []
         check_size(len(job.prefill))
         tokenizer, opening = self.runtime.tokenizer, self.runtime.template.dialect.habits.answer_opening
-        return tokenizer.encode(opening) + encode_plain(tokenizer, job.prefill) if job.prefill else []
+        return tokenizer.encode(opening) + encode_plain(tokenizer, job.prefill)
 
     def _generations(self, job: Job) -> list[Generation]:
-        runtime, options, generations = self.runtime, self.options(job), []
+        runtime, options = self.runtime, self.options(job)
         how: dict[str, Any] = {
             "streamed": job.stream,
             "hides_thinking": not options.raw,
@@ -77,6 +84,7 @@ class Service:
             raise StrataError(
                 "a last message of the assistant's cannot be continued under a format or a forced tool"
             )
+        generations = []
         for prompt in job.prompts:
             ids = prompt_ids(runtime, prompt, options) + self.prefill(job)
             if len(ids) >= runtime.context and not options.raw:  # an empty answer would tell an agent nothing
@@ -129,7 +137,8 @@ class Service:
             raise errors.of_work(error) from None
 
     def warm_up(self) -> None:
-        streams.results(self.runtime, self._generations(Job([[0]], {"max_tokens": 1, "raw": True})))
+        job = Job(prompts=[[0]], options={"max_tokens": 1, "raw": True})
+        streams.results(self.runtime, self._generations(job))
 
     def check_health(self) -> None:
         try:
