@@ -34,7 +34,7 @@ _KERNELS = Differentiable()
 def whole(length: int, page_unit: int = 1) -> tuple[Rows, Capacity]:
     """A sequence as one chunk, and the sizes of the empty state that it starts from."""
     page = math.lcm(PAGE, page_unit)
-    pages = -(-length // page)
+    pages = math.ceil(length / page)
     rows = Rows.of([Run(0, length, 0)], length, prefill=True, pages=np.arange(pages)[None])
     return rows, Capacity(
         kv="f32", context=length, chunk=length, pending=WINDOW, slots=1, pages=pages, page=page
@@ -47,17 +47,18 @@ def _step(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_step
-def _embed(ends: Weights, ids: Int[Array, " T"]) -> Residual:
-    is_token = (ids >= 0) & (ids < ends.embedding.shape[0])
-    hidden = ends.embed(ends.embedding.take(ids))
+def _embed(tables: Weights, ids: Int[Array, " T"]) -> Residual:
+    is_token = (ids >= 0) & (ids < tables.embedding.shape[0])
+    hidden = tables.embed(tables.embedding.take(ids))
     return jnp.where(is_token, hidden.T, jnp.nan).T  # a traced id cannot be refused
 
 
 @_step
-def _ngrams(ends: Weights, ids: Int[Array, " T"]) -> QuantizedArray:
-    table, rows_of = ends.ngram_embedding, ends.ngram_rows
+def _ngrams(tables: Weights, ids: Int[Array, " T"]) -> QuantizedArray:
+    table, rows_of = tables.ngram_embedding, tables.ngram_rows
     assert table and rows_of
-    like = jax.ShapeDtypeStruct((len(ids), ends.embedding.shape[1] // table.shape[1]), jnp.int32)
+    heads = tables.embedding.shape[1] // table.shape[1]
+    like = jax.ShapeDtypeStruct((len(ids), heads), jnp.int32)
     rows = jax.pure_callback(
         lambda ids: rows_of(np.asarray(ids)).astype(np.int32), like, ids, vmap_method="sequential"
     )
@@ -68,10 +69,12 @@ def _ngrams(ends: Weights, ids: Int[Array, " T"]) -> QuantizedArray:
 def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
     def run(part: Part, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
         rows, capacity = whole(len(hidden), block.mixer.page_unit)
-        return part(hidden, ngrams, part.new_state(capacity), rows, _KERNELS)[0].hidden
+        output, _ = part(hidden, ngrams, part.new_state(capacity), rows, _KERNELS)
+        return output.hidden
 
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(block))
-    mesh, experts = next((mesh for mesh in meshes if AXIS in mesh.axis_names), None), block.ffn.experts
+    mesh = next((mesh for mesh in meshes if AXIS in mesh.axis_names), None)
+    experts = block.ffn.experts
     if experts and mesh is None:  # the user may have gathered the shards
         block = block.replace(ffn=block.ffn.with_experts(experts.replace(sharded=False)))
     part = Part(None, (block,), None)
@@ -83,7 +86,8 @@ def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Res
 
 @_step
 def _head(head: Head, hidden: Residual) -> Float[Array, "T V"]:
-    return head(hidden, whole(len(hidden))[0], _KERNELS)
+    rows, _ = whole(len(hidden))
+    return head(hidden, rows, _KERNELS)
 
 
 def _ids(token_ids: Any, vocabulary: int) -> Int[Array | np.ndarray, " T"]:
@@ -127,12 +131,15 @@ def forward(
     if hook is not None and not callable(hook):
         raise StrataError(f"hook must be a function of (layer, hidden), not {brief(hook)}")
     weights = weights_of(params)
-    ids, tables = _ids(token_ids, weights.embedding.shape[0]), weights.replace(layers=(), head=None)
+    ids = _ids(token_ids, weights.embedding.shape[0])
+    tables = weights.replace(layers=(), head=None)
     visit = functools.partial(moving.visit, home=moving.place_of(weights.layers[0]))
     hidden = visit(_embed, tables, ids)
     for layer, block in enumerate(weights.layers):
-        hidden = visit(_layer, block, hidden, visit(_ngrams, tables, ids) if block.ple else None)
-        hidden = _hooked(hook, layer, hidden) if hook else hidden
+        ngrams = visit(_ngrams, tables, ids) if block.ple else None
+        hidden = visit(_layer, block, hidden, ngrams)
+        if hook:
+            hidden = _hooked(hook, layer, hidden)
     return visit(_head, weights.head, hidden)
 
 
@@ -147,5 +154,6 @@ def head_logits(params: Params, hidden: Any) -> Float[Array, "*rows V"]:
         got = getattr(hidden, "shape", brief(hidden))
         raise StrataError(f"hidden must be an array whose shape ends in {row}, not {got}")
     rows = jnp.asarray(hidden, jnp.float32).reshape(-1, *row)
-    logits = moving.visit(_head, head, rows, home=moving.place_of(rows) or moving.place_of(weights.layers[0]))
+    home = moving.place_of(rows) or moving.place_of(weights.layers[0])
+    logits = moving.visit(_head, head, rows, home=home)
     return logits.reshape(*hidden.shape[: -len(row)], -1)

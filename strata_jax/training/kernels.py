@@ -30,7 +30,8 @@ def _visible(
     if sparsity is None:
         return seen
     chosen, block = sparsity
-    return seen & (jnp.isin(at // block, chosen) | (at // block == (position + 1) // block))
+    in_unfinished_block = at // block == (position + 1) // block
+    return seen & (jnp.isin(at // block, chosen) | in_unfinished_block)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Differentiable(Kernels):
             weights = jax.nn.softmax(scores)[..., : len(q)]
             return jnp.einsum("ght,gtd->ghd", weights, values, precision="highest").reshape(len(query), -1)
 
-        each = q, rows.position, sparsity.chosen if sparsity else None
+        each = (q, rows.position, sparsity.chosen if sparsity else None)
         if len(q) <= _QUERIES:
             return jax.vmap(one_row)(each)
         return lax.map(jax.checkpoint(one_row), each, batch_size=_QUERIES)

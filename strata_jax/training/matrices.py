@@ -54,7 +54,8 @@ class _Held:
 
 
 def _words_of(number: Array) -> np.ndarray:
-    if (words := _host_words.get(np.asarray(number).item(0))) is None:
+    words = _host_words.get(np.asarray(number).item(0))  # under `vmap` the number is broadcast
+    if words is None:
         raise StrataError("these weights were read from a file that is no longer open")
     return words
 
@@ -99,7 +100,8 @@ class HostArray(QuantizedArray):
         if not parts or parts[0] is None or parts[0] is ...:
             return super().__getitem__(parts)
         chosen = jnp.arange(len(self))[parts[0]]
-        return self.take(chosen)[*[slice(None)] * chosen.ndim, *parts[1:]]
+        all_chosen = [slice(None)] * chosen.ndim
+        return self.take(chosen)[*all_chosen, *parts[1:]]
 
     def take(self, index: Int[Array, "*index"]) -> QuantizedArray:
         result = jax.ShapeDtypeStruct((*index.shape, *self.word_shape[1:]), self.format.word)

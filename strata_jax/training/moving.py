@@ -46,4 +46,5 @@ def moved(tree: Tree, where: Sharding | None, source: Sharding | None = None) ->
 def visit(step: Callable[..., Array], weights: Any, *operands: Any, home: Sharding | None) -> Array:
     """`step(weights, *operands)` where the weights are. The operands come from `home`, and the result returns there."""
     there = place_of(weights) or home
-    return moved(step(moved(weights, there), *moved(operands, there, home)), home, there)
+    result = step(moved(weights, there), *moved(operands, there, source=home))
+    return moved(result, home, source=there)

@@ -33,9 +33,9 @@ def _readable(placed: Tree, host: Tree, where: Sharding) -> Tree:
         if not (is_quantized(leaf) and leaf.span):
             return leaf
         mapped = original.in_place()
-        return (
-            jax.device_put(mapped, where) if mapped.data.size < _MOST_WORDS else HostArray.of(original, where)
-        )
+        if mapped.data.size < _MOST_WORDS:
+            return jax.device_put(mapped, where)
+        return HostArray.of(original, where)
 
     leaves, structure = jax.tree.flatten(placed, is_leaf=is_quantized)
     return jax.tree.unflatten(structure, map(one, leaves, jax.tree.leaves(host, is_leaf=is_quantized)))
@@ -43,7 +43,8 @@ def _readable(placed: Tree, host: Tree, where: Sharding) -> Tree:
 
 def _block(placed: Block, host: Block, where: Sharding) -> Block:
     """If any expert is offloaded, all are read from the host: the slots change as the engine runs."""
-    if (experts := placed.ffn.experts) and experts.slots is not None:
+    experts = placed.ffn.experts
+    if experts and experts.slots is not None:
         whole: Any = _left_on_host(host.ffn.experts, where)
         placed = placed.replace(ffn=placed.ffn.with_experts(whole))
     return _readable(placed, host, where)
@@ -57,15 +58,15 @@ def placed_params(model: Model, stages: Sequence[Stage]) -> Params:
         for stage in stages
         for layer, block in zip(stage.layers, stage.part.blocks, strict=True)
     }
-    head, ngrams = stages[-1].part.head, model.ngrams
+    last, ngrams = stages[-1], model.ngrams
+    own_head = last.part.head
+    head = _readable(own_head, model.head, last.sharding) if own_head else _left_on_host(model.head, home)
     return params_of(
         Weights(
             embedding=HostArray.of(model.tokens, home),
             ngram_embedding=HostArray.of(ngrams.table, home) if ngrams else None,
             layers=tuple(placed.get(i) or _left_on_host(block, home) for i, block in enumerate(model.blocks)),
-            head=_readable(head, model.head, stages[-1].sharding)
-            if head
-            else _left_on_host(model.head, home),
+            head=head,
             embed=model.embedding,
             ngram_rows=functools.partial(ngrams.rows, start=0) if ngrams else None,
         )

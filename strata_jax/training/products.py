@@ -33,23 +33,24 @@ def _product(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T 
 def dense(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N"]:
     if isinstance(weight, FloatMatrix):
         return _product(x, weight)
-    height, pieces = weight.shape[0], max(_LEAST_PIECES, -(-math.prod(weight.shape) // _PIECE))
-    rows = jnp.arange(height + -height % pieces).reshape(pieces, -1)
+    height = weight.shape[0]
+    pieces = max(_LEAST_PIECES, math.ceil(math.prod(weight.shape) / _PIECE))
+    rows = jnp.arange(pieces * math.ceil(height / pieces)).reshape(pieces, -1)
     products = _each(lambda own: _product(x, weight.take(own)), rows)
     return products.swapaxes(0, 1).reshape(len(x), -1)[:, :height]
 
 
 def by_head(x: Float[Array, "T H K"], stack: QuantizedArray) -> Float[Array, "T H N"]:
     heads = jnp.arange(stack.shape[0])
-    return _each(lambda own, head: _product(own, stack.take(head)), x.swapaxes(0, 1), heads).swapaxes(0, 1)
+    products = _each(lambda own, head: _product(own, stack.take(head)), x.swapaxes(0, 1), heads)
+    return products.swapaxes(0, 1)
 
 
 def experts(x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU) -> Float[Array, "T k d"]:
     """Each slot's expert on its row; zero where the id is negative."""
     count = stack.gate.shape[0]
-    size = min(
-        len(x), -(-2 * ids.size // count)
-    )  # twice a fair share, so that few are decoded more than once
+    # Twice a fair share, so that few experts are decoded more than once.
+    size = min(len(x), math.ceil(2 * ids.size / count))
     groups = group_by_expert(ids, count, size)
 
     def network(members: Float[Array, "M d"], expert: Int[Array, ""]) -> Float[Array, "M d"]:

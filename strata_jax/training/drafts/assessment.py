@@ -41,14 +41,16 @@ def predictions(
     params: student.Params, recipe: Recipe, model: Model, trace: Trace
 ) -> Float[np.ndarray, "T d"]:
     predict = jax.jit(student.predict, static_argnames="kernels")
-    operands = model.tokens[trace.tokens], trace.hidden.astype(np.float32)
-    return np.asarray(predict(student.as_mtp(params, recipe), *operands, Differentiable()))
+    tokens, hidden = model.tokens[trace.tokens], trace.hidden.astype(np.float32)
+    return np.asarray(predict(student.as_mtp(params, recipe), tokens, hidden, Differentiable()))
 
 
 @functools.partial(jax.jit, static_argnames="totals")
-def _go_on(best: _Best, slab: Head, first: int, size: int, x: Float[Array, "T d"], totals: bool) -> _Best:
-    floats = slab.replace(output=slab.output.replace(weight=FloatMatrix.of(slab.output.weight.dequantize())))
-    logits = floats.score(x, whole(len(x))[0], Differentiable())
+def _with_slab(best: _Best, slab: Head, first: int, size: int, x: Float[Array, "T d"], totals: bool) -> _Best:
+    """The slab scores the tokens from `first` on, of a vocabulary of this `size`."""
+    output = slab.output.replace(weight=FloatMatrix.of(slab.output.weight.dequantize()))
+    rows, _ = whole(len(x))
+    logits = slab.replace(output=output).score(x, rows, Differentiable())
     logits = jnp.where(first + jnp.arange(logits.shape[1]) < size, logits, -jnp.inf)
     token = jnp.where(logits.max(axis=1) > best.logit, first + logits.argmax(axis=1), best.token)
     log_total = best.log_total
@@ -59,12 +61,14 @@ def _go_on(best: _Best, slab: Head, first: int, size: int, x: Float[Array, "T d"
 
 
 def _best(model: Model, x: Float[np.ndarray, "T d"], *, totals: bool) -> _Best:
-    size, rows = model.tokens.shape[0], jnp.asarray(x, jnp.float32)
+    size = model.tokens.shape[0]
+    hidden = jnp.asarray(x, jnp.float32)
     nothing = jnp.full((len(_SHARPENINGS), len(x)), -jnp.inf, jnp.float32)
-    best, slab = _Best(jnp.zeros(len(x), jnp.int32), nothing[0], nothing), min(_SLAB, size)
+    best = _Best(token=jnp.zeros(len(x), jnp.int32), logit=nothing[0], log_total=nothing)
+    slab = min(_SLAB, size)
     for first in range(0, size, slab):
         tokens = np.arange(first, first + slab).clip(max=size - 1)
-        best = jax.block_until_ready(_go_on(best, head_for(model, tokens), first, size, rows, totals))
+        best = jax.block_until_ready(_with_slab(best, head_for(model, tokens), first, size, hidden, totals))
     return jax.device_get(best)
 
 
@@ -72,6 +76,8 @@ def assess(params: student.Params, recipe: Recipe, model: Model, held_out: Trace
     """Over the rows of one role."""
     counted = held_out.roles == role
     drafts = _best(model, predictions(params, recipe, model, held_out)[counted], totals=True)
-    accepted = np.mean(drafts.token == _best(model, held_out.hidden[counted], totals=False).token)
+    chosen = _best(model, held_out.hidden[counted], totals=False)
+    accepted = np.mean(drafts.token == chosen.token)
     chances = np.exp(_SHARPENINGS[:, None] * drafts.logit - drafts.log_total).mean(axis=1)
-    return Assessment(int(counted.sum()), float(accepted), float(np.interp(accepted, chances, _SHARPENINGS)))
+    sharpening = np.interp(accepted, chances, _SHARPENINGS)
+    return Assessment(drafts=int(counted.sum()), accepted=float(accepted), sharpening=float(sharpening))

@@ -28,10 +28,16 @@ def _product(x: Float[Array, "T K"], weight: Float[Array, "N K"]) -> Float[Array
     return _einsum("tk,nk->tn", x, weight)
 
 
-_product.defvjp(
-    lambda x, weight: (_product(x, weight), (x, weight)),
-    lambda kept, dy: (_einsum("tn,nk->tk", dy, kept[1]), _einsum("tn,tk->nk", dy, kept[0])),
-)
+def _product_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _product(x, weight), (x, weight)
+
+
+def _product_backward(kept: tuple[Array, Array], dy: Float[Array, "T N"]) -> tuple[Array, Array]:
+    x, weight = kept
+    return _einsum("tn,nk->tk", dy, weight), _einsum("tn,tk->nk", dy, x)
+
+
+_product.defvjp(_product_forward, _product_backward)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +63,10 @@ class Batched(Differentiable):
         sinks: Float[Floats, " H"] | None = None,
     ) -> Float[Array, "T H Dv"]:
         def sequence(q: Float[Array, "window H D"], cache: KVCache) -> Float[Array, "window H Dv"]:
-            return Differentiable().attend(spec, q, cache, whole(spec.window)[0], sparsity, sinks)
+            own_rows, _ = whole(spec.window)
+            return Differentiable().attend(spec, q, cache, own_rows, sparsity, sinks)
 
         queries = q.reshape(-1, spec.window, *q.shape[1:])
         caches = jax.tree.map(lambda x: x.reshape(*x.shape[:2], len(queries), spec.window, -1), cache)
-        return jax.lax.collapse(jax.vmap(sequence, (0, 2))(queries, caches), 0, 2)
+        by_sequence = jax.vmap(sequence, in_axes=(0, 2))(queries, caches)
+        return jax.lax.collapse(by_sequence, 0, 2)

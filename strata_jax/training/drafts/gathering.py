@@ -40,18 +40,20 @@ def _hold_out(teacher: Teacher, workspace: Workspace, budget_s: float) -> None:
                 break
     trace = teacher.recorder.take(unfinished=True)
     assert trace
-    workspace.add(_checked(trace), 0, pace.seconds)
+    workspace.add(_checked(trace), items=0, seconds=pace.seconds)
 
 
 def gather(teacher: Teacher, workspace: Workspace, budget_s: float) -> None:
     """Goes on from what the workspace has. However short the time, it leaves something to train on."""
     if not workspace.manifest.parts:
         _hold_out(teacher, workspace, _HELD_OUT_SHARE * budget_s)
-    items, stored = workspace.manifest.items, sum(trace.hidden.nbytes for trace in workspace.training())
-    earlier = teacher.recorder.nbytes
+    items = workspace.manifest.items
+    stored = sum(trace.hidden.nbytes for trace in workspace.training())
+    held_out = teacher.recorder.nbytes
 
     def share(seconds: float) -> float:
-        return max(seconds / budget_s, (stored + teacher.recorder.nbytes - earlier) / MAX_DATA_BYTES)
+        nbytes = stored + teacher.recorder.nbytes - held_out
+        return max(seconds / budget_s, nbytes / MAX_DATA_BYTES)
 
     def save(seconds: float, *, unfinished: bool) -> None:
         if trace := teacher.recorder.take(unfinished=unfinished):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import textwrap
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from strata_jax.base.errors import StrataError
@@ -13,7 +14,8 @@ from strata_jax.training.drafts import prompts
 
 MAX_BYTES = 16 << 20  # of a file; the rows of its tokens would pass the limit on data
 _PASSAGE = 1500  # characters of a text that are read as one sequence
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 32
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 32
 _ANSWERS = 4  # to each prompt at most; more of them would differ too little
 
 
@@ -31,14 +33,14 @@ class Material(NamedTuple):
     @classmethod
     def of_prompts(cls, path: Pathlike) -> Self:
         """One to a line."""
-        lines = list(dict.fromkeys(filter(None, map(str.strip, _read(path).split("\n")))))
+        lines = _distinct(line.strip() for line in _read(path).split("\n"))
         if len(lines) < 2:
             raise StrataError(f"{path} has only one prompt; give one to a line, as some are held out")
         return cls._split(lines, is_text=False)
 
     @classmethod
     def of_text(cls, path: Pathlike) -> Self:
-        passages = list(dict.fromkeys(filter(str.strip, _passages(_read(path)))))
+        passages = _distinct(_passages(_read(path)))
         if len(passages) < 2:
             raise StrataError(
                 f"{path} is too short: some is held out, so it needs over {3 * _PASSAGE // 2:,} characters"
@@ -49,10 +51,16 @@ class Material(NamedTuple):
     def _split(cls, items: list[str], *, is_text: bool) -> Self:
         items = random.Random(0).sample(items, len(items))
         count = min(max(1, int(_HELD_OUT_SHARE * len(items))), _MOST_HELD_OUT)
-        return cls(items[:count], items[count:] * (1 if is_text else _ANSWERS), is_text)
+        repeats = 1 if is_text else _ANSWERS
+        return cls(held_out=items[:count], training=items[count:] * repeats, is_text=is_text)
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self).encode()).hexdigest()[:16]
+
+
+def _distinct(texts: Iterable[str]) -> list[str]:
+    """In order, and without the blank ones."""
+    return list(dict.fromkeys(text for text in texts if text.strip()))
 
 
 def _read(path: Pathlike) -> str:

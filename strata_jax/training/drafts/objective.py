@@ -22,6 +22,7 @@ from strata_jax.training.forward import whole
 from strata_jax.training.matrices import FloatMatrix
 
 _WEIGHTS = {Role.FIRST: 0.0, Role.READ: 0.5, Role.WRITTEN: 1.0}  # only answers are ever drafted
+_NOISE_BOUND = 3**0.5  # at which uniform noise has a variance of 1
 
 
 class Batch(struct.PyTreeNode):
@@ -58,20 +59,16 @@ class Objective(struct.PyTreeNode):
         return cls(head.replace(output=head.output.replace(weight=floats)), spread, recipe)
 
     def __call__(self, params: student.Params, batch: Batch, key: PRNGKeyArray) -> Float[Array, ""]:
-        recipe, kernels, hidden = self.recipe, Batched(), jnp.asarray(batch.hidden, jnp.float32)
-        noise = (
-            recipe.noise
-            * self.spread
-            * jax.random.uniform(key, hidden.shape, minval=-(3**0.5), maxval=3**0.5)
-        )
+        recipe, kernels = self.recipe, Batched()
+        hidden = jnp.asarray(batch.hidden, jnp.float32)
+        unit_noise = jax.random.uniform(key, hidden.shape, minval=-_NOISE_BOUND, maxval=_NOISE_BOUND)
+        noise = recipe.noise * self.spread * unit_noise
         predicted = student.predict(student.as_mtp(params, recipe), batch.tokens, hidden + noise, kernels)
         rows, _ = whole(len(hidden))
         wanted = jax.nn.softmax(self.head.score(hidden, rows, kernels) / recipe.temperature)
-        cross_entropy = -(
-            wanted * jax.nn.log_softmax(self.head.score(predicted, rows, kernels) / recipe.temperature)
-        ).sum(axis=1)
+        logprobs = jax.nn.log_softmax(self.head.score(predicted, rows, kernels) / recipe.temperature)
+        cross_entropy = -(wanted * logprobs).sum(axis=1)
         # The row is what a chained draft starts from, and all that teaches the head about rarer tokens.
         error = jnp.square(predicted - hidden).sum(axis=1) / jnp.square(self.spread).sum()
-        return (
-            batch.weights @ (cross_entropy + recipe.regression * error) / jnp.maximum(batch.weights.sum(), 1)
-        )
+        losses = cross_entropy + recipe.regression * error
+        return batch.weights @ losses / jnp.maximum(batch.weights.sum(), 1)

@@ -23,12 +23,11 @@ class Recorder(Source):
 
     def __init__(self, last: Stage) -> None:
         def connect(connection: Connection, hidden: Residual, rows: Rows) -> Float[Array, "T d"]:
-            return connection(hidden, rows, last.kernels)[0].clip(-_LARGEST, _LARGEST).astype(np.float16)
+            x, _ = connection(hidden, rows, last.kernels)
+            return x.clip(-_LARGEST, _LARGEST).astype(np.float16)
 
-        self._connect, self._connection = (
-            jit_for(last.kernels, connect),
-            first_copy(last.part.head).connection,
-        )
+        self._connect = jit_for(last.kernels, connect)
+        self._connection = first_copy(last.part.head).connection
         self._lock = threading.Lock()  # `follow` runs on the loop's thread
         self._open: dict[int, list[Trace]] = {}  # by slot
         self._next_position: dict[int, int] = {}
@@ -58,8 +57,9 @@ class Recorder(Source):
     def take(self, *, unfinished: bool) -> Trace | None:
         """The sequences since the last call. One is known to be finished when the next has taken its slot."""
         with self._lock:
-            for slot in list(self._open) if unfinished else []:
-                self._end(slot)
+            if unfinished:
+                for slot in list(self._open):
+                    self._end(slot)
             sequences, self._ended = self._ended, []
         if not sequences:
             return None
@@ -73,4 +73,5 @@ def _without_opening(before: Trace, sequence: Trace) -> Trace:
     """A template starts every prompt alike, and those rows teach nothing twice. The last of them stays."""
     length = min(before.length, sequence.length)
     alike = (before.tokens[:length] == sequence.tokens[:length]) & (sequence.roles[:length] != Role.WRITTEN)
-    return sequence.take(slice(max(0, np.cumprod(alike).sum() - 1), None))
+    opening = np.count_nonzero(np.logical_and.accumulate(alike))
+    return sequence.take(slice(max(0, opening - 1), None))

@@ -38,8 +38,9 @@ def settings(recipe: Recipe, width: int) -> dict[str, Any]:
 
 def initial(recipe: Recipe, hidden: Float[np.ndarray, "T d"]) -> Params:
     """Scaled to the model's rows, of which some channels are far larger than the rest."""
-    rng, d, hidden = np.random.default_rng(0), hidden.shape[1], hidden[:SAMPLE].astype(np.float32)
-    size = np.sqrt(np.mean(hidden**2, axis=0) + _EPSILON)
+    rng, d = np.random.default_rng(0), hidden.shape[1]
+    sample = hidden[:SAMPLE].astype(np.float32)
+    size = np.sqrt(np.mean(sample**2, axis=0) + _EPSILON)
     queries, keys = recipe.heads * recipe.head_width, recipe.kv_heads * recipe.head_width
     shapes = {
         "join": (d, 2 * d),

@@ -67,7 +67,8 @@ def train(model: Model, data: Trace, recipe: Recipe, workspace: Workspace, budge
     with paced("training", state.seconds) as pace:
         try:
             while (share := max(state.seconds / budget_s, state.steps / most_steps)) < 1:
-                rate = recipe.learning_rate * min((state.steps + 1) / recipe.warm_up, 1) * (1 - share)
+                warmth = min((state.steps + 1) / recipe.warm_up, 1)
+                rate = recipe.learning_rate * warmth * (1 - share)
                 batch = Batch.of(model, _sample(data, recipe, state.steps))
                 params, optimizer, loss = _step(
                     objective, state.params, state.optimizer, batch, state.steps, rate

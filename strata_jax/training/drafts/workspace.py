@@ -40,7 +40,8 @@ class Workspace:
     """Its user must hold the right to write the output, which keeps other fits out."""
 
     def __init__(self, output: Path, model: Model, material: str) -> None:
-        self.folder, self._sizes = output.with_name(f"{output.name}.fit"), model.tokens.shape
+        self.folder = output.with_name(f"{output.name}.fit")
+        self._vocabulary, self._width = model.tokens.shape
         self.manifest = new = Manifest(model=fitted.identity(model), material=material)
         if (self.folder / _MANIFEST).exists():
             self.manifest = FORMAT.read(self.folder / _MANIFEST, Manifest)
@@ -73,13 +74,18 @@ class Workspace:
         )
 
     def _trace(self, number: int) -> Trace:
-        path, (vocabulary, d) = self._part(number), self._sizes
+        path = self._part(number)
         arrays = _read(path)
         length = max(1, arrays.get("tokens", np.zeros(0)).size)
-        like = Trace(np.empty(length, np.int32), np.empty((length, d), np.float16), np.empty(length, np.int8))
+        like = Trace(
+            tokens=np.empty(length, np.int32),
+            hidden=np.empty((length, self._width), np.float16),
+            roles=np.empty(length, np.int8),
+        )
         _check_like(path, arrays, like._asdict())
         trace = Trace(**arrays)
-        if not (np.isin(trace.roles, list(Role)) & (trace.tokens >= 0) & (trace.tokens < vocabulary)).all():
+        is_token = (trace.tokens >= 0) & (trace.tokens < self._vocabulary)
+        if not (is_token.all() and np.isin(trace.roles, list(Role)).all()):
             raise damaged(path, "it has a token or a role that does not exist")
         return trace
 
@@ -132,9 +138,12 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         raise damaged(path, str(error)) from None
 
 
+def _types(arrays: dict[str, np.ndarray]) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    return {name: (array.shape, array.dtype) for name, array in arrays.items()}
+
+
 def _check_like(path: Path, arrays: dict[str, np.ndarray], like: dict[str, np.ndarray]) -> None:
-    got, wanted = ({name: (a.shape, a.dtype) for name, a in each.items()} for each in (arrays, like))
-    if got != wanted:
+    if _types(arrays) != _types(like):
         raise damaged(path, "its arrays are not those of this fit")
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise damaged(path, "it has numbers that are not finite")
