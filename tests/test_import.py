@@ -160,6 +160,7 @@ REFUSED_KEYS = {
         ({"model/continuing_subword_prefix": "##"}, "continuing_subword_prefix"),
         ({"model/ignore_merges": True, "model/vocab/xyz": 300}, "ignore_merges True .* 'xyz'"),
         ({"pre_tokenizer": split("llama-bpe"), "model/vocab/xyz": 300}, "ignore_merges False"),
+        ({"pre_tokenizer": split("glm4"), "model/vocab/xyz": 300}, "ignore_merges False with the glm4"),
         ({"model/vocab": {"a": 0}, "model/merges": [], "model/unk_token": "a"}, "unk_token"),
         ({"model/merges/0": "x y"}, "the merge"),
         ({"model/vocab/xyz": 5}, "have one id"),

@@ -183,7 +183,8 @@ def _read_rope(model: _Llama, path: Path) -> Rope:
     keys = {"rope_theta": model.rope_theta} | newer | older
     if model.original_max_position_embeddings:
         keys["original_max_position_embeddings"] = model.original_max_position_embeddings
-    name = keys.pop("rope_type", keys.pop("type", "default"))
+    older_name = keys.pop("type", "default")
+    name = keys.pop("rope_type", older_name)
     if name == "yarn":
         keys.setdefault("original_max_position_embeddings", model.max_position_embeddings)
     rope: Rope = parse(_choose(path, "rope scaling", name, ROPES), keys, path)

@@ -64,9 +64,13 @@ def read_object(path: Path) -> dict[str, Any]:
         raise StrataError(f"{path} is not valid JSON: {cause}") from None
 
 
+def is_there(path: Path) -> bool:
+    """A broken link counts, and so is an error to read, since the file that it stood for may have mattered."""
+    return path.exists() or path.is_symlink()
+
+
 def read_optional(path: Path) -> dict[str, Any]:
-    """A broken link is an error, since the file that it stood for may have mattered."""
-    return read_object(path) if path.exists() or path.is_symlink() else {}
+    return read_object(path) if is_there(path) else {}
 
 
 def parse(kind: type[Kind], keys: Any, path: Path) -> Kind:

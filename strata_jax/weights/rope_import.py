@@ -91,7 +91,8 @@ class YarnRope(Rope):
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(self.factor)
         writer.add_rope_scaling_orig_ctx_len(self.original_max_position_embeddings)
-        if (correction := self._magnitude() / self._usual_magnitude()) != 1:
+        correction = self._magnitude() / self._usual_magnitude()
+        if correction != 1:
             writer.add_rope_scaling_attn_factors(correction)
 
     def _pair(self, turns: int, width: int) -> float:

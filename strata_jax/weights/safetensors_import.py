@@ -7,6 +7,7 @@ import contextlib
 import math
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import IO
 
 import gguf
 import numpy as np
@@ -76,9 +77,8 @@ def import_header(
 
 def _is_quantized(tensor: Tensor) -> bool:
     """Norms and routers stay F32, and so do rows that are not whole blocks."""
-    return (
-        len(tensor.shape) > 1 and "ffn_gate_inp" not in tensor.name and tensor.shape[-1] % _BLOCK_VALUES == 0
-    )
+    is_router = "ffn_gate_inp" in tensor.name
+    return len(tensor.shape) > 1 and not is_router and tensor.shape[-1] % _BLOCK_VALUES == 0
 
 
 def _stored_bytes(tensor: Tensor) -> int:
@@ -104,10 +104,14 @@ def _append_tensors(path: Path, tensors: list[Tensor]) -> None:
     """The GGUF writer would use NumPy's `tofile`, which can lose its last bytes to a full disk in silence."""
     with path.open("ab") as file, progress("importing", len(tensors)) as advance:
         for tensor in tensors:
-            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            _align(file)
             file.write(_stored(tensor).data)
             advance(1)
-        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        _align(file)
+
+
+def _align(file: IO[bytes]) -> None:
+    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
 @np.errstate(all="ignore")  # what overflows is refused, and what underflows is rightly zero
@@ -115,7 +119,7 @@ def _stored(tensor: Tensor) -> np.ndarray:
     values = np.ascontiguousarray(tensor.read(), _F32)
     largest = _LARGEST_Q8_0 if _is_quantized(tensor) else np.finfo(_F32).max
     for extreme in (values.min(), values.max()):
-        if not abs(extreme) <= largest:
+        if np.isnan(extreme) or abs(extreme) > largest:
             raise StrataError(
                 f"cannot import {tensor.source} holds {extreme}, which is not finite or too large"
             )

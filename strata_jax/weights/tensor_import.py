@@ -28,7 +28,7 @@ Listing = list[tuple[str, str, tuple[int, ...]]]  # a file's tensors: each one's
 class Tensor(NamedTuple):
     name: str  # in the GGUF
     shape: tuple[int, ...]
-    source: str  # for errors
+    source: str  # "FILE: the tensor NAME", with which an error's sentence begins
     read: Callable[[], np.ndarray]
 
 
@@ -48,7 +48,8 @@ def _indexed(folder: Path, names: Collection[str]) -> dict[str, str]:
     files = parse(_Index, read_optional(folder / INDEX), folder / INDEX).weight_map
     if odd := [name for name in files.values() if not re.fullmatch(r"[^/]*\.safetensors", name)]:
         raise unsupported(folder / INDEX, f"the file name {odd[0]!r:.80}")
-    return {} if _WHOLE in names and _WHOLE not in files.values() else files
+    is_left_over = _WHOLE in names and _WHOLE not in files.values()
+    return {} if is_left_over else files
 
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
@@ -146,6 +147,18 @@ def _listed(file: Path) -> Listing:
         return [(key, part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()]
 
 
+def _checked(source: str, place: _Place | None, dtype: str, shape: tuple[int, ...]) -> _Place:
+    if place is None:
+        raise StrataError(f"cannot import {source} is no part of the model that config.json describes")
+    if shape != place.shape:
+        raise StrataError(
+            f"cannot import {source} has the shape {shape}, where config.json calls for {place.shape}"
+        )
+    if dtype not in _FLOATS:
+        raise StrataError(f"cannot import {source} is {dtype}, not one of {', '.join(_FLOATS)}")
+    return place
+
+
 def list_tensors(
     folder: Path, files: list[str], config: ModelConfig, listed: Callable[[Path], Listing] = _listed
 ) -> list[Tensor]:
@@ -162,16 +175,7 @@ def list_tensors(
                 raise StrataError(
                     f"cannot import {source} is there twice; the other is in {found[key].source}"
                 )
-            if (place := places.get(key)) is None:
-                raise StrataError(
-                    f"cannot import {source} is no part of the model that config.json describes"
-                )
-            if shape != place.shape:
-                raise StrataError(
-                    f"cannot import {source} has the shape {shape}, where config.json calls for {place.shape}"
-                )
-            if dtype not in _FLOATS:
-                raise StrataError(f"cannot import {source} is {dtype}, not one of {', '.join(_FLOATS)}")
+            place = _checked(source, places.get(key), dtype, shape)
             read = functools.partial(_read, file, key, width if place.rotated and reordered else None)
             found[key] = Tensor(place.name, shape, source, read)
     indexed = _indexed(folder, files)

@@ -17,7 +17,7 @@ from strata_jax.base.files import read_text
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights import tokenizer_json
 from strata_jax.weights.config_import import ModelConfig
-from strata_jax.weights.json_import import Record, Several, parse, read_optional, unsupported
+from strata_jax.weights.json_import import Record, Several, is_there, parse, read_optional, unsupported
 from strata_jax.weights.tokenizer_json import Id, Spelling, Token, TokenizerJson
 
 _SPEC, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
@@ -93,20 +93,23 @@ def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
     }
 
     def candidates(role: str, listed: list[int]) -> list[int]:
-        named = [ids[token.content]] if (token := settings.roles.get(role)) and token.content else []
+        token = settings.roles.get(role)
+        named = [ids[token.content]] if token and token.content else []
         return [i for i in dict.fromkeys(named + listed) if 0 <= i < len(tokens)]  # the model says no others
 
     leading = tokenizer_json.leading_id(spec, folder / _SPEC)
     if leading is not None and leading >= len(tokens):
         raise unsupported(folder / _SPEC, f"a post_processor that adds the unknown id {leading}")
-    if bos := candidates("bos_token", config.bos_ids) if leading is None else [leading]:
+    bos = candidates("bos_token", config.bos_ids) if leading is None else [leading]
+    if bos:
         keys["bos_token_id"] = bos[0]
     elif settings.add_bos_token:
         raise unsupported(folder / _SETTINGS, "add_bos_token with no bos_token")
     keys |= _end_keys(folder, keys, candidates("eos_token", config.end_ids))
     # Transformers 5 goes by the post-processor alone. Files for its predecessor may have only the setting.
-    keys["add_bos_token"] = leading is not None or bool(settings.add_bos_token)
-    if settings.add_bos_token not in (None, leading is not None):
+    has_leading = leading is not None
+    keys["add_bos_token"] = has_leading or bool(settings.add_bos_token)
+    if settings.add_bos_token is not None and settings.add_bos_token != has_leading:
         notices.append(f"add_bos_token and the post_processor of {folder} disagree; prompts get a BOS")
     return ImportedTokenizer(keys, _template(folder, settings, keys), notices)
 
@@ -133,20 +136,15 @@ def _vocabulary(
     """Every token's id, and the tokens that are found in a text before it is cut."""
     ids = dict(spec.model.vocab)
     added: dict[str, Token] = {}
-    for i, token in [
-        *((token.id, token) for token in spec.added_tokens),
-        *settings.added_tokens_decoder.items(),
-    ]:
+    numbered = [(token.id, token) for token in spec.added_tokens]
+    for i, token in [*numbered, *settings.added_tokens_decoder.items()]:
         if ids.setdefault(token.content, i) != i:
             raise StrataError(
                 f"cannot import {folder}: the token {token.content!r:.80} has the ids {ids[token.content]} and {i}"
             )
         added.setdefault(token.content, token)
-    for special in [
-        *settings.roles.values(),
-        *settings.additional_special_tokens,
-        *settings.extra_special_tokens,
-    ]:
+    specials = [*settings.roles.values(), *settings.additional_special_tokens, *settings.extra_special_tokens]
+    for special in specials:
         if special and special.content:
             if special.content not in ids:
                 raise StrataError(
@@ -191,8 +189,8 @@ def _end_keys(folder: Path, keys: dict[str, Any], ends: list[int]) -> dict[str, 
 
 def _template(folder: Path, settings: _Settings, keys: dict[str, Any]) -> str:
     """Transformers gives a template every special token, and GGUF only two. It sets the others for itself."""
-    if (path := folder / _TEMPLATE).exists() or path.is_symlink():
-        template = read_text(path)
+    if is_there(folder / _TEMPLATE):
+        template = read_text(folder / _TEMPLATE)
     else:
         template = {named.name: named.template for named in settings.chat_template}.get("default", "")
     lines = []

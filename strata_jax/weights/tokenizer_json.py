@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.stored import Items
-from strata_jax.text.patterns import PATTERNS
+from strata_jax.text.patterns import PATTERNS, WHOLE_PIECES
 from strata_jax.weights.json_import import Record, parse, read_object, unsupported
 
 Id = Annotated[int, Field(ge=0)]
@@ -92,7 +92,8 @@ def _flattened(step: _Step | None) -> list[_Step]:
 
 def read_tokenizer_json(path: Path) -> TokenizerJson:
     keys = read_object(path)
-    if isinstance(model := keys.get("model"), dict) and model.get("type") != "BPE":
+    model = keys.get("model")
+    if isinstance(model, dict) and model.get("type") != "BPE":
         raise unsupported(path, f"a {model.get('type')!s:.80} tokenizer, which is not byte-level BPE,")
     spec = parse(TokenizerJson, keys, path)
     if normalizers := [step for step in _flattened(spec.normalizer) if step.type != "NFC"]:
@@ -127,8 +128,11 @@ def check_other_keys(spec: TokenizerJson, path: Path) -> list[str]:
 def pattern_name(spec: TokenizerJson, path: Path) -> str:
     """The key of PATTERNS under which GGUF cuts and merges text as this tokenizer does."""
     name = _same_cuts(_flattened(spec.pre_tokenizer), path)
-    # GGUF has no key for this flag, which comes with the one pattern.
-    if bool(spec.model.ignore_merges) != (name == "llama-bpe") and (word := _unreachable(spec.model)):
+    # GGUF has no key for this flag, which goes with the pattern.
+    gguf_ignores_merges = name in WHOLE_PIECES
+    if bool(spec.model.ignore_merges) == gguf_ignores_merges:
+        return name
+    if word := _unreachable(spec.model):
         flag = f"ignore_merges {spec.model.ignore_merges}"
         raise unsupported(path, f"{flag} with the {name} pattern, which changes the ids of {word!r:.80},")
     return name
@@ -158,11 +162,11 @@ def _unreachable(bpe: _Bpe) -> str | None:
     for word in bpe.vocab:
         parts = list(word)
         while len(parts) > 1:
-            rank, at = min(
-                (ranks.get(pair, math.inf), at) for at, pair in enumerate(itertools.pairwise(parts))
-            )
+            pair_ranks = [ranks.get(pair, math.inf) for pair in itertools.pairwise(parts)]
+            rank = min(pair_ranks)
             if rank == math.inf:
                 return word
+            at = pair_ranks.index(rank)
             parts[at : at + 2] = [parts[at] + parts[at + 1]]
     return None
 
