@@ -34,13 +34,14 @@ class Compiled:
     retargeted: set[str]  # the PTX that it carries for the driver to compile
 
     @property
-    def memory(self) -> tuple[int, int]:
-        """Bytes in all, and of temporaries."""
-        m = self.executable.memory_analysis()
-        return (
-            m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes,
-            m.temp_size_in_bytes,
-        )
+    def lasting_bytes(self) -> int:
+        """Of its arguments and results. A donated buffer counts once."""
+        sizes = self.executable.memory_analysis()
+        return sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+    @property
+    def temporary_bytes(self) -> int:
+        return self.executable.memory_analysis().temp_size_in_bytes
 
 
 def in_planes(tree: Any) -> Any:
@@ -67,7 +68,9 @@ def assemble(ptx: str, capability: int) -> dict[str, Usage]:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
         source.write_text(ptx)
-        target = f"sm_{capability}{'a' * (f'.target sm_{capability}a' in ptx)}"
+        target = f"sm_{capability}"
+        if f".target {target}a" in ptx:  # it uses what only that very card has
+            target += "a"
         done = subprocess.run(
             [_tool("ptxas"), "-v", "-arch", target, source, "-o", cubin], capture_output=True, text=True
         )
@@ -98,10 +101,10 @@ def _retargeted(lowered: jax.stages.Lowered) -> set[str]:
     texts = set()
 
     def visit(op: Any) -> Any:
-        if "mhlo.backend_config" in op.attributes and "kernel_data" in (
-            settings := ir.DictAttr(op.attributes["mhlo.backend_config"])
-        ):
-            texts.add(ir.StringAttr(settings["kernel_data"]).value)
+        if "mhlo.backend_config" in op.attributes:
+            settings = ir.DictAttr(op.attributes["mhlo.backend_config"])
+            if "kernel_data" in settings:
+                texts.add(ir.StringAttr(settings["kernel_data"]).value)
         return ir.WalkResult.ADVANCE
 
     module: Any = lowered.compiler_ir()
@@ -126,7 +129,7 @@ def compile_for(
     retargeted = _retargeted(lowered)
     options = {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
     if not inspect:
-        return Compiled(_compile_anew(lowered, **options), [], [], retargeted)
+        return Compiled(_compile_anew(lowered, **options), kernels=[], thunks=[], retargeted=retargeted)
     with tempfile.TemporaryDirectory() as dump:
         executable = _compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx", **options)
         texts = {path.read_text() for path in Path(dump).glob("*.ptx")} | retargeted

@@ -20,32 +20,41 @@ def _fresh_process(model: str, *flags: str, cache: str | None = None) -> dict[st
     return _watched([sys.executable, "-m", "strata_jax.generate", "--model", model, "--json", *flags], cache)
 
 
+def _raise_peaks(peaks: dict[str, float], pid: int) -> None:
+    """They are in MB, under the names of /proc's status."""
+    for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+        key, _, value = line.partition(":")
+        if key in peaks:
+            kib = int(value.split()[0])
+            peaks[key] = max(peaks[key], kib * 1024 / 1e6)
+
+
 def _watched(command: list[str], cache: str | None = None) -> dict[str, Any]:
     """The result that the command prints, the time to its first output, and the peaks of its memory."""
-    env, peaks = os.environ | ({"STRATA_JAX_CACHE": cache} if cache else {}), {"VmHWM": 0.0, "RssAnon": 0.0}
+    env = os.environ | ({"STRATA_JAX_CACHE": cache} if cache else {})
+    peaks = {"VmHWM": 0.0, "RssAnon": 0.0}
+    first_s = None
     with tempfile.TemporaryFile() as out:
-        began, first = time.perf_counter(), None
+        began = time.perf_counter()
         process = subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL, env=env)
         while process.poll() is None:
-            for key, _, value in (
-                line.partition(":") for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            ):
-                if key in peaks:
-                    peaks[key] = max(peaks[key], int(value.split()[0]) * 1024 / 1e6)
-            first = first or (time.perf_counter() - began if os.fstat(out.fileno()).st_size else None)
+            _raise_peaks(peaks, process.pid)
+            if first_s is None and os.fstat(out.fileno()).st_size:
+                first_s = time.perf_counter() - began
             time.sleep(0.02)
         out.seek(0)
-        return dict(json.load(out)) | peaks | {"seconds": first or time.perf_counter() - began}
+        return dict(json.load(out)) | peaks | {"seconds": first_s or time.perf_counter() - began}
 
 
 def start(model: str, repeats: int) -> Table:
     yield ["Compile cache", "Process start to first token, s"]
     with tempfile.TemporaryDirectory() as cache:
-        times = [
+        cold, *warm = [
             _fresh_process(model, "--prompt", "Hello", "--max_tokens", "1", cache=cache)["seconds"]
             for _ in range(repeats + 1)
         ]
-    yield from (["cold", f"{times[0]:.1f}"], ["warm", measure.spread(times[1:])])
+    yield ["cold", f"{cold:.1f}"]
+    yield ["warm", measure.spread(warm)]
 
 
 def memory(model: str, repeats: int) -> Table:
@@ -60,50 +69,26 @@ def memory(model: str, repeats: int) -> Table:
     ]
     for length, context, repack in [(512, 8192, "0"), (512, 576, "0"), (5120, 5184, "0"), (512, 8192, "8GB")]:
         with strata_jax.load(model, context=context, repack=0, slots=1) as engine:
-            ids, kv = measure.random_ids(length, len(engine.tokenizer)), engine.plan.stages[0].bytes["kv"]
-        flags = (
-            "--prompt_ids",
-            json.dumps(ids),
-            "--context",
-            str(context),
-            "--max_tokens",
-            "64",
-            "--ignore_eos",
-            "--slots=1",
-            "--repack",
-            repack,
-        )
+            ids = measure.random_ids(length, len(engine.tokenizer))
+            kv = round(engine.plan.stages[0].bytes["kv"] / 1e6)
+        flags = [f"--prompt_ids={json.dumps(ids)}", "--max_tokens=64", "--ignore_eos"]
+        flags += [f"--context={context}", "--slots=1", f"--repack={repack}"]
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
                 run = _fresh_process(model, *flags, cache=cache)
                 repacked = round(run["effective"]["repack"] / 1e6)
-                yield [
-                    length,
-                    context,
-                    repacked,
-                    state,
-                    round(run["VmHWM"]),
-                    round(run["RssAnon"]),
-                    round(kv / 1e6),
-                ]
+                yield [length, context, repacked, state, round(run["VmHWM"]), round(run["RssAnon"]), kv]
 
 
 def large(model: str, repeats: int) -> Table:
     """For a model larger than memory, under p4x3.yaml."""
     yield ["First token with a cold compile cache, s", "Of that, compiling", "Tokens", "Peak anonymous MB"]
+    tokens = 8
+    flags = ["--config=p4x3.yaml", "--prompt=Hello", f"--max_tokens={tokens}", "--ignore_eos"]
     with tempfile.TemporaryDirectory() as cache:
-        run = _fresh_process(
-            model,
-            "--config",
-            "p4x3.yaml",
-            "--prompt",
-            "Hello",
-            "--max_tokens",
-            "8",
-            "--ignore_eos",
-            cache=cache,
-        )
-    seconds = run["seconds"] - run["timings"]["decode_s"] * 7 / 8
+        run = _fresh_process(model, *flags, cache=cache)
+    after_the_first_s = run["timings"]["decode_s"] * (tokens - 1) / tokens
+    seconds = run["seconds"] - after_the_first_s
     yield [round(seconds), round(run["timings"]["compile_s"]), len(run["token_ids"]), round(run["RssAnon"])]
 
 
@@ -131,11 +116,8 @@ def busy(model: str, repeats: int) -> Table:
             stack.callback(process.kill)
             return _decode(engine)
 
-    yield from _ratios(
-        measure.alternate(
-            {"none": functools.partial(_decode, engine), "spins on one core": disturbed}, repeats
-        )
-    )
+    arms = {"none": lambda: _decode(engine), "spins on one core": disturbed}
+    yield from _ratios(measure.alternate(arms, repeats))
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(2)
@@ -167,9 +149,11 @@ def slots(model: str, repeats: int) -> Table:
 def hit_rate(model: str, repeats: int) -> Table:
     """A profile from four prompts, tried on four others."""
     yield ["A quarter of the experts resident", "Hit rate", "Swaps"]
-    seen, unseen, options = workloads.QUESTIONS[::2], workloads.QUESTIONS[1::2], {"max_tokens": 192}
+    seen, unseen = workloads.QUESTIONS[::2], workloads.QUESTIONS[1::2]
+    options = {"max_tokens": 192}
     with strata_jax.load(model) as engine, tempfile.TemporaryDirectory() as folder:
-        engine.profile(seen, **options).save(path := f"{folder}/profile.json")
+        path = f"{folder}/profile.json"
+        engine.profile(seen, **options).save(path)
         arms: dict[str, dict[str, Any]] = {"no profile": {}, "profile": {"expert_profile": path}}
         arms |= {f"{name}, adapt: sync": keys | {"adapt": "sync"} for name, keys in arms.items()}
         for name, keys in arms.items():

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,19 +9,9 @@ import numpy as np
 
 import strata_jax
 from bench import measure, workloads
+from bench.replay import Replay
 from bench.sections import Table, run_sections
 from strata_jax import Result
-
-
-class Replay:
-    """A stand-in for a trained drafter: it replays a known run, and spoils a set share of the positions."""
-
-    def __init__(self, tokens: Sequence[int] = (), accuracy: float = 1.0) -> None:
-        self.tokens, self.accuracy = tokens, accuracy
-
-    def propose(self, tokens: Sequence[int], limit: int) -> list[int]:
-        positions = range(len(tokens), min(len(tokens) + limit, len(self.tokens)))
-        return [self.tokens[p] ^ (zlib.crc32(b"%d" % p) >= self.accuracy * 2**32) for p in positions]
 
 
 def _race(
@@ -50,12 +39,14 @@ def equality(model: str, repeats: int) -> Table:
     }
     for i, question in enumerate(workloads.QUESTIONS[:5]):
         options: dict[str, Any] = {"max_tokens": 512, "ignore_eos": True}
-        options |= {"temperature": 0.8, "top_p": 0.95, "seed": i, "repetition_penalty": 1.1} if i > 2 else {}
+        if i > 2:
+            options |= {"temperature": 0.8, "top_p": 0.95, "seed": i, "repetition_penalty": 1.1}
         want = serial.generate(question, **options)
-        replay.tokens = [0] * want.prompt_tokens + want.token_ids
+        replay.follow(want)
         for name, engine in arms.items():
             got = engine.generate(question, **options)
-            equal, n = (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs), got.counters
+            equal = got.token_ids == want.token_ids and got.logprobs == want.logprobs
+            n = got.counters
             yield [i, name, equal, f"{n.accepted} of {n.drafted}", f"{n.guesses_held} of {n.guesses}"]
 
 
@@ -68,7 +59,8 @@ def suffix(model: str, repeats: int) -> Table:
     ]:
         runs = _race(engines, prompt, tokens, repeats)
         for draft, results in runs.items():
-            ratio, n = measure.median_rate(results) / measure.median_rate(runs["none"]), results[-1].counters
+            ratio = measure.median_rate(results) / measure.median_rate(runs["none"])
+            n = results[-1].counters
             yield [
                 name,
                 draft,
@@ -98,12 +90,12 @@ def pipeline(model: str, repeats: int) -> Table:
     yield ["Replayed drafts that are right", *_PIPELINE]
     prompt, replay = workloads.QUESTIONS[0], Replay()
     serial = measure.load(model, draft="none").generate(prompt, max_tokens=192, ignore_eos=True)
-    replay.tokens, engines = [0] * serial.prompt_tokens + serial.token_ids, _two_stages(model, draft=replay)
-    for replay.accuracy in (1.0, 0.95, 0.85, 0.5, 0.0):
-        yield [
-            f"{replay.accuracy:.0%}",
-            *_rates(_race(engines, prompt, 192 if replay.accuracy > 0.6 else 64, repeats), "decode"),
-        ]
+    replay.follow(serial)
+    engines = _two_stages(model, draft=replay)
+    for accuracy in (1.0, 0.95, 0.85, 0.5, 0.0):
+        replay.accuracy = accuracy
+        tokens = 192 if accuracy > 0.6 else 64
+        yield [f"{accuracy:.0%}", *_rates(_race(engines, prompt, tokens, repeats), "decode")]
 
 
 def guess(model: str, repeats: int) -> Table:
@@ -116,25 +108,28 @@ def guess(model: str, repeats: int) -> Table:
     keys = {"devices": 2, "stage_workers": 1, "draft": replay, "spec": 2, "repack": 0}
     engines = {mode: measure.load(model, guess=mode, **keys) for mode in ("never", "auto", "always")}
     serial = engines["never"].generate(prompt, max_tokens=tokens, ignore_eos=True)
-    replay.tokens = [0] * serial.prompt_tokens + serial.token_ids
-    for replay.accuracy in (0.0, 0.3, 0.5, 0.7, 0.9, 1.0):
+    replay.follow(serial)
+    for accuracy in (0.0, 0.3, 0.5, 0.7, 0.9, 1.0):
+        replay.accuracy = accuracy
         runs = _race(engines, prompt, tokens, repeats)
         never, *others = (np.array([r.timings.decode_tok_s for r in results]) for results in runs.values())
         gains = (f"{np.median(rates / never) - 1:+.0%}" for rates in others)
         share = statistics.mean(r.counters.guesses / r.counters.windows for r in runs["auto"])
-        yield [f"{replay.accuracy:.0%}", f"{np.median(never):.1f}", *gains, f"{share:.0%} of windows"]
+        yield [f"{accuracy:.0%}", f"{np.median(never):.1f}", *gains, f"{share:.0%} of windows"]
 
 
 def prefill(model: str, repeats: int) -> Table:
     """The stages fill and drain in one chunk's time, and the automatic split leaves room for the head."""
     yield ["4,096 prompt tokens", *_PIPELINE]
     with strata_jax.load(model) as engine:
-        prompt, layers = measure.random_ids(4096, len(engine.tokenizer)), engine.plan.stages[-1].layers.stop
+        prompt = measure.random_ids(4096, len(engine.tokenizer))
+        layers = engine.plan.stages[-1].layers.stop
     for name, keys in [
         ("defaults", {}),
         ("even split, chunks of 256", {"split": layers // 2, "prefill_chunk": 256}),
     ]:
-        yield [name, *_rates(_race(_two_stages(model, draft="none", **keys), prompt, 2, repeats), "prefill")]
+        runs = _race(_two_stages(model, draft="none", **keys), prompt, tokens=2, repeats=repeats)
+        yield [name, *_rates(runs, "prefill")]
 
 
 def window(model: str, repeats: int) -> Table:
@@ -145,9 +140,8 @@ def window(model: str, repeats: int) -> Table:
     replay.tokens = prompt + engines["1"].generate(prompt, max_tokens=96, ignore_eos=True).token_ids
     runs = _race(engines, prompt, 96, repeats).values()
     times = [statistics.median(r.timings.decode_s / r.counters.windows for r in results) for results in runs]
-    yield from (
-        [spec, f"{1e3 * time:.1f}", f"{time / times[0]:.2f}"] for spec, time in zip(specs, times, strict=True)
-    )
+    for spec, time in zip(specs, times, strict=True):
+        yield [spec, f"{1e3 * time:.1f}", f"{time / times[0]:.2f}"]
 
 
 _HEAD_TOKENS = 128  # of each answer; fewer if it ends, since what follows an end token is no fair test
@@ -159,6 +153,10 @@ def _answers(engine: strata_jax.Engine, workload: str) -> list[Result]:
 
 def _ids(results: Sequence[Result]) -> list[list[int]]:
     return [result.token_ids for result in results]
+
+
+def _decode_s(results: Sequence[Result]) -> float:
+    return sum(result.timings.decode_s for result in results)
 
 
 def _accepted(results: Sequence[Result]) -> str:
@@ -174,7 +172,8 @@ def acceptance(model: str, repeats: int, mtp: str) -> Table:
     columns = [f"First drafts accepted, draft_vocabulary {e.effective['draft_vocabulary']}" for e in engines]
     yield ["Workload", *columns, "Tokens equal serial's"]
     for workload in workloads.UNSEEN:
-        want, runs = _ids(_answers(serial, workload)), [_answers(engine, workload) for engine in engines]
+        want = _ids(_answers(serial, workload))
+        runs = [_answers(engine, workload) for engine in engines]
         yield [workload, *map(_accepted, runs), all(_ids(results) == want for results in runs)]
 
 
@@ -189,20 +188,19 @@ def gain(model: str, repeats: int, mtp: str) -> Table:
         "auto, no head": {},
     }
     engines = {name: measure.load(model, repack=0, **keys) for name, keys in arms.items()}
+
+    def race_on(prompt: str) -> dict[str, list[Result]]:
+        calls = {
+            name: functools.partial(engine.generate, prompt, max_tokens=_HEAD_TOKENS)
+            for name, engine in engines.items()
+        }
+        return measure.alternate(calls, repeats)
+
     yield ["Workload", "draft", "Decode tok/s", "Ratio to plain", "Accepted", "Tokens equal serial's"]
     for workload, prompts in workloads.UNSEEN.items():
-        races = [
-            measure.alternate(
-                {
-                    n: functools.partial(e.generate, prompt, max_tokens=_HEAD_TOKENS)
-                    for n, e in engines.items()
-                },
-                repeats,
-            )
-            for prompt in prompts
-        ]
-        rounds = {name: list(zip(*(race[name] for race in races), strict=True)) for name in arms}
-        seconds = {n: np.array([sum(r.timings.decode_s for r in rs) for rs in rounds[n]]) for n in arms}
+        races = list(map(race_on, prompts))
+        rounds = {name: [[race[name][i] for race in races] for i in range(repeats)] for name in arms}
+        seconds = {name: np.array(list(map(_decode_s, rounds[name]))) for name in arms}
         want = _ids(rounds["plain"][0])
         for name in arms:
             yield [

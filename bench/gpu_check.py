@@ -19,8 +19,8 @@ import numpy as np
 
 import strata_jax
 from bench import gpu_engine, gpu_layouts, gpu_tables, gpu_timing, measure
-from bench.drafts import Replay
 from bench.gpu_record import Record
+from bench.replay import Replay
 from bench.synthetic import files
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.formats import FORMATS
@@ -52,7 +52,8 @@ Check = Callable[[], float]  # gives an error, relative to the largest value
 
 
 def _hand_over(route: Route) -> float:
-    if (native := choice.native_kernels(2, 2)) is None:
+    native = choice.native_kernels(2, 2)
+    if native is None:
         raise StrataError(library.NOT_BUILT)
     if route == "driver" and not library.open_driver():
         raise StrataError("libcuda.so.1 could not be opened")
@@ -103,7 +104,8 @@ VARIANTS: list[Spec] = [
 
 
 def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
-    rng, head = np.random.default_rng(0), 32 if toy else 256
+    rng = np.random.default_rng(0)
+    head = 32 if toy else 256
     weights = [checks.random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
     specs = every_spec(head, head // 2) + ([] if toy else VARIANTS)
     needs = choice.Needs(weights=weights, kv="int8", specs=specs)
@@ -136,13 +138,15 @@ class _Run:
         print(f"\n{measure.markdown(header, [])}")
         self.record.add_table(header)
         for row in rows:
-            print(measure.markdown(header, [row]).splitlines()[-1], flush=True)
+            print(measure.markdown_row(row), flush=True)
             self.record.add_row(row)
 
     def check(self, name: str, check: Check) -> list[object]:
         cause = checks.failure(check) if time.monotonic() < self.deadline else "not run: out of time"
-        self.failures += cause is not None
-        return [name, f"FAILED: {cause}" if cause else "ok"]
+        if cause is None:
+            return [name, "ok"]
+        self.failures += 1
+        return [name, f"FAILED: {cause}"]
 
     def rate(self, job: gpu_timing.Job, kernels: PallasKernels) -> float:
         """NaN if there is no time left, or if the card refuses these tiles."""
@@ -196,7 +200,8 @@ def _run_engine(run: _Run, scale: gpu_layouts.Scale, limit: float) -> None:
     def rows() -> Iterator[list[object]]:
         for outcome in gpu_engine.outcomes(scale, run.deadline):
             outcomes.append(outcome)
-            run.failures += outcome.error is not None
+            if outcome.error is not None:
+                run.failures += 1
             run.record.add_run(dataclasses.asdict(outcome))
             yield gpu_tables.engine_row(outcome, limit)
 
@@ -206,10 +211,12 @@ def _run_engine(run: _Run, scale: gpu_layouts.Scale, limit: float) -> None:
 
 
 def _main(args: Any) -> int:
-    toy, deadline = bool(args.toy), time.monotonic() + 60 * args.minutes
+    toy = bool(args.toy)
+    deadline = time.monotonic() + 60 * args.minutes
     if args.layers < gpu_layouts.FEWEST_LAYERS:
         raise StrataError(f"layers must be {gpu_layouts.FEWEST_LAYERS} or more, not {args.layers}")
-    if (failure := startup.start(cpu_devices=2)) and not toy:
+    failure = startup.start(cpu_devices=2)
+    if failure and not toy:
         raise StrataError(f"JAX's CUDA plugin failed to start: {failure}")
     device = jax.devices()[0]
     capability = None if toy else choice.capability_of(device)
@@ -217,14 +224,10 @@ def _main(args: Any) -> int:
         raise StrataError(
             f"this needs an NVIDIA card of sm_61 or later, and JAX has {device.device_kind!r}; try --toy"
         )
-    kernels, sizes = (
-        choice.pallas_kernels(capability, ptx=bool(args.ptx)),
-        gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT,
-    )
-    print(
-        f"{device.device_kind}, jax {jax.__version__}"
-        + ("; interpreted, so the rates mean nothing" if toy else "")
-    )
+    kernels = choice.pallas_kernels(capability, ptx=bool(args.ptx))
+    sizes = gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT
+    caveat = "; interpreted, so the rates mean nothing" if toy else ""
+    print(f"{device.device_kind}, jax {jax.__version__}{caveat}")
     run = _Run(deadline, Record(args.output, toy=toy))
     if "checks" in args.parts:
         run.table(["Check", "Result"], (run.check(*item) for item in _checks(kernels, toy).items()))
@@ -239,7 +242,7 @@ def _main(args: Any) -> int:
     if "tiles" in args.parts:
         _sweep_tiles(run, kernels, sizes)
     run.record.update(passed=not run.failures)
-    return int(run.failures > 0)
+    return 1 if run.failures else 0
 
 
 if __name__ == "__main__":

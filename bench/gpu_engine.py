@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from bench import gpu_layouts, kernel_times, measure
-from bench.drafts import Replay
 from bench.gpu_layouts import Arm, Layout, Scale
 from bench.kernel_times import KernelTime
+from bench.replay import Replay
 from bench.synthetic import files
 from strata_jax import Engine, StrataError
 from strata_jax.placement.sizes import active_bytes, nbytes
@@ -65,7 +65,8 @@ def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Figures:
     generate = functools.partial(engine.generate, prompt, ignore_eos=True)
     first = generate(max_tokens=2)
     results = [generate(max_tokens=scale.tokens) for _ in range(scale.repeats)]
-    last, rate, model = results[-1], measure.median_rate(results), engine._runtime.loop.runner.pipeline.model
+    last, rate = results[-1], measure.median_rate(results)
+    model = engine._runtime.loop.runner.pipeline.model
     token_bytes = sum(map(active_bytes, model.blocks)) + nbytes(model.head)
     decode_kernels, traced_windows = _trace_decoding(engine, prompt)
     return Figures(
@@ -87,7 +88,8 @@ def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Figures:
 
 def _run_arm(path: Path, scale: Scale, layout: Layout, arm: Arm, want: list[int] | None) -> Outcome:
     """`want` has the tokens of an earlier arm, if one ran."""
-    prompt, keys = np.random.default_rng(0).integers(0, 256, scale.prompt).tolist(), layout.keys | arm.keys
+    prompt = np.random.default_rng(0).integers(0, 256, scale.prompt).tolist()
+    keys = layout.keys | arm.keys
     if arm.replayed is not None:
         if want is None:
             return Outcome(layout.name, arm.name, skipped="no tokens to replay")
@@ -97,10 +99,9 @@ def _run_arm(path: Path, scale: Scale, layout: Layout, arm: Arm, want: list[int]
             figures = _measure(engine, prompt, scale)
     except Exception as error:  # whatever a card does is a finding, and the other arms may still run
         return Outcome(layout.name, arm.name, error=f"{type(error).__name__}: {error}")
-    differs = want is not None and figures.token_ids != want
-    return Outcome(
-        layout.name, arm.name, figures, "its tokens differ from the first arm's" if differs else None
-    )
+    if want is not None and figures.token_ids != want:
+        return Outcome(layout.name, arm.name, figures, error="its tokens differ from the first arm's")
+    return Outcome(layout.name, arm.name, figures)
 
 
 def _run_layout(path: Path, scale: Scale, layout: Layout, deadline: float) -> Iterator[Outcome]:

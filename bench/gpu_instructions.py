@@ -37,7 +37,8 @@ class _Instruction(NamedTuple):
 
 def _parse(listing: str) -> list[_Instruction]:
     lines = re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(@\S+\s+)?([A-Z]\S*)(.*);", listing, re.MULTILINE)
-    labels, code = {}, list[list[str]]()
+    labels = {}
+    code: list[list[str]] = []
     for label, *instruction in lines:
         if label:
             labels[label] = len(code)
@@ -53,21 +54,21 @@ def _parse(listing: str) -> list[_Instruction]:
 def _paths(code: list[_Instruction], at: int, last: int) -> Iterator[list[str]]:
     """The opcodes of each way from `at` to the branch that closes the loop."""
     opcodes = []
-    while at < last and not ((target := code[at].target) and at < target <= last):
-        opcodes.append(code[at].opcode)
-        at += 1
-    opcodes.append(code[at].opcode)
-    if at == last:
-        yield opcodes
-        return
-    assert target
-    for following in [target, at + 1] if code[at].conditional else [target]:
-        yield from (opcodes + rest for rest in _paths(code, following, last))
+    for i in range(at, last):
+        opcodes.append(code[i].opcode)
+        target = code[i].target
+        if target is not None and i < target <= last:
+            ways = [target, i + 1] if code[i].conditional else [target]
+            for following in ways:
+                yield from (opcodes + rest for rest in _paths(code, following, last))
+            return
+    yield [*opcodes, code[last].opcode]
 
 
 def loop_lengths(listing: str, product: str) -> dict[int, int]:
     """For each count of `product` instructions, the longest turn of an innermost loop that loads weights."""
-    code, longest = _parse(listing), dict[int, int]()
+    code = _parse(listing)
+    longest: dict[int, int] = {}
     loops = [
         (each.target, at) for at, each in enumerate(code) if each.target is not None and each.target < at
     ]
@@ -93,16 +94,19 @@ def count(format: Format, capability: int = 86) -> Counts:
     kernels = pallas_kernels(capability)
     down = format if _HIDDEN % format.block_size == 0 else FORMATS["Q8_0"]
     gate = hollow(format, (_USED, _HIDDEN, _WIDTH))
-    stack, matrix = (
-        GLU(gate, gate, hollow(down, (_USED, _WIDTH, _HIDDEN))),
-        hollow(format, (4 * _WIDTH, _WIDTH)),
-    )
-    x, ids, rows = np.zeros((WINDOW, _WIDTH), np.float32), np.zeros((WINDOW, _USED), np.int32), Rows.of([])
+    stack = GLU(gate, gate, hollow(down, (_USED, _WIDTH, _HIDDEN)))
+    matrix = hollow(format, (4 * _WIDTH, _WIDTH))
+    x = np.zeros((WINDOW, _WIDTH), np.float32)
+    ids = np.zeros((WINDOW, _USED), np.int32)
+    rows = Rows.of([])
     # A step of a thread takes this many weights, and this many products of them with a row.
-    product, weights = (
-        ("FFMA", THREAD_ROWS * _FLOATS_IN_STEP) if format.is_float else ("IDP", THREAD_ROWS * RUN)
-    )
-    products, used = weights if format.is_float else weights // 4, list[Usage]()
+    if format.is_float:
+        product, weights = "FFMA", THREAD_ROWS * _FLOATS_IN_STEP
+        products = weights
+    else:
+        product, weights = "IDP", THREAD_ROWS * RUN
+        products = weights // 4  # each takes four bytes
+    used: list[Usage] = []
 
     def lengths(function: Any, *args: Any) -> Iterator[dict[int, int]]:
         for name, usage in compile_for(capability, function, *in_planes(args)).kernels:
@@ -113,10 +117,10 @@ def count(format: Format, capability: int = 86) -> Counts:
     (dense,) = lengths(kernels.dense, x, [matrix], rows)
     experts = [item for each in lengths(kernels.experts, x, ids, stack, rows) for item in each.items()]
     return Counts(
-        {live: dense[live * products] / weights for live in range(1, WINDOW + 1)},
-        max(length / weights * products / found for found, length in experts),
-        max(usage.registers for usage in used),
-        max(usage.spilled for usage in used),
+        dense={live: dense[live * products] / weights for live in range(1, WINDOW + 1)},
+        experts=max(length / weights * products / found for found, length in experts),
+        registers=max(usage.registers for usage in used),
+        spilled=max(usage.spilled for usage in used),
     )
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -118,8 +118,8 @@ def waits(compiled: Compiled) -> int:
 
 def memory(programs: Sequence[Compiled]) -> int:
     """Of one stage. A prefill chunk leaves out the head, which is on the card all the same."""
-    temporaries = max(program.memory[1] for program in programs)
-    return max(program.memory[0] - program.memory[1] for program in programs) + temporaries
+    temporaries = max(program.temporary_bytes for program in programs)
+    return max(program.lasting_bytes for program in programs) + temporaries
 
 
 def float_copies(compiled: Compiled, part: Part) -> int:
@@ -132,28 +132,34 @@ def float_copies(compiled: Compiled, part: Part) -> int:
     return sum((int(rows), int(columns)) in shapes for rows, columns in found)
 
 
-def launches(compiled: Compiled) -> tuple[int, int, int]:
-    """Launches in all, CUDA graphs, and steps outside any graph."""
+class Launches(NamedTuple):
+    total: int
+    graphs: int  # CUDA's
+    outside: int  # steps outside any graph
+
+
+def launches(compiled: Compiled) -> Launches:
     steps = [line for line in compiled.thunks if re.match(r"\s*(\d+: )?k[A-Z]", line)]
     graphs = sum("kCommandBuffer" in line for line in steps)
-    return len(steps) - graphs, graphs, sum(not line[0].isspace() for line in steps) - graphs
+    outermost = sum(not line[0].isspace() for line in steps)
+    return Launches(total=len(steps) - graphs, graphs=graphs, outside=outermost - graphs)
 
 
 def _row(
     capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
 ) -> dict[str, object]:
     window = compile_stage(capability, model, config, stage, prefill=False)
-    programs = (
-        [window, compile_stage(capability, model, config, stage, prefill=True)] if prefill else [window]
-    )
+    programs = [window]
+    if prefill:
+        programs.append(compile_stage(capability, model, config, stage, prefill=True))
+    spills = [f"{usage.spilled} in {name}" for name, usage in window.kernels if usage.spilled]
     count, graphs, outside = launches(window)
     total = memory(programs)
     return {
         "Window: launches a layer": f"{count / len(stage.layers):.1f}",
         "Graphs + other steps": f"{graphs} + {outside}",
         "Loops": waits(window),
-        "Spilled bytes": ", ".join(f"{use.spilled} in {name}" for name, use in window.kernels if use.spilled)
-        or 0,
+        "Spilled bytes": ", ".join(spills) or 0,
         "Float copies": float_copies(window, model.part(stage.layers)),
         "XLA, GiB": f"{total / 2**30:.2f}",
         "Plan, GiB": f"{stage.total / 2**30:.2f}",
@@ -165,18 +171,18 @@ def _main(args: Any) -> None:
     asked = cli.config_from(args)
     model = flash_next.hollow_model() if args.flash_next else read_weights(asked)[1]
     config, plan = plan_for(asked, model)
-    stages = [(index, stage) for index, stage in enumerate(plan.stages) if index in (args.stages or [index])]
+    wanted = args.stages or range(len(plan.stages))
+    stages = [(index, stage) for index, stage in enumerate(plan.stages) if index in wanted]
     print(f"{plan.resident_experts} of {plan.experts} experts are resident")
     for index, stage in stages:
-        print(
-            f"Stage {index}: at most {idle_share(model, config, stage):.1%} of a one-row window's programs are idle"
-        )
+        idle = idle_share(model, config, stage)
+        print(f"Stage {index}: at most {idle:.1%} of a one-row window's programs are idle")
     for number, (capability, (index, stage)) in enumerate(itertools.product(args.cards, stages)):
-        row = {"Card": f"sm_{capability}", "Stage": index} | _row(
-            capability, model, config, stage, prefill=args.prefill
-        )
-        lines = measure.markdown(list(row), [list(row.values())]).splitlines()
-        print(*lines[-1:] if number else ["", *lines], sep="\n", flush=True)  # a stage takes minutes
+        figures = _row(capability, model, config, stage, prefill=args.prefill)
+        row = {"Card": f"sm_{capability}", "Stage": index} | figures
+        if number == 0:
+            print(f"\n{measure.markdown(list(row), [])}")
+        print(measure.markdown_row(row.values()), flush=True)  # a stage takes minutes
 
 
 if __name__ == "__main__":

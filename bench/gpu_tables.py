@@ -32,7 +32,8 @@ def engine_row(outcome: Outcome, bandwidth: float) -> Row:
     elif outcome.skipped:
         result = f"not run: {outcome.skipped}"
     row: Row = [f"{outcome.layout}: {outcome.arm}", result[:_LONGEST_CELL]]
-    if (figures := outcome.figures) is None:
+    figures = outcome.figures
+    if figures is None:
         return row + [""] * (len(engine_header(bandwidth)) - len(row))
     counters = figures.counters
     return [
@@ -48,7 +49,8 @@ def engine_row(outcome: Outcome, bandwidth: float) -> Row:
 
 
 def _kernel_rows(times: Sequence[KernelTime], repeats: int) -> list[Row]:
-    if not (total := sum(time.seconds for time in times)):
+    total = sum(time.seconds for time in times)
+    if not total:
         return [["the profiler saw no kernel", "", "", ""]]
 
     def row(name: str, some: Sequence[KernelTime]) -> Row:
@@ -67,7 +69,8 @@ def kernel_tables(outcomes: Sequence[Outcome]) -> Iterator[tuple[list[str], list
     """The longest kernels of each layout's first run. The record has them all, for every run."""
     shown = set()
     for outcome in outcomes:
-        if (figures := outcome.figures) and outcome.layout not in shown:
+        figures = outcome.figures
+        if figures and outcome.layout not in shown:
             shown.add(outcome.layout)
             title, columns = f"Random weights, {outcome.layout}: {outcome.arm}", ["Launches", "ms", "Share"]
             yield (

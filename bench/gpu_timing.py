@@ -1,6 +1,7 @@
 """Timed work for a GPU. Each job runs on many copies of its data, so that no cache holds it."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,34 +38,36 @@ class Sizes(NamedTuple):
 
 
 _TYPES = (
-    "IQ3_XXS",
-    "IQ2_XXS",
-    "IQ2_XS",
-    "IQ2_S",
-    "IQ3_S",
-    "IQ4_NL",
-    "IQ4_XS",
-    "Q2_0",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-    "Q8_0",
-)
+    "IQ3_XXS", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q2_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0",
+)  # fmt: skip
 FLASH_NEXT = Sizes(
-    2560,
-    640,
-    10,
-    8192,
-    48,
-    128,
-    512,
-    16,
-    _TYPES,
-    ("Q4_K", "Q6_K", "IQ4_XS", "BF16"),
-    (8192, 24576, 65536, 196608),
-    (32, 64, 128),
+    width=2560,
+    hidden=640,
+    used=10,
+    context=8192,
+    heads=48,
+    head=128,
+    chunk=512,
+    copies=16,
+    types=_TYPES,
+    dense_types=("Q4_K", "Q6_K", "IQ4_XS", "BF16"),
+    threads=(8192, 24576, 65536, 196608),
+    matmul_rows=(32, 64, 128),
 )
-TOY = Sizes(256, 32, 2, 64, 2, 16, 16, 1, ("Q8_0",), ("BF16",), (1024,), (16,))
+TOY = Sizes(
+    width=256,
+    hidden=32,
+    used=2,
+    context=64,
+    heads=2,
+    head=16,
+    chunk=16,
+    copies=1,
+    types=("Q8_0",),
+    dense_types=("BF16",),
+    threads=(1024,),
+    matmul_rows=(16,),
+)
 
 
 class Job(NamedTuple):
@@ -86,7 +89,8 @@ def rate(job: Job, kernels: Kernels) -> float:
         return list(after), outputs
 
     data = kernels.arrange(job.data)
-    copies, x = [jax.tree.map(jnp.array, data) for _ in range(job.copies)], jax.device_put(job.x)
+    copies = [jax.tree.map(jnp.array, data) for _ in range(job.copies)]
+    x = jax.device_put(job.x)
 
     def several() -> None:
         nonlocal copies
@@ -99,9 +103,12 @@ def rate(job: Job, kernels: Kernels) -> float:
 
 
 def _job(sizes: Sizes, apply: Callable[..., Any], data: Any, x: Any, weights: int = 0) -> Job:
-    return Job(
-        lambda kernels, data, x: (data, apply(kernels, data, x)), data, x, sizes.copies, nbytes(data), weights
-    )
+    """Of work that only reads its data."""
+
+    def step(kernels: Kernels, data: Any, x: Any) -> tuple[Any, Any]:
+        return data, apply(kernels, data, x)
+
+    return Job(step, data, x, sizes.copies, nbytes(data), weights)
 
 
 def _ones(*shape: int) -> np.ndarray:
@@ -117,7 +124,7 @@ def _weights(name: str, *shape: int) -> QuantizedArray:
 
 
 def read_memory(sizes: Sizes) -> Job:
-    return _job(sizes, lambda _, data, x: data.sum(), _ones(sizes.context, sizes.width), 0)
+    return _job(sizes, lambda _, data, x: data.sum(), _ones(sizes.context, sizes.width), x=0)
 
 
 def dense_bf16(sizes: Sizes) -> Job:
@@ -133,42 +140,53 @@ def experts(sizes: Sizes, name: str, rows: int = 1) -> Job:
     stack = GLU(gate, gate, _weights(down, sizes.used, sizes.width, sizes.hidden))
     ids = np.full((max(rows, WINDOW), sizes.used), -1, np.int32)
     ids[:rows] = range(sizes.used)
-    x = _ones(len(ids), sizes.width), ids, _rows(rows)
-    count = 3 * sizes.used * sizes.hidden * sizes.width
-    return _job(sizes, lambda kernels, stack, x: kernels.experts(x[0], x[1], stack, x[2]), stack, x, count)
+
+    def apply(kernels: Kernels, stack: GLU, operands: Any) -> Any:
+        x, ids, rows = operands
+        return kernels.experts(x, ids, stack, rows)
+
+    operands = (_ones(len(ids), sizes.width), ids, _rows(rows))
+    return _job(sizes, apply, stack, operands, weights=3 * sizes.used * sizes.hidden * sizes.width)
 
 
 def dense(sizes: Sizes, name: str, rows: int = 1) -> Job:
-    matrix, x = _weights(name, 4 * sizes.width, sizes.width), (_ones(WINDOW, sizes.width), _rows(rows))
-    return _job(sizes, lambda kernels, w, x: kernels.dense(x[0], [w], x[1]), matrix, x, 4 * sizes.width**2)
+    def apply(kernels: Kernels, matrix: QuantizedArray, operands: Any) -> Any:
+        x, rows = operands
+        return kernels.dense(x, [matrix], rows)
+
+    matrix = _weights(name, 4 * sizes.width, sizes.width)
+    operands = (_ones(WINDOW, sizes.width), _rows(rows))
+    return _job(sizes, apply, matrix, operands, weights=math.prod(matrix.shape))
 
 
 def _attention(sizes: Sizes) -> Job:
-    pages = np.random.default_rng(0).permutation(-(-sizes.context // PAGE))
-    cached = CachedRows.zeros((len(pages), 2, PAGE, 2 * sizes.head), "int8")
-    spec = AttentionSpec(width=2 * sizes.head)
-    rows = Rows.of([Run(sizes.context - 1, 1, 0)], pages=pages[None])
-    x = _ones(WINDOW, sizes.heads // 2 + sizes.heads // 2 % 2, 2 * sizes.head), rows
-    return _job(
-        sizes,
-        lambda kernels, cache, x: kernels.attend(spec, x[0], cache, x[1], None),
-        KVCache(cached, cached),
-        x,
-    )
+    kv_heads, width = 2, 2 * sizes.head
+    heads = kv_heads * math.ceil(sizes.heads // 2 / kv_heads)
+    pages = np.random.default_rng(0).permutation(math.ceil(sizes.context / PAGE))
+    cached = CachedRows.zeros((len(pages), kv_heads, PAGE, width), "int8")
+
+    def apply(kernels: Kernels, cache: KVCache, operands: Any) -> Any:
+        q, rows = operands
+        return kernels.attend(AttentionSpec(width=width), q, cache, rows, None)
+
+    operands = (_ones(WINDOW, heads, width), Rows.of([Run(sizes.context - 1, 1, 0)], pages=pages[None]))
+    return _job(sizes, apply, KVCache(cached, cached), operands)
 
 
 def _delta(sizes: Sizes) -> Job:
     """One step is folded in and another answered, so the memory is read and written once."""
     heads, head = sizes.heads, sizes.head
     memory, gates = _ones(1, heads, head, head), _ones(1, WINDOW, heads)
-    log = Steps._make([_ones(1, WINDOW, heads, head) / head, _ones(1, WINDOW, heads, head), gates, -gates])
-    x = _ones(WINDOW, heads, head), log, Replay(*np.array([[0], [0], [1], [1], [2], [0]], np.int32))
+    vectors = _ones(1, WINDOW, heads, head)
+    log = Steps._make([vectors / head, vectors, gates, -gates])
+    run = {"sequence": 0, "folded": 0, "settled": 1, "start": 1, "stop": 2, "empty": 0}
+    replay = Replay(**{field: jnp.array([value], jnp.int32) for field, value in run.items()})
     return Job(
-        lambda kernels, memory, x: kernels.delta_steps(DeltaSpec(width=head), memory, *x),
-        memory,
-        x,
-        2 * sizes.copies,
-        2 * memory.nbytes,
+        step=lambda kernels, memory, x: kernels.delta_steps(DeltaSpec(width=head), memory, *x),
+        data=memory,
+        x=(_ones(WINDOW, heads, head), log, replay),
+        copies=2 * sizes.copies,
+        bytes=2 * memory.nbytes,
     )
 
 

@@ -70,7 +70,8 @@ def _main(args: Any) -> int:
     if args.rank is None:
         command = [sys.executable, "-m", "bench.hosts", f"--repeats={args.repeats}"]
         command.append(f"--coordinator={free_address()}")
-        return int(any(run_together([[*command, f"--rank={rank}"] for rank in range(2)], seconds=600)))
+        codes = run_together([[*command, f"--rank={rank}"] for rank in range(2)], seconds=600)
+        return 1 if any(codes) else 0
     jax.distributed.initialize(args.coordinator, 2, args.rank, coordinator_bind_address=args.coordinator)
     table = _measure(args.repeats)
     if args.rank == 0:

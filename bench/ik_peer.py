@@ -21,7 +21,8 @@ class CannotRun(StrataError):
 
 
 def find(program: str) -> str:
-    if not (path := shutil.which(program)):
+    path = shutil.which(program)
+    if not path:
         raise StrataError(
             f"{program} is not a program; --ik_bench takes the path of ik_llama.cpp's llama-bench"
         )
@@ -39,9 +40,8 @@ def rates(
     if done.returncode:
         raise CannotRun(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
     try:
-        _, prefill, decoding = json.loads(
-            done.stdout[done.stdout.index("[\n") :]
-        )  # repacking prints a line first
+        start = done.stdout.index("[\n")  # repacking prints a line first
+        _, prefill, decoding = json.loads(done.stdout[start:])
         return prefill["avg_ts"], decoding["avg_ts"]
     except (ValueError, KeyError, TypeError):
         raise StrataError(f"{program} did not answer as ik_llama.cpp's llama-bench does") from None

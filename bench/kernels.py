@@ -24,7 +24,8 @@ def _rates(weights: QuantizedArray, args: Any) -> list[str]:
     """For each row count, and then one row's share of the bandwidth, which is measured in turns with them."""
     arms = {str(count): measure.product_rate(weights, count, args.threads) for count in _COUNTS}
     runs = measure.alternate(arms | {"memory": args.read_rate}, args.repeats)
-    limit, rates = max(runs["memory"]), [np.median(runs[str(count)]) for count in _COUNTS]
+    limit = max(runs["memory"])
+    rates = [np.median(runs[str(count)]) for count in _COUNTS]
     return [*(f"{rate:.1f}" for rate in rates), f"{rates[0] / limit:.0%} of {limit:.0f}"]
 
 
@@ -32,7 +33,8 @@ def _row(name: str, args: Any) -> list[str]:
     if name not in FORMATS:
         raise unknown("type", name, FORMATS)
     some = random_weights(np.random.default_rng(0), FORMATS[name], 256, _WIDTH)
-    weights = some.replace(data=np.tile(some.data, (max(1, (args.megabytes << 20) // some.nbytes), 1)))
+    repeats = max(1, (args.megabytes << 20) // some.nbytes)
+    weights = some.replace(data=np.tile(some.data, (repeats, 1)))
     in_place = _rates(weights, args)
     if weights.format.is_float:
         return [name, *in_place, *[""] * len(in_place)]

@@ -19,7 +19,8 @@ class Peer:
     def ask(self, **request: Any) -> Any:
         assert self._process.stdin and self._process.stdout
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        if not (line := self._process.stdout.readline()):
+        line = self._process.stdout.readline()
+        if not line:
             sys.exit("llama.cpp stopped; does --llama_python have llama-cpp-python?")
         return json.loads(line)
 

@@ -39,7 +39,8 @@ def alternate(arms: Mapping[Name, Callable[[], T]], repeats: int) -> dict[Name, 
     """After a warm-up, run the arms in turn, in reverse order every other time: machines drift."""
     results: dict[Name, list[T]] = {name: [] for name in arms}
     for repeat in range(repeats + 1):
-        for name in list(arms)[:: -1 if repeat % 2 else 1]:
+        order = reversed(list(arms)) if repeat % 2 else arms
+        for name in order:
             results[name].append(arms[name]())
     return {name: runs[1:] for name, runs in results.items()}
 
@@ -62,13 +63,14 @@ def processor() -> str:
     info = Path("/proc/cpuinfo")
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text() if info.exists() else "", re.MULTILINE))
     name = fields.get("model name", platform.machine())
-    return (
-        f"{name} (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else name
-    )
+    if "cpu family" not in fields:
+        return name
+    return f"{name} (family {fields['cpu family']}, model {fields['model']})"
 
 
 def machine(threads: int) -> str:
-    return f"{processor()}, {threads} threads, instruction set {(library.available() or ['none'])[-1]}"
+    *_, best = library.available() or ["none"]
+    return f"{processor()}, {threads} threads, instruction set {best}"
 
 
 def median_rate(results: Iterable[Result], phase: str = "decode") -> float:
@@ -99,7 +101,8 @@ def bandwidth(threads: int) -> float:
 
 def product_rate(weights: QuantizedArray, count: int, threads: int) -> Callable[[], float]:
     """A call that multiplies `count` rows by the weights, natively, and gives the weights' GB/s."""
-    if (kernels := native_kernels(threads, threads)) is None:
+    kernels = native_kernels(threads, threads)
+    if kernels is None:
         raise StrataError(library.NOT_BUILT)
     x = np.random.default_rng(0).standard_normal((WINDOW, weights.shape[1]), np.float32)
     args = jax.device_put((x, [weights.in_place()], Rows.of([Run(0, count, 0)])), jax.devices("cpu")[0])
@@ -113,8 +116,9 @@ def escape(text: object) -> str:
     return line.replace("|", "\\|").replace("<", "&lt;").replace("](", "]\\(")
 
 
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(cells: Sequence[object]) -> str:
-        return f"| {' | '.join(map(escape, cells))} |"
+def markdown_row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(escape, cells))} |"
 
-    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join([markdown_row(header), "|---" * len(header) + "|", *map(markdown_row, rows)])

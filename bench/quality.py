@@ -32,11 +32,11 @@ def score(logits: np.ndarray, reference: np.ndarray, ids: list[int]) -> tuple[fl
     if logits.shape != reference.shape:
         raise StrataError("the model and the reference have different vocabularies")
     surprise, divergence = [], []
-    for i, (own, wanted) in enumerate(
-        zip(map(_log_softmax, logits), map(_log_softmax, reference), strict=True)
-    ):
+    for i in range(len(logits)):
+        own, wanted = _log_softmax(logits[i]), _log_softmax(reference[i])
         divergence.append(np.exp(wanted) @ (wanted - own))
-        surprise += [-own[token] for token in ids[i + 1 : i + 2]]
+        if i + 1 < len(ids):
+            surprise.append(-own[ids[i + 1]])
     return (
         float(np.exp(np.mean(surprise))),
         float(np.mean(divergence)),

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from bench import measure, workloads
 from bench.sections import Table, run_sections
@@ -20,22 +20,31 @@ def _reading_s(results: list[Result]) -> float:
     return sum(span.end_s - span.begin_s for span in spans)
 
 
+class _Timed(NamedTuple):
+    seconds: float
+    tok_s: float  # without the time for prompts
+    answers: list[tuple[list[int], list[float]]]
+
+
+def _timed(arm: Callable[[], list[Result]]) -> _Timed:
+    began = time.perf_counter()
+    results = arm()
+    seconds = time.perf_counter() - began
+    tokens = sum(len(result.token_ids) for result in results)
+    answers = [(result.token_ids, result.logprobs) for result in results]
+    return _Timed(seconds, tokens / (seconds - _reading_s(results)), answers)
+
+
 def _race(arms: Mapping[str, Callable[[], list[Result]]], repeats: int) -> Table:
     """Each arm answers the same prompts. The ratios are to the first."""
-
-    def timed(arm: Callable[[], list[Result]]) -> tuple[float, float, Any]:
-        began = time.perf_counter()
-        results = arm()
-        seconds, tokens = time.perf_counter() - began, sum(len(result.token_ids) for result in results)
-        return seconds, tokens / (seconds - _reading_s(results)), [(r.token_ids, r.logprobs) for r in results]
-
-    runs = measure.alternate({name: functools.partial(timed, arm) for name, arm in arms.items()}, repeats)
-    _, base, (wanted, *_) = zip(*next(iter(runs.values())), strict=True)
+    runs = measure.alternate({name: functools.partial(_timed, arm) for name, arm in arms.items()}, repeats)
+    first = next(iter(runs.values()))
     for name, measured in runs.items():
-        seconds, rates, answers = zip(*measured, strict=True)
-        ratio = statistics.median(rates) / statistics.median(base)
-        is_equal = all(answer == wanted for answer in answers)
-        yield [name, measure.spread(seconds), measure.spread(rates), f"{ratio:.2f}", is_equal]
+        rates = [run.tok_s for run in measured]
+        ratio = statistics.median(rates) / statistics.median(run.tok_s for run in first)
+        is_equal = all(run.answers == first[0].answers for run in measured)
+        seconds = measure.spread([run.seconds for run in measured])
+        yield [name, seconds, measure.spread(rates), f"{ratio:.2f}", is_equal]
 
 
 _COLUMNS = ["Seconds", "Decode tok/s in all", "Ratio", "Same bits"]
@@ -49,7 +58,8 @@ def interleaved(model: str, repeats: int) -> Table:
         streams = [
             engine.stream(prompt, max_tokens=128, ignore_eos=True) for prompt in workloads.QUESTIONS[:2]
         ]
-        *_, lasts = zip(*(streams if alternating else map(list, streams)), strict=True)
+        sources = streams if alternating else [list(stream) for stream in streams]
+        *_, lasts = zip(*sources, strict=True)
         return [step.result for step in lasts]
 
     arms = {"in turn": False, "a token of each at a time": True}

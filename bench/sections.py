@@ -14,6 +14,11 @@ from strata_jax.base.errors import StrataError, unknown
 Table = Iterator[Sequence[object]]
 
 
+def show(table: Table) -> None:
+    header, *rows = table
+    print(measure.markdown(list(map(str, header)), rows), end="\n\n", flush=True)
+
+
 def run_sections(
     name: str,
     description: str | None,
@@ -37,8 +42,7 @@ def run_sections(
             if with_mtp and (section in headed) != bool(args.mtp):
                 raise StrataError(f"the section {section} {'takes no' if args.mtp else 'needs'} --mtp")
         for section in chosen:
-            header, *rows = sections[section](args.model, args.repeats)
-            print(measure.markdown(list(map(str, header)), rows), end="\n\n", flush=True)
+            show(sections[section](args.model, args.repeats))
 
     parser = cli.Parser(name, description)
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(plain)}")

@@ -47,6 +47,13 @@ def started(command: Sequence[object]) -> Iterator[int]:
             process.terminate()
 
 
+def _has_token(chunk: dict[str, Any]) -> bool:
+    for choice in chunk["choices"]:
+        if choice["finish_reason"] or any(text for key, text in choice["delta"].items() if key != "role"):
+            return True
+    return False
+
+
 def chat(port: int, **body: Any) -> Timing:
     began, first_s = time.perf_counter(), 0.0
     body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -54,15 +61,13 @@ def chat(port: int, **body: Any) -> Timing:
         connection.request(
             "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
         )
-        if (reply := connection.getresponse()).status != 200:
+        reply = connection.getresponse()
+        if reply.status != 200:
             raise StrataError(f"the server on port {port} answered {reply.read().decode()}")
         for line in reply:
             if not line.startswith(b"data: {"):
                 continue
             last = line.removeprefix(b"data: ")
-            for choice in () if first_s else json.loads(last)["choices"]:
-                if choice["finish_reason"] or any(
-                    text for key, text in choice["delta"].items() if key != "role"
-                ):
-                    first_s = time.perf_counter() - began
+            if not first_s and _has_token(json.loads(last)):
+                first_s = time.perf_counter() - began
     return Timing(first_s, time.perf_counter() - began, json.loads(last)["usage"]["completion_tokens"])

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from bench import measure, servers, workloads
-from bench.sections import Table
+from bench.sections import Table, show
 from strata_jax import Engine
 from strata_jax.api import cli
 from strata_jax.cpu import machine
@@ -62,18 +62,8 @@ def _round(port: int, clients: int) -> _Round:
 
 def _peer(path: str, model: str) -> list[object]:
     """Its command, with the settings that did best in one trial at the most clients."""
-    common = [
-        path,
-        "-m",
-        model,
-        "-c",
-        _CONTEXT,
-        "-np",
-        max(_CLIENTS),
-        "-t",
-        machine.usable_cores(),
-        "--offline",
-    ]
+    common: list[object] = [path, "-m", model, "--offline"]
+    common += ["-c", _CONTEXT, "-np", max(_CLIENTS), "-t", machine.usable_cores()]
 
     def rate(settings: tuple[str, ...]) -> float:
         with servers.started([*common, *settings]) as port:
@@ -150,10 +140,6 @@ def cost_of_constraints(engine: Engine, repeats: int) -> Table:
 
 
 def _main(args: Any) -> None:
-    def show(table: Table) -> None:
-        header, *rows = table
-        print(measure.markdown(list(map(str, header)), rows), end="\n\n", flush=True)
-
     print(measure.machine(machine.usable_cores()), "\n")
     keys = {"context": _CONTEXT, "draft": "none", "devices": 1}
     flags = [f"--{name}={value}" for name, value in keys.items()]

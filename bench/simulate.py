@@ -106,9 +106,8 @@ def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, toke
         chunk=0, kv="int8", context=tokens + 1, pending=0, slots=1, pages=tokens // PAGE + 1, page=PAGE
     )
     drafting = Drafting([_Drafter(acceptance, tokens, machine.draft, clock)], spec, guess=guess)
-    scheduler = Scheduler(
-        Memory(capacity, Budget(0, 0, 0, 0)), Programs(depth, lengths=(1,), grain=1), drafting
-    )
+    no_cache = Budget(total=0, page=0, checkpoint=0, checkpoints=0)
+    scheduler = Scheduler(Memory(capacity, no_cache), Programs(depth, lengths=(1,), grain=1), drafting)
     task = Generate(Sampling(Settings(), 0, 1), tokens + 1, is_last=lambda _: False)
     scheduler.add(0, Request(prompt=np.array([_RIGHT], np.int32), task=task))
     jobs: dict[int, _Job] = {}

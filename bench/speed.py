@@ -55,19 +55,23 @@ def _llama_arms(path: str, ids: list[int], args: Any, stack: contextlib.ExitStac
 
 def _ik_arms(path: str, args: Any) -> Iterator[tuple[Arm, Callable[[], Rates]]]:
     """From one run of each setting, the best for each phase: with its repacking, and without."""
-    for repack in "01":
-        tried = {}
+    sizes = {"threads": args.threads, "prompt": args.prompt, "decode": args.decode}
+    for repack in ("0", "1"):
+        arms: Arms = {}
+        trials: dict[Arm, Rates] = {}
         for settings in ik_peer.SETTINGS:
             flags = ["-rtr", repack, *settings]
-            sizes = {"threads": args.threads, "prompt": args.prompt, "decode": args.decode}
-            run = functools.partial(ik_peer.rates, args.ik_bench, path, flags, **sizes)
+            arm = Arm("ik_llama.cpp", " ".join(flags))
+            arms[arm] = functools.partial(ik_peer.rates, args.ik_bench, path, flags, **sizes)
             try:
-                tried[Arm("ik_llama.cpp", " ".join(flags))] = run(), run
+                trials[arm] = arms[arm]()
             except ik_peer.CannotRun as cause:
-                say(f"ik_llama.cpp is left out with {' '.join(flags)}: {cause}")
-        for phase in _PHASES if tried else ():
-            best = max(tried, key=lambda arm: tried[arm][0][phase])
-            yield best, tried[best][1]
+                say(f"ik_llama.cpp is left out with {arm.settings}: {cause}")
+        if not trials:
+            continue
+        for phase in _PHASES:
+            best = max(trials, key=lambda arm: trials[arm][phase])
+            yield best, arms[best]
 
 
 def _race(path: str, args: Any) -> tuple[Runs, int]:
@@ -87,11 +91,11 @@ def _race(path: str, args: Any) -> tuple[Runs, int]:
             ids = measure.random_ids(args.prompt + args.decode, len(engine.tokenizer))
             arms[arm] = functools.partial(_ours, engine, ids[: args.prompt], args.decode)
         arms |= _llama_arms(path, ids, args, stack)
-        arms |= _ik_arms(path, args) if args.ik_bench else {}
+        if args.ik_bench:
+            arms.update(_ik_arms(path, args))
         model = engine._runtime.loop.runner.pipeline.model
-        return measure.alternate(arms, args.repeats), sum(
-            map(active_bytes, model.blocks)
-        ) + model.head.output.weight.nbytes
+        token_bytes = sum(map(active_bytes, model.blocks)) + model.head.output.weight.nbytes
+        return measure.alternate(arms, args.repeats), token_bytes
 
 
 def _median(runs: Runs, arm: Arm, phase: int) -> float:
@@ -114,11 +118,13 @@ def _main(args: Any) -> None:
         )
     summary = []
     for path in args.models:
-        name, (runs, read) = path.rpartition("/")[2], _race(path, args)
+        name = path.rpartition("/")[2]
+        runs, token_bytes = _race(path, args)
         rows = [[arm, *(measure.spread([r[phase] for r in runs[arm]]) for phase in _PHASES)] for arm in runs]
         print(measure.markdown([name, "Prefill tok/s", "Decode tok/s"], rows), end="\n\n", flush=True)
         peers = [arm for arm in runs if arm.engine != OURS.engine]
-        share = _median(runs, OURS, _DECODE) * read / 1e9 / (limit := measure.bandwidth(args.threads))
+        limit = measure.bandwidth(args.threads)
+        share = _median(runs, OURS, _DECODE) * token_bytes / 1e9 / limit
         cells = [
             cell for phase in (_DECODE, _PREFILL) for cell in against_the_fastest(runs, OURS, phase, peers)
         ]

@@ -164,7 +164,6 @@ def prompt_ids(template: ChatTemplate, workload: str, length: int, seed: int = 0
     full = encode(opening + "".join(more(rng) for _ in range(length // 4 + 1)))
     if length < len(bare):
         raise StrataError(f"the {workload} workload needs at least {len(bare)} tokens, not {length}")
-    ending = next(
-        (i for i, (a, b) in enumerate(zip(bare[::-1], full[::-1], strict=False)) if a != b), len(bare)
-    )
+    pairs = zip(reversed(bare), reversed(full), strict=False)
+    ending = next((i for i, (a, b) in enumerate(pairs) if a != b), len(bare))  # the task and the template's
     return full[: length - ending] + full[len(full) - ending :]

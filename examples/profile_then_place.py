@@ -7,11 +7,12 @@ import strata_jax
 
 model = sys.argv[1] if sys.argv[1:] else None
 with tempfile.TemporaryDirectory() as folder:
+    path = f"{folder}/profile.json"
     with strata_jax.load(model) as engine:
         profile = engine.profile(
             ["Write a Python function that sorts words.", "What is a Python set?"], max_tokens=48
         )
-        profile.save(path := f"{folder}/profile.json")
+        profile.save(path)
         quarter = engine.plan.experts // 4
 
     for name, chosen in [("no profile", None), ("profile", path)]:

@@ -22,7 +22,8 @@ _SCALARS = {bool: _KINDS.BOOL, int: _KINDS.UINT32, float: _KINDS.FLOAT32, str: _
 
 def write(path: Path, keys: Mapping[str, Any], arrays: Mapping[str, QuantizedArray | None]) -> Path:
     """A key or tensor that is None is left out. Hollow tensors are filled one at a time, as they are written."""
-    present, rng = {name: a for name, a in arrays.items() if a is not None}, np.random.default_rng(0)
+    present = {name: array for name, array in arrays.items() if array is not None}
+    rng = np.random.default_rng(0)
     with contextlib.closing(gguf.GGUFWriter(path, "")) as writer:
         writer.kv_data[0].clear()
         for key, value in keys.items():

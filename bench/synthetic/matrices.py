@@ -36,8 +36,10 @@ def mixed_blocks(rng: np.random.Generator, name: str, shape: tuple[int, ...], ga
         return floats(rng, name, shape, gain)
     if shape[-1] % 256 == 0 and not any(part in name for part in ("gate_inp", "indexer")):
         kinds = ["IQ2_XS", "IQ3_S", "IQ2_S", "IQ3_XXS", "IQ2_XXS", "Q4_K", "Q6_K", "IQ4_XS", "Q5_K", "BF16"]
+    elif "ffn_down" in name:
+        kinds = ["Q2_0", "IQ4_NL"]
     else:
-        kinds = ["Q2_0", "IQ4_NL"] if "ffn_down" in name else ["IQ4_NL"] if "embd" in name else ["BF16"]
+        kinds = ["IQ4_NL"] if "embd" in name else ["BF16"]
     return random_weights(rng, by_name(name, kinds), *shape)
 
 

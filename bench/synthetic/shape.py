@@ -66,6 +66,11 @@ class Shape:
     def hybrid(self) -> bool:
         return self.arch in ("qwen4exp", "qwen35moe", "qwen35", "qwen3next")
 
+    @property
+    def blocks(self) -> int:
+        """With the MTP block."""
+        return self.layers + 1 if self.mtp else self.layers
+
     def attends(self, layer: int) -> bool:
         return not self.hybrid or (layer + 1) % self.interval == 0 or layer >= self.layers
 
@@ -84,7 +89,7 @@ def _qwen4exp(s: Shape) -> dict[str, Any]:
         "attention.indexer.head_count": s.index_heads,
         "attention.indexer.key_length": s.index,
         "attention.indexer.top_k": s.index_tokens,
-        "attention.compress_ratios": [4 * s.attends(i) for i in range(s.layers + s.mtp)],
+        "attention.compress_ratios": [4 if s.attends(i) else 0 for i in range(s.blocks)],
         "embedding_length_per_layer_input": s.d // len(s.ple_sizes),
         "ple.layers": [s.ple_layer],
         "ple.ngram_size": 3,
@@ -140,9 +145,8 @@ _OWN_KEYS = {"qwen4exp": _qwen4exp, "gemma4": _gemma4, "deepseek2": _deepseek2}
 
 
 def metadata(s: Shape) -> dict[str, Any]:
-    blocks = s.layers + s.mtp
     keys: dict[str, Any] = {
-        "block_count": blocks,
+        "block_count": s.blocks,
         "context_length": s.context,
         "embedding_length": s.d,
         "feed_forward_length": s.ff,

@@ -1,6 +1,7 @@
 """Every tensor of an architecture, under its GGUF name."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -15,7 +16,7 @@ def tensors(shape: Shape, seed: int = 0) -> dict[str, QuantizedArray]:
     """The tests' stored logits depend on the order in which these are drawn."""
     builder = _BUILDERS.get(shape.arch, _Builder)(shape, seed)
     builder.ends()
-    for layer in range(shape.layers + shape.mtp):
+    for layer in range(shape.blocks):
         builder.block(layer)
     if shape.mtp:
         builder.mtp(f"blk.{shape.layers}.nextn.")
@@ -55,7 +56,8 @@ class _Builder:
         self.matrix(f"{prefix}ffn_down{suffix}", *lead, d, width, gain=gain**-2)
 
     def attention(self, prefix: str, s: Shape) -> None:
-        self.matrix(f"{prefix}attn_q", s.heads * s.head * (1 + s.hybrid), s.d)
+        per_head = 2 * s.head if s.hybrid else s.head  # a hybrid has a gate beside each query
+        self.matrix(f"{prefix}attn_q", s.heads * per_head, s.d)
         self.matrix(f"{prefix}attn_k", s.kv_heads * s.head, s.d)
         self.matrix(f"{prefix}attn_v", s.kv_heads * s.head, s.d)
         self.matrix(f"{prefix}attn_output", s.d, s.heads * s.head, gain=2)
@@ -87,7 +89,7 @@ class _Builder:
 
     def ngrams(self, prefix: str) -> None:
         s = self.shape
-        rows = -(-sum(s.ple_sizes) // _TABLE_PADDING) * _TABLE_PADDING
+        rows = math.ceil(sum(s.ple_sizes) / _TABLE_PADDING) * _TABLE_PADDING
         self.matrix("per_layer_token_embd", rows, s.d // len(s.ple_sizes), gain=3)
         self.matrix(f"{prefix}ple_key", self.residual, s.d)
         self.matrix(f"{prefix}ple_value", s.d, s.d)
