@@ -9,9 +9,8 @@ import tracemalloc
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-if (
-    "STRATA_JAX_CACHE" not in os.environ
-):  # workers and subprocesses share one compile cache, apart from the user's
+# Workers and subprocesses share one compile cache, apart from the user's.
+if "STRATA_JAX_CACHE" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory(prefix="strata-jax-tests-")
     os.environ["STRATA_JAX_CACHE"] = _CACHE.name
 

@@ -83,14 +83,14 @@ def explore(load, stages, examples):
         engine = load(devices=count, spec=spec, guess=guess, draft=drafter)
         got = run(engine, tiny.PROMPT[:length], max_tokens=40, ignore_eos=True, **SAMPLING[sampling])
         assert_same(got, want)
-        assert got[0].effective.kernels == "native" and not any(
-            "XLA" in note for note in got[0].effective.notes
-        )
-        totals.update(got[0].counters)
+        result, _ = got
+        assert result.effective.kernels == "native"
+        assert not any("XLA" in note for note in result.effective.notes)
+        totals.update(result.counters)
 
     for count in stages:
-        check(count, 8, "always", 1, 21, 0)
-        check(count, 3, "always", 0.8, 21, 2)
+        check(count, spec=8, guess="always", accuracy=1, length=21, sampling=0)
+        check(count, spec=3, guess="always", accuracy=0.8, length=21, sampling=2)
     choices = (
         stages,
         range(1, 9),
@@ -99,9 +99,12 @@ def explore(load, stages, examples):
         [21, 1],
         range(len(SAMPLING)),
     )
-    given = hypothesis.given(st.tuples(*map(st.sampled_from, choices)))
-    hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))(
-        given(lambda drawn: check(*drawn))
-    )()
+
+    @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(st.tuples(*map(st.sampled_from, choices)))
+    def check_drawn(drawn):
+        check(*drawn)
+
+    check_drawn()
     assert 0 < totals["accepted"] < totals["drafted"]
     assert 0 < totals["guesses_held"] < totals["guesses"] and totals["rollbacks"]

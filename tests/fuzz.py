@@ -37,34 +37,17 @@ HANG_S = 120
 INTEGERS = [0, 1, 2, 3, 7, 31, 32, 33, 255, 256, 9999]
 INTEGERS += [2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**62, 2**63, 2**64 - 1]
 FLOATS = [0.0, -0.0, 0.5, 1.0, -1.0, 1e-45, 3e38, 1e308, float("inf"), float("nan")]
-TEXTS = [
-    "",
-    " ",
-    "a",
-    "a b",
-    "1",
-    "auto",
-    "none",
-    "../x",
-    "/",
-    "\0",
-    "\n",
-    "雪",
-    "x" * 300,
-    "{{",
-    "{% for %}",
-]
+TEXTS = ["", " ", "a", "a b", "1", "auto", "none", "../x", "/", "\0", "\n", "雪"]
+TEXTS += ["x" * 300, "{{", "{% for %}"]
 WORDS = [*"[]{}:,-&*!|>'\"#%?\t\n\r\0", "\n  ", ": ", "- ", "---\n", "&a ", "*a", "<<: "]
 WORDS += ["[" * 2000, "9" * 5000, "1e999", "\\ud800"]
 
 
 def gguf_value(rng):
     kind = rng.choice([INTEGERS, [-1, -(2**63)], FLOATS, TEXTS, [True, False]])
-    return (
-        rng.choice(kind)
-        if rng.random() < 0.6
-        else rng.choices(kind, k=rng.choice([0, 1, 2, 5, tiny.VOCABULARY]))
-    )
+    if rng.random() < 0.6:
+        return rng.choice(kind)
+    return rng.choices(kind, k=rng.choice([0, 1, 2, 5, tiny.VOCABULARY]))
 
 
 def json_value(rng):
@@ -112,11 +95,9 @@ def changed_tree(rng, tree, value=json_value):
 
 
 def changed_json(rng, data):
-    return (
-        changed_bytes(rng, data)
-        if rng.random() < 0.2
-        else json.dumps(changed_tree(rng, json.loads(data))).encode()
-    )
+    if rng.random() < 0.2:
+        return changed_bytes(rng, data)
+    return json.dumps(changed_tree(rng, json.loads(data))).encode()
 
 
 def use(file):
@@ -159,9 +140,8 @@ def gguf_metadata(folder):
         file = rng.choice(files)
         metadata = changed_tree(rng, file.metadata, gguf_value)
         if rng.random() < 0.2:
-            metadata[f"{file.metadata['general.architecture']}.{rng.choice(optional.split())}"] = gguf_value(
-                rng
-            )
+            value, key = gguf_value(rng), rng.choice(optional.split())
+            metadata[f"{file.metadata['general.architecture']}.{key}"] = value
         use(ModelFile(file.path, metadata, file.tensors))
 
     return case
@@ -265,7 +245,9 @@ def outcomes(target, folder, seeds):
                     raise
                 outcome = error
             peak = tracemalloc.get_traced_memory()[1]
-            yield seed, MemoryError(f"it took {peak:,} bytes") if peak > MOST_BYTES else outcome
+            if peak > MOST_BYTES:
+                outcome = MemoryError(f"it took {peak:,} bytes")
+            yield seed, outcome
     finally:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, handler)

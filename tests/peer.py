@@ -48,7 +48,10 @@ def rows_take_the_data_path(other):
         assert peers.receive(f"ready for {name}", other) is None
         peers.send(name, other, {"rows": sent})
         np.testing.assert_array_equal(peers.receive(name, other)["rows"], np.asarray(sent), strict=True)
-        assert peers.bytes_pulled - before > sent.nbytes if pulled else peers.bytes_pulled == before, name
+        if pulled:
+            assert peers.bytes_pulled - before > sent.nbytes, name
+        else:
+            assert peers.bytes_pulled == before, name
     peers.close()
 
 

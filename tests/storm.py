@@ -55,7 +55,7 @@ def calls(seed, count):
 
 def letters_only(tokens, logits):
     """Random models write broken UTF-8, which no template could give back unchanged."""
-    return logits.at[97:123].add(1e3)
+    return logits.at[ord("a") : ord("z") + 1].add(1e3)
 
 
 def perform(engine, call, said, totals):
@@ -95,9 +95,11 @@ def perform(engine, call, said, totals):
 
 def alone(load, call):
     said = []
-    for one in [call | {"prompts": [p]} for p in call["prompts"]] if "prompts" in call else [call]:
+    singles = [call | {"prompts": [prompt]} for prompt in call["prompts"]] if "prompts" in call else [call]
+    for single in singles:
         with load(draft="none") as engine:
-            collections.deque(perform(engine, one, said, collections.Counter()), 0)
+            for _ in perform(engine, single, said, collections.Counter()):
+                pass
     return said
 
 
@@ -115,6 +117,6 @@ def storm(engine, calls, seed, totals):
         if waiting and (not running or rng.random() < 0.5):
             running.append(waiting.pop())
         chosen = rng.choice(running)
-        if next(chosen, "ended"):
+        if next(chosen, "ended") == "ended":
             running.remove(chosen)
     return said

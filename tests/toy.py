@@ -76,7 +76,8 @@ class Runner:
             values = self._rows(entry, own, batch)
             if entry.sampling:
                 choices[entry.sequence] = Choices([value % 2 for value in values], values)
-            arrays += [values] if batch.readout else []
+            if batch.readout:
+                arrays.append(values)
         rows = np.zeros(sum(map(len, tokens)))
         assert batch.chunk or len(rows) <= WINDOW
         return Outcome(1.0, rows, rows, 0, choices, arrays, exports)
@@ -115,7 +116,7 @@ class Engine:
         capacity = Capacity(
             kv="f32", context=CONTEXT, chunk=0, pending=0, slots=slots, pages=pages, page=PAGE
         )
-        self.memory = Memory(capacity, Budget(cache, page=1, checkpoint=2 * recurrent, checkpoints=5))
+        self.memory = Memory(capacity, Budget(cache, page=1, checkpoint=2 if recurrent else 0, checkpoints=5))
         sources = [Coin(self.rng)] if spec > 1 else []
         self.scheduler = Scheduler(self.memory, programs, Drafting(sources, spec, guess="always"))
         self.runner = Runner(programs, recurrent)

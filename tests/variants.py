@@ -30,9 +30,11 @@ def random(*shape):
 
 def with_scales(name, *parts):
     """As NVFP4 and FP8 files have them, beside the scales that are only for inputs in FP8."""
-    (keys, arrays), rng = start(name), np.random.default_rng(0)
+    keys, arrays = start(name)
+    rng = np.random.default_rng(0)
     for key, array in list(arrays.items()):
-        if (stem := key.removesuffix(".weight")).rpartition(".")[2] in parts:
+        stem = key.removesuffix(".weight")
+        if stem.rpartition(".")[2] in parts:
             count = array.shape[:-2] or (1,)
             arrays[f"{stem}.scale"] = tiny.as_f32(rng.uniform(0.5, 1.5, count))
             arrays[f"{stem}.input_scale"] = tiny.as_f32(np.full(count, 3))

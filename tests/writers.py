@@ -63,7 +63,8 @@ def main(shim, model, *folders):
     writers = {"profile": profile, "checkpoint": checkpoint, "study": study}
     for folder in map(Path, folders):
         write = writers.get(folder.name, lambda folder: chat.save(folder / "chat"))
-        (rehearsal := folder.with_suffix(".rehearsal")).mkdir()
+        rehearsal = folder.with_suffix(".rehearsal")
+        rehearsal.mkdir()
         ramp(rehearsal)
         write(rehearsal)
         armed.value = 1
