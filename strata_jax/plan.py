@@ -1,57 +1,75 @@
-"""Print where a model would go, from its headers alone.
+"""Say whether a model will run here, and how fast at best. Only its headers are read; no weights are downloaded.
 
-With --device_memory, the plan is for cards of that size, whether or not this machine has them.
+With --cards or --device_memory, the plan is for those cards, whether or not this machine has them.
 """
 
+import functools
 import json
-from typing import Annotated, Any
+from typing import Any
 
-from strata_jax import Config, Plan, StrataError
+from strata_jax import Config, StrataError
 from strata_jax.api import cli
 from strata_jax.base.config import device_count
-from strata_jax.base.notes import Notes
-from strata_jax.base.settings import Some, between, parse
-from strata_jax.models.model import Model
-from strata_jax.placement.fit import budgets, fit_config
-from strata_jax.placement.layout import lay_out, read_weights
-from strata_jax.placement.planner import Card, make_plan
+from strata_jax.base.settings import Size, Some, parse
+from strata_jax.cpu import machine
+from strata_jax.forecast import hardware, report
+from strata_jax.forecast.cards import Bandwidth
+from strata_jax.forecast.forecast import FindHardware, forecast
+from strata_jax.placement.devices import HOST_GB_S
 
-_SOME_CARD_GB_S = 360.0
-_Speeds = Some[Annotated[float, between(1, 1e6)]]
+_DISK_GB_S = 2.0  # an NVMe drive
 
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("strata_jax.plan", __doc__)
-    parser.add_switch("json", "print JSON instead of a table")
-    parser.add_argument("--bandwidth", metavar="192,936", help="GB/s of each absent card, for split: auto")
+    parser.add_switch("json", "print JSON instead of text")
+    parser.add_argument("--cards", metavar="p4,p4,p4", help="cards to plan for: names, or as in 20GiB@800")
+    parser.add_argument("--bandwidth", metavar="192,936", help="GB/s of each absent card")
+    parser.add_argument("--ram", metavar="SIZE", help="free RAM to plan for (default: this machine's)")
+    parser.add_argument(
+        "--ram_bandwidth", metavar="X", default=HOST_GB_S, help=f"GB/s of RAM (default: {HOST_GB_S:g})"
+    )
+    parser.add_argument(
+        "--disk_bandwidth",
+        metavar="X",
+        default=_DISK_GB_S,
+        help=f"GB/s of the disk (default: {_DISK_GB_S:g})",
+    )
     parser.add_config()
     return parser
 
 
-def _for_absent_cards(asked: Config, model: Model, bandwidth: str | None, notes: Notes) -> Plan:
-    shards = asked.expert_shards
-    config = fit_config(asked, model, device_count(asked, default=shards) // shards, notes)
-    count, sizes = device_count(config), budgets(config)
-    speeds = parse("bandwidth", _Speeds, bandwidth or _SOME_CARD_GB_S)
-    if len(speeds) == 1:
-        speeds *= count
-    if len(speeds) != count:
-        raise StrataError(f"bandwidth has {len(speeds)} values for {count} devices")
-    stages = (slice(i, i + shards) for i in range(0, count, shards))
-    return make_plan(model, config, [Card(min(filter(None, sizes[own])), min(speeds[own])) for own in stages])
+def _config(args: Any) -> Config:
+    """--cards says how many there are, unless another flag does."""
+    config = cli.config_from(args)
+    if args.cards and config.cards and not (args.devices or args.split):
+        count = len(config.cards)
+        return config if device_count(config) == count else config.replace(devices=count)
+    return config
 
 
-def _main(args: Any) -> None:
-    asked = cli.config_from(args)
-    if args.bandwidth and asked.device_memory == "auto":
-        raise StrataError("--bandwidth describes absent cards, so it needs --device_memory")
-    _, model = read_weights(asked)
-    notes = Notes(asked.strict)
-    if asked.device_memory != "auto":
-        plan = _for_absent_cards(asked, model, args.bandwidth, notes)
-    else:
-        plan = lay_out(asked, model, notes).plan
-    print(json.dumps(plan.to_dict()) if args.json else plan)
+def _hardware(args: Any, config: Config) -> FindHardware:
+    if hardware.is_for_absent_cards(config, named=bool(args.cards)):
+        speeds = parse("bandwidth", Some[Bandwidth], args.bandwidth) if args.bandwidth else ()
+        return functools.partial(hardware.absent, bandwidths=speeds)
+    if args.bandwidth:
+        raise StrataError("--bandwidth describes absent cards, so it needs --cards or --device_memory")
+    return hardware.present
+
+
+def _host(args: Any) -> hardware.Host:
+    return hardware.Host(
+        free_ram=parse("ram", Size, args.ram) if args.ram else machine.available_memory(),
+        ram_bandwidth=parse("ram_bandwidth", Bandwidth, args.ram_bandwidth),
+        disk_bandwidth=parse("disk_bandwidth", Bandwidth, args.disk_bandwidth),
+    )
+
+
+def _main(args: Any) -> int:
+    config = _config(args)
+    answer = forecast(config, _hardware(args, config), _host(args))
+    print(json.dumps(report.as_dict(answer)) if args.json else report.as_text(answer))
+    return 0 if answer.runs else 1
 
 
 if __name__ == "__main__":

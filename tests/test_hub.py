@@ -3,7 +3,6 @@
 import pwd
 import shutil
 import socket
-import threading
 
 import huggingface_hub
 import pytest
@@ -43,9 +42,7 @@ def hub_at(tmp_path, monkeypatch):
 @pytest.fixture
 def server():
     with MockHub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -311,7 +308,9 @@ def test_a_new_commit_costs_no_download_of_what_it_left_alone(sizes, serve, monk
 def test_the_mtp_file_is_offered_and_is_fetched_only_when_asked_for(sizes, serve, server, monkeypatch):
     sent = serve(sizes)
     server.commit(sizes, "v1")
-    offered = str(find_model(f"{REPO}@v1:Q4_K_M").mtp)
+    found = find_model(f"{REPO}@v1:Q4_K_M")
+    found.open()
+    offered = str(found.mtp_beside())
     assert offered == f"{REPO}@v1/MTP/mtp-m-Q8_0.gguf" and sent == ["m-Q4_K_M.gguf"]
     assert open_mtp(offered).path == open_mtp("org/repo@v1").path
     assert open_mtp("org/repo@v1:shared-Q8_0").path.name == "mtp-m-shared-Q8_0.gguf"

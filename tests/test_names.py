@@ -174,7 +174,8 @@ def test_mtp_takes_the_smallest_size_of_one_block_and_never_guesses_among_models
 
 def test_a_folder_is_chosen_from_as_a_repository_is():
     folder, mtp = write_ggufs(Path("all"), SIZES), Path("all/MTP/mtp-m-Q8_0.gguf")
-    assert find_model("all:bf16") == (folder / "BF16/m-BF16.gguf", DiskName(mtp))
+    found = find_model("all:bf16")
+    assert (found.path, found.mtp_beside()) == (folder / "BF16/m-BF16.gguf", DiskName(mtp))
     assert files_of("mtp", "all") == [open_mtp("all/MTP:Q8_0").path] == [mtp]
     with pytest.raises(StrataError, match=r"all has 3 GGUF models; .* as in all:"):
         open_model("all")

@@ -1,12 +1,11 @@
 import dataclasses
-import json
 import types
 
 import jax
 import psutil
 import pytest
 
-from strata_jax import Config, StrataError, plan
+from strata_jax import Config, StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.models.registry import read_model
 from strata_jax.placement import devices
@@ -133,14 +132,3 @@ def test_the_faster_card_goes_last_unless_ids_are_given(monkeypatch):
     assert order(devices=3) == [1, 0] and "there are 2" in notes.lines[0]
     with pytest.raises(StrataError, match="no GPU 2"):
         order(devices="0,2")
-
-
-def test_the_command_plans_for_absent_cards(model, capsys):
-    def run(*args):
-        plan._main(plan._parser().parse_args(["--model", str(model("granitemoe")), *args]))
-        return capsys.readouterr().out
-
-    printed = json.loads(run("--config", "p4x3.yaml", "--device_memory", "7.5GiB", "--json"))
-    assert printed["split"] == [2, 3] and [stage["budget"] for stage in printed["stages"]] == [15 << 29] * 3
-    assert "32 of 32 experts are resident" in run()
-    assert json.loads(run("--device_memory", "1GB,1GB", "--bandwidth", "100,900", "--json"))["split"] == [1]

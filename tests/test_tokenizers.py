@@ -13,7 +13,7 @@ from strata_jax.text.patterns import PATTERNS
 from strata_jax.text.stream import TextStream
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import message_end_ids
-from strata_jax.weights.gguf_header import read_shard
+from strata_jax.weights.shard import read_shard
 from tests import tiny, vocabularies
 from tests.conftest import DATA
 from tests.families import OWN_TOKENIZERS, OWN_VOCABULARIES

@@ -20,7 +20,13 @@ _KINDS = gguf.GGUFValueType
 _SCALARS = {bool: _KINDS.BOOL, int: _KINDS.UINT32, float: _KINDS.FLOAT32, str: _KINDS.STRING}
 
 
-def write(path: Path, keys: Mapping[str, Any], arrays: Mapping[str, QuantizedArray | None]) -> Path:
+def write(
+    path: Path,
+    keys: Mapping[str, Any],
+    arrays: Mapping[str, QuantizedArray | None],
+    *,
+    only_header: bool = False,
+) -> Path:
     """A key or tensor that is None is left out. Hollow tensors are filled one at a time, as they are written."""
     present = {name: array for name, array in arrays.items() if array is not None}
     rng = np.random.default_rng(0)
@@ -40,7 +46,7 @@ def write(path: Path, keys: Mapping[str, Any], arrays: Mapping[str, QuantizedArr
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for array in present.values():
+        for array in () if only_header else present.values():
             writer.write_tensor_data(np.ascontiguousarray(filled(rng, array).data).view(np.int8))
     return path
 

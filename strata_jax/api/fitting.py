@@ -20,7 +20,7 @@ from strata_jax.training.drafts.material import Material
 from strata_jax.training.drafts.recipe import Recipe
 from strata_jax.training.drafts.trace import Role, Trace
 from strata_jax.training.drafts.workspace import Workspace
-from strata_jax.weights.gguf_header import read_shard
+from strata_jax.weights.shard import read_shard
 
 _GATHERING_SHARE = 0.6  # of the time
 

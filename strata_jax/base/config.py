@@ -43,6 +43,10 @@ _DeviceIds = Annotated[
     such_that(lambda ids: len(ids) <= _MAX_DEVICES, f"a list of up to {_MAX_DEVICES} ids"),
 ]
 _Sizes = settings.OneOrList[Size, settings.Some[Size]]
+_Cards = Annotated[
+    settings.Some[Annotated[str, BeforeValidator(settings.word)]],
+    such_that(lambda names: len(names) <= _MAX_DEVICES, f"a list of up to {_MAX_DEVICES} cards"),
+]
 _Split = Annotated[
     settings.Listed[Annotated[int, between(1, MAX_LAYERS)]],
     such_that(_rises, "a list of layers that rises, such as 19,37"),
@@ -76,6 +80,7 @@ class Config:
     )
     expert_shards: _DeviceCount = key(1, "devices in each stage")
     device_memory: Auto | _Sizes = key("auto", "a size such as 7GiB, or one per device")
+    cards: Maybe[_Cards] = None  # only `plan` reads it, and has its own flag
     split: Auto | _Split = key("auto", "the first layer of each later stage")
     split_of: Maybe[Annotated[int, between(2, MAX_LAYERS)]] = key(None, "the depth that split is for")
     kv: Choice[Literal["int8", "f16", "f32"]] = key("int8", "int8, f16 or f32")
@@ -147,8 +152,9 @@ class Config:
         return resetting("split", "devices")
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, as JSON holds them. A drafter object appears as the name of its class."""
+        """The keys that bear on a run, as JSON holds them. A drafter object appears as its class's name."""
         keys = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del keys["cards"]
         keys["draft"] = self.draft if isinstance(self.draft, str) else type(self.draft).__name__
         return {name: list(value) if isinstance(value, tuple) else value for name, value in keys.items()}
 

@@ -1,6 +1,5 @@
 """Choosing each stage's devices."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from strata_jax.base.config import Config, device_count
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notes, say
 from strata_jax.ops.experts import AXIS
 from strata_jax.placement import startup
 
@@ -28,16 +27,40 @@ def bandwidth(device: Device) -> float:
     return _GB_S_PER_CORE * getattr(device, "core_count", _USUAL_CORES)
 
 
-def _present(config: Config, notes: Notes) -> list[Device]:
+def _start(config: Config) -> str | None:
+    """Returns why the CUDA plugin failed."""
     if isinstance(config.devices, tuple):
         needed = max(config.devices) + 1
     else:
         needed = device_count(config, default=config.expert_shards)
-    failure = startup.start(cpu_devices=needed)
+    return startup.start(cpu_devices=needed)
+
+
+def _gpus() -> list[Device]:
+    try:
+        return list(jax.devices("gpu"))
+    except RuntimeError:
+        return []
+
+
+def has_gpu(config: Config) -> bool:
+    """Starts JAX as a load would."""
+    if failure := _start(config):
+        say(f"JAX's CUDA plugin failed to start: {failure}")
+    return bool(_gpus())
+
+
+def may_reorder(config: Config) -> bool:
+    """Whether the fastest card may go last, where the head and the drafter also run."""
+    is_pinned = isinstance(config.devices, tuple) or isinstance(config.device_memory, tuple)
+    return config.split == "auto" and not is_pinned
+
+
+def _present(config: Config, notes: Notes) -> list[Device]:
+    failure = _start(config)
     wants_gpu = config.platform == "gpu" or (config.platform == "auto" and config.kernels != "native")
-    if wants_gpu:
-        with contextlib.suppress(RuntimeError):
-            return list(jax.devices("gpu"))
+    if wants_gpu and (gpus := _gpus()):
+        return gpus
     try:
         cpus = list(jax.devices("cpu"))
     except RuntimeError as error:  # JAX_PLATFORMS leaves the CPU out
@@ -70,8 +93,8 @@ def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
         if count > len(present):
             notes.differs(f"{count} GPUs were asked for, but there are {len(present)}; this runs on those")
         chosen = usable[:count]
-        if config.split == "auto" and not isinstance(config.device_memory, tuple):
-            chosen.sort(key=bandwidth)  # the last stage also runs the head and the drafter
+        if may_reorder(config):
+            chosen.sort(key=bandwidth)
     else:
         if count > len(present) or isinstance(config.devices, tuple):
             notes.differs(

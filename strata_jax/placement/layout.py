@@ -16,6 +16,7 @@ from strata_jax.placement import pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.planner import Card, check_ram, make_plan
+from strata_jax.weights.found import Found
 from strata_jax.weights.locate import find_model, open_mtp
 from strata_jax.weights.model_file import ModelFile
 
@@ -31,16 +32,17 @@ class Layout(NamedTuple):
 def read_weights(config: Config) -> tuple[ModelFile, Model]:
     found = find_model(config.model)
     file = found.open()
-    model = read_model(
-        file,
-        open_mtp(config.mtp) if config.mtp else None,
-        obeys_yarn_truncate=config.yarn_truncate == "file",
-    )
+    return file, model_of(config, found, file, open_mtp(config.mtp) if config.mtp else None)
+
+
+def model_of(config: Config, found: Found, file: ModelFile, sidecar: ModelFile | None) -> Model:
+    """`file` is what `found` gave, with weights or without."""
+    model = read_model(file, sidecar, obeys_yarn_truncate=config.yarn_truncate == "file")
     if model.mtp:
-        model = dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
-    elif found.mtp and config.draft in ("auto", "mtp") and takes_mtp(file):
-        say(f"the model has no MTP block, but one lies beside it; to draft with that, set mtp to {found.mtp}")
-    return file, model
+        return dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
+    if config.draft in ("auto", "mtp") and takes_mtp(file) and (beside := found.mtp_beside()):
+        say(f"the model has no MTP block, but one lies beside it; to draft with that, set mtp to {beside}")
+    return model
 
 
 def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card]:
@@ -52,15 +54,21 @@ def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card
     return cards
 
 
-def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
-    """Where the model would go on this machine, as it is now."""
+def survey(asked: Config, model: Model, notes: Notes) -> tuple[Config, Sequence[Devices], list[Card]]:
+    """The config as fitted to the model and this machine, and each stage's devices and what they have free."""
     for note in model.notes:
         notes.mention(note)
     devices = hardware.choose_devices(asked, notes)
     config = fit_config(asked, model, len(devices), notes)
     devices = devices[: device_count(config) // config.expert_shards]
     unlike.admit(devices, config.kernels, notes)
-    plan = make_plan(model, config, _cards(config, devices, notes))
+    return config, devices, _cards(config, devices, notes)
+
+
+def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
+    """Where the model would go on this machine, as it is now."""
+    config, devices, cards = survey(asked, model, notes)
+    plan = make_plan(model, config, cards)
     if devices[0][0].platform == "cpu":
         here = jax.process_index()
         local = [

@@ -19,7 +19,7 @@ from strata_jax.ops.rows import WINDOW
 from strata_jax.placement import shortlist
 from strata_jax.placement.devices import HOST_GB_S
 from strata_jax.placement.memory_plan import Plan, StagePlan, format_size
-from strata_jax.placement.profile import ExpertProfile
+from strata_jax.placement.profile import counts_by_layer
 from strata_jax.placement.sizes import LayerSizes, layer_sizes, nbytes, residual_width
 
 _TOKENS_OF_A_SLOT = 256  # a short question and its answer
@@ -28,7 +28,15 @@ _TOKENS_OF_A_SLOT = 256  # a short question and its answer
 _CARD_FOR_SLOTS = 0.03
 _RAM_FOR_SLOTS = 512 << 20
 _WEIGHTS_FOR_SLOTS = 0.05
-_IN_RAM = ("kv", "recurrent", "scratch", "buffers")
+IN_RAM = ("kv", "recurrent", "scratch", "buffers")  # of a stage on the CPU; the rest is mapped
+
+
+class DoesNotFit(StrataError):
+    """The message says what is short and then, after a semicolon, what to change."""
+
+    @property
+    def shortfall(self) -> str:
+        return str(self).rpartition("; ")[0]
 
 
 class Card(NamedTuple):
@@ -65,7 +73,7 @@ def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
     def costs_too_much(slots: int) -> bool:
         try:
             return not all(map(_affords, alone.stages, planner.plan(slots, alone.split).stages))
-        except StrataError:
+        except DoesNotFit:
             return True
 
     counts = range(2, WINDOW * len(cards) + 1)  # up to a full window in every stage
@@ -101,10 +109,10 @@ def check_ram(stages: Sequence[StagePlan], slots: int, available: int) -> None:
 
     The system would grant too much, and end the process once it was used.
     """
-    sizes = {kind: sum(stage.bytes[kind] for stage in stages) for kind in _IN_RAM}
+    sizes = {kind: sum(stage.bytes[kind] for stage in stages) for kind in IN_RAM}
     if (total := sum(sizes.values())) > available:
         remedies = _remedies(sizes, slots)
-        raise StrataError(
+        raise DoesNotFit(
             f"the CPU needs {format_size(total)} of RAM ({_itemized(sizes)}) but has {format_size(available)} "
             f"free; lower {max(remedies, key=remedies.__getitem__)}"
         )
@@ -116,6 +124,7 @@ class _Planner:
         self.capacity = self.least = capacity_of(config, len(cards), model.page, slots=1)
         rows, width = config.prefill_chunk, residual_width(model)
         self.layers = [layer_sizes(block, self.least, rows, width) for block in model.blocks]
+        self.head = nbytes(model.head)
         self.handover = 4 * max(rows, WINDOW) * width
         # Reserved even with drafts off, or turning them on would move the resident experts.
         self.drafter = LayerSizes(*[0] * len(LayerSizes._fields))
@@ -127,7 +136,7 @@ class _Planner:
             own = layer_sizes(mtp.block, self.least, rows, width)
             state = nbytes(jax.eval_shape(functools.partial(mtp.new_state, self.least)))
             self.drafter = own._replace(dense=nbytes(mtp), recurrent=state - own.kv)
-        self.counts = self._counts()
+        self.counts = counts_by_layer(model, config.expert_profile)
 
     def _page_bytes(self, layers: Sequence[LayerSizes]) -> int:
         return sum(layer.kv for layer in layers) // self.least.pages
@@ -138,27 +147,12 @@ class _Planner:
             "recurrent": self.capacity.slots * sum(layer.recurrent for layer in layers),
         }
 
-    def _counts(self) -> np.ndarray:
-        """How much each expert is wanted. Ties go round the layers, so with no profile each gets its share."""
-        most, routed = max(layer.experts for layer in self.layers), self.model.expert_layers
-        by_layer, shape = np.zeros((len(self.layers), most)), (len(routed), most)
-        if not self.config.expert_profile:
-            return by_layer
-        counts = ExpertProfile.read(self.config.expert_profile).counts
-        if counts.shape != shape:
-            raise StrataError(
-                f"{self.config.expert_profile} is for {counts.shape[0]} layers of {counts.shape[1]} experts, "
-                f"but the model has {shape[0]} of {shape[1]}"
-            )
-        by_layer[routed] = counts
-        return by_layer
-
     def _fixed(self, span: range) -> dict[str, int]:
         """A stage's bytes before any expert is placed."""
         layers, last = self.layers[span.start : span.stop], span.stop == len(self.layers)
         logits = 4 * self.model.tokens.shape[0] * (2 * WINDOW + 8)  # two windows, and the sampler's rows
         return {
-            "dense": sum(layer.dense for layer in layers) + last * nbytes(self.model.head),
+            "dense": sum(layer.dense for layer in layers) + last * self.head,
             **self._state_bytes(layers),
             "scratch": max(last * self.drafter.scratch, *(layer.scratch for layer in layers)),
             "buffers": (len(self.cards) + 2) * self.handover + last * logits,
@@ -215,7 +209,7 @@ class _Planner:
         return best(0, 0)[1]
 
     def _ranked(self, span: range) -> np.ndarray:
-        """(layer, expert) pairs, the most wanted first."""
+        """(layer, expert) pairs, the most wanted first. Ties go round the layers, so each gets its share."""
         expert, layer = np.indices((self.counts.shape[1], len(span))).reshape(2, -1)
         pairs = np.stack([layer + span.start, expert], axis=1)
         pairs = pairs[expert < np.array([self.layers[i].experts for i in span])[layer]]
@@ -247,7 +241,7 @@ class _Planner:
             layers=span, budget=budget, bytes=sized(count), resident=resident, experts=len(ranked)
         )
 
-    def _refusal(self, index: int, sizes: dict[str, int]) -> StrataError:
+    def _refusal(self, index: int, sizes: dict[str, int]) -> DoesNotFit:
         budget = self.cards[index].memory or 0
         over = sum(sizes.values()) - budget
         remedies = _remedies(sizes, self.capacity.slots)
@@ -259,7 +253,7 @@ class _Planner:
             if sum(remedies.values()) > over
             else "add devices, change split or raise device_memory"
         )
-        return StrataError(
+        return DoesNotFit(
             f"stage {index} needs {format_size(budget + over)} ({_itemized(sizes)}) "
             f"but has {format_size(budget)}; {advice}"
         )

@@ -15,6 +15,7 @@ from strata_jax.base.notes import Notes
 from strata_jax.placement import driver
 from strata_jax.placement.devices import Device
 from strata_jax.placement.memory_plan import format_size
+from strata_jax.placement.startup import DEFAULT_FRACTION
 
 # Budgets are rounded down, so that a few stray arrays do not change the resident experts from run to run.
 _GRAIN = 64 << 20
@@ -71,6 +72,11 @@ def pool(device: Device) -> Pool | None:
 
 def _share(free: int, stages: int) -> int:
     return free // stages // _GRAIN * _GRAIN
+
+
+def idle_budget(memory: int) -> int:
+    """What `auto` would come to on an idle card with this much."""
+    return _share(int(DEFAULT_FRACTION * memory), stages=1)
 
 
 def _automatic(device: Device, stages: int, notes: Notes) -> int:

@@ -11,7 +11,9 @@ from strata_jax.base import stored
 from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import Pathlike, user_path
 from strata_jax.base.writing import staged
+from strata_jax.models.model import Model
 from strata_jax.placement.comparison import ProfileComparison
+from strata_jax.placement.sizes import expert_sizes
 
 _FORMAT = stored.Format("expert profile", version=1)
 
@@ -93,3 +95,18 @@ def add_to_file(path: Pathlike, profile: ExpertProfile) -> None:
     with staged(path) as partial:
         earlier = read_if_there(path)
         partial.write_text(_text(earlier + profile if earlier else profile))
+
+
+def counts_by_layer(model: Model, path: str | None) -> Float[np.ndarray, "L E"]:
+    """A profile's counts, with a line for every layer, whether or not it routes. With no profile, zeros."""
+    routed, most = model.expert_layers, max(expert_sizes(block)[0] for block in model.blocks)
+    by_layer = np.zeros((len(model.blocks), most))
+    if path:
+        counts = ExpertProfile.read(path).counts
+        if counts.shape != (len(routed), most):
+            raise StrataError(
+                f"{path} is for {counts.shape[0]} layers of {counts.shape[1]} experts, "
+                f"but the model has {len(routed)} of {most}"
+            )
+        by_layer[routed] = counts
+    return by_layer

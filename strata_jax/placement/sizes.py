@@ -1,5 +1,6 @@
 """How much device memory a model's pieces take, from their shapes alone."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from strata_jax.models.model import Model
 from strata_jax.models.state import Capacity, nodes_of
 from strata_jax.models.sublayers import FLOAT
 from strata_jax.ops import linear
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW
 
@@ -55,28 +57,39 @@ def _scratch(block: Block, capacity: Capacity, rows: int, width: int) -> int:
     return needed + min(needed, _WORKSPACE)
 
 
-def _experts(block: Block) -> tuple[int, int]:
+def _stack(block: Block) -> GLU | None:
+    return block.ffn.experts.resident if block.ffn.experts else None
+
+
+def expert_sizes(block: Block) -> tuple[int, int]:
     """How many there are, and the bytes of one."""
-    stack = block.ffn.experts.resident if block.ffn.experts else None
-    if stack is None:
+    if (stack := _stack(block)) is None:
         return 0, 0
     count = stack.gate.shape[0]
     return count, nbytes(stack) // count
 
 
-def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> LayerSizes:
+@functools.lru_cache(maxsize=64)
+def _state_bytes(structure: Any, shapes: tuple[tuple[int, ...], ...], capacity: Capacity) -> tuple[int, int]:
+    """In pages and in slots. It takes a block without its weights, so that layers of one kind are traced once."""
+    block = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes])
     state = jax.eval_shape(lambda: block.new_state(capacity))
     page = jax.eval_shape(lambda nodes, at: [node.read_page(at) for node in nodes], nodes_of(state)[0], 0)
-    kv = capacity.pages * nbytes(page)
-    experts, expert = _experts(block)
+    in_pages = capacity.pages * nbytes(page)
+    return in_pages, nbytes(state) - in_pages
+
+
+def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> LayerSizes:
+    leaves, structure = jax.tree.flatten(block, is_leaf=is_quantized)
+    kv, recurrent = _state_bytes(structure, tuple(leaf.shape for leaf in leaves), capacity)
+    experts, expert = expert_sizes(block)
     scratch = _scratch(block, capacity, max(rows, WINDOW), width)
-    stack = block.ffn.experts.resident if block.ffn.experts else None
     # Scales and biases stay for every expert, as well as going with those that have slots.
-    dense = nbytes(block) - (nbytes(list(stack)) if stack else 0)
-    return LayerSizes(dense, kv, nbytes(state) - kv, scratch, experts, expert, block.ffn.used)
+    dense = nbytes(block) - nbytes(list(_stack(block) or ()))
+    return LayerSizes(dense, kv, recurrent, scratch, experts, expert, block.ffn.used)
 
 
 def active_bytes(block: Block) -> int:
     """The weights that one token reads."""
-    experts, expert = _experts(block)
+    experts, expert = expert_sizes(block)
     return nbytes(block) - (experts - block.ffn.used) * expert

@@ -14,7 +14,7 @@ from strata_jax.base.errors import StrataError
 
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLDER_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # the CUDA plugin fails if both are set
-_DEFAULT_FRACTION = "0.92"  # JAX would leave a quarter of each card unused
+DEFAULT_FRACTION = 0.92  # JAX would leave a quarter of each card unused
 _LONGEST_CAUSE = 300
 
 
@@ -66,7 +66,7 @@ def _memory_fraction() -> Iterator[None]:
     if os.environ.get(FRACTION) or os.environ.get(_OLDER_FRACTION):
         yield
         return
-    os.environ[FRACTION] = _DEFAULT_FRACTION
+    os.environ[FRACTION] = str(DEFAULT_FRACTION)
     try:
         yield
     finally:

@@ -5,16 +5,15 @@ from pathlib import Path
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
-from strata_jax.base.paths import CACHE_VARIABLE
 from strata_jax.weights import hub
-from strata_jax.weights.choice import Wanted, choose, is_safetensors, may_import, mtp_beside
+from strata_jax.weights.choice import Wanted, choose, is_safetensors, may_import
 from strata_jax.weights.found import Found, not_a_model
-from strata_jax.weights.from_disk import file_sizes
+from strata_jax.weights.from_disk import GgufOnDisk, file_sizes, safetensors_in
 from strata_jax.weights.gguf_names import Kind, certain_kind, is_gguf
-from strata_jax.weights.import_cache import earlier_import, import_folder, import_path
+from strata_jax.weights.import_cache import earlier_import
+from strata_jax.weights.in_hub import GgufInHub, SafetensorsInHub, mtp_in_repository
 from strata_jax.weights.model_file import shard_names
 from strata_jax.weights.names import HubName
-from strata_jax.weights.room import check_room
 
 
 def find_in_hub(name: HubName, wanted: Wanted) -> Found:
@@ -23,17 +22,17 @@ def find_in_hub(name: HubName, wanted: Wanted) -> Found:
     # Only a file's own name is answered by the cache alone, which may lack a better match for a tag.
     snapshot = hub.snapshot(name)
     if snapshot and set(shard_names(name.path)) <= _held(snapshot).keys():
-        return _in_snapshot(name, snapshot, wanted)
+        return _gguf_in_snapshot(name, snapshot, wanted)
     try:
         commit = hub.list_commit(name)
     except StrataError as failure:
         return _without_hub(name, snapshot, wanted, failure)
     if may_import(name, wanted) and is_safetensors(commit.sizes):
-        return Found(_download_and_import(commit))
+        return SafetensorsInHub(commit)
     shards = _shards(name, commit.sizes, wanted)
     if missing := [shard for shard in shards if shard not in commit.sizes]:
         raise StrataError(f"{name.root} has no file {missing[0]}")
-    return _found(name, hub.download(commit, shards), shards[0], commit.sizes)
+    return GgufInHub(commit, shards)
 
 
 def _shards(name: HubName, sizes: Mapping[str, int], wanted: Wanted) -> list[str]:
@@ -45,62 +44,52 @@ def _shards(name: HubName, sizes: Mapping[str, int], wanted: Wanted) -> list[str
     return shard_names(prefix + choose(name, inside, wanted))
 
 
-def _found(name: HubName, snapshot: Path, path: str, sizes: Mapping[str, int]) -> Found:
-    mtp = mtp_beside(path, sizes)
-    return Found(snapshot / path, name.root.inner(mtp) if mtp else None)
-
-
-def _download_and_import(commit: hub.Commit) -> Path:
-    """The small files come first, so that a refusal costs no large download."""
-    from strata_jax.weights.safetensors_import import SIDE_FILES, check_side_files, import_model
-
-    target = import_path(commit.name)
-    check_room(target.parent, 0, CACHE_VARIABLE)
-    side = [path for path in SIDE_FILES if path in commit.sizes]
-    weights = check_side_files(hub.download(commit, side, quiet=True), commit.sizes)
-    import_model(hub.download(commit, weights), commit.sizes, target)
-    return target
-
-
 def _without_hub(name: HubName, snapshot: Path | None, wanted: Wanted, failure: StrataError) -> Found:
     """What the hub's cache holds; or else an earlier release's import, which is better than no model."""
     try:
         if snapshot is None:
             raise StrataError("it is not in the hub's cache")
-        found = _in_snapshot(name, snapshot, wanted)
+        if _stands_for_safetensors(name, snapshot, wanted):
+            _check_importable(name, snapshot)
+            gguf = None
+        else:
+            gguf = _gguf_in_snapshot(name, snapshot, wanted)
     except StrataError as lack:
         if not may_import(name, wanted) or (kept := earlier_import(name)) is None:
             raise StrataError(f"{failure}; {lack}") from None
         say(f"{failure}; {lack}; using an earlier release's import, which had fewer checks: {kept}")
-        return Found(kept)
+        return GgufOnDisk(kept)
     if not hub.is_offline():
-        say(f"{failure}; using {found.path}")
+        say(f"{failure}; using {gguf.path if gguf else snapshot}")
     # The cache may lack a file that it knows nothing of, so its import does not take the repository's name.
-    return Found(import_folder(snapshot)) if found.path == snapshot else found
+    return gguf or safetensors_in(snapshot)
 
 
 def _held(snapshot: Path) -> dict[str, int]:
     return file_sizes(snapshot, snapshot.rglob("*"))
 
 
-def _in_snapshot(name: HubName, snapshot: Path, wanted: Wanted) -> Found:
-    """A GGUF file with all its shards, or the snapshot itself if it has all that an import needs."""
+def _stands_for_safetensors(name: HubName, snapshot: Path, wanted: Wanted) -> bool:
+    held = _held(snapshot)
+    return may_import(name, wanted) and (is_safetensors(held) or not any(map(is_gguf, held)))
+
+
+def _gguf_in_snapshot(name: HubName, snapshot: Path, wanted: Wanted) -> GgufOnDisk:
+    """It must have all its shards."""
     sizes = _held(snapshot)
-    if may_import(name, wanted) and (is_safetensors(sizes) or not any(map(is_gguf, sizes))):
-        _check_importable(name, snapshot, sizes)
-        return Found(snapshot)
     try:
         shards = _shards(name, sizes, wanted)
     except StrataError as lack:
         raise StrataError(f"in the hub's cache, {lack}") from None
     _require(shards, sizes)
-    return _found(name, snapshot, shards[0], sizes)
+    return GgufOnDisk(snapshot / shards[0], lambda: mtp_in_repository(name, shards[0], sizes))
 
 
-def _check_importable(name: HubName, snapshot: Path, held: Collection[str]) -> None:
+def _check_importable(name: HubName, snapshot: Path) -> None:
     from strata_jax.weights.safetensors_import import SIDE_FILES
     from strata_jax.weights.tensor_import import weight_files
 
+    held = _held(snapshot)
     if "config.json" not in held:
         raise StrataError("the hub's cache has neither a GGUF file of it nor its config.json")
     _require(["tokenizer.json"], held)

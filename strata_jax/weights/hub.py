@@ -35,7 +35,7 @@ class Commit:
 
 
 @contextlib.contextmanager
-def _explained(problem: str, hint: str = "") -> Iterator[None]:
+def explained(problem: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except errors.RevisionNotFoundError:
@@ -66,7 +66,7 @@ def snapshot(name: HubName) -> Path | None:
 
 def check_snapshot(name: HubName, paths: Sequence[str]) -> None:
     """Refuse if the cache lacks any of these files, and has a listing which says that the repository has it."""
-    with _explained("the hub's cache lacks a part of it"):
+    with explained("the hub's cache lacks a part of it"):
         _local_snapshot(name, paths)
 
 
@@ -77,7 +77,7 @@ def is_offline() -> bool:
 def list_commit(name: HubName) -> Commit:
     if is_offline():
         raise StrataError(f"cannot fetch {name.root}, since HF_HUB_OFFLINE is set")
-    with _explained(f"cannot fetch {name.root}", " (check the name, the network and HF_TOKEN)"):
+    with explained(f"cannot fetch {name.root}", " (check the name, the network and HF_TOKEN)"):
         api = huggingface_hub.HfApi()
         # A listing has no time limit, so this is what keeps a silent network from hiding the cache.
         sha = api.model_info(name.repo, revision=name.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
@@ -109,25 +109,45 @@ def _bars(shown: bool) -> Iterator[None]:
         utils.enable_progress_bars()
 
 
+def cache_folder() -> Path:
+    return Path(os.path.expanduser(constants.HF_HUB_CACHE))
+
+
+def _home(name: HubName) -> Path:
+    return cache_folder() / f"models--{name.repo.replace('/', '--')}"
+
+
+def _folder(commit: Commit) -> Path:
+    return _home(commit.name) / "snapshots" / commit.sha
+
+
+def cached_file(commit: Commit, path: str) -> Path | None:
+    """In the commit's folder, or where an earlier commit left it."""
+    places = _folder(commit) / path, _home(commit.name) / "blobs" / commit.blobs[path]
+    return next(filter(os.path.isfile, places), None)
+
+
+def bytes_to_fetch(commit: Commit, paths: Sequence[str]) -> int:
+    return sum(commit.sizes[path] for path in paths if not cached_file(commit, path))
+
+
 def download(commit: Commit, paths: Sequence[str], *, quiet: bool = False) -> Path:
     """Fetch the files, having said how large they are. Returns the commit's folder."""
-    name = commit.name
-    home = Path(os.path.expanduser(constants.HF_HUB_CACHE)) / f"models--{name.repo.replace('/', '--')}"
-    folder = home / "snapshots" / commit.sha
+    name, folder = commit.name, _folder(commit)
     absent = [path for path in commit.sizes if not os.path.isfile(folder / path)]
     # What an earlier commit left unchanged is only linked. That keeps all of it in reach of the branch's name.
-    unchanged = [path for path in absent if os.path.isfile(home / "blobs" / commit.blobs[path])]
+    unchanged = [path for path in absent if cached_file(commit, path)]
     new = [path for path in paths if path in absent and path not in unchanged]
-    if total := sum(commit.sizes[path] for path in new):
+    if total := bytes_to_fetch(commit, new):
         check_room(constants.HF_HUB_CACHE, total, _CACHE_VARIABLE)
         if not quiet:
             say(f"downloading {total / 1e9:.2f} GB from {name}")
     hint = f" (check the network, HF_TOKEN, and the room in {_CACHE_VARIABLE})"
-    with _explained(f"cannot fetch {name}", hint), _bars(is_watched() and not quiet):
+    with explained(f"cannot fetch {name}", hint), _bars(is_watched() and not quiet):
         for path in unchanged + new:
             huggingface_hub.hf_hub_download(name.repo, path, revision=commit.sha, tqdm_class=_Bar)
         if name.revision != commit.sha:
-            _point(home / "refs" / name.revision, commit.sha)
+            _point(_home(name) / "refs" / name.revision, commit.sha)
     return folder
 
 

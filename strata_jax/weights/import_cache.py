@@ -12,17 +12,12 @@ _VERSION = 2  # raise it when the importer's output changes
 _LABEL_BYTES = 100  # of a folder's name in its import's, which must stay within a file name's 255
 
 
-def import_folder(folder: Path) -> Path:
+def folder_import_path(folder: Path) -> Path:
     """The import is named for the state of the folder, so any change there makes a new one."""
     stats = {file.name: file.stat() for file in sorted(folder.iterdir()) if file.is_file()}
     stamp = repr([folder.resolve(), [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]])
     label = os.fsencode(folder.resolve().name)[:_LABEL_BYTES].decode(errors="ignore")
-    target = _path(f"{label}-{_digest(stamp)}", _VERSION)
-    if not os.path.isfile(target):
-        from strata_jax.weights.safetensors_import import import_model
-
-        import_model(folder, list(stats), target)
-    return target
+    return _path(f"{label}-{_digest(stamp)}", _VERSION)
 
 
 def import_path(name: HubName, version: int = _VERSION) -> Path:

@@ -4,13 +4,14 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.weights.gguf_header import read_shard
 from strata_jax.weights.mapped import MappedFile, check_unchanged
+from strata_jax.weights.shard import Shard, read_shard
 
 _SHARD = re.compile(r"(?P<stem>.*-)(?P<number>\d{5})(?P<ending>-of-(?P<count>\d{5})\.gguf)", re.IGNORECASE)
 _SAMPLE_BYTES = 256
@@ -42,26 +43,36 @@ def shard_names(name: str) -> list[str]:
     return [f"{match['stem']}{number:05}{match['ending']}" for number in range(1, int(match["count"]) + 1)]
 
 
+def shard_paths(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in shard_names(path.name)]
+
+
 def open_gguf(path: Path) -> ModelFile:
     """Map a GGUF model, given any of its shards."""
-    paths = [path.with_name(name) for name in shard_names(path.name)]
+    paths = shard_paths(path)
     if path.exists() and (missing := next((shard for shard in paths if not shard.exists()), None)):
         raise StrataError(f"the shard {missing} is missing; all {len(paths)} must be in one folder")
-    shards = [read_shard(shard) for shard in paths]
+    return join_shards([read_shard(shard) for shard in paths])
+
+
+def join_shards(shards: Sequence[Shard]) -> ModelFile:
+    """All the shards of one model, first to last."""
+    first = shards[0]
     tensors: dict[str, QuantizedArray] = {}
-    for number, (name, shard) in enumerate(zip(paths, shards, strict=True)):
+    for number, shard in enumerate(shards):
         said_number = shard.metadata.get("split.no", 0)
         said_count = shard.metadata.get("split.count") or 1
-        if said_number != number or said_count != len(paths):
+        if said_number != number or said_count != len(shards):
             raise StrataError(
-                f"{name} has split.no {said_number} and split.count {said_count}, which its name does not match; "
-                "shards are named like model-00001-of-00002.gguf"
+                f"{shard.path} has split.no {said_number} and split.count {said_count}, "
+                "which its name does not match; shards are named like model-00001-of-00002.gguf"
             )
         if twice := tensors.keys() & shard.tensors.keys():
-            raise StrataError(f"{name} repeats the tensor {min(twice)} of an earlier shard")
+            raise StrataError(f"{shard.path} repeats the tensor {min(twice)} of an earlier shard")
         tensors |= shard.tensors
-    if (total := shards[0].metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+    if (total := first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise StrataError(
-            f"the shards of {paths[0]} have {len(tensors)} tensors, not {total}; are they of one model?"
+            f"the shards of {first.path} have {len(tensors)} tensors, not {total}; are they of one model?"
         )
-    return ModelFile(paths[0], shards[0].metadata, tensors, tuple(shard.mapped for shard in shards))
+    mapped = tuple(shard.mapped for shard in shards if shard.mapped)
+    return ModelFile(first.path, first.metadata, tensors, mapped, has_weights=len(mapped) == len(shards))
