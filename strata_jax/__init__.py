@@ -1,7 +1,7 @@
 """Quantized mixture-of-experts GGUF models, larger than any one device, in JAX.
 
-The names here and the commands (`generate`, `serve`, `plan`, `convert`, `fit_draft`) are the public interface.
-Everything in the subpackages is internal. Importing the package starts no JAX backend.
+The names here and the commands, which `strata-jax --help` lists, are the public interface. Everything in the
+subpackages is internal. Importing the package starts no JAX backend.
 """
 
 from strata_jax.api.chat import Chat
@@ -9,6 +9,7 @@ from strata_jax.api.inspection import Routing
 from strata_jax.api.interventions import Ablate, Steer
 from strata_jax.api.result import Result, Step
 from strata_jax.base.errors import StrataError
+from strata_jax.base.version import VERSION as _VERSION
 from strata_jax.config import Config
 from strata_jax.decoding.drafters import Drafter
 from strata_jax.decoding.timeline import Timeline
@@ -21,6 +22,7 @@ from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.training.forward import forward
 from strata_jax.training.params import Params
 
+__version__ = _VERSION
 __all__ = [
     "Ablate",
     "Chat",

@@ -9,9 +9,11 @@ from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.checkpoint import write_checkpoint
 from strata_jax.weights.locate import open_model
 
+_EXAMPLES = ["-m model.gguf --output checkpoint"]
+
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.convert", __doc__)
+    parser = cli.Parser("strata_jax.convert", __doc__, _EXAMPLES)
     parser.add_argument("--model", help="a file, a folder, org/repo[:Q4_K_M], or a huggingface.co link")
     parser.add_argument("--config", metavar="FILE", help="take the model from this YAML file")
     parser.add_argument(

@@ -1,6 +1,5 @@
 """Train a draft head for a model that has no MTP block, and write it as a GGUF that `--mtp` loads."""
 
-import importlib.util
 from typing import Annotated, Any
 
 from strata_jax.api import cli
@@ -10,11 +9,12 @@ from strata_jax.base.settings import between, parse
 from strata_jax.training.drafts.material import Material
 from strata_jax.training.drafts.recipe import Recipe
 
+_EXAMPLES = ["-m model.gguf --output head.gguf --minutes 45"]
 _Minutes = Annotated[float, between(0.01, 10_000)]
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.fit_draft", __doc__)
+    parser = cli.Parser("strata_jax.fit_draft", __doc__, _EXAMPLES)
     parser.add_argument("--output", required=True, metavar="FILE", help="the head, such as head.gguf")
     given = parser.add_mutually_exclusive_group()
     given.add_argument("--prompts", metavar="FILE", help="answer these, one to a line, not the built-in ones")
@@ -31,8 +31,7 @@ def _material(args: Any) -> Material:
 
 
 def _main(args: Any) -> None:
-    if not importlib.util.find_spec("optax"):
-        raise StrataError('fit_draft needs the extra train (in a clone, pip install -e ".[train]")')
+    cli.require_extra("train", "optax", user="fit_draft")
     from strata_jax.api.fitting import fit
 
     if args.mtp:

@@ -1,23 +1,23 @@
 """Serve a model over HTTP, in OpenAI's and Anthropic's protocols."""
 
 import contextlib
-import importlib.util
 import os
 import signal
 import threading
 from typing import Any
 
-from strata_jax import StrataError
 from strata_jax.api import cli
 from strata_jax.api.options import Options
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.notes import say
 from strata_jax.server.settings import DEFAULTS, KEY_VARIABLE, Settings
 
+_EXAMPLES = ["--config cpu.yaml", "-m model.gguf -c 32768 --host 0.0.0.0 --api-key SECRET"]
+
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.serve", __doc__)
-    parser.add_settings(Settings)
+    parser = cli.Parser("strata_jax.serve", __doc__, _EXAMPLES)
+    parser.add_settings(Settings, title="server")
     parser.add_settings(Options, only=DEFAULTS)
     parser.add_config()
     return parser
@@ -29,8 +29,7 @@ def _main(args: Any) -> None:
     given.setdefault("api_key", os.environ.get(KEY_VARIABLE))
     settings = Settings(**given)
     Options(**defaults)  # every mistake that can be is found before the model loads
-    if not all(map(importlib.util.find_spec, ["prometheus_client", "starlette", "uvicorn"])):
-        raise StrataError('the server needs the extra serve (in a clone, pip install -e ".[serve]")')
+    cli.require_extra("serve", "prometheus_client", "starlette", "uvicorn", user="the server")
     from strata_jax.server.listener import Listener
 
     with Listener(settings) as listener:

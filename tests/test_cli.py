@@ -102,7 +102,8 @@ def test_prompt_files(cli, tmp_path, encoding):
         (["--prompt", "a", "--config", "p4x3.yaml", "--strict"], "no GPU was found"),
         (["--prompt", "a", "--trace", "t.txt"], "trace must end in"),
         (["--chat", "--raw"], "need the chat template"),
-        (["--json", "maybe"], "true or false"),
+        (["--json=maybe"], "true or false"),
+        (["one", "--prompt_file", "f"], "a second prompt"),
     ],
 )
 def test_mistakes(cli, args, message):
@@ -148,3 +149,16 @@ def test_text_that_the_locale_lacks_is_escaped(model, monkeypatch):
     args = "--model", model("llama"), "--prompt", "hi", "--temperature", 100, "--ignore_eos"
     code, out, _ = command("strata_jax.generate", *args, "--context", 128, "--prefill_chunk", 16)
     assert code == 0 and "\\ufffd" in out
+
+
+def test_a_plain_argument_is_the_prompt(cli):
+    assert cli("hi", "-n", 5).out == cli("--prompt", "hi", "--max_tokens", 5).out != cli("ho", "-n", 5).out
+
+
+def test_thinking_that_a_limit_cuts_says_what_to_raise(cli):
+    advice = cli("why?", "--thinking").err.splitlines()[-1]
+    assert "max_tokens (12) cut the answer short while the model was still thinking" in advice
+    assert "--max-tokens 4096" in advice and "--thinking-budget 6" in advice
+    assert "max_tokens (12) cut the answer short;" in cli("why?", "--thinking", "--thinking-budget", 4).err
+    assert "raise --context" in cli("why?" * 25, "--thinking").err
+    assert "raise" not in cli("why?", "--no-thinking").err

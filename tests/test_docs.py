@@ -1,3 +1,4 @@
+import argparse
 import dataclasses
 import re
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 import strata_jax
 from pallas_kernels.formats import FORMATS
 from strata_jax import generate
+from strata_jax.api import llama_flags
 from strata_jax.api.options import Options
 from strata_jax.models.registry import ARCHITECTURES
 from strata_jax.server.app import ROUTES
@@ -34,10 +36,13 @@ def test_every_key_and_flag_is_documented():
     settings = [field.name for kind in (strata_jax.Config, Options) for field in dataclasses.fields(kind)]
     rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert rows[: len(settings)] == settings
-    flags = {f"--{action.dest}" for action in generate._parser()._actions if action.dest not in settings}
-    assert not missing(
-        "configuration.md", [flag for flag in flags if flag in generate._parser().format_help()]
-    )
+    shown = [action for action in generate._parser()._actions if action.help != argparse.SUPPRESS]
+    flags = [flag for action in shown if action.dest not in settings for flag in action.option_strings]
+    assert not missing("terminal.md", flags)
+
+
+def test_every_flag_of_llama_cpp_that_we_take_is_documented():
+    assert not missing("flags.md", llama_flags.ALIASES)
 
 
 def test_every_route_and_flag_of_the_server_is_documented():

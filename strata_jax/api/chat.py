@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Self
 
 from strata_jax.api import chat_file, streams
@@ -66,7 +66,7 @@ class Chat:
     def _repr_html_(self) -> str:
         return display.table((message["role"], message["content"]) for message in self.messages)
 
-    def stream(self, text: _Said, **options: Any) -> Iterator[Step]:
+    def stream(self, text: _Said, **options: Any) -> Generator[Step, None, None]:
         """Say something, and get the answer token by token. Options are those of `Engine.generate`.
 
         In place of a user's text, give a message or a list of them, such as the results of tools.

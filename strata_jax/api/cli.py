@@ -1,71 +1,22 @@
-"""What the commands share: flags made from the settings, and errors as one line."""
+"""What the commands share: settings from their flags, and errors as one line."""
 
-import argparse
 import dataclasses
+import importlib.util
 import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from absl import app, flags, logging
-from absl.flags import argparse_flags
 
+from strata_jax.api.parser import Parser
 from strata_jax.base.config import Config, as_config
-from strata_jax.base.errors import StrataError, unknown
+from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
-from strata_jax.base.settings import Boolean, MaybeBoolean, parse
 
 _BY_SIGNAL = 128  # what a shell adds to the number of the signal that ended a command
-
-
-class Parser(argparse_flags.ArgumentParser):
-    """absl's argparse front end: unlike its global flags, it lets the commands be imported side by side."""
-
-    def __init__(self, name: str, description: str | None) -> None:
-        super().__init__(prog=f"python -m {name}", description=description, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        if (extra := message.removeprefix("unrecognized arguments: ")) != message:
-            if extra.startswith("-"):
-                raise unknown("flag", extra.split()[0].partition("=")[0], self._option_string_actions)
-            message = f"unexpected argument {extra!r:.60}; put quotes round a value that has spaces"
-        raise StrataError(message)
-
-    def add_switch(self, name: str, help: str) -> None:
-        """`--name`, `--noname`, or `--name` with true or false."""
-        self.add_argument(f"--{name}", nargs="?", const=True, type=_switch, metavar="BOOL", help=help)
-        self.add_argument(f"--no{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
-
-    def add_settings(self, settings: Any, only: Mapping[str, str] | None = None) -> None:
-        """A flag for each field of a dataclass that was made with `key`. The others are for Python only.
-
-        `only` has the fields that are wanted, each with the default to show.
-        """
-        for field in dataclasses.fields(settings):
-            if "help" not in field.metadata or (only and field.name not in only):
-                continue
-            default = only[field.name] if only else "none" if field.default in (None, ()) else field.default
-            help = f"{field.metadata['help']} (default: {default})"
-            if field.type in (Boolean, MaybeBoolean):
-                self.add_switch(field.name, help)
-            else:
-                action = "append" if field.default == () else "store"
-                self.add_argument(f"--{field.name}", action=action, metavar="X", help=help)
-
-    def add_config(self) -> None:
-        self.add_argument(
-            "--config", metavar="FILE", help="a YAML file, or the name of a shipped one; flags override it"
-        )
-        self.add_settings(Config)
-
-
-def _switch(text: str) -> bool:
-    try:
-        return parse("a switch", Boolean, text)
-    except StrataError:
-        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}") from None
 
 
 def given(args: Any, settings: Any) -> dict[str, Any]:
@@ -75,6 +26,11 @@ def given(args: Any, settings: Any) -> dict[str, Any]:
 
 def config_from(args: Any) -> Config:
     return as_config(args.config).replace(**given(args, Config))
+
+
+def require_extra(extra: str, *modules: str, user: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise StrataError(f'{user} needs the extra {extra} (in a clone, pip install -e ".[{extra}]")')
 
 
 def run(main: Callable[[Any], int | None], parser: Parser) -> None:

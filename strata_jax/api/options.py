@@ -36,6 +36,7 @@ _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 4096
 _MAX_GRAMMAR = 1 << 20  # characters
 _OUR_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+MAX_COUNT = 1 << 31
 MAX_TOP_LOGPROBS = 100
 SEEDS = 1 << 64
 
@@ -89,7 +90,7 @@ _Interventions = Annotated[
 ]
 _Share = Annotated[float, between(0, 1)]
 _Penalty = Annotated[float, between(-100, 100)]
-_Count = Annotated[int, between(0, 1 << 31)]
+_Count = Annotated[int, between(0, MAX_COUNT)]
 _Seed = Annotated[Maybe[Annotated[int, between(0, SEEDS - 1)]], BeforeValidator(_fresh)]
 _Source = Annotated[
     Annotated[StrictStr, Field(max_length=_MAX_GRAMMAR)] | None,

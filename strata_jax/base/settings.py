@@ -150,6 +150,10 @@ def word(value: Any) -> str:
     return _text(value).strip().lower()
 
 
+def is_truth_value(value: Any) -> bool:
+    return word(value) in _TRUTH
+
+
 def _name(value: Any) -> str:
     """Pydantic would not compare text that is invalid Unicode, as a flag's can be."""
     return word(value).encode(errors="replace").decode()
