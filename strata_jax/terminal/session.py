@@ -118,8 +118,8 @@ class Session:
         count, total = chat_edits.turns_to_drop(chat, text), chat_edits.count_turns(chat)
         if not count:
             return False
-        full = f"The context of {self._engine.effective.context} tokens is full."
-        if not self._editor.confirm(f"{full} Drop the oldest {count} of {total} turns, and {then}?"):
+        say(f"the context of {self._engine.effective.context} tokens is full")
+        if not self._editor.confirm(f"Drop the oldest {count} of {total} turns, and {then}?"):
             say("nothing was dropped; /save keeps the conversation, for a run with a larger --context")
             return False
         self._chat = chat_edits.without_oldest(chat, count)
