@@ -1,6 +1,8 @@
 import argparse
 import dataclasses
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ import pytest
 import strata_jax
 from pallas_kernels.formats import FORMATS
 from strata_jax import generate
-from strata_jax.api import llama_flags
+from strata_jax.api import cli, llama_flags
 from strata_jax.api.options import Options
 from strata_jax.models.registry import ARCHITECTURES
 from strata_jax.server.app import ROUTES
@@ -23,6 +25,18 @@ SOURCES = "strata_jax", "pallas_kernels", "tests"
 def python_of(page):
     """A page's blocks build on each other."""
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def commands_of(page):
+    """Ours, as lists of words from the module on: all those in blocks, and those with flags in the text."""
+    text = page.read_text()
+    lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines()
+    lines += [span for span in re.findall(r"`([^`\n]+)`", text) if " --" in span]
+    found = (
+        re.search(r"(?:^|[&|] )(?:python -m (?=bench|strata_jax)|(?=strata-jax ))(.*)", line)
+        for line in lines
+    )
+    return [shlex.split(match[1], comments=True) for match in found if match]
 
 
 def missing(page, names):
@@ -69,6 +83,17 @@ def test_links_lead_somewhere(page):
     ):
         assert (path := page.parent / (target or page.name)).exists()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
+def test_the_commands_have_flags_that_exist_and_all_that_are_required(page, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(cli, "run", lambda main, parser: parsed.append(parser.parse_args(sys.argv[1:])))
+    for words in commands_of(page):
+        monkeypatch.setattr(sys, "argv", words)
+        runpy.run_module(words[0].replace("-", "_"), run_name="__main__")
+    assert len(parsed) == len(commands_of(page))
 
 
 def test_the_source_files_in_the_architecture_exist():
