@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.study.machine import files_of
+from bench.study.inputs import files_of
 from strata_jax import Config, StrataError
 from strata_jax.placement.layout import read_weights
 from strata_jax.weights.choice import choose, mtp_beside

@@ -21,6 +21,6 @@ repetitions: 6
 scaled:
   keys: {platform: cpu, context: 1024, prefill_chunk: 128, expert_cache: 384, repack: 0}
   workloads: [copy_edit]
-  lengths: [128, 512]
-  max_tokens: 48
-  repetitions: 2
+  lengths: [128]
+  max_tokens: 32
+  repetitions: 3

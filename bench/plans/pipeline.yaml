@@ -10,9 +10,11 @@ arms:
 workloads: [prose, code, counting, copy_edit]
 lengths: [512]
 max_tokens: 256
-repetitions: 2
+repetitions: 4
 
 scaled:
   keys: {platform: cpu, context: 1024, repack: 0}
-  lengths: [256]
-  max_tokens: 96
+  workloads: [prose, counting, copy_edit]
+  lengths: [128]
+  max_tokens: 48
+  repetitions: 3

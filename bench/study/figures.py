@@ -3,12 +3,14 @@
 import collections
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from bench.study.plan import WARM_UP, Plan, Prompt
+from bench.study.plan import MIN_REPETITIONS, Plan, Prompt
 from bench.study.record import Json
 
-PHASES = ("prefill_s", "decode_s", "total_s")
+PHASES = {"prefill_s": "prefill", "decode_s": "decode", "total_s": "whole request"}  # and what to call each
+NONE = "none"  # the instruction set of a run with no native kernels
+_RATES = ("prefill_tok_s", "decode_tok_s")
 
 
 def first_difference(runs: Sequence[Sequence[int]]) -> int | None:
@@ -26,52 +28,66 @@ def outputs(requests: Sequence[Json]) -> list[list[int]]:
 
 
 def _counters(requests: Sequence[Json]) -> collections.Counter[str]:
-    return sum(
-        (collections.Counter(request.get("counters", {})) for request in requests), collections.Counter()
-    )
+    total: collections.Counter[str] = collections.Counter()
+    for request in requests:
+        total += collections.Counter(request.get("counters", {}))
+    return total
 
 
 def _spread(values: Sequence[float]) -> Json:
     return {"median": statistics.median(values), "least": min(values), "most": max(values)}
 
 
+def _timings(requests: Sequence[Json], keys: Iterable[str]) -> Json:
+    """Empty if every request failed."""
+    timings = [request["timings"] for request in requests if "error" not in request]
+    return {key: _spread([own[key] for own in timings]) for key in keys} if timings else {}
+
+
 def _objection(starts: Sequence[Json], arms: Sequence[str], prompt: Prompt) -> str | None:
     """Why the times of these arms cannot be compared."""
-    for own in (prompt, Prompt(WARM_UP, prompt.length)):
+    for own in (prompt, prompt.warm_up):
         requests = [request for arm in arms for request in requests_of(starts, arm, own)]
-        what = "warm-up" if own.workload == WARM_UP else "output"
         if (position := first_difference(outputs(requests))) is not None:
-            return f"the {what} differs from token {position}"
+            return f"the {'warm-up' if own.is_warm_up else 'output'} differs from token {position}"
         if any("error" in request for request in requests):
-            return f"a {'warm-up' if own.workload == WARM_UP else 'request'} failed"
+            return f"a {'warm-up' if own.is_warm_up else 'request'} failed"
         if any(request["reused_tokens"] for request in requests):
             return "a prompt was reused"
     return None
 
 
-def _cell(plan: Plan, starts: Sequence[Json], arm: str, prompt: Prompt) -> Json:
-    def times(arm: str) -> Json:
-        good = [request for request in requests_of(starts, arm, prompt) if "error" not in request]
-        return {phase: _spread([request["timings"][phase] for request in good]) for phase in PHASES if good}
+def _compare(seconds: Json, baseline: Json) -> Json:
+    """Ranges that overlap, or only touch, get no ratio: it would be noise with two decimals."""
+    if seconds["most"] < baseline["least"]:
+        verdict = "faster"
+    elif seconds["least"] > baseline["most"]:
+        verdict = "slower"
+    else:
+        return {"verdict": "overlap", "speed_up": None}
+    return {"verdict": verdict, "speed_up": baseline["median"] / seconds["median"]}
 
+
+def _cell(plan: Plan, starts: Sequence[Json], arm: str, prompt: Prompt) -> Json:
+    """One arm on one prompt."""
     requests = requests_of(starts, arm, prompt)
     counters = _counters(requests)
-    own = times(arm)
+    times = _timings(requests, PHASES)
     objection = _objection(starts, [plan.baseline, arm], prompt)
-    speed_up = None
-    if not objection and arm != plan.baseline:
-        speed_up = {
-            phase: base["median"] / own[phase]["median"] for phase, base in times(plan.baseline).items()
-        }
+    against_baseline = None
+    if arm != plan.baseline and not objection and plan.repetitions >= MIN_REPETITIONS:
+        baseline = _timings(requests_of(starts, plan.baseline, prompt), PHASES)
+        against_baseline = {phase: _compare(times[phase], baseline[phase]) for phase in PHASES}
     return {
         "arm": arm,
         "prompt": str(prompt),
         "failed": sum("error" in request for request in requests),
-        "times": own,
+        "times": times,
+        "rates": _timings(requests, _RATES),
         "counters": {key: counters[key] for key in ("drafted", "accepted", "guesses", "guesses_held")},
         "repetitions_differ_at": first_difference(outputs(requests)),
         "objection": objection,
-        "speed_up": speed_up,
+        "against_baseline": against_baseline,
     }
 
 
@@ -93,17 +109,19 @@ def _not_run(given: Json, asked: Json, ran: Json, counters: collections.Counter[
 def _arm(plan: Plan, starts: Sequence[Json], arm: str) -> Json:
     own = [start for start in starts if start["arm"] == arm]
     loaded = [start for start in own if "effective" in start]
-    counters = _counters(requests_of(own, arm, *(p for p in plan.prompts if p.workload != WARM_UP)))
+    counters = _counters(requests_of(own, arm, *plan.measured))
 
     def distinct(part: str, key: str) -> list[str]:
         return list(dict.fromkeys(str(start[part][key]) for start in loaded))
 
+    instruction_sets = {start["effective"].get("instruction_set") or NONE for start in loaded}
     flags = (_not_run(plan.arms[arm], start["requested"], start["effective"], counters) for start in loaded)
     return {
         "starts": len(own),
         "commit": distinct("build", "commit"),
         "jax": distinct("build", "jax"),
         **{key: distinct("effective", key) for key in ("platform", "kernels", "devices", "resident_hash")},
+        "instruction_set": sorted(instruction_sets),
         "page_cache": _spread([start["page_cache"] for start in own]),
         "counters": dict(sorted(counters.items())),
         "not_run": sorted(set().union(*flags)),
@@ -117,11 +135,10 @@ def compute(plan: Plan, starts: Sequence[Json]) -> Json:
         wanted = outputs(requests_of(starts, plan.baseline, prompt))[:1]
         equal += sum(ids in wanted for arm in plan.arms for ids in outputs(requests_of(starts, arm, prompt)))
     requests = [request for start in starts for request in start["requests"]]
-    measured = [prompt for prompt in plan.prompts if prompt.workload != WARM_UP]
     return {
         "requests": len(requests),
         "failed": sum("error" in request for request in requests),
         "equal_to_baseline": equal,
         "arms": {arm: _arm(plan, starts, arm) for arm in plan.arms},
-        "cells": [_cell(plan, starts, arm, prompt) for prompt in measured for arm in plan.arms],
+        "cells": [_cell(plan, starts, arm, prompt) for prompt in plan.measured for arm in plan.arms],
     }

@@ -17,10 +17,12 @@ from strata_jax.base.files import read_text
 from strata_jax.base.paths import user_path
 from strata_jax.base.settings import Choice, Item, Some, between, by_field, key, key_name, validated
 
-WARM_UP = "warm-up"
 FILE_KEYS = ("model", "mtp", "expert_profile")
+MIN_REPETITIONS = 3  # with two, the ranges of equal arms would miss each other one time in three
 _SHIPPED = Path(__file__).parents[1] / "plans"
 _MAX_REQUESTS = 10_000
+_WARM_UP = "warm-up"
+_ARM_NAME = re.compile(r"[\w.+-]{1,40}")
 
 
 class Start(NamedTuple):
@@ -35,6 +37,15 @@ class Prompt(NamedTuple):
     def __str__(self) -> str:
         return f"{self.workload}/{self.length}"
 
+    @property
+    def is_warm_up(self) -> bool:
+        return self.workload == _WARM_UP
+
+    @property
+    def warm_up(self) -> "Prompt":
+        """The request that runs before those of this length."""
+        return Prompt(_WARM_UP, self.length)
+
 
 def _keys(value: Any) -> dict[str, Any]:
     if not isinstance(value or {}, Mapping):
@@ -43,9 +54,7 @@ def _keys(value: Any) -> dict[str, Any]:
 
 
 def _named(arms: Any) -> Any:
-    if not (
-        isinstance(arms, Mapping) and arms and all(re.fullmatch(r"[\w.+-]{1,40}", name) for name in arms)
-    ):
+    if not isinstance(arms, Mapping) or not arms or not all(map(_ARM_NAME.fullmatch, arms)):
         raise ValueError("a mapping from names (letters, digits and _.+-) to config keys")
     return arms
 
@@ -67,7 +76,7 @@ class Plan:
     workloads: _Distinct[_Workload] = key("prose", "kinds of prompt")
     lengths: _Distinct[_Length] = key(512, "of the prompts, in tokens")
     max_tokens: _Length = key(256, "generated in each request")
-    repetitions: Annotated[int, between(1, 1000)] = key(3, "starts of each arm")
+    repetitions: Annotated[int, between(1, 1000)] = key(MIN_REPETITIONS, "starts of each arm")
     page_cache: Choice[Literal["warm", "cold", "as_found"]] = key("warm", "before each start")
 
     def __post_init__(self) -> None:
@@ -75,7 +84,7 @@ class Plan:
             raise StrataError(f"the plan has {count} requests, and the limit is {_MAX_REQUESTS}")
 
     def check(self) -> None:
-        """Find now what would fail every request of an arm. Another build may have keys that this one lacks."""
+        """Find now what would fail every request of an arm. Another build may have other keys."""
         Options().replace(**self.options)
         for name, keys in self.arms.items():
             if "python" in keys:
@@ -92,6 +101,11 @@ class Plan:
         return next(iter(self.arms))
 
     @property
+    def rivals(self) -> list[str]:
+        """The arms that are compared with the baseline."""
+        return list(self.arms)[1:]
+
+    @property
     def starts(self) -> list[Start]:
         """Every other repetition takes the arms in reverse, since machines drift."""
         orders = list(self.arms), list(reversed(self.arms))
@@ -100,7 +114,11 @@ class Plan:
     @property
     def prompts(self) -> list[Prompt]:
         """The requests of one start. Each has a prompt of its own."""
-        return [Prompt(workload, n) for n in self.lengths for workload in (WARM_UP, *self.workloads)]
+        return [Prompt(workload, n) for n in self.lengths for workload in (_WARM_UP, *self.workloads)]
+
+    @property
+    def measured(self) -> list[Prompt]:
+        return [prompt for prompt in self.prompts if not prompt.is_warm_up]
 
     def files(self) -> list[tuple[str, str]]:
         """Each key that names a file, with that name."""

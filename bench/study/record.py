@@ -8,7 +8,7 @@ from typing import Any
 
 import pydantic
 
-from bench.study.machine import sha256
+from bench.study.inputs import sha256
 from bench.study.plan import Plan
 from strata_jax import StrataError
 from strata_jax.base import stored
@@ -16,7 +16,7 @@ from strata_jax.base.paths import Pathlike, user_path
 from strata_jax.base.settings import by_field
 from strata_jax.base.writing import is_temporary, staged, write_text
 
-_FORMAT = stored.Format("study", version=1)
+_FORMAT = stored.Format("study", version=2)
 HASHES = "artifact-hashes.json"  # written last, so it marks a record as finished
 Json = dict[str, Any]
 
@@ -76,6 +76,20 @@ class Record:
     def finished(self) -> bool:
         return (self.folder / HASHES).exists()
 
+    @property
+    def version(self) -> int:
+        return int(self.manifest["version"])
+
+    @property
+    def draft_heads(self) -> list[str]:
+        return list(self.manifest.get("draft_heads", []))
+
+    def upgrade(self) -> None:
+        """Versions differ only in what is computed last, so an unfinished record can take the newest."""
+        if self.version < _FORMAT.version:
+            self.manifest["version"] = _FORMAT.version
+            self.write("manifest.json", self.manifest, indent=1)
+
     def read(self, name: str) -> Any:
         return stored.read_json(self.folder / name)
 
@@ -83,10 +97,9 @@ class Record:
         write_text(self.folder / name, json.dumps(value, indent=indent) + "\n")
 
     def starts(self) -> list[Json]:
+        files = sorted(self.folder.glob("starts/[0-9]*.json"))
         with self.reading():
-            return [
-                self.read(f"starts/{file.name}") for file in sorted(self.folder.glob("starts/[0-9]*.json"))
-            ]
+            return [stored.read_json(file) for file in files]
 
     def hashes(self) -> dict[str, str]:
         files = {file.relative_to(self.folder).as_posix(): file for file in sorted(self.folder.rglob("*"))}

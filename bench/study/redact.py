@@ -12,6 +12,7 @@ from strata_jax.weights.names import DiskName, parse_name
 
 FOLDER = "[folder]"
 _UUID = re.compile(r"(?:GPU-|MIG-)?[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+# How a path starts (redacted already, ~, ., .., file:// or nothing), and its folders up to the last slash.
 _FOLDERS = re.compile(
     rf"(?:{re.escape(FOLDER)}|(?<![\w/\]])(?:~\w*|\.\.?|file://)?)(?:/[^\s/\"':,()]+)*/(?=[^\s/])"
 )
@@ -40,7 +41,7 @@ class Redactor:
         return self._host.sub("[host]", _UUID.sub("[uuid]", self.paths(text)))
 
     def data(self, value: Any, key: str = "") -> Any:
-        """A host that is called `cpu` must not change a config's values, so only paths and prose are touched."""
+        """A host called `cpu` must not change a config's values, so only paths and prose are touched."""
         if isinstance(value, dict):
             return {name: self.data(item, name) for name, item in value.items()}
         if isinstance(value, list | tuple):

@@ -1,146 +1,140 @@
-"""A record's figures as a page and a plot."""
+"""A record's figures as a page. `version1` shares the public functions, so their words must not change."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
 from bench import measure
-from bench.study import figures
-from bench.study.record import HASHES, Json, Record
-from strata_jax.base.writing import write_text
+from bench.study import conclusion, findings, flags
+from bench.study.plan import MIN_REPETITIONS, Plan
+from bench.study.record import Json, Record
 
 _FILES_SHOWN = 8  # a checkpoint has hundreds
+_ARM_COLUMNS = {
+    "commit": "Commit",
+    "jax": "JAX",
+    "kernels": "Kernels",
+    "devices": "Devices",
+    "resident_hash": "Resident set",
+}
+_ARM_COUNTERS = {"rollbacks": "Rollbacks", "expert_misses": "Misses", "expert_swaps": "Swaps"}
 
 
-def _range(spread: Json | None, form: str) -> str:
-    return (
-        f"{spread['median']:{form}} ({spread['least']:{form}}-{spread['most']:{form}})" if spread else "none"
-    )
+def spread(values: Json | None, form: str) -> str:
+    if not values:
+        return "none"
+    return f"{values['median']:{form}} ({values['least']:{form}}-{values['most']:{form}})"
 
 
-def _verdict(cell: Json) -> str:
+def facts(record: Record, found: Json) -> list[list[str]]:
+    plan, hardware = record.plan, record.manifest["hardware"]
+    on_gpu = findings.ran_on_gpu(found)
+    files = [f"{file['name']} ({file['bytes']:,} bytes)" for file in record.manifest["files"]]
+    requests = f"{found['requests']} with the warm-ups, of up to {plan.max_tokens} tokens"
+    return [
+        ["Ran on", "; ".join(hardware["gpus"]) if on_gpu else "**the CPU, with virtual devices; no GPU**"],
+        ["Host", "{cpu}, {cores} cores, {memory_gib} GiB".format(**hardware)],
+        ["Files", ", ".join(files[:_FILES_SHOWN])],
+        *(["Draft head, SHA-256", digest] for digest in record.draft_heads),
+        ["Requests", f"{requests}; {found['failed']} failed"],
+        ["Same tokens as the baseline", f"{found['equal_to_baseline']} of {found['requests']}"],
+        ["Page cache before each start", plan.page_cache],
+    ]
+
+
+def arms_table(found: Json) -> str:
+    rows = [
+        [
+            name,
+            *(", ".join(arm[key]) for key in _ARM_COLUMNS),
+            spread(arm["page_cache"], ".0%"),
+            *(arm["counters"].get(key, 0) for key in _ARM_COUNTERS),
+        ]
+        for name, arm in found["arms"].items()
+    ]
+    header = ["Arm", *_ARM_COLUMNS.values(), "Files in page cache", *_ARM_COUNTERS.values()]
+    return measure.markdown(header, rows)
+
+
+def flags_table(raised: Sequence[flags.Flag]) -> str:
+    return measure.markdown(["Arm", "Flag"], raised) if raised else "None."
+
+
+def _instruction_sets(found: Json) -> str:
+    """Arms are named only if they differ, as those of two checkouts can."""
+    sets = {name: ", ".join(arm["instruction_set"]) for name, arm in found["arms"].items()}
+    sets = {name: text for name, text in sets.items() if text}
+    if len(set(sets.values())) > 1:
+        return "; ".join(f"{name}: {text}" for name, text in sets.items())
+    return next(iter(sets.values()), "none")
+
+
+def _verdict(plan: Plan, cell: Json, phase: str) -> str:
     if cell["objection"]:
         return f"observation only: {cell['objection']}"
-    return (
-        " / ".join(f"{ratio:.2f}" for ratio in cell["speed_up"].values()) if cell["speed_up"] else "baseline"
-    )
+    if cell["arm"] == plan.baseline:
+        return "baseline"
+    if plan.repetitions < MIN_REPETITIONS:
+        return "too few repetitions to tell"
+    compared = cell["against_baseline"][phase]
+    if compared["verdict"] == "overlap":
+        return "no difference measured"
+    return f"**{compared['verdict']}**: {compared['speed_up']:.2f}"
 
 
-def _cells(found: Json) -> str:
-    header = ["Prompt", "Arm", "Prefill, s", "Decode, s", "Request, s", "Drafts accepted", "Guesses held"]
+def _decode_table(plan: Plan, found: Json) -> str:
     rows = [
         [
             cell["prompt"],
             cell["arm"],
-            *(_range(cell["times"].get(phase), ".2f") for phase in figures.PHASES),
-            "{accepted} of {drafted}".format(**cell["counters"]),
-            "{guesses_held} of {guesses}".format(**cell["counters"]),
-            _verdict(cell),
+            spread(cell["rates"].get("decode_tok_s"), ".1f"),
+            _verdict(plan, cell, "decode_s"),
+            findings.drafts(cell),
+            findings.guesses(cell),
         ]
         for cell in found["cells"]
     ]
-    return measure.markdown([*header, "Speed-up: prefill / decode / request"], rows)
+    header = ["Prompt", "Arm", "Decode, tok/s", "Against the baseline", "Drafts accepted", "Guesses held"]
+    return measure.markdown(header, rows)
 
 
-def _arms(found: Json) -> str:
-    shown = {
-        "commit": "Commit",
-        "jax": "JAX",
-        "kernels": "Kernels",
-        "devices": "Devices",
-        "resident_hash": "Resident set",
-    }
+def _request_table(plan: Plan, found: Json) -> str:
     rows = [
         [
-            name,
-            *(", ".join(arm[key]) for key in shown),
-            _range(arm["page_cache"], ".0%"),
-            *(arm["counters"].get(key, 0) for key in ("rollbacks", "expert_misses", "expert_swaps")),
+            cell["prompt"],
+            cell["arm"],
+            spread(cell["rates"].get("prefill_tok_s"), ".1f"),
+            _verdict(plan, cell, "prefill_s"),
+            spread(cell["times"].get("total_s"), ".2f"),
+            _verdict(plan, cell, "total_s"),
         ]
-        for name, arm in found["arms"].items()
+        for cell in found["cells"]
     ]
-    return measure.markdown(
-        ["Arm", *shown.values(), "Files in page cache", "Rollbacks", "Misses", "Swaps"], rows
-    )
-
-
-def _flags(found: Json, repetitions: int) -> Iterator[tuple[str, str]]:
-    baseline = next(iter(found["arms"].values()))
-    for name, arm in found["arms"].items():
-        yield from ((name, f"`{feature}` was asked for, but never ran") for feature in arm["not_run"])
-        yield from ((name, note) for note in arm["notes"])
-        if arm["resident_hash"] and arm["resident_hash"] != baseline["resident_hash"]:
-            yield name, "its resident experts are not the baseline's"
-        if arm["starts"] > repetitions:
-            yield name, f"its {repetitions} repetitions took {arm['starts']} starts"
-    for cell in found["cells"]:
-        if (position := cell["repetitions_differ_at"]) is not None:
-            yield cell["arm"], f"the repetitions of {cell['prompt']} differ from token {position}"
-        if cell["failed"]:
-            yield cell["arm"], f"{cell['failed']} request(s) for {cell['prompt']} failed"
+    header = ["Prompt", "Arm", "Prefill, tok/s", "Against the baseline", "Request, s", "Against the baseline"]
+    return measure.markdown(header, rows)
 
 
 def page(record: Record, found: Json) -> str:
-    plan, hardware = record.plan, record.manifest["hardware"]
-    on_gpu = any("gpu" in arm["platform"] for arm in found["arms"].values())
-    facts = [
-        ["Ran on", "; ".join(hardware["gpus"]) if on_gpu else "**the CPU, with virtual devices; no GPU**"],
-        ["Host", "{cpu}, {cores} cores, {memory_gib} GiB".format(**hardware)],
-        [
-            "Files",
-            ", ".join(
-                f"{file['name']} ({file['bytes']:,} bytes)"
-                for file in record.manifest["files"][:_FILES_SHOWN]
-            ),
-        ],
-        *(["Draft head, SHA-256", digest] for digest in record.manifest.get("draft_heads", ())),
-        [
-            "Requests",
-            f"{found['requests']} with the warm-ups, of up to {plan.max_tokens} tokens; {found['failed']} failed",
-        ],
-        ["Same tokens as the baseline", f"{found['equal_to_baseline']} of {found['requests']}"],
-        ["Page cache before each start", plan.page_cache],
+    plan = record.plan
+    conditions = [
+        ["Model", plan.keys.get("model", "the default")],
+        ["Instruction set", _instruction_sets(found)],
+        *facts(record, found),
     ]
-    flags = list(_flags(found, plan.repetitions))
     parts = [
         f"# {measure.escape(plan.title)}",
-        measure.markdown(["Date", record.manifest["date"]], facts),
-        "## Times",
-        f"The median and range of {plan.repetitions} repetition(s). A speed-up is the baseline's median over the "
-        "arm's, and is given only where all their outputs are token-identical.",
-        _cells(found),
-        "![Decode time of each arm](plot.png)",
+        *conclusion.paragraphs(plan, found),
+        "## Conditions",
+        measure.markdown(["Date", record.manifest["date"]], conditions),
+        "## Decode",
+        f"Each figure is the median and range of {plan.repetitions} repetition(s); a count is their sum. "
+        "A ratio is the arm's median speed over the baseline's. It is given only where all their outputs are "
+        "token-identical and their ranges do not overlap.",
+        _decode_table(plan, found),
+        "![Decode speed of each arm](plot.png)",
+        "## Prefill and the whole request",
+        _request_table(plan, found),
         "## Arms",
-        _arms(found),
+        arms_table(found),
         "## Flags",
-        measure.markdown(["Arm", "Flag"], flags) if flags else "None.",
+        flags_table([*flags.of_the_run(plan, found), *flags.of_the_comparison(plan, found)]),
     ]
     return "\n\n".join(parts) + "\n"
-
-
-def _plot(found: Json) -> Any:
-    from strata_jax.base import plots
-
-    cells = [cell for cell in found["cells"] if cell["times"]]
-    figure, axes = plots.new(
-        1 + 0.25 * len(cells), "decode seconds: median and range (hatched: observation only)"
-    )
-    colours = dict(zip(found["arms"], itertools.cycle(f"C{i}" for i in range(10)), strict=False))
-    for cell in cells:
-        median, least, most = (cell["times"]["decode_s"][key] for key in ("median", "least", "most"))
-        style: Json = {"color": colours[cell["arm"]], "hatch": "//" if cell["objection"] else None}
-        axes.barh(
-            f"{cell['prompt']}  {cell['arm']}", median, xerr=[[median - least], [most - median]], **style
-        )
-    axes.invert_yaxis()
-    return figure
-
-
-def publish(record: Record) -> None:
-    from strata_jax.base import plots
-
-    found = figures.compute(record.plan, record.starts())
-    record.write("figures.json", found, indent=1)
-    write_text(record.folder / "report.md", page(record, found))
-    plots.save(_plot(found), record.folder / "plot.png")
-    record.write(HASHES, record.hashes(), indent=1)

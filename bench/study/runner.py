@@ -6,7 +6,6 @@ import datetime
 import fcntl
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,9 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bench import workloads
-from bench.study import machine, report
-from bench.study.plan import WARM_UP, Plan, Prompt, Start
-from bench.study.record import Json, Record
+from bench.study import figures, inputs, machine, page_cache, plot, report
+from bench.study.plan import Plan, Prompt, Start
+from bench.study.record import HASHES, Json, Record
 from bench.study.redact import Redactor
 from strata_jax import StrataError, Tokenizer
 from strata_jax.base.notes import say
@@ -33,22 +32,23 @@ _WORKER = Path(__file__).with_name("worker.py")
 def _freeze_prompts(plan: Plan) -> dict[str, list[int]]:
     metadata = open_model(plan.keys["model"]).metadata
     template = ChatTemplate(metadata.get("tokenizer.chat_template"), Tokenizer(metadata))
-    return {
-        str(prompt): workloads.prompt_ids(template, prompt.workload, prompt.length)
-        if prompt.workload != WARM_UP
-        else workloads.prompt_ids(template, "copy_edit", prompt.length, seed=1)
-        for prompt in plan.prompts
-    }
+
+    def ids(prompt: Prompt) -> list[int]:
+        if (
+            prompt.is_warm_up
+        ):  # copying makes drafts, so they are warmed too; no measured prompt has this seed
+            return workloads.prompt_ids(template, "copy_edit", prompt.length, seed=1)
+        return workloads.prompt_ids(template, prompt.workload, prompt.length)
+
+    return {str(prompt): ids(prompt) for prompt in plan.prompts}
 
 
 def _remaining(record: Record, start: Start) -> list[Prompt]:
     """A new process warms up again, but no measured request is ever repeated."""
     earlier = (own for own in record.starts() if (own["arm"], own["repetition"]) == start)
     done = {request["prompt"] for own in earlier for request in own["requests"]}
-    left = [
-        prompt for prompt in record.plan.prompts if prompt.workload != WARM_UP and str(prompt) not in done
-    ]
-    wanted = {*left, *(Prompt(WARM_UP, prompt.length) for prompt in left)}
+    left = [prompt for prompt in record.plan.measured if str(prompt) not in done]
+    wanted = {*left, *(prompt.warm_up for prompt in left)}
     return [prompt for prompt in record.plan.prompts if prompt in wanted]
 
 
@@ -85,31 +85,42 @@ def _worker(python: str, log: Path, deadline: float) -> Iterator[Callable[[Json]
             process.kill()
 
 
+def _publish(record: Record) -> None:
+    from strata_jax.base import plots
+
+    record.upgrade()
+    found = figures.compute(record.plan, record.starts())
+    record.write("figures.json", found, indent=1)
+    write_text(record.folder / "report.md", report.page(record, found))
+    plots.save(plot.draw(found), record.folder / "plot.png")
+    record.write(HASHES, record.hashes(), indent=1)
+
+
 class Runner:
     def __init__(self, plan: Plan, folder: str | Path, minutes: float) -> None:
         self._plan = plan
         self._folder = user_path(folder)
         self._deadline = time.monotonic() + 60 * minutes
-        pythons = [os.path.expanduser(keys["python"]) for keys in plan.arms.values() if "python" in keys]
-        if missing := [python for python in pythons if not shutil.which(python)]:
-            raise StrataError(f"there is no interpreter {missing[0]}")
-        self._keyed = [(key, file) for key, name in plan.files() for file in machine.files_of(key, name)]
-        self._files = [file for _, file in self._keyed]
+        pythons = inputs.interpreters(plan)
+        keyed = [(key, file) for key, name in plan.files() for file in inputs.files_of(key, name)]
+        self._files = [file for _, file in keyed]
+        self._heads = [file for key, file in keyed if key == "mtp"]
         names = [name for _, name in plan.files()]
         self._redact = Redactor([*names, *pythons, *map(str, self._files)])
 
     def describe(self) -> Json:
         """What must be the same for a run to go on where another stopped."""
+        digests = {file: inputs.sha256(file) for file in self._files}
         files = [
-            {"name": f.name, "bytes": f.stat().st_size, "sha256": machine.sha256(f)} for f in self._files
+            {"name": file.name, "bytes": file.stat().st_size, "sha256": digests[file]} for file in self._files
         ]
         described: Json = {
             "plan": dataclasses.asdict(self._plan),
             "files": files,
             "hardware": machine.hardware(),
         }
-        if heads := [own["sha256"] for (key, _), own in zip(self._keyed, files, strict=True) if key == "mtp"]:
-            described["draft_heads"] = heads
+        if self._heads:
+            described["draft_heads"] = [digests[file] for file in self._heads]
         return dict(self._redact.data(described))
 
     def run(self, described: Json, prompts: dict[str, list[int]] | None = None) -> Record:
@@ -123,7 +134,7 @@ class Runner:
                 while left := _remaining(record, start):
                     say(f"start {number} of {len(self._plan.starts)}: {start.arm}")
                     self._start(record, start, left)
-            report.publish(record)
+            _publish(record)
         return record
 
     def _open(self, described: Json, prompts: dict[str, list[int]] | None) -> Record:
@@ -149,9 +160,7 @@ class Runner:
         python = os.path.expanduser(keys.pop("python", sys.executable))
         if (plan.keys | keys).get("platform") != "cpu":
             machine.refuse_other_gpu_jobs()
-        entry: Json = start._asdict() | {
-            "page_cache": machine.prepare_page_cache(self._files, plan.page_cache)
-        }
+        entry: Json = start._asdict() | {"page_cache": page_cache.prepare(self._files, plan.page_cache)}
         options = {"ignore_eos": True} | plan.options | {"max_tokens": plan.max_tokens}
         with tempfile.NamedTemporaryFile() as log, _worker(python, Path(log.name), self._deadline) as ask:
             loaded = ask({"config": plan.keys, "keys": keys})
@@ -162,12 +171,10 @@ class Runner:
             for prompt in prompts:
                 reply = broken or ask({"prompt": record.prompts[str(prompt)], "options": options})
                 entry["requests"].append({"prompt": str(prompt)} | reply)
-                write_text(
-                    record.folder / f"{name}.log",
-                    self._redact.text(Path(log.name).read_text(errors="replace")),
-                )
+                logged = Path(log.name).read_text(errors="replace")
+                write_text(record.folder / f"{name}.log", self._redact.text(logged))
                 record.write(f"{name}.json", self._redact.data(entry))
                 if reply.get("fatal") and not broken:
-                    if prompt.workload != WARM_UP:
+                    if not prompt.is_warm_up:
                         return
                     broken = reply  # or every new process would die on the same warm-up

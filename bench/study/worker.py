@@ -1,6 +1,6 @@
 """One engine start. It uses only the public API, so that any checkout's interpreter can run this file.
 
-The first JSON line on standard input loads the engine, and each later one is a request. Each gets one line back.
+The first JSON line on standard input loads the engine, and each later one is a request. Each gets a reply.
 """
 
 import importlib.metadata
@@ -15,6 +15,8 @@ from typing import Any
 
 import strata_jax
 
+_NOT_KEPT = ("text", "requested", "effective")  # of a result: its ids and its start say the same
+
 
 def _installed(name: str) -> importlib.metadata.Distribution | None:
     """A clone also runs without being installed."""
@@ -24,9 +26,8 @@ def _installed(name: str) -> importlib.metadata.Distribution | None:
 def _commit() -> str | None:
     def git(*args: str) -> str:
         folder = Path(strata_jax.__file__).parent
-        return subprocess.check_output(
-            ["git", *args], cwd=folder, text=True, stderr=subprocess.DEVNULL
-        ).strip()
+        output = subprocess.check_output(["git", *args], cwd=folder, text=True, stderr=subprocess.DEVNULL)
+        return output.strip()
 
     try:
         git("ls-files", "--error-unmatch", "__init__.py")  # not a copy installed inside some other repository
@@ -61,9 +62,7 @@ def _serve() -> None:
                 }
             else:
                 result = engine.generate(message["prompt"], **message["options"]).to_dict()
-                reply = {
-                    key: item for key, item in result.items() if key not in ("text", "requested", "effective")
-                }
+                reply = {key: item for key, item in result.items() if key not in _NOT_KEPT}
         except Exception as error:
             traceback.print_exc()
             reply = {"error": f"{type(error).__name__}: {error}"}

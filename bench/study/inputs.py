@@ -1,0 +1,51 @@
+"""The files and interpreters that a plan names."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from bench.study.plan import Plan
+from strata_jax import ExpertProfile, StrataError
+from strata_jax.base.notes import say
+from strata_jax.base.paths import user_path
+from strata_jax.weights.found import Found
+from strata_jax.weights.locate import find_model, find_mtp
+from strata_jax.weights.model_file import shard_names
+
+
+def interpreters(plan: Plan) -> list[str]:
+    pythons = [os.path.expanduser(keys["python"]) for keys in plan.arms.values() if "python" in keys]
+    if missing := [python for python in pythons if not shutil.which(python)]:
+        raise StrataError(f"there is no interpreter {missing[0]}")
+    return pythons
+
+
+def _find(key: str, name: str) -> Found:
+    return find_mtp(name) if key == "mtp" else find_model(name)
+
+
+def files_of(key: str, name: str) -> list[Path]:
+    """What a config's `model`, `mtp` or `expert_profile` comes to on the disk."""
+    path = user_path(name)
+    if not path.is_file() or path.suffix.lower() in (".gguf", ".safetensors"):
+        path = _find(key, name).open().path
+    if path.is_dir():
+        return sorted(file for file in path.rglob("*") if file.is_file())
+    return [path.with_name(shard) for shard in shard_names(path.name)]
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check(plan: Plan) -> None:
+    """That all of them exist. Of a model, only the headers are read."""
+    interpreters(plan)
+    for key, name in plan.files():
+        if key == "expert_profile":
+            ExpertProfile.read(name)
+            continue
+        for need in _find(key, name).outline().disk:
+            say(f"{name} still needs {need.size / 1e9:.2f} GB for its {need.purpose}")
