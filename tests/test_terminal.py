@@ -13,6 +13,8 @@ from strata_jax.api.chat_folder import MANIFEST
 from tests import tiny
 from tests.conftest import ROOT
 
+pytestmark = pytest.mark.slow
+
 CONTEXT = 8192
 UP, LEFT, BACKSPACE, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x7f", "\x1b\r", "\x03", "\x04"
 MARKS_PASTES, PROMPTS = "\x1b[?2004h", "\x1b[?25l"  # the second hides the cursor, to draw
@@ -117,6 +119,16 @@ def test_ctrl_c_stops_only_the_answer(person):
     assert person.said() == ["one", "two", "three"]
     _, stopped, last = person.said("assistant")
     assert stopped.startswith(begun) and len(stopped) < 7000 and len(last) == 5
+
+
+def test_many_presses_of_ctrl_c_lose_nothing(person):
+    person.set(regex="[P-Z]{7000}")
+    person.type("one\r", "[P-Z]{20}")
+    for _ in range(100):
+        person.child.send(CTRL_C)
+        person.child.expect(["(?!)", pexpect.TIMEOUT], timeout=0.002)
+    person.send("/set top-k 0\r", "is now")
+    assert person.said() == ["one"]
 
 
 def test_undo_clear_save_and_load(person, tmp_path):

@@ -1,6 +1,7 @@
 """A conversation with a person. Only they end it: no mistake, interrupt or limit loses what was said."""
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from strata_jax.base.notes import say
 from strata_jax.base.settings import key_name
 from strata_jax.engine import Engine
 from strata_jax.terminal.editor import Editor
+from strata_jax.terminal.interrupts import Interrupts
 from strata_jax.terminal.showing import Screen
 
 _COMMAND = re.compile(r"(/\w*)(?: +(.*))?")  # so a path, or several lines, are a message
@@ -53,21 +55,28 @@ class Session:
 
     def run(self, first: str | None) -> None:
         say("type a message, or /help")
-        if first:
-            with _surviving():
-                self._editor.remember([first])
-                self._send(first)
-        with contextlib.suppress(EOFError):
-            while True:
-                with _surviving():
-                    self._obey(self._read())
+        interrupts = Interrupts()
+        with interrupts.held(), contextlib.suppress(EOFError):
+            for act in self._actions(first):
+                try:
+                    with interrupts.allowed():
+                        act()
+                except KeyboardInterrupt:
+                    pass
+                except StrataError as error:
+                    say(f"error: {error}")
 
-    def _read(self) -> str:
-        try:
-            return self._editor.read()
-        except KeyboardInterrupt:
-            say("to leave, press Ctrl-D")
-            raise
+    def _actions(self, first: str | None) -> Iterator[Callable[[], None]]:
+        if first:
+            self._editor.remember([first])
+            yield functools.partial(self._send, first)
+        while True:
+            try:
+                line = self._editor.read()
+            except KeyboardInterrupt:
+                say("to leave, press Ctrl-D")
+            else:
+                yield functools.partial(self._obey, line)
 
     def _obey(self, line: str) -> None:
         if match := _COMMAND.fullmatch(line.rstrip()):
@@ -160,16 +169,6 @@ class Session:
 
     def _report(self, done: str) -> None:
         say(f"{done}; the conversation has {chat_edits.count_turns(self._chat)} turn(s)")
-
-
-@contextlib.contextmanager
-def _surviving() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        pass
-    except StrataError as error:
-        say(f"error: {error}")
 
 
 def _noting(steps: Iterable[Step], seen: list[Step]) -> Iterator[Step]:
