@@ -23,6 +23,8 @@ from pallas_kernels.stack import static
 _LEAST = 32  # positions that are worth a program
 _PROGRAMS = 256  # for one row
 _HEADS = 16  # of one program, at most
+_SPAN = 16  # positions in one step, at most
+_WARP_VALUES = 1024  # of the cache in one step, where a single warp holds them
 _MERGED = 16  # partial results in one step of the merge
 _WIDE = 256  # channels of a head, beyond which a program takes more threads or fewer heads
 _NOTHING = -1e30  # not -inf, whose difference from itself is NaN
@@ -41,9 +43,8 @@ class Cached(NamedTuple):
         wide = load(self.items).astype(jnp.float32)
         if self.scales is None:
             return wide
-        return (wide.reshape(len(wide), self.scales.shape[3], -1) * load(self.scales)[:, :, None]).reshape(
-            wide.shape
-        )
+        groups = wide.reshape(len(wide), self.scales.shape[3], -1)
+        return (groups * load(self.scales)[:, :, None]).reshape(wide.shape)
 
 
 @jax.tree_util.register_dataclass
@@ -100,14 +101,20 @@ class _Method(NamedTuple):
 def _method(width: int, tuning: Tuning) -> _Method:
     is_wide = width > _WIDE
     if not tuning.ptx:
-        return _Method(_HEADS, 16, 8 if is_wide else 4, lambda q, k: jnp.dot(q, k.T), jnp.dot)
+        return _Method(
+            heads=_HEADS,
+            span=_SPAN,
+            warps=8 if is_wide else 4,
+            scores=lambda q, k: jnp.dot(q, k.T),
+            mix=jnp.dot,
+        )
     # Without tensor cores Triton's dot spills. These products fit the registers of one warp.
     return _Method(
-        2 if is_wide else 4,
-        max(1, min(16, 1024 // width)),
-        1,
-        lambda q, k: (q[:, None] * k[None]).sum(axis=2),
-        lambda weights, v: (weights[:, :, None] * v[None]).sum(axis=1),
+        heads=2 if is_wide else 4,
+        span=max(1, min(_SPAN, _WARP_VALUES // width)),
+        warps=1,
+        scores=lambda q, k: (q[:, None] * k[None]).sum(axis=2),
+        mix=lambda weights, v: (weights[:, :, None] * v[None]).sum(axis=1),
     )
 
 
@@ -125,13 +132,15 @@ def _each_row(sight: Sight, programs: int) -> Callable[[Callable[[Array], None]]
 def _partials(
     q: Array, keys: Cached, values: Cached, sight: Sight, programs: int, splits: int, tuning: Tuning
 ) -> _Partial:
-    (rows, all_heads, query_width), (_, kv_heads, page_size, key_width) = q.shape, keys.items.shape
+    rows, all_heads, query_width = q.shape
+    _, kv_heads, page_size, key_width = keys.items.shape
     width, is_latent = values.items.shape[3], query_width > key_width
     heads, method = all_heads // kv_heads, _method(width, tuning)
     span, tiles = method.span, pl.cdiv(heads, method.heads)
 
     def kernel(q_ref: Any, keys: Cached, values: Cached, sight: Sight, out: _Partial) -> None:
-        split, g, tile = pl.program_id(1), lax.div(pl.program_id(2), tiles), lax.rem(pl.program_id(2), tiles)
+        split = pl.program_id(1)
+        g, tile = lax.div(pl.program_id(2), tiles), lax.rem(pl.program_id(2), tiles)
         head = g * heads + jnp.minimum(tile * method.heads + lax.iota(jnp.int32, method.heads), heads - 1)
 
         @_each_row(sight, programs)
@@ -164,7 +173,9 @@ def _partials(
                 start = _Partial(zeros + _NOTHING, zeros, jnp.zeros((method.heads, width), jnp.float32))
                 done = lax.fori_loop(0, steps, step, start)
                 # The padding repeats the last head, and stores what that one does.
-                out.peak[row, head, split], out.total[row, head, split], out.mixed[row, head, split, :] = done
+                out.peak[row, head, split] = done.peak
+                out.total[row, head, split] = done.total
+                out.mixed[row, head, split, :] = done.mixed
 
     shapes = [(rows, all_heads, splits)] * 2 + [(rows, all_heads, splits, width)]
     return launch(
@@ -195,9 +206,8 @@ def _merge(partials: _Partial, sight: Sight, sinks: Array | None, tuning: Tuning
                 peak = jnp.maximum(before.peak, peaks.max())
                 keep, shares = jnp.exp(before.peak - peak), jnp.exp(peaks - peak)
                 total = before.total * keep + (shares * partials.total[row, head, split]).sum()
-                mixed = before.mixed * keep + (shares[:, None] * partials.mixed[row, head, split, :]).sum(
-                    axis=0
-                )
+                mixed = before.mixed * keep
+                mixed += (shares[:, None] * partials.mixed[row, head, split, :]).sum(axis=0)
                 return _Partial(peak, total, mixed)
 
             peak, total = (jnp.float32(_NOTHING), 0) if sinks is None else (sinks[head], 1)

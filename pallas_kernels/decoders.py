@@ -197,7 +197,8 @@ def q8_0(block: Block, run: Index, half: Index) -> Group:
 
 
 def q2_k(block: Block, run: Index, half: Index) -> Group:
-    packed, (d, least) = _byte(block.u16(run), half), f16(block.word(20))
+    packed = _byte(block.u16(run), half)
+    d, least = f16(block.word(20))
     return Group(_crumbs(block, 4, run), d * _float(packed & 15), -least * _float(packed >> 4))
 
 
@@ -255,7 +256,8 @@ def iq1_s(block: Block, run: Index, half: Index) -> Group:
 def iq1_m(block: Block, run: Index, half: Index) -> Group:
     a, b, c, d = (block.u16(24 + i) >> 12 for i in range(4))
     step = (block.u16(24 + (run >> 1)) >> (6 * (run & 1) + 3 * half)) & 7
-    extra, scale = block.u16(16 + run), _from_f16(a | (b << 4) | (c << 8) | (d << 12)) * _float(2 * step + 1)
+    extra = block.u16(16 + run)
+    scale = _from_f16(a | (b << 4) | (c << 8) | (d << 12)) * _float(2 * step + 1)
     return _iq1(block, run, lambda j: extra >> (2 * (j & 6)), lambda j: extra >> (2 * (j & 6) + 3), scale)
 
 

@@ -14,6 +14,8 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.launch import Tuning, launch
 
+_STRIP = 32  # columns of a head's memory for one program
+
 
 @functools.partial(jax.jit, static_argnames=("grouped", "tuning"))
 def delta_steps(
@@ -34,7 +36,8 @@ def delta_steps(
     neighbouring value heads share a key head; otherwise they take the key heads in turn.
     """
     _, heads, size, _ = memory.shape
-    strip, (rows, key_heads, _), capacity = min(size, 32), q.shape, log[0].shape[1]
+    rows, key_heads, _ = q.shape
+    strip, capacity = min(size, _STRIP), log[0].shape[1]
 
     def kernel(_: Any, q_ref: Any, log_ref: Any, runs_ref: Any, outs: Any) -> None:
         memory_ref, out_ref = outs

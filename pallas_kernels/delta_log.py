@@ -1,6 +1,6 @@
 """All that comes between a delta net's projections and its steps, for a window, in one launch.
 
-Shapes: T rows, B sequences, L ring slots, X channels, Hk key heads, Hv value heads, S channels of a head.
+Shapes: T rows, B sequences, L logged steps, X channels, Hk key heads, Hv value heads, S channels of a head.
 """
 
 import functools
@@ -35,7 +35,8 @@ class Window(NamedTuple):
 
 def _convolve(mixed: Any, taps: Any, inputs: Any, window: Window, row: Array, channels: Any) -> Array:
     """A row of this window is read from `mixed`, since another thread may have been the one to record it."""
-    own, position, size, total = window.sequence[row], window.position[row], inputs.shape[1], 0
+    own, position, size = window.sequence[row], window.position[row], inputs.shape[1]
+    total = 0
     for tap, lag in enumerate(reversed(range(len(taps)))):
         earlier, at = jnp.maximum(row - lag, 0), jnp.maximum(position - lag, 0)
         recorded = jnp.where(position < lag, 0, inputs[own, lax.rem(at, size), channels])
@@ -47,7 +48,8 @@ def _convolve(mixed: Any, taps: Any, inputs: Any, window: Window, row: Array, ch
 def _plan_replay(window: Window, folded: Any, runs: Any) -> None:
     @pl.loop(0, len(runs))
     def _(row: Array) -> None:
-        own, start, settled, first, stop = (column[row] for column in window[1:])
+        own, start, settled = window.sequence[row], window.position[row], window.settled[row]
+        first, stop = window.first[row], window.stop[row]
         since = jnp.where(first == 1, jnp.minimum(folded[own], start), stop)
         for i, value in enumerate([own, since, settled, start, stop, (since == 0).astype(jnp.int32)]):
             runs[row, i] = value
@@ -68,10 +70,13 @@ def record(
     tuning: Tuning,
 ) -> tuple[State, Float[Array, "T Hk S"], Int[Array, "T 6"]]:
     """Of mixed, beta and alpha, with taps, rate and bias. Also gives the queries and runs for `delta_steps`."""
-    (_, slots, key_heads, size), heads, rows = state.k.shape, state.v.shape[2], len(projected[0])
+    _, capacity, key_heads, size = state.k.shape
+    heads, rows = state.v.shape[2], len(projected[0])
 
     def kernel(aliased: State, projected: Any, weights: Any, window: Window, outs: Any) -> None:
-        (mixed, beta, alpha), (taps, rate, bias), (state, q, runs) = projected, weights, outs
+        mixed, beta, alpha = projected
+        taps, rate, bias = weights
+        state, q, runs = outs
         program = pl.program_id(0)
         channels = pl.ds(program * size, size)
         pl.when(program == 0)(lambda: _plan_replay(window, state.folded, runs))
@@ -79,7 +84,8 @@ def record(
         @pl.loop(0, window.count[0])
         def _(row: Array) -> None:
             own, position = window.sequence[row], window.position[row]
-            y, slot = _convolve(mixed, taps, state.inputs, window, row, channels), lax.rem(position, slots)
+            y = _convolve(mixed, taps, state.inputs, window, row, channels)
+            at = lax.rem(position, capacity)
             unit = y * lax.rsqrt((y * y).sum() + epsilon)
             state.inputs[own, lax.rem(position, state.inputs.shape[1]), channels] = mixed[row, channels]
 
@@ -89,16 +95,16 @@ def record(
 
             @pl.when((program >= key_heads) & (program < 2 * key_heads))
             def _key() -> None:
-                state.k[own, slot, program - key_heads, :] = unit
+                state.k[own, at, program - key_heads, :] = unit
 
             @pl.when(program >= 2 * key_heads)
             def _value() -> None:
                 head = program - 2 * key_heads
                 raised = alpha[row, head] + bias[head]
                 softplus = jnp.maximum(raised, 0) + jnp.log1p(jnp.exp(-jnp.abs(raised)))
-                state.v[own, slot, head, :] = y
-                state.beta[own, slot, head] = jax.nn.sigmoid(beta[row, head])
-                state.decay[own, slot, head] = softplus * rate[head]
+                state.v[own, at, head, :] = y
+                state.beta[own, at, head] = jax.nn.sigmoid(beta[row, head])
+                state.decay[own, at, head] = softplus * rate[head]
 
     shapes = (
         jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), state),

@@ -11,6 +11,8 @@ from jaxtyping import Int32
 
 from pallas_kernels import decoders
 
+_LEVELS = 16  # in a codebook whose entries are single weights
+
 
 @dataclasses.dataclass(frozen=True)
 class Format:
@@ -34,7 +36,7 @@ class Format:
     @property
     def has_grid(self) -> bool:
         """Whether an entry of its codebook is several weights, which makes it slow to decode."""
-        return len(self.codebook) > 16
+        return len(self.codebook) > _LEVELS
 
     @property
     def group(self) -> int:

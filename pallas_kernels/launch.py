@@ -12,6 +12,7 @@ from jax.experimental.pallas import triton
 from pallas_kernels import ptx
 
 MAX_ELEMENTS = 2**31  # Triton addresses an argument with signed 32-bit offsets
+_LONGEST_AXIS = 2**16 - 1  # of a CUDA grid
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ def launch(
     aliases: Mapping[int, int] | None = None,
 ) -> Any:
     """Run `kernel` on refs of the whole arguments, and then of the result. `aliases` maps their leaves, by number."""
-    assert max(grid[1:], default=1) < 2**16, "only a grid's first axis may be longer"
+    assert max(grid[1:], default=1) <= _LONGEST_AXIS, "only a grid's first axis may be longer"
     # JAX warns when it lowers the program, which is after this call. Mosaic GPU cannot index a codebook.
     warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
     call = pl.pallas_call(

@@ -45,11 +45,14 @@ def _arrange_panels(
     format: Format, rows: Integer[np.ndarray, "N W"], out: Int32[np.ndarray, "panels words P"]
 ) -> None:
     panels, words, panel = out.shape
-    blocks = rows.view(np.uint8).reshape(
-        len(rows), -1, rows.shape[1] * rows.itemsize if format.is_float else format.block_bytes
-    )
-    ordered, at = np.zeros((panels * panel, 4 * words), np.uint8), 0
-    for part in [blocks] if format.is_float else [blocks[..., format.body], blocks[..., format.loose]]:
+    if format.is_float:  # a whole row is one piece
+        parts = [rows.view(np.uint8).reshape(len(rows), 1, -1)]
+    else:
+        blocks = rows.view(np.uint8).reshape(len(rows), -1, format.block_bytes)
+        parts = [blocks[..., format.body], blocks[..., format.loose]]
+    ordered = np.zeros((panels * panel, 4 * words), np.uint8)
+    at = 0
+    for part in parts:
         if size := part[0].size:
             item = f"V{part.shape[-1]}"  # NumPy copies whole items faster than short rows of bytes
             ordered[: len(rows), at : at + size].view(item)[...] = part.view(item)[..., 0]
@@ -63,16 +66,18 @@ def to_planes(
     """On all cores, in slabs that stay in their caches."""
     *lead, height, items = rows.shape
     width = items * rows.itemsize // format.block_bytes * format.block_size
-    planes, panel = np.empty((*lead, *planes_shape(format, height, width)), np.int32), panel_rows(format)
+    planes = np.empty((*lead, *planes_shape(format, height, width)), np.int32)
+    panel = panel_rows(format)
 
-    def arrange(matrix: tuple[int, ...], first: int) -> None:
-        _arrange_panels(
-            format, rows[matrix][first : first + _SLAB], planes[matrix][first // panel :][: _SLAB // panel]
-        )
+    def arrange(slab: tuple[tuple[int, ...], int]) -> None:
+        matrix, first = slab
+        out = planes[matrix][first // panel :][: _SLAB // panel]
+        _arrange_panels(format, rows[matrix][first : first + _SLAB], out)
 
     slabs = list(itertools.product(np.ndindex(*lead), range(0, height, _SLAB)))
     with ThreadPoolExecutor() as threads:  # which starts none until it is given work
-        list((threads.map if len(slabs) > _FEW_SLABS else map)(lambda slab: arrange(*slab), slabs))
+        each = threads.map if len(slabs) > _FEW_SLABS else map
+        list(each(arrange, slabs))
     return planes
 
 
@@ -90,6 +95,7 @@ def from_planes(format: Format, planes: Any, height: int, width: int) -> Integer
 
 
 def _split(format: Format, run: Index) -> tuple[Index, Index]:
+    """The block that has a row's `run`, and the run's place in it."""
     runs = format.block_size // RUN
     return run >> (runs.bit_length() - 1), run & (runs - 1)
 
@@ -105,7 +111,8 @@ def gguf_word(format: Format, load: Load, first: Index) -> Array:
 
 def gguf_group(format: Format, load: Load, codebook: Codebook, run: Index, half: Index) -> Group:
     """A group of a row's `run`, with `load` giving items of `format.word`."""
-    size, (block, run) = format.word.itemsize, _split(format, run)
+    size = format.word.itemsize
+    block, run = _split(format, run)
     start = block * (format.block_bytes // size)
     reader = Block(
         lambda i: gguf_word(format, load, start + (format.body.start // size + 4 // size * i)),
@@ -119,7 +126,8 @@ def planes_group(
     format: Format, load: Load, codebook: Codebook, run: Index, half: Index, *, width: int
 ) -> Group:
     """A group of a row's `run`, with `load` giving words."""
-    (words, loose), (block, run) = divmod(format.block_bytes, 4), _split(format, run)
+    words, loose = divmod(format.block_bytes, 4)
+    block, run = _split(format, run)
     at = width // format.block_size * words * 4 + block * loose
     start = block * words
     reader = Block(lambda i: load(start + i), lambda: load(at >> 2) >> (8 * (at & 3)), *codebook)

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float
 
 from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.rounding import LEAST_SCALE
 from pallas_kernels.stack import Stack, kernel_name
 from pallas_kernels.work import Groups
 
@@ -24,7 +25,7 @@ class Halves(NamedTuple):
 
     @classmethod
     def of(cls, x: Float[Array, "T K"]) -> Self:
-        scales = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
+        scales = jnp.maximum(jnp.abs(x).max(axis=1), LEAST_SCALE)
         values = (x / scales[:, None]).astype(jnp.float16)
         return cls(jnp.pad(values, [(0, 0), (0, -x.shape[1] % _COLUMNS)]), scales)
 

@@ -4,7 +4,6 @@ Values have the shape (lanes, tile). A thread holds four rows of the matrix and 
 columns among them, so a short matrix gets many lanes and narrow tiles, and needs no second pass to add them.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from pallas_kernels.stack import Stack, Tile
 from pallas_kernels.work import Share
 
 THREAD_ROWS = 4
+_WARP = 32  # threads
 _FLOAT_WORDS = 4  # that a thread loads in one step, to have enough bytes on their way
 _WARPS = (1, 2, 4, 8)  # with more, a thread could not have 255 registers
 _PROGRAMS = 128  # about one for each multiprocessor of a large card
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return 32 * self.warps * THREAD_ROWS // self.rows
+        return _WARP * self.warps * THREAD_ROWS // self.rows
 
     def steps(self, stack: Stack) -> int:
         return pl.cdiv(stack.units, self.lanes * units_in_step(stack))
@@ -59,12 +59,14 @@ def choose_tiling(
 
     def cost(tiling: Tiling) -> tuple[int, ...]:
         programs = copies * pl.cdiv(stack.height, tiling.rows)
-        threads = max(tuning.threads, programs * 32 * tiling.warps)  # fewer finish no sooner
+        threads = max(tuning.threads, programs * _WARP * tiling.warps)  # fewer finish no sooner
         return tiling.steps(stack) * threads, tiling.lanes, -min(programs, _PROGRAMS), -tiling.rows
 
     # With eight rows, Triton would pass the inputs through shared memory. Four of a block type waste half a sector.
-    sizes = [rows] if rows else [4, 16, 32] if stack.format.is_float else [16, 32]
-    return min(itertools.starmap(Tiling, itertools.product(sizes, [warps] if warps else _WARPS)), key=cost)
+    usual = [4, 16, 32] if stack.format.is_float else [16, 32]
+    sizes = [rows] if rows else usual
+    counts = [warps] if warps else _WARPS
+    return min((Tiling(size, count) for size in sizes for count in counts), key=cost)
 
 
 def _int8_terms(tile: Tile, x: Rounded, run: Array, inside: Callable[[Array], Array]) -> Terms:
@@ -76,7 +78,8 @@ def _int8_terms(tile: Tile, x: Rounded, run: Array, inside: Callable[[Array], Ar
 
     def terms(row: Index) -> Iterable[tuple[Array, Array]]:
         own = x.read(row, run)
-        step, totals = inside(own.scale), own.halves if len(groups) > 1 else [own.total]
+        step = inside(own.scale)
+        totals = own.halves if len(groups) > 1 else [own.total]
         for (quads, group), dot, total in zip(groups, dots, totals, strict=True):
             yield dot([own.quads[j] for j in quads]), step
             if group.offset is not None:
@@ -93,9 +96,8 @@ def _float_terms(tile: Tile, x: Any, unit: Array, inside: Callable[[Array], Arra
         if len(weights) == 1:
             return [(weights[0], inside(x[row, first]))]
         pairs = (x[row, first[..., None] + (i + lax.iota(jnp.int32, 2))] for i in range(0, len(weights), 2))
-        return zip(
-            weights, (inside(value) for pair in pairs for value in jnp.unstack(pair, axis=-1)), strict=True
-        )
+        values = (inside(value) for pair in pairs for value in jnp.unstack(pair, axis=-1))
+        return zip(weights, values, strict=True)
 
     return terms
 
@@ -107,13 +109,15 @@ def _for_each_live(
     if isinstance(share.live, int):
         return [add(share.input(0), totals[0])]
 
-    def turn(index: Index, totals: list[Any]) -> list[Any]:
+    def add_and_shift(index: Index, totals: list[Any]) -> list[Any]:
         first, *rest = totals
         return [*rest, lax.cond(index < share.live, lambda: add(share.input(index), first), lambda: first)]
 
-    if unroll:
-        return functools.reduce(lambda totals, index: turn(index, totals), range(share.size), totals)
-    return lax.fori_loop(0, share.size, turn, totals)
+    if not unroll:
+        return lax.fori_loop(0, share.size, add_and_shift, totals)
+    for index in range(share.size):
+        totals = add_and_shift(index, totals)
+    return totals
 
 
 def accumulate(

@@ -43,7 +43,8 @@ class Kernel(NamedTuple):
 def _compile(lowered: jax.stages.Lowered, name: str, parameters: int) -> Kernel:
     with tempfile.TemporaryDirectory() as dump:
         # `lowered.compile()` might find it in JAX's cache and dump nothing, or hand it to the real card's client.
-        stand_in, flags = cards.device(OLDEST_FOR_TRITON), {"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"}
+        stand_in = cards.device(OLDEST_FOR_TRITON)
+        flags = {"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"}
         options = get_compile_options(num_replicas=1, num_partitions=1, env_options_overrides=flags)
         stand_in.client.compile(
             lowered.compiler_ir(), executable_devices=DeviceList((stand_in,)), compile_options=options
@@ -83,7 +84,8 @@ def _cached(call: Callable[..., Any], args: Sequence[Any], cache: Path | None) -
     # The call's settings hold Triton's IR, in which stacks that differ only in length look the same.
     (settings,) = re.findall(r"backend_config = (\{.*?num_warps = \d+)", lowered.as_text())
     key = hashlib.sha256(f"{_CACHE_VERSION} {jax.__version__} {settings}".encode()).hexdigest()
-    if cache and (kernel := _stored(cache / key)):
+    kernel = _stored(cache / key) if cache else None
+    if kernel:
         return kernel
     name = re.findall(r'\bname = "(\w+)"', settings)[-1]
     kernel = _compile(lowered, name, len(jax.tree.leaves((args, lowered.out_info))))
@@ -103,9 +105,15 @@ def _call_ptx(
 ) -> Any:
     """XLA passes the operands and then the results, as it does to a Triton kernel."""
     text, shared_bytes = kernel.result()
+    x, y, z = (*grid, 1, 1)[:3]
     sizes = {
-        **dict(zip(("grid_x", "grid_y", "grid_z"), (*grid, 1, 1), strict=False)),
-        **dict(block_x=32 * warps, block_y=1, block_z=1, shared_mem_bytes=shared_bytes),
+        "grid_x": x,
+        "grid_y": y,
+        "grid_z": z,
+        "block_x": 32 * warps,
+        "block_y": 1,
+        "block_z": 1,
+        "shared_mem_bytes": shared_bytes,
     }
     return jax.ffi.ffi_call("__gpu$xla.gpu.ptx", results, input_output_aliases=dict(aliases))(
         *operands,

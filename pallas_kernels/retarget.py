@@ -26,7 +26,8 @@ def _scope(registers: str, lines: list[str]) -> str:
 def _load_matrices(found: re.Match[str]) -> str:
     """Lane l gets word `l % 4` of row `l // 4` of each matrix i, and lane `8 * i + r` has the address of row r."""
     results, address, offset = found.groups("")
-    lines = [f"{'cvt.u32.u64' if address.startswith('%rd') else 'mov.u32'} own, {address};"]
+    move = "cvt.u32.u64" if address.startswith("%rd") else "mov.u32"
+    lines = [f"{move} own, {address};"]
     lines += ["mov.u32 row, %laneid;", "and.b32 column, row, 3;", "shr.u32 row, row, 2;"]
     for result in re.findall(r"%\w+", results):
         lines += ["shfl.sync.idx.b32 at, own, row, 31, -1;", "mad.lo.u32 at, column, 4, at;"]
@@ -50,13 +51,11 @@ def _reduce_warp(found: re.Match[str]) -> str:
 def retarget(text: str, *, writes_inputs: bool) -> str:
     text = text[text.index(".address_size") :]
     text = _REDUX.sub(_reduce_warp, _LDMATRIX.sub(_load_matrices, text))
-    text = re.sub(
-        r"\b(min|max)\.NaN", r"\1", text
-    )  # the clamp before a cast, where a NaN has no right result
+    # These are in the clamp before a cast, where a NaN has no right result.
+    text = re.sub(r"\b(min|max)\.NaN", r"\1", text)
     text = re.sub(r'\.pragma "used_bytes_mask.*?;|(?<=\.param)::entry', "", text)  # hints of later versions
-    text = text.replace(
-        "\n.reqntid", "\n.minnctapersm 1\n.reqntid"
-    )  # or ptxas would spill to fit more programs
+    # Without this, ptxas would spill to fit more programs.
+    text = text.replace("\n.reqntid", "\n.minnctapersm 1\n.reqntid")
     if found := _TOO_NEW.search(text):
         raise Refusal(f"sm_{OLDEST_CARD} lacks the instruction {found[0]}")
     if not writes_inputs:  # Pascal's first-level cache only takes loads of memory that is declared constant

@@ -13,14 +13,15 @@ from pallas_kernels.decoders import QUADS, RUN, Index
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.work import Dense, rows_of
 
+LEAST_SCALE = 1e-30  # so that a row of zeros is not divided by zero
 _RUNS = 16  # for one program
-_WORDS = QUADS + 4
+_WORDS = QUADS + 4  # of a `Run`
 
 
 def to_int8(x: Float[Array, "groups n"]) -> tuple[Float[Array, "groups n"], Float[Array, " groups"]]:
     """The codes, still as floats, and each group's scale."""
     scale = jnp.abs(x).max(axis=1) / 127 + 0 * x.sum(axis=1)  # the maximum alone would hide a NaN
-    return jnp.floor(x / jnp.maximum(scale, 1e-30)[:, None] + 0.5), scale
+    return jnp.floor(x / jnp.maximum(scale, LEAST_SCALE)[:, None] + 0.5), scale
 
 
 class Run(NamedTuple):

@@ -61,7 +61,9 @@ class Balanced:
         expert = _places(experts)
         scores = jax.nn.sigmoid(logits) if self.sigmoid else _softmax(logits)
         merits = jnp.where(expert < experts, scores + self.bias[jnp.minimum(expert, experts - 1)], -jnp.inf)
-        return self._in_best_groups(merits, experts) if self.groups > 1 else merits, scores
+        if self.groups > 1:
+            merits = self._in_best_groups(merits, experts)
+        return merits, scores
 
     def _in_best_groups(self, merits: Experts, experts: int) -> Experts:
         """A group's merit is that of its two best experts."""
@@ -76,9 +78,9 @@ class Balanced:
 
     def weigh(self, scores: Chosen) -> Chosen:
         scores = jnp.where(_places(self.used) < self.used, scores, 0)
-        return self.scale * (
-            scores / jnp.maximum(scores.sum(), self.least_total) if self.normalized else scores
-        )
+        if self.normalized:
+            scores = scores / jnp.maximum(scores.sum(), self.least_total)
+        return self.scale * scores
 
 
 @functools.partial(jax.jit, static_argnames="tuning")
@@ -86,7 +88,8 @@ def route(
     rule: Softmax | Balanced, logits: Float[Array, "T E"], count: Int[Array, " 1"], *, tuning: Tuning
 ) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
     """The best experts, of which the earlier wins a tie, and their weights. A dead row's experts are -1."""
-    (rows, experts), used = logits.shape, rule.used
+    rows, experts = logits.shape
+    used = rule.used
 
     def kernel(rule: Softmax | Balanced, logits: Any, count: Any, outs: Any) -> None:
         row, expert, slot = pl.program_id(0), _places(experts), _places(used)
@@ -104,7 +107,8 @@ def route(
             )
 
         start = merits, jnp.full(slot.shape, -1, jnp.int32), jnp.full(slot.shape, -jnp.inf, jnp.float32)
-        _, ids, best = lax.fori_loop(0, (row < count[0]).astype(jnp.int32) * used, pick, start)
+        picks = (row < count[0]).astype(jnp.int32) * used  # none for a dead row
+        _, ids, best = lax.fori_loop(0, picks, pick, start)
         weights = rule.weigh(best) + 0 * own.sum()  # on a card, a maximum hides a NaN
         for out, value in zip(outs, (ids, weights), strict=True):
             triton.store(out.at[row, slot], value, mask=slot < used)

@@ -29,9 +29,12 @@ class Pairing(NamedTuple):
 
     @classmethod
     def of(cls, pairs: int, width: int, *, adjacent: bool) -> "Pairing":
-        each, (partner, pair, sign) = np.arange(pairs), np.zeros((3, width), np.int32)
+        partner, pair, sign = np.zeros((3, width), np.int32)
+        each = np.arange(pairs)
         u, v = (2 * each, 2 * each + 1) if adjacent else (each, each + pairs)
-        partner[u], partner[v], pair[u], pair[v], sign[u], sign[v] = v, u, each, each, -1, 1
+        partner[u], partner[v] = v, u
+        pair[u], pair[v] = each, each
+        sign[u], sign[v] = -1, 1
         return cls(partner, pair, sign)
 
 
@@ -62,7 +65,8 @@ def norm_and_rotate(
     edges = [0, *itertools.accumulate(part.x.shape[1] for part in parts)]
 
     def kernel(parts: list[Heads], pairing: Pairing, rows: Dense, outs: list[Any]) -> None:
-        program, (partner, pair, sign) = pl.program_id(1), (ref[:] for ref in pairing)
+        program = pl.program_id(1)
+        partner, pair, sign = (ref[:] for ref in pairing)
 
         def turn(part: Heads, out: Any, row: Array, head: Array) -> None:
             own, other = part.x[row, head, :], part.x[row, head, partner]
@@ -79,10 +83,8 @@ def norm_and_rotate(
                     functools.partial(turn, part, out, row, program - begin)
                 )
 
-    shapes, grid = (
-        [jax.ShapeDtypeStruct(part.x.shape, jnp.float32) for part in parts],
-        (rows.programs, edges[-1]),
-    )
+    shapes = [jax.ShapeDtypeStruct(part.x.shape, jnp.float32) for part in parts]
+    grid = rows.programs, edges[-1]
     return launch(
         kernel, parts, pairing, rows, name="norm_and_rotate", grid=grid, out_shape=shapes, tuning=tuning
     )
@@ -150,7 +152,8 @@ def gate_and_round(
         @rows.each_row
         def _(row: Array) -> None:
             own, logit = x[row, head, :], gate[row, head, :]
-            own = own * norm.factor(own) * norm.weight[:] if norm else own
+            if norm:
+                own = own * norm.factor(own) * norm.weight[:]
             own *= jax.nn.silu(logit) if silu else jax.nn.sigmoid(logit)
             out.store(row, rows_of(head, width // RUN), own.reshape(-1, RUN))
 

@@ -14,8 +14,10 @@ from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.work import rows_of
 
 _SCORED = 16  # blocks in one step of scoring
-_PROGRAMS = 128
+_PROGRAMS = 128  # that score, at most
 _COMPARED = 512  # scores in one step of choosing
+_BITS = 31  # of a float, but for its sign
+_MAGNITUDE = (1 << _BITS) - 1
 _INFINITY = 0x7F800000  # its bits. A NaN has greater ones
 _DIGIT = 3  # bits of the lowest winning score that one pass finds
 
@@ -31,7 +33,8 @@ def _score(
     tuning: Tuning,
 ) -> Array:
     """The scores' bits, which rise with their values. A row that keeps all its blocks gets none."""
-    (rows, heads, width), per_page = q.shape, keys.shape[1]
+    rows, heads, width = q.shape
+    per_page = keys.shape[1]
     blocks = pages.shape[1] * per_page
     programs = min(_PROGRAMS, pl.cdiv(blocks, _SCORED))
 
@@ -50,11 +53,11 @@ def _score(
                 tile = keys[page[:, None], lax.rem(block, per_page)[:, None], channel]
                 dots = [(tile * q[row, head, :][None]).sum(axis=1) for head in range(heads)]
                 total = functools.reduce(jnp.add, (jnp.maximum(dot, 0) for dot in dots))
-                out[row, block] = jnp.minimum(
-                    lax.bitcast_convert_type(total, jnp.int32) & 0x7FFFFFFF, _INFINITY
-                )
+                bits = lax.bitcast_convert_type(total, jnp.int32) & _MAGNITUDE
+                out[row, block] = jnp.minimum(bits, _INFINITY)
 
-    shape, args = jax.ShapeDtypeStruct((rows, blocks), jnp.int32), (q, keys, pages, sequence, complete, count)
+    args = q, keys, pages, sequence, complete, count
+    shape = jax.ShapeDtypeStruct((rows, blocks), jnp.int32)
     return launch(kernel, *args, name="score_blocks", grid=(programs,), out_shape=shape, tuning=tuning)
 
 
@@ -79,7 +82,7 @@ def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Arra
             return lax.fori_loop(0, steps, add, jnp.zeros((len(floors), _COMPARED), jnp.int32)).sum(axis=1)
 
         def refine(i: Array, floor: Array) -> Array:
-            floors = floor | (lax.iota(jnp.int32, 1 << _DIGIT) << jnp.maximum(31 - _DIGIT * (i + 1), 0))
+            floors = floor | (lax.iota(jnp.int32, 1 << _DIGIT) << jnp.maximum(_BITS - _DIGIT * (i + 1), 0))
             return jnp.where(reaching(floors) >= budget, floors, floor).max()
 
         @pl.when(filled <= budget)
@@ -89,11 +92,12 @@ def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Arra
 
         @pl.when(filled > budget)
         def _best() -> None:
-            floor = lax.fori_loop(0, pl.cdiv(31, _DIGIT), refine, jnp.int32(0))
+            floor = lax.fori_loop(0, pl.cdiv(_BITS, _DIGIT), refine, jnp.int32(0))
             places_for_ties = budget - reaching(floor + lax.iota(jnp.int32, 1) + 1).sum()
 
             def write(i: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
-                (written, ties), (block, score) = before, read(i)
+                written, ties = before
+                block, score = read(i)
                 tied = (score == floor).astype(jnp.int32)
                 wins = (score > floor) | ((score == floor) & (ties + tied.cumsum() <= places_for_ties))
                 place = written + wins.astype(jnp.int32).cumsum() - 1
@@ -121,6 +125,5 @@ def select_blocks(
     tuning: Tuning,
 ) -> Int[Array, "T budget"]:
     """Of each row's `complete` blocks the best, in rising order and then -1. The earlier block wins a tie."""
-    return _choose(
-        _score(q, keys, pages, sequence, complete, count, budget, tuning), complete, budget, tuning
-    )
+    scores = _score(q, keys, pages, sequence, complete, count, budget, tuning)
+    return _choose(scores, complete, budget, tuning)

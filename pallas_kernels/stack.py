@@ -34,9 +34,8 @@ class Stack:
 
     @classmethod
     def of(cls, format: Format, data: Array, height: int, width: int, *, in_planes: bool) -> Self:
-        return cls(
-            data.reshape(-1), format.codebook if format.has_grid else None, format, height, width, in_planes
-        )
+        grid = format.codebook if format.has_grid else None
+        return cls(data.reshape(-1), grid, format, height, width, in_planes)
 
     @property
     def unit(self) -> int:
@@ -79,12 +78,13 @@ class Tile:
         """The sixteen levels are four constant words, from which `permute` picks eight bytes at a time."""
         permute = functools.partial(intrinsics.permute, interpret=self.interpret)
         a, b, c, d = self.stack.format.codebook.astype(np.int8).view(np.int32).tolist()
-        within, which = word & each_byte(0x77), ((word >> 1) & each_byte(0x44)) | 0x32103210
+        within = word & each_byte(0x77)  # each nibble's place among eight levels
+        which = ((word >> 1) & each_byte(0x44)) | 0x32103210  # its top bit: the lower eight, or the upper
         first, second = (
             permute(permute(a, b, within >> shift), permute(c, d, within >> shift), which >> shift)
             for shift in (0, 16)
         )
-        return permute(first, second, 0x6420 + 0x1111 * high)
+        return permute(first, second, 0x6420 + 0x1111 * high)  # the even bytes, or the odd
 
     def groups(self, run: Array) -> list[tuple[range, Group]]:
         """Each with its quads."""

@@ -27,14 +27,14 @@ def test_every_reachable_state_is_on_the_serial_path(depth):
         if (state := todo.pop()) in seen:
             continue
         seen.add(state)
-        assert len(state.flight) <= depth
-        assert all(a.stop == b.start for a, b in itertools.pairwise(state.flight))
+        assert len(state.windows) <= depth
+        assert all(a.stop == b.start for a, b in itertools.pairwise(state.windows))
         for rows in range(1, 1 + min(3, LENGTH - state.frontier) * state.has_room):
             windows = itertools.product([0, 1], repeat=rows)
-            todo += [state.launch(w) for w in windows if state.flight or w[0] == truth[state.committed]]
-        if not state.flight:
+            todo += [state.launch(w) for w in windows if state.windows or w[0] == truth[state.committed]]
+        if not state.windows:
             continue
-        first = state.flight[0]
+        first = state.windows[0]
         assert (first.start, first.tokens[0]) == (state.committed, truth[state.committed])  # it is confirmed
         choices = [model([*truth[: first.start], *first.tokens[: i + 1]]) for i in range(len(first.tokens))]
         for spoil in (False, True):
@@ -46,9 +46,9 @@ def test_every_reachable_state_is_on_the_serial_path(depth):
                 )
             )
             assert len(verdict.tokens) == len(right)  # no right draft is wasted
-            assert after.flight == (state.flight[1:] if verdict.held else ())
-            assert verdict.held + verdict.lost == (len(state.flight) > 1)
-            outcomes.add((bool(after.flight), bool(verdict.lost)))
+            assert after.windows == (state.windows[1:] if verdict.held else ())
+            assert verdict.held + verdict.lost == (len(state.windows) > 1)
+            outcomes.add((bool(after.windows), bool(verdict.lost)))
             todo += [after, Speculation(depth, after.committed)]
     assert outcomes == ({(False, False)} if depth == 1 else {(False, False), (True, False), (False, True)})
 

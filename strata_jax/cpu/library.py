@@ -19,12 +19,15 @@ from pallas_kernels.formats import FORMATS
 from strata_jax.base.errors import unknown
 from strata_jax.cpu.sources import INSTRUCTION_SETS, module_name
 
-_KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")  # each has a counter
+# The handlers. Each of the first has a counter of its own, in the order of `Counter` in bindings.h.
+_KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")
 _OTHERS = ("by_head", "norm", "rotate", "store", "route", "route_balanced", "weighted_sum")
 # The plain functions: what each returns, then what it takes.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cpu_runs": (c_bool, c_int),
     "cpu_is_intel": (c_bool,),
+    "open_driver": (c_int, c_char_p),
+    "count_busy_threads": (None, c_int),
     "install": (None, c_int, c_void_p),
     "set_codebook": (None, c_int, c_int, c_char_p),
     "calls": (c_int64, c_int),
@@ -51,9 +54,8 @@ def _folders() -> Iterator[Path]:
     here = Path(__file__).resolve().parent
     yield here
     for installed in importlib.metadata.distributions(name="strata-jax"):
-        origin = urllib.parse.urlparse(
-            json.loads(installed.read_text("direct_url.json") or "{}").get("url", "")
-        )
+        record = json.loads(installed.read_text("direct_url.json") or "{}")
+        origin = urllib.parse.urlparse(record.get("url", ""))
         if origin.scheme == "file" and Path(urllib.parse.unquote(origin.path)).resolve() == here.parents[1]:
             yield Path(str(installed.locate_file("strata_jax/cpu")))
 
@@ -108,7 +110,8 @@ def prepare(instruction_set: str) -> int:
     kernels.restype = c_void_p
     core().strata_install(index, kernels())
     for format in FORMATS.values():
-        if len(book := format.codebook) > 1:
+        book = format.codebook
+        if len(book) > 1:  # a type with no codebook has one blank entry
             levels = book.view(np.int8) if format.has_grid else book.astype(np.int8)
             core().strata_set_codebook(index, format.type_id, levels.tobytes())
     return index

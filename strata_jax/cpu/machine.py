@@ -55,9 +55,8 @@ def _quota(folder: Path) -> float | None:
     """In processors."""
     if quota := _limit(folder / "cpu.max"):
         return quota / int(_words(folder / "cpu.max")[1])
-    if (quota := _limit(folder / "cpu.cfs_quota_us")) and (period := _limit(folder / "cpu.cfs_period_us")):
-        return quota / period
-    return None
+    quota, period = _limit(folder / "cpu.cfs_quota_us"), _limit(folder / "cpu.cfs_period_us")
+    return quota / period if quota and period else None
 
 
 def _physical_cores() -> int:
@@ -78,7 +77,9 @@ def usable_cores() -> int:
 
 def _room(folder: Path) -> int | None:
     for files in (_CGROUP_V2, _CGROUP_V1):
-        if limits := [limit for name in files.limits if (limit := _limit(folder / name)) is not None]:
+        found = (_limit(folder / name) for name in files.limits)
+        limits = [limit for limit in found if limit is not None]
+        if limits:
             stat = _words(folder / "memory.stat")
             counts = dict(zip(stat[::2], stat[1::2], strict=True))
             cache = sum(int(counts.get(key, 0)) for key in files.cache_keys)

@@ -14,8 +14,11 @@ def headers() -> list[Path]:
 
 def sources(library: str) -> list[Path]:
     """Each instruction set has one file, and `core` has the rest."""
-    files = sorted(_FOLDER.glob("[!.]*.cc"))
-    return [path for path in files if library == (path.stem if path.stem in INSTRUCTION_SETS else "core")]
+
+    def library_of(path: Path) -> str:
+        return path.stem if path.stem in INSTRUCTION_SETS else "core"
+
+    return [path for path in sorted(_FOLDER.glob("[!.]*.cc")) if library_of(path) == library]
 
 
 @functools.cache

@@ -19,12 +19,13 @@ class Backlog(NamedTuple):
 
     def joined(self, later: Self) -> Self | None:
         """None unless the two make one run. Rows that `later` runs again were rejected, and are dropped."""
-        first, second, pages = _only_run(self.rows), _only_run(later.rows), self.rows.page_table
+        first, second = _only_run(self.rows), _only_run(later.rows)
         if not (first and second and first.sequence == second.sequence):
             return None
         kept = second.start - first.start
         if not 0 <= kept <= min(first.length, WINDOW - second.length):
             return None
+        pages = self.rows.page_table
         if not np.array_equal(np.asarray(pages), np.asarray(later.rows.page_table)):
             return None
         return type(self)(

@@ -19,6 +19,8 @@ from strata_jax.text.guide import Guide
 Tokens = Int[np.ndarray, " length"]
 Likeliest = tuple[tuple[int, float], ...]  # tokens with their log-probabilities, the likeliest first
 
+NO_SEQUENCE = -1  # in place of a sequence's number
+
 
 class Programs(NamedTuple):
     """What the scheduler must know of the stages."""
@@ -32,6 +34,7 @@ class Programs(NamedTuple):
         return self.lengths[-1]
 
     def kind(self, length: int) -> int:
+        """Equal for chunks that round alike."""
         return bisect.bisect_left(self.lengths, length)
 
 
@@ -74,7 +77,7 @@ class Move(NamedTuple):
     """A copy of some pages, of a slot as it stands at `length`, or of both."""
 
     action: Action
-    sequence: int = -1  # that it is made for
+    sequence: int = NO_SEQUENCE  # that it is made for
     name: int = -1  # on the shelf
     pages: Sequence[int] = ()
     slot: int | None = None

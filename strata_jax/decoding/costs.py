@@ -5,20 +5,22 @@ import math
 
 import numpy as np
 
+# The time of each further row, as a share of a one-row window: at first, and its least and most.
 _ROW_PRIOR = 0.35
 _ROW_LIMITS = 0.02, 1.0
 _LEARNING_RATE = 0.25
 _STALE = 16  # windows, after which the time of a single row was for a shorter context
 
 _LEAST_WASTE = 0.02  # of a lost guess, in plain windows: it takes the loop a little time
-# These are of logarithms of times, and so are shares.
+# Standard deviations of the logarithm of a time, so 0.03 is about 3%.
 _DOUBT = 0.0, 0.3, 0.7  # of each pace at first, beside that of the machine's speed
 _UNKNOWN = 2.0  # of that speed, at first and after other work
 _COMMON_DRIFT = 0.03  # of all paces in one window, with the context and the machine's other work
 _DRIFT = 0.003  # of each
 _NOISE = 0.12  # of one observation
+
 _SIGMAS = 2  # what is further off is an outlier, and what is nearer is in doubt
-_FRESH_OVER_PLAIN = np.array([-1, 1, 0])
+_FRESH_OVER_PLAIN = np.array([-1, 1, 0])  # takes the logarithm of that ratio from those of the paces
 _TRIAL_EVERY = 8  # windows, while it is in doubt whether to guess
 
 
@@ -37,12 +39,13 @@ class Costs:
     """
 
     def __init__(self, depth: int) -> None:
-        self.per_row = _ROW_PRIOR  # the time of each further row, as a share of a one-row window
-        self._single_s, self._single_age = math.nan, 0
+        self.per_row = _ROW_PRIOR
+        self._single_s = math.nan  # the time of a one-row window
+        self._single_age = 0  # windows since one was timed
         self._depth = depth
         self._log_times = np.log([1, 1, 1 / depth])  # as on equal, separate devices
         self._covariance = np.diag(np.square(_DOUBT)) + _UNKNOWN**2
-        self._trial = 0.0  # the least chance while one lasts
+        self._trial = 0.0  # the least chance while a trial lasts
         self._since_trial = depth  # windows since it began
 
     def window(self, rows: float) -> float:
@@ -54,7 +57,8 @@ class Costs:
         self._single_age += 1
         if rows == 1:
             before = seconds if math.isnan(self._single_s) else self._single_s
-            self._single_s, self._single_age = before + _LEARNING_RATE * (seconds - before), 0
+            self._single_s = before + _LEARNING_RATE * (seconds - before)
+            self._single_age = 0
         elif self._single_age < _STALE and self._single_s > 0:
             least, most = _ROW_LIMITS
             per_row = min(max((seconds / self._single_s - 1) / (rows - 1), least), most)
@@ -74,10 +78,8 @@ class Costs:
             return
         spread = self._covariance[pace].copy()
         variance = spread[pace] + _NOISE**2
-        error, most = (
-            math.log(seconds / self.window(rows)) - self._log_times[pace],
-            _SIGMAS * math.sqrt(variance),
-        )
+        error = math.log(seconds / self.window(rows)) - self._log_times[pace]
+        most = _SIGMAS * math.sqrt(variance)
         self._log_times += spread / variance * min(max(error, -most), most)
         self._covariance -= np.outer(spread, spread) / variance
 
@@ -95,10 +97,13 @@ class Costs:
         least = wasted / (wasted + 1 - held) if held < 1 else math.inf
         if self._since_trial < _TRIAL_EVERY:
             return least
-        guessing = np.array([0, (1 - hope) * fresh, hope * held])
-        slope = guessing - [guessing.sum(), 0, 0]  # of the time when guessing, in plain windows
-        if (guessing.sum() - 1) ** 2 > _SIGMAS**2 * slope @ self._covariance @ slope:
+        by_pace = np.array([0, (1 - hope) * fresh, hope * held])
+        guessing = by_pace.sum()  # the time that a window then takes, in plain windows
+        slope = by_pace - [guessing, 0, 0]  # of that, against the logarithm of each pace
+        is_clear = (guessing - 1) ** 2 > _SIGMAS**2 * slope @ self._covariance @ slope
+        if is_clear:
             return least
-        try_plain = self._covariance.diagonal() @ [1, hope - 1, -hope] > 0
-        self._since_trial, self._trial = 0, math.inf if try_plain else 0
+        plain_is_less_known = self._covariance.diagonal() @ [1, hope - 1, -hope] > 0
+        self._trial = math.inf if plain_is_less_known else 0
+        self._since_trial = 0
         return self._trial

@@ -23,7 +23,7 @@ class Layer(Protocol):
 
 
 class _Moves(NamedTuple):
-    """Functions of the states of the layers that have these names, which start their keys."""
+    """Pure functions that read and write the states of some layers. An array's key starts with its layer's name."""
 
     names: tuple[str, ...]
     kernels: Kernels
@@ -90,9 +90,8 @@ def _programs(moves: _Moves, mesh: Any) -> _Programs:
 def _zeros(shapes: Any, where: jax.sharding.Sharding) -> Any:
     """Buffers of the device's own, which can be donated, made without compiling a program for each."""
     leaves, structure = jax.tree.flatten(shapes)
-    return jax.tree.unflatten(
-        structure, _zeros_program(tuple((leaf.shape, leaf.dtype) for leaf in leaves), where)()
-    )
+    make = _zeros_program(tuple((leaf.shape, leaf.dtype) for leaf in leaves), where)
+    return jax.tree.unflatten(structure, make())
 
 
 @functools.cache

@@ -78,15 +78,18 @@ class SuffixLookup(Source):
     def propose(self, lead: Lead, limit: int) -> Proposal:
         """What followed the longest, then latest, earlier occurrence of the last tokens."""
         tokens = lead.tokens
-        ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+        ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+        length = 1
         while len(ends) and length < min(_LONGEST_MATCH, len(tokens)):
             longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
             if not len(longer):
                 break
             ends, length = longer, length + 1
         for least, kind, prior in _MATCHES:
-            if length >= least:  # a repeat that runs into the present is a cycle, and goes round again
-                return Proposal(np.resize(tokens[ends[-1] + 1 :][:limit], limit).tolist(), kind, prior)
+            if length >= least:
+                following = tokens[ends[-1] + 1 :][:limit]
+                # A repeat that runs into the present is a cycle, and goes round again.
+                return Proposal(np.resize(following, limit).tolist(), kind, prior)
         return Proposal([])
 
 

@@ -96,7 +96,7 @@ def _best(entered: _Entered, scored: Scored) -> tuple[int, float]:
 
 def _cost(model: Model, mtp: Mtp, context: Linear | None, device: Device) -> float:
     """The bytes that a draft reads, over those of a one-row window. Each also has a program to launch."""
-    launch = _LAUNCH_S * 1e9 * bandwidth(device)
+    launch = _LAUNCH_S * 1e9 * bandwidth(device)  # as the bytes that could be read in that time
     output = mtp.output or model.head.output
     draft = active_bytes(mtp.block) + nbytes((mtp.join, mtp.connection, output, context))
     window = sum(map(active_bytes, model.blocks)) + nbytes(model.head)
@@ -124,11 +124,14 @@ class MtpDrafter(Source):
         # Operands that stand for nothing, and flags, are made once.
         final = model.head.connection.norm
         assert final
-        blank = np.zeros((WINDOW, *final.weight.shape), np.float32)
+        self._no_tokens = self._table[np.zeros(WINDOW, np.int32)]
+        self._no_hidden = np.zeros((WINDOW, *final.weight.shape), np.float32)
+        where = sharding([stage.device])
         own = np.zeros((1, *mtp.hidden_norm.weight.shape), np.float32)  # a fitted head has just one stream
-        self._blank = self._table[np.zeros(WINDOW, np.int32)], blank
-        flags = (np.False_, np.True_), [Rows.of([Run(0, count, 0)], 1) for count in (0, 1)]
-        self._nothing, (self._chained, self._wanted) = jax.device_put((own, flags), sharding([stage.device]))
+        self._no_own = jax.device_put(own, where)
+        self._chained = jax.device_put({False: np.False_, True: np.True_}, where)
+        dead, live = Rows.of([Run(0, 0, 0)], 1), Rows.of([Run(0, 1, 0)], 1)
+        self._wanted = jax.device_put({False: dead, True: live}, where)
 
         self._waiting: list[tuple[Tokens, Residual, Rows]] = []  # windows that are still to be followed
         # The entries ahead of the main model, by slot and first position. A guess goes on from the last drafts.
@@ -173,10 +176,10 @@ class MtpDrafter(Source):
         if backlog:
             window = _Followed(self._table[backlog.tokens], backlog.hidden, backlog.rows)
         else:
-            window = _Followed(*self._blank, Rows.of([], pages=rows.page_table))
+            window = _Followed(self._no_tokens, self._no_hidden, Rows.of([], pages=rows.page_table))
         ahead = _Ahead(
             tokens=self._table[token : token + 1],
-            own=self._nothing if own is None else own,
+            own=self._no_own if own is None else own,
             chained=self._chained[own is not None],
             rows=rows,
             wanted=self._wanted[wanted],
@@ -203,13 +206,15 @@ class MtpDrafter(Source):
             scored = self._scored.of(lead)
             for i in range(given - 1 + limit):
                 wanted = i >= given - 1
-                if i == len(steps) or steps[i].token != tokens[i] or (wanted and not steps[i].draft):
+                is_entered = i < len(steps) and steps[i].token == tokens[i]
+                if not is_entered or (wanted and not steps[i].draft):
                     own = steps[i - 1].own if i else None
                     entered = self._enter(tokens[i], lead.verified + i, own, lead, scored, wanted=wanted)
                     steps[i:] = [_Step(tokens[i], entered.own, _best(entered, scored) if wanted else None)]
-                if wanted and (draft := steps[i].draft):
+                draft = steps[i].draft
+                if wanted and draft:
                     token, chance = draft
-                    if not chance >= self._floor:
+                    if not chance >= self._floor:  # a NaN stops it too
                         break
                     tokens.append(token)
         return Proposal(tokens[given:], "mtp")

@@ -123,7 +123,9 @@ class Pipeline:
         assert self._peers
         parcel = self._peers.receive(f"{flight.orders.number}.{index}", self._processes[index - 1])
         if parcel and "failure" in parcel:
-            raise StrataError(parcel["failure"]) if parcel["failure"] else StateLost
+            if not parcel["failure"]:
+                raise StateLost
+            raise StrataError(parcel["failure"])
         return parcel
 
     def _run(self, index: int, flight: Flight, parcel: Parcel, draw: Draw | None = None) -> Output | None:
@@ -138,14 +140,16 @@ class Pipeline:
         x = parcel["hidden"] if index else model.tokens[orders.tokens]
         ngrams = model.ngrams.table[orders.ngrams] if model.ngrams and stage.takes_ngrams else None
         begin, swaps = time.perf_counter(), stage.cache.swaps
-        x = jax.device_get(x) if self._through_host and index else x
+        if self._through_host and index:
+            x = jax.device_get(x)
         output = stage.run(x, ngrams, flight.rows, tuple(orders.watch or ()), draw, orders.edits)
         hits, misses = stage.count_experts(output, flight.count)
-        flight.intervals.append(Interval(index, begin, end := time.perf_counter()))
+        end = time.perf_counter()
+        flight.intervals.append(Interval(index, begin, end))
         parcel["hidden"] = output.hidden
         counts = {"busy_s": end - begin, "hits": hits, "misses": misses, "swaps": stage.cache.swaps - swaps}
         for name, count in counts.items():
-            parcel[name] = parcel[name] + count
+            parcel[name] = parcel[name] + count  # not in place, since `hits` and `misses` start as one array
         if orders.watch is not None:
             parcel["kept"] += [np.asarray(residual)[: flight.count] for residual in output.kept]
             if output.routing:
@@ -185,7 +189,8 @@ class Pipeline:
     def discard(self, flight: Flight) -> None:
         """Stages that have not begun it skip it. What the others wrote is overwritten by what comes next."""
         flight.is_discarded = True
-        if self._threads and self.posts[-1] and not self.posts[-2]:  # empty the mailbox
+        comes_from_a_peer = self._threads and self.posts[-1] and not self.posts[-2]
+        if comes_from_a_peer:  # its parcel must still be taken
             self._threads[-1].submit(self._arrival, len(self.posts) - 1, flight, None)
 
     def close(self) -> None:

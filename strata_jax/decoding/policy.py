@@ -19,7 +19,7 @@ class Drafting(NamedTuple):
     """An engine's settings for drafts and guesses."""
 
     sources: Sequence[Source] = ()
-    spec: int = 1  # most rows of one sequence in a window
+    most_rows: int = 1  # of one sequence in a window: the config's `spec`
     selective: bool = False  # drafts are cut to those that pay
     guess: str = "never"
 
@@ -31,7 +31,8 @@ class _Record(NamedTuple):
     tried: float = 0
 
     def after(self, passed: int, *, has_failed: bool) -> Self:
-        return type(self)(_MEMORY * self.passed + passed, _MEMORY * self.tried + passed + has_failed)
+        failed = 1 if has_failed else 0
+        return type(self)(_MEMORY * self.passed + passed, _MEMORY * self.tried + passed + failed)
 
     def share(self, prior: float) -> float:
         return (self.passed + _PRIOR_WEIGHT * prior) / (self.tried + _PRIOR_WEIGHT)
@@ -62,7 +63,8 @@ class Policy:
     """For one request. Every proposal is scored against what is then generated, used or not."""
 
     def __init__(self, drafting: Drafting, costs: Costs) -> None:
-        self._sources, self._selective, self.guess = drafting.sources, drafting.selective, drafting.guess
+        self.guess = drafting.guess
+        self._sources, self._selective = drafting.sources, drafting.selective
         self._costs = costs
         self._records: dict[str, _Record] = {}
         self._open: list[_Open] = []
@@ -81,7 +83,8 @@ class Policy:
 
         Each that is begun takes `cost`, and is given with the chance `offered`. One that is not ends them.
         """
-        tokens, rows, drafting = others + 1.0, others + 1.0, 0.0
+        tokens = rows = others + 1.0
+        drafting = 0.0  # its time, in one-row windows
         rates = [tokens / self._costs.window(rows)]
         for earlier in range(most):
             drafting += cost * offered**earlier
@@ -93,18 +96,19 @@ class Policy:
     def _worth_asking(self, source: Source, limit: int, others: int, needed: float, rival: float) -> int:
         """How many drafts a costly source should make. It is not asked for those that would be cut."""
         latest, _, offers = self._standings[source]
-        last, offered = self._chance(latest) if latest else 1.0, offers.share(prior=1)
+        chance = self._chance(latest) if latest else 1.0
+        offered = offers.share(prior=1)
         # A guess that holds saves a window at most, so one that is offered more seldom than it costs cannot pay.
-        if last < needed or (needed and offered < source.cost):
+        if chance < needed or (needed and offered < source.cost):
             return 0
         if not self._selective:
             return limit
-        if last <= rival:
+        if chance <= rival:
             return 0
         # Only asking shows what a source is worth, so a few failures by chance must not silence it.
         best_case = self._record(latest.kind).best_case(latest.prior) if latest else 1.0
         trial = self._best_length(best_case, 1, others, source.cost, offered)
-        return max(self._best_length(last, limit, others, source.cost, offered), trial)
+        return max(self._best_length(chance, limit, others, source.cost, offered), trial)
 
     def _is_due(self, source: Source) -> bool:
         waited = self._windows - self._standings[source].asked_at
@@ -124,10 +128,13 @@ class Policy:
                     asked = min(asked + 1, limit)
                 if not asked and self._is_due(source):
                     asked = 1
-            if not asked or (source.state and (lead.pages is None or not source.state.is_intact)):
+            if not asked:
                 continue
+            if source.state and (lead.pages is None or not source.state.is_intact):
+                continue  # it cannot write its state at present
             proposal = self._ask(source, lead, asked)
-            if proposal.tokens and (chance := self._chance(proposal)) > best_chance:
+            chance = self._chance(proposal) if proposal.tokens else 0.0
+            if chance > best_chance:
                 best, best_chance = proposal.tokens, chance
         return best, best_chance
 
@@ -137,9 +144,8 @@ class Policy:
         offers = self._standings[source].offers.after(count, has_failed=count < limit)
         self._standings[source] = _Standing(proposal, self._windows, offers)
         if count:
-            self._open.append(
-                _Open(len(lead.tokens) - 1, [int(lead.tokens[-1]), *proposal.tokens], proposal.kind)
-            )
+            tokens = [int(lead.tokens[-1]), *proposal.tokens]
+            self._open.append(_Open(len(lead.tokens) - 1, tokens, proposal.kind))
         return proposal
 
     def _cut(self, drafts: list[int], chance: float, others: int) -> list[int]:

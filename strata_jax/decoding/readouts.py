@@ -21,7 +21,8 @@ def _log_chances(logits: Float[Array, "T V"], following: Int[Array, " T"]) -> Fl
 
 def likeliest(logits: Float[np.ndarray, " V"], token: int, logprob: float, count: int) -> Likeliest:
     """They are measured from a token whose log-probability is known, so that the two agree. Ties go by id."""
-    least = np.partition(logits, -min(count, len(logits)))[-min(count, len(logits))]
+    count = min(count, len(logits))
+    least = np.partition(logits, -count)[-count]
     ids = np.flatnonzero(logits >= least)
     ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]
     logprobs = logits[ids].astype(float) - float(logits[token]) + logprob

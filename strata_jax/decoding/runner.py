@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from strata_jax.decoding.batch import Action, Batch, Choices, Entry, Move, Outcome, Sampling
+from strata_jax.decoding.batch import NO_SEQUENCE, Action, Batch, Choices, Entry, Move, Outcome, Sampling
 from strata_jax.decoding.drafters import Lead, Source
 from strata_jax.decoding.pipeline import Flight, Orders, Parcel, Pipeline
 from strata_jax.decoding.readouts import read_out
@@ -70,8 +70,10 @@ class Runner:
 
     def _orders(self, batch: Batch) -> Orders:
         width = self._widths[bisect.bisect_left(self._widths, batch.chunk)] if batch.chunk else WINDOW
-        ends = [(e.tokens[: e.run.start + e.run.length], e.run.start) for e in batch.entries]
-        table = self.pipeline.model.ngrams
+        so_far = [(e.tokens[: e.run.start + e.run.length], e.run.start) for e in batch.entries]
+        table, ngrams = self.pipeline.model.ngrams, None
+        if table and so_far:
+            ngrams = _padded([table.rows(tokens, start) for tokens, start in so_far], width)
         watched = batch.readout and batch.readout.kind in ("hidden", "routing")
         return Orders(
             number=batch.number,
@@ -80,8 +82,8 @@ class Runner:
             sequences=[entry.sequence for entry in batch.entries],
             chunk=batch.chunk,
             pages=batch.pages,
-            tokens=_padded([np.zeros(0, np.int32), *(tokens[start:] for tokens, start in ends)], width),
-            ngrams=_padded([table.rows(*end) for end in ends], width) if table and ends else None,
+            tokens=_padded([np.zeros(0, np.int32), *(tokens[start:] for tokens, start in so_far)], width),
+            ngrams=ngrams,
             watch=batch.readout.layers if batch.readout and watched else None,
             edits=batch.edits,
         )
@@ -153,20 +155,18 @@ class Runner:
     def warm_up(self, *, moves: bool) -> None:
         """Compile the programs, by running them on no rows. The stages compile side by side."""
         pages = np.zeros((self.capacity.slots, self.capacity.pages_per_sequence), np.int32)
-        nothing = Entry(-1, Run(0, 0, 0), np.zeros(0, np.int32))
+        nothing = Entry(NO_SEQUENCE, Run(0, 0, 0), np.zeros(0, np.int32))
+        sampled = nothing._replace(sampling=Sampling(Settings(), seed=0, prompt_length=0))
         plans: list[dict[str, Any]] = [
             {"moves": (Move(Action.RESET),)},
             *({"entries": (nothing,), "chunk": width} for width in reversed(self._widths)),
             # The stage's own program may sample for a first entry, so there is a second.
-            {"entries": (nothing, nothing._replace(sampling=Sampling(Settings(), 0, 0)))},
+            {"entries": (nothing, sampled)},
         ]
         if moves:
-            copies = (
-                Move(a, pages=p, slot=s)
-                for p, s in [((0,), None), ((), 0)]
-                for a in (Action.SAVE, Action.LOAD)
-            )
-            plans.append({"moves": (*copies, Move(Action.FORGET))})
+            of_a_page = Move(Action.SAVE, pages=(0,)), Move(Action.LOAD, pages=(0,))
+            of_a_slot = Move(Action.SAVE, slot=0), Move(Action.LOAD, slot=0)
+            plans.append({"moves": (*of_a_page, *of_a_slot, Move(Action.FORGET))})
         batches = [Batch(number=next(self._rehearsals), pages=pages, **plan) for plan in plans]
         try:
             for batch in batches:
@@ -178,7 +178,7 @@ class Runner:
                 self.discard(batch.number)
         for source in self.sources:
             if source.state:
-                source.propose(Lead(np.zeros(2, np.int32), 0, 0, pages), 1)
+                source.propose(Lead(np.zeros(2, np.int32), verified=0, pages=pages), 1)
 
     def _tell(self, kind: str, content: Any) -> None:
         if self.peers and self.leads:

@@ -11,7 +11,7 @@ from strata_jax.decoding.batch import Choices, Entry, Sampling, Tokens
 from strata_jax.decoding.readouts import likeliest
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.model import Output
-from strata_jax.ops.sampling import Draw, Masks, open_masks
+from strata_jax.ops.sampling import IN_ANSWER, IN_PROMPT, Draw, Masks, open_masks
 
 
 class Sampler:
@@ -24,8 +24,8 @@ class Sampler:
         if not sampling.settings.penalize:
             return self._nothing_seen
         seen = np.zeros(self._vocabulary, np.int32)
-        seen[tokens[: sampling.prompt_length]] = 1
-        np.add.at(seen, tokens[sampling.prompt_length :], 2)
+        seen[tokens[: sampling.prompt_length]] = IN_PROMPT
+        np.add.at(seen, tokens[sampling.prompt_length :], IN_ANSWER)
         return jax.device_put(seen, self._stage.device)
 
     def _masks(self, sampling: Sampling, tokens: Tokens, rows: int) -> Masks | None:
@@ -59,8 +59,9 @@ class Sampler:
 
     def choose(self, entry: Entry, output: Output, row: int) -> Choices:
         """For an entry whose rows begin at `row`."""
-        sampling, choices = entry.sampling, self._chosen(entry, output, row)
+        sampling = entry.sampling
         assert sampling
+        choices = self._chosen(entry, output, row)
         if sampling.guide and not choices.error:
             choices = choices._replace(error=sampling.guide.failure())
         if sampling.top:
@@ -71,14 +72,14 @@ class Sampler:
 
     def _chosen(self, entry: Entry, output: Output, row: int) -> Choices:
         assert entry.sampling and output.logits is not None
-        chosen = output.choices if row == 0 else None  # of `fused`
-        if chosen is None:
+        drawn = output.drawn if row == 0 else None  # by way of `fused`
+        if drawn is None:
             logits = first_copy(output.logits)
             if entry.sampling.processor:
                 return self._one_by_one(entry, logits, row)
             draw = self._draw(entry.sampling, entry.tokens, entry.run.start, row)
-            chosen = self._stage.sample(logits, logits, draw)
-        tokens, logprobs = np.asarray(chosen)[:, : entry.run.length]
+            drawn = self._stage.sample(logits, logits, draw)
+        tokens, logprobs = np.asarray(drawn)[:, : entry.run.length]
         return Choices(tokens.astype(int).tolist(), logprobs.tolist())
 
     def _one_by_one(self, entry: Entry, raw: Float[Array, "W V"], first: int) -> Choices:

@@ -42,5 +42,6 @@ class ScoredTokens:
             own = self._shortlist.context_ids(rare)
             if not np.array_equal(own, self._shortlist.context_ids(held.rare)):
                 held = Scored(self._shortlist.ids(own), self._upload(self._shortlist.context(own)))
-            held = self._by_slot[lead.slot] = held._replace(rare=rare)
+            held = held._replace(rare=rare)
+            self._by_slot[lead.slot] = held
         return held

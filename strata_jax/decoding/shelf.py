@@ -76,8 +76,11 @@ class Shelf:
                 state.write_slot(move.slot, saved, move.length)
 
     def _export(self, move: Move) -> Saved:
-        pages, saved = [self._page(page) for page in move.pages], self._read(move)
-        for key, first in pages[0].items() if pages else ():  # some arrays have a row for each few positions
+        pages = [self._page(page) for page in move.pages]
+        saved = self._read(move)
+        if not pages:
+            return saved
+        for key, first in pages[0].items():  # some arrays have a row for each few positions
             rows = len(first) * move.length // self._capacity.page
             saved[key] = np.concatenate([page[key] for page in pages])[:rows]
         return saved

@@ -31,34 +31,34 @@ class Verdict(NamedTuple):
 class Speculation:
     depth: int  # most windows in flight
     committed: int  # positions that are final in every stage
-    flight: tuple[Window, ...] = ()
+    windows: tuple[Window, ...] = ()  # in flight
 
     @property
     def has_room(self) -> bool:
-        return len(self.flight) < self.depth
+        return len(self.windows) < self.depth
 
     @property
     def frontier(self) -> int:
         """Where the next window starts."""
-        return self.flight[-1].stop if self.flight else self.committed
+        return self.windows[-1].stop if self.windows else self.committed
 
     @property
     def chance(self) -> float:
-        return math.prod(window.chance for window in self.flight)
+        return math.prod(window.chance for window in self.windows)
 
     def launch(self, tokens: Sequence[int], chance: float = 1.0) -> Self:
         assert self.has_room and tokens
-        return dataclasses.replace(self, flight=(*self.flight, Window(self.frontier, tuple(tokens), chance)))
+        window = Window(self.frontier, tuple(tokens), chance)
+        return dataclasses.replace(self, windows=(*self.windows, window))
 
     def judge(self, choices: Sequence[int], *, spoil: bool = False) -> tuple[Self, Verdict]:
         """Settle the first window. `choices[i]` follows its row i; `spoil` loses even a right guess."""
-        window, *guesses = self.flight
+        window, *guesses = self.windows
         rows = 1
         while rows < len(window.tokens) and window.tokens[rows] == choices[rows - 1]:
             rows += 1
         is_whole = rows == len(window.tokens)
         held = bool(guesses) and is_whole and guesses[0].tokens[0] == choices[rows - 1] and not spoil
-        after = dataclasses.replace(
-            self, committed=window.start + rows, flight=tuple(guesses) if held else ()
-        )
+        kept = tuple(guesses) if held else ()
+        after = dataclasses.replace(self, committed=window.start + rows, windows=kept)
         return after, Verdict(tuple(choices[:rows]), held, lost=bool(guesses) and not held)

@@ -21,7 +21,7 @@ from strata_jax.models.model import Output, Part
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.sampling import Choices, Draw, Settings, open_masks
+from strata_jax.ops.sampling import Draw, Drawn, Settings, open_masks
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.weights import shard_specs
@@ -58,7 +58,7 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
             )
         output, after = run(flat.tree, state.tree, x, ngrams, rows, edits)
         if draw is not None:
-            output = output._replace(choices=kernels.sample(output.logits, output.logits, draw))
+            output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
         return output, Flat.of(after)
 
     return jit_for(kernels, stage, donate_argnames="state")
@@ -96,12 +96,13 @@ class Stage:
         self.takes_ngrams = any(block.ple for block in part.blocks)
         # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
         self.samples = kernels.name == "native" and part.head is not None and self._mesh is None
-        self._last_edits: tuple[str, Edit] | None = None  # with their digest
+        self._placed_edits: dict[str, Edit] = {}  # the latest alone, by their digest
         self._no_draw = None
         if self.samples and part.head:
             vocabulary = part.head.output.shape[0]
-            unread = jax.device_put((np.zeros(vocabulary, np.int32), open_masks(vocabulary)), self.device)
-            self._no_draw = Draw.of(Settings(), *unread, seed=0, first=0, start=0, window=())
+            seen = jax.device_put(np.zeros(vocabulary, np.int32), self.device)
+            allowed = jax.device_put(open_masks(vocabulary), self.device)
+            self._no_draw = Draw.of(Settings(), seen, allowed, seed=0, first=0, start=0, window=())
 
     @property
     def part(self) -> Part:
@@ -138,13 +139,13 @@ class Stage:
         run = program(self.kernels, self._mesh, own)
         output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
         output.hidden.block_until_ready()
-        return output if draw else output._replace(choices=None)
+        return output if draw else output._replace(drawn=None)
 
     def _placed(self, edits: Edits) -> Edit:
         """They stay on the devices from one window to the next."""
-        if self._last_edits is None or self._last_edits[0] != edits.digest:
-            self._last_edits = edits.digest, jax.device_put(edits.for_layers(self.layers), self.sharding)
-        return self._last_edits[1]
+        if edits.digest not in self._placed_edits:
+            self._placed_edits = {edits.digest: jax.device_put(edits.for_layers(self.layers), self.sharding)}
+        return self._placed_edits[edits.digest]
 
     def count_experts(self, output: Output, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The hits and misses of each live row. Swaps that are due are made now."""
@@ -163,5 +164,5 @@ class Stage:
     def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:
         return _head_program(self.kernels)(*first_copy((self.part.head, hidden)), rows)
 
-    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
+    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
         return _sample_program(self.kernels)(raw, logits, draw)

@@ -45,19 +45,18 @@ class Timeline:
         """From the intervals of each batch. Time counts from the first."""
         pairs = [(own, interval) for own in work for interval in intervals.get(own.batch, ())]
         zero = min((interval.begin_s for _, interval in pairs), default=0)
-        return cls(
-            tuple(
-                Span(
-                    stage=stage,
-                    kind=own.kind,
-                    position=own.position,
-                    rows=own.rows,
-                    begin_s=begin_s - zero,
-                    end_s=end_s - zero,
-                )
-                for own, (stage, begin_s, end_s) in pairs
+        spans = (
+            Span(
+                stage=interval.stage,
+                kind=own.kind,
+                position=own.position,
+                rows=own.rows,
+                begin_s=interval.begin_s - zero,
+                end_s=interval.end_s - zero,
             )
+            for own, interval in pairs
         )
+        return cls(tuple(spans))
 
     def __repr__(self) -> str:
         return f"Timeline({len(self.spans)} spans)"
@@ -69,8 +68,12 @@ class Timeline:
             for stage in sorted({span.stage for span in self.spans})
         ]
         events = [
-            {"ph": "X", "name": span.kind, "pid": 0, "tid": span.stage, "ts": 1e6 * span.begin_s}
-            | {
+            {
+                "ph": "X",
+                "name": span.kind,
+                "pid": 0,
+                "tid": span.stage,
+                "ts": 1e6 * span.begin_s,  # in microseconds
                 "dur": 1e6 * (span.end_s - span.begin_s),
                 "args": {"position": span.position, "rows": span.rows},
             }

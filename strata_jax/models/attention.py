@@ -31,9 +31,12 @@ def scratch_floats(rows: int, heads: int, width: int) -> int:
 
 
 def head_width(source: Source) -> int:
-    return source.size(
-        "attention.key_length", source.size("embedding_length") // source.size("attention.head_count")
-    )
+    usual = source.size("embedding_length") // source.size("attention.head_count")
+    return source.size("attention.key_length", usual)
+
+
+def _read_head_norms(source: Source, width: int) -> tuple[Norm, Norm]:
+    return Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width)
 
 
 class Attention(struct.PyTreeNode):
@@ -65,15 +68,14 @@ class Attention(struct.PyTreeNode):
         kv_heads, width = source.size("attention.head_count_kv", heads), head_width(source)
         if heads % kv_heads:
             raise source.error(f"has {heads} query heads, which {kv_heads} key heads do not divide")
-        heights = {"attn_q": heads * width * (1 + gated), "attn_k": kv_heads * width}
+        query_width = 2 * width if gated else width
+        heights = {"attn_q": heads * query_width, "attn_k": kv_heads * width}
         if not keys_are_values:
             heights["attn_v"] = kv_heads * width
         return cls(
             qkv=Linear.read_all(source, heights, d),
             output=Linear.read(source, "attn_output", d, heads * width),
-            norms=(Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width))
-            if normed
-            else None,
+            norms=_read_head_norms(source, width) if normed else None,
             rotation=rotation or read_rotation(source, width, adjacent=False),
             spec=AttentionSpec(width=width, window=window, sinks=sinks),
             scale=source.number("attention.scale", 0) or width**-0.5,
@@ -123,10 +125,14 @@ class Attention(struct.PyTreeNode):
         self, x: Float[Array, "T d"], state: State, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], State]:
         q, *kv = (y.reshape(len(x), -1, self.spec.width) for y in project(x, self.qkv, rows, kernels))
-        q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
-        v = self.value_norm(kv[-1], rows, kernels) if self.value_norm else kv[-1]
+        k, v = kv[0], kv[-1]  # one array, if the keys' projection gives the values
+        gate = None
+        if self.gated:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        if self.value_norm:
+            v = self.value_norm(v, rows, kernels)
         q_norm, k_norm = self.norms or (None, None)
-        parts = Heads(q, q_norm, rows.position, self.scale), Heads(kv[0], k_norm, rows.position)
+        parts = Heads(q, q_norm, rows.position, self.scale), Heads(k, k_norm, rows.position)
         q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
         rows = state.address(rows)
         state = state.replace(cache=kernels.enter(self.spec, state.cache, k, v, rows))
@@ -137,6 +143,5 @@ class Attention(struct.PyTreeNode):
         mixed = kernels.attend(self.spec, q, state.cache, rows, sparsity, self.sinks)
         if gate is None:
             return self.output(mixed.reshape(len(x), -1), rows, kernels), state
-        return self.output.affine(
-            kernels.gated_dense(self._gate, mixed, gate, self.output.weight, rows)
-        ), state
+        out = kernels.gated_dense(self._gate, mixed, gate, self.output.weight, rows)
+        return self.output.affine(out), state

@@ -66,7 +66,9 @@ class Block(struct.PyTreeNode):
         out, mixer_state = self.mixer(x, state.mixer, rows, kernels)
         x, write_back = self.to_ffn(write_back(out), rows, kernels)
         out, routing = self.ffn(x, rows, kernels, muted=edit.muted if edit else None)
-        h = write_back(out) + edit.shift if edit else write_back(out)
+        h = write_back(out)
+        if edit:
+            h = h + edit.shift
         # A stage may end here. Were XLA to fuse across layers, the split could change the rounding.
         h = jax.lax.optimization_barrier(h)
         return h, BlockState(mixer_state, history), routing
@@ -90,7 +92,8 @@ class Head(struct.PyTreeNode):
     cap: float = static(default=0.0)  # if set, a tanh holds the logits within it
 
     def __call__(self, h: Residual, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
-        return self.score(self.connection(h, rows, kernels)[0], rows, kernels)
+        x, _ = self.connection(h, rows, kernels)
+        return self.score(x, rows, kernels)
 
     def score(self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
         """Of rows that have passed the connection."""

@@ -4,11 +4,11 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Int
 
 from strata_jax.models.indexer import IndexerState
+from strata_jax.models.layers import static
 from strata_jax.models.state import GROWING, RECENT, Arrays, Capacity, Index, StateNode
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.rows import Rows
@@ -47,8 +47,8 @@ class SlidingState(StateNode):
     """Each slot has a few pages of its own, which its positions go round. To a kernel they are a pool like any."""
 
     cache: KVCache
-    window: int = struct.field(pytree_node=False)
-    ring: int = struct.field(pytree_node=False)  # pages of a slot
+    window: int = static()
+    ring: int = static()  # pages of a slot
 
     def _page(self, slot: Array, index: Array) -> Array:
         return slot * self.ring + index % self.ring
@@ -68,7 +68,8 @@ class SlidingState(StateNode):
         return {f"cache{i}_{RECENT}": pool[at] for i, pool in enumerate(jax.tree.leaves(self.cache))}
 
     def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
-        at, (pools, structure) = self._places(slot, length), jax.tree.flatten(self.cache)
+        at = self._places(slot, length)
+        pools, structure = jax.tree.flatten(self.cache)
         pools = [pool.at[at].set(arrays[f"cache{i}_{RECENT}"]) for i, pool in enumerate(pools)]
         return self.replace(cache=jax.tree.unflatten(structure, pools))
 
@@ -76,7 +77,7 @@ class SlidingState(StateNode):
 def _ring(spec: AttentionSpec, capacity: Capacity) -> int:
     """Rows are entered before any of them attends, so the ring holds them as well as the first one's window."""
     positions = min(spec.window + max(capacity.chunk, capacity.pending), capacity.context)
-    return -(-positions // capacity.page)
+    return capacity.pages_for(positions)
 
 
 def _pages(spec: AttentionSpec, capacity: Capacity) -> int:

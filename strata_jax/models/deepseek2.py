@@ -6,13 +6,15 @@ from strata_jax.models.block import Block, Embedding
 from strata_jax.models.feed_forward import Dense, MixtureOfExperts
 from strata_jax.models.latent_attention import LatentAttention
 from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model, assemble, main_layers
+from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp
+from strata_jax.models.reading import assemble, main_layers
 from strata_jax.models.routers import BalancedRouter
 from strata_jax.models.source import Source
 from strata_jax.models.sublayers import FeedForward
 
-_GLM_LAYERS, _GLM_VOCABULARY = (47, 48), 154_880
+_GLM_LAYERS = (47, 48)
+_GLM_VOCABULARY = 154_880
 
 
 def _usual_gating(source: Source) -> Gating:

@@ -38,9 +38,8 @@ class DeltaState(StateNode):
         sequence, stop = slot[None], length[None]
         folded = jnp.minimum(self.folded[sequence], stop)
         replay = Replay(sequence, folded, settled=stop, start=stop, stop=stop, empty=folded == 0)
-        memory, _ = kernels.delta_steps(
-            self.spec, self.memory, jnp.zeros_like(self.log.k[0, :1]), self.log, replay
-        )
+        no_query = jnp.zeros_like(self.log.k[0, :1])
+        memory, _ = kernels.delta_steps(self.spec, self.memory, no_query, self.log, replay)
         return self.replace(memory=memory, folded=self.folded.at[sequence].set(stop))
 
     def read_slot(self, slot: Index, length: Index) -> Arrays:
@@ -59,8 +58,9 @@ def _window(
     x: Projected, intake: Intake, state: DeltaState, rows: Rows, kernels: Kernels
 ) -> tuple[Array, DeltaState]:
     before = Logged(state.memory, state.folded, state.log, state.inputs.ring)
-    out, (memory, folded, log, inputs) = kernels.delta_window(state.spec, x, intake, before, rows)
-    return out, state.replace(memory=memory, folded=folded, log=log, inputs=state.inputs.replace(ring=inputs))
+    out, after = kernels.delta_window(state.spec, x, intake, before, rows)
+    inputs = state.inputs.replace(ring=after.inputs)
+    return out, state.replace(memory=after.memory, folded=after.folded, log=after.log, inputs=inputs)
 
 
 def _chunk(
@@ -74,7 +74,10 @@ def _chunk(
 
 
 def _by_key_head(source: Source, name: str, heights: list[list[int]], key_heads: int) -> list[Linear]:
-    """Copies out of a matrix that has each part's rows for one key head, then for the next. Inner lists are joined."""
+    """Copies out of a matrix that has each part's rows for one key head, and then for the next.
+
+    Each list in `heights` gives one matrix, of those parts one after another.
+    """
     sizes = [size // key_heads for parts in heights for size in parts]
     whole = Linear.read(source, name, sum(sizes) * key_heads, source.size("embedding_length"))
     if whole.affine.bias is not None:
@@ -113,7 +116,8 @@ class DeltaNet(struct.PyTreeNode):
             raise source.error(
                 f"has {heads} delta-net value heads, which {key_heads} key heads do not divide"
             )
-        channels, norm = (2 * key_heads + heads) * width, Norm.read(source, "ssm_norm", width)
+        channels = (2 * key_heads + heads) * width
+        norm = Norm.read(source, "ssm_norm", width)
         return cls(
             projections=_read_projections(source, key_heads, heads, width, grouped=grouped),
             intake=Intake(
@@ -145,14 +149,18 @@ class DeltaNet(struct.PyTreeNode):
         return Scratch(FLOAT * _INPUT_COPIES * rows * channels, FLOAT * math.prod(self.output.shape))
 
     def new_state(self, capacity: Capacity) -> DeltaState:
-        heads, width, (taps, channels) = self.intake.rate.shape[0], self.spec.width, self.intake.taps.shape
-        shapes = (self.intake.key_heads, width), (heads, width), (heads,), (heads,)
+        key_heads, heads, width = self.intake.key_heads, self.intake.rate.shape[0], self.spec.width
+        taps, channels = self.intake.taps.shape
+
+        def log(*shape: int) -> Array:
+            return jnp.zeros((capacity.slots, capacity.pending, *shape), jnp.float32)
+
         return DeltaState(
-            jnp.zeros((capacity.slots, heads, width, width), jnp.float32),
-            jnp.zeros(capacity.slots, jnp.int32),
-            Steps(*(jnp.zeros((capacity.slots, capacity.pending, *shape), jnp.float32) for shape in shapes)),
-            History.zeros(capacity, taps - 1, channels),
-            self.spec,
+            memory=jnp.zeros((capacity.slots, heads, width, width), jnp.float32),
+            folded=jnp.zeros(capacity.slots, jnp.int32),
+            log=Steps(k=log(key_heads, width), v=log(heads, width), beta=log(heads), decay=log(heads)),
+            inputs=History.zeros(capacity, taps - 1, channels),
+            spec=self.spec,
         )
 
     def __call__(

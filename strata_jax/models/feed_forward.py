@@ -79,7 +79,8 @@ class MixtureOfExperts(struct.PyTreeNode):
         d, count = source.size("embedding_length"), source.size("expert_count")
         router = router or SoftmaxRouter.read(source)
         bias = source.floats("ffn_gate_inp.bias", count) if source.has("ffn_gate_inp.bias") else None
-        gates, shared = [Linear(source.matrix("ffn_gate_inp", count, d), Affine(bias=bias))], None
+        gates = [Linear(source.matrix("ffn_gate_inp", count, d), Affine(bias=bias))]
+        shared = None
         if source.has("ffn_down_shexp"):
             shared = _read_network(source, activation, "_shexp")
             if source.has("ffn_gate_inp_shexp"):
@@ -115,9 +116,8 @@ class MixtureOfExperts(struct.PyTreeNode):
         *,
         muted: Muted | None = None,
     ) -> tuple[Float[Array, "T d"], Routing]:
-        products = kernels.score(
-            x if routed_by is None else routed_by, [gate.weight for gate in self.gates], rows
-        )
+        routed_by = x if routed_by is None else routed_by
+        products = kernels.score(routed_by, [gate.weight for gate in self.gates], rows)
         logits, *gate = (linear.affine(y) for linear, y in zip(self.gates, products, strict=True))
         routing = self.router(logits, rows, kernels)
         ids = routing.experts
@@ -126,7 +126,9 @@ class MixtureOfExperts(struct.PyTreeNode):
         out = self.experts(x, ids, routing.weights, rows, kernels)
         if self.shared:
             shared = kernels.glu(x, self.shared, rows)
-            out += jax.nn.sigmoid(gate[0]) * shared if gate else shared
+            if gate:
+                shared = jax.nn.sigmoid(gate[0]) * shared
+            out += shared
         return out, routing
 
 
@@ -160,7 +162,8 @@ class SideBySide(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
     ) -> tuple[Float[Array, "T d"], Routing]:
-        (to_dense, from_dense), (to_mixture, from_mixture) = self.dense_norms, self.mixture_norms
+        to_dense, from_dense = self.dense_norms
+        to_mixture, from_mixture = self.mixture_norms
         dense, _ = self.dense(to_dense(x, rows, kernels), rows, kernels)
         routed_by = self.router_norm(x, rows, kernels)
         mixed, routing = self.mixture(to_mixture(x, rows, kernels), rows, kernels, routed_by, muted=muted)

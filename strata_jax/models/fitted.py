@@ -35,9 +35,8 @@ class NearAttention(Attention):
         return True
 
     def specs(self, capacity: Capacity) -> list[Spec]:
-        return [
-            self.spec if spec == self._unbounded.spec else spec for spec in self._unbounded.specs(capacity)
-        ]
+        unbounded = self._unbounded
+        return [self.spec if spec == unbounded.spec else spec for spec in unbounded.specs(capacity)]
 
     def new_state(self, capacity: Capacity) -> State:
         return self._unbounded.new_state(capacity)
@@ -80,7 +79,8 @@ def _common_tokens(source: Source, vocabulary: int) -> Int[np.ndarray, " n"]:
 
 def attach(model: Model, source: Source, *, has_weights: bool = True) -> Model:
     """The model with the file's head, in place of any MTP block of its own. Only weights have an identity."""
-    if (version := source.size("version")) > VERSION:
+    version = source.size("version")
+    if version > VERSION:
         raise source.error(f"is a draft head of version {version}; upgrade strata-jax to read it")
     vocabulary, d = model.tokens.shape
     is_for_another = source.setting("model.identity") != identity(model) and has_weights

@@ -8,7 +8,8 @@ from strata_jax.models.attention import Attention, head_width
 from strata_jax.models.block import Block, Embedding
 from strata_jax.models.feed_forward import Dense, MixtureOfExperts, SideBySide
 from strata_jax.models.layers import Norm, PreNorm, Sandwich
-from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.model import Model
+from strata_jax.models.reading import assemble, window_of
 from strata_jax.models.rotation import plain_rotation, read_base, turned_channels
 from strata_jax.models.source import Source
 from strata_jax.ops.specs import GELU
@@ -18,7 +19,8 @@ _USUAL_CAP = 30.0  # of the logits
 
 def _attention(source: Source, layer: int) -> Attention:
     """Sliding layers have heads of their own width, and neither the scaling nor the `rope_freqs` of the others."""
-    window, rotation = window_of(source, layer), None
+    window = window_of(source, layer)
+    rotation = None
     if window:
         source = source.preferring("_swa")
         turned = turned_channels(source, head_width(source))
@@ -59,10 +61,7 @@ def read_model(source: Source) -> Model:
     for key in ("attention.shared_kv_layers", "embedding_length_per_layer_input"):
         if source.count(key, 0):
             raise source.error(f"sets {key}, as Gemma 4's E-series does, which is not supported")
-    final, embedding = (
-        PreNorm(Norm.read(source, "output_norm")),
-        Embedding(math.sqrt(source.size("embedding_length"))),
-    )
-    return assemble(
-        source, _block, final, embedding, cap=source.number("final_logit_softcapping", _USUAL_CAP)
-    )
+    final = PreNorm(Norm.read(source, "output_norm"))
+    embedding = Embedding(math.sqrt(source.size("embedding_length")))
+    cap = source.number("final_logit_softcapping", _USUAL_CAP)
+    return assemble(source, _block, final, embedding, cap=cap)

@@ -4,7 +4,8 @@ from strata_jax.models.attention import Attention
 from strata_jax.models.block import Block, Embedding
 from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.model import Model
+from strata_jax.models.reading import assemble, window_of
 from strata_jax.models.source import Source
 from strata_jax.ops.specs import ActivationSpec
 

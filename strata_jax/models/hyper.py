@@ -24,7 +24,9 @@ class HyperConnection(struct.PyTreeNode):
     def read(cls, source: Source, name: str, *, writes: bool = True) -> Self:
         streams, width = source.size("hyper_connection.count"), source.size("embedding_length")
         rank = source.size("hyper_connection.low_rank")
-        heights = {f"{name}_down": rank} | ({f"{name}_inject": streams} if writes else {})
+        heights = {f"{name}_down": rank}
+        if writes:
+            heights[f"{name}_inject"] = streams
         return cls(
             Norm.read(source, f"{name}_norm", streams, width),
             source.matrices(heights, streams * width),

@@ -48,19 +48,15 @@ class Indexer(struct.PyTreeNode):
 
     @classmethod
     def read(cls, source: Source, block: int) -> Self:
-        heads, width = (
-            source.size("attention.indexer.head_count"),
-            source.size("attention.indexer.key_length"),
-        )
+        heads = source.size("attention.indexer.head_count")
+        width = source.size("attention.indexer.key_length")
+        budget = max(1, source.size("attention.indexer.top_k") // block)
+        heights = {"indexer.q_proj": heads * width, "indexer.k_proj": width}
         return cls(
-            source.matrices(
-                {"indexer.q_proj": heads * width, "indexer.k_proj": width}, source.size("embedding_length")
-            ),
-            Norm.read(source, "indexer.q_norm", width),
-            Norm.read(source, "indexer.k_norm", width),
-            IndexerSpec(
-                width=width, block=block, budget=max(1, source.size("attention.indexer.top_k") // block)
-            ),
+            projections=source.matrices(heights, source.size("embedding_length")),
+            q_norm=Norm.read(source, "indexer.q_norm", width),
+            k_norm=Norm.read(source, "indexer.k_norm", width),
+            spec=IndexerSpec(width=width, block=block, budget=budget),
         )
 
     def specs(self, capacity: Capacity) -> list[Spec]:
@@ -81,11 +77,12 @@ class Indexer(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], state: IndexerState, rotation: Rotation, rows: Rows, kernels: Kernels
     ) -> tuple[Sparsity | None, IndexerState]:
-        block = self.spec.block
+        block, per_page = self.spec.block, state.keys.shape[1]
         q, k = kernels.dense(x, self.projections, rows)
         members, raw = state.raw.extend(k, rows, range(block - 1, -1, -1))
-        mean, begin = sum(members[1:], members[0]) / block, rows.position - (block - 1)
-        parts, per_page = [Heads(mean[:, None], self.k_norm, begin)], state.keys.shape[1]
+        mean = sum(members[1:], members[0]) / block
+        begin = rows.position - (block - 1)
+        parts = [Heads(mean[:, None], self.k_norm, begin)]
         if rows.pages.shape[1] * per_page > self.spec.budget:  # or the context is too short to drop any block
             parts.append(Heads(q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.position))
         pooled, *queries = kernels.norm_and_rotate(parts, rotation, rows)

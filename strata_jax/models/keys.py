@@ -46,8 +46,8 @@ class Keys:
 
     def _for_layer(self, key: str, default: Any) -> Any:
         """The file may give a value for each layer."""
-        value = self.setting(key, default)
-        return value[self.layer or 0] if isinstance(value, list) and (self.layer or 0) < len(value) else value
+        value, layer = self.setting(key, default), self.layer or 0
+        return value[layer] if isinstance(value, list) and layer < len(value) else value
 
     def _misfit(self, key: str, value: object, expected: str) -> StrataError:
         return self.error(f"has {self.architecture}.{key} = {brief(value)}, which is not {expected}")
@@ -74,7 +74,7 @@ class Keys:
         return bool(value)
 
     def integers(self, key: str, default: Any = _REQUIRED) -> list[int]:
-        """A list for the whole model, of which one alone may stand bare. None is negative."""
+        """A list of integers from 0 up, for the whole model. A bare integer is a list of one."""
         value = self.setting(key, default)
         items = value.tolist() if isinstance(value, np.ndarray) else value
         items = items if isinstance(items, list) else [items]

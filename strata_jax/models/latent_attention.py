@@ -75,7 +75,8 @@ class LatentAttention(struct.PyTreeNode):
         width, rank = head_width(source), source.size("attention.kv_lora_rank")
         turned = turned_channels(source, width)
         to_latent, to_value = _read_heads(source, heads, rank, width - turned)
-        first, query = {"attn_q": heads * width}, None
+        first = {"attn_q": heads * width}
+        query = None
         if source.has("attn_q_a"):
             low = source.size("attention.q_lora_rank")
             first = {"attn_q_a": low}

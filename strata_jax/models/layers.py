@@ -111,4 +111,5 @@ class Sandwich(struct.PyTreeNode):
             after = self.after.replace(weight=self.scale * self.after.weight)
             return self.scale * h + after(out, rows, kernels)
 
-        return self.norm(h, rows, kernels) if self.norm else h, write_back
+        x = self.norm(h, rows, kernels) if self.norm else h
+        return x, write_back

@@ -4,7 +4,8 @@ from strata_jax.models.attention import Attention, head_width
 from strata_jax.models.block import Block, Embedding
 from strata_jax.models.feed_forward import read_feed_forward
 from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model, assemble
+from strata_jax.models.model import Model
+from strata_jax.models.reading import assemble
 from strata_jax.models.rotation import read_rotation
 from strata_jax.models.source import Source
 from strata_jax.ops.rowwise import Rotation
@@ -34,5 +35,6 @@ def _block(source: Source, layer: int) -> Block:
 
 
 def read_model(source: Source) -> Model:
-    final, embedding = PreNorm(Norm.read(source, "output_norm")), Embedding(_scale(source, "embedding_scale"))
+    final = PreNorm(Norm.read(source, "output_norm"))
+    embedding = Embedding(_scale(source, "embedding_scale"))
     return assemble(source, _block, final, embedding, divisor=_scale(source, "logit_scale"))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,18 +11,15 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.base.config import MAX_LAYERS
-from strata_jax.models.block import Block, BlockState, Connection, Edit, Embedding, Head, Residual
-from strata_jax.models.layers import Linear
+from strata_jax.models.block import Block, BlockState, Edit, Embedding, Head, Residual
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramTable
-from strata_jax.models.source import Source
 from strata_jax.models.state import Capacity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, Rows
 from strata_jax.ops.rowwise import Routing
-from strata_jax.ops.sampling import Choices
+from strata_jax.ops.sampling import Drawn
 from strata_jax.weights.mapped import MappedFile
 
 
@@ -32,7 +28,7 @@ class Output(NamedTuple):
     logits: Float[Array, "T V"] | None  # of a window, on the last stage
     routing: Routing | None  # of the part's expert layers, stacked
     kept: tuple[Residual, ...]  # after the layers that were asked for
-    choices: Choices | None = None  # where the stage's program has sampled
+    drawn: Drawn | None = None  # where the stage's program has sampled
 
 
 class Part(struct.PyTreeNode):
@@ -62,7 +58,8 @@ class Part(struct.PyTreeNode):
             h, state, routing = block(h, state, rows, kernels, ngrams if block.ple else None, edit)
             after.append(state)
             residuals.append(h)
-            routings += [routing] if routing else []
+            if routing:
+                routings.append(routing)
         logits = self.head(h, rows, kernels) if self.head and not rows.prefill else None
         stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *routings) if routings else None
         return Output(h, logits, stacked, tuple(residuals[i] for i in keep)), after
@@ -80,9 +77,7 @@ class Model:
     ngrams: NgramTable | None = None
     mtp: Mtp | None = None
     mtp_tokens: QuantizedArray | None = None  # None: `tokens`
-    common_tokens: Int[np.ndarray, " n"] | None = (
-        None  # the commonest first, if a fitted head has counted them
-    )
+    common_tokens: Int[np.ndarray, " n"] | None = None  # the commonest first, as a fitted head counted them
     mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
     notes: tuple[str, ...] = ()  # for its user
 
@@ -113,55 +108,3 @@ class Model:
             self.blocks[layers.start : layers.stop],
             self.head if last else None,
         )
-
-
-def main_layers(source: Source) -> int:
-    """`block_count` includes the MTP blocks."""
-    layers = source.size("block_count", most=MAX_LAYERS) - source.count("nextn_predict_layers", 0)
-    if layers < 1:
-        raise source.error("has no layers but MTP blocks")
-    return layers
-
-
-def is_attention(source: Source, layer: int) -> bool:
-    """In a hybrid, whether a layer has attention or a delta net."""
-    if layer >= main_layers(source):
-        return True
-    if source.setting("attention.recurrent_layers", None) is not None:
-        return not source.block(layer).flag("attention.recurrent_layers")
-    return (layer + 1) % source.size("full_attention_interval", 4) == 0
-
-
-def window_of(source: Source, layer: int, period: int | None = None) -> int:
-    """How many positions a layer sees, or 0 for all. With a period, the last layer of each sees all."""
-    key = "attention.sliding_window_pattern"
-    if period is None or isinstance(source.setting(key, None), list):
-        slides = source.block(layer).flag(key)
-    else:
-        period = source.count(key, period)
-        slides = not period or (layer + 1) % period != 0
-    return source.size("attention.sliding_window") if slides else 0
-
-
-def assemble(
-    source: Source,
-    read_block: Callable[[Source, int], Block],
-    final: Connection,
-    embedding: Embedding,
-    *,
-    divisor: float = 1.0,
-    cap: float = 0.0,
-    may_tie: bool = True,
-) -> Model:
-    """What all architectures have in common."""
-    tokens = source.matrix("token_embd", None, source.size("embedding_length"))
-    is_tied = may_tie and not source.has("output")
-    output = Linear(tokens) if is_tied else Linear.read(source, "output", *tokens.shape)
-    return Model(
-        tokens=tokens,
-        embedding=embedding,
-        blocks=tuple(read_block(source.block(layer), layer) for layer in range(main_layers(source))),
-        head=Head(final, output, divisor, cap),
-        context=source.size("context_length"),
-        mapped=source.file.mapped,
-    )

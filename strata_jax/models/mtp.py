@@ -76,7 +76,8 @@ class Mtp(struct.PyTreeNode):
         self, tokens: QuantizedArray, main: Residual, state: MtpState, rows: Rows, kernels: Kernels
     ) -> tuple[Residual, MtpState]:
         """Enter rows that the main model has run. If only the state is used, XLA drops most of the block."""
-        main = self.main_connection(main, rows, kernels)[0] if self.main_connection else main
+        if self.main_connection:
+            main, _ = self.main_connection(main, rows, kernels)
         (before,), hidden = state.hidden.extend(main.reshape(len(main), -1), rows, [1])
         h, block = self._run(tokens, before, state.block, rows, kernels)
         return h, MtpState(block, hidden)
@@ -91,7 +92,8 @@ class Mtp(struct.PyTreeNode):
         kernels: Kernels,
     ) -> tuple[Residual, MtpState]:
         """One entry ahead of the main model: from its last row or, if `chained`, from this block's `own`."""
-        own = self.connection(own, rows, kernels)[0] if self.main_connection else own
+        if self.main_connection:  # its own row stands in for one that has passed that
+            own, _ = self.connection(own, rows, kernels)
         before = jnp.where(
             chained, own.reshape(len(own), -1), state.hidden.at(rows.sequence, rows.position - 1)
         )

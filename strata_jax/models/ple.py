@@ -20,6 +20,8 @@ from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import Floats
 
+_LEAST_MATCH = 1e-6  # whose square root is taken
+
 
 @dataclasses.dataclass(frozen=True)
 class NgramTable:
@@ -34,17 +36,18 @@ class NgramTable:
     @classmethod
     def read(cls, source: Source, vocabulary: int) -> Self:
         order = source.size("ple.ngram_size")
-        heads, width = (
-            (order - 1) * source.size("ple.heads_per_ngram"),
-            source.size("embedding_length_per_layer_input"),
-        )
+        heads = (order - 1) * source.size("ple.heads_per_ngram")
+        width = source.size("embedding_length_per_layer_input")
         keys = "layer_multipliers", "head_vocab_sizes", "head_offsets"
         multipliers, sizes, offsets = (source.integers(f"ple.{key}") for key in keys)
         table = source.matrix("per_layer_token_embd", None, width)
-        counts = len(multipliers), len(sizes), len(offsets), heads * width
-        if counts != (order, heads, heads, source.size("embedding_length")) or not all(
-            0 < size <= table.shape[0] - offset for size, offset in zip(sizes, offsets, strict=True)
-        ):
+        fits = (
+            heads * width == source.size("embedding_length")
+            and len(multipliers) == order
+            and len(sizes) == len(offsets) == heads
+            and all(0 < size <= table.shape[0] - offset for size, offset in zip(sizes, offsets, strict=True))
+        )
+        if not fits:
             raise source.error("has ple.* keys that do not fit each other or per_layer_token_embd")
         reset = source.count("ple.eos_token_id", most=vocabulary - 1)
         return cls(
@@ -58,7 +61,8 @@ class NgramTable:
     def rows(self, tokens: Int[np.ndarray, " length"], start: int) -> Int[np.ndarray, "T heads"]:
         """The table's rows for `tokens[start:]`. The hashes need all 64 bits, which JAX lacks by default."""
         at = np.arange(start, len(tokens))
-        hashes, cut = [tokens[at].astype(np.uint64) * self.multipliers[0]], np.zeros(len(at), bool)
+        hashes = [tokens[at].astype(np.uint64) * self.multipliers[0]]
+        cut = np.zeros(len(at), bool)
         for lag, multiplier in enumerate(self.multipliers[1:], 1):
             earlier = tokens[np.maximum(at - lag, 0)]
             cut |= (at < lag) | (earlier == self.reset)
@@ -99,7 +103,7 @@ class NgramInjection(struct.PyTreeNode):
         key, value = kernels.dense(embedded, self.projections, rows)
         key, query = self.key_norm(key.reshape(h.shape), rows, kernels), self.query_norm(h, rows, kernels)
         match = (key * query).sum(axis=-1) / math.sqrt(h.shape[-1])
-        gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
+        gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), _LEAST_MATCH)))
         gated = gate[..., None] * value[:, None]
         normed = self.conv_norm(gated, rows, kernels).reshape(len(h), -1)
         smoothed, recorded = ring.convolve(history.ring, normed, self.taps, rows, self.dilation)

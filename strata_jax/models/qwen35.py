@@ -5,8 +5,9 @@ from strata_jax.models.block import Block, Embedding
 from strata_jax.models.delta_net import DeltaNet
 from strata_jax.models.feed_forward import read_feed_forward
 from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model, assemble, is_attention
+from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp
+from strata_jax.models.reading import assemble, is_attention
 from strata_jax.models.source import Source
 from strata_jax.models.sublayers import Mixer
 

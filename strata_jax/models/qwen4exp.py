@@ -9,9 +9,10 @@ from strata_jax.models.feed_forward import read_feed_forward
 from strata_jax.models.hyper import HyperConnection
 from strata_jax.models.indexer import Indexer
 from strata_jax.models.layers import Linear, Norm
-from strata_jax.models.model import Model, assemble, is_attention
+from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramInjection, NgramTable
+from strata_jax.models.reading import assemble, is_attention
 from strata_jax.models.source import Source
 
 _LARGEST_BLOCK = 1024  # of the indexer; a page holds whole blocks

@@ -5,7 +5,8 @@ from types import ModuleType
 
 from strata_jax.models import deepseek2, fitted, gemma4, gpt_oss, llama, qwen4exp, qwen35, strays
 from strata_jax.models.layers import Linear
-from strata_jax.models.model import Model, main_layers
+from strata_jax.models.model import Model
+from strata_jax.models.reading import main_layers
 from strata_jax.models.source import Source
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
@@ -40,11 +41,12 @@ def read_model(
             f"has the architecture {source.architecture!r}; supported are {', '.join(ARCHITECTURES)}"
         )
     strays.refuse_other_arithmetic(source)
-    if _mtp_layer(source) is not None and not any(name.startswith("blk.0.") for name in file.tensors):
+    mtp_layer = _mtp_layer(source)
+    if mtp_layer is not None and not any(name.startswith("blk.0.") for name in file.tensors):
         raise source.error("holds only an MTP block; give it as `mtp`, beside the main model")
     model: Model = ARCHITECTURES[source.architecture].read_model(source)
-    if (layer := _mtp_layer(source)) is not None:
-        model = _with_mtp(model, source, layer)
+    if mtp_layer is not None:
+        model = _with_mtp(model, source, mtp_layer)
     model = dataclasses.replace(model, notes=strays.pass_over(source))
     source.finish()
     return _with_sidecar(model, source, sidecar) if sidecar else model
@@ -58,7 +60,8 @@ def takes_mtp(file: ModelFile) -> bool:
 def _mtp_layer(source: Source) -> int | None:
     if not takes_mtp(source.file) or not source.count("nextn_predict_layers", 0):
         return None
-    return main_layers(source) if source.block(main_layers(source)).has("nextn.eh_proj") else None
+    layer = main_layers(source)
+    return layer if source.block(layer).has("nextn.eh_proj") else None
 
 
 def _own_tokens(source: Source, name: str, model: Model) -> QuantizedArray | None:
@@ -86,7 +89,8 @@ def _with_sidecar(model: Model, main: Source, file: ModelFile) -> Model:
         raise source.error(
             f"has the architecture {source.architecture!r}, but the model has {main.architecture!r}"
         )
-    if (layer := _mtp_layer(source)) is None:
+    layer = _mtp_layer(source)
+    if layer is None:
         raise source.error("has no MTP block")
     for key in ("embedding_length", "hyper_connection.count"):
         if source.number(key, 0) != main.number(key, 0):

@@ -12,6 +12,8 @@ from strata_jax.ops.rowwise import Rotation
 
 # Turns within the original context: YaRN leaves a faster pair alone, and slows a slower one in full.
 _FAST_TURNS, _SLOW_TURNS = 32, 1
+_LEAST_RAMP = 0.001  # in pairs, so that an empty ramp is not divided by zero
+_USUAL_BASE = 10000.0
 
 
 class Scaling(NamedTuple):
@@ -22,10 +24,8 @@ class Scaling(NamedTuple):
 
     @classmethod
     def read(cls, source: Source) -> Self:
-        kind, gain = (
-            source.setting("rope.scaling.type", "linear"),
-            source.number("rope.scaling.attn_factor", 1),
-        )
+        kind = source.setting("rope.scaling.type", "linear")
+        gain = source.number("rope.scaling.attn_factor", 1)
         if kind not in ("none", "linear", "yarn"):
             raise source.error(f"uses the rope scaling {brief(kind)}; supported are linear and yarn")
         factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 0))
@@ -51,11 +51,9 @@ class Scaling(NamedTuple):
         )
         if self.rounded:
             low, high = math.floor(low), math.ceil(high)
-        low, high = (
-            max(low, 0),
-            min(high, turned - 1),
-        )  # not the last pair: this is how the models were trained
-        ramp = np.clip((np.arange(turned // 2) - low) / max(high - low, 0.001), 0, 1)
+        low = max(low, 0)
+        high = min(high, turned - 1)  # not the last pair: this is how the models were trained
+        ramp = np.clip((np.arange(turned // 2) - low) / max(high - low, _LEAST_RAMP), 0, 1)
         return 1 - ramp + ramp / self.factor
 
 
@@ -67,7 +65,7 @@ def turned_channels(source: Source, width: int) -> int:
 
 
 def read_base(source: Source, key: str = "rope.freq_base") -> float:
-    return source.number(key, 0) or 10000.0
+    return source.number(key, 0) or _USUAL_BASE
 
 
 def plain_rotation(base: float, turned: int, *, adjacent: bool) -> Rotation:
@@ -81,6 +79,7 @@ def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
         raise source.error(f"uses YaRN with a rope.freq_base of {base}, which must be above 1")
     frequencies = np.array(plain_rotation(base, turned, adjacent=adjacent).frequencies)
     frequencies *= scaling.slowing(base, turned)
-    if (model := source.block(None)).has("rope_freqs"):
+    model = source.block(None)
+    if model.has("rope_freqs"):
         frequencies /= model.floats("rope_freqs", turned // 2)
     return Rotation(tuple(frequencies.tolist()), adjacent, scaling.gain * scaling.sharpening())

@@ -44,7 +44,8 @@ class BalancedRouter(struct.PyTreeNode):
     @classmethod
     def read(cls, source: Source, usual: Gating) -> Self:
         """`usual` is for a file that names no gating function."""
-        count, (used, scale) = source.size("expert_count"), _used_and_scale(source)
+        count = source.size("expert_count")
+        used, scale = _used_and_scale(source)
         gating = source.count("expert_gating_func", 0) or usual
         if gating not in (Gating.SOFTMAX, Gating.SIGMOID):
             raise source.error(
@@ -52,8 +53,8 @@ class BalancedRouter(struct.PyTreeNode):
             )
         groups = source.count("expert_group_count", 1, most=_MOST_GROUPS) or 1
         used_groups = source.size("expert_group_used_count", most=groups) if groups > 1 else 1
-        size, odd = divmod(count, groups)
-        if groups > 1 and (odd or size < 2 or used > used_groups * size):
+        size, left_over = divmod(count, groups)
+        if groups > 1 and (left_over or size < 2 or used > used_groups * size):
             raise source.error(
                 f"cannot use {used} of {count} experts from {used_groups} of {groups} equal groups"
             )
@@ -66,9 +67,8 @@ class BalancedRouter(struct.PyTreeNode):
             used_groups=used_groups,
         )
         has_bias = source.has("exp_probs_b.bias")
-        return cls(
-            source.floats("exp_probs_b.bias", count) if has_bias else np.zeros(count, np.float32), spec
-        )
+        bias = source.floats("exp_probs_b.bias", count) if has_bias else np.zeros(count, np.float32)
+        return cls(bias, spec)
 
     def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> Routing:
         return kernels.route_balanced(self.spec, logits, self.bias, rows)

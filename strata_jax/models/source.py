@@ -22,11 +22,11 @@ _NOT_WEIGHTS = (".bias", ".scale")
 _FOR_FP8_INPUTS = ("input_scale", "k_scale", "v_scale")  # we make none, so these cannot change the output
 
 
-def _fitted(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[int, ...] | None:
+def _matched(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[int, ...] | None:
     """`wanted` with its open sizes filled in, if `actual` differs from that by no more than axes of length 1."""
     if len(actual) != len(wanted) or None not in wanted:
         actual = tuple(size for size in actual if size != 1)
-        if len(actual) != sum(size != 1 for size in wanted):
+        if len(actual) != len(wanted) - wanted.count(1):
             return None
         rest = iter(actual)
         actual = tuple(1 if size == 1 else next(rest) for size in wanted)
@@ -57,13 +57,13 @@ class Source(Keys):
         if full not in self.file.tensors:
             raise self.error(f"lacks the tensor {full}")
         tensor = self.file.tensors[full]
-        fitted = _fitted(tensor.shape, shape)
-        if fitted is None or fitted[-1] % tensor.format.block_size:
+        matched = _matched(tensor.shape, shape)
+        if matched is None or matched[-1] % tensor.format.block_size:
             raise self.error(f"has {full} of shape {tensor.shape}, where its settings call for {shape}")
         self._unused.discard(full)
-        if fitted == tensor.shape:
+        if matched == tensor.shape:
             return tensor
-        return tensor.replace(data=tensor.data.reshape(*fitted[:-1], -1))
+        return tensor.replace(data=tensor.data.reshape(*matched[:-1], -1))
 
     def _holder(self, heights: dict[str, int]) -> str | None:
         """The merged tensor that has just these parts, if the file has it."""
@@ -72,12 +72,11 @@ class Source(Keys):
 
     def matrices(self, heights: dict[str, int], width: int, *lead: int) -> list[QuantizedArray]:
         """Matrices on one input, which the file may hold apart or merged."""
-        if not (merged := self._holder(heights)):
+        merged = self._holder(heights)
+        if not merged:
             return [self.matrix(name, *lead, height, width) for name, height in heights.items()]
-        whole, ends = (
-            self.matrix(merged, *lead, sum(heights.values()), width),
-            np.cumsum(list(heights.values())),
-        )
+        whole = self.matrix(merged, *lead, sum(heights.values()), width)
+        ends = np.cumsum(list(heights.values()))
         return [whole[..., end - height : end, :] for end, height in zip(ends, heights.values(), strict=True)]
 
     def affine(self, name: str, height: int, *lead: int) -> Affine:
@@ -93,7 +92,8 @@ class Source(Keys):
     def affines(self, heights: dict[str, int], *lead: int) -> list[Affine]:
         """Of `matrices`."""
         apart = [self.affine(name, height, *lead) for name, height in heights.items()]
-        if not (merged := self._holder(heights)):
+        merged = self._holder(heights)
+        if not merged:
             return apart
         scale, bias = self.affine(merged, sum(heights.values()), *lead)
         if scale is None and bias is None:
@@ -112,9 +112,8 @@ class Source(Keys):
             raise self.error(f"stores {self._full(name)} as {tensor.format.name}, where floats are expected")
         if tensor.format.name == "BF16":
             return (tensor.data.astype(np.uint32) << 16).view(np.float32)
-        return np.array(
-            tensor.data.view(np.float32 if tensor.format.name == "F32" else np.float16), np.float32
-        )
+        stored = np.float32 if tensor.format.name == "F32" else np.float16
+        return np.array(tensor.data.view(stored), np.float32)
 
     def ignore(self, prefix: str) -> int:
         """Accept tensors that the model has no use for, and that cannot change its output. Returns how many."""

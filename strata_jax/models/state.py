@@ -7,6 +7,7 @@ that do not depend on the context, the split or the windows that led there, and 
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -44,9 +45,12 @@ class Capacity:
     pages: int  # in the pool
     page: int  # positions in a page
 
+    def pages_for(self, positions: int) -> int:
+        return math.ceil(positions / self.page)
+
     @property
     def pages_per_sequence(self) -> int:
-        return -(-self.context // self.page)
+        return self.pages_for(self.context)
 
 
 class StateNode(struct.PyTreeNode):

@@ -7,4 +7,5 @@ Shape letters, for the whole package:
     E experts                     k experts of a row   F width of an expert
     H query heads                 G key/value heads    D width of a head         Dv of its values
     Hk, Hv delta-net key and value heads               Ds their width        L logged steps
+    W rows of a window            R runs of rows       X channels of any other activation
 """

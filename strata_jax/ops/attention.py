@@ -54,6 +54,7 @@ def _attend_spans(
         return new_peak, total * keep + weights.sum(axis=-1, keepdims=True), mixed * keep + added
 
     zeros = jnp.zeros_like(heads[..., :1])
+    # A sink is the first score, and has no value.
     peak, total = (_NOTHING, 0) if sinks is None else (sinks.reshape(zeros.shape[1:]), 1)
     start = zeros + peak, zeros + total, jnp.zeros_like(heads[..., : spec.value_width])
     _, total, mixed = lax.fori_loop(oldest[0] // SPAN, -(-visible.max() // SPAN), step, start)
@@ -110,8 +111,9 @@ def select_blocks(
         # Not a product and a sum, which XLA's CPU backend of jax 0.10.2 miscompiles for a single row.
         return choose(jnp.einsum("thd,tbd->thb", q, keys_of(rows.sequence), precision="highest"), rows.length)
     own = keys_of(rows.sequence[0])
-    return lax.map(
-        lambda row: choose(jnp.dot(row[0], own.T, precision="highest"), row[1]),
-        (q, rows.length),
-        batch_size=BATCH,
-    )
+
+    def one_row(row: tuple[Array, Array]) -> Array:
+        query, length = row
+        return choose(jnp.dot(query, own.T, precision="highest"), length)
+
+    return lax.map(one_row, (q, rows.length), batch_size=BATCH)

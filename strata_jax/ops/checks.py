@@ -12,7 +12,7 @@ from pallas_kernels.formats import FORMATS, Format
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import GLU, Affine, Affines
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows, Run
+from strata_jax.ops.rows import WINDOW, Rows, Run
 from strata_jax.ops.specs import ActivationSpec
 
 # Byte offsets of a block's F16 scales, where they are not just its first two bytes.
@@ -32,9 +32,9 @@ _SPREAD = {
     "IQ3_S": 150, "IQ4_NL": 70, "IQ4_XS": 1300,
 }  # fmt: skip
 
-_TOLERANCE = (
-    1e-2  # F16, TF32 and int8 products are good to a few thousandths; a miscompiled kernel is off by about 1
-)
+# F16, TF32 and int8 products are good to a few thousandths; a miscompiled kernel is off by about 1.
+_TOLERANCE = 1e-2
+_WINDOW_AND_CHUNK = [(WINDOW, 3), (24, 21)]  # their rows, and how many of those are live
 
 
 class Case(NamedTuple):
@@ -54,9 +54,9 @@ class Case(NamedTuple):
         return self._live(jax.jit(self.function, static_argnums=0)(kernels, *self.operands(kernels)))
 
     def error(self, kernels: Kernels) -> float:
-        return relative_error(
-            self.run(kernels), self.run(Kernels()) if self.want is None else self._live(self.want)
-        )
+        got = self.run(kernels)
+        want = self.run(Kernels()) if self.want is None else self._live(self.want)
+        return relative_error(got, want)
 
 
 def random_weights(rng: np.random.Generator, format: Format, *shape: int) -> QuantizedArray:
@@ -69,12 +69,11 @@ def random_weights(rng: np.random.Generator, format: Format, *shape: int) -> Qua
     if format.name in _SPREAD:
         for i, at in enumerate(_SCALES.get(format.name, (0,))):
             scales = rng.uniform(0.5, 1.5, len(blocks)) * rng.choice([-1, 1], len(blocks)) * (i + 1)
-            blocks[:, at : at + 2] = (
-                (scales * size / _SPREAD[format.name]).astype(np.float16)[:, None].view(np.uint8)
-            )
+            halves = (scales * size / _SPREAD[format.name]).astype(np.float16)
+            blocks[:, at : at + 2] = halves[:, None].view(np.uint8)
     elif format.name == "IQ1_M":  # its scale is spread over the top nibbles of four words
         blocks[:, 55] = blocks[:, 55] & 15 | 0x20
-    elif format.name == "MXFP4":
+    elif format.name == "MXFP4":  # its scale is a bare exponent
         blocks[:, 0] = 120 + blocks[:, 0] % 3
     else:  # E4M3 bytes: small, and never NaN
         blocks[:, :4] &= 0x9F if format.is_float else 0x0F
@@ -89,9 +88,13 @@ def exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
     """Rows that lose nothing as int8 with a scale for each 32. Those scales differ."""
     codes = np.round(40 * normal(rng, rows, width // 32, 32)).clip(-127, 127)
     codes[..., 0] = 127
-    return (
-        (codes * 2.0 ** rng.integers(-6, -4, (rows, width // 32, 1))).reshape(rows, width).astype(np.float32)
-    )
+    scales = 2.0 ** rng.integers(-6, -4, (rows, width // 32, 1))
+    return (codes * scales).reshape(rows, width).astype(np.float32)
+
+
+def first_rows(count: int, size: int) -> Rows:
+    """A sequence's first `count` positions in `size` rows: a window, or a chunk if they are more."""
+    return Rows.of([Run(0, count, 0)], size, prefill=size > WINDOW)
 
 
 def _random_experts(rng: np.random.Generator, format: Format, width: int) -> GLU:
@@ -127,19 +130,17 @@ def linear_cases(
     stack = _random_experts(rng, format, width)
     floats = [np.asarray(dequantize(weight)) for weight in stack]
     matrices = [stack.gate[i, :height] for i, height in enumerate(heights)]
-    for size, count in [(8, 3), (24, 21)]:
+    for size, count in _WINDOW_AND_CHUNK:
         x, ids = exact_rows(rng, size, width), np.full((size, 2), -1, np.int32)
         ids[:count] = rng.integers(0, 3, (count, 2))
         ids[1, 0] = -1
-        rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
+        rows = first_rows(count, size)
         dense = [x @ floats[0][i, :height].T for i, height in enumerate(heights)]
         want = dense, _expert_outputs(x, ids, floats, int8=int8(stack.down, rows))
-        args = x, ids, rows, matrices, stack
-        yield (
-            Case(_linear, args[:-1], count, want, args[-1:])
-            if rows.prefill
-            else Case(_linear, args, count, want)
-        )
+        if rows.prefill:
+            yield Case(_linear, (x, ids, rows, matrices), count, want, fetched=(stack,))
+        else:
+            yield Case(_linear, (x, ids, rows, matrices, stack), count, want)
 
 
 def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack: GLU) -> Any:
@@ -148,7 +149,8 @@ def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack
 
 def activation_cases(spec: ActivationSpec, name: str = "F16") -> Iterator[Case]:
     """One network and experts, with scales and biases, and with values on both sides of any limit."""
-    rng, format, (experts, hidden, width) = np.random.default_rng(0), FORMATS[name], (3, 40, 64)
+    rng, format = np.random.default_rng(0), FORMATS[name]
+    experts, hidden, width = 3, 40, 64
 
     def affine(height: int) -> Affine:
         return Affine(rng.uniform(2, 6, experts).astype(np.float32), 2 * normal(rng, experts, height))
@@ -159,10 +161,10 @@ def activation_cases(spec: ActivationSpec, name: str = "F16") -> Iterator[Case]:
     gate, up = (random_weights(rng, format, experts, hidden, width) for _ in range(2))
     down = random_weights(rng, format, experts, width, hidden)
     stack = GLU(gate, up, down, Affines(affine(hidden), affine(hidden), affine(width)), spec)
-    for size, count in [(8, 3), (24, 21)]:
+    for size, count in _WINDOW_AND_CHUNK:
         ids = np.where(np.arange(size)[:, None] < count, rng.integers(0, experts, (size, 2), np.int32), -1)
         ids[1, 0] = -1
-        rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
+        rows = first_rows(count, size)
         yield Case(run, (normal(rng, size, width), ids, rows, stack.take(1), stack), count)
 
 

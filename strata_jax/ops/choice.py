@@ -68,7 +68,8 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
         notes.mention("Pallas kernels are interpreted on a CPU, which is slow and meant for tests")
         kernels = pallas_kernels(None, ptx=asked == "ptx")
     elif native is None:
-        (notes.differs if asked == "native" else notes.mention)(library.NOT_BUILT)
+        report = notes.differs if asked == "native" else notes.mention
+        report(library.NOT_BUILT)
         return Kernels()
     else:
         kernels = native
@@ -114,7 +115,8 @@ def capability_of(device: Any) -> int | None:
 
 
 def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
-    if not (capability := capability_of(device)):
+    capability = capability_of(device)
+    if not capability:
         notes.differs(
             f"the GPU kernels need an NVIDIA card of sm_61 or later, so the {device.device_kind} runs on XLA"
         )

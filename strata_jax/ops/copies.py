@@ -21,10 +21,12 @@ from strata_jax.cpu import library
 from strata_jax.ops.native import layouts
 from strata_jax.ops.quantized import QuantizedArray
 
-_COPY, _IN_PLACE, _REPACKED = range(3)  # the columns of the table: `Tracked` in copies.h
+# The table has a line for each matrix, `Tracked` in copies.h: its copy's address, and two counts of products.
+_COLUMNS = 3
+_IN_PLACE, _REPACKED = 1, 2
 _ROW_STEP = 32  # `kRowStep` in kernels.h
 _STEP_BYTES = 1 << 20  # of the original, in one step of a copy
-_LINE = 64
+_CACHE_LINE = 64
 
 
 class _Stack(NamedTuple):
@@ -43,7 +45,8 @@ class Copies:
     def __init__(self, instruction_set: str, groups: Sequence[Sequence[QuantizedArray]]) -> None:
         self._set, self._core = library.prepare(instruction_set), library.core()
         counts = [math.prod(group[0].shape[:-2]) for group in groups]
-        self._table = np.zeros((sum(len(g) * n for g, n in zip(groups, counts, strict=True)), 3), np.int64)
+        matrices = sum(len(group) * count for group, count in zip(groups, counts, strict=True))
+        self._table = np.zeros((matrices, _COLUMNS), np.int64)
         self._units: list[tuple[list[_Stack], int]] = []
         self._memory: dict[int, np.ndarray] = {}
         self._release = weakref.finalize(self, _release, self._table, self._units, self._memory)
@@ -67,7 +70,7 @@ class Copies:
         size = self._core.strata_repacked_bytes(self._set, weight.format.type_id, *weight.shape[-2:])
         if size:
             self._core.strata_track(self._set, flat.data.ctypes, layout.ctypes, self._table[entry].ctypes)
-        return _Stack(flat, layout, entry, size + -size % _LINE)
+        return _Stack(flat, layout, entry, copy_bytes=math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
 
     @property
     def nbytes(self) -> int:
@@ -87,12 +90,14 @@ class Copies:
         memory = _allocate(self.sizes[unit])
         starts = itertools.accumulate((stack.copy_bytes for stack in stacks), initial=memory.ctypes.data)
         copies = [(stack, start) for stack, start in zip(stacks, starts, strict=False) if stack.copy_bytes]
-        for (weight, layout, _, _), start in copies:
-            matrix = self._set, weight.data.ctypes, layout.ctypes, index
+        for stack, start in copies:
+            weight = stack.weight
+            matrix = self._set, weight.data.ctypes, stack.layout.ctypes, index
             step = math.ceil(_STEP_BYTES / (weight.row_bytes * _ROW_STEP)) * _ROW_STEP
             for row in range(0, weight.shape[-2], step):
                 yield functools.partial(self._core.strata_repack, *matrix, row, row + step, start)
-        self._memory[unit], self.held[unit] = memory, True
+        self._memory[unit] = memory
+        self.held[unit] = True
         for stack, start in copies:
             self._core.strata_publish(self._table[stack.first_entry + index].ctypes, start)
 

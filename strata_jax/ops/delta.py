@@ -6,7 +6,6 @@ One step is `M = exp(decay) * M; M += outer(k, beta * (v - k @ M)); out = q @ M`
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -70,11 +69,11 @@ def delta_steps(
 
         memory, out = carry
         stored = memory[run.sequence]
-        _, stored, out = lax.fori_loop(
-            run.folded, run.stop, step, (jnp.where(run.empty, 0, stored), stored, out)
-        )
+        m = jnp.where(run.empty, 0, stored)
+        _, stored, out = lax.fori_loop(run.folded, run.stop, step, (m, stored, out))
         return memory.at[run.sequence].set(stored), out
 
+    # Up to the last run that has a step to take.
     runs = jnp.where(replay.folded < replay.stop, jnp.arange(len(replay.stop)) + 1, 0).max()
     return lax.fori_loop(0, runs, one_run, (memory, jnp.zeros((len(q), *memory.shape[1:3]), jnp.float32)))
 
@@ -100,9 +99,7 @@ def delta_chunks(
         between = jnp.exp(jnp.where(causal, total[..., None] - total[:, None], -jnp.inf))
         overlap = beta[..., None] * einsum("his,hjs->hij", k, k) * between
         errors = beta[..., None] * (v - kept * einsum("his,hst->hit", k, m))
-        changes = jax.lax.linalg.triangular_solve(
-            overlap, errors, left_side=True, lower=True, unit_diagonal=True
-        )
+        changes = lax.linalg.triangular_solve(overlap, errors, left_side=True, lower=True, unit_diagonal=True)
         out = kept * einsum("his,hst->hit", q, m)
         out += einsum("hij,hjt->hit", einsum("his,hjs->hij", q, k) * between, changes)
         return kept[:, -1:] * m + einsum("hjs,hjt->hst", k * between[:, -1, :, None], changes), out

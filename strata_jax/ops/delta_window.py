@@ -57,13 +57,15 @@ class Logged(NamedTuple):
         """Log a window's steps. Gives its queries, and the replay that `folded` already counts on."""
         q, steps, inputs = intake(x, self.inputs, rows)
         log = Steps(*(ring.write(each, new, rows) for each, new in zip(self.log, steps, strict=True)))
-        sequence, (first, stop) = rows.sequence, runs(rows)
-        since = jnp.where(
-            first, jnp.minimum(self.folded[sequence], rows.position), stop
-        )  # later rows do nothing
+        sequence = rows.sequence
+        first, stop = runs(rows)
+        # A run's first row takes all its steps. The others begin at its stop, and so do nothing.
+        since = jnp.where(first, jnp.minimum(self.folded[sequence], rows.position), stop)
         at = jnp.where(first, sequence, len(self.folded))
         folded = self.folded.at[at].set(jnp.maximum(since, rows.settled), mode="drop")
-        replay = Replay(sequence, since, rows.settled, rows.position, stop, since == 0)
+        replay = Replay(
+            sequence, folded=since, settled=rows.settled, start=rows.position, stop=stop, empty=since == 0
+        )
         return q, replay, self._replace(folded=folded, log=log, inputs=inputs)
 
 

@@ -34,7 +34,8 @@ class Experts(struct.PyTreeNode):
     ) -> Float[Array, "T d"]:
         """The weighted sum, added last and in slot order so that placement cannot change its rounding."""
         each = self._each(x, ids, rows, kernels)
-        each = lax.psum(each, AXIS) if self.sharded else each  # exact: all terms but one are zero
+        if self.sharded:
+            each = lax.psum(each, AXIS)  # exact: all terms but one are zero
         return kernels.weighted_sum(each, weights, rows)
 
     def _each(self, x: Float[Array, "T d"], ids: Ids, rows: Rows, kernels: Kernels) -> Slots:

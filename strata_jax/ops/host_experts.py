@@ -101,7 +101,8 @@ class HostExperts(struct.PyTreeNode):
 
     def _finish(self, ticket: Array, *written: Array) -> Sequence[Array]:
         """Writes in place to the device's result, and to the stacks if there are any."""
-        results, aliases = list(map(jax.typeof, written)), {i + 1: i for i in range(len(written))}
+        results = list(map(jax.typeof, written))
+        aliases = {i + 1: i for i in range(len(written))}
         call = jax.ffi.ffi_call("strata_experts_finish", results, input_output_aliases=aliases)
         return call(ticket, *written, driver=self.route == "driver", how=self.kernels.how)
 

@@ -120,12 +120,11 @@ class Kernels:
         self, parts: Sequence[rowwise.Heads], rotation: rowwise.Rotation, rows: Rows
     ) -> list[Float[Array, "T heads D"]]:
         """The parts have heads of one width."""
-        return [
-            self.rotate(
-                self.norm(x, norm.weight, norm.epsilon, rows) if norm else x, position, rotation, rows, scale
-            )
-            for x, norm, position, scale in parts
-        ]
+        rotated = []
+        for x, norm, position, scale in parts:
+            normed = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
+            rotated.append(self.rotate(normed, position, rotation, rows, scale))
+        return rotated
 
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> rowwise.Routing:
         return rowwise.route(logits, spec.used, spec.scale, rows)
@@ -210,5 +209,5 @@ class Kernels:
 
     def sample(
         self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: sampling.Draw
-    ) -> sampling.Choices:
+    ) -> sampling.Drawn:
         return sampling.sample(raw, logits, draw)

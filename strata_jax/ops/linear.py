@@ -17,6 +17,8 @@ from strata_jax.ops.rowwise import Floats
 from strata_jax.ops.specs import SILU, ActivationSpec
 
 SLAB = 1 << 23  # most weights that exist as floats at one time
+_INDEXABLE = 1 << 31  # words that a flat int32 index reaches
+_SMALL_GROUP, _LARGE_GROUP = 16, 64  # the large size, where an expert has that many slots on average
 
 
 class Affine(NamedTuple):
@@ -90,7 +92,8 @@ class Groups(NamedTuple):
 
 def group_shape(slots: int, experts: int, size: int | None = None) -> tuple[int, int]:
     """Enough groups for any routing, and their size."""
-    size = size or (64 if slots >= 64 * experts else 16)
+    if not size:
+        size = _LARGE_GROUP if slots >= _LARGE_GROUP * experts else _SMALL_GROUP
     return slots // size + min(experts, slots), size
 
 
@@ -98,12 +101,11 @@ def group_by_expert(ids: Int[Array, "T k"], experts: int, size: int | None = Non
     groups, size = group_shape(ids.size, experts, size)
     flat = ids.ravel()
     picks = flat[:, None] == jnp.arange(experts)
-    needed = -(-picks.sum(axis=0) // size)
+    needed = -(-picks.sum(axis=0) // size)  # groups of each expert, rounded up
     rank = jnp.where(picks, picks.cumsum(axis=0) - 1, 0).sum(axis=1)
     place = jnp.where(flat < 0, groups * size, (needed.cumsum() - needed)[flat] * size + rank)
-    members = (
-        jnp.zeros(groups * size, jnp.int32).at[place].set(jnp.arange(ids.size) // ids.shape[1], mode="drop")
-    )
+    members = jnp.zeros(groups * size, jnp.int32)
+    members = members.at[place].set(jnp.arange(ids.size) // ids.shape[1], mode="drop")
     expert = jnp.full(groups, -1, jnp.int32).at[place // size].set(flat, mode="drop")
     sizes = jnp.zeros(groups, jnp.int32).at[place // size].add(1, mode="drop")
     return Groups(expert, sizes, members.reshape(groups, size), place.reshape(ids.shape))
@@ -118,8 +120,9 @@ def _matvec(
     x: Float[Array, "... K"], weight: QuantizedArray, chosen: Int[Array, " k"] | None = None
 ) -> Float[Array, "... N"]:
     """One matrix, or the chosen ones of a stack. XLA fuses the decoder with a sum, but not with a dot."""
-    if weight.format.is_float or math.prod(weight.word_shape) >= 1 << 31:
-        return ((weight if chosen is None else weight[chosen]).dequantize() * x[..., None, :]).sum(axis=-1)
+    if weight.format.is_float or math.prod(weight.word_shape) >= _INDEXABLE:
+        matrices = weight if chosen is None else weight[chosen]
+        return (matrices.dequantize() * x[..., None, :]).sum(axis=-1)
     height, inputs = weight.shape[-2], x.reshape(*x.shape[:-1], 1, -1, QUADS, 4)
     quads = weight.quads(jnp.arange(height) + (0 if chosen is None else height * chosen[:, None]))
     return jnp.sum(sum(weights * inputs[..., i] for i, weights in enumerate(quads)), axis=(-2, -1))
@@ -169,4 +172,5 @@ def experts(x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Ro
         hidden = stack.hidden(_matvec(x[t], gate, e), _matvec(x[t], up, e), e)
         return out.at[t].set(jnp.where(ids[t, :, None] < 0, 0, _matvec(hidden, down, e)))
 
-    return stack.finish(lax.fori_loop(0, rows.count, add_row, _blank(x, *ids.shape, x.shape[1])), ids)
+    each = lax.fori_loop(0, rows.count, add_row, _blank(x, *ids.shape, x.shape[1]))
+    return stack.finish(each, ids)

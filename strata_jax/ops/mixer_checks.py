@@ -12,11 +12,11 @@ import numpy as np
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.ops.attention import Sparsity
-from strata_jax.ops.checks import Case, exact_rows, normal, random_weights
+from strata_jax.ops.checks import Case, exact_rows, first_rows, normal, random_weights
 from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.rows import PAGE, Rows, Run
+from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.specs import AttentionSpec, DeltaSpec, IndexerSpec
 
 _LONGEST_WINDOW = 100  # so that it slides within a case's sequence
@@ -27,7 +27,7 @@ def scrambled_pages(rng: np.random.Generator, lengths: Sequence[int], width: int
     spare, *free = rng.permutation(pool)
     table = np.full((len(lengths), width), spare, np.int32)
     for entries, length in zip(table, lengths, strict=True):
-        for index in range(-(-length // PAGE)):
+        for index in range(math.ceil(length / PAGE)):
             entries[index] = free.pop()
     return table
 
@@ -39,10 +39,8 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
     """
     rng = np.random.default_rng(0)
     block, lengths, first_row = 4, (2, 300), 263
-    kv_heads, spec = (
-        1 if spec.latent else 2,
-        dataclasses.replace(spec, window=min(spec.window, _LONGEST_WINDOW)),
-    )
+    kv_heads = 1 if spec.latent else 2
+    spec = dataclasses.replace(spec, window=min(spec.window, _LONGEST_WINDOW))
     oldest = first_row + 1 - spec.window if spec.window else 0
     indexer = IndexerSpec(width=16, block=block, budget=70)
     pages = scrambled_pages(np.random.default_rng(pool), lengths, 6, pool)
@@ -51,9 +49,8 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
         empty = CachedRows.zeros((pool, kv_heads, PAGE, width), kv)
         cache = jax.tree.map(lambda x: x + jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else x, empty)
         runs = [Run(0, lengths[0], 0, 0), Run(oldest, lengths[1] - oldest, 0, 1)]
-        return cache.write(
-            normal(rng, sum(lengths), kv_heads, width), Rows.of(runs, sum(lengths), pages=pages)
-        )
+        rows = Rows.of(runs, sum(lengths), pages=pages)
+        return cache.write(normal(rng, rows.width, kv_heads, width), rows)
 
     def index_keys() -> np.ndarray:
         keys = np.full((pool, PAGE // block, indexer.width), np.nan, np.float32)
@@ -65,7 +62,8 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
     def run(
         sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, sinks: Any, rows: Rows
     ) -> Any:
-        chosen = kernels.select_blocks(indexer, index[0], index[1], rows)
+        index_q, index_k = index
+        chosen = kernels.select_blocks(indexer, index_q, index_k, rows)
         return kernels.attend(spec, q, cache, rows, Sparsity(chosen, block) if sparse else None, sinks)
 
     cache, width = KVCache(cached(spec.width), cached(spec.value_width)), spec.width + spec.latent
@@ -76,19 +74,19 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
         q = normal(rng, rows.width, heads, width) * np.float32(2 / math.sqrt(width))
         # Small integers: their sums are exact on any hardware, and tie often.
         index = np.round(normal(rng, rows.width, 2, indexer.width)), index_keys()
-        for sparse in (False,) if spec.window or spec.latent else (False, True):
-            yield Case(
-                functools.partial(run, sparse), (q, cache, index, sinks, rows), int(rows.on_host.count)
-            )
+        args, live = (q, cache, index, sinks, rows), int(rows.on_host.count)
+        yield Case(functools.partial(run, False), args, live)
+        if not (spec.window or spec.latent):
+            yield Case(functools.partial(run, True), args, live)
 
 
 def by_head_cases(heads: int = 3) -> Iterator[Case]:
     """A window, and a chunk whose rows fill more than one group."""
     rng = np.random.default_rng(0)
     stack = random_weights(rng, FORMATS["Q8_0"], heads, 40, 96)
-    for size, count in [(8, 3), (72, 67)]:
+    for size, count in [(WINDOW, 3), (72, 67)]:
         x = exact_rows(rng, size * heads, 96).reshape(size, heads, -1)
-        rows = Rows.of([Run(0, count, 0)], size, prefill=size > 8)
+        rows = first_rows(count, size)
         yield Case(lambda kernels, *args: kernels.by_head(*args), (x, stack, rows), count)
 
 
@@ -102,9 +100,20 @@ def delta_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator
         k /= np.linalg.norm(k, axis=-1, keepdims=True)
         return Steps._make([k, normal(rng, *shape, heads, size), beta, -0.2 * decay])
 
-    memory, runs = normal(rng, 2, heads, size, size), np.zeros((6, 8), np.int32)
-    runs[:, 0], runs[:, 3] = (1, 13, 15, 18, 21, 0), (0, 0, 1, 1, 3, 1)
-    args = memory, normal(rng, 8, key_heads, size), steps(2, 16), Replay(*runs)
+    def by_row(wrapped: int, fresh: int) -> Any:
+        """A run of three rows, and then one of two."""
+        return np.array([wrapped, 0, 0, fresh, 0, 0, 0, 0], np.int32)
+
+    replay = Replay(
+        sequence=by_row(1, 0),
+        folded=by_row(13, 0),
+        settled=by_row(15, 1),
+        start=by_row(18, 1),
+        stop=by_row(21, 3),
+        empty=by_row(0, 1),
+    )
+    memory = normal(rng, 2, heads, size, size)
+    args = memory, normal(rng, WINDOW, key_heads, size), steps(2, 16), replay
     yield Case(lambda kernels, *args: kernels.delta_steps(spec, *args), args, 5)
     rows = Rows.of([Run(9, 70, 9, 1)], 80, prefill=True)
     chunk = memory, normal(rng, 80, key_heads, size), steps(80), rows

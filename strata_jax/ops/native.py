@@ -19,7 +19,7 @@ from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
 from strata_jax.ops.rowwise import Floats, Rotation, Routing, soft_cap
-from strata_jax.ops.sampling import Choices, Draw
+from strata_jax.ops.sampling import Draw, Drawn
 from strata_jax.ops.specs import (
     ActivationSpec,
     AttentionSpec,
@@ -65,8 +65,10 @@ def layouts(weights: Iterable[QuantizedArray]) -> np.ndarray:
     """The numbers by which the C++ side finds each weight's matrices: `Layout` in bindings.h."""
 
     def numbers(weight: QuantizedArray) -> list[int]:
-        (height, width), span, word = weight.shape[-2:], weight.span, weight.format.word.itemsize
-        offset, stride = (span.offset * word, span.stride * word) if span else (0, height * weight.row_bytes)
+        height, width = weight.shape[-2:]
+        span, word = weight.span, weight.format.word.itemsize
+        offset = span.offset * word if span else 0
+        stride = span.stride * word if span else height * weight.row_bytes
         slot = -1 if span is None or span.slot is None else span.slot
         return [weight.format.type_id, height, width, weight.row_bytes, offset, stride, slot]
 
@@ -88,6 +90,7 @@ class NativeKernels(Kernels):
 
     @property
     def how(self) -> np.ndarray:
+        """`How` in bindings.h."""
         index = library.INSTRUCTION_SETS.index(self.instruction_set)
         return np.array([index, self.pool_threads, self.stage_threads, self.streams], np.int64)
 
@@ -254,6 +257,6 @@ class NativeKernels(Kernels):
         )
         return self.delta_steps(spec, memory, q, Steps(*(x[None] for x in steps)), replay)
 
-    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
+    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
         operands = raw, logits, draw.table, draw.seen, draw.allowed
         return self._call("strata_sample", _floats(2, WINDOW), *operands)

@@ -95,9 +95,8 @@ class PallasKernels(PallasProducts):
         inputs = self._inputs(x.reshape(len(x), -1), inward, live)
         stacks = list(map(stack_of, inward))
         low, *others = matvec.matvec(inputs, stacks, live, silu_of=1 / streams, tuning=self.tuning)
-        return matvec.gated_mean(
-            self._inputs(low, [up], live), stack_of(up), x, live, tuning=self.tuning
-        ), others
+        mean = matvec.gated_mean(self._inputs(low, [up], live), stack_of(up), x, live, tuning=self.tuning)
+        return mean, others
 
     def gated_dense(
         self,
@@ -109,9 +108,8 @@ class PallasKernels(PallasProducts):
         *,
         norm: Normalizer | None = None,
     ) -> Float[Array, "T N"]:
-        takes_int8 = (
-            self.handles(weight) and not weight.format.is_float
-        )  # the gate is fused with the rounding
+        # The gate is fused with the rounding.
+        takes_int8 = self.handles(weight) and not weight.format.is_float
         if not (takes_int8 and self._fuses(spec, rows)):
             return super().gated_dense(spec, x, gate, weight, rows, norm=norm)
         live = live_rows(rows)
@@ -170,9 +168,15 @@ class PallasKernels(PallasProducts):
         # Rows that see the same keys want XLA's matmuls.
         if not self._reaches(spec, cache) or (rows.prefill and sparsity is None):
             return super().attend(spec, q, cache, rows, sparsity, sinks)
-        where = rows.count[None], rows.length, rows.sequence, rows.pages
-        chosen, block = sparsity or (None, 0)
-        sight = attention.Sight(*where, chosen, block, spec.window)
+        sight = attention.Sight(
+            count=rows.count[None],
+            length=rows.length,
+            sequence=rows.sequence,
+            pages=rows.pages,
+            chosen=sparsity.chosen if sparsity else None,
+            block=sparsity.block if sparsity else 0,
+            window=spec.window,
+        )
         return attention.attend(q, *_pools(cache), sight, sinks, many=rows.prefill, tuning=self.tuning)
 
     def select_blocks(
@@ -193,19 +197,25 @@ class PallasKernels(PallasProducts):
         if not self._fuses(spec, rows):
             return super().delta_window(spec, x, intake, state, rows)
         first, stop = runs(rows)
-        window = rows.count[None], rows.sequence, rows.position, rows.settled, first.astype(jnp.int32), stop
-        (inputs, *log, folded), q, table = delta_log.record(
+        window = delta_log.Window(
+            count=rows.count[None],
+            sequence=rows.sequence,
+            position=rows.position,
+            settled=rows.settled,
+            first=first.astype(jnp.int32),
+            stop=stop,
+        )
+        after, q, table = delta_log.record(
             delta_log.State(state.inputs, *state.log, state.folded),
             x,
             (intake.taps, intake.rate, intake.bias),
-            delta_log.Window(*window),
+            window,
             epsilon=intake.epsilon,
             tuning=self.tuning,
         )
-        memory, out = delta.delta_steps(
-            state.memory, q, Steps(*log), table, grouped=spec.grouped, tuning=self.tuning
-        )
-        return out, Logged(memory, folded, Steps(*log), inputs)
+        log = Steps(after.k, after.v, after.beta, after.decay)
+        memory, out = delta.delta_steps(state.memory, q, log, table, grouped=spec.grouped, tuning=self.tuning)
+        return out, Logged(memory, after.folded, log, after.inputs)
 
     def delta_steps(
         self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay

@@ -72,18 +72,17 @@ class PallasProducts(Kernels):
         return not (weight.format.is_float or self._on_tensor_cores([weight], rows))
 
     def _inputs(self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], live: work.Dense) -> Inputs:
-        kinds = {weight.format.is_float for weight in weights}
-        rounded = round_rows(x, live, tuning=self.tuning) if False in kinds else None
-        return Inputs(x if True in kinds else None, rounded)
+        is_float = [weight.format.is_float for weight in weights]
+        rounded = None if all(is_float) else round_rows(x, live, tuning=self.tuning)
+        return Inputs(x if any(is_float) else None, rounded)
 
     def dense(
         self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
     ) -> list[Float[Array, "T N"]]:
         if not all(map(self.handles, weights)):
             on_xla = super().dense
-            return [
-                (self.dense if self.handles(weight) else on_xla)(x, [weight], rows)[0] for weight in weights
-            ]
+            ways = [self.dense if self.handles(weight) else on_xla for weight in weights]
+            return [dense(x, [weight], rows)[0] for dense, weight in zip(ways, weights, strict=True)]
         stacks = list(map(stack_of, weights))
         if not self._on_tensor_cores(weights, rows):
             live = live_rows(rows)
@@ -103,7 +102,8 @@ class PallasProducts(Kernels):
     def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
         if not self.handles(stack) or ByHeadSpec.operation in self.failed:
             return super().by_head(x, stack, rows)
-        (width, heads, _), tensor_cores = x.shape, self._on_tensor_cores([stack], rows)
+        width, heads, _ = x.shape
+        tensor_cores = self._on_tensor_cores([stack], rows)
         size = _DENSE_GROUP if tensor_cores else work.GROUP
         head, first = (grid.ravel() for grid in jnp.mgrid[:heads, :width:size].astype(jnp.int32))
         members = jnp.minimum(first[:, None] + jnp.arange(size), width - 1) * heads + head[:, None]

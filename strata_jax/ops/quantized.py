@@ -120,8 +120,8 @@ class QuantizedArray(struct.PyTreeNode):
 
     def _index_parts(self, index: Any) -> tuple[Any, ...]:
         parts = index if isinstance(index, tuple) else (index,)
-        named = sum(part is not None for part in parts)
-        if named >= len(self.word_shape) or any(part is ... for part in parts):
+        named = [part for part in parts if part is not None]
+        if len(named) >= len(self.word_shape) or any(part is ... for part in parts):
             last = parts[-1]
             if not (last is ... or (isinstance(last, slice) and last == slice(None))):
                 raise StrataError(
@@ -144,7 +144,7 @@ class QuantizedArray(struct.PyTreeNode):
 
     def _take_planes(self, index: Int[Array, "*index"]) -> "QuantizedArray":
         """From flat words, or XLA would transpose the whole array to suit what reads the piece."""
-        flat, (_, *item) = jnp.ravel(self.data), self.data.shape
+        flat, item = jnp.ravel(self.data), self.data.shape[1:]
         if len(self.shape) > 2:
             words = _stretches(flat, index * math.prod(item), math.prod(item))
             return self.replace(data=words.reshape(*index.shape, *item))
@@ -164,9 +164,8 @@ class QuantizedArray(struct.PyTreeNode):
         # The bytes before the start are in the same cache line, and so in the same page.
         memory: Any = (ctypes.c_char * length).from_address(host.ctypes.data - before)
         memory.owner = host
-        return type(self)(
-            np.frombuffer(memory, host.dtype), self.format, Span(host.shape, before // word, stride)
-        )
+        span = Span(host.shape, offset=before // word, stride=stride)
+        return type(self)(np.frombuffer(memory, host.dtype), self.format, span)
 
     @property
     def planes_shape(self) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ class Run(NamedTuple):
     start: int
     length: int
     settled: int
-    sequence: int = 0
+    sequence: int = 0  # its slot, which is all that a program knows of a sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Fields:
 
     @classmethod
     def unpack(cls, table: Int[Array | np.ndarray, "5 T"]) -> Self:
-        return cls(table[0], table[1], table[2], table[3, 0], table[4, 0])
+        return cls(
+            position=table[0], sequence=table[1], settled=table[2], count=table[3, 0], planned=table[4, 0]
+        )
 
 
 class Rows(struct.PyTreeNode):
@@ -136,6 +138,6 @@ class Rows(struct.PyTreeNode):
         """Each row's page and offset. A row that is dead or past the table gets an offset past the page."""
         index = self.position // page
         inside = self.live & (index < self.pages.shape[1])
-        return self.pages.at[self.sequence, index].get(mode="clip"), jnp.where(
-            inside, self.position % page, page
-        )
+        pages = self.pages.at[self.sequence, index].get(mode="clip")
+        offsets = jnp.where(inside, self.position % page, page)
+        return pages, offsets

@@ -12,14 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int, Int32
+from jaxtyping import Bool, Float, Int, Int32
 
 from strata_jax.ops.rows import WINDOW
 
-Choices = Float[Array, "2 W"]  # each row's token, or -1 if its logits are not finite, and its log-probability
+Drawn = Float[Array, "2 W"]  # each row's token, or -1 if its logits are not finite, and its log-probability
 Masks = Int32[Array | np.ndarray, "W V/32"]  # a row allows token t if bit t % 32 of its word t // 32 is set
 
+# What a token adds to `Draw.seen`: once if the prompt has it, and for each time that the answer has it.
+IN_PROMPT, IN_ANSWER = 1, 2
+
 _WORD_BITS = 32
+_TOP_BIT = 29  # of the float 1, the greatest chance
 
 
 def open_masks(vocabulary: int) -> Int32[np.ndarray, "W V/32"]:
@@ -44,7 +48,7 @@ class Settings(NamedTuple):
 class _Fields(NamedTuple):
     seed: Array
     first: Array
-    length: Array
+    length: Array  # of the window
     start: Array
     is_masked: Array
     window: Int[Array, " W"]
@@ -55,7 +59,7 @@ class Draw(struct.PyTreeNode):
     """A request for the token after each of some consecutive rows of one sequence."""
 
     table: Int[Array | np.ndarray, " 21"]  # one array, for one transfer: `Draw` in sample.cc
-    seen: Int[Array, " V"]  # twice a token's count in the answer, plus one if the prompt has it
+    seen: Int[Array, " V"]  # see `IN_PROMPT`
     allowed: Masks  # for each of its own rows
 
     @classmethod
@@ -81,9 +85,11 @@ class Draw(struct.PyTreeNode):
         return cls(np.concatenate([part.view(np.int32) for part in parts]), seen, allowed)
 
     def fields(self) -> _Fields:
-        seed, (first, count, start, is_masked), window, floats = jnp.split(self.table, [2, 6, 6 + WINDOW])
+        """The inverse of `of`."""
+        seed, scalars, window, floats = jnp.split(self.table, [2, 6, 6 + WINDOW])
+        first, length, start, is_masked = scalars
         settings = Settings(*floats.view(jnp.float32))
-        return _Fields(seed.view(jnp.uint32), first, count, start, is_masked != 0, window, settings)
+        return _Fields(seed.view(jnp.uint32), first, length, start, is_masked != 0, window, settings)
 
 
 def _floor(chances: Float[Array, " V"], weights: Float[Array, " V"], target: Array) -> Array:
@@ -94,10 +100,11 @@ def _floor(chances: Float[Array, " V"], weights: Float[Array, " V"], target: Arr
     bits = lax.bitcast_convert_type(chances, jnp.int32)
 
     def refine(i: Array, floor: Array) -> Array:
-        higher = floor | (1 << (29 - i))
+        higher = floor | (1 << (_TOP_BIT - i))
         return jnp.where(jnp.where(bits >= higher, weights, 0).sum() >= target, higher, floor)
 
-    return jnp.minimum(lax.bitcast_convert_type(lax.fori_loop(0, 30, refine, jnp.int32(0)), jnp.float32), 1)
+    floor = lax.fori_loop(0, _TOP_BIT + 1, refine, jnp.int32(0))
+    return jnp.minimum(lax.bitcast_convert_type(floor, jnp.float32), 1)
 
 
 def _argmax(x: Float[Array, " V"]) -> Int[Array, ""]:
@@ -124,9 +131,10 @@ def _penalize(
     logits: Float[Array, " V"], seen: Int[Array, " V"], drafts: Int[Array, " W"], settings: Settings
 ) -> Array:
     repetition = settings.repetition
-    seen = seen.at[drafts].add(2, mode="drop")
+    seen = seen.at[drafts].add(IN_ANSWER, mode="drop")
     logits = jnp.where(seen == 0, logits, jnp.where(logits > 0, logits / repetition, logits * repetition))
-    return logits - settings.presence * (seen > 1) - settings.frequency * (seen >> 1)
+    # The shift leaves a token's count in the answer.
+    return logits - settings.presence * (seen > IN_PROMPT) - settings.frequency * (seen >> 1)
 
 
 def _mask(logits: Float[Array, " V"], words: Int32[Array, " V/32"]) -> Float[Array, " V"]:
@@ -134,26 +142,34 @@ def _mask(logits: Float[Array, " V"], words: Int32[Array, " V/32"]) -> Float[Arr
     return jnp.where(bits.ravel()[: len(logits)], logits, -jnp.inf)
 
 
-def sample(raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Choices:
+class _Progress(NamedTuple):
+    done: Int[Array, ""]  # rows
+    goes_on: Bool[Array, ""]  # the last token that was drawn is the next draft
+    drawn: Drawn
+
+
+def sample(raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
     """Row by row, up to the first choice that is not the next draft. Log-probabilities are of `raw`."""
-    seed, first, count, start, is_masked, window, settings = draw.fields()
+    fields = draw.fields()
+    first, window, settings = fields.first, fields.window, fields.settings
     vocabulary, rows = raw.shape[1], jnp.arange(WINDOW)
 
-    def choose(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        i, _, out = carry
-        row, drafts = logits[first + i], jnp.where((rows > 0) & (rows <= i), window, vocabulary)
+    def choose(before: _Progress) -> _Progress:
+        i = before.done
+        row = logits[first + i]
+        drafts = jnp.where((rows > 0) & (rows <= i), window, vocabulary)
         row = lax.cond(settings.penalize, lambda: _penalize(row, draw.seen, drafts, settings), lambda: row)
-        row = lax.cond(is_masked, lambda: _mask(row, draw.allowed[i]), lambda: row)
-        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        row = lax.cond(fields.is_masked, lambda: _mask(row, draw.allowed[i]), lambda: row)
+        key = jax.random.wrap_key_data(fields.seed, impl="threefry2x32")
         token = lax.cond(
             settings.temperature > 0,
-            lambda: _noisy_argmax(row, settings, jax.random.fold_in(key, start + i + 1)),
+            lambda: _noisy_argmax(row, settings, jax.random.fold_in(key, fields.start + i + 1)),
             lambda: _argmax(row),
         )
         total = jax.nn.logsumexp(raw[first + i])
         token = jnp.where(jnp.isfinite(total) & (token < vocabulary) & jnp.isfinite(row[token]), token, -1)
         chosen = jnp.stack([token.astype(jnp.float32), raw[first + i, token] - total])  # V is under 2^24
-        return i + 1, token == window[i + 1], out.at[:, i].set(chosen)
+        return _Progress(i + 1, token == window[i + 1], before.drawn.at[:, i].set(chosen))
 
-    start_carry = jnp.int32(0), jnp.bool_(True), jnp.zeros((2, WINDOW), jnp.float32)
-    return lax.while_loop(lambda carry: (carry[0] < count) & carry[1], choose, start_carry)[2]
+    start = _Progress(jnp.int32(0), jnp.bool_(True), jnp.zeros((2, WINDOW), jnp.float32))
+    return lax.while_loop(lambda now: (now.done < fields.length) & now.goes_on, choose, start).drawn

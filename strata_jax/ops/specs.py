@@ -152,7 +152,8 @@ class ActivationSpec(Spec):
             gate, up = (jnp.where(x > self.limit, self.limit, x) for x in (gate, up))
             up = jnp.where(up < -self.limit, -self.limit, up)
         slope = self.slope + self.cubic * gate * gate if self.cubic else self.slope
-        return gate * jax.nn.sigmoid(slope * gate) * (up + self.lift if self.lift else up)
+        gated = gate * jax.nn.sigmoid(slope * gate)
+        return gated * (up + self.lift) if self.lift else gated * up
 
     def __str__(self) -> str:
         return "the feed-forward's activation"

@@ -49,7 +49,8 @@ def routing_cases() -> Iterator[Case]:
         experts, weights = kernels.route(RouterSpec(used=5, scale=1.5), logits, rows)
         return experts.reshape(1, -1), weights
 
-    yield Case(run, (np.round(2 * normal(np.random.default_rng(0), WINDOW, 40)) + 0.0, _ROWS), _LIVE)
+    logits = np.round(2 * normal(np.random.default_rng(0), WINDOW, 40))
+    yield Case(run, (logits + 0.0, _ROWS), _LIVE)  # the sum turns -0 into 0, so that the two tie
 
 
 def balanced_routing_cases(spec: BalancedRouterSpec) -> Iterator[Case]:

@@ -21,6 +21,7 @@ Keys = Int64[np.ndarray, " length"]
 
 _TOKEN_BITS, _PROGRAM_BITS = 24, 8  # of a key; the number of an origin or a variant comes above them
 _KNOWN_VARIANTS = 4096
+_BEYOND_ANY_CONTEXT = 1 << 24
 
 _variant_numbers = itertools.count(-1, -1)  # those of origins are positive
 
@@ -54,7 +55,7 @@ def _legs(request: Request, programs: Programs) -> Iterator[Leg]:
     at = 0
     # A prompt's last token goes in the first window, so that prefill needs no head.
     prefilled = len(request.prompt) - (0 if isinstance(request.task, Readout) else 1)
-    for windows in [*request.decoded, range(prefilled, 1 << _TOKEN_BITS)]:
+    for windows in [*request.decoded, range(prefilled, _BEYOND_ANY_CONTEXT)]:
         while at < min(windows.start, prefilled):
             length = min(windows.start - at, prefilled - at, programs.chunk)
             yield Leg(at, at + length, 1 + programs.kind(length))
@@ -84,7 +85,10 @@ class Course:
 
     def restart(self, position: int) -> int:
         """The last position up to this one from which going on changes no bit."""
-        leg, given = self.leg(position), self._origin.length if self._origin else 0
+        given = self._origin.length if self._origin else 0
         if position < given:
             return 0
-        return position - (position - max(leg.start, given)) % self._grain if leg.chunk else position
+        leg = self.leg(position)
+        if not leg.chunk:
+            return position
+        return position - (position - max(leg.start, given)) % self._grain

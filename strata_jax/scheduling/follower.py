@@ -81,11 +81,10 @@ class Follower(Loop):
         for told in self.runner.follow():
             with self._lock:
                 for number, digest in told.get("arrivals", []):
-                    is_asked = digest in self._asked
-                    meeting = (
-                        self._asked.pull(digest) if is_asked else self._announced.push(digest, _Meeting())
-                    )
-                    self._running[number] = meeting
+                    if digest in self._asked:
+                        self._running[number] = self._asked.pull(digest)
+                    else:
+                        self._running[number] = self._announced.push(digest, _Meeting())
                 for number, update in news.updates(told):
                     meeting = self._running.pop(number) if update.is_last else self._running[number]
                     meeting.put(news.with_timeline(self.runner, number, update))
@@ -93,5 +92,6 @@ class Follower(Loop):
                         self.runner.rest()
 
     def _abandon(self, update: Update) -> None:
-        for meeting in [*self._running.values(), *(m for queue in self._asked.values() for m in queue)]:
+        unannounced = [meeting for queue in self._asked.values() for meeting in queue]
+        for meeting in [*self._running.values(), *unannounced]:
             meeting.put(update)

@@ -141,6 +141,7 @@ class Leader(Loop):
             self.scheduler.abort(ticket.number, StrataError(CANCELLED))
 
     def _lap(self) -> float:
+        """The seconds since the last call."""
         before, self._since = self._since, time.perf_counter()
         return self._since - before
 
@@ -154,10 +155,11 @@ class Leader(Loop):
     def _read_inbox(self, *, wait: bool) -> bool:
         """Returns whether to go on."""
         while wait or not self._inbox.empty():
-            if (message := self._inbox.get()) is None:
+            message = self._inbox.get()
+            if message is None:
                 return False
             if wait:
-                self._lap()
+                self._lap()  # idle time is no request's
                 wait = False
             message()
         return True
@@ -182,7 +184,8 @@ class Leader(Loop):
             runner.launch(batch)
         self._discard()
         self._deliver()  # only now that the front stages have their work
-        if not (oldest := scheduler.oldest):
+        oldest = scheduler.oldest
+        if oldest is None:
             runner.rest()
             return False
         try:
@@ -207,5 +210,5 @@ class Leader(Loop):
             ticket = self._tickets.pop(number) if update.is_last else self._tickets[number]
             ticket.put(news.with_timeline(self.runner, number, update))
         if updates:
-            # The readers take their turn now: one that wakes during a window holds up a core of it.
+            # Let the readers run now: one that wakes during a window holds up a core of it.
             time.sleep(0)

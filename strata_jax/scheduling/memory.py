@@ -53,9 +53,6 @@ class Memory:
     def _move(self, action: Action, sequence: Sequence, **fields: Any) -> None:
         self._moves.append(Move(action, sequence.number, **fields))
 
-    def _count(self, positions: int) -> int:
-        return -(-positions // self.capacity.page)
-
     def find(self, sequence: Sequence) -> Match:
         if not self.caches(sequence):
             return Match()
@@ -63,10 +60,11 @@ class Memory:
 
     def admit(self, sequence: Sequence, match: Match) -> bool:
         """Give it a slot, the matched state, and pages for its first window, if there are enough."""
-        needed = self._count(min(sequence.known + WINDOW, sequence.end))
+        needed = self.capacity.pages_for(min(sequence.known + WINDOW, sequence.end))
         whole = match.nodes[: match.length // self.capacity.page]
         shared = {i: node.page for i, node in enumerate(whole) if node.page is not None}
-        if not self._slots or needed - sum(map(self.pages.is_used, shared.values())) > self.pages.free:
+        in_use = [page for page in shared.values() if self.pages.is_used(page)]  # so they take no free page
+        if not self._slots or needed - len(in_use) > self.pages.free:
             return False
         if self._is_lost:
             self._move(Action.RESET, sequence)
@@ -102,7 +100,7 @@ class Memory:
     def _state(self, sequence: Sequence, length: int) -> dict[str, Any]:
         return {
             "slot": sequence.slot,
-            "pages": tuple(sequence.pages[: self._count(length)]),
+            "pages": tuple(sequence.pages[: self.capacity.pages_for(length)]),
             "length": length,
         }
 
@@ -141,7 +139,8 @@ class Memory:
         if not (self.caches(sequence) and sequence.committed):
             return
         keys = sequence.keys(sequence.committed)
-        if checkpoint and (name := self.cache.add_checkpoint(keys, once=once)) is not None:
+        name = self.cache.add_checkpoint(keys, once=once) if checkpoint else None
+        if name is not None:
             self._move(Action.SAVE, sequence, name=name, slot=sequence.slot, length=len(keys))
         self.cache.add_pages(keys, sequence.pages)
 

@@ -44,18 +44,21 @@ def _token(fields: Sequence[Any]) -> Token:
     return token._replace(likeliest=tuple((other, logprob) for other, logprob in token.likeliest))
 
 
+def _summary(fields: Sequence[Any]) -> Summary:
+    summary = Summary(*fields)
+    return summary._replace(work=list(map(Work._make, summary.work)))
+
+
 def updates(news: News) -> Iterator[tuple[int, Update]]:
-    for number, read, tokens, fields, error in news.get("updates", []):
-        summary = Summary(*fields) if fields else None
-        yield (
-            number,
-            Update(
-                read=read,
-                tokens=tuple(map(_token, tokens)),
-                summary=summary and summary._replace(work=list(map(Work._make, summary.work))),
-                error=None if error is None else StrataError(error),
-            ),
+    """The inverse of `of_updates`."""
+    for number, read, tokens, summary, error in news.get("updates", []):
+        update = Update(
+            read=read,
+            tokens=tuple(map(_token, tokens)),
+            summary=_summary(summary) if summary else None,
+            error=None if error is None else StrataError(error),
         )
+        yield number, update
 
 
 def with_timeline(runner: Runner, number: int, update: Update) -> Update:

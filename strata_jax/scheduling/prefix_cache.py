@@ -19,9 +19,9 @@ from strata_jax.scheduling.course import Keys, common_length
 
 class Budget(NamedTuple):
     total: int  # bytes; a node counts in full even before it is shelved
-    page: int
-    checkpoint: int  # 0 if the model's state can be cut back to any length
-    checkpoints: int  # the most
+    page: int  # bytes of one
+    checkpoint: int  # bytes of one; 0 if the model's state can be cut back to any length
+    checkpoints: int  # the most that are kept
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,7 +68,8 @@ class PrefixCache:
     def __init__(self, budget: Budget, page: int) -> None:
         self.budget, self._page = budget, page
         self._root = Node(None, b"")
-        self._by_age: collections.OrderedDict[Node | Checkpoint, int] = collections.OrderedDict()  # to bytes
+        # Each with its bytes, the least recently used first.
+        self._by_age: collections.OrderedDict[Node | Checkpoint, int] = collections.OrderedDict()
         self._checkpoints: list[Checkpoint] = []  # by age too
         self._in_pool: dict[int, Node] = {}
         self._names = itertools.count()

@@ -14,6 +14,8 @@ from strata_jax.scheduling.sequence import Sequence
 
 _WORTH_SHARING = 64  # tokens; fewer are read again sooner than a checkpoint is made or waited for
 
+_CANDIDATES_PER_SLOT = 2  # so that admission takes no longer with a long queue
+
 
 class Roster:
     def __init__(self, memory: Memory, recall: Callable[[Sequence], None]) -> None:
@@ -41,18 +43,19 @@ class Roster:
         """Start those that fit, in the order of their arrival."""
         admitted: list[Sequence] = []
         wanting = (sequence for sequence in self.waiting if not sequence.is_paused)
-        for sequence in list(itertools.islice(wanting, 2 * self._memory.capacity.slots)):
+        for sequence in list(itertools.islice(wanting, _CANDIDATES_PER_SLOT * self._memory.capacity.slots)):
             if not (self._memory.has_slot or self._idler()):
                 break
             match = self._memory.find(sequence)
             if self._can_follow(sequence, match):
                 continue
             while not self._memory.admit(sequence, match):
-                if not (idler := self._idler()):
+                idler = self._idler()
+                if idler is None:
                     return admitted
                 self.set_aside(idler)
                 match = self._memory.find(sequence)
-            if match.found - sequence.committed >= _WORTH_SHARING:  # requests part here, and may again
+            if match.found - sequence.committed >= _WORTH_SHARING:  # prompts diverge here, and more may
                 self._mark(sequence, match.found)
             self.waiting.remove(sequence)
             self.running.append(sequence)
@@ -84,7 +87,7 @@ class Roster:
     def make_room(self, sequence: Sequence, rows: int) -> None:
         """Find pages for its next rows. Only a confirmed row takes them from others, and never from elders."""
         while not self._memory.grow(sequence, rows):
-            if sequence.speculation.flight or self._memory.room(sequence) > 0:
+            if sequence.speculation.windows or self._memory.room(sequence) > 0:
                 return
             younger = [
                 other for other in self.running if other.is_answering and other.number > sequence.number

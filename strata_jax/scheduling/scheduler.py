@@ -6,9 +6,10 @@ Batches are settled in the order in which `next` gave them, but for those that `
 import collections
 import dataclasses
 import itertools
+import math
 from typing import Any, NamedTuple
 
-from strata_jax.decoding.batch import Batch, Entry, Outcome, Programs, Readout
+from strata_jax.decoding.batch import NO_SEQUENCE, Batch, Entry, Outcome, Programs, Readout
 from strata_jax.decoding.costs import Costs, Pace
 from strata_jax.decoding.policy import Drafting, Policy
 from strata_jax.decoding.speculation import Verdict
@@ -58,7 +59,7 @@ class Scheduler:
         self._batches = itertools.count()
         self._can_admit = False  # whether anything has happened that could let another in
         self._windows_owed = 0
-        self._unrehearsed = [0, *programs.lengths]  # of the programs with edits: the window, and the chunks
+        self._unrehearsed = [0, *programs.lengths]  # `Batch.chunk` of each program with edits; 0 is a window
         self._before: _LoneWindow | None = None  # the last batch, if it was one
         self._clock = 0.0  # all the seconds that it has been told of
         self._updates: list[tuple[int, Update]] = []
@@ -70,7 +71,8 @@ class Scheduler:
         if isinstance(request.task, Generate):
             drafting = drafting._replace(sources=(*request.task.sources, *drafting.sources))
         sequence = Sequence(number, request, self._programs, Policy(drafting, self._costs))
-        self._sequences[number], sequence.timed_to = sequence, self._clock
+        sequence.timed_to = self._clock
+        self._sequences[number] = sequence
         if not self.memory.cache.budget.checkpoint:
             sequence.marks.clear()
         self._roster.add(sequence)
@@ -85,7 +87,8 @@ class Scheduler:
         """Let a stream run until it has this many tokens."""
         if sequence := self._sequences.get(number):
             if sequence.is_paused:
-                self._can_admit, sequence.timed_to = True, self._clock
+                sequence.timed_to = self._clock
+                self._can_admit = True
             sequence.allowance = tokens
 
     def load(self) -> Load:
@@ -114,17 +117,15 @@ class Scheduler:
         """A batch to launch, or None if one must be settled first, or there is nothing to do."""
         while True:
             self._prepare()
-            sequences = len(self._sequences)
+            count = len(self._sequences)
             batch = self._moves() or self._rehearsal() or self._rows()
-            if batch or len(self._sequences) == sequences:  # else a drafter has failed, and freed a slot
+            if batch or len(self._sequences) == count:  # else a drafter has failed, and freed a slot
                 return batch
 
     def _prepare(self) -> None:
         for sequence in list(self._roster.running):
             if sequence.pages and self._wants_rows(sequence):
-                self._roster.make_room(
-                    sequence, min(self._drafting.spec, sequence.end - 1 - sequence.frontier)
-                )
+                self._roster.make_room(sequence, min(self._drafting.most_rows, sequence.rows_left))
         while self._can_admit:
             self._can_admit = False
             for sequence in self._roster.admit():
@@ -135,27 +136,27 @@ class Scheduler:
         batch = Batch(number=number, pages=self.memory.table, **fields)
         self._flights.append(_Flight(batch, waiters))
         for entry in batch.entries:
-            self._sequences[entry.sequence].flights += 1
-            self._roster.served(self._sequences[entry.sequence])
+            sequence = self._sequences[entry.sequence]
+            sequence.flights += 1
+            self._roster.served(sequence)
         return batch
 
     def _moves(self) -> Batch | None:
-        if not (moves := self.memory.take_moves()):
-            return None
-        return self._launch(next(self._batches), set(), moves=moves)
+        moves = self.memory.take_moves()
+        return self._launch(next(self._batches), set(), moves=moves) if moves else None
 
     def _rehearsal(self) -> Batch | None:
         """The first request with edits compiles all the programs for them, by running each on no rows.
 
         Even that empties a slot's recurrent state, so they run in its own slot, before it has any.
         """
-        fresh = (s for s in self._roster.running if s.request.edits and not s.frontier)
-        if not (self._unrehearsed and (sequence := next(fresh, None))):
+        sequence = next((s for s in self._roster.running if s.request.edits and not s.frontier), None)
+        if not (sequence and self._unrehearsed):
             return None
         batch = Batch(
             number=next(self._batches),
             pages=self.memory.table,
-            entries=(Entry(-1, Run(0, 0, 0, sequence.slot), sequence.tokens[:0]),),
+            entries=(Entry(NO_SEQUENCE, Run(0, 0, 0, sequence.slot), sequence.tokens[:0]),),
             chunk=self._unrehearsed.pop(),
             edits=sequence.request.edits,
         )
@@ -164,19 +165,20 @@ class Scheduler:
 
     def _rows(self) -> Batch | None:
         """One token for each answer comes first, then prompts, and then guesses for stages that would idle."""
-        in_flight = sum(bool(flight.batch.entries) for flight in self._flights)
-        if in_flight >= self._programs.depth or (self._flights and not in_flight):  # moves are soon over
+        with_rows = [flight for flight in self._flights if flight.batch.entries]
+        only_moves = self._flights and not with_rows  # they are soon over, and so are worth waiting for
+        if len(with_rows) >= self._programs.depth or only_moves:
             return None
         running = self._roster.running
         answering = [s for s in running if self._wants_rows(s) and self._limit(s) > 0]
-        confirmed = [s for s in answering if not s.speculation.flight]
+        confirmed = [s for s in answering if not s.speculation.windows]
         reader = next((s for s in running if s.is_reading), None)
         if reader and not (confirmed and self._windows_owed):
             return self._read(reader)
         if confirmed:
             self._windows_owed = max(0, self._windows_owed - 1)
-            active = sum(map(self._wants_rows, running))
-            share = min(WINDOW, -(-active // self._programs.depth))  # so that every stage has a window
+            active = [s for s in running if self._wants_rows(s)]
+            share = min(WINDOW, math.ceil(len(active) / self._programs.depth))  # so every stage has a window
             return self._window(_like_the_first(confirmed)[:share])
         return self._window(_like_the_first([s for s in answering if s.speculation.has_room])[:WINDOW])
 
@@ -185,7 +187,8 @@ class Scheduler:
         return sequence.is_answering and not sequence.is_paused
 
     def _limit(self, sequence: Sequence) -> int:
-        return min(self._drafting.spec, sequence.end - 1 - sequence.frontier, self.memory.room(sequence))
+        """The most rows that it can have in its next window."""
+        return min(self._drafting.most_rows, sequence.rows_left, self.memory.room(sequence))
 
     def _read(self, sequence: Sequence) -> Batch:
         number, task = next(self._batches), sequence.request.task
@@ -203,7 +206,7 @@ class Scheduler:
         self.memory.publish(sequence, checkpoint=sequence.committed in sequence.marks)
         self._after_reading(sequence)
         self._can_admit = True  # some may have waited for these rows
-        self._windows_owed = -(-entry.run.length // _ROWS_FOR_A_WINDOW)
+        self._windows_owed = math.ceil(entry.run.length / _ROWS_FOR_A_WINDOW)
         return batch
 
     def _after_reading(self, sequence: Sequence) -> None:
@@ -220,8 +223,9 @@ class Scheduler:
         entries: list[Entry] = []
         # A drafter writes at once, which would overtake the copy of a page that it has just been given.
         pages = None if any(flight.batch.moves for flight in self._flights) else self.memory.table
-        for left, sequence in zip(range(len(group), 0, -1), group, strict=True):
-            limit = min(self._limit(sequence), -(-(WINDOW - used) // left))
+        for index, sequence in enumerate(group):
+            left = len(group) - index  # this one, and those after it
+            limit = min(self._limit(sequence), math.ceil((WINDOW - used) / left))
             try:
                 entry = sequence.window(number, limit, used + left - 1, pages)
             except BaseException as error:  # a drafter is the user's code
@@ -254,8 +258,9 @@ class Scheduler:
         for sequence in self._roster.running:
             if not sequence.is_paused:
                 self._time(sequence, "decode_s" if sequence.is_answering and sequence.work else "prefill_s")
-        flight, row = self._flights.popleft(), 0
+        flight = self._flights.popleft()
         self._measure(flight.batch, outcome, seconds)
+        row = 0
         for entry in flight.batch.entries:
             own = slice(row, row + entry.run.length)
             row = own.stop
@@ -266,7 +271,8 @@ class Scheduler:
                 sequence.counters["expert_misses"] += int(outcome.misses[own].sum())
                 sequence.counters["expert_swaps"] += outcome.swaps
                 if entry.sampling:
-                    sequence.counters["windows_shared"] += len(flight.batch.entries) > 1
+                    if len(flight.batch.entries) > 1:
+                        sequence.counters["windows_shared"] += 1
                     self._settle_window(sequence, outcome)
                 else:
                     sequence.arrays += outcome.arrays
@@ -286,7 +292,7 @@ class Scheduler:
             self._costs.interrupt()
             return
         verdict, carried = before
-        windows = len(self._roster.running[0].speculation.flight)
+        windows = len(self._roster.running[0].speculation.windows)
         pace = None if verdict.held or verdict.lost else Pace.PLAIN
         if windows > max(carried, 1):  # a guess was launched
             pace = Pace.HELD if verdict.held else Pace.FRESH
@@ -305,7 +311,7 @@ class Scheduler:
         if sequence.is_paused:
             self._can_admit = True
         elif len(self._roster.running) == 1:
-            self._before = _LoneWindow(verdict, len(sequence.speculation.flight))
+            self._before = _LoneWindow(verdict, len(sequence.speculation.windows))
 
     def _end_if_only_read(self, sequence: Sequence) -> None:
         wants_more = sequence.known < sequence.end or isinstance(sequence.request.task, Export)
@@ -350,4 +356,5 @@ class Scheduler:
         self._discarded += [flight.batch for flight in self._flights]
         self._flights.clear()
         self.memory.reset()
-        self._can_admit, self._before = True, None
+        self._can_admit = True
+        self._before = None

@@ -41,7 +41,7 @@ class Sequence:
 
         self.slot = 0
         self.pages: list[int] = []
-        self.speculation = Speculation(1 if policy.guess == "never" else programs.depth, 0)
+        self.speculation = Speculation(depth=1 if policy.guess == "never" else programs.depth, committed=0)
         self.flights = 0  # batches that it waits for
         self.is_over = False
         self.error: BaseException | None = None
@@ -61,6 +61,11 @@ class Sequence:
     @property
     def frontier(self) -> int:
         return self.speculation.frontier
+
+    @property
+    def rows_left(self) -> int:
+        """That are still to be launched. Its last token is chosen, but never run."""
+        return self.end - 1 - self.speculation.frontier
 
     @property
     def goal(self) -> int:
@@ -84,7 +89,7 @@ class Sequence:
     @property
     def is_answering(self) -> bool:
         """Its prompt has left the last stage, and it wants more tokens."""
-        only_windows = self.flights == len(self.speculation.flight)
+        only_windows = self.flights == len(self.speculation.windows)
         return self.known < self.end and not self.is_reading and only_windows
 
     @property
@@ -116,8 +121,9 @@ class Sequence:
 
         `pages` is None while a drafter may not write to them.
         """
-        task, start, is_guess = self.request.task, self.frontier, bool(self.speculation.flight)
+        task, start = self.request.task, self.frontier
         assert isinstance(task, Generate)
+        is_guess = bool(self.speculation.windows)
         if is_guess:
             lead = Lead(self.tokens[:start], self.committed, self.slot, pages)
             tokens, chance = self.policy.guess_window(lead, limit, others, self.speculation.chance)
@@ -136,14 +142,16 @@ class Sequence:
 
     def judge(self, choices: Choices) -> Verdict:
         """Take the tokens of its oldest window."""
-        task, window = self.request.task, self.speculation.flight[0]
+        task, window = self.request.task, self.speculation.windows[0]
         assert isinstance(task, Generate)
         self.speculation, verdict = self.speculation.judge(choices.tokens, spoil=self.policy.guess == "wrong")
         self.counters["windows"] += 1
         self.counters["drafted"] += len(window.tokens) - 1
         self.counters["accepted"] += len(verdict.tokens) - 1
-        self.counters["guesses_held"] += verdict.held
-        self.counters["rollbacks"] += verdict.lost
+        if verdict.held:
+            self.counters["guesses_held"] += 1
+        if verdict.lost:
+            self.counters["rollbacks"] += 1
         for i, token in enumerate(verdict.tokens):
             if token < 0:  # only now is it an error: serial decoding might have ended before this row
                 self.fail(choices.error or _not_finite(self.known))
@@ -164,9 +172,16 @@ class Sequence:
         self.is_over, self.error = True, error
 
     def summary(self) -> Summary:
-        task, work = self.request.task, list(self.work.values())
-        seed = task.sampling.seed if isinstance(task, Generate) else 0
-        return Summary(self.reused or 0, self.committed, self.seconds, self.counters, work, self.arrays, seed)
+        task = self.request.task
+        return Summary(
+            reused=self.reused or 0,
+            length=self.committed,
+            seconds=self.seconds,
+            counters=self.counters,
+            work=list(self.work.values()),
+            arrays=self.arrays,
+            seed=task.sampling.seed if isinstance(task, Generate) else 0,
+        )
 
 
 def _not_finite(position: int) -> StrataError:

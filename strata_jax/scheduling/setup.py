@@ -27,7 +27,11 @@ def cache_budget(config: Config, plan: Plan, *, can_cut_back: bool) -> Budget:
 
 
 def programs_of(config: Config, plan: Plan, widths: Sequence[int], *, is_native: bool) -> Programs:
-    """Native kernels treat every row alike. Others take a delta net's in groups, and round an expert by its place."""
+    """Native kernels round every row alike, however a prompt is cut.
+
+    Other kernels take a delta net's rows in groups. They also round an expert that a long chunk fetches
+    differently from one that the CPU computes for a short chunk.
+    """
     lengths = set(widths)
     if not is_native and plan.resident_experts < plan.experts and config.prefill_chunk >= FETCH_ROWS:
         lengths.add(FETCH_ROWS - 1)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 from strata_jax.scheduling.request import Request, Update
 
+_WAKE_AT_SHARE = 1 / 4  # of the tokens that a stream may run ahead, so that it is read before it has to pause
+
 
 class Ticket:
     """Updates wait here, so that the loop never waits for a caller."""
@@ -42,7 +44,7 @@ class Ticket:
         """The loop's thread wakes the reader, between two windows: a timer would do so in the middle of one."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         due = loop.time() + gather_s
-        room = (self.request.ahead or math.inf) / 4  # tokens, so that a stream is read before it has to pause
+        room = _WAKE_AT_SHARE * (self.request.ahead or math.inf)  # in tokens
 
         def wake(update: Update) -> None:
             nonlocal room
@@ -50,7 +52,8 @@ class Ticket:
             if update.is_last or room <= 0 or loop.time() >= due:
                 loop.call_soon_threadsafe(woken.set)
 
-        self._wake, overdue = wake, loop.call_at(due + gather_s, woken.set)
+        overdue = loop.call_at(due + gather_s, woken.set)
+        self._wake = wake
         try:
             while self._updates.empty():
                 await woken.wait()
