@@ -4,9 +4,12 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
+import numpy as np
 import pytest
 
+from strata_jax.decoding.pipeline import Orders, Pipeline, Post
 from tests import storm
 from tests.conftest import ROOT, SMALL
 from tests.exactness import intervened
@@ -52,6 +55,29 @@ def free_address():
 
 def without_proxies():
     return {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"), [(OSError("no room"), "no room"), (MemoryError(), "MemoryError")]
+)
+def test_the_next_host_hears_why_a_stage_failed(error, cause):
+    stage, peers = mock.Mock(**{"running.side_effect": error}), mock.Mock()
+    pipeline = Pipeline(None, [Post(stage, None), None], [0, 1], peers, through_host=False)
+    orders = Orders(
+        number=7,
+        moves=[],
+        runs=[],
+        sequences=[],
+        chunk=0,
+        pages=None,
+        tokens=np.zeros(8),
+        ngrams=None,
+        watch=None,
+        edits=None,
+    )
+    assert pipeline.launch(orders).latest.exception() is error
+    pipeline.close()
+    peers.send.assert_called_once_with("7.1", 1, {"failure": f"process 0 failed: {cause}"})
 
 
 @pytest.mark.slow

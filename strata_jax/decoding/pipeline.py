@@ -167,7 +167,7 @@ class Pipeline:
                 with post.stage.running():
                     self._run(index, flight, parcel)
         except BaseException as error:
-            cause = f"process {self._processes[index]} failed: {error or type(error).__name__}"
+            cause = f"process {self._processes[index]} failed: {str(error) or type(error).__name__}"
             self._hand_over(index, flight, {"failure": "" if isinstance(error, StateLost) else cause})
             raise
         self._hand_over(index, flight, parcel)
