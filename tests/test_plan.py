@@ -82,7 +82,7 @@ def test_flash_next_is_planned_from_under_50_mb_even_if_ranges_are_ignored(tmp_p
     assert server.bytes_sent < 50e6 and not (tmp_path / "hub").exists()
 
 
-@pytest.mark.parametrize("name", ["qwen4exp", "quantized", "gpt-oss", "gemma4", "deepseek2"])
+@pytest.mark.parametrize("name", ["llama", "qwen4exp", "quantized", "gpt-oss", "gemma4", "deepseek2"])
 def test_headers_give_the_plan_that_weights_do(model, tmp_path, planned, name):
     cut(short := shutil.copyfile(model(name), tmp_path / "m.gguf"), 1000)
     whole, early = (planned(path, "--cards", "p4,p4", *SMALL) for path in (model(name), short))

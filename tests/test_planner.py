@@ -10,7 +10,8 @@ from strata_jax.base.notes import Notes
 from strata_jax.models.registry import read_model
 from strata_jax.placement import devices
 from strata_jax.placement.fit import fit_config
-from strata_jax.placement.planner import Card, check_ram, make_plan
+from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.refusals import check_ram
 from strata_jax.placement.sizes import nbytes
 from strata_jax.weights.model_file import open_gguf
 from tests import tiny

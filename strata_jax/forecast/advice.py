@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from strata_jax.base.config import Config
-from strata_jax.forecast.outcome import Fit, Outcome
+from strata_jax.forecast.outcome import Feasible, Outcome
 
 WORTHWHILE = 0.02  # a smaller gain in the ceiling is not worth a change
 
@@ -30,14 +30,14 @@ class Advice(NamedTuple):
 
 def best_advice(config: Config, now: Outcome, replan: Replan) -> Advice | None:
     """Of the changes that make it fit, or that are worthwhile, the one with the highest ceiling."""
-    least = (1 + WORTHWHILE) * now.ceiling.tok_s if isinstance(now, Fit) else 0
+    least = (1 + WORTHWHILE) * now.ceiling.tok_s if isinstance(now, Feasible) else 0
     found = filter(None, (_mildest_that_fits(lever, replan) for lever in _levers(config, now)))
     return max((advice for advice in found if advice.tok_s >= least), key=lambda a: a.tok_s, default=None)
 
 
 def _mildest_that_fits(lever: _Lever, replan: Replan) -> Advice | None:
     for value in lever.values:
-        if isinstance(then := replan(lever.setting, value), Fit):
+        if isinstance(then := replan(lever.setting, value), Feasible):
             return Advice(lever.setting, value, lever.price, then.ceiling.tok_s)
     return None
 
@@ -48,7 +48,7 @@ def _levers(config: Config, now: Outcome) -> Iterator[_Lever]:
         yield _Lever("expert_cache", ["auto"])
     if config.split not in ("auto", ()):
         yield _Lever("split", ["auto"])
-    if (now.plan.slots if isinstance(now, Fit) else config.slots) not in (1, "auto"):
+    if (now.plan.slots if isinstance(now, Feasible) else config.slots) not in (1, "auto"):
         yield _Lever("slots", [1], "requests then run one at a time")
     if config.kv != "int8":
         yield _Lever("kv", ["int8"], "keys and values are then rounded more")

@@ -70,7 +70,7 @@ def _host_reads(
     """At best, RAM keeps what is read most often: the dense weights, and then the likeliest experts."""
     sizes = np.concatenate([[dense], usage.expert[on_host]])
     chances = np.concatenate([[1.0], usage.chance[on_host]])
-    order = np.concatenate([[0], 1 + np.argsort(-chances[1:], kind="stable")])
+    order = np.argsort(-chances, kind="stable")
     sizes, chances = sizes[order], chances[order]
     paged = np.clip(sizes.cumsum() - ram.for_weights, 0, sizes)
     from_ram, from_disk = float((sizes - paged) @ chances), float(paged @ chances)

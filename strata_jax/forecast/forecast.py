@@ -8,7 +8,7 @@ from strata_jax.base.notes import Notes
 from strata_jax.forecast.advice import Advice, Value, best_advice
 from strata_jax.forecast.disk import Disk, disks
 from strata_jax.forecast.hardware import Hardware, Host
-from strata_jax.forecast.outcome import Fit, Outcome, fit_of, try_out
+from strata_jax.forecast.outcome import Feasible, Outcome, assess, try_out
 from strata_jax.forecast.usage import Usage
 from strata_jax.models.model import Model
 from strata_jax.placement.layout import model_of
@@ -29,7 +29,7 @@ class Forecast(NamedTuple):
 
     @property
     def runs(self) -> bool:
-        return isinstance(self.outcome, Fit) and not any(disk.short for disk in self.disks)
+        return isinstance(self.outcome, Feasible) and not any(disk.short for disk in self.disks)
 
 
 def _read_outline(config: Config) -> tuple[Model, list[DiskNeed]]:
@@ -52,6 +52,6 @@ def forecast(asked: Config, find_hardware: FindHardware, host: Host) -> Forecast
         return try_out(model, usage, find_hardware(changed, model, notes), host)
 
     with_ram = None
-    if isinstance(now, Fit) and now.ram.short:
-        with_ram = fit_of(now.plan, usage, hardware, host._replace(free_ram=now.ram.needed)).ceiling.tok_s
+    if isinstance(now, Feasible) and now.ram.short:
+        with_ram = assess(now.plan, usage, hardware, host._replace(free_ram=now.ram.needed)).ceiling.tok_s
     return Forecast(hardware, host, disks(needs), now, best_advice(hardware.config, now, replan), with_ram)

@@ -8,10 +8,11 @@ from strata_jax.forecast.ram import Ram
 from strata_jax.forecast.usage import Usage
 from strata_jax.models.model import Model
 from strata_jax.placement.memory_plan import Plan
-from strata_jax.placement.planner import DoesNotFit, check_ram, make_plan
+from strata_jax.placement.planner import make_plan
+from strata_jax.placement.refusals import DoesNotFit, check_ram
 
 
-class Fit(NamedTuple):
+class Feasible(NamedTuple):
     plan: Plan
     ram: Ram
     ceiling: Ceiling
@@ -21,7 +22,7 @@ class Refusal(NamedTuple):
     shortfall: str
 
 
-Outcome = Fit | Refusal
+Outcome = Feasible | Refusal
 
 
 def try_out(model: Model, usage: Usage, hardware: Hardware, host: Host) -> Outcome:
@@ -31,9 +32,9 @@ def try_out(model: Model, usage: Usage, hardware: Hardware, host: Host) -> Outco
             check_ram(plan.stages, plan.slots, host.free_ram)
     except DoesNotFit as refusal:
         return Refusal(refusal.shortfall)
-    return fit_of(plan, usage, hardware, host)
+    return assess(plan, usage, hardware, host)
 
 
-def fit_of(plan: Plan, usage: Usage, hardware: Hardware, host: Host) -> Fit:
+def assess(plan: Plan, usage: Usage, hardware: Hardware, host: Host) -> Feasible:
     ram = Ram.of(usage, plan, hardware, host.free_ram)
-    return Fit(plan, ram, ceiling(usage, plan, hardware, host, ram))
+    return Feasible(plan, ram, ceiling(usage, plan, hardware, host, ram))

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from strata_jax.forecast.hardware import Hardware
 from strata_jax.forecast.usage import Usage
 from strata_jax.placement.memory_plan import Plan
-from strata_jax.placement.planner import IN_RAM
+from strata_jax.placement.refusals import IN_RAM
 
 _PROGRAM = 1 << 30  # Python, JAX and the compiled programs, roughly
 

@@ -8,7 +8,7 @@ from strata_jax.forecast.ceiling import Ceiling
 from strata_jax.forecast.disk import Disk
 from strata_jax.forecast.forecast import Forecast
 from strata_jax.forecast.hardware import Hardware
-from strata_jax.forecast.outcome import Fit
+from strata_jax.forecast.outcome import Feasible
 from strata_jax.forecast.ram import Ram
 from strata_jax.forecast.verdict import format_gb, format_rate, verdict
 from strata_jax.placement.memory_plan import format_size
@@ -18,12 +18,13 @@ _WIDTH = 100
 
 def as_text(forecast: Forecast) -> str:
     parts = [_wrapped(_heading(forecast.hardware))]
-    if isinstance(fit := forecast.outcome, Fit):
-        host = [
-            _ram(fit.ram),
-            *(map(_disk, forecast.disks) if forecast.disks else ["Disk: nothing to fetch"]),
+    if isinstance(feasible := forecast.outcome, Feasible):
+        disks = [_disk(disk) for disk in forecast.disks] or ["Disk: nothing to fetch"]
+        parts += [
+            str(feasible.plan),
+            _wrapped(_ram(feasible.ram), *disks),
+            _ceiling(forecast, feasible.ceiling),
         ]
-        parts += [str(fit.plan), _wrapped(*host), _ceiling(forecast, fit.ceiling)]
     return "\n\n".join([*parts, _wrapped(*verdict(forecast))])
 
 
@@ -38,17 +39,17 @@ def as_dict(forecast: Forecast) -> dict[str, Any]:
         "cards_absent": not hardware.is_present,
         "disks": [disk._asdict() | {"folder": str(disk.folder)} for disk in forecast.disks],
     }
-    if not isinstance(fit := forecast.outcome, Fit):
+    if not isinstance(feasible := forecast.outcome, Feasible):
         return keys
     ceiling = {
-        "tok_s": fit.ceiling.tok_s,
-        "limit": fit.ceiling.limit,
-        "reads": {source: read._asdict() for source, read in fit.ceiling.reads.items()},
+        "tok_s": feasible.ceiling.tok_s,
+        "limit": feasible.ceiling.limit,
+        "reads": {source: read._asdict() for source, read in feasible.ceiling.reads.items()},
         "ram_bandwidth": host.ram_bandwidth,
         "disk_bandwidth": host.disk_bandwidth,
     }
-    ram = fit.ram._asdict() | {"needed": fit.ram.needed}
-    return fit.plan.to_dict() | keys | {"ram": ram, "ceiling": ceiling}
+    ram = feasible.ram._asdict() | {"needed": feasible.ram.needed}
+    return feasible.plan.to_dict() | keys | {"ram": ram, "ceiling": ceiling}
 
 
 def _wrapped(*lines: str) -> str:
@@ -95,7 +96,7 @@ def _ceiling(forecast: Forecast, ceiling: Ceiling) -> str:
     chosen = "as in the profile" if forecast.hardware.config.expert_profile else "evenly"
     lines = [
         f"Ceiling on decoding: {format_rate(ceiling.tok_s)} for one request, without drafts. A real run is slower.",
-        f"This counts only the weights that a token reads, with experts chosen {chosen}:",
+        f"This counts only the weights that a token reads, with any experts chosen {chosen}:",
     ]
     for source, read in ceiling.reads.items():
         if read.bytes:

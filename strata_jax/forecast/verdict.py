@@ -3,7 +3,7 @@
 from strata_jax.forecast.advice import WORTHWHILE
 from strata_jax.forecast.ceiling import Source
 from strata_jax.forecast.forecast import Forecast
-from strata_jax.forecast.outcome import Fit, Refusal
+from strata_jax.forecast.outcome import Feasible, Refusal
 from strata_jax.placement.memory_plan import format_size
 
 _LIMITS: dict[Source, str] = {
@@ -29,7 +29,7 @@ def verdict(forecast: Forecast) -> list[str]:
     return [*_how_it_runs(forecast, forecast.outcome), _speed_up(forecast)]
 
 
-def _how_it_runs(forecast: Forecast, fit: Fit) -> list[str]:
+def _how_it_runs(forecast: Forecast, feasible: Feasible) -> list[str]:
     lines = [
         f"It will not run until {format_gb(disk.short)} more is free on the disk of {disk.folder}."
         for disk in forecast.disks
@@ -37,28 +37,30 @@ def _how_it_runs(forecast: Forecast, fit: Fit) -> list[str]:
     ]
     start = "Then it" if lines else "It"
     runs = "will run" if forecast.hardware.is_present and not lines else "would run"
-    slowly = " slowly" if fit.ceiling.limit == "disk" else ""
+    slowly = " slowly" if feasible.ceiling.limit == "disk" else ""
     lines.append(
-        f"{start} {runs}{slowly} {_where(forecast, fit)}, "
-        f"at no more than {format_rate(fit.ceiling.tok_s)} without drafts; "
-        f"{_LIMITS[fit.ceiling.limit]} limits it."
+        f"{start} {runs}{slowly} {_where(forecast, feasible)}, "
+        f"at no more than {format_rate(feasible.ceiling.tok_s)} without drafts; "
+        f"{_LIMITS[feasible.ceiling.limit]} limits it."
     )
     if forecast.tok_s_with_ram:
         lines.append(
-            f"RAM is {format_size(fit.ram.short)} short, so weights will be read from the disk again and again; "
+            f"RAM is {format_size(feasible.ram.short)} short, so weights will be read from the disk again and again; "
             f"with that much more, the ceiling would be {format_rate(forecast.tok_s_with_ram)}."
         )
-    elif fit.ram.needed + fit.ram.tables > fit.ram.free:
+    elif feasible.ram.needed + feasible.ram.tables > feasible.ram.free:
         lines.append("The tables will stay partly on the disk, which costs little: a token reads a few rows.")
     return lines
 
 
-def _where(forecast: Forecast, fit: Fit) -> str:
+def _where(forecast: Forecast, feasible: Feasible) -> str:
     if not forecast.hardware.gpus:
         return "on the CPU"
     cards = "the card" if len(forecast.hardware.gpus) == 1 else "the cards"
-    if offloaded := fit.plan.experts - fit.plan.resident_experts:
-        return f"on {cards} and the CPU, which computes {offloaded:,} of the {fit.plan.experts:,} experts"
+    if offloaded := feasible.plan.experts - feasible.plan.resident_experts:
+        return (
+            f"on {cards} and the CPU, which computes {offloaded:,} of the {feasible.plan.experts:,} experts"
+        )
     return f"wholly on {cards}"
 
 

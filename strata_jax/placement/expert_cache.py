@@ -47,13 +47,9 @@ class ExpertCache:
 
     def __init__(self, host: Part, placed: Part, adapt: str, notes: Notes) -> None:
         self._host, self._notes = expert_layers(host), notes
-        self._in_planes = {
-            i: layer.resident and layer.resident.gate.planes_of is not None
-            for i, layer in expert_layers(placed).items()
-        }
-        self._tables = {
-            i: np.array(layer.slots) for i, layer in expert_layers(placed).items() if layer.slots is not None
-        }
+        layers = expert_layers(placed).items()
+        self._in_planes = {i for i, layer in layers if layer.resident and layer.resident.gate.planes_of}
+        self._tables = {i: np.array(layer.slots) for i, layer in layers if layer.slots is not None}
         self._heat = {
             i: np.zeros(len(table))
             for i, table in self._tables.items()
@@ -63,7 +59,8 @@ class ExpertCache:
             ThreadPoolExecutor(1, "strata-upload", jax_settings.pin_thread) if adapt == "async" else None
         )
         self._pending: Future[list[tuple[_Swap, Any]]] | None = None
-        self._rows = self.swaps = 0
+        self._rows = 0  # since the last round of swaps
+        self.swaps = 0
 
     @property
     def is_partial(self) -> bool:
@@ -95,7 +92,7 @@ class ExpertCache:
         stack = self._host[layer].resident
         assert stack
         network = stack.take(expert)
-        return tuple(jax.tree.leaves(network.in_planes() if self._in_planes[layer] else network))
+        return tuple(jax.tree.leaves(network.in_planes() if layer in self._in_planes else network))
 
     def _upload(self, swaps: list[_Swap], where: Any) -> list[tuple[_Swap, Any]]:
         """A failure costs only these swaps. No request needs them, and the one that came next is not to blame."""

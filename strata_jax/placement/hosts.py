@@ -180,7 +180,8 @@ class _Link:
         try:
             jax_settings.pin_thread()
             for number in itertools.count():
-                if self.ended or (record := self._await_record(key := f"{folder}/{number}")) is None:
+                key = f"{folder}/{number}"
+                if self.ended or (record := self._await_record(key)) is None:
                     return
                 self.heard = time.monotonic()
                 self._accept(record)

@@ -15,7 +15,8 @@ from strata_jax.placement import devices as hardware
 from strata_jax.placement import pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.memory_plan import Plan
-from strata_jax.placement.planner import Card, check_ram, make_plan
+from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.refusals import check_ram
 from strata_jax.weights.found import Found
 from strata_jax.weights.locate import find_model, open_mtp
 from strata_jax.weights.model_file import ModelFile

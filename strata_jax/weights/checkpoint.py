@@ -13,7 +13,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, BinaryIO, Literal, Self
 
 import numpy as np
 import pydantic
@@ -123,6 +123,16 @@ def write_checkpoint(file: ModelFile, path: Pathlike, piece_bytes: int = _PIECE)
             advance(1)
 
 
+def _map_at(address: int, length: int, file: BinaryIO) -> None:
+    """The mmap module cannot choose an address."""
+    system_mmap = ctypes.CDLL(None, use_errno=True).mmap
+    system_mmap.restype = ctypes.c_void_p
+    where = ctypes.c_void_p(address), ctypes.c_size_t(length)
+    flags, offset = mmap.MAP_SHARED | _MAP_FIXED, ctypes.c_int64(0)
+    if system_mmap(*where, mmap.PROT_READ, flags, file.fileno(), offset) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+
+
 def _map(files: Sequence[Path], size: int, piece_bytes: int) -> tuple[np.ndarray, list[MappedFile]]:
     """The files as one read-only array."""
     lengths = [min(piece_bytes, size - at) for at in range(0, size, piece_bytes)]
@@ -131,23 +141,11 @@ def _map(files: Sequence[Path], size: int, piece_bytes: int) -> tuple[np.ndarray
             raise stored.damaged(file, f"it has {actual:,} bytes, where {_MANIFEST} calls for {length:,}")
     # Read-only anonymous pages cost nothing. Closing this mapping also unmaps the files laid over it.
     whole = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ), np.uint8)
-    map_over = ctypes.CDLL(None, use_errno=True).mmap
-    map_over.restype = ctypes.c_void_p
-    map_over.argtypes = (
-        ctypes.c_void_p,
-        ctypes.c_size_t,
-        ctypes.c_int,
-        ctypes.c_int,
-        ctypes.c_int,
-        ctypes.c_int64,
-    )
     mapped = []
     for i, (file, length) in enumerate(zip(files, lengths, strict=True)):
-        address, flags = whole.ctypes.data + i * piece_bytes, mmap.MAP_SHARED | _MAP_FIXED
         with file.open("rb") as opened:
             mapped.append(MappedFile(file, opened.fileno(), hold=False))
-            if map_over(address, length, mmap.PROT_READ, flags, opened.fileno(), 0) != address:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(file))
+            _map_at(whole.ctypes.data + i * piece_bytes, length, opened)
     return whole, mapped
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from strata_jax.base.errors import StrataError
+from strata_jax.base.notes import say
 from strata_jax.weights.checkpoint import is_checkpoint, open_checkpoint
 from strata_jax.weights.choice import Wanted, choose, is_safetensors, mtp_beside
 from strata_jax.weights.found import Found, Outline
@@ -28,7 +29,10 @@ class GgufOnDisk(Found):
         return open_gguf(self.path)
 
     def _outline(self) -> Outline:
-        return outline_gguf(self.path)
+        outline = outline_gguf(self.path)
+        for need in outline.disk:
+            say(f"{self.path} lacks {need.size:,} bytes; it is taken to be downloading, and cannot run yet")
+        return outline
 
 
 @dataclasses.dataclass(frozen=True)

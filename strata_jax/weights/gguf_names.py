@@ -53,8 +53,7 @@ class Gguf:
     @property
     def tag(self) -> str:
         """Such as `UD-Q4_K_XL`, from the file's name or else its folder's. It may be empty."""
-        tags = _TAG.findall(self.path)
-        return tags[-1] if tags else ""
+        return _tag(self.path)
 
     @property
     def family(self) -> str:
@@ -96,16 +95,21 @@ def certain_kind(path: str) -> Kind | None:
         return Kind.PROJECTOR
     if prefix := _PREFIX.match(file.name):
         return _KIND_OF_WORD[prefix[1]]
-    if "imatrix" in _words(file.name) and not _TAG.search(path):
+    if "imatrix" in _words(file.name) and not _tag(path):
         return Kind.IMATRIX
     return None
 
 
 def _weights(path: str, size: int) -> float:
     """Roughly how many, from the bits in its tag. With no tag it is taken to be in F16."""
+    digits = re.search(r"[QFP](\d+)", _tag(path).upper())
+    bits = int(digits[1]) if digits else 16
+    return 8 * size / (bits + _SCALE_BITS)
+
+
+def _tag(path: str) -> str:
     tags = _TAG.findall(path)
-    digits = re.search(r"[QFP](\d+)", tags[-1].upper()) if tags else None
-    return 8 * size / ((int(digits[1]) if digits else 16) + _SCALE_BITS)
+    return tags[-1] if tags else ""
 
 
 def _hinted_kind(path: str) -> Kind | None:

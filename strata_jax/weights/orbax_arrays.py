@@ -29,9 +29,8 @@ _OWN_NAME = re.compile(
 def save(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """None of them may be empty."""
     _save(folder, arrays)
-    if not (
-        folder / "manifest.ocdbt"
-    ).is_file():  # Orbax only warns if it cannot find what it has just written
+    # Orbax only warns if it cannot find what it has just written.
+    if not (folder / "manifest.ocdbt").is_file():
         raise OSError("Orbax left the arrays without their index")
 
 
