@@ -325,7 +325,8 @@ def test_the_advice_does_what_it_says(tmp_path, planned, flags, setting, value):
     path = tiny.build(tmp_path / "long.gguf", "granitemoe", {"granitemoe.context_length": 1 << 20})
     before = planned(path, *SMALL, *flags.split())
     assert (before["advice"]["setting"], before["advice"]["value"]) == (setting, value)
-    assert before["runs"] == ("--cards" in flags) and f"--{setting} {value}," in before["verdict"]
+    assert before["runs"] == ("--cards" in flags)
+    assert f"--{setting.replace('_', '-')} {value}," in before["verdict"]
     after = planned(path, *SMALL, *flags.split(), f"--{setting}", value)
     assert after["runs"] and after["ceiling"]["tok_s"] == before["advice"]["tok_s"]
 

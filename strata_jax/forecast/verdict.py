@@ -68,7 +68,8 @@ def _change(forecast: Forecast) -> str | None:
     if not (advice := forecast.advice):
         return None
     price = f"; {advice.price}" if advice.price else ""
-    return f"--{advice.setting} {advice.value}, for a ceiling of {format_rate(advice.tok_s)}{price}."
+    flag = "--" + advice.setting.replace("_", "-")
+    return f"{flag} {advice.value}, for a ceiling of {format_rate(advice.tok_s)}{price}."
 
 
 def _speed_up(forecast: Forecast) -> str:
