@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 from jax import Array
@@ -27,6 +27,7 @@ from strata_jax.base.settings import (
     word,
 )
 from strata_jax.text import tools
+from strata_jax.text.dialect import Effort
 from strata_jax.text.grammar import Format
 from strata_jax.text.plain import as_json, as_object
 
@@ -96,7 +97,6 @@ _Source = Annotated[
     Annotated[StrictStr, Field(max_length=_MAX_GRAMMAR)] | None,
     expecting(f"text of up to {_MAX_GRAMMAR:,} characters"),
 ]
-_Effort = Choice[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]]
 
 # These are copied into plain JSON data, by functions that word their own errors.
 _COPIERS = {
@@ -126,7 +126,7 @@ class Options:
     stop_ids: Maybe[Listed[_Count]] = key(None, "more end tokens, such as 1,2")
     raw: Boolean = key(False, "skip the chat template")
     thinking: MaybeBoolean = key(None, "tell the template whether to think")
-    reasoning_effort: _Effort | None = key(None, "none, minimal, low, medium, high, xhigh or max")
+    reasoning_effort: Choice[Effort] | None = key(None, "none, minimal, low, medium, high, xhigh or max")
     thinking_budget: Maybe[_Count] = key(None, "most tokens of thinking")
     template_args: Any = key(None, "a JSON object of more variables for the template")
     tools: Any = key(None, "a JSON list of functions that the model may call")
@@ -148,9 +148,8 @@ class Options:
         if len(formats) > 1:
             raise StrataError(f"give only one of {' and '.join(formats)}")
         if self.ignore_eos and (formats or toolbox):
-            raise StrataError(
-                f"ignore_eos excludes {[*formats, 'tools'][0]}, since a grammar ends the answer"
-            )
+            constraint = formats[0] if formats else "tools"
+            raise StrataError(f"ignore_eos excludes {constraint}, since a grammar ends the answer")
 
     def replace(self, /, **keywords: Any) -> Self:
         """A copy with a user's keywords, in any of their spellings."""
@@ -183,6 +182,6 @@ def wants_thinking(options: Options) -> Any:
     """None leaves it to the template."""
     if options.thinking is not None:
         return options.thinking
-    return (options.template_args or {}).get(
-        "enable_thinking", False if options.reasoning_effort == "none" else None
-    )
+    if "enable_thinking" in (options.template_args or {}):
+        return options.template_args["enable_thinking"]
+    return False if options.reasoning_effort == "none" else None

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
@@ -13,7 +13,8 @@ from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.habits import habits_of
 from strata_jax.text.messages import Message
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 
 _QUESTION, _REPLY, _PROBE = "probe_question", "probe_reply", "probe_shown"
 _USER = {"role": "user", "content": _QUESTION}
