@@ -18,10 +18,15 @@ from strata_jax.forecast.forecast import FindHardware, forecast
 from strata_jax.placement.devices import HOST_GB_S
 
 _DISK_GB_S = 2.0  # an NVMe drive
+_EXAMPLES = [
+    "-m model.gguf",
+    "-hf org/repo:Q4_K_M --config p4x3.yaml",
+    "--cards 3090,p40 --ram 64GiB -c 32768",
+]
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.plan", __doc__)
+    parser = cli.Parser("strata_jax.plan", __doc__, _EXAMPLES)
     parser.add_switch("json", "print JSON instead of text")
     parser.add_argument("--cards", metavar="p4,p4,p4", help="cards to plan for: names, or as in 20GiB@800")
     parser.add_argument("--bandwidth", metavar="192,936", help="GB/s of each absent card")

@@ -118,7 +118,13 @@ QWEN4 = dataclasses.replace(
     ff=512,
     value_heads=32,
 )
-STAND_INS = {"gpt-oss-20b": GPT_OSS, "gemma-4-26b-a4b": GEMMA, "glm-4.7-flash": GLM, "qwen4-35b-a3b": QWEN4}
+STAND_INS = {
+    "flash-next": flash_next.shape(ngram_rows=200_000),  # a hundredth of its n-gram table
+    "gpt-oss-20b": GPT_OSS,
+    "gemma-4-26b-a4b": GEMMA,
+    "glm-4.7-flash": GLM,
+    "qwen4-35b-a3b": QWEN4,
+}
 
 
 def build(path: Path, shape: Shape) -> Path:
