@@ -306,6 +306,11 @@ def test_experts_that_ram_cannot_hold_are_read_from_the_disk(granite, planned, t
     assert f"would be {roomy['ceiling']['tok_s']:,.0f} tok/s" in tight["verdict"]
 
 
+def test_weights_that_are_all_on_the_cards_are_not_said_to_be_read_from_the_disk(granite, planned):
+    verdict = planned(granite, *SMALL, "--cards", "p4", "--ram", "768MiB")["verdict"]
+    assert "256.0 MiB short for the program itself" in verdict and "disk" not in verdict
+
+
 def test_a_full_disk_is_a_no(shards, serve, run, monkeypatch):
     serve(shards[0].parent)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=1, free=1))

@@ -5,11 +5,16 @@ import os
 import re
 import sys
 import termios
+from unittest import mock
 
 import pexpect
 import pytest
 
+import strata_jax
 from strata_jax.api.chat_folder import MANIFEST
+from strata_jax.api.options import MAX_COUNT
+from strata_jax.terminal.session import Session
+from strata_jax.terminal.showing import Screen
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -165,6 +170,24 @@ def test_help_and_mistakes_leave_the_conversation_as_it_is(person, tmp_path):
     }.items():
         assert error in person.type(f"{line}\r", "error: .*\n")
     assert person.said() == ["/usr/bin is a path"]
+
+
+def test_set_takes_the_names_of_llama_cpp(person):
+    person.set(temp=0.5, n=-1)
+    person.messages()
+    options = json.loads((person.folder / MANIFEST).read_text())["options"]
+    assert (options["temperature"], options["max_tokens"]) == (0.5, MAX_COUNT)
+    person.set(temperature=0)
+
+
+def test_an_error_that_nobody_foresaw_leaves_the_conversation(roomy, capsys, monkeypatch):
+    editor, screen = mock.Mock(), Screen(as_json=False, is_chat=True, trace=None)
+    editor.read.side_effect = ["/load locked", "/undo", EOFError]
+    monkeypatch.setattr(strata_jax.Engine, "load_chat", mock.Mock(side_effect=PermissionError))
+    with strata_jax.load(roomy, context=CONTEXT, cpu_workers=1) as engine:
+        Session(engine, editor, screen, None, {"max_tokens": 2}).run("one")
+    shown = capsys.readouterr().err
+    assert "PermissionError" in shown and "undone; the conversation has 0 turn" in shown
 
 
 def test_a_full_context_offers_to_drop_the_oldest_turns(person):

@@ -84,5 +84,11 @@ ADVICE = _by_name(
 )
 
 
+def meaning(name: str) -> Alias:
+    """Of a name with or without its hyphens, such as `temp`. One that is not llama.cpp's stands for itself."""
+    by_bare_name = {flag.lstrip("-"): alias for flag, alias in ALIASES.items()}
+    return by_bare_name.get(name.lstrip("-").lower().replace("_", "-"), Alias(name))
+
+
 def shown_with(flag: str) -> list[str]:
     return [names.split()[0] for names, alias in _ALIASES.items() if alias.flag == flag]

@@ -43,7 +43,9 @@ def _how_it_runs(forecast: Forecast, feasible: Feasible) -> list[str]:
         f"at no more than {format_rate(feasible.ceiling.tok_s)} without drafts; "
         f"{_LIMITS[feasible.ceiling.limit]} limits it."
     )
-    if forecast.tok_s_with_ram:
+    if feasible.ram.short and not (feasible.ram.dense or feasible.ram.experts):
+        lines.append(f"RAM is about {format_size(feasible.ram.short)} short for the program itself.")
+    elif forecast.tok_s_with_ram:
         lines.append(
             f"RAM is {format_size(feasible.ram.short)} short, so weights will be read from the disk again and again; "
             f"with that much more, the ceiling would be {format_rate(forecast.tok_s_with_ram)}."

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from strata_jax.api import chat_edits
+from strata_jax.api import chat_edits, llama_flags
 from strata_jax.api.chat import Chat
 from strata_jax.api.parser import section
 from strata_jax.api.result import Result, Step
@@ -65,6 +66,11 @@ class Session:
                     pass
                 except StrataError as error:
                     say(f"error: {error}")
+                except (EOFError, BrokenPipeError):  # the user, or the reader of the answers, has left
+                    raise
+                except Exception:  # such as a card that is out of memory
+                    traceback.print_exc()
+                    say("that failed, but the conversation is kept")
 
     def _actions(self, first: str | None) -> Iterator[Callable[[], None]]:
         if first:
@@ -157,7 +163,8 @@ class Session:
         name, _, value = setting.partition(" ")
         if not value:
             raise StrataError("write it as /set OPTION VALUE")
-        change = {key_name(name.lstrip("-")): value.strip()}
+        flag, translate = llama_flags.meaning(name)
+        change = {key_name(flag.lstrip("-")): translate(value.strip())}
         self._chat = chat_edits.with_options(self._chat, change)
         self._options |= change
         say(f"{name} is now {value.strip()}")
