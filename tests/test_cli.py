@@ -102,6 +102,8 @@ def test_prompt_files(cli, tmp_path, encoding):
         (["--prompt", "a", "--config", "p4x3.yaml", "--strict"], "no GPU was found"),
         (["--prompt", "a", "--trace", "t.txt"], "trace must end in"),
         (["--chat", "--raw"], "need the chat template"),
+        (["other.GGUF"], "looks like a model; put -m before it"),
+        (["hi", "hf://org/repo"], "looks like a model"),
         (["--json=maybe"], "true or false"),
         (["one", "--prompt_file", "f"], "a second prompt"),
     ],
@@ -153,6 +155,11 @@ def test_text_that_the_locale_lacks_is_escaped(model, monkeypatch):
 
 def test_a_plain_argument_is_the_prompt(cli):
     assert cli("hi", "-n", 5).out == cli("--prompt", "hi", "--max_tokens", 5).out != cli("ho", "-n", 5).out
+
+
+def test_a_context_of_0_is_the_models_own(cli):
+    asked, cut = (json.loads(cli("hi", "--json", "-c", size).out)["effective"] for size in (0, 99_999))
+    assert asked["context"] == cut["context"] and not asked["notes"] and cut["notes"]
 
 
 def test_thinking_that_a_limit_cuts_says_what_to_raise(cli):

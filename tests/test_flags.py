@@ -127,6 +127,7 @@ def test_advice_names_only_flags_that_we_have(flag):
         (["--temper", "1"], "unknown flag '--temper'; did you mean '--temperature'?"),
         (["--max_token=1"], "unknown flag '--max_token'; did you mean '--max-tokens'?"),
         (["-model", "x"], "unknown flag '-model'; did you mean '--model'?"),
+        (["-sp"], "unknown flag '-sp'; see strata-jax generate --help"),
         (["-x"], "unknown flag '-x'; see strata-jax generate --help"),
         (["--mirostat", "1"], "unknown flag '--mirostat'; see strata-jax generate --help"),
         (["-m"], "argument --model: expected one argument"),

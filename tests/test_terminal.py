@@ -1,14 +1,17 @@
 """The commands as a person meets them, in a real pseudo-terminal."""
 
+import contextlib
 import json
 import os
 import re
+import subprocess
 import sys
 import termios
 from unittest import mock
 
 import pexpect
 import pytest
+from pexpect.fdpexpect import fdspawn
 
 import strata_jax
 from strata_jax.api.chat_folder import MANIFEST
@@ -31,12 +34,21 @@ def pasted(text):
     return "\x1b[200~" + text.replace("\n", "\r") + "\x1b[201~"
 
 
-def spawn(*args):
-    env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}  # nothing here reports the cursor
-    words = ["-m", "strata_jax", *map(str, args)]
-    child = pexpect.spawn(sys.executable, words, cwd=ROOT, env=env, encoding="utf-8", timeout=120)
-    child.delaybeforesend = None
-    return child
+@contextlib.contextmanager
+def spawn(*args, term="xterm"):
+    """pexpect's own would fork this process, with JAX's threads in it."""
+    env = os.environ | {"TERM": term, "PROMPT_TOOLKIT_NO_CPR": "1"}  # nothing here reports the cursor
+    log_in = "import os, runpy; os.login_tty(0); runpy.run_module('strata_jax', run_name='__main__')"
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-c", log_in, *map(str, args)]
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=ROOT, env=env)
+    os.close(theirs)
+    with process, fdspawn(ours, encoding="utf-8", timeout=120, use_poll=True) as child:
+        child.wait = process.wait
+        try:
+            yield child
+        finally:
+            process.kill()
 
 
 class Person:
@@ -166,17 +178,17 @@ def test_help_and_mistakes_leave_the_conversation_as_it_is(person, tmp_path):
         f"/load {tmp_path}": "not a saved conversation",
         f"/save {tmp_path}": "exists already",
         "/set max-tokens many": "must be an integer",
-        "/set top-k": "write it as /set OPTION VALUE",
+        "/set top-j": "unknown option",
     }.items():
         assert error in person.type(f"{line}\r", "error: .*\n")
     assert person.said() == ["/usr/bin is a path"]
 
 
-def test_set_takes_the_names_of_llama_cpp(person):
-    person.set(temp=0.5, n=-1)
+def test_set_takes_the_names_of_llama_cpp_and_restores_defaults(person):
+    person.set(temp=0.5, n=-1, regex="")
     person.messages()
     options = json.loads((person.folder / MANIFEST).read_text())["options"]
-    assert (options["temperature"], options["max_tokens"]) == (0.5, MAX_COUNT)
+    assert (options["temperature"], options["max_tokens"], options["regex"]) == (0.5, MAX_COUNT, None)
     person.set(temperature=0)
 
 
@@ -229,6 +241,13 @@ def test_leaving_restores_the_terminal(roomy):
         assert child.before.rfind("\x1b[?2004l") > child.before.rfind(MARKS_PASTES)
         assert termios.tcgetattr(child.child_fd)[3] & termios.ICANON
         assert child.wait() == 0
+
+
+def test_a_dumb_terminal_gets_no_codes(roomy):
+    with spawn("chat", "-m", roomy, "-c", CONTEXT, "-t", 1, "--regex", "[P-Z]{5}", term="dumb") as child:
+        child.expect_exact("> ")
+        shown = child.before + Person(child, None).send("hello\r")
+        assert "5 generated" in shown and "\x1b" not in shown
 
 
 def test_a_flag_of_llama_cpp_gets_one_line():

@@ -18,6 +18,8 @@ from strata_jax.base.settings import is_truth_value
 _END_OF_FLAGS = "--"
 _WITH_DIGITS = re.compile(r"(-[a-z])(\d+)")  # -n32
 _WITH_ANY_VALUE = re.compile(r"(--?[a-z][\w-]*)(?:=(.*))?", re.IGNORECASE | re.DOTALL)  # --top-k, --top-k=5
+_MODEL = re.compile(r"hf://\S+|\S+\.gguf", re.IGNORECASE)
+_LONGEST_SHORT = len("-xyz")  # of llama.cpp's short flags, which are near to any word
 _NEAR = 0.8  # by difflib's default, unrelated flags are near
 
 
@@ -75,7 +77,9 @@ class Spellings:
 
     def unexpected(self, words: str) -> StrataError:
         """For what is left of a command line that no flag takes."""
-        if not (flag := _as_flag(words.partition(" ")[0])):
+        first = words.partition(" ")[0]
+        refuse_model(first)
+        if not (flag := _as_flag(first)):
             return StrataError(
                 f"unexpected argument {brief(words)}; put quotes round a value that has spaces"
             )
@@ -88,10 +92,18 @@ class Spellings:
 
     def _nearest(self, name: str) -> list[str]:
         """Of the flags that the help shows, and so none of absl's."""
+        if len(name) <= _LONGEST_SHORT:
+            return []
         shown = [flag for flag, action in self._actions.items() if action.help != argparse.SUPPRESS]
         long = "--" + name.lstrip("-").lower().replace("_", "-")
-        begun = [flag for flag in shown if flag.startswith(long) and len(name) > len("-x")]
+        begun = [flag for flag in shown if flag.startswith(long)]
         return begun or difflib.get_close_matches(long, shown, cutoff=_NEAR)
+
+
+def refuse_model(word: str) -> None:
+    """Other programs take their model as a plain argument. Taken as a prompt, it would fetch the default one."""
+    if _MODEL.fullmatch(word) and not _as_flag(word):
+        raise StrataError(f"{brief(word)} looks like a model; put -m before it")
 
 
 def _is_value(word: str) -> bool:

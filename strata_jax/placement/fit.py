@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from strata_jax.base.config import Config, device_count
+from strata_jax.base.config import MAX_TOKENS, Config, device_count
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.models.model import Model
@@ -38,7 +38,11 @@ def fit_config(config: Config, model: Model, stages: int, notes: Notes) -> Confi
     if stages > depth:
         notes.differs(f"the model has {depth} layers, so it runs in {depth} stages, not {stages}")
         stages = depth
-    if context < config.context and config.context != Config.context:  # the default is cut silently
+    is_chosen = config.context not in (
+        Config.context,
+        MAX_TOKENS,
+    )  # the default and the most are cut silently
+    if context < config.context and is_chosen:
         notes.differs(f"context is {context}, the model's own limit, not {config.context}")
     count = stages * config.expert_shards
     memory = config.device_memory

@@ -7,9 +7,12 @@ import tty
 from collections.abc import Iterable, Iterator
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import Output, create_output
+from prompt_toolkit.output.plain_text import PlainTextOutput
+from prompt_toolkit.utils import is_dumb_terminal
 
 
 class Editor:
@@ -20,7 +23,7 @@ class Editor:
         keys.add("escape", "enter")(_break_line)  # Alt-Enter
         self._output, self._history = output, InMemoryHistory()
         self._messages: PromptSession[str] = PromptSession(
-            "> ", output=output, history=self._history, key_bindings=keys, enable_suspend=True
+            "> ", history=self._history, key_bindings=keys, enable_suspend=True
         )
 
     def read(self) -> str:
@@ -29,7 +32,7 @@ class Editor:
 
     def confirm(self, question: str) -> bool:
         try:
-            reply = self._ask(PromptSession(f"{question} [y/N] ", output=self._output))
+            reply = self._ask(PromptSession(f"{question} [y/N] "))
         except EOFError:  # it ends the question, and not the conversation
             return False
         return reply.strip().lower() in ("y", "yes")
@@ -51,11 +54,13 @@ def open_editor() -> Iterator[Editor]:
 
     In its usual mode it would cut a line at 4,095 bytes, and make a pasted line end look like Enter.
     """
-    output, usual = create_output(always_prefer_tty=True), termios.tcgetattr(sys.stdin)
+    output = PlainTextOutput(sys.stderr) if is_dumb_terminal() else create_output(always_prefer_tty=True)
+    usual = termios.tcgetattr(sys.stdin)
     try:
         tty.setcbreak(sys.stdin, termios.TCSANOW)
         _mark_pastes(output)
-        yield Editor(output)
+        with create_app_session(output=output):
+            yield Editor(output)
     finally:
         output.disable_bracketed_paste()
         output.flush()

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
+from strata_jax.api.spellings import refuse_model
 from strata_jax.base import files
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
@@ -21,6 +22,7 @@ def is_typed() -> bool:
 
 def given_text(args: Any) -> str | None:
     """The prompt that the command line has, or names the file of."""
+    refuse_model(args.plain_prompt or "")
     has_flag = any(given is not None for given in (args.prompt, args.prompt_file, args.prompt_ids))
     if has_flag and args.plain_prompt is not None:
         raise StrataError(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from strata_jax.api import chat_edits, llama_flags
 from strata_jax.api.chat import Chat
+from strata_jax.api.options import Options
 from strata_jax.api.parser import section
 from strata_jax.api.result import Result, Step
 from strata_jax.base.errors import PromptTooLong, StrataError, unknown
@@ -49,7 +50,9 @@ class Session:
             "/load": _Command(self._load, "go on with a saved one, in place of this one", "FOLDER"),
             "/undo": _Command(self._undo, "forget the last message and its answer"),
             "/clear": _Command(self._clear, "forget all but the system prompt"),
-            "/set": _Command(self._set, "change an option, as in /set max-tokens 4096", "OPTION VALUE"),
+            "/set": _Command(
+                self._set, "as in /set max-tokens 4096; no value means the default", "OPTION [VALUE]"
+            ),
             "/help": _Command(self._help, "show this"),
             "/exit": _Command(_leave, "leave"),
         }
@@ -161,18 +164,17 @@ class Session:
 
     def _set(self, setting: str) -> None:
         name, _, value = setting.partition(" ")
-        if not value:
-            raise StrataError("write it as /set OPTION VALUE")
         flag, translate = llama_flags.meaning(name)
-        change = {key_name(flag.lstrip("-")): translate(value.strip())}
+        option, value = key_name(flag.lstrip("-")), value.strip()
+        change = {option: translate(value) if value else vars(Options()).get(option)}
         self._chat = chat_edits.with_options(self._chat, change)
         self._options |= change
-        say(f"{name} is now {value.strip()}")
+        say(f"{name} is now {value or 'at its default'}")
 
     def _help(self) -> None:
         commands = {f"{name} {command.argument}": command.purpose for name, command in self._commands.items()}
         for title, rows in {"commands": commands, "keys": _KEYS}.items():
-            print(section(title, [f"{name:<20}{purpose}" for name, purpose in rows.items()]), file=sys.stderr)
+            print(section(title, [f"{name:<22}{purpose}" for name, purpose in rows.items()]), file=sys.stderr)
 
     def _report(self, done: str) -> None:
         say(f"{done}; the conversation has {chat_edits.count_turns(self._chat)} turn(s)")

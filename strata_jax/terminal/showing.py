@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any, Self
 
+from prompt_toolkit.utils import is_dumb_terminal
+
 from strata_jax.api.result import Result, Step, summarize
 from strata_jax.base.notes import say
 from strata_jax.terminal.outputs import write_trace
@@ -68,7 +70,8 @@ def _more_than(length: int) -> int:
 
 
 def _show_thinking(text: str) -> None:
-    print(f"{_FAINT}{text}{_NORMAL}" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
+    has_styles = sys.stderr.isatty() and not is_dumb_terminal()
+    print(f"{_FAINT}{text}{_NORMAL}" if has_styles else text, end="", file=sys.stderr, flush=True)
 
 
 def _end_thinking() -> None:
