@@ -15,7 +15,7 @@ using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using Numbers = ffi::Span<const int64_t>;
 
-// In the order of INSTRUCTION_SETS in library.py.
+// In the order of INSTRUCTION_SETS in sources.py.
 enum InstructionSet { kPortable, kAvx2, kAvxVnni, kAvx512, kInstructionSets };
 inline const Kernels* instruction_sets[kInstructionSets];
 

@@ -157,6 +157,8 @@ struct KNibbles {
   static STRATA_INLINE void decode(auto in, auto& out) {
     Four head = in.words(0);  // the scale and the low, then six bits of step for each of them and each group
     Floats scale = to_floats(low_halves(head[0])), low = -to_floats(low_halves(head[0] >> 16));
+    // Groups 0 to 3 have theirs in one byte. A later one has four bits in the last word, and two on top of
+    // that byte.
     auto step = [&](int of_low, int g) STRATA_INLINED {
       Words first = head[1 + of_low];
       return byte_at(g < 4 ? fields(first, 0, 63) : nibbles(head[3], of_low) | move_fields(first, 6, 4, 3),

@@ -11,8 +11,6 @@
 
 namespace strata {
 
-constexpr int64_t kStretch = 1024;
-
 inline size_t padded_bytes(int64_t cols) { return round_up(cols, kLanes) * sizeof(float); }
 
 inline void pad(const float* x, int64_t cols, void* packed) {

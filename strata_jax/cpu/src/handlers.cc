@@ -1,13 +1,9 @@
-// The XLA FFI handlers, and the few plain functions that Python calls through ctypes.
+// The XLA FFI handlers.
 //
 // Shapes are checked by the Python bindings. Every handler writes the live rows only.
 #include <algorithm>
 #include <numeric>
 #include <vector>
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
 
 #include "bindings.h"
 
@@ -265,37 +261,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(strata_delta, DeltaRule,
                                   .Ret<F32>()
                                   .Ret<F32>());
 #pragma GCC visibility pop
-
-STRATA_EXPORT bool strata_cpu_runs(int set) {
-#if defined(__x86_64__)
-#define HAS __builtin_cpu_supports
-  bool avx2 = HAS("avx2") && HAS("fma");
-  bool avx512 = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
-#undef HAS
-  constexpr unsigned kExtendedFeatures = 7;  // CPUID's leaf
-  unsigned features = 0, unused;             // Clang before 18 has no name for AVX-VNNI
-  bool avx_vnni = __get_cpuid_count(kExtendedFeatures, 1, &features, &unused, &unused, &unused) &&
-                  (features & bit_AVXVNNI);
-  if (set == kAvx2) return avx2;
-  if (set == kAvxVnni) return avx2 && avx_vnni;
-  if (set == kAvx512) return avx2 && avx512;
-#endif
-  return set == kPortable;
-}
-
-STRATA_EXPORT bool strata_cpu_is_intel() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
-
-STRATA_EXPORT void strata_install(int set, const Kernels* kernels) { instruction_sets[set] = kernels; }
-STRATA_EXPORT void strata_set_codebook(int set, int type, const int8_t* levels) {
-  instruction_sets[set]->of_type(type)->set_codebook(levels);
-}
-STRATA_EXPORT void strata_count_busy_threads(int change) { count_busy_threads(change); }
-STRATA_EXPORT int64_t strata_calls(int counter) { return calls[counter]; }
 
 }  // namespace strata

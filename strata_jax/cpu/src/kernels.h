@@ -34,6 +34,9 @@ constexpr int64_t kMostLanes = 16;
 // A range of a matrix's rows starts at a multiple of this.
 constexpr int64_t kRowStep = 32;
 
+// Products take long rows about this many columns at a time.
+constexpr int64_t kStretch = 1024;
+
 // out[r][i] = w[i] . x[r] for first <= i < last and r < count.
 struct Product {
   Matrix w;

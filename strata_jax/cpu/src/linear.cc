@@ -13,7 +13,6 @@ namespace {
 constexpr int64_t kBatch = 256, kBatchBytes = 256 << 10;
 constexpr int64_t kTile = 4;                // activation rows that a product takes at once
 constexpr int64_t kLeastBatch = 2 * kTile;  // or decoding the weights would outweigh the products
-constexpr int64_t kStretch = 1024;          // products take long rows about this many columns at a time
 
 const TypeKernels& kernels_of(Runner run, const Matrix& w) { return *run.kernels.of_type(w.type); }
 

@@ -38,11 +38,11 @@ class Row {
   // Short stretches are added in floats, and their sums in a double.
   template <class Term>
   double sum(Term term) const {
-    constexpr int64_t kStretch = 128;
+    constexpr int64_t kVectorsPerSum = 128;
     double total = 0;
-    for (int64_t first = 0; first < vectors_; first += kStretch) {
+    for (int64_t first = 0; first < vectors_; first += kVectorsPerSum) {
       Floats sums[4] = {};
-      for (int64_t i = first; i < std::min(vectors_, first + kStretch); i += 4) {
+      for (int64_t i = first; i < std::min(vectors_, first + kVectorsPerSum); i += 4) {
         STRATA_UNROLL for (int j = 0; j < 4; ++j) sums[j] += term(data_[i + j]);
       }
       total += across(sums[0] + sums[1] + sums[2] + sums[3], [](Floats a, Floats b) { return a + b; })[0];

@@ -1,4 +1,4 @@
-// Aligned working memory that is kept between calls, so that a decode step allocates nothing.
+// Aligned working memory that is kept between calls, so that a decode step allocates no large buffer.
 #pragma once
 
 #include <cstddef>
