@@ -61,21 +61,23 @@ class _Cursor:
 
     def __init__(self, stream: BinaryIO, size: int) -> None:
         self._stream, self._size = stream, size
+        self._end = min(size, MAX_HEADER_BYTES)
         self.at = 0
         self._items = 0
 
     def take(self, size: int) -> bytes:
         self.at += size
-        if self.at > self._size:
-            raise HeaderCutShort("is cut short in its header; download it again")
-        if self.at > MAX_HEADER_BYTES:
-            raise StrataError(
-                f"is damaged: its header is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB"
-            )
+        if self.at > self._end:
+            raise self._past_the_end()
         data = self._stream.read(size)
         if len(data) < size:
             raise HeaderCutShort("was cut short while its header was read")
         return data
+
+    def _past_the_end(self) -> StrataError:
+        if self.at > self._size:
+            return HeaderCutShort("is cut short in its header; download it again")
+        return StrataError(f"is damaged: its header is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB")
 
     def scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
@@ -87,10 +89,20 @@ class _Cursor:
         return count
 
     def string(self) -> str:
-        (size,) = _LENGTH.unpack(self.take(_LENGTH.size))
-        if size > MAX_HEADER_BYTES:
-            raise StrataError(f"is damaged: its header claims a string of {size:,} bytes")
-        return self.take(size).decode(errors="replace")
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has half a million, so each takes one read: its own bytes and the next one's length."""
+        texts: list[str] = []
+        length = self.take(_LENGTH.size) if count else b""
+        for later in reversed(range(count)):
+            (size,) = _LENGTH.unpack(length)
+            if size > MAX_HEADER_BYTES:
+                raise StrataError(f"is damaged: its header claims a string of {size:,} bytes")
+            data = self.take(size + _LENGTH.size if later else size)
+            texts.append(data[:size].decode("utf-8", "replace"))
+            length = data[size:]
+        return texts
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -104,7 +116,7 @@ class _Cursor:
             if self._items > MAX_ITEMS:
                 raise StrataError(f"is damaged: its lists have more than the limit of {MAX_ITEMS:,} items")
             if kind == _STRING:
-                return [self.string() for _ in range(count)]
+                return self.strings(count)
             if kind in _SCALARS:
                 dtype = np.dtype(f"<{_SCALARS[kind]}")
                 return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
