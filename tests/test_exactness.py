@@ -142,7 +142,13 @@ def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, unoptimized, name):
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"draft": "mtp", "spec_min_p": 0}, {"draft": "mtp", "spec_min_p": 0, "mtp_norm": "joint"}]
+    "keys",
+    [
+        {"draft": "auto"},
+        {"draft": "suffix"},
+        {"draft": "mtp", "spec_min_p": 0},
+        {"draft": "mtp", "spec_min_p": 0, "mtp_norm": "joint"},
+    ],
 )
 def test_built_in_drafters_change_nothing(load, keys):
     """The model is made to repeat itself at times, or the default drafter would have nothing to propose."""
@@ -153,7 +159,11 @@ def test_built_in_drafters_change_nothing(load, keys):
     options = {"max_tokens": 60, "ignore_eos": True, "logits_processor": repeat}
     got = run(load("qwen4exp", devices=2, **keys), PROMPT, **options)
     assert_same(got, run(load("qwen4exp", draft="none"), PROMPT, **options))
-    assert got[0].counters.accepted < got[0].counters.drafted and (keys or got[0].counters.accepted)
+    counters = got[0].counters
+    if keys["draft"] != "mtp":  # whose random weights may never be right
+        assert counters.accepted
+    if keys["draft"] != "auto":  # which goes by the clock, and so may skip the drafts that would fail
+        assert counters.accepted < counters.drafted
 
 
 def test_a_batch_gives_each_prompt_its_own_tokens(load):

@@ -43,8 +43,11 @@ _DeviceIds = Annotated[
     such_that(lambda ids: len(ids) <= _MAX_DEVICES, f"a list of up to {_MAX_DEVICES} ids"),
 ]
 _Sizes = settings.OneOrList[Size, settings.Some[Size]]
+_Card = Annotated[
+    str, BeforeValidator(settings.word), such_that(re.compile(r"[\w .@/-]{1,64}").fullmatch, "a card's name")
+]
 _Cards = Annotated[
-    settings.Some[Annotated[str, BeforeValidator(settings.word)]],
+    settings.Some[_Card],
     such_that(lambda names: len(names) <= _MAX_DEVICES, f"a list of up to {_MAX_DEVICES} cards"),
 ]
 _Split = Annotated[

@@ -195,6 +195,8 @@ def _items(value: Any) -> list[Any]:
     """`19,37`, `[19, 37]` or a Python sequence."""
     if isinstance(value, _SEQUENCES):
         items: list[Any] = list(itertools.islice(value, MAX_ITEMS + 1))
+    elif isinstance(value, int):  # the text of a vast one has commas
+        items = [value]
     else:
         text = _text(value).strip().strip("[]()").strip().removesuffix(",")
         items = text.split(",", MAX_ITEMS) if text else []
