@@ -38,6 +38,7 @@ def pasted(text):
 def spawn(*args, term="xterm"):
     """pexpect's own would fork this process, with JAX's threads in it."""
     env = os.environ | {"TERM": term, "PROMPT_TOOLKIT_NO_CPR": "1"}  # nothing here reports the cursor
+    env.pop("PYTHONPATH", None)  # CI has CUDA's plugin there, which logs that it finds no driver
     log_in = "import os, runpy; os.login_tty(0); runpy.run_module('strata_jax', run_name='__main__')"
     ours, theirs = os.openpty()
     command = [sys.executable, "-c", log_in, *map(str, args)]
