@@ -68,9 +68,8 @@ class Spellings:
         name, translate = self._meanings[_key(flag.name)]
         value, action = flag.value, self._actions[name]
         if value is None and action.const is True and action.nargs == argparse.OPTIONAL:
-            value = (
-                rest.popleft() if rest and is_truth_value(rest[0]) else "true"
-            )  # a prompt may follow a switch
+            # A prompt may follow a switch.
+            value = rest.popleft() if rest and is_truth_value(rest[0]) else "true"
         elif value is None and action.nargs is None and rest and _is_value(rest[0]):
             value = rest.popleft()
         return name if value is None else f"{name}={translate(value)}"
