@@ -2,12 +2,12 @@
 
 import collections
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from strata_jax.weights.found import DiskNeed
+from strata_jax.weights.room import free_bytes
 
 
 class Disk(NamedTuple):
@@ -38,10 +38,9 @@ def _existing(folder: Path) -> Path:
 
 
 def _disk(needs: list[DiskNeed]) -> Disk:
-    usage = shutil.disk_usage(_existing(needs[0].folder))
     return Disk(
         needs[0].folder,
         to_download=sum(need.size for need in needs if need.purpose == "download"),
         to_import=sum(need.size for need in needs if need.purpose == "import"),
-        free=usage.free if usage.total else None,
+        free=free_bytes(_existing(needs[0].folder)),
     )

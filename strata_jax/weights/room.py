@@ -12,18 +12,22 @@ def no_room(folder: Pathlike, cause: object, variable: str) -> StrataError:
     return StrataError(f"cannot write to {folder}: {cause}; set {variable} to a writable folder with room")
 
 
+def free_bytes(folder: Path) -> int | None:
+    """None on those network file systems that report no sizes."""
+    disk = shutil.disk_usage(folder)
+    return disk.free if disk.total else None
+
+
 def check_room(folder: str | Path, size: int, variable: str) -> None:
     """Makes the folder. `variable` is the environment variable that would move it."""
     try:
         path = user_path(folder)
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-        disk = shutil.disk_usage(path)
+        free = free_bytes(path)
     except OSError as error:
         raise no_room(folder, error.strerror, variable) from None
     except StrataError as error:
         raise no_room(folder, error, variable) from None
-    if disk.total and disk.free < size:  # some network file systems report no sizes
-        raise no_room(
-            folder, f"{size / 1e9:.2f} GB are needed, and {disk.free / 1e9:.2f} GB are free", variable
-        )
+    if free is not None and free < size:
+        raise no_room(folder, f"{size / 1e9:.2f} GB are needed, and {free / 1e9:.2f} GB are free", variable)
