@@ -31,6 +31,7 @@ from strata_jax.ops import checks, choice, mixer_checks
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import Route
 from strata_jax.ops.pallas import PallasKernels
+from strata_jax.ops.random_operands import random_weights
 from strata_jax.ops.specs import (
     GELU,
     ActivationSpec,
@@ -106,7 +107,7 @@ VARIANTS: list[Spec] = [
 def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
     rng = np.random.default_rng(0)
     head = 32 if toy else 256
-    weights = [checks.random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
+    weights = [random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
     specs = every_spec(head, head // 2) + ([] if toy else VARIANTS)
     needs = choice.Needs(weights=weights, kv="int8", specs=specs)
     suites = choice.suites_for(kernels, needs)

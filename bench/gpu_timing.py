@@ -11,12 +11,12 @@ import numpy as np
 
 from bench import measure
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops.checks import random_weights
 from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.random_operands import random_weights
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.specs import AttentionSpec, DeltaSpec
 from strata_jax.placement.sizes import nbytes

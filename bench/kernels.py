@@ -13,9 +13,9 @@ from pallas_kernels.formats import FORMATS
 from strata_jax.api import cli
 from strata_jax.base.errors import unknown
 from strata_jax.cpu import library
-from strata_jax.ops.checks import random_weights
 from strata_jax.ops.copies import Copies
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.random_operands import random_weights
 
 _WIDTH, _COUNTS = 2560, (1, 4, 8)
 

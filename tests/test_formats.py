@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops import checks
+from strata_jax.ops import checks, product_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.random_operands import random_weights
 from tests import tiny
 from tests.conftest import DATA
 
@@ -37,16 +38,16 @@ def test_decoder_reads_every_codebook_entry(name):
 
 @pytest.mark.parametrize("name", ["F32", "Q2_0", "IQ1_M"])
 def test_reference_products_match_numpy(unoptimized, name):
-    assert checks.worst_error(Kernels(), checks.linear_cases(FORMATS[name])) < 5e-6
+    assert checks.worst_error(Kernels(), product_checks.linear_cases(FORMATS[name])) < 5e-6
 
 
 def test_a_tall_matrix_is_multiplied_in_slabs(monkeypatch):
     monkeypatch.setattr("strata_jax.ops.linear.SLAB", 13 * 256)
-    assert checks.worst_error(Kernels(), checks.linear_cases(FORMATS["Q8_0"], width=256)) < 5e-6
+    assert checks.worst_error(Kernels(), product_checks.linear_cases(FORMATS["Q8_0"], width=256)) < 5e-6
 
 
 def test_a_misaligned_slice_reaches_the_device_without_a_copy():
-    stack = checks.random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 3, 10, 64)[:, 5:]
+    stack = random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 3, 10, 64)[:, 5:]
     assert stack.data.ctypes.data % 64
     placed = jax.device_put(stack.in_place())
     assert placed.data.unsafe_buffer_pointer() + 2 * placed.span.offset == stack.data.ctypes.data

@@ -9,10 +9,11 @@ import pytest
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.cpu import library
-from strata_jax.ops import checks, mixer_checks, step_checks
+from strata_jax.ops import checks, mixer_checks, product_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.native import NativeKernels
+from strata_jax.ops.random_operands import random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.rowwise import Rotation
 from strata_jax.ops.specs import (
@@ -67,7 +68,7 @@ def test_where_the_pages_lie_changes_no_bit(unoptimized, kernels):
 
 @pytest.mark.parametrize("kernels", [Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
 def test_operands_that_are_constants_of_a_program(unoptimized, kernels):
-    for case in checks.linear_cases(FORMATS["Q8_0"]):
+    for case in product_checks.linear_cases(FORMATS["Q8_0"]):
         operands = jax.device_put(case.operands(kernels))
         closed = case._replace(function=functools.partial(with_constants, case.function, operands))
         assert checks.relative_error(closed.run(kernels), case.run(kernels)) < 5e-6
@@ -93,7 +94,7 @@ def test_a_store_follows_the_page_table_and_stops_at_its_end():
             for spec in ATTENTIONS
         ),
         *((functools.partial(step_checks.balanced_routing_cases, spec), "rowwise") for spec in BALANCED),
-        *((functools.partial(checks.activation_cases, spec), "experts") for spec in (CLAMPED, GELU)),
+        *((functools.partial(product_checks.activation_cases, spec), "experts") for spec in (CLAMPED, GELU)),
         (mixer_checks.by_head_cases, "dense"),
     ],
     ids=["sliding", "latent", "groups", "softmax", "clamped", "gelu", "by_head"],
@@ -212,9 +213,7 @@ def test_experts_of_any_type_can_be_offloaded(load, tmp_path):
         "1.ffn_down": "NVFP4",
     }
     arrays = {
-        f"blk.{name}_exps.weight": checks.random_weights(
-            rng, FORMATS[type], *outward if "down" in name else inward
-        )
+        f"blk.{name}_exps.weight": random_weights(rng, FORMATS[type], *outward if "down" in name else inward)
         for name, type in types.items()
     }
     path = tiny.build(tmp_path / "odd.gguf", "quantized", arrays=arrays)

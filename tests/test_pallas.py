@@ -15,11 +15,12 @@ from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
 from strata_jax import StrataError
 from strata_jax.base.notes import Notes
-from strata_jax.ops import checks, choice, mixer_checks, step_checks
+from strata_jax.ops import checks, choice, mixer_checks, product_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import GLU
 from strata_jax.ops.pallas import PallasKernels
+from strata_jax.ops.random_operands import exact_rows, normal, random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.specs import AttentionSpec, DeltaSpec, GateSpec, IndexerSpec, RouterSpec
 from tests import tiny
@@ -56,8 +57,8 @@ def dense(kernels, x, weights, rows):
 def test_every_type_is_decoded_from_its_planes(name):
     """The rows do not fill a panel, and the blocks neither their loose words nor the last step."""
     rng, format = np.random.default_rng(0), FORMATS[name]
-    weight = checks.random_weights(rng, format, 43, 3 * max(format.block_size, 32))
-    x, floats = checks.exact_rows(rng, 1, weight.shape[1]), np.asarray(checks.dequantize(weight))
+    weight = random_weights(rng, format, 43, 3 * max(format.block_size, 32))
+    x, floats = exact_rows(rng, 1, weight.shape[1]), np.asarray(product_checks.dequantize(weight))
     case = checks.Case(dense, (x, [weight], window(1, 1)), 1, [x @ floats.T])
     assert launches(case) == ["round_rows", f"matvec_{name.lower()}"][format.is_float :]
     assert case.error(KERNELS) < 5e-6
@@ -84,7 +85,7 @@ def test_planes_take_the_bytes_of_the_file():
 
 
 def check_products(name, kernels, chunk_only=False):
-    cases = checks.linear_cases(FORMATS[name], heights=[44], int8=kernels.rounds_to_int8)
+    cases = product_checks.linear_cases(FORMATS[name], heights=[44], int8=kernels.rounds_to_int8)
     for case, is_chunk in list(zip(cases, (False, True), strict=True))[chunk_only:]:
         on_tensor_cores = is_chunk and name != "F32" and kernels is KERNELS
         assert kinds(case, kernels) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "glu"})
@@ -106,11 +107,11 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
     rng = np.random.default_rng(0)
 
     def weights(name, *shape):
-        return checks.random_weights(rng, FORMATS[name], *shape)
+        return random_weights(rng, FORMATS[name], *shape)
 
     network = GLU(weights("BF16", 32, 64), weights("Q4_1", 32, 64), weights("Q8_0", 64, 32))
     stack = GLU(weights("Q8_0", 3, 32, 64), weights("Q8_0", 3, 32, 64), weights("F16", 3, 64, 32))
-    x, ids = checks.normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32)
+    x, ids = normal(rng, 8, 64), rng.integers(-1, 3, (8, 2), np.int32)
 
     def three_ways(kernels, x, ids, network, stack, rows):
         return (
@@ -134,11 +135,11 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
 
 def test_the_rows_give_the_same_unrolled_as_on_a_card(monkeypatch):
     rng, looped, calls = np.random.default_rng(0), products._for_each_live, []
-    weight = checks.random_weights(rng, FORMATS["Q8_0"], 5, 32)  # a shape that no other test has traced
+    weight = random_weights(rng, FORMATS["Q8_0"], 5, 32)  # a shape that no other test has traced
     monkeypatch.setattr(
         products, "_for_each_live", lambda *args, unroll: calls.append(unroll) or looped(*args, unroll=True)
     )
-    x = checks.exact_rows(rng, 8, 32)
+    x = exact_rows(rng, 8, 32)
     cases = [checks.Case(dense, (x, [weight], window(count)), count) for count in (1, 5, 8)]
     assert checks.worst_error(KERNELS, cases) < 5e-6 and calls
 
@@ -157,7 +158,7 @@ def test_a_row_past_the_page_table_is_dropped():
 @pytest.mark.parametrize("name", ["BF16", "Q8_0"])
 def test_a_router_takes_its_input_unrounded(name):
     rng = np.random.default_rng(0)
-    x, router = checks.normal(rng, 12, 64), checks.random_weights(rng, FORMATS[name], 8, 64)
+    x, router = normal(rng, 12, 64), random_weights(rng, FORMATS[name], 8, 64)
     args = x, [router], Rows.of([Run(0, 11, 0)], 12, prefill=True)
     case = checks.Case(lambda kernels, *args: kernels.score(*args), args, 11)
     assert kinds(case) == {"matvec"} and case.error(KERNELS) < 5e-6
@@ -165,7 +166,7 @@ def test_a_router_takes_its_input_unrounded(name):
 
 def test_f16_operands_do_not_overflow():
     rng = np.random.default_rng(0)
-    x, weight = 1e6 * checks.normal(rng, 16, 64), checks.random_weights(rng, FORMATS["F16"], 8, 64)
+    x, weight = 1e6 * normal(rng, 16, 64), random_weights(rng, FORMATS["F16"], 8, 64)
     case = checks.Case(dense, (x, [weight], Rows.of([Run(0, 16, 0)], 16, prefill=True)), 16)
     assert kinds(case) == {"matmul"} and case.error(KERNELS) < F16_STEP
 
@@ -194,14 +195,14 @@ def test_each_head_meets_its_own_matrix():
 
 
 def test_scales_biases_and_limits():
-    window, chunk = checks.activation_cases(CLAMPED)
+    window, chunk = product_checks.activation_cases(CLAMPED)
     assert kinds(window) == {"glu", "matvec"} and window.error(KERNELS) < 5e-6
     assert kinds(chunk) == {"matmul"} and chunk.error(KERNELS) < 2 * F16_STEP
 
 
 def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
     rng, heads = np.random.default_rng(0), 8
-    pools, q = checks.normal(rng, 2, 48, heads, PAGE, 16), checks.normal(rng, 2, heads, 16) / 2
+    pools, q = normal(rng, 2, 48, heads, PAGE, 16), normal(rng, 2, heads, 16) / 2
 
     def attend(kernels, *args):
         return kernels.attend(AttentionSpec(width=16), *args)
@@ -219,7 +220,7 @@ def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
 def test_blocks_are_chosen_as_the_reference_chooses_them():
     """Across several steps of the kernel, with ties at the cut, and with too few blocks to drop any."""
     rng = np.random.default_rng(0)
-    q, keys = checks.normal(rng, 4, 2, 16), checks.normal(rng, 150, 16, 16)
+    q, keys = normal(rng, 4, 2, 16), normal(rng, 150, 16, 16)
     pages = rng.permutation(150).reshape(2, 75)
     q[0], keys[pages[0]] = np.round(q[0]), np.round(keys[pages[0]])
     rows = Rows.of([Run(4700, 1, 0, 0), Run(4000, 1, 0, 1), Run(45, 1, 0, 1)], 4, pages=pages)
@@ -258,7 +259,7 @@ def test_fused_steps(cases, kernel, tolerance):
 def test_a_nan_survives_the_rounding():
     x = np.ones((1, 96), np.float32)
     x[0, 40] = np.nan
-    weight = checks.random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 43, 96)
+    weight = random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 43, 96)
     assert np.isnan(checks.Case(dense, (x, [weight], window(1, 1)), 1).run(KERNELS)).all()
 
 

@@ -9,9 +9,10 @@ import pytest
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.cpu import library
-from strata_jax.ops import checks
+from strata_jax.ops import checks, product_checks
 from strata_jax.ops.copies import Copies
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.ops.random_operands import _SCALES, random_weights
 from tests import tiny
 from tests.conftest import DATA
 from tests.test_native import SETS, dense, rows_of
@@ -52,7 +53,7 @@ def test_every_weight_matches_ggml_and_the_reference(name):
 def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
     format, rng = FORMATS[name], np.random.default_rng(0)
     for width in [w for w in (20, 160, 320, 1280) if w % format.block_size == 0]:
-        weights, x = checks.random_weights(rng, format, 150, width), exact_inputs(rng, 8, width)
+        weights, x = random_weights(rng, format, 150, width), exact_inputs(rng, 8, width)
         want = x.astype(np.float64) @ every_weight(SETS[-1], weights).T
         for kernels in SETS:
             together = np.asarray(dense(kernels, x, weights, rows_of(8)))
@@ -70,7 +71,7 @@ def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
     )  # a sanitizer guards its ends
     rng = np.random.default_rng(0)
     weights, x = (
-        checks.random_weights(rng, FORMATS[name], 150, 1280),
+        random_weights(rng, FORMATS[name], 150, 1280),
         rng.standard_normal((24, 1280), np.float32),
     )
 
@@ -101,7 +102,7 @@ def test_the_largest_sums_do_not_overflow(name):
     some = tiny.random_blocks(name, 256, 256).data.view(np.uint8).reshape(256, -1, format.block_bytes)
     filled = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None, None], some.shape).copy()
     scales = {"IQ1_M": [55], "MXFP4": [0], "NVFP4": [0, 1, 2, 3]}.get(name)
-    scales = scales or [at + i for at in checks._SCALES.get(name, (0,)) for i in (0, 1)]
+    scales = scales or [at + i for at in _SCALES.get(name, (0,)) for i in (0, 1)]
     filled[..., scales] = some[..., scales]
     weights = QuantizedArray(filled.reshape(256, -1).view(format.word), format)
     floats = every_weight(SETS[-1], weights).astype(np.float64)
@@ -116,7 +117,7 @@ def test_experts(name, tolerance):
     """Block types round their inputs to int8 twice, by up to 0.4% of a group's largest each time."""
     before = library.calls()["experts"]
     for kernels in SETS:
-        assert checks.worst_error(kernels, checks.linear_cases(FORMATS[name])) < tolerance
+        assert checks.worst_error(kernels, product_checks.linear_cases(FORMATS[name])) < tolerance
     assert library.calls()["experts"] == before + 2 * len(SETS)
 
 

@@ -21,7 +21,7 @@ from bench.synthetic.vocabulary import (
 )
 from bench.synthetic.vocabulary import SIZE as VOCABULARY
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops.checks import random_weights
+from strata_jax.ops.random_operands import random_weights
 
 TEXTS = ["", "the other's  123 1234\n\n", "cafe\u0301 雪 🦊", "IT'S in.\n\t x  ", "<|im_start|>a<think> the"]
 

@@ -13,7 +13,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.base.paths import cache_folder
 from strata_jax.cpu import library
-from strata_jax.ops import checks, mixer_checks, step_checks
+from strata_jax.ops import checks, mixer_checks, product_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -144,7 +144,7 @@ def _suites_of(spec: Spec, kv: str) -> list[Suite]:
         case BalancedRouterSpec():
             return [lambda: step_checks.balanced_routing_cases(spec)]
         case ActivationSpec():
-            return [lambda: checks.activation_cases(spec)]
+            return [lambda: product_checks.activation_cases(spec)]
         case StreamsSpec():
             return [step_checks.stream_cases]
     raise NotImplementedError(f"{spec} has no start-up check")
@@ -158,7 +158,7 @@ def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
     """By the names that `PallasKernels.failed` knows."""
     suites: dict[str, Suite] = {
         weight.format.name: functools.partial(
-            checks.linear_cases, weight.format, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
+            product_checks.linear_cases, weight.format, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
         )
         for weight in needs.weights
     }

@@ -1,9 +1,9 @@
-"""Random cases for attention and the delta net. `checks.py` has those for products."""
+"""Random cases for attention and the delta net."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,24 +12,15 @@ import numpy as np
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.ops.attention import Sparsity
-from strata_jax.ops.checks import Case, exact_rows, first_rows, normal, random_weights
+from strata_jax.ops.checks import Case
 from strata_jax.ops.delta import Replay, Steps
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.random_operands import exact_rows, first_rows, normal, random_weights, scrambled_pages
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.specs import AttentionSpec, DeltaSpec, IndexerSpec
 
 _LONGEST_WINDOW = 100  # so that it slides within a case's sequence
-
-
-def scrambled_pages(rng: np.random.Generator, lengths: Sequence[int], width: int, pool: int) -> np.ndarray:
-    """A page table for sequences of these lengths. Entries past a sequence's end name a page that none has."""
-    spare, *free = rng.permutation(pool)
-    table = np.full((len(lengths), width), spare, np.int32)
-    for entries, length in zip(table, lengths, strict=True):
-        for index in range(math.ceil(length / PAGE)):
-            entries[index] = free.pop()
-    return table
 
 
 def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8) -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""Random cases for the fused steps of a window. `checks.py` has those for products."""
+"""Random cases for the fused steps of a window."""
 
 import functools
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops.checks import Case, normal, random_weights
+from strata_jax.ops.checks import Case
 from strata_jax.ops.delta import Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.mixer_checks import scrambled_pages
+from strata_jax.ops.random_operands import normal, random_weights, scrambled_pages
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.rowwise import Heads, Rotation
 from strata_jax.ops.specs import AttentionSpec, BalancedRouterSpec, DeltaSpec, GateSpec, RouterSpec
