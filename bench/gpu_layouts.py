@@ -15,10 +15,10 @@ from bench.synthetic.shape import Shape
 from bench.synthetic.tensors import tensors
 from strata_jax import Config, StrataError
 from strata_jax.base.notes import Notes
+from strata_jax.base.sizes import format_size
 from strata_jax.cpu import machine
 from strata_jax.placement import pools
 from strata_jax.placement.layout import lay_out
-from strata_jax.placement.memory_plan import format_size
 
 _STAGE_MEMORY = 7 << 30  # what an 8 GiB card's pool holds, with a little to spare
 FEWEST_LAYERS = 3  # one for each stage

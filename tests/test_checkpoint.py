@@ -72,10 +72,16 @@ def test_a_failed_conversion_leaves_nothing(model, tmp_path, monkeypatch):
     monkeypatch.setattr(orbax_arrays, "save_raw", interrupt)
     with pytest.raises(KeyboardInterrupt):
         write_checkpoint(source, tmp_path / "c")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
-    with pytest.raises(StrataError, match="GB free"):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**9, free=200_000))
+    with pytest.raises(StrataError, match=r"the disk has 0\.2 MB free"):
         write_checkpoint(source, tmp_path / "c")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_disk_that_reports_no_sizes_is_not_taken_for_full(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=0, free=0))
+    write_checkpoint(open_gguf(model("llama")), tmp_path / "c")
+    assert (tmp_path / "c" / "parts").is_dir()
 
 
 def test_damage_and_later_versions_are_named(model, load, tmp_path):

@@ -1,6 +1,7 @@
 """Names in the hub, with the real client against a hub on loopback, and with no hub at all."""
 
 import pwd
+import re
 import shutil
 import socket
 
@@ -99,7 +100,7 @@ def test_only_what_is_needed_is_downloaded_and_the_import_is_kept(granite, serve
     sent = serve(granite)
     first = open_model(REPO).path
     assert set(sent) == needed and sent[-2:] == weights
-    assert capsys.readouterr().err.startswith("strata-jax: downloading 0.00 GB")
+    assert re.match(r"strata-jax: downloading \d\.\d MB", capsys.readouterr().err)
     assert open_model(REPO).path == first and len(sent) == len(needed)
 
 
@@ -240,7 +241,7 @@ def test_each_form_downloads_its_file_alone_and_then_works_offline(sizes, serve,
 
 def test_several_sizes_are_listed_and_none_is_downloaded(sizes, serve):
     sent = serve(sizes)
-    assert_refused("org/repo", rf"has 3 GGUF models; name one of .*UD-Q4_K_XL \(0.00 GB\).* as in {REPO}:")
+    assert_refused("org/repo", rf"has 3 GGUF models; name one of .*UD-Q4_K_XL \(\d\.\d MB\).* as in {REPO}:")
     assert_refused(f"{REPO}/mmproj-F16.gguf", "is a projector")
     assert_refused(f"{REPO}@v9:BF16", "has no such revision")
     assert_refused("org/other:BF16", "no such repository")

@@ -421,7 +421,7 @@ def test_a_disk_that_fills_at_any_point_leaves_nothing(folder):
 def test_a_disk_that_is_too_small_is_refused_before_the_import(folder, monkeypatch, capsys):
     usage = shutil.disk_usage(folder)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    assert_refused(folder, "GB are free; set STRATA_JAX_CACHE")
+    assert_refused(folder, "MB are free; set STRATA_JAX_CACHE")
     assert "importing" not in capsys.readouterr().err
 
 

@@ -4,14 +4,14 @@ import itertools
 import textwrap
 from typing import Any
 
+from strata_jax.base.sizes import format_gb, format_size
 from strata_jax.forecast.ceiling import Ceiling
 from strata_jax.forecast.disk import Disk
 from strata_jax.forecast.forecast import Forecast
 from strata_jax.forecast.hardware import Hardware
 from strata_jax.forecast.outcome import Feasible
 from strata_jax.forecast.ram import Ram
-from strata_jax.forecast.verdict import format_gb, format_rate, verdict
-from strata_jax.placement.memory_plan import format_size
+from strata_jax.forecast.verdict import format_rate, verdict
 
 _WIDTH = 100
 

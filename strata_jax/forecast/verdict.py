@@ -1,10 +1,10 @@
 """A forecast in a few plain sentences."""
 
+from strata_jax.base.sizes import format_gb, format_size
 from strata_jax.forecast.advice import WORTHWHILE
 from strata_jax.forecast.ceiling import Source
 from strata_jax.forecast.forecast import Forecast
 from strata_jax.forecast.outcome import Feasible, Refusal
-from strata_jax.placement.memory_plan import format_size
 
 _LIMITS: dict[Source, str] = {
     "cards": "the cards' memory bandwidth",
@@ -15,11 +15,6 @@ _LIMITS: dict[Source, str] = {
 
 def format_rate(tok_s: float) -> str:
     return f"{tok_s:,.0f} tok/s" if tok_s >= 100 else f"{tok_s:.3g} tok/s"
-
-
-def format_gb(size: float) -> str:
-    """As downloads are stated."""
-    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
 
 
 def verdict(forecast: Forecast) -> list[str]:

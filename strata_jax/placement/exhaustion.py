@@ -9,7 +9,8 @@ import jax
 
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
-from strata_jax.placement.memory_plan import Plan, format_size
+from strata_jax.base.sizes import format_size
+from strata_jax.placement.memory_plan import Plan
 from strata_jax.placement.startup import FRACTION
 
 # XLA's status alone does not tell: RESOURCE_EXHAUSTED is also for a kernel with too much shared memory.

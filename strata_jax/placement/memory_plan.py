@@ -5,13 +5,10 @@ import hashlib
 import json
 from typing import Any
 
+from strata_jax.base.sizes import format_size
 from strata_jax.models.state import Capacity
 
 KINDS = ("dense", "kv", "recurrent", "scratch", "buffers", "drafter", "experts")
-
-
-def format_size(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

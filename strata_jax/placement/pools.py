@@ -12,9 +12,9 @@ import numpy as np
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
+from strata_jax.base.sizes import format_size
 from strata_jax.placement import driver
 from strata_jax.placement.devices import Device
-from strata_jax.placement.memory_plan import format_size
 from strata_jax.placement.startup import DEFAULT_FRACTION
 
 # Budgets are rounded down, so that a few stray arrays do not change the resident experts from run to run.

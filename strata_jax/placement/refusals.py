@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from strata_jax.base.errors import StrataError
-from strata_jax.placement.memory_plan import StagePlan, format_size
+from strata_jax.base.sizes import format_size
+from strata_jax.placement.memory_plan import StagePlan
 
 IN_RAM = ("kv", "recurrent", "scratch", "buffers")  # of a stage on the CPU; the rest is mapped
 

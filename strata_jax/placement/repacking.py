@@ -15,10 +15,10 @@ from jaxtyping import Float, Int
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes, progress
+from strata_jax.base.sizes import format_size
 from strata_jax.cpu import library, machine
 from strata_jax.ops.copies import Copies
 from strata_jax.placement.host_weights import HostWeights
-from strata_jax.placement.memory_plan import format_size
 from strata_jax.weights.mapped import MappedFile, check_unchanged
 
 _RESERVE = 1 << 30  # `auto` leaves this much to compiles, prompts and other programs,

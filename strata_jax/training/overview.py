@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 
 from strata_jax.base.quoting import brief
+from strata_jax.base.sizes import format_size
 from strata_jax.ops.quantized import is_quantized
-from strata_jax.placement.memory_plan import format_size
 from strata_jax.training.matrices import HostArray
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")

@@ -10,7 +10,6 @@ import math
 import mmap
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, Self
@@ -25,12 +24,14 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import progress
 from strata_jax.base.paths import Pathlike, user_path
 from strata_jax.base.settings import such_that
+from strata_jax.base.sizes import format_gb
 from strata_jax.base.writing import staged
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights import orbax_arrays
 from strata_jax.weights.gguf_header import MAX_AXES, MAX_HEADER_BYTES
 from strata_jax.weights.mapped import MappedFile, check_unchanged
 from strata_jax.weights.model_file import ModelFile
+from strata_jax.weights.room import free_bytes
 
 _FORMAT = stored.Format("checkpoint", version=1, max_bytes=MAX_HEADER_BYTES)
 _MANIFEST = "model.json"
@@ -112,9 +113,10 @@ def write_checkpoint(file: ModelFile, path: Pathlike, piece_bytes: int = _PIECE)
         if user_path(path).exists():
             raise StrataError(f"{path} exists already; remove it or choose another name")
         folder.mkdir()
-        if (free := shutil.disk_usage(folder).free) < total:
+        free = free_bytes(folder)
+        if free is not None and free < total:
             raise StrataError(
-                f"cannot write {path}: it takes {total / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free"
+                f"cannot write {path}: it takes {format_gb(total)}, and the disk has {format_gb(free)} free"
             )
         (folder / _MANIFEST).write_text(_FORMAT.dumps(fields | {"fingerprint": file.fingerprint()}))
         for number, part in enumerate(parts):

@@ -6,6 +6,7 @@ from typing import Literal
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
+from strata_jax.base.sizes import format_gb
 from strata_jax.weights.gguf_names import Gguf, Kind, list_ggufs
 from strata_jax.weights.model_file import shard_names
 from strata_jax.weights.names import HubName, Name
@@ -86,6 +87,6 @@ def _instead(files: list[Gguf], wanted: Wanted) -> str:
 def _menu(folder: Name, shown: list[Gguf], offered: list[Gguf]) -> str:
     """Each file by its tag, or by its path where the tag would not single it out."""
     by_tag = [file for file in shown if file.tag and _with_tag(offered, file.tag) == [file]]
-    items = [f"{file.tag if file in by_tag else file.path} ({file.size / 1e9:.2f} GB)" for file in shown]
+    items = [f"{file.tag if file in by_tag else file.path} ({format_gb(file.size)})" for file in shown]
     example = dataclasses.replace(folder, tag=by_tag[0].tag) if by_tag else folder.inner(shown[0].path)
     return f"name one of {', '.join(items)}, as in {example}"

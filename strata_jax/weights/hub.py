@@ -11,6 +11,7 @@ from typing import Any
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import is_watched, say
+from strata_jax.base.sizes import format_gb
 from strata_jax.base.writing import write_text
 from strata_jax.weights.names import HubName
 from strata_jax.weights.room import check_room
@@ -141,7 +142,7 @@ def download(commit: Commit, paths: Sequence[str], *, quiet: bool = False) -> Pa
     if total := bytes_to_fetch(commit, new):
         check_room(constants.HF_HUB_CACHE, total, _CACHE_VARIABLE)
         if not quiet:
-            say(f"downloading {total / 1e9:.2f} GB from {name}")
+            say(f"downloading {format_gb(total)} from {name}")
     hint = f" (check the network, HF_TOKEN, and the room in {_CACHE_VARIABLE})"
     with explained(f"cannot fetch {name}", hint), _bars(is_watched() and not quiet):
         for path in unchanged + new:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.sizes import format_gb
 
 
 def no_room(folder: Pathlike, cause: object, variable: str) -> StrataError:
@@ -30,4 +31,4 @@ def check_room(folder: str | Path, size: int, variable: str) -> None:
     except StrataError as error:
         raise no_room(folder, error, variable) from None
     if free is not None and free < size:
-        raise no_room(folder, f"{size / 1e9:.2f} GB are needed, and {free / 1e9:.2f} GB are free", variable)
+        raise no_room(folder, f"{format_gb(size)} are needed, and {format_gb(free)} are free", variable)
