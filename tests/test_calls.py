@@ -329,15 +329,20 @@ def test_glm_lets_json_hold_a_closing_tag():
     assert allows("glm", toolbox(), text) and read_under_every_cut(SYNTAXES["glm"], text) == ("", calls)
 
 
+GLM_COUNT = "<arg_key>count</arg_key><arg_value>1</arg_value>"
+
+
 @pytest.mark.parametrize(
-    ("family", "twice"),
+    ("family", "begun", "again", "end"),
     [
-        ("gemma", "<|tool_call>call:edit{count:1,count:2}<tool_call|>"),
-        ("glm", f"<tool_call>edit{'<arg_key>count</arg_key><arg_value>1</arg_value>' * 2}</tool_call>"),
+        ("gemma", "<|tool_call>call:edit{count:1", ",count:2", "}<tool_call|>"),
+        ("glm", f"<tool_call>edit{GLM_COUNT}", GLM_COUNT, "</tool_call>"),
     ],
+    ids=["gemma", "glm"],
 )
-def test_a_parameter_comes_once(family, twice):
-    assert not allows(family, toolbox(), twice)
+def test_a_parameter_comes_once(family, begun, again, end):
+    assert allows(family, toolbox(), begun + end)
+    assert not allows(family, toolbox(), begun + again + end)
 
 
 KEYWORDS = ["type", "enum", "const", "$ref", "anyOf", "allOf", "pattern", "maxLength", "properties"]

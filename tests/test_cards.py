@@ -189,13 +189,12 @@ def test_running_out_at_load_names_the_setting(load, monkeypatch, keys, message,
 
 def test_an_engine_goes_on_after_running_out(load, monkeypatch):
     engine, prompt = load("granitemoe", devices=[0, 0, 0], device_memory="1GiB"), tiny.PROMPT[:21]
-    answers = []
+    want = load("granitemoe").generate(prompt, max_tokens=3).token_ids
     for owner, name, kind in [(Runner, "warm_up", jax.errors.JaxRuntimeError), (Stage, "run", ValueError)]:
         with monkeypatch.context() as patch, pytest.raises(StrataError, match="lower device_memory"):
             patch.setattr(owner, name, raising(FULL, kind))
             engine.generate(prompt, max_tokens=3)
-        answers.append(engine.generate(prompt, max_tokens=3).token_ids)
-    assert answers[0] == answers[1]
+        assert engine.generate(prompt, max_tokens=3).token_ids == want
     monkeypatch.setattr(Stage, "run", raising("RESOURCE_EXHAUSTED: Shared memory size limit exceeded"))
     with pytest.raises(jax.errors.JaxRuntimeError):
         engine.generate(prompt)
@@ -253,11 +252,14 @@ def test_a_plugin_that_failed_is_reported_with_its_cause(start_with, platform, n
     )
 
 
-@pytest.mark.parametrize("kind", [RuntimeError, AssertionError])
-def test_a_jax_with_no_device_at_all_is_one_line(monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(RuntimeError, "no device to run on: Unable"), (AssertionError, "none was found; unset it")],
+)
+def test_a_jax_with_no_device_at_all_is_one_line(monkeypatch, kind, message):
     monkeypatch.setattr(jax, "devices", raising("Unable to initialize backend 'cuda'", kind))
     monkeypatch.setattr(startup, "_start_back_ends", startup._start_back_ends.__wrapped__)
-    with pytest.raises(StrataError, match=r"no device to run on: Unable|none was found; unset it"):
+    with pytest.raises(StrataError, match=message):
         choose_devices(Config(), Notes(False))
 
 

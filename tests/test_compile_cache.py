@@ -51,7 +51,7 @@ def test_the_hosts_folder_is_left_to_it(start, tmp_path):
     assert start(settings=settings).settings == settings
     for path in (kept := entries(tmp_path / "hosts")):
         path.write_bytes(b"damaged")
-    start(settings=settings)
+    assert start(settings=settings).code == 0
     assert kept and entries(tmp_path) == kept and {path.read_bytes() for path in kept} == {b"damaged"}
 
 

@@ -188,14 +188,19 @@ def test_a_program_may_end_with_streams_half_read(model):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 @pytest.mark.parametrize("culprit", ["processor", "drafter"])
 def test_one_sequences_error_ends_it_alone(load, error, culprit):
-    def check(tokens):
-        if tokens[0] == 7 and len(tokens) > 5:
+    doomed = [7]
+
+    def fail_as(caller, tokens):
+        if caller == culprit and tokens[:1] == doomed and len(tokens) > 5:
             raise error
+
+    def processor(tokens, logits):
+        fail_as("processor", tokens)
+        return logits
 
     class Drafter:
         def propose(self, tokens, limit):
-            if culprit == "drafter":
-                check(tokens)
+            fail_as("drafter", tokens)
             return []
 
     engine, gate = load("granitemoe", draft=Drafter()), Gate()
@@ -203,7 +208,7 @@ def test_one_sequences_error_ends_it_alone(load, error, culprit):
     with ThreadPoolExecutor(2) as pool:
         innocent = pool.submit(engine.generate, PROMPT, logits_processor=gate, **OPTIONS)
         gate.reached.wait()
-        guilty = pool.submit(engine.generate, [7], logits_processor=lambda t, x: check(t) or x, **OPTIONS)
+        guilty = pool.submit(engine.generate, doomed, logits_processor=processor, **OPTIONS)
         while not loop_of(engine)._arrivals:
             assert not guilty.done()
         gate.open.set()

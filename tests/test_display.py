@@ -50,10 +50,11 @@ def test_plots_draw_on_the_axes_that_they_are_given(load):
     timeline = engine.generate([1, 2], max_tokens=2).timeline
     things = engine.plan, timeline, engine.routing("hi"), FIRST, FIRST.compare(SECOND)
     figure = Figure()
-    for thing, ax in zip(things, figure.subfigures(2)[0].subplots(len(things)), strict=True):
+    half = figure.subfigures(2)[0]
+    for thing, ax in zip(things, half.subplots(len(things)), strict=True):
         assert not ax.has_data()
         assert thing.plot(ax=ax) is figure and ax.has_data() and ax.get_xlabel()
-    assert not figure.legends
+    assert not figure.legends and not half.legends
 
 
 CELLS = [

@@ -170,7 +170,7 @@ def host(model, tmp_path_factory):
 
 def test_no_variable_of_jax_changes_an_answer(host, load):
     result = load("llama").generate(PROMPT, **OPTIONS)
-    assert host["answer"][0] == result.token_ids
+    assert host["answer"] == [result.token_ids, result.logprobs]
 
 
 def test_only_the_documented_defaults_are_set(host):

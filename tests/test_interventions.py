@@ -1,5 +1,6 @@
 import asyncio
 import json
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -122,7 +123,7 @@ def test_requests_together_get_what_they_would_alone(load):
     assert list(map(said, asyncio.run(together()))) == want
     batch = engine.generate_batch([PROMPT] * 2, intervene=BOTH, **OPTIONS)
     assert list(map(said, batch)) == [want[1]] * 2 and batch[0].counters.windows_shared
-    json.dumps(batch[0].to_dict())
+    assert json.loads(json.dumps(batch[0].to_dict()))["token_ids"] == batch[0].token_ids
 
 
 def test_the_first_use_spares_an_answer_that_is_under_way(load):
@@ -171,10 +172,15 @@ def test_nothing_compiles_after_the_first_use(load, compiles):
 
 def test_a_plain_request_is_given_no_edits(load, monkeypatch):
     engine = load("granitemoe")
+    (stage,) = stages_of(engine)
+    place_edits = mock.Mock(wraps=stage._placed)
+    monkeypatch.setattr(stage, "_placed", place_edits)
     engine.generate(PROMPT, intervene=BOTH, max_tokens=2)
-    monkeypatch.setattr(stages_of(engine)[0], "_placed", None)
+    assert place_edits.called
+    place_edits.reset_mock()
     for nothing in ([], None):
         engine.generate(PROMPT[::-1], intervene=nothing, max_tokens=2)
+    assert not place_edits.called
 
 
 @pytest.mark.parametrize(
