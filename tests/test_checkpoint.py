@@ -1,7 +1,5 @@
 import json
-import resource
 import shutil
-import signal
 import types
 
 import numpy as np
@@ -15,6 +13,7 @@ from strata_jax.weights.model_file import open_gguf
 from tests import tiny
 from tests.conftest import command
 from tests.exactness import assert_same, run
+from tests.pretrained import full_disk
 from tests.test_expert_cache import OPTIONS, PROMPT, pipelined
 
 
@@ -57,14 +56,8 @@ def test_pieces_are_mapped_side_by_side(tmp_path):
 
 def test_a_failed_conversion_leaves_nothing(model, tmp_path, monkeypatch):
     source = open_gguf(model("llama"))
-    handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # writes now fail as on a full disk
-    try:
-        with pytest.raises(StrataError, match=r"cannot write .*: File too large"):
-            write_checkpoint(source, tmp_path / "c")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+    with full_disk(20_000), pytest.raises(StrataError, match=r"cannot write .*: File too large"):
+        write_checkpoint(source, tmp_path / "c")
 
     def interrupt(*_, **__):
         raise KeyboardInterrupt

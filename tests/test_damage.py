@@ -12,6 +12,7 @@ import strata_jax
 from strata_jax import ExpertProfile, StrataError, convert
 from tests import tiny
 from tests.conftest import DATA, SMALL
+from tests.pretrained import edit
 
 
 def refused(path, cause):
@@ -53,7 +54,7 @@ def test_the_last_tensor_may_be_followed_by_anything_but_the_rest_of_itself(mode
     assert "signed.gguf has 99 bytes more than its header" in capsys.readouterr().err
 
 
-def test_a_key_that_is_given_twice(model, load, tmp_path):
+def test_a_key_that_is_given_twice(load, tmp_path):
     path = tiny.build(tmp_path / "m.gguf", "llama", {"llama.rope.freq_basf": 5.0})
     path.write_bytes(path.read_bytes().replace(b"freq_basf", b"freq_base"))
     with refused(path, "two keys named 'llama.rope.freq_base'"):
@@ -93,16 +94,6 @@ def test_offsets_that_wrap_round(load, tmp_path):
         load(path)
 
 
-def rewrite(file, where, value):
-    """Set the field at a path such as `turns/1/tokens`."""
-    content = inner = json.loads(file.read_text())
-    *steps, last = (int(step) if step.isdigit() else step for step in where.split("/"))
-    for step in steps:
-        inner = inner[step]
-    inner[last] = value
-    file.write_text(json.dumps(content))
-
-
 @pytest.mark.parametrize(
     ("where", "value", "cause"),
     [
@@ -126,7 +117,7 @@ def rewrite(file, where, value):
 )
 def test_a_conversation_with_a_wrong_field(load, tmp_path, where, value, cause):
     path = shutil.copytree(DATA / "version1/conversation", tmp_path / "saved")
-    rewrite(path / "conversation.json", where, value)
+    edit(path / "conversation.json", {where: value})
     with refused(path, cause):
         load("qwen4exp", kv="f32").load_chat(path)
 
@@ -165,14 +156,15 @@ def test_a_checkpoint_with_a_wrong_field(checkpoint, load, tmp_path):
         ("metadata/tokenizer.ggml.merges", [["a"]], "not a value that GGUF can hold"),
         ("metadata", [], "valid dictionary"),
     ]:
-        rewrite(shutil.copy(checkpoint / "model.json", path / "model.json"), where, wrong)
+        edit(shutil.copy(checkpoint / "model.json", path / "model.json"), {where: wrong})
         with refused(path, cause):
             load(path)
 
 
 @pytest.mark.parametrize("counts", [[[1, True]], [[1], [2, 3]], [[2**63]], []])
 def test_a_profile_with_a_wrong_field(tmp_path, counts):
-    rewrite(path := shutil.copy(DATA / "version1/profile.json", tmp_path / "p.json"), "counts", counts)
+    path = shutil.copy(DATA / "version1/profile.json", tmp_path / "p.json")
+    edit(path, {"counts": counts})
     with refused(path, "damaged"):
         ExpertProfile.read(path)
 
@@ -225,7 +217,7 @@ def test_a_paused_stream_does_not_go_on_with_other_weights(model, load, tmp_path
     assert len(steps) <= 32
 
 
-def test_every_mapped_file_is_watched(model, checkpoint, load, tmp_path):
+def test_every_mapped_file_is_watched(checkpoint, load, tmp_path):
     shard = tiny.build_shards(tmp_path, "llama")[1]
     piece = shutil.copytree(checkpoint, tmp_path / "c") / "parts/0/piece3/0"
     head = {name: None for name in tiny.tensors(tiny.SHAPES["qwen35"]) if not name.startswith("blk.2.")}

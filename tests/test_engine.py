@@ -160,7 +160,7 @@ def test_a_copy_that_gives_zeros_is_caught(load, monkeypatch):
     assert "corrupted" in result.effective.notes[0] and result.token_ids == want
 
 
-def test_stages_share_the_devices_of_a_jax_that_has_started(load, tmp_path):
+def test_stages_share_the_devices_of_a_jax_that_has_started(load):
     jax.devices()
     engine = load("llama", devices="5,6")
     assert engine.effective.devices == [0, 1] and "already started" in engine.effective.notes[0]

@@ -1,7 +1,6 @@
 import codecs
 import contextlib
 import dataclasses
-import json
 import shutil
 import subprocess
 import sys
@@ -28,6 +27,7 @@ from strata_jax.weights.model_file import open_gguf
 from tests import tiny
 from tests.conftest import ROOT, SMALL, command
 from tests.mtp import drafts
+from tests.pretrained import edit
 
 RECIPE = Recipe(heads=2, kv_heads=1, head_width=16, window=16, batch=16, learning_rate=1e-2, epochs=16)
 PROMPTS = [f"{word} {number}" for word in ("the", "other") for number in range(5)]
@@ -188,11 +188,7 @@ def test_gathering_stops_at_the_limit_on_data_and_goes_on_from_there(model, tmp_
 
 
 def _change_manifest(**fields):
-    def change(folder):
-        path = folder / "fit.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-    return change
+    return lambda folder: edit(folder / "fit.json", fields)
 
 
 @pytest.mark.parametrize(
@@ -324,7 +320,7 @@ def test_no_built_in_prompt_is_near_one_of_the_benchmarks():
 
 
 @pytest.mark.slow
-def test_the_command_learns_from_text_and_resumes_after_a_kill(model, load, tmp_path):
+def test_the_command_learns_from_text_and_resumes_after_a_kill(model, tmp_path):
     """On two stages, and a residual of several streams."""
     text, head = tmp_path / "text.txt", tmp_path / "head.gguf"
     text.write_text(" ".join(prompts.built_in()[:100]))

@@ -249,8 +249,7 @@ def test_what_changes_nothing_is_accepted_and_unknown_keys_are_named(folder, cap
 def test_a_bos_that_is_asked_for_must_exist(folder):
     edit(folder / "config.json", {"bos_token_id": None})
     edit(folder / "tokenizer_config.json", {"add_bos_token": True, "bos_token": None})
-    with pytest.raises(StrataError, match=r"tokenizer_config\.json: add_bos_token with no bos_token"):
-        open_model(str(folder))
+    assert_refused(folder, r"tokenizer_config\.json: add_bos_token with no bos_token")
 
 
 def test_the_index_says_which_files_are_the_model(folder, capsys):

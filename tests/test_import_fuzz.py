@@ -84,5 +84,4 @@ def test_a_damaged_folder_loads_or_is_refused(tmp_path, monkeypatch, capsys):
         path.write_bytes(files[path])
         shutil.rmtree(tmp_path / "imports", ignore_errors=True)
         capsys.readouterr()
-    print(dict(ends))
-    assert min(ends["loaded"], ends["refused"]) > ROUNDS / 10
+    assert min(ends["loaded"], ends["refused"]) > ROUNDS / 10, ends

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bench.synthetic.tensors import tensors
 from strata_jax import Ablate, Steer, StrataError
 from tests import tiny
 from tests.conftest import stages_of
@@ -64,7 +63,7 @@ def test_steer_answers_as_a_file_with_that_bias(load, tmp_path):
 )
 def test_ablate_equals_a_file_with_the_experts_output_zeroed(load, tmp_path, name, keys):
     experts, zeroed = [1, 2, 6], {}
-    for key, tensor in tensors(tiny.SHAPES[name]).items():
+    for key, tensor in tiny.tensors(tiny.SHAPES[name]).items():
         if key in ("blk.1.ffn_down_exps.weight", "blk.1.ffn_down_exps.bias"):
             zeroed[key] = tensor.replace(data=tensor.data.copy())
             zeroed[key].data[experts] = 0
