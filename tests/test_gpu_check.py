@@ -1,6 +1,7 @@
-"""The parts of `bench.gpu_check` that a run with --toy does not reach."""
+"""`bench.gpu_check` with --toy, and the parts that such a run does not reach."""
 
 import dataclasses
+import json
 import socket
 import time
 import types
@@ -14,8 +15,10 @@ from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.placement.layout import lay_out
+from tests.conftest import command
 
 GB = 10**9
+TOY_CHECKS, ENGINE_RUNS = 10, 7
 
 
 def test_a_card_is_timed_by_its_streams_alone():
@@ -89,3 +92,28 @@ def test_the_record_names_no_host_or_folder(tmp_path, monkeypatch):
     record.add_run({"error": error})
     assert [file.name for file in tmp_path.iterdir()] == ["record.json"]
     assert (tmp_path / "record.json").read_text().count("[host] cannot read [folder]/model.gguf") == 2
+
+
+@pytest.mark.slow
+def test_gpu_check_at_toy_size(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    code, out, err = command("bench.gpu_check", "--toy", "--output", tmp_path / "record.json")
+    assert code == 0, out + err
+    assert (
+        out.count("| ok |") == TOY_CHECKS + ENGINE_RUNS and "not run" not in out and "matmul_rows=16" in out
+    )
+    record = json.loads((tmp_path / "record.json").read_text())
+    assert (record["version"], record["weights"], record["passed"]) == (1, "random", True)
+    runs = [run["figures"] for run in record["engine"]]
+    one, four, mtp, serial, pipelined, *_ = runs
+    assert one["weights_gb_s"] > 0 and four["counters"]["windows"] == one["counters"]["windows"] / 4
+    assert mtp["counters"]["drafted"] and serial["counters"]["expert_misses"]
+    assert not serial["counters"]["guesses"] and pipelined["counters"]["guesses"]
+    assert all(run["decode_kernels"] and run["prefill_kernels"] for run in runs)
+
+
+def test_gpu_check_fails_for_what_it_could_not_run(tmp_path):
+    code, out, _ = command("bench.gpu_check", "--toy", "--minutes", 0, "--output", tmp_path / "record.json")
+    assert code == 1 and out.count("FAILED: not run") == TOY_CHECKS
+    assert out.count("| not run: out of time") == ENGINE_RUNS
+    assert json.loads((tmp_path / "record.json").read_text())["passed"] is False
