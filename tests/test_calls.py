@@ -79,10 +79,8 @@ def test_what_is_no_call_stays_text(family):
 @pytest.mark.parametrize("family", SYNTAXES)
 def test_a_call_is_named_first_and_grows(family):
     syntax = SYNTAXES[family]
-    text, reader = (
-        syntax.written([{"name": "edit", "arguments": {"text": "abcd"}}]),
-        CallReader(syntax, toolbox().tools),
-    )
+    text = syntax.written([{"name": "edit", "arguments": {"text": "abcd"}}])
+    reader = CallReader(syntax, toolbox().tools)
     start = text[: text.index("cd")]
     assert [part[:2] for part in reader.feed(start)] == [("call", "edit"), ("arguments", '{"text": "ab')]
     for length in range(len(syntax.opening), len(start) + 1):  # cut short
@@ -145,9 +143,8 @@ PICKY["function"]["parameters"]["$defs"] = {
 
 
 def matcher(family, box, notes=None):
-    return Grammars(TOKENIZER, SYNTAXES[family], [].append if notes is None else notes.append).matcher(
-        Format(), box
-    )
+    notes = [] if notes is None else notes
+    return Grammars(TOKENIZER, SYNTAXES[family], notes.append).matcher(Format(), box)
 
 
 def allows(family, box, text):
@@ -160,11 +157,13 @@ def test_a_random_walk_through_the_grammar_makes_valid_calls(family, parallel):
     box = toolbox(
         PICKY, function("none"), function("say", ["text"], text=SHORT), choice="required", parallel=parallel
     )
-    rng, fresh, seen, most = np.random.default_rng(0), matcher(family, box, notes := []), set(), 0
+    fresh = matcher(family, box, notes := [])
     assert not notes
+    rng = np.random.default_rng(0)
+    seen, most = set(), 0
     for _ in range(40):
         walker, tokens = fresh.deep_copy(), []
-        while tokens[-1:] == [] or tokens[-1] not in TOKENIZER.stop_ids:
+        while not tokens or tokens[-1] not in TOKENIZER.stop_ids:
             allowed = np.flatnonzero(np.frombuffer(walker.compute_logit_bias(), np.uint8))
             tokens.append(int(rng.choice(allowed)))
             assert walker.consume_token(tokens[-1]) and len(tokens) < 5000, TOKENIZER.decode(tokens)[:400]
@@ -195,9 +194,8 @@ def test_what_the_grammar_lets_through(family):
     assert not any(allows(family, auto, text) for text in bad)
     assert allows(family, none, "No.") and not allows(family, none, good)
     assert not allows(family, toolbox(choice="required"), "No.")
-    assert not allows(family, toolbox(choice="edit"), good) and allows(
-        family, toolbox(choice="edit"), written("edit")
-    )
+    assert not allows(family, toolbox(choice="edit"), good)
+    assert allows(family, toolbox(choice="edit"), written("edit"))
     assert allows(family, toolbox({"name": "any"}), written("any", x="1"))
     assert not allows(family, auto, "a<|im_start|>")
     assert family in ("hermes", "granite") or allows(family, auto, written(days=2, city="a"))
@@ -296,10 +294,8 @@ TREE = {
     ],
 )
 def test_gemma_holds_values_at_any_depth(arguments, is_valid):
-    box, calls = (
-        toolbox({"name": "f", "parameters": TREE, "strict": True}),
-        [{"name": "f", "arguments": arguments}],
-    )
+    box = toolbox({"name": "f", "parameters": TREE, "strict": True})
+    calls = [{"name": "f", "arguments": arguments}]
     text = SYNTAXES["gemma"].written(calls)
     assert allows("gemma", box, text) == is_valid
     assert read_under_every_cut(SYNTAXES["gemma"], text, box) == ("", calls)
@@ -348,13 +344,7 @@ def test_a_parameter_comes_once(family, begun, again, end):
 KEYWORDS = ["type", "enum", "const", "$ref", "anyOf", "allOf", "pattern", "maxLength", "properties"]
 JSON = st.recursive(
     st.sampled_from([None, True, 1, -1, 1.5, "string", "object", "#", "#/properties/x", "a/\n", ""]),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(
-            st.sampled_from(KEYWORDS),
-            inner,
-        )
-    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner),
     max_leaves=6,
 )
 
@@ -364,6 +354,6 @@ def test_no_schema_of_a_tool_stops_a_request(schema):
     box = toolbox(function("odd", x=schema))
     for family, syntax in SYNTAXES.items():
         assert matcher(family, box).try_consume_tokens([*b"ok", tiny.IM_END]) >= 2
-        assert read(syntax, [syntax.written([{"name": "odd", "arguments": {"x": json.dumps(schema)}}])], box)[
-            1
-        ]
+        text = syntax.written([{"name": "odd", "arguments": {"x": json.dumps(schema)}}])
+        _, calls, _ = read(syntax, [text], box)
+        assert [call["name"] for call in calls] == ["odd"]

@@ -245,11 +245,8 @@ def test_either_name_of_the_memory_fraction_is_obeyed(start_with, monkeypatch, n
 @pytest.mark.parametrize(("platform", "noted"), [("auto", True), ("gpu", True), ("cpu", False)])
 def test_a_plugin_that_failed_is_reported_with_its_cause(start_with, platform, noted):
     notes = start_with(raising("Outdated cuDNN\ninstallation found", RuntimeError), platform=platform)
-    assert (
-        notes
-        == noted
-        * "JAX's CUDA plugin failed to start, so this runs on the CPU: Outdated cuDNN installation found"
-    )
+    note = "JAX's CUDA plugin failed to start, so this runs on the CPU: Outdated cuDNN installation found"
+    assert notes == (note if noted else "")
 
 
 @pytest.mark.parametrize(
@@ -265,9 +262,8 @@ def test_a_jax_with_no_device_at_all_is_one_line(monkeypatch, kind, message):
 
 def test_cards_that_the_user_hid_are_no_failure(start_with, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert start_with(raising("CUDA_ERROR_NO_DEVICE", RuntimeError), platform="gpu").startswith(
-        "no GPU was found"
-    )
+    notes = start_with(raising("CUDA_ERROR_NO_DEVICE", RuntimeError), platform="gpu")
+    assert notes.startswith("no GPU was found")
 
 
 @pytest.fixture

@@ -23,9 +23,8 @@ def test_a_follow_up_reads_only_its_new_tokens(load, name):
         assert result.reused_tokens == length - 1
         length = result.prompt_tokens + len(result.token_ids)
         fresh = engine.generate(chat._turns[-1].tokens[: result.prompt_tokens], **OPTIONS)
-        assert result.token_ids == fresh.token_ids and result.logprobs == pytest.approx(
-            fresh.logprobs, abs=5e-4
-        )
+        assert result.token_ids == fresh.token_ids
+        assert result.logprobs == pytest.approx(fresh.logprobs, abs=5e-4)
     assert [message["role"] for message in chat.messages] == ["system", *["user", "assistant"] * 3]
 
 
@@ -46,9 +45,8 @@ def test_fork_rewind_and_restore_continue_exactly(load, tmp_path, name):
     second = restored.send("two", logits_processor=letters_only)
     assert said(second) == want[0] and second.reused_tokens == len(restored._turns[1].tokens) - 1
     restored.save(tmp_path / "saved")
-    assert (
-        said(load(name).load_chat(tmp_path / "saved").send("three", logits_processor=letters_only)) == want[1]
-    )
+    again = load(name).load_chat(tmp_path / "saved")
+    assert said(again.send("three", logits_processor=letters_only)) == want[1]
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
@@ -63,10 +61,8 @@ def test_thinking_is_kept_apart_and_reuse_survives_dropping_it(load, name):
     assert (last.result.thinking, last.result.text) == ("hmm", "yes")
     assert ("".join(s.thinking for s in steps), "".join(s.text for s in steps)) == ("hmm\n", "yes")
     second = chat.send("two", logits_processor=think)
-    assert (
-        second.reused_tokens >= len(b"_user\none_\n") - 1
-        and tiny.END_THINK not in chat._turns[-1].tokens[: second.prompt_tokens]
-    )
+    assert second.reused_tokens >= len(b"_user\none_\n") - 1  # each _ stands for a control token
+    assert tiny.END_THINK not in chat._turns[-1].tokens[: second.prompt_tokens]
 
 
 def test_a_turn_that_is_left_changes_nothing(load):

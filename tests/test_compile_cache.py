@@ -85,4 +85,7 @@ def test_a_user_with_no_home_runs(start, tmp_path, is_set):
         after=starts.make_old_cards_kernels,
     )
     assert ran.code == 0
-    assert (ran.lines == [] and entries(tmp_path)) if is_set else names_the_variable(ran.lines)
+    if is_set:
+        assert ran.lines == [] and entries(tmp_path)
+    else:
+        assert names_the_variable(ran.lines)

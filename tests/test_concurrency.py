@@ -53,7 +53,7 @@ def test_a_request_gets_what_it_would_alone_on_a_fresh_engine(load, name, keys, 
     with load(devices=stages[-1], slots=3, **drafts[0]) as engine, ThreadPoolExecutor(6) as pool:
         got = pool.map(lambda call: storm.storm(engine, [call], 0, collections.Counter())[0], calls)
         assert list(got) == wanted
-    paths = [*storm.PATHS, *["checkpoints_loaded"] * (name != "granitemoe")]
+    paths = storm.PATHS if name == "granitemoe" else [*storm.PATHS, "checkpoints_loaded"]
     assert all(totals[path] for path in paths), totals
 
 
@@ -141,7 +141,7 @@ def test_streams_that_share_a_slot_take_turns_in_bursts(load):
     for steps in zip(*streams, strict=True):
         time.sleep(0.005)  # a reader that is slower than the engine
         last = steps[0]
-    assert 0 < last.result.counters.set_aside <= 100 // 16
+    assert 0 < last.result.counters.set_aside <= 100 // 16  # a burst is half of the 32 that it may run ahead
 
 
 def test_a_reader_can_steer_its_processor_which_sees_its_context(load):
@@ -231,11 +231,8 @@ def test_what_follows_a_drafted_end_token_is_no_error(load, refusal):
         load("granitemoe", draft=draft, spec=8).generate(PROMPT, logits_processor=nothing_after_the_end)
         for draft in ("none", Replay(PROMPT + script))
     )
-    assert said(got) == said(want) and (got.text, got.finish_reason, got.counters.windows) == (
-        "ab",
-        "stop",
-        1,
-    )
+    assert said(got) == said(want)
+    assert (got.text, got.finish_reason, got.counters.windows) == ("ab", "stop", 1)
 
 
 def test_a_processor_cannot_wait_for_the_loop_that_calls_it(load):

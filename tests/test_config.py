@@ -64,11 +64,7 @@ def test_a_mistake_is_one_line_that_names_it(tmp_path, line, message):
 
 def test_values():
     assert Config(device_memory="8GB,7.5GiB").device_memory == (8 * 10**9, 15 << 29)
-    assert (Config(devices="1,0").devices, Config(devices="[1]").devices, Config(devices="1").devices) == (
-        (1, 0),
-        (1,),
-        1,
-    )
+    assert [Config(devices=text).devices for text in ("1,0", "[1]", "1")] == [(1, 0), (1,), 1]
     assert Config().replace(**WANT.to_dict()) == WANT
     with pytest.raises(StrataError, match="spec_min_p must be"):
         Config(spec_min_p=10**400)
@@ -78,19 +74,11 @@ def test_values():
 
 def test_shipped_files():
     p4, two = Config.read("p4x3.yaml"), Config.read("4080Sx2")
-    assert (p4.devices, p4.split, p4.split_of, p4.kv, p4.spec, p4.device_memory) == (
-        3,
-        (19, 37),
-        48,
-        "int8",
-        2,
-        "auto",
-    )
+    assert (p4.devices, p4.split, p4.split_of) == (3, (19, 37), 48)
+    assert (p4.kv, p4.spec, p4.device_memory) == ("int8", 2, "auto")
     assert (two.devices, two.split, two.spec, two.spec_min_p, two.prefill_chunk) == (2, (24,), 4, 0.5, 8192)
-    assert (Config.read("single-gpu.yaml").platform, Config.read("configs/cpu.yaml").platform) == (
-        "gpu",
-        "cpu",
-    )
+    assert Config.read("single-gpu.yaml").platform == "gpu"
+    assert Config.read("configs/cpu.yaml").platform == "cpu"
     with pytest.raises(StrataError, match=r"did you mean 'p4x3\.yaml'"):
         Config.read("p4x2.yaml")
 

@@ -115,14 +115,12 @@ def test_drafts_and_the_pipeline_change_no_token(load, talker, name):
 
 def test_forced_tokens_are_drafts_that_always_hold(load):
     text = "no word comes twice, so (1) LOOKUP [is] of_little help"
-    *steps, last = load("llama", draft="suffix", spec=8).stream(
-        "hi", regex=re.escape(text).replace("\\ ", " ")
-    )
+    regex = re.escape(text).replace("\\ ", " ")
+    *steps, last = load("llama", draft="suffix", spec=8).stream("hi", regex=regex)
     counters = last.result.counters
     assert last.result.text == text and counters.accepted == counters.drafted
-    assert (
-        counters.windows == len(steps) // 8 + 1 and sum(step.drafted for step in steps) == counters.accepted
-    )
+    assert counters.windows == len(steps) // 8 + 1
+    assert sum(step.drafted for step in steps) == counters.accepted
 
 
 @pytest.mark.parametrize("family", ["xml", "hermes"])
@@ -136,7 +134,8 @@ def test_thinking_is_free_and_the_answer_is_held(load, talker, family):
     parts = [part for step in steps for part in step.parts]
     assert "".join(part.text for part in parts if part.kind == "thinking") == thought
     short = engine.generate("hi", json_schema=Pet, logits_processor=script, thinking_budget=3)
-    thinking = short.token_ids[family == "hermes" : short.token_ids.index(tiny.END_THINK)]
+    start = 1 if family == "hermes" else 0  # there the model writes <think>, and not the template
+    thinking = short.token_ids[start : short.token_ids.index(tiny.END_THINK)]
     assert len(thinking) == 3 and Pet.model_validate_json(short.answer)
     off = engine.generate(
         "hi", json_schema=Pet, thinking=False, logits_processor=lambda _, x: x.at[tiny.THINK].add(99)
@@ -210,9 +209,8 @@ def test_a_conversation_with_tools_is_saved_and_goes_on(load, talker, tmp_path):
     chat = engine.chat(messages=[{"role": "developer", "content": "x"}], tools=[WEATHER], seed=None)
     first = chat.send("hi", logits_processor=script)
     (call,) = first.tool_calls
-    assert (first.finish_reason, first.answer, call["name"], call.arguments) == (
-        "tool_calls", "See.", "weather", {"city": "12"},
-    )  # fmt: skip
+    assert (first.finish_reason, first.answer) == ("tool_calls", "See.")
+    assert (call["name"], call.arguments) == ("weather", {"city": "12"})
     assert first.to_dict()["tool_calls"] == [call]
     chat.save(tmp_path / "chat")
     for each in (chat, engine.load_chat(tmp_path / "chat")):
@@ -220,16 +218,10 @@ def test_a_conversation_with_tools_is_saved_and_goes_on(load, talker, tmp_path):
             {"role": "tool", "tool_call_id": call.id, "content": "17"}, logits_processor=script
         )
         assert second.answer == "Mild." and second.reused_tokens == first.prompt_tokens + len(first.token_ids)
-        assert [message["role"] for message in each.messages] == [
-            "system",
-            "user",
-            "assistant",
-            "tool",
-            "assistant",
-        ]
-    assert (
-        chat.send("again", logits_processor=saying(lambda _: f"<think>\n{CALL}")).tool_calls[0].id != call.id
-    )
+        roles = [message["role"] for message in each.messages]
+        assert roles == ["system", "user", "assistant", "tool", "assistant"]
+    third = chat.send("again", logits_processor=saying(lambda _: f"<think>\n{CALL}"))
+    assert third.tool_calls[0].id != call.id
 
 
 def test_fresh_seeds(load):
@@ -255,8 +247,7 @@ def test_top_logprobs_and_stop_ids(load):
     np.testing.assert_array_equal(ids, np.argsort(-logprobs)[:, :3])
     np.testing.assert_allclose(chances, -np.sort(-logprobs)[:, :3], atol=5e-4)
     assert chances[:, 0].tolist() == result.logprobs
-    ended = engine.generate(prompt, stop_ids=[last := result.token_ids[3]], ignore_eos=True)
-    assert (ended.token_ids, ended.finish_reason) == (
-        result.token_ids[: result.token_ids.index(last)],
-        "stop",
-    )
+    last = result.token_ids[3]
+    ended = engine.generate(prompt, stop_ids=[last], ignore_eos=True)
+    assert ended.token_ids == result.token_ids[: result.token_ids.index(last)]
+    assert ended.finish_reason == "stop"

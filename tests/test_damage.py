@@ -214,7 +214,7 @@ def test_a_paused_stream_does_not_go_on_with_other_weights(model, load, tmp_path
     overwrite(path)
     with refused(path, "overwritten"):
         steps.extend(stream)
-    assert len(steps) <= 32
+    assert len(steps) <= 32  # what a stream makes ahead of its reader
 
 
 def test_every_mapped_file_is_watched(checkpoint, load, tmp_path):
@@ -235,10 +235,8 @@ def test_every_mapped_file_is_watched(checkpoint, load, tmp_path):
 
 
 def test_a_rename_over_a_model_is_harmless(model, checkpoint, load, tmp_path):
-    file, folder = (
-        shutil.copy(model("llama"), tmp_path / "m.gguf"),
-        shutil.copytree(checkpoint, tmp_path / "c"),
-    )
+    file = shutil.copy(model("llama"), tmp_path / "m.gguf")
+    folder = shutil.copytree(checkpoint, tmp_path / "c")
     engines, want = [load(file), load(folder)], load("llama").generate("hi", max_tokens=4).token_ids
     for path in (file, folder / "parts/0/piece0/0"):
         (other := tmp_path / "other").write_text("something else")

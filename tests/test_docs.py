@@ -40,9 +40,8 @@ def commands_of(page):
 
 
 def missing(page, names):
-    words = set(
-        re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text())))
-    )
+    spans = re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text())
+    words = set(re.findall(r"[\w-]+", " ".join(spans)))
     return [name for name in names if name not in words]
 
 
@@ -78,10 +77,10 @@ def test_every_architecture_and_type_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, _, anchor in (
-        link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
-    ):
-        assert (path := page.parent / (target or page.name)).exists()
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+        target, _, anchor = link.partition("#")
+        path = page.parent / (target or page.name)
+        assert path.exists()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
 
 
@@ -112,7 +111,8 @@ def test_the_source_files_in_the_architecture_exist():
     ],
 )
 def test_the_python_blocks_run(page, model, talker, monkeypatch, tmp_path, capsys):
-    load, path = strata_jax.load, talker("granite") if "tools" in page else model("granitemoe")
+    load = strata_jax.load
+    path = talker("granite") if "tools" in page else model("granitemoe")
     monkeypatch.setattr(strata_jax, "load", lambda **keys: load(path, **keys))
     monkeypatch.chdir(tmp_path)
     exec(python_of(ROOT / page), {})

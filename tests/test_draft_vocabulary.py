@@ -106,9 +106,8 @@ def test_the_small_head_runs_and_changes_no_token(load, files, keys):
     unit = shapes.index(drafter.on_host.output.shape)
     assert shapes[unit][0] == COUNT and copies.held[unit] and copies.uses()[unit] >= got.counters.drafted > 0
     assert 0 < len(uploads) < got.counters.drafted and {rows.shape[0] for rows in uploads} == {8}
-    placed = nbytes((drafter._weights.tree[0], drafter.state.arrays)) + (engine.plan.slots + 1) * nbytes(
-        uploads[0]
-    )
+    context_rows = (engine.plan.slots + 1) * nbytes(uploads[0])
+    placed = nbytes((drafter._weights.tree[0], drafter.state.arrays)) + context_rows
     assert placed == engine.plan.stages[-1].bytes["drafter"]
 
     def repeat(_, logits):

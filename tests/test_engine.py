@@ -12,7 +12,7 @@ from strata_jax import Drafter, StrataError
 from strata_jax.decoding.stage import Stage
 from strata_jax.placement import devices
 from tests import tiny
-from tests.conftest import DATA, runner_of, stages_of
+from tests.conftest import DATA, SMALL, runner_of, scripted, stages_of
 from tests.exactness import Replay
 
 PROMPT = tiny.PROMPT[:21].tolist()
@@ -78,7 +78,10 @@ def test_mixed_requests_compile_nothing_and_leave_nothing(load, compiles):
     for i in range(200):
         options = {"temperature": rng.choice([0, 0.7, 1.3]), "seed": i, "max_tokens": i % 9, "top_k": i % 5}
         stream = engine.stream(rng.integers(0, 256, i % 70 + 1), presence_penalty=i % 2, **options)
-        next(stream) if i % 3 == 0 else list(stream)
+        if i % 3 == 0:
+            next(stream)  # and it is left unfinished
+        else:
+            list(stream)
     del stream
     engine.generate([1], max_tokens=2)
     assert not compiles
@@ -99,12 +102,14 @@ def test_streams_can_be_interleaved_and_used_from_threads(load):
     want = [load("qwen4exp", draft="none").generate(prompt, **OPTIONS).token_ids for prompt in prompts]
     engine = load("qwen4exp", devices=2, draft=Replay(PROMPT + want[0]), guess="always")
     first, second = (engine.stream(prompt, **OPTIONS) for prompt in prompts[:2])
-    steps = [(a.token_id, b.token_id, engine.logits([1, 2]))[:2] for a, b in zip(first, second, strict=True)]
+    steps = []
+    for a, b in zip(first, second, strict=True):
+        steps.append((a.token_id, b.token_id))
+        engine.logits([1, 2])
     assert [list(ids) for ids in zip(*steps[:-1], strict=True)] == want[:2]
     with ThreadPoolExecutor(3) as pool:
-        assert (
-            list(pool.map(lambda p: list(engine.stream(p, **OPTIONS))[-1].result.token_ids, prompts)) == want
-        )
+        streamed = pool.map(lambda prompt: list(engine.stream(prompt, **OPTIONS)), prompts)
+        assert [each[-1].result.token_ids for each in streamed] == want
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -132,18 +137,15 @@ def test_after_a_failure_the_next_request_is_a_fresh_engines(load, monkeypatch, 
 @pytest.mark.parametrize("pipeline", [True, False])
 def test_prefill_chunks_flow_through_the_stages_together(load, monkeypatch, pipeline):
     """The last stage waits in its first chunk for the front stage to begin the second."""
-    engine, second_began, overlapped, run = (
-        load("granitemoe", devices=2, pipeline=pipeline),
-        threading.Event(),
-        [],
-        Stage.run,
-    )
+    engine = load("granitemoe", devices=2, pipeline=pipeline)
+    second_began, overlapped, run = threading.Event(), [], Stage.run
     engine.generate([1], max_tokens=1)
 
     def watch(self, x, ngrams, rows, *rest):
-        if (self.layers.start > 0, rows.on_host.position[0]) == (True, 0):
+        is_front, position = self.layers.start == 0, rows.on_host.position[0]
+        if not is_front and position == 0:
             overlapped.append(second_began.wait(30 if pipeline else 0.2))
-        elif self.layers.start == 0 and rows.on_host.position[0] == 16:
+        elif is_front and position == SMALL["prefill_chunk"]:
             second_began.set()
         return run(self, x, ngrams, rows, *rest)
 
@@ -172,10 +174,8 @@ def test_stages_share_the_devices_of_a_jax_that_has_started(load):
 def test_close_frees_memory_and_threads(load):
     before = resident_bytes(), threading.active_count()
     with load("qwen4exp", devices=2) as engine:
-        stream, weights = (
-            engine.stream(PROMPT, **OPTIONS),
-            weakref.ref(runner_of(engine).pipeline.model.tokens),
-        )
+        stream = engine.stream(PROMPT, **OPTIONS)
+        weights = weakref.ref(runner_of(engine).pipeline.model.tokens)
         next(stream)
         assert resident_bytes() > before[0] and threading.active_count() > before[1]
     with pytest.raises(StrataError, match="closed"):
@@ -212,13 +212,7 @@ def test_looking_inside(load):
 
 def test_notebook_display(load):
     engine = load("granitemoe", devices=2)
-    result = engine.generate(
-        [1],
-        max_tokens=3,
-        logits_processor=lambda tokens, logits: (
-            logits.at[b"<b>"[len(tokens) - 1]].add(1e4) if len(tokens) < 4 else logits
-        ),
-    )
+    result = engine.generate([1], max_tokens=3, logits_processor=scripted(b"<b>", start=1))
     assert "&lt;b&gt;" in result._repr_html_() and str(result) == "<b>"
     assert "stage 1" in engine._repr_html_() and "2 cpu stage" in repr(engine)
     for figure in (engine.plan.plot(), result.timeline.plot(), engine.routing("hi").plot()):

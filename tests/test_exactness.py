@@ -1,5 +1,6 @@
 import functools
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_a_row_has_the_same_logits_with_one_to_eight_live_rows(load, name, kerne
     serial, want = logits(draft="none")
     for spec in range(2, 9):
         result, got = logits(draft=Replay(PROMPT + serial.token_ids), spec=spec)
-        assert result.counters.windows == -(-24 // spec)
+        assert result.counters.windows == math.ceil(24 / spec)
         np.testing.assert_array_equal(got, want)
 
 
@@ -94,10 +95,9 @@ def test_every_ending_on_every_row_of_a_window(load, ending):
         said = list(b"abcdefghijklmnopqrstuvwxyz")
         count = 9 + row  # the second window's first row chooses the ninth token
         prompt = np.resize(tiny.PROMPT, 128 - count).tolist() if ending == "context" else PROMPT
-        options = {
-            "max_tokens": count if ending == "length" else 24,
-            "stop": bytes(said[count - 2 : count]).decode() * (ending == "stop") or (),
-        }
+        options = {"max_tokens": count if ending == "length" else 24}
+        if ending == "stop":
+            options["stop"] = bytes(said[count - 2 : count]).decode()
         if ending == "eos":
             said[count - 1] = tiny.IM_END
         options["logits_processor"] = scripted(said, len(prompt))
@@ -171,10 +171,8 @@ def test_a_batch_gives_each_prompt_its_own_tokens(load):
     for name, stages in [("qwen4exp", 1), ("quantized", 2)]:
         engine = load(name, devices=stages)
         options = {"max_tokens": 30, "stop": list("aeiou")} | SAMPLING[2]
-        batch, alone = (
-            engine.generate_batch(prompts, **options),
-            [engine.generate(p, **options) for p in prompts],
-        )
+        batch = engine.generate_batch(prompts, **options)
+        alone = [engine.generate(prompt, **options) for prompt in prompts]
         assert len({len(result.token_ids) for result in batch}) > 2
         for got, want in zip(batch, alone, strict=True):
             assert (got.token_ids, got.logprobs, got.text) == (want.token_ids, want.logprobs, want.text)

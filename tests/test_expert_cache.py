@@ -60,10 +60,8 @@ def test_placement_changes_no_bit(load, compiles, name, keys):
     [("sync", "_swapped", KeyboardInterrupt), ("async", "_as_placed", MemoryError)],
 )
 def test_after_a_swap_that_fails_the_next_request_works(load, monkeypatch, adapt, step, error):
-    want, engine = (
-        load("quantized", draft="none").generate(PROMPT, **OPTIONS),
-        load("quantized", expert_cache=8, adapt=adapt, draft="none"),
-    )
+    want = load("quantized", draft="none").generate(PROMPT, **OPTIONS)
+    engine = load("quantized", expert_cache=8, adapt=adapt, draft="none")
     cache, calls = stages_of(engine)[0].cache, itertools.count()
     original = getattr(cache, step)
 
@@ -95,16 +93,13 @@ def test_a_full_chunk_uploads_its_missed_experts_and_a_short_one_computes_them(l
     np.testing.assert_array_equal(got, load("gpt-oss", **keys).logits(prompt))
 
 
-@pytest.mark.parametrize(("cache", "calls"), [("all", 0), (10, 1)])
+@pytest.mark.parametrize(("cache", "calls"), [("all", False), (10, True)])
 def test_only_a_stage_with_misses_calls_the_host(load, cache, calls):
     engine = load("granitemoe", expert_cache=cache)
     stage, x = stages_of(engine)[0], runner_of(engine).pipeline.model.tokens[np.zeros(8, int)]
-    text = (
-        program(stage.kernels)
-        .lower(stage.weights, stage.state.arrays, x, None, Rows.of([], pages=np.zeros((1, 2), np.int32)))
-        .as_text()
-    )
-    assert min(text.count("strata_experts_start"), 1) == calls
+    rows = Rows.of([], pages=np.zeros((1, 2), np.int32))
+    text = program(stage.kernels).lower(stage.weights, stage.state.arrays, x, None, rows).as_text()
+    assert ("strata_experts_start" in text) == calls
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
@@ -120,10 +115,8 @@ def test_no_resident_expert_on_one_core(model):
         timeout=300,
     )
     result = json.loads(done.stdout)
-    assert (
-        len(result["token_ids"]) == 500
-        and result["counters"]["expert_hits"] == 0 < result["counters"]["expert_misses"]
-    )
+    assert len(result["token_ids"]) == 500
+    assert result["counters"]["expert_hits"] == 0 < result["counters"]["expert_misses"]
 
 
 def test_a_profile_has_no_line_for_a_dense_layer(load, tmp_path):

@@ -134,7 +134,8 @@ def test_only_a_piece_of_a_matrix_exists_as_floats():
 
     weights = blocks(32768, 1024), GLU(*[blocks(32, 1024, 1024)] * 3)
     program = jax.jit(jax.grad(loss)).lower(jnp.zeros((8, 1024)), *weights).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 4 * 32768 * 1024 / 2
+    whole_matrix = 32768 * 1024 * 4  # bytes, as floats
+    assert program.memory_analysis().temp_size_in_bytes < whole_matrix / 2
 
 
 @pytest.mark.parametrize(

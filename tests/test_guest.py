@@ -89,10 +89,8 @@ def answer(path, keys, surroundings):
             before = jax.config.values
             with strata_jax.load(path, **SMALL | keys) as engine:
                 result, logprobs = engine.generate(PROMPT, **OPTIONS), engine.logprobs(PROMPT)
-            assert (
-                jax.config.values | {"jax_compilation_cache_dir": before["jax_compilation_cache_dir"]}
-                == before
-            )
+            changed = {name for name, value in jax.config.values.items() if value != before[name]}
+            assert changed <= {"jax_compilation_cache_dir"}, changed
     except Exception as error:
         return repr(error)
     return result.token_ids, result.logprobs, result.effective.notes, np.asarray(logprobs).tolist()
@@ -186,4 +184,4 @@ def test_a_forked_child_ends_and_leaves_the_parent_unharmed(host):
     assert [code for name, code in host.items() if name.startswith("exit")] == [0] * 4
     assert host["close"] == "it ran"
     tokens, streamed = host["answer"][0], host["parent's stream"]
-    assert streamed[: len(tokens)] == tokens and len(streamed) == 101
+    assert streamed[: len(tokens)] == tokens and len(streamed) == 100 + 1  # the last step has the result

@@ -94,10 +94,8 @@ class Layer:
         """Holds new rows to the bits of resident experts. Returns the misses, and what the CPU did."""
         x, ids = self.rng.standard_normal((width, WIDTH), np.float32), np.full((width, USED), -1, np.int32)
         ids[:count] = self.rng.choice(among, (count, USED))
-        rows, before = (
-            Rows.of([Run(0, count, 0)], width, prefill=width > WINDOW, planned=planned),
-            library.host_work(),
-        )
+        rows = Rows.of([Run(0, count, 0)], width, prefill=width > WINDOW, planned=planned)
+        before = library.host_work()
         got, want = (np.asarray(apply(e, x, ids, rows))[:count] for e in (self.experts, Experts(self.stack)))
         np.testing.assert_array_equal(got, want)
         return int((ids >= HELD).sum()), *np.subtract(library.host_work(), before)
@@ -169,10 +167,8 @@ def test_stacks_that_xla_moved_are_written_after_all_queued_kernels(driver):
 
 def test_stages_that_share_a_stream_do_not_share_staging(driver):
     layers, missed = [Layer(seed) for seed in range(2)], np.array([[7, -1, 4]], np.int32)
-    xs, y = (
-        np.random.default_rng(0).standard_normal((2, 1, WIDTH), np.float32),
-        np.zeros((1, USED, WIDTH), np.float32),
-    )
+    xs = np.random.default_rng(0).standard_normal((2, 1, WIDTH), np.float32)
+    y = np.zeros((1, USED, WIDTH), np.float32)
     layers[0].check(WINDOW, 1)  # so that there is staging to be borrowed again
     start, finish = jax.jit(HostExperts._start), jax.jit(HostExperts._finish)
     tickets = [start(layer.experts.host, missed, x, missed)[1] for layer, x in zip(layers, xs, strict=True)]
@@ -218,7 +214,10 @@ def test_the_start_up_check_covers_computed_and_uploaded_experts(driver, fault, 
         setattr(driver, name, value)
     notes = Notes(False)
     assert weights.checked_route(jax.devices()[0], NATIVE, notes) == ("callback" if cause else "driver")
-    assert cause in notes.lines[0] if cause else not notes.lines
+    if cause:
+        assert cause in notes.lines[0]
+    else:
+        assert not notes.lines
 
 
 @pytest.mark.parametrize("route", ["driver", "callback"])

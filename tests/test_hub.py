@@ -164,8 +164,9 @@ def test_offline_safetensors_are_imported_once_they_are_all_there(granite, snaps
     assert "tokenizer.chat_template" not in open_model(REPO).metadata
     assert "has no generation_config.json or tokenizer_config.json" in capsys.readouterr().err
     shutil.copytree(granite, snapshot, dirs_exist_ok=True)
-    assert open_model(REPO).metadata == open_model(REPO).metadata == open_model(str(snapshot)).metadata
-    assert "tokenizer.chat_template" in open_model(REPO).metadata
+    metadata = open_model(REPO).metadata
+    assert "tokenizer.chat_template" in metadata
+    assert open_model(REPO).metadata == open_model(str(snapshot)).metadata == metadata
     assert capsys.readouterr().err.count("importing") == 1
 
 
@@ -296,11 +297,12 @@ def test_a_branch_that_moves_meanwhile_gives_shards_of_one_commit(tmp_path, serv
 
 def test_a_new_commit_costs_no_download_of_what_it_left_alone(sizes, serve, monkeypatch, capsys):
     sent = serve(sizes)
-    label(f"{REPO}:Q4_K_M"), label(f"{REPO}:BF16")
+    open_model(f"{REPO}:Q4_K_M")
+    open_model(f"{REPO}:BF16")
     assert capsys.readouterr().err.count("downloading") == 2
     (sizes / "README.md").write_text("new")
     serve(sizes)
-    label(f"{REPO}:BF16")
+    open_model(f"{REPO}:BF16")
     assert len(sent) == 2 and not capsys.readouterr().err
     go_offline(monkeypatch)
     assert label(f"{REPO}:Q4_K_M") == "m-Q4_K_M.gguf"

@@ -53,10 +53,8 @@ def test_safetensors_are_imported_once(load, folder, capsys):
     arrays = {
         name: rounded_as_imported(name, a) for name, a in tiny.tensors(tiny.SHAPES["granitemoe"]).items()
     }
-    engine, direct = (
-        load(folder),
-        load(tiny.build(folder.parent / "direct.gguf", "granitemoe", arrays=arrays)),
-    )
+    engine = load(folder)
+    direct = load(tiny.build(folder.parent / "direct.gguf", "granitemoe", arrays=arrays))
     np.testing.assert_array_equal(engine.logits(tiny.PROMPT), direct.logits(tiny.PROMPT))
     assert {tiny.IM_END, tiny.TURN} <= engine.tokenizer.stop_ids
     assert (

@@ -57,9 +57,9 @@ def mutated(rng, value):
 
 
 def damaged(rng, name, data):
-    start, end = (
-        (8, 8 + int.from_bytes(data[:8], "little")) if name.endswith(".safetensors") else (0, len(data))
-    )
+    start, end = 0, len(data)  # of the JSON
+    if name.endswith(".safetensors"):
+        start, end = 8, 8 + int.from_bytes(data[:8], "little")
     if rng.random() < 0.15:
         at = rng.randrange(rng.choice([end, len(data)]))
         return data[:at] + rng.choice([b"", rng.randbytes(4) + data[at + 4 :]])

@@ -68,10 +68,8 @@ def test_ablate_equals_a_file_with_the_experts_output_zeroed(load, tmp_path, nam
             zeroed[key] = tensor.replace(data=tensor.data.copy())
             zeroed[key].data[experts] = 0
     assert len(zeroed) == 1 + (name == "gpt-oss")
-    engine, edited = (
-        load(name, **keys),
-        load(tiny.build(tmp_path / "zeroed.gguf", name, None, zeroed), **keys),
-    )
+    engine = load(name, **keys)
+    edited = load(tiny.build(tmp_path / "zeroed.gguf", name, arrays=zeroed), **keys)
     ablate = [Ablate(1, np.array(experts[:2])), Ablate(1, experts[2])]
 
     got = engine.generate(PROMPT, intervene=ablate, **OPTIONS)
@@ -127,10 +125,8 @@ def test_requests_together_get_what_they_would_alone(load):
 
 def test_the_first_use_spares_an_answer_that_is_under_way(load):
     """Compiling the programs runs them, which must empty no slot that is in use."""
-    engine, options = (
-        load("qwen3next", draft="none"),
-        OPTIONS | {"logits_processor": lambda _, logits: logits},
-    )
+    engine = load("qwen3next", draft="none")
+    options = OPTIONS | {"logits_processor": lambda _, logits: logits}  # so the stream does not run ahead
     want = engine.generate(PROMPT, **options)
     stream = engine.stream(PROMPT, **options)
     steps = [next(stream) for _ in range(3)]
