@@ -238,7 +238,8 @@ def test_an_answer_may_fill_the_context(server):
 
 
 def test_lookups(server):
-    assert [m.id for m in server.openai.models.list()] == [m.id for m in server.anthropic.models.list()]
+    for client in (server.openai, server.anthropic):
+        assert [model.id for model in client.models.list()] == ["granitemoe-xml"]
     assert server.openai.models.retrieve("any/name").id == "granitemoe-xml"
     for key in ("prompt", "content"):
         tokens = server.http.post("/tokenize", json={key: "the é<|im_end|>"}).json()["tokens"]

@@ -96,7 +96,8 @@ def test_matrices_may_change_form_during_an_answer(load):
 
 def test_dense_weights_come_first_and_then_a_profiles_experts(load, sizes, tmp_path):
     dense, expert = sizes
-    assert not held_experts(load("quantized", repack=dense)).any()
+    only_dense = load("quantized", repack=dense)
+    assert only_dense.effective.repack == dense and not held_experts(only_dense).any()
     counts = np.zeros((2, 8), int)
     counts[0, 6] = counts[1, 3] = 9
     ExpertProfile(counts).save(tmp_path / "profile.json")

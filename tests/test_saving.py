@@ -189,7 +189,8 @@ def test_a_profile_that_could_not_be_read_does_not_replace_one_that_can(tmp_path
 @pytest.mark.parametrize("flag", ["--record_profile", "--expert_profile", "--prompt_file"])
 def test_a_trace_does_not_replace_an_input(model, tmp_path, flag):
     PROFILE.save(path := tmp_path / "p.json")
-    flags = ["--model", model("granitemoe"), flag, path, "--trace", tmp_path / "." / "p.json"]
+    spelled_otherwise = tmp_path / ".." / tmp_path.name / path.name
+    flags = ["--model", model("granitemoe"), flag, path, "--trace", spelled_otherwise]
     with pytest.raises(StrataError, match="would overwrite"):
         generate._main(generate._parser().parse_args(list(map(str, flags))))
 

@@ -34,6 +34,12 @@ def some_request(rng, earlier):
     return toy.readout(prompt) if rng.random() < 0.1 else toy.answer(prompt, rng.randrange(60), **fields)
 
 
+def names_on_the_shelf(memory):
+    """What the cache keeps there, and what it will have dropped with the next moves."""
+    kept = {item.shelved for item in memory.cache._by_age} - {None}
+    return kept | set(memory.cache.forgotten)
+
+
 def storm(seed, totals):
     rng = random.Random(seed)
     model = {"recurrent": rng.random() < 0.5} | rng.choice([{}, {"lengths": (5, 24), "grain": 4}])
@@ -66,7 +72,8 @@ def storm(seed, totals):
         engine.scheduler.allow(number, toy.CONTEXT)
     engine.drain()
     assert engine.memory.pages.free == engine.memory.capacity.pages
-    assert len(engine.runner.shelf) <= engine.memory.cache.nbytes or not engine.memory.cache.nbytes
+    if not engine.memory._is_lost:  # or the shelf is cleared only when the next request comes
+        assert set(engine.runner.shelf) == names_on_the_shelf(engine.memory)
 
     for number, request in enumerate(requests):
         tokens, rows = alone(dataclasses.replace(request, ahead=None), **model)

@@ -262,7 +262,10 @@ def test_answers_that_outlast_the_drain_are_told(load, talker):
         closed = threads.submit(server.listener.close)
         wait_until(lambda: server.listener.service._is_stopping)
         gate.opened.set()
-        assert reply.result().status_code == 503 and not closed.result()
+        assert reply.result().status_code == 503
+        closed.result()
+        with pytest.raises(httpx2.ConnectError):
+            server.http.get("/health")
 
 
 def test_the_command_drains_on_sigterm_and_logs_no_prompt(talker):

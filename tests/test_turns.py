@@ -160,7 +160,7 @@ def test_no_message_becomes_a_control_token(family):
         ids = message_ids(runtime, messages, Options(tools=[function("f", x={"description": text})]))
         return [token for token in ids if token in controls]
 
-    assert seen(runtime.tokenizer.decode(sorted(controls))) == seen("x")
+    assert seen(runtime.tokenizer.decode(sorted(controls))) == seen("x") != []
 
 
 @pytest.mark.parametrize(
