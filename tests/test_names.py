@@ -29,6 +29,16 @@ def write_ggufs(folder, paths):
     return folder
 
 
+def write_with_mtp_apart(folder):
+    """The tiny qwen35 as `m-F32.gguf`, with its MTP block in a file of its own, whose path is returned."""
+    shape = tiny.SHAPES["qwen35"]
+    keys, arrays = tiny.metadata(shape), tiny.tensors(shape)
+    block = {name: array for name, array in arrays.items() if name.startswith("blk.2.")}
+    plain = keys | {"qwen35.block_count": 2, "qwen35.nextn_predict_layers": None}
+    tiny.write(folder / "m-F32.gguf", plain, arrays | dict.fromkeys(block))
+    return tiny.write(folder / "mtp-m-F32.gguf", keys, block)
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -205,12 +215,7 @@ def test_an_mtp_file_is_mentioned_where_it_could_be_used(tmp_path, capsys):
         has_mtp = read_weights(Config(**keys))[1].mtp is not None
         return has_mtp, capsys.readouterr().err
 
-    shape = tiny.SHAPES["qwen35"]
-    arrays, keys = tiny.tensors(shape), tiny.metadata(shape)
-    block = {name: array for name, array in arrays.items() if name.startswith("blk.2.")}
-    plain = keys | {"qwen35.block_count": 2, "qwen35.nextn_predict_layers": None}
-    tiny.write(tmp_path / "m-F32.gguf", plain, arrays | dict.fromkeys(block))
-    sidecar = tiny.write(tmp_path / "mtp-m-F32.gguf", keys, block)
+    sidecar = write_with_mtp_apart(tmp_path)
     has_mtp, notice = said(model=tmp_path)
     assert not has_mtp and notice.endswith(f"set mtp to {sidecar}\n")
     assert said(model=tmp_path, mtp=tmp_path) == (True, "")

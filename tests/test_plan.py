@@ -19,11 +19,11 @@ from strata_jax.placement.sizes import active_bytes, nbytes
 from strata_jax.weights.locate import find_model, open_model
 from strata_jax.weights.model_file import open_gguf
 from tests import pretrained, tiny
-from tests.conftest import DATA
+from tests.conftest import DATA, ROOT
 from tests.full_size import write_flash_next
 from tests.mock_hub import MockHub
 from tests.test_hub import REPO, go_offline, hub_at, serve, server  # noqa: F401
-from tests.test_names import WEIGHT
+from tests.test_names import WEIGHT, write_with_mtp_apart
 
 # ruff: noqa: F811  (the fixtures above)
 
@@ -155,12 +155,8 @@ def test_a_hub_that_fails_or_has_a_short_file_gives_one_line(shards, serve, serv
 
 
 def test_an_mtp_file_in_the_hub_is_not_downloaded(tmp_path, serve, planned):
-    arrays, keys = tiny.tensors(shape := tiny.SHAPES["qwen35"]), tiny.metadata(shape)
-    block = {name: array for name, array in arrays.items() if name.startswith("blk.2.")}
-    plain = keys | {"qwen35.block_count": 2, "qwen35.nextn_predict_layers": None}
     (folder := tmp_path / "repo").mkdir()
-    tiny.write(folder / "m-F32.gguf", plain, arrays | dict.fromkeys(block))
-    tiny.write(folder / "mtp-m-F32.gguf", keys, block)
+    write_with_mtp_apart(folder)
     tiny.write(folder / "mmproj-F32.gguf", {}, WEIGHT)
     serve(folder)
     answer = planned(REPO, "--mtp", REPO, *SMALL)
@@ -258,7 +254,7 @@ def test_cards_change_nothing_that_a_run_sees():
 
 
 def test_the_manual_lists_every_card():
-    page = (DATA.parents[1] / "docs/planning.md").read_text()
+    page = (ROOT / "docs/planning.md").read_text()
     rows = [f"`{name}` | {card.memory >> 30} | {card.bandwidth:,} |" for name, card in cards.KNOWN.items()]
     assert not [row for row in rows if row not in page]
 

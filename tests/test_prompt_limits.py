@@ -28,6 +28,11 @@ def nested(depth):
     return functools.reduce(lambda inner, _: [inner], range(depth), "x")
 
 
+def doubled(leaf):
+    """Fifty small lists that have 2^50 leaves."""
+    return functools.reduce(lambda half, _: [half, half], range(50), leaf)
+
+
 def cyclic():
     message = {"role": "user"}
     message["content"] = [message, message]
@@ -111,7 +116,7 @@ ODD_PROMPTS = {
     "deep messages": (user(nested(5000)), "nested more than 64 deep"),
     "a deep stray": ([*user("hi"), nested(5000)], "nested more than 64 deep"),
     "cyclic messages": (cyclic(), "holds itself"),
-    "shared lists": (user(functools.reduce(lambda half, _: [half, half], range(50), "x" * 999)), "limit"),
+    "shared lists": (user(doubled("x" * 999)), "limit"),
     "many messages": (user("hi " * 99) * 1_000_000, "limit"),
     "bytes in a message": (user(b"hi"), "holds text, not bytes"),
     "a vast number in a message": (user("hi", id=10**5000), "messages cannot be used"),
@@ -155,7 +160,7 @@ def test_odd_options(engine, name):
 
 @pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(strata_jax.Config)])
 def test_odd_settings(name):
-    shared = functools.reduce(lambda half, _: [half, half], range(50), "x")
+    shared = doubled("x")
     for value in (10**5000, nested(5000), shared, {"a": shared}, range(10**30)):
         with pytest.raises(StrataError, match=f"^{name} "):
             strata_jax.Config(**{name: value})

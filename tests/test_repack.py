@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import strata_jax
-from strata_jax import Config, ExpertProfile, StrataError
+from strata_jax import ExpertProfile, StrataError
 from strata_jax.cpu import machine
 from strata_jax.placement import repacking
 from tests import tiny
 from tests.conftest import SMALL, runner_of, stages_of
 from tests.exactness import SAMPLING, assert_same, run
+from tests.served import wait_until
 
 PROMPT, OPTIONS = tiny.PROMPT[:21], {"max_tokens": 24, "ignore_eos": True}
 PLENTY, EXPERTS = 1 << 30, 16
@@ -25,13 +26,6 @@ def repacker(engine):
 
 def held_experts(engine):
     return repacker(engine).copies.held[-EXPERTS:]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +106,7 @@ def test_copies_follow_the_experts_that_are_used(load, sizes):
     for _ in range(30):
         engine.generate([token], max_tokens=1)
     uses = repacker(engine).copies.uses()[-EXPERTS:]
-    eventually(lambda: held_experts(engine).sum() >= 3 and (uses[held_experts(engine)] >= 30).all())
+    wait_until(lambda: held_experts(engine).sum() >= 3 and (uses[held_experts(engine)] >= 30).all())
     assert (uses[first] < 30).all()
 
 
@@ -128,7 +122,7 @@ def test_auto_takes_only_memory_that_the_model_does_not_need(load, model, free):
     assert engine.effective.repack == 0
     free(4 * PLENTY)
     engine.generate(PROMPT, max_tokens=1)
-    eventually(lambda: engine.effective.repack == everything)
+    wait_until(lambda: engine.effective.repack == everything)
     free(0)  # another program has taken it
     repacker(engine).settle()
     assert engine.effective.repack == 0
@@ -167,7 +161,7 @@ def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch, leng
     monkeypatch.setattr(stage, "run", slowly)
     engine.generate(PROMPT[:length], max_tokens=1)
     assert held == [0] * runs  # two to compile, the chunks, and a window
-    eventually(lambda: engine.effective.repack)
+    wait_until(lambda: engine.effective.repack)
 
 
 def test_during_an_answer_only_codebook_types_are_copied(load, free, monkeypatch):
@@ -178,11 +172,11 @@ def test_during_an_answer_only_codebook_types_are_copied(load, free, monkeypatch
     next(stream)
     free(4 * PLENTY)
     next(stream)
-    eventually(lambda: copies.held[copies.has_grid].all())
+    wait_until(lambda: copies.held[copies.has_grid].all())
     time.sleep(0.1)
     assert copies.has_grid.any() and not copies.held[~copies.has_grid].any()
     monkeypatch.setattr(repacking, "_IDLE_S", 0)
-    eventually(lambda: copies.held[copies.sizes > 0].all())
+    wait_until(lambda: copies.held[copies.sizes > 0].all())
 
 
 def test_a_size_that_cannot_be_met_is_reported(load, sizes, free):
@@ -209,26 +203,3 @@ def test_a_unit_that_does_not_fit_is_passed_over():
     assert repacking.best_that_fit(scores, sizes, 11).tolist() == [0, 1]
     assert repacking.best_that_fit(scores, sizes, 10).tolist() == [0, 2, 3]
     assert repacking.best_that_fit(scores, sizes, -3).tolist() == []
-
-
-@pytest.mark.parametrize(
-    ("given", "value"),
-    [
-        (" AUTO", "auto"),
-        (0, 0),
-        ("0", 0),
-        ("0 GiB", 0),
-        ("off", 0),
-        (False, 0),
-        ("1.5gb", 1_500_000_000),
-        (4096, 4096),
-    ],
-)
-def test_spellings(given, value):
-    assert Config(repack=given).repack == value
-
-
-@pytest.mark.parametrize("given", ["8", -1, True, "lots"])
-def test_a_bad_budget_is_named(given):
-    with pytest.raises(StrataError, match="repack must be auto, or 0, or a size"):
-        Config(repack=given)

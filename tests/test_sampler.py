@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import pytest
 
-from strata_jax import StrataError
 from strata_jax.api.generation import sampling_of
 from strata_jax.api.options import Options
 from strata_jax.cpu import library
@@ -136,19 +135,3 @@ def test_a_native_window_is_one_program_with_few_operands(load, monkeypatch):
     assert (
         len(jax.tree.leaves(stage.weights)) == 4 * 3 + 2
     )  # a layer's table and two norms; the head and its norm
-
-
-@pytest.mark.parametrize(
-    "bad",
-    [
-        {"temperature": -1},
-        {"temperature": "nan"},
-        {"top_p": 1.5},
-        {"max_tokens": 1.5},
-        {"stop": ""},
-        {"seed": -2},
-    ],
-)
-def test_bad_options_are_named(bad):
-    with pytest.raises(StrataError, match=next(iter(bad))):
-        Options(**bad)

@@ -18,9 +18,12 @@ import numpy as np
 import pytest
 
 from strata_jax import Engine, ExpertProfile, StrataError, generate
+from strata_jax.base.writing import staged
+from strata_jax.placement.profile import add_to_file
 from tests.conftest import DATA, ROOT
 
 PROFILE = ExpertProfile(np.array([[1, 2]]))
+SMALL_FLAGS = ["--context", "128", "--prefill_chunk", "16"]
 
 
 def contents(folder):
@@ -30,6 +33,10 @@ def contents(folder):
 @pytest.fixture
 def engine(load):
     return load("qwen4exp", kv="f32")
+
+
+def run_main(module, *flags):
+    module._main(module._parser().parse_args(list(map(str, flags))))
 
 
 def chat_after(engine, text):
@@ -58,7 +65,10 @@ def test_someone_elses_folder_is_left_as_it_is(engine, tmp_path, theirs):
 @pytest.mark.parametrize("version", [1, 2])
 def test_what_users_put_in_a_save_outlives_the_next(engine, tmp_path, version):
     path, chat = tmp_path / "saved", chat_after(engine, "new")
-    shutil.copytree(DATA / "version1/conversation", path) if version == 1 else chat.save(path)
+    if version == 1:
+        shutil.copytree(DATA / "version1/conversation", path)
+    else:
+        chat.save(path)
     (state,) = path.glob("state*")
     shutil.copytree(state, path / "state-backup")
     (path / "drafts").mkdir()
@@ -83,7 +93,7 @@ def test_a_state_folder_that_is_a_link_is_not_followed(engine, tmp_path):
 
 
 def test_an_interrupt_at_any_rename_leaves_the_old_save_or_the_new(engine, tmp_path, monkeypatch):
-    old, new, found = tmp_path / "old", chat_after(engine, "new"), []
+    old, new = tmp_path / "old", chat_after(engine, "new")
     chat_after(engine, "old").save(old)
 
     def interrupting(rename, path, countdown):
@@ -97,8 +107,10 @@ def test_an_interrupt_at_any_rename_leaves_the_old_save_or_the_new(engine, tmp_p
 
         return call
 
+    found = []
     for moment in itertools.count():
-        path, countdown = shutil.copytree(old, tmp_path / str(moment) / "saved"), itertools.count(-moment)
+        path = shutil.copytree(old, tmp_path / str(moment) / "saved")
+        countdown = itertools.count(-moment)
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
             for name in ("rename", "replace"):
                 patch.setattr(os, name, interrupting(getattr(os, name), path, countdown))
@@ -135,19 +147,23 @@ def test_a_load_follows_a_save_that_overtakes_it(engine, tmp_path, monkeypatch):
 
 
 def test_two_runs_that_record_one_profile_are_both_counted(model, tmp_path, monkeypatch):
-    flags = ["--model", model("granitemoe"), "--context", 128, "--prefill_chunk", 16, "--max_tokens", 0]
+    flags = ["--model", model("granitemoe"), *SMALL_FLAGS, "--max_tokens", 0]
     flags += ["--prompt_ids", "1,2,3", "--record_profile", tmp_path / "p.json"]
     both_have_begun, routing = threading.Barrier(2, timeout=300), Engine.routing
-    monkeypatch.setattr(Engine, "routing", lambda *args: [routing(*args), both_have_begun.wait()][0])
+
+    def routing_in_step(*args):
+        routed = routing(*args)
+        both_have_begun.wait()
+        return routed
+
+    monkeypatch.setattr(Engine, "routing", routing_in_step)
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(generate._main, [generate._parser().parse_args(list(map(str, flags)))] * 2))
+        list(pool.map(lambda _: run_main(generate, *flags), range(2)))
     runs, tokens, experts_used = 2, 3, 3
     assert set(ExpertProfile.read(tmp_path / "p.json").counts.sum(axis=1)) == {runs * tokens * experts_used}
 
 
 def test_writers_take_turns(tmp_path):
-    from strata_jax.placement.profile import add_to_file
-
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(add_to_file, [tmp_path / "p.json"] * 40, [PROFILE] * 40))
     assert ExpertProfile.read(tmp_path / "p.json").counts.tolist() == [[40, 80]]
@@ -155,8 +171,6 @@ def test_writers_take_turns(tmp_path):
 
 
 def test_a_writer_at_work_is_not_taken_for_a_leftover(tmp_path):
-    from strata_jax.base.writing import staged
-
     (theirs := tmp_path / ".thesis.partial").mkdir()
     with staged(tmp_path / "slow") as partial:
         partial.write_text("whole")
@@ -192,24 +206,12 @@ def test_a_trace_does_not_replace_an_input(model, tmp_path, flag):
     spelled_otherwise = tmp_path / ".." / tmp_path.name / path.name
     flags = ["--model", model("granitemoe"), flag, path, "--trace", spelled_otherwise]
     with pytest.raises(StrataError, match="would overwrite"):
-        generate._main(generate._parser().parse_args(list(map(str, flags))))
+        run_main(generate, *flags)
 
 
 def test_a_trace_replaces_only_a_trace_in_the_models_folder(model, tmp_path):
     def run(trace):
-        flags = [
-            "--model",
-            tmp_path,
-            "--context",
-            128,
-            "--prefill_chunk",
-            16,
-            "--prompt",
-            "hi",
-            "--trace",
-            trace,
-        ]
-        generate._main(generate._parser().parse_args(list(map(str, flags))))
+        run_main(generate, "--model", tmp_path, *SMALL_FLAGS, "--prompt", "hi", "--trace", trace)
 
     shutil.copy(model("llama"), tmp_path)
     (config := tmp_path / "config.json").write_text("{}")
@@ -227,7 +229,7 @@ def test_a_folder_may_have_any_name(engine, model, load, tmp_path, name):
     folder = tmp_path / name
     chat_after(engine, "old").save(folder / name)
     assert said_in(engine, folder / name) == "old"
-    convert._main(convert._parser().parse_args(["--model", str(model("llama")), "--output", f"{folder}/c"]))
+    run_main(convert, "--model", model("llama"), "--output", folder / "c")
     load(folder / "c")
     assert os.listdir(tmp_path) == [name]
 
@@ -242,7 +244,8 @@ def is_waiting(thread):
 def test_ctrl_c_waits_for_orbax(engine, tmp_path, monkeypatch):
     from strata_jax.weights import orbax_handler
 
-    chat, checkpointer, done = chat_after(engine, "new"), orbax_handler.checkpointer, []
+    chat = chat_after(engine, "new")
+    checkpointer, done = orbax_handler.checkpointer, []
 
     def interrupted():
         while not is_waiting(threading.main_thread()):
@@ -254,9 +257,11 @@ def test_ctrl_c_waits_for_orbax(engine, tmp_path, monkeypatch):
 
     monkeypatch.setattr(orbax_handler, "checkpointer", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        chat.save(tmp_path / "saved")
-    signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            chat.save(tmp_path / "saved")
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert done == [True] and not os.listdir(tmp_path)
 
 
@@ -314,16 +319,14 @@ def test_converting_on_a_full_disk_is_one_line(model, tmp_path):
     )
     flags = ["--model", model("llama"), "--output", tmp_path / "c"]
     done = subprocess.run([sys.executable, "-Bc", code, *flags], cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (
-        1,
-        f"strata-jax: error: cannot write {flags[-1]}: File too large\n",
-    )
+    assert done.returncode == 1
+    assert done.stderr == f"strata-jax: error: cannot write {tmp_path / 'c'}: File too large\n"
     assert not os.listdir(tmp_path)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_output_to_a_full_disk_is_one_line(model):
-    flags = ["--model", model("llama"), "--context", "128", "--prefill_chunk", "16", "--prompt", "hi"]
+    flags = ["--model", model("llama"), *SMALL_FLAGS, "--prompt", "hi"]
     with open("/dev/full", "w") as full:
         done = subprocess.run(
             [sys.executable, "-m", "strata_jax.generate", *flags],

@@ -39,8 +39,11 @@ def given(name, value):
         ("split", "(4,)", (4,)),
         ("split", "", ()),
         ("device_memory", 4096, 4096),
-        ("repack", "0 GiB", 0),
+        ("repack", " AUTO", "auto"),
+        *(("repack", nothing, 0) for nothing in (0, "0", "0 GiB", "off", False)),
+        ("repack", 4096, 4096),
         ("repack", "1.5k", 1500),
+        ("repack", "1.5gb", 1_500_000_000),
         ("stop", "a,b", ("a,b",)),
         ("stop", None, ()),
     ],
@@ -65,7 +68,7 @@ def test_a_spelling_becomes_the_plain_value(name, value, clean):
         ("devices", "64,x", "auto, or a list, each item an integer from 0 to 63"),
         ("devices", [], "auto, or a list that is not empty"),
         ("device_memory", "4096", f"auto, or {SIZE}"),
-        ("repack", "lots", f"auto, or 0, or {SIZE}"),
+        *(("repack", bad, f"auto, or 0, or {SIZE}") for bad in ("lots", "8", -1, True)),
         ("stop", [b"a"], STOPS),
         ("stop", ["a"] * 65, STOPS),
         ("logits_processor", "f", "a function of (token_ids, logits)"),
@@ -75,6 +78,22 @@ def test_a_bad_value_says_what_was_expected(name, value, expected):
     with pytest.raises(StrataError) as raised:
         given(name, value)
     assert str(raised.value) == f"{name} must be {expected}, not {brief(value)}"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temperature", -1),
+        ("temperature", "nan"),
+        ("top_p", 1.5),
+        ("max_tokens", 1.5),
+        ("stop", ""),
+        ("seed", -2),
+    ],
+)
+def test_an_option_out_of_its_range_is_named(name, value):
+    with pytest.raises(StrataError, match=f"^{name} must be"):
+        given(name, value)
 
 
 def test_objects_are_kept():
