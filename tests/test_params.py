@@ -33,11 +33,8 @@ def test_leaves_are_the_engines_weights_where_they_are(load):
     engine = load("quantized", devices=2)
     params, host = engine.params, runner_of(engine).pipeline.model
     assert isinstance(params, Params) and engine.params is params
-    name, original = (
-        f"layers.{params.layer_count - 1}.ffn.experts.up",
-        host.blocks[-1].ffn.experts.resident.up,
-    )
-    stack = params[name]
+    stack = params[f"layers.{params.layer_count - 1}.ffn.experts.up"]
+    original = host.blocks[-1].ffn.experts.resident.up
     assert isinstance(stack, QuantizedArray) and stack.storage == original.format.name != "F32"
     assert (stack.shape, stack.dtype, stack.nbytes) == (original.shape, np.float32, original.data.nbytes)
     assert stack.sharding.device_set == {jax.devices()[1]}

@@ -33,10 +33,8 @@ def test_plain_values_come_back():
 def test_arrays_come_back():
     dtypes = [bool, np.int8, jnp.bfloat16, jnp.float8_e5m2, jnp.int4, ">i2", np.uint64, np.float64, "U3"]
     grid = np.arange(6).reshape(2, 3)
-    sent = [array.astype(dtype) for dtype in dtypes for array in (grid, grid.T, grid[:0], np.array(1))] + [
-        grid[0, ::2],
-        jnp.ones(3),
-    ]
+    sent = [array.astype(dtype) for dtype in dtypes for array in (grid, grid.T, grid[:0], np.array(1))]
+    sent += [grid[0, ::2], jnp.ones(3)]
     for got, want in zip(round_trip(sent), sent, strict=True):
         assert isinstance(got, np.ndarray) and got.flags.aligned and got.flags.writeable
         np.testing.assert_array_equal(got, np.asarray(want), strict=True)

@@ -8,6 +8,7 @@ import pytest
 from strata_jax import Config, StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.models.registry import read_model
+from strata_jax.ops.rows import PAGE
 from strata_jax.placement import devices
 from strata_jax.placement.fit import fit_config
 from strata_jax.placement.planner import Card, make_plan
@@ -25,9 +26,8 @@ def deep(model):
 
 
 def planned(model, cards, **keys):
-    return make_plan(
-        model, fit_config(Config(**SMALL | {"slots": 1} | keys), model, len(cards), Notes(True)), cards
-    )
+    config = fit_config(Config(**SMALL | {"slots": 1} | keys), model, len(cards), Notes(True))
+    return make_plan(model, config, cards)
 
 
 def test_bytes_are_those_that_get_placed(load):
@@ -50,7 +50,8 @@ def test_auto_split_follows_speed_and_memory(deep):
 def test_a_budget_is_filled_and_kept(deep, chunk):
     keys = {"prefill_chunk": chunk, "context": 256}
     whole = planned(deep, [Card(None, 100)], **keys).stages[0]
-    budget, expert = whole.total - whole.bytes["experts"] // 2, whole.bytes["experts"] // whole.experts
+    budget = whole.total - whole.bytes["experts"] // 2
+    expert = whole.bytes["experts"] // whole.experts
     stage = planned(deep, [Card(budget, 100)], **keys).stages[0]
     assert budget - expert < stage.total <= budget
     assert max(map(len, stage.resident)) - min(map(len, stage.resident)) <= 1
@@ -59,7 +60,7 @@ def test_a_budget_is_filled_and_kept(deep, chunk):
 
 def test_auto_slots_take_spare_memory_or_a_small_share_of_the_experts(deep):
     alone, full = (planned(deep, [Card(None, 100)], slots=slots) for slots in (1, "auto"))
-    assert full.slots == 8 and full.kv_tokens == alone.kv_tokens + 7 * 64
+    assert full.slots == 8 and full.kv_tokens == alone.kv_tokens + 7 * PAGE
     each = (full.stages[0].total - alone.stages[0].total) // 7
     roomy = planned(deep, [Card(alone.stages[0].total + 3 * each, 100)], slots="auto")
     assert (roomy.slots, roomy.resident_experts) == (4, roomy.experts)
@@ -124,12 +125,14 @@ def test_the_faster_card_goes_last_unless_ids_are_given(monkeypatch):
         for i, n in enumerate([80, 20])
     ]
     monkeypatch.setattr(jax, "devices", lambda *_: cards)
+    notes = Notes(False)
 
     def order(**keys):
         return [stage[0].id for stage in devices.choose_devices(Config(**keys), notes)]
 
-    notes = Notes(False)
-    assert (order(), order(devices="0,1"), order(devices="[1]"), notes.lines) == ([1, 0], [0, 1], [1], [])
+    assert order() == [1, 0]
+    assert order(devices="0,1") == [0, 1] and order(devices="[1]") == [1]
+    assert not notes.lines
     assert order(devices=3) == [1, 0] and "there are 2" in notes.lines[0]
     with pytest.raises(StrataError, match="no GPU 2"):
         order(devices="0,2")

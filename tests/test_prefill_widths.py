@@ -19,16 +19,16 @@ def test_only_a_gpu_has_narrow_programs(chunk, on_a_gpu):
 
 
 def test_a_chunk_runs_in_the_narrowest_program_and_compiles_nothing(load, compiles, monkeypatch):
-    prompts = [
-        np.resize(tiny.PROMPT, rows + 1).tolist() for rows in (5, 6, 16 + 3)
-    ]  # a window takes the last
+    # Each has one token more than its chunks read, since a window takes the last.
+    prompts = [np.resize(tiny.PROMPT, rows + 1).tolist() for rows in (5, 6, 16 + 3)]
     options = {"max_tokens": 4, "ignore_eos": True}
     plain = load("qwen35")
     want = [plain.generate(prompt, **options) for prompt in prompts]
 
     monkeypatch.setattr(assembly, "prefill_widths", lambda chunk, _: (5, chunk))
-    engine, widths, run = load("qwen35", prefix_cache=0), [], Stage.run
+    engine = load("qwen35", prefix_cache=0)
     engine.generate([1], max_tokens=1)
+    widths, run = [], Stage.run
 
     def watched(stage, x, ngrams, rows, *rest):
         widths.append(rows.width)

@@ -1,3 +1,6 @@
+import datetime
+import types
+
 import pytest
 
 from strata_jax.text import sandbox
@@ -54,11 +57,11 @@ def test_a_hybrid_reuses_bare_ids_and_learns_where_requests_part(load):
 
 def test_a_date_in_the_template_gives_one_answer_with_or_without_another_request(load, tmp_path, monkeypatch):
     keys = {"tokenizer.chat_template": "{{ strftime_now('%d') }}" + tiny.TEMPLATE}
-    path, real = tiny.build(tmp_path / "dated.gguf", "granitemoe", keys), sandbox.datetime.datetime
+    path = tiny.build(tmp_path / "dated.gguf", "granitemoe", keys)
 
     def on(day):
-        clock = type("Clock", (), {"now": staticmethod(lambda: real(2026, 1, day))})
-        monkeypatch.setattr(sandbox, "datetime", type("Module", (), {"datetime": clock}))
+        clock = types.SimpleNamespace(now=lambda: datetime.datetime(2026, 1, day))
+        monkeypatch.setattr(sandbox, "datetime", types.SimpleNamespace(datetime=clock))
 
     def last_answer(between):
         engine = load(path)
@@ -78,7 +81,8 @@ def test_a_long_chat_on_a_hybrid_keeps_a_fixed_number_of_states_and_still_rewind
     chat, shelf = engine.chat(**OPTIONS), runner_of(engine).pipeline.posts[0].shelf
     answers = [said(chat.send("a", max_tokens=1)) for _ in range(10)]
     engine.generate([1], max_tokens=1)  # which comes after the last turn's copies
-    assert sum(any(key.endswith("memory") for key in saved) for saved in shelf.items.values()) == 14  # of 20
+    states = sum(any(key.endswith("memory") for key in saved) for saved in shelf.items.values())
+    assert states == 14  # of the 20 that were made: two for each slot, and eight to spare
     chat.rewind(9)
     again = chat.send("a", max_tokens=1)
     assert said(again) == answers[1] and again.counters.replayed

@@ -16,12 +16,20 @@ from tests.test_constraints import Pet
 
 CONTEXT = 1024
 SCRIPT = {}  # what the model says when its prompt has the key; with none, it is free
-PROMPTS = []
+PROMPTS = []  # those that it answered from the script
 
 
-def scripted(tokens, logits):
-    said = next((text for cue, text in SCRIPT.items() if cue in families.TOKENIZER.decode(tokens)), None)
-    return logits if said is None else saying(lambda prompt: PROMPTS.append(prompt) or said)(tokens, logits)
+def follow_the_script(tokens, logits):
+    text = families.TOKENIZER.decode(tokens)
+    said = next((line for cue, line in SCRIPT.items() if cue in text), None)
+    if said is None:
+        return logits
+
+    def answer(prompt):
+        PROMPTS.append(prompt)
+        return said
+
+    return saying(answer)(tokens, logits)
 
 
 def calling(name, **arguments):
@@ -35,7 +43,7 @@ def thinking(thought, then):
 @pytest.fixture(scope="module")
 def running(talker):
     engine = strata_jax.load(talker("xml"), context=CONTEXT, prefill_chunk=64)
-    with engine, serving(engine, {"logits_processor": scripted}) as clients:
+    with engine, serving(engine, {"logits_processor": follow_the_script}) as clients:
         yield clients
 
 
@@ -75,9 +83,8 @@ def test_a_tool_loop(server, protocol, stream):
 
 def events(server, path, body):
     lines = server.http.post(path, json=body | {"stream": True}).text.splitlines()
-    return [
-        line[6:] if line.endswith("[DONE]") else json.loads(line[6:]) for line in lines if line[:5] == "data:"
-    ]
+    payloads = [line.removeprefix("data: ") for line in lines if line.startswith("data:")]
+    return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
 
 
 def test_the_shape_of_a_chat_stream(server):
@@ -128,10 +135,8 @@ def test_a_call_that_is_cut_short_is_not_offered_to_run(server):
     (choice,) = server.http.post("/v1/chat/completions", json=body).json()["choices"]
     assert choice["finish_reason"] == "length" and "tool_calls" not in choice["message"]
     message = server.http.post("/v1/messages", json=body).json()
-    assert (message["stop_reason"], [block["type"] for block in message["content"]]) == (
-        "max_tokens",
-        ["thinking"],
-    )
+    assert message["stop_reason"] == "max_tokens"
+    assert [block["type"] for block in message["content"]] == ["thinking"]
     streamed = events(server, "/v1/responses", body)
     done = [event["item"]["type"] for event in streamed if event["type"] == "response.output_item.done"]
     assert (streamed[-1]["type"], done) == ("response.incomplete", ["reasoning"])
@@ -172,7 +177,8 @@ def test_budget_stops_and_prefill_in_messages(server):
     assert (message.content[0].thinking, message.content[1].text) == ("a;cdef", "one")
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", ";")
     assert ask(thinking={"type": "enabled", "budget_tokens": 3}).content[0].thinking == "a;c"
-    SCRIPT["hi"], begun = thinking("", "one;two"), [USER, {"role": "assistant", "content": "one"}]
+    SCRIPT["hi"] = thinking("", "one;two")
+    begun = [USER, {"role": "assistant", "content": "one"}]
     message = ask(begun)
     counted = server.anthropic.messages.count_tokens(model="m", messages=begun).input_tokens
     assert message.content[0].text == ";two"
@@ -189,9 +195,8 @@ def test_choices_seeds_and_logprobs(server):
     for choice, want in zip(reply.choices, wanted, strict=True):
         assert choice.message.content == want.text
         assert [entry.logprob for entry in choice.logprobs.content] == want.logprobs
-        assert [entry.top_logprobs[1].logprob for entry in choice.logprobs.content] == [
-            top[1][1] for top in want.top_logprobs
-        ]
+        runners_up = [entry.top_logprobs[1].logprob for entry in choice.logprobs.content]
+        assert runners_up == [logprob for _, (_, logprob) in want.top_logprobs]
     assert reply.usage.prompt_tokens == wanted[0].prompt_tokens
     assert reply.usage.completion_tokens == sum(len(want.token_ids) for want in wanted)
     unseeded = [server.openai.chat.completions.create(n=2, **keys).choices for _ in range(2)]
@@ -207,10 +212,8 @@ def test_completions_score_their_prompts(server, stream):
     reply = server.openai.completions.create(stream=stream, **keys)
     choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
     for index, prompt in enumerate(prompts):
-        own, want = (
-            [choice for choice in choices if choice.index == index],
-            engine.generate(prompt, max_tokens=1),
-        )
+        own = [choice for choice in choices if choice.index == index]
+        want = engine.generate(prompt, max_tokens=1)
         logprobs = [value for choice in own for value in choice.logprobs.token_logprobs]
         tops = [max(top.values()) for choice in own for top in choice.logprobs.top_logprobs if top]
         assert logprobs == [None, *engine.logprobs(prompt).tolist(), *want.logprobs]
@@ -257,10 +260,8 @@ def test_each_client_gets_its_own_errors(server):
     assert failure.value.code == "context_length_exceeded"
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as failure:
         server.anthropic.messages.create(**long)
-    assert (failure.value.body["type"], failure.value.body["error"]["type"]) == (
-        "error",
-        "invalid_request_error",
-    )
+    assert failure.value.body["type"] == "error"
+    assert failure.value.body["error"]["type"] == "invalid_request_error"
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]

@@ -63,9 +63,8 @@ def test_a_tool_loop(server, protocol, stream):
 
 def test_twelve_extractions(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "review", "schema": REVIEW}}
-    for seed, text in enumerate(
-        f"I bought a {thing}. {verdict}" for thing in PRODUCTS for verdict in VERDICTS
-    ):
+    reviews = [f"I bought a {thing}. {verdict}" for thing in PRODUCTS for verdict in VERDICTS]
+    for seed, text in enumerate(reviews):
         messages = [
             {"role": "user", "content": f"Extract the product, sentiment and stars as JSON.\n\n{text}"}
         ]
@@ -112,10 +111,8 @@ def test_lm_eval_agrees_with_logprobs(server, tmp_path):
         for choice, (score, is_greedy) in zip(
             sample["doc"]["choices"], sample["filtered_resps"], strict=True
         ):
-            ids, start = (
-                engine.tokenizer.encode(f"{question} {choice}"),
-                len(engine.tokenizer.encode(question)),
-            )
+            ids = engine.tokenizer.encode(f"{question} {choice}")
+            start = len(engine.tokenizer.encode(question))
             differences.append(float(score) - np.asarray(engine.logprobs(ids), float)[start - 1 :].sum())
             assert str(is_greedy) == str(engine.logits(ids)[start - 1 : -1].argmax(1).tolist() == ids[start:])
     assert len(differences) == 3 * len(QUESTIONS) and np.abs(differences).max() < 1e-9

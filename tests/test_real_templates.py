@@ -145,7 +145,8 @@ def test_the_calls_that_a_template_writes_are_read_and_allowed(source):
 def test_late_system_messages_and_all_efforts_are_taken(source):
     dialect, messages = template_of(source).dialect, conversation(as_clients_send=True)
     assert ours(source, [*messages, {"role": "system", "content": "Late."}]).count("\nLate.<|im_end|>") == 1
-    assert all(ours(source, messages, reasoning_effort=dialect.effort(e)) for e in ("minimal", "high", "max"))
+    for effort in ("minimal", "high", "max"):  # a template raises on one that it does not know
+        assert "Thanks." in ours(source, messages, reasoning_effort=dialect.effort(effort))
     assert dialect.leaves_thinking_to_the_model == ("<function=" not in source)
 
 

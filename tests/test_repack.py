@@ -17,7 +17,8 @@ from tests.exactness import SAMPLING, assert_same, run
 from tests.served import wait_until
 
 PROMPT, OPTIONS = tiny.PROMPT[:21], {"max_tokens": 24, "ignore_eos": True}
-PLENTY, EXPERTS = 1 << 30, 16
+PLENTY = 1 << 30
+EXPERTS = 2 * 8  # in the model's two layers; they are the last units
 
 
 def repacker(engine):
@@ -49,7 +50,8 @@ def free(monkeypatch):
 
 @pytest.mark.parametrize("keys", [{}, {"devices": 2, "expert_cache": 5}], ids=["in place", "host experts"])
 def test_none_some_and_all_give_the_same_bits(load, sizes, keys):
-    options, (dense, expert) = OPTIONS | SAMPLING[1], sizes
+    dense, expert = sizes
+    options = OPTIONS | SAMPLING[1]
     none, some, everything = (
         run(load("quantized", repack=size, **keys), PROMPT, **options)
         for size in (0, dense + 3 * expert, PLENTY)
@@ -65,7 +67,8 @@ def test_none_some_and_all_give_the_same_bits(load, sizes, keys):
 
 
 def test_matrices_may_change_form_during_an_answer(load):
-    engine, want = load("quantized", repack=0), run(load("quantized", repack=0), PROMPT, **OPTIONS)
+    want, _ = run(load("quantized", repack=0), PROMPT, **OPTIONS)
+    engine = load("quantized", repack=0)
     copies, done = repacker(engine).copies, threading.Event()
     engine.generate(PROMPT, max_tokens=1)
 
@@ -73,8 +76,9 @@ def test_matrices_may_change_form_during_an_answer(load):
         rng = np.random.default_rng(0)
         while not done.is_set():
             unit = int(rng.choice(np.flatnonzero(copies.sizes)))
-            for step in () if copies.held[unit] else copies.make(unit):
-                step()
+            if not copies.held[unit]:
+                for step in copies.make(unit):
+                    step()
             if rng.random() < 0.5:
                 copies.drop(unit)
 
@@ -84,7 +88,7 @@ def test_matrices_may_change_form_during_an_answer(load):
     finally:
         done.set()
         thread.join()
-    assert all(result.logprobs == want[0].logprobs for result in results)
+    assert all(result.logprobs == want.logprobs for result in results)
     assert results[0].counters.products_repacked and results[0].counters.products_in_place
 
 
@@ -100,7 +104,8 @@ def test_dense_weights_come_first_and_then_a_profiles_experts(load, sizes, tmp_p
 
 
 def test_copies_follow_the_experts_that_are_used(load, sizes):
-    engine = load("quantized", repack=sizes[0] + 3 * sizes[1])
+    dense, expert = sizes
+    engine = load("quantized", repack=dense + 3 * expert)
     first = np.flatnonzero(held_experts(engine))
     token = next(t for t in range(256) if not np.isin(engine.routing([t]).experts[0], first).any())
     for _ in range(30):
@@ -116,9 +121,10 @@ def test_experts_in_a_devices_slots_get_no_copy(load):
 
 
 def test_auto_takes_only_memory_that_the_model_does_not_need(load, model, free):
-    file, everything = model("quantized").stat().st_size, load("quantized", repack=PLENTY).effective.repack
-    free(repacking._RESERVE + file // 2)
-    repacker(engine := load("quantized")).settle()
+    everything = load("quantized", repack=PLENTY).effective.repack
+    free(repacking._RESERVE + model("quantized").stat().st_size // 2)
+    engine = load("quantized")
+    repacker(engine).settle()
     assert engine.effective.repack == 0
     free(4 * PLENTY)
     engine.generate(PROMPT, max_tokens=1)
@@ -180,10 +186,11 @@ def test_during_an_answer_only_codebook_types_are_copied(load, free, monkeypatch
 
 
 def test_a_size_that_cannot_be_met_is_reported(load, sizes, free):
+    dense, _ = sizes
     assert "nothing is repacked" in load("llama", repack=PLENTY).effective.notes[0]
-    free(repacking._RESERVE + sizes[0])
+    free(repacking._RESERVE + dense)
     effective = load("quantized", repack=PLENTY).effective
-    assert effective.repack == sizes[0] and "repack is cut" in effective.notes[0]
+    assert effective.repack == dense and "repack is cut" in effective.notes[0]
     with pytest.raises(StrataError, match="repack is cut"):
         load("quantized", repack=PLENTY, strict=True)
 

@@ -56,10 +56,8 @@ def draws(request):
 )
 def test_distribution(draws, options, weights):
     tokens, logprobs = draws(1500, **{"temperature": 1} | options).T
-    shares, want = (
-        np.bincount(tokens.astype(int), minlength=5) / len(tokens),
-        np.divide(weights, np.sum(weights)),
-    )
+    shares = np.bincount(tokens.astype(int), minlength=5) / len(tokens)
+    want = np.divide(weights, np.sum(weights))
     np.testing.assert_array_equal(shares > 0, want > 0)
     np.testing.assert_allclose(shares, want, atol=0.04)  # three standard deviations
     np.testing.assert_allclose(logprobs, np.log(CHANCES)[tokens.astype(int)], atol=1e-5)
@@ -102,19 +100,24 @@ def test_choice(draws, logits, keys, token):
     ],
 )
 def test_the_native_sampler_draws_the_references_tokens(settings):
+    size, words = 3001, 94  # of the vocabulary, and of a mask with a bit for each token
     rng, before = np.random.default_rng(0), library.calls()["sample"]
     for seed in rng.integers(0, 1 << 64, 20, np.uint64).tolist():
-        raw = 3 * (rng.standard_normal(3001, np.float32) + rng.standard_normal((8, 3001), np.float32) / 9)
-        logits, seen, window = raw + (raw > 9), rng.integers(0, 6, 3001, np.int32), [5]
-        allowed = rng.random((8, 94 * 32)) < rng.choice([0.01, 0.5, 0.99], (8, 1))
+        raw = 3 * (rng.standard_normal(size, np.float32) + rng.standard_normal((8, size), np.float32) / 9)
+        logits = raw + (raw > 9)  # as a processor might change them
+        seen = rng.integers(0, 6, size, np.int32)
+        allowed = rng.random((8, words * 32)) < rng.choice([0.01, 0.5, 0.99], (8, 1))
         masks = np.packbits(allowed, 1, "little").view(np.int32)
-        fixed = {"seed": seed, "first": 1, "start": 77, "is_masked": seed % 2}
+        is_masked = seed % 2
+        fixed = {"seed": seed, "first": 1, "start": 77, "is_masked": is_masked}
+        window = [5]
         for _ in range(6):  # right drafts, which the penalties then count
             draw = Draw.of(settings, seen, masks, window=window, **fixed)
             window.append(int(sample(Kernels(), raw, logits, draw)[0, len(window) - 1]))
-        window[5] = (window[5] + 1) % 3001
+        window[5] = (window[5] + 1) % size  # a wrong one, after which nothing is drawn
         draw = Draw.of(settings, seen, masks, window=window, **fixed)
-        assert not seed % 2 or allowed[range(4), window[1:5]].all()
+        if is_masked:
+            assert allowed[range(4), window[1:5]].all()
         want = np.asarray(sample(Kernels(), raw, logits, draw))
         assert want[0, :4].tolist() == window[1:5] and not want[:, 5:].any()
         for kernels in SETS:
@@ -124,14 +127,11 @@ def test_the_native_sampler_draws_the_references_tokens(settings):
 
 def test_a_native_window_is_one_program_with_few_operands(load, monkeypatch):
     engine = load("granitemoe")
-    stage, options = (
-        stages_of(engine)[0],
-        {"max_tokens": 9, "temperature": 1, "ignore_eos": True},
-    )
+    stage = stages_of(engine)[0]
+    options = {"max_tokens": 9, "temperature": 1, "ignore_eos": True}
     apart = engine.generate(tiny.PROMPT, logits_processor=lambda _, logits: logits, **options)
     monkeypatch.delattr(type(stage), "sample")
     inside = engine.generate(tiny.PROMPT, **options)
     assert (inside.token_ids, inside.logprobs) == (apart.token_ids, apart.logprobs)
-    assert (
-        len(jax.tree.leaves(stage.weights)) == 4 * 3 + 2
-    )  # a layer's table and two norms; the head and its norm
+    # Each of four layers has a table and two norms; then come the head and its norm.
+    assert len(jax.tree.leaves(stage.weights)) == 4 * 3 + 2

@@ -10,9 +10,13 @@ from tests import toy
 SYSTEM = [1, 0] * 45
 
 
+def rows_of(summary):
+    return [row for chunk in summary.arrays for row in chunk]
+
+
 def alone(request, **keys):
     tokens, summary = toy.Engine(**keys).run(request)
-    return tokens, [row for chunk in summary.arrays for row in chunk]
+    return tokens, rows_of(summary)
 
 
 def some_request(rng, earlier):
@@ -31,7 +35,9 @@ def some_request(rng, earlier):
             decoded = *before.decoded, range(len(before.prompt) - 1, len(before.prompt) + len(said) - 1)
             return toy.answer(prompt, rng.randrange(30), decoded=decoded, **fields)
     prompt = SYSTEM[: rng.choice([0, 16, 70, 90, rng.randrange(90)])] + tail
-    return toy.readout(prompt) if rng.random() < 0.1 else toy.answer(prompt, rng.randrange(60), **fields)
+    if rng.random() < 0.1:
+        return toy.readout(prompt)
+    return toy.answer(prompt, rng.randrange(60), **fields)
 
 
 def names_on_the_shelf(memory):
@@ -52,7 +58,8 @@ def storm(seed, totals):
         spec=rng.choice([1, 3, 8]),
         seed=seed,
     )
-    requests, earlier, error = [], [], RuntimeError()
+    requests, earlier = [], []
+    error = RuntimeError()
     while len(requests) < 12:
         if rng.random() < 0.12:
             requests.append(some_request(rng, earlier))
@@ -78,10 +85,7 @@ def storm(seed, totals):
     for number, request in enumerate(requests):
         tokens, rows = alone(dataclasses.replace(request, ahead=None), **model)
         if summary := engine.last[number].summary:
-            assert (engine.tokens[number], [row for chunk in summary.arrays for row in chunk]) == (
-                tokens,
-                rows,
-            )
+            assert engine.tokens[number] == tokens and rows_of(summary) == rows
             totals.update(summary.counters, reused=summary.reused)
         else:
             assert engine.last[number].error is error
@@ -93,11 +97,8 @@ def test_whatever_happens_round_it_a_request_gets_what_it_would_alone():
     totals = collections.Counter()
     for seed in range(60):
         storm(seed, totals)
-    assert {name for name, count in totals.items() if not count} == {
-        "expert_hits",
-        "expert_misses",
-        "expert_swaps",
-    }
+    never_counted = {name for name, count in totals.items() if not count}
+    assert never_counted == {"expert_hits", "expert_misses", "expert_swaps"}  # the toy has no experts
     assert totals["ended early"]
 
 
@@ -184,7 +185,8 @@ def test_the_least_recently_used_prefix_goes_first():
 
 
 def test_checkpoints_are_bounded_and_the_system_prompts_stays():
-    engine, prompt, decoded = toy.Engine(recurrent=True, cache=1000), SYSTEM[:20], ()
+    engine = toy.Engine(recurrent=True, cache=1000)
+    prompt, decoded = SYSTEM[:20], ()
     for _ in range(25):
         said, summary = engine.run(toy.answer(prompt, 2, marks=(10,), decoded=decoded, keeps_answer=True))
         assert summary.reused == (decoded[-1].stop if decoded else 0)

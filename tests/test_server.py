@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -25,12 +27,14 @@ from strata_jax.server import agents
 from strata_jax.server.listener import Listener
 from strata_jax.server.settings import KEY_VARIABLE, Settings
 from tests import tiny
-from tests.conftest import ROOT
+from tests.conftest import ROOT, loop_of
 from tests.served import USER, Clients, serving, wait_until
 from tests.test_constraints import PET, SCHEMA
 
 KEYS = {"context": 1024, "prefill_chunk": 64}
-PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions"]
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+COMPLETIONS = "/v1/completions"
+PATHS = [CHAT, RESPONSES, MESSAGES, COMPLETIONS]
 ANY = {"messages": [USER], "input": "hi", "max_tokens": 4}  # every chat protocol takes it
 ENDLESS = ANY | {"max_tokens": None, "ignore_eos": True}
 
@@ -84,7 +88,7 @@ def test_sixteen_clients_get_the_text_that_they_get_alone(server):
         return server.openai.chat.completions.create(extra_body=extra, **keys).choices[0].message.content
 
     alone = list(map(ask, range(16)))
-    batches = server.engine._runtime.loop.scheduler._batches
+    batches = loop_of(server.engine).scheduler._batches
     before, windows = next(batches), server.metric("windows_total")
     with ThreadPoolExecutor(16) as clients:
         assert list(clients.map(ask, range(16))) == alone and len(set(alone)) > 12
@@ -93,7 +97,7 @@ def test_sixteen_clients_get_the_text_that_they_get_alone(server):
 
 @pytest.mark.parametrize(
     ("path", "sign"),
-    [(PATHS[0], ": keep-alive"), (PATHS[1], "event: response.in_progress"), (PATHS[2], "event: ping")],
+    [(CHAT, ": keep-alive"), (RESPONSES, "event: response.in_progress"), (MESSAGES, "event: ping")],
 )
 def test_a_waiting_stream_shows_signs_of_life(engine, path, sign):
     with (
@@ -101,7 +105,8 @@ def test_a_waiting_stream_shows_signs_of_life(engine, path, sign):
         server.http.stream("POST", path, json=ANY | {"stream": True}) as reply,
     ):
         lines = reply.iter_lines()
-        assert all(sign in lines for _ in range(3))
+        for _ in range(3):
+            assert sign in lines  # which reads on to the next
         gate.opened.set()
         assert any(line.startswith("data:") for line in lines)
 
@@ -109,7 +114,7 @@ def test_a_waiting_stream_shows_signs_of_life(engine, path, sign):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_the_work(engine, stream):
     with gated(engine) as (server, gate):
-        with server.post_and_stay(PATHS[0], ENDLESS | {"stream": stream, "n": 2}):
+        with server.post_and_stay(CHAT, ENDLESS | {"stream": stream, "n": 2}):
             wait_until(lambda: gate.tokens)
             assert server.metric("answers_running")
         wait_until(lambda: server.metric("requests_total", status="499"))
@@ -120,22 +125,24 @@ def test_a_disconnect_cancels_the_work(engine, stream):
 
 def test_the_queue_and_the_body_have_limits(engine):
     with gated(engine, max_queue=1, max_body="1KiB") as (server, gate), ThreadPoolExecutor() as clients:
-        full = clients.submit(server.http.post, PATHS[0], json=ANY | {"n": engine.plan.slots + 1})
+        full = clients.submit(server.http.post, CHAT, json=ANY | {"n": engine.plan.slots + 1})
         wait_until(lambda: gate.tokens)
         with pytest.raises(anthropic.RateLimitError, match="--max_queue") as failure:
             server.anthropic.messages.create(model="m", messages=[USER], max_tokens=1)
         assert failure.value.response.headers["retry-after"] and server.http.get("/health").is_success
         for content in (b" " * 1025, iter([b" " * 600] * 2)):
-            reply = server.http.post(PATHS[0], content=content)
+            reply = server.http.post(CHAT, content=content)
             assert reply.status_code == 413 and "--max_body" in reply.text
         gate.opened.set()
-        assert full.result().is_success and server.http.post(PATHS[0], json=ANY).is_success
+        assert full.result().is_success and server.http.post(CHAT, json=ANY).is_success
 
 
-@pytest.mark.parametrize("path", PATHS[:3])
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 def test_a_failure_in_a_stream_is_told_and_quotes_no_prompt(engine, path, caplog):
     def failing(tokens, logits):
-        return logits if len(tokens) == 1 else {}[engine.tokenizer.decode(tokens)]
+        if len(tokens) > 1:  # not the server's own first request
+            raise KeyError(engine.tokenizer.decode(tokens))
+        return logits
 
     secret = {"messages": [USER | {"content": "secret"}], "input": "secret"}
     with serving(engine, {"logits_processor": failing}) as server:
@@ -153,9 +160,10 @@ def test_agents_keep_their_prompt_cache(load, talker):
     def ask(system, messages, **keys):
         stamp = {"type": "text", "text": f"x-anthropic-billing-header: cc_version=2; cch={next(stamps)};"}
         body = {"system": [stamp, {"type": "text", "text": system}], "messages": messages, "max_tokens": 2}
-        return server.http.post(PATHS[2], json=body | keys).json()["usage"]
+        return server.http.post(MESSAGES, json=body | keys).json()["usage"]
 
-    stamps, system, messages = iter(range(99)), "You are an agent. " * 10, [USER]
+    stamps = itertools.count()
+    system, messages = "You are an agent. " * 10, [USER]
     with serving(load(talker("xml", "qwen4exp"), **KEYS)) as server:
         before = ask(system, messages)
         for step in range(4):
@@ -165,10 +173,8 @@ def test_agents_keep_their_prompt_cache(load, talker):
             messages += [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
             messages.append({"role": "system", "content": "A reminder."})
             usage = ask(system, messages)
-            assert (
-                usage["cache_read_input_tokens"]
-                >= before["input_tokens"] + before["cache_read_input_tokens"] - 128
-            )
+            last_prompt = before["input_tokens"] + before["cache_read_input_tokens"]
+            assert usage["cache_read_input_tokens"] >= last_prompt - 2 * KEYS["prefill_chunk"]
             before = usage
         assert server.metric("cached_tokens_total") > 4 * len(system) and server.metric("prefix_cache_bytes")
         assert ask(system, messages, cache_prompt=False)["cache_read_input_tokens"] == 0
@@ -176,8 +182,8 @@ def test_agents_keep_their_prompt_cache(load, talker):
 
 def test_the_date_moves_on_only_after_a_pause(load, talker, monkeypatch):
     def cached(minutes):
-        monkeypatch.setattr(agents, "time", type("Clock", (), {"time": lambda: 1e9 + 60 * minutes}))
-        return server.http.post(PATHS[0], json=ANY).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+        monkeypatch.setattr(agents, "time", types.SimpleNamespace(time=lambda: 1e9 + 60 * minutes))
+        return server.http.post(CHAT, json=ANY).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     with serving(load(talker("granite"), **KEYS)) as server:
         server.listener.service._calendar = agents.Calendar()
@@ -190,7 +196,7 @@ def test_defaults_come_from_the_request_the_flags_and_the_file(load, tmp_path, c
     engine = load(tiny.build(tmp_path / "m.gguf", "granitemoe", file), **KEYS)
     with serving(engine, {"max_tokens": 20}) as server:
         for given in ({}, {"top_k": 50}):
-            reply = server.http.post(PATHS[3], json={"prompt": "hi", "seed": 1} | given).json()
+            reply = server.http.post(COMPLETIONS, json={"prompt": "hi", "seed": 1} | given).json()
             want = engine.generate(
                 "hi", raw=True, seed=1, max_tokens=20, temperature=1.5, **{"top_k": 3} | given
             )
@@ -210,7 +216,7 @@ def test_defaults_come_from_the_request_the_flags_and_the_file(load, tmp_path, c
     ],
 )
 def test_with_no_key_web_pages_are_kept_out(server, headers, status, cause):
-    reply = server.http.post(PATHS[0], json=ANY, headers=headers)
+    reply = server.http.post(CHAT, json=ANY, headers=headers)
     assert reply.status_code == status and cause in reply.text
     assert "access-control-allow-origin" not in reply.headers
 
@@ -218,10 +224,10 @@ def test_with_no_key_web_pages_are_kept_out(server, headers, status, cause):
 def test_hosts_and_origins_can_be_let_in(engine):
     page = {"Origin": "http://page.example", "Host": "box.example:80"}
     with serving(engine, allowed_hosts="a, Box.example", allowed_origins="http://page.example/") as server:
-        asked = server.http.options(PATHS[0], headers=page | {"Access-Control-Request-Method": "POST"})
-        for reply in (asked, server.http.post(PATHS[0], json=ANY, headers=page)):
+        asked = server.http.options(CHAT, headers=page | {"Access-Control-Request-Method": "POST"})
+        for reply in (asked, server.http.post(CHAT, json=ANY, headers=page)):
             assert reply.is_success and reply.headers["access-control-allow-origin"] == page["Origin"]
-        assert server.http.post(PATHS[0], content=json.dumps(ANY), headers=page).status_code == 415
+        assert server.http.post(CHAT, content=json.dumps(ANY), headers=page).status_code == 415
 
 
 def test_a_key(engine):
@@ -233,18 +239,18 @@ def test_a_key(engine):
         for client, package in ((wrong.openai, openai), (wrong.anthropic, anthropic)):
             with pytest.raises(package.AuthenticationError):
                 client.models.list()
-        assert [server.http.get(path).status_code for path in ("/health", "/metrics", "/x")] == [
-            200,
-            401,
-            401,
-        ]
+        for path, status in {"/health": 200, "/metrics": 401, "/x": 401}.items():
+            assert server.http.get(path).status_code == status
         assert server.http.get("/props", headers={"x-api-key": "é".encode()}).status_code == 401
         assert server.http.get("/props", headers={"Host": "box", "Authorization": "bearer sesame"}).is_success
 
 
-def test_before_the_model_is_loaded(server):
+def test_before_the_model_is_loaded():
     with Listener(Settings(port=0)) as listener, contextlib.closing(Clients(listener.url)) as early:
-        assert early.http.get("/health").status_code == early.http.post(PATHS[0], json=ANY).status_code == 503
+        assert early.http.get("/health").status_code == early.http.post(CHAT, json=ANY).status_code == 503
+
+
+def test_bad_flags_are_named_before_the_model_is_looked_for(server):
     for flags, cause in [
         (["--port", server.url.rpartition(":")[2]], "cannot listen on 127.0.0.1 port"),
         (["--api_key", ""], "api_key must be"),
@@ -257,7 +263,7 @@ def test_before_the_model_is_loaded(server):
 def test_answers_that_outlast_the_drain_are_told(load, talker):
     engine = load(talker("xml"), **KEYS)
     with gated(engine, drain=0.01) as (server, gate), ThreadPoolExecutor() as threads:
-        reply = threads.submit(server.http.post, PATHS[0], json=ENDLESS)
+        reply = threads.submit(server.http.post, CHAT, json=ENDLESS)
         wait_until(lambda: gate.tokens)
         closed = threads.submit(server.listener.close)
         wait_until(lambda: server.listener.service._is_stopping)
@@ -327,7 +333,7 @@ def spoilt(value, rng):
 
 
 def rich(path):
-    return {"prompt": [[1, 2]], "echo": True, "logprobs": 1, "max_tokens": 4} if path == PATHS[3] else RICH
+    return {"prompt": [[1, 2]], "echo": True, "logprobs": 1, "max_tokens": 4} if path == COMPLETIONS else RICH
 
 
 def malformed(path, rng):
@@ -353,19 +359,22 @@ def mixed_request(server, seed):
     """Returns its status, or None if it was dropped."""
     rng = random.Random(seed)
     path, text = rng.choice(PATHS), f"{seed} " * rng.randrange(1, 40)
-    body = {"prompt": text} if path == PATHS[3] else {"messages": [USER | {"content": text}], "input": text}
+    body = (
+        {"prompt": text} if path == COMPLETIONS else {"messages": [USER | {"content": text}], "input": text}
+    )
     body["stream"] = rng.random() < 0.6
-    if seed % 3 == 0:
+    is_dropped, is_malformed = seed % 3 == 0, seed % 7 == 0
+    if is_dropped:
         cut = rng.choice([None, None, None, 10])
         with server.post_and_stay(path, body | {"ignore_eos": True}, cut) as connection:
             for _ in range(rng.randrange(6) if body["stream"] and not cut else 0):
                 connection.recv(200)
         return None
     extras = [{}, {"tools": [TOOL]}, {"json_schema": SCHEMA}, {"n": 2, "logprobs": 1, "echo": True}]
-    body = malformed(path, rng) if seed % 7 == 0 else body | rng.choice(extras)
+    body = malformed(path, rng) if is_malformed else body | rng.choice(extras)
     body = body | {"max_completion_tokens": rng.randrange(24)} if isinstance(body, dict) else body
     reply = server.http.post(path, content=json.dumps(body))
-    assert "the server failed" not in reply.text and (reply.is_success or seed % 7 == 0), reply.text
+    assert "the server failed" not in reply.text and (reply.is_success or is_malformed), reply.text
     return reply.status_code
 
 
@@ -378,16 +387,19 @@ def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog):
         wait_until(lambda: not service.runtime.loop._tickets)
         gc.collect()
         assert statuses == {None, 200, 400}
-        return process.num_threads(), process.num_fds(), len(gc.get_objects()), process.memory_info().rss
+        return types.SimpleNamespace(
+            threads=process.num_threads(),
+            descriptors=process.num_fds(),
+            objects=len(gc.get_objects()),
+            bytes=process.memory_info().rss,
+        )
 
     process = psutil.Process()
     with serving(load(talker("xml"), **KEYS, prefix_cache="1MB")) as server:
         service = server.listener.service
         before, now = after(range(1000, 1300)), after(range(1000))
-        print(f"threads, descriptors, objects and bytes: {before} and then {now}")
-        assert now[0] <= before[0] and now[1] <= before[1]
-        assert now[2] < before[2] + 500 and now[3] < before[3] + (
-            8 << 20
-        )  # under one object for each request
+        assert now.threads <= before.threads and now.descriptors <= before.descriptors
+        assert now.objects < before.objects + 500  # under one for each request
+        assert now.bytes < before.bytes + (8 << 20)
         assert not server.metric("requests_total", status="500") and not caplog.records
         assert server.metric("requests_total", status="499") > 200

@@ -10,9 +10,8 @@ from tests.conftest import stages_of
 from tests.exactness import Replay, assert_same, run
 
 PROMPT = np.resize(tiny.PROMPT, 150).tolist()
-SLIDING = (
-    PAGE - 3 * WINDOW
-)  # with the pending rows of two stages it fills the ring, which has no row to spare
+# With the pending rows of two stages it fills the ring, which has no row to spare.
+SLIDING = PAGE - 3 * WINDOW
 KEYS = {"context": 10 * SLIDING, "devices": 2, "slots": 2}
 OPTIONS = {"max_tokens": 140, "ignore_eos": True}
 

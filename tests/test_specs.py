@@ -72,16 +72,15 @@ def test_every_fallback_is_reported(tmp_path, sizes, native, pallas):
 def test_a_pool_too_large_for_pallas_is_reported_just_when_it_falls_back(tmp_path, pages, too_large):
     model, capacity = read_model(open_gguf(build(tmp_path))), dataclasses.replace(CAPACITY, pages=pages)
     assert len(fallbacks("pallas", needs_of(model, Config(**SMALL), capacity))) == too_large
+    rows = Rows.of([], pages=np.zeros((1, 2)))
 
     def attend():
-        pool, rows = CachedRows.zeros((pages, 2, PAGE, 32), "int8"), Rows.of([], pages=np.zeros((1, 2)))
+        pool = CachedRows.zeros((pages, 2, PAGE, 32), "int8")
         return PALLAS.attend(AttentionSpec(width=32), jnp.ones((8, 4, 32)), KVCache(pool, pool), rows, None)
 
     def select():
-        keys, rows = jnp.zeros((pages, 256, 16)), Rows.of([], pages=np.zeros((1, 2)))
-        return PALLAS.select_blocks(
-            IndexerSpec(width=16, block=1, budget=4), jnp.ones((8, 2, 16)), keys, rows
-        )
+        spec = IndexerSpec(width=16, block=1, budget=4)
+        return PALLAS.select_blocks(spec, jnp.ones((8, 2, 16)), jnp.zeros((pages, 256, 16)), rows)
 
     for function in (attend, select):
         assert any(grids(jax.make_jaxpr(function)())) != too_large

@@ -1,4 +1,5 @@
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -16,20 +17,27 @@ def model(prefix):
     return (sum(prefix) + len(prefix) // 2) % 2
 
 
+def count_right(tokens, truth):
+    """Up to the first wrong one."""
+    return sum(itertools.takewhile(bool, map(operator.eq, tokens, truth)))
+
+
 @pytest.mark.parametrize("depth", [1, 2, 3, 4])
 def test_every_reachable_state_is_on_the_serial_path(depth):
     """Over two tokens: every window of up to three rows, launched or not, and every verdict."""
     truth = [1]
     while len(truth) <= LENGTH:
         truth.append(model(truth))
-    seen, todo, outcomes = set(), [Speculation(depth, 0)], set()
+    todo = [Speculation(depth, 0)]
+    seen, outcomes = set(), set()
     while todo:
         if (state := todo.pop()) in seen:
             continue
         seen.add(state)
         assert len(state.windows) <= depth
         assert all(a.stop == b.start for a, b in itertools.pairwise(state.windows))
-        for rows in range(1, 1 + min(3, LENGTH - state.frontier) * state.has_room):
+        most_rows = min(3, LENGTH - state.frontier) if state.has_room else 0
+        for rows in range(1, most_rows + 1):
             windows = itertools.product([0, 1], repeat=rows)
             todo += [state.launch(w) for w in windows if state.windows or w[0] == truth[state.committed]]
         if not state.windows:
@@ -37,15 +45,11 @@ def test_every_reachable_state_is_on_the_serial_path(depth):
         first = state.windows[0]
         assert (first.start, first.tokens[0]) == (state.committed, truth[state.committed])  # it is confirmed
         choices = [model([*truth[: first.start], *first.tokens[: i + 1]]) for i in range(len(first.tokens))]
+        right = count_right(first.tokens, truth[first.start :])
         for spoil in (False, True):
             after, verdict = state.judge(choices, spoil=spoil)
             assert list(verdict.tokens) == truth[state.committed + 1 : after.committed + 1] != []
-            right = list(
-                itertools.takewhile(
-                    lambda pair: pair[0] == pair[1], zip(first.tokens, truth[first.start :], strict=False)
-                )
-            )
-            assert len(verdict.tokens) == len(right)  # no right draft is wasted
+            assert len(verdict.tokens) == right  # no right draft is wasted
             assert after.windows == (state.windows[1:] if verdict.held else ())
             assert verdict.held + verdict.lost == (len(state.windows) > 1)
             outcomes.add((bool(after.windows), bool(verdict.lost)))
@@ -85,12 +89,13 @@ def drive(source, truth):
     costs = Costs(2)
     for pace, seconds in [(Pace.PLAIN, 1), (Pace.FRESH, 1.2), (Pace.HELD, 0.6)] * 50:
         costs.observe_pace(1, seconds, pace)
-    policy, length, log = Policy(Drafting([source], selective=True, guess="auto"), costs), 1, []
+    policy = Policy(Drafting([source], selective=True, guess="auto"), costs)
+    length, log = 1, []
     while length < len(truth) - 10:
         drafts, chance = policy.drafts(Lead(truth[:length], length - 1), 3, 0)
         guess, _ = policy.guess_window(Lead(np.append(truth[:length], drafts), length - 1), 4, 0, chance)
         log.append((len(drafts), bool(guess)))
-        length += 1 + len(list(itertools.takewhile(bool, np.equal(drafts, truth[length:][: len(drafts)]))))
+        length += 1 + count_right(drafts, truth[length:].tolist())
         policy.observe(truth[:length])
         costs.interrupt()  # as beside another sequence, where no trial can be measured
     return log
@@ -131,7 +136,8 @@ def test_a_costly_source_pays_for_the_drafts_that_it_withholds():
     seldom, often = Unsure(8, cost=0.15), Unsure(2, cost=0.1)
     windows = [len(drive(source, np.arange(400))) for source in (seldom, often)]
     assert len(seldom.limits) < windows[0] / 4 and len(often.limits) > windows[1]
-    assert set(seldom.limits[20:]) <= {1, 2}
+    later_limits = set(seldom.limits[20:])
+    assert later_limits and later_limits <= {1, 2}
 
 
 def test_a_costly_source_is_not_silenced_by_a_bad_start():
@@ -164,4 +170,5 @@ def test_auto_guesses_as_well_as_the_better_control(shared, acceptance):
     """In a simulation, whose clock is not the machine's."""
     auto, always = simulate.gains(simulate.Machine([19, 18, 16], 6, shared), acceptance, spec=2, tokens=1500)
     assert auto > max(always, 0) - 0.05
-    assert abs(always) > 0.05 or acceptance < 0.5 or shared  # so that the choice matters
+    if acceptance > 0.5 and not shared:
+        assert abs(always) > 0.05  # so that the choice matters

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -42,13 +43,24 @@ def main(*args):
     return study._main(study._parser().parse_args(list(map(str, args))))
 
 
+class Ran(NamedTuple):
+    record: Record
+    killed_start: dict  # what the first run had written
+    plan_file: Path
+    model_file: Path
+
+
+def run_args(plan_file, model_file, output):
+    return ["run", plan_file, "--model", model_file, "--execute", "--output", output]
+
+
 @pytest.fixture(scope="module")
 def ran(model, tmp_path_factory):
-    """A record whose first run was killed after one measured request, and what that run had written."""
+    """A study whose first run was killed after one measured request."""
     home = tmp_path_factory.mktemp("my secret folder")
     (home / "plan.yaml").write_text(PLAN.replace("PYTHON", sys.executable))
     path = shutil.copy(model("granitemoe"), home / "tiny.gguf")
-    args = ["run", home / "plan.yaml", "--model", path, "--execute", "--output", home / "record"]
+    args = run_args(home / "plan.yaml", path, home / "record")
     # The run stops itself at that point, so that no timing decides where.
     code = (
         "import os, runpy; from bench.study.record import Record; write = Record.write\n"
@@ -58,44 +70,40 @@ def ran(model, tmp_path_factory):
     assert subprocess.run([sys.executable, "-c", code, *map(str, args)], cwd=ROOT).returncode == -9
     (before,) = Record(home / "record").starts()
     assert main(*args) == 1  # since one arm fails
-    return Record(home / "record"), before, args
+    return Ran(Record(home / "record"), before, home / "plan.yaml", path)
 
 
 def test_a_killed_run_resumes_without_losing_or_repeating_a_request(ran):
-    record, before, args = ran
-    first, second, *_ = record.starts()
-    assert first == before and [r["prompt"] for r in first["requests"]] == ["warm-up/90", "prose/90"]
+    first, second, *_ = ran.record.starts()
+    assert first == ran.killed_start
+    assert [r["prompt"] for r in first["requests"]] == ["warm-up/90", "prose/90"]
     assert [r["prompt"] for r in second["requests"]] == ["warm-up/90", "code/90"]
-    audit.verify(record)
+    audit.verify(ran.record)
     with pytest.raises(StrataError, match="finished record"):
-        main(*args)
+        main(*run_args(ran.plan_file, ran.model_file, ran.record.folder))
 
 
 def test_only_equal_outputs_are_compared(ran):
-    found, page = ran[0].read("figures.json"), (ran[0].folder / "report.md").read_text()
+    found, page = ran.record.read("figures.json"), (ran.record.folder / "report.md").read_text()
     cells = {cell["arm"]: cell for cell in found["cells"]}
     assert cells["swapping"]["objection"] is None
-    assert (cells["broken"]["objection"], cells["broken"]["failed"], found["failed"]) == (
-        "a request failed",
-        1,
-        3,
-    )
+    assert cells["broken"]["objection"] == "a request failed"
+    assert (cells["broken"]["failed"], found["failed"]) == (1, 3)
     assert found["arms"]["swapping"]["not_run"] == ["adapt: async"] and not found["arms"]["plain"]["not_run"]
     assert "| swapping | `adapt: async` was asked for, but never ran |" in page and "no GPU" in page
     for index, what in [(2, "output"), (0, "warm-up")]:
-        starts = ran[0].starts()
+        starts = ran.record.starts()
         starts[2]["requests"][index]["token_ids"][7] += 1
-        changed = figures.compute(ran[0].plan, starts)
-        assert f"observation only: the {what} differs from token 7" in report.page(ran[0], changed)
+        changed = figures.compute(ran.record.plan, starts)
+        assert f"observation only: the {what} differs from token 7" in report.page(ran.record, changed)
     starts[0]["requests"].append(starts[2]["requests"][1] | {"token_ids": [0]})
-    assert "the repetitions of prose/90 differ from token 0" in report.page(
-        ran[0], figures.compute(ran[0].plan, starts)
-    )
+    changed = figures.compute(ran.record.plan, starts)
+    assert "the repetitions of prose/90 differ from token 0" in report.page(ran.record, changed)
 
 
 def test_no_private_path_survives(ran):
-    private = ["secret", str(ROOT), sys.prefix, f"{Path.home()}/", str(ran[0].folder.parents[1])]
-    published = b"".join(file.read_bytes() for file in ran[0].folder.rglob("*") if file.is_file())
+    private = ["secret", str(ROOT), sys.prefix, f"{Path.home()}/", str(ran.record.folder.parents[1])]
+    published = b"".join(file.read_bytes() for file in ran.record.folder.rglob("*") if file.is_file())
     assert b"Traceback" in published and b"[folder]/tiny.gguf" in published
     assert not [text for text in private if text.encode() in published]
 
@@ -131,7 +139,7 @@ def test_redaction(monkeypatch):
     ],
 )
 def test_a_changed_byte_or_figure_fails_verify(ran, tmp_path, name, old, new, rehash, cause):
-    record = Record(shutil.copytree(ran[0].folder, tmp_path / "copy"))
+    record = Record(shutil.copytree(ran.record.folder, tmp_path / "copy"))
     (record.folder / name).write_text((record.folder / name).read_text().replace(old, new))
     if rehash:
         record.write(HASHES, record.hashes())
@@ -140,7 +148,7 @@ def test_a_changed_byte_or_figure_fails_verify(ran, tmp_path, name, old, new, re
 
 
 def test_replay_compares_ids(ran, model, tmp_path):
-    record, path = Record(shutil.copytree(ran[0].folder, tmp_path / "copy")), ran[2][3]
+    record = Record(shutil.copytree(ran.record.folder, tmp_path / "copy"))
     with pytest.raises(StrataError, match=r"needs tiny\.gguf"):
         replay.local_plan(record, [], {})
     other = shutil.copy(model("llama"), tmp_path / "tiny.gguf")
@@ -149,35 +157,30 @@ def test_replay_compares_ids(ran, model, tmp_path):
     start = record.starts()[1]
     start["requests"][1]["token_ids"][5] += 1
     record.write("starts/0001.json", start)
-    plan = replay.local_plan(record, [str(path)], {})
+    plan = replay.local_plan(record, [str(ran.model_file)], {})
     del plan.arms["swapping"], plan.arms["other"], plan.arms["broken"]
     again = replay.run(record, plan, tmp_path / "new", 5)
     assert replay.differences(record, again) == ["plain, code/90: the ids differ from token 5"]
 
 
 def test_the_time_limit_and_the_gpu_guard_stop_a_run(ran, tmp_path, monkeypatch):
-    args = [*ran[2][:-1], tmp_path / "new"]
     with pytest.raises(StrataError, match="time limit"):
-        main(*args, "--minutes", 1e-9)
+        main(*run_args(ran.plan_file, ran.model_file, tmp_path / "new"), "--minutes", 1e-9)
     assert not Record(tmp_path / "new").starts()
     (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '4242, train.py'\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     (tmp_path / "gpu.yaml").write_text("arms: {a: }\nlengths: 90")
     with pytest.raises(StrataError, match=r"another job is using a GPU \(4242"):
-        main("run", tmp_path / "gpu.yaml", *args[2:-1], tmp_path / "gpu")
+        main(*run_args(tmp_path / "gpu.yaml", ran.model_file, tmp_path / "gpu"))
     with pytest.raises(StrataError, match="begun with other plan settings"):
-        main("run", tmp_path / "gpu.yaml", *args[2:])
+        main(*run_args(tmp_path / "gpu.yaml", ran.model_file, tmp_path / "new"))
 
 
 def test_a_record_names_its_draft_head(model, tmp_path, capsys):
     files = {"model": str(model("granitemoe")), "mtp": str(model("qwen35"))}
-    assert (
-        main(
-            "run", "pipeline", "--scaled", "--model", files["model"], "--mtp", files["mtp"], "--draft", "mtp"
-        )
-        == 0
-    )
+    flags = ["--model", files["model"], "--mtp", files["mtp"], "--draft", "mtp"]
+    assert main("run", "pipeline", "--scaled", *flags) == 0
     assert "'draft': 'mtp'" in capsys.readouterr().out
     described = Runner(read_plan("pipeline", scaled=True, overrides=files), tmp_path, 1).describe()
     assert described["draft_heads"] == [inputs.sha256(model("qwen35"))]
@@ -369,7 +372,10 @@ def test_replay_explains_other_ids(simulate, model, tmp_path, monkeypatch, capsy
     args = ["--model", model("granitemoe"), "--execute", "--output", tmp_path / "again"]
     assert main("replay", tmp_path / "record", *args) == 1
     out, err = capsys.readouterr()
-    assert advice in err if advice else "instruction set" not in err
+    if advice:
+        assert advice in err
+    else:
+        assert "instruction set" not in err
     assert "other, prose/90: the ids differ from token 3" in out and reason in out
     assert "Within this replay, 4 of 4 requests gave the baseline's tokens" in out
 

@@ -23,21 +23,22 @@ def test_text_survives_encoding(text):
 def test_a_stream_joins_to_the_text_before_the_first_stop(text, stops):
     stream, pieces = TextStream(TOKENIZER, stops), []
     for token in TOKENIZER.encode(text):
-        pieces += [] if stream.stopped else [stream.push(token)]
+        if not stream.stopped:
+            pieces.append(stream.push(token))
     seen = next((text[:n] for n in range(len(text) + 1) if any(stop in text[:n] for stop in stops)), text)
-    assert (
-        "".join(pieces) + stream.flush()
-        == seen[: min((seen.find(s) for s in stops if s in seen), default=None)]
-    )
+    end = min((seen.find(stop) for stop in stops if stop in seen), default=len(seen))
+    assert "".join(pieces) + stream.flush() == seen[:end]
 
 
-@pytest.mark.parametrize("budget", [17, 15])
-def test_characters_are_streamed_whole(load, budget):
+@pytest.mark.parametrize(
+    ("budget", "whole"), [(17, "雪が降る 🦊"), (15, "雪が降る ")], ids=["all", "half a fox"]
+)
+def test_characters_are_streamed_whole(load, budget, whole):
     engine, said = load("llama"), list("雪が降る 🦊".encode())
     options = {"max_tokens": budget, "logits_processor": scripted(said, 1)}
     pieces = [step.text for step in engine.stream([1], **options)]
     assert "".join(pieces) == engine.generate([1], **options).text == engine.tokenizer.decode(said[:budget])
-    assert "".join(pieces[:-1]) == ("雪が降る 🦊" if budget == 17 else "雪が降る ")
+    assert "".join(pieces[:-1]) == whole
 
 
 @pytest.mark.parametrize("end", [tiny.IM_END, tiny.TURN, tiny.END_OF_TEXT])

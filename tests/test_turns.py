@@ -116,8 +116,10 @@ def parts_of(family, *pieces, **keys):
 
 @pytest.mark.parametrize("family", WORDS)
 def test_thinking_is_free_and_the_rest_is_held(family):
-    words, pet, tools = WORDS[family], '{"kind": "cat"}', [WEATHER]
-    answer, call = f"{words.thought}{words.start}{pet}{words.end}", words.thought + words.call
+    words, tools = WORDS[family], [WEATHER]
+    pet = '{"kind": "cat"}'
+    answer = f"{words.thought}{words.start}{pet}{words.end}"
+    call = words.thought + words.call
     for keys in ({}, {"json_schema": Pet}, {"tools": tools}, {"tools": tools, "tool_choice": "none"}):
         assert parts_of(family, answer, **keys) == ("Hm.", pet, [])
     for keys in ({}, {"json_schema": Pet}, {"tool_choice": "weather"}, {"stop": "2"}):
@@ -243,16 +245,17 @@ def test_harmony_refuses_a_call_in_a_final_message():
 
 def test_a_random_walk_through_harmony_makes_a_valid_call():
     rng, seen = np.random.default_rng(0), set()
+    tools = [PICKY, function("none")]
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     for _ in range(12):
-        tools = [PICKY, function("none")]
         turn = Turn(text_side("harmony"), tools=tools, tool_choice="required", thinking_budget=3)
         while not turn.growing.finish_reason:
             turn.take(int(rng.choice(turn.allowed())))
         _, answer, [(name, arguments)] = turn.parts()
-        jsonschema.validate(arguments, tools[name == "none"]["function"]["parameters"])
+        jsonschema.validate(arguments, schemas[name])
         assert not answer
         seen.add(name)
-    assert len(seen) == 2
+    assert seen == set(schemas)
 
 
 def test_harmony_is_shown_each_call_with_its_result():
@@ -296,10 +299,9 @@ def test_harmony_gets_the_default_of_a_choice_as_text():
         "c": {"default": 3},
     }
     (tool,) = habits_of(Harmony()).fitted_tools([function("f", **schemas)])
-    shown = tool["function"]["parameters"]["properties"]
-    assert [schema["default"] for schema in shown.values()] == ["1", "null", 3] and schemas["a"][
-        "default"
-    ] == 1
+    fitted = tool["function"]["parameters"]["properties"]
+    assert [schema["default"] for schema in fitted.values()] == ["1", "null", 3]
+    assert schemas["a"]["default"] == 1  # the caller's own is not changed
 
 
 def test_gemmas_history():
@@ -366,7 +368,12 @@ def test_a_tool_loop_through_the_server(talking, protocol):
     clients, script, words = talking
     script.expect(words.thought + words.call, f"{words.thought}{words.start}Mild.{words.end}")
     calls = []
-    answer = TOOL_LOOPS[protocol](clients, [WEATHER], "hi", lambda *call: calls.append(call) or "17", True)
+
+    def run(name, arguments):
+        calls.append((name, arguments))
+        return "17"
+
+    answer = TOOL_LOOPS[protocol](clients, [WEATHER], "hi", run, stream=True)
     assert (answer, calls) == ("Mild.", CALLS) and "Hm." in script.prompts[1]
 
 

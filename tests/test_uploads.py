@@ -33,9 +33,11 @@ def test_each_upload_arrives_before_the_next_begins(model, monkeypatch):
             events.append("arrived")
             return self.array
 
-    monkeypatch.setattr(
-        jax, "device_put", lambda x, where: put(x, where) if isinstance(x, tuple) else Upload(put(x, where))
-    )
+    def watched_put(x, where):
+        placed = put(x, where)
+        return placed if isinstance(x, tuple) else Upload(placed)
+
+    monkeypatch.setattr(jax, "device_put", watched_put)
     _, placed = place(model, [1, 4])
     matrices = list(filter(is_quantized, jax.tree.leaves(placed, is_leaf=is_quantized)))
     assert len(events) > 2 * len(matrices) > 20 and events == ["begun", "arrived"] * (len(events) // 2)

@@ -64,9 +64,8 @@ def test_the_ramp_of_yarn_is_unrounded_only_where_the_file_and_the_config_ask(tm
     asking = tiny.write(tmp_path / "asking.gguf", *VARIANTS["unrounded_yarn"]())
     rounded = frequencies(model("gpt-oss"), yarn_truncate="file")
     assert frequencies(asking) == rounded
-    end = (
-        16 * np.log(64 / (2 * np.pi)) / np.log(500)
-    )  # the pair that turns once in the original context: 5.98
+    # The pair that turns once in the original context: 5.98.
+    end = 16 * np.log(64 / (2 * np.pi)) / np.log(500)
     slowing = np.divide(frequencies(asking, yarn_truncate="file"), 500 ** -(np.arange(16) / 16))
     np.testing.assert_allclose(slowing, 1 - 7 / 8 * np.minimum(np.arange(16) / end, 1), rtol=1e-5)
 
@@ -88,7 +87,8 @@ def test_a_scale_of_merged_experts_covers_both_halves():
 
 
 def test_a_merged_bias_is_cut_as_its_matrix_is():
-    (keys, arrays), merged = start("qwen2"), start("qwen2")[1]
+    keys, arrays = start("qwen2")
+    merged = dict(arrays)
     for ending in ("weight", "bias"):
         parts = [values(merged.pop(f"blk.0.attn_{part}.{ending}")) for part in "qkv"]
         merged[f"blk.0.attn_qkv.{ending}"] = tiny.as_f32(np.concatenate(parts))
@@ -166,9 +166,7 @@ def test_what_cannot_be_run_as_it_was_meant_is_refused(name, keys, arrays, messa
 
 def test_keys_that_are_not_the_architectures_own():
     keys, arrays = start("qwen3")
-    assert (
-        "suppress_tokens are not applied"
-        in read(keys | {"tokenizer.ggml.suppress_tokens": [3]}, arrays).notes[0]
-    )
+    suppressing = read(keys | {"tokenizer.ggml.suppress_tokens": [3]}, arrays)
+    assert "suppress_tokens are not applied" in suppressing.notes[0]
     with pytest.raises(StrataError, match="rotated"):
         read(keys | {"prism.hadamard.version": 1}, arrays)

@@ -76,9 +76,8 @@ def test_convert_refuses_it_too(tmp_path):
 )
 def test_harmless_oddities_change_nothing(keys):
     odd, good = Tokenizer(GOOD | keys), Tokenizer(GOOD)
-    assert [odd.encode(text) for text in [*tiny.TEXTS, "her"]] == [
-        good.encode(t) for t in [*tiny.TEXTS, "her"]
-    ]
+    for text in [*tiny.TEXTS, "her"]:
+        assert odd.encode(text) == good.encode(text)
     assert (odd.stop_ids, odd.adds_bos) == (good.stop_ids, good.adds_bos)
 
 
