@@ -17,9 +17,11 @@ if "STRATA_JAX_CACHE" not in os.environ:
 import hypothesis
 import jax
 import pytest
+from huggingface_hub import constants
 
 import strata_jax
 from tests import families, tiny
+from tests.mock_hub import MockHub
 
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -103,6 +105,47 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def hub_at(tmp_path, monkeypatch):
+    """Gives the test empty caches, offline. Calling it puts the hub at a port of loopback.
+
+    A file whose tests may name the hub asks for it in `pytestmark`, so that none of them reaches the real one.
+    """
+    monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def hub_at(port):
+        url = f"http://127.0.0.1:{port}"
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+
+    return hub_at
+
+
+@pytest.fixture
+def hub_server():
+    with MockHub() as hub:
+        yield hub
+
+
+@pytest.fixture
+def publish(hub_server, hub_at):
+    """Calling it goes online, with a folder as org/repo. It returns the list of the files that are sent."""
+
+    def publish(folder):
+        hub_server.commit(folder)
+        hub_at(hub_server.server_port)
+        return hub_server.sent
+
+    return publish
 
 
 def allocates_under(limit, call):

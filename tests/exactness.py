@@ -59,6 +59,10 @@ def intervened(engine):
     return engine.generate([1, 2, 3], max_tokens=4, intervene=intervene).logprobs + scores
 
 
+def said(result):
+    return result.token_ids, result.logprobs
+
+
 def assert_same(got, want):
     (result, state), (serial, serial_state) = got, want
     for name in ("token_ids", "logprobs", "text", "finish_reason"):

@@ -10,6 +10,10 @@ import threading
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
+REPO = "hf://org/repo"
+
 _ROUTES = [
     r"/api/models/org/repo(?P<what>/tree)/(?P<revision>[^/]+)/?",
     r"/api/models/org/repo(?P<what>)(?:/revision/(?P<revision>[^/]+))?",
@@ -122,3 +126,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

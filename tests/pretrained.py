@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
+from strata_jax.text.patterns import PATTERNS
 from tests import tiny
 
 CONFIG = {
@@ -27,6 +28,7 @@ _QWEN = _SIZES | {
     "max_window_layers": 1,
     "use_mrope": False,
 }
+LLAMA3 = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
 DENSE = {
     "granite": _SIZES
     | {key: value for key, value in CONFIG.items() if key.endswith(("multiplier", "scaling"))},
@@ -164,3 +166,22 @@ def full_disk(room):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+# Parts of a tokenizer.json.
+BYTES = {"type": "ByteLevel", "use_regex": False}
+TEXT, BOS = {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<|bos|>"}}
+
+
+def split(name, last=BYTES, **keys):
+    first = {
+        "type": "Split",
+        "pattern": {"Regex": PATTERNS[name][0]},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    return {"type": "Sequence", "pretokenizers": [first | keys, last]}
+
+
+def processor(*single, ids=(tiny.BOS,)):
+    return {"type": "TemplateProcessing", "single": single, "special_tokens": {"<|bos|>": {"ids": ids}}}

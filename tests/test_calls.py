@@ -10,53 +10,11 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.api.answer import Texts
-from strata_jax.api.transcript import Transcript
-from strata_jax.text.calls.families import syntax_of
 from strata_jax.text.calls.syntax import CallReader
-from strata_jax.text.grammar import Format, Grammars
-from strata_jax.text.tools import definitions, toolbox_of
-from tests import families, tiny
+from tests import tiny
+from tests.calls import CALLS, SYNTAXES, TAGS, allows, matcher, read, read_under_every_cut, toolbox
 from tests.families import TOKENIZER, WEATHER, function
-
-SYNTAXES = {family: syntax_of(source) for family, source in families.TEMPLATES.items()}
-SYNTAXES |= {family: syntax_of(families.OWN_TEMPLATES[family]) for family in ("gemma", "glm")}
-EDIT = function(
-    "edit",
-    text={"type": "string"},
-    count={"type": "integer"},
-    maybe={"anyOf": [{"type": "string"}, {"type": "null"}]},
-    items={"type": "array"},
-)
-TAGS = "a</parameter>b\n</parameter>\nc\n</function>\n</tool_call>\n</parameter>\n</function>\n"
-TAGS += 'd</parameter>\n<tool_call>"}]\\\n</parameter>'
-CALLS = [
-    {"name": "edit", "arguments": {"text": TAGS, "count": 12, "maybe": None, "items": [{"a": "}"}, 1.5]}},
-    {"name": "edit", "arguments": {"text": "12", "maybe": "12"}},
-    {"name": "edit", "arguments": {"text": "\n 雪 \n"}},
-    {"name": "edit", "arguments": {"text": ""}},
-    {"name": "weather", "arguments": {}},
-]
-
-
-def toolbox(*tools, choice="auto", parallel=True):
-    return toolbox_of(definitions(tools or [WEATHER, EDIT]), choice, parallel=parallel)
-
-
-def read(syntax, pieces, box=None):
-    transcript = Transcript(CallReader(syntax, (box or toolbox()).tools), b"")
-    for piece in pieces:
-        transcript.add(Texts(piece, "", piece))
-    transcript.add(Texts("", "", ""), is_last=True)
-    calls = [{"name": call.name, "arguments": call.arguments} for call in transcript.calls()]
-    return transcript.joined("answer"), calls, transcript.joined("arguments")
-
-
-def read_under_every_cut(syntax, text, box=None):
-    whole = read(syntax, [text], box)
-    assert read(syntax, text, box) == whole
-    assert all(read(syntax, [text[:cut], text[cut:]], box) == whole for cut in range(len(text)))
-    return whole[:2]
+from tests.schemas import PICKY, SHORT
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
@@ -123,33 +81,6 @@ def test_any_text_is_read_alike_however_it_is_cut(family, words, opens):
     syntax = SYNTAXES[family]
     pieces = [syntax.written(CALLS[1:2])[:opens], *words]
     assert read(syntax, pieces) == read(syntax, "".join(pieces)) == read(syntax, ["".join(pieces)])
-
-
-SHORT = {"type": "string", "maxLength": 4}
-PICKY = function(
-    "picky",
-    ["kind", "code", "point"],
-    kind={"enum": ["cat", "dog", 7, None]},
-    code={"type": "string", "pattern": "^[A-C]{2}/\\d$"},
-    note={"type": ["string", "null"], "minLength": 1, "maxLength": 3},
-    size={"type": "integer", "minimum": 3, "maximum": 40},
-    point={"$ref": "#/$defs/point"},
-    other={"$ref": "#/properties/point"},
-    flags={"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
-)
-PICKY["function"]["parameters"]["$defs"] = {
-    "point": {"type": "object", "properties": {"x": SHORT}, "required": ["x"], "additionalProperties": False}
-}
-
-
-def matcher(family, box, notes=None):
-    notes = [] if notes is None else notes
-    return Grammars(TOKENIZER, SYNTAXES[family], notes.append).matcher(Format(), box)
-
-
-def allows(family, box, text):
-    fresh, ids = matcher(family, box), TOKENIZER.encode(text)
-    return fresh.try_consume_tokens(ids) == len(ids) and fresh.is_accepting()
 
 
 @pytest.mark.parametrize(("family", "parallel"), list(itertools.product(SYNTAXES, [True, False])))

@@ -5,13 +5,10 @@ import pytest
 from strata_jax import StrataError, Tokenizer
 from strata_jax.text.splice import splice
 from tests import tiny
+from tests.exactness import said
 from tests.storm import letters_only
 
 OPTIONS = {"max_tokens": 6, "temperature": 1.0, "logits_processor": letters_only}
-
-
-def said(result):
-    return result.token_ids, result.logprobs
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])

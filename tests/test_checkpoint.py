@@ -13,8 +13,8 @@ from strata_jax.weights.model_file import open_gguf
 from tests import tiny
 from tests.conftest import command
 from tests.exactness import assert_same, run
+from tests.pipelining import OPTIONS, PROMPT, pipelined
 from tests.pretrained import full_disk
-from tests.test_expert_cache import OPTIONS, PROMPT, pipelined
 
 
 @pytest.mark.newest

@@ -17,14 +17,10 @@ import strata_jax
 from strata_jax import StrataError
 from tests import storm, tiny
 from tests.conftest import ROOT, SMALL, loop_of, scripted
-from tests.exactness import Replay
+from tests.exactness import Replay, said
 
 PROMPT = tiny.PROMPT[:21].tolist()
 OPTIONS = {"max_tokens": 60, "ignore_eos": True}
-
-
-def said(result):
-    return result.token_ids, result.logprobs
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,9 @@
 import collections
 import json
 import re
-from typing import Literal
 
 import jsonschema
 import numpy as np
-import pydantic
 import pytest
 
 from strata_jax import StrataError
@@ -15,20 +13,10 @@ from strata_jax.text import matchers
 from tests import tiny
 from tests.exactness import Replay
 from tests.families import WEATHER, saying
+from tests.schemas import PET, SCHEMA, Pet
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"name": {"type": "string", "maxLength": 6}, "kind": {"enum": ["cat", "dog"]}},
-    "required": ["name", "kind"],
-    "additionalProperties": False,
-}
-PET = {"name": "pet", "parameters": SCHEMA}
 ROOMY = {"context": 1024}
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n</function>\n</tool_call>"
-
-
-class Pet(pydantic.BaseModel, extra="forbid"):
-    kind: Literal["cat", "dog"]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])

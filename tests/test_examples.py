@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 from tests.conftest import ROOT
-from tests.test_hosts import free_address, without_proxies
+from tests.loopback import free_address, without_proxies
 
 EXAMPLES = ROOT / "examples"
 

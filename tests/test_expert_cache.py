@@ -13,15 +13,8 @@ from strata_jax.decoding.stage import program
 from strata_jax.ops.rows import Rows
 from tests import tiny
 from tests.conftest import runner_of, stages_of
-from tests.exactness import SAMPLING, Replay, assert_same, run
-
-PROMPT = tiny.PROMPT[:21].tolist()
-OPTIONS = {"max_tokens": 80, "ignore_eos": True} | SAMPLING[1]
-
-
-def pipelined(load, name, want, **keys):
-    drafter = Replay(PROMPT + want[0].token_ids, lambda position: position % 7)
-    return load(name, **{"devices": 2, "draft": drafter, "guess": "always"} | keys)
+from tests.exactness import assert_same, run
+from tests.pipelining import OPTIONS, PROMPT, pipelined
 
 
 @pytest.mark.parametrize(

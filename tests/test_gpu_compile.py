@@ -26,7 +26,7 @@ from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import RouterSpec
 from strata_jax.placement.layout import read_weights
 from strata_jax.training import forward
-from tests.test_guest import for_the_process
+from tests.jax_config import for_the_process
 
 pytestmark = [
     pytest.mark.slow,

@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 import strata_jax
 from tests.conftest import SMALL, command
 from tests.host_program import OPTIONS, PROMPT
+from tests.jax_config import for_the_process
 from tests.starts import FORKS
 
 pytestmark = pytest.mark.newest
@@ -42,18 +43,6 @@ def other_settings():
             choices = details["enum_values"] if kind == "enum" else type(value)
             changed[name] = [choice for choice in choices if choice != value][-1]
     return {name: value for name, value in changed.items() if name not in LEFT_ALONE}
-
-
-@contextlib.contextmanager
-def for_the_process(settings):
-    before = jax.config.values
-    try:
-        for name, value in settings.items():
-            jax.config.update(name, value)
-        yield
-    finally:
-        for name in settings:
-            jax.config.update(name, before[name])
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from bench.compile_only import compile_for
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import WINDOW, Rows
-from tests.test_host_experts import CHUNK, USED, WIDTH, Layer
+from tests.expert_layer import CHUNK, USED, WIDTH, Layer
 
 pytestmark = [
     pytest.mark.slow,

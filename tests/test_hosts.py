@@ -1,7 +1,5 @@
 import functools
 import json
-import os
-import socket
 import subprocess
 import sys
 from unittest import mock
@@ -13,6 +11,7 @@ from strata_jax.decoding.pipeline import Orders, Pipeline, Post
 from tests import storm
 from tests.conftest import ROOT, SMALL
 from tests.exactness import intervened
+from tests.loopback import free_address, without_proxies
 
 KEYS = SMALL | {"context": storm.CONTEXT, "slots": 3, "guess": "always", "spec_min_p": 0}
 WORKER = """
@@ -46,15 +45,6 @@ else:
 print(json.dumps(report | {"totals": totals}), flush=True)
 os._exit(0)
 """
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return f"127.0.0.1:{free.getsockname()[1]}"
-
-
-def without_proxies():
-    return {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
 
 
 @pytest.mark.parametrize(

@@ -13,49 +13,12 @@ from strata_jax import StrataError
 from strata_jax.base.paths import cache_folder
 from strata_jax.weights.locate import find_model, open_model, open_mtp
 from tests import pretrained, tiny
-from tests.mock_hub import MockHub
-from tests.test_names import SIZES, write_ggufs
+from tests.gguf_folders import SIZES, write_ggufs
+from tests.mock_hub import REPO, go_offline
+
+pytestmark = pytest.mark.usefixtures("hub_at")
 
 COMMIT = "c" * 40
-REPO = "hf://org/repo"
-
-
-@pytest.fixture(autouse=True)
-def hub_at(tmp_path, monkeypatch):
-    """Gives the test empty caches, offline. Calling it puts the hub at a port of loopback."""
-    monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", lambda name: tmp_path / name)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-    def hub_at(port):
-        url = f"http://127.0.0.1:{port}"
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-
-    return hub_at
-
-
-@pytest.fixture
-def server():
-    with MockHub() as server:
-        yield server
-
-
-@pytest.fixture
-def serve(server, hub_at):
-    """Calling it goes online, with a folder as org/repo. It returns the list of the files that are sent."""
-
-    def serve(folder):
-        server.commit(folder)
-        hub_at(server.server_port)
-        return server.sent
-
-    return serve
 
 
 @pytest.fixture
@@ -84,20 +47,16 @@ def assert_refused(name, cause):
         open_model(name)
 
 
-def go_offline(monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-
 def label(name):
     return open_model(name).metadata["general.name"]
 
 
-def test_only_what_is_needed_is_downloaded_and_the_import_is_kept(granite, serve, capsys):
+def test_only_what_is_needed_is_downloaded_and_the_import_is_kept(granite, publish, capsys):
     weights = [path.name for path in pretrained.shard(granite)]
     needed = {path.name for path in granite.iterdir()}
     for name in ("pytorch_model.bin", "model-old.safetensors"):
         (granite / name).touch()
-    sent = serve(granite)
+    sent = publish(granite)
     first = open_model(REPO).path
     assert set(sent) == needed and sent[-2:] == weights
     assert re.match(r"strata-jax: downloading \d\.\d MB", capsys.readouterr().err)
@@ -108,16 +67,16 @@ def test_only_what_is_needed_is_downloaded_and_the_import_is_kept(granite, serve
     ("name", "keys", "cause"),
     [("tokenizer.json", {"normalizer": {"type": "NFKC"}}, "NFKC"), ("adapter_config.json", {}, "adapter")],
 )
-def test_a_refusal_comes_before_the_weights(granite, serve, name, keys, cause):
+def test_a_refusal_comes_before_the_weights(granite, publish, name, keys, cause):
     pretrained.edit(granite / name, keys)
-    sent = serve(granite)
+    sent = publish(granite)
     assert_refused(REPO, cause)
     assert "model.safetensors" not in sent
 
 
-def test_all_the_shards_are_downloaded(tmp_path, serve):
+def test_all_the_shards_are_downloaded(tmp_path, publish):
     (folder := tmp_path / "shards").mkdir()
-    names, sent = [path.name for path in tiny.build_shards(folder, "llama")], serve(folder)
+    names, sent = [path.name for path in tiny.build_shards(folder, "llama")], publish(folder)
     assert open_model(f"{REPO}/{names[1]}").path.name == open_model(REPO).path.name == names[0]
     assert sent == names
     assert_refused(f"{REPO}/other.gguf", "has no file other.gguf")
@@ -171,8 +130,8 @@ def test_offline_safetensors_are_imported_once_they_are_all_there(granite, snaps
 
 
 @pytest.mark.skipif(not hasattr(errors, "IncompleteSnapshotError"), reason="this client keeps no listings")
-def test_offline_a_file_that_the_cache_knows_it_lacks_is_named(granite, serve, monkeypatch):
-    serve(granite)
+def test_offline_a_file_that_the_cache_knows_it_lacks_is_named(granite, publish, monkeypatch):
+    publish(granite)
     huggingface_hub.snapshot_download("org/repo", ignore_patterns="generation_config.json")
     go_offline(monkeypatch)
     assert_refused(REPO, "missing .generation_config.json")
@@ -191,28 +150,30 @@ def test_an_earlier_import_serves_only_when_no_new_one_can_be_made(
 
 
 @pytest.mark.usefixtures("capsys")  # or notices would go to a file
-def test_a_full_disk_during_a_download_gives_one_line_and_the_next_run_is_whole(granite, serve, monkeypatch):
-    serve(granite)
+def test_a_full_disk_during_a_download_gives_one_line_and_the_next_run_is_whole(
+    granite, publish, monkeypatch
+):
+    publish(granite)
     with pretrained.full_disk(50_000):
         assert_refused(REPO, "File too large .*HF_HOME")
     go_offline(monkeypatch)
     assert_refused(REPO, "model.safetensors is missing")
-    serve(granite)
+    publish(granite)
     assert open_model(REPO).path.read_bytes() == open_model(str(granite)).path.read_bytes()
 
 
 @pytest.mark.parametrize("variable", ["HF_HOME", "STRATA_JAX_CACHE"])
-def test_an_unwritable_cache_is_named_before_any_download(tmp_path, granite, serve, variable):
-    sent = serve(granite)
+def test_an_unwritable_cache_is_named_before_any_download(tmp_path, granite, publish, variable):
+    sent = publish(granite)
     (tmp_path / ("hub" if variable == "HF_HOME" else "imports")).touch()
     assert_refused(REPO, f"set {variable}")
     assert not sent
 
 
-def test_with_no_home_a_gguf_needs_only_the_hubs_cache(tmp_path, model, serve, monkeypatch):
+def test_with_no_home_a_gguf_needs_only_the_hubs_cache(tmp_path, model, publish, monkeypatch):
     (folder := tmp_path / "repo").mkdir()
     shutil.copy(model("llama"), folder)
-    serve(folder)
+    publish(folder)
     monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", cache_folder)
     for variable in ("HOME", "XDG_CACHE_HOME", "STRATA_JAX_CACHE"):
         monkeypatch.delenv(variable, raising=False)
@@ -232,16 +193,16 @@ def test_with_no_home_a_gguf_needs_only_the_hubs_cache(tmp_path, model, serve, m
         ("hf.co/org/repo@main:BF16", "BF16/m-BF16.gguf"),
     ],
 )
-def test_each_form_downloads_its_file_alone_and_then_works_offline(sizes, serve, monkeypatch, name, file):
-    sent = serve(sizes)
+def test_each_form_downloads_its_file_alone_and_then_works_offline(sizes, publish, monkeypatch, name, file):
+    sent = publish(sizes)
     assert label(name) == file and sent == [file]
     go_offline(monkeypatch)
     assert label(name) == file
     assert_refused(f"{REPO}:Q4_K", "in the hub's cache, .* no GGUF models with the tag Q4_K;")
 
 
-def test_several_sizes_are_listed_and_none_is_downloaded(sizes, serve):
-    sent = serve(sizes)
+def test_several_sizes_are_listed_and_none_is_downloaded(sizes, publish):
+    sent = publish(sizes)
     assert_refused("org/repo", rf"has 3 GGUF models; name one of .*UD-Q4_K_XL \(\d\.\d MB\).* as in {REPO}:")
     assert_refused(f"{REPO}/mmproj-F16.gguf", "is a projector")
     assert_refused(f"{REPO}@v9:BF16", "has no such revision")
@@ -249,18 +210,18 @@ def test_several_sizes_are_listed_and_none_is_downloaded(sizes, serve):
     assert not sent
 
 
-def test_a_path_never_goes_to_the_hub(sizes, serve, server, tmp_path, monkeypatch):
-    serve(sizes)
+def test_a_path_never_goes_to_the_hub(sizes, publish, hub_server, tmp_path, monkeypatch):
+    publish(sizes)
     monkeypatch.chdir(tmp_path)
     assert_refused("org/repo.gguf", "there is no file")
     write_ggufs(tmp_path / "org/repo", ["own-Q4_K_M.gguf"])
     assert label("org/repo") == label("org/repo:Q4_K_M") == "own-Q4_K_M.gguf"
-    assert not server.asked
+    assert not hub_server.asked
 
 
-def test_each_revision_has_its_own_files_offline_too(sizes, serve, server, tmp_path, monkeypatch):
-    serve(sizes)
-    sha = server.commit(write_ggufs(tmp_path / "proposed", ["new-Q4_K_M.gguf"]), "refs/pr/1")
+def test_each_revision_has_its_own_files_offline_too(sizes, publish, hub_server, tmp_path, monkeypatch):
+    publish(sizes)
+    sha = hub_server.commit(write_ggufs(tmp_path / "proposed", ["new-Q4_K_M.gguf"]), "refs/pr/1")
     names = {
         f"{REPO}:Q4_K_M": "m-Q4_K_M.gguf",
         f"{REPO}@refs/pr/1:Q4_K_M": "new-Q4_K_M.gguf",
@@ -272,10 +233,10 @@ def test_each_revision_has_its_own_files_offline_too(sizes, serve, server, tmp_p
     assert {name: label(name) for name in names} == names
 
 
-def test_each_revision_has_its_own_import(granite, serve, server, monkeypatch):
-    serve(granite)
+def test_each_revision_has_its_own_import(granite, publish, hub_server, monkeypatch):
+    publish(granite)
     pretrained.edit(granite / "config.json", {"rope_theta": 9.0})
-    server.commit(granite, "v2")
+    hub_server.commit(granite, "v2")
     names = [REPO, f"{REPO}@v2"]
     assert [open_model(name).metadata["granitemoe.rope.freq_base"] for name in names] == [500, 9]
     go_offline(monkeypatch)
@@ -283,34 +244,34 @@ def test_each_revision_has_its_own_import(granite, serve, server, monkeypatch):
 
 
 @pytest.mark.parametrize("moment", ["/revision/", "/tree/", "00001-of"])
-def test_a_branch_that_moves_meanwhile_gives_shards_of_one_commit(tmp_path, serve, server, moment):
+def test_a_branch_that_moves_meanwhile_gives_shards_of_one_commit(tmp_path, publish, hub_server, moment):
     for folder in (first := tmp_path / "first", second := tmp_path / "second"):
         (folder / "Q8_0").mkdir(parents=True)
     shards = tiny.build_shards(first / "Q8_0", "llama")
     tiny.build_shards(second / "Q8_0", "qwen3moe")
-    serve(first)
-    server.after_request = lambda path: moment in path and server.commit(second)
+    publish(first)
+    hub_server.after_request = lambda path: moment in path and hub_server.commit(second)
     path = open_model(f"{REPO}:Q8_0").path
     assert [path.with_name(shard.name).read_bytes() for shard in shards] == [s.read_bytes() for s in shards]
     assert open_model(f"{REPO}:Q8_0").metadata["general.architecture"] == "qwen3moe"
 
 
-def test_a_new_commit_costs_no_download_of_what_it_left_alone(sizes, serve, monkeypatch, capsys):
-    sent = serve(sizes)
+def test_a_new_commit_costs_no_download_of_what_it_left_alone(sizes, publish, monkeypatch, capsys):
+    sent = publish(sizes)
     open_model(f"{REPO}:Q4_K_M")
     open_model(f"{REPO}:BF16")
     assert capsys.readouterr().err.count("downloading") == 2
     (sizes / "README.md").write_text("new")
-    serve(sizes)
+    publish(sizes)
     open_model(f"{REPO}:BF16")
     assert len(sent) == 2 and not capsys.readouterr().err
     go_offline(monkeypatch)
     assert label(f"{REPO}:Q4_K_M") == "m-Q4_K_M.gguf"
 
 
-def test_the_mtp_file_is_offered_and_is_fetched_only_when_asked_for(sizes, serve, server, monkeypatch):
-    sent = serve(sizes)
-    server.commit(sizes, "v1")
+def test_the_mtp_file_is_offered_and_is_fetched_only_when_asked_for(sizes, publish, hub_server, monkeypatch):
+    sent = publish(sizes)
+    hub_server.commit(sizes, "v1")
     found = find_model(f"{REPO}@v1:Q4_K_M")
     found.open()
     offered = str(found.mtp_beside())

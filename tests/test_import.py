@@ -13,13 +13,24 @@ import pytest
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.text.patterns import PATTERNS
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.locate import open_model
 from tests import pretrained, tiny
 from tests.conftest import DATA
-from tests.pretrained import CONFIG, edit, edit_tensors, full_disk, shard
+from tests.pretrained import (
+    BOS,
+    BYTES,
+    CONFIG,
+    LLAMA3,
+    TEXT,
+    edit,
+    edit_tensors,
+    full_disk,
+    processor,
+    shard,
+    split,
+)
 
 
 @pytest.fixture
@@ -85,25 +96,8 @@ def test_a_refused_import_leaves_nothing(folder, name, content, cause):
     assert_refused(folder, cause)
 
 
-LLAMA3 = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
 YARN = {"type": "yarn", "factor": 4}
 NFC = {"type": "NFC"}
-BYTES = {"type": "ByteLevel", "use_regex": False}
-TEXT, BOS = {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<|bos|>"}}
-
-
-def split(name, last=BYTES, **keys):
-    first = {
-        "type": "Split",
-        "pattern": {"Regex": PATTERNS[name][0]},
-        "behavior": "Isolated",
-        "invert": False,
-    }
-    return {"type": "Sequence", "pretokenizers": [first | keys, last]}
-
-
-def processor(*single, ids=(tiny.BOS,)):
-    return {"type": "TemplateProcessing", "single": single, "special_tokens": {"<|bos|>": {"ids": ids}}}
 
 
 REFUSED_KEYS = {

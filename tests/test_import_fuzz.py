@@ -11,7 +11,7 @@ from strata_jax.models.registry import read_model
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.locate import open_model
 from tests import pretrained, tiny
-from tests.test_import import BOS, BYTES, LLAMA3, TEXT, processor, split
+from tests.pretrained import BOS, BYTES, LLAMA3, TEXT, processor, split
 
 ROUNDS = int(os.environ.get("STRATA_JAX_FUZZ", 200))
 ODD = [

@@ -10,7 +10,7 @@ import pytest
 from strata_jax import Ablate, Steer, StrataError
 from tests import tiny
 from tests.conftest import stages_of
-from tests.exactness import SAMPLING, Replay
+from tests.exactness import SAMPLING, Replay, said
 from tests.storm import letters_only
 
 PROMPT = tiny.PROMPT[:21].tolist()
@@ -19,10 +19,6 @@ STREAMS = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 VECTOR = STREAMS[0]
 BOTH = [Steer(0, VECTOR), Ablate(1, [0, 3]), Steer(-1, STREAMS[1])]
 REPEAT = [pytest.mark.slow, pytest.mark.exhaustive]
-
-
-def said(result):
-    return result.token_ids, result.logprobs
 
 
 @pytest.mark.parametrize(

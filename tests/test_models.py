@@ -9,13 +9,9 @@ from strata_jax.models.source import _MERGED
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.weights.model_file import open_gguf
 from tests import mtp, tiny
+from tests.comparisons import LIKE_OTHERS, WANT, leaves, window_logits
 from tests.conftest import DATA
 
-WANT = np.load(DATA / "logits.npz")
-
-
-# They differ from the others only in how they are read, which `test_variants.py` checks at less cost.
-LIKE_OTHERS = "qwen2", "qwen3", "granite"
 SLOW = {"quantized": [pytest.mark.slow, pytest.mark.exhaustive]}  # the shared fixtures have such a model too
 
 
@@ -37,18 +33,6 @@ def test_drafts_match_llama_cpp(load, unoptimized, name, kernels):
         logits, proposed = mtp.drafts(engine, tiny.PROMPT[: start + 1], len(want))
         np.testing.assert_allclose(logits, want, atol=5e-4)
         assert proposed == want.argmax(axis=1).tolist()
-
-
-def window_logits(engine):
-    """Of positions 19 to 58: the prompt is forced through decode windows, past the point where QSA drops blocks."""
-    seen = {}
-
-    def follow_prompt(tokens, logits):
-        seen[len(tokens) - 1] = np.asarray(logits)
-        return logits.at[tiny.PROMPT[len(tokens)]].add(1e4)
-
-    engine.generate(tiny.PROMPT[:20], max_tokens=40, ignore_eos=True, logits_processor=follow_prompt)
-    return np.array([seen[p] for p in range(19, 59)])
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "qwen35", "qwen4exp"])
@@ -89,10 +73,6 @@ def test_the_default_path_is_close_in_every_row_of_a_dense_model(load):
     engine, want = load("qwen35", draft="none"), WANT["qwen35"]
     np.testing.assert_allclose(engine.logits(tiny.PROMPT), want, atol=0.04 * want.std())
     np.testing.assert_allclose(window_logits(engine), want[19:59], atol=0.04 * want.std())
-
-
-def leaves(model):
-    return [np.asarray(leaf) for leaf in jax.tree.leaves((model.blocks, model.head, model.mtp))]
 
 
 @pytest.mark.parametrize("name", ["qwen4exp", "llama"])

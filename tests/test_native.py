@@ -12,33 +12,18 @@ from strata_jax.cpu import library
 from strata_jax.ops import checks, mixer_checks, product_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.random_operands import random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.rowwise import Rotation
 from strata_jax.ops.specs import (
     GELU,
-    ActivationSpec,
     AttentionSpec,
-    BalancedRouterSpec,
     DeltaSpec,
     RouterSpec,
 )
 from tests import tiny
-
-SETS = [NativeKernels(name, 2, 2) for name in library.available()]
-dense = jax.jit(lambda kernels, x, w, rows: kernels.dense(x, [w], rows)[0], static_argnums=0)
-
-ATTENTIONS = [AttentionSpec(width=32, window=70, sinks=True), AttentionSpec(width=16, latent=64)]
-BALANCED = [
-    BalancedRouterSpec(used=4, scale=2.5, sigmoid=True, normalized=True, groups=7, used_groups=2),
-    BalancedRouterSpec(used=3, scale=1.0, sigmoid=False, normalized=False),
-]
-CLAMPED = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)
-
-
-def rows_of(count, width=8):
-    return Rows.of([Run(0, count, 0)], width, prefill=width > 8)
+from tests.native_sets import SETS, dense, rows_of
+from tests.rare_specs import ATTENTIONS, BALANCED, CLAMPED
 
 
 def test_the_kernels_were_built():

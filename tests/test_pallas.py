@@ -24,10 +24,10 @@ from strata_jax.ops.random_operands import exact_rows, normal, random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.specs import AttentionSpec, DeltaSpec, GateSpec, IndexerSpec, RouterSpec
 from tests import tiny
+from tests.comparisons import window_logits
 from tests.conftest import DATA, scripted
 from tests.exactness import Replay
-from tests.test_models import window_logits
-from tests.test_native import ATTENTIONS, BALANCED, CLAMPED
+from tests.rare_specs import ATTENTIONS, BALANCED, CLAMPED
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 

@@ -21,11 +21,10 @@ from strata_jax.weights.model_file import open_gguf
 from tests import pretrained, tiny
 from tests.conftest import DATA, ROOT
 from tests.full_size import write_flash_next
-from tests.mock_hub import MockHub
-from tests.test_hub import REPO, go_offline, hub_at, serve, server  # noqa: F401
-from tests.test_names import WEIGHT, write_with_mtp_apart
+from tests.gguf_folders import WEIGHT, write_with_mtp_apart
+from tests.mock_hub import REPO, MockHub, go_offline
 
-# ruff: noqa: F811  (the fixtures above)
+pytestmark = pytest.mark.usefixtures("hub_at")
 
 GIB = 1 << 30
 SMALL = "--context", 128, "--prefill_chunk", 16, "--slots", 1
@@ -68,18 +67,20 @@ def cut(path, count):
 # What it reads
 
 
-def test_flash_next_is_planned_from_under_50_mb_even_if_ranges_are_ignored(tmp_path, serve, server, planned):
+def test_flash_next_is_planned_from_under_50_mb_even_if_ranges_are_ignored(
+    tmp_path, publish, hub_server, planned
+):
     folder = write_flash_next(tmp_path / "repo")
-    serve(folder)
+    publish(folder)
     answer = planned(REPO, "--config", "p4x3.yaml")
-    assert 10e6 < server.bytes_sent < 16e6
+    assert 10e6 < hub_server.bytes_sent < 16e6
     assert to_download(answer) == sum(path.stat().st_size for path in folder.iterdir()) > 75e9
     assert (answer["resident_experts"], answer["experts"]) == (8132, 24576)
     assert answer["ram"]["tables"] == pytest.approx(29.1e9, rel=0.01)
     assert (answer["advice"]["setting"], answer["advice"]["value"]) == ("prefill_chunk", 128)
-    server.obeys_ranges, server.bytes_sent = False, 0
+    hub_server.obeys_ranges, hub_server.bytes_sent = False, 0
     assert len(find_model(REPO).outline().file.tensors) == 1224
-    assert server.bytes_sent < 50e6 and not (tmp_path / "hub").exists()
+    assert hub_server.bytes_sent < 50e6 and not (tmp_path / "hub").exists()
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen4exp", "quantized", "gpt-oss", "gemma4", "deepseek2"])
@@ -118,8 +119,8 @@ def test_a_short_file_may_not_claim_any_size(tmp_path, shape, cause):
         find_model(str(path)).outline()
 
 
-def test_what_the_cache_has_is_read_from_there(shards, serve, planned, monkeypatch):
-    sent = serve(shards[0].parent)
+def test_what_the_cache_has_is_read_from_there(shards, publish, planned, monkeypatch):
+    sent = publish(shards[0].parent)
     sizes, first = [path.stat().st_size for path in shards], planned(REPO, *SMALL)
     assert to_download(first) == sum(sizes)
     cached = open_model(REPO).path.with_name(shards[1].name)
@@ -130,43 +131,45 @@ def test_what_the_cache_has_is_read_from_there(shards, serve, planned, monkeypat
     cached.resolve().unlink()
     with pytest.raises(StrataError, match="HF_HUB_OFFLINE is set; the hub's cache lacks"):
         planned(REPO)
-    serve(shards[0].parent)
+    publish(shards[0].parent)
     assert to_download(planned(REPO, *SMALL)) == sizes[1] and sent == [shards[1].name]
 
 
-def test_the_token_goes_to_the_hub_and_not_where_it_redirects(shards, serve, server, planned, monkeypatch):
+def test_the_token_goes_to_the_hub_and_not_where_it_redirects(
+    shards, publish, hub_server, planned, monkeypatch
+):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     monkeypatch.setenv("HF_TOKEN", "made-up")
-    serve(shards[0].parent)
-    with MockHub() as server.cdn:
-        server.cdn.commits = server.commits
+    publish(shards[0].parent)
+    with MockHub() as hub_server.cdn:
+        hub_server.cdn.commits = hub_server.commits
         assert planned(REPO, *SMALL)["experts"] == 32
-    assert set(server.tokens) == {"Bearer made-up"} and server.cdn.tokens == [None] * 3
+    assert set(hub_server.tokens) == {"Bearer made-up"} and hub_server.cdn.tokens == [None] * 3
 
 
-def test_a_hub_that_fails_or_has_a_short_file_gives_one_line(shards, serve, server, planned):
+def test_a_hub_that_fails_or_has_a_short_file_gives_one_line(shards, publish, hub_server, planned):
     cut(shards[1], 1024)
-    serve(shards[0].parent)
+    publish(shards[0].parent)
     with pytest.raises(StrataError, match=f"org/repo/{shards[1].name} is cut short"):
         planned(REPO)
-    server.after_request = lambda path: "/tree/" in path and server.commits.clear()
+    hub_server.after_request = lambda path: "/tree/" in path and hub_server.commits.clear()
     with pytest.raises(StrataError, match=f"{shards[0].name} cannot be fetched: .* no such revision"):
         planned(REPO)
 
 
-def test_an_mtp_file_in_the_hub_is_not_downloaded(tmp_path, serve, planned):
+def test_an_mtp_file_in_the_hub_is_not_downloaded(tmp_path, publish, planned):
     (folder := tmp_path / "repo").mkdir()
     write_with_mtp_apart(folder)
     tiny.write(folder / "mmproj-F32.gguf", {}, WEIGHT)
-    serve(folder)
+    publish(folder)
     answer = planned(REPO, "--mtp", REPO, *SMALL)
     assert answer["stages"][0]["bytes"]["drafter"] and not (tmp_path / "hub").exists()
     assert to_download(answer) == sum(path.stat().st_size for path in folder.glob("*m-F32.gguf"))
 
 
-def test_safetensors_are_neither_downloaded_nor_imported(tmp_path, serve, planned):
+def test_safetensors_are_neither_downloaded_nor_imported(tmp_path, publish, planned):
     weights = pretrained.shard(folder := pretrained.save(tmp_path / "granite"))
-    serve(folder)
+    publish(folder)
     from_hub, from_disk = planned(REPO, *SMALL), planned(folder, *SMALL)
     assert not list(tmp_path.glob("hub/**/*.safetensors")) and not (tmp_path / "imports").exists()
     assert (to_download(from_hub), to_download(from_disk)) == (sum(p.stat().st_size for p in weights), 0)
@@ -307,8 +310,8 @@ def test_weights_that_are_all_on_the_cards_are_not_said_to_be_read_from_the_disk
     assert "256.0 MiB short for the program itself" in verdict and "disk" not in verdict
 
 
-def test_a_full_disk_is_a_no(shards, serve, run, monkeypatch):
-    serve(shards[0].parent)
+def test_a_full_disk_is_a_no(shards, publish, run, monkeypatch):
+    publish(shards[0].parent)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=1, free=1))
     assert "It will not run until" in run(REPO, *SMALL) and run.status == 1
 

@@ -6,7 +6,7 @@ import pytest
 from strata_jax.text import sandbox
 from tests import storm, tiny
 from tests.conftest import runner_of
-from tests.test_concurrency import said
+from tests.exactness import said
 
 SYSTEM = "Answer in few words. " * 7
 OPTIONS = {"max_tokens": 5, "logits_processor": storm.letters_only}

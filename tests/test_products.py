@@ -15,16 +15,9 @@ from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.random_operands import _SCALES, random_weights
 from tests import tiny
 from tests.conftest import DATA
-from tests.test_native import SETS, dense, rows_of
+from tests.native_sets import SETS, dense, every_weight, rows_of
 
 BLOCK_TYPES = [name for name, format in FORMATS.items() if not format.is_float]
-
-
-def every_weight(kernels, weights, rows=None):
-    """A product with the identity gives back each weight, and int8 holds its ones and zeros exactly."""
-    width = weights.shape[1]
-    parts = np.eye(width, dtype=np.float32).reshape(-1, rows or width, width)
-    return np.concatenate([dense(kernels, x, weights, rows_of(len(x), len(x))) for x in parts]).T
 
 
 def exact_inputs(rng, rows, width):

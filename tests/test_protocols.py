@@ -11,8 +11,8 @@ import strata_jax
 from strata_jax.text.calls.families import syntax_of
 from tests import families, tiny
 from tests.families import WEATHER, saying
+from tests.schemas import Pet
 from tests.served import TOOL_LOOPS, USER, serving
-from tests.test_constraints import Pet
 
 CONTEXT = 1024
 SCRIPT = {}  # what the model says when its prompt has the key; with none, it is free

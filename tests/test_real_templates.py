@@ -18,10 +18,10 @@ from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.server import agents
 from strata_jax.text.template import ChatTemplate
+from tests.calls import CALLS, EDIT, allows, read_under_every_cut, toolbox
 from tests.families import TOKENIZER, WEATHER
-from tests.test_calls import CALLS, EDIT, allows, read_under_every_cut, toolbox
-from tests.test_turns import CALLS as WEATHER_CALLS
-from tests.test_turns import WORDS, Turn, text_side
+from tests.turns import CALLS as WEATHER_CALLS
+from tests.turns import WORDS, Turn, text_side
 
 TOOLS = [WEATHER, EDIT]
 PEERS = Path(os.environ.get("STRATA_JAX_TEST_PEERS", os.devnull))

@@ -13,7 +13,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.sampling import Draw, Settings, open_masks
 from tests import tiny
 from tests.conftest import stages_of
-from tests.test_native import SETS
+from tests.native_sets import SETS
 
 CHANCES = np.float32([0.05, 0.4, 0.1, 0.3, 0.15])
 sample = jax.jit(lambda kernels, *args: kernels.sample(*args), static_argnums=0)

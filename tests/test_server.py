@@ -28,8 +28,8 @@ from strata_jax.server.listener import Listener
 from strata_jax.server.settings import KEY_VARIABLE, Settings
 from tests import tiny
 from tests.conftest import ROOT, loop_of
+from tests.schemas import PET, SCHEMA
 from tests.served import USER, Clients, serving, wait_until
-from tests.test_constraints import PET, SCHEMA
 
 KEYS = {"context": 1024, "prefill_chunk": 64}
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"

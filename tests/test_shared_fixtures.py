@@ -9,10 +9,11 @@ import pytest
 
 from pallas_kernels.formats import FORMATS
 from strata_jax import Tokenizer, forward
-from strata_jax.ops import checks
+from strata_jax.ops import checks, choice
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import open_gguf
-from tests import exactness, gradients, mtp, test_native, test_pallas, test_products
+from tests import exactness, gradients, mtp
+from tests.native_sets import SETS, every_weight
 
 pytestmark = pytest.mark.slow
 
@@ -112,9 +113,11 @@ def test_blocks(shared, unoptimized):
         assert checks.relative_error(np.asarray(jax.jit(QuantizedArray.dequantize)(weights)), want) < 2e-7, (
             name
         )
-        pallas = test_pallas.KERNELS  # in a window, since its prefill rounds the weights to F16
-        got = [test_products.every_weight(pallas, pallas.arrange(weights), rows=1)]
-        got += [test_products.every_weight(kernels, weights) for kernels in test_native.SETS]
+        pallas = choice.pallas_kernels(
+            None, ptx=False
+        )  # in a window, since its prefill rounds the weights to F16
+        got = [every_weight(pallas, pallas.arrange(weights), rows=1)]
+        got += [every_weight(kernels, weights) for kernels in SETS]
         assert max(checks.relative_error(each, want) for each in got) < 1e-6, name
 
 

@@ -19,7 +19,9 @@ from bench.study.redact import Redactor
 from bench.study.runner import Runner
 from strata_jax import StrataError
 from tests.conftest import DATA, ROOT
-from tests.test_hub import REPO, hub_at, serve, server  # noqa: F401 (fixtures)
+from tests.mock_hub import REPO
+
+pytestmark = pytest.mark.usefixtures("hub_at")
 
 PLAN = """
 keys: {platform: cpu, devices: 2, context: 128, prefill_chunk: 16, draft: none}
@@ -207,11 +209,11 @@ def test_a_dry_run_misses_a_file(key, model, tmp_path):
 
 
 @pytest.fixture
-def hub(serve, model, tmp_path):  # noqa: F811
+def hub(publish, model, tmp_path):
     """org/repo with one model. Gives the files that the hub's cache holds."""
     (tmp_path / "repo").mkdir()
     shutil.copy(model("granitemoe"), tmp_path / "repo/tiny-Q8_0.gguf")
-    serve(tmp_path / "repo")
+    publish(tmp_path / "repo")
     return lambda: [file.name for file in tmp_path.glob("hub/*/snapshots/*/*")]
 
 

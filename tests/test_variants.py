@@ -17,8 +17,8 @@ from strata_jax.placement.layout import read_weights
 from strata_jax.placement.planner import capacity_of
 from strata_jax.weights.model_file import ModelFile
 from tests import tiny
+from tests.comparisons import LIKE_OTHERS, WANT, leaves
 from tests.conftest import DATA
-from tests.test_models import LIKE_OTHERS, WANT, leaves
 from tests.variants import LAST, VARIANTS, start, values
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
