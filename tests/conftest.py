@@ -30,6 +30,7 @@ hypothesis.settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 SMALL = {"context": 128, "prefill_chunk": 16}
+EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ import pytest
 import strata_jax
 from strata_jax import StrataError
 from tests import storm, tiny
-from tests.conftest import ROOT, SMALL, loop_of, scripted
+from tests.conftest import EXHAUSTIVE, ROOT, SMALL, loop_of, scripted
 from tests.exactness import Replay, said
 
 PROMPT = tiny.PROMPT[:21].tolist()
@@ -28,12 +28,7 @@ OPTIONS = {"max_tokens": 60, "ignore_eos": True}
     [
         ("granitemoe", {}, [1, 3]),
         pytest.param("qwen4exp", {}, [2], marks=[pytest.mark.newest, pytest.mark.slow]),
-        pytest.param(
-            "qwen4exp",
-            {"kv": "f16", "prefill_chunk": 50},
-            [1, 4],
-            marks=[pytest.mark.slow, pytest.mark.exhaustive],
-        ),
+        pytest.param("qwen4exp", {"kv": "f16", "prefill_chunk": 50}, [1, 4], marks=EXHAUSTIVE),
         pytest.param("qwen35", {"kernels": "xla", "prefill_chunk": 128}, [2], marks=pytest.mark.slow),
     ],
 )

@@ -14,7 +14,7 @@ from strata_jax.placement.shortlist import Shortlist, common_count
 from strata_jax.placement.sizes import active_bytes, nbytes
 from strata_jax.weights.model_file import open_gguf
 from tests import exactness, mtp, tiny
-from tests.conftest import runner_of
+from tests.conftest import EXHAUSTIVE, runner_of
 
 COUNT = 40
 SPECIAL = list(range(tiny.END_OF_TEXT, tiny.END_THINK + 1))
@@ -55,8 +55,8 @@ def files(tmp_path_factory):
     "keys",
     [
         {},
-        pytest.param({"kernels": "xla"}, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
-        pytest.param({"kernels": "pallas"}, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+        pytest.param({"kernels": "xla"}, marks=EXHAUSTIVE),
+        pytest.param({"kernels": "pallas"}, marks=EXHAUSTIVE),
     ],
     ids=str,
 )

@@ -25,7 +25,7 @@ from strata_jax.training.forward import whole
 from strata_jax.training.kernels import Differentiable
 from strata_jax.weights.model_file import open_gguf
 from tests import tiny
-from tests.conftest import ROOT, SMALL, command
+from tests.conftest import EXHAUSTIVE, ROOT, SMALL, command
 from tests.mtp import drafts
 from tests.pretrained import edit
 
@@ -33,7 +33,6 @@ RECIPE = Recipe(heads=2, kv_heads=1, head_width=16, window=16, batch=16, learnin
 PROMPTS = [f"{word} {number}" for word in ("the", "other") for number in range(5)]
 MATERIAL = Material(held_out=["in 12", "it's 7"], training=PROMPTS * 2, is_text=False)
 FOR_EVER = 1e9  # seconds, so that the data and the epochs end each step, and not the clock
-REPEAT = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def fit(model, output, given=MATERIAL):
@@ -89,7 +88,7 @@ def folder(unfinished, tmp_path):
     "name",
     [
         pytest.param("qwen4exp", marks=pytest.mark.slow),  # several streams, and a block that gives way
-        *(pytest.param(name, marks=REPEAT) for name in tiny.SHAPES if name != "qwen4exp"),
+        *(pytest.param(name, marks=EXHAUSTIVE) for name in tiny.SHAPES if name != "qwen4exp"),
     ],
 )
 def test_the_engines_drafts_are_the_trained_functions(load, model, tmp_path, unoptimized, name):

@@ -17,10 +17,9 @@ from strata_jax.training.forward import whole
 from strata_jax.training.kernels import Differentiable
 from strata_jax.training.placed import placed_params
 from tests import gradients, tiny
-from tests.conftest import DATA, runner_of, stages_of
+from tests.conftest import DATA, EXHAUSTIVE, runner_of, stages_of
 
 WANT = np.load(DATA / "logits.npz")
-EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 EXPERTS = "layers.0.ffn.experts.up"
 
 pytestmark = pytest.mark.usefixtures("unoptimized")

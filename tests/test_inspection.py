@@ -4,13 +4,12 @@ import pytest
 
 from strata_jax import Ablate, Steer, StrataError
 from tests import tiny
-from tests.conftest import loop_of, runner_of
+from tests.conftest import EXHAUSTIVE, loop_of, runner_of
 
 PROMPT = tiny.PROMPT[:37].tolist()
 CONTINUATIONS = [[5], tiny.PROMPT[40:].tolist(), "the end", np.array([7, 8])]
 MESSAGES = [{"role": "user", "content": "hi"}]
 INTERVENE = [Steer(1, np.linspace(-1, 1, 64)), Ablate(0, [0, 3])]
-REPEAT = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def summed_logprobs(engine, prompt, continuations, **options):
@@ -23,9 +22,9 @@ def summed_logprobs(engine, prompt, continuations, **options):
     [
         ("granitemoe", {"prefix_cache": 0}, []),
         ("qwen3next", {}, INTERVENE),
-        pytest.param("qwen4exp", {"slots": 2}, INTERVENE, marks=REPEAT),
-        pytest.param("qwen35", {"kernels": "xla", "kv": "f32"}, [], marks=REPEAT),
-        pytest.param("gemma4", {"devices": 2}, [], marks=REPEAT),
+        pytest.param("qwen4exp", {"slots": 2}, INTERVENE, marks=EXHAUSTIVE),
+        pytest.param("qwen35", {"kernels": "xla", "kv": "f32"}, [], marks=EXHAUSTIVE),
+        pytest.param("gemma4", {"devices": 2}, [], marks=EXHAUSTIVE),
     ],
 )
 def test_score_reads_the_prompt_once(load, monkeypatch, name, keys, intervene):

@@ -9,7 +9,7 @@ import pytest
 
 from strata_jax import Ablate, Steer, StrataError
 from tests import tiny
-from tests.conftest import stages_of
+from tests.conftest import EXHAUSTIVE, stages_of
 from tests.exactness import SAMPLING, Replay, said
 from tests.storm import letters_only
 
@@ -18,7 +18,6 @@ OPTIONS = {"max_tokens": 12, "ignore_eos": True} | SAMPLING[1]
 STREAMS = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 VECTOR = STREAMS[0]
 BOTH = [Steer(0, VECTOR), Ablate(1, [0, 3]), Steer(-1, STREAMS[1])]
-REPEAT = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 @pytest.mark.parametrize(
@@ -52,9 +51,12 @@ def test_steer_answers_as_a_file_with_that_bias(load, tmp_path):
     [
         ("granitemoe", {}),
         ("gpt-oss", {"expert_cache": 6}),
-        pytest.param("gpt-oss", {"kernels": "xla"}, marks=REPEAT),
+        pytest.param("gpt-oss", {"kernels": "xla"}, marks=EXHAUSTIVE),
         pytest.param("gpt-oss", {"devices": 2, "expert_shards": 2}, marks=pytest.mark.slow),
-        *(pytest.param(name, {}, marks=REPEAT) for name in ("gpt-oss", "qwen4exp", "gemma4", "deepseek2")),
+        *(
+            pytest.param(name, {}, marks=EXHAUSTIVE)
+            for name in ("gpt-oss", "qwen4exp", "gemma4", "deepseek2")
+        ),
     ],
 )
 def test_ablate_equals_a_file_with_the_experts_output_zeroed(load, tmp_path, name, keys):
@@ -84,7 +86,7 @@ def test_ablate_equals_a_file_with_the_experts_output_zeroed(load, tmp_path, nam
     [
         "granitemoe",
         *(
-            pytest.param(name, marks=REPEAT)
+            pytest.param(name, marks=EXHAUSTIVE)
             for name in ("qwen4exp", "quantized", "gpt-oss", "gemma4", "deepseek2")
         ),
     ],
@@ -176,7 +178,11 @@ def test_a_plain_request_is_given_no_edits(load, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["granitemoe", pytest.param("qwen3next", marks=pytest.mark.slow), pytest.param("qwen4exp", marks=REPEAT)],
+    [
+        "granitemoe",
+        pytest.param("qwen3next", marks=pytest.mark.slow),
+        pytest.param("qwen4exp", marks=EXHAUSTIVE),
+    ],
 )
 def test_each_turn_sees_the_whole_conversation_with_its_own_interventions(load, tmp_path, name):
     options = {"max_tokens": 5, "temperature": 1.0, "logits_processor": letters_only}

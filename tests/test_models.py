@@ -10,9 +10,9 @@ from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.weights.model_file import open_gguf
 from tests import mtp, tiny
 from tests.comparisons import LIKE_OTHERS, WANT, leaves, window_logits
-from tests.conftest import DATA
+from tests.conftest import DATA, EXHAUSTIVE
 
-SLOW = {"quantized": [pytest.mark.slow, pytest.mark.exhaustive]}  # the shared fixtures have such a model too
+SLOW = {"quantized": EXHAUSTIVE}  # the shared fixtures have such a model too
 
 
 @pytest.mark.parametrize(
