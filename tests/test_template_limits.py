@@ -82,14 +82,22 @@ GREEDY = [
     "{{ [" + ", ".join(f"v{i}" for i in range(1001)) + "] }}",
     "".join(f"{{% macro m{i}() %}}" for i in range(50)) + "{% endmacro %}" * 50,
 ]
-UNPRICED = [
-    "{% if false %}{% include 'other' %}{% endif %}",
-    *shown("lipsum(1000000000)", "'\t'.expandtabs(1000000000)", "(1).to_bytes(1000000000)"),
-    *shown("'%*s' % (1000000000, 1)", "'{:{}}'.format(1, 1000000000)", "dict.fromkeys('ab')"),
-    *shown("[1] | map('pay a fee', -1000000000) | list", "(" * 5000 + ")" * 5000, "1" + " + 1" * 1000),
-    *shown("dict([[ns.t, 1] | select])", "'{0.t}'.format(ns)", after=TREES),
-    TREES + "{% for t in [1, ns.t] %}{{ loop | join }}{% endfor %}",
-]
+# What has no price is refused outright, each for its own cause.
+UNPRICED = {
+    "{% if false %}{% include 'other' %}{% endif %}": "it uses include",
+    "{{ lipsum(1000000000) }}": "'lipsum' is undefined",
+    "{{ '\t'.expandtabs(1000000000) }}": "it calls expandtabs, which templates may not",
+    "{{ (1).to_bytes(1000000000) }}": "it calls to_bytes, which templates may not",
+    "{{ '%*s' % (1000000000, 1) }}": r"a format takes no \* as a width",
+    "{{ '{:{}}'.format(1, 1000000000) }}": "format takes only plain fields",
+    "{{ dict.fromkeys('ab') }}": "'function object' has no attribute 'fromkeys'",
+    "{{ [1] | map('pay a fee', -1000000000) | list }}": "there is no filter named 'pay a fee'",
+    "{{ " + "(" * 5000 + ")" * 5000 + " }}": "maximum recursion depth exceeded",
+    "{{ 1" + " + 1" * 1000 + " }}": "maximum recursion depth exceeded",
+    TREES + "{{ dict([[ns.t, 1] | select]) }}": "a value holds an iterator",
+    TREES + "{{ '{0.t}'.format(ns) }}": "format takes only plain fields",
+    TREES + "{% for t in [1, ns.t] %}{{ loop | join }}{% endfor %}": "only a macro may be given `loop`",
+}
 
 
 @pytest.mark.parametrize("source", ["{{ 'x' * 1000000000 }}", often(often(""))], ids=["memory", "time"])
@@ -100,14 +108,15 @@ def test_a_greedy_template_fails_chat_only(load, tmp_path, source):
     assert engine.render("hi", raw=True) == [*b"hi"]
 
 
-@pytest.mark.parametrize("source", GREEDY + UNPRICED, ids=lambda source: source[-60:])
+@pytest.mark.parametrize("source", [*GREEDY, *UNPRICED], ids=lambda source: source[-60:])
 def test_every_way_to_be_greedy_is_refused(source, monkeypatch):
     monkeypatch.setattr(budget, "LEAST_BUDGET", 1 << 19)  # to be quick
     monkeypatch.setattr(budget, "MAX_STRING", 1 << 19)
     monkeypatch.setattr(meters, "MAX_NODES", 2000)
+    message = f"template failed: {UNPRICED[source]}" if source in UNPRICED else "limit|deep"
 
     def render():
-        with pytest.raises(StrataError, match="limit|deep" if source in GREEDY else "template failed"):
+        with pytest.raises(StrataError, match=message):
             ChatTemplate(source, TOKENIZER).render(USER)
 
     assert allocates_under(20e6, render)
