@@ -40,15 +40,16 @@ def test_notebooks_run_in_a_kernel(model, name, expected):
     def outputs(notebook):
         return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
+    def kinds(notebook):
+        return [set(output.get("data", ())) for output in outputs(notebook)]
+
     kept, run = (nbformat.read(EXAMPLES / f"{name}.ipynb", 4) for _ in range(2))
     env = os.environ | {"MODEL": str(model("granitemoe"))}
     nbclient.NotebookClient(run, timeout=600, coalesce_streams=True).execute(cwd=ROOT, env=env)
     for notebook in kept, run:
         assert re.search(expected, "".join(output.get("text", "") for output in outputs(notebook)), re.DOTALL)
         assert not [output.text for output in outputs(notebook) if output.get("name") == "stderr"]
-    assert [set(output.get("data", ())) for output in outputs(kept)] == [
-        set(output.get("data", ())) for output in outputs(run)
-    ]
+    assert kinds(kept) == kinds(run)
 
 
 def test_the_routing_notebook(model, monkeypatch, capsys):
@@ -70,5 +71,5 @@ def test_several_hosts(model):
     finally:
         for rank in ranks:
             rank.kill()
-    assert first.startswith("rank 0, split [1]: ") and first[6:] == second[6:]
+    assert first.startswith("rank 0, split [1]: ") and first[len("rank 0") :] == second[len("rank 1") :]
     assert [rank.returncode for rank in ranks] == [0, 0]

@@ -55,11 +55,10 @@ def test_instructions_for_each_weight(name):
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
-    def products(card, rows):
-        x, weight = np.zeros((rows, 2560), np.float32), in_planes(hollow(format, (640, 2560)))
-        compiled = compile_for(
-            card, choice.pallas_kernels(card).dense, x, [weight], Rows.of([], rows, prefill=rows > 1)
-        )
+    def products(card, width):
+        x, weight = np.zeros((width, 2560), np.float32), in_planes(hollow(format, (640, 2560)))
+        rows = Rows.of([], width, prefill=width > 1)
+        compiled = compile_for(card, choice.pallas_kernels(card).dense, x, [weight], rows)
         return [name for name, _ in compiled.kernels if name.startswith("mat")]
 
     suffix = format.name.lower()
@@ -89,31 +88,35 @@ def test_the_start_up_checks_compile(card, specs):
     compiled = compile_for(card, run, [case.operands(kernels) for case in cases], inspect=card == 61)
     calls = set(re.findall(r'custom_call_target="__gpu\$xla\.gpu\.(\w+)"', compiled.executable.as_text()))
     assert calls == {"ptx" if card == 61 else "triton"}
-    assert card != 61 or {"attend", "delta_record", "glu_iq4_nl_iq4_nl"} < dict(compiled.kernels).keys()
+    if card == 61:
+        assert {"attend", "delta_record", "glu_iq4_nl_iq4_nl"} < dict(compiled.kernels).keys()
 
 
 @pytest.mark.newest
 def test_ptx_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
     compiles, compile = [], ptx._compile
-    monkeypatch.setattr(ptx, "_compile", lambda *args: compiles.append(args[1]) or compile(*args))
+
+    def counted(*args):
+        compiles.append(args[1])
+        return compile(*args)
+
+    monkeypatch.setattr(ptx, "_compile", counted)
     kernels = PallasKernels(Tuning(ptx=True, ptx_cache=tmp_path))
 
-    def lower(rows):  # from two places, as two programs would
+    def lower(bare):  # from two places, as two programs would
         jax.clear_caches()
         route = functools.partial(kernels.route, RouterSpec(used=2, scale=1.0))
-        function = (lambda x, rows: route(x, rows=rows)) if rows else (lambda x, rows: [route(x, rows=rows)])
-        return re.findall(
-            r'kernel_data = ".*?"',
-            cards.lower(86, function, np.zeros((8, 16), np.float32), Rows.of([])).as_text(),
-        )
+        function = (lambda x, rows: route(x, rows=rows)) if bare else (lambda x, rows: [route(x, rows=rows)])
+        lowered = cards.lower(86, function, np.zeros((8, 16), np.float32), Rows.of([]))
+        return re.findall(r'kernel_data = ".*?"', lowered.as_text())
 
-    first = lower(True)
-    assert ".target sm_61" in first[0] and lower(False) == first and compiles == ["route"]
+    first = lower(bare=True)
+    assert ".target sm_61" in first[0] and lower(bare=False) == first and compiles == ["route"]
     (file,) = tmp_path.iterdir()
     file.write_text(file.read_text()[:100])
-    assert lower(True) == lower(True) == first and compiles == ["route"] * 2
+    assert lower(bare=True) == lower(bare=True) == first and compiles == ["route"] * 2
     file.write_text(file.read_text().replace("add.", "sub."))
-    assert lower(True) == lower(True) == first and compiles == ["route"] * 3
+    assert lower(bare=True) == lower(bare=True) == first and compiles == ["route"] * 3
 
 
 @pytest.mark.newest
@@ -135,9 +138,8 @@ def p4x3():
     """Flash-Next on three 8 GiB cards, with one type in each place, so that its layers share their kernels."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flash_next, "_DENSE", ["Q5_K"])
-        patch.setattr(
-            flash_next, "_LAYERED", {role: kinds[:1] * 48 for role, kinds in flash_next._LAYERED.items()}
-        )
+        layered = {role: kinds[:1] * 48 for role, kinds in flash_next._LAYERED.items()}
+        patch.setattr(flash_next, "_LAYERED", layered)
         model = flash_next.hollow_model()
     return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
@@ -148,7 +150,7 @@ def test_a_window_of_flash_next(p4x3, card, most):
     model, config, plan = p4x3
     stage = plan.stages[-1]
     compiled = gpu_programs.compile_stage(card, model, config, stage, prefill=False)
-    assert 20 < gpu_programs.launches(compiled)[0] / len(stage.layers) <= most
+    assert 20 < gpu_programs.launches(compiled).total / len(stage.layers) <= most
     assert not gpu_programs.waits(compiled) and not spills(compiled) and "attend" in dict(compiled.kernels)
     assert not gpu_programs.float_copies(compiled, model.part(stage.layers))
     assert bool(compiled.retargeted) == (card == 61)
@@ -222,19 +224,19 @@ def stage(model):
 
 
 def test_a_resident_window_is_one_graph_with_no_host_call(stage):
-    compiled = stage("qwen35moe", 61)[0](prefill=False)
-    assert gpu_programs.launches(compiled)[1:] == (1, 0)
+    run, _ = stage("qwen35moe", 61)
+    compiled = run(prefill=False)
+    launches = gpu_programs.launches(compiled)
+    assert (launches.graphs, launches.outside) == (1, 0)
     assert "strata_experts" not in compiled.executable.as_text()
 
 
 @pytest.mark.newest
 def test_host_experts_start_before_the_kernel_and_finish_after_it(stage):
-    text = (
-        stage("qwen3moe", 86, expert_cache=8)[0](prefill=False).executable.as_text().partition("\nENTRY ")[2]
-    )
-    order = [
-        re.search(r"experts_(start|finish)|glu", line) for line in text.splitlines() if "custom-call(" in line
-    ]
+    run, _ = stage("qwen3moe", 86, expert_cache=8)
+    _, _, entry = run(prefill=False).executable.as_text().partition("\nENTRY ")
+    calls = [line for line in entry.splitlines() if "custom-call(" in line]
+    order = [re.search(r"experts_(start|finish)|glu", call) for call in calls]
     steps = "".join({"start": "(", "finish": ")", None: "k"}[found[1]] for found in order if found)
     assert re.fullmatch(r"(k*\(k+\)k*){2}", steps), steps
 

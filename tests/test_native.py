@@ -15,12 +15,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.random_operands import random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.rowwise import Rotation
-from strata_jax.ops.specs import (
-    GELU,
-    AttentionSpec,
-    DeltaSpec,
-    RouterSpec,
-)
+from strata_jax.ops.specs import GELU, AttentionSpec, DeltaSpec, RouterSpec
 from tests import tiny
 from tests.native_sets import SETS, dense, rows_of
 from tests.rare_specs import ATTENTIONS, BALANCED, CLAMPED
@@ -127,24 +122,14 @@ def test_rowwise_steps():
             for pairs in (False, True)
         ]
         norms = [kernels.norm(x, w, 1e-5, rows) for w in (weight, weight[0])]
-        stored = (
-            kernels.store(CachedRows.zeros((2, 3, 8, 40), "int8"), x, rows)
-            .read(rows.pages[0], rows.position)
-            .swapaxes(0, 1)
-        )
-        return (
-            turns,
-            norms,
-            stored,
-            kernels.route(RouterSpec(used=5, scale=2.0), jnp.round(x[:, 0]), rows),
-            kernels.weighted_sum(x, x[..., 0], rows),
-        )
+        cached = kernels.store(CachedRows.zeros((2, 3, 8, 40), "int8"), x, rows)
+        stored = cached.read(rows.pages[0], rows.position).swapaxes(0, 1)
+        routed = kernels.route(RouterSpec(used=5, scale=2.0), jnp.round(x[:, 0]), rows)
+        return turns, norms, stored, routed, kernels.weighted_sum(x, x[..., 0], rows)
 
+    rows = Rows.of([Run(7, 6, 7)], pages=np.int32([[1, 0]]))
     before = library.calls()["rowwise"]
-    assert (
-        checks.Case(steps, (x, weight, Rows.of([Run(7, 6, 7)], pages=np.int32([[1, 0]]))), 6).error(SETS[-1])
-        < 1e-6
-    )
+    assert checks.Case(steps, (x, weight, rows), 6).error(SETS[-1]) < 1e-6
     assert library.calls()["rowwise"] == before + 7
 
 
@@ -154,16 +139,14 @@ def test_extreme_rows_stay_finite_in_the_cache(kernels, kv):
     x, rows = np.ones((8, 1, 32), np.float32), Rows.of([Run(0, 3, 0)], pages=np.int32([[0]]))
     x[:3] *= np.float32([0, 1e-9, 1e7])[:, None, None]
     cached = kernels.store(CachedRows.zeros((1, 1, PAGE, 32), kv), x, rows)
-    out = np.asarray(
-        kernels.attend(AttentionSpec(width=32), np.ones_like(x), KVCache(cached, cached), rows, None)
-    )[:3, 0, 0]
-    np.testing.assert_allclose(out, [0, 5e-10, 1e7] if kv == "int8" else [0, 0, 65504], rtol=1e-5)
+    out = kernels.attend(AttentionSpec(width=32), np.ones_like(x), KVCache(cached, cached), rows, None)
+    want = [0, 5e-10, 1e7] if kv == "int8" else [0, 0, 65504]
+    np.testing.assert_allclose(np.asarray(out)[:3, 0, 0], want, rtol=1e-5)
 
 
 def test_an_idle_pool_sleeps():
-    dense(
-        SETS[-1], np.ones((8, 512), np.float32), tiny.random_blocks("Q8_0", 4096), rows_of(8)
-    ).block_until_ready()
+    x, weights = np.ones((8, 512), np.float32), tiny.random_blocks("Q8_0", 4096)
+    dense(SETS[-1], x, weights, rows_of(8)).block_until_ready()
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(0.5)
@@ -189,7 +172,7 @@ def test_without_the_kernels_a_run_says_how_to_get_them(load, monkeypatch, capsy
 
 
 def test_experts_of_any_type_can_be_offloaded(load, tmp_path):
-    rng, inward, outward = np.random.default_rng(0), (8, 192, 256), (8, 256, 192)
+    rng = np.random.default_rng(0)
     types = {
         "0.ffn_gate": "IQ1_S",
         "0.ffn_up": "IQ1_M",
@@ -197,10 +180,10 @@ def test_experts_of_any_type_can_be_offloaded(load, tmp_path):
         "1.ffn_up": "F8_E4M3",
         "1.ffn_down": "NVFP4",
     }
-    arrays = {
-        f"blk.{name}_exps.weight": random_weights(rng, FORMATS[type], *outward if "down" in name else inward)
-        for name, type in types.items()
-    }
+    arrays = {}
+    for name, type in types.items():
+        shape = (8, 256, 192) if "down" in name else (8, 192, 256)
+        arrays[f"blk.{name}_exps.weight"] = random_weights(rng, FORMATS[type], *shape)
     path = tiny.build(tmp_path / "odd.gguf", "quantized", arrays=arrays)
     offloaded, resident = (
         load(path, expert_cache=cache, strict=True).generate(tiny.PROMPT[:1], max_tokens=8)

@@ -60,7 +60,8 @@ def test_every_type_is_decoded_from_its_planes(name):
     weight = random_weights(rng, format, 43, 3 * max(format.block_size, 32))
     x, floats = exact_rows(rng, 1, weight.shape[1]), np.asarray(product_checks.dequantize(weight))
     case = checks.Case(dense, (x, [weight], window(1, 1)), 1, [x @ floats.T])
-    assert launches(case) == ["round_rows", f"matvec_{name.lower()}"][format.is_float :]
+    rounding = [] if format.is_float else ["round_rows"]
+    assert launches(case) == [*rounding, f"matvec_{name.lower()}"]
     assert case.error(KERNELS) < 5e-6
     planes = weight.in_planes()
     assert planes.shape == weight.shape and planes.data.shape == weight.planes_shape
@@ -86,7 +87,9 @@ def test_planes_take_the_bytes_of_the_file():
 
 def check_products(name, kernels, chunk_only=False):
     cases = product_checks.linear_cases(FORMATS[name], heights=[44], int8=kernels.rounds_to_int8)
-    for case, is_chunk in list(zip(cases, (False, True), strict=True))[chunk_only:]:
+    for case, is_chunk in zip(cases, (False, True), strict=True):
+        if chunk_only and not is_chunk:
+            continue
         on_tensor_cores = is_chunk and name != "F32" and kernels is KERNELS
         assert kinds(case, kernels) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "glu"})
         assert case.error(kernels) < (F16_STEP if on_tensor_cores else 5e-6)
@@ -122,9 +125,8 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
 
     def case(first, count):
         own = np.where(np.arange(8)[:, None] < count, np.roll(x, -first, axis=0), np.float32("nan"))
-        return checks.Case(
-            three_ways, (own, np.roll(ids, -first, axis=0), network, stack, window(count)), count
-        )
+        own_ids = np.roll(ids, -first, axis=0)
+        return checks.Case(three_ways, (own, own_ids, network, stack, window(count)), count)
 
     assert kinds(case(0, 8)) == {"round", "matvec", "glu"} and case(0, 8).error(KERNELS) < 2e-2
     together = jax.tree.leaves(case(0, 8).run(KERNELS))
@@ -134,11 +136,15 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
 
 
 def test_the_rows_give_the_same_unrolled_as_on_a_card(monkeypatch):
-    rng, looped, calls = np.random.default_rng(0), products._for_each_live, []
+    for_each_live, calls = products._for_each_live, []
+
+    def unrolled(*args, unroll):
+        calls.append(unroll)
+        return for_each_live(*args, unroll=True)
+
+    monkeypatch.setattr(products, "_for_each_live", unrolled)
+    rng = np.random.default_rng(0)
     weight = random_weights(rng, FORMATS["Q8_0"], 5, 32)  # a shape that no other test has traced
-    monkeypatch.setattr(
-        products, "_for_each_live", lambda *args, unroll: calls.append(unroll) or looped(*args, unroll=True)
-    )
     x = exact_rows(rng, 8, 32)
     cases = [checks.Case(dense, (x, [weight], window(count)), count) for count in (1, 5, 8)]
     assert checks.worst_error(KERNELS, cases) < 5e-6 and calls
@@ -148,9 +154,8 @@ def test_a_row_past_the_page_table_is_dropped():
     cache, x = KVCache(*[CachedRows.zeros((2, 1, 4, 32), "int8")] * 2), np.ones((8, 1, 32), np.float32)
     x[1] = 5
     rows = Rows.of([Run(3, 2, 3)], pages=np.int32([[1]]))
-    case = checks.Case(
-        lambda kernels, *args: kernels.enter(AttentionSpec(width=32), *args), (cache, x, x, rows), 2
-    )
+    spec = AttentionSpec(width=32)
+    case = checks.Case(lambda kernels, *args: kernels.enter(spec, *args), (cache, x, x, rows), 2)
     assert launches(case) == ["store_rows"] and case.error(KERNELS) == 0
     assert np.count_nonzero(case.run(KERNELS).keys.scales) == 1
 
@@ -224,11 +229,8 @@ def test_blocks_are_chosen_as_the_reference_chooses_them():
     pages = rng.permutation(150).reshape(2, 75)
     q[0], keys[pages[0]] = np.round(q[0]), np.round(keys[pages[0]])
     rows = Rows.of([Run(4700, 1, 0, 0), Run(4000, 1, 0, 1), Run(45, 1, 0, 1)], 4, pages=pages)
-    case = checks.Case(
-        lambda kernels, *args: kernels.select_blocks(IndexerSpec(width=16, block=4, budget=100), *args),
-        (q, keys, rows),
-        3,
-    )
+    spec = IndexerSpec(width=16, block=4, budget=100)
+    case = checks.Case(lambda kernels, *args: kernels.select_blocks(spec, *args), (q, keys, rows), 3)
     assert launches(case) == ["score_blocks", "choose_blocks"] and case.error(KERNELS) == 0
 
 
@@ -280,7 +282,8 @@ def test_a_quantized_hybrid_is_as_close_as_native_and_the_same_with_drafts(load)
         result = load("quantized", kernels=kernels, kv="f32", draft=draft).generate(prompt, **options)
         return result, np.abs(np.array(result.logprobs) - want[np.arange(19, 58), tiny.PROMPT[20:59]]).mean()
 
-    (serial, error), (_, native_error) = run("pallas", "none"), run("native", "none")
+    serial, error = run("pallas", "none")
+    _, native_error = run("native", "none")
     assert serial.effective.kernels == "pallas" and error < 1.25 * native_error
     drafted, _ = run("pallas", Replay(tiny.PROMPT, lambda position: position % 5))
     assert drafted.logprobs == serial.logprobs and 0 < drafted.counters.accepted < drafted.counters.drafted
@@ -302,9 +305,8 @@ class Faulty(PallasKernels):
     def dense(self, x, weights, rows):
         if weights[0].format.name == "F16":
             raise RuntimeError("ptxas exited\nwith more lines")
-        return [
-            y * (1.1 if weights[0].format.name == "BF16" else 1) for y in Kernels().dense(x, weights, rows)
-        ]
+        factor = 1.1 if weights[0].format.name == "BF16" else 1
+        return [y * factor for y in Kernels().dense(x, weights, rows)]
 
     def route(self, spec, logits, *args):
         return Kernels().route(spec, -logits, *args)
@@ -317,10 +319,8 @@ class Faulty(PallasKernels):
 
 def test_a_kernel_that_fails_its_start_up_check_is_turned_off():
     weights = [tiny.random_blocks(name) for name in ("F16", "BF16", "F32")]
-    needs, notes = (
-        choice.Needs(weights=weights, kv="int8", specs=[RouterSpec(used=2, scale=1.0), GateSpec(width=64)]),
-        Notes(False),
-    )
+    specs = [RouterSpec(used=2, scale=1.0), GateSpec(width=64)]
+    needs, notes = choice.Needs(weights=weights, kv="int8", specs=specs), Notes(False)
     kernels = PallasKernels(KERNELS.tuning, choice.self_check(Faulty(KERNELS.tuning), needs, notes).failed)
     assert kernels.failed == {"BF16", "F16", "routing"}
     assert "relative error 0.1" in notes.lines[0] and "(ptxas exited)" in notes.lines[1]
@@ -346,8 +346,13 @@ def test_each_card_gets_its_kernels_after_a_check(monkeypatch, capability, asked
     card = types.SimpleNamespace(platform="gpu", device_kind="Some card", compute_capability=capability)
     needs, notes = choice.Needs(weights=[], kv="int8", specs=[]), Notes(False)
     checked = []
+
+    def self_check(kernels, *_):
+        checked.append(kernels.name)
+        return kernels
+
     monkeypatch.setattr(jax, "default_device", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(choice, "self_check", lambda kernels, *_: checked.append(kernels.name) or kernels)
+    monkeypatch.setattr(choice, "self_check", self_check)
     assert choice.choose(asked, card, None, needs, notes).name == name
     assert checked == ([] if name == "xla" else [name])
     assert ("Some card runs on XLA" in "".join(notes.lines)) == (name == "xla")

@@ -59,14 +59,11 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
-    monkeypatch.setattr(
-        "strata_jax.ops.copies._allocate", lambda size: np.empty(size, np.uint8)
-    )  # a sanitizer guards its ends
+    # A sanitizer guards the ends of what NumPy allocates.
+    monkeypatch.setattr("strata_jax.ops.copies._allocate", lambda size: np.empty(size, np.uint8))
     rng = np.random.default_rng(0)
-    weights, x = (
-        random_weights(rng, FORMATS[name], 150, 1280),
-        rng.standard_normal((24, 1280), np.float32),
-    )
+    weights = random_weights(rng, FORMATS[name], 150, 1280)
+    x = rng.standard_normal((24, 1280), np.float32)
 
     def products(kernels):
         placed = jax.device_put(weights.in_place())
@@ -83,7 +80,8 @@ def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
             copies.drop(0)
             np.testing.assert_equal(products(kernels), want)
             assert copies.products() == (6, 6)
-        with_fma += [want] if kernels.instruction_set != "portable" else []
+        if kernels.instruction_set != "portable":
+            with_fma.append(want)
     for other in with_fma[1:]:
         np.testing.assert_equal(other, with_fma[0])
 

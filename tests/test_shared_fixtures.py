@@ -65,9 +65,8 @@ def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     np.testing.assert_allclose(engine.logits(want["tokens"]), want["logits"], atol=5e-4)
     result = engine.generate(want["tokens"], max_tokens=32, ignore_eos=True)
     assert result.token_ids == want["greedy_tokens"].tolist()
-    np.testing.assert_allclose(
-        result.logprobs, jax.nn.log_softmax(want["greedy_logits"]).max(axis=1), atol=5e-4
-    )
+    logprobs = jax.nn.log_softmax(want["greedy_logits"]).max(axis=1)
+    np.testing.assert_allclose(result.logprobs, logprobs, atol=5e-4)
     if "mtp_logits" in want:
         check_mtp(engine, want)
 
@@ -106,26 +105,22 @@ def test_blocks(shared, unoptimized):
     stored = np.load(shared / "quant_blocks.npz")
     names = {key.partition(".")[0] for key in stored}
     assert names == FORMATS.keys() - {"F32"}
+    pallas = choice.pallas_kernels(None, ptx=False)
     for name in sorted(names):
         format, want = FORMATS[name], stored[f"{name}.values"]
         assert stored[f"{name}.layout"].tolist() == [format.type_id, format.block_size, format.block_bytes]
         weights = QuantizedArray(stored[f"{name}.raw"].view(format.word), format)
-        assert checks.relative_error(np.asarray(jax.jit(QuantizedArray.dequantize)(weights)), want) < 2e-7, (
-            name
-        )
-        pallas = choice.pallas_kernels(
-            None, ptx=False
-        )  # in a window, since its prefill rounds the weights to F16
+        floats = np.asarray(jax.jit(QuantizedArray.dequantize)(weights))
+        assert checks.relative_error(floats, want) < 2e-7, name
+        # Pallas is given a window, since its prefill rounds the weights to F16.
         got = [every_weight(pallas, pallas.arrange(weights), rows=1)]
         got += [every_weight(kernels, weights) for kernels in SETS]
         assert max(checks.relative_error(each, want) for each in got) < 1e-6, name
 
 
 def test_tokenizer(shared):
-    cases, metadata = (
-        json.loads((shared / "tokenizer_cases.json").read_text()),
-        open_gguf(shared / "llama-f32.gguf").metadata,
-    )
+    cases = json.loads((shared / "tokenizer_cases.json").read_text())
+    metadata = open_gguf(shared / "llama-f32.gguf").metadata
     assert len(cases["ids"]) == 5
     for pre, ids in cases["ids"].items():
         tokenizer = Tokenizer(metadata | {"tokenizer.ggml.pre": pre})
