@@ -113,7 +113,7 @@ def guess(model: str, repeats: int) -> Table:
         replay.accuracy = accuracy
         runs = _race(engines, prompt, tokens, repeats)
         never, *others = (np.array([r.timings.decode_tok_s for r in results]) for results in runs.values())
-        gains = (f"{np.median(rates / never) - 1:+.0%}" for rates in others)
+        gains = (f"{np.median(rates / never) - 1:+z.0%}" for rates in others)
         share = statistics.mean(r.counters.guesses / r.counters.windows for r in runs["auto"])
         yield [f"{accuracy:.0%}", f"{np.median(never):.1f}", *gains, f"{share:.0%} of windows"]
 

@@ -140,7 +140,7 @@ def _main(args: Any) -> None:
     stages = [*args.layers[:-1], args.layers[-1] + args.head]
     machines = [Machine(stages, args.draft, shared) for shared in (False, True)]
     rows = [
-        [f"{acceptance:.0%}", *(f"{gain:+.0%}" for m in machines for gain in gains(m, acceptance, args.spec))]
+        [f"{acceptance:.0%}", *(f"{gain:+z.0%}" for m in machines for gain in gains(m, acceptance, args.spec))]
         for acceptance in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
     ]
     columns = ["Separate cards: auto", "always", "Shared cores: auto", "always"]
