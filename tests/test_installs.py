@@ -58,7 +58,8 @@ class Installed:
 
 
 def test_a_wheel_answers_with_a_real_model(source, tmp_path):
-    installed = Installed(source, tmp_path, STRATA_JAX_ISA="avx2")
+    """Every instruction set is packaged alike, so only the one that compiles soonest is built."""
+    installed = Installed(source, tmp_path, STRATA_JAX_ISA="portable")
     flags = "--config", "p4x3.yaml", "--model", SMALL_MODEL
     for folder, command in [
         (tmp_path, [installed.script, "generate"]),
