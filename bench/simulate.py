@@ -139,10 +139,10 @@ def gains(machine: Machine, acceptance: float, spec: int, tokens: int = 20000) -
 def _main(args: Any) -> None:
     stages = [*args.layers[:-1], args.layers[-1] + args.head]
     machines = [Machine(stages, args.draft, shared) for shared in (False, True)]
-    rows = [
-        [f"{acceptance:.0%}", *(f"{gain:+z.0%}" for m in machines for gain in gains(m, acceptance, args.spec))]
-        for acceptance in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
-    ]
+    rows = []
+    for acceptance in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1):
+        cells = [f"{gain:+z.0%}" for machine in machines for gain in gains(machine, acceptance, args.spec)]
+        rows.append([f"{acceptance:.0%}", *cells])
     columns = ["Separate cards: auto", "always", "Shared cores: auto", "always"]
     print(measure.markdown(["Drafts that are right (simulated)", *columns], rows))
 
