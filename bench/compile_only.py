@@ -2,10 +2,10 @@
 
 It needs, installed with --no-deps: jax-cuda12-plugin and jax-cuda12-pjrt of JAX's own version, and
 nvidia-cuda-nvcc-cu12; to count instructions, also nvidia-cuda-nvdisasm.
-Set JAX_PLATFORMS=cpu, so that the plugin is loaded as a compiler only.
 """
 
 import dataclasses
+import importlib.util
 import re
 import subprocess
 import tempfile
@@ -17,6 +17,7 @@ import jax
 from jax.extend.mlir import ir
 
 from pallas_kernels import cards
+from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
 
 
@@ -42,6 +43,16 @@ class Compiled:
     @property
     def temporary_bytes(self) -> int:
         return self.executable.memory_analysis().temp_size_in_bytes
+
+
+def use_plugin_as_compiler() -> None:
+    """Before JAX starts. Unless it is kept to the CPU, the plugin looks for a driver and fails to load."""
+    if not importlib.util.find_spec("jax_cuda12_plugin"):
+        raise StrataError(
+            "this needs XLA's GPU compiler: pip install --no-deps nvidia-cuda-nvcc-cu12 nvidia-cuda-nvdisasm "
+            f"jax-cuda12-plugin=={jax.__version__} jax-cuda12-pjrt=={jax.__version__}"
+        )
+    jax.config.update("jax_platforms", "cpu")
 
 
 def in_planes(tree: Any) -> Any:

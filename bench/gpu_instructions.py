@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench import measure
-from bench.compile_only import Usage, compile_for, disassemble, in_planes
+from bench.compile_only import Usage, compile_for, disassemble, in_planes, use_plugin_as_compiler
 from bench.synthetic.matrices import hollow
 from pallas_kernels.decoders import RUN
 from pallas_kernels.formats import FORMATS, Format
@@ -130,6 +130,7 @@ def _main(args: Any) -> None:
         figures = experts, dense[1], dense[4], dense[8], dense[4] / dense[1]
         return [name, *(f"{figure:.2f}" for figure in figures), *usage]
 
+    use_plugin_as_compiler()
     header = ["Experts", "Dense: 1 row", "4", "8", "4 rows over 1", "Registers", "Spilled bytes"]
     print(measure.markdown([f"Instructions a weight, sm_{args.card}", *header], list(map(row, args.types))))
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from bench import measure
-from bench.compile_only import Compiled, compile_for, in_planes
+from bench.compile_only import Compiled, compile_for, in_planes, use_plugin_as_compiler
 from bench.synthetic import flash_next
 from pallas_kernels.cards import CARDS
 from strata_jax import Config, StrataError
@@ -168,6 +168,7 @@ def _row(
 
 
 def _main(args: Any) -> None:
+    use_plugin_as_compiler()
     asked = cli.config_from(args)
     model = flash_next.hollow_model() if args.flash_next else read_weights(asked)[1]
     config, plan = plan_for(asked, model)

@@ -1,12 +1,13 @@
 """What the benchmarks are made of: prompts, scores, the simulation and tables."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
 
-from bench import measure, quality, simulate, workloads
-from strata_jax import Tokenizer
+from bench import compile_only, measure, quality, simulate, workloads
+from strata_jax import StrataError, Tokenizer
 from strata_jax.text.template import ChatTemplate
 from tests import tiny
 
@@ -36,3 +37,9 @@ def test_the_simulation_at_its_limits():
 
 def test_text_stays_in_its_cell():
     assert measure.markdown(["h"], [["a|b\n<i>[c](d)"]]).splitlines()[-1] == r"| a\|b &lt;i>[c]\(d) |"
+
+
+def test_without_the_gpu_compiler_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_cuda12_plugin", None)
+    with pytest.raises(StrataError, match=r"pip install --no-deps .*jax-cuda12-plugin==\d"):
+        compile_only.use_plugin_as_compiler()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import os
 import re
 
 import jax
@@ -26,6 +27,7 @@ from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import RouterSpec
 from strata_jax.placement.layout import read_weights
 from strata_jax.training import forward
+from tests.conftest import command
 from tests.jax_config import for_the_process
 
 pytestmark = [
@@ -245,3 +247,13 @@ def test_the_xla_fallback_has_loops_and_stays_within_the_plan(stage):
     run, plan = stage("qwen3moe", 61, expert_cache=8, prefill_chunk=256, kernels="xla")
     window = run(prefill=False)
     assert gpu_programs.waits(window) and gpu_programs.memory([window, run(prefill=True)]) <= plan.total
+
+
+def test_the_commands_need_no_variable_of_jax(model):
+    env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    for words, row in [
+        (["bench.gpu_instructions", "--types", "Q8_0"], "| Q8_0 |"),
+        (["bench.gpu_programs", "--model", model("llama"), "--context", 256, "--cards", 86], "| sm_86 |"),
+    ]:
+        status, out, err = command(*words, env=env)
+        assert status == 0 and row in out, err
