@@ -1,8 +1,4 @@
-"""XLA's real GPU compiler, with no GPU: for registers, spills, memory and launches, never for speed.
-
-It needs, installed with --no-deps: jax-cuda12-plugin and jax-cuda12-pjrt of JAX's own version, and
-nvidia-cuda-nvcc-cu12; to count instructions, also nvidia-cuda-nvdisasm.
-"""
+"""XLA's real GPU compiler, with no GPU: for registers, spills, memory and launches, never for speed."""
 
 import dataclasses
 import importlib.util

@@ -8,11 +8,11 @@ from strata_jax.cpu import library
 from strata_jax.ops.experts import FETCH_ROWS, Experts
 from strata_jax.ops.host_experts import HostExperts
 from strata_jax.ops.linear import GLU
-from strata_jax.ops.native import NativeKernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows, Run
+from tests.native_sets import SETS
 
-NATIVE = NativeKernels(library.available()[-1], 2, 2)
+NATIVE = SETS[-1]
 EXPERTS, HELD, USED, WIDTH = 8, 3, 3, 64
 CHUNK = 2 * FETCH_ROWS
 

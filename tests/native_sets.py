@@ -5,18 +5,14 @@ import numpy as np
 
 from strata_jax.cpu import library
 from strata_jax.ops.native import NativeKernels
-from strata_jax.ops.rows import Rows, Run
+from strata_jax.ops.random_operands import first_rows
 
 SETS = [NativeKernels(name, 2, 2) for name in library.available()]
 dense = jax.jit(lambda kernels, x, w, rows: kernels.dense(x, [w], rows)[0], static_argnums=0)
-
-
-def rows_of(count, width=8):
-    return Rows.of([Run(0, count, 0)], width, prefill=width > 8)
 
 
 def every_weight(kernels, weights, rows=None):
     """A product with the identity gives back each weight, and int8 holds its ones and zeros exactly."""
     width = weights.shape[1]
     parts = np.eye(width, dtype=np.float32).reshape(-1, rows or width, width)
-    return np.concatenate([dense(kernels, x, weights, rows_of(len(x), len(x))) for x in parts]).T
+    return np.concatenate([dense(kernels, x, weights, first_rows(len(x), len(x))) for x in parts]).T

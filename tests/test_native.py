@@ -12,12 +12,12 @@ from strata_jax.cpu import library
 from strata_jax.ops import checks, mixer_checks, product_checks, step_checks
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.random_operands import random_weights
+from strata_jax.ops.random_operands import first_rows, random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.rowwise import Rotation
 from strata_jax.ops.specs import GELU, AttentionSpec, DeltaSpec, RouterSpec
 from tests import tiny
-from tests.native_sets import SETS, dense, rows_of
+from tests.native_sets import SETS, dense
 from tests.rare_specs import ATTENTIONS, BALANCED, CLAMPED
 
 
@@ -146,7 +146,7 @@ def test_extreme_rows_stay_finite_in_the_cache(kernels, kv):
 
 def test_an_idle_pool_sleeps():
     x, weights = np.ones((8, 512), np.float32), tiny.random_blocks("Q8_0", 4096)
-    dense(SETS[-1], x, weights, rows_of(8)).block_until_ready()
+    dense(SETS[-1], x, weights, first_rows(8, 8)).block_until_ready()
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(0.5)

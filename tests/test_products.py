@@ -12,10 +12,10 @@ from strata_jax.cpu import library
 from strata_jax.ops import checks, product_checks
 from strata_jax.ops.copies import Copies
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.random_operands import _SCALES, random_weights
+from strata_jax.ops.random_operands import _SCALES, first_rows, random_weights
 from tests import tiny
 from tests.conftest import DATA
-from tests.native_sets import SETS, dense, every_weight, rows_of
+from tests.native_sets import SETS, dense, every_weight
 
 BLOCK_TYPES = [name for name, format in FORMATS.items() if not format.is_float]
 
@@ -49,11 +49,11 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
         weights, x = random_weights(rng, format, 150, width), exact_inputs(rng, 8, width)
         want = x.astype(np.float64) @ every_weight(SETS[-1], weights).T
         for kernels in SETS:
-            together = np.asarray(dense(kernels, x, weights, rows_of(8)))
+            together = np.asarray(dense(kernels, x, weights, first_rows(8, 8)))
             assert checks.relative_error(together, want) < 5e-6
             for count, streams in [(1, 1), *((count, 4) for count in range(1, 8))]:
                 alone = dataclasses.replace(kernels, pool_threads=1, stage_threads=1, streams=streams)
-                part = dense(alone, np.roll(x, count, axis=0), weights, rows_of(count))
+                part = dense(alone, np.roll(x, count, axis=0), weights, first_rows(count, 8))
                 np.testing.assert_array_equal(np.asarray(part)[:count], together[-count:])
 
 
@@ -67,7 +67,7 @@ def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
 
     def products(kernels):
         placed = jax.device_put(weights.in_place())
-        return [np.asarray(dense(kernels, x, placed, rows_of(count, 24)))[:count] for count in (1, 2, 23)]
+        return [np.asarray(dense(kernels, x, placed, first_rows(count, 24)))[:count] for count in (1, 2, 23)]
 
     with_fma = []
     for kernels in SETS:
@@ -99,7 +99,7 @@ def test_the_largest_sums_do_not_overflow(name):
     floats = every_weight(SETS[-1], weights).astype(np.float64)
     x = np.float32([*np.where(floats < 0, -127, 127), [127] * 256, [-127] * 256])
     for kernels in SETS:
-        error = np.abs(np.asarray(dense(kernels, x, weights, rows_of(258, 258))) - x @ floats.T)
+        error = np.abs(np.asarray(dense(kernels, x, weights, first_rows(258, 258))) - x @ floats.T)
         assert error.max() < 5e-6 * 127 * np.abs(floats).sum(axis=1).max()
 
 
@@ -116,7 +116,7 @@ def test_a_nan_input_reaches_the_output():
     x = np.ones((8, 512), np.float32)
     x[0, 77] = np.nan
     for kernels in SETS:
-        out = np.asarray(dense(kernels, x, tiny.random_blocks("Q4_0"), rows_of(2)))
+        out = np.asarray(dense(kernels, x, tiny.random_blocks("Q4_0"), first_rows(2, 8)))
         assert np.isnan(out[0]).all() and np.isfinite(out[1]).all()
 
 
@@ -125,5 +125,5 @@ def test_a_nan_weight_stays_in_its_row(name):
     weights = tiny.random_blocks(name, 4, 20)
     weights.data.view(np.uint8)[2, :4] = 255
     for kernels in SETS:
-        out = np.asarray(dense(kernels, np.ones((8, 20), np.float32), weights, rows_of(1)))[0]
+        out = np.asarray(dense(kernels, np.ones((8, 20), np.float32), weights, first_rows(1, 8)))[0]
         assert np.isnan(out).tolist() == [False, False, True, False]
