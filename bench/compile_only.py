@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.mlir import ir
 
-from pallas_kernels import cards
+from bench import stand_in_cards
 from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
 
@@ -28,7 +28,7 @@ class Compiled:
     executable: Any
     kernels: list[tuple[str, Usage]]
     thunks: list[str]  # the launch sequence; what is indented is inside a CUDA graph or a loop
-    retargeted: set[str]  # the PTX that it carries for the driver to compile
+    pallas_ptx: set[str]  # which it carries for the driver to compile
 
     @property
     def lasting_bytes(self) -> int:
@@ -104,7 +104,7 @@ def disassemble(usage: Usage) -> str:
         ).stdout
 
 
-def _retargeted(lowered: jax.stages.Lowered) -> set[str]:
+def _pallas_ptx(lowered: jax.stages.Lowered) -> set[str]:
     texts = set()
 
     def visit(op: Any) -> Any:
@@ -132,16 +132,16 @@ def compile_for(
     capability: int, function: Callable[..., Any], *args: Any, inspect: bool = True, **jit_options: Any
 ) -> Compiled:
     """The arguments need only shapes and dtypes. Without `inspect`, there are no kernels or thunks to read."""
-    lowered = cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
-    retargeted = _retargeted(lowered)
+    lowered = stand_in_cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
+    pallas_ptx = _pallas_ptx(lowered)
     options = {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
     if not inspect:
-        return Compiled(_compile_anew(lowered, **options), kernels=[], thunks=[], retargeted=retargeted)
+        return Compiled(_compile_anew(lowered, **options), kernels=[], thunks=[], pallas_ptx=pallas_ptx)
     with tempfile.TemporaryDirectory() as dump:
         executable = _compile_anew(lowered, xla_dump_to=dump, xla_dump_emitter_re="ptx", **options)
-        texts = {path.read_text() for path in Path(dump).glob("*.ptx")} | retargeted
+        texts = {path.read_text() for path in Path(dump).glob("*.ptx")} | pallas_ptx
         thunks = max(Path(dump).glob("*thunk_sequence*.txt")).read_text().splitlines()
     kernels = [
         item for text in sorted(texts) if ".entry" in text for item in assemble(text, capability).items()
     ]
-    return Compiled(executable, kernels, thunks, retargeted)
+    return Compiled(executable, kernels, thunks, pallas_ptx)

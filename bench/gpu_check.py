@@ -27,9 +27,10 @@ from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.api import cli
 from strata_jax.cpu import library
-from strata_jax.ops import checks, choice, mixer_checks
+from strata_jax.ops import checks, choice, mixer_checks, self_check
 from strata_jax.ops.host_check import hand_over_error
 from strata_jax.ops.host_experts import Route
+from strata_jax.ops.kernels import Needs
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.random_operands import random_weights
 from strata_jax.ops.specs import (
@@ -109,8 +110,8 @@ def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
     head = 32 if toy else 256
     weights = [random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
     specs = every_spec(head, head // 2) + ([] if toy else VARIANTS)
-    needs = choice.Needs(weights=weights, kv="int8", specs=specs)
-    suites = choice.suites_for(kernels, needs)
+    needs = Needs(weights=weights, kv="int8", specs=specs)
+    suites = self_check.suites_for(kernels, needs)
     for kv in [] if toy else ["f16", "f32"]:
         suites[f"attention, {kv}"] = functools.partial(
             mixer_checks.attention_cases, AttentionSpec(width=head), kv

@@ -12,8 +12,8 @@ import numpy as np
 
 from bench import measure
 from bench.compile_only import Compiled, compile_for, in_planes, use_plugin_as_compiler
+from bench.stand_in_cards import CARDS
 from bench.synthetic import flash_next
-from pallas_kernels.cards import CARDS
 from strata_jax import Config, StrataError
 from strata_jax.api import cli
 from strata_jax.base.config import device_count
@@ -93,6 +93,8 @@ def grids(jaxpr: Any) -> Iterator[tuple[str, int]]:
     for equation in jaxpr.eqns:
         if equation.primitive.name == "pallas_call":
             yield equation.params["name"], math.prod(equation.params["grid_mapping"].grid)
+        elif equation.primitive.name == "ptx_call":
+            yield equation.params["name"], math.prod(equation.params["grid"])
         elif equation.primitive.name == "jit":
             yield from grids(equation.params["jaxpr"])
 

@@ -1,1 +1,1 @@
-"""Decoders for GGUF blocks and the Pallas (Triton) kernels built on them. Internal to strata-jax."""
+"""Decoders for GGUF blocks, the Pallas kernels built on them, and their back end. Internal to strata-jax."""

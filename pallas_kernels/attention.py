@@ -8,6 +8,7 @@ Shapes: T rows, B sequences, P pages of S positions, G key/value heads, H query 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -60,26 +61,39 @@ class Sight:
     block: int = static(default=0)
     window: int = static(default=0)
 
-    def _in_blocks(self, row: Array) -> tuple[Array, Array]:
-        """The positions in chosen blocks, and those in the others."""
-        complete = lax.div(self.length[row], self.block)
-        kept = jnp.minimum(complete, self.chosen.shape[1])
-        return kept * self.block, (complete - kept) * self.block
+    def _in_blocks(self, row: Array) -> Array:
+        """The positions in chosen blocks."""
+        return jnp.minimum(lax.div(self.length[row], self.block), self.chosen.shape[1]) * self.block
 
     def visible(self, row: Array) -> Array:
+        length = self.length[row]
         if self.window:
-            return jnp.minimum(self.length[row], self.window)
-        return self.length[row] if self.chosen is None else self.length[row] - self._in_blocks(row)[1]
+            return jnp.minimum(length, self.window)
+        return length if self.chosen is None else self._in_blocks(row) + lax.rem(length, self.block)
 
-    def locate(self, row: Array, at: Array, page_size: int) -> tuple[Array, Array]:
-        """The page and offset of the row's visible positions number `at`."""
-        if self.window:
-            at += self.length[row] - self.visible(row)
-        elif self.chosen is not None:
-            in_blocks, dropped = self._in_blocks(row)
+    def locator(self, row: Array, page_size: int) -> Callable[[Array, int], tuple[Array, Array]]:
+        """A function that gives the pages and offsets of a span of the row's visible positions, from its first.
+
+        Those past the last repeat it.
+        """
+        visible, sequence = self.visible(row), self.sequence[row]
+        hidden = self.length[row] - visible
+        in_blocks = None if self.chosen is None else self._in_blocks(row)
+
+        def position(at: Array) -> Array:
+            if in_blocks is None:
+                return at + hidden if self.window else at
             block = self.chosen[row, jnp.minimum(lax.div(at, self.block), self.chosen.shape[1] - 1)]
-            at = jnp.where(at < in_blocks, block * self.block + lax.rem(at, self.block), at + dropped)
-        return self.pages[self.sequence[row], lax.div(at, page_size)], lax.rem(at, page_size)
+            return jnp.where(at < in_blocks, block * self.block + lax.rem(at, self.block), at + hidden)
+
+        def locate(first: Array, span: int) -> tuple[Array, Array]:
+            together = 1 if self.window else math.gcd(span, page_size, self.block)  # so they share a look-up
+            step = lax.broadcasted_iota(jnp.int32, (span, 1), 0)
+            leader = jnp.minimum(first + (step & -together), (visible - 1) & -together)
+            at, behind = position(leader), jnp.minimum(first + step, visible - 1) - leader
+            return self.pages[sequence, lax.div(at, page_size)], lax.rem(at, page_size) + behind
+
+        return locate
 
 
 class _Partial(NamedTuple):
@@ -94,28 +108,18 @@ class _Method(NamedTuple):
     heads: int  # of one program
     span: int  # positions in one step
     warps: int
-    scores: Callable[[Array, Array], Array]  # (heads, D) and (span, D) to (heads, span)
-    mix: Callable[[Array, Array], Array]  # (heads, span) and (span, D) to (heads, D)
 
 
 def _method(width: int, tuning: Tuning) -> _Method:
     is_wide = width > _WIDE
-    if not tuning.ptx:
-        return _Method(
-            heads=_HEADS,
-            span=_SPAN,
-            warps=8 if is_wide else 4,
-            scores=lambda q, k: jnp.dot(q, k.T),
-            mix=jnp.dot,
-        )
-    # Without tensor cores Triton's dot spills. These products fit the registers of one warp.
-    return _Method(
-        heads=2 if is_wide else 4,
-        span=max(1, min(_SPAN, _WARP_VALUES // width)),
-        warps=1,
-        scores=lambda q, k: (q[:, None] * k[None]).sum(axis=2),
-        mix=lambda weights, v: (weights[:, :, None] * v[None]).sum(axis=1),
-    )
+    if tuning.tensor_cores:
+        return _Method(heads=_HEADS, span=_SPAN, warps=8 if is_wide else 4)
+    # These products fit the registers of one warp.
+    return _Method(heads=2 if is_wide else 4, span=max(1, min(_SPAN, _WARP_VALUES // width)), warps=1)
+
+
+def _scores(q: Float[Array, "heads D"], keys: Float[Array, "span D"]) -> Float[Array, "heads span"]:
+    return lax.dot_general(q, keys, (((1,), (1,)), ((), ())))
 
 
 def _active(visible: Array, splits: int) -> Array:
@@ -152,20 +156,20 @@ def _partials(
             def _() -> None:
                 for_keys = q_ref[row, head, :key_width]
                 for_values = q_ref[row, head, key_width:] if is_latent else None
+                locate = sight.locator(row, page_size)
 
                 def step(i: Array, before: _Partial) -> _Partial:
                     first = (i * active + split) * span
-                    at = jnp.minimum(first + lax.broadcasted_iota(jnp.int32, (span, 1), 0), visible - 1)
-                    page, offset = sight.locate(row, at, page_size)
+                    page, offset = locate(first, span)
                     inside = first + lax.broadcasted_iota(jnp.int32, (1, span), 1) < visible
-                    scores = method.scores(for_keys, keys.read(page, g, offset))
+                    scores = _scores(for_keys, keys.read(page, g, offset))
                     seen = values.read(page, g, offset)
                     if for_values is not None:
-                        scores += method.scores(for_values, seen)
+                        scores += _scores(for_values, seen)
                     scores = jnp.where(inside, scores, _NOTHING)
                     peak = jnp.maximum(before.peak, scores.max(axis=1))
                     keep, weights = jnp.exp(before.peak - peak), jnp.exp(scores - peak[:, None])
-                    mixed = before.mixed * keep[:, None] + method.mix(weights, seen)
+                    mixed = before.mixed * keep[:, None] + jnp.dot(weights, seen)
                     return _Partial(peak, before.total * keep + weights.sum(axis=1), mixed)
 
                 steps = lax.div(visible + (active - split) * span - 1, active * span)

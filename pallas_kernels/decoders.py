@@ -4,7 +4,7 @@ A block type's decoder gives one group of a run of 32 weights: all of the run or
 `half`. Quad j of a run is the weights from `4 * j` on, as four signed bytes in a word, which is what `dp4a`
 multiplies. A float type's decoder gives the weights in a word.
 
-Decoders read memory only through `Block`, and use only operations that Triton compiles: no slicing, stacking
+Decoders read memory only through `Block`, and use only operations that the back end takes: no slicing, stacking
 or gathers from values, and no bitcast that changes width.
 """
 

@@ -12,9 +12,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from pallas_kernels.intrinsics import fma
 from pallas_kernels.launch import Tuning, launch
 
 _STRIP = 32  # columns of a head's memory for one program
+
+
+def _recall(key: Float[Array, " S"], memory: Float[Array, "S strip"]) -> Float[Array, " strip"]:
+    return jnp.dot(key, memory, precision="highest")
 
 
 @functools.partial(jax.jit, static_argnames=("grouped", "tuning"))
@@ -53,14 +58,14 @@ def delta_steps(
 
             def step(p: Array, m: Array) -> Array:
                 at, out_row = lax.rem(p, capacity), row + jnp.maximum(p - start, 0)
-                k = k_ref[own, at, key_head, :][:, None]
+                k = k_ref[own, at, key_head, :]
                 m *= jnp.exp(decay_ref[own, at, head])
-                change = beta_ref[own, at, head] * (v_ref[own, at, head, columns] - (m * k).sum(axis=0))
-                m += k * change[None, :]
+                change = beta_ref[own, at, head] * (v_ref[own, at, head, columns] - _recall(k, m))
+                m = fma(k[:, None], change[None, :], m)
 
                 @pl.when(p >= start)
                 def _answer() -> None:
-                    out_ref[out_row, head, columns] = (m * q_ref[out_row, key_head, :][:, None]).sum(axis=0)
+                    out_ref[out_row, head, columns] = _recall(q_ref[out_row, key_head, :], m)
 
                 @pl.when(p + 1 == settled)
                 def _store() -> None:

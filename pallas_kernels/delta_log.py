@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from pallas_kernels.intrinsics import fma
 from pallas_kernels.launch import Tuning, launch
 
 
@@ -36,12 +37,12 @@ class Window(NamedTuple):
 def _convolve(mixed: Any, taps: Any, inputs: Any, window: Window, row: Array, channels: Any) -> Array:
     """A row of this window is read from `mixed`, since another thread may have been the one to record it."""
     own, position, size = window.sequence[row], window.position[row], inputs.shape[1]
-    total = 0
+    total = jnp.float32(0)
     for tap, lag in enumerate(reversed(range(len(taps)))):
         earlier, at = jnp.maximum(row - lag, 0), jnp.maximum(position - lag, 0)
         recorded = jnp.where(position < lag, 0, inputs[own, lax.rem(at, size), channels])
         is_here = (row >= lag) & (window.sequence[earlier] == own)
-        total += taps[tap, channels] * jnp.where(is_here, mixed[earlier, channels], recorded)
+        total = fma(taps[tap, channels], jnp.where(is_here, mixed[earlier, channels], recorded), total)
     return jax.nn.silu(total)
 
 

@@ -1,18 +1,17 @@
-"""Launching a kernel: through Triton, as PTX for older cards, or in the interpreter."""
+"""Launching a kernel, on a card or in Pallas's interpreter."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
+from pallas_kernels.backend.card import Card
+from pallas_kernels.backend.translate import Call
 
-from pallas_kernels import ptx
+Target = Callable[[Call, Sequence[Any]], Any]
 
-MAX_ELEMENTS = 2**31  # Triton addresses an argument with signed 32-bit offsets
-_LONGEST_AXIS = 2**16 - 1  # of a CUDA grid
+
+def interpreter(call: Call, args: Sequence[Any]) -> Any:
+    return call.in_pallas(*args)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,10 +20,8 @@ class Tuning:
 
     threads: int = 24576  # that it takes to keep a card's memory busy
     matmul_rows: int = 64  # of a matrix, for one program of a prefill product
-    ptx: bool = False  # use no tensor cores, and launch as PTX that any card from sm_61 on runs
-    ptx_cache: Path | None = None
-    prepare_thread: Callable[[], None] | None = None  # runs first in each thread that traces kernels for PTX
-    interpret: bool = False
+    tensor_cores: bool = True  # without them, the kernels run on any card from sm_61 on
+    target: Target = dataclasses.field(default_factory=Card)
 
 
 def launch(
@@ -36,29 +33,8 @@ def launch(
     tuning: Tuning,
     warps: int = 4,
     aliases: Mapping[int, int] | None = None,
+    registers: int | None = None,
 ) -> Any:
     """Run `kernel` on refs of the whole arguments, and then of the result. `aliases` maps their leaves, by number."""
-    assert max(grid[1:], default=1) <= _LONGEST_AXIS, "only a grid's first axis may be longer"
-    # JAX warns when it lowers the program, which is after this call. Mosaic GPU cannot index a codebook.
-    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
-    call = pl.pallas_call(
-        kernel,
-        [out_shape],
-        grid=grid,
-        input_output_aliases=aliases or {},
-        name=name,
-        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=1),
-        interpret=tuning.interpret,
-    )
-    if tuning.interpret or not tuning.ptx:
-        return call(*args)[0]
-    return ptx.launch(
-        call,
-        args,
-        out_shape,
-        grid=grid,
-        warps=warps,
-        aliases=aliases or {},
-        cache=tuning.ptx_cache,
-        prepare_thread=tuning.prepare_thread,
-    )
+    call = Call(kernel, name, grid, out_shape, warps, dict(aliases or {}), tuning.tensor_cores, registers)
+    return tuning.target(call, args)

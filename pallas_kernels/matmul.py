@@ -14,7 +14,7 @@ from pallas_kernels.rounding import LEAST_SCALE
 from pallas_kernels.stack import Stack, kernel_name
 from pallas_kernels.work import Groups
 
-_COLUMNS = 64  # of one step
+_COLUMNS = 128  # of one step: a run for each of the four threads that feed a row to the tensor cores
 
 
 class Halves(NamedTuple):
@@ -30,13 +30,6 @@ class Halves(NamedTuple):
         return cls(jnp.pad(values, [(0, 0), (0, -x.shape[1] % _COLUMNS)]), scales)
 
 
-def _interleave(values: list[Array]) -> Array:
-    """Stacks on new last axes, two at a time, which is all that Triton can. Each thread keeps its own."""
-    if len(values) == 1:
-        return values[0]
-    return jnp.stack([_interleave(values[0::2]), _interleave(values[1::2])], axis=-1)
-
-
 @functools.partial(jax.jit, static_argnames="tuning")
 def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[Array, "members N"]:
     """Members past a group's size, and unused groups, give unspecified rows."""
@@ -46,12 +39,11 @@ def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[
         group, first = pl.program_id(0), pl.program_id(1) * rows
         member = groups.members[group, :]
         row = first + lax.broadcasted_iota(jnp.int32, (1, rows), 1)
-        tile = stack.tile(groups.ids[group], row, interpret=tuning.interpret)
+        tile = stack.tile(groups.ids[group], row)
 
         def step(i: Array, total: Array) -> Array:
             unit = jnp.minimum(i * units + lax.broadcasted_iota(jnp.int32, (units, 1), 0), stack.units - 1)
-            weights = _interleave([w.astype(jnp.float16) for w in tile.floats(unit)]).reshape(units, rows, -1)
-            weights = weights.transpose(0, 2, 1).reshape(_COLUMNS, rows)
+            weights = jnp.stack(tile.floats(unit), axis=1).astype(jnp.float16).reshape(_COLUMNS, rows)
             inputs = x.values[
                 member[:, None], i * _COLUMNS + lax.broadcasted_iota(jnp.int32, (1, _COLUMNS), 1)
             ]

@@ -16,7 +16,9 @@ from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.products import Inputs, accumulate, choose_tiling
 from pallas_kernels.rounding import Rounded
 from pallas_kernels.stack import Stack, kernel_name
-from pallas_kernels.work import Dense, Share, Work, rows_of
+from pallas_kernels.work import Dense, Share, Slots, Work, rows_of
+
+_REGISTERS = 128  # of a thread; with more, a multiprocessor would hold fewer than 512 threads
 
 
 class Affine(NamedTuple):
@@ -67,7 +69,7 @@ def matvec(
             def store(output: Index, result: Array) -> None:
                 outs[part][output, row] = jax.nn.silu(silu_of * result) if silu_of and part == 0 else result
 
-            _each_result(share, store, accumulate([stacks[part]], row, x, share, tilings[part], tuning))
+            _each_result(share, store, accumulate([stacks[part]], row, x, share, tilings[part]))
 
         for part, (begin, end) in enumerate(itertools.pairwise(edges)):
             own = functools.partial(work.each, program, functools.partial(run, part))
@@ -78,7 +80,16 @@ def matvec(
         for count, tiling in zip(blocks, tilings, strict=True)
     ]
     name, grid = kernel_name("matvec", stacks), (work.programs, edges[-1])
-    outs = launch(kernel, x, stacks, work, name=name, grid=grid, out_shape=shapes, tuning=tuning, warps=warps)
+    outs = launch(
+        kernel,
+        *(x, stacks, work),
+        name=name,
+        grid=grid,
+        out_shape=shapes,
+        tuning=tuning,
+        warps=warps,
+        registers=_REGISTERS,
+    )
     return [out[:, : stack.height] for out, stack in zip(outs, stacks, strict=True)]
 
 
@@ -112,7 +123,7 @@ def glu(
 
         def both(share: Share) -> None:
             passes = [[gate, up]] if gate.unit == up.unit else [[gate], [up]]
-            totals = [accumulate(stacks, row, x, share, tiling, tuning) for stacks in passes]
+            totals = [accumulate(stacks, row, x, share, tiling) for stacks in passes]
             by_input = [list(itertools.chain(*each)) for each in zip(*totals, strict=True)]
             _each_result(share, functools.partial(store, share.matrix), by_input)
 
@@ -127,6 +138,7 @@ def glu(
         out_shape=Rounded.shape(*shape) if rounded else jax.ShapeDtypeStruct(shape, jnp.float32),
         tuning=tuning,
         warps=tiling.warps,
+        registers=_REGISTERS if isinstance(work, Slots) else None,  # eight rows of two matrices need more
     )
     return Inputs(None, out) if rounded else Inputs(out)
 
@@ -149,7 +161,7 @@ def gated_mean(
 
         work.each(
             pl.program_id(0),
-            lambda share: _each_result(share, store, accumulate([gates], row, x, share, tiling, tuning)),
+            lambda share: _each_result(share, store, accumulate([gates], row, x, share, tiling)),
         )
 
     return launch(

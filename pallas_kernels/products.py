@@ -62,7 +62,7 @@ def choose_tiling(
         threads = max(tuning.threads, programs * _WARP * tiling.warps)  # fewer finish no sooner
         return tiling.steps(stack) * threads, tiling.lanes, -min(programs, _PROGRAMS), -tiling.rows
 
-    # With eight rows, Triton would pass the inputs through shared memory. Four of a block type waste half a sector.
+    # Four rows of a block type would waste half of each sector that they load.
     usual = [4, 16, 32] if stack.format.is_float else [16, 32]
     sizes = [rows] if rows else usual
     counts = [warps] if warps else _WARPS
@@ -71,10 +71,7 @@ def choose_tiling(
 
 def _int8_terms(tile: Tile, x: Rounded, run: Array, inside: Callable[[Array], Array]) -> Terms:
     groups = tile.groups(run)
-    dots = [
-        intrinsics.scaled_dot([group.codes(j) for j in quads], group.scale, interpret=tile.interpret)
-        for quads, group in groups
-    ]
+    dots = [intrinsics.scaled_dot([group.codes(j) for j in quads], group.scale) for quads, group in groups]
 
     def terms(row: Index) -> Iterable[tuple[Array, Array]]:
         own = x.read(row, run)
@@ -89,23 +86,21 @@ def _int8_terms(tile: Tile, x: Rounded, run: Array, inside: Callable[[Array], Ar
 
 
 def _float_terms(tile: Tile, x: Any, unit: Array, inside: Callable[[Array], Array]) -> Terms:
-    weights = tile.floats(unit)
+    weights = tile.floats(unit, inside)
     first = unit * len(weights)
 
     def terms(row: Index) -> Iterable[tuple[Array, Array]]:
         if len(weights) == 1:
-            return [(weights[0], inside(x[row, first]))]
+            return [(weights[0], x[row, first])]
         pairs = (x[row, first[..., None] + (i + lax.iota(jnp.int32, 2))] for i in range(0, len(weights), 2))
-        values = (inside(value) for pair in pairs for value in jnp.unstack(pair, axis=-1))
+        values = (value for pair in pairs for value in jnp.unstack(pair, axis=-1))
         return zip(weights, values, strict=True)
 
     return terms
 
 
-def _for_each_live(
-    share: Share, add: Callable[[Index, Any], Any], totals: list[Any], *, unroll: bool
-) -> list[Any]:
-    """Unrolled, each row has a branch and registers of its own. The interpreter would only take longer to compile."""
+def _for_each_live(share: Share, add: Callable[[Index, Any], Any], totals: list[Any]) -> list[Any]:
+    """Unrolled, so that each row has a branch and registers of its own."""
     if isinstance(share.live, int):
         return [add(share.input(0), totals[0])]
 
@@ -113,36 +108,30 @@ def _for_each_live(
         first, *rest = totals
         return [*rest, lax.cond(index < share.live, lambda: add(share.input(index), first), lambda: first)]
 
-    if not unroll:
-        return lax.fori_loop(0, share.size, add_and_shift, totals)
-    for index in range(share.size):
-        totals = add_and_shift(index, totals)
-    return totals
+    return lax.fori_loop(0, share.size, add_and_shift, totals, unroll=True)
 
 
 def accumulate(
-    stacks: Sequence[Stack], row: Int[Array, " tile"], x: Inputs, share: Share, tiling: Tiling, tuning: Tuning
+    stacks: Sequence[Stack], row: Int[Array, " tile"], x: Inputs, share: Share, tiling: Tiling
 ) -> list[list[Float[Array, "lanes tile"]]]:
     """For each input of the share, its product with these rows of each stack. The caller sums the lanes.
 
     The stacks have one shape, and as many weights in a unit.
     """
-    tiles = [stack.tile(share.matrix, row[None], interpret=tuning.interpret) for stack in stacks]
+    tiles = [stack.tile(share.matrix, row[None]) for stack in stacks]
     lanes, units = tiling.lanes, stacks[0].units
     turns, steps = units_in_step(stacks[0]), tiling.steps(stacks[0])
     whole = steps * turns * lanes == units
 
     def decode(tile: Tile, turn: Array) -> Terms:
         wanted = turn * lanes + lax.broadcasted_iota(jnp.int32, (lanes, 1), 0)
-        # Knowing that it is small lets LLVM fold constant offsets into the loads.
-        wanted &= pl.next_power_of_2(steps * turns * lanes) - 1
+        unit = wanted if whole else jnp.minimum(wanted, units - 1)
 
         def inside(value: Array) -> Array:
             return value if whole else jnp.where(wanted < units, value, 0)
 
-        unit = wanted if whole else jnp.minimum(wanted, units - 1)
         if x.rounded is None or tile.stack.format.is_float:
-            return _float_terms(tile, x.floats, unit, inside)
+            return _float_terms(tile, x.floats, unit if whole else intrinsics.kept(unit), inside)
         return _int8_terms(tile, x.rounded, unit, inside)
 
     def step(i: Array, totals: list[list[Array]]) -> list[list[Array]]:
@@ -150,15 +139,14 @@ def accumulate(
 
         def add_to(total: Array, row: Index, each_turn: list[Terms]) -> Array:
             for a, b in itertools.chain.from_iterable(terms(row) for terms in each_turn):
-                total = intrinsics.fma(a, b, total, interpret=tuning.interpret)
+                total = intrinsics.fma(a, b, total)
             return total
 
         def add(row: Index, totals: list[Array]) -> list[Array]:
             return [add_to(total, row, each_turn) for total, each_turn in zip(totals, decoded, strict=True)]
 
-        return _for_each_live(share, add, totals, unroll=not tuning.interpret)
+        return _for_each_live(share, add, totals)
 
-    # Triton gives the wrong type to a `where` between two constants.
-    count = ((jnp.int32(share.matrix) >= 0) & (share.live > 0)).astype(jnp.int32) * steps
+    count = jnp.where((share.matrix >= 0) & (share.live > 0), steps, 0)
     zeros = jnp.zeros((lanes, tiling.rows), jnp.float32)
     return lax.fori_loop(0, count, step, [[zeros] * len(stacks)] * share.size)

@@ -20,7 +20,7 @@ _WORDS = QUADS + 4  # of a `Run`
 
 def to_int8(x: Float[Array, "groups n"]) -> tuple[Float[Array, "groups n"], Float[Array, " groups"]]:
     """The codes, still as floats, and each group's scale."""
-    scale = jnp.abs(x).max(axis=1) / 127 + 0 * x.sum(axis=1)  # the maximum alone would hide a NaN
+    scale = jnp.abs(x).max(axis=1) / 127
     return jnp.floor(x / jnp.maximum(scale, LEAST_SCALE)[:, None] + 0.5), scale
 
 

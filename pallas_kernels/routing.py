@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Float, Int
 
 from pallas_kernels.launch import Tuning, launch
@@ -16,15 +16,17 @@ from pallas_kernels.stack import static
 
 Experts = Float[Array, " experts"]
 Chosen = Float[Array, " slots"]
+Score = Callable[[Array], Array]  # of each logit
 
 
 def _places(size: int) -> Int[Array, " padded"]:
     return lax.iota(jnp.int32, pl.next_power_of_2(size))
 
 
-def _softmax(logits: Array) -> Array:
-    shares = jnp.exp(logits - logits.max())
-    return shares / shares.sum()
+def _softmax_among(logits: Array) -> Score:
+    peak = logits.max()
+    total = jnp.exp(logits - peak).sum()
+    return lambda some: jnp.exp(some - peak) / total
 
 
 @jax.tree_util.register_dataclass
@@ -35,12 +37,12 @@ class Softmax:
     used: int = static()
     scale: float = static()
 
-    def rate(self, logits: Experts, experts: int) -> tuple[Experts, Experts]:
-        """The merits by which experts are chosen, and the scores that `weigh` gets of those."""
-        return logits, logits
+    def rate(self, logits: Experts, experts: int) -> tuple[Experts, Score]:
+        """The merits by which experts are chosen, and what makes the scores that `weigh` gets."""
+        return logits, lambda some: some
 
     def weigh(self, scores: Chosen) -> Chosen:
-        return self.scale * _softmax(scores)
+        return self.scale * _softmax_among(scores)(scores)
 
 
 @jax.tree_util.register_dataclass
@@ -57,13 +59,15 @@ class Balanced:
     groups: int = static()
     used_groups: int = static()
 
-    def rate(self, logits: Experts, experts: int) -> tuple[Experts, Experts]:
+    def rate(self, logits: Experts, experts: int) -> tuple[Experts, Score]:
         expert = _places(experts)
-        scores = jax.nn.sigmoid(logits) if self.sigmoid else _softmax(logits)
-        merits = jnp.where(expert < experts, scores + self.bias[jnp.minimum(expert, experts - 1)], -jnp.inf)
+        score = jax.nn.sigmoid if self.sigmoid else _softmax_among(logits)
+        merits = jnp.where(
+            expert < experts, score(logits) + self.bias[jnp.minimum(expert, experts - 1)], -jnp.inf
+        )
         if self.groups > 1:
             merits = self._in_best_groups(merits, experts)
-        return merits, scores
+        return merits, score
 
     def _in_best_groups(self, merits: Experts, experts: int) -> Experts:
         """A group's merit is that of its two best experts."""
@@ -94,24 +98,18 @@ def route(
     def kernel(rule: Softmax | Balanced, logits: Any, count: Any, outs: Any) -> None:
         row, expert, slot = pl.program_id(0), _places(experts), _places(used)
         own = logits[row, jnp.minimum(expert, experts - 1)]
-        merits, scores = rule.rate(jnp.where(expert < experts, own, -jnp.inf), experts)
+        merits, score = rule.rate(jnp.where(expert < experts, own, -jnp.inf), experts)
 
-        def pick(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            left, ids, best = carry
-            winner = jnp.minimum(left.argmax(), experts - 1)  # an expert even among NaNs
-            taken = slot == i
-            return (
-                jnp.where(expert == winner, -jnp.inf, left),
-                jnp.where(taken, winner, ids),
-                jnp.where(taken, jnp.where(expert == winner, scores, 0).sum(), best),
-            )
+        def pick(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            left, ids = carry
+            winner = jnp.minimum(left.argmax(), experts - 1)  # a NaN wins, and so shows in the weights
+            return jnp.where(expert == winner, -jnp.inf, left), jnp.where(slot == i, winner, ids)
 
-        start = merits, jnp.full(slot.shape, -1, jnp.int32), jnp.full(slot.shape, -jnp.inf, jnp.float32)
-        picks = (row < count[0]).astype(jnp.int32) * used  # none for a dead row
-        _, ids, best = lax.fori_loop(0, picks, pick, start)
-        weights = rule.weigh(best) + 0 * own.sum()  # on a card, a maximum hides a NaN
-        for out, value in zip(outs, (ids, weights), strict=True):
-            triton.store(out.at[row, slot], value, mask=slot < used)
+        picks = jnp.where(row < count[0], used, 0)  # none for a dead row
+        _, ids = lax.fori_loop(0, picks, pick, (merits, jnp.full(slot.shape, -1, jnp.int32)))
+        best = jnp.where(ids < 0, -jnp.inf, score(logits[row, jnp.maximum(ids, 0)]))
+        for out, value in zip(outs, (ids, rule.weigh(best)), strict=True):
+            out[row, slot] = value  # the padding is past the end, and so dropped
 
     shapes = tuple(jax.ShapeDtypeStruct((rows, used), dtype) for dtype in (jnp.int32, jnp.float32))
     return launch(

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.attention import Cached
 from pallas_kernels.decoders import RUN
+from pallas_kernels.intrinsics import fma
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.rounding import Rounded, to_int8
 from pallas_kernels.stack import static
@@ -68,20 +69,23 @@ def norm_and_rotate(
         program = pl.program_id(1)
         partner, pair, sign = (ref[:] for ref in pairing)
 
-        def turn(part: Heads, out: Any, row: Array, head: Array) -> None:
-            own, other = part.x[row, head, :], part.x[row, head, partner]
-            if norm := part.norm:
-                factor = norm.factor(own)
-                own, other = own * factor * norm.weight[:], other * factor * norm.weight[partner]
-            turned = own * part.cos[row, pair] + other * (sign.astype(jnp.float32) * part.sin[row, pair])
-            out[row, head, :] = jnp.where(sign == 0, own, turned) * part.scale
+        def turn(part: Heads, out: Any, head: Array) -> None:
+            norm = part.norm
+            weights = norm and (norm.weight[:], norm.weight[partner])
 
-        @rows.each_row
-        def _(row: Array) -> None:
-            for part, out, (begin, end) in zip(parts, outs, itertools.pairwise(edges), strict=True):
-                pl.when((program >= begin) & (program < end))(
-                    functools.partial(turn, part, out, row, program - begin)
+            @rows.each_row
+            def _(row: Array) -> None:
+                own, other = part.x[row, head, :], part.x[row, head, partner]
+                if norm and weights:
+                    factor = norm.factor(own)
+                    own, other = own * factor * weights[0], other * factor * weights[1]
+                turned = fma(
+                    own, part.cos[row, pair], other * (sign.astype(jnp.float32) * part.sin[row, pair])
                 )
+                out[row, head, :] = jnp.where(sign == 0, own, turned) * part.scale
+
+        for part, out, (begin, end) in zip(parts, outs, itertools.pairwise(edges), strict=True):
+            pl.when((program >= begin) & (program < end))(functools.partial(turn, part, out, program - begin))
 
     shapes = [jax.ShapeDtypeStruct(part.x.shape, jnp.float32) for part in parts]
     grid = rows.programs, edges[-1]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Float, Int
 
 from pallas_kernels.launch import Tuning, launch
@@ -19,6 +18,7 @@ _COMPARED = 512  # scores in one step of choosing
 _BITS = 31  # of a float, but for its sign
 _MAGNITUDE = (1 << _BITS) - 1
 _INFINITY = 0x7F800000  # its bits. A NaN has greater ones
+_TIE = 1 << 16  # marks a tie, where 1 marks a better score, so that one sum counts both
 _DIGIT = 3  # bits of the lowest winning score that one pass finds
 
 
@@ -61,6 +61,12 @@ def _score(
     return launch(kernel, *args, name="score_blocks", grid=(programs,), out_shape=shape, tuning=tuning)
 
 
+def _tally(before: tuple[Array, Array], marks: Array) -> tuple[Array, Array]:
+    """The blocks that beat the lowest winning score, and those that tie with it, after a sum of more marks."""
+    better, ties = before
+    return better + (marks & (_TIE - 1)), ties + (marks >> (_TIE.bit_length() - 1))
+
+
 def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Array:
     padded = pl.next_power_of_2(budget)
 
@@ -88,7 +94,7 @@ def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Arra
         @pl.when(filled <= budget)
         def _all() -> None:
             place = lax.iota(jnp.int32, padded)
-            triton.store(out.at[row, place], jnp.where(place < filled, place, -1), mask=place < budget)
+            out[row, place] = jnp.where(place < filled, place, -1)
 
         @pl.when(filled > budget)
         def _best() -> None:
@@ -96,13 +102,13 @@ def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Arra
             places_for_ties = budget - reaching(floor + lax.iota(jnp.int32, 1) + 1).sum()
 
             def write(i: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
-                written, ties = before
                 block, score = read(i)
-                tied = (score == floor).astype(jnp.int32)
-                wins = (score > floor) | ((score == floor) & (ties + tied.cumsum() <= places_for_ties))
-                place = written + wins.astype(jnp.int32).cumsum() - 1
-                triton.store(out.at[row, jnp.where(wins, place, budget)], block, mask=wins)
-                return place.max() + 1, ties + tied.sum()
+                marks = jnp.where(score == floor, _TIE, (score > floor).astype(jnp.int32))
+                better, ties = _tally(before, marks.cumsum())
+                wins = (score > floor) | ((score == floor) & (ties <= places_for_ties))
+                place = better + jnp.minimum(ties, places_for_ties) - 1
+                out[row, jnp.where(wins, place, budget)] = block  # past the end, a loser is dropped
+                return _tally(before, marks.sum())
 
             lax.fori_loop(0, steps, write, (jnp.int32(0), jnp.int32(0)))
 

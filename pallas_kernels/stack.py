@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from pallas_kernels import intrinsics, layouts
+from pallas_kernels import layouts
 from pallas_kernels.decoders import QUADS, RUN, Group, Index, each_byte
 from pallas_kernels.formats import Format
+from pallas_kernels.intrinsics import permute
 
 
 def static(**options: Any) -> Any:
@@ -46,8 +47,8 @@ class Stack:
     def units(self) -> int:
         return self.width // self.unit
 
-    def tile(self, matrix: Index, row: Array, *, interpret: bool) -> "Tile":
-        return Tile(self, matrix, row, interpret)
+    def tile(self, matrix: Index, row: Array) -> "Tile":
+        return Tile(self, matrix, row)
 
 
 def kernel_name(kind: str, stacks: Sequence[Stack]) -> str:
@@ -61,7 +62,6 @@ class Tile:
     stack: Stack
     matrix: Index
     row: Array
-    interpret: bool
 
     def _loader(self) -> layouts.Load:
         """Rows past the matrix repeat earlier ones, and the caller cuts their results off."""
@@ -70,13 +70,12 @@ class Tile:
             panels, items, panel = layouts.planes_shape(format, height, width)
         else:
             panels, items, panel = height, format.row_bytes(width) // format.word.itemsize, 1
-        own = self.matrix * panels + jnp.minimum(lax.div(self.row, panel), panels - 1)
-        start = own * (items * panel) + lax.rem(self.row, panel)
+        own = self.matrix * panels + jnp.minimum(self.row >> (panel.bit_length() - 1), panels - 1)
+        start = own * (items * panel) + (self.row & (panel - 1))
         return lambda index: self.stack.data[start + index * panel]
 
     def _levels(self, word: Array, high: Index) -> Array:
         """The sixteen levels are four constant words, from which `permute` picks eight bytes at a time."""
-        permute = functools.partial(intrinsics.permute, interpret=self.interpret)
         a, b, c, d = self.stack.format.codebook.astype(np.int8).view(np.int32).tolist()
         within = word & each_byte(0x77)  # each nibble's place among eight levels
         which = ((word >> 1) & each_byte(0x44)) | 0x32103210  # its top bit: the lower eight, or the upper
@@ -100,11 +99,12 @@ class Tile:
             for first in range(0, QUADS, size)
         ]
 
-    def floats(self, unit: Array) -> list[Array]:
-        """The weights of a unit, in order."""
-        format = self.stack.format
+    def floats(self, unit: Array, masked: Callable[[Array], Array] = lambda x: x) -> list[Array]:
+        """The weights of a unit, in order. `masked` may make them zero, and gets as few values as will do."""
+        format, load = self.stack.format, self._loader()
         if not format.is_float:
-            return [weight for quads, group in self.groups(unit) for j in quads for weight in group.floats(j)]
+            groups = self.groups(unit)
+            return [masked(weight) for quads, group in groups for j in quads for weight in group.floats(j)]
         if self.stack.in_planes:
-            return format.decode(self._loader()(unit))
-        return format.decode(layouts.gguf_word(format, self._loader(), unit * (4 // format.word.itemsize)))
+            return format.decode(masked(load(unit)))
+        return format.decode(masked(layouts.gguf_word(format, load, unit * (4 // format.word.itemsize))))

@@ -83,8 +83,7 @@ class Slots:
         @pl.loop(0, self.count[0])
         def _(row: Array) -> None:
             output = row * self.programs + program
-            # The mask changes nothing, but lets LLVM fold constant offsets into the loads.
-            own = (output if self.input_for_each else row) & (pl.next_power_of_2(self.outputs) - 1)
+            own = output if self.input_for_each else row
             run(Share(self.ids[row, program], lambda _: own, output, live=1, size=1))
 
 

@@ -21,7 +21,7 @@ from strata_jax.decoding.stage import Stage
 from strata_jax.models.model import Model
 from strata_jax.models.needs import needs_of
 from strata_jax.ops import choice
-from strata_jax.ops.kernels import Kernels
+from strata_jax.ops.kernels import Kernels, Needs
 from strata_jax.ops.native import NativeKernels
 from strata_jax.placement import devices as hardware
 from strata_jax.placement import pools, weights
@@ -145,17 +145,16 @@ def _start_repacking(config: Config, repacker: Repacker | None, notes: Notes) ->
 
 
 def _stages(
-    layout: Layout, model: Model, native: NativeKernels | None, needs: choice.Needs, adapt: str, notes: Notes
+    layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, adapt: str, notes: Notes
 ) -> list[Stage | None]:
     """None for those of other processes."""
+    local = [own[0] for own in layout.devices if own[0].process_index == jax.process_index()]
+    kernels = {device: choice.choose(layout.config.kernels, device, native, needs, notes) for device in local}
     stages: list[Stage | None] = []
     with progress("placing the weights", len(layout.devices)) as advance:
         for plan, devices in zip(layout.plan.stages, layout.devices, strict=True):
-            if devices[0].process_index == jax.process_index():
-                kernels = choice.choose(layout.config.kernels, devices[0], native, needs, notes)
-                stages.append(_stage(model, plan, devices, kernels, native, adapt, notes))
-            else:
-                stages.append(None)
+            own = kernels.get(devices[0])
+            stages.append(own and _stage(model, plan, devices, own, native, adapt, notes))
             advance(1)
     return stages
 

@@ -8,6 +8,7 @@ supported JAX.
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -19,7 +20,7 @@ from strata_jax.base.notes import say
 from strata_jax.base.paths import CACHE_VARIABLE, cache_folder
 
 _FOLDER = "jax_compilation_cache_dir"
-_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _JAX_THRESHOLD_S = 1.0
 _WORTH_CACHING_S = 0.05  # our short compiles add up
 
@@ -36,6 +37,15 @@ def _tell_once(cause: str) -> None:
 
 def _cannot_write(folder: Path, error: OSError) -> None:
     _tell_once(f"cannot write {folder} ({error.strerror or error}); set {CACHE_VARIABLE} to another folder")
+
+
+@contextlib.contextmanager
+def telling_of_failure() -> Iterator[None]:
+    """For a write into another cache of ours."""
+    try:
+        yield
+    except StrataError as error:
+        _tell_once(f"{error}; set {CACHE_VARIABLE} to another folder")
 
 
 class _HealingCache(CacheInterface):
@@ -74,6 +84,11 @@ def _host_has_a_folder() -> bool:
     return getattr(jax.config, _FOLDER) not in (None, _our_folder)
 
 
+def is_wanted() -> bool:
+    """Whether the host lets compiled programs be kept. Once our folder is in use, only we turn JAX's cache off."""
+    return _our_folder is not None or getattr(jax.config, "jax_enable_compilation_cache", True)
+
+
 def use_our_folder() -> None:
     """Unless the host has its own, or wants none. A folder that cannot be used only costs time."""
     global _our_folder
@@ -95,5 +110,5 @@ def use_our_folder() -> None:
 
 def thread_settings() -> dict[str, float]:
     """For our own compiles. A threshold that the host has set holds for them too."""
-    is_set = _THRESHOLD.upper() in os.environ or getattr(jax.config, _THRESHOLD) != _JAX_THRESHOLD_S
-    return {} if is_set or _host_has_a_folder() else {_THRESHOLD: _WORTH_CACHING_S}
+    is_set = THRESHOLD.upper() in os.environ or getattr(jax.config, THRESHOLD) != _JAX_THRESHOLD_S
+    return {} if is_set or _host_has_a_folder() else {THRESHOLD: _WORTH_CACHING_S}

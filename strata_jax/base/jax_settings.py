@@ -5,6 +5,7 @@ They hold for one thread, so the host's own work keeps its settings. Most have n
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -92,6 +93,11 @@ def usual_types() -> Iterator[None]:
     """For our part of a program of the user's, which keeps its trace and its other settings."""
     with _enter(_TYPES):
         yield
+
+
+def not_in_jaxs_cache() -> contextlib.ExitStack:
+    """For a compile whose result we keep ourselves."""
+    return _enter({compile_cache.THRESHOLD: math.inf})
 
 
 def unpinned() -> contextlib.ExitStack:

@@ -73,11 +73,13 @@ class _Programs(NamedTuple):
 @functools.cache
 def _programs(moves: _Moves, mesh: Any) -> _Programs:
     def program(function: Callable[..., Any], *, donates: bool = True) -> Any:
-        if mesh is not None:  # every device has a whole copy
-            function = jax.shard_map(
-                function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+        def on_each_device(*args: Any) -> Any:  # each has a whole copy
+            return jax.shard_map(function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(
+                *args
             )
-        return jit_for(moves.kernels, function, donate_argnums=0 if donates else ())
+
+        whole = function if mesh is None else on_each_device
+        return jit_for(moves.kernels, whole, donate_argnums=0 if donates else ())
 
     return _Programs(
         read_page=program(moves.read_page, donates=False),
@@ -163,7 +165,7 @@ class DeviceState:
         }
 
     def _run(self, program: Any, *operands: Any) -> Any:
-        with jax.default_device(self._device):  # Pallas compiles for it, and it is part of a program's key
+        with jax.default_device(self._device):  # it is part of a program's key
             return program(self.arrays, *operands)
 
     def read_page(self, page: int) -> Saved:

@@ -1,6 +1,8 @@
 """A pytree that is flattened once, and not at each call of a program."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import jax
@@ -8,23 +10,39 @@ import jax
 Tree = TypeVar("Tree")
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form:
+    """All of a tree but its values. There is one object for all equal ones, which a call then compares by identity."""
+
+    structure: Any
+    places: tuple[int, ...]  # of the tree's leaves, among the operands
+    shapes: tuple[Any, ...]  # of the operands, with their dtypes
+
+    def __reduce__(self) -> Any:
+        return _form, (self.structure, self.places, self.shapes)
+
+
 @functools.cache
-def _builder(structure: Any, places: tuple[int, ...]) -> Any:
-    """One object for all equal structures, which a call then compares by identity."""
-    return lambda leaves: jax.tree.unflatten(structure, [leaves[place] for place in places])
+def _form(structure: Any, places: tuple[int, ...], shapes: tuple[Any, ...]) -> Form:
+    return Form(structure, places, shapes)
 
 
 @jax.tree_util.register_pytree_node_class
 class Flat(Generic[Tree]):
     """Walking a stage's hundreds of nodes, and comparing their settings, would take a twentieth of a step."""
 
-    def __init__(self, build: Any, leaves: Any) -> None:
-        self._build, self._leaves = build, leaves
+    def __init__(self, form: Form, leaves: Any) -> None:
+        self.form, self.leaves = form, leaves
+
+    @classmethod
+    def _with(cls, structure: Any, places: Sequence[int], leaves: Sequence[Any]) -> Self:
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        return cls(_form(structure, tuple(places), shapes), tuple(leaves))
 
     @classmethod
     def of(cls, tree: Tree) -> Self:
         leaves, structure = jax.tree.flatten(tree)
-        return cls(_builder(structure, tuple(range(len(leaves)))), tuple(leaves))
+        return cls._with(structure, range(len(leaves)), leaves)
 
     @classmethod
     def sharing(cls, tree: Tree) -> Self:
@@ -32,15 +50,15 @@ class Flat(Generic[Tree]):
         leaves, structure = jax.tree.flatten(tree)
         distinct = {id(leaf): leaf for leaf in leaves}
         places = {key: place for place, key in enumerate(distinct)}
-        return cls(_builder(structure, tuple(places[id(leaf)] for leaf in leaves)), tuple(distinct.values()))
+        return cls._with(structure, [places[id(leaf)] for leaf in leaves], list(distinct.values()))
 
     @functools.cached_property
     def tree(self) -> Tree:
-        return self._build(self._leaves)
+        return jax.tree.unflatten(self.form.structure, [self.leaves[place] for place in self.form.places])
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return self._leaves, self._build
+    def tree_flatten(self) -> tuple[Any, Form]:
+        return self.leaves, self.form
 
     @classmethod
-    def tree_unflatten(cls, build: Any, leaves: Any) -> Self:
-        return cls(build, leaves)
+    def tree_unflatten(cls, form: Form, leaves: Any) -> Self:
+        return cls(form, leaves)

@@ -6,7 +6,7 @@ stage. On several hosts, every process launches the same orders, and runs the st
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -62,6 +62,7 @@ class Flight:
     orders: Orders
     rows: Rows
     count: int  # of live rows
+    on_stage: Callable[[], object] | None  # is called each time that a stage has run the rows
     latest: Future[Parcel | None] | None = None  # from the last of this process's front stages
     is_discarded: bool = False
     intervals: list[Interval] = dataclasses.field(default_factory=list)
@@ -96,7 +97,7 @@ class Pipeline:
         each = (post.shelf.saved_shapes(since, length) for post in self.posts if post)
         return {key: like for shapes in each for key, like in shapes.items()}
 
-    def launch(self, orders: Orders) -> Flight:
+    def launch(self, orders: Orders, on_stage: Callable[[], object] | None = None) -> Flight:
         """Queue it on the front stages. Where the last stage is, it must be finished or discarded."""
         rows = Rows.of(
             orders.runs,
@@ -105,7 +106,7 @@ class Pipeline:
             pages=orders.pages,
             planned=orders.chunk or None,
         )
-        flight = Flight(orders, rows, sum(run.length for run in orders.runs))
+        flight = Flight(orders, rows, sum(run.length for run in orders.runs), on_stage)
         for index, thread in enumerate(self._threads):
             if self.posts[index]:
                 flight.latest = thread.submit(self._run_front, index, flight, flight.latest)
@@ -146,6 +147,8 @@ class Pipeline:
         hits, misses = stage.count_experts(output, flight.count)
         end = time.perf_counter()
         flight.intervals.append(Interval(index, begin, end))
+        if flight.on_stage:
+            flight.on_stage()
         parcel["hidden"] = output.hidden
         counts = {"busy_s": end - begin, "hits": hits, "misses": misses, "swaps": stage.cache.swaps - swaps}
         for name, count in counts.items():

@@ -6,12 +6,13 @@ results need not travel. It sends each batch's orders to the others, which follo
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from strata_jax.base.notes import progress
 from strata_jax.decoding.batch import NO_SEQUENCE, Action, Batch, Choices, Entry, Move, Outcome, Sampling
 from strata_jax.decoding.drafters import Lead, Source
 from strata_jax.decoding.pipeline import Flight, Orders, Parcel, Pipeline
@@ -88,16 +89,16 @@ class Runner:
             edits=batch.edits,
         )
 
-    def launch(self, batch: Batch) -> None:
+    def launch(self, batch: Batch, on_stage: Callable[[], object] | None = None) -> None:
         """Batches are finished in the order of their launch, or discarded."""
         orders = self._orders(batch)
         self._tell("launch", orders)
-        self._flights[batch.number] = self._start(orders)
+        self._flights[batch.number] = self._start(orders, on_stage)
 
-    def _start(self, orders: Orders) -> Flight:
+    def _start(self, orders: Orders, on_stage: Callable[[], object] | None = None) -> Flight:
         if orders.chunk:
             self.hurry()
-        flight = self.pipeline.launch(orders)
+        flight = self.pipeline.launch(orders, on_stage)
         for sequence in orders.sequences:
             self._intervals.setdefault(sequence, {})[orders.number] = flight.intervals
         return flight
@@ -168,17 +169,20 @@ class Runner:
             of_a_slot = Move(Action.SAVE, slot=0), Move(Action.LOAD, slot=0)
             plans.append({"moves": (*of_a_page, *of_a_slot, Move(Action.FORGET))})
         batches = [Batch(number=next(self._rehearsals), pages=pages, **plan) for plan in plans]
-        try:
-            for batch in batches:
-                self.launch(batch)
-            for batch in batches:
-                self.finish(batch)
-        finally:
-            for batch in batches:
-                self.discard(batch.number)
-        for source in self.sources:
-            if source.state:
+        drafters = [source for source in self.sources if source.state]
+        programs = sum(bool(batch.entries) for batch in batches) * sum(map(bool, self.pipeline.posts))
+        with progress("compiling", programs + len(drafters)) as advance:
+            try:
+                for batch in batches:
+                    self.launch(batch, lambda: advance(1))
+                for batch in batches:
+                    self.finish(batch)
+            finally:
+                for batch in batches:
+                    self.discard(batch.number)
+            for source in drafters:
                 source.propose(Lead(np.zeros(2, np.int32), verified=0, pages=pages), 1)
+                advance(1)
 
     def _tell(self, kind: str, content: Any) -> None:
         if self.peers and self.leads:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.retarget import Refusal
+from pallas_kernels.backend import Unsupported
 from strata_jax.base.errors import StrataError
 from strata_jax.cpu import library
 from strata_jax.decoding.device_state import DeviceState
@@ -18,6 +18,7 @@ from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
 from strata_jax.models.block import BlockState, Edit, Residual
 from strata_jax.models.model import Output, Part
+from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -112,12 +113,12 @@ class Stage:
     def running(self) -> Any:
         """A GPU's stage takes a core too, to launch kernels, compute host experts and spin on its stream."""
         on_cpu = library.taking_a_core() if self._has_pool else contextlib.nullcontext()
-        with jax.default_device(self.device), on_cpu:  # Pallas compiles for the default device
+        with jax.default_device(self.device), on_cpu:
             try:
                 yield
-            except Refusal as refusal:  # of a shape that the start-up check did not have
+            except Unsupported as cause:  # of a shape that the start-up check did not have
                 raise StrataError(
-                    f"a kernel cannot be made for this card ({refusal}); set kernels: xla"
+                    f"{cause}; {choice.tested_jax(self.device) or 'set kernels: xla'}"
                 ) from None
 
     def run(

@@ -5,7 +5,7 @@ import jax
 from strata_jax.base.config import Config
 from strata_jax.models.model import Model
 from strata_jax.models.state import Capacity
-from strata_jax.ops.choice import Needs
+from strata_jax.ops.kernels import Needs
 from strata_jax.ops.quantized import is_quantized
 
 

@@ -44,10 +44,14 @@ def worst_error(kernels: Kernels, cases: Iterable[Case]) -> float:
     return float(np.max([case.error(kernels) for case in cases]))
 
 
+def cause_of(problem: Exception) -> str:
+    return str(problem).partition("\n")[0][:200] or type(problem).__name__
+
+
 def failure(measure: Callable[[], float]) -> str | None:
     """Why a start-up check failed, if it did."""
     try:
         error = measure()
     except Exception as problem:  # lowering, compiling and launching raise many types
-        return str(problem).partition("\n")[0][:200] or type(problem).__name__
+        return cause_of(problem)
     return None if error < _TOLERANCE else f"relative error {error:.2g}"

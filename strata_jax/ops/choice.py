@@ -1,53 +1,22 @@
 """Which kernels a device gets."""
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from strata_jax.base import jax_settings
+from pallas_kernels import backend
+from pallas_kernels.backend import nvrtc
+from strata_jax.base.card_cache import open_cache
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
-from strata_jax.base.paths import cache_folder
 from strata_jax.cpu import library
-from strata_jax.ops import checks, mixer_checks, product_checks, step_checks
-from strata_jax.ops.kernels import Kernels
+from strata_jax.ops import checks, self_check
+from strata_jax.ops.kernels import Kernels, Needs
 from strata_jax.ops.native import NativeKernels
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.specs import (
-    ActivationSpec,
-    AttentionSpec,
-    BalancedRouterSpec,
-    ByHeadSpec,
-    DeltaSpec,
-    GateSpec,
-    IndexerSpec,
-    PoolSpec,
-    RotationSpec,
-    RouterSpec,
-    Spec,
-    StreamsSpec,
-)
 
 if TYPE_CHECKING:
     from strata_jax.ops.pallas import PallasKernels
-
-
-Suite = Callable[[], Iterable[checks.Case]]
-
-_WIDE = 2560  # so that the start-up check splits K among several warps, as real matrices do
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Needs:
-    """What a model asks of its kernels."""
-
-    weights: Sequence[QuantizedArray]
-    kv: str
-    specs: Sequence[Spec]
 
 
 def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | None:
@@ -91,91 +60,63 @@ def all_native(kernels: Kernels, needs: Needs) -> bool:
 
 def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKernels":
     """For a card, or with None for the interpreter. `ptx` gives a new card what an old one gets."""
-    # Importing Pallas takes time that a CPU run need not spend.
-    from pallas_kernels.launch import Tuning
-    from pallas_kernels.ptx import OLDEST_FOR_TRITON
+    # Only here, so that a CPU run neither waits for Pallas nor depends on it.
+    from pallas_kernels.backend.card import Card
+    from pallas_kernels.launch import Tuning, interpreter
     from strata_jax.ops.pallas import PallasKernels
 
     if capability is None:
-        return PallasKernels(Tuning(interpret=True, ptx=ptx))
-    if ptx or capability < OLDEST_FOR_TRITON:
-        cache = None
-        with contextlib.suppress(StrataError):  # the user heard of it when JAX started
-            cache = cache_folder("ptx")
-        return PallasKernels(Tuning(ptx=True, ptx_cache=cache, prepare_thread=jax_settings.pin_thread))
-    return PallasKernels()
+        return PallasKernels(Tuning(tensor_cores=not ptx, target=interpreter))
+    tensor_cores, cache = not ptx and capability >= backend.OLDEST_WITH_TENSOR_CORES, open_cache()
+    return PallasKernels(Tuning(tensor_cores=tensor_cores, target=Card(cache)), cache=cache)
 
 
 def capability_of(device: Any) -> int | None:
     """Such as 86, if the device is a card that the Pallas kernels run on."""
-    from pallas_kernels.retarget import OLDEST_CARD
-
     digits = str(getattr(device, "compute_capability", "")).replace(".", "")
-    return int(digits) if digits.isdigit() and int(digits) >= OLDEST_CARD else None
+    return int(digits) if digits.isdigit() and int(digits) >= backend.OLDEST_CARD else None
+
+
+def tested_jax(device: Any) -> str | None:
+    """How to install a JAX that the back end works with, if this one is later than any that it was tested with."""
+    if jax.__version_info__ <= backend.NEWEST_JAX:
+        return None
+    is_cuda_12 = "cuda 12" in device.client.platform_version
+    extra, version = (
+        ("cuda12", backend.NEWEST_JAX_FOR_CUDA_12) if is_cuda_12 else ("cuda13", backend.NEWEST_JAX)
+    )
+    return f"pip install 'jax[{extra}]=={'.'.join(map(str, version))}'"
 
 
 def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
+    def blame_jax(cause: str) -> None:
+        notes.differs(
+            f"the GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
+            f"{tested_jax(device)}"
+        )
+
     capability = capability_of(device)
     if not capability:
         notes.differs(
             f"the GPU kernels need an NVIDIA card of sm_61 or later, so the {device.device_kind} runs on XLA"
         )
         return Kernels()
+    try:
+        nvrtc.version()
+        kernels = pallas_kernels(capability, ptx=ptx)
+    except nvrtc.Missing as missing:
+        notes.differs(f"the card runs on XLA, slowly, since {missing}")
+        return Kernels()
+    except Exception as error:  # importing what a later JAX has changed can raise anything
+        if not tested_jax(device):
+            raise
+        blame_jax(checks.cause_of(error))
+        return Kernels()
     with jax.default_device(device):
-        return self_check(pallas_kernels(capability, ptx=ptx), needs, notes)
-
-
-def _suites_of(spec: Spec, kv: str) -> list[Suite]:
-    match spec:
-        case AttentionSpec():
-            return [lambda: mixer_checks.attention_cases(spec, kv), lambda: step_checks.store_cases(spec)]
-        case ByHeadSpec():
-            return [mixer_checks.by_head_cases]
-        case IndexerSpec() | PoolSpec():
-            return []  # attention's cases choose blocks too
-        case RotationSpec(width=width):
-            return [lambda: step_checks.rotation_cases(width)]
-        case DeltaSpec():
-            return [lambda: mixer_checks.delta_cases(spec), lambda: step_checks.delta_window_cases(spec)]
-        case GateSpec():
-            return [step_checks.gating_cases]
-        case RouterSpec():
-            return [step_checks.routing_cases]
-        case BalancedRouterSpec():
-            return [lambda: step_checks.balanced_routing_cases(spec)]
-        case ActivationSpec():
-            return [lambda: product_checks.activation_cases(spec)]
-        case StreamsSpec():
-            return [step_checks.stream_cases]
-    raise NotImplementedError(f"{spec} has no start-up check")
-
-
-def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
-    return (case for suite in suites for case in suite())
-
-
-def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
-    """By the names that `PallasKernels.failed` knows."""
-    suites: dict[str, Suite] = {
-        weight.format.name: functools.partial(
-            product_checks.linear_cases, weight.format, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
-        )
-        for weight in needs.weights
-    }
-    parts: dict[str, list[Suite]] = {}
-    for spec in filter(kernels.supports, needs.specs):
-        own = parts.setdefault(spec.operation, [])
-        own += [suite for suite in _suites_of(spec, needs.kv) if suite not in own]
-    return suites | {name: functools.partial(_joined, own) for name, own in parts.items() if own}
-
-
-def self_check(kernels: "PallasKernels", needs: Needs, notes: Notes) -> Kernels:
-    """Run each Pallas kernel that the model needs against the reference, and turn off those that fail."""
-    failed = set()
-    for name, cases in sorted(suites_for(kernels, needs).items()):
-        if cause := checks.failure(functools.partial(checks.worst_error, kernels, cases())):
-            notes.differs(
-                f"the Pallas {name} kernel failed its start-up check ({cause}); XLA takes its place"
-            )
-            failed.add(name)
-    return dataclasses.replace(kernels, failed=frozenset(failed))
+        causes = self_check.failures(kernels, needs, device)
+    if causes and tested_jax(device):
+        blame_jax(next(iter(causes.values())))
+        return Kernels()
+    for name, cause in causes.items():
+        notes.differs(f"the Pallas {name} kernel failed its start-up check ({cause}); XLA takes its place")
+    return dataclasses.replace(kernels, failed=frozenset(causes))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from strata_jax.base.card_cache import CardCache
 from strata_jax.ops import attention, delta, linear, rowwise, sampling
 from strata_jax.ops.delta_window import Intake, Logged, Projected
 from strata_jax.ops.kv_cache import CachedRows, KVCache
@@ -31,6 +32,15 @@ from strata_jax.ops.specs import (
 Tree = TypeVar("Tree")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a model asks of its kernels."""
+
+    weights: Sequence[QuantizedArray]
+    kv: str
+    specs: Sequence[Spec]
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernels:
     """Plain XLA in exact F32. Hashable, so that it can be a static argument."""
@@ -38,6 +48,11 @@ class Kernels:
     @property
     def name(self) -> str:
         return "xla"
+
+    @property
+    def cache(self) -> CardCache | None:
+        """Where programs with these kernels are kept, if JAX's own cache is too slow for them."""
+        return None
 
     def handles(self, weight: QuantizedArray) -> bool:
         """Whether this set has a kernel of its own for the weight."""

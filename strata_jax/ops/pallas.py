@@ -12,8 +12,8 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from pallas_kernels import attention, delta, delta_log, matvec, routing, rowwise, selection
+from pallas_kernels.backend import MAX_ELEMENTS
 from pallas_kernels.decoders import RUN
-from pallas_kernels.launch import MAX_ELEMENTS
 from pallas_kernels.products import Inputs
 from strata_jax.ops.attention import Sparsity
 from strata_jax.ops.delta import Memory, Replay, Steps
@@ -38,7 +38,7 @@ from strata_jax.ops.specs import (
     StreamsSpec,
 )
 
-_LEAST_TILE = 16  # the shortest side that Triton's dot takes
+_LEAST_TILE = 16  # the shortest side that the tensor cores take
 _STREAMS = (1, 2, 4)  # that `matvec.gated_mean` takes
 
 
@@ -58,7 +58,7 @@ def _pools(cache: KVCache) -> list[attention.Cached]:
 class PallasKernels(PallasProducts):
     @property
     def name(self) -> str:
-        return "ptx" if self.tuning.ptx else "pallas"
+        return "pallas" if self.tuning.tensor_cores else "ptx"
 
     def supports(self, spec: Spec) -> bool:
         if spec.operation in self.failed:

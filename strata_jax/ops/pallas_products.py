@@ -11,10 +11,12 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from pallas_kernels import matmul, matvec, work
-from pallas_kernels.launch import MAX_ELEMENTS, Tuning
+from pallas_kernels.backend import MAX_ELEMENTS
+from pallas_kernels.launch import Tuning
 from pallas_kernels.products import Inputs
 from pallas_kernels.rounding import round_rows
 from pallas_kernels.stack import Stack
+from strata_jax.base.card_cache import CardCache
 from strata_jax.ops.kernels import Kernels, Tree
 from strata_jax.ops.linear import GLU, Affine, group_by_expert, is_matrices
 from strata_jax.ops.quantized import QuantizedArray
@@ -47,6 +49,7 @@ class PallasProducts(Kernels):
 
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
     failed: frozenset[str] = frozenset()
+    cache: CardCache | None = None
 
     def handles(self, weight: QuantizedArray) -> bool:
         fits = weight.row_bytes % 4 == 0 or not weight.format.is_float
@@ -66,7 +69,7 @@ class PallasProducts(Kernels):
         return jax.tree.map(arranged, tree, is_leaf=is_matrices)
 
     def _on_tensor_cores(self, weights: Iterable[QuantizedArray], rows: Rows) -> bool:
-        return rows.prefill and not self.tuning.ptx and all(w.format.name != "F32" for w in weights)
+        return rows.prefill and self.tuning.tensor_cores and all(w.format.name != "F32" for w in weights)
 
     def rounds_to_int8(self, weight: QuantizedArray, rows: Rows) -> bool:
         return not (weight.format.is_float or self._on_tensor_cores([weight], rows))

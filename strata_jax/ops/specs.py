@@ -148,9 +148,8 @@ class ActivationSpec(Spec):
 
     def __call__(self, gate: Array, up: Array) -> Array:
         """For XLA and Pallas alike."""
-        if self.limit < math.inf:  # on a card, a minimum would hide a NaN
-            gate, up = (jnp.where(x > self.limit, self.limit, x) for x in (gate, up))
-            up = jnp.where(up < -self.limit, -self.limit, up)
+        if self.limit < math.inf:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
         slope = self.slope + self.cubic * gate * gate if self.cubic else self.slope
         gated = gate * jax.nn.sigmoid(slope * gate)
         return gated * (up + self.lift) if self.lift else gated * up

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from strata_jax.base import driver
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.base.sizes import format_size
-from strata_jax.placement import driver
 from strata_jax.placement.devices import Device
 from strata_jax.placement.startup import DEFAULT_FRACTION
 

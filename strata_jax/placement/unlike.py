@@ -10,7 +10,6 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.placement.devices import Device
 
-_PALLAS_FOLLOWS_THE_DEVICE = (0, 11)  # before this JAX, Pallas lowers for the first card
 _WAY_OUT = "give each kind of card a process of its own, with CUDA_VISIBLE_DEVICES (docs/configuration.md)"
 
 
@@ -29,7 +28,7 @@ def _stop_caching() -> None:
     compilation_cache.reset_cache()  # or JAX would go by what it had read before
 
 
-def admit(stages: Sequence[Sequence[Device]], kernels: str, notes: Notes) -> None:
+def admit(stages: Sequence[Sequence[Device]], notes: Notes) -> None:
     """Prepare for the cards that are unlike this process's first, or refuse them. Call it before any compile."""
     for stage in stages:
         if len(kinds := sorted({device.device_kind for device in stage})) > 1:
@@ -44,15 +43,6 @@ def admit(stages: Sequence[Sequence[Device]], kernels: str, notes: Notes) -> Non
     others = [stage[0] for stage in stages if stage[0] in local and stage[0].device_kind != first.device_kind]
     for device in others:
         pair = f"GPU {device.id} ({device.device_kind}) is unlike the first card ({first.device_kind})"
-        if (
-            kernels != "xla"
-            and jax.__version_info__ < _PALLAS_FOLLOWS_THE_DEVICE
-            and device.compute_capability != first.compute_capability
-        ):
-            raise StrataError(
-                f"{pair}, for which jax {jax.__version__} would compile its kernels; "
-                f"install jax 0.11.2 or later, or {_WAY_OUT}"
-            )
         _stop_caching()
         if not _computes(device):
             raise StrataError(f"{pair}, and XLA's programs fail on it; {_WAY_OUT}")

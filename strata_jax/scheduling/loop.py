@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 
 from strata_jax.base import forks, jax_settings
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import progress
 from strata_jax.decoding.runner import Runner
 from strata_jax.decoding.shelf import StateLost
 from strata_jax.scheduling import news
@@ -166,8 +165,7 @@ class Leader(Loop):
 
     def _warm_up(self) -> None:
         try:
-            with progress("compiling", None):
-                self.runner.warm_up(moves=self.scheduler.memory.cache.budget.total > 0)
+            self.runner.warm_up(moves=self.scheduler.memory.cache.budget.total > 0)
         except BaseException as error:
             for number in self._tickets:
                 self.scheduler.abort(number, error)

@@ -1,8 +1,20 @@
-"""Asking the CUDA driver how much of a card is free. JAX knows only of its own pool."""
+"""Asking the CUDA driver what JAX does not know: its version, and how much of a card is free outside JAX's pool."""
 
+import contextlib
 import ctypes
+from pathlib import Path
 
 _LIBRARY = "libcuda.so.1"
+_RELEASE = Path("/proc/driver/nvidia/version")
+
+
+def version() -> tuple[int, str]:
+    """The CUDA that it supports and, where the system tells, its own release."""
+    cuda, release = ctypes.c_int(), ""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(cuda))
+        release = _RELEASE.read_text()
+    return cuda.value, release
 
 
 def free_bytes(ordinal: int) -> int | None:

@@ -46,5 +46,4 @@ def lower(capability: int, function: Any, *args: Any, **jit_options: Any) -> jax
     mesh = jax.sharding.Mesh([device(capability)], "card")
     where = jax.NamedSharding(mesh, jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), args)
-    with jax.default_device(device(capability)):  # Pallas takes its target from there
-        return jax.jit(function, **jit_options).lower(*shapes)
+    return jax.jit(function, **jit_options).lower(*shapes)

@@ -1,0 +1,93 @@
+"""The start-up check: each Pallas kernel that a model needs, on the card, against the reference."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pallas_kernels.backend import nvrtc
+from strata_jax.base.card_cache import card_key, measured_once
+from strata_jax.base.notes import progress
+from strata_jax.ops import checks, mixer_checks, product_checks, step_checks
+from strata_jax.ops.kernels import Needs
+from strata_jax.ops.specs import (
+    ActivationSpec,
+    AttentionSpec,
+    BalancedRouterSpec,
+    ByHeadSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    PoolSpec,
+    RotationSpec,
+    RouterSpec,
+    Spec,
+    StreamsSpec,
+)
+
+if TYPE_CHECKING:
+    from strata_jax.ops.pallas import PallasKernels
+
+
+Suite = Callable[[], Iterable[checks.Case]]
+
+_WIDE = 2560  # so that the start-up check splits K among several warps, as real matrices do
+
+
+def _suites_of(spec: Spec, kv: str) -> list[Suite]:
+    match spec:
+        case AttentionSpec():
+            return [lambda: mixer_checks.attention_cases(spec, kv), lambda: step_checks.store_cases(spec)]
+        case ByHeadSpec():
+            return [mixer_checks.by_head_cases]
+        case IndexerSpec() | PoolSpec():
+            return []  # attention's cases choose blocks too
+        case RotationSpec(width=width):
+            return [lambda: step_checks.rotation_cases(width)]
+        case DeltaSpec():
+            return [lambda: mixer_checks.delta_cases(spec), lambda: step_checks.delta_window_cases(spec)]
+        case GateSpec():
+            return [step_checks.gating_cases]
+        case RouterSpec():
+            return [step_checks.routing_cases]
+        case BalancedRouterSpec():
+            return [lambda: step_checks.balanced_routing_cases(spec)]
+        case ActivationSpec():
+            return [lambda: product_checks.activation_cases(spec)]
+        case StreamsSpec():
+            return [step_checks.stream_cases]
+    raise NotImplementedError(f"{spec} has no start-up check")
+
+
+def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
+    return (case for suite in suites for case in suite())
+
+
+def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
+    """By the names that `PallasKernels.failed` knows."""
+    suites: dict[str, Suite] = {
+        weight.format.name: functools.partial(
+            product_checks.linear_cases, weight.format, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
+        )
+        for weight in needs.weights
+    }
+    parts: dict[str, list[Suite]] = {}
+    for spec in filter(kernels.supports, needs.specs):
+        own = parts.setdefault(spec.operation, [])
+        own += [suite for suite in _suites_of(spec, needs.kv) if suite not in own]
+    return suites | {name: functools.partial(_joined, own) for name, own in parts.items() if own}
+
+
+def failures(kernels: "PallasKernels", needs: Needs, device: Any) -> dict[str, str]:
+    """The suites that fail, each with its cause. One runs once for each kind of card, driver and version."""
+
+    def error(suite: Suite) -> float:
+        key = card_key(device, "check", kernels, suite, nvrtc.version())
+        return measured_once(kernels.cache, key, lambda: checks.worst_error(kernels, suite()))
+
+    suites, causes = suites_for(kernels, needs), {}
+    with progress("checking the kernels", len(suites)) as advance:
+        for name, suite in sorted(suites.items()):
+            if cause := checks.failure(functools.partial(error, suite)):
+                causes[name] = cause
+            advance(1)
+    return causes
