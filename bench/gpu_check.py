@@ -108,7 +108,7 @@ VARIANTS: list[Spec] = [
 def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
     rng = np.random.default_rng(0)
     head = 32 if toy else 256
-    weights = [random_weights(rng, FORMATS[name], 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
+    weights = [random_weights(rng, FORMATS[name], 1, 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
     specs = every_spec(head, head // 2) + ([] if toy else VARIANTS)
     needs = Needs(weights=weights, kv="int8", specs=specs)
     suites = self_check.suites_for(kernels, needs)

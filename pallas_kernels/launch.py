@@ -34,7 +34,10 @@ def launch(
     warps: int = 4,
     aliases: Mapping[int, int] | None = None,
     registers: int | None = None,
+    any_length: bool = False,
 ) -> Any:
-    """Run `kernel` on refs of the whole arguments, and then of the result. `aliases` maps their leaves, by number."""
-    call = Call(kernel, name, grid, out_shape, warps, dict(aliases or {}), tuning.tensor_cores, registers)
+    """Run `kernel` on refs of the whole arguments, and then of the result. `Call` explains the settings."""
+    call = Call(
+        kernel, name, grid, out_shape, warps, dict(aliases or {}), tuning.tensor_cores, registers, any_length
+    )
     return tuning.target(call, args)

@@ -62,4 +62,5 @@ def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[
         grid=(groups.programs, blocks),
         out_shape=jax.ShapeDtypeStruct((groups.outputs, blocks * rows), jnp.float32),
         tuning=tuning,
+        any_length=True,
     )[:, : stack.height]

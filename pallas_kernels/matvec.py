@@ -16,7 +16,7 @@ from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.products import Inputs, accumulate, choose_tiling
 from pallas_kernels.rounding import Rounded
 from pallas_kernels.stack import Stack, kernel_name
-from pallas_kernels.work import Dense, Share, Slots, Work, rows_of
+from pallas_kernels.work import Dense, Share, Slots, Work, of_any_length, rows_of
 
 _REGISTERS = 128  # of a thread; with more, a multiprocessor would hold fewer than 512 threads
 
@@ -82,13 +82,14 @@ def matvec(
     name, grid = kernel_name("matvec", stacks), (work.programs, edges[-1])
     outs = launch(
         kernel,
-        *(x, stacks, work),
+        *(x, stacks, of_any_length(work)),
         name=name,
         grid=grid,
         out_shape=shapes,
         tuning=tuning,
         warps=warps,
         registers=_REGISTERS,
+        any_length=True,
     )
     return [out[:, : stack.height] for out, stack in zip(outs, stacks, strict=True)]
 
@@ -132,13 +133,14 @@ def glu(
     shape = work.outputs, runs * RUN
     out = launch(
         kernel,
-        *(x, gate, up, affines, work),
+        *(x, gate, up, affines, of_any_length(work)),
         name=kernel_name("glu", [gate, up]),
         grid=(work.programs, runs),
         out_shape=Rounded.shape(*shape) if rounded else jax.ShapeDtypeStruct(shape, jnp.float32),
         tuning=tuning,
         warps=tiling.warps,
         registers=_REGISTERS if isinstance(work, Slots) else None,  # eight rows of two matrices need more
+        any_length=True,
     )
     return Inputs(None, out) if rounded else Inputs(out)
 

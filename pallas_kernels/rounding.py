@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.decoders import QUADS, RUN, Index
 from pallas_kernels.launch import Tuning, launch
-from pallas_kernels.work import Dense, rows_of
+from pallas_kernels.work import Dense, of_any_length, rows_of
 
 LEAST_SCALE = 1e-30  # so that a row of zeros is not divided by zero
 _RUNS = 16  # for one program
@@ -71,5 +71,11 @@ def round_rows(x: Float[Array, "T K"], rows: Dense, *, tuning: Tuning) -> Rounde
 
     grid = rows.programs, pl.cdiv(runs, _RUNS)
     return launch(
-        kernel, x, rows, name="round_rows", grid=grid, out_shape=Rounded.shape(*x.shape), tuning=tuning
+        kernel,
+        *(x, of_any_length(rows)),
+        name="round_rows",
+        grid=grid,
+        out_shape=Rounded.shape(*x.shape),
+        tuning=tuning,
+        any_length=True,
     )

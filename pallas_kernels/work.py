@@ -50,7 +50,7 @@ class Dense:
         return self
 
     def each(self, program: Array, run: Callable[[Share], None]) -> None:
-        first = program * GROUP if self.programs > 1 else 0
+        first = program * GROUP
         run(Share(0, lambda i: first + i, first, self.count[0] - first, min(GROUP, self.outputs)))
 
     def each_row(self, run: Callable[[Array], None]) -> None:
@@ -114,3 +114,8 @@ class Groups:
 
 
 Work = Dense | Slots | Groups
+
+
+def of_any_length(work: Work) -> Work:
+    """As the operand of a kernel that serves any number of rows. The other kinds have that only in their shapes."""
+    return Dense(work.count, min(work.outputs, GROUP)) if isinstance(work, Dense) else work

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.backend import nvrtc
-from pallas_kernels.backend.translate import translate
+from pallas_kernels.backend.translate import generalized, translate
 from pallas_kernels.launch import Tuning
 from strata_jax.ops.pallas import PallasKernels
 
@@ -63,7 +63,7 @@ def run(call, source, inputs):
 
 
 def on_cpu(call, args):
-    source, (results, structure) = translate(call, args), jax.tree.flatten(call.out_shape)
+    source, (results, structure) = translate(*generalized(call, args)), jax.tree.flatten(call.out_shape)
 
     def callback(*operands):
         return run(call, source, [np.array(operand, order="C") for operand in operands])

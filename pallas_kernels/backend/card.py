@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from pallas_kernels.backend import nvrtc
-from pallas_kernels.backend.translate import Call, translate
+from pallas_kernels.backend.translate import Call, generalized, translate
 from pallas_kernels.fingerprint import fingerprint
 
 _CALL = "__gpu$xla.gpu.ptx"  # internal to XLA; `tests/test_gpu_compile.py` holds it to each supported JAX
@@ -86,12 +86,11 @@ class Card:
             return _compiled[key]
 
     def __call__(self, call: Call, args: Sequence[Any]) -> Any:
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
         results, structure = jax.tree.flatten(call.out_shape)
         outputs = ptx_call_p.bind(
             *jax.tree.leaves(args),
             name=call.name,
-            ptx=self._ptx(call, shapes),
+            ptx=self._ptx(*generalized(call, args)),
             grid=call.blocks,
             threads=call.threads,
             aliases=tuple(call.aliases.items()),

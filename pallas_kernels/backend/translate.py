@@ -3,9 +3,11 @@
 A scalar is the same in all of a program's threads, so they all take the same branches and meet at every barrier.
 """
 
+import contextlib
 import functools
+import gc
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +37,7 @@ class Call(NamedTuple):
     aliases: Mapping[int, int]  # from leaves of the operands to those of the result
     tensor_cores: bool
     registers: int | None = None  # the most for one thread
+    any_length: bool = False  # the kernel relies on no first axis: of its operands, its result or its grid
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -220,26 +223,24 @@ def _traced(call: Call, args: Sequence[Any]) -> Any:
     return equation.params["jaxpr"]
 
 
-def _refs(call: Call, args: Sequence[Any]) -> list[Ref]:
-    inputs = jax.tree.leaves(args)
-    refs = [
-        Ref(f"ref{i}", leaf.shape, np.dtype(leaf.dtype), is_output=i >= len(inputs))
-        for i, leaf in enumerate(inputs + jax.tree.leaves(call.out_shape))
-    ]
-    for ref in refs:
-        if ref.dtype.name not in STORED_AS or ref.dtype == np.bool_:
-            raise Unsupported(f"an operand of {ref.dtype.name}")
-        if math.prod(ref.shape) >= MAX_ELEMENTS:
-            raise Unsupported(f"an operand of shape {ref.shape}, which has 2**31 elements or more")
-    return refs
-
-
-def _source(call: Call, args: Sequence[Any]) -> str:
+def _check_limits(call: Call, args: Sequence[Any]) -> None:
+    for leaf in jax.tree.leaves((args, call.out_shape)):
+        if leaf.dtype.name not in STORED_AS or leaf.dtype == np.bool_:
+            raise Unsupported(f"an operand of {leaf.dtype.name}")
+        if math.prod(leaf.shape) >= MAX_ELEMENTS:
+            raise Unsupported(f"an operand of shape {leaf.shape}, which has 2**31 elements or more")
     if len(call.grid) > len(_LONGEST_AXES) or any(np.greater(call.blocks, _LONGEST_AXES)):
         raise Unsupported(f"the grid {call.grid}, which is beyond CUDA's {_LONGEST_AXES}")
     if call.warps not in _WARPS:
         raise Unsupported(f"{call.warps} warps, which is none of {_WARPS}")
-    refs, kernel = _refs(call, args), Kernel(call.warps, tensor_cores=call.tensor_cores)
+
+
+def _source(call: Call, args: Sequence[Any]) -> str:
+    inputs, kernel = jax.tree.leaves(args), Kernel(call.warps, tensor_cores=call.tensor_cores)
+    refs = [
+        Ref(f"ref{i}", leaf.shape, np.dtype(leaf.dtype), is_output=i >= len(inputs))
+        for i, leaf in enumerate(inputs + jax.tree.leaves(call.out_shape))
+    ]
     outputs = [ref for ref in refs if ref.is_output]
     seen = [outputs[call.aliases[i]] if i in call.aliases else ref for i, ref in enumerate(refs)]
     _run(kernel, _traced(call, args), *seen)
@@ -261,9 +262,45 @@ def _source(call: Call, args: Sequence[Any]) -> str:
     return "\n".join([*head, *body, "}\n"])
 
 
-def translate(call: Call, args: Sequence[Any]) -> str:
-    """The kernel as a function that follows `prelude.h`. The operands need only shapes and dtypes."""
+@contextlib.contextmanager
+def _naming(call: Call) -> Iterator[None]:
     try:
-        return _source(call, args)
+        yield
     except Unsupported as cause:
         raise Unsupported(f"in the kernel {call.name}, the CUDA back end cannot take {cause}") from None
+
+
+def generalized(call: Call, args: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+    """What to translate for this launch, with only its operands' shapes.
+
+    For `any_length` that is the longest launch. So stacks of any number of experts share a kernel, as do chunks of any
+    number of rows.
+    """
+
+    def shape(x: Any) -> jax.ShapeDtypeStruct:
+        rest = x.shape[1:]
+        longest = ((MAX_ELEMENTS - 1) // math.prod(rest), *rest)
+        return jax.ShapeDtypeStruct(longest if call.any_length else x.shape, x.dtype)
+
+    with _naming(call):
+        _check_limits(call, args)
+    grid = (_LONGEST_AXES[0], *call.grid[1:]) if call.any_length else call.grid
+    return call._replace(grid=grid, out_shape=jax.tree.map(shape, call.out_shape)), jax.tree.map(shape, args)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A translation's objects all live until its end. Looking for cycles among them would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def translate(call: Call, shapes: Sequence[Any]) -> str:
+    """Of what `generalized` gives: the kernel as a function that follows `prelude.h`."""
+    with _naming(call), _without_collections():
+        return _source(call, shapes)

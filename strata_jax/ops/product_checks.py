@@ -44,8 +44,10 @@ def linear_cases(
     width: int = 512,
     heights: Sequence[int] = (44, 3),
     int8: Callable[[QuantizedArray, Rows], bool] = lambda *_: False,
+    *,
+    experts: bool = True,
 ) -> Iterator[Case]:
-    """A window and a prefill chunk, each through matrices of these heights and through experts with an empty slot.
+    """A window and a prefill chunk, each through matrices of these heights and `experts` with an empty slot.
 
     `int8` says where the expected values take a hidden row as rounded.
     """
@@ -58,7 +60,12 @@ def linear_cases(
         ids[:count] = rng.integers(0, 3, (count, 2))
         ids[1, 0] = -1
         rows = first_rows(count, size)
-        dense = [x @ floats[0][i, :height].T for i, height in enumerate(heights)]
+        dense = [
+            np.einsum("td,nd->tn", x, floats[0][i, :height], dtype=float) for i, height in enumerate(heights)
+        ]
+        if not experts:
+            yield Case(_dense, (x, rows, matrices), count, dense)
+            continue
         want = dense, _expert_outputs(x, ids, floats, int8=int8(stack.down, rows))
         if rows.prefill:
             yield Case(_linear, (x, ids, rows, matrices), count, want, fetched=(stack,))
@@ -66,8 +73,12 @@ def linear_cases(
             yield Case(_linear, (x, ids, rows, matrices, stack), count, want)
 
 
+def _dense(kernels: Kernels, x: Any, rows: Rows, matrices: Any) -> Any:
+    return kernels.dense(x, matrices, rows)
+
+
 def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack: GLU) -> Any:
-    return kernels.dense(x, matrices, rows), kernels.experts(x, ids, stack, rows)
+    return _dense(kernels, x, rows, matrices), kernels.experts(x, ids, stack, rows)
 
 
 def activation_cases(spec: ActivationSpec, name: str = "F16") -> Iterator[Case]:

@@ -64,10 +64,12 @@ def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
 
 def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
     """By the names that `PallasKernels.failed` knows."""
+    products = functools.partial(
+        product_checks.linear_cases, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
+    )
+    in_stacks = {weight.format for weight in needs.weights if len(weight.shape) > 2}
     suites: dict[str, Suite] = {
-        weight.format.name: functools.partial(
-            product_checks.linear_cases, weight.format, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8
-        )
+        weight.format.name: functools.partial(products, weight.format, experts=weight.format in in_stacks)
         for weight in needs.weights
     }
     parts: dict[str, list[Suite]] = {}
