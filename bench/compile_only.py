@@ -13,8 +13,11 @@ import jax
 from jax.extend.mlir import ir
 
 from bench import stand_in_cards
+from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12
 from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
+
+_OLDEST_FOR_CUDA_13 = 75
 
 
 class Usage(NamedTuple):
@@ -41,14 +44,26 @@ class Compiled:
         return self.executable.memory_analysis().temp_size_in_bytes
 
 
+def cuda_version() -> int | None:
+    """Of JAX's plugin that is installed."""
+    return next((n for n in (12, 13) if importlib.util.find_spec(f"jax_cuda{n}_plugin")), None)
+
+
 def use_plugin_as_compiler() -> None:
     """Before JAX starts. Unless it is kept to the CPU, the plugin looks for a driver and fails to load."""
-    if not importlib.util.find_spec("jax_cuda12_plugin"):
+    if not cuda_version():
+        cuda, tools = 12, "nvidia-cuda-nvcc-cu12 nvidia-cuda-nvrtc-cu12"
+        if jax.__version_info__ > NEWEST_JAX_FOR_CUDA_12:
+            cuda, tools = 13, "nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-nvrtc"
         raise StrataError(
-            "this needs XLA's GPU compiler: pip install --no-deps nvidia-cuda-nvcc-cu12 nvidia-cuda-nvdisasm "
-            f"jax-cuda12-plugin=={jax.__version__} jax-cuda12-pjrt=={jax.__version__}"
+            f"this needs XLA's GPU compiler: pip install --no-deps {tools} nvidia-cuda-nvdisasm "
+            f"jax-cuda{cuda}-plugin=={jax.__version__} jax-cuda{cuda}-pjrt=={jax.__version__}"
         )
     jax.config.update("jax_platforms", "cpu")
+
+
+def can_compile_for(capability: int) -> bool:
+    return cuda_version() == 12 or capability >= _OLDEST_FOR_CUDA_13
 
 
 def in_planes(tree: Any) -> Any:
@@ -132,6 +147,8 @@ def compile_for(
     capability: int, function: Callable[..., Any], *args: Any, inspect: bool = True, **jit_options: Any
 ) -> Compiled:
     """The arguments need only shapes and dtypes. Without `inspect`, there are no kernels or thunks to read."""
+    if not can_compile_for(capability):
+        raise StrataError(f"CUDA 13 cannot compile for sm_{capability}; use JAX's plugin for CUDA 12")
     lowered = stand_in_cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
     pallas_ptx = _pallas_ptx(lowered)
     options = {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}

@@ -2,7 +2,7 @@
 
 It downloads nothing. The checks come first; what does not fit the time limit is reported as not run. The exit
 status is 1 if a check failed or was not run, or if a run of the engine failed. With --toy, the same steps run
-at a tiny size, on any machine.
+at a tiny size: on the card if there is one, and otherwise in Pallas's interpreter, with fewer checks.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from bench import gpu_engine, gpu_layouts, gpu_tables, gpu_timing, measure
 from bench.gpu_record import Record
 from bench.replay import Replay
 from bench.synthetic import files
-from bench.synthetic.shape import SMALL_HYBRID, Shape
+from bench.synthetic.shape import SMALL_HYBRID
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.api import cli
@@ -64,12 +64,12 @@ def _hand_over(route: Route) -> float:
 
 def _token_equality(kernels: str, toy: bool) -> float:
     """Zero if drafts, guesses and the split change no bit of a small random hybrid's output."""
-    stages = 2 if toy else min(2, jax.device_count())
+    stages = min(2, jax.device_count())
     keys: dict[str, Any] = {"kernels": kernels, "context": 128, "prefill_chunk": 16, "strict": True}
     prompt = np.random.default_rng(0).integers(0, 256, 21).tolist()
     options = {"max_tokens": 12 if toy else 96, "ignore_eos": True}
     with tempfile.TemporaryDirectory() as folder:
-        path = files.build(Path(folder) / "model.gguf", Shape("qwen3moe", layers=2) if toy else SMALL_HYBRID)
+        path = files.build(Path(folder) / "model.gguf", SMALL_HYBRID)
         with strata_jax.load(path, devices=1, draft="none", **keys) as engine:
             want = engine.generate(prompt, **options)
         keys |= {"draft": Replay(prompt + want.token_ids, 0.8), "guess": "always" if stages > 1 else "never"}
@@ -105,14 +105,14 @@ VARIANTS: list[Spec] = [
 ]
 
 
-def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
+def _checks(kernels: PallasKernels, *, on_card: bool, toy: bool) -> dict[str, Check]:
     rng = np.random.default_rng(0)
-    head = 32 if toy else 256
-    weights = [random_weights(rng, FORMATS[name], 1, 1, 256) for name in (["Q8_0"] if toy else FORMATS)]
-    specs = every_spec(head, head // 2) + ([] if toy else VARIANTS)
+    head = 256 if on_card else 32
+    weights = [random_weights(rng, FORMATS[name], 1, 1, 256) for name in (FORMATS if on_card else ["Q8_0"])]
+    specs = every_spec(head, head // 2) + (VARIANTS if on_card else [])
     needs = Needs(weights=weights, kv="int8", specs=specs)
     suites = self_check.suites_for(kernels, needs)
-    for kv in [] if toy else ["f16", "f32"]:
+    for kv in ["f16", "f32"] if on_card else []:
         suites[f"attention, {kv}"] = functools.partial(
             mixer_checks.attention_cases, AttentionSpec(width=head), kv
         )
@@ -120,7 +120,7 @@ def _checks(kernels: PallasKernels, toy: bool) -> dict[str, Check]:
     def worst_error(name: str) -> float:
         return checks.worst_error(kernels, suites[name]())
 
-    routes: list[Route] = ["direct" if toy else "driver", "callback"]
+    routes: list[Route] = ["driver" if on_card else "direct", "callback"]
     return {
         **{name: functools.partial(worst_error, name) for name in suites},
         **{f"host experts, {route}": functools.partial(_hand_over, route) for route in routes},
@@ -190,7 +190,7 @@ def _sweep_tiles(run: _Run, kernels: PallasKernels, sizes: gpu_timing.Sizes) -> 
         for name, job, field, values in swept:
             for value in values:
                 change: dict[str, Any] = {field: value}
-                tuned = PallasKernels(dataclasses.replace(kernels.tuning, **change))
+                tuned = dataclasses.replace(kernels, tuning=dataclasses.replace(kernels.tuning, **change))
                 yield [name, f"{field}={value}", _figure(run.rate(job, tuned), ".1f")]
 
     run.table(["Kernel", "Tuning", "GB/s"], sweep())
@@ -218,28 +218,29 @@ def _main(args: Any) -> int:
     if args.layers < gpu_layouts.FEWEST_LAYERS:
         raise StrataError(f"layers must be {gpu_layouts.FEWEST_LAYERS} or more, not {args.layers}")
     failure = startup.start(cpu_devices=2)
-    if failure and not toy:
+    if failure:
         raise StrataError(f"JAX's CUDA plugin failed to start: {failure}")
     device = jax.devices()[0]
-    capability = None if toy else choice.capability_of(device)
-    if not toy and not capability:
+    capability = choice.capability_of(device)
+    if not capability and (device.platform != "cpu" or not toy):
         raise StrataError(
-            f"this needs an NVIDIA card of sm_61 or later, and JAX has {device.device_kind!r}; try --toy"
+            f"this needs an NVIDIA card of sm_61 or later, and JAX has {device.device_kind!r}; try --toy on a CPU"
         )
     kernels = choice.pallas_kernels(capability, ptx=bool(args.ptx))
     sizes = gpu_timing.TOY if toy else gpu_timing.FLASH_NEXT
-    caveat = "; interpreted, so the rates mean nothing" if toy else ""
+    caveat = f"; tiny sizes{'' if capability else ', interpreted'}, so the rates mean nothing" if toy else ""
     print(f"{device.device_kind}, jax {jax.__version__}{caveat}")
     run = _Run(deadline, Record(args.output, toy=toy))
     if "checks" in args.parts:
-        run.table(["Check", "Result"], (run.check(*item) for item in _checks(kernels, toy).items()))
+        wanted = _checks(kernels, on_card=bool(capability), toy=toy)
+        run.table(["Check", "Result"], (run.check(*item) for item in wanted.items()))
     limit = gpu_timing.rate(gpu_timing.read_memory(sizes), kernels)
     run.record.update(measured_gb_s=limit)
     if "rates" in args.parts:
         _time_kernels(run, kernels, sizes, limit)
     if "engine" in args.parts:
         scale = gpu_layouts.TOY if toy else gpu_layouts.FLASH_NEXT
-        keys = scale.keys | ({"kernels": "ptx"} if args.ptx and not toy else {})
+        keys = scale.keys | ({"kernels": "ptx"} if args.ptx and capability else {})
         _run_engine(run, dataclasses.replace(scale, layers=min(scale.layers, args.layers), keys=keys), limit)
     if "tiles" in args.parts:
         _sweep_tiles(run, kernels, sizes)
@@ -249,7 +250,7 @@ def _main(args: Any) -> int:
 
 if __name__ == "__main__":
     parser = cli.Parser("bench.gpu_check", __doc__)
-    parser.add_switch("toy", "tiny sizes in interpret mode, with no card")
+    parser.add_switch("toy", "tiny sizes, which need no card")
     parser.add_switch("ptx", "on a newer card, the kernels that sm_61 to sm_75 get")
     parser.add_argument("--minutes", type=float, default=7, help="no step starts after this (default: 7)")
     parser.add_argument(

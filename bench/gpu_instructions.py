@@ -1,4 +1,4 @@
-"""Count the machine instructions in the inner loop of each window product, at Flash-Next's shapes. Nothing is run.
+"""Count the machine instructions in the inner loop of each product, at Flash-Next's shapes. Nothing is run.
 
 It needs what `bench/compile_only.py` lists.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from bench import measure
 from bench.compile_only import Usage, compile_for, disassemble, in_planes, use_plugin_as_compiler
 from bench.synthetic.matrices import hollow
+from pallas_kernels.backend import OLDEST_WITH_TENSOR_CORES
 from pallas_kernels.decoders import RUN
 from pallas_kernels.formats import FORMATS, Format
 from pallas_kernels.products import THREAD_ROWS
@@ -25,7 +26,7 @@ TYPES = (
     *("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q2_0"),
     *("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q5_1", "Q8_0", "BF16"),
 )
-_WIDTH, _HIDDEN, _USED = 2560, 640, 10
+_WIDTH, _HIDDEN, _USED, _CHUNK = 2560, 640, 10, 512
 _FLOATS_IN_STEP = 8  # of BF16, in a row
 
 
@@ -65,16 +66,25 @@ def _paths(code: list[_Instruction], at: int, last: int) -> Iterator[list[str]]:
     yield [*opcodes, code[last].opcode]
 
 
+def _innermost(code: list[_Instruction]) -> list[tuple[int, int]]:
+    """Each loop that holds no other: its first instruction, and the branch that closes it."""
+    loops = [
+        (each.target, at) for at, each in enumerate(code) if each.target is not None and each.target < at
+    ]
+    return [(first, last) for first, last in loops if not any(first <= a and b < last for a, b in loops)]
+
+
+def longest_loop(listing: str) -> int:
+    """Of the innermost ones, with all their branches."""
+    return max(last + 1 - first for first, last in _innermost(_parse(listing)))
+
+
 def loop_lengths(listing: str, product: str) -> dict[int, int]:
     """For each count of `product` instructions, the longest turn of an innermost loop that loads weights."""
     code = _parse(listing)
     longest: dict[int, int] = {}
-    loops = [
-        (each.target, at) for at, each in enumerate(code) if each.target is not None and each.target < at
-    ]
-    for first, last in loops:
-        innermost = not any(first <= a and b < last for a, b in loops)
-        if innermost and any(each.opcode.startswith("LDG.E.128") for each in code[first:last]):
+    for first, last in _innermost(code):
+        if any(each.opcode.startswith("LDG.E.128") for each in code[first:last]):
             for path in _paths(code, first, last):
                 count = sum(opcode.startswith(product) for opcode in path)
                 longest[count] = max(longest.get(count, 0), len(path))
@@ -124,14 +134,30 @@ def count(format: Format, capability: int = 86) -> Counts:
     )
 
 
+def prefill(format: Format, capability: int = 86) -> tuple[float, Usage]:
+    """Instructions for each 32 of the tensor cores', in a chunk's dense product."""
+    x, matrix = np.zeros((_CHUNK, _WIDTH), np.float32), in_planes(hollow(format, (4 * _WIDTH, _WIDTH)))
+    compiled = compile_for(
+        capability, pallas_kernels(capability).dense, x, [matrix], Rows.of([], _CHUNK, prefill=True)
+    )
+    usage = dict(compiled.kernels)[f"matmul_{format.name.lower()}"]
+    products, length = max(loop_lengths(disassemble(usage), "HMMA").items())
+    return 32 * length / products, usage
+
+
 def _main(args: Any) -> None:
     def row(name: str) -> list[object]:
         dense, experts, *usage = count(FORMATS[name], args.card)
         figures = experts, dense[1], dense[4], dense[8], dense[4] / dense[1]
-        return [name, *(f"{figure:.2f}" for figure in figures), *usage]
+        chunk: list[object] = ["", ""]
+        if args.card >= OLDEST_WITH_TENSOR_CORES:
+            length, used = prefill(FORMATS[name], args.card)
+            chunk = [f"{length:.0f}", used.registers]
+        return [name, *(f"{figure:.2f}" for figure in figures), *usage, *chunk]
 
     use_plugin_as_compiler()
     header = ["Experts", "Dense: 1 row", "4", "8", "4 rows over 1", "Registers", "Spilled bytes"]
+    header += ["Prefill, for 32 mma", "Its registers"]
     print(measure.markdown([f"Instructions a weight, sm_{args.card}", *header], list(map(row, args.types))))
 
 

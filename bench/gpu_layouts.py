@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from bench.synthetic import files, flash_next
-from bench.synthetic.shape import Shape
+from bench.synthetic.shape import SMALL_HYBRID, Shape
 from bench.synthetic.tensors import tensors
 from strata_jax import Config, StrataError
 from strata_jax.base.notes import Notes
@@ -62,7 +62,7 @@ FLASH_NEXT = Scale(
     keys={"repack": 0},  # copying the host experts would take minutes at each load
 )
 TOY = Scale(
-    shape=lambda layers: Shape("qwen35moe", layers=layers, mtp=True, interval=1),
+    shape=lambda layers: dataclasses.replace(SMALL_HYBRID, layers=layers, mtp=True),
     layers=FEWEST_LAYERS,
     prompt=17,
     tokens=12,

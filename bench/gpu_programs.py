@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from bench import measure
-from bench.compile_only import Compiled, compile_for, in_planes, use_plugin_as_compiler
+from bench.compile_only import Compiled, can_compile_for, compile_for, in_planes, use_plugin_as_compiler
 from bench.stand_in_cards import CARDS
 from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
@@ -194,7 +194,7 @@ if __name__ == "__main__":
         "--cards",
         type=int,
         nargs="+",
-        default=[86, 90, 75, 61],
+        default=list(filter(can_compile_for, [86, 90, 75, 61])),
         choices=list(CARDS),
         help="compute capabilities",
     )

@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.stack import static
 
+GRAIN = 16  # channels: the shortest side that the tensor cores take. A head has a whole number of these
 _LEAST = 32  # positions that are worth a program
 _PROGRAMS = 256  # for one row
 _HEADS = 16  # of one program, at most
@@ -31,21 +32,28 @@ _WIDE = 256  # channels of a head, beyond which a program takes more threads or 
 _NOTHING = -1e30  # not -inf, whose difference from itself is NaN
 
 
+def channels(width: int) -> Int[Array, " padded"]:
+    """Of a head, up to a power of two. The padding repeats the last `GRAIN` whole, so that loads stay wide."""
+    each = lax.iota(jnp.int32, pl.next_power_of_2(width))
+    if len(each) == width:
+        return each
+    return jnp.minimum(each >> (GRAIN.bit_length() - 1), width // GRAIN - 1) * GRAIN + (each & (GRAIN - 1))
+
+
 class Cached(NamedTuple):
     """Keys or values."""
 
     items: Any  # (P, G, S, D)
     scales: Any  # (P, G, S, groups), or None
 
-    def read(self, page: Array, head: Array, offset: Array) -> Float[Array, "span D"]:
-        def load(ref: Any) -> Array:
-            return ref[page, head, offset, lax.broadcasted_iota(jnp.int32, (1, ref.shape[3]), 1)]
-
-        wide = load(self.items).astype(jnp.float32)
+    def read(self, page: Array, head: Array, offset: Array) -> Float[Array, "span padded"]:
+        width = self.items.shape[3]
+        channel = channels(width)[None]
+        wide = self.items[page, head, offset, channel].astype(jnp.float32)
         if self.scales is None:
             return wide
-        groups = wide.reshape(len(wide), self.scales.shape[3], -1)
-        return (groups * load(self.scales)[:, :, None]).reshape(wide.shape)
+        group = width // self.scales.shape[3]
+        return wide * self.scales[page, head, offset, channel >> (group.bit_length() - 1)]
 
 
 @jax.tree_util.register_dataclass
@@ -139,13 +147,21 @@ def _partials(
     rows, all_heads, query_width = q.shape
     _, kv_heads, page_size, key_width = keys.items.shape
     width, is_latent = values.items.shape[3], query_width > key_width
-    heads, method = all_heads // kv_heads, _method(width, tuning)
+    padded = pl.next_power_of_2(width)
+    heads, method = all_heads // kv_heads, _method(padded, tuning)
     span, tiles = method.span, pl.cdiv(heads, method.heads)
 
     def kernel(q_ref: Any, keys: Cached, values: Cached, sight: Sight, out: _Partial) -> None:
         split = pl.program_id(1)
         g, tile = lax.div(pl.program_id(2), tiles), lax.rem(pl.program_id(2), tiles)
         head = g * heads + jnp.minimum(tile * method.heads + lax.iota(jnp.int32, method.heads), heads - 1)
+
+        def query(row: Array, first: int, width: int) -> Float[Array, "heads padded"]:
+            own = q_ref[row, head[:, None], first + channels(width)[None]]
+            is_padded = own.shape[1] > width
+            return (
+                jnp.where(lax.broadcasted_iota(jnp.int32, own.shape, 1) < width, own, 0) if is_padded else own
+            )
 
         @_each_row(sight, programs)
         def _(row: Array) -> None:
@@ -154,8 +170,8 @@ def _partials(
 
             @pl.when(split < active)
             def _() -> None:
-                for_keys = q_ref[row, head, :key_width]
-                for_values = q_ref[row, head, key_width:] if is_latent else None
+                for_keys = query(row, 0, key_width)
+                for_values = query(row, key_width, width) if is_latent else None
                 locate = sight.locator(row, page_size)
 
                 def step(i: Array, before: _Partial) -> _Partial:
@@ -174,12 +190,12 @@ def _partials(
 
                 steps = lax.div(visible + (active - split) * span - 1, active * span)
                 zeros = jnp.zeros(method.heads, jnp.float32)
-                start = _Partial(zeros + _NOTHING, zeros, jnp.zeros((method.heads, width), jnp.float32))
+                start = _Partial(zeros + _NOTHING, zeros, jnp.zeros((method.heads, padded), jnp.float32))
                 done = lax.fori_loop(0, steps, step, start)
-                # The padding repeats the last head, and stores what that one does.
+                # The padding repeats the last head or channels, and stores what those do.
                 out.peak[row, head, split] = done.peak
                 out.total[row, head, split] = done.total
-                out.mixed[row, head, split, :] = done.mixed
+                out.mixed[row, head[:, None], split, channels(width)[None]] = done.mixed
 
     shapes = [(rows, all_heads, splits)] * 2 + [(rows, all_heads, splits, width)]
     return launch(
@@ -197,7 +213,7 @@ def _merge(partials: _Partial, sight: Sight, sinks: Array | None, tuning: Tuning
     rows, heads, splits, width = partials.mixed.shape
 
     def kernel(partials: _Partial, sight: Sight, sinks: Any, out: Any) -> None:
-        head = pl.program_id(1)
+        head, channel = pl.program_id(1), channels(width)
 
         @_each_row(sight, 1)
         def _(row: Array) -> None:
@@ -211,13 +227,15 @@ def _merge(partials: _Partial, sight: Sight, sinks: Array | None, tuning: Tuning
                 keep, shares = jnp.exp(before.peak - peak), jnp.exp(peaks - peak)
                 total = before.total * keep + (shares * partials.total[row, head, split]).sum()
                 mixed = before.mixed * keep
-                mixed += (shares[:, None] * partials.mixed[row, head, split, :]).sum(axis=0)
+                mixed += (shares[:, None] * partials.mixed[row, head, split[:, None], channel[None]]).sum(
+                    axis=0
+                )
                 return _Partial(peak, total, mixed)
 
             peak, total = (jnp.float32(_NOTHING), 0) if sinks is None else (sinks[head], 1)
-            start = _Partial(peak, jnp.float32(total), jnp.zeros(width, jnp.float32))
+            start = _Partial(peak, jnp.float32(total), jnp.zeros(len(channel), jnp.float32))
             done = lax.fori_loop(0, lax.div(active + _MERGED - 1, _MERGED), step, start)
-            out[row, head, :] = done.mixed / done.total
+            out[row, head, channel] = done.mixed / done.total
 
     shape = jax.ShapeDtypeStruct((rows, heads, width), jnp.float32)
     return launch(

@@ -1,4 +1,4 @@
-"""The small steps of a window, each in one launch and on the live rows alone. Widths are powers of two."""
+"""The small steps of a window, each in one launch and on the live rows alone."""
 
 import dataclasses
 import functools
@@ -45,8 +45,8 @@ class Norm:
     weight: Any  # (D,)
     epsilon: float = static()
 
-    def factor(self, x: Float[Array, " D"]) -> Array:
-        return lax.rsqrt((x * x).sum() / x.size + self.epsilon)
+    def factor(self, x: Float[Array, "*heads D"]) -> Float[Array, "*heads 1"]:
+        return lax.rsqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + self.epsilon)
 
 
 @jax.tree_util.register_dataclass
@@ -121,9 +121,11 @@ def store(
             def _() -> None:
                 page = pages[sequence[row], index]
                 for x, out in zip(xs, outs, strict=True):
-                    codes, scales = to_int8(x[row, head, :].reshape(out.scales.shape[3], -1))
-                    out.items[page, head, offset, :] = codes.astype(jnp.int8).reshape(-1)
-                    out.scales[page, head, offset, :] = scales
+                    groups, each = out.scales.shape[3], x.shape[2] // out.scales.shape[3]
+                    group = jnp.minimum(lax.iota(jnp.int32, pl.next_power_of_2(groups)), groups - 1)
+                    channel = group[:, None] * each + lax.broadcasted_iota(jnp.int32, (1, each), 1)
+                    codes, out.scales[page, head, offset, group] = to_int8(x[row, head, channel])
+                    out.items[page, head, offset, channel] = codes.astype(jnp.int8)
 
     return launch(
         kernel,
@@ -149,23 +151,25 @@ def gate_and_round(
 ) -> Rounded:
     """Each head, after its norm if any, times the sigmoid or SiLU of its gate."""
     count, heads, width = x.shape
+    together = pl.cdiv(RUN, width)  # heads of one program, which rounds whole runs
 
     def kernel(x: Any, gate: Any, norm: Norm | None, rows: Dense, out: Rounded) -> None:
-        head = pl.program_id(1)
+        program = pl.program_id(1)
+        head = pl.ds(program * together, together)
 
         @rows.each_row
         def _(row: Array) -> None:
             own, logit = x[row, head, :], gate[row, head, :]
             if norm:
-                own = own * norm.factor(own) * norm.weight[:]
+                own = own * norm.factor(own) * norm.weight[:][None]
             own *= jax.nn.silu(logit) if silu else jax.nn.sigmoid(logit)
-            out.store(row, rows_of(head, width // RUN), own.reshape(-1, RUN))
+            out.store(row, rows_of(program, together * width // RUN), own.reshape(-1, RUN))
 
     return launch(
         kernel,
         *(x, gate, norm, rows),
         name="gate_and_round",
-        grid=(rows.programs, heads),
+        grid=(rows.programs, heads // together),
         out_shape=Rounded.shape(count, heads * width),
         tuning=tuning,
         warps=1,

@@ -14,11 +14,13 @@ from jax._src import compilation_cache, xla_bridge
 from jaxlib import xla_client
 from packaging.requirements import Requirement
 
+from pallas_kernels import backend
 from strata_jax import Config, StrataError
+from strata_jax.base import compile_cache, driver
 from strata_jax.base.notes import Notes
 from strata_jax.decoding.runner import Runner
 from strata_jax.decoding.stage import Stage
-from strata_jax.placement import driver, pools, startup, unlike, weights
+from strata_jax.placement import pools, startup, unlike, weights
 from strata_jax.placement.devices import choose_devices
 from strata_jax.placement.layout import lay_out, read_weights
 from tests import tiny
@@ -281,26 +283,14 @@ def caching(monkeypatch):
 MIXED = Card(0), Card(1, "NVIDIA GeForce RTX 3090", "8.6"), Card(2, "Tesla P40"), Card(3)
 
 
-@pytest.mark.parametrize(
-    ("version", "keys"),
-    [
-        ((0, 11, 2), {"devices": "0,1"}),
-        ((0, 10, 2), {"devices": "[1]", "kernels": "xla"}),
-        ((0, 10, 2), {"devices": "0,2"}),
-    ],
-)
-def test_unlike_cards_share_no_compiled_programs(plan_on, caching, monkeypatch, version, keys):
-    monkeypatch.setattr(jax, "__version_info__", version)
+@pytest.mark.parametrize("devices", ["0,1", "[1]", "0,2"])
+def test_unlike_cards_do_not_share_jaxs_cache(plan_on, caching, devices):
     assert plan_on(*MIXED, devices="0,3")[1] == "" and caching()
-    assert "programs are not kept" in plan_on(*MIXED, **keys)[1] and not caching()
+    assert plan_on(*MIXED, devices=devices)[1] == "" and not caching()
+    assert compile_cache.is_wanted()  # ours tells the cards apart
 
 
 def test_unlike_cards_that_cannot_work_are_refused(plan_on, caching, monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(
-        StrataError, match=r"RTX 3090\) is unlike .* jax 0.11.2 or later, or .*CUDA_VISIBLE_DEVICES"
-    ):
-        plan_on(*MIXED, devices="[1]")
     with pytest.raises(StrataError, match="one kind, not Tesla P4 and Tesla P40"):
         plan_on(*MIXED, devices="0,2", expert_shards=2)
     monkeypatch.setattr(unlike, "_computes", lambda _: False)
@@ -314,10 +304,16 @@ def test_the_trial_program_notices_a_card_that_cannot_run_it(monkeypatch):
     assert not unlike._computes(jax.devices()[1])
 
 
-def test_versions_that_fail_on_cards_cannot_be_installed():
+def test_only_the_extra_for_old_cards_caps_jax():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    lines = setup["options"]["install_requires"] + setup["options.extras_require"]["pascal"]
-    allowed = {r.name: r.specifier for r in map(Requirement, filter(None, lines.splitlines())) if r.specifier}
-    assert list(allowed["jax"].filter(["0.10.2", "0.11.0", "0.11.1", "0.11.2"])) == ["0.10.2", "0.11.2"]
-    assert list(allowed["nvidia-cudnn-cu12"].filter(["9.10.2.21", "9.11.0.98"])) == ["9.10.2.21"]
+
+    def allowed(lines, name, versions):
+        (requirement,) = (r for r in map(Requirement, filter(None, lines.splitlines())) if r.name == name)
+        return list(requirement.specifier.filter(versions))
+
+    versions, pascal = ["0.10.2", "0.12.1", "0.12.2", "1.0"], setup["options.extras_require"]["pascal"]
+    assert allowed(setup["options"]["install_requires"], "jax", versions) == versions
+    assert allowed(pascal, "jax", versions) == ["0.10.2", ".".join(map(str, backend.NEWEST_JAX_FOR_CUDA_12))]
+    assert allowed(pascal, "nvidia-cudnn-cu12", ["9.10.2.21", "9.11.0.98"]) == ["9.10.2.21"]
+    assert allowed(pascal, "nvidia-cuda-nvrtc-cu12", ["12.8.93", "12.9.86"]) == ["12.9.86"]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import os
 import re
 
@@ -10,18 +9,20 @@ import jax
 import numpy as np
 import pytest
 
-from bench import gpu_instructions, gpu_programs
-from bench.compile_only import assemble, compile_for, in_planes
+from bench import gpu_instructions, gpu_programs, stand_in_cards
+from bench.compile_only import assemble, can_compile_for, compile_for, cuda_version, disassemble, in_planes
 from bench.gpu_check import VARIANTS, every_spec
 from bench.synthetic import files, flash_next, stand_ins
 from bench.synthetic.matrices import hollow
-from pallas_kernels import cards, ptx
+from pallas_kernels.backend import card as on_card
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.launch import Tuning
 from strata_jax import Config
 from strata_jax.base import jax_settings
+from strata_jax.base.card_cache import CardCache
 from strata_jax.models.needs import needs_of
-from strata_jax.ops import choice
+from strata_jax.ops import choice, self_check
+from strata_jax.ops.kernels import Needs
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import RouterSpec
@@ -32,14 +33,22 @@ from tests.jax_config import for_the_process
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the CUDA 12 plugin"),
+    pytest.mark.skipif(not cuda_version(), reason="needs JAX's CUDA plugin"),
     pytest.mark.filterwarnings("error::DeprecationWarning"),
 ]
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
+OLDEST = 61 if can_compile_for(61) else 75
 # These decode in so few instructions that the products of three more rows outweigh them.
 FOUR_ROWS_OVER_ONE = {"Q4_0": 1.7, "Q8_0": 2.4, "BF16": 2.2}
+
+
+@pytest.fixture(autouse=True)
+def cuda_has_the_card(request):
+    card = getattr(request.node, "callspec", None) and request.node.callspec.params.get("card")
+    if card and not can_compile_for(card):
+        pytest.skip("CUDA 13 has dropped this card")
 
 
 def spills(compiled):
@@ -50,8 +59,10 @@ def spills(compiled):
     "name", [newest(name) if name in ("IQ2_XS", "Q4_K") else name for name in gpu_instructions.TYPES]
 )
 def test_instructions_for_each_weight(name):
-    dense, experts, _, spilled = gpu_instructions.count(FORMATS[name])
-    assert 0.25 < experts <= 4.5 and dense[1] <= 4.5 and not spilled
+    dense, experts, registers, spilled = gpu_instructions.count(FORMATS[name])
+    assert 0.25 < experts <= 4.2 and dense[1] <= 4.2 and registers <= 128 and not spilled
+    for_32_products, usage = gpu_instructions.prefill(FORMATS[name])
+    assert 32 < for_32_products <= 400 and not usage.spilled
     assert 1 < dense[4] / dense[1] <= FOUR_ROWS_OVER_ONE.get(name, 1.6)
 
 
@@ -65,74 +76,67 @@ def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
 
     suffix = format.name.lower()
     assert products(86, 64) == [f"matvec_{suffix}" if suffix == "f32" else f"matmul_{suffix}"]
-    assert products(61, 1) == [f"matvec_{suffix}"]
+    assert products(OLDEST, 1) == [f"matvec_{suffix}"]
 
 
 @pytest.mark.parametrize(
     ("card", "specs"),
     [
-        newest(61, every_spec(64, 64)),
-        (120, every_spec(64, 64)),
+        (61, every_spec(64, 64)),
+        newest(120, every_spec(64, 64)),
         exhaustive(61, VARIANTS),
         exhaustive(86, VARIANTS),
     ],
     ids=["61", "120", "61-variants", "86-variants"],
 )
 def test_the_start_up_checks_compile(card, specs):
-    """For sm_61, ptxas also accepts each kernel. They have other shapes than Flash-Next's."""
-    kernels, weights = choice.pallas_kernels(card), [hollow(FORMATS["IQ4_NL"], (1, 32))]
-    needs = choice.Needs(weights=weights, kv="int8", specs=specs)
-    cases = [case for suite in choice.suites_for(kernels, needs).values() for case in suite()]
+    """ptxas accepts each kernel. They have other shapes than Flash-Next's."""
+    kernels, weights = choice.pallas_kernels(card), [hollow(FORMATS["IQ4_NL"], (1, 1, 32))]
+    needs = Needs(weights=weights, kv="int8", specs=specs)
+    cases = [case for suite in self_check.suites_for(kernels, needs).values() for case in suite()]
 
     def run(operands):
         return [case.function(kernels, *each) for case, each in zip(cases, operands, strict=True)]
 
-    compiled = compile_for(card, run, [case.operands(kernels) for case in cases], inspect=card == 61)
-    calls = set(re.findall(r'custom_call_target="__gpu\$xla\.gpu\.(\w+)"', compiled.executable.as_text()))
-    assert calls == {"ptx" if card == 61 else "triton"}
-    if card == 61:
-        assert {"attend", "delta_record", "glu_iq4_nl_iq4_nl"} < dict(compiled.kernels).keys()
+    compiled = compile_for(card, run, [case.operands(kernels) for case in cases])
+    assert {"attend", "delta_steps", "glu_iq4_nl_iq4_nl"} < dict(compiled.kernels).keys()
+
+
+def route_ptx(cache, *, bare=True):
+    """As a new process would find it."""
+    jax.clear_caches()
+    on_card._compiled.clear()
+    route = functools.partial(
+        PallasKernels(Tuning(target=on_card.Card(cache))).route, RouterSpec(used=2, scale=1.0)
+    )
+    function = (lambda x, rows: route(x, rows=rows)) if bare else (lambda x, rows: [route(x, rows=rows)])
+    lowered = stand_in_cards.lower(86, function, np.zeros((8, 16), np.float32), Rows.of([]))
+    return re.findall(r'kernel_data = ".*?"', lowered.as_text())
 
 
 @pytest.mark.newest
-def test_ptx_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
-    compiles, compile = [], ptx._compile
-
-    def counted(*args):
-        compiles.append(args[1])
-        return compile(*args)
-
-    monkeypatch.setattr(ptx, "_compile", counted)
-    kernels = PallasKernels(Tuning(ptx=True, ptx_cache=tmp_path))
-
-    def lower(bare):  # from two places, as two programs would
-        jax.clear_caches()
-        route = functools.partial(kernels.route, RouterSpec(used=2, scale=1.0))
-        function = (lambda x, rows: route(x, rows=rows)) if bare else (lambda x, rows: [route(x, rows=rows)])
-        lowered = cards.lower(86, function, np.zeros((8, 16), np.float32), Rows.of([]))
-        return re.findall(r'kernel_data = ".*?"', lowered.as_text())
-
-    first = lower(bare=True)
-    assert ".target sm_61" in first[0] and lower(bare=False) == first and compiles == ["route"]
+def test_a_kernel_is_traced_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    traced, cache, translate = [], CardCache(tmp_path), on_card.translate
+    monkeypatch.setattr(
+        on_card, "translate", lambda call, shapes: traced.append(call.name) or translate(call, shapes)
+    )
+    first = route_ptx(cache)
+    assert ".target sm_80" in first[0] and route_ptx(cache, bare=False) == first and traced == ["route"]
     (file,) = tmp_path.iterdir()
-    file.write_text(file.read_text()[:100])
-    assert lower(bare=True) == lower(bare=True) == first and compiles == ["route"] * 2
-    file.write_text(file.read_text().replace("add.", "sub."))
-    assert lower(bare=True) == lower(bare=True) == first and compiles == ["route"] * 3
+    whole = file.read_bytes()
+    for count, damaged in enumerate([whole[:100], whole[:200] + b"????" + whole[204:]], 2):
+        file.write_bytes(damaged)
+        assert route_ptx(cache) == route_ptx(cache) == first and traced == ["route"] * count
 
 
 @pytest.mark.newest
-def test_ptx_is_the_same_under_the_hosts_settings(tmp_path, monkeypatch):
-    def lower(cache):
-        monkeypatch.setenv("STRATA_JAX_CACHE", str(cache))
-        route = functools.partial(choice.pallas_kernels(61).route, RouterSpec(used=2, scale=1.0))
-        with jax_settings.pinned():
-            cards.lower(61, lambda x, rows: route(x, rows=rows), np.zeros((8, 16), np.float32), Rows.of([]))
-        return [file.name for file in (cache / "ptx").iterdir()]  # digests of Triton's IR
-
-    want = lower(tmp_path / "plain")
-    with for_the_process({"jax_enable_x64": True, "jax_numpy_dtype_promotion": "strict"}):
-        assert want and lower(tmp_path / "guest") == want
+def test_ptx_is_the_same_under_the_hosts_settings():
+    want = route_ptx(None)
+    with (
+        for_the_process({"jax_enable_x64": True, "jax_numpy_dtype_promotion": "strict"}),
+        jax_settings.pinned(),
+    ):
+        assert want and route_ptx(None) == want
 
 
 @pytest.fixture(scope="module")
@@ -146,17 +150,39 @@ def p4x3():
     return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
 
-@pytest.mark.parametrize(("card", "most"), [newest(86, 28), newest(61, 32), exhaustive(90, 28)])
+# Instructions in the inner loops on sm_86, when Triton compiled these kernels.
+TRITON_LOOPS = {
+    "attend": 1055,
+    "merge_spans": 297,
+    "score_blocks": 411,
+    "choose_blocks": 221,
+    "delta_record": 336,
+    "delta_steps": 365,
+    "gated_mean_bf16": 498,
+    "round_rows": 117,
+    "route": 153,
+    "store_rows": 287,
+}
+
+
+@pytest.mark.parametrize(
+    ("card", "most"), [newest(86, 28), (61, 32), exhaustive(75, 32), exhaustive(90, 28), exhaustive(120, 28)]
+)
 def test_a_window_of_flash_next(p4x3, card, most):
-    """Of the last stage, which has the fewest layers and the head. sm_75 gets sm_61's kernels."""
+    """Of the last stage, which has the fewest layers and the head."""
     model, config, plan = p4x3
     stage = plan.stages[-1]
     compiled = gpu_programs.compile_stage(card, model, config, stage, prefill=False)
     assert 20 < gpu_programs.launches(compiled).total / len(stage.layers) <= most
     assert not gpu_programs.waits(compiled) and not spills(compiled) and "attend" in dict(compiled.kernels)
     assert not gpu_programs.float_copies(compiled, model.part(stage.layers))
-    assert bool(compiled.retargeted) == (card == 61)
-    assert not any(usage.spilled for text in compiled.retargeted for usage in assemble(text, 75).values())
+    if card == 61:  # sm_75 gets the same PTX
+        assert not any(usage.spilled for text in compiled.pallas_ptx for usage in assemble(text, 75).values())
+    if card == 86:
+        for name, length in TRITON_LOOPS.items():
+            assert gpu_instructions.longest_loop(disassemble(dict(compiled.kernels)[name])) <= 1.1 * length, (
+                name
+            )
 
 
 def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3):
@@ -226,7 +252,7 @@ def stage(model):
 
 
 def test_a_resident_window_is_one_graph_with_no_host_call(stage):
-    run, _ = stage("qwen35moe", 61)
+    run, _ = stage("qwen35moe", OLDEST)
     compiled = run(prefill=False)
     launches = gpu_programs.launches(compiled)
     assert (launches.graphs, launches.outside) == (1, 0)
@@ -244,7 +270,7 @@ def test_host_experts_start_before_the_kernel_and_finish_after_it(stage):
 
 
 def test_the_xla_fallback_has_loops_and_stays_within_the_plan(stage):
-    run, plan = stage("qwen3moe", 61, expert_cache=8, prefill_chunk=256, kernels="xla")
+    run, plan = stage("qwen3moe", OLDEST, expert_cache=8, prefill_chunk=256, kernels="xla")
     window = run(prefill=False)
     assert gpu_programs.waits(window) and gpu_programs.memory([window, run(prefill=True)]) <= plan.total
 

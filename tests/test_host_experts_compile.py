@@ -1,12 +1,11 @@
 """What XLA's real GPU compiler makes of the two calls round a layer's experts."""
 
-import importlib.util
 import re
 
 import numpy as np
 import pytest
 
-from bench.compile_only import compile_for
+from bench.compile_only import compile_for, cuda_version
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import WINDOW, Rows
@@ -15,9 +14,9 @@ from tests.expert_layer import CHUNK, USED, WIDTH, Layer
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.newest,
-    pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the CUDA 12 plugin"),
+    pytest.mark.skipif(not cuda_version(), reason="needs JAX's CUDA plugin"),
 ]
-LETTERS = {"strata_experts_start": "(", "strata_experts_finish": ")", "__gpu$xla.gpu.triton": "k"}
+LETTERS = {"strata_experts_start": "(", "strata_experts_finish": ")", "__gpu$xla.gpu.ptx": "k"}
 
 
 def steps(experts, width):

@@ -1,44 +1,31 @@
-"""The Pallas kernels in the interpreter. `test_gpu_compile.py` gives them to the real compiler."""
+"""The Pallas kernels in the interpreter. `test_generated.py` runs them as C++, and `test_emulated.py` as PTX."""
 
-import contextlib
-import dataclasses
 import functools
-import types
 
 import jax
 import numpy as np
 import pytest
 
-from bench.gpu_programs import grids
-from pallas_kernels import layouts, products
+from pallas_kernels import layouts
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
-from strata_jax import StrataError
-from strata_jax.base.notes import Notes
 from strata_jax.ops import checks, choice, mixer_checks, product_checks, step_checks
-from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import GLU
-from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.random_operands import exact_rows, normal, random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
-from strata_jax.ops.specs import AttentionSpec, DeltaSpec, GateSpec, IndexerSpec, RouterSpec
+from strata_jax.ops.specs import AttentionSpec, DeltaSpec, IndexerSpec
 from tests import tiny
 from tests.comparisons import window_logits
 from tests.conftest import DATA, scripted
 from tests.exactness import Replay
+from tests.launches import launches
 from tests.rare_specs import ATTENTIONS, BALANCED, CLAMPED
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 KERNELS, PTX = (choice.pallas_kernels(None, ptx=ptx) for ptx in (False, True))
 F16_STEP = 2.0**-10
-
-
-def launches(case, kernels=KERNELS):
-    """The run that follows reuses this trace."""
-    traced = jax.jit(case.function, static_argnums=0).trace(kernels, *case.operands(kernels))
-    return [name for name, _ in grids(traced.jaxpr)]
 
 
 def kinds(case, kernels=KERNELS):
@@ -61,7 +48,7 @@ def test_every_type_is_decoded_from_its_planes(name):
     x, floats = exact_rows(rng, 1, weight.shape[1]), np.asarray(product_checks.dequantize(weight))
     case = checks.Case(dense, (x, [weight], window(1, 1)), 1, [x @ floats.T])
     rounding = [] if format.is_float else ["round_rows"]
-    assert launches(case) == [*rounding, f"matvec_{name.lower()}"]
+    assert launches(case, KERNELS) == [*rounding, f"matvec_{name.lower()}"]
     assert case.error(KERNELS) < 5e-6
     planes = weight.in_planes()
     assert planes.shape == weight.shape and planes.data.shape == weight.planes_shape
@@ -135,28 +122,13 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
             np.testing.assert_array_equal(got, want[8 - count :])
 
 
-def test_the_rows_give_the_same_unrolled_as_on_a_card(monkeypatch):
-    for_each_live, calls = products._for_each_live, []
-
-    def unrolled(*args, unroll):
-        calls.append(unroll)
-        return for_each_live(*args, unroll=True)
-
-    monkeypatch.setattr(products, "_for_each_live", unrolled)
-    rng = np.random.default_rng(0)
-    weight = random_weights(rng, FORMATS["Q8_0"], 5, 32)  # a shape that no other test has traced
-    x = exact_rows(rng, 8, 32)
-    cases = [checks.Case(dense, (x, [weight], window(count)), count) for count in (1, 5, 8)]
-    assert checks.worst_error(KERNELS, cases) < 5e-6 and calls
-
-
 def test_a_row_past_the_page_table_is_dropped():
     cache, x = KVCache(*[CachedRows.zeros((2, 1, 4, 32), "int8")] * 2), np.ones((8, 1, 32), np.float32)
     x[1] = 5
     rows = Rows.of([Run(3, 2, 3)], pages=np.int32([[1]]))
     spec = AttentionSpec(width=32)
     case = checks.Case(lambda kernels, *args: kernels.enter(spec, *args), (cache, x, x, rows), 2)
-    assert launches(case) == ["store_rows"] and case.error(KERNELS) == 0
+    assert launches(case, KERNELS) == ["store_rows"] and case.error(KERNELS) == 0
     assert np.count_nonzero(case.run(KERNELS).keys.scales) == 1
 
 
@@ -218,7 +190,7 @@ def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
         return checks.Case(attend, (q, cache, rows, None), 2)
 
     scrambled = case(rng.permutation(48))
-    assert "attend" in launches(scrambled) and scrambled.error(KERNELS) < 5e-6
+    assert "attend" in launches(scrambled, KERNELS) and scrambled.error(KERNELS) < 5e-6
     np.testing.assert_array_equal(scrambled.run(KERNELS), case(np.arange(48)).run(KERNELS))
 
 
@@ -231,14 +203,17 @@ def test_blocks_are_chosen_as_the_reference_chooses_them():
     rows = Rows.of([Run(4700, 1, 0, 0), Run(4000, 1, 0, 1), Run(45, 1, 0, 1)], 4, pages=pages)
     spec = IndexerSpec(width=16, block=4, budget=100)
     case = checks.Case(lambda kernels, *args: kernels.select_blocks(spec, *args), (q, keys, rows), 3)
-    assert launches(case) == ["score_blocks", "choose_blocks"] and case.error(KERNELS) == 0
+    assert launches(case, KERNELS) == ["score_blocks", "choose_blocks"] and case.error(KERNELS) == 0
 
 
 @pytest.mark.newest
 def test_delta_rule():
     steps = next(mixer_checks.delta_cases(DeltaSpec(width=64, grouped=True)))
     window = next(step_checks.delta_window_cases(DeltaSpec(width=32)))
-    assert (launches(steps), launches(window)) == (["delta_steps"], ["delta_record", "delta_steps"])
+    assert (launches(steps, KERNELS), launches(window, KERNELS)) == (
+        ["delta_steps"],
+        ["delta_record", "delta_steps"],
+    )
     assert checks.worst_error(KERNELS, [steps, window]) < 5e-6
 
 
@@ -255,7 +230,7 @@ def test_delta_rule():
 )
 def test_fused_steps(cases, kernel, tolerance):
     for case in cases():
-        assert kernel in launches(case) and case.error(KERNELS) < tolerance
+        assert kernel in launches(case, KERNELS) and case.error(KERNELS) < tolerance
 
 
 def test_a_nan_survives_the_rounding():
@@ -296,65 +271,3 @@ def test_a_quantized_hybrid_is_as_close_as_native_and_the_same_with_drafts(load)
 def test_each_family_gives_llama_cpps_logits_in_windows(load, name, kernels):
     got = window_logits(load(name, kernels=kernels, kv="f32", draft="none"))
     np.testing.assert_allclose(got, np.load(DATA / "logits.npz")[name][19:59], atol=5e-4)
-
-
-@dataclasses.dataclass(frozen=True)
-class Faulty(PallasKernels):
-    """XLA, but for its faults."""
-
-    def dense(self, x, weights, rows):
-        if weights[0].format.name == "F16":
-            raise RuntimeError("ptxas exited\nwith more lines")
-        factor = 1.1 if weights[0].format.name == "BF16" else 1
-        return [y * factor for y in Kernels().dense(x, weights, rows)]
-
-    def route(self, spec, logits, *args):
-        return Kernels().route(spec, -logits, *args)
-
-    experts, gated_dense = Kernels.experts, Kernels.gated_dense
-
-    def mix_streams(self, *args):
-        return Kernels().mix_streams(*args)
-
-
-def test_a_kernel_that_fails_its_start_up_check_is_turned_off():
-    weights = [tiny.random_blocks(name) for name in ("F16", "BF16", "F32")]
-    specs = [RouterSpec(used=2, scale=1.0), GateSpec(width=64)]
-    needs, notes = choice.Needs(weights=weights, kv="int8", specs=specs), Notes(False)
-    kernels = PallasKernels(KERNELS.tuning, choice.self_check(Faulty(KERNELS.tuning), needs, notes).failed)
-    assert kernels.failed == {"BF16", "F16", "routing"}
-    assert "relative error 0.1" in notes.lines[0] and "(ptxas exited)" in notes.lines[1]
-    assert [bool(weight.planes_of) for weight in kernels.arrange(weights)] == [False, False, True]
-    assert not any(weight.planes_of for weight in kernels.arrange(GLU(*weights)))
-    assert not launches(next(step_checks.routing_cases()), kernels)
-    mixed = checks.Case(dense, (np.ones((1, 512), np.float32), weights, window(1, 1)), 1)
-    assert launches(mixed, kernels) == ["matvec_f32"] and mixed.error(kernels) < 5e-6
-
-
-@pytest.mark.parametrize(
-    ("capability", "asked", "name"),
-    [
-        ("6.0", "auto", "xla"),
-        ("6.1", "auto", "ptx"),
-        ("7.5", "pallas", "ptx"),
-        ("8.0", "auto", "pallas"),
-        ("12.0", "auto", "pallas"),
-        ("9.0", "ptx", "ptx"),
-    ],
-)
-def test_each_card_gets_its_kernels_after_a_check(monkeypatch, capability, asked, name):
-    card = types.SimpleNamespace(platform="gpu", device_kind="Some card", compute_capability=capability)
-    needs, notes = choice.Needs(weights=[], kv="int8", specs=[]), Notes(False)
-    checked = []
-
-    def self_check(kernels, *_):
-        checked.append(kernels.name)
-        return kernels
-
-    monkeypatch.setattr(jax, "default_device", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(choice, "self_check", self_check)
-    assert choice.choose(asked, card, None, needs, notes).name == name
-    assert checked == ([] if name == "xla" else [name])
-    assert ("Some card runs on XLA" in "".join(notes.lines)) == (name == "xla")
-    with pytest.raises(StrataError, match="runs on the CPU"):
-        choice.choose("native", card, None, needs, notes)

@@ -112,6 +112,10 @@ def _select_n(kernel: Kernel, out: Any, which: Value, *cases: Value) -> Value:
     )
 
 
+def _clamp(kernel: Kernel, out: Any, low: Value, x: Value, high: Value) -> Value:
+    return arithmetic("min", kernel, out, arithmetic("max", kernel, out, x, low), high)
+
+
 def _conversion(old: Any, new: Any) -> str:
     signed = "(int){}" if np.issubdtype(old, np.signedinteger) else "{}"
     number = "from_half({})" if old == np.float16 else signed
@@ -204,6 +208,7 @@ def _unstack(kernel: Kernel, out: Any, x: Value, axis: int) -> list[Value]:
 
 RULES: dict[str, Callable[..., Any]] = {
     "select_n": _select_n,
+    "clamp": _clamp,
     "convert_element_type": _convert_element_type,
     "bitcast_convert_type": _bitcast_convert_type,
     "program_id": _program_id,

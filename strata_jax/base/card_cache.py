@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import tempfile
 import time
 import zlib
 from collections.abc import Callable
@@ -24,7 +25,6 @@ from pallas_kernels.fingerprint import fingerprint
 from strata_jax.base import compile_cache, driver
 from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import cache_folder
-from strata_jax.base.writing import staged
 
 _PACKAGES = (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent)
 _LIBRARIES = ("jax", "jaxlib", "gguf")  # the last has the codebooks
@@ -44,8 +44,14 @@ class CardCache:
         return None
 
     def put(self, key: str, value: bytes) -> None:
-        with compile_cache.telling_of_failure(), staged(self.folder / key) as partial:
-            partial.write_bytes(zlib.compress(value, level=1))
+        """With no lock, since all writers of a key write the same."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(suffix=".partial", dir=self.folder) as room:
+                Path(room, key).write_bytes(zlib.compress(value, level=1))
+                Path(room, key).replace(self.folder / key)
+        except OSError as error:
+            compile_cache.cannot_write(self.folder, error)
 
 
 @functools.cache

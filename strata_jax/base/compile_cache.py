@@ -8,7 +8,6 @@ supported JAX.
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -35,17 +34,8 @@ def _tell_once(cause: str) -> None:
             say(one_line(f"compiled programs are not kept for the next start: {cause}"))
 
 
-def _cannot_write(folder: Path, error: OSError) -> None:
+def cannot_write(folder: Path, error: OSError) -> None:
     _tell_once(f"cannot write {folder} ({error.strerror or error}); set {CACHE_VARIABLE} to another folder")
-
-
-@contextlib.contextmanager
-def telling_of_failure() -> Iterator[None]:
-    """For a write into another cache of ours."""
-    try:
-        yield
-    except StrataError as error:
-        _tell_once(f"{error}; set {CACHE_VARIABLE} to another folder")
 
 
 class _HealingCache(CacheInterface):
@@ -73,7 +63,7 @@ class _HealingCache(CacheInterface):
             self._entries.put(key, value)
         except OSError as error:
             self._remove(key)
-            _cannot_write(self._path, error)
+            cannot_write(self._path, error)
 
     def _remove(self, key: str) -> None:
         with contextlib.suppress(OSError):
@@ -101,7 +91,7 @@ def use_our_folder() -> None:
         except StrataError as error:
             _tell_once(str(error))
         except OSError as error:
-            _cannot_write(folder, error)
+            cannot_write(folder, error)
         else:
             _our_folder = str(folder)
             jax.config.update(_FOLDER, _our_folder)

@@ -38,12 +38,8 @@ from strata_jax.ops.specs import (
     StreamsSpec,
 )
 
-_LEAST_TILE = 16  # the shortest side that the tensor cores take
+_NARROWEST = 16  # head
 _STREAMS = (1, 2, 4)  # that `matvec.gated_mean` takes
-
-
-def _is_tile(size: int, least: int) -> bool:
-    return size >= least and size & (size - 1) == 0
 
 
 def _norm(norm: Normalizer | None) -> rowwise.Norm | None:
@@ -65,11 +61,9 @@ class PallasKernels(PallasProducts):
             return False
         match spec:
             case AttentionSpec():
-                return _is_tile(spec.width, _LEAST_TILE) and _is_tile(spec.value_width, _LEAST_TILE)
-            case IndexerSpec() | RotationSpec() | DeltaSpec():
-                return _is_tile(spec.width, _LEAST_TILE)
-            case GateSpec():
-                return _is_tile(spec.width, RUN)
+                return spec.width % attention.GRAIN == spec.latent % attention.GRAIN == 0
+            case IndexerSpec() | RotationSpec() | DeltaSpec() | GateSpec():
+                return spec.width >= _NARROWEST and spec.width.bit_count() == 1
             case PoolSpec():
                 return spec.size < MAX_ELEMENTS
             case StreamsSpec():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pallas_kernels.backend import nvrtc
+from pallas_kernels.fingerprint import fingerprint
 from strata_jax.base.card_cache import card_key, measured_once
 from strata_jax.base.notes import progress
 from strata_jax.ops import checks, mixer_checks, product_checks, step_checks
@@ -45,8 +46,8 @@ def _suites_of(spec: Spec, kv: str) -> list[Suite]:
             return [lambda: step_checks.rotation_cases(width)]
         case DeltaSpec():
             return [lambda: mixer_checks.delta_cases(spec), lambda: step_checks.delta_window_cases(spec)]
-        case GateSpec():
-            return [step_checks.gating_cases]
+        case GateSpec(width=width):
+            return [lambda: step_checks.gating_cases(width)]
         case RouterSpec():
             return [step_checks.routing_cases]
         case BalancedRouterSpec():
@@ -72,11 +73,11 @@ def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
         weight.format.name: functools.partial(products, weight.format, experts=weight.format in in_stacks)
         for weight in needs.weights
     }
-    parts: dict[str, list[Suite]] = {}
+    parts: dict[str, dict[str, Suite]] = {}
     for spec in filter(kernels.supports, needs.specs):
-        own = parts.setdefault(spec.operation, [])
-        own += [suite for suite in _suites_of(spec, needs.kv) if suite not in own]
-    return suites | {name: functools.partial(_joined, own) for name, own in parts.items() if own}
+        for suite in _suites_of(spec, needs.kv):  # several specs may ask for the same
+            parts.setdefault(spec.operation, {})[fingerprint(suite)] = suite
+    return suites | {name: functools.partial(_joined, list(own.values())) for name, own in parts.items()}
 
 
 def failures(kernels: "PallasKernels", needs: Needs, device: Any) -> dict[str, str]:

@@ -66,7 +66,7 @@ def balanced_routing_cases(spec: BalancedRouterSpec) -> Iterator[Case]:
 
 def gating_cases(width: int = 64) -> Iterator[Case]:
     rng = np.random.default_rng(0)
-    matrix = random_weights(rng, FORMATS["Q4_0"], 96, 3 * width)
+    matrix = random_weights(rng, FORMATS["Q4_0"], 96, 6 * width)
 
     def run(kernels: Kernels, x: Any, gate: Any, matrix: Any, weight: Any, rows: Rows) -> Any:
         norm = None if weight is None else _Norm(weight)
@@ -77,8 +77,8 @@ def gating_cases(width: int = 64) -> Iterator[Case]:
         return rng.uniform(0.7, 1.3, shape).astype(np.float32)
 
     for weight in (even(width), None):
-        x = 3 * even(WINDOW, 3, width) * np.sign(normal(rng, WINDOW, 3, width))
-        yield Case(run, (x, even(WINDOW, 3, width), matrix, weight, _ROWS), _LIVE)
+        x = 3 * even(WINDOW, 6, width) * np.sign(normal(rng, WINDOW, 6, width))
+        yield Case(run, (x, even(WINDOW, 6, width), matrix, weight, _ROWS), _LIVE)
 
 
 def stream_cases(name: str = "BF16") -> Iterator[Case]:

@@ -62,7 +62,7 @@ def survey(asked: Config, model: Model, notes: Notes) -> tuple[Config, Sequence[
     devices = hardware.choose_devices(asked, notes)
     config = fit_config(asked, model, len(devices), notes)
     devices = devices[: device_count(config) // config.expert_shards]
-    unlike.admit(devices, notes)
+    unlike.admit(devices)
     return config, devices, _cards(config, devices, notes)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
 from strata_jax.placement.devices import Device
 
 _WAY_OUT = "give each kind of card a process of its own, with CUDA_VISIBLE_DEVICES (docs/configuration.md)"
@@ -23,12 +22,12 @@ def _computes(device: Device) -> bool:
 
 
 def _stop_caching() -> None:
-    """The cache's key describes the first card, whichever card the program is for."""
+    """JAX's keys describe the first card, whichever card a program is for. Ours do not, so stages are still kept."""
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()  # or JAX would go by what it had read before
 
 
-def admit(stages: Sequence[Sequence[Device]], notes: Notes) -> None:
+def admit(stages: Sequence[Sequence[Device]]) -> None:
     """Prepare for the cards that are unlike this process's first, or refuse them. Call it before any compile."""
     for stage in stages:
         if len(kinds := sorted({device.device_kind for device in stage})) > 1:
@@ -46,4 +45,3 @@ def admit(stages: Sequence[Sequence[Device]], notes: Notes) -> None:
         _stop_caching()
         if not _computes(device):
             raise StrataError(f"{pair}, and XLA's programs fail on it; {_WAY_OUT}")
-        notes.mention(f"{pair}, so compiled programs are not kept for the next start")

@@ -1,0 +1,115 @@
+"""The product's kernels as the back end's C++, run on the CPU against the reference."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from bench.gpu_check import VARIANTS, every_spec
+from pallas_kernels.formats import FORMATS
+from strata_jax.ops import checks, mixer_checks, product_checks, self_check
+from strata_jax.ops.kernels import Needs
+from strata_jax.ops.random_operands import exact_rows, first_rows, normal, random_weights
+from strata_jax.ops.specs import AttentionSpec, GateSpec, RouterSpec
+from tests import generated
+from tests.conftest import EXHAUSTIVE
+from tests.rare_specs import BALANCED
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+NEW, OLD = (generated.kernels(tensor_cores=each) for each in (True, False))
+EXACT, F16_STEP, INT8_STEP = 5e-6, 2.0**-10, 1 / 127
+# What the kernels of each start-up check are called.
+LAUNCHED = {
+    "attention": {"attend", "merge_spans", "store_rows"},
+    "rotation": {"norm_and_rotate"},
+    "delta net": {"delta_record", "delta_steps"},
+    "gating": {"gate_and_round"},
+    "routing": {"route"},
+    "stream mixing": {"gated_mean_bf16"},
+    "product by head": {"matvec_q8_0"},
+    "activation": {"glu_f16_f16"},
+}
+ON_TENSOR_CORES = {"attention": 4 * F16_STEP, "product by head": F16_STEP, "activation": 2 * F16_STEP}
+
+
+def param(*values, marks=pytest.mark.newest):
+    ids = (each.name if each in (NEW, OLD) else str(each) for each in values)
+    return pytest.param(*values, marks=marks, id="-".join(ids))
+
+
+@pytest.fixture(autouse=True)
+def nothing_ran():
+    generated.ran.clear()
+
+
+def products(name, kernels):
+    if (name, kernels) in [("IQ3_XXS", NEW), ("Q4_K", OLD), ("BF16", NEW)]:
+        return param(name, kernels)
+    return param(name, kernels, marks=EXHAUSTIVE)
+
+
+@pytest.mark.parametrize(("name", "kernels"), [products(name, k) for name in FORMATS for k in (NEW, OLD)])
+def test_dense_products_and_experts(name, kernels):
+    window, chunk = product_checks.linear_cases(FORMATS[name], 1280, [44], kernels.rounds_to_int8)
+    assert window.error(kernels) < EXACT
+    assert {f"matvec_{name}".lower(), f"glu_{name}_{name}".lower()} <= set(generated.ran)
+    on_tensor_cores = kernels is NEW and name != "F32"
+    assert chunk.error(kernels) < (F16_STEP if on_tensor_cores else EXACT)
+    assert (f"matmul_{name.lower()}" in generated.ran) == on_tensor_cores
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_type_is_decoded(name):
+    rng, format = np.random.default_rng(0), FORMATS[name]
+    weight = random_weights(rng, format, 43, 3 * max(format.block_size, 32))
+    x = exact_rows(rng, 1, weight.shape[1])
+    want = [x @ np.asarray(product_checks.dequantize(weight)).T]
+    case = checks.Case(lambda kernels, *args: kernels.dense(*args), (x, [weight], first_rows(1, 1)), 1, want)
+    assert case.error(OLD) < EXACT and generated.ran[-1] == f"matvec_{name.lower()}"
+
+
+SMALL = every_spec(64, 32)
+ODD = [AttentionSpec(width=32, latent=96), GateSpec(width=16)]  # a head is padded; two heads share a run
+REAL = [*every_spec(256, 128), *VARIANTS, *BALANCED, AttentionSpec(width=80)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "kernels"),
+    [
+        *(param(spec, OLD) for spec in SMALL + ODD),
+        param(SMALL[0], NEW),
+        *(param(spec, kernels, marks=EXHAUSTIVE) for spec in REAL + ODD for kernels in (NEW, OLD)),
+    ],
+)
+def test_each_start_up_check(spec, kernels):
+    ((name, suite),) = self_check.suites_for(kernels, Needs(weights=[], kv="int8", specs=[spec])).items()
+    tolerance = (
+        INT8_STEP if name == "gating" else ON_TENSOR_CORES.get(name, EXACT) if kernels is NEW else EXACT
+    )
+    assert checks.worst_error(kernels, suite()) < tolerance
+    assert LAUNCHED[name] <= set(generated.ran)
+    if name == "attention" and not (spec.window or spec.latent):
+        assert {"score_blocks", "choose_blocks"} <= set(generated.ran)
+
+
+@pytest.mark.parametrize("kv", [param(kv, marks=EXHAUSTIVE) for kv in ("f16", "f32")])
+def test_attention_over_floats(kv):
+    cases = list(mixer_checks.attention_cases(AttentionSpec(width=48), kv))
+    assert (
+        checks.worst_error(OLD, cases) < EXACT
+        and checks.worst_error(NEW, cases) < ON_TENSOR_CORES["attention"]
+    )
+
+
+def test_a_nan_is_not_hidden_by_a_maximum():
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 1, 96), random_weights(rng, FORMATS["Q8_0"], 43, 96)
+    x[0, 40] = np.nan
+    run = functools.partial(checks.Case, live=1)
+    product = run(lambda kernels, *args: kernels.dense(*args), (x, [weight], first_rows(1, 1)))
+    routing = run(
+        lambda kernels, *args: kernels.route(RouterSpec(used=2, scale=1.0), *args), (x, first_rows(1, 1))
+    )
+    assert np.isnan(product.run(OLD)).all() and np.isnan(routing.run(OLD).weights).all()
+    assert generated.ran == ["round_rows", "matvec_q8_0", "route"]
