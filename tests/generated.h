@@ -79,7 +79,9 @@ static void* checked(const void* ref, const void* at, size_t bytes) {
 
 INLINE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 INLINE unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-INLINE int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x < -0x1p31f ? 0x80000000 : (int)x; }
+INLINE int __float2int_rz(float x) {
+  return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x < -0x1p31f ? 0x80000000 : (int)x;
+}
 INLINE float from_half(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
 INLINE unsigned to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
 INLINE unsigned pair(unsigned short low, unsigned short high) { return low | (unsigned)high << 16; }

@@ -1,6 +1,7 @@
 // What every generated kernel starts with. NVRTC has CUDA's own functions built in.
 
-template <int N> struct alignas(4 * N) Words {
+template <int N>
+struct alignas(4 * N) Words {
   unsigned word[N];
 };
 
@@ -54,7 +55,8 @@ INLINE unsigned kept(unsigned x) {
 
 #define MMA(name, shape, type)                                                                               \
   INLINE void name(float* c, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) { \
-    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                                      \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                              \
+        ".f32 "                                                                                              \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                     \
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));                                             \
@@ -65,19 +67,22 @@ MMA(mma_tf32, "m16n8k8", "tf32")
 
 // As in XLA, a NaN wins. From sm_80 on, that is one instruction.
 #if __CUDA_ARCH__ >= 800
-#define EXTREME(name, which)                                     \
-  INLINE float name(float a, float b) {                          \
-    asm(#which ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));       \
-    return a;                                                    \
+#define EXTREME(name, which)                               \
+  INLINE float name(float a, float b) {                    \
+    asm(#which ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); \
+    return a;                                              \
   }
 #else
-#define EXTREME(name, which) \
-  INLINE float name(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffff) : f##which##f(a, b); }
+#define EXTREME(name, which)                                                   \
+  INLINE float name(float a, float b) {                                        \
+    return a != a || b != b ? __uint_as_float(0x7fffffff) : f##which##f(a, b); \
+  }
 #endif
 EXTREME(maximum, max)
 EXTREME(minimum, min)
 
-// XLA's results where C++ has none. The tests fold away where the second operand is a constant or known to be small.
+// XLA's results where C++ has none. The tests fold away where the second operand is a constant or known to be
+// small.
 INLINE unsigned shift_left(unsigned x, unsigned bits) { return bits < 32 ? x << bits : 0; }
 INLINE unsigned shift_right(int x, unsigned bits) { return x >> (bits < 32 ? bits : 31); }
 INLINE unsigned quotient(int a, int b) { return b == 0 ? -1 : b == -1 ? -(unsigned)a : a / b; }

@@ -94,7 +94,8 @@ def _run(kernel: Kernel, jaxpr: Any, *args: Any) -> list[Value]:
     known = dict(zip(jaxpr.invars, args, strict=True))
 
     def read(atom: Any) -> Any:
-        return kernel.constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+        dtype = atom.aval.dtype
+        return kernel.constant(atom.val, dtype) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
         results = _apply(kernel, equation, list(map(read, equation.invars)))
@@ -207,7 +208,7 @@ _CONTROL: dict[str, Callable[..., list[Value]]] = {
     "while": _while,
     "scan": _scan,
 }
-_RULES = {
+_RULES: dict[str, Callable[..., Any]] = {
     **elementwise.RULES,
     **memory.RULES,
     **collectives.RULES,

@@ -154,7 +154,7 @@ def _stages(
     with progress("placing the weights", len(layout.devices)) as advance:
         for plan, devices in zip(layout.plan.stages, layout.devices, strict=True):
             own = kernels.get(devices[0])
-            stages.append(own and _stage(model, plan, devices, own, native, adapt, notes))
+            stages.append(_stage(model, plan, devices, own, native, adapt, notes) if own else None)
             advance(1)
     return stages
 
