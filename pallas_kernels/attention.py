@@ -86,7 +86,7 @@ class Sight:
         """
         visible, sequence = self.visible(row), self.sequence[row]
         hidden = self.length[row] - visible
-        in_blocks = None if self.chosen is None else self._in_blocks(row)
+        in_blocks = None if self.window or self.chosen is None else self._in_blocks(row)
 
         def position(at: Array) -> Array:
             if in_blocks is None:

@@ -15,7 +15,20 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-_PLAIN = (types.NoneType, bool, int, float, str, bytes, range, np.generic, np.dtype, PurePath)
+_PLAIN = (
+    types.NoneType,
+    types.EllipsisType,
+    slice,
+    bool,
+    int,
+    float,
+    str,
+    bytes,
+    range,
+    np.generic,
+    np.dtype,
+    PurePath,
+)
 
 
 def _content(x: Any) -> Any:
@@ -39,8 +52,9 @@ def _content(x: Any) -> Any:
             return x.axis_names, x.device_ids.tolist()
         case types.FunctionType():
             cells = [cell.cell_contents for cell in x.__closure__ or ()]
-            place = x.__module__, x.__qualname__, list(x.__code__.co_positions())
-            return place, _content([cells, x.__defaults__, x.__kwdefaults__])
+            return _content([x.__module__, x.__code__, cells, x.__defaults__, x.__kwdefaults__])
+        case types.CodeType():
+            return _content([x.co_qualname, x.co_code, x.co_names, x.co_consts])
         case types.MethodType():
             return _content([x.__func__, x.__self__])
         case functools.partial():

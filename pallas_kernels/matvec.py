@@ -123,7 +123,8 @@ def glu(
                 out[output, row] = hidden
 
         def both(share: Share) -> None:
-            passes = [[gate, up]] if gate.unit == up.unit else [[gate], [up]]
+            # One pass loads the rows once. For a single row, that saves less than its registers cost.
+            passes = [[gate, up]] if gate.unit == up.unit and share.size > 1 else [[gate], [up]]
             totals = [accumulate(stacks, row, x, share, tiling) for stacks in passes]
             by_input = [list(itertools.chain(*each)) for each in zip(*totals, strict=True)]
             _each_result(share, functools.partial(store, share.matrix), by_input)

@@ -23,6 +23,7 @@ from pallas_kernels.work import Share
 THREAD_ROWS = 4
 _WARP = 32  # threads
 _FLOAT_WORDS = 4  # that a thread loads in one step, to have enough bytes on their way
+_FLOATS = 8  # of a row in one step, at most: more would spill
 _WARPS = (1, 2, 4, 8)  # with more, a thread could not have 255 registers
 _PROGRAMS = 128  # about one for each multiprocessor of a large card
 
@@ -49,7 +50,7 @@ class Tiling(NamedTuple):
 
 
 def units_in_step(stack: Stack) -> int:
-    return _FLOAT_WORDS if stack.format.is_float else 1
+    return min(_FLOAT_WORDS, _FLOATS // stack.unit) if stack.format.is_float else 1
 
 
 def choose_tiling(

@@ -32,18 +32,20 @@ class Run(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """Each run is twelve words, in the order of `Run`. Neighbouring threads load a pair of neighbouring runs."""
+    """Each run is twelve words, in the order of `Run`. A thread loads up to four at a time, next to its neighbour's."""
 
-    words: Any  # (T, 6, runs, 2)
+    words: Any  # (T, 3, runs, 4)
 
     @classmethod
     def shape(cls, rows: int, width: int) -> Self:
-        return cls(jax.ShapeDtypeStruct((rows, _WORDS // 2, width // RUN, 2), jnp.int32))
+        return cls(jax.ShapeDtypeStruct((rows, _WORDS // 4, width // RUN, 4), jnp.int32))
 
     def read(self, row: Index, run: Int[Array, "lanes 1"]) -> Run:
-        both = lax.broadcasted_iota(jnp.int32, (1, 1, 2), 2)
-        pairs = (self.words[row, pair, run[..., None], both] for pair in range(_WORDS // 2))
-        words = [word for pair in pairs for word in jnp.unstack(pair, axis=-1)]
+        def load(first: int, count: int) -> tuple[Array, ...]:
+            each = first % 4 + lax.broadcasted_iota(jnp.int32, (1, 1, count), 2)
+            return jnp.unstack(self.words[row, first // 4, run[..., None], each], axis=-1)
+
+        words = [*load(0, 4), *load(4, 4), *load(8, 2), *load(10, 2)]  # most types do not need the last two
         scale, total, *halves = (lax.bitcast_convert_type(word, jnp.float32) for word in words[QUADS:])
         return Run(words[:QUADS], scale, total, halves)
 
@@ -56,7 +58,7 @@ class Rounded(NamedTuple):
         at = 0
         for words in [shifted.sum(axis=2), *(lax.bitcast_convert_type(each, jnp.int32) for each in floats)]:
             word = at + lax.iota(jnp.int32, words.shape[1])[None]
-            self.words[row, word >> 1, run[:, None], word & 1] = words
+            self.words[row, word >> 2, run[:, None], word & 3] = words
             at += words.shape[1]
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 import strata_jax
 from pallas_kernels.backend import card
-from strata_jax.ops import choice
+from pallas_kernels.formats import FORMATS
+from strata_jax.ops import choice, product_checks
 from tests import exactness, random_kernels, served
 
 MIXED = "qwen4exp-mixed-00001-of-00002"
@@ -102,7 +103,7 @@ def shards(name="granitemoe-f32"):
 
 
 def swaps(name="qwen3moe-f32"):
-    assert greedy(name, adapt="sync", expert_cache=16).counters.swaps
+    assert greedy(name, adapt="sync", expert_cache=16).counters.expert_swaps
 
 
 def server(name="granitemoe-f32"):
@@ -112,6 +113,13 @@ def server(name="granitemoe-f32"):
         chunks = clients.openai.completions.create(**asked, stream=True)
         assert "".join(chunk.choices[0].text for chunk in chunks) == want.text
     check_ran_on_cards(want)
+
+
+def products(*names):
+    own = choice.pallas_kernels(choice.capability_of(jax.devices()[0]))
+    for name in names:
+        window, chunk = product_checks.linear_cases(FORMATS[name], heights=[44], int8=own.rounds_to_int8)
+        assert window.error(own) < 5e-6 and chunk.error(own) < (2.0**-10 if own.tuning.tensor_cores else 5e-6)
 
 
 def kernels(count="12"):

@@ -121,6 +121,17 @@ def test_the_end_of_the_largest_operand_is_reached(dtype):
     np.testing.assert_array_equal(run(call_of(kernel), table, np.int32([-(2**31) + 43])), X - 128)
 
 
+def test_a_store_waits_for_the_loads_before_it():
+    def reverse(_, out):
+        out[:] = out[255 - lax.iota(jnp.int32, 256)]
+
+    np.testing.assert_array_equal(run(call_of(reverse, aliases={0: 0}), X), X[::-1])
+
+
+def test_a_negative_constant_counts_from_the_end():
+    np.testing.assert_array_equal(run(mapping(lambda x: x[:] + x[-2]), X), X + 254)
+
+
 def test_an_access_out_of_bounds_fails_on_the_cpu():
     with pytest.raises(AssertionError, match="1 accesses that are out of bounds"):
         run(mapping(lambda x: x[lax.iota(jnp.int32, 256) + 1]), X)

@@ -34,7 +34,16 @@ def test_whatever_can_change_a_trace_changes_the_fingerprint():
             *map(
                 scaled, [1, 1.0, True, 2, (1,), [1], np.float32(1), np.ones(2), np.zeros(2), np.zeros((1, 2))]
             ),
-            *(lambda x: x + 1, lambda x: x + 2),
+            *map(
+                eval,
+                [
+                    "lambda x: x + 1",
+                    "lambda x: x + 2",
+                    "lambda x: x * 2",
+                    "lambda x: lambda: 1",
+                    "lambda x: lambda: 2",
+                ],
+            ),
             *(
                 functools.partial(scaled, 1),
                 functools.partial(scaled, factor=1),
@@ -64,7 +73,7 @@ def test_the_folder_follows_the_source(tmp_path, monkeypatch):
     def build(name, text, written=0):
         (tmp_path / name).write_text(text)
         os.utime(tmp_path / name, (written, written))
-        return card_cache._build.__wrapped__()
+        return card_cache._build()
 
     builds = [build("a.py", "one"), build("a.py", "two"), build("prelude.h", "three")]
     assert len(set(builds)) == 3 and all(builds) and build("notes.txt", "four") == builds[-1]

@@ -272,10 +272,11 @@ def test_cards_that_the_user_hid_are_no_failure(start_with, monkeypatch):
 def caching(monkeypatch):
     """Whether JAX would use its compile cache now. Mock cards pass the trial program."""
     monkeypatch.setattr(unlike, "_computes", lambda _: True)
-    backend = jax.devices()[0].client
+    monkeypatch.setattr(compile_cache, "_turned_off_by_us", False)
+    client = jax.devices()[0].client
     startup.start(cpu_devices=4)
     compilation_cache.reset_cache()
-    yield lambda: compilation_cache.is_cache_used(backend)
+    yield lambda: compilation_cache.is_cache_used(client)
     jax.config.update("jax_enable_compilation_cache", True)
     compilation_cache.reset_cache()
 
@@ -288,6 +289,12 @@ def test_unlike_cards_do_not_share_jaxs_cache(plan_on, caching, devices):
     assert plan_on(*MIXED, devices="0,3")[1] == "" and caching()
     assert plan_on(*MIXED, devices=devices)[1] == "" and not caching()
     assert compile_cache.is_wanted()  # ours tells the cards apart
+
+
+def test_a_host_that_wants_no_cache_gets_none_on_unlike_cards(plan_on, caching):
+    jax.config.update("jax_enable_compilation_cache", False)
+    plan_on(*MIXED, devices="0,1")
+    assert not compile_cache.is_wanted()
 
 
 def test_unlike_cards_that_cannot_work_are_refused(plan_on, caching, monkeypatch):

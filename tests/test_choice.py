@@ -139,7 +139,8 @@ def test_a_later_jax_that_breaks_the_back_end_is_one_line(monkeypatch, fault, cu
         monkeypatch.delattr(jax.experimental.pallas, "pallas_call")
     needs = dataclasses.replace(ROUTING, weights=[tiny.random_blocks("Q8_0")])
     kernels, (line,) = choose(card(cuda=cuda), needs)
-    assert kernels.name == "xla" and line.endswith(f"pip install {advice}")
+    assert kernels.name == "xla" if fault == "import" else kernels.failed == {"Q8_0", "routing"}
+    assert line.endswith(f"pip install {advice}")
 
 
 def test_a_card_with_no_nvrtc_is_told_what_to_install(monkeypatch):

@@ -55,11 +55,11 @@ def test_three_p4_draft_and_batch_with_the_same_bits_and_start_again_without_tra
 
 
 def test_unlike_cards_in_one_process_and_a_server(on_cards):
-    on_cards("p4,3090", "unlike", "server")
+    on_cards("p4,3090", "unlike", "server", "products IQ3_XXS")
 
 
-def test_random_kernels_as_ptx_and_latent_attention_on_tensor_cores(on_cards):
-    on_cards("3090", "kernels", "architectures more/deepseek2-v3-f32")
+def test_random_kernels_as_ptx_and_products_and_latent_attention_on_tensor_cores(on_cards):
+    on_cards("3090", "kernels", "products IQ4_NL", "architectures more/deepseek2-v3-f32")
 
 
 @exhaustive

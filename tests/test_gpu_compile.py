@@ -23,6 +23,7 @@ from strata_jax.base.card_cache import CardCache
 from strata_jax.models.needs import needs_of
 from strata_jax.ops import choice, self_check
 from strata_jax.ops.kernels import Needs
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.pallas import PallasKernels
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.specs import RouterSpec
@@ -77,6 +78,24 @@ def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
     suffix = format.name.lower()
     assert products(86, 64) == [f"matvec_{suffix}" if suffix == "f32" else f"matmul_{suffix}"]
     assert products(OLDEST, 1) == [f"matvec_{suffix}"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("card", [61, 75, 86, 90, 120])
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_no_type_spills_under_the_cap_on_registers(format, card):
+    """Rows that fill their last step and rows that do not, and experts."""
+    kernels, gate = choice.pallas_kernels(card), hollow(format, (10, 768, 2560))
+    stack, matrices = GLU(gate, gate, hollow(format, (10, 2560, 768))), [(10240, 2560), (2048, 2816)]
+
+    def run(xs, weights, stack, ids, rows):
+        dense = [kernels.dense(x, [weight], rows) for x, weight in zip(xs, weights, strict=True)]
+        return dense, kernels.experts(xs[0], ids, stack, rows)
+
+    xs, ids = [np.zeros((8, width), np.float32) for _, width in matrices], np.zeros((8, 10), np.int32)
+    weights = in_planes(([hollow(format, shape) for shape in matrices], stack))
+    compiled = compile_for(card, run, xs, *weights, ids, Rows.of([]))
+    assert len(compiled.pallas_ptx) >= 4 and not spills(compiled)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +178,8 @@ TRITON_LOOPS = {
     "delta_record": 336,
     "delta_steps": 365,
     "gated_mean_bf16": 498,
+    "gate_and_round": 357,
+    "norm_and_rotate": 75,
     "round_rows": 117,
     "route": 153,
     "store_rows": 287,
@@ -179,10 +200,10 @@ def test_a_window_of_flash_next(p4x3, card, most):
     if card == 61:  # sm_75 gets the same PTX
         assert not any(usage.spilled for text in compiled.pallas_ptx for usage in assemble(text, 75).values())
     if card == 86:
-        for name, length in TRITON_LOOPS.items():
-            assert gpu_instructions.longest_loop(disassemble(dict(compiled.kernels)[name])) <= 1.1 * length, (
-                name
-            )
+        assert TRITON_LOOPS.keys() <= dict(compiled.kernels).keys()
+        for name, usage in compiled.kernels:
+            if name in TRITON_LOOPS:
+                assert gpu_instructions.longest_loop(disassemble(usage)) <= 1.1 * TRITON_LOOPS[name], name
 
 
 def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3):

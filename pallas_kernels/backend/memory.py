@@ -45,7 +45,8 @@ class _Access:
                 return each.broadcast_at(join(axes[gathered]), self._shape[gathered])
             return Term.of(int(each))
 
-        return list(map(coordinate, self._indices))
+        terms = zip(map(coordinate, self._indices), self._ref.shape, strict=True)
+        return [term.plus(size) if term.is_constant and term.offset < 0 else term for term, size in terms]
 
     def _address(self, index: Index) -> Term:
         total = Term.of(0)
@@ -98,7 +99,7 @@ def _no_old_value(_: Index) -> Term:
 
 
 def _swap(kernel: Kernel, out: Any, ref: Ref, x: Value, *leaves: Value, tree: Any) -> Value:
-    """An element whose index is past the end of an axis is dropped, as in the interpreter. That serves as a mask."""
+    """An element past the end of an axis is dropped. For an index array the interpreter agrees, so that is a mask."""
     if not ref.is_output:
         raise Unsupported("it writes to an input")
     access, layout = _Access(kernel, ref, x.shape, tree, leaves), kernel.layout_of(x)

@@ -7,7 +7,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from pallas_kernels.backend import OLDEST_CARD, OLDEST_WITH_TENSOR_CORES
+from pallas_kernels.backend import OLDEST_CARD, OLDEST_WITH_TENSOR_CORES, Unsupported
 
 PRELUDE = importlib.resources.files(__package__).joinpath("prelude.h").read_text()
 _LEAST_VERSION = (12, 9)  # earlier ones lack `--no-cache`
@@ -68,7 +68,7 @@ def to_ptx(source: str, *, tensor_cores: bool) -> str:
     library.nvrtcCreateProgram(ctypes.byref(program), (PRELUDE + source).encode(), None, 0, None, None)
     try:
         if library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-            raise RuntimeError(f"NVRTC failed: {fetch('ProgramLog')}")
+            raise Unsupported(f"NVRTC cannot compile a kernel: {fetch('ProgramLog')}")
         # NVRTC's own version would ask for a driver as new as it is.
         return re.sub(r"(?m)^\.version .*", f".version {ptx_version}", fetch("PTX"), count=1)
     finally:

@@ -228,8 +228,10 @@ def _check_limits(call: Call, args: Sequence[Any]) -> None:
     for leaf in jax.tree.leaves((args, call.out_shape)):
         if leaf.dtype.name not in STORED_AS or leaf.dtype == np.bool_:
             raise Unsupported(f"an operand of {leaf.dtype.name}")
-        if math.prod(leaf.shape) >= MAX_ELEMENTS:
-            raise Unsupported(f"an operand of shape {leaf.shape}, which has 2**31 elements or more")
+        if not 0 < math.prod(leaf.shape) < MAX_ELEMENTS:
+            raise Unsupported(
+                f"an operand of shape {leaf.shape}, which must have from 1 to 2**31 - 1 elements"
+            )
     if len(call.grid) > len(_LONGEST_AXES) or any(np.greater(call.blocks, _LONGEST_AXES)):
         raise Unsupported(f"the grid {call.grid}, which is beyond CUDA's {_LONGEST_AXES}")
     if call.warps not in _WARPS:
@@ -280,8 +282,8 @@ def generalized(call: Call, args: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
 
     def shape(x: Any) -> jax.ShapeDtypeStruct:
         rest = x.shape[1:]
-        longest = ((MAX_ELEMENTS - 1) // math.prod(rest), *rest)
-        return jax.ShapeDtypeStruct(longest if call.any_length else x.shape, x.dtype)
+        sizes = ((MAX_ELEMENTS - 1) // math.prod(rest), *rest) if call.any_length else x.shape
+        return jax.ShapeDtypeStruct(sizes, x.dtype)
 
     with _naming(call):
         _check_limits(call, args)

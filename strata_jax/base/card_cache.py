@@ -6,7 +6,6 @@ key is a fingerprint of the function and its operands, within a folder for this 
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import importlib.metadata
 import os
@@ -27,7 +26,6 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import cache_folder
 
 _PACKAGES = (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent)
-_LIBRARIES = ("jax", "jaxlib", "gguf")  # the last has the codebooks
 
 _measured: dict[str, float] = {}
 
@@ -54,7 +52,6 @@ class CardCache:
             compile_cache.cannot_write(self.folder, error)
 
 
-@functools.cache
 def _build() -> str | None:
     """A digest of the source and the libraries. None if a file has changed under this process, which may run either."""
     files = [
@@ -64,7 +61,8 @@ def _build() -> str | None:
     if any(began < path.stat().st_mtime <= now for path in files):
         return None
     digests = [hashlib.sha256(path.read_bytes()).digest() for path in files]
-    return fingerprint(digests, list(map(importlib.metadata.version, _LIBRARIES)))[:16]
+    codebooks = importlib.metadata.version("gguf")
+    return fingerprint(digests, jax.__version__, jax.lib.__version__, codebooks)[:16]
 
 
 def open_cache() -> CardCache | None:

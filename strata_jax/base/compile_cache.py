@@ -18,6 +18,7 @@ from strata_jax.base.errors import StrataError, one_line
 from strata_jax.base.notes import say
 from strata_jax.base.paths import CACHE_VARIABLE, cache_folder
 
+_ENABLED = "jax_enable_compilation_cache"
 _FOLDER = "jax_compilation_cache_dir"
 THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _JAX_THRESHOLD_S = 1.0
@@ -26,6 +27,7 @@ _WORTH_CACHING_S = 0.05  # our short compiles add up
 _opening = threading.Lock()
 _told = threading.Lock()  # taken by the first thread that has a failure to tell, and never released
 _our_folder: str | None = None
+_turned_off_by_us = False
 
 
 def _tell_once(cause: str) -> None:
@@ -75,15 +77,23 @@ def _host_has_a_folder() -> bool:
 
 
 def is_wanted() -> bool:
-    """Whether the host lets compiled programs be kept. Once our folder is in use, only we turn JAX's cache off."""
-    return _our_folder is not None or getattr(jax.config, "jax_enable_compilation_cache", True)
+    """Whether the host lets compiled programs be kept."""
+    return _turned_off_by_us or getattr(jax.config, _ENABLED)
+
+
+def turn_off() -> None:
+    """JAX's cache alone."""
+    global _turned_off_by_us
+    _turned_off_by_us = is_wanted()
+    jax.config.update(_ENABLED, False)
+    compilation_cache.reset_cache()  # or JAX would go by what it had read before
 
 
 def use_our_folder() -> None:
     """Unless the host has its own, or wants none. A folder that cannot be used only costs time."""
     global _our_folder
     with _opening:
-        if _host_has_a_folder() or not getattr(jax.config, "jax_enable_compilation_cache", True):
+        if _host_has_a_folder() or not getattr(jax.config, _ENABLED):
             return
         try:
             folder = Path(_our_folder or cache_folder("compiled")).absolute()

@@ -24,6 +24,7 @@ _DEFAULTS = _TYPES | {
     # Rounding
     "jax_default_matmul_precision": None,
     "jax_allow_f16_reductions": True,
+    "jax_cpu_flush_subnormals": True,
     "jax_accurate_logistic": False,
     "jax_use_hlo_logistic_lowering": None,
     # Compiling. Profiles that guide it cannot be taken by two stages at once.
@@ -34,6 +35,7 @@ _DEFAULTS = _TYPES | {
     "jax_exec_time_optimization_effort": 0.0,
     # JAX's experiments and internals
     "jax_scan3": False,
+    "jax_to_pallas": False,
     "jax_refs_to_pins": False,
     "eager_constant_folding": False,
     "check_vma": False,

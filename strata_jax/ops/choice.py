@@ -91,7 +91,7 @@ def tested_jax(device: Any) -> str | None:
 def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
     def blame_jax(cause: str) -> None:
         notes.differs(
-            f"the GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
+            f"GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
             f"{tested_jax(device)}"
         )
 
@@ -116,7 +116,9 @@ def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
         causes = self_check.failures(kernels, needs, device)
     if causes and tested_jax(device):
         blame_jax(next(iter(causes.values())))
-        return Kernels()
-    for name, cause in causes.items():
-        notes.differs(f"the Pallas {name} kernel failed its start-up check ({cause}); XLA takes its place")
+    else:
+        for name, cause in causes.items():
+            notes.differs(
+                f"the Pallas {name} kernel failed its start-up check ({cause}); XLA takes its place"
+            )
     return dataclasses.replace(kernels, failed=frozenset(causes))

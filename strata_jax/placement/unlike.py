@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 
+from strata_jax.base import compile_cache
 from strata_jax.base.errors import StrataError
 from strata_jax.placement.devices import Device
 
@@ -19,12 +19,6 @@ def _computes(device: Device) -> bool:
         return np.array_equal(jax.jit(lambda x: 2 * x + 1)(jax.device_put(values, device)), 2 * values + 1)
     except jax.errors.JaxRuntimeError:
         return False
-
-
-def _stop_caching() -> None:
-    """JAX's keys describe the first card, whichever card a program is for. Ours do not, so stages are still kept."""
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()  # or JAX would go by what it had read before
 
 
 def admit(stages: Sequence[Sequence[Device]]) -> None:
@@ -42,6 +36,7 @@ def admit(stages: Sequence[Sequence[Device]]) -> None:
     others = [stage[0] for stage in stages if stage[0] in local and stage[0].device_kind != first.device_kind]
     for device in others:
         pair = f"GPU {device.id} ({device.device_kind}) is unlike the first card ({first.device_kind})"
-        _stop_caching()
+        # JAX's keys describe the first card, whichever card a program is for. Ours do not, so stages are still kept.
+        compile_cache.turn_off()
         if not _computes(device):
             raise StrataError(f"{pair}, and XLA's programs fail on it; {_WAY_OUT}")
