@@ -69,7 +69,7 @@ def round_rows(x: Float[Array, "T K"], rows: Dense, *, tuning: Tuning) -> Rounde
     def kernel(x_ref: Any, rows: Dense, out: Rounded) -> None:
         run = jnp.minimum(rows_of(pl.program_id(1), _RUNS), runs - 1)
         at = run[:, None] * RUN + lax.iota(jnp.int32, RUN)[None]
-        rows.each_row(lambda row: out.store(row, run, x_ref[row, at]))
+        rows.each_row()(lambda row: out.store(row, run, x_ref[row, at]))
 
     grid = rows.programs, pl.cdiv(runs, _RUNS)
     return launch(

@@ -66,14 +66,14 @@ def norm_and_rotate(
     edges = [0, *itertools.accumulate(part.x.shape[1] for part in parts)]
 
     def kernel(parts: list[Heads], pairing: Pairing, rows: Dense, outs: list[Any]) -> None:
-        program = pl.program_id(1)
+        program, each_row = pl.program_id(1), rows.each_row()
         partner, pair, sign = (ref[:] for ref in pairing)
 
         def turn(part: Heads, out: Any, head: Array) -> None:
             norm = part.norm
             weights = norm and (norm.weight[:], norm.weight[partner])
 
-            @rows.each_row
+            @each_row
             def _(row: Array) -> None:
                 own, other = part.x[row, head, :], part.x[row, head, partner]
                 if norm and weights:
@@ -113,7 +113,7 @@ def store(
     ) -> None:
         head = pl.program_id(1)
 
-        @rows.each_row
+        @rows.each_row()
         def _(row: Array) -> None:
             index, offset = lax.div(position[row], size), lax.rem(position[row], size)
 
@@ -157,7 +157,7 @@ def gate_and_round(
         program = pl.program_id(1)
         head = pl.ds(program * together, together)
 
-        @rows.each_row
+        @rows.each_row()
         def _(row: Array) -> None:
             own, logit = x[row, head, :], gate[row, head, :]
             if norm:

@@ -53,9 +53,10 @@ class Dense:
         first = program * GROUP
         run(Share(0, lambda i: first + i, first, self.count[0] - first, min(GROUP, self.outputs)))
 
-    def each_row(self, run: Callable[[Array], None]) -> None:
+    def each_row(self) -> Callable[[Callable[[Array], None]], None]:
+        """Decorates a loop over the program's live rows. The interpreter knows the program only outside any branch."""
         first = pl.program_id(0) * GROUP
-        pl.loop(first, jnp.minimum(self.count[0], first + GROUP))(run)
+        return pl.loop(first, jnp.minimum(self.count[0], first + GROUP))
 
 
 @jax.tree_util.register_dataclass

@@ -76,7 +76,7 @@ def test_a_kernel_that_fails_its_start_up_check_is_turned_off(monkeypatch):
     faulty, lines = choose(card(), Needs(weights=weights, kv="int8", specs=specs))
     kernels = PallasKernels(tuning, faulty.failed)
     assert kernels.failed == {"BF16", "F16", "routing"}
-    assert "relative error 0.1" in lines[0] and "(ptxas exited)" in lines[1]
+    assert len(lines) == 3 and "relative error 0.1" in lines[0] and "(ptxas exited)" in lines[1]
     assert [bool(weight.planes_of) for weight in kernels.arrange(weights)] == [False, False, True]
     assert not any(weight.planes_of for weight in kernels.arrange(GLU(*weights)))
     assert not launches(next(step_checks.routing_cases()), kernels)

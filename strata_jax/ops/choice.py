@@ -32,8 +32,8 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
     if device.platform != "cpu":
         if asked == "native":
             raise StrataError("kernels: native runs on the CPU; set platform: cpu, or kernels: auto")
-        kernels = _for_gpu(device, needs, notes, ptx=asked == "ptx")
-    elif asked in ("pallas", "ptx"):
+        return _for_gpu(device, needs, notes, ptx=asked == "ptx")
+    if asked in ("pallas", "ptx"):
         notes.mention("Pallas kernels are interpreted on a CPU, which is slow and meant for tests")
         kernels = pallas_kernels(None, ptx=asked == "ptx")
     elif native is None:
@@ -42,6 +42,11 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
         return Kernels()
     else:
         kernels = native
+    _report_gaps(kernels, needs, notes)
+    return kernels
+
+
+def _report_gaps(kernels: Kernels, needs: Needs, notes: Notes) -> None:
     if missing := sorted({weight.format.name for weight in needs.weights if not kernels.handles(weight)}):
         notes.differs(
             f"some {', '.join(missing)} matrices have no {kernels.name} kernel, and run slowly on XLA"
@@ -49,7 +54,6 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
     for spec in needs.specs:
         if not kernels.supports(spec):
             notes.differs(f"{spec} has no {kernels.name} kernel, and runs slowly on XLA")
-    return kernels
 
 
 def all_native(kernels: Kernels, needs: Needs) -> bool:
@@ -88,13 +92,14 @@ def tested_jax(device: Any) -> str | None:
     return f"pip install 'jax[{extra}]=={'.'.join(map(str, version))}'"
 
 
-def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
-    def blame_jax(cause: str) -> None:
-        notes.differs(
-            f"GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
-            f"{tested_jax(device)}"
-        )
+def _blame_jax(device: Any, cause: str, notes: Notes) -> None:
+    notes.differs(
+        f"GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
+        f"{tested_jax(device)}"
+    )
 
+
+def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
     capability = capability_of(device)
     if not capability:
         notes.differs(
@@ -110,12 +115,18 @@ def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
     except Exception as error:  # importing what a later JAX has changed can raise anything
         if not tested_jax(device):
             raise
-        blame_jax(checks.cause_of(error))
+        _blame_jax(device, checks.cause_of(error), notes)
         return Kernels()
+    _report_gaps(kernels, needs, notes)
+    return _checked(kernels, device, needs, notes)
+
+
+def _checked(kernels: "PallasKernels", device: Any, needs: Needs, notes: Notes) -> Kernels:
+    """Without those that fail their start-up check."""
     with jax.default_device(device):
         causes = self_check.failures(kernels, needs, device)
     if causes and tested_jax(device):
-        blame_jax(next(iter(causes.values())))
+        _blame_jax(device, next(iter(causes.values())), notes)
     else:
         for name, cause in causes.items():
             notes.differs(
