@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from bench.compile_only import cuda_version
 from tests.conftest import ROOT
 
-EMULATOR = ROOT.parent / "shared" / "tools" / "emulated_card" / "run"
+# With a JAX after 0.10.2, it needs `.ci/emulated_card.patch`.
+EMULATOR = Path(os.environ.get("STRATA_JAX_TEST_EMULATOR") or ROOT.parent / "shared/tools/emulated_card/run")
 
 pytestmark = [
     pytest.mark.slow,
@@ -49,11 +51,13 @@ def on_cards(shared):
     return on_cards
 
 
+@pytest.mark.pascal
 def test_three_p4_draft_and_batch_with_the_same_bits_and_start_again_without_tracing(on_cards):
     on_cards("p4,p4,p4", "drafts")
     on_cards("p4,p4,p4", "warm_start", switches=["--reverse", "--races", "--lazy"])
 
 
+@pytest.mark.pascal
 def test_unlike_cards_in_one_process_and_a_server(on_cards):
     on_cards("p4,3090", "unlike", "server", "products IQ3_XXS")
 
