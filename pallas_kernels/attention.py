@@ -158,10 +158,9 @@ def _partials(
 
         def query(row: Array, first: int, width: int) -> Float[Array, "heads padded"]:
             own = q_ref[row, head[:, None], first + channels(width)[None]]
-            is_padded = own.shape[1] > width
-            return (
-                jnp.where(lax.broadcasted_iota(jnp.int32, own.shape, 1) < width, own, 0) if is_padded else own
-            )
+            if own.shape[1] == width:
+                return own
+            return jnp.where(lax.broadcasted_iota(jnp.int32, own.shape, 1) < width, own, 0)
 
         @_each_row(sight, programs)
         def _(row: Array) -> None:
@@ -226,10 +225,8 @@ def _merge(partials: _Partial, sight: Sight, sinks: Array | None, tuning: Tuning
                 peak = jnp.maximum(before.peak, peaks.max())
                 keep, shares = jnp.exp(before.peak - peak), jnp.exp(peaks - peak)
                 total = before.total * keep + (shares * partials.total[row, head, split]).sum()
-                mixed = before.mixed * keep
-                mixed += (shares[:, None] * partials.mixed[row, head, split[:, None], channel[None]]).sum(
-                    axis=0
-                )
+                parts = partials.mixed[row, head, split[:, None], channel[None]]
+                mixed = before.mixed * keep + (shares[:, None] * parts).sum(axis=0)
                 return _Partial(peak, total, mixed)
 
             peak, total = (jnp.float32(_NOTHING), 0) if sinks is None else (sinks[head], 1)

@@ -79,9 +79,8 @@ def norm_and_rotate(
                 if norm and weights:
                     factor = norm.factor(own)
                     own, other = own * factor * weights[0], other * factor * weights[1]
-                turned = fma(
-                    own, part.cos[row, pair], other * (sign.astype(jnp.float32) * part.sin[row, pair])
-                )
+                sin = sign.astype(jnp.float32) * part.sin[row, pair]
+                turned = fma(own, part.cos[row, pair], other * sin)
                 out[row, head, :] = jnp.where(sign == 0, own, turned) * part.scale
 
         for part, out, (begin, end) in zip(parts, outs, itertools.pairwise(edges), strict=True):

@@ -128,6 +128,14 @@ def test_a_store_waits_for_the_loads_before_it():
     np.testing.assert_array_equal(run(call_of(reverse, aliases={0: 0}), X), X[::-1])
 
 
+def test_a_wide_store_stops_at_the_end_of_a_row():
+    def first_row(_, out):
+        out[0, lax.iota(jnp.int32, 512)] = jnp.ones(512, jnp.float32)
+
+    zeros = np.zeros((2, 510), np.float32)
+    assert run(call_of(first_row, zeros, aliases={0: 0}), zeros).sum(axis=1).tolist() == [510, 0]
+
+
 def test_a_negative_constant_counts_from_the_end():
     np.testing.assert_array_equal(run(mapping(lambda x: x[:] + x[-2]), X), X + 254)
 

@@ -80,18 +80,21 @@ def _plain_dot(a: Value, b: Value, axis: int) -> Value:
     kernel, outer = a.kernel, len(a.shape) - 1
     shape = a.shape[:-1] + b.shape
 
-    def factor(x: Value, index: Index) -> Term | str:
-        return f"from_half({x.at(index)})" if x.dtype == np.float16 else x.at(index)
+    def factors(index: Index) -> list[str]:
+        axes = split(index, shape)
+        terms = a.at(join([*axes[:outer], axes[outer + axis]])), b.at(join(axes[outer:]))
+        return [f"from_half({term})" if a.dtype == np.float16 else str(term) for term in terms]
 
     def in_thread(block: Block, indices: Sequence[Index]) -> Term:
-        total = None
-        for axes in (split(index, shape) for index in indices):
-            left, right = factor(a, join([*axes[:outer], axes[outer + axis]])), factor(b, join(axes[outer:]))
-            total = block.let("float", f"fmaf({left}, {right}, {total})" if total else f"{left} * {right}")
-        assert total
+        total = block.let("float", str(products.at(indices[0])))
+        for left, right in map(factors, indices[1:]):
+            total = block.let("float", f"fmaf({left}, {right}, {total})")
         return total
 
-    products = Value(kernel, shape, np.dtype(np.float32), NotImplemented, best_layout([b], shape))
+    def product(index: Index) -> Term:
+        return Term("({} * {})".format(*factors(index)))
+
+    products = Value(kernel, shape, np.dtype(np.float32), product, best_layout([b], shape))
     return _reduce("add", products, [outer + axis], in_thread)
 
 
@@ -99,7 +102,12 @@ class _TensorDot:
     """(M, K) by (K, N) with `mma`, in F16 or TF32. The operands are computed in the threads that feed them to it.
 
     Which bits of K and N the instruction sees is ours to choose. It gets the highest, so that a thread holds
-    neighbours. The warps share N and, if that is too short for all of them, K.
+    neighbours. The warps share N (`_across`) and, if that is too short for all of them, K (`_along`). From the lowest
+    bit, the three axes are then:
+
+        M: the quad; the upper or lower half of a tile; the tile
+        K: within a word (F16 alone); the first or second word; the step; the lane in its quad; the warps along
+        N: a thread's own columns; the quad, or in a result its odd column and lane in the quad; the warps across
     """
 
     def __init__(self, a: Value, b: Value) -> None:
@@ -146,6 +154,7 @@ class _TensorDot:
         return self._kernel.exchanged(Value(self._kernel, (), INT32, word, layout))
 
     def value(self, start: Value | None = None) -> Value:
+        """The product, plus `start`."""
         kernel, low, fragments = self._kernel, self._own_columns, self._fragments()
         block, shape = kernel.block(), (self._a.shape[0], self._b.shape[1])
         columns = _QUAD + self._across
@@ -165,9 +174,8 @@ class _TensorDot:
                 + [right(column, (second, *step)) for second in (0, 1)]
                 for step in owned((None,) * self._steps)
             ]
-            first = (
-                [start.broadcast_at(result(tile, column, each), shape) for each in registers] if start else []
-            )
+            places = (result(tile, column, register) for register in registers)
+            first = [start.broadcast_at(index, shape) for index in places] if start else []
             name = block.declare("float", f"[4] = {{{', '.join(map(str, first))}}}")
             mma = "mma_f16" if self._is_half else "mma_tf32"
             block.lines += [f"{mma}({name}, {', '.join(map(str, words))});" for words in steps]
