@@ -39,7 +39,10 @@ def test_text_stays_in_its_cell():
     assert measure.markdown(["h"], [["a|b\n<i>[c](d)"]]).splitlines()[-1] == r"| a\|b &lt;i>[c]\(d) |"
 
 
-def test_without_the_gpu_compiler_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax_cuda12_plugin", None)
-    with pytest.raises(StrataError, match=r"pip install --no-deps .*jax-cuda12-plugin==\d"):
+@pytest.mark.parametrize(("version", "cuda"), [((0, 12, 1), 12), ((0, 12, 2), 13)])
+def test_without_the_gpu_compiler_the_error_says_what_to_install(monkeypatch, version, cuda):
+    monkeypatch.setattr(compile_only.jax, "__version_info__", version)
+    for plugin in ("jax_cuda12_plugin", "jax_cuda13_plugin"):
+        monkeypatch.setitem(sys.modules, plugin, None)
+    with pytest.raises(StrataError, match=rf"pip install --no-deps .*nvrtc.* jax-cuda{cuda}-plugin==\d"):
         compile_only.use_plugin_as_compiler()
