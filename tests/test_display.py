@@ -90,5 +90,5 @@ def test_progress_shows_in_a_kernel_with_no_warning(model, tmp_path):
             hub.shutdown()
     assert not re.findall(".{0,200}Warning.{0,200}", str(shown))
     assert "tiny.gguf:" in shown[1] and "</progress> placing the weights" in shown[1]
-    assert "<progress></progress> compiling" in shown[2]
+    assert "</progress> compiling 0%" in shown[2]
     assert "<progress" not in str(notebook)  # finished bars are gone
