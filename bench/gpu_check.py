@@ -2,7 +2,7 @@
 
 It downloads nothing. The checks come first; what does not fit the time limit is reported as not run. The exit
 status is 1 if a check failed or was not run, or if a run of the engine failed. With --toy, the same steps run
-at a tiny size: on the card if there is one, and otherwise in Pallas's interpreter, with fewer checks.
+at a tiny size: on the card if there is one, and otherwise in Pallas's interpreter, with fewer checks and simpler models.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from bench import gpu_engine, gpu_layouts, gpu_tables, gpu_timing, measure
 from bench.gpu_record import Record
 from bench.replay import Replay
 from bench.synthetic import files
-from bench.synthetic.shape import SMALL_HYBRID
+from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.api import cli
@@ -62,14 +62,14 @@ def _hand_over(route: Route) -> float:
     return hand_over_error(native, route)
 
 
-def _token_equality(kernels: str, toy: bool) -> float:
-    """Zero if drafts, guesses and the split change no bit of a small random hybrid's output."""
+def _token_equality(kernels: str, shape: Shape, toy: bool) -> float:
+    """Zero if drafts, guesses and the split change no bit of a small random model's output."""
     stages = min(2, jax.device_count())
     keys: dict[str, Any] = {"kernels": kernels, "context": 128, "prefill_chunk": 16, "strict": True}
     prompt = np.random.default_rng(0).integers(0, 256, 21).tolist()
     options = {"max_tokens": 12 if toy else 96, "ignore_eos": True}
     with tempfile.TemporaryDirectory() as folder:
-        path = files.build(Path(folder) / "model.gguf", SMALL_HYBRID)
+        path = files.build(Path(folder) / "model.gguf", shape)
         with strata_jax.load(path, devices=1, draft="none", **keys) as engine:
             want = engine.generate(prompt, **options)
         keys |= {"draft": Replay(prompt + want.token_ids, 0.8), "guess": "always" if stages > 1 else "never"}
@@ -120,11 +120,12 @@ def _checks(kernels: PallasKernels, *, on_card: bool, toy: bool) -> dict[str, Ch
     def worst_error(name: str) -> float:
         return checks.worst_error(kernels, suites[name]())
 
+    shape = SMALL_HYBRID if on_card else Shape("qwen3moe", layers=2)
     routes: list[Route] = ["driver" if on_card else "direct", "callback"]
     return {
         **{name: functools.partial(worst_error, name) for name in suites},
         **{f"host experts, {route}": functools.partial(_hand_over, route) for route in routes},
-        "same tokens with drafts": functools.partial(_token_equality, kernels.name, toy),
+        "same tokens with drafts": functools.partial(_token_equality, kernels.name, shape, toy),
     }
 
 
@@ -239,7 +240,8 @@ def _main(args: Any) -> int:
     if "rates" in args.parts:
         _time_kernels(run, kernels, sizes, limit)
     if "engine" in args.parts:
-        scale = gpu_layouts.TOY if toy else gpu_layouts.FLASH_NEXT
+        tiny = gpu_layouts.TOY if capability else gpu_layouts.INTERPRETED
+        scale = tiny if toy else gpu_layouts.FLASH_NEXT
         keys = scale.keys | ({"kernels": "ptx"} if args.ptx and capability else {})
         _run_engine(run, dataclasses.replace(scale, layers=min(scale.layers, args.layers), keys=keys), limit)
     if "tiles" in args.parts:

@@ -70,6 +70,10 @@ TOY = Scale(
     keys={"context": 64, "prefill_chunk": 16},
     staged_keys={"expert_cache": 12},  # so that some experts are on the host
 )
+# For the interpreter, in which the kernels of so many storage types would take minutes to compile.
+INTERPRETED = dataclasses.replace(
+    TOY, shape=lambda layers: Shape("qwen35moe", layers=layers, mtp=True, interval=1)
+)
 
 
 def layouts(scale: Scale) -> list[Layout]:
