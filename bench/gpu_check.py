@@ -2,7 +2,8 @@
 
 It downloads nothing. The checks come first; what does not fit the time limit is reported as not run. The exit
 status is 1 if a check failed or was not run, or if a run of the engine failed. With --toy, the same steps run
-at a tiny size: on the card if there is one, and otherwise in Pallas's interpreter, with fewer checks and simpler models.
+at a tiny size: on the card if there is one, and otherwise in Pallas's interpreter, with fewer checks and simpler
+models.
 """
 
 import dataclasses
