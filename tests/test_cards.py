@@ -272,6 +272,7 @@ def test_cards_that_the_user_hid_are_no_failure(start_with, monkeypatch):
 def caching(monkeypatch):
     """Whether JAX would use its compile cache now. Mock cards pass the trial program."""
     monkeypatch.setattr(unlike, "_computes", lambda _: True)
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     monkeypatch.setattr(compile_cache, "_turned_off_by_us", False)
     client = jax.devices()[0].client
     startup.start(cpu_devices=4)
@@ -300,6 +301,12 @@ def test_a_host_that_wants_no_cache_gets_none_on_unlike_cards(plan_on, caching):
 def test_unlike_cards_that_cannot_work_are_refused(plan_on, caching, monkeypatch):
     with pytest.raises(StrataError, match="one kind, not Tesla P4 and Tesla P40"):
         plan_on(*MIXED, devices="0,2", expert_shards=2)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    with pytest.raises(
+        StrataError, match=r"RTX 3090\) is unlike .* install jax 0.10.2, or .*CUDA_VISIBLE_DEVICES"
+    ):
+        plan_on(*MIXED, devices="[1]")
+    assert len(plan_on(*MIXED, devices="0,2")[0]) == 2  # a P40 is of the P4's generation
     monkeypatch.setattr(unlike, "_computes", lambda _: False)
     with pytest.raises(StrataError, match=r"programs fail on it; .*CUDA_VISIBLE_DEVICES"):
         plan_on(*MIXED, devices="0,2")

@@ -5,10 +5,15 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from pallas_kernels.backend import NEWEST_JAX
 from strata_jax.base import compile_cache
 from strata_jax.base.errors import StrataError
 from strata_jax.placement.devices import Device
 
+_FOR_THE_FIRST_CARD = (
+    0,
+    11,
+)  # from this JAX on, as far as we have tried, XLA compiles every program for that
 _WAY_OUT = "give each kind of card a process of its own, with CUDA_VISIBLE_DEVICES (docs/configuration.md)"
 
 
@@ -36,6 +41,12 @@ def admit(stages: Sequence[Sequence[Device]]) -> None:
     others = [stage[0] for stage in stages if stage[0] in local and stage[0].device_kind != first.device_kind]
     for device in others:
         pair = f"GPU {device.id} ({device.device_kind}) is unlike the first card ({first.device_kind})"
+        is_other_generation = device.compute_capability != first.compute_capability
+        if is_other_generation and _FOR_THE_FIRST_CARD <= jax.__version_info__ <= NEWEST_JAX:
+            raise StrataError(
+                f"{pair}, for which jax {jax.__version__} would compile its programs; "
+                f"install jax 0.10.2, or {_WAY_OUT}"
+            )
         # JAX's keys describe the first card, whichever card a program is for. Ours do not, so stages are still kept.
         compile_cache.turn_off()
         if not _computes(device):
