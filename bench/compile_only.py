@@ -13,11 +13,9 @@ import jax
 from jax.extend.mlir import ir
 
 from bench import stand_in_cards
-from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12
+from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12, OLDEST_FOR_CUDA_13
 from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
-
-_OLDEST_FOR_CUDA_13 = 75
 
 
 class Usage(NamedTuple):
@@ -63,7 +61,7 @@ def use_plugin_as_compiler() -> None:
 
 
 def can_compile_for(capability: int) -> bool:
-    return cuda_version() == 12 or capability >= _OLDEST_FOR_CUDA_13
+    return cuda_version() == 12 or capability >= OLDEST_FOR_CUDA_13
 
 
 def in_planes(tree: Any) -> Any:

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from pallas_kernels import intrinsics
+from pallas_kernels.backend.indices import WARP, WARPS
 from pallas_kernels.decoders import Index
 from pallas_kernels.launch import Tuning
 from pallas_kernels.rounding import Rounded
@@ -21,10 +22,8 @@ from pallas_kernels.stack import Stack, Tile
 from pallas_kernels.work import Share
 
 THREAD_ROWS = 4
-_WARP = 32  # threads
 _FLOAT_WORDS = 4  # that a thread loads in one step, to have enough bytes on their way
 _FLOATS = 8  # of a row in one step, at most: more would spill
-_WARPS = (1, 2, 4, 8)  # with more, a thread could not have 255 registers
 _PROGRAMS = 128  # about one for each multiprocessor of a large card
 
 Terms = Callable[[Index], Iterable[tuple[Array, Array]]]  # for a row of x, the factors of what a step adds
@@ -43,7 +42,7 @@ class Tiling(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return _WARP * self.warps * THREAD_ROWS // self.rows
+        return WARP * self.warps * THREAD_ROWS // self.rows
 
     def steps(self, stack: Stack) -> int:
         return pl.cdiv(stack.units, self.lanes * units_in_step(stack))
@@ -60,13 +59,13 @@ def choose_tiling(
 
     def cost(tiling: Tiling) -> tuple[int, ...]:
         programs = copies * pl.cdiv(stack.height, tiling.rows)
-        threads = max(tuning.threads, programs * _WARP * tiling.warps)  # fewer finish no sooner
+        threads = max(tuning.threads, programs * WARP * tiling.warps)  # fewer finish no sooner
         return tiling.steps(stack) * threads, tiling.lanes, -min(programs, _PROGRAMS), -tiling.rows
 
     # Four rows of a block type would waste half of each sector that they load.
     usual = [4, 16, 32] if stack.format.is_float else [16, 32]
     sizes = [rows] if rows else usual
-    counts = [warps] if warps else _WARPS
+    counts = [warps] if warps else WARPS
     return min((Tiling(size, count) for size in sizes for count in counts), key=cost)
 
 

@@ -4,6 +4,7 @@
 """
 
 OLDEST_CARD = 61  # the first with dp4a
+OLDEST_FOR_CUDA_13 = 75
 OLDEST_WITH_TENSOR_CORES = 80  # that multiply TF32, and F16 in tiles of 16 by 8 by 16
 NEWEST_JAX = (0, 12, 2)  # that the back end was tested with
 NEWEST_JAX_FOR_CUDA_12 = (0, 12, 1)

@@ -16,6 +16,7 @@ Layout = tuple[int | None, ...]
 
 THREAD = 2
 WARP = 32  # threads
+WARPS = (1, 2, 4, 8)  # of a program. With more, a thread could not have 255 registers
 LANES = tuple(range(THREAD, THREAD + 5))  # the bits that tell the threads of a warp apart
 
 

@@ -7,12 +7,12 @@ import importlib.util
 import re
 from pathlib import Path
 
-from pallas_kernels.backend import OLDEST_CARD, OLDEST_WITH_TENSOR_CORES, Unsupported
+from pallas_kernels.backend import OLDEST_CARD, OLDEST_FOR_CUDA_13, OLDEST_WITH_TENSOR_CORES, Unsupported
 
 PRELUDE = importlib.resources.files(__package__).joinpath("prelude.h").read_text()
 _LEAST_VERSION = (12, 9)  # earlier ones lack `--no-cache`
 # By CUDA's major version: its oldest card, and the version of PTX that every driver for it takes.
-_OLDEST = {12: (OLDEST_CARD, "8.0"), 13: (75, "9.0")}
+_OLDEST = {12: (OLDEST_CARD, "8.0"), 13: (OLDEST_FOR_CUDA_13, "9.0")}
 _OPTIONS = [
     "--fmad=false",  # a product and a sum are fused only where the kernel says so
     "--prec-div=false",  # within two units in the last place, as XLA divides on a card

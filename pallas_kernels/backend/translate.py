@@ -16,14 +16,13 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Literal
 
 from pallas_kernels.backend import MAX_ELEMENTS, Unsupported, collectives, elementwise, memory
-from pallas_kernels.backend.indices import WARP, Index, owned
+from pallas_kernels.backend.indices import WARP, WARPS, Index, owned
 from pallas_kernels.backend.statements import STORED_AS, Term, held_as
 from pallas_kernels.backend.values import INT32, Kernel, Ref, Value
 
 _SHARED_BYTES = 48 << 10  # the most that Pascal gives to a program
 _REGISTERS = 2**16  # of a multiprocessor
 _LONGEST_AXES = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # of a grid
-_WARPS = (1, 2, 4, 8)  # with more, a thread could not have 255 registers
 
 
 class Call(NamedTuple):
@@ -234,8 +233,8 @@ def _check_limits(call: Call, args: Sequence[Any]) -> None:
             )
     if len(call.grid) > len(_LONGEST_AXES) or any(np.greater(call.blocks, _LONGEST_AXES)):
         raise Unsupported(f"the grid {call.grid}, which is beyond CUDA's {_LONGEST_AXES}")
-    if call.warps not in _WARPS:
-        raise Unsupported(f"{call.warps} warps, which is none of {_WARPS}")
+    if call.warps not in WARPS:
+        raise Unsupported(f"{call.warps} warps, which is none of {WARPS}")
 
 
 def _source(call: Call, args: Sequence[Any]) -> str:
