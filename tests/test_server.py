@@ -378,6 +378,12 @@ def mixed_request(server, seed):
     return reply.status_code
 
 
+def allocated_bytes():
+    """What malloc and Python have handed out. Resident size counts freed pages too, and a leak can hide in them."""
+    heap, largest_python_block = psutil.heap_info(), 512
+    return heap.heap_used + heap.mmap_used + largest_python_block * sys.getallocatedblocks()
+
+
 @pytest.mark.slow
 def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog):
     def after(seeds):
@@ -391,7 +397,7 @@ def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog):
             threads=process.num_threads(),
             descriptors=process.num_fds(),
             objects=len(gc.get_objects()),
-            bytes=process.memory_info().rss,
+            bytes=allocated_bytes(),
         )
 
     process = psutil.Process()
@@ -400,6 +406,6 @@ def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog):
         before, now = after(range(1000, 1300)), after(range(1000))
         assert now.threads <= before.threads and now.descriptors <= before.descriptors
         assert now.objects < before.objects + 500  # under one for each request
-        assert now.bytes < before.bytes + (8 << 20)
+        assert now.bytes < before.bytes + (2 << 20)
         assert not server.metric("requests_total", status="500") and not caplog.records
         assert server.metric("requests_total", status="499") > 200
