@@ -18,6 +18,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from pallas_kernels.backend.indices import log2
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.stack import static
 
@@ -37,7 +38,7 @@ def channels(width: int) -> Int[Array, " padded"]:
     each = lax.iota(jnp.int32, pl.next_power_of_2(width))
     if len(each) == width:
         return each
-    return jnp.minimum(each >> (GRAIN.bit_length() - 1), width // GRAIN - 1) * GRAIN + (each & (GRAIN - 1))
+    return jnp.minimum(each >> log2(GRAIN), width // GRAIN - 1) * GRAIN + (each & (GRAIN - 1))
 
 
 class Cached(NamedTuple):
@@ -53,7 +54,7 @@ class Cached(NamedTuple):
         if self.scales is None:
             return wide
         group = width // self.scales.shape[3]
-        return wide * self.scales[page, head, offset, channel >> (group.bit_length() - 1)]
+        return wide * self.scales[page, head, offset, channel >> log2(group)]
 
 
 @jax.tree_util.register_dataclass

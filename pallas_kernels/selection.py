@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from pallas_kernels.backend.indices import log2
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.work import rows_of
 
@@ -64,7 +65,7 @@ def _score(
 def _tally(before: tuple[Array, Array], marks: Array) -> tuple[Array, Array]:
     """The blocks that beat the lowest winning score, and those that tie with it, after a sum of more marks."""
     better, ties = before
-    return better + (marks & (_TIE - 1)), ties + (marks >> (_TIE.bit_length() - 1))
+    return better + (marks & (_TIE - 1)), ties + (marks >> log2(_TIE))
 
 
 def _choose(scores: Array, complete: Array, budget: int, tuning: Tuning) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import layouts
+from pallas_kernels.backend.indices import log2
 from pallas_kernels.decoders import QUADS, RUN, Group, Index, each_byte
 from pallas_kernels.formats import Format
 from pallas_kernels.intrinsics import permute
@@ -70,7 +71,7 @@ class Tile:
             panels, items, panel = layouts.planes_shape(format, height, width)
         else:
             panels, items, panel = height, format.row_bytes(width) // format.word.itemsize, 1
-        own = self.matrix * panels + jnp.minimum(self.row >> (panel.bit_length() - 1), panels - 1)
+        own = self.matrix * panels + jnp.minimum(self.row >> log2(panel), panels - 1)
         start = own * (items * panel) + (self.row & (panel - 1))
         return lambda index: self.stack.data[start + index * panel]
 

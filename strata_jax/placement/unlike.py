@@ -10,10 +10,8 @@ from strata_jax.base import compile_cache
 from strata_jax.base.errors import StrataError
 from strata_jax.placement.devices import Device
 
-_FOR_THE_FIRST_CARD = (
-    0,
-    11,
-)  # from this JAX on, as far as we have tried, XLA compiles every program for that
+# From this JAX on, as far as we have tried, XLA compiles every program for the first card.
+_FOR_THE_FIRST_CARD = (0, 11)
 _WAY_OUT = "give each kind of card a process of its own, with CUDA_VISIBLE_DEVICES (docs/configuration.md)"
 
 
