@@ -26,6 +26,7 @@ from strata_jax import StrataError, serve
 from strata_jax.server import agents
 from strata_jax.server.listener import Listener
 from strata_jax.server.settings import KEY_VARIABLE, Settings
+from strata_jax.text import bpe
 from tests import tiny
 from tests.conftest import ROOT, loop_of
 from tests.schemas import PET, SCHEMA
@@ -384,8 +385,20 @@ def allocated_bytes():
     return heap.heap_used + heap.mmap_used + largest_python_block * sys.getallocatedblocks()
 
 
+@pytest.fixture
+def encoding_in_turn(monkeypatch):
+    """`tokenizers` keeps a cache of 2 MB for each call that runs at once, and makes it when calls first overlap."""
+    encode, turn = bpe._OverBytes.encode, threading.Lock()
+
+    def in_turn(self, text):
+        with turn:
+            return encode(self, text)
+
+    monkeypatch.setattr(bpe._OverBytes, "encode", in_turn)
+
+
 @pytest.mark.slow
-def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog):
+def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog, encoding_in_turn):
     def after(seeds):
         with contextlib.closing(Clients(server.url)) as clients, ThreadPoolExecutor(8) as threads:
             statuses = set(threads.map(lambda seed: mixed_request(clients, seed), seeds))
