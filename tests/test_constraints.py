@@ -47,7 +47,6 @@ def test_answers_match(load, kernels):
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema cannot be used"),
         ({"regex": "("}, "regex cannot be used"),
         ({"grammar": "root ::= missing"}, "grammar cannot be used"),
-        ({"grammar": 'root ::= "a"' + "\n# b" * 2000}, "limit of 2,000 lines"),
         ({"tools": [WEATHER]}, "tools cannot be used with this model"),
         ({"stop_ids": [9999]}, "outside the vocabulary"),
     ],

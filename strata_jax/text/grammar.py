@@ -6,15 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
 
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls.syntax import Syntax
+from strata_jax.text.gbnf import lark_of
 from strata_jax.text.matchers import Compiler, Grammar, Matcher
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.text.tools import Schema, Tool, Toolbox
 
-_MAX_LINES = 2_000  # of a grammar. Converting GBNF takes time in the square of its rules
 # With no choice of white space, a model cannot pad, and more of its tokens are forced.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LOOSE = "a tool's schema has rules that cannot be enforced, so calls may break them; strict: true refuses it"
@@ -39,13 +38,7 @@ def _of_format(wanted: Format) -> Grammar:
     if wanted.regex is not None:
         whole = re.sub(r"\A\^|(?<!\\)\$\Z", "", wanted.regex)  # it is anchored in any case
         return {"lark_grammar": f"start: /(?:{llguidance.regex_to_lark(whole, use_ascii='d')})/"}
-    source = wanted.grammar or ""
-    if source.strip().count("\n") >= _MAX_LINES:
-        raise StrataError(f"grammar cannot be used: it has over the limit of {_MAX_LINES:,} lines")
-    try:
-        return {"lark_grammar": any_to_lark(source)}
-    except Exception as error:  # the converter of GBNF raises plain Exception
-        raise StrataError(f"grammar cannot be used: {error}") from None
+    return {"lark_grammar": lark_of(wanted.grammar or "")}
 
 
 class Grammars:

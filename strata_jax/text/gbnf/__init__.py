@@ -1,0 +1,19 @@
+"""Converting GBNF, llama.cpp's notation for grammars, to llguidance's Lark."""
+
+import re
+
+from strata_jax.text.gbnf.lexemes import divide
+from strata_jax.text.gbnf.reading import read
+from strata_jax.text.gbnf.writing import written
+
+# After its comments, Lark opens with a directive, or with a name and then a colon, options or parameters.
+_LARK = re.compile(r"(?:\s|(?:#|//)[^\r\n]*)*+(?:%|[?!]?[\w-]++\s*+(?::(?!:?=)|[\[.{]))")
+
+
+def lark_of(source: str) -> str:
+    """Return Lark as it is, and convert GBNF to Lark that accepts the same strings."""
+    source = source.removeprefix("\ufeff")
+    if _LARK.match(source):
+        return source
+    root = read(source)
+    return written(root, divide(root))
