@@ -36,7 +36,9 @@ def _watched(command: list[str], cache: str | None = None) -> dict[str, Any]:
     first_s = None
     with tempfile.TemporaryFile() as out:
         began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL, env=env)
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=out, stderr=subprocess.DEVNULL, env=env
+        )
         while process.poll() is None:
             _raise_peaks(peaks, process.pid)
             if first_s is None and os.fstat(out.fileno()).st_size:

@@ -5,11 +5,13 @@ With --cards or --device_memory, the plan is for those cards, whether or not thi
 
 import functools
 import json
+import sys
 from typing import Any
 
 from strata_jax import Config, StrataError
 from strata_jax.api import cli
 from strata_jax.base.config import device_count
+from strata_jax.base.errors import for_stream
 from strata_jax.base.settings import Size, Some, parse
 from strata_jax.cpu import machine
 from strata_jax.forecast import hardware, report
@@ -73,7 +75,7 @@ def _host(args: Any) -> hardware.Host:
 def _main(args: Any) -> int:
     config = _config(args)
     answer = forecast(config, _hardware(args, config), _host(args))
-    print(json.dumps(report.as_dict(answer)) if args.json else report.as_text(answer))
+    print(json.dumps(report.as_dict(answer)) if args.json else for_stream(report.as_text(answer), sys.stdout))
     return 0 if answer.runs else 1
 
 

@@ -3,9 +3,11 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import TextIO
 
 _LONGEST_MESSAGE = 2000
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line end
 
 
 class StrataError(ValueError):
@@ -28,7 +30,19 @@ def one_line(text: str) -> str:
     if len(text) > _LONGEST_MESSAGE:
         half = _LONGEST_MESSAGE // 2 - 1
         text = f"{text[:half]}…{text[-half:]}"
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _UNPRINTABLE.sub(_escaped, text)
+
+
+def for_stream(text: str, stream: TextIO | None) -> str:
+    """For a terminal, control characters are spelled out, as in `\\x1b`. Any other stream gets the text as it is.
+
+    Each character is judged alone, so a code that arrives in pieces is no danger either.
+    """
+    return _TERMINAL_CONTROLS.sub(_escaped, text) if stream and stream.isatty() else text
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> StrataError:
