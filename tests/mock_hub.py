@@ -8,7 +8,7 @@ import mmap
 import re
 import threading
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
@@ -21,6 +21,7 @@ _ROUTES = [
 ]
 _COPIED_BYTES = 1 << 26  # a larger file is mapped, and hashed by its start
 _PIECE = 1 << 16
+_PAGE = 4  # entries of a listing
 
 
 class MockHub(http.server.HTTPServer):
@@ -35,6 +36,7 @@ class MockHub(http.server.HTTPServer):
         self.obeys_ranges = True
         self.cdn = None  # another MockHub, to which files are redirected
         self.after_request = lambda path: None
+        self.is_busy = lambda method, target: False  # whether a request gets 429
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
@@ -97,6 +99,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self.wfile.write(piece)
 
     def _answer(self, path):
+        if self.server.is_busy(self.command, self.path):
+            return 429, {}, b""
+        if (proper := re.sub("(?i)org/repo", "org/repo", self.path, count=1)) != self.path:
+            return 307, {"Location": proper}, b""
         route = next(filter(None, (re.fullmatch(pattern, path) for pattern in _ROUTES)), None)
         if not route:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
@@ -106,10 +112,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if route["what"] == "/tree":
             folders = [{"type": "directory", "path": n.split("/")[0], "oid": "0"} for n in files if "/" in n]
-            return 200, {}, json.dumps(folders + [_entry(*file) for file in files.items()]).encode()
+            return self._page(path, folders + [_entry(*file) for file in files.items()])
         if route["what"] == "/resolve":
             return self._file(path, sha, unquote(route["file"]))
         return 200, {}, json.dumps({"id": "org/repo", "sha": sha}).encode()
+
+    def _page(self, path, entries):
+        start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        stop = start + _PAGE
+        more = {"Link": f'<{self.server.url}{path}?cursor={stop}>; rel="next"'} if entries[stop:] else {}
+        return 200, more, json.dumps(entries[start:stop]).encode()
 
     def _file(self, path, sha, name):
         data, etag = self.server.commits[sha][name]

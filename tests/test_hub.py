@@ -4,6 +4,8 @@ import pwd
 import re
 import shutil
 import socket
+import time
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -137,16 +139,77 @@ def test_offline_a_file_that_the_cache_knows_it_lacks_is_named(granite, publish,
     assert_refused(REPO, "missing .generation_config.json")
 
 
-def test_an_earlier_import_serves_only_when_no_new_one_can_be_made(
-    tmp_path, granite, snapshot, model, capsys
-):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_importers_file_is_never_used(tmp_path, granite, snapshot, model, version):
     (tmp_path / "imports").mkdir()
-    earlier = shutil.copy(model("granitemoe"), tmp_path / "imports" / "org--repo.v1.Q8_0.gguf")
-    assert open_model(REPO).path == earlier and "an earlier release's import" in capsys.readouterr().err
+    earlier = shutil.copy(model("granitemoe"), tmp_path / "imports" / f"org--repo.v{version}.Q8_0.gguf")
+    assert_refused(REPO, "HF_HUB_OFFLINE is set; the hub's cache has neither")
     shutil.copytree(granite, snapshot, dirs_exist_ok=True)
     assert open_model(REPO).path != earlier
     pretrained.edit(snapshot / "config.json", {"sliding_window": 8})
     assert_refused(REPO, "sliding_window")
+
+
+def test_named_templates_are_downloaded(granite, publish):
+    (granite / "additional_chat_templates").mkdir()
+    (granite / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    publish(granite)
+    assert open_model(REPO).metadata["tokenizer.chat_template.tool_use"] == "tools"
+
+
+@pytest.mark.parametrize(("first", "second"), [("org/repo", "Org/REPO"), ("ORG/Repo", "org/repo")])
+def test_another_letter_case_finds_the_cached_files(sizes, publish, monkeypatch, first, second):
+    sent = publish(sizes)
+    path = open_model(f"{first}:Q4_K_M").path
+    assert not find_model(f"{second}:Q4_K_M").outline().disk
+    assert open_model(f"{second}:Q4_K_M").path == path and sent == [path.name]
+    other = open_model(f"{second}:BF16").path
+    go_offline(monkeypatch)
+    for name in (first, second, "oRg/rEpO"):
+        assert open_model(f"{name}:Q4_K_M").path == open_model(f"hf://{name}/{path.name}").path == path
+        assert open_model(f"{name}:BF16").path == other
+
+
+def test_another_letter_case_finds_the_import_and_its_sources(granite, publish, hub_server, monkeypatch):
+    sent = publish(granite)
+    path, asked = open_model("Org/Repo").path, len(hub_server.asked)
+    assert open_model("org/REPO").path == path and len(hub_server.asked) == asked
+    path.unlink()
+    assert open_model("org/REPO").path == path and len(sent) == len(set(sent))
+    path.unlink()
+    go_offline(monkeypatch)
+    assert open_model("ORG/repo").tensors
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The client's sleeps, which take no time."""
+    monkeypatch.setattr("huggingface_hub.utils._http.time", clock := mock.Mock(wraps=time, sleep=mock.Mock()))
+    return clock.sleep
+
+
+@pytest.mark.parametrize("kind", ["sizes", "granite"])
+@pytest.mark.parametrize("step", ["outline", "open"])
+def test_every_request_is_made_again_after_a_429(request, publish, hub_server, waits, kind, step):
+    publish(request.getfixturevalue(kind))
+    seen = []
+
+    def is_first(*asked):
+        seen.append(asked)
+        return seen.count(asked) == 1
+
+    hub_server.is_busy = is_first
+    assert getattr(find_model(f"{REPO}:Q4_K_M" if kind == "sizes" else REPO), step)()
+    assert all(seen.count(asked) > 1 for asked in seen) and waits.called
+
+
+def test_a_hub_that_stays_busy_is_one_line_and_delays_no_cached_model(sizes, publish, hub_server, waits):
+    publish(sizes)
+    path = open_model(f"{REPO}:Q4_K_M").path
+    hub_server.is_busy = lambda *_: True
+    assert open_model(f"{REPO}:Q4_K_M").path == path and not waits.called
+    assert_refused(f"{REPO}:BF16", "429")
+    assert waits.call_count == 5
 
 
 @pytest.mark.usefixtures("capsys")  # or notices would go to a file

@@ -4,17 +4,22 @@ import json
 import os
 import pwd
 import shutil
+import time
 
 import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pallas_kernels.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.server.settings import default_options
 from strata_jax.text.template import ChatTemplate
-from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tokenizer import Tokenizer, encode_plain
 from strata_jax.weights.locate import open_model
 from tests import pretrained, tiny
 from tests.conftest import DATA
@@ -132,7 +137,8 @@ REFUSED_KEYS = {
         ({"vocab_size": 10**12}, "vocab_size is 1000000000000"),
     ],
     "generation_config.json": [
-        ({"suppress_tokens": [5]}, "suppress_tokens"),
+        ({"begin_suppress_tokens": [5]}, "begin_suppress_tokens"),
+        ({"top_p": 7}, "top_p is 7"),
         ({"forced_bos_token_id": 0}, "forced_bos_token_id 0"),
         ({"eos_token_id": [1, 2, 3, 4]}, "eos_token_id of more than 3"),
         ({"eos_token_id": "2"}, "eos_token_id.0 is '2'"),
@@ -223,7 +229,7 @@ def test_what_changes_nothing_is_accepted_and_unknown_keys_are_named(folder, cap
         "use_rope": False, "architectures": ["OtherModel"], "auto_map": {"AutoModelForMaskedLM": "own.Model"},
     }  # fmt: skip
     edit(folder / "config.json", config)
-    edit(folder / "generation_config.json", {"temperature": 0.6, "suppress_tokens": [], "pad_token_id": -1})
+    edit(folder / "generation_config.json", {"num_beams": 4, "suppress_tokens": [], "pad_token_id": -1})
     edit(folder / "tokenizer.json", {
         "normalizer": {"type": "Sequence", "normalizers": []}, "post_processor": processor(TEXT), "decoder": BYTES,
         "model/ignore_merges": True, "model/byte_fallback": True, "model/dropout": 0.0, "model/end_of_word_suffix": "",
@@ -234,7 +240,7 @@ def test_what_changes_nothing_is_accepted_and_unknown_keys_are_named(folder, cap
     varied = open_model(str(folder))
     assert varied.path != plain.path and varied.path.read_bytes() == plain.path.read_bytes()
     said = capsys.readouterr().err
-    assert "not applied: trainer_version, use_rope\n" in said and "not applied: temperature\n" in said
+    assert "not applied: trainer_version, use_rope\n" in said and "not applied: num_beams\n" in said
     assert "is for OtherModel" in said
 
 
@@ -331,11 +337,89 @@ def test_qwens_window_counts_only_if_a_layer_has_it(folder, first_to_slide, is_r
         assert open_model(str(folder)).tensors
 
 
-def test_nfc_gets_a_notice_and_text_stays_as_it_is(folder, capsys):
-    edit(folder / "tokenizer.json", {"normalizer": NFC, "pre_tokenizer": split("qwen2")})
-    tokenizer = tokenizer_of(folder)
-    assert "NFC normalizer" in capsys.readouterr().err
+def test_nfc_gives_the_ids_of_the_folders_own_tokenizer(folder, capsys):
+    flags = dict.fromkeys(["normalized", "lstrip", "rstrip", "single_word"], False)
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    edit(folder / "tokenizer.json", {
+        "version": "1.0", "normalizer": NFC, "added_tokens": [token | flags for token in added],
+        "pre_tokenizer": split("qwen2", BYTES | {"add_prefix_space": False, "trim_offsets": False}),
+    })  # fmt: skip
+    tokenizer, theirs = tokenizer_of(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
+    assert tokenizer.encode("e\u0301") == tokenizer.encode("\xe9") and "NFC" not in capsys.readouterr().err
+
+    @given(
+        st.lists(st.sampled_from([*"e \xe9\u0301\u0323\u0338\u212b\u1112\u1161\ufb01>", " the", "<think>"]))
+    )
+    def check(pieces):
+        text = "".join(pieces)
+        assert tokenizer.encode(text) == theirs.encode(text).ids
+        assert tokenizer.decode(encode_plain(tokenizer, text)) == text
+
+    check()
+    began = time.process_time()
+    tokenizer.encode("e" + "\u0301" * 50_000 + "\u0323" * 50_000)  # NFC sorts these
+    assert time.process_time() - began < 2
+
+
+def test_with_no_normalizer_text_stays_as_it_is_and_an_unknown_one_is_refused(folder):
+    metadata = open_model(str(folder)).metadata
+    tokenizer = Tokenizer(metadata)
     assert tokenizer.decode(tokenizer.encode("e\u0301")) == "e\u0301"
+    with pytest.raises(StrataError, match="the normalizer 'NFKC'"):
+        Tokenizer(metadata | {"tokenizer.strata_jax.normalizer": "NFKC"})
+
+
+FILTERS = {"top_k": 20, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"do_sample": True, "temperature": 0.5} | FILTERS, {"temperature": 0.5} | FILTERS),
+        ({"do_sample": False, "temperature": 0.5}, {"temperature": 0}),
+        ({"do_sample": True, "top_k": -1, "top_p": None}, {"temperature": 1, "top_k": 0, "top_p": 1}),
+        ({"temperature": 2}, {"temperature": 2}),
+    ],
+)
+def test_sampling_defaults_reach_the_server(folder, keys, expected, capsys):
+    edit(folder / "generation_config.json", keys)
+    options = default_options(open_model(str(folder)).metadata, 128, {})
+    assert {name: getattr(options, name) for name in expected} == expected
+    assert "not applied" not in capsys.readouterr().err
+
+
+def test_config_json_says_how_to_decode_only_if_it_is_alone(folder, capsys):
+    edit(folder / "config.json", {"top_k": 3})
+    assert "general.sampling.top_k" not in open_model(str(folder)).metadata
+    assert "not applied: top_k" in capsys.readouterr().err
+    (folder / "generation_config.json").unlink()
+    assert open_model(str(folder)).metadata["general.sampling.top_k"] == 3
+    assert "not applied" not in capsys.readouterr().err
+
+
+def test_suppressed_tokens_are_carried_into_their_key(folder):
+    edit(folder / "generation_config.json", {"suppress_tokens": [9, 0, 9, -1, tiny.VOCABULARY]})
+    assert list(open_model(str(folder)).metadata["tokenizer.ggml.suppress_tokens"]) == [0, 9]
+
+
+def test_named_templates_get_their_keys_and_files_replace_the_settings(folder, capsys):
+    def templates():
+        keys = open_model(str(folder)).metadata.items()
+        return {key.partition("chat_template")[2]: value for key, value in keys if "chat_template" in key}
+
+    named = {"tool_use": "{{ pad_token }}", "default": "plain", "rag": "documents", "tool use": "odd"}
+    listed = [{"name": name, "template": template} for name, template in named.items()]
+    edit(folder / "tokenizer_config.json", {"chat_template": listed, "pad_token": "<|turn|>"})
+    tool_use = '{% set pad_token = "<|turn|>" %}\n{{ pad_token }}'
+    assert templates() == {"": "plain", ".tool_use": tool_use, ".rag": "documents", "s": ["rag", "tool_use"]}
+    assert "'tool use'" in capsys.readouterr().err
+    (folder / "chat_template.jinja").write_text("own")
+    assert templates() == {"": "own"}
+    (folder / "additional_chat_templates").mkdir()
+    for text in ("first", "and then second"):  # a change there makes a new import
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(text)
+        assert templates() == {"": "own", ".tool_use": text, "s": ["tool_use"]}
 
 
 @pytest.mark.parametrize(

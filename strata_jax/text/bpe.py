@@ -33,18 +33,36 @@ class Bpe(abc.ABC):
     def __init__(self, vocabulary: Vocabulary, name: str) -> None:
         self._vocabulary, self._name = vocabulary, name
 
-    @abc.abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> list[int]:
+        """As the model's own tokenizer does, with its normalizer."""
+        return self._encode(text, self._normalizing_merger if self._vocabulary.has_nfc else self._merger)
 
     def encode_exactly(self, text: str) -> list[int]:
         """In tokens that decode to this very text, even where `encode` would merge two spellings."""
-        return self.encode(text)
+        return self._encode(text, self._merger)
 
     @abc.abstractmethod
     def to_bytes(self, token: str) -> bytes:
         """What an ordinary token stands for."""
 
-    def _built(self, steps: list[_Json], **options: bool) -> Any:
+    @abc.abstractmethod
+    def _encode(self, text: str, merger: Any) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _recipe(self) -> tuple[list[_Json], dict[str, bool]]:
+        """The steps that cut a text, and the options of the merging."""
+
+    @functools.cached_property
+    def _merger(self) -> Any:
+        return self._built(normalizer=None)
+
+    @functools.cached_property
+    def _normalizing_merger(self) -> Any:
+        """Python's own NFC would take quadratic time over a long run of accents."""
+        return self._built(normalizer={"type": "NFC"})
+
+    def _built(self, normalizer: _Json | None) -> Any:
+        steps, options = self._recipe()
         model = {
             "type": "BPE",
             "vocab": {text: i for i, text in enumerate(self._vocabulary.tokens)},
@@ -53,7 +71,7 @@ class Bpe(abc.ABC):
         spec = {"version": "1.0", "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
         try:
             built: Any = tokenizers.Tokenizer.from_str(
-                json.dumps(spec | {"added_tokens": [], "model": model | options})
+                json.dumps(spec | {"normalizer": normalizer, "added_tokens": [], "model": model | options})
             )
             return built.compile() if hasattr(built, "compile") else built  # since tokenizers 1.0
         except Exception as error:  # the library raises plain Exception
@@ -61,14 +79,13 @@ class Bpe(abc.ABC):
 
 
 class _OverBytes(Bpe):
-    @functools.cached_property
-    def _merger(self) -> Any:
+    def _recipe(self) -> tuple[list[_Json], dict[str, bool]]:
         pre = self._vocabulary.pre
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        return self._built([*map(_split, PATTERNS[pre]), to_bytes], ignore_merges=pre in WHOLE_PIECES)
+        return [*map(_split, PATTERNS[pre]), to_bytes], {"ignore_merges": pre in WHOLE_PIECES}
 
-    def encode(self, text: str) -> list[int]:
-        return self._merger.encode(text).ids
+    def _encode(self, text: str, merger: Any) -> list[int]:
+        return merger.encode(text).ids
 
     def to_bytes(self, token: str) -> bytes:
         if not all(char in BYTES for char in token):
@@ -79,9 +96,8 @@ class _OverBytes(Bpe):
 class _OverCharacters(Bpe):
     """Only newlines cut the text. A character that is no token is spelled in byte tokens."""
 
-    @functools.cached_property
-    def _merger(self) -> Any:
-        return self._built([_split(r"\n+")], byte_fallback=True)
+    def _recipe(self) -> tuple[list[_Json], dict[str, bool]]:
+        return [_split(r"\n+")], {"byte_fallback": True}
 
     @functools.cached_property
     def _newline_runs(self) -> dict[str, int]:
@@ -94,18 +110,18 @@ class _OverCharacters(Bpe):
         ids = {BYTE_TOKENS[text]: i for i, text in enumerate(self._vocabulary.tokens) if text in BYTE_TOKENS}
         return [ids[byte] for byte in _SPACE.encode()]
 
-    def encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, merger: Any) -> list[int]:
         ids: list[int] = []
         for piece in _BLANK_LINES.split(text.replace(" ", _SPACE)):
             whole = self._newline_runs.get(piece)
-            ids += self._merger.encode(piece).ids if whole is None else [whole]
+            ids += merger.encode(piece).ids if whole is None else [whole]
         return ids
 
     def encode_exactly(self, text: str) -> list[int]:
         first, *others = text.split(_SPACE)
-        ids = self.encode(first)
+        ids = self._encode(first, self._merger)
         for piece in others:
-            ids += self._space_sign + self.encode(piece)
+            ids += self._space_sign + self._encode(piece, self._merger)
         return ids
 
     def to_bytes(self, token: str) -> bytes:

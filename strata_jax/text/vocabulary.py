@@ -15,6 +15,7 @@ from strata_jax.text.patterns import PATTERNS
 
 MAX_SPECIAL_CHARACTERS = 1 << 21  # they all go into one regular expression
 GEMMA = "gemma4"  # a kind of tokenizer. It has no pre-tokenizer, so this stands for that too
+NORMALIZER_KEY = "tokenizer.strata_jax.normalizer"  # of our imports; GGUF has no such key
 BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}  # of that kind
 
 # llama.cpp's converter makes these user-defined so that it prints them. A user's text must not become them.
@@ -32,6 +33,7 @@ Metadata = Mapping[str, Any]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Vocabulary:
     pre: str
+    has_nfc: bool  # whether text is put into Unicode's NFC before it is cut
     tokens: list[str]
     merges: list[str]
     special: dict[str, int]  # the control and user-defined tokens
@@ -75,6 +77,13 @@ def _pre(metadata: Metadata) -> str:
             f"has the pre-tokenizer {brief(pre)}, which is not supported, only {', '.join(PATTERNS)}"
         )
     return pre
+
+
+def _has_nfc(metadata: Metadata) -> bool:
+    name = metadata.get(NORMALIZER_KEY)
+    if name is not None and not (isinstance(name, str) and name == "NFC"):
+        raise StrataError(f"has the normalizer {brief(name)}, which is not supported, only 'NFC'")
+    return name is not None
 
 
 def _kinds(metadata: Metadata, count: int) -> list[int]:
@@ -186,6 +195,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     bos_id, adds_bos = _bos(metadata, pre, count)
     return Vocabulary(
         pre=pre,
+        has_nfc=_has_nfc(metadata),
         tokens=tokens,
         merges=_merges(metadata, tokens, kinds),
         special=special,

@@ -10,11 +10,13 @@ import gguf
 from pydantic import Field
 
 from strata_jax.base.errors import StrataError
+from strata_jax.weights.generation_import import Decoding, add_decoding
 from strata_jax.weights.json_import import (
     Positive,
     Record,
     Several,
     Size,
+    is_there,
     parse,
     read_object,
     read_optional,
@@ -27,7 +29,7 @@ CONFIG_FILES = ("config.json", "generation_config.json")
 # Keys that would change the result, with the one value at which they do not.
 _PLAIN_DECODING = dict.fromkeys([
     "bad_words_ids", "begin_suppress_tokens", "force_words_ids", "forced_bos_token_id", "forced_decoder_ids",
-    "forced_eos_token_id", "sequence_bias", "stop_strings", "suppress_tokens",
+    "forced_eos_token_id", "sequence_bias", "stop_strings",
 ])  # fmt: skip
 _PLAIN_MODEL = {
     "attention_chunk_size": None, "attention_multiplier": None, "attn_logit_softcapping": None,
@@ -137,6 +139,7 @@ class ModelConfig:
     context: int
     bos_ids: list[int]
     end_ids: list[int]
+    decoding: Decoding
     notices: list[str]
 
 
@@ -144,9 +147,16 @@ def read_config(folder: Path) -> ModelConfig:
     path, generation_path = (folder / name for name in CONFIG_FILES)
     keys = read_object(path)
     model = parse(_choose(path, "model_type", keys.get("model_type"), _ARCHITECTURES), keys, path)
-    generation = parse(_Generation, read_optional(generation_path), generation_path)
-    notices = model.check_other_keys(path, only=_PLAIN_MODEL | _PLAIN_DECODING, harmless=_HARMLESS)
-    notices += generation.check_other_keys(generation_path, only=_PLAIN_DECODING, harmless=_HARMLESS)
+    generation_keys = read_optional(generation_path)
+    generation = parse(_Generation, generation_keys, generation_path)
+    applied = _HARMLESS | Decoding.model_fields.keys()
+    # As in Transformers, config.json says how to decode only if the other file is absent.
+    if is_there(generation_path):
+        decoding, harmless = parse(Decoding, generation_keys, generation_path), _HARMLESS
+    else:
+        decoding, harmless = parse(Decoding, keys, path), applied
+    notices = model.check_other_keys(path, only=_PLAIN_MODEL | _PLAIN_DECODING, harmless=harmless)
+    notices += generation.check_other_keys(generation_path, only=_PLAIN_DECODING, harmless=applied)
     if {"AutoConfig", "AutoModelForCausalLM"} & (model.auto_map or {}).keys():
         raise unsupported(path, "an auto_map with custom code")
     if model.architectures and not any(name.endswith("ForCausalLM") for name in model.architectures):
@@ -163,6 +173,7 @@ def read_config(folder: Path) -> ModelConfig:
         context=context,
         bos_ids=generation.bos_token_id + model.bos_token_id,
         end_ids=generation.eos_token_id + model.eos_token_id,
+        decoding=decoding,
         notices=notices,
     )
 
@@ -205,6 +216,7 @@ def add_config(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     writer.add_value_length(model.head_width)
     config.rope.add_to(writer)
     writer.add_layer_norm_rms_eps(model.rms_norm_eps)
+    add_decoding(writer, config.decoding, model.vocab_size)
     if isinstance(model, GraniteMoe):
         writer.add_expert_count(model.num_local_experts)
         writer.add_expert_used_count(model.num_experts_per_tok)

@@ -10,7 +10,6 @@ from strata_jax.weights.choice import Wanted, choose, is_safetensors, may_import
 from strata_jax.weights.found import Found, not_a_model
 from strata_jax.weights.from_disk import GgufOnDisk, file_sizes, safetensors_in
 from strata_jax.weights.gguf_names import Kind, certain_kind, is_gguf
-from strata_jax.weights.import_cache import earlier_import
 from strata_jax.weights.in_hub import GgufInHub, SafetensorsInHub, mtp_in_repository
 from strata_jax.weights.model_file import shard_names
 from strata_jax.weights.names import HubName
@@ -20,19 +19,27 @@ def find_in_hub(name: HubName, wanted: Wanted) -> Found:
     if is_gguf(name.path) and certain_kind(name.path) is Kind.PROJECTOR:
         raise not_a_model(name, Kind.PROJECTOR)
     # Only a file's own name is answered by the cache alone, which may lack a better match for a tag.
-    snapshot = hub.snapshot(name)
-    if snapshot and set(shard_names(name.path)) <= _held(snapshot).keys():
-        return _gguf_in_snapshot(name, snapshot, wanted)
+    for spelling in hub.spellings(name):
+        snapshot = hub.snapshot(spelling)
+        if snapshot and set(shard_names(name.path)) <= _held(snapshot).keys():
+            return _gguf_in_snapshot(spelling, snapshot, wanted)
     try:
-        commit = hub.list_commit(name)
+        cached, lack = _in_cache(name, wanted), None
+    except StrataError as error:
+        cached, lack = None, error
+    try:
+        # A rate limit can last minutes, which only a model that is not here yet is worth.
+        commit = hub.list_commit(name, is_patient=cached is None)
     except StrataError as failure:
-        return _without_hub(name, snapshot, wanted, failure)
+        if cached is None:
+            raise StrataError(f"{failure}; {lack}") from None
+        return _without_hub(cached, failure)
     if may_import(name, wanted) and is_safetensors(commit.sizes):
-        return SafetensorsInHub(commit)
+        return SafetensorsInHub(hub.where_most_is_cached(commit, list(commit.sizes)))
     shards = _shards(name, commit.sizes, wanted)
     if missing := [shard for shard in shards if shard not in commit.sizes]:
         raise StrataError(f"{name.root} has no file {missing[0]}")
-    return GgufInHub(commit, shards)
+    return GgufInHub(hub.where_most_is_cached(commit, shards), shards)
 
 
 def _shards(name: HubName, sizes: Mapping[str, int], wanted: Wanted) -> list[str]:
@@ -44,25 +51,27 @@ def _shards(name: HubName, sizes: Mapping[str, int], wanted: Wanted) -> list[str
     return shard_names(prefix + choose(name, inside, wanted))
 
 
-def _without_hub(name: HubName, snapshot: Path | None, wanted: Wanted, failure: StrataError) -> Found:
-    """What the hub's cache holds; or else an earlier release's import, which is better than no model."""
-    try:
-        if snapshot is None:
-            raise StrataError("it is not in the hub's cache")
-        if _stands_for_safetensors(name, snapshot, wanted):
-            _check_importable(name, snapshot)
-            gguf = None
-        else:
-            gguf = _gguf_in_snapshot(name, snapshot, wanted)
-    except StrataError as lack:
-        if not may_import(name, wanted) or (kept := earlier_import(name)) is None:
-            raise StrataError(f"{failure}; {lack}") from None
-        say(f"{failure}; {lack}; using an earlier release's import, which had fewer checks: {kept}")
-        return GgufOnDisk(kept)
+def _in_cache(name: HubName, wanted: Wanted) -> GgufOnDisk | Path:
+    """The GGUF that the hub's cache has for the name, or its folder of safetensors. An error says what it lacks."""
+    lacks = []
+    for spelling in hub.spellings(name):
+        if (snapshot := hub.snapshot(spelling)) is None:
+            continue
+        try:
+            if not _stands_for_safetensors(spelling, snapshot, wanted):
+                return _gguf_in_snapshot(spelling, snapshot, wanted)
+            _check_importable(spelling, snapshot)
+            return snapshot
+        except StrataError as lack:
+            lacks.append(lack)
+    raise lacks[0] if lacks else StrataError("it is not in the hub's cache")
+
+
+def _without_hub(cached: GgufOnDisk | Path, failure: StrataError) -> Found:
     if not hub.is_offline():
-        say(f"{failure}; using {gguf.path if gguf else snapshot}")
+        say(f"{failure}; using {cached if isinstance(cached, Path) else cached.path}")
     # The cache may lack a file that it knows nothing of, so its import does not take the repository's name.
-    return gguf or safetensors_in(snapshot)
+    return safetensors_in(cached) if isinstance(cached, Path) else cached
 
 
 def _held(snapshot: Path) -> dict[str, int]:

@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from strata_jax.base.errors import StrataError
+from strata_jax.base.errors import StrataError, one_line
 from strata_jax.base.notes import is_watched, say
 from strata_jax.base.sizes import format_gb
 from strata_jax.base.writing import write_text
@@ -21,6 +22,8 @@ with warnings.catch_warnings():  # in a notebook with no ipywidgets, tqdm warns 
     import huggingface_hub
     from huggingface_hub import constants, errors, hf_api, utils
     from huggingface_hub.utils.tqdm import tqdm
+
+BUSY_STATUSES = (429, 500, 502, 503, 504)  # a request that gets one is worth making again
 
 _CACHE_VARIABLE = "HF_HOME (or HF_HUB_CACHE)"
 
@@ -57,6 +60,23 @@ def _local_snapshot(name: HubName, paths: Sequence[str]) -> Path:
     return Path(str(folder))
 
 
+def spellings(name: HubName) -> list[HubName]:
+    """The name, and then as the cache has it in other letter cases. The hub ignores case; its client does not."""
+    own = _home(name).name
+    try:
+        folders = sorted(os.listdir(cache_folder()))
+    except OSError:  # there is no cache yet
+        folders = []
+    others = [folder for folder in folders if folder != own and folder.lower() == own.lower()]
+    return [name, *(dataclasses.replace(name, repo="/".join(folder.split("--")[1:])) for folder in others)]
+
+
+def where_most_is_cached(commit: Commit, paths: Sequence[str]) -> Commit:
+    """The same commit, under the spelling that leaves the least of these files to fetch."""
+    alike = (dataclasses.replace(commit, name=name) for name in spellings(commit.name))
+    return min(alike, key=lambda spelled: bytes_to_fetch(spelled, paths))
+
+
 def snapshot(name: HubName) -> Path | None:
     """The revision's folder in the cache, whole or not."""
     try:
@@ -75,27 +95,55 @@ def is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
 
 
-def list_commit(name: HubName) -> Commit:
+def list_commit(name: HubName, *, is_patient: bool) -> Commit:
+    """Unless it `is_patient`, a hub that is busy at the first request counts as out of reach."""
     if is_offline():
         raise StrataError(f"cannot fetch {name.root}, since HF_HUB_OFFLINE is set")
     with explained(f"cannot fetch {name.root}", " (check the name, the network and HF_TOKEN)"):
-        api = huggingface_hub.HfApi()
-        # A listing has no time limit, so this is what keeps a silent network from hiding the cache.
-        sha = api.model_info(name.repo, revision=name.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
-        if not sha or not re.fullmatch(r"[0-9a-f]{40}", sha):
-            raise ValueError("the hub named no commit")
-        entries = api.list_repo_tree(name.repo, revision=sha, recursive=True)
-        files = [entry for entry in entries if isinstance(entry, hf_api.RepoFile)]
+        sha = _head(name, BUSY_STATUSES if is_patient else ())
+        files = [hf_api.RepoFile(**entry) for entry in _tree(name, sha) if entry["type"] == "file"]
     sizes = {file.path: file.size for file in files}
     blobs = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
     return Commit(name.root, sha, sizes, blobs)
 
 
+def _head(name: HubName, retried: tuple[int, ...]) -> str:
+    """The hash of the revision's commit."""
+    url = f"{constants.ENDPOINT}/api/models/{name.repo}/revision/{quote(name.revision, safe='')}"
+    # A listing has no time limit, so this is what keeps a silent network from hiding the cache.
+    sha = str(_ask(url, retried, timeout=constants.HF_HUB_ETAG_TIMEOUT).json().get("sha"))
+    if not re.fullmatch(r"[0-9a-f]{40}", sha):
+        raise ValueError("the hub named no commit")
+    return sha
+
+
+def _tree(name: HubName, sha: str) -> Iterator[dict[str, Any]]:
+    """The commit's files and folders, from all the pages of its listing."""
+    url = f"{constants.ENDPOINT}/api/models/{name.repo}/tree/{sha}?recursive=true"
+    while url:
+        page = _ask(url, BUSY_STATUSES)
+        yield from page.json()
+        url = page.links.get("next", {}).get("url")
+
+
+def _ask(url: str, retried: tuple[int, ...], **options: Any) -> Any:
+    """With the client's backoff, which its `model_info` lacks, as does `list_repo_tree` in older versions."""
+    headers = utils.build_hf_headers()
+    response = utils.http_backoff(
+        "GET", url, headers=headers, retry_on_exceptions=(), retry_on_status_codes=retried, **options
+    )
+    utils.hf_raise_for_status(response)
+    return response
+
+
 class _Bar(tqdm):
     """The client's own draws text only on a terminal, which a notebook is not."""
 
-    def __init__(self, *args: Any, disable: bool | None = None, **options: Any) -> None:
-        super().__init__(*args, disable=bool(disable), **options)
+    def __init__(
+        self, *args: Any, desc: str | None = None, disable: bool | None = None, **options: Any
+    ) -> None:
+        label = desc and one_line(desc)  # a file's name may hold terminal codes
+        super().__init__(*args, desc=label, disable=bool(disable), **options)
 
 
 @contextlib.contextmanager

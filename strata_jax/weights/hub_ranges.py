@@ -49,7 +49,9 @@ def _chunks(commit: hub.Commit, path: str) -> Generator[bytes, None, None]:
 def _get(url: str, start: int, stop: int) -> Iterator[Any]:
     headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with utils.http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response:
+    with utils.http_stream_backoff(
+        "GET", url, headers=headers, timeout=timeout, retry_on_status_codes=hub.BUSY_STATUSES
+    ) as response:
         utils.hf_raise_for_status(response)
         is_part = response.status_code == _PARTIAL_CONTENT
         sent = response.headers.get("Content-Range", "") if is_part else "bytes 0-"

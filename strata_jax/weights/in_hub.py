@@ -1,6 +1,7 @@
 """A model that is in a commit of the hub: downloading it, or reading only its headers."""
 
 import dataclasses
+import fnmatch
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -76,6 +77,5 @@ class SafetensorsInHub(Found):
         """Downloads the config and the tokenizer. Returns their folder."""
         from strata_jax.weights.safetensors_import import SIDE_FILES
 
-        return hub.download(
-            self.commit, [path for path in SIDE_FILES if path in self.commit.sizes], quiet=True
-        )
+        paths = [path for pattern in SIDE_FILES for path in fnmatch.filter(self.commit.sizes, pattern)]
+        return hub.download(self.commit, paths, quiet=True)

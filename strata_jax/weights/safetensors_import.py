@@ -1,6 +1,6 @@
 """Llama, Granite and Qwen safetensors to a Q8_0 GGUF, with one tensor in memory at a time.
 
-Whatever in the folder would change ids or logits is applied, or refused by name. NFC alone gets a notice instead.
+Whatever in the folder would change ids or logits is applied, or refused by name.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from strata_jax.weights.tokenizer_import import (
     read_tokenizer,
 )
 
-SIDE_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX)
+SIDE_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX)  # as patterns
 
 _USUAL_FILES = ("generation_config.json", "tokenizer_config.json")
 _F32 = np.dtype(np.float32)

@@ -4,6 +4,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,14 +16,19 @@ from pydantic import BeforeValidator, Strict
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import read_text
 from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.vocabulary import NORMALIZER_KEY
 from strata_jax.weights import tokenizer_json
 from strata_jax.weights.config_import import ModelConfig
+from strata_jax.weights.import_cache import NAMED_TEMPLATES
 from strata_jax.weights.json_import import Record, Several, is_there, parse, read_optional, unsupported
 from strata_jax.weights.tokenizer_json import Id, Spelling, Token, TokenizerJson
 
 _SPEC, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _OLDER_ROLES, _OLDER_TOKENS = "special_tokens_map.json", "added_tokens.json"
-TOKENIZER_FILES = (_SPEC, _SETTINGS, _TEMPLATE, _OLDER_ROLES, _OLDER_TOKENS)
+TOKENIZER_FILES = (_SPEC, _SETTINGS, _TEMPLATE, NAMED_TEMPLATES, _OLDER_ROLES, _OLDER_TOKENS)
+
+_DEFAULT = "default"  # the name of the usual chat template
+_TEMPLATE_NAME = re.compile(r"\w{1,200}", re.ASCII)  # it becomes a part of a key
 
 # GGUF has no list of end tokens, but any of these three ends an answer.
 _END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
@@ -44,7 +50,7 @@ def _spelled(value: Any) -> Any:
 
 
 def _named(template: Any) -> Any:
-    return {"name": "default", "template": template} if isinstance(template, str) else template
+    return {"name": _DEFAULT, "template": template} if isinstance(template, str) else template
 
 
 _Special = Annotated[Token, BeforeValidator(_spelled)]
@@ -71,7 +77,8 @@ class _OlderTokens(Record):
 @dataclasses.dataclass(frozen=True)
 class ImportedTokenizer:
     keys: dict[str, Any]  # under tokenizer.ggml
-    template: str
+    has_nfc: bool
+    templates: dict[str, str]  # by name
     notices: list[str]
 
 
@@ -111,7 +118,13 @@ def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
     keys["add_bos_token"] = has_leading or bool(settings.add_bos_token)
     if settings.add_bos_token is not None and settings.add_bos_token != has_leading:
         notices.append(f"add_bos_token and the post_processor of {folder} disagree; prompts get a BOS")
-    return ImportedTokenizer(keys, _template(folder, settings, keys), notices)
+    templates = {}
+    for name, source in _read_templates(folder, settings).items():
+        if not _TEMPLATE_NAME.fullmatch(name):
+            notices.append(f"the chat template {name!r:.80} of {folder} is left out: GGUF cannot name it")
+        elif source:
+            templates[name] = _with_special_tokens(source, settings, keys)
+    return ImportedTokenizer(keys, tokenizer_json.has_nfc(spec), templates, notices)
 
 
 def _read_settings(folder: Path) -> _Settings:
@@ -187,12 +200,17 @@ def _end_keys(folder: Path, keys: dict[str, Any], ends: list[int]) -> dict[str, 
     return dict(zip(_END_KEYS, ends, strict=False))
 
 
-def _template(folder: Path, settings: _Settings, keys: dict[str, Any]) -> str:
+def _read_templates(folder: Path, settings: _Settings) -> dict[str, str]:
+    """By name. As in Transformers, any template in a file of its own replaces all those of the settings."""
+    files = {_DEFAULT: folder / _TEMPLATE} if is_there(folder / _TEMPLATE) else {}
+    files |= {file.stem: file for file in sorted(folder.glob(NAMED_TEMPLATES))}
+    if files:
+        return {name: read_text(file) for name, file in files.items()}
+    return {named.name: named.template for named in settings.chat_template}
+
+
+def _with_special_tokens(template: str, settings: _Settings, keys: dict[str, Any]) -> str:
     """Transformers gives a template every special token, and GGUF only two. It sets the others for itself."""
-    if is_there(folder / _TEMPLATE):
-        template = read_text(folder / _TEMPLATE)
-    else:
-        template = {named.name: named.template for named in settings.chat_template}.get("default", "")
     lines = []
     for role, token in settings.roles.items():
         given = keys["tokens"][keys[f"{role}_id"]] if f"{role}_id" in keys else ""
@@ -211,4 +229,12 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: ImportedTokenizer) -> None
     }
     for key, value in tokenizer.keys.items():
         adders[type(value)](f"tokenizer.ggml.{key}", value)
-    writer.add_chat_template(tokenizer.template)
+    if tokenizer.has_nfc:
+        writer.add_string(NORMALIZER_KEY, "NFC")
+    # Given a list, the writer would put the names in a set's order, which differs from run to run.
+    writer.add_chat_template(tokenizer.templates.get(_DEFAULT, ""))
+    names = sorted(tokenizer.templates.keys() - {_DEFAULT})
+    for name in names:
+        writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), tokenizer.templates[name])
+    if names:
+        writer.add_array(gguf.Keys.Tokenizer.CHAT_TEMPLATES, names)

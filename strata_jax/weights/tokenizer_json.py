@@ -116,13 +116,11 @@ def check_other_keys(spec: TokenizerJson, path: Path) -> list[str]:
     """Returns notices. Transformers sets `truncation` and `padding` anew for each call, so they get only that."""
     plain = {"dropout": 0, "continuing_subword_prefix": "", "end_of_word_suffix": ""}
     notices = spec.model.check_other_keys(path, only=plain, harmless={"type", "fuse_unk"})
-    # GGUF has no normalizer. Every Qwen has this one, which leaves nearly all text as it is.
-    if _flattened(spec.normalizer):
-        notices.append(
-            f"the NFC normalizer of {path} is not applied, as in any GGUF: "
-            "text that is not in NFC, such as a letter and then its accent, gets other ids"
-        )
     return notices + spec.check_other_keys(path, only={}, harmless={"version"})
+
+
+def has_nfc(spec: TokenizerJson) -> bool:
+    return any(step.type == "NFC" for step in _flattened(spec.normalizer))
 
 
 def pattern_name(spec: TokenizerJson, path: Path) -> str:
