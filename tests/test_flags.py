@@ -8,6 +8,7 @@ import shlex
 import sys
 
 import pytest
+from absl.testing import flagsaver
 
 import strata_jax
 from strata_jax import Config, StrataError, generate
@@ -104,6 +105,29 @@ def test_spellings(words, meaning):
 def test_a_file_of_flags_is_respelled_too(tmp_path):
     (tmp_path / "flags").write_text("--max-tokens=3\n--top_k=2\n--temp=1\n")
     assert parsed(f"--flagfile={tmp_path}/flags") == {"max_tokens": "3", "top_k": "2", "temperature": "1"}
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["-v"], "expected one argument"),
+        (["-v", "Name a river."], "--verbosity=Name a river"),
+        (["--stderrthreshold=loud"], "--stderrthreshold must be one of"),
+        (["--logger_levels=jax"], "--logger_levels=jax"),
+        (["--logger_levels=jax:LOUD"], "LOUD"),
+        (["--profile_file=/no/such/file"], "cannot write the --profile_file"),
+        (["--profile_file=."], "cannot write the --profile_file"),
+        (["--flagfile"], "cannot use --flagfile"),
+        (["--flagfile=/no/such/file"], "cannot use --flagfile"),
+        ([f"--flagfile={sys.executable}"], "cannot use --flagfile"),
+        (["--pdb=maybe"], "--pdb"),
+    ],
+)
+def test_a_mistake_in_one_of_absls_flags_is_one_line(command, words, cause):
+    needed = ["--output", "o"] if command in ("convert", "fit-draft") else []
+    with flagsaver.flagsaver(), pytest.raises(StrataError, match=cause):
+        parsed(*needed, *words, command=command)
 
 
 def test_the_other_commands_take_the_short_flags_that_they_have_a_use_for():

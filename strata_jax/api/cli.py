@@ -13,8 +13,8 @@ from absl import app, flags, logging
 
 from strata_jax.api.parser import Parser
 from strata_jax.base.config import Config, as_config
-from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import say
+from strata_jax.base.errors import StrataError, for_stream
+from strata_jax.base.notes import say, show_traceback
 
 _BY_SIGNAL = 128  # what a shell adds to the number of the signal that ended a command
 
@@ -33,6 +33,13 @@ def require_extra(extra: str, *modules: str, user: str) -> None:
         raise StrataError(f'{user} needs the extra {extra} (in a clone, pip install -e ".[{extra}]")')
 
 
+class _LogFormat(logging.PythonFormatter):
+    """A library's log may quote a file's or a client's text."""
+
+    def format(self, record: Any) -> str:
+        return for_stream(super().format(record), sys.stderr)
+
+
 def run(main: Callable[[Any], int | None], parser: Parser) -> None:
     def start(args: Any) -> int | None:
         if not flags.FLAGS["verbosity"].present:
@@ -43,6 +50,8 @@ def run(main: Callable[[Any], int | None], parser: Parser) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end an answer half-way
+    logging.get_absl_handler().setFormatter(_LogFormat())
+    sys.excepthook = lambda _kind, error, _traceback: show_traceback(error)
     try:
         app.run(start, flags_parser=lambda argv: parser.parse_args(argv[1:]))
     except StrataError as error:

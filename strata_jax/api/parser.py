@@ -2,11 +2,12 @@
 
 import argparse
 import dataclasses
+import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from absl import flags
+from absl import app, flags
 from absl.flags import argparse_flags
 
 from strata_jax.api import llama_flags
@@ -110,8 +111,18 @@ class Parser(argparse_flags.ArgumentParser):
         return super().format_help()
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = flags.FLAGS.read_flags_from_files(args, force_gnu=True)  # those of absl's --flagfile
-        return super().parse_known_args(self._spellings().respell(words), namespace)
+        try:
+            words = flags.FLAGS.read_flags_from_files(args, force_gnu=True)  # those of absl's --flagfile
+        except (flags.Error, ValueError) as error:  # the second, if the file is not text
+            raise StrataError(f"cannot use --flagfile: {error}") from None
+        try:
+            parsed = super().parse_known_args(self._spellings().respell(words), namespace)
+        except StrataError:
+            raise
+        except (flags.Error, ValueError) as error:  # absl's flags do not report through argparse
+            raise StrataError(error) from None
+        _check_profile_file()
+        return parsed
 
     def error(self, message: str) -> NoReturn:
         if (extra := message.removeprefix("unrecognized arguments: ")) != message:
@@ -120,6 +131,16 @@ class Parser(argparse_flags.ArgumentParser):
 
     def _spellings(self) -> Spellings:
         return Spellings(self.prog, self._actions)
+
+
+def _check_profile_file() -> None:
+    """absl writes it as the process exits, when a failure would be a traceback."""
+    if not (path := app.PROFILE_FILE.value):
+        return
+    folder = os.path.dirname(path) or os.curdir
+    place = path if os.path.exists(path) else folder
+    if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(place, os.W_OK):
+        raise StrataError(f"cannot write the --profile_file {path}")
 
 
 def section(title: str, lines: Sequence[str]) -> str:

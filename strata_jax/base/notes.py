@@ -4,10 +4,11 @@ import contextlib
 import importlib
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 
 from strata_jax.base import display
-from strata_jax.base.errors import StrataError, one_line
+from strata_jax.base.errors import StrataError, for_stream, one_line
 
 Advance = Callable[[float], None]
 _REDRAW_S = 0.2  # each drawing in a notebook is a message to the browser
@@ -16,6 +17,11 @@ _REDRAW_S = 0.2  # each drawing in a notebook is a message to the browser
 def say(text: str) -> None:
     # In one piece, so that the lines of two threads do not mix.
     print(f"strata-jax: {one_line(text)}\n", end="", file=sys.stderr, flush=True)
+
+
+def show_traceback(error: BaseException) -> None:
+    """Another library's message may quote a file's or a user's text."""
+    print(for_stream("".join(traceback.format_exception(error)), sys.stderr), end="", file=sys.stderr)
 
 
 class Notes:

@@ -14,6 +14,8 @@ from prompt_toolkit.output import Output, create_output
 from prompt_toolkit.output.plain_text import PlainTextOutput
 from prompt_toolkit.utils import is_dumb_terminal
 
+from strata_jax.base.errors import for_stream
+
 
 class Editor:
     """Its history is kept in memory only: messages reach the disk when the user saves them."""
@@ -48,13 +50,20 @@ class Editor:
             _mark_pastes(self._output)  # each prompt turns that off as it ends
 
 
+class _DumbOutput(PlainTextOutput):
+    """With no screen to draw on, the editor echoes characters as they are, those of a loaded message too."""
+
+    def write(self, data: str) -> None:
+        super().write(for_stream(data.replace("\r\n", "\n"), self.stdout))
+
+
 @contextlib.contextmanager
 def open_editor() -> Iterator[Editor]:
     """Between prompts too, the terminal keeps what is typed or pasted as it is, for the next one.
 
     In its usual mode it would cut a line at 4,095 bytes, and make a pasted line end look like Enter.
     """
-    output = PlainTextOutput(sys.stderr) if is_dumb_terminal() else create_output(always_prefer_tty=True)
+    output = _DumbOutput(sys.stderr) if is_dumb_terminal() else create_output(always_prefer_tty=True)
     usual = termios.tcgetattr(sys.stdin)
     try:
         tty.setcbreak(sys.stdin, termios.TCSANOW)

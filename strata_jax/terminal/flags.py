@@ -10,7 +10,7 @@ from strata_jax.terminal.outputs import check_outputs
 
 
 def add(parser: cli.Parser, *, for_chat: bool) -> None:
-    purpose = "the first message" if for_chat else "with none, a piped one is read, or else an example"
+    purpose = "the first message" if for_chat else "piped text goes before it; with neither, an example"
     inputs, outputs = parser.group("input"), parser.group("output")
     inputs.add_argument("plain_prompt", nargs="?", metavar="PROMPT", help=purpose)
     prompt = inputs.add_mutually_exclusive_group()

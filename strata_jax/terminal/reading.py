@@ -10,6 +10,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
 from strata_jax.base.quoting import brief
 from strata_jax.base.settings import Listed, between, parse
+from strata_jax.terminal import pipes
 
 _EXAMPLE = "Explain in two sentences what a mixture-of-experts model is."
 _Ids = Listed[Annotated[int, between(-(2**31), 2**31)]]  # the engine holds them to the vocabulary
@@ -35,15 +36,21 @@ def given_text(args: Any) -> str | None:
 
 
 def only_prompt(args: Any) -> str | list[int]:
-    """The one that is given, or else a piped one, or else an example."""
+    """Piped text and then the given prompt; or whichever of them there is; or else an example."""
     if (text := given_text(args)) is not None:
-        return text
+        piped = _piped_beside(args)
+        if not piped.strip():
+            return text
+        # In a shell's `while read` loop, this is all that shows where the other lines went.
+        say(f"read {len(piped):,} characters from standard input, and put them before the prompt")
+        return _whole_file(piped, args) + ("" if args.raw else "\n\n") + text
     if args.prompt_ids is not None:
-        return _ids(args.prompt_ids)
-    if sys.stdin is not None and not is_typed():
-        piped = files.text_from(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "standard input")
-        if piped:
-            return _whole_file(piped, args)
+        ids = _ids(args.prompt_ids)
+        if _piped_beside(args).strip():
+            raise StrataError("--prompt-ids are used as they are, so piped text cannot go with them")
+        return ids
+    if sys.stdin is not None and not is_typed() and (piped := _all_input()):
+        return _whole_file(piped, args)
     say(f"no prompt was given, so here is an example: {_EXAMPLE}")
     return _EXAMPLE
 
@@ -52,6 +59,14 @@ def piped_lines() -> Iterator[str]:
     while sys.stdin and (line := sys.stdin.buffer.readline(files.MAX_TEXT_BYTES + 1)):
         if text := files.text_from(line, "standard input").strip():
             yield _textual(text)
+
+
+def _piped_beside(args: Any) -> str:
+    return _all_input() if pipes.has_input_for_us(args.prompt_file) else ""
+
+
+def _all_input() -> str:
+    return files.text_from(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "standard input")
 
 
 def _ids(text: str) -> list[int]:

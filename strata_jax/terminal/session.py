@@ -4,7 +4,6 @@ import contextlib
 import functools
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from strata_jax.api.options import Options
 from strata_jax.api.parser import section
 from strata_jax.api.result import Result, Step
 from strata_jax.base.errors import PromptTooLong, StrataError, unknown
-from strata_jax.base.notes import say
+from strata_jax.base.notes import say, show_traceback
 from strata_jax.base.settings import key_name
 from strata_jax.engine import Engine
 from strata_jax.terminal.editor import Editor
@@ -71,8 +70,8 @@ class Session:
                     say(f"error: {error}")
                 except (EOFError, BrokenPipeError):  # the user, or the reader of the answers, has left
                     raise
-                except Exception:  # such as a card that is out of memory
-                    traceback.print_exc()
+                except Exception as error:  # such as a card that is out of memory
+                    show_traceback(error)
                     say("that failed, but the conversation is kept")
 
     def _actions(self, first: str | None) -> Iterator[Callable[[], None]]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from prompt_toolkit.utils import is_dumb_terminal
 
 from strata_jax.api.result import Result, Step, summarize
+from strata_jax.base.errors import for_stream
 from strata_jax.base.notes import say
 from strata_jax.terminal.outputs import write_trace
 
@@ -37,7 +38,7 @@ class Screen:
             if step.text and was_thinking:
                 _end_thinking()
                 was_thinking = False
-            print(step.text, end="", flush=True)
+            print(for_stream(step.text, sys.stdout), end="", flush=True)
         assert step.result
         self._conclude(step.result)
         return step.result
@@ -70,6 +71,7 @@ def _more_than(length: int) -> int:
 
 
 def _show_thinking(text: str) -> None:
+    text = for_stream(text, sys.stderr)
     has_styles = sys.stderr.isatty() and not is_dumb_terminal()
     print(f"{_FAINT}{text}{_NORMAL}" if has_styles else text, end="", file=sys.stderr, flush=True)
 
