@@ -75,7 +75,10 @@ class Person:
 
     def messages(self):
         self.type(f"/save {self.folder}\r", "saved to")
-        return json.loads((self.folder / MANIFEST).read_text())["turns"][-1]["messages"]
+        messages = []
+        for turn in json.loads((self.folder / MANIFEST).read_text())["turns"]:
+            messages[turn["messages"]["kept"] :] = turn["messages"]["added"]
+        return messages
 
     def said(self, role="user"):
         return [message["content"] for message in self.messages() if message["role"] == role]
