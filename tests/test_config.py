@@ -51,6 +51,8 @@ def test_ordinary_variants_give_the_clean_result(tmp_path, content):
         ("model: [a, b]", "model must be a path"),
         ("kv = f16", "key: value"),
         ("kv: [", "not valid YAML"),
+        (r'model: "\UFFFFFFFF"', "not valid YAML"),
+        (r'model: "\U00110000"', "not valid YAML"),
         pytest.param(f"spec_min_p: {'9' * 10**5}x", "spec_min_p must be", id="a long number"),
         pytest.param(f"repack: {'9' * 10**5}x", "repack must be", id="a long size"),
         pytest.param("kv: " + "a " * 10**6, "larger than the limit of 1 MiB", id="a long file"),

@@ -36,7 +36,8 @@ MORE = [
 
 def open_fixture(load, shared, name, **keys):
     sidecar = shared / "qwen4exp-mixed-mtp.gguf" if name == MIXED else None
-    return load(shared / f"{name}.gguf", mtp=sidecar, **{"context": 192, "prefill_chunk": 40} | keys)
+    like_llama_cpp = {"context": 192, "prefill_chunk": 40, "yarn_truncate": "always"}
+    return load(shared / f"{name}.gguf", mtp=sidecar, **like_llama_cpp | keys)
 
 
 def check_mtp(engine, want):

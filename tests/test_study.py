@@ -406,6 +406,7 @@ def test_an_unfinished_record_of_version_1_ends_as_the_newest(simulate, tmp_path
         ("arms: {a: }\nlengths: 9000", "context of 8192"),
         ("title: x", "arms must be"),
         ("- 1", "not a plan"),
+        (r'config: "\UFFFFFFFF"', "not a plan"),
     ],
 )
 def test_a_bad_plan_is_named(tmp_path, text, cause):

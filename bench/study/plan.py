@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator
 from bench.workloads import WORKLOADS
 from strata_jax import Config, StrataError
 from strata_jax.api.options import Options
-from strata_jax.base.config import MAX_YAML_BYTES
+from strata_jax.base.config import MAX_YAML_BYTES, YAML_ERRORS
 from strata_jax.base.errors import unknown
 from strata_jax.base.files import read_text
 from strata_jax.base.paths import user_path
@@ -152,7 +152,7 @@ def read_plan(source: str, *, scaled: bool, overrides: Mapping[str, Any]) -> Pla
         given = _keys(yaml.load(text, _Loader))
         smaller = _keys(given.pop("scaled", None))
         layers = [_keys(given.get("keys")), _keys(smaller.get("keys") if scaled else None), overrides]
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except YAML_ERRORS as error:
         raise StrataError(f"{source} is not a plan: {' '.join(str(error).split())[:200]}") from None
     if scaled and not smaller:
         raise StrataError(f"{source} has no `scaled` section")

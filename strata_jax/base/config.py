@@ -19,6 +19,8 @@ from strata_jax.base.settings import Auto, Boolean, Choice, Maybe, PathText, Siz
 
 _DEFAULT_MODEL = "hf://ibm-granite/granite-3.1-1b-a400m-instruct"
 MAX_YAML_BYTES = 1 << 20  # parsing that much can take seconds
+# PyYAML lets the last three through, as from an escape past Unicode's range.
+YAML_ERRORS = (yaml.YAMLError, RecursionError, ValueError, OverflowError)
 _MAX_DEVICES = 64
 MAX_LAYERS = 9999
 MAX_TOKENS = 1 << 24  # F32 holds every position up to here
@@ -75,7 +77,7 @@ class Config:
         "stream", "how MTP norms a residual of several streams"
     )
     yarn_truncate: Choice[Literal["always", "file"]] = key(
-        "always", "whether YaRN's ramp is rounded: always, or as the file says"
+        "file", "whether YaRN's ramp is rounded: as the file says, or always"
     )
     platform: Choice[Literal["auto", "gpu", "cpu"]] = key("auto", "auto, gpu or cpu")
     devices: Auto | settings.OneOrList[_DeviceCount, _DeviceIds] = key(
@@ -204,7 +206,7 @@ def _read_yaml(source: Pathlike) -> dict[str, Any]:
     try:
         # Nodes, not values: YAML would read `off` as false and `010` as 8, and let a key repeat.
         root = yaml.compose(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except YAML_ERRORS as error:
         raise StrataError(f"{source} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
     if root is None or root.value == "":
         return {}
