@@ -15,6 +15,7 @@ from strata_jax.api import chat_file, inspection, scoring, streams
 from strata_jax.api.chat import Chat, kept_messages
 from strata_jax.api.generation import Generation
 from strata_jax.api.interventions import Intervention
+from strata_jax.api.history import History
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.result import Record, Result, Step
@@ -154,7 +155,7 @@ class Engine:
         first = () if system is None else ({"role": "system", "content": system},)
         defaults = _options(options)
         self._runtime.anatomy.edits(defaults.intervene)  # so that a mistake shows here, and not in a turn
-        return Chat(self._runtime, [Turn((*first, *kept_messages(messages)))], defaults)
+        return Chat(self._runtime, History.of([Turn((*first, *kept_messages(messages)))]), defaults)
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote for this model."""

@@ -17,7 +17,6 @@ import tracemalloc
 from pathlib import Path
 
 from tests.conftest import DATA, ROOT, SMALL  # isort: skip (it sets JAX up)
-
 import strata_jax
 from bench.study import audit
 from bench.study.plan import read_plan
@@ -30,6 +29,7 @@ from strata_jax.weights.checkpoint import write_checkpoint
 from strata_jax.weights.locate import open_model
 from strata_jax.weights.model_file import ModelFile
 from tests import tiny
+from tests.saves import as_if_saved_here
 
 MOST_BYTES = 64 << 20
 HANG_S = 120
@@ -180,6 +180,7 @@ def conversation(folder):
     """What opens must also go on, and be saved again."""
     engine = strata_jax.load(tiny.build(folder / "m.gguf", "qwen4exp"), kv="f32", **SMALL)
     saves = [shutil.copytree(DATA / f"version{n}/conversation", folder / f"v{n}") for n in (1, 2)]
+    saves.insert(0, as_if_saved_here(engine, folder / "v3"))
 
     def go_on(file):
         chat = engine.load_chat(next(save for save in saves if file.is_relative_to(save)))
@@ -188,7 +189,7 @@ def conversation(folder):
 
     go_on(saves[0])  # it compiles
     files = [save / "conversation.json" for save in saves]
-    return rewriting([*files, *files, *saves[1].glob("state*/*inventory.json")], changed_json, go_on)
+    return rewriting([*files, *files[:1] * 2, *saves[0].glob("state*/*inventory.json")], changed_json, go_on)
 
 
 def study_record(folder):

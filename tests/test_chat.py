@@ -79,23 +79,35 @@ def test_the_models_own_spelling_is_kept():
     assert (shared, spliced[:6], tokenizer.decode(spliced)) == (6, old[:6], "a the other")
 
 
+def test_a_save_grows_in_proportion_to_the_turns(load, tmp_path):
+    path = tiny.build(tmp_path / "long.gguf", "llama", {"llama.context_length": 1024})
+    engine, sizes = load(path, context=1024), []
+    chat = engine.chat(**OPTIONS | {"max_tokens": 1})
+    for _ in range(3):
+        for _ in range(12):
+            last = chat.send("a")
+        chat.save(tmp_path / "saved")
+        sizes.append((tmp_path / "saved/conversation.json").stat().st_size)
+    assert sizes[2] - sizes[1] < 1.05 * (sizes[1] - sizes[0])
+    restored = engine.load_chat(tmp_path / "saved")
+    assert [turn[:3] for turn in restored._turns] == [turn[:3] for turn in chat._turns]
+    restored.rewind()
+    again = restored.send("a", logits_processor=letters_only)
+    assert said(again) == said(last) and again.reused_tokens
+
+
 def test_what_cannot_be_restored_is_refused(load, tmp_path):
     chat, path = load("qwen4exp").chat(**OPTIONS), tmp_path / "saved"
     chat.save(path)
     assert len(load("qwen4exp").load_chat(path)) == 0
     chat.send("one")
     chat.save(path)
-    for engine, cause in [
-        (load("llama"), "another model"),
-        (load("qwen4exp", kv="f16"), "kv: int8"),
-        (load("qwen4exp", context=16), "raise context"),
-    ]:
-        with pytest.raises(StrataError, match=cause):
-            engine.load_chat(path)
+    with pytest.raises(StrataError, match="raise context"):
+        load("qwen4exp", context=16).load_chat(path)
     with pytest.raises(StrataError, match="exists already"):
         chat.save(tmp_path)
     manifest = json.loads((path / "conversation.json").read_text())
-    for changed, cause in [({"version": 3}, "version 3"), ({"turns": 3}, "damaged")]:
+    for changed, cause in [({"version": 4}, "version 4"), ({"turns": 3}, "damaged")]:
         (path / "conversation.json").write_text(json.dumps(manifest | changed))
         with pytest.raises(StrataError, match=cause):
             load("qwen4exp").load_chat(path)

@@ -5,15 +5,16 @@ import numpy as np
 import pytest
 
 from strata_jax import ExpertProfile
-from strata_jax.api.turn import Snapshot
 from strata_jax.models.registry import read_model
-from strata_jax.models.state import DRAFTING, GROWING
+from strata_jax.models.state import DRAFTING
 from strata_jax.training.drafts import student
 from strata_jax.training.drafts.workspace import Workspace
 from strata_jax.training.kernels import Differentiable
 from strata_jax.weights.checkpoint import open_checkpoint
 from strata_jax.weights.model_file import open_gguf
 from tests.conftest import DATA
+from tests.exactness import said
+from tests.saves import as_if_saved_here
 from tests.storm import letters_only
 from tests.tiny import PROMPT
 
@@ -49,22 +50,35 @@ def test_an_unfinished_fit(model):
     assert [(trace.tokens.tolist(), trace.hidden.mean()) for trace in traces] == [([1, 2], 0), ([1, 3], 1)]
 
 
+def conversation(engine, *texts):
+    chat = engine.chat("a", max_tokens=3, logits_processor=letters_only)
+    for text in texts:
+        chat.send(text)
+    return chat
+
+
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_conversation(load, version):
-    engine = load("qwen4exp", kv="f32")
-    fresh = engine.chat("a", max_tokens=3, logits_processor=letters_only)
-    fresh.send("b")
+def test_a_conversation_with_no_fingerprint_gives_its_messages_and_no_state(load, tmp_path, version):
+    engine = load("qwen4exp", kv="f32", prefix_cache=0)
     stored = engine.load_chat(DATA / f"version{version}/conversation")
-    assert stored.messages == fresh.messages
+    stored.save(tmp_path / "saved")
+    messages = conversation(engine, "b").messages
+    want = engine.chat(messages=messages, max_tokens=3).send("c")
+    for chat in (stored, engine.load_chat(tmp_path / "saved")):
+        assert (chat.messages, len(chat)) == (messages, 1)
+        got = chat.send("c")
+        assert (said(got), got.reused_tokens) == (said(want), 0)
+        chat.rewind(2)
+        assert chat.messages == messages[:1]
+
+
+def test_a_conversation(load, tmp_path):
+    engine = load("qwen4exp", kv="f32")
+    fresh = conversation(engine, "b", "c")
+    assert engine.load_chat(DATA / "version3/conversation").messages == fresh.messages
+    stored = engine.load_chat(as_if_saved_here(engine, tmp_path / "saved"))
+    assert [turn[:3] for turn in stored._turns] == [turn[:3] for turn in fresh._turns]
     assert any(key.startswith(DRAFTING) for key in stored._turns[-1].origin.saved)
-    got, want = stored.send("c", logits_processor=letters_only), fresh.send("c")
+    got, want = stored.send("d", logits_processor=letters_only), fresh.send("d")
     assert (got.token_ids, got.reused_tokens) == (want.token_ids, want.reused_tokens) and got.reused_tokens
     assert got.logprobs == pytest.approx(want.logprobs, abs=5e-4)
-
-
-def test_a_turn_that_went_on_from_before_its_parents_start():
-    """The first release saved these when a template rewrote an early message."""
-    snapshot, key = None, f"keys{GROWING}"
-    for since, rows in [(0, "abcd"), (4, "efg"), (2, "XYZ")]:
-        snapshot = Snapshot(snapshot, since, since + len(rows), {key: np.array(list(rows))})
-    assert "".join(snapshot.whole[key]) == "abXYZ"

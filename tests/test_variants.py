@@ -26,9 +26,9 @@ pytestmark = pytest.mark.usefixtures("unoptimized")
 NATIVE = native_kernels(1, 1)
 
 
-def read(keys, arrays):
+def read(keys, arrays, **options):
     present = {key: value for key, value in keys.items() if value is not None}
-    return read_model(ModelFile(Path("model.gguf"), present, arrays))
+    return read_model(ModelFile(Path("model.gguf"), present, arrays), **options)
 
 
 def logits(model):
@@ -54,20 +54,61 @@ def test_native_kernels_match_llama_cpp(name):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_matches_llama_cpp(name):
     want = np.load(DATA / "variant_logits.npz")[name]
-    np.testing.assert_allclose(logits(read(*VARIANTS[name]()))[-LAST:], want, atol=5e-4)
+    model = read(*VARIANTS[name](), obeys_yarn_truncate=False)
+    np.testing.assert_allclose(logits(model)[-LAST:], want, atol=5e-4)
 
 
-def test_the_ramp_of_yarn_is_unrounded_only_where_the_file_and_the_config_ask(tmp_path, model):
+def test_the_ramp_of_yarn_is_unrounded_where_the_file_asks_unless_the_config_forbids(tmp_path, model):
     def frequencies(path, **keys):
         return read_weights(Config(model=path, **keys))[1].blocks[0].mixer.rotation.frequencies
 
     asking = tiny.write(tmp_path / "asking.gguf", *VARIANTS["unrounded_yarn"]())
-    rounded = frequencies(model("gpt-oss"), yarn_truncate="file")
-    assert frequencies(asking) == rounded
+    rounded = frequencies(model("gpt-oss"))
+    assert frequencies(asking, yarn_truncate="always") == rounded
     # The pair that turns once in the original context: 5.98.
     end = 16 * np.log(64 / (2 * np.pi)) / np.log(500)
-    slowing = np.divide(frequencies(asking, yarn_truncate="file"), 500 ** -(np.arange(16) / 16))
+    slowing = np.divide(frequencies(asking), 500 ** -(np.arange(16) / 16))
     np.testing.assert_allclose(slowing, 1 - 7 / 8 * np.minimum(np.arange(16) / end, 1), rtol=1e-5)
+
+
+def yarn_rotation(name, **keys):
+    own = {f"rope.scaling.yarn_{key}": value for key, value in keys.items()}
+    return read(*start(name, **own)).blocks[0].mixer.rotation
+
+
+@pytest.mark.parametrize(
+    ("keys", "first", "last", "spared"),
+    [
+        # In the original context, pair 2.41 turns four times, 4.19 twice, and 5.98 once.
+        ({"beta_fast": 4.0}, 2, 6, 1),
+        ({"beta_slow": 2.0}, 0, 5, 1),
+        ({"beta_fast": 4.0, "beta_slow": 2.0, "truncate": False}, 2.4065, 4.1911, 1),
+        ({"ext_factor": 0.25}, 0, 6, 0.25),
+        ({"ext_factor": -1.0, "beta_fast": 0.0}, 0, 6, 1),
+    ],
+)
+def test_the_ramp_of_yarn_is_the_files(keys, first, last, spared):
+    slowing = np.divide(yarn_rotation("gpt-oss", **keys).frequencies, 500 ** -(np.arange(16) / 16))
+    kept = spared * np.interp(np.arange(16), [first, last], [1, 0])
+    np.testing.assert_allclose(slowing, kept + (1 - kept) / 8, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "stated", "magnitude"),
+    [
+        ("qwen2", 1.25, 1.25),
+        ("qwen2", 0.8782488562869419, 1),  # DeepSeek-R1-0528-Qwen3-8B's, which cancels YaRN's own
+        ("deepseek2", 1.25, 1.25),
+    ],
+)
+def test_the_magnitude_of_yarn_is_the_files(name, stated, magnitude):
+    assert yarn_rotation(name, attn_factor=stated).magnitude == pytest.approx(magnitude)
+
+
+@pytest.mark.parametrize("key", ["rope.scaling.alpha", "attention.clamp_kqv", "attn_logit_softcapping"])
+def test_a_setting_that_is_not_applied_is_refused(key):
+    with pytest.raises(StrataError, match=f"sets llama.{key}, which is not supported"):
+        read(*start("llama", **{key: 8.0}))
 
 
 @pytest.mark.parametrize("axis", [0, -2, -1])

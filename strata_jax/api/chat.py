@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from strata_jax.api import chat_file, streams
 from strata_jax.api.generation import Generation, Past
+from strata_jax.api.history import History
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.api.result import Result, Step
 from strata_jax.api.runtime import Runtime
-from strata_jax.api.turn import Turn
 from strata_jax.base import display
 from strata_jax.base.errors import StrataError
 from strata_jax.base.paths import Pathlike
@@ -48,7 +48,7 @@ def _reply(result: Result) -> dict[str, Any]:
 class Chat:
     """Made by `Engine.chat` or `Engine.load_chat`. A turn that fails or is left unfinished changes nothing."""
 
-    def __init__(self, runtime: Runtime, turns: list[Turn], options: Options) -> None:
+    def __init__(self, runtime: Runtime, turns: History, options: Options) -> None:
         self._runtime, self._turns, self._options = runtime, turns, options
         self._sending = threading.Lock()
 
@@ -99,7 +99,7 @@ class Chat:
         generation = Generation(runtime, prompt, options, streamed=streamed, hides_thinking=True, past=past)
 
         def finish(result: Result) -> None:
-            if self._turns[-1] is not before:
+            if self._turns[-1] != before:
                 raise StrataError(
                     "the conversation changed while this answer was being read; fork it instead"
                 )
@@ -109,19 +109,19 @@ class Chat:
                 decoded=(*kept.decoded, range(last, generation.length)),
                 marks=(generation.length,) if runtime.can_cut_back else (boundary, generation.length),
             )
-            self._turns.append(turn)
+            self._turns = self._turns.then(turn)
 
         return generation, finish
 
     def fork(self) -> Self:
         """A conversation that goes its own way from here. The two share what they have so far."""
-        return type(self)(self._runtime, list(self._turns), self._options)
+        return type(self)(self._runtime, self._turns, self._options)
 
     def rewind(self, turns: int = 1) -> None:
         """Forget the last turns."""
         if not isinstance(turns, int) or not 0 <= turns <= len(self):
             raise StrataError(f"turns must be from 0 to {len(self)}, not {brief(turns)}")
-        del self._turns[len(self._turns) - turns :]
+        self._turns = self._turns.first(len(self._turns) - turns)
 
     def save(self, path: Pathlike) -> None:
         """Write the conversation, with its state, as a folder. An earlier save there is replaced."""

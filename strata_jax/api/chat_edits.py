@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.chat import Chat
+from strata_jax.api.history import History
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.turn import Turn
 from strata_jax.base.errors import PromptTooLong
@@ -21,14 +22,14 @@ def count_turns(chat: Chat) -> int:
 
 
 def with_options(chat: Chat, options: Mapping[str, Any]) -> Chat:
-    return Chat(chat._runtime, list(chat._turns), chat._options.replace(**options))
+    return Chat(chat._runtime, chat._turns, chat._options.replace(**options))
 
 
 def add_turn(chat: Chat, text: str, answer: str) -> None:
     """For an answer that was stopped. The state stays that of the turn before, so it is read as a prompt."""
     before = chat._turns[-1]
     said = {"role": "user", "content": text}, {"role": "assistant", "content": answer}
-    chat._turns.append(before._replace(messages=(*before.messages, *said)))
+    chat._turns = chat._turns.then(before._replace(messages=(*before.messages, *said)))
 
 
 def without_oldest(chat: Chat, count: int) -> Chat:
@@ -36,8 +37,8 @@ def without_oldest(chat: Chat, count: int) -> Chat:
     messages = chat._turns[-1].messages
     edges = [*_starts(messages), len(messages)]
     start, stop = edges[0], edges[count]
-    later = [turn.messages for turn in chat._turns if len(turn.messages) >= stop]
-    return Chat(chat._runtime, [Turn(kept[:start] + kept[stop:]) for kept in later], chat._options)
+    later = (turn.messages for turn in chat._turns if len(turn.messages) >= stop)
+    return Chat(chat._runtime, History.of(Turn(kept[:start] + kept[stop:]) for kept in later), chat._options)
 
 
 def turns_to_drop(chat: Chat, text: str) -> int:

@@ -20,9 +20,9 @@ from strata_jax.base.paths import Pathlike
 from strata_jax.base.writing import Workroom, publish, workroom
 from strata_jax.weights import orbax_arrays
 
-FORMAT = stored.Format("conversation", version=2, max_bytes=1 << 30)
+FORMAT = stored.Format("conversation", version=3, max_bytes=1 << 30)
 MANIFEST = "conversation.json"
-FIRST_STATE = "state"  # version 1 has no other, and no inventory
+_FIRST_STATE = "state"  # version 1 has no other, and no inventory
 _INVENTORY = "strata-jax-inventory.json"
 
 
@@ -55,13 +55,12 @@ def write(path: Pathlike, fields: Mapping[str, Any], arrays: Mapping[str, np.nda
                     folder.rename(room.folder / folder.name)
 
 
-def restore(folder: Path, version: int) -> dict[str, np.ndarray]:
+def restore(folder: Path) -> dict[str, np.ndarray]:
     """The arrays in a subfolder."""
-    if version > 1:
-        try:
-            _verify(folder)
-        except OSError as error:
-            raise StrataError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+    try:
+        _verify(folder)
+    except OSError as error:
+        raise StrataError(f"cannot read {error.filename or folder}: {error.strerror}") from None
     return orbax_arrays.restore(folder)
 
 
@@ -108,7 +107,7 @@ def _read_inventory(folder: Path) -> _Inventory:
 
 def _take_stock_of_first_state(room: Workroom) -> None:
     """Only while the old manifest is there is it known that `state` is ours."""
-    folder = room.target / FIRST_STATE
+    folder = room.target / _FIRST_STATE
     own = {name: path for name, path in _entries(folder).items() if orbax_arrays.is_own_name(name)}
     if own and not folder.is_symlink():
         (room.folder / _INVENTORY).write_text(_inventory(folder, own))

@@ -1,41 +1,40 @@
 """What a saved conversation's manifest holds, and how its fields must fit together."""
 
 import itertools
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Generic, Literal, Self
 
 import pydantic
 from pydantic import Field, Strict
 
-from strata_jax.api.chat_folder import FIRST_STATE
-from strata_jax.base.stored import Count, Fields, Items
+from strata_jax.api.fingerprint import Fingerprint
+from strata_jax.base.stored import Count, Fields, Item, Items
 
 _Span = Annotated[tuple[Count, Count], Strict(False)]
 _Shape = Annotated[list[Annotated[Count, Field(le=1 << 19)]], Field(max_length=4)]
 _Empty = Annotated[tuple[_Shape, Literal["int8", "float16", "float32"]], Strict(False)]
 
 
+def _whole_message(message: dict[str, Any]) -> dict[str, Any]:
+    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+        raise ValueError("a message lacks its role or its content")
+    return message
+
+
+_Message = Annotated[dict[str, Any], pydantic.AfterValidator(_whole_message)]
+
+
+class StoredEdit(Fields, Generic[Item]):
+    """The first `kept` items are those of the turn before."""
+
+    kept: Count
+    added: Items[Item]
+
+
 class StoredTurn(Fields):
-    messages: Items[dict[str, Any]]
-    tokens: Items[Count]
-    decoded: Items[_Span] = Field(default_factory=list)  # the first release wrote none
+    messages: StoredEdit[_Message]
+    tokens: StoredEdit[Count]
+    decoded: StoredEdit[_Span]
     snapshots: Items[Count]
-
-    @pydantic.model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        if not all(
-            isinstance(message.get(key), str) for message in self.messages for key in ("role", "content")
-        ):
-            raise ValueError("a message lacks its role or its content")
-        edges = [*itertools.chain(*self.decoded), len(self.tokens)]
-        if edges != sorted(edges):
-            raise ValueError("its decoded spans are out of order, or pass its tokens")
-        return self
-
-
-class StoredSnapshot(Fields):
-    parent: Count | None
-    since: Count
-    length: Count
 
 
 class StoredArrays(Fields):
@@ -50,23 +49,39 @@ class StoredArrays(Fields):
 
 
 class Manifest(Fields):
-    version: int
-    model: str
-    kv: Literal["int8", "f16", "f32"]
+    fingerprint: Fingerprint
     options: dict[str, Any]
     turns: Annotated[Items[StoredTurn], Field(min_length=1)]
-    snapshots: Items[StoredSnapshot]
+    snapshots: Items[Count]  # their lengths; each goes on from the one before
     arrays: StoredArrays
-    state: Annotated[str, Field(pattern=r"^state(-[0-9a-f]{16})?$")] | None = FIRST_STATE
+    state: Annotated[str, Field(pattern=r"^state-[0-9a-f]{16}$")] | None
 
     @pydantic.model_validator(mode="after")
     def _fits_together(self) -> Self:
-        for i, snapshot in enumerate(self.snapshots):
-            if snapshot.parent is not None and snapshot.parent >= i:
-                raise ValueError(f"snapshot {i} does not come after its parent")
-            given = 0 if snapshot.parent is None else self.snapshots[snapshot.parent].length
-            if snapshot.since > min(given, snapshot.length):
-                raise ValueError(f"snapshot {i} starts at {snapshot.since}, past its parent's end or its own")
+        if any(a >= b for a, b in itertools.pairwise([0, *self.snapshots])):
+            raise ValueError("a snapshot is no longer than the one before it")
         if any(i >= len(self.snapshots) for turn in self.turns for i in turn.snapshots):
             raise ValueError("a turn has a snapshot that is not listed")
+        messages = tokens = 0
+        spans: list[tuple[int, int]] = []
+        for number, turn in enumerate(self.turns):
+            if turn.messages.kept > messages or turn.tokens.kept > tokens or turn.decoded.kept > len(spans):
+                raise ValueError(f"turn {number} keeps more than the turn before it has")
+            messages = turn.messages.kept + len(turn.messages.added)
+            tokens = turn.tokens.kept + len(turn.tokens.added)
+            spans[turn.decoded.kept :] = turn.decoded.added
+            edges = [*itertools.chain(*spans[max(0, turn.decoded.kept - 1) :]), tokens]
+            if edges != sorted(edges):
+                raise ValueError(f"the decoded spans of turn {number} are out of order, or pass its tokens")
         return self
+
+
+class EarlierTurn(Fields):
+    messages: Items[_Message]
+
+
+class EarlierManifest(Fields):
+    """What is read of versions 1 and 2. They do not say how their state was computed, so it is never used."""
+
+    options: dict[str, Any]
+    turns: Annotated[Items[EarlierTurn], Field(min_length=1)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.assembly import assemble
+from strata_jax.api.fingerprint import Fingerprint
 from strata_jax.api.interventions import Anatomy
 from strata_jax.base import forks, jax_settings
 from strata_jax.base.config import Config
@@ -81,10 +82,10 @@ class Runtime:
             self._close()
             del self._file
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> Fingerprint:
         self.check_open()
         self.check_files()
-        return self._file.fingerprint()
+        return Fingerprint.of(self._file, self.loop.runner.pipeline.model, self._effective)
 
     def params(self) -> Params:
         self.check_open()

@@ -15,10 +15,9 @@ _numbers = itertools.count()
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
-    """The state after `length` tokens. Keys and values before `since` are the parent's."""
+    """The state after `length` tokens. The keys and values of its parent's tokens are only in the parent."""
 
     parent: "Snapshot | None"
-    since: int
     length: int
     saved: Saved
     number: int = dataclasses.field(default_factory=_numbers.__next__)
@@ -33,13 +32,7 @@ class Snapshot:
             saved = {key: array for key, array in saved.items() if not key.startswith(DRAFTING)}
 
         def joined(key: str) -> np.ndarray:
-            # The first release could also go on from a point before its parent's start.
-            ends = itertools.accumulate((link.since for link in chain), min)
-            parts = [
-                link.saved[key][: max(0, end - link.since)]
-                for link, end in zip(chain[1:], ends, strict=False)
-            ]
-            return np.concatenate([*reversed(parts), saved[key]])
+            return np.concatenate([link.saved[key] for link in reversed(chain)])
 
         return {key: joined(key) if key.endswith(GROWING) else array for key, array in saved.items()}
 

@@ -1,6 +1,8 @@
 """Reading a model's settings by name, with their types and ranges checked."""
 
 import copy
+import hashlib
+import json
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +19,7 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 class Keys:
     """A view of a file's keys for the whole model or, after `block`, for one layer."""
 
-    def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = False) -> None:
+    def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = True) -> None:
         self.file, self.architecture = file, str(file.metadata.get("general.architecture"))
         self.layer: int | None = None
         self.obeys_yarn_truncate = obeys_yarn_truncate
@@ -33,6 +35,15 @@ class Keys:
         view = copy.copy(self)
         view.preferred = suffix
         return view
+
+    def digest(self) -> str:
+        """Equal for files that are read with the same settings. It covers all of the architecture's keys."""
+        prefix = f"{self.architecture}."
+        keys = {key: value for key, value in self.file.metadata.items() if key.startswith(prefix)}
+        if not self.obeys_yarn_truncate:
+            keys.pop(f"{prefix}rope.scaling.yarn_truncate", None)
+        text = json.dumps(keys, sort_keys=True, default=np.ndarray.tolist)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def error(self, problem: str) -> StrataError:
         return StrataError(f"{self.file.path} {problem}")

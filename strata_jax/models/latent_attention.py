@@ -95,7 +95,7 @@ class LatentAttention(struct.PyTreeNode):
             to_latent=to_latent,
             to_value=to_value,
             output=Linear.read(source, "attn_output", d, heads * to_value.shape[1]),
-            rotation=rotation._replace(magnitude=scaling.gain) if rate else rotation,
+            rotation=rotation._replace(magnitude=scaling.magnitude(1.0)) if rate else rotation,
             spec=AttentionSpec(width=turned, latent=rank),
             scale=sharpening**2 * width**-0.5,
         )

@@ -21,6 +21,7 @@ from strata_jax.ops.rows import PAGE, Rows
 from strata_jax.ops.rowwise import Routing
 from strata_jax.ops.sampling import Drawn
 from strata_jax.weights.mapped import MappedFile
+from strata_jax.weights.model_file import ModelFile
 
 
 class Output(NamedTuple):
@@ -79,6 +80,8 @@ class Model:
     mtp_tokens: QuantizedArray | None = None  # None: `tokens`
     common_tokens: Int[np.ndarray, " n"] | None = None  # the commonest first, as a fitted head counted them
     mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
+    settings_digest: str = ""  # of the keys that it was read with
+    sidecar: ModelFile | None = None  # the file of its MTP block, if that is not its own
     notes: tuple[str, ...] = ()  # for its user
 
     @property

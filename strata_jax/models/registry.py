@@ -29,7 +29,7 @@ ARCHITECTURES: dict[str, ModuleType] = {
 
 
 def read_model(
-    file: ModelFile, sidecar: ModelFile | None = None, *, obeys_yarn_truncate: bool = False
+    file: ModelFile, sidecar: ModelFile | None = None, *, obeys_yarn_truncate: bool = True
 ) -> Model:
     """Reads only the small tensors. A sidecar's MTP block replaces an embedded one."""
     source = Source(file, obeys_yarn_truncate=obeys_yarn_truncate)
@@ -47,7 +47,9 @@ def read_model(
     model: Model = ARCHITECTURES[source.architecture].read_model(source)
     if mtp_layer is not None:
         model = _with_mtp(model, source, mtp_layer)
-    model = dataclasses.replace(model, notes=strays.pass_over(source))
+    model = dataclasses.replace(
+        model, notes=strays.pass_over(source), settings_digest=source.digest(), sidecar=sidecar
+    )
     source.finish()
     return _with_sidecar(model, source, sidecar) if sidecar else model
 

@@ -9,9 +9,8 @@ from jaxtyping import Float
 from strata_jax.base.quoting import brief
 from strata_jax.models.source import Source
 from strata_jax.ops.rowwise import Rotation
+from strata_jax.weights.rope_import import FAST_TURNS, SLOW_TURNS
 
-# Turns within the original context: YaRN leaves a faster pair alone, and slows a slower one in full.
-_FAST_TURNS, _SLOW_TURNS = 32, 1
 _LEAST_RAMP = 0.001  # in pairs, so that an empty ramp is not divided by zero
 _USUAL_BASE = 10000.0
 
@@ -21,6 +20,9 @@ class Scaling(NamedTuple):
     original: int | None = None  # the context before YaRN; None if the scaling is linear
     rounded: bool = True  # YaRN's ramp begins and ends at whole pairs
     gain: float = 1.0
+    turns: tuple[float, float] = (FAST_TURNS, SLOW_TURNS)  # of the pairs at which the ramp begins and ends
+    extrapolation: float = 1.0  # how far the fast pairs are spared the slowing
+    stated_magnitude: float = 0.0  # the file's `yarn_attn_factor`, if it has one
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -35,7 +37,25 @@ class Scaling(NamedTuple):
             return cls(factor, gain=gain)
         original = source.size("rope.scaling.original_context_length", source.size("context_length"))
         rounded = not source.obeys_yarn_truncate or source.flag("rope.scaling.yarn_truncate", True)
-        return cls(factor, original, rounded, gain)
+        turns = (
+            source.number("rope.scaling.yarn_beta_fast", 0) or FAST_TURNS,
+            source.number("rope.scaling.yarn_beta_slow", 0) or SLOW_TURNS,
+        )
+        is_unset = source.setting("rope.scaling.yarn_ext_factor", -1) == -1  # as llama.cpp spells it
+        extrapolation = 1.0 if is_unset else source.number("rope.scaling.yarn_ext_factor")
+        stated_magnitude = source.number("rope.scaling.yarn_attn_factor", 0)
+        return cls(factor, original, rounded, gain, turns, extrapolation, stated_magnitude)
+
+    def magnitude(self, usual: float) -> float:
+        """What the turned channels are multiplied by, where YaRN alone would multiply them by `usual`.
+
+        llama.cpp's converter writes two things as `yarn_attn_factor`: Transformers' `attention_factor`, which
+        replaces the usual magnitude, and `attn_factor`, which corrects it. YaRN never flattens a softmax, so a
+        value below 1 is a correction.
+        """
+        if self.stated_magnitude >= 1:
+            return self.gain * self.stated_magnitude
+        return self.gain * usual * (self.stated_magnitude or 1)
 
     def sharpening(self, rate: float = 0.1) -> float:
         """What YaRN multiplies queries and keys by, since more positions flatten a softmax."""
@@ -47,13 +67,14 @@ class Scaling(NamedTuple):
             return 1 / self.factor
         low, high = (
             turned * math.log(self.original / (2 * math.pi * turns)) / (2 * math.log(base))
-            for turns in (_FAST_TURNS, _SLOW_TURNS)
+            for turns in self.turns
         )
         if self.rounded:
             low, high = math.floor(low), math.ceil(high)
         low = max(low, 0)
         high = min(high, turned - 1)  # not the last pair: this is how the models were trained
         ramp = np.clip((np.arange(turned // 2) - low) / max(high - low, _LEAST_RAMP), 0, 1)
+        ramp = self.extrapolation * ramp + (1 - self.extrapolation)
         return 1 - ramp + ramp / self.factor
 
 
@@ -82,4 +103,4 @@ def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
     model = source.block(None)
     if model.has("rope_freqs"):
         frequencies /= model.floats("rope_freqs", turned // 2)
-    return Rotation(tuple(frequencies.tolist()), adjacent, scaling.gain * scaling.sharpening())
+    return Rotation(tuple(frequencies.tolist()), adjacent, scaling.magnitude(scaling.sharpening()))

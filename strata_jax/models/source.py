@@ -36,7 +36,7 @@ def _matched(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[i
 class Source(Keys):
     """A file's keys and its tensors. All the views of it track together which tensors were used."""
 
-    def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = False) -> None:
+    def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = True) -> None:
         super().__init__(file, obeys_yarn_truncate=obeys_yarn_truncate)
         self._unused = set(file.tensors)
 

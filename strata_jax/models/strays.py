@@ -5,6 +5,14 @@ import re
 from strata_jax.models.source import Source
 
 _SENSES = ("v.", "a.", "mm.")  # a vision or audio encoder, and its projector
+# What other architectures use, and none here.
+_OTHERS_SETTINGS = (
+    "rope.scaling.alpha",
+    "attention.clamp_kqv",
+    "attention.max_alibi_bias",
+    "attn_logit_softcapping",
+    "router_logit_softcapping",
+)
 _OLLAMAS_ARCHITECTURES = ("gptoss", "glm4moelite")
 _OLLAMAS_TENSORS = re.compile(r"mtp\..*|blk\.\d+\.ssm_dt")
 
@@ -26,6 +34,9 @@ def refuse_other_arithmetic(source: Source) -> None:
         raise source.error("has weights that are rotated (prism.hadamard), which is not supported")
     if not source.flag("attention.causal", True):
         raise source.error("has attention that is not causal, so it cannot generate")
+    for key in _OTHERS_SETTINGS:
+        if source.number(key, 0):
+            raise source.error(f"sets {source.architecture}.{key}, which is not supported")
 
 
 def pass_over(source: Source) -> tuple[str, ...]:

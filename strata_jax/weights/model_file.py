@@ -3,10 +3,13 @@
 import dataclasses
 import hashlib
 import json
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from strata_jax.base.errors import StrataError
 from strata_jax.ops.quantized import QuantizedArray
@@ -15,6 +18,7 @@ from strata_jax.weights.shard import Shard, read_shard
 
 _SHARD = re.compile(r"(?P<stem>.*-)(?P<number>\d{5})(?P<ending>-of-(?P<count>\d{5})\.gguf)", re.IGNORECASE)
 _SAMPLE_BYTES = 256
+_SAMPLE_ROWS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +30,21 @@ class ModelFile:
     has_weights: bool = True  # if not, only the tensors' shapes and types are the model's
 
     def fingerprint(self) -> str:
-        """Tells models apart without reading them: every tensor's name, type, shape and first bytes."""
+        """Every tensor's name, type, shape and first bytes. Checkpoints store it, so it must never change."""
         check_unchanged(self.mapped)
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
             digest.update(json.dumps([name, tensor.format.name, tensor.shape]).encode())
             digest.update(tensor.data[(0,) * (tensor.data.ndim - 1)].tobytes()[:_SAMPLE_BYTES])
+        return digest.hexdigest()[:16]
+
+    def weights_digest(self) -> str:
+        """Tells weights apart without reading them all: each vector whole, and rows from all over each other tensor."""
+        digest = hashlib.sha256(self.fingerprint().encode())
+        for _, tensor in sorted(self.tensors.items()):
+            words = np.atleast_2d(tensor.data)
+            rows = np.linspace(0, math.prod(words.shape[:-1]) - 1, _SAMPLE_ROWS, dtype=np.int64)
+            digest.update(words[np.unravel_index(np.unique(rows), words.shape[:-1])].tobytes())
         return digest.hexdigest()[:16]
 
 

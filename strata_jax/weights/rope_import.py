@@ -1,7 +1,7 @@
 """How a Transformers config turns queries and keys, and the GGUF keys that say the same."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated
 
 import gguf
 import numpy as np
@@ -12,7 +12,8 @@ from strata_jax.weights.json_import import LARGEST_SIZE, Positive, Record, Size
 
 _One = Annotated[float, Field(ge=1, le=1)]
 _Stretch = Annotated[float, Field(ge=1, le=1e30)]
-_FAST_TURNS, _SLOW_TURNS = 32, 1  # over the original context; YaRN blends the pairs between
+# The usual turns within the original context: YaRN leaves a faster pair alone, and slows a slower one in full.
+FAST_TURNS, SLOW_TURNS = 32, 1
 
 
 class Rope(Record, extra="forbid"):
@@ -62,23 +63,23 @@ class LinearRope(Rope):
 
 
 class YarnRope(Rope):
-    """GGUF's readers take the blend's limits as fixed, and round them to whole pairs."""
-
     rope_theta: Annotated[float, Field(gt=1, le=1e30)]
     factor: _Stretch
     original_max_position_embeddings: Size
-    beta_fast: Annotated[float, Field(ge=_FAST_TURNS, le=_FAST_TURNS)] | None = None
-    beta_slow: Annotated[float, Field(ge=_SLOW_TURNS, le=_SLOW_TURNS)] | None = None
-    truncate: Literal[True] = True
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    truncate: bool = True
     attention_factor: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     mscale: Annotated[float, Field(ge=0, le=1e3)] | None = None
     mscale_all_dim: Annotated[float, Field(ge=0, le=1e3)] | None = None
 
     def flaw(self, width: int) -> str | None:
         """Where the limits cross, Transformers blends backwards and GGUF's readers do not."""
-        first = max(math.floor(self._pair(_FAST_TURNS, width)), 0)
-        last = min(math.ceil(self._pair(_SLOW_TURNS, width)), width - 1)
-        if last < first:
+        first = self._pair(self.beta_fast or FAST_TURNS, width)
+        last = self._pair(self.beta_slow or SLOW_TURNS, width)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        if min(last, width - 1) < max(first, 0):
             return f"YaRN over {self.original_max_position_embeddings} positions with rope_theta {self.rope_theta}"
         return None
 
@@ -91,11 +92,17 @@ class YarnRope(Rope):
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(self.factor)
         writer.add_rope_scaling_orig_ctx_len(self.original_max_position_embeddings)
+        if self.beta_fast and self.beta_fast != FAST_TURNS:
+            writer.add_rope_scaling_yarn_beta_fast(self.beta_fast)
+        if self.beta_slow and self.beta_slow != SLOW_TURNS:
+            writer.add_rope_scaling_yarn_beta_slow(self.beta_slow)
+        if not self.truncate:
+            writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", val=False)
         correction = self._magnitude() / self._usual_magnitude()
         if correction != 1:
             writer.add_rope_scaling_attn_factors(correction)
 
-    def _pair(self, turns: int, width: int) -> float:
+    def _pair(self, turns: float, width: int) -> float:
         """The pair of channels that turns so often over the original context."""
         wavelength = self.original_max_position_embeddings / turns
         return width / 2 * math.log(wavelength / math.tau, self.rope_theta)

@@ -31,9 +31,18 @@ _ROWS = re.compile(r"rows-\d{5}\.safetensors")
 class Manifest(Fields):
     model: str
     material: str
+    settings: str | None = None  # the model's; earlier releases wrote none
     parts: Count = 0  # files of rows; the first has those that are held out
     items: Count = 0  # training prompts or passages that they cover
     seconds: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0  # spent on them
+
+    def difference(self, new: "Manifest") -> str | None:
+        """Why the rows that were recorded are not those that the new fit would record."""
+        if self.model != new.model:
+            return "another model"
+        if self.settings not in (None, new.settings):
+            return "this model with other settings, such as its rope scaling"
+        return "other prompts or text" if self.material != new.material else None
 
 
 class Workspace:
@@ -42,13 +51,14 @@ class Workspace:
     def __init__(self, output: Path, model: Model, material: str) -> None:
         self.folder = output.with_name(f"{output.name}.fit")
         self._vocabulary, self._width = model.tokens.shape
-        self.manifest = new = Manifest(model=fitted.identity(model), material=material)
+        self.manifest = new = Manifest(
+            model=fitted.identity(model), material=material, settings=model.settings_digest
+        )
         if (self.folder / _MANIFEST).exists():
             self.manifest = FORMAT.read(self.folder / _MANIFEST, Manifest)
         elif self.folder.exists() and not self._is_empty():
             raise StrataError(f"{self.folder} is in the way: a fit keeps its work there; move it")
-        if (self.manifest.model, self.manifest.material) != (new.model, new.material):
-            other = "another model" if self.manifest.model != new.model else "other prompts or text"
+        if other := self.manifest.difference(new):
             raise StrataError(f"{self.folder} holds a fit for {other}; remove it, or choose another output")
         if self.has_state and self.manifest.parts < 2:
             raise damaged(self.folder / _MANIFEST, "training has begun, but it counts no rows to train on")
@@ -110,7 +120,7 @@ class Workspace:
     def remove(self) -> None:
         """Only what a fit writes. The manifest first forgets it, so that a kill here leaves a fresh start."""
         (self.folder / _STATE).unlink(missing_ok=True)
-        self._write_manifest(Manifest(model=self.manifest.model, material=self.manifest.material))
+        self._write_manifest(self.manifest.model_copy(update={"parts": 0, "items": 0, "seconds": 0.0}))
         for path in list(self.folder.iterdir()):
             if _ROWS.fullmatch(path.name):
                 path.unlink()
