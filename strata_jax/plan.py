@@ -23,7 +23,7 @@ _DISK_GB_S = 2.0  # an NVMe drive
 _EXAMPLES = [
     "-m model.gguf",
     "-hf org/repo:Q4_K_M --config p4x3.yaml",
-    "--cards 3090,p40 --ram 64GiB -c 32768",
+    "--cards 3090,3060 --ram 64GiB -c 32768",
 ]
 
 
@@ -58,7 +58,7 @@ def _config(args: Any) -> Config:
 def _hardware(args: Any, config: Config) -> FindHardware:
     if hardware.is_for_absent_cards(config, named=bool(args.cards)):
         speeds = parse("bandwidth", Some[Bandwidth], args.bandwidth) if args.bandwidth else ()
-        return functools.partial(hardware.absent, bandwidths=speeds)
+        return functools.partial(hardware.absent, bandwidths=speeds, named=bool(args.cards))
     if args.bandwidth:
         raise StrataError("--bandwidth describes absent cards, so it needs --cards or --device_memory")
     return hardware.present

@@ -3,12 +3,15 @@
 import json
 import shutil
 import types
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
 from bench.synthetic import flash_next
+from pallas_kernels.backend import nvrtc
 from strata_jax import Config, ExpertProfile, StrataError, plan
 from strata_jax.base.notes import Notes
 from strata_jax.forecast import cards, hardware
@@ -72,7 +75,7 @@ def test_flash_next_is_planned_from_under_50_mb_even_if_ranges_are_ignored(
 ):
     folder = write_flash_next(tmp_path / "repo")
     publish(folder)
-    answer = planned(REPO, "--config", "p4x3.yaml")
+    answer = planned(REPO, "--config", "p4x3.yaml", "--device_memory", "7488MiB")  # as with ECC off
     assert 10e6 < hub_server.bytes_sent < 16e6
     assert to_download(answer) == sum(path.stat().st_size for path in folder.iterdir()) > 75e9
     assert (answer["resident_experts"], answer["experts"]) == (8132, 24576)
@@ -192,17 +195,20 @@ def test_a_tokenizer_that_a_load_would_refuse_is_refused(tmp_path, planned):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--config p4x3.yaml", [(7488, 192)] * 3),
-        ("--config p4x3.yaml --strict --devices 2", [(7488, 192)] * 2),
-        ("--config 4080sx2.yaml", [(15040, 736)] * 2),
-        ("--config single-gpu.yaml", [(11264, 360)]),
+        ("--config p4x3.yaml", [(6976, 192)] * 3),
+        ("--config p4x3.yaml --strict --devices 2", [(6976, 192)] * 2),
+        ("--config 4080sx2.yaml", [(14656, 736)] * 2),
+        ("--config single-gpu.yaml", [(10944, 360)]),
         ("--config p4x3.yaml --platform cpu", []),
-        ("--config p4x3.yaml --cards RTX-3090", [(22592, 936)]),
-        ("--config cpu.yaml --cards 3090,P4", [(7488, 192), (22592, 936)]),
-        ("--cards 3090,p4 --devices 0,1", [(22592, 936), (7488, 192)]),
-        ("--cards p4 --devices 4 --expert_shards 2", [(7488, 192)] * 4),
+        ("--config p4x3.yaml --cards RTX-3090", [(22144, 936)]),
+        ("--config cpu.yaml --cards P40,P4", [(6976, 192), (21056, 346)]),
+        ("--cards p40,p4 --devices 0,1", [(21056, 346), (6976, 192)]),
+        ("--cards t4", [(13696, 320)]),
+        ("--cards l4", [(20736, 300)]),
+        ("--cards p4 --devices 0,1,0", [(3456, 192), (6976, 192), (3456, 192)]),
+        ("--cards p4 --devices 4 --expert_shards 2", [(6976, 192)] * 4),
         ("--cards 20GiB@800", [(18816, 800)]),
-        ("--cards p4,p4 --bandwidth 100,200", [(7488, 100), (7488, 200)]),
+        ("--cards p4,p4 --bandwidth 100,200", [(6976, 100), (6976, 200)]),
         ("--config p4x3.yaml --device_memory 7.5GiB", [(7680, 192)] * 3),
         ("--device_memory 1GiB,2GiB", [(1024, 360), (2048, 360)]),
     ],
@@ -221,13 +227,53 @@ def test_the_split_follows_the_bandwidths_or_the_config(granite, planned):
 
 def test_a_gpu_that_is_here_comes_before_the_configs_cards(granite, planned, monkeypatch):
     gpu = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA GeForce RTX 4080 SUPER")
+    gpu.compute_capability = "8.9"
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 9))
     monkeypatch.setattr(devices, "has_gpu", lambda config: True)
     monkeypatch.setattr(layout.hardware, "choose_devices", lambda *_: [[gpu]])
     monkeypatch.setattr(layout.unlike, "admit", lambda *_: None)
     monkeypatch.setattr(layout, "_cards", lambda *_: [Card(GIB, 1)])
     answer = planned(granite, "--config", "single-gpu.yaml", *SMALL)
-    assert answer["cards"] == [{"title": gpu.device_kind, "budget": GIB, "bandwidth": 736}]
+    assert answer["cards"] == [{"title": gpu.device_kind, "budget": GIB, "bandwidth": 736, "on_xla": False}]
     assert not answer["cards_absent"] and planned(granite, "--cards", "p4", *SMALL)["cards_absent"]
+    monkeypatch.setattr(nvrtc, "version", mock.Mock(side_effect=nvrtc.Missing("there is no NVRTC")))
+    assert "XLA's slow kernels" in planned(granite, *SMALL)["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--cards p4,p40 --expert_shards 2", "one kind, not Tesla P4 and Tesla P40"),
+        ("--cards 8GiB@100,9GiB@100 --expert_shards 2", "one kind, not 8.00 GiB at 100 GB/s and 9.00"),
+        ("--cards 3090,p40", r"GPU 1 \(Tesla P40\) is unlike the first card .* install jax 0.10.2"),
+        ("--cards p4,3090 --devices [1]", "unlike the first card"),
+        ("--cards t4 --device_memory 15GiB", "has 13.40 GiB free; lower it to 13696MiB"),
+        ("--cards p4 --devices 0,0 --device_memory 4GiB", "8.00 GiB of GPU 0 for 2 stages"),
+        ("--cards p4 --kernels native", "native runs on the CPU"),
+        ("--cards p100 --strict", "Tesla P100 runs on XLA .*strict"),
+    ],
+)
+def test_cards_that_a_load_would_refuse_are_refused(granite, run, monkeypatch, flags, cause):
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    with pytest.raises(StrataError, match=cause):
+        run(granite, *SMALL, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "on_xla"),
+    [("p100", [True]), ("p4,p100", [False, True]), ("t4 --kernels xla", [True]), ("3090,p40", [False] * 2)],
+)
+def test_the_verdict_says_which_cards_a_load_would_put_on_xla(granite, planned, monkeypatch, flags, on_xla):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    answer = planned(granite, *SMALL, "--cards", *flags.split())
+    assert ("It would run" in answer["verdict"]) != any(on_xla)
+    assert ("XLA's slow kernels" in answer["verdict"]) == any(on_xla)
+    assert [card["on_xla"] for card in answer["cards"]] == on_xla
+
+
+def test_an_absent_card_gives_the_share_that_a_load_would_take(granite, planned, monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")
+    assert planned(granite, *SMALL, "--cards", "8GiB@100")["cards"][0]["budget"] == 4 * GIB
 
 
 @pytest.mark.parametrize(
@@ -253,12 +299,12 @@ def test_cards_change_nothing_that_a_run_sees():
     config = Config.read("p4x3.yaml")
     assert config.cards == ("p4",) and config.to_dict() == config.replace(cards=None).to_dict()
     model = flash_next.hollow_model(3)
-    assert hardware.absent(config, model, Notes(True)).cards == [Card(7488 << 20, 192)] * 3
+    assert hardware.absent(config, model, Notes(True)).cards == [Card(6976 << 20, 192)] * 3
 
 
 def test_the_manual_lists_every_card():
     page = (ROOT / "docs/planning.md").read_text()
-    rows = [f"`{name}` | {card.memory >> 30} | {card.bandwidth:,} |" for name, card in cards.KNOWN.items()]
+    rows = [f"`{name}` | {card.memory >> 20:,} | {card.bandwidth:,} |" for name, card in cards.KNOWN.items()]
     assert not [row for row in rows if row not in page]
 
 
@@ -337,7 +383,7 @@ def test_the_advice_does_what_it_says(tmp_path, planned, flags, setting, value):
 
 def test_the_text_says_what_it_is_for_and_ends_with_a_verdict(granite, run):
     text = run(granite, "--config", "p4x3.yaml", *SMALL)
-    assert text.startswith("A plan for cards as described") and "3 x Tesla P4 (7.31 GiB usable)" in text
+    assert text.startswith("A plan for cards as described") and "3 x Tesla P4 (6.81 GiB usable)" in text
     assert "32 of 32 experts are resident" in text and "at an assumed 192 GB/s" in text
     assert "It would run wholly on the cards" in text and text.endswith("raises the ceiling by 2%.")
     assert "It will run on the CPU" in run(granite, *SMALL) and run.status == 0

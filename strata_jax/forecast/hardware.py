@@ -1,19 +1,23 @@
 """What a forecast is for: this machine's devices or absent cards, and the host beside them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from strata_jax.base.config import Config, device_count
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
+from strata_jax.base.sizes import format_size
 from strata_jax.forecast.cards import CardKind, listed_card, parse_card
 from strata_jax.models.model import Model
-from strata_jax.placement import devices, pools
+from strata_jax.ops import choice
+from strata_jax.placement import devices, pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.layout import survey
 from strata_jax.placement.planner import Card
 
-_SOME_CARD_GB_S = 360.0  # for cards that are known only by `device_memory`
+T = TypeVar("T")
+
+_SOME_CARD = CardKind("card", memory=0, bandwidth=360.0)  # one that is known only by `device_memory`
 
 
 class Host(NamedTuple):
@@ -26,6 +30,27 @@ class Gpu(NamedTuple):
     title: str
     budget: int  # what a plan may take of it
     bandwidth: float  # GB/s
+    on_xla: bool  # it gets XLA's slow kernels in place of ours
+
+
+class _AbsentCard(NamedTuple):
+    """It has what a load's rules read of a JAX device."""
+
+    id: int
+    kind: CardKind
+
+    @property
+    def device_kind(self) -> str:
+        kind = self.kind
+        is_described = kind.memory and not kind.capability
+        return f"{format_size(kind.memory)} at {kind.bandwidth:g} GB/s" if is_described else kind.title
+
+    @property
+    def compute_capability(self) -> str:
+        return self.kind.capability
+
+    def pool(self) -> pools.Pool | None:
+        return pools.idle_pool(self.kind.memory) if self.kind.memory else None
 
 
 class Hardware(NamedTuple):
@@ -55,7 +80,7 @@ def present(asked: Config, model: Model, notes: Notes) -> Hardware:
     """This machine, just as a load would find it."""
     config, stages, cards = survey(asked, model, notes)
     gpus = [
-        _present_gpu(device, card.memory)
+        _present_gpu(device, card.memory, config, notes)
         for stage, card in zip(stages, cards, strict=True)
         for device in stage
         if device.platform != "cpu" and card.memory
@@ -63,51 +88,75 @@ def present(asked: Config, model: Model, notes: Notes) -> Hardware:
     return Hardware(config, cards, gpus, is_present=True)
 
 
-def _present_gpu(device: devices.Device, budget: int) -> Gpu:
+def _present_gpu(device: devices.Device, budget: int, config: Config, notes: Notes) -> Gpu:
     listed = listed_card(device.device_kind)
-    return Gpu(device.device_kind, budget, listed.bandwidth if listed else devices.bandwidth(device))
+    bandwidth = listed.bandwidth if listed else devices.bandwidth(device)
+    on_xla = not choice.gets_gpu_kernels(config.kernels, device, notes)
+    return Gpu(device.device_kind, budget, bandwidth, on_xla)
 
 
-def absent(asked: Config, model: Model, notes: Notes, bandwidths: Sequence[float] = ()) -> Hardware:
-    """The config's `cards`. Its `device_memory`, and `bandwidths`, come before what the table says of them."""
+def absent(
+    asked: Config, model: Model, notes: Notes, bandwidths: Sequence[float] = (), *, named: bool = True
+) -> Hardware:
+    """The config's `cards`, under a load's rules. `bandwidths` come before what the table says of them.
+
+    Cards that the user has not `named` are only a config's guess, which a larger `device_memory` overrules.
+    """
     for note in model.notes:
         notes.mention(note)
     shards = asked.expert_shards
     count = device_count(asked, default=max(shards, len(asked.cards or ())))
     if count % shards:
         raise StrataError(f"expert_shards ({shards}) must divide the number of cards ({count})")
-    kinds = _kinds(asked, count)
-    if bandwidths:
-        speeds = _one_each(bandwidths, count)
-        kinds = [kind._replace(bandwidth=speed) for kind, speed in zip(kinds, speeds, strict=True)]
-    elif devices.may_reorder(asked):
-        kinds.sort(key=lambda kind: kind.bandwidth)
     config = fit_config(asked, model, count // shards, notes)
+    first, chosen = _absent_cards(asked, count)
+    if not bandwidths and devices.may_reorder(asked):
+        chosen.sort(key=lambda card: card.kind.bandwidth)
+    speeds = _one_each(bandwidths, count) if bandwidths else [card.kind.bandwidth for card in chosen]
+    sizes = budgets(config)
+    chosen = chosen[: len(sizes)]  # a shallow model leaves cards over
+    if not named and any(map(_is_too_small, chosen, sizes)):
+        chosen = [card._replace(kind=_SOME_CARD) for card in chosen]
+    unlike.check_shards(_by_stage(chosen, shards))
+    for card in chosen:
+        if card.compute_capability and first.compute_capability:
+            unlike.check_generation(card, first)
+    shares = pools.divide(chosen, sizes, _AbsentCard.pool, notes)
     gpus = [
-        Gpu(kind.title, size or _idle_budget(kind), kind.bandwidth)
-        for kind, size in zip(kinds, budgets(config), strict=False)  # a shallow model leaves cards over
+        Gpu(card.kind.title, share, speed, _on_xla(card, config, notes))
+        for card, share, speed in zip(chosen, shares, speeds, strict=False)
     ]
-    stages = [gpus[first : first + shards] for first in range(0, len(gpus), shards)]
-    cards = [Card(min(gpu.budget for gpu in own), min(gpu.bandwidth for gpu in own)) for own in stages]
+    cards = [
+        Card(min(gpu.budget for gpu in own), min(gpu.bandwidth for gpu in own))
+        for own in _by_stage(gpus, shards)
+    ]
     return Hardware(config, cards, gpus, is_present=False)
 
 
-def _idle_budget(kind: CardKind) -> int:
-    if budget := pools.idle_budget(kind.memory):
-        return budget
-    raise StrataError(f"a card of {kind.memory:,} bytes is too small to plan for")
+def _by_stage(items: Sequence[T], shards: int) -> list[Sequence[T]]:
+    return [items[first : first + shards] for first in range(0, len(items), shards)]
 
 
-def _kinds(asked: Config, count: int) -> list[CardKind]:
-    if not asked.cards:
-        return [CardKind("card", 0, _SOME_CARD_GB_S)] * count
-    named = [parse_card(name) for name in asked.cards]
+def _is_too_small(card: _AbsentCard, size: int | None) -> bool:
+    return bool(size and (pool := card.pool()) and size > pool.free)
+
+
+def _on_xla(card: _AbsentCard, config: Config, notes: Notes) -> bool:
+    """A card of unknown kind is taken to be new enough."""
+    if not choice.wants_gpu_kernels(config.kernels):
+        return True
+    return bool(card.compute_capability) and not choice.takes_gpu_kernels(card, notes)
+
+
+def _absent_cards(asked: Config, count: int) -> tuple[_AbsentCard, list[_AbsentCard]]:
+    """The machine's first card, and those that `devices` chooses."""
     ids = asked.devices if isinstance(asked.devices, tuple) else range(count)
-    if len(named) == 1:
-        return named * count
-    if max(ids) >= len(named):
-        raise StrataError(f"cards names {len(named)} cards, but devices needs {max(ids) + 1}")
-    return [named[i] for i in ids]
+    kinds = [parse_card(name) for name in asked.cards or ()] or [_SOME_CARD]
+    if len(kinds) == 1:
+        kinds *= max(ids) + 1
+    if max(ids) >= len(kinds):
+        raise StrataError(f"cards names {len(kinds)} cards, but devices needs {max(ids) + 1}")
+    return _AbsentCard(0, kinds[0]), [_AbsentCard(i, kinds[i]) for i in ids]
 
 
 def _one_each(values: Sequence[float], count: int) -> Sequence[float]:

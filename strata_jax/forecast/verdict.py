@@ -33,11 +33,17 @@ def _how_it_runs(forecast: Forecast, feasible: Feasible) -> list[str]:
     start = "Then it" if lines else "It"
     runs = "will run" if forecast.hardware.is_present and not lines else "would run"
     slowly = " slowly" if feasible.ceiling.limit == "disk" else ""
-    lines.append(
-        f"{start} {runs}{slowly} {_where(forecast, feasible)}, "
-        f"at no more than {format_rate(feasible.ceiling.tok_s)} without drafts; "
-        f"{_LIMITS[feasible.ceiling.limit]} limits it."
-    )
+    where, ceiling = _where(forecast, feasible), format_rate(feasible.ceiling.tok_s)
+    if on_xla := dict.fromkeys(gpu.title for gpu in forecast.hardware.gpus if gpu.on_xla):
+        lines.append(
+            f"The {' and the '.join(on_xla)} would get only XLA's slow kernels, "
+            f"so a run {where} would be far below the ceiling of {ceiling}."
+        )
+    else:
+        lines.append(
+            f"{start} {runs}{slowly} {where}, at no more than {ceiling} without drafts; "
+            f"{_LIMITS[feasible.ceiling.limit]} limits it."
+        )
     if feasible.ram.short and not (feasible.ram.dense or feasible.ram.experts):
         lines.append(f"RAM is about {format_size(feasible.ram.short)} short for the program itself.")
     elif forecast.tok_s_with_ram:

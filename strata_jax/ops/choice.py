@@ -27,12 +27,12 @@ def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | Non
 def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, notes: Notes) -> Kernels:
     """The kernels for `device`. Whatever falls back to XLA is reported."""
     kernels: Kernels
+    if device.platform != "cpu":
+        if not gets_gpu_kernels(asked, device, notes):
+            return Kernels()
+        return _for_gpu(device, needs, notes, ptx=asked == "ptx")
     if asked == "xla":
         return Kernels()
-    if device.platform != "cpu":
-        if asked == "native":
-            raise StrataError("kernels: native runs on the CPU; set platform: cpu, or kernels: auto")
-        return _for_gpu(device, needs, notes, ptx=asked == "ptx")
     if asked in ("pallas", "ptx"):
         notes.mention("Pallas kernels are interpreted on a CPU, which is slow and meant for tests")
         kernels = pallas_kernels(None, ptx=asked == "ptx")
@@ -99,19 +99,37 @@ def _blame_jax(device: Any, cause: str, notes: Notes) -> None:
     )
 
 
-def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
-    capability = capability_of(device)
-    if not capability:
+def wants_gpu_kernels(asked: str) -> bool:
+    """Whether a card is to get our kernels, and not XLA's. The CPU's are refused."""
+    if asked == "native":
+        raise StrataError("kernels: native runs on the CPU; set platform: cpu, or kernels: auto")
+    return asked != "xla"
+
+
+def takes_gpu_kernels(card: Any, notes: Notes) -> bool:
+    """Whether they run on a card of this kind. If not, that is reported."""
+    if not (capability := capability_of(card)):
         notes.differs(
-            f"the GPU kernels need an NVIDIA card of sm_61 or later, so the {device.device_kind} runs on XLA"
+            f"the GPU kernels need an NVIDIA card of sm_61 or later, so the {card.device_kind} runs on XLA"
         )
-        return Kernels()
+    return bool(capability)
+
+
+def gets_gpu_kernels(asked: str, card: Any, notes: Notes) -> bool:
+    """Whether one of this machine's cards gets them, as far as can be told before they are compiled."""
+    if not (wants_gpu_kernels(asked) and takes_gpu_kernels(card, notes)):
+        return False
     try:
         nvrtc.version()
-        kernels = pallas_kernels(capability, ptx=ptx)
     except nvrtc.Missing as missing:
         notes.differs(f"the card runs on XLA, slowly, since {missing}")
-        return Kernels()
+        return False
+    return True
+
+
+def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
+    try:
+        kernels = pallas_kernels(capability_of(device), ptx=ptx)
     except Exception as error:  # importing what a later JAX has changed can raise anything
         if not tested_jax(device):
             raise

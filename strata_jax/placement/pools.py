@@ -4,7 +4,7 @@ import collections
 import gc
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import Notes
 from strata_jax.base.sizes import format_size
 from strata_jax.placement.devices import Device
-from strata_jax.placement.startup import DEFAULT_FRACTION
+from strata_jax.placement.startup import pool_fraction
 
 # Budgets are rounded down, so that a few stray arrays do not change the resident experts from run to run.
 _GRAIN = 64 << 20
@@ -74,15 +74,14 @@ def _share(free: int, stages: int) -> int:
     return free // stages // _GRAIN * _GRAIN
 
 
-def idle_budget(memory: int) -> int:
-    """What `auto` would come to on an idle card with this much."""
-    return _share(int(DEFAULT_FRACTION * memory), stages=1)
+def idle_pool(memory: int) -> Pool:
+    """What JAX would have on an idle card with this much."""
+    limit = int(min(pool_fraction(), 1) * memory)
+    return Pool(limit, limit)
 
 
-def _automatic(device: Device, stages: int, notes: Notes) -> int:
-    if jax.process_count() > 1:
-        raise StrataError("on several hosts, set device_memory, so that every process makes the same plan")
-    if (found := pool(device)) is None:
+def _automatic(device: Device, found: Pool | None, stages: int, notes: Notes) -> int:
+    if found is None:
         raise StrataError(
             f"neither JAX nor the driver says how much of GPU {device.id} is free; set device_memory"
         )
@@ -96,8 +95,7 @@ def _automatic(device: Device, stages: int, notes: Notes) -> int:
     return share
 
 
-def _check(device: Device, sizes: list[int]) -> None:
-    found = pool(device) if device.process_index == jax.process_index() else None
+def _check(device: Device, found: Pool | None, sizes: list[int]) -> None:
     if found and sum(sizes) > found.free:
         whom = f" for {len(sizes)} stages" if len(sizes) > 1 else ""
         share = _share(found.free, len(sizes))
@@ -110,18 +108,34 @@ def _check(device: Device, sizes: list[int]) -> None:
         )
 
 
-def settle(devices: Sequence[Device], asked: Sequence[int | None], notes: Notes) -> list[int | None]:
-    """Each device's budget: the one asked for, if it is there, or for None an equal share of what is free.
+def divide(
+    cards: Sequence[Device],
+    asked: Sequence[int | None],
+    pool_of: Callable[[Device], Pool | None],
+    notes: Notes,
+) -> list[int]:
+    """Each card's budget: the one asked for, if it is there, or for None an equal share of what is free.
 
-    A card is listed once for each stage that uses it. On a CPU, None stays: weights are used where they are mapped.
+    A card is listed once for each stage that uses it.
     """
-    if devices[0].platform == "cpu":
-        return list(asked)
-    gc.collect()  # an engine that was dropped may still hold its arrays
-    stages = collections.Counter(devices)
+    stages, sizes = collections.Counter(cards), list(filter(None, asked))
     if None in asked:
-        shares = {device: _automatic(device, count, notes) for device, count in stages.items()}
-        return [shares[device] for device in devices]
+        shares = {card: _automatic(card, pool_of(card), count, notes) for card, count in stages.items()}
+        return [shares[card] for card in cards]
     for card in stages:
-        _check(card, [size for device, size in zip(devices, asked, strict=True) if size and device == card])
-    return list(asked)
+        _check(card, pool_of(card), [size for other, size in zip(cards, sizes, strict=True) if other == card])
+    return sizes
+
+
+def _own_pool(device: Device) -> Pool | None:
+    return pool(device) if device.process_index == jax.process_index() else None
+
+
+def settle(devices: Sequence[Device], asked: Sequence[int | None], notes: Notes) -> Sequence[int | None]:
+    """The budgets of this machine's devices. On a CPU, None stays: weights are used where they are mapped."""
+    if devices[0].platform == "cpu":
+        return asked
+    if None in asked and jax.process_count() > 1:
+        raise StrataError("on several hosts, set device_memory, so that every process makes the same plan")
+    gc.collect()  # an engine that was dropped may still hold its arrays
+    return divide(devices, asked, _own_pool, notes)

@@ -6,15 +6,17 @@ import importlib.metadata
 import logging
 import os
 from collections.abc import Iterator
+from typing import Annotated
 
 import jax
 
 from strata_jax.base import compile_cache
 from strata_jax.base.errors import StrataError
+from strata_jax.base.settings import between, parse
 
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLDER_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # the CUDA plugin fails if both are set
-DEFAULT_FRACTION = 0.92  # JAX would leave a quarter of each card unused
+_DEFAULT_FRACTION = 0.92  # JAX would leave a quarter of each card unused
 _LONGEST_CAUSE = 300
 
 
@@ -60,13 +62,22 @@ def _one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:_LONGEST_CAUSE] or type(error).__name__
 
 
+def _users_fraction() -> str | None:
+    return os.environ.get(FRACTION) or os.environ.get(_OLDER_FRACTION)
+
+
+def pool_fraction() -> float:
+    """The share of each card that JAX takes, if we start it."""
+    return parse(FRACTION, Annotated[float, between(0, 100)], _users_fraction() or _DEFAULT_FRACTION)
+
+
 @contextlib.contextmanager
 def _memory_fraction() -> Iterator[None]:
     """Ours is set only while JAX starts: a child process that inherited it could not set the other name."""
-    if os.environ.get(FRACTION) or os.environ.get(_OLDER_FRACTION):
+    if _users_fraction():
         yield
         return
-    os.environ[FRACTION] = str(DEFAULT_FRACTION)
+    os.environ[FRACTION] = str(_DEFAULT_FRACTION)
     try:
         yield
     finally:

@@ -24,28 +24,40 @@ def _computes(device: Device) -> bool:
         return False
 
 
-def admit(stages: Sequence[Sequence[Device]]) -> None:
-    """Prepare for the cards that are unlike this process's first, or refuse them. Call it before any compile."""
+def _pair(device: Device, first: Device) -> str:
+    return f"GPU {device.id} ({device.device_kind}) is unlike the first card ({first.device_kind})"
+
+
+def check_shards(stages: Sequence[Sequence[Device]]) -> None:
     for stage in stages:
         if len(kinds := sorted({device.device_kind for device in stage})) > 1:
             raise StrataError(
                 f"the shards of a stage must be cards of one kind, not {' and '.join(kinds)}; "
                 "change devices or expert_shards"
             )
+
+
+def check_generation(device: Device, first: Device) -> None:
+    """Refuses a card for which this JAX would compile as for its process's first."""
+    is_other_generation = device.compute_capability != first.compute_capability
+    if is_other_generation and _FOR_THE_FIRST_CARD <= jax.__version_info__ <= NEWEST_JAX:
+        raise StrataError(
+            f"{_pair(device, first)}, for which jax {jax.__version__} would compile its programs; "
+            f"install jax 0.10.2, or {_WAY_OUT}"
+        )
+
+
+def admit(stages: Sequence[Sequence[Device]]) -> None:
+    """Prepare for the cards that are unlike this process's first, or refuse them. Call it before any compile."""
+    check_shards(stages)
     if stages[0][0].platform == "cpu":
         return
     local = jax.local_devices(backend="gpu")
     first = local[0]
     others = [stage[0] for stage in stages if stage[0] in local and stage[0].device_kind != first.device_kind]
     for device in others:
-        pair = f"GPU {device.id} ({device.device_kind}) is unlike the first card ({first.device_kind})"
-        is_other_generation = device.compute_capability != first.compute_capability
-        if is_other_generation and _FOR_THE_FIRST_CARD <= jax.__version_info__ <= NEWEST_JAX:
-            raise StrataError(
-                f"{pair}, for which jax {jax.__version__} would compile its programs; "
-                f"install jax 0.10.2, or {_WAY_OUT}"
-            )
+        check_generation(device, first)
         # JAX's keys describe the first card, whichever card a program is for. Ours do not, so stages are still kept.
         compile_cache.turn_off()
         if not _computes(device):
-            raise StrataError(f"{pair}, and XLA's programs fail on it; {_WAY_OUT}")
+            raise StrataError(f"{_pair(device, first)}, and XLA's programs fail on it; {_WAY_OUT}")
