@@ -4,6 +4,7 @@ import re
 
 from strata_jax.text.gbnf.lexemes import divide
 from strata_jax.text.gbnf.reading import read
+from strata_jax.text.gbnf.rewriting import fill_turns
 from strata_jax.text.gbnf.writing import written
 
 # After its comments, Lark opens with a directive, or with a name and then a colon, options or parameters.
@@ -16,4 +17,5 @@ def lark_of(source: str) -> str:
     if _LARK.match(source):
         return source
     root = read(source)
+    fill_turns(root)
     return written(root, divide(root))

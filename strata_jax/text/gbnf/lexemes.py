@@ -9,47 +9,25 @@ strings, and cut a lexeme wherever it could run past the end of another.
 """
 
 import collections
-import copy
+import contextlib
 import functools
 import itertools
 from collections.abc import Container, Iterable
 
-from strata_jax.text.gbnf.nodes import (
-    Character,
-    Choice,
-    Division,
-    Gap,
-    Node,
-    Ranges,
-    Repeat,
-    Sequence,
-    bottom_up,
-    regular,
-)
+from strata_jax.text.gbnf.automaton import Automaton, Point
+from strata_jax.text.gbnf.nodes import Character, Division, Gap, Node, Ranges, bottom_up, regular
+from strata_jax.text.gbnf.rewriting import copy_small_rules, join_turns
 
-_SMALL = (
-    64  # nodes. A rule of up to this size is copied to each use, so that a cut in one use spares the others
-)
-_BASE_STEPS, _STEPS_PER_PART, _MAX_STEPS = 200_000, 100, 2_000_000
+# A search can take exponential time, so it gets steps in proportion to the grammar's size.
+_STEPS_PER_PART, _MAX_STEPS = 1_000, 1_000_000
+_COPIES_PER_PART, _MAX_COPIES = 100, 50_000
+_MAX_PARTS = 200_000  # with more, a search has no hope of ending within its steps
 
-_Point = int  # a state of the automaton
-_Readings = frozenset[_Point]  # all the points that some text leads to
+_Readings = frozenset[Point]  # all the points that some text leads to
 
 
 class _TooHard(Exception):
     """The search has used up its steps."""
-
-
-class _Budget:
-    """The search can take exponential time, so it gets steps in proportion to the grammar's size."""
-
-    def __init__(self, parts: int) -> None:
-        self._left = min(_BASE_STEPS + _STEPS_PER_PART * parts, _MAX_STEPS)
-
-    def spend(self, steps: int) -> None:
-        self._left -= steps
-        if self._left < 0:
-            raise _TooHard
 
 
 def _first_bytes(ranges: Ranges) -> int:
@@ -60,102 +38,16 @@ def _first_bytes(ranges: Ranges) -> int:
     return bits
 
 
-def _join_turns(order: list[Node], whole: set[Node]) -> None:
-    """Rewrite `(text | nested)*` as `text* (nested text*)*`, where no lexeme ends between one text and the next."""
-    for node in order:
-        if not (isinstance(node, Repeat) and node.least <= 1 and node.most is None and node not in whole):
-            continue
-        (choice,) = node.parts
-        if not isinstance(choice, Choice) or len(choice.parts) > _SMALL or whole.isdisjoint(choice.parts):
-            continue
-        text = Choice([part for part in choice.parts if part in whole])
-        nested = Choice([part for part in choice.parts if part not in whole])
-        turns = Repeat([Sequence([nested, Repeat([text], 0, None)])], node.least, None)
-        both = Sequence([Repeat([text], 0, None), turns])
-        node.parts = [Choice([both, Repeat([text], 1, None)]) if node.least else both]
-        node.least = node.most = 1
-
-
-def _copy_small_rules(order: list[Node], budget: _Budget) -> None:
-    """Give each use of a small regular node a copy of its own."""
-
-    def copied(node: Node) -> Node:
-        if isinstance(node, Character):
-            return node
-        budget.spend(4 + len(node.parts))
-        twin = copy.copy(node)
-        twin.parts = [*map(copied, node.parts)]
-        return twin
-
-    sizes: dict[Node, int] = {}
-    for node in order:
-        size = sum(sizes.get(part, _SMALL) for part in node.parts) + (not isinstance(node, Character))
-        if size <= _SMALL:
-            sizes[node] = size
-        else:
-            node.parts = [copied(part) if part in sizes else part for part in node.parts]
-
-
-class _Automaton:
-    """It ignores the counts of repeats, and returns from a rule to any of its uses."""
-
-    def __init__(self, order: list[Node]) -> None:
-        self.jumps: dict[_Point, list[_Point]] = collections.defaultdict(list)  # that read nothing
-        self.reads: dict[_Point, list[tuple[Character, _Point]]] = collections.defaultdict(list)
-        self.gaps: dict[_Point, Gap] = {}
-        self.uses: dict[Node, list[tuple[Node, int]]] = collections.defaultdict(list)
-        self._points = itertools.count()
-        inner = [node for node in reversed(order) if not isinstance(node, Character)]
-        for node in inner:
-            for index, part in enumerate(node.parts):
-                if not isinstance(part, Character):
-                    self.uses[part].append((node, index))
-        shared = [node for node in inner if node is inner[0] or len(self.uses[node]) > 1]
-        self._ends = {node: (next(self._points), next(self._points)) for node in shared}
-        self.start = self._ends[inner[0]][0]
-        for node in inner:
-            self._lay_out(node, *self._ends[node])
-
-    def _gap(self, node: Node, index: int) -> _Point:
-        point = next(self._points)
-        self.gaps[point] = node, index
-        return point
-
-    def _connect(self, before: _Point, part: Node, after: _Point) -> None:
-        if isinstance(part, Character):
-            self.reads[before].append((part, after))
-        elif part in self._ends:
-            self.jumps[before].append(self._ends[part][0])
-            self.jumps[self._ends[part][1]].append(after)
-        else:
-            self._ends[part] = before, after
-
-    def _lay_out(self, node: Node, start: _Point, end: _Point) -> None:
-        if isinstance(node, Choice):
-            for part in node.parts:
-                self._connect(start, part, end)
-        elif isinstance(node, Repeat):
-            before, after = next(self._points), next(self._points)
-            self._connect(before, node.parts[0], after)
-            self.jumps[start] += [before] if node.least else [before, end]
-            self.jumps[after].append(end)
-            if node.most != 1:
-                again = self._gap(node, 1)
-                self.jumps[after].append(again)
-                self.jumps[again].append(before)
-        elif node.parts:
-            points = [start, *(self._gap(node, index) for index in range(1, len(node.parts))), end]
-            for part, (before, after) in zip(node.parts, itertools.pairwise(points), strict=True):
-                self._connect(before, part, after)
-        else:
-            self.jumps[start].append(end)
-
-
 class _Search:
-    def __init__(self, order: list[Node], budget: _Budget) -> None:
-        self._automaton, self._budget, self._division = _Automaton(order), budget, Division()
+    def __init__(self, automaton: Automaton, recursive: set[Node], steps: int) -> None:
+        self._automaton, self._steps, self._division = automaton, steps, Division()
         self._first_bytes = functools.cache(lambda character: _first_bytes(character.ranges))
-        self._split(set(order) - regular(order))
+        self._split(recursive)
+
+    def _spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise _TooHard
 
     def _split(self, nodes: Iterable[Node]) -> None:
         """Split the nodes and all that hold them. Lexemes end on both sides of a node that is split."""
@@ -168,7 +60,7 @@ class _Search:
                     self._division.cuts |= {(holder, index), (holder, index + 1)}
                     waiting.append(holder)
 
-    def _reached(self, points: Iterable[_Point], stops: Container[Gap] = ()) -> dict[_Point, Gap | None]:
+    def _reached(self, points: Iterable[Point], stops: Container[Gap] = ()) -> dict[Point, Gap | None]:
         """Follow jumps, but not onward from `stops`. Return each point reached, with the last gap on the way."""
         gaps, jumps = self._automaton.gaps, self._automaton.jumps
         reached = {point: gaps.get(point) for point in points}
@@ -181,10 +73,10 @@ class _Search:
                 if other not in reached:
                     reached[other] = gaps.get(other, reached[point])
                     waiting.append(other)
-        self._budget.spend(steps)
+        self._spend(steps)
         return reached
 
-    def _next_bytes(self, points: Iterable[_Point]) -> int:
+    def _next_bytes(self, points: Iterable[Point]) -> int:
         bits = 0
         for point in points:
             for character, _ in self._automaton.reads.get(point, ()):
@@ -201,7 +93,7 @@ class _Search:
         starts = self._next_bytes(self._reached(point for point, gap in reached.items() if gap in cuts))
         return {gap for point, gap in within.items() if starts and starts & self._next_bytes([point])}
 
-    def _after_a_character(self, points: Iterable[_Point]) -> set[_Readings]:
+    def _after_a_character(self, points: Iterable[Point]) -> set[_Readings]:
         """Return the readings that each possible next character leads to."""
         targets = collections.defaultdict(set)
         for point in self._reached(points):
@@ -211,7 +103,7 @@ class _Search:
             return {*map(frozenset, targets.values())}
         edges = collections.defaultdict(set)  # the code points at which characters start or stop matching
         for character in targets:
-            self._budget.spend(2 * len(character.ranges))
+            self._spend(2 * len(character.ranges))
             for low, high in character.ranges:
                 edges[low].add(character)
                 edges[high + 1].add(character)
@@ -219,24 +111,66 @@ class _Search:
         found = set()
         for code in sorted(edges):
             matching ^= edges[code]
-            self._budget.spend(sum(len(targets[character]) for character in matching))
+            self._spend(sum(len(targets[character]) for character in matching))
             found.add(frozenset().union(*(targets[character] for character in matching)))
         return found
 
-    def _all_readings(self) -> list[_Readings]:
-        """List the readings of every text but the empty one, the shortest texts first."""
-        found = list(self._after_a_character([self._automaton.start]))
-        seen = set(found)
-        for readings in found:
-            self._budget.spend(8)
-            new = self._after_a_character(readings) - seen
-            seen |= new
-            found += new
+    def exact_readings(self) -> list[_Readings]:
+        """List the readings of every text but the empty one. Those within others show nothing new, and are left out."""
+        found: list[_Readings] = []
+        holding: dict[Point, list[_Readings]] = collections.defaultdict(list)
+        for before in itertools.chain([[self._automaton.start]], found):
+            for readings in sorted(self._after_a_character(before) - {frozenset()}, key=len, reverse=True):
+                others = min((holding[point] for point in readings), key=len)
+                self._spend(8 + len(readings) + len(others))
+                if not any(map(readings.issubset, others)):
+                    found.append(readings)
+                    for point in readings:
+                        holding[point].append(readings)
         return found
 
-    def division(self) -> Division:
+    def merged_readings(self) -> list[_Readings]:
+        """Group the points in nearly linear time, so that the readings of any text lie within one group.
+
+        This cuts more than is needed, though seldom within quotes.
+        """
+        reads, jumps = self._automaton.reads, self._automaton.jumps
+        leaders: dict[Point, Point] = {}
+        exits: dict[Point, list[tuple[int, Point]]] = collections.defaultdict(
+            list
+        )  # of groups; no byte is in two
+        pairs = [(point, other) for point in jumps for other in jumps[point]]  # that belong in one group
+
+        def leader(point: Point) -> Point:
+            while point in leaders:
+                leaders[point] = leaders.get(leaders[point], leaders[point])
+                point = leaders[point]
+            return point
+
+        def add_exit(group: Point, bits: int, target: Point) -> None:
+            self._spend(1 + len(exits[group]) // 8)
+            alike = [(others, other) for others, other in exits[group] if others & bits]
+            pairs.extend((target, other) for _, other in alike)
+            apart = [(others, other) for others, other in exits[group] if not others & bits]
+            exits[group] = [*apart, (bits | sum(others for others, _ in alike), target)]
+
+        for point in reads:
+            for character, target in reads[point]:
+                add_exit(point, self._first_bytes(character), target)
+        while pairs:
+            smaller, larger = sorted(map(leader, pairs.pop()), key=lambda group: len(exits[group]))
+            if smaller != larger:
+                leaders[smaller] = larger
+                for bits, target in exits.pop(smaller):
+                    add_exit(larger, bits, target)
+        groups = collections.defaultdict(set)
+        for _, target in itertools.chain(*reads.values()):
+            groups[leader(target)].add(target)
+        return [*map(frozenset, groups.values())]
+
+    def division(self, all_readings: list[_Readings]) -> Division:
         """Cut until no lexeme overruns. A cut ends a lexeme in a new place, which others may overrun in turn."""
-        all_readings, is_settled = self._all_readings(), False
+        is_settled = False
         while not is_settled:
             is_settled = True
             for readings in all_readings:
@@ -247,18 +181,23 @@ class _Search:
         return self._division
 
 
+_WAYS = (_Search.exact_readings, _Search.merged_readings)
+
+
 def divide(root: Node) -> Division | None:
     """Choose the lexemes, or return None if each character must be one. The graph changes, but not its strings."""
     order = bottom_up(root)
-    whole = regular(order)
-    if root in whole:
+    if root in regular(order):
         return Division()
-    budget = _Budget(sum(len(node.parts) for node in order))
-    try:
-        _join_turns(order, whole)
-        _copy_small_rules(bottom_up(root), budget)
-        order = bottom_up(root)
-        budget.spend(sum(4 + 4 * len(node.parts) for node in order))  # for the automaton
-        return _Search(order, budget).division()
-    except _TooHard:
+    parts = sum(len(node.parts) for node in order)
+    if parts > _MAX_PARTS:
         return None
+    join_turns(root)
+    copy_small_rules(root, min(_COPIES_PER_PART * parts, _MAX_COPIES))
+    order = bottom_up(root)
+    automaton, recursive = Automaton(order), set(order) - regular(order)
+    for readings in _WAYS:
+        with contextlib.suppress(_TooHard):
+            search = _Search(automaton, recursive, min(_STEPS_PER_PART * parts, _MAX_STEPS))
+            return search.division(readings(search))
+    return None

@@ -9,13 +9,16 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
 from strata_jax.text.gbnf.nodes import Character, Choice, Node, Ranges, Repeat, Rule, Sequence
 
-MAX_ELEMENTS = 100_000  # names, literals, classes, brackets and operators
+MAX_ELEMENTS = (
+    100_000  # names, literals, brackets, operators, classes' ranges and literals' different characters
+)
 MAX_LEAST = 2_000  # times that a repeat may demand, as in llama.cpp
 _ENDLESS = 10**9  # no answer is so long, and llguidance counts in 32 bits
 
 _SPACE = re.compile(r"(?:[ \t]++|#[^\r\n]*+)*+")
 _SPACE_AND_LINES = re.compile(r"(?:[ \t\r\n]++|#[^\r\n]*+)*+")
 _NAME = re.compile(r"[\w-]+")
+_DEFINES = re.compile("::=")
 _LITERAL = re.compile(r'"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
 _CLASS = re.compile(r"\[(\^?+)((?:[^\]\\]++|\\.)*+)\]", re.DOTALL)
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
@@ -62,6 +65,11 @@ class _Reader:
         found = re.split(r"[\r\n]", self._source[self._at : self._at + 20])[0]
         self._refuse(f"expected {what}, not {brief(found) if found else 'the end of the line'}")
 
+    def _add_elements(self, count: int) -> None:
+        self._elements += count
+        if self._elements > MAX_ELEMENTS:
+            self._refuse(f"it has over the limit of {MAX_ELEMENTS:,} elements")
+
     def _peek(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
         return pattern.match(self._source, self._at) or self._expected(what)
 
@@ -82,6 +90,7 @@ class _Reader:
 
     def _character(self, spelling: str) -> Character:
         if spelling not in self._characters:
+            self._add_elements(1)
             code = self._code_point(spelling)
             is_character = not any(low <= code <= high for low, high in _NOT_CHARACTERS)
             self._characters[spelling] = self._one_of(((code, code),) if is_character else (), spelling)
@@ -91,6 +100,7 @@ class _Reader:
         if not match[2]:
             return Sequence([])  # llama.cpp reads [] and [^] as ""
         listed = dict.fromkeys(_RANGE.findall(match[2]))
+        self._add_elements(len(listed) - 1)
         others = _all_but((self._code_point(low), self._code_point(high or low)) for low, high in listed)
         return self._one_of(others if match[1] else _all_but(others), match[0])
 
@@ -142,9 +152,7 @@ class _Reader:
         groups: list[list[list[Node]]] = [[[]]]  # for the body and each open group, each alternative's items
         sign = "|"
         while True:
-            self._elements += 1
-            if self._elements > MAX_ELEMENTS:
-                self._refuse(f"it has over the limit of {MAX_ELEMENTS:,} elements")
+            self._add_elements(1)
             is_nested = len(groups) > 1
             self._skip_space(lines=is_nested or sign == "|")
             sign, items = self._source[self._at : self._at + 1], groups[-1][-1]
@@ -170,7 +178,7 @@ class _Reader:
         while self._at < len(self._source):
             rule = self._rule()
             self._skip_space(lines=False)
-            self._at = self._peek(re.compile("::="), "'::='").end()
+            self._at = self._peek(_DEFINES, "'::='").end()
             rule.parts = self._alternatives()  # of two definitions, the last holds
             self._skip_space(lines=True)
         for name, rule in self._rules.items():

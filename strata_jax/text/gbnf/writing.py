@@ -21,8 +21,9 @@ _INLINE = 48
 
 def _only_character(node: Node) -> str:
     """Return the character that the node is, or nothing if it is anything else."""
-    is_one = isinstance(node, Character) and node.ranges[0][0] == node.ranges[-1][1]
-    return chr(node.ranges[0][0]) if isinstance(node, Character) and is_one else ""
+    if isinstance(node, Character) and node.ranges[0][0] == node.ranges[-1][1]:
+        return chr(node.ranges[0][0])
+    return ""
 
 
 def _literal(text: str) -> str:
@@ -69,8 +70,9 @@ class _Writer:
 
     def _in_turn(self, parts: list[Node]) -> str:
         """Write parts that follow each other within one lexeme."""
-        words = []
-        for is_text, run in itertools.groupby(parts, lambda part: bool(self._only_character(part))):
+        words: list[str] = []
+        for is_text, group in itertools.groupby(parts, lambda part: bool(self._only_character(part))):
+            run = list(group)
             words += (
                 [_literal("".join(map(self._only_character, run)))] if is_text else map(self._operand, run)
             )
@@ -108,21 +110,15 @@ class _Writer:
         for node in bottom_up(root):
             is_rule = self._is_split(node)
             body = self._rule(node) if is_rule else self._terminal(node)
-            is_text = not is_rule and not isinstance(node, Choice | Repeat) and self._is_text(node)
             if node in self._operands:
                 self._lines.append(f"{self._operands[node]}: {body}")
-            elif is_text:
-                self._operands[node] = body
             elif isinstance(node, Rule) or len(body) > _INLINE:
                 self._operands[node] = self._named(body, is_rule=is_rule)
             else:
                 self._operands[node] = body if isinstance(node, Character) else f"({body})"
         return "\n".join([f"start: {self._operands[root]}", *self._lines])
 
-    def _is_text(self, node: Node) -> bool:
-        return all(map(self._only_character, node.parts or [node]))
-
 
 def written(root: Node, division: Division | None) -> str:
-    """With no division, each character is a lexeme."""
+    """Return the Lark. With no division, each character is a lexeme."""
     return _Writer(division).lark(root)
