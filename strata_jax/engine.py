@@ -14,8 +14,8 @@ from jaxtyping import Float
 from strata_jax.api import chat_file, inspection, scoring, streams
 from strata_jax.api.chat import Chat, kept_messages
 from strata_jax.api.generation import Generation
-from strata_jax.api.interventions import Intervention
 from strata_jax.api.history import History
+from strata_jax.api.interventions import Intervention
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.result import Record, Result, Step

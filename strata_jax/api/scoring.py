@@ -41,7 +41,7 @@ def _state_of(runtime: Runtime, prompt: list[int], edits: Edits | None) -> Origi
     if length == 0:
         return None
     summary = runtime.run(Request(prompt=np.array(prompt, np.int32), task=Export(length), edits=edits))
-    snapshot = Snapshot(parent=None, since=0, length=length, saved=summary.arrays[0])
+    snapshot = Snapshot(parent=None, length=length, saved=summary.arrays[0])
     return Origin(snapshot.number, length, snapshot.whole)
 
 

@@ -19,7 +19,8 @@ class CardKind(NamedTuple):
 
 
 # MiB, GB/s and compute capability. The memory is the total that CUDA reports on Linux, with ECC as the card is
-# shipped: the driver and ECC take up to 9% of what the maker states. The 3080's and 4080's are inferred from like cards.
+# shipped: the driver and ECC take up to 9% of what the maker states.
+# The 3080's and 4080's are inferred from like cards.
 _KINDS = {
     "p4": ("Tesla P4", 7611, 192, "6.1"),
     "p40": ("Tesla P40", 22905, 346, "6.1"),
