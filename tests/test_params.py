@@ -4,6 +4,7 @@ import re
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from strata_jax import Params, QuantizedArray, StrataError, forward
@@ -59,10 +60,30 @@ def test_indexing_gives_what_the_floats_would(load, keys):
     for index in np.s_[(0, 0, 0), (..., slice(2, 6)), (..., None)]:
         with pytest.raises(StrataError, match="last axis"):
             stack[index]
-    with pytest.raises(StrataError, match="cannot be pickled"):
-        pickle.dumps(engine.params["embedding"])
+    table = engine.params["embedding"]
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(table)).dequantize(), table.dequantize())
     with pytest.raises(StrataError, match="cannot be traced"):
         jax.jit(engine.logits)(tiny.PROMPT)
+
+
+def test_orbax_saves_what_is_on_the_host_whole(load, tmp_path, unoptimized):
+    params, ids = load("granitemoe", expert_cache=5).params, tiny.PROMPT[:8]
+    blank = jax.tree.map(np.zeros_like, params)  # so that nothing can come from the model's file
+    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+        checkpointer.save(tmp_path / "params", params)
+        plain, restored = (checkpointer.restore(tmp_path / "params", target) for target in (None, blank))
+    for name in ("embedding", "layers.1.ffn.experts.up"):
+        assert plain[name]["data"].nbytes == params[name].nbytes
+    jax.tree.map(np.testing.assert_array_equal, restored, params)
+    np.testing.assert_array_equal(forward(restored, ids), forward(params, ids))
+
+
+def test_a_program_reads_the_host_weights_that_it_is_given_and_copies_none(load):
+    table = load("granitemoe").params["embedding"]
+    row = jax.jit(lambda table: table[3].dequantize())
+    np.testing.assert_array_equal(row(table), table.dequantize()[3])
+    assert not row(jax.tree.map(np.zeros_like, table)).any()
+    assert row.lower(table).compile().memory_analysis().argument_size_in_bytes == 0
 
 
 def test_the_display_joins_layers_that_are_alike(load):

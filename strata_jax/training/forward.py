@@ -140,7 +140,8 @@ def forward(
         hidden = visit(_layer, block, hidden, ngrams)
         if hook:
             hidden = _hooked(hook, layer, hidden)
-    return visit(_head, weights.head, hidden)
+    # Host weights are fetched as a program runs, and may be freed once this returns.
+    return jax.block_until_ready(visit(_head, weights.head, hidden))
 
 
 def head_logits(params: Params, hidden: Any) -> Float[Array, "*rows V"]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from strata_jax.ops.kernels import Tree
@@ -34,6 +35,10 @@ def moved(tree: Tree, where: Sharding | None, source: Sharding | None = None) ->
     """`source` is for leaves that cannot say where they are."""
 
     def one(leaf: Any) -> Any:
+        if where and isinstance(
+            leaf, np.generic
+        ):  # the number of host weights, which decides where a step runs
+            return jax.device_put(leaf, where)
         array = _known(leaf)
         origin = source if array is None else array.sharding
         if where is None or origin is None or origin.device_set == where.device_set:

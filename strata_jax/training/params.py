@@ -18,7 +18,7 @@ from strata_jax.models.block import Block, Embedding, Head
 from strata_jax.models.layers import static
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
 from strata_jax.training import overview
-from strata_jax.training.matrices import FloatMatrix
+from strata_jax.training.matrices import FloatMatrix, HostArray
 from strata_jax.training.names import name_of
 
 
@@ -131,7 +131,7 @@ def weights_of(params: Params) -> Weights:
     def fitted(name: str, wanted: _Wanted) -> Any:
         value = _checked(name, params[name], wanted)
         if is_quantized(value):
-            return value
+            return value.fetched() if isinstance(value, HostArray) else value
         return FloatMatrix.of(value) if wanted.is_matrix else jnp.asarray(value, jnp.float32)
 
     layout = params._layout

@@ -21,7 +21,7 @@ _MOST_WORDS = 1 << 31  # that a 32-bit index reaches
 
 def _left_on_host(tree: Tree, where: Sharding) -> Tree:
     def one(leaf: Any) -> Any:
-        return HostArray.of(leaf, where) if is_quantized(leaf) else jax.device_put(leaf, where)
+        return HostArray.of(leaf) if is_quantized(leaf) else jax.device_put(leaf, where)
 
     return jax.tree.map(one, tree, is_leaf=is_quantized)
 
@@ -35,7 +35,7 @@ def _readable(placed: Tree, host: Tree, where: Sharding) -> Tree:
         mapped = original.in_place()
         if mapped.data.size < _MOST_WORDS:
             return jax.device_put(mapped, where)
-        return HostArray.of(original, where)
+        return HostArray.of(original)
 
     leaves, structure = jax.tree.flatten(placed, is_leaf=is_quantized)
     return jax.tree.unflatten(structure, map(one, leaves, jax.tree.leaves(host, is_leaf=is_quantized)))
@@ -63,8 +63,8 @@ def placed_params(model: Model, stages: Sequence[Stage]) -> Params:
     head = _readable(own_head, model.head, last.sharding) if own_head else _left_on_host(model.head, home)
     return params_of(
         Weights(
-            embedding=HostArray.of(model.tokens, home),
-            ngram_embedding=HostArray.of(ngrams.table, home) if ngrams else None,
+            embedding=HostArray.of(model.tokens),
+            ngram_embedding=HostArray.of(ngrams.table) if ngrams else None,
             layers=tuple(placed.get(i) or _left_on_host(block, home) for i, block in enumerate(model.blocks)),
             head=head,
             embed=model.embedding,
