@@ -104,6 +104,7 @@ NESTED = '\nnested ::= "s" | "(" nested ")"'
         (r"root ::= [^\x00-a\U0001F98B-\U7FFFFFFF] [z-a0]", ["b0", "🦊0"], ["a0", "🦋0", "bz"]),
         ("root ::= . .", ["\n🦊"], ["a", "abc"]),
         ('root ::= "a"{2} "b"{ 1 , } "c"{0,2} "d"{0} "ef"+?', ["aab", "aabbccefef"], ["ab", "aabccc", "aabd"]),
+        ('root ::= ("a"{2,3} " "?){1,2}', ["aaaa", "aa aaa "], ["a", "aaa a", "a" * 7]),
         ('root ::= "a"{1,99999999999999999999}', ["a", "aaaa"], [""]),
         ('root ::= | "a" ( | "b" ) "" () []', ["", "a", "ab"], ["b"]),
         ('root ::= "a" |', ["", "a"], ["aa"]),
@@ -185,7 +186,7 @@ ws ::= [ \n]*
         "root ::= value" + JSON,
         'root ::= [ab]* "a" ' + "[ab] " * 40 + "value" + JSON,  # too hard for the exact search
         'root ::= "<" ([^<>] | root)* ">"',
-        'root ::= "(" free ")" [a-z]+ nested\nfree ::= [^)]*' + NESTED,
+        'root ::= "(" ([^)] | word)* ")" word nested\nword ::= [a-z]+' + NESTED,
     ],
     ids=["json", "merged", "markup", "beside a cut"],
 )
