@@ -21,6 +21,7 @@ GREEDY = {"max_tokens": 32, "ignore_eos": True}
 def load(name, **keys):
     """With F32 caches, as llama.cpp's results have, and about ten resident experts. A notice is an error."""
     usual = {"platform": "gpu", "context": 192, "prefill_chunk": 64, "kv": "f32", "strict": True}
+    usual["yarn_truncate"] = "always"  # as in llama.cpp
     if Path(name).name.partition("-")[0] not in DENSE:
         usual["expert_cache"] = 10
     return strata_jax.load(FIXTURES / f"{name}.gguf", **usual | keys)

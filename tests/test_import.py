@@ -299,7 +299,8 @@ def test_llama3_rope_keeps_fast_pairs_and_slows_slow_ones(folder, where):
     [
         ({"type": "linear", "factor": 2.5}, 512, {"type": "linear", "factor": 2.5}),
         (YARN | {"beta_fast": 32, "mscale": 2}, 2048, {"original_context_length": 512}),
-        (YARN | {"beta_fast": 16, "beta_slow": 2}, 2048, {"original_context_length": 512, "yarn_beta_fast": 16, "yarn_beta_slow": 2}),
+        (YARN | {"beta_fast": 16}, 2048, {"original_context_length": 512, "yarn_beta_fast": 16}),
+        (YARN | {"beta_slow": 2}, 2048, {"original_context_length": 512, "yarn_beta_slow": 2}),
         (YARN | {"truncate": False}, 2048, {"original_context_length": 512, "yarn_truncate": False}),
         (YARN | {"original_max_position_embeddings": 64}, 512, {"original_context_length": 64}),
         (YARN | {"attention_factor": 1}, 2048, {"original_context_length": 512, "attn_factor": 0.878249}),
