@@ -105,10 +105,11 @@ class Engine:
     def generate(self, prompt: _Prompt, **options: Any) -> Result:
         """Answer text, a list of `{"role", "content"}` messages, or token ids.
 
-        Options: `max_tokens` (256), `temperature` (0, greedy), `top_k`, `top_p`, `min_p`, `seed`,
-        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `stop`, `stop_ids`, `raw`, `thinking`,
-        `reasoning_effort`, `thinking_budget`, `template_args`, `tools`, `tool_choice`, `parallel_tool_calls`,
-        `json_schema`, `regex`, `grammar`, `top_logprobs`, `ignore_eos`, `logits_processor` and `intervene`.
+        Options: `max_tokens` (256), `min_tokens`, `temperature` (0, greedy), `top_k`, `top_p`, `min_p`, `seed`,
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `stop`, `stop_ids`, `raw`,
+        `continue_final_message`, `thinking`, `reasoning_effort`, `thinking_budget`, `template_args`, `tools`,
+        `tool_choice`, `parallel_tool_calls`, `json_schema`, `regex`, `grammar`, `top_logprobs`, `ignore_eos`,
+        `logits_processor` and `intervene`.
         """
         return streams.results(self._runtime, [self._generation(prompt, _options(options))])[0]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import threading
 from typing import Any
@@ -12,6 +13,7 @@ from strata_jax.api.runtime import Runtime
 from strata_jax.base.notes import say
 from strata_jax.server.settings import DEFAULTS, KEY_VARIABLE, Settings
 
+_OPEN_FILES = 10_240
 _EXAMPLES = ["--config cpu.yaml", "-m model.gguf -c 32768 --host 0.0.0.0 --api-key SECRET"]
 
 
@@ -32,9 +34,13 @@ def _main(args: Any) -> None:
     cli.require_extra("serve", "prometheus_client", "starlette", "uvicorn", user="the server")
     from strata_jax.server.listener import Listener
 
+    # A usual shell allows 1,024 open files, which is fewer than the server's connections and grammars may take.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
     with Listener(settings) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         runtime = Runtime(config)
+        runtime.constraints.start()  # so that the first client with tools need not wait for that
         listener.serve(runtime, defaults)
         with contextlib.suppress(KeyboardInterrupt):
             say(f"serving at {listener.url}")

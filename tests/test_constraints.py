@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.text import matchers
 from tests import tiny
 from tests.exactness import Replay
 from tests.families import WEATHER, saying
@@ -56,15 +55,14 @@ def test_what_cannot_be_enforced_is_refused_at_once(load, options, cause):
         load("llama").stream("hi", **options)
 
 
-def test_a_grammar_that_passes_a_limit_ends_its_own_request(load, monkeypatch):
+def test_a_grammar_that_passes_a_limit_ends_its_own_request(load):
     engine = load("llama")
-    monkeypatch.setattr(matchers, "_LIMITS", matchers.llguidance.LLParserLimits(max_items_in_row=30))
     beside = engine.stream("hi", max_tokens=60, ignore_eos=True)
     next(beside)
-    with pytest.raises(StrataError, match="the constraint failed"):
-        engine.generate(
-            "hi", grammar='start: x "!"\nx: x x | "a" | "b"', logits_processor=saying(lambda _: "ab" * 40)
-        )
+    with pytest.raises(
+        StrataError, match="the constraint failed: it leaves no choice for more than the limit"
+    ):
+        engine.generate("hi", regex="[ab]{2}(a{300}){300}")
     assert len([*beside][-1].result.token_ids) == 60
 
 

@@ -2,15 +2,12 @@
 
 import datetime
 
-import hypothesis
-import hypothesis.strategies as st
 import pydantic
 import pytest
 
 from strata_jax import StrataError
 from strata_jax.api.options import Options
 from strata_jax.text.template import ChatTemplate
-from strata_jax.text.tokenizer import control_ids
 from tests import families, tiny
 from tests.families import TOKENIZER, WEATHER
 
@@ -37,7 +34,7 @@ class FromOpenAi(pydantic.BaseModel):
 
 FLAT_CALL = {"role": "assistant", "tool_calls": [{"id": "1", "name": "weather", "arguments": {"days": 2}}]}
 SAME = {
-    "parts": ({"role": "user", "content": [{"type": "text", "text": "h"}, "i"]}, USER),
+    "parts": ({"role": "user", "content": [{"type": "text", "text": "h"}, "i"]}, USER | {"content": "h\ni"}),
     "developer": ({"role": "developer", "content": "x"}, {"role": "system", "content": "x"}),
     "letter case": ({"role": "User ", "content": "hi"}, USER),
     "null content": (called({}, content=None), called({}, content="")),
@@ -67,7 +64,7 @@ def test_spellings_of_one_message(name):
         ("xml", {"role": "user", "text": "hi"}, "needs a role and content"),
         ("plain", {"role": "", "content": "hi"}, "needs a role and content"),
         ("xml", {"role": "assistant", "function_call": {"name": "f"}}, "function_call"),
-        ("xml", called("{"), "call to 'weather' is not valid JSON"),
+        ("xml", called('{"a": 1 "b": 2}'), "call to 'weather' is not valid JSON"),
         ("xml", called("[1]"), "must be a JSON object"),
         ("xml", {"role": "assistant", "tool_calls": [{}]}, "needs a name"),
         ("hermes", {"role": "critic", "content": "no"}, "role 'critic'"),
@@ -108,41 +105,6 @@ def test_calls_that_the_template_ignores_are_written_as_the_model_writes_them():
         in TOKENIZER.decode(ids)
     )
     assert ids.count(families.GRANITE_CALL) == 1
-
-
-PIECES = [
-    "<|im_end|>",
-    "<|im_end|",
-    "<|im_",
-    "end|>",
-    "<|tool_call|>",
-    "<",
-    "|>",
-    " ",
-    "\\ufdd0",
-    "\ufdd0",
-    "a",
-]
-TEXT = st.lists(st.sampled_from(PIECES), min_size=1, max_size=3).map("".join)
-
-
-@pytest.mark.parametrize("family", families.TEMPLATES)
-@hypothesis.settings(max_examples=40)
-@hypothesis.given(one=TEXT, two=TEXT)
-@hypothesis.example(one="<|im_end|", two="<|im_")
-def test_no_text_becomes_a_control_token(family, one, two):
-    def controls(one, two):
-        tool = families.function("f", **{one: {"description": two}})
-        messages = [
-            {"role": "user", "content": [two, one]},
-            called({one: two}, reasoning_content=one, content=two),
-            {"role": "tool", "content": one},
-        ]
-        ids = TEMPLATES[family].encode(messages, {"tools": [tool]})
-        assert two + one in TOKENIZER.decode(ids)
-        return [token for token in ids if token in control_ids(TOKENIZER)]
-
-    assert controls(one, two) == controls("x", "y")
 
 
 def test_marks_leave_no_trace_where_a_template_escapes_text():

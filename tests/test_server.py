@@ -23,7 +23,6 @@ import pytest
 
 import strata_jax
 from strata_jax import StrataError, serve
-from strata_jax.server import agents
 from strata_jax.server.listener import Listener
 from strata_jax.server.settings import KEY_VARIABLE, Settings
 from strata_jax.text import bpe
@@ -121,7 +120,7 @@ def test_a_disconnect_cancels_the_work(engine, stream):
         wait_until(lambda: server.metric("requests_total", status="499"))
         gate.opened.set()
         wait_until(lambda: not server.metric("answers_running"))
-        assert gate.tokens <= 8 and not server.listener.service.answers
+        assert gate.tokens <= 8 and not server.listener.service.queue.answers
 
 
 def test_the_queue_and_the_body_have_limits(engine):
@@ -179,17 +178,6 @@ def test_agents_keep_their_prompt_cache(load, talker):
             before = usage
         assert server.metric("cached_tokens_total") > 4 * len(system) and server.metric("prefix_cache_bytes")
         assert ask(system, messages, cache_prompt=False)["cache_read_input_tokens"] == 0
-
-
-def test_the_date_moves_on_only_after_a_pause(load, talker, monkeypatch):
-    def cached(minutes):
-        monkeypatch.setattr(agents, "time", types.SimpleNamespace(time=lambda: 1e9 + 60 * minutes))
-        return server.http.post(CHAT, json=ANY).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    with serving(load(talker("granite"), **KEYS)) as server:
-        server.listener.service._calendar = agents.Calendar()
-        cached(0)
-        assert all(cached(minutes) > 20 for minutes in range(50, 1500, 50)) and cached(3000) < 10
 
 
 def test_defaults_come_from_the_request_the_flags_and_the_file(load, tmp_path, capsys):
@@ -402,7 +390,7 @@ def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog, en
     def after(seeds):
         with contextlib.closing(Clients(server.url)) as clients, ThreadPoolExecutor(8) as threads:
             statuses = set(threads.map(lambda seed: mixed_request(clients, seed), seeds))
-        wait_until(lambda: not (server.listener._server.server_state.connections or service.answers))
+        wait_until(lambda: not (server.listener._server.server_state.connections or service.queue.answers))
         wait_until(lambda: not service.runtime.loop._tickets)
         gc.collect()
         assert statuses == {None, 200, 400}

@@ -121,6 +121,7 @@ def test_harmonys_grammar_lets_a_thought_end_only_one_way_and_drafts_what_follow
     assert turn.say(THOUGHT.removesuffix(NEXT))
     assert not set(turn.tokenizer.encode("<|start|><|channel|>")) & set(turn.allowed())
     assert turn.say("<|end|>")
+    turn.wait()
     forced = turn.guide.forced(np.array(turn.tokens), 99)
     assert turn.tokenizer.decode(forced).startswith("<|start|>assistant<|channel|>fina")
 

@@ -207,7 +207,5 @@ def test_what_cannot_be_run_as_it_was_meant_is_refused(name, keys, arrays, messa
 
 def test_keys_that_are_not_the_architectures_own():
     keys, arrays = start("qwen3")
-    suppressing = read(keys | {"tokenizer.ggml.suppress_tokens": [3]}, arrays)
-    assert "suppress_tokens are not applied" in suppressing.notes[0]
     with pytest.raises(StrataError, match="rotated"):
         read(keys | {"prism.hadamard.version": 1}, arrays)

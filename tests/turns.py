@@ -10,7 +10,8 @@ from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.api.rules import rules_of
 from strata_jax.api.transcript import Transcript
-from strata_jax.text.grammar import Grammars
+from strata_jax.base.notes import Notes
+from strata_jax.text.constraints import Constraints
 from strata_jax.text.template import ChatTemplate
 from tests import tiny
 from tests.families import OWN_TEMPLATES, OWN_TOKENIZERS
@@ -47,13 +48,22 @@ WORDS = {
 
 
 @functools.cache
+def _constraints(family, syntax):
+    return Constraints(OWN_TOKENIZERS[family], syntax)
+
+
+@functools.cache
 def text_side(family, source=None):
     """As much of a runtime as prompts and rules need."""
     tokenizer = OWN_TOKENIZERS[family]
     template = ChatTemplate(source or OWN_TEMPLATES[family], tokenizer)
-    grammars = Grammars(tokenizer, template.dialect.syntax, [].append)
     return types.SimpleNamespace(
-        tokenizer=tokenizer, template=template, grammars=grammars, vocabulary=tiny.VOCABULARY, context=1 << 16
+        tokenizer=tokenizer,
+        template=template,
+        constraints=_constraints(family, template.dialect.syntax),
+        notes=Notes(strict=False),
+        vocabulary=tiny.VOCABULARY,
+        context=1 << 16,
     )
 
 
@@ -68,9 +78,14 @@ class Turn:
         self.guide, self.transcript = rules.guide, Transcript(rules.reader, b"")
         self.growing = Answer(rules, options, 5000, hides_thinking=True)
 
+    def wait(self):
+        if mask := self.guide.look_ahead(np.array(self.tokens), 1):
+            mask.exception()
+
     def allowed(self):
         mask = np.full((1, tiny.VOCABULARY // 32), 0xFFFFFFFF, np.uint32)
         if self.guide:
+            self.wait()
             self.guide.restrict(np.array(self.tokens), mask)
         return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 

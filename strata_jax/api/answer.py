@@ -22,7 +22,7 @@ class Answer:
         thinking, tokenizer = rules.thinking, rules.thinking.tokenizer
         self._thinking, self._hides_thinking = thinking, hides_thinking
         self._place = thinking.first
-        self._most, self._room = options.max_tokens, room
+        self._least, self._most, self._room = options.min_tokens, options.max_tokens, room
         self._has_format = rules.has_format
         self._ends = set(options.stop_ids or ())
         if not options.ignore_eos:
@@ -67,6 +67,8 @@ class Answer:
             self.finish_reason = "stop"
             return None
         self.length += 1
+        for stream in (self._text, self._rest, self._thoughts):
+            stream.may_stop = self.length > self._least
         thought, rest = self._split(token)
         text = rest if self._hides_thinking else self._text.push(token)
         self.finish_reason = "stop" if self._text.stopped else self._limit()

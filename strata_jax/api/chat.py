@@ -87,6 +87,8 @@ class Chat:
         """The next answer, and what makes it a turn."""
         if options.raw:
             raise StrataError("a conversation needs the chat template, so raw must be off")
+        if options.continue_final_message:
+            raise StrataError("a conversation's turn is a new message, so continue_final_message must be off")
         runtime, before = self._runtime, self._turns[-1]
         messages = [*before.messages, *_said(text)]
         rendered = message_ids(runtime, messages, options)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strata_jax.api.answer import Answer
-from strata_jax.api.options import Options, plain_data
+from strata_jax.api.options import Options
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.rules import rules_of
 from strata_jax.api.runtime import Runtime
@@ -17,6 +17,7 @@ from strata_jax.api.transcript import Transcript
 from strata_jax.decoding.batch import Sampling
 from strata_jax.decoding.drafters import Forced
 from strata_jax.decoding.timeline import Timeline
+from strata_jax.ops.rows import PAGE
 from strata_jax.ops.sampling import Settings
 from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Token, Update
 from strata_jax.scheduling.ticket import Ticket
@@ -44,12 +45,17 @@ class Past(NamedTuple):
     boundary: int  # from here on, the template may write this prompt differently in the next turn
 
 
-def _marks(prompt: Sequence[int], message_ends: Collection[int], past: Past | None) -> tuple[int, ...]:
-    """After the first turn, which is the system prompt if there is one; and before the prompt's own ending."""
+def _marks(
+    prompt: Sequence[int], message_ends: Collection[int], past: Past | None, unit: int
+) -> tuple[int, ...]:
+    """After the first turn, which is the system prompt if there is one; and before the prompt's own ending.
+
+    They are multiples of `unit`.
+    """
     first = next((i + 1 for i in range(_MARK_GAP, len(prompt)) if prompt[i] in message_ends), 0)
     if past:
         return first, past.boundary
-    last = len(prompt) - _MARK_GAP
+    first, last = (position - position % unit for position in (first, len(prompt) - _MARK_GAP))
     is_just_after_first = first <= last < first + _MARK_GAP
     is_worth_a_mark = last >= _MARK_GAP and not is_just_after_first
     return (first, last) if is_worth_a_mark else (first,)
@@ -84,12 +90,14 @@ class Generation:
         streamed: bool,
         hides_thinking: bool = False,
         uses_cache: bool = True,
+        tenant: str = "",
         past: Past | None = None,
     ) -> None:
         runtime.check_length(prompt)
         self.runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
         rules = rules_of(runtime, prompt, options)
         guide, room = rules.guide, runtime.context - len(prompt)
+        self._guide, self.warnings = guide, rules.warnings
         # The loop has an answer of its own, since only the text tells where a stop string ends it.
         loop_answer = Answer(rules, options, room, hides_thinking=hides_thinking)
         self._answer = Answer(rules, options, room, hides_thinking=hides_thinking)
@@ -106,13 +114,14 @@ class Generation:
             prompt=np.array(prompt, np.int32),
             task=Generate(sampling_of(options, len(prompt), guide), end, is_last, sources),
             edits=edits,
-            label=repr(plain_data(options)),
+            label=f"{options.digest} {options.seed}",
             ahead=ahead if streamed else None,
-            marks=_marks(prompt, message_end_ids(runtime.tokenizer), past),
+            marks=_marks(prompt, message_end_ids(runtime.tokenizer), past, unit=PAGE if tenant else 1),
             decoded=past.decoded if past else (),
             origin=past.origin if past and not edits else None,  # saved state was made without edits
             keeps_answer=past is not None,
             uses_cache=uses_cache,
+            tenant=tenant,
         )
         self.ticket = Ticket(request)
         self._transcript = Transcript(rules.reader, request.prompt.tobytes())
@@ -152,9 +161,11 @@ class Generation:
         return await self.ticket.aget()
 
     def cancel(self) -> None:
-        """It does nothing once the answer is complete, and is safe in a finalizer."""
+        """Call it in the end, even if the answer is complete. It is safe in a finalizer."""
         if not self.result:
             self.runtime.loop.cancel(self.ticket)
+        if self._guide:
+            self._guide.close()
 
     def take(self, update: Update) -> list[Step]:
         """The steps of an update's tokens. Its error, if any, is left to the caller to check after them."""
@@ -210,4 +221,5 @@ class Generation:
             logprobs=[token.logprob for token in tokens],
             top_logprobs=[token.likeliest for token in tokens if token.likeliest],
             timeline=timeline,
+            warnings=self.warnings,
         )

@@ -1,7 +1,10 @@
 """The options of a request."""
 
+import copy
 import dataclasses
 import datetime
+import functools
+import hashlib
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
@@ -112,6 +115,7 @@ class Options:
     """The keywords of one request."""
 
     max_tokens: _Count = key(256, "most tokens to generate")
+    min_tokens: _Count = key(0, "no end token or stop string counts before so many")
     temperature: Annotated[float, between(0, 1000)] = key(0.0, "0 is greedy")
     top_k: Annotated[int, between(0, 1 << 24)] = key(0, "keep the k likeliest tokens; 0 keeps all")
     top_p: _Share = key(1.0, "keep the likeliest tokens up to this total")
@@ -125,6 +129,7 @@ class Options:
     stop: _Stops = key((), "end the answer before this text; may be repeated")
     stop_ids: Maybe[Listed[_Count]] = key(None, "more end tokens, such as 1,2")
     raw: Boolean = key(False, "skip the chat template")
+    continue_final_message: Boolean = key(False, "go on with the last message, which is the assistant's")
     thinking: MaybeBoolean = key(None, "tell the template whether to think")
     reasoning_effort: Choice[Effort] | None = key(None, "none, minimal, low, medium, high, xhigh or max")
     thinking_budget: Maybe[_Count] = key(None, "most tokens of thinking")
@@ -150,6 +155,15 @@ class Options:
         if self.ignore_eos and (formats or toolbox):
             constraint = formats[0] if formats else "tools"
             raise StrataError(f"ignore_eos excludes {constraint}, since a grammar ends the answer")
+        if self.continue_final_message and has_set_start(self):
+            raise StrataError(
+                "a last message of the assistant's cannot be continued under a format or a forced tool"
+            )
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of its plain data but the seed. Tools can be megabytes, so the answers of one request compute it once."""
+        return hashlib.sha256(ascii(plain_data(self) | {"seed": None}).encode()).hexdigest()
 
     def replace(self, /, **keywords: Any) -> Self:
         """A copy with a user's keywords, in any of their spellings."""
@@ -158,9 +172,15 @@ class Options:
 
 def plain_data(options: Options) -> dict[str, Any]:
     """Without those that hold code or arrays, which are neither saved nor printed."""
-    return {
-        key: value for key, value in vars(options).items() if key not in ("logits_processor", "intervene")
-    }
+    names = (field.name for field in dataclasses.fields(options))
+    return {name: getattr(options, name) for name in names if name not in ("logits_processor", "intervene")}
+
+
+def with_seed(options: Options, seed: int) -> Options:
+    """Unlike `replace`, it neither checks nor copies the rest again."""
+    other = copy.copy(options)
+    vars(other).update(seed=seed % SEEDS, digest=options.digest)
+    return other
 
 
 def format_of(options: Options) -> Format:

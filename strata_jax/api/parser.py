@@ -21,10 +21,11 @@ PROGRAM = "strata-jax"
 
 # The groups of the help, with the settings in each.
 _GROUPS = {
-    "length": "max_tokens stop stop_ids ignore_eos",
+    "length": "max_tokens min_tokens stop stop_ids ignore_eos",
     "sampling": "temperature top_k top_p min_p seed repetition_penalty presence_penalty frequency_penalty "
     "top_logprobs",
-    "thinking and the chat template": "raw thinking reasoning_effort thinking_budget template_args",
+    "thinking and the chat template": "raw continue_final_message thinking reasoning_effort thinking_budget "
+    "template_args",
     "tools and constraints": "tools tool_choice parallel_tool_calls json_schema regex grammar",
     "model": "config model mtp context kv yarn_truncate strict",
     "devices and memory": "platform devices cards expert_shards device_memory split split_of expert_cache "

@@ -15,7 +15,7 @@ from strata_jax.base.settings import MAX_ITEMS
 from strata_jax.text import sandbox
 from strata_jax.text.messages import is_message
 from strata_jax.text.plain import check_size
-from strata_jax.text.template import with_bos
+from strata_jax.text.template import ChatTemplate, with_bos
 from strata_jax.text.tokenizer import checked_ids, encode_marked, too_long
 
 _TRACED = "an engine's calls cannot be traced; `strata_jax.forward(engine.params, token_ids)` can"
@@ -88,9 +88,13 @@ def are_messages(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
 
 
+def template_for(runtime: Runtime, options: Options) -> ChatTemplate:
+    return runtime.template.for_tools if options.tools else runtime.template
+
+
 def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
     """For the template."""
-    dialect, variables = runtime.template.dialect, dict(options.template_args or {})
+    dialect, variables = template_for(runtime, options).dialect, dict(options.template_args or {})
     if "date" in variables:
         variables[sandbox.DATE] = variables.pop("date")
     if (thinking := wants_thinking(options)) is not None:
@@ -105,14 +109,21 @@ def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
 
 
 def message_ids(
-    runtime: Runtime, messages: Sequence[Any], options: Options, *, reply: bool = True, limited: bool = True
+    runtime: Runtime,
+    messages: Sequence[Any],
+    options: Options,
+    *,
+    reply: bool = True,
+    limit: int | None = None,
 ) -> list[int]:
     """With `reply`, they end with the start of the assistant's turn.
 
-    With `limited`, messages that are far too long for the context are refused before they are all encoded.
+    Messages far longer than `limit` tokens, which by default is the context, are refused before they are all encoded.
     """
     variables = _variables(runtime, options) | {"add_generation_prompt": reply}
-    return runtime.template.encode(messages, variables, context=runtime.context if limited else None)
+    return template_for(runtime, options).encode(
+        messages, variables, context=limit or runtime.context, continues=options.continue_final_message
+    )
 
 
 def prompt_ids(runtime: Runtime, prompt: Any, options: Options) -> list[int]:
@@ -125,6 +136,8 @@ def prompt_ids(runtime: Runtime, prompt: Any, options: Options) -> list[int]:
             return plain_ids(runtime, prompt)
         prompt = [{"role": "user", "content": prompt}]
     if not are_messages(prompt):
+        if options.continue_final_message:
+            raise StrataError("continue_final_message needs messages, and the chat template")
         return plain_ids(runtime, prompt)
     if options.raw:
         raise StrataError("messages need the chat template, so raw must be off")

@@ -40,6 +40,7 @@ class Result:
     tool_calls: list[Record] = dataclasses.field(default_factory=list, repr=False)  # id, name and arguments
     seed: int = dataclasses.field(default=0, repr=False)  # that was used
     top_logprobs: list[Likeliest] = dataclasses.field(default_factory=list, repr=False)  # for each token
+    warnings: list[str] = dataclasses.field(default_factory=list, repr=False)  # rules that were not enforced
 
     def __str__(self) -> str:
         return self.text

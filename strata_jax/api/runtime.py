@@ -20,7 +20,7 @@ from strata_jax.placement.layout import lay_out, read_weights
 from strata_jax.scheduling.loop import CLOSED
 from strata_jax.scheduling.request import Request, Summary, Update
 from strata_jax.scheduling.ticket import Ticket
-from strata_jax.text.grammar import Grammars
+from strata_jax.text.constraints import Constraints
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer, too_long
 from strata_jax.training.params import Params
@@ -45,10 +45,8 @@ class Runtime:
             )
         self.anatomy = Anatomy.of(model)
         metadata = self._file.metadata
-        self.template = ChatTemplate(
-            metadata.get("tokenizer.chat_template"), self.tokenizer, self.notes.mention
-        )
-        self.grammars = Grammars(self.tokenizer, self.template.dialect.syntax, self.notes.differs)
+        self.template = ChatTemplate.of(metadata, self.tokenizer, self.notes.mention)
+        self.constraints = Constraints(self.tokenizer, self.template.for_tools.dialect.syntax)
         self.general = {key: value for key, value in metadata.items() if key.startswith("general.")}
         layout = lay_out(config, model, self.notes)
         self.plan = layout.plan
@@ -80,6 +78,7 @@ class Runtime:
         self._repacker, self._mapped, self._params = None, (), None
         if self._close.alive:
             self._close()
+            self.constraints.close()
             del self._file
 
     def fingerprint(self) -> Fingerprint:

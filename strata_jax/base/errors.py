@@ -21,6 +21,12 @@ class PromptTooLong(StrataError):
     """Agents shorten their history when a server tells them of this."""
 
 
+class TemplateError(StrataError):
+    """A chat template is missing, or has failed. `cause` says so to someone who has neither the file nor its flags."""
+
+    cause = ""
+
+
 class ConstraintError(StrataError):
     """A request's grammar passed a limit while its answer was under way."""
 

@@ -13,7 +13,7 @@ from strata_jax.base.paths import Pathlike
 Count = Annotated[int, pydantic.Field(ge=0, lt=1 << 63)]
 # A list stops at its first bad item, since a damaged one may have millions.
 Item = TypeVar("Item")
-Items = Annotated[list[Item], pydantic.FailFast()]
+Items = Annotated[list[Item], pydantic.Field(fail_fast=True)]
 
 
 class Fields(pydantic.BaseModel, strict=True):

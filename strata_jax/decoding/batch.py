@@ -99,7 +99,7 @@ class Batch:
 
 
 class Choices(NamedTuple):
-    """After each row of an entry, up to the first that is not the next draft. -1 is no token."""
+    """After each row of an entry, up to the first that is not the next draft, or whose mask is late. -1 is no token."""
 
     tokens: list[int]
     logprobs: list[float]

@@ -12,6 +12,7 @@ from strata_jax.decoding.readouts import likeliest
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.model import Output
 from strata_jax.ops.sampling import IN_ANSWER, IN_PROMPT, Draw, Masks, open_masks
+from strata_jax.text.guide import Missing
 
 
 class Sampler:
@@ -63,7 +64,7 @@ class Sampler:
         assert sampling
         choices = self._chosen(entry, output, row)
         if sampling.guide and not choices.error:
-            choices = choices._replace(error=sampling.guide.failure())
+            choices = _explained(choices, entry.run.start, sampling.guide.missing)
         if sampling.top:
             logits = np.asarray(first_copy(output.logits))[row:]
             rows = zip(logits, choices.tokens, choices.logprobs, strict=False)
@@ -99,6 +100,16 @@ class Sampler:
             choices.tokens.append(int(token))
             choices.logprobs.append(logprob)
         return choices
+
+
+def _explained(choices: Choices, start: int, missing: Missing | None) -> Choices:
+    """Where the guide left a row with no token, they get its error, or end before that row if its mask is late."""
+    row = missing.position - start - 1 if missing else -1
+    if not (missing and 0 <= row < len(choices.tokens)) or -1 in choices.tokens[:row]:
+        return choices
+    if missing.error:
+        return choices._replace(error=missing.error)
+    return Choices(choices.tokens[:row], choices.logprobs[:row])
 
 
 def _processed(

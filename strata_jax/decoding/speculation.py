@@ -52,10 +52,14 @@ class Speculation:
         return dataclasses.replace(self, windows=(*self.windows, window))
 
     def judge(self, choices: Sequence[int], *, spoil: bool = False) -> tuple[Self, Verdict]:
-        """Settle the first window. `choices[i]` follows its row i; `spoil` loses even a right guess."""
+        """Settle the first window. `choices[i]` follows its row i; `spoil` loses even a right guess.
+
+        Rows beyond the choices are rejected, even the first.
+        """
         window, *guesses = self.windows
-        rows = 1
-        while rows < len(window.tokens) and window.tokens[rows] == choices[rows - 1]:
+        judged = min(len(window.tokens), len(choices))
+        rows = min(1, judged)
+        while rows < judged and window.tokens[rows] == choices[rows - 1]:
             rows += 1
         is_whole = rows == len(window.tokens)
         held = bool(guesses) and is_whole and guesses[0].tokens[0] == choices[rows - 1] and not spoil

@@ -44,6 +44,4 @@ def pass_over(source: Source) -> tuple[str, ...]:
     notes = []
     if count := sum(source.ignore(prefix) for prefix in _SENSES):
         notes.append(f"{count} vision or audio tensors of the model are skipped, since only text is read")
-    if source.file.metadata.get("tokenizer.ggml.suppress_tokens"):
-        notes.append("the model's suppress_tokens are not applied, so an answer may have those tokens")
     return tuple(notes)

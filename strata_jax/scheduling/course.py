@@ -1,7 +1,7 @@
 """Which program computes each position of a request.
 
 Programs may round differently, so a position's bits follow from the tokens up to it, from the programs
-that ran them, and from any edits. All depend on the request alone, and together they are the position's key.
+that ran them, and from any edits. All depend on the request alone, and with its tenant they are the position's key.
 Rows with equal keys up to them are equal, whoever made them, and that is all that the prefix cache relies on.
 """
 
@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Int64
 
 from strata_jax.decoding.batch import Programs, Readout, Tokens
+from strata_jax.ops.rows import PAGE
 from strata_jax.scheduling.request import Request
 
 Keys = Int64[np.ndarray, " length"]
@@ -27,7 +28,7 @@ _variant_numbers = itertools.count(-1, -1)  # those of origins are positive
 
 
 @functools.lru_cache(_KNOWN_VARIANTS)
-def _number_of(variant: str) -> int:
+def _number_of(variant: str, tenant: str) -> int:
     """A key has no room for a digest. No number is given twice, so forgetting one loses only the sharing."""
     return next(_variant_numbers)
 
@@ -69,7 +70,8 @@ class Course:
     def __init__(self, request: Request, programs: Programs) -> None:
         self._legs = list(_legs(request, programs))
         self._grain, self._origin = programs.grain, request.origin
-        self._variant = _number_of(request.variant) if request.edits else 0
+        self._variant = _number_of(request.variant, request.tenant) if request.edits or request.tenant else 0
+        self._paged = len(request.prompt) if request.tenant else 0  # positions that are shared only in pages
 
     def leg(self, position: int) -> Leg:
         return self._legs[bisect.bisect(self._legs, position, key=lambda leg: leg.start) - 1]
@@ -82,6 +84,10 @@ class Course:
         if origin := self._origin:
             makers[: origin.length] = 1 + origin.number
         return keys + (makers << (_TOKEN_BITS + _PROGRAM_BITS))
+
+    def shareable(self, length: int) -> int:
+        """How many of so many equal positions may count. Token by token, a client could spell out another's prompt."""
+        return length - length % PAGE if length < self._paged else length
 
     def restart(self, position: int) -> int:
         """The last position up to this one from which going on changes no bit."""

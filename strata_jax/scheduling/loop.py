@@ -4,11 +4,14 @@ Callers only post messages and read their tickets, so that an interrupt never fi
 """
 
 import abc
+import contextlib
 import itertools
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from strata_jax.base import forks, jax_settings
 from strata_jax.base.errors import StrataError
@@ -21,6 +24,10 @@ from strata_jax.scheduling.ticket import Ticket
 
 CLOSED = "the engine is closed; load it again"
 CANCELLED = "the request was cancelled"
+
+# For how long other answers wait for a grammar's mask: this share of a window's time, or the time of a quick one.
+_PATIENCE = 1 / 4
+_LEAST_PATIENCE_S = 0.0005
 
 
 class Loop(abc.ABC):
@@ -95,7 +102,10 @@ class Leader(Loop):
         self._tickets: dict[int, Ticket] = {}
         self._numbers = itertools.count()
         self._is_warm = False
-        self._since = 0.0
+        self._since = self._window_s = 0.0
+        self._masks: dict[
+            Future[Any], tuple[int, float]
+        ] = {}  # with its sequence, and the end of our patience
         super().__init__(runner)
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
@@ -145,23 +155,43 @@ class Leader(Loop):
         return self._since - before
 
     def _run(self) -> None:
-        is_busy = False
-        while self._read_inbox(wait=not is_busy):
+        timeout: float | None = None
+        while self._read_inbox(timeout):
             if self._tickets and not self._is_warm:
                 self._warm_up()
-            is_busy = self._step()
+            timeout = self._step()
 
-    def _read_inbox(self, *, wait: bool) -> bool:
-        """Returns whether to go on."""
-        while wait or not self._inbox.empty():
-            message = self._inbox.get()
-            if message is None:
-                return False
-            if wait:
+    def _read_inbox(self, timeout: float | None) -> bool:
+        """Waits so long for the first message. Returns whether to go on."""
+        with contextlib.suppress(queue.Empty):
+            message = self._inbox.get(timeout=timeout)
+            if timeout is None and not self._masks:
                 self._lap()  # idle time is no request's
-                wait = False
-            message()
+            while message is not None:
+                message()
+                message = self._inbox.get_nowait()
+            return False
         return True
+
+    def _patience(self) -> float | None:
+        """How much longer to wait for the masks that grammars are working on. None is until they come.
+
+        A quick one is worth a moment, or its answer would miss a window. A slow one must not hold up the others.
+        """
+        now = time.perf_counter()
+        for mask, number in self.scheduler.take_masks().items():
+            if mask not in self._masks:
+                self._masks[mask] = number, now + max(_LEAST_PATIENCE_S, _PATIENCE * self._window_s)
+                mask.add_done_callback(self._wake)
+        self._masks = {
+            mask: (n, due) for mask, (n, due) in self._masks.items() if n in self._tickets and not mask.done()
+        }
+        if self._masks and len(self._tickets) == 1:
+            return None
+        return max([now, *(due for _, due in self._masks.values())]) - now
+
+    def _wake(self, _: object) -> None:
+        self._inbox.put(lambda: None)
 
     def _warm_up(self) -> None:
         try:
@@ -173,19 +203,22 @@ class Leader(Loop):
             self._is_warm = True
             self.scheduler.compiled(self._lap())
 
-    def _step(self) -> bool:
-        """Fill the stages, and settle one batch. Returns whether there was one."""
+    def _step(self) -> float | None:
+        """Fill the stages, and settle one batch. Returns how long to wait for a message; None is until one comes."""
         scheduler, runner = self.scheduler, self.runner
         self._discard()
-        while batch := scheduler.next():
+        is_held = self._patience() != 0
+        while not is_held and (batch := scheduler.next()):
             self._discard()
             runner.launch(batch)
         self._discard()
         self._deliver()  # only now that the front stages have their work
-        oldest = scheduler.oldest
+        patience, oldest = self._patience(), scheduler.oldest
+        if is_held or patience != 0:
+            return patience
         if oldest is None:
             runner.rest()
-            return False
+            return None
         try:
             outcome = runner.finish(oldest)
         except StateLost:
@@ -193,8 +226,10 @@ class Leader(Loop):
         except BaseException as error:
             scheduler.fail(error)
         else:
+            if outcome.choices:
+                self._window_s = outcome.busy_s
             scheduler.settle(outcome, self._lap())
-        return True
+        return 0
 
     def _discard(self) -> None:
         for batch in self.scheduler.take_discarded():

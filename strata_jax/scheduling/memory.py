@@ -56,7 +56,9 @@ class Memory:
     def find(self, sequence: Sequence) -> Match:
         if not self.caches(sequence):
             return Match()
-        return self.cache.find(sequence.keys(sequence.goal), sequence.course.restart)
+        return self.cache.find(
+            sequence.keys(sequence.goal), sequence.course.restart, sequence.course.shareable
+        )
 
     def admit(self, sequence: Sequence, match: Match) -> bool:
         """Give it a slot, the matched state, and pages for its first window, if there are enough."""

@@ -79,8 +79,8 @@ class PrefixCache:
     def _pieces(self, keys: Keys) -> Iterator[Keys]:
         return (keys[at : at + self._page] for at in range(0, len(keys), self._page))
 
-    def find(self, keys: Keys, restart: Callable[[int], int]) -> Match:
-        """The longest start of `keys` that is here, and that ends at one of the request's restarts."""
+    def find(self, keys: Keys, restart: Callable[[int], int], shareable: Callable[[int], int] = int) -> Match:
+        """The longest start of `keys` that is here, that is `shareable`, and that ends at a `restart`."""
         nodes, found = [self._root], 0
         for piece in self._pieces(keys):
             child, common = nodes[-1].nearest_child(piece)
@@ -90,6 +90,7 @@ class PrefixCache:
             found += common
             if common < self._page:
                 break
+        found = shareable(found)
         length, checkpoint = restart(found), None
         if self.budget.checkpoint:
             usable = [c for c in self._on_the_way(keys[:found]) if restart(len(c.keys)) == len(c.keys)]

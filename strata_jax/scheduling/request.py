@@ -45,6 +45,7 @@ class Request:
     origin: Origin | None = None
     keeps_answer: bool = False
     uses_cache: bool = True
+    tenant: str = ""  # a server's client. It shares state with no other, and with itself only in whole pages
 
     @property
     def variant(self) -> str:

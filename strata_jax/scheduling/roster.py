@@ -73,7 +73,7 @@ class Roster:
             return False
         keys = sequence.keys(sequence.goal)
         for reader in readers:
-            common = common_length(keys, reader.keys(reader.goal))
+            common = sequence.course.shareable(common_length(keys, reader.keys(reader.goal)))
             common = reader.course.restart(sequence.course.restart(common))
             gain = common - match.length if self._memory.cache.budget.checkpoint else common
             if common > max(reader.committed, match.length) and gain >= _WORTH_SHARING:

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import itertools
 import math
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from strata_jax.decoding.batch import NO_SEQUENCE, Batch, Entry, Outcome, Programs, Readout
@@ -64,6 +65,7 @@ class Scheduler:
         self._clock = 0.0  # all the seconds that it has been told of
         self._updates: list[tuple[int, Update]] = []
         self._discarded: list[Batch] = []
+        self._masks: dict[Future[Any], int] = {}  # that have been asked for, each with its sequence
 
     def add(self, number: int, request: Request) -> None:
         """Numbers rise with arrival."""
@@ -103,6 +105,16 @@ class Scheduler:
     def take_discarded(self) -> list[Batch]:
         discarded, self._discarded = self._discarded, []
         return discarded
+
+    def take_masks(self) -> dict[Future[Any], int]:
+        """Those newly asked of grammars. A sequence has no window without its mask, and no drafts without theirs."""
+        masks, self._masks = self._masks, {}
+        return masks
+
+    def _look_ahead(self, sequence: Sequence, length: int, rows: int = 1) -> Future[Any] | None:
+        if mask := sequence.look_ahead(length, rows):
+            self._masks[mask] = sequence.number
+        return mask
 
     @property
     def oldest(self) -> Batch | None:
@@ -184,7 +196,7 @@ class Scheduler:
 
     @staticmethod
     def _wants_rows(sequence: Sequence) -> bool:
-        return sequence.is_answering and not sequence.is_paused
+        return sequence.is_answering and not (sequence.is_paused or sequence.awaits_mask)
 
     def _limit(self, sequence: Sequence) -> int:
         """The most rows that it can have in its next window."""
@@ -214,8 +226,10 @@ class Scheduler:
             return
         if isinstance(sequence.request.task, Export):
             self.memory.export(sequence)
-        else:
-            self._end_if_only_read(sequence)
+            return
+        if sequence.known < sequence.end:
+            sequence.mask = self._look_ahead(sequence, sequence.known)
+        self._end_if_only_read(sequence)
 
     def _window(self, group: list[Sequence]) -> Batch | None:
         """Each has one row, and they share the rest for their drafts."""
@@ -234,6 +248,7 @@ class Scheduler:
             if entry:
                 entries.append(entry)
                 used += entry.run.length
+                self._look_ahead(sequence, sequence.frontier, entry.run.length)
         if not entries:
             return None
         waiters = {entry.sequence for entry in entries}
@@ -305,6 +320,7 @@ class Scheduler:
             return
         if verdict.lost:
             self._recall(sequence)
+        sequence.mask = self._look_ahead(sequence, sequence.known)
         if sequence.request.ahead:
             self._updates.append((sequence.number, Update(tokens=tuple(sequence.unsent))))
             sequence.unsent.clear()

@@ -1,6 +1,7 @@
 """One request inside the scheduler."""
 
 import math
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ class Sequence:
         self.pages: list[int] = []
         self.speculation = Speculation(depth=1 if policy.guess == "never" else programs.depth, committed=0)
         self.flights = 0  # batches that it waits for
+        self.mask: Future[Any] | None = None  # of its next token, while its grammar works on it
         self.is_over = False
         self.error: BaseException | None = None
 
@@ -96,6 +98,15 @@ class Sequence:
     def is_paused(self) -> bool:
         return self.known - len(self.request.prompt) >= self.allowance
 
+    @property
+    def awaits_mask(self) -> bool:
+        return self.mask is not None and not self.mask.done()
+
+    def look_ahead(self, length: int, rows: int) -> Future[Any] | None:
+        """Ask its grammar what may follow the `rows` tokens up to `length`. Returns what to wait for."""
+        guide = self.request.task.sampling.guide if isinstance(self.request.task, Generate) else None
+        return guide.look_ahead(self.tokens[:length], rows) if guide else None
+
     def keys(self, length: int) -> Keys:
         return self.course.keys(self.tokens[:length])
 
@@ -103,7 +114,7 @@ class Sequence:
         """Go on from state that is there. Windows in flight are given up."""
         self.speculation = Speculation(self.speculation.depth, position)
         if self.reused is None:
-            self.reused = position
+            self.reused = self.course.shareable(position)
 
     def read(self, batch: int) -> Entry:
         """Its next known rows, which end at a mark or with their leg at the latest."""
@@ -147,7 +158,7 @@ class Sequence:
         self.speculation, verdict = self.speculation.judge(choices.tokens, spoil=self.policy.guess == "wrong")
         self.counters["windows"] += 1
         self.counters["drafted"] += len(window.tokens) - 1
-        self.counters["accepted"] += len(verdict.tokens) - 1
+        self.counters["accepted"] += len(verdict.tokens[1:])
         if verdict.held:
             self.counters["guesses_held"] += 1
         if verdict.lost:

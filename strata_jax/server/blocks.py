@@ -37,8 +37,8 @@ class Blocks(Exchange):
     result: Result
     stop_string: str | None
 
-    def __init__(self, body: bytes, served: Served) -> None:
-        super().__init__(body, served)
+    def __init__(self, body: str, served: Served, key: str) -> None:
+        super().__init__(body, served, key)
         self.blocks: list[Block] = []
         self.thinking_tokens = 0
 

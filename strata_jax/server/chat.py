@@ -3,32 +3,56 @@
 import collections
 import json
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
 from strata_jax.api.generation import Ending
 from strata_jax.api.result import Step
-from strata_jax.base.errors import StrataError
+from strata_jax.base import pacing
+from strata_jax.base.stored import Items
 from strata_jax.decoding.batch import Likeliest
-from strata_jax.server import agents
+from strata_jax.server import agents, refusals
 from strata_jax.server.choices import Choices, ChoicesRequest, finish_reason
-from strata_jax.server.exchange import Event, Job, Json, Start
+from strata_jax.server.exchange import Event, Job, Json, Served, Start
 from strata_jax.server.fields import schema_of
 from strata_jax.text.calls.cursor import Part
 
 
-class _Request(ChoicesRequest):
-    messages: Annotated[list[Json], Field(min_length=1)]
-    tools: list[Json] | None = None
+class ChatRequest(ChoicesRequest):
+    messages: Annotated[Items[Json], Field(min_length=1)]
+    tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
-    functions: Any = None
     reasoning_effort: str | None = None
     reasoning: agents.Reasoning = agents.Reasoning()
     thinking: agents.Thinking = agents.Thinking()
     logprobs: bool = False
-    top_logprobs: int | None = None
+    top_logprobs: int = 0
+    echo: bool = False
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs or bool(self.top_logprobs)
+
+    def chat_job(self, served: Served) -> Job:
+        if self.echo and self.continue_final_message:
+            raise refusals.unsupported("echo")
+        asked = [
+            self.reasoning.options(),
+            self.thinking.options(),
+            {"reasoning_effort": self.reasoning_effort},
+        ]
+        return self.job(
+            [self.messages],
+            served,
+            schema_of(self.response_format),
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            top_logprobs=self.top_logprobs if self.wants_logprobs else None,
+            **{name: value for options in asked for name, value in options.items() if value is not None},
+        )
 
 
 def _call(identity: str, name: str, arguments: str) -> Json:
@@ -39,32 +63,24 @@ class ChatCompletion(Choices):
     prefix = "chatcmpl-"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    request: _Request
+    request: ChatRequest
 
-    def read(self, body: bytes) -> Job:
-        request = self.request = _Request.model_validate_json(body)
-        if request.functions:
-            raise StrataError("functions is not supported; send them as tools")
+    def read(self, body: str) -> Job:
+        self.request = ChatRequest.model_validate_json(body)
         self._calls: collections.Counter[int] = collections.Counter()  # begun so far, by choice
-        return request.job(
-            [request.messages],
-            self.served,
-            tools=request.tools,
-            tool_choice=request.tool_choice,
-            parallel_tool_calls=request.parallel_tool_calls,
-            json_schema=schema_of(request.response_format),
-            reasoning_effort=request.reasoning_effort or request.reasoning.effort,
-            top_logprobs=request.top_logprobs if request.logprobs else None,
-            **request.thinking.options(),
-        )
+        self._spelt: dict[int, Json] = {}
+        return self.request.chat_job(self.served)
 
     def _entry(self, token: int, logprob: float) -> Json:
-        spelling = self.spelling(token)
-        return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+        pacing.checkpoint()
+        if token not in self._spelt:
+            spelling = self.spelling(token)
+            self._spelt[token] = {"token": spelling.decode(errors="replace"), "bytes": list(spelling)}
+        return self._spelt[token] | {"logprob": logprob}
 
     def _logprobs(self, rows: Iterable[tuple[int, float, Likeliest]]) -> Json | None:
         """Of every token, with those of thinking and calls."""
-        if not self.request.logprobs:
+        if not self.request.wants_logprobs:
             return None
         entries = [
             self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in likeliest]}
@@ -89,7 +105,12 @@ class ChatCompletion(Choices):
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         chunks: list[Json] = [{"delta": self._delta(index, part)} for part in step.parts]
-        if self.request.logprobs and step.token_id is not None and step.logprob is not None:
+        if (
+            self.job.stream
+            and self.request.wants_logprobs
+            and step.token_id is not None
+            and step.logprob is not None
+        ):
             chunks = chunks or [{"delta": {}}]
             chunks[0]["logprobs"] = self._logprobs([(step.token_id, step.logprob, step.top_logprobs)])
         yield from (self.chunk(index, fields) for fields in chunks)
@@ -100,7 +121,7 @@ class ChatCompletion(Choices):
     def choice(self, index: int) -> Json:
         result = self.results[index]
         calls = [_call(c.id, c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in result.tool_calls]
-        message: Json = {"role": "assistant", "content": result.answer}
+        message: Json = {"role": "assistant", "content": result.answer, "refusal": None, "annotations": []}
         if result.thinking:
             message["reasoning_content"] = result.thinking
         if calls:

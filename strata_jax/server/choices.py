@@ -4,7 +4,7 @@ import abc
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from strata_jax.api.result import Result
 from strata_jax.server.errors import Failure
@@ -20,7 +20,7 @@ class _StreamOptions(Fields):
 
 
 class ChoicesRequest(Sampled):
-    n: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_COPIES, validation_alias=AliasChoices("n_cmpl", "n"))] = 1
     stream_options: _StreamOptions = _StreamOptions()
     response_format: Json | None = None
 
@@ -34,10 +34,11 @@ class Choices(Exchange):
     chunk_kind: ClassVar[str]
     request: ChoicesRequest
 
-    def __init__(self, body: bytes, served: Served) -> None:
-        super().__init__(body, served)
+    def __init__(self, body: str, served: Served, key: str) -> None:
+        super().__init__(body, served, key)
         self.job: Job = self.job._replace(copies=self.request.n)
         self.results: dict[int, Result] = {}
+        self._has_begun = False
 
     @abc.abstractmethod
     def choice(self, index: int) -> Json:
@@ -52,7 +53,10 @@ class Choices(Exchange):
         return frame | {"choices": choices}
 
     def chunk(self, index: int, fields: Json) -> Event:
-        return Event(self._framed(self.chunk_kind, [{"index": index, "finish_reason": None} | fields]))
+        choice = {"index": index, "logprobs": None, "finish_reason": None} | fields
+        noted, self._has_begun = {} if self._has_begun else self.noted, True
+        usage = {"usage": None} if self.request.stream_options.include_usage else {}
+        return Event(self._framed(self.chunk_kind, [choice]) | usage | noted)
 
     def _usage(self) -> Json:
         """A prompt counts once, however many answers it has."""
@@ -82,4 +86,4 @@ class Choices(Exchange):
             {"index": index, "finish_reason": finish_reason(result)} | self.choice(index)
             for index, result in sorted(self.results.items())
         ]
-        return self._framed(self.kind, choices) | {"usage": self._usage()}
+        return self._framed(self.kind, choices) | {"usage": self._usage()} | self.noted

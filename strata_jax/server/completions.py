@@ -8,18 +8,18 @@ from pydantic import StrictInt
 
 from strata_jax.api.generation import Ending
 from strata_jax.api.result import Step
-from strata_jax.base.errors import StrataError
+from strata_jax.base.stored import Items
 from strata_jax.decoding.batch import Likeliest
+from strata_jax.server import refusals
 from strata_jax.server.choices import Choices, ChoicesRequest, finish_reason
 from strata_jax.server.exchange import Event, Job, Json, Start
 from strata_jax.server.fields import schema_of
 
 
 class _Request(ChoicesRequest):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     echo: bool = False
     logprobs: int | None = None
-    suffix: str = ""
     best_of: int = 1
 
 
@@ -39,19 +39,17 @@ class Completion(Choices):
     kind = chunk_kind = "text_completion"
     request: _Request
 
-    def read(self, body: bytes) -> Job:
+    def read(self, body: str) -> Job:
         request = self.request = _Request.model_validate_json(body)
-        if request.suffix:
-            raise StrataError("suffix is not supported")
         if request.best_of > request.n:
-            raise StrataError("best_of is not supported")
+            raise refusals.unsupported("best_of")
         prompt: Any = request.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         self._texts: dict[int, list[str]] = collections.defaultdict(list)
         self._rows: dict[int, list[_Row]] = collections.defaultdict(list)
         self._offsets: collections.Counter[int] = collections.Counter()  # how much text its chunks have had
-        options = {"top_logprobs": request.logprobs, "json_schema": schema_of(request.response_format)}
-        job = request.job(prompt if is_batch else [prompt], self.served, raw=True, **options)
+        prompts, schema = prompt if is_batch else [prompt], schema_of(request.response_format)
+        job = request.job(prompts, self.served, schema, raw=True, top_logprobs=request.logprobs)
         return job._replace(scores_prompt=request.echo and request.logprobs is not None)
 
     def _label(self, token: int) -> str:
@@ -86,12 +84,13 @@ class Completion(Choices):
     def on_start(self, index: int, start: Start) -> Iterator[Event]:
         if self.request.echo:
             given = self.job.prompts[index // self.job.copies]
-            spelt = b"".join(map(self.spelling, start.prompt)).decode(errors="replace")
+            if not isinstance(given, str):
+                given = b"".join(map(self.spelling, given)).decode(errors="replace")
             scored = (
                 _Row(token, *score) for token, score in zip(start.prompt[1:], start.scores, strict=False)
             )
             rows = [_Row(start.prompt[0], None, ()), *scored]
-            yield from self._added(index, given if isinstance(given, str) else spelt, rows)
+            yield from self._added(index, given, rows)
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         if step.result:

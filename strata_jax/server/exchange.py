@@ -1,12 +1,14 @@
 """What a protocol makes of a request, and what it must do to answer one."""
 
 import abc
+import hashlib
 import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from strata_jax.api.generation import Ending
+from strata_jax.api.options import Options
 from strata_jax.api.result import Step
 from strata_jax.decoding.batch import Likeliest
 from strata_jax.server.errors import Failure
@@ -20,9 +22,10 @@ class Job(NamedTuple):
     options: Mapping[str, Any]  # None leaves one to the server
     stream: bool = False
     copies: int = 1  # answers to each prompt
-    prefill: str = ""  # the answer's beginning, which the client wrote
     scores_prompt: bool = False
     uses_cache: bool = True
+    tenant: str = ""  # jobs share cached state only if this is equal
+    warnings: Sequence[str] = ()  # what the request has, and the model will not
 
 
 class Served(NamedTuple):
@@ -48,15 +51,24 @@ class Exchange(abc.ABC):
 
     prefix: ClassVar[str]  # of its id
     job: Job
+    options: Options  # as they run, once the job has been prepared
 
-    def __init__(self, body: bytes, served: Served) -> None:
+    def __init__(self, body: str, served: Served, key: str) -> None:
+        """`key` is the API key that the request came with."""
         self.served = served
         self.id = self.prefix + secrets.token_hex(12)
         self.created = int(time.time())
-        self.job = self.read(body)
+        job = self.read(body)
+        self.job = job._replace(tenant=hashlib.sha256(f"{key} {job.tenant}".encode()).hexdigest())
+        self.warnings = list(job.warnings)
+
+    @property
+    def noted(self) -> Json:
+        """For a reply, or the first event of a stream."""
+        return {"warnings": self.warnings} if self.warnings else {}
 
     @abc.abstractmethod
-    def read(self, body: bytes) -> Job: ...
+    def read(self, body: str) -> Job: ...
 
     @abc.abstractmethod
     def on_start(self, index: int, start: Start) -> Iterable[Event]:

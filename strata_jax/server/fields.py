@@ -1,22 +1,30 @@
 """The fields that all the protocols take: their own common ones, and those that llama.cpp and vLLM added."""
 
-from typing import Annotated, Any, TypeGuard
+import json
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
 import pydantic
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, StrictBool, StrictInt
 
 from strata_jax.api.options import SEEDS, LogitsProcessor
+from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
+from strata_jax.base.stored import Items
+from strata_jax.server import refusals
 from strata_jax.server.exchange import Job, Json, Served
+from strata_jax.text.calls.schemas import literal
 from strata_jax.text.tokenizer import checked_ids
 
 _MOST_TOKENS = 1 << 31
+_MOST_BIASES = 1 << 18
 _AS_THEY_ARE = {
     "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
-    "ignore_eos", "stop_ids", "template_args", "thinking_budget", "json_schema", "regex", "grammar",
+    "ignore_eos", "stop_ids", "min_tokens", "continue_final_message",
 }  # fmt: skip
 
 
@@ -26,19 +34,36 @@ def named(*names: str) -> Any:
 
 
 class Fields(pydantic.BaseModel):
-    """Unknown fields are ignored, and a null is as good as no field."""
+    """A null is as good as no field. Unknown ones are ignored, but for those that `unsupported` has."""
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # each with the values that change nothing
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
+        pacing.checkpoint()
         if not isinstance(given, dict):
             return given
+        refusals.check(given, cls.unsupported)
         return {name: value for name, value in given.items() if value is not None}
 
 
-def _biased(bias: dict[int, float], vocabulary: int) -> LogitsProcessor:
+def _as_pairs(bias: Any) -> Any:
+    return list(bias.items()) if isinstance(bias, dict) else bias
+
+
+# llama.cpp's clients send pairs, in which false bars the token.
+_Bias = Annotated[
+    Items[tuple[int, StrictBool | Annotated[float, Field(ge=-100, le=100)]]],
+    Field(max_length=_MOST_BIASES),
+    pydantic.BeforeValidator(_as_pairs),
+]
+
+
+def _biased(bias: list[tuple[int, bool | float]], vocabulary: int) -> LogitsProcessor:
     added = np.zeros(vocabulary, np.float32)
-    added[checked_ids(list(bias), vocabulary)] = list(bias.values())
+    amounts = [-math.inf if amount is False else amount for _, amount in bias]
+    np.add.at(added, checked_ids([token for token, _ in bias], vocabulary), amounts)
     return lambda _, logits: jnp.add(logits, added)
 
 
@@ -63,41 +88,112 @@ def schema_of(wanted: Json | None) -> Any:
     )
 
 
-class Sampled(Fields):
+class _Format(Fields):
+    """In llama.cpp's words, or in vLLM's earlier ones."""
+
+    json_schema: Any = named("json_schema", "guided_json")
+    regex: Any = named("regex", "guided_regex")
+    grammar: Any = named("grammar", "guided_grammar")
+    choice: Items[str] | None = named("guided_choice")
+
+    def formats(self) -> list[tuple[str, Any]]:
+        """As options. Some clients always send these fields, and leave them empty."""
+        given = [(name, getattr(self, name)) for name in ("json_schema", "regex", "grammar")]
+        if self.choice:
+            given.append(("grammar", "start: CHOICE\nCHOICE: " + " | ".join(map(literal, self.choice))))
+        return [(name, value) for name, value in given if value not in (None, "")]
+
+
+class _Structured(_Format):
+    """vLLM's `structured_outputs`."""
+
+    unsupported: ClassVar = dict.fromkeys(
+        ["structural_tag", "whitespace_pattern", "disable_additional_properties"], (False,)
+    )
+    json_schema: Any = named("json")
+    choice: Items[str] | None = None
+    json_object: bool = False
+
+    def formats(self) -> list[tuple[str, Any]]:
+        return super().formats() + [("json_schema", {"type": "object"})] * self.json_object
+
+
+class Sampled(_Format):
     """The engine checks the values that are passed on to it."""
 
+    unsupported: ClassVar = refusals.UNSUPPORTED
     stream: bool = False
     max_tokens: Annotated[int, Field(ge=-1)] | None = named(
-        "max_completion_tokens", "max_output_tokens", "max_tokens"
+        "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens"
     )
+    min_tokens: Any = None
     seed: int | None = None
-    stop: str | list[str] | None = named("stop", "stop_sequences")
+    stop: str | Items[str] | None = named("stop", "stop_sequences")
     top_k: int | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    cache_prompt: bool = True
+    logit_bias: _Bias | None = None
     temperature: Any = None
     top_p: Any = None
     min_p: Any = None
     presence_penalty: Any = None
     frequency_penalty: Any = None
     repetition_penalty: Any = named("repetition_penalty", "repeat_penalty")
+    repeat_last_n: StrictInt = -1
     ignore_eos: Any = None
     stop_ids: Any = named("stop_ids", "stop_token_ids")
     template_args: Json | None = named("chat_template_kwargs", "template_args")
-    thinking_budget: Any = None
-    json_schema: Any = None
-    regex: Any = None
-    grammar: Any = None
+    documents: Items[Json] | None = None
+    continue_final_message: Any = None
+    add_generation_prompt: bool = True
+    add_special_tokens: bool | None = None
+    thinking_budget: Any = named(
+        "thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"
+    )
+    structured_outputs: _Structured = _Structured()
+    cache_prompt: bool = True
+    cache_salt: str = ""
+    user: str = ""
+    safety_identifier: str = ""
+    metadata: Any = None
 
-    def job(self, prompts: list[Any], served: Served, **options: Any) -> Job:
-        """With the protocol's own options, where they are not None."""
+    def _check(self, served: Served, *, is_raw: bool) -> None:
+        """Refuses the fields whose effect depends on others."""
+        penalizes = (
+            self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
+        )
+        if self.repeat_last_n not in ((-1,) if penalizes else (-1, 0, 64)):
+            raise refusals.unsupported("repeat_last_n", "penalties count every token, so send -1")
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise refusals.unsupported("add_generation_prompt: false", "send continue_final_message with it")
+        if served.tokenizer.adds_bos and is_raw and self.add_special_tokens is False:
+            raise refusals.unsupported("add_special_tokens: false", "send token ids, which get no BOS")
+
+    def _tenant(self) -> str:
+        anthropics = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        return json.dumps([self.cache_salt, self.user, self.safety_identifier, anthropics])
+
+    def job(self, prompts: list[Any], served: Served, schema: Any = None, **options: Any) -> Job:
+        """With the protocol's own schema and options, where they are not None."""
+        self._check(served, is_raw=bool(options.get("raw")))
+        formats = self.formats() + self.structured_outputs.formats()
+        formats += [] if schema is None else [("json_schema", schema)]
+        if any(other != formats[0] for other in formats[1:]):
+            raise StrataError(f"give only one format, not {' and '.join(name for name, _ in formats)}")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        documents = {"documents": self.documents} if self.documents else {}
         common = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
             "max_tokens": min(self.max_tokens, _MOST_TOKENS) if _is_set(self.max_tokens) else None,
+            "thinking_budget": self.thinking_budget if _is_set(self.thinking_budget) else None,
             "seed": self.seed % SEEDS if _is_set(self.seed) else None,
             "stop": None if stops is None else [stop for stop in stops if stop],
             "top_k": None if self.top_k is None else max(self.top_k, 0),
             "logits_processor": _biased(self.logit_bias, served.vocabulary) if self.logit_bias else None,
+            "template_args": (self.template_args or {}) | documents,
         }
         own = {name: value for name, value in options.items() if value is not None}
-        return Job(prompts, common | own, stream=self.stream, uses_cache=self.cache_prompt)
+        return Job(
+            prompts,
+            common | dict(formats) | own,
+            stream=self.stream,
+            uses_cache=self.cache_prompt,
+            tenant=self._tenant(),
+        )

@@ -13,6 +13,8 @@ from strata_jax.server.errors import Failure
 from strata_jax.server.reply import as_failure
 from strata_jax.server.settings import Settings
 
+KEY = "strata_key"  # in the state of a request that was let in: its API key, which is empty if none is needed
+
 
 def _host_name(header: str) -> str:
     return re.sub(r":\d*\Z", "", header.strip().lower()).strip("[]").removesuffix(".")
@@ -36,17 +38,20 @@ def _digest(key: str) -> bytes:
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._key, self._origins = app, settings.api_key, allowed_origins(settings)
+        self._app, self._keys, self._origins = app, settings.api_key, allowed_origins(settings)
         self._hosts = {settings.host.lower(), *map(_host_name, settings.allowed_hosts)}
 
-    def _check_key(self, request: Request, key: str) -> None:
+    def _check_key(self, request: Request) -> str:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        matches = [hmac.compare_digest(_digest(each), _digest(key)) for each in given]
-        if not any(matches):
+        matches = [
+            key for each in given for key in self._keys if hmac.compare_digest(_digest(each), _digest(key))
+        ]
+        if not matches:
             raise Failure(
                 401, "the API key is missing or wrong; send it as Bearer or x-api-key", "invalid_api_key"
             )
+        return matches[0]
 
     def _check_source(self, request: Request) -> None:
         host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
@@ -67,10 +72,11 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, app = Request(scope), self._app
         try:
-            if self._key is None:
+            if not self._keys:
                 self._check_source(request)
-            elif scope["path"] != "/health":
-                self._check_key(request, self._key)
+                scope["state"][KEY] = ""
+            elif scope["path"].removeprefix("/v1") != "/health":
+                scope["state"][KEY] = self._check_key(request)
         except Failure as failure:
             app = as_failure(request, failure)
         await app(scope, receive, send)

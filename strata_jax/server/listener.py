@@ -11,11 +11,13 @@ from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
 from strata_jax.server.app import application
+from strata_jax.server.connection import Connection
 from strata_jax.server.guard import is_loopback
 from strata_jax.server.service import Service
 from strata_jax.server.settings import KEY_VARIABLE, Settings
 
 _SPARE_CONNECTIONS = 512  # beside those of the queue
+_BACKLOG = 256  # so few are accepted at once that a flood cannot crowd out one before it is read
 _IDLE_S = 75  # longer than clients keep an idle connection, so that it is they who close it
 _LAST_WORDS_S = 5  # for answers that were ended to say so
 
@@ -38,12 +40,14 @@ class Listener:
         listening = _bound(settings.host, settings.port)
         host, port, *_ = listening.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        if settings.api_key is None and not is_loopback(host):
+        if not settings.api_key and not is_loopback(host):
             say(f"anyone who can reach {self.url} can use it; set --api_key or {KEY_VARIABLE}")
         config = uvicorn.Config(
             self._app,
             log_config=None,
             access_log=False,
+            http=Connection,
+            backlog=_BACKLOG,
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -75,8 +79,6 @@ class Listener:
                 self._thread.join(_LAST_WORDS_S)
             self._server.force_exit = True
             self._thread.join()
-            if self.service:
-                self.service.close()
 
     def __enter__(self) -> Self:
         return self

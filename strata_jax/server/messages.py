@@ -12,13 +12,19 @@ _STOP_REASONS = {
     "stop": "end_turn",
     "tool_calls": "tool_use",
     "length": "max_tokens",
-    "context": "max_tokens",
+    "context": "model_context_window_exceeded",
 }
 _DELTAS = {  # the type of each, and the key of its text
     "thinking": ("thinking_delta", "thinking"),
     "answer": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+
+# The specification requires these keys, and lets them be null.
+_NO_DETAILS = dict.fromkeys(["container", "stop_details"])
+_NO_OTHER_USAGE = dict.fromkeys(
+    ["cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier", "speed"]
+)
 
 
 def _event(name: str, **fields: Any) -> Event:
@@ -27,26 +33,28 @@ def _event(name: str, **fields: Any) -> Event:
 
 def _content(block: Block) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.id, "name": block.name, "input": block.arguments or {}}
+        call = {"type": "tool_use", "id": block.id, "name": block.name, "caller": {"type": "direct"}}
+        return call | {"input": block.arguments or {}}
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
+    return {"type": "text", "text": block.text, "citations": None}
 
 
 def _usage(prompt: int, cached: int, output: int) -> Json:
     """Here the input is only what was not cached."""
     read = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
-    return {"input_tokens": prompt - cached, **read, "output_tokens": output}
+    return {"input_tokens": prompt - cached, **read, "output_tokens": output} | _NO_OTHER_USAGE
 
 
 class AnthropicMessage(Blocks):
     prefix = "msg_"
 
-    def read(self, body: bytes) -> Job:
+    def read(self, body: str) -> Job:
         return messages_request.job_of(body, self.served)
 
     def _framed(self, **fields: Any) -> Json:
-        return {"id": self.id, "type": "message", "role": "assistant", "model": self.served.name, **fields}
+        frame = {"id": self.id, "type": "message", "role": "assistant", "model": self.served.name}
+        return frame | {"diagnostics": None} | _NO_DETAILS | fields | self.noted
 
     def _stop(self) -> Json:
         if self.stop_string and self.result.finish_reason == "stop":
@@ -75,7 +83,7 @@ class AnthropicMessage(Blocks):
         yield _event("content_block_stop", index=block.index)
 
     def on_end(self) -> Iterator[Event]:
-        yield _event("message_delta", delta=self._stop(), usage=self._last_usage())
+        yield _event("message_delta", delta=self._stop() | _NO_DETAILS, usage=self._last_usage())
         yield _event("message_stop")
 
     def on_silence(self) -> Event:

@@ -1,33 +1,49 @@
 """A request to Anthropic's /v1/messages, as a job."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from strata_jax.server import agents
+from strata_jax.base import pacing
+from strata_jax.base.quoting import brief
+from strata_jax.base.stored import Items
+from strata_jax.server import agents, anthropic_tools, refusals
 from strata_jax.server.exchange import Job, Json, Served
 from strata_jax.server.fields import Fields, Sampled, schema_of
-from strata_jax.text.messages import text_of
+from strata_jax.text.messages import result_text, text_of
 
 _BETWEEN_BLOCKS = "\n\n"
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
+    content: str | Items[Json]
 
 
 class _Tool(Fields):
+    type: str = "custom"
     name: str = ""
     description: str = ""
-    input_schema: Json | None = None  # those with none run on Anthropic's side
+    input_schema: Json | None = None
     strict: bool = False
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.input_schema is None and anthropic_tools.HOSTED.fullmatch(self.type) is not None
+
     def function(self) -> Json:
-        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
-        return function | ({"strict": True} if self.strict else {})
+        own: Json | None = {
+            "description": self.description,
+            "parameters": self.input_schema or _NO_PARAMETERS,
+        }
+        if self.input_schema is None and self.type != "custom":
+            own = anthropic_tools.function_of(self.type)
+        if own is None:
+            raise refusals.unsupported(f"a tool of type {brief(self.type)}", "give it an input_schema")
+        return {"name": self.name} | own | ({"strict": True} if self.strict else {})
 
 
 class _Choice(Fields):
@@ -36,18 +52,38 @@ class _Choice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class _Output(agents.Reasoning):
+class _Output(Fields):
+    unsupported: ClassVar = {"task_budget": ()}
+    effort: str | None = None
     format: Json | None = None
 
 
+class _Context(Fields):
+    edits: Items[Json] = Field(default_factory=list)
+
+    def applied(self, messages: list[Json]) -> list[Json]:
+        """Of the edits, only that which drops earlier thinking is made."""
+        kept = []
+        for edit in self.edits:
+            if not str(edit.get("type")).startswith("clear_thinking"):
+                raise refusals.unsupported(
+                    f"context_management with an edit of type {brief(edit.get('type'))}"
+                )
+            match edit.get("keep", {"value": 1}):
+                case {"value": int(turns)} if turns > 0:
+                    kept.append(turns)
+        return agents.without_thinking(messages, but=min(kept)) if kept else messages
+
+
 class _Request(Sampled):
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    system: str | list[Json] = ""
-    tools: list[_Tool] = Field(default_factory=list)
+    messages: Annotated[Items[_Message], Field(min_length=1)]
+    system: str | Items[Json] = ""
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _Choice = _Choice()
     thinking: agents.Thinking = agents.Thinking()
     output_config: _Output = _Output()
     output_format: Json | None = None
+    context_management: _Context = _Context()
 
 
 def _blocks(content: str | list[Json]) -> list[Json]:
@@ -82,7 +118,7 @@ def _others(role: str, blocks: list[Json]) -> Iterator[Json]:
         if block.get("type") != "tool_result":
             said.append(block)
             continue
-        text = text_of(block.get("content"), _BETWEEN_BLOCKS)
+        text = result_text(block.get("content"), _BETWEEN_BLOCKS)
         if block.get("is_error"):
             text = f"Error: {text}"
         yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
@@ -94,6 +130,7 @@ def _messages(request: _Request) -> Iterator[Json]:
     if system := agents.without_billing_header(text_of(request.system, _BETWEEN_BLOCKS)):
         yield {"role": "system", "content": system}
     for message in request.messages:
+        pacing.checkpoint()
         blocks = _blocks(message.content)
         if message.role == "assistant":
             yield _assistant(blocks)
@@ -101,23 +138,28 @@ def _messages(request: _Request) -> Iterator[Json]:
             yield from _others(message.role, blocks)
 
 
-def job_of(body: bytes, served: Served) -> Job:
+def job_of(body: str, served: Served) -> Job:
     request = _Request.model_validate_json(body)
-    messages, choice = list(_messages(request)), request.tool_choice
+    messages, choice = request.context_management.applied(list(_messages(request))), request.tool_choice
     options: dict[str, Any] = request.thinking.options()
-    last, prefill = messages[-1], ""
     # In this protocol, the model goes on from a last message of its own.
+    last = messages[-1]
     if len(messages) > 1 and last["role"] == "assistant" and not last["tool_calls"]:
-        prefill = messages.pop()["content"]
-        options = {"thinking": False}
+        if last["content"] or last["reasoning_content"]:
+            options = {
+                "continue_final_message": True,
+                "thinking": None if last["reasoning_content"] else False,
+            }
+        else:
+            options, messages = {"thinking": False}, messages[:-1]
     job = request.job(
         [messages],
         served,
-        tools=[tool.function() for tool in request.tools if tool.input_schema is not None],
+        schema_of(request.output_config.format or request.output_format),
+        tools=[tool.function() for tool in request.tools if not tool.is_hosted],
         tool_choice=_CHOICES.get(choice.type, {"name": choice.name}),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         reasoning_effort=request.output_config.effort,
-        json_schema=schema_of(request.output_config.format or request.output_format),
         **options,
     )
-    return job._replace(prefill=prefill)
+    return job._replace(warnings=[refusals.left_out(tool.type) for tool in request.tools if tool.is_hosted])

@@ -1,22 +1,21 @@
-"""Carrying an exchange over HTTP, as one JSON body or as server-sent events, for as long as its client is there."""
+"""Carrying an exchange over HTTP, as one JSON body or as server-sent events."""
 
 import asyncio
+import functools
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from strata_jax.api.generation import Generation
 from strata_jax.server import errors, tasks
+from strata_jax.server.body import STALL_S
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Exchange
-from strata_jax.server.service import Service
-
-STALL_S = 300  # for which a client may leave a request unsent, or a stream unread
+from strata_jax.server.service import Emit, Service
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -48,11 +47,6 @@ def _encoded(event: Event) -> str:
     name = f"event: {event.name}\n" if event.name else ""
     data = event.data if isinstance(event.data, str) else _dumps(event.data)
     return f"{name}data: {data}\n\n"
-
-
-async def _until_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 async def _exhaust(events: Iterable[Event]) -> None:
@@ -87,30 +81,28 @@ class Reply(Response):
         self._service, self._exchange = service, exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await tasks.first_of(self._answer(scope, receive, send), _until_gone(receive))
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, exchange = self._service, self._exchange
+        service, exchange, job = self._service, self._exchange, self._exchange.job
         try:
-            with service.place_for(exchange.job):
-                generations = await service.prepare(exchange.job)
-                if exchange.job.stream:
-                    return await self._stream(generations, send)
-                await service.run(exchange, generations, _exhaust)
+            with service.queue.place_for(len(job.prompts) * job.copies) as place:
+                generations = await service.prepare(exchange)
+                run = functools.partial(service.run, exchange, generations, place)
+                if job.stream:
+                    return await self._stream(run, send)
+                await run(_exhaust)
             response = await service.aside(lambda: as_json(exchange.whole()))
         except Exception as error:
             response = as_failure(Request(scope), error)
         await response(scope, receive, send)
 
-    async def _stream(self, generations: list[Generation], send: Send) -> None:
-        service, exchange, stream = self._service, self._exchange, _Stream(send)
+    async def _stream(self, run: Callable[[Emit], Awaitable[None]], send: Send) -> None:
+        exchange, stream = self._exchange, _Stream(send)
 
         async def answer() -> None:
             try:
-                await service.run(exchange, generations, stream.emit)
+                await run(stream.emit)
             except Failure as failure:
                 await stream.emit([exchange.on_failure(failure)])
             await send({"type": "http.response.body", "body": b""})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await tasks.first_of(answer(), stream.keep_alive(exchange, service.settings.keep_alive))
+        await tasks.first_of(answer(), stream.keep_alive(exchange, self._service.settings.keep_alive))

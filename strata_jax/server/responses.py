@@ -1,6 +1,7 @@
 """The reply of OpenAI's /v1/responses."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,17 @@ from strata_jax.server.responses_request import INPUT
 
 _TEXTS = {"thinking": "reasoning_text", "answer": "output_text"}
 _ID_PREFIXES = {"thinking": "rs", "answer": "msg", "call": "fc"}
+# The other keys that the specification requires of a response.
+_AT_FIRST: Json = {
+    **dict.fromkeys(["error", "incomplete_details", "usage", "previous_response_id", "max_tool_calls"]),
+    **dict.fromkeys(["safety_identifier", "prompt_cache_key"]),
+    "output": [],
+    "store": False,
+    "background": False,
+    "top_logprobs": 0,
+    "truncation": "disabled",
+    "service_tier": "default",
+}
 
 
 def _part(block: Block) -> Json:
@@ -22,7 +34,7 @@ def _part(block: Block) -> Json:
 class OpenAiResponse(Blocks):
     prefix = "resp_"
 
-    def read(self, body: bytes) -> Job:
+    def read(self, body: str) -> Job:
         self._request = responses_request.Request.model_validate_json(body)
         self._callees = responses_request.callees(self._request)
         self._numbers = itertools.count()  # of events
@@ -62,15 +74,24 @@ class OpenAiResponse(Blocks):
         return item | {"type": "function_call", "arguments": block.text}
 
     def _framed(self, status: str, **fields: Any) -> Json:
-        request = self._request
+        request, options = self._request, self.options
         frame = {"id": self.id, "object": "response", "created_at": self.created, "model": self.served.name}
         asked: Json = {
-            "tools": [],
+            "instructions": request.instructions or None,
+            "tools": [tool.listed() for tool in request.tools if not tool.is_hosted],
             "tool_choice": request.tool_choice,
             "parallel_tool_calls": request.parallel_tool_calls,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "presence_penalty": options.presence_penalty,
+            "frequency_penalty": options.frequency_penalty,
+            "max_output_tokens": self.job.options["max_tokens"],
+            "reasoning": {"effort": options.reasoning_effort, "summary": None},
+            "text": {"format": request.text.format or {"type": "text"}},
+            "metadata": request.metadata or {},
+            "completed_at": int(time.time()) if status == "completed" else None,
         }
-        blank: Json = {"output": [], "error": None, "incomplete_details": None, "usage": None, "store": False}
-        return frame | asked | blank | {"status": status, **fields}
+        return frame | asked | _AT_FIRST | {"status": status, **fields} | self.noted
 
     def on_start(self, index: int, start: Start) -> Iterator[Event]:
         yield self._event("created", response=self._framed("in_progress"))
@@ -123,7 +144,7 @@ class OpenAiResponse(Blocks):
         is_cut = result.finish_reason in ("length", "context")
         usage = {
             "input_tokens": result.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": result.reused_tokens},
+            "input_tokens_details": {"cached_tokens": result.reused_tokens, "cache_write_tokens": 0},
             "output_tokens": len(result.token_ids),
             "output_tokens_details": {"reasoning_tokens": self.thinking_tokens},
             "total_tokens": result.prompt_tokens + len(result.token_ids),

@@ -1,23 +1,31 @@
 """A request to OpenAI's /v1/responses, as a job. Nothing is stored, so a client sends its whole history."""
 
+import itertools
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
+from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
-from strata_jax.server import agents
+from strata_jax.base.stored import Items
+from strata_jax.server import agents, refusals
 from strata_jax.server.exchange import Job, Json, Served
 from strata_jax.server.fields import Fields, Sampled, schema_of
-from strata_jax.text.messages import text_of
+from strata_jax.text.messages import result_text, text_of
 
 # A custom tool takes free text. The model sees a function with this one parameter.
 INPUT = "input"
 _FREE_TEXT = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _BETWEEN_PARTS = "\n\n"
+_LOGPROBS = "message.output_text.logprobs"
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
+_HOSTED = re.compile(
+    r"web_search\w*|file_search|code_interpreter|image_generation|mcp"
+)  # OpenAI would run them
 
 
 class _Tool(Fields):
@@ -27,30 +35,46 @@ class _Tool(Fields):
     parameters: Json | None = None
     strict: bool = False
     format: Json = Field(default_factory=dict)  # of a custom tool's text
-    tools: list["_Tool"] = Field(default_factory=list)  # of a namespace
+    tools: Items["_Tool"] = Field(default_factory=list)  # of a namespace
+
+    @property
+    def is_hosted(self) -> bool:
+        return _HOSTED.fullmatch(self.type) is not None
+
+    def listed(self) -> Json:
+        """As a reply shows it."""
+        shown: Json = {"type": self.type, "name": self.name, "description": self.description}
+        if self.type == "namespace":
+            return shown | {"tools": [tool.listed() for tool in self.tools]}
+        return shown | (
+            {"parameters": self.parameters, "strict": self.strict} if self.type == "function" else {}
+        )
 
 
 class _Text(Fields):
+    unsupported: ClassVar = {"verbosity": ("medium",)}
     format: Json | None = None
 
 
 class _Item(Fields):
     type: str = "message"
     role: str = "user"
-    content: str | list[Json] = ""
-    summary: list[Json] = Field(default_factory=list)
+    content: str | Items[Json] = ""
+    summary: Items[Json] = Field(default_factory=list)
     call_id: str | None = None
     name: str = ""
     namespace: str = ""
     arguments: str | Json = ""
     input: str = ""
-    output: str | list[Json] = ""
+    output: Any = ""
 
 
 class Request(Sampled):
-    input: str | list[_Item]
+    unsupported: ClassVar = {**refusals.UNSUPPORTED, "top_logprobs": (0,), "context_management": ([],)}
+    include: Items[str] = Field(default_factory=list)
+    input: str | Items[_Item]
     instructions: str = ""
-    tools: list[_Tool] = Field(default_factory=list)
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning: agents.Reasoning = agents.Reasoning()
@@ -85,18 +109,21 @@ def _full_name(namespace: Any, name: Any) -> str:
 
 
 def callees(request: Request) -> dict[str, Callee]:
-    """By the names that the model sees. Tools that OpenAI would host are left out."""
-    listed = []
-    for tool in request.tools:
-        if tool.type == "namespace":
-            listed += [Callee(tool.name, inner) for inner in tool.tools]
-        else:
-            listed.append(Callee("", tool))
-    own = (callee for callee in listed if callee.tool.type in ("function", "custom"))
-    return {_full_name(callee.namespace, callee.tool.name): callee for callee in own}
+    """By the names that the model sees."""
+    named: dict[str, Callee] = {}
+    for outer in request.tools:
+        namespace, tools = (outer.name, outer.tools) if outer.type == "namespace" else ("", [outer])
+        for tool in tools if not outer.is_hosted else ():
+            if tool.type not in ("function", "custom"):
+                raise refusals.unsupported(f"a tool of type {brief(tool.type)}", "send it as a function")
+            if (name := _full_name(namespace, tool.name)) in named:
+                raise StrataError(f"two tools have the name {name}")
+            named[name] = Callee(namespace, tool)
+    return named
 
 
 def _message(item: _Item) -> Json:
+    pacing.checkpoint()
     match item.type:
         case "message":
             return {"role": item.role, "content": text_of(item.content, _BETWEEN_PARTS)}
@@ -112,15 +139,18 @@ def _message(item: _Item) -> Json:
             return {
                 "role": "tool",
                 "tool_call_id": item.call_id,
-                "content": text_of(item.output, _BETWEEN_PARTS),
+                "content": result_text(item.output, _BETWEEN_PARTS),
             }
     raise StrataError(f"input has an item of type {brief(item.type)}, which is not supported")
 
 
-def _merge(turn: Json, more: Json) -> None:
-    for key in ("content", "reasoning_content"):
-        turn[key] = _BETWEEN_PARTS.join(filter(None, [turn.get(key), more.get(key)]))
-    turn["tool_calls"] = turn.get("tool_calls", []) + more.get("tool_calls", [])
+def _merged(messages: list[Json]) -> Json:
+    texts = {
+        key: _BETWEEN_PARTS.join(filter(None, (message.get(key) for message in messages)))
+        for key in ("content", "reasoning_content")
+    }
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    return {"role": "assistant", **texts, "tool_calls": calls}
 
 
 def _messages(request: Request) -> Iterator[Json]:
@@ -128,31 +158,37 @@ def _messages(request: Request) -> Iterator[Json]:
     if request.instructions:
         yield {"role": "system", "content": request.instructions}
     items = [_Item(content=request.input)] if isinstance(request.input, str) else request.input
-    turn: Json = {}
-    for message in map(_message, items):
-        if turn.get("role") == message["role"] == "assistant":
-            _merge(turn, message)
-            continue
-        if turn:
-            yield turn
-        turn = message
-    if turn:
-        yield turn
+    for role, run in itertools.groupby(map(_message, items), lambda message: message["role"]):
+        messages = list(run)
+        yield from [_merged(messages)] if role == "assistant" else messages
+
+
+def _choice(choice: Any) -> Any:
+    """With the names that the model sees."""
+    match choice:
+        case {"type": "allowed_tools", "tools": list(tools)}:
+            return choice | {"tools": list(map(_choice, tools))}
+        case {"name": name}:
+            return {"name": _full_name(choice.get("namespace"), name)}
+    return choice
 
 
 def job_of(request: Request, served: Served) -> Job:
     for name in _STATEFUL:
         if getattr(request, name):
             raise StrataError(f"{name} is not supported, since nothing is stored; send the whole input")
-    choice = request.tool_choice
-    if isinstance(choice, dict) and "name" in choice:
-        choice = {"name": _full_name(choice.get("namespace"), choice["name"])}
-    return request.job(
-        [list(_messages(request))],
+    if _LOGPROBS in request.include:
+        raise refusals.unsupported(f"include with {_LOGPROBS}", "/v1/chat/completions has log-probabilities")
+    messages = list(_messages(request))
+    if request.reasoning.context == "current_turn":
+        messages = agents.without_thinking(messages, but=1)
+    job = request.job(
+        [messages],
         served,
+        schema_of(request.text.format),
         tools=[callee.function(name) for name, callee in callees(request).items()],
-        tool_choice=choice,
+        tool_choice=_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
-        reasoning_effort=request.reasoning.effort,
-        json_schema=schema_of(request.text.format),
+        **request.reasoning.options(),
     )
+    return job._replace(warnings=[refusals.left_out(tool.type) for tool in request.tools if tool.is_hosted])

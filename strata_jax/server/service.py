@@ -1,30 +1,35 @@
-"""A loaded model as the routes use it: from a job to its answers, within the limit of the queue."""
+"""A loaded model as the routes use it: from a job to its answers, within the server's limits."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import datetime
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from strata_jax.api import inspection, streams
 from strata_jax.api.generation import Generation
-from strata_jax.api.options import SEEDS, Options, has_set_start
+from strata_jax.api.options import Options, with_seed
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.runtime import Runtime
+from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
+from strata_jax.decoding.batch import Likeliest
 from strata_jax.server import agents, errors, tasks
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Exchange, Job, Served, Start
 from strata_jax.server.metrics import Metrics
+from strata_jax.server.queueing import Place, Queue
 from strata_jax.server.settings import Settings, default_options
-from strata_jax.text.plain import check_size
-from strata_jax.text.tokenizer import encode_plain, too_long
+from strata_jax.text.tokenizer import too_long
 from strata_jax.weights.names import short_name
 
 T = TypeVar("T")
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
+_Scores = list[tuple[float, Likeliest]]
 
-_HELPERS = 2  # threads, so that one long prompt's template does not hold up the next
+MAX_PROMPT_TOKENS = 1 << 22  # of a request, counting each prompt once for each of its answers
+MAX_LOGPROBS = 1 << 19  # of a reply. Each takes some hundred bytes until it is sent
+
 _GATHER_S = 0.06  # of tokens in one write, since each write takes a core from the model for a moment
 
 
@@ -32,7 +37,24 @@ def _copies(options: Options, count: int) -> list[Options]:
     """With a seed, each further answer has the next one."""
     if options.seed is None:
         return [options] * count
-    return [options, *(options.replace(seed=(options.seed + i) % SEEDS) for i in range(1, count))]
+    return [with_seed(options, options.seed + i) for i in range(count)]
+
+
+def _within_logprobs(job: Job, options: Options, prompts: Sequence[list[int]], context: int) -> Options:
+    """A request that sets no `max_tokens` gets as many as the limit leaves."""
+    if job.options.get("top_logprobs") is None:
+        return options
+    left = MAX_LOGPROBS // (job.copies * max(options.top_logprobs, 1))  # tokens of one answer to each prompt
+    if job.scores_prompt:
+        left -= sum(map(len, prompts))
+    if sum(min(options.max_tokens, context - len(ids)) for ids in prompts) <= left:
+        return options
+    if job.options.get("max_tokens") is None and left >= len(prompts):
+        return options.replace(max_tokens=left // len(prompts))
+    raise StrataError(
+        f"the reply could have more than the limit of {MAX_LOGPROBS:,} log-probabilities; "
+        "lower max_tokens, n or top_logprobs, or send fewer prompts"
+    )
 
 
 class Service:
@@ -43,20 +65,26 @@ class Service:
         self.defaults = default_options(runtime.general, runtime.context, defaults)
         name = settings.model_name or short_name(runtime.config.model)
         self.served = Served(name, runtime.tokenizer, runtime.vocabulary)
-        self.capacity = runtime.plan.slots + settings.max_queue
-        self.answers = 0  # that run or wait
+        self.queue = Queue(runtime.plan.slots, settings.max_queue)
         self.metrics = Metrics(runtime)
-        self._calendar = agents.Calendar()
         self._is_stopping = False
-        self._helpers = ThreadPoolExecutor(_HELPERS, "strata-http-helper")
+        self._paces: set[pacing.Pace] = set()  # of what `aside` runs
+        self._answering = 0  # requests that the engine has
 
-    async def aside(self, function: Callable[..., T], *args: Any) -> T:
+    async def aside(self, function: Callable[[], T]) -> T:
         """Parsing, templates and grammars can take seconds, in which the other streams must go on."""
-        return await asyncio.get_running_loop().run_in_executor(self._helpers, function, *args)
+        pace = pacing.Pace(others_wait=lambda: self._answering)
+        self._paces.add(pace)
+        try:
+            return await tasks.in_thread(pace, function)
+        except pacing.Cancelled:
+            raise errors.stopping() from None
+        finally:
+            self._paces.remove(pace)
 
     def options(self, job: Job) -> Options:
         given = {name: value for name, value in job.options.items() if value is not None}
-        variables: dict[str, Any] = {"date": self._calendar.today()}
+        variables: dict[str, Any] = {"date": datetime.datetime.now().isoformat(timespec="minutes")}
         if given.get("tools"):
             variables |= agents.TEMPLATE_ARGS
         variables |= self.defaults.template_args or {}
@@ -66,59 +94,79 @@ class Service:
         given["template_args"] = variables | asked
         return self.defaults.replace(**given)
 
-    def prefill(self, job: Job) -> list[int]:
-        if not job.prefill:
-            return []
-        check_size(len(job.prefill))
-        tokenizer, opening = self.runtime.tokenizer, self.runtime.template.dialect.habits.answer_opening
-        return tokenizer.encode(opening) + encode_plain(tokenizer, job.prefill)
+    def _prompts(self, job: Job, options: Options) -> list[list[int]]:
+        runtime, prompts, total = self.runtime, [], 0
+        for prompt in job.prompts:
+            pacing.checkpoint()
+            ids = prompt_ids(runtime, prompt, options)
+            if len(ids) >= runtime.context and not options.raw:  # an empty answer would tell an agent nothing
+                raise too_long(len(ids), runtime.context)
+            prompts.append(ids)
+            total += len(ids) * job.copies
+            if total > max(MAX_PROMPT_TOKENS, runtime.context):
+                raise StrataError(
+                    f"the prompts, times n, have more than the limit of {MAX_PROMPT_TOKENS:,} tokens"
+                )
+        return prompts
 
-    def _generations(self, job: Job) -> list[Generation]:
-        runtime, options = self.runtime, self.options(job)
+    def _generations(self, job: Job, options: Options) -> list[Generation]:
+        prompts, generations = self._prompts(job, options), []
+        copies = _copies(_within_logprobs(job, options, prompts, self.runtime.context), job.copies)
         how: dict[str, Any] = {
             "streamed": job.stream,
             "hides_thinking": not options.raw,
             "uses_cache": job.uses_cache,
+            "tenant": job.tenant,
         }
-        if job.prefill and has_set_start(options):
-            raise StrataError(
-                "a last message of the assistant's cannot be continued under a format or a forced tool"
-            )
-        generations = []
-        for prompt in job.prompts:
-            ids = prompt_ids(runtime, prompt, options) + self.prefill(job)
-            if len(ids) >= runtime.context and not options.raw:  # an empty answer would tell an agent nothing
-                raise too_long(len(ids), runtime.context)
-            generations += [Generation(runtime, ids, own, **how) for own in _copies(options, job.copies)]
+        for ids in prompts:
+            for own in copies:
+                pacing.checkpoint()
+                generations.append(Generation(self.runtime, ids, own, **how))
         return generations
 
-    @contextlib.contextmanager
-    def place_for(self, job: Job) -> Iterator[None]:
-        count = len(job.prompts) * job.copies
-        if count > self.capacity:
-            raise Failure(
-                400, f"the request asks for {count} answers, and --max_queue leaves {self.capacity}"
-            )
-        if self.answers + count > self.capacity:
-            raise Failure(
-                429, f"the queue is full, with {self.answers} answers; try again, or raise --max_queue"
-            )
-        self.answers += count
-        try:
-            yield
-        finally:
-            self.answers -= count
-
-    async def prepare(self, job: Job) -> list[Generation]:
+    async def prepare(self, exchange: Exchange) -> list[Generation]:
         """Finds whatever is wrong with a job, while its reply can still have a status to say so."""
-        return await self.aside(self._generations, job)
 
-    async def _answer(self, exchange: Exchange, index: int, generation: Generation, emit: Emit) -> None:
-        job, scores = exchange.job, []
-        if job.scores_prompt:
-            top = job.options["top_logprobs"]
-            scores = await inspection.prompt_scores(self.runtime, generation.prompt, top)
-        await emit(exchange.on_start(index, Start(generation.prompt, scores)))
+        def prepared() -> list[Generation]:
+            exchange.options = self.options(exchange.job)
+            return self._generations(exchange.job, exchange.options)
+
+        generations = await self.aside(prepared)
+        exchange.warnings += generations[0].warnings
+        return generations
+
+    async def run(self, exchange: Exchange, generations: list[Generation], place: Place, emit: Emit) -> None:
+        """Raises only `Failure`. Cancelling it cancels the work."""
+        job = exchange.job
+        scores: dict[int, _Scores] = {}  # by prompt
+        scoring = [asyncio.Lock() for _ in job.prompts]
+
+        async def scores_of(number: int, prompt: list[int]) -> _Scores:
+            async with scoring[number]:
+                if number not in scores:
+                    scores[number] = await inspection.prompt_scores(
+                        self.runtime, prompt, job.options["top_logprobs"]
+                    )
+            return scores[number]
+
+        async def answer(index: int, generation: Generation) -> None:
+            async with self.queue.turn(place):
+                own = await scores_of(index // job.copies, generation.prompt) if job.scores_prompt else []
+                await emit(exchange.on_start(index, Start(generation.prompt, own)))
+                await self._relay(exchange, index, generation, emit)
+
+        self._answering += 1
+        try:
+            await tasks.all_of(answer(*each) for each in enumerate(generations))
+            await emit(exchange.on_end())
+        except Exception as error:
+            raise errors.stopping() if self._is_stopping else errors.of_work(error) from None
+        finally:
+            self._answering -= 1
+            for generation in generations:
+                generation.cancel()
+
+    async def _relay(self, exchange: Exchange, index: int, generation: Generation, emit: Emit) -> None:
         async with contextlib.aclosing(streams.async_bursts(generation, _GATHER_S)) as bursts:
             async for steps in bursts:
                 if generation.result:
@@ -126,31 +174,23 @@ class Service:
                 ending = generation.ending
                 await emit(event for step in steps for event in exchange.on_step(index, step, ending))
 
-    async def run(self, exchange: Exchange, generations: list[Generation], emit: Emit) -> None:
-        """Raises only `Failure`. Cancelling it cancels the work."""
-        try:
-            await tasks.all_of(self._answer(exchange, i, each, emit) for i, each in enumerate(generations))
-            await emit(exchange.on_end())
-        except Exception as error:
-            if self._is_stopping:
-                raise Failure(503, "the server is stopping") from None
-            raise errors.of_work(error) from None
-
     def warm_up(self) -> None:
+        """A damaged tokenizer is found here, and not by a client."""
         job = Job(prompts=[[0]], options={"max_tokens": 1, "raw": True})
-        streams.results(self.runtime, self._generations(job))
+        self.runtime.tokenizer.encode("a")
+        streams.results(self.runtime, self._generations(job, self.options(job)))
 
     def check_health(self) -> None:
+        """Anyone may ask, so the reply does not name the file."""
         try:
             self.runtime.check_open()
             self.runtime.check_files()
-        except StrataError as error:
-            raise Failure(503, str(error)) from None
+        except StrataError:
+            raise Failure(503, "the engine is closed, or its model's file has changed") from None
 
     def stop(self) -> None:
-        """Any thread may call it. Answers that are still under way fail."""
+        """Any thread may call it. Requests that are still under way fail."""
         self._is_stopping = True
+        for pace in list(self._paces):
+            pace.cancel()
         self.runtime.close()
-
-    def close(self) -> None:
-        self._helpers.shutdown(cancel_futures=True)

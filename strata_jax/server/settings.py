@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import StrictStr
+from pydantic import BeforeValidator, StrictStr
 
 from strata_jax.api.options import Options
 from strata_jax.base.errors import StrataError
@@ -13,6 +13,13 @@ from strata_jax.base.settings import Listed, Size, between, key, such_that, vali
 
 KEY_VARIABLE = "STRATA_JAX_API_KEY"
 
+
+def _keys(given: Any) -> Any:
+    """One text, as the variable's is, has them with spaces between."""
+    return (given.split() or [""]) if isinstance(given, str) else given or ()
+
+
+_Keys = Annotated[tuple[Any, ...], BeforeValidator(_keys)]
 _Word = Annotated[StrictStr, such_that(re.compile(r"\s*\S+\s*").fullmatch, "a name with no spaces")]
 _Seconds = Annotated[float, between(0.01, 86400)]
 
@@ -45,7 +52,7 @@ class Settings:
 
     host: _Word = key("127.0.0.1", "the address to listen on")
     port: Annotated[int, between(0, 65535)] = key(8080, "0 takes any free one")
-    api_key: StrictStr | None = key(None, f"clients must send it; {KEY_VARIABLE} sets it too")
+    api_key: _Keys = key((), f"clients must send it; may be repeated. {KEY_VARIABLE} sets it too")
     allowed_hosts: Listed[_Word] = key("", "more names by which clients may reach it with no key, or *")
     allowed_origins: Listed[_Word] = key("", "web pages that may use it, such as http://localhost:3000")
     model_name: _Word | None = key(None, "what it calls the model; by default the file's name")
@@ -56,7 +63,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         # An empty one is most often a shell variable that was not set. The error must not show the key.
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if not all(re.fullmatch(r"[!-~]+", each) for each in self.api_key):
             raise StrataError("api_key must be printable ASCII with no spaces, and not empty")
 
 

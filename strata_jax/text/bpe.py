@@ -33,6 +33,9 @@ class Bpe(abc.ABC):
     def __init__(self, vocabulary: Vocabulary, name: str) -> None:
         self._vocabulary, self._name = vocabulary, name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._vocabulary, self._name)  # a copy builds its own tables
+
     def encode(self, text: str) -> list[int]:
         """As the model's own tokenizer does, with its normalizer."""
         return self._encode(text, self._normalizing_merger if self._vocabulary.has_nfc else self._merger)
@@ -63,10 +66,12 @@ class Bpe(abc.ABC):
 
     def _built(self, normalizer: _Json | None) -> Any:
         steps, options = self._recipe()
+        # No merge or lookup may lead to a tag, so each gets a name with a space, which no piece of text has.
+        tags, pairs = self._vocabulary.tags, (merge.split(" ") for merge in self._vocabulary.merges)
         model = {
             "type": "BPE",
-            "vocab": {text: i for i, text in enumerate(self._vocabulary.tokens)},
-            "merges": [merge.split(" ") for merge in self._vocabulary.merges],
+            "vocab": {f" {i}" if text in tags else text: i for i, text in enumerate(self._vocabulary.tokens)},
+            "merges": [pair for pair in pairs if tags.isdisjoint((*pair, "".join(pair)))],
         }
         spec = {"version": "1.0", "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
         try:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
+from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 
 MAX_DEPTH = 64
@@ -30,6 +31,7 @@ def size_of(value: Any, most: int, *, item: int = ITEM, indent: int = 0) -> int:
     def add(parts: Iterable[Any], depth: int) -> None:
         nonlocal size
         for part in parts:
+            pacing.checkpoint()
             if size > most:
                 return
             if depth > MAX_DEPTH:
@@ -72,6 +74,7 @@ def spending(input_size: int) -> Iterator[None]:
 
 
 def spend(amount: int) -> None:
+    pacing.checkpoint()
     budget = current()
     budget.left -= amount
     if budget.left < 0:

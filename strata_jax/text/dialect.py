@@ -76,6 +76,12 @@ class Dialect:
         return self._shows([_PROBE], _USER, tools=_TOOLS)
 
     @functools.cached_property
+    def writes_keys_as_tags(self) -> bool:
+        """As Qwen3-Coder's does with those of a tool's schema."""
+        tool = {"type": "function", "function": {"name": "f", "parameters": _SCHEMA | {_PROBE: "x"}}}
+        return self._shows([f"<{_PROBE}>"], _USER, tools=[tool])
+
+    @functools.cached_property
     def leaves_thinking_to_the_model(self) -> bool:
         """As Qwen3's and Gemma's do. Others write the opening tag themselves."""
         tags, text = thinking.tags_in(self._source), self._tried(_USER, enable_thinking=True) or ""

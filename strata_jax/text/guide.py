@@ -1,27 +1,51 @@
-"""Which tokens may come next in one answer, under its grammar and its budget for thinking.
+"""Which tokens may come next in one answer, under its grammar, its budget for thinking and its least length.
 
 A mask follows from the answer's tokens alone. The guide may be asked about drafts that are then rejected: it
-rolls back to where the next question's tokens part from the last's.
+goes back to where the next question's tokens part from the last's. It never waits for the grammar: `look_ahead`
+asks for masks, and `restrict` uses those that have come.
 """
 
-from collections.abc import Iterable
+import array
+import itertools
+import weakref
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt32
 
 from strata_jax.base.errors import ConstraintError, StrataError
-from strata_jax.text.matchers import Matcher, cause
+from strata_jax.text.constraints import Constraint, waited
 from strata_jax.text.thinking import ANSWERING, GAP, Phase, Place, Thinking
+from strata_jax.text.tokenizer import suppressed_ids
+from strata_jax.text.worker import Outlook, Question
 
 _Tokens = Int[np.ndarray, " length"]
 _Mask = UInt32[np.ndarray, " V/32"]
 
+_walkers = itertools.count()
+
+
+class Bounds(NamedTuple):
+    """Of one answer, beside its grammar."""
+
+    thinking_budget: int | None = None
+    min_tokens: int = 0
+    end_ids: Collection[int] = ()  # barred until then
+
+
+class Missing(NamedTuple):
+    """The first row that `restrict` left with no token."""
+
+    position: int  # of the token that it would give
+    error: BaseException | None  # None if its mask has not come yet
+
 
 class _State(NamedTuple):
     place: Place
+    matched: int  # tokens that the grammar has taken
     spent: int = 0  # tokens of thinking
-    matched: int = 0  # tokens that the grammar has taken
 
     @property
     def phase(self) -> Phase:
@@ -39,73 +63,89 @@ def _set_bits(mask: _Mask, tokens: Iterable[int | None], *, on: bool) -> None:
             mask[word] &= ~np.uint32(1 << bit)
 
 
-class Guide:
-    """One thread at a time uses it."""
+def _has_bit(mask: _Mask, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return word < len(mask) and bool(int(mask[word]) >> bit & 1)
 
-    def __init__(self, matcher: Matcher | None, thinking: Thinking, budget: int | None, start: int) -> None:
-        """The answer begins at position `start`. Thinking is free of the grammar."""
-        if matcher and matcher.try_consume_tokens(list(thinking.begun)) < len(thinking.begun):
+
+class Guide:
+    """One thread at a time uses it, and any may close it."""
+
+    def __init__(self, constraint: Constraint | None, thinking: Thinking, bounds: Bounds, start: int) -> None:
+        """The answer begins at position `start`. Thinking is free of the grammar. It takes over `constraint`."""
+        self._constraint, self._thinking, self._bounds, self._start = constraint, thinking, bounds, start
+        self.close = weakref.finalize(self, constraint.release if constraint else lambda: None)
+        self._walker = next(_walkers)
+        self._tokens: list[int] = []
+        self._matched = array.array("i", thinking.begun)  # the grammar's share of those
+        self._states = [_State(thinking.first, len(self._matched))]  # before each token, and after the last
+        self._outlooks: dict[int, Future[Outlook]] = {}  # by how many tokens the grammar has taken
+        self._settled = 0  # of the tokens: no question will part from them
+        self._newlines = [thinking.tokenizer.encode("\n" * length)[0] for length in range(1, len(GAP))]
+        self._suppressed = np.zeros(-(-len(thinking.tokenizer) // 32), np.uint32)
+        _set_bits(self._suppressed, suppressed_ids(thinking.tokenizer), on=True)
+        self.missing: Missing | None = None
+        if constraint and thinking.begun and not waited(self._outlook(self._states[0])).mask:
+            self.close()
             raise StrataError(
                 "the prompt ends in a message that cannot hold the format or call that is asked for"
             )
-        self._fresh = matcher
-        self._matcher = matcher.deep_copy() if matcher else None
-        self._thinking, self._budget, self._start = thinking, budget, start
-        self._tokens: list[int] = []
-        self._states = [_State(thinking.first)]  # before each of those, and after the last
-        self._settled = 0  # of those: no question will part from them
-        self._newlines = [thinking.tokenizer.encode("\n" * length)[0] for length in range(1, len(GAP))]
 
-    def _take(self, token: int) -> bool:
-        """Returns whether the grammar allows it."""
+    def _take(self, token: int) -> None:
         before = self._states[-1]
-        place = self._thinking.after(before.place, token)
-        spent, matched = before.spent, before.matched
+        place, spent = self._thinking.after(before.place, token), before.spent
         if place.phase is before.phase is Phase.THINKING:
             spent += 1
-        elif self._matcher and (place.phase in ANSWERING or Phase.HEADER in (before.phase, place.phase)):
-            tokenizer = self._thinking.tokenizer
-            is_known = token < len(tokenizer) and token not in tokenizer.stop_ids
-            if not (is_known and self._matcher.try_consume_tokens([token])):
-                return False
-            matched += 1
+        elif place.phase in ANSWERING or Phase.HEADER in (before.phase, place.phase):
+            self._matched.append(token)
         self._tokens.append(token)
-        self._states.append(_State(place, spent, matched))
-        return True
+        self._states.append(_State(place, len(self._matched), spent))
 
-    def _seek(self, tokens: _Tokens) -> bool:
-        """Stand after these, or after as many as the grammar allows. Returns whether that is all."""
-        kept = min(self._settled, len(self._tokens))
+    def _seek(self, tokens: _Tokens, rows: int = 1) -> list[_State]:
+        """The states after each of the last `rows` of these. It keeps any tokens that it has beyond them."""
+        length = len(tokens) - self._start
+        kept = min(self._settled, length)
         for taken, asked in zip(self._tokens[kept:], tokens[self._start + kept :].tolist(), strict=False):
             if taken != asked:
                 break
             kept += 1
-        if self._matcher and self._fresh:
-            if undone := self._states[-1].matched - self._states[kept].matched:
-                self._matcher.rollback(undone)
-            if self._matcher.is_error():  # which is for good, though a wrong draft may have caused it
-                self._matcher = self._fresh.deep_copy()
-                kept = 0
-        del self._tokens[kept:], self._states[kept + 1 :]
-        return all(map(self._take, tokens[self._start + kept :].tolist()))
+        if kept < length:
+            matched = self._states[kept].matched
+            del self._tokens[kept:], self._states[kept + 1 :], self._matched[matched:]
+            self._forget(count for count in self._outlooks if count > matched)
+            for token in tokens[self._start + kept :].tolist():
+                self._take(token)
+        return self._states[length + 1 - rows : length + 1]
+
+    def _forget(self, counts: Iterable[int]) -> None:
+        for count in list(counts):
+            self._outlooks.pop(count).cancel()
+
+    def _outlook(self, state: _State) -> Future[Outlook]:
+        assert self._constraint
+        if state.matched not in self._outlooks:
+            question = Question(self._walker, self._matched[: state.matched].tobytes())
+            self._outlooks[state.matched] = self._constraint.ask(question)
+        return self._outlooks[state.matched]
+
+    def look_ahead(self, tokens: _Tokens, rows: int) -> Future[Outlook] | None:
+        """Ask for what may follow each of the last `rows` tokens. Returns what to wait for, if anything."""
+        if not self._constraint:
+            return None
+        asked = list(map(self._outlook, self._seek(tokens, rows)))
+        return next((outlook for outlook in reversed(asked) if not outlook.done()), None)
 
     def _is_over_budget(self, state: _State) -> bool:
-        return state.phase is Phase.THINKING and self._budget is not None and state.spent >= self._budget
+        budget = self._bounds.thinking_budget
+        return state.phase is Phase.THINKING and budget is not None and state.spent >= budget
 
-    def _fill(self, mask: _Mask) -> bool:
-        """Narrows a mask that allows everything. Returns whether it had to."""
-        state, thinking = self._states[-1], self._thinking
-        if self._is_over_budget(state):
-            mask[:] = 0
-            _set_bits(mask, [thinking.close], on=True)
-            return True
-        if not self._matcher:
-            return False
+    def _hold_to_grammar(self, state: _State, mask: _Mask) -> None:
+        thinking = self._thinking
+        words = np.frombuffer(self._outlook(state).result().mask, np.uint32)[: len(mask)]
         if state.phase in (Phase.LABEL, Phase.THINKING):  # an end here would leave no answer
-            barred = [token for token in thinking.exits if not self._matcher.validate_tokens([token])]
+            barred = [token for token in thinking.exits if not _has_bit(words, token)]
             _set_bits(mask, [*thinking.tokenizer.stop_ids, *barred], on=False)
-            return True
-        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(mask)]
+            return
         mask[: len(words)] = words
         mask[len(words) :] = 0
         if state.phase is Phase.START:
@@ -113,40 +153,58 @@ class Guide:
         elif state.phase in GAP:
             in_gap = (token for token in self._newlines if thinking.after(state.place, token).phase in GAP)
             _set_bits(mask, in_gap, on=True)
-        return True
+
+    def _fill(self, state: _State, length: int, mask: _Mask) -> None:
+        """Narrows a mask that allows everything, for the token after an answer's first `length`."""
+        if self._is_over_budget(state):
+            mask[:] = 0
+            _set_bits(mask, [self._thinking.close], on=True)
+            return
+        if self._constraint:
+            self._hold_to_grammar(state, mask)
+        if not mask.any():
+            raise ConstraintError("the constraint failed: it allows no token here")
+        wanted = mask.copy()
+        wanted[: len(self._suppressed)] &= ~self._suppressed
+        if length < self._bounds.min_tokens:
+            _set_bits(wanted, self._bounds.end_ids, on=False)
+        if wanted.any():  # or else the grammar has its way
+            mask[:] = wanted
 
     def restrict(self, tokens: _Tokens, masks: UInt32[np.ndarray, "rows V/32"]) -> bool:
         """Narrow the masks for what follows each of the last tokens. Returns whether any was.
 
-        The first of those tokens is final, and the others are drafts. A row that the grammar cannot reach, or on
-        which it fails, is left with no token: serial decoding would never get there, or would fail there too.
+        The first of those tokens is final, and the others are drafts. From the first row that fails, or whose mask
+        has not come, rows are left with no token. Serial decoding would never get to a failure, or would fail too.
         """
-        first = len(tokens) - len(masks) + 1
-        is_narrowed = False
-        is_reached = self._seek(tokens[:first])
-        self._settled = len(self._tokens)
-        for row, mask in enumerate(masks):
-            if is_reached and self._fill(mask):
-                is_narrowed = True
-            if not is_reached or (self._matcher and self._matcher.is_error()):
+        first, states = len(tokens) + 1 - len(masks), self._seek(tokens, len(masks))
+        self._settled, self.missing = first - self._start, None
+        self._forget(count for count in self._outlooks if count < states[0].matched)
+        for row, (state, mask) in enumerate(zip(states, masks, strict=True)):
+            try:
+                if self._constraint and not self._outlook(state).done():
+                    self.missing = Missing(first + row, None)
+                else:
+                    self._fill(state, self._settled + row, mask)
+            except (StrataError, OSError) as error:
+                self.missing = Missing(first + row, error)
+            if self.missing:
                 masks[row:] = 0
-                return True
-            is_reached = first + row < len(tokens) and self._take(int(tokens[first + row]))
-        return is_narrowed
-
-    def failure(self) -> ConstraintError | None:
-        """Why the last `restrict` left a row with no token, if the grammar failed."""
-        if self._matcher and self._matcher.is_error():
-            return ConstraintError(f"the constraint failed: {cause(self._matcher)}")
-        return None
+                break
+        return bool((~masks).any())
 
     def forced(self, tokens: _Tokens, limit: int) -> list[int]:
-        """Up to `limit` tokens that must follow these."""
-        if not self._seek(tokens):
-            return []
-        state = self._states[-1]
+        """Up to `limit` tokens that are known to have to follow these."""
+        (state,) = self._seek(tokens)
         if self._is_over_budget(state):
             assert self._thinking.close is not None
             return [self._thinking.close]
-        is_held = state.phase in (Phase.TWO_NEWLINES, Phase.HEADER, Phase.ANSWER)
-        return self._matcher.compute_ff_tokens()[:limit] if self._matcher and is_held else []
+        if state.phase not in (Phase.TWO_NEWLINES, Phase.HEADER, Phase.ANSWER):
+            return []
+        # After a guess, the latest outlook is that of an earlier token.
+        for count in sorted((count for count in self._outlooks if count <= state.matched), reverse=True):
+            outlook, since = self._outlooks[count], self._matched[count : state.matched].tolist()
+            if outlook.done() and not outlook.exception():
+                forced = list(outlook.result().forced)
+                return forced[len(since) :][:limit] if forced[: len(since)] == since else []
+        return []

@@ -1,9 +1,7 @@
-"""Compiling grammars for one vocabulary with llguidance, whose compiler recurses as deep as a grammar leads it."""
+"""Compiling grammars for one vocabulary with llguidance."""
 
 import functools
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -14,12 +12,13 @@ from strata_jax.text.tokenizer import Tokenizer, control_ids, encode_plain, toke
 Matcher = llguidance.LLMatcher
 Grammar = dict[str, Any]  # as llguidance lists them
 
-# A chain of a thousand references overflows a usual stack, and that ends the process. This stack, which takes
-# memory only as it is used, holds a chain of all the parts that a grammar may have.
 MAX_PARTS = 20_000
-_STACK_BYTES = 512 << 20
-_setting_stack = threading.Lock()
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would quote the answer
+_LIMITS = llguidance.LLParserLimits(
+    # A step's fuel goes further where drafts have been before it, so the worker's own limits take its place.
+    step_lexer_fuel=1 << 62,
+    step_max_items=1 << 20,
+    verbose_errors=False,  # or an error would quote the answer
+)
 
 
 class _Vocabulary:
@@ -45,13 +44,11 @@ def cause(matcher: Matcher) -> str:
 
 
 class Compiler:
-    """Any thread may use it."""
-
     def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
         self._tokenizer, self._tags = tokenizer, tags
 
     @functools.cached_property
-    def _vocabulary(self) -> llguidance.LLTokenizer:
+    def vocabulary(self) -> llguidance.LLTokenizer:
         if not self._tokenizer.stop_ids:
             raise StrataError("the model has no end token, so its answers cannot be constrained")
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._tags))
@@ -60,18 +57,11 @@ class Compiler:
     def compiled(self, name: str, *grammars: Grammar) -> Matcher:
         """The first grammar may refer to the others. Errors call them `name`."""
         source = json.dumps({"grammars": grammars})
-        vocabulary = self._vocabulary
         if _parts(source) > MAX_PARTS:
             raise StrataError(
                 f"{name} cannot be used: it has over the limit of {MAX_PARTS:,} objects and lines"
             )
-        with ThreadPoolExecutor(1, "grammar-compiler") as thread, _setting_stack:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                compiling = thread.submit(Matcher, vocabulary, source, log_level=0, limits=_LIMITS)
-            finally:
-                threading.stack_size(usual)
-        matcher = compiling.result()
+        matcher = Matcher(self.vocabulary, source, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise StrataError(f"{name} cannot be used: {cause(matcher)}")
         return matcher

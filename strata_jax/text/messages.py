@@ -6,13 +6,24 @@ from typing import Any
 
 import pydantic
 
+from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
-from strata_jax.text.plain import as_json, as_object, checked_size
+from strata_jax.text.plain import as_json, as_object, checked_size, completed
 
 Message = Mapping[str, Any]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
+_BESIDE_TEXT = {
+    "type",
+    "cache_control",
+    "annotations",
+    "citations",
+    "logprobs",
+}  # in a part; no model reads them
+# The types of parts that hold media, and the keys in which the protocols put that.
+_MEDIA = {"image", "image_url", "input_image", "audio", "input_audio", "document", "file", "input_file"}
+_PAYLOADS = _MEDIA | {"source", "data", "file_id", "file_data", "file_url"}
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _UNSUPPORTED = {"function_call": "send it as tool_calls", "audio": "only text is", "images": "only text is"}
 
@@ -22,7 +33,7 @@ def is_message(value: Any) -> bool:
     return isinstance(value, Mapping | pydantic.BaseModel)
 
 
-def text_of(content: Any, separator: str = "") -> str:
+def text_of(content: Any, separator: str = "\n") -> str:
     """Of a message's content: text, nothing, or a list of parts."""
     if content is None or isinstance(content, str):
         return content or ""
@@ -34,6 +45,7 @@ def text_of(content: Any, separator: str = "") -> str:
 
 
 def _part_text(part: Any) -> str:
+    pacing.checkpoint()
     if not isinstance(part, Mapping):
         part = {"text": part}
     kind = part.get("type", "text")
@@ -45,14 +57,31 @@ def _part_text(part: Any) -> str:
     return text
 
 
-def _result_text(content: Any) -> str:
-    """A tool's result may also be plain data, as a Python function returns it."""
-    are_parts = isinstance(content, list | tuple) and all(
-        isinstance(part, Mapping) and "type" in part for part in content
-    )
-    if are_parts or isinstance(content, str | bytes | None):
+def _is_part(item: Any) -> bool:
+    """Whether it is text or media as the protocols write them, and not data that happens to have a `type`."""
+    kind = item.get("type") if isinstance(item, Mapping) else None
+    if not isinstance(kind, str):
+        return False
+    keys = {key for key, value in item.items() if value is not None}
+    if kind in _TEXT_KEYS:
+        return isinstance(item.get(_TEXT_KEYS[kind]), str) and keys - _BESIDE_TEXT == {_TEXT_KEYS[kind]}
+    return kind in _MEDIA and not _PAYLOADS.isdisjoint(keys)
+
+
+def _as_text(data: Any) -> str:
+    return json.dumps(as_json(data, "a tool's result"), ensure_ascii=False)
+
+
+def result_text(content: Any, separator: str = "\n") -> str:
+    """A tool's result may also be plain data, as a Python function returns it, or have some among its parts."""
+    if isinstance(content, str | bytes | None):
         return text_of(content)
-    return json.dumps(as_json(content, "a tool's result"), ensure_ascii=False)
+    checked_size(content, "a tool's result")
+    if not (isinstance(content, list | tuple) and any(map(_is_part, content))):
+        return _as_text(content)
+    return text_of(
+        [item if isinstance(item, str) or _is_part(item) else _as_text(item) for item in content], separator
+    )
 
 
 def _call(call: Any) -> dict[str, Any]:
@@ -61,12 +90,17 @@ def _call(call: Any) -> dict[str, Any]:
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (isinstance(name, str) and name):
         raise StrataError(f"a tool call needs a name, but one is {brief(call)}")
-    arguments = as_object(function.get("arguments") or {}, f"the arguments of the call to {brief(name)}")
+    given = function.get("arguments") or {}
+    whole = (
+        completed(given) if isinstance(given, str) else given
+    )  # a stream has sent a call that was cut short
+    arguments = as_object(whole, f"the arguments of the call to {brief(name)}")
     identity = {} if call.get("id") is None else {"id": str(call["id"])}
     return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _normal(message: Any) -> dict[str, Any]:
+    pacing.checkpoint()
     if isinstance(message, pydantic.BaseModel):
         message = message.model_dump()
     role = message.get("role") if isinstance(message, Mapping) else None
@@ -82,7 +116,7 @@ def _normal(message: Any) -> dict[str, Any]:
     normal["role"] = role
     refusal = normal.pop("refusal", None)
     content = normal.get("content", refusal)
-    normal["content"] = _result_text(content) if role == "tool" else text_of(content)
+    normal["content"] = result_text(content) if role == "tool" else text_of(content)
     reasoning = normal.pop("reasoning", None)
     if thought := text_of(normal.pop("reasoning_content", None) or reasoning):
         normal["reasoning_content"] = thought

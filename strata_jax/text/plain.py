@@ -2,14 +2,20 @@
 
 import datetime
 import json
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
+
+import pydantic_core
 
 from strata_jax.base.errors import PromptTooLong, StrataError
 from strata_jax.text.budget import size_of
 
 MAX_PROMPT = 1 << 24  # characters of text, or of all the messages
+
+_HIGH, _LOW = r"[89abAB]", r"[c-fC-F]"  # the second digit of a surrogate
+_HALF_A_PAIR = re.compile(rf"\\u[dD](?:{_HIGH}\w\w(?!\\u[dD]{_LOW})|(?<!\\u[dD]{_HIGH}..\\u.){_LOW}\w\w)")
 
 
 def check_size(size: int) -> None:
@@ -42,10 +48,29 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"JSON has no {constant}")
 
 
+def with_whole_characters(text: str) -> str:
+    """JSON text in which half of an emoji, as JavaScript's `slice` leaves it, is U+FFFD.
+
+    Each backslash that is left in it begins an escape.
+    """
+    return _HALF_A_PAIR.sub(r"\\ufffd", text.replace("\\\\", r"\u005c"))
+
+
+def completed(text: str) -> Any:
+    """The value so far of JSON text that ends too soon. Any other text is given back as it is."""
+    mended = with_whole_characters(text).encode(errors="replace")
+    try:
+        pydantic_core.from_json(mended)
+    except ValueError as error:
+        if str(error).startswith("EOF") and text.lstrip().startswith("{"):
+            return pydantic_core.from_json(mended, allow_partial="trailing-strings")
+    return text
+
+
 def from_json(text: str) -> Any:
     """Raises only ValueError. `1e999` becomes the greatest float, so that it can be written again."""
     try:
-        return json.loads(text, parse_float=_finite, parse_constant=_refuse)
+        return json.loads(with_whole_characters(text), parse_float=_finite, parse_constant=_refuse)
     except RecursionError:
         raise ValueError("it is nested too deep") from None
 

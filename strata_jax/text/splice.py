@@ -2,7 +2,12 @@
 
 from collections.abc import Sequence
 
-from strata_jax.text.tokenizer import Tokenizer, token_bytes
+from strata_jax.text.tokenizer import Tokenizer, is_tag, token_bytes
+
+
+def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
+    """A tag equals only itself, and not its text. No character has the byte 0xFF."""
+    return b"\xff%d\xff" % token if is_tag(tokenizer, token) else token_bytes(tokenizer, token)
 
 
 def splice(tokenizer: Tokenizer, old: Sequence[int], new: Sequence[int]) -> tuple[list[int], int]:
@@ -18,10 +23,10 @@ def splice(tokenizer: Tokenizer, old: Sequence[int], new: Sequence[int]) -> tupl
             old_shared, new_shared = old_read, new_read
             old_text = new_text = b""
         if len(old_text) <= len(new_text) and old_read < len(old) and old[old_read] < len(tokenizer):
-            old_text += token_bytes(tokenizer, old[old_read])
+            old_text += _spelling(tokenizer, old[old_read])
             old_read += 1
         elif len(old_text) > len(new_text) and new_read < len(new):
-            new_text += token_bytes(tokenizer, new[new_read])
+            new_text += _spelling(tokenizer, new[new_read])
             new_read += 1
         else:
             break

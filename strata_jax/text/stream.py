@@ -16,6 +16,7 @@ class TextStream:
         self._tokenizer, self._stops, self._call_tags = tokenizer, stops, call_tags
         self._recent = ""
         self.skips_newlines = False  # until there is other text
+        self.may_stop = True
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held, self._has_text = "", False
         self.stopped: str | None = None  # the stop string, once there has been one
@@ -43,14 +44,17 @@ class TextStream:
         """A blank line parts it from any text before it."""
         return self._add(b"\n\n" + start if self._has_text else start)
 
+    def _begins_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) and stop != text for stop in self._stops)
+
     def _add(self, spelling: bytes) -> str:
         if self.stopped:
             return ""
         text = self._held + self._decoded(spelling)
-        if found := [(text.find(stop), stop) for stop in self._stops if stop in text]:
+        if self.may_stop and (found := [(text.find(stop), stop) for stop in self._stops if stop in text]):
             at, self.stopped = min(found)
             return text[:at]
-        open_from = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        open_from = (i for i in range(len(text)) if self._begins_a_stop(text[i:]))
         cut = next(open_from, len(text))
         self._held = text[cut:]
         return text[:cut]

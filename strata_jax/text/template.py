@@ -2,55 +2,28 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 
-from strata_jax.base.errors import StrataError
+from strata_jax.base.errors import StrataError, TemplateError
 from strata_jax.text import sandbox
 from strata_jax.text.dialect import Dialect
+from strata_jax.text.marks import Marks
 from strata_jax.text.messages import Message, normalized
 from strata_jax.text.plain import checked_size
-from strata_jax.text.tokenizer import Tokenizer, encode_marked, file_name, mark_controls
+from strata_jax.text.tokenizer import Tokenizer, encode_marked, file_name, too_long
+from strata_jax.text.vocabulary import TEMPLATE_KEY, TOOL_TEMPLATE_KEY
 
 _LONGEST_CAUSE = 1000
-_MARKERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's own use
+
+_Render = Callable[..., str]  # of marked messages, and any variables that differ from the prompt's
 
 
-def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of plain lists and dicts."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {
-            change(key) if isinstance(key, str) else key: _with_strings(item, change)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_with_strings(item, change) for item in value]
-    if isinstance(value, bytes | bytearray | memoryview):
-        raise StrataError(f"a message holds text, not {type(value).__name__}; decode it first")
-    return value
-
-
-def _escaped(marker: str) -> str:
-    """As `repr` writes it, and JSON in ASCII."""
-    return ascii(marker)[1:-1]
-
-
-def _unused_marker(given: Any) -> str:
-    texts: list[str] = []
-
-    def collect(text: str) -> str:
-        texts.append(text)
-        return text
-
-    _with_strings(given, collect)
-    written = "".join(texts)
-    for marker in _MARKERS:
-        if marker not in written and _escaped(marker) not in written:
-            return marker
-    raise StrataError("the messages use all of U+FDD0 to U+FDEF, which are not characters")
+def _error(owner: str, trouble: str, advice: str) -> TemplateError:
+    error = TemplateError(f"{owner}{trouble}; {advice}")
+    error.cause = f"the model{trouble}"
+    return error
 
 
 class ChatTemplate:
@@ -62,6 +35,16 @@ class ChatTemplate:
         self.source = source
         self._tokenizer, self._mention = tokenizer, mention
         self.dialect = Dialect(source or "", self.render)
+        self.for_tools = self  # the one for prompts with tools
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, Any], tokenizer: Tokenizer, mention: Callable[[str], None]) -> Self:
+        """A file's own, with the second one that some files have for tools."""
+        for_tools = metadata.get(TOOL_TEMPLATE_KEY)
+        template = cls(metadata.get(TEMPLATE_KEY) or for_tools, tokenizer, mention)
+        if for_tools:
+            template.for_tools = cls(for_tools, tokenizer, mention)
+        return template
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
@@ -73,7 +56,7 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any], size: int) -> str:
         if not self.source:
-            raise StrataError("the model has no chat template; give plain text with --raw (raw=True)")
+            raise _error("the model", " has no chat template", "give plain text with --raw (raw=True)")
         tokenizer = self._tokenizer
         names: dict[str, Any] = {"messages": messages, "add_generation_prompt": True}
         for name, token in [("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)]:
@@ -82,34 +65,78 @@ class ChatTemplate:
             return sandbox.rendered(self._template, names | dict(variables), size)
         except Exception as error:  # a template is a program, and can raise anything
             cause = " ".join(str(error)[:_LONGEST_CAUSE].split()) or type(error).__name__
-            raise StrataError(
-                f"{file_name(tokenizer)}'s chat template failed: {cause}; --raw (raw=True) skips it"
-            ) from None
+            trouble = f"'s chat template failed: {cause}"
+            raise _error(file_name(tokenizer), trouble, "--raw (raw=True) skips it") from None
 
     def encode(
-        self, messages: Sequence[Any], variables: Mapping[str, Any] = {}, *, context: int | None = None
+        self,
+        messages: Sequence[Any],
+        variables: Mapping[str, Any] = {},
+        *,
+        context: int | None = None,
+        continues: bool = False,
     ) -> list[int]:
-        """Only the template and the model's own calls write control tokens: in a message, `<|im_end|>` is text."""
+        """Only the template and the model's own calls write special tokens: in a message, `<think>` is text.
+
+        With `continues`, the prompt ends where the text of the last message does.
+        """
         tokenizer, dialect = self._tokenizer, self.dialect
-        fitted = dialect.habits.fitted_messages(dialect.with_systems_placed(normalized(messages)))
-        given = (fitted, variables)
-        size = checked_size(given, "the messages")
-        dialect.check_roles(fitted)
+        plain = dialect.with_systems_placed(normalized(messages))
+        if context is not None and len(plain) > context:  # each has a token at least
+            raise too_long(f"more than {context}", context)
+        fitted = dialect.habits.fitted_messages(plain)
+        size = checked_size((fitted, variables), "the messages")
+        self._check(fitted, variables)
+        marks = Marks(tokenizer, (fitted, variables))
+        marked = [dialect.with_calls_written(marks.message(message)) for message in fitted]
+        keys_become_tags = bool(variables.get("tools")) and dialect.writes_keys_as_tags
+        marked_variables = {
+            name: marks.value(value, keys_become_tags=keys_become_tags) for name, value in variables.items()
+        }
+
+        def render(some: Sequence[Message], **others: Any) -> str:
+            return marks.restored(self._render(some, marked_variables | others, size))
+
+        if not continues:
+            text = (
+                self._opened(marked, render)
+                if variables.get("add_generation_prompt", True)
+                else render(marked)
+            )
+        elif len(plain) < 2 or plain[-1]["role"] != "assistant" or "tool_calls" in plain[-1]:
+            raise StrataError("continue_final_message needs a last message of the assistant's, with no calls")
+        elif variables.get("enable_thinking") is False and not marks.has_thinking(plain[-1]):
+            text = self._opened(marked[:-1], render) + dialect.habits.answer_opening + marked[-1]["content"]
+        else:
+            text = _cut_in_last(marked, render, marks.sentinel)
+        return with_bos(tokenizer, encode_marked(tokenizer, text, marks.marker, context))
+
+    def _check(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
+        dialect = self.dialect
+        dialect.check_roles(messages)
         if variables.get("tools"):
             dialect.check_tools()
-        has_thinking = any("reasoning_content" in message for message in fitted)
+        if variables.get("documents") and not dialect.uses("documents"):
+            raise StrataError(
+                "documents cannot be used with this model: its chat template does not show them"
+            )
+        has_thinking = any("reasoning_content" in message for message in messages)
         if has_thinking and not dialect.uses("reasoning_content"):
             self._mention("the chat template leaves out the thinking of earlier answers")
-        marker = _unused_marker(given)
-        marked, marked_variables = _with_strings(given, lambda text: mark_controls(tokenizer, text, marker))
-        text = self._render(list(map(dialect.with_calls_written, marked)), marked_variables, size)
-        if variables.get("add_generation_prompt", True):
-            question = [{"role": "user", "content": "?"}]
-            text = dialect.habits.with_turn_opened(
-                text, lambda: self._render(question, marked_variables, size)
-            )
-        text = text.replace(_escaped(marker), marker)
-        return with_bos(tokenizer, encode_marked(tokenizer, text, marker, context))
+
+    def _opened(self, messages: Sequence[Message], render: _Render) -> str:
+        """With the start of the assistant's turn."""
+        question = [{"role": "user", "content": "?"}]
+        return self.dialect.habits.with_turn_opened(render(messages), lambda: render(question))
+
+
+def _cut_in_last(messages: Sequence[Message], render: _Render, sentinel: str) -> str:
+    *before, last = messages
+    whole = render([*before, {**last, "content": last["content"] + sentinel}], add_generation_prompt=False)
+    text, found, _ = whole.partition(sentinel)
+    if not found:
+        raise StrataError("continue_final_message cannot be used: the chat template leaves that text out")
+    return text
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
-from strata_jax.text.tokenizer import Tokenizer, special_id, token_bytes
+from strata_jax.text.tokenizer import Tokenizer, message_end_ids, special_id, token_bytes
 
 _PROMPT_END = 16  # tokens, which hold an opening tag however its label is spelled
 
@@ -72,6 +72,14 @@ def tags_in(template: str) -> Tags | None:
     return next((tags for tags in _TAGS if tags.open in template), None)
 
 
+def tags_of(tokenizer: Tokenizer) -> Tags | None:
+    """Those that are tokens of this vocabulary."""
+    for tags in _TAGS:
+        if special_id(tokenizer, tags.open) is not None and special_id(tokenizer, tags.close) is not None:
+            return tags
+    return None
+
+
 class _Absent(Thinking):
     def after(self, place: Place, token: int) -> Place:
         return place
@@ -111,16 +119,27 @@ class _BetweenTags(Thinking):
         return Place(Phase.THINKING, written.removeprefix(label))
 
 
-def thinking_after(tokenizer: Tokenizer, prompt: list[int], *, may_open: bool, call: str | None) -> Thinking:
-    """`may_open` is whether the model may start to think when the prompt has not done that for it."""
-    for tags in _TAGS:
-        opening, closing = special_id(tokenizer, tags.open), special_id(tokenizer, tags.close)
-        if opening is not None and closing is not None:
-            break
-    else:
+def _is_left_open(tokenizer: Tokenizer, prompt: list[int], opening: int | None, closing: int | None) -> bool:
+    """Whether the prompt's last message opens thinking and does not close it."""
+    marks = {opening, closing, *message_end_ids(tokenizer)}
+    return next((token for token in reversed(prompt) if token in marks), closing) == opening
+
+
+def thinking_after(
+    tokenizer: Tokenizer, prompt: list[int], *, may_open: bool, call: str | None, is_continued: bool = False
+) -> Thinking:
+    """`may_open` is whether the model may start to think when the prompt has not done that for it.
+
+    With `is_continued`, the prompt ends in the first part of the answer.
+    """
+    tags = tags_of(tokenizer)
+    if tags is None:
         return _Absent(tokenizer=tokenizer, first=Place(Phase.ANSWER))
+    opening, closing = special_id(tokenizer, tags.open), special_id(tokenizer, tags.close)
     ending = [token for token in prompt[-_PROMPT_END:] if token < len(tokenizer)]
-    if opening in ending and tags.opened_by(tokenizer.decode(ending)):
+    if is_continued:
+        first = Phase.THINKING if _is_left_open(tokenizer, prompt, opening, closing) else Phase.ANSWER
+    elif opening in ending and tags.opened_by(tokenizer.decode(ending)):
         first = Phase.THINKING
     else:
         first = Phase.START if may_open else Phase.ANSWER

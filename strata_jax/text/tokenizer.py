@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any
 
+from strata_jax.base import pacing
 from strata_jax.base.errors import PromptTooLong, StrataError
 from strata_jax.base.quoting import brief
 from strata_jax.text import endings
@@ -23,7 +24,7 @@ _TOO_MANY_SPACES = re.compile(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}")
 _USUAL_TOKEN = 8
 _SLICE = 1 << 15
 
-_LONGEST_CONTROL = 64  # characters; no real control token has more
+_LONGEST_TAG = 64  # characters; no real one has more
 
 
 class Tokenizer:
@@ -38,7 +39,8 @@ class Tokenizer:
             raise StrataError(f"{name} {error}") from None
         self._name, self._tokens = str(name), vocabulary.tokens
         self._bpe = bpe_of(vocabulary, self._name)
-        self._special, self._control = vocabulary.special, vocabulary.control
+        self._special, self._control, self._tags = vocabulary.special, vocabulary.control, vocabulary.tags
+        self._suppressed = vocabulary.suppressed_ids
         self.bos_id, self.eos_id, self.adds_bos = vocabulary.bos_id, vocabulary.eos_id, vocabulary.adds_bos
         self.stop_ids = endings.stop_ids(vocabulary)
         self._message_ends = endings.message_end_ids(vocabulary)
@@ -65,12 +67,16 @@ class Tokenizer:
         return _any_of(self._control)
 
     @functools.cached_property
-    def _sorted_controls(self) -> list[str]:
-        return sorted(self._control)
+    def _tag_pattern(self) -> re.Pattern[str]:
+        return _any_of(self._tags)
 
     @functools.cached_property
-    def _control_starts(self) -> re.Pattern[str]:
-        return _any_of({text[0] for text in self._control if not text[0].isalnum()})
+    def _sorted_tags(self) -> list[str]:
+        return sorted(self._tags)
+
+    @functools.cached_property
+    def _tag_starts(self) -> re.Pattern[str]:
+        return _any_of({text[0] for text in self._tags if not text[0].isalnum()})
 
 
 def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
@@ -94,8 +100,14 @@ def special_ids(tokenizer: Tokenizer) -> list[int]:
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """They may be only part of a character."""
+    pacing.checkpoint()
     text = tokenizer._tokens[token]
     return text.encode() if text in tokenizer._special else tokenizer._bpe.to_bytes(text)
+
+
+def token_name(tokenizer: Tokenizer, token: int) -> str:
+    """As the vocabulary lists it."""
+    return tokenizer._tokens[token]
 
 
 def file_name(tokenizer: Tokenizer) -> str:
@@ -115,17 +127,34 @@ def message_end_ids(tokenizer: Tokenizer) -> frozenset[int]:
     return tokenizer._message_ends
 
 
-def mark_controls(tokenizer: Tokenizer, text: str, marker: str) -> str:
-    """Break the spelling of each control token with `marker`, so that it is encoded as plain text.
+def suppressed_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    return tokenizer._suppressed
+
+
+def is_tag(tokenizer: Tokenizer, token: int) -> bool:
+    return tokenizer._tokens[token] in tokenizer._tags
+
+
+def begins_with_tag(tokenizer: Tokenizer, text: str) -> bool:
+    return tokenizer._tag_pattern.match(text) is not None
+
+
+def mark_tags(tokenizer: Tokenizer, text: str, marker: str) -> str:
+    """Break the spelling of each control or user-defined token with `marker`, so that it is encoded as plain text.
 
     So is the start of one at the text's end, which whatever a template writes next could complete.
     """
-    text = tokenizer._control_pattern.sub(lambda match: marker + marker.join(match[0]) + marker, text)
-    controls, end = tokenizer._sorted_controls, len(text.rstrip())
-    for start in tokenizer._control_starts.finditer(text, max(0, end - _LONGEST_CONTROL), end):
+
+    def broken(match: re.Match[str]) -> str:
+        pacing.checkpoint()
+        return marker + marker.join(match[0]) + marker
+
+    text = tokenizer._tag_pattern.sub(broken, text)
+    tags, end = tokenizer._sorted_tags, len(text.rstrip())
+    for start in tokenizer._tag_starts.finditer(text, max(0, end - _LONGEST_TAG), end):
         tail = text[start.start() : end]
-        place = bisect.bisect(controls, tail)
-        if place < len(controls) and controls[place].startswith(tail):
+        place = bisect.bisect(tags, tail)
+        if place < len(tags) and tags[place].startswith(tail):
             return text[:end] + marker + text[end:]
     return text
 
@@ -137,14 +166,14 @@ def encode_plain(tokenizer: Tokenizer, text: str, *, but: Collection[str] = ()) 
     for i, piece in enumerate(tokenizer._control_pattern.split(text)):
         is_control = i % 2 == 1  # `split` alternates between the text and what it splits at
         if is_control and piece not in but:
-            ids += tokenizer._bpe.encode(piece)
+            ids += tokenizer._bpe.encode_exactly(piece)
         else:
             ids += _encode(tokenizer, piece, marker="", is_exact=True)
     return ids
 
 
 def encode_marked(tokenizer: Tokenizer, text: str, marker: str, context: int | None = None) -> list[int]:
-    """`Tokenizer.encode`, for text that has been through `mark_controls`. The markers make no tokens.
+    """`Tokenizer.encode`, for text that has been through `mark_tags`. The markers make no tokens.
 
     Text that is far too long for `context` is refused without encoding all of it.
     """
@@ -175,6 +204,7 @@ def _encode(tokenizer: Tokenizer, text: str, marker: str, *, is_exact: bool = Fa
     encode = tokenizer._bpe.encode_exactly if is_exact else tokenizer._bpe.encode
     ids = []
     for piece in tokenizer._special_pattern.split(text):
+        pacing.checkpoint()
         if piece in tokenizer._special:
             ids.append(tokenizer._special[piece])
         elif plain := piece.replace(marker, ""):

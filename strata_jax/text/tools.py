@@ -65,19 +65,36 @@ def _tool(definition: Definition) -> Tool:
     return Tool(function["name"], function.get("parameters") or {}, is_strict=bool(function.get("strict")))
 
 
+def _named(choice: Any, tools: Mapping[str, Tool], *others: str) -> Tool:
+    function = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
+    name = function.get("name") if isinstance(function, dict) else None
+    if not (isinstance(name, str) and name in tools):
+        raise unknown("tool_choice", name if isinstance(name, str) else brief(choice), [*others, *tools])
+    return tools[name]
+
+
+def _allowed(choice: dict[str, Any], tools: Mapping[str, Tool]) -> tuple[str, dict[str, Tool]]:
+    """The mode and the tools of OpenAI's `allowed_tools`. Chat nests them, and Responses does not."""
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": list(some)}:
+            return mode, {tool.name: tool for tool in (_named(each, tools) for each in some)}
+    raise StrataError(
+        f"allowed_tools needs a mode, auto or required, and a list of tools, not {brief(choice)}"
+    )
+
+
 def toolbox_of(listed: Sequence[Definition], choice: Any, *, parallel: bool) -> Toolbox | None:
-    """`choice` is auto, none, required, a tool's name, or OpenAI's object with that name."""
+    """`choice` is auto, none, required, a tool's name, or OpenAI's object with that name or with `allowed_tools`."""
     tools = {tool.name: tool for tool in map(_tool, listed)}
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        choice, tools = _allowed(choice, tools)
     if choice in ("auto", "none"):
-        if not tools:
+        if not listed:
             return None
         return Toolbox(tools if choice == "auto" else {}, parallel=parallel)
     if not tools:
         raise StrataError(f"tool_choice is {brief(choice)}, but there are no tools")
     if choice == "required":
         return Toolbox(tools, must_call=True, parallel=parallel)
-    function = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
-    name = function.get("name") if isinstance(function, dict) else None
-    if not (isinstance(name, str) and name in tools):
-        raise unknown("tool_choice", name or choice, ["auto", "none", "required", *tools])
-    return Toolbox({name: tools[name]}, must_call=True, parallel=False)
+    tool = _named(choice, tools, "auto", "none", "required")
+    return Toolbox({tool.name: tool}, must_call=True, parallel=False)

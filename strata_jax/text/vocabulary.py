@@ -16,9 +16,11 @@ from strata_jax.text.patterns import PATTERNS
 MAX_SPECIAL_CHARACTERS = 1 << 21  # they all go into one regular expression
 GEMMA = "gemma4"  # a kind of tokenizer. It has no pre-tokenizer, so this stands for that too
 NORMALIZER_KEY = "tokenizer.strata_jax.normalizer"  # of our imports; GGUF has no such key
+TEMPLATE_KEY = "tokenizer.chat_template"
+TOOL_TEMPLATE_KEY = f"{TEMPLATE_KEY}.tool_use"  # for prompts with tools, in a file that has two
 BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}  # of that kind
 
-# llama.cpp's converter makes these user-defined so that it prints them. A user's text must not become them.
+# llama.cpp's converter makes these user-defined so that it prints them. A grammar's text must not become them.
 _GEMMA_CONTROLS = {
     "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>',
 }  # fmt: skip
@@ -38,6 +40,8 @@ class Vocabulary:
     merges: list[str]
     special: dict[str, int]  # the control and user-defined tokens
     control: set[str]
+    tags: set[str]  # the special tokens that a user's text must not become
+    suppressed_ids: frozenset[int]  # that no answer may have
     bos_id: int | None
     eos_id: int | None
     eot_id: int | None
@@ -141,6 +145,17 @@ def _control(special: dict[str, int], kinds: list[int], pre: str) -> set[str]:
     return {text for text, i in special.items() if kinds[i] == TokenType.CONTROL or text in named}
 
 
+def _tags(special: dict[str, int]) -> set[str]:
+    """Some vocabularies define a character or a run of spaces as a token, which is just how they spell it."""
+    return {text for text in special if len(text) > 1 and not text.isspace()}
+
+
+def _suppressed_ids(metadata: Metadata, count: int) -> frozenset[int]:
+    """As in Transformers, ids past the vocabulary do no harm."""
+    ids = _list(metadata, "suppress_tokens", numbers.Integral) or []
+    return frozenset(int(token) for token in ids if 0 <= token < count)
+
+
 def _id(metadata: Metadata, role: str, count: int, *, is_used: bool = True) -> int | None:
     key = f"{role}_token_id"
     value = metadata.get(_PREFIX + key)
@@ -163,11 +178,16 @@ def _asks_for_bos(metadata: Metadata) -> bool | None:
     return bool(value)
 
 
+def _template(metadata: Metadata, key: str) -> str:
+    template = metadata.get(key, "")
+    if not isinstance(template, str | None):
+        raise StrataError(f"is damaged: {key} must be a string, not {brief(template)}")
+    return template or ""
+
+
 def _bos(metadata: Metadata, pre: str, count: int) -> tuple[int | None, bool]:
     """Its id, and whether every prompt starts with it."""
-    template = metadata.get("tokenizer.chat_template")
-    if not isinstance(template, str | None):
-        raise StrataError(f"is damaged: tokenizer.chat_template must be a string, not {brief(template)}")
+    templates = [_template(metadata, key) for key in (TEMPLATE_KEY, TOOL_TEMPLATE_KEY)]
     asked = _asks_for_bos(metadata)
     if pre == GEMMA:
         is_added = True  # it needs one whatever the file says, as in llama.cpp
@@ -175,7 +195,7 @@ def _bos(metadata: Metadata, pre: str, count: int) -> tuple[int | None, bool]:
         is_added = pre == "llama-bpe"
     else:
         is_added = asked
-    bos_id = _id(metadata, "bos", count, is_used=is_added or "bos_token" in (template or ""))
+    bos_id = _id(metadata, "bos", count, is_used=is_added or any("bos_token" in each for each in templates))
     if asked and bos_id is None:
         raise _damaged("add_bos_token", "is true, but there is no bos_token_id")
     return bos_id, is_added and bos_id is not None
@@ -200,6 +220,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         merges=_merges(metadata, tokens, kinds),
         special=special,
         control=_control(special, kinds, pre),
+        tags=_tags(special),
+        suppressed_ids=_suppressed_ids(metadata, count),
         bos_id=bos_id,
         eos_id=_id(metadata, "eos", count),
         eot_id=_id(metadata, "eot", count),

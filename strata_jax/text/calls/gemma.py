@@ -20,7 +20,7 @@ _CLOSERS = {"{": "}", "[": "]"}
 def _key(cursor: Cursor) -> Reading[None]:
     yield from cursor.skip_space()
     if (yield from cursor.accept(QUOTE)):
-        yield from raw_values.read(cursor, ["string"], [QUOTE])
+        yield from raw_values.read_string(cursor, [QUOTE])
         yield from cursor.expect(":")
     else:
         key = yield from cursor.until(":")
@@ -30,7 +30,7 @@ def _key(cursor: Cursor) -> Reading[None]:
 
 def _scalar(cursor: Cursor) -> Reading[None]:
     if (yield from cursor.accept(QUOTE)):
-        yield from raw_values.read(cursor, ["string"], [QUOTE])
+        yield from raw_values.read_string(cursor, [QUOTE])
         return
     start = cursor.at
     while (yield from cursor.peek()) not in (",", "}", "]"):

@@ -12,7 +12,7 @@ from strata_jax.text.calls import members, raw_values, schemas
 from strata_jax.text.calls.cursor import Cursor, Reading
 from strata_jax.text.calls.raw_values import dumps
 from strata_jax.text.calls.syntax import Function, Syntax
-from strata_jax.text.tools import Tool, Toolbox
+from strata_jax.text.tools import Schema, Tool, Toolbox
 
 _KEY, _END_KEY, _VALUE, _END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 _LAST = "</tool_call>"
@@ -51,7 +51,7 @@ def _parameter_rules(name: str, tool: Tool) -> list[str]:
     return members.rules(name, schemas.outermost(tool), _NOTATION, value) + lines
 
 
-def _read_json(cursor: Cursor, types: list[str]) -> Reading[None]:
+def _read_json(cursor: Cursor, choices: list[Schema]) -> Reading[None]:
     """A closing tag within one of its strings ends nothing."""
     start, in_string = cursor.at, False
     while in_string or not (yield from cursor.accept(_END_VALUE)):
@@ -61,7 +61,7 @@ def _read_json(cursor: Cursor, types: list[str]) -> Reading[None]:
         elif character == '"':
             in_string = not in_string
     text = cursor.text[start : cursor.at].removesuffix(_END_VALUE)
-    cursor.emit("arguments", dumps(raw_values.typed(text, types)))
+    cursor.emit("arguments", dumps(raw_values.typed(text, choices)))
 
 
 def _written_call(call: Function) -> str:
@@ -91,11 +91,11 @@ class Glm(Syntax):
             yield from cursor.expect(_END_KEY.removeprefix("<"))
             yield from cursor.expect(_VALUE)
             cursor.emit("arguments", f"{separator}{dumps(key)}: ")
-            types = raw_values.types_of(tool, key)
-            if types and "string" not in types:
-                yield from _read_json(cursor, types)
+            choices = raw_values.choices_of(tool, key)
+            if choices and all(choice["type"] != "string" for choice in choices):
+                yield from _read_json(cursor, choices)
             else:
-                yield from raw_values.read(cursor, types, [_END_VALUE])
+                yield from raw_values.read(cursor, choices, [_END_VALUE])
             passed = yield from cursor.expect(_KEY, _LAST)
             separator = ", "
         cursor.emit("arguments", "}")

@@ -6,12 +6,16 @@ A value is raw text, so only what follows a closing tag says whether it ends the
 from collections.abc import Mapping, Sequence
 
 from strata_jax.text.calls import qwen_xml_rules, raw_values, schemas
-from strata_jax.text.calls.cursor import Cursor, Mismatch, Reading
+from strata_jax.text.calls.cursor import THE_END, Cursor, Mismatch, Reading
 from strata_jax.text.calls.syntax import Function, Syntax
 from strata_jax.text.tools import Tool, Toolbox
 
 _MORE, _LAST = "<parameter=", "</function>\n</tool_call>"
-_THEN = _MORE, _LAST, f"</function>\n{_MORE}"  # the last is a repair; see qwen_xml_rules.py
+_UNCLOSED = (
+    f"</function>{THE_END}",
+    f"</function>\n{THE_END}",
+)  # a model that left out one tag leaves out both
+_THEN = _MORE, _LAST, *_UNCLOSED, f"</function>\n{_MORE}"  # the last is a repair; see qwen_xml_rules.py
 _ENDS = [f"{newline}</parameter>\n{then}" for newline in ("\n", "") for then in _THEN]
 
 
@@ -27,6 +31,7 @@ class QwenXml(Syntax):
     tags = ("<tool_call>",)
     lead = "<function="
     opening = "<tool_call>\n<function="
+    may_lack_tag = True  # a habit of Qwen3-Coder's
 
     def fits(self, template: str) -> bool:
         return all(tag in template for tag in ("<tool_call>", "<function=", "<parameter="))
@@ -38,7 +43,7 @@ class QwenXml(Syntax):
         tool = tools[name]
         cursor.emit("call", tool.name)
         cursor.emit("arguments", "{")
-        passed = yield from cursor.expect(_MORE, _LAST)
+        passed = yield from cursor.expect(_MORE, _LAST, *_UNCLOSED)
         separator = ""
         while passed.endswith(_MORE):
             key = yield from cursor.until(">")
@@ -47,7 +52,7 @@ class QwenXml(Syntax):
                 break
             cursor.emit("arguments", f"{separator}{raw_values.dumps(key)}: ")
             yield from cursor.accept("\n")
-            passed = yield from raw_values.read(cursor, raw_values.types_of(tool, key), _ENDS)
+            passed = yield from raw_values.read(cursor, raw_values.choices_of(tool, key), _ENDS)
             separator = ", "
         cursor.emit("arguments", "}")
 

@@ -2,7 +2,8 @@
 
 Free text may hold closing tags, so it ends only once the tags after it show what the model wants next: another
 parameter, or the function's end. By then they are written, even if the schema forbids that. So the grammar has two
-repairs, which the parser reads: a parameter after `</function>`, and a last parameter that has no name.
+repairs, which the parser reads: a parameter after `</function>`, and a last parameter that has no name. The
+answer may also end after that `</function>`, since nothing can be forced there.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from strata_jax.text.tools import Tool
 _COMMON = r"""
 text_then_more[lazy]: /(?s:.*)/ "</parameter>\n<parameter="
 text_then_last[lazy]: /(?s:.*)/ "</parameter>\n</function>\n<"
+TEXT_TO_THE_END: /(?s:.*)/ "</parameter>\n</function>" "\n"?
 END: "\n</parameter>\n<"
 NO_END: ~/(?s:.*)<\/parameter>(\n(<(?s:.*))?)?/
 LAST: "/function>\n</tool_call>"
@@ -31,7 +33,7 @@ def _start(key: str) -> str:
 def _ways(name: str, number: int, start: str, schema: Any, tool: Tool) -> tuple[list[str], list[str]]:
     """The ways to write one parameter and go on, and the rules that they need."""
     value = raw_values.rules(f"{name}_{number}", schema, tool)
-    free = [f"text_then_more {name}_key", f"text_then_last {name}_closed"]
+    free = [f"text_then_more {name}_key", f"text_then_last {name}_closed", f"TEXT_TO_THE_END {name}_ended"]
     ways = [f"{name}_{number} {name}_next"] if value else free
     return [f"{start} {way}::set_bit({number})" for way in ways], value
 
@@ -50,6 +52,8 @@ def _parameters(name: str, tool: Tool) -> Iterator[str]:
     yield f"{name}: {name}_next::0x0"
     yield f"{name}_next::_ : LAST %if {members.has_enough} | {more}"
     yield f'{name}_closed::_ : "/tool_call>" %if {members.has_enough} | {more}'
+    # A rule must use its parameter. This one follows a value, so some bit is set.
+    yield f'{name}_ended::_ : "" %if {members.has_enough if members.required else "not(is_zeros(_))"}'
     keys = [rf'">\n<" LAST %if {is_full}']
     for i, (key, own) in enumerate(members.listed.items()):
         ways, needed = _ways(name, i, _start(key), own, tool)
@@ -64,6 +68,11 @@ def _parameters(name: str, tool: Tool) -> Iterator[str]:
 
 
 def rules(tools: Sequence[Tool]) -> str:
-    heads = [literal(f"{tool.name}>\n<") + f" tool{i}" for i, tool in enumerate(tools)]
-    bodies = [line for i, tool in enumerate(tools) for line in _parameters(f"tool{i}", tool)]
-    return "\n".join([f"call: {' | '.join(heads)}", *bodies, _COMMON])
+    tagged, untagged, lines = [], [], []
+    for i, tool in enumerate(tools):
+        tagged.append(literal(f"{tool.name}>\n<") + f" tool{i}")
+        untagged.append(rf'head{i} "\n<" tool{i}')
+        lines += [f"head{i}[lazy]: TEXT {literal(f'<function={tool.name}>')}", *_parameters(f"tool{i}", tool)]
+    return "\n".join(
+        [f"call: {' | '.join(tagged)}", f"untagged_call: {' | '.join(untagged)}", *lines, _COMMON]
+    )

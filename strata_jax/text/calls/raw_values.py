@@ -11,7 +11,13 @@ from typing import Any
 from strata_jax.text.calls import schemas
 from strata_jax.text.calls.cursor import Cursor, Reading
 from strata_jax.text.plain import from_json
-from strata_jax.text.tools import Tool
+from strata_jax.text.tools import Schema, Tool
+
+_PYTHONS = {
+    "None": None,
+    "True": True,
+    "False": False,
+}  # as templates show past calls, and so as models write them
 
 
 def dumps(value: Any) -> str:
@@ -22,21 +28,35 @@ def written(value: Any) -> str:
     return value if isinstance(value, str) else dumps(value)
 
 
-def types_of(tool: Tool, key: str) -> list[str]:
+def choices_of(tool: Tool, key: str) -> list[Schema]:
+    """The schemas, of one type each, of which a parameter's value fits one."""
     schema = schemas.outermost(tool)
     own = schemas.properties(schema).get(key, schemas.unlisted(schema))
-    return [str(choice["type"]) for choice in schemas.alternatives(own, tool.parameters)]
+    return list(schemas.alternatives(own, tool.parameters))
 
 
-def typed(text: str, types: list[str]) -> Any:
+def _fits(value: Any, choices: Sequence[Schema]) -> bool:
+    """By its type, and any `enum`."""
+    return any(
+        schemas.has_type(value, [choice["type"]]) and value in schemas.listed_or(choice, [value])
+        for choice in choices
+    )
+
+
+def typed(text: str, choices: Sequence[Schema]) -> Any:
+    """Text that could be either a string or another value is that value, unless an `enum` lists the string."""
+    if any(text in schemas.listed_or(choice, []) for choice in choices):
+        return text
     with contextlib.suppress(ValueError):
-        value = from_json(text)
-        if not isinstance(value, str) and (schemas.has_type(value, types) or "string" not in types):
+        value = _PYTHONS[text] if text in _PYTHONS else from_json(text)
+        may_be_text = any(choice["type"] == "string" for choice in choices)
+        if not isinstance(value, str) and (_fits(value, choices) or not may_be_text):
             return value
     return text
 
 
-def _read_string(cursor: Cursor, ends: Sequence[str]) -> Reading[str]:
+def read_string(cursor: Cursor, ends: Sequence[str]) -> Reading[str]:
+    """Emits it as JSON, as it comes. Gives the one of `ends` that ended it."""
     cursor.emit("arguments", '"')
     while not (end := (yield from cursor.accept(*ends))):
         character = yield from cursor.take()
@@ -46,16 +66,16 @@ def _read_string(cursor: Cursor, ends: Sequence[str]) -> Reading[str]:
     return end
 
 
-def read(cursor: Cursor, types: list[str], ends: Sequence[str]) -> Reading[str]:
-    """Emits it as JSON, a string as it comes. Gives the one of `ends` that ended it."""
-    if set(types) == {"string"}:
-        return (yield from _read_string(cursor, ends))
+def read(cursor: Cursor, choices: Sequence[Schema], ends: Sequence[str]) -> Reading[str]:
+    """As `read_string`, for a value of any type. One that may be no string is emitted only at its end."""
+    if {str(choice["type"]) for choice in choices} == {"string"}:
+        return (yield from read_string(cursor, ends))
     held = []
     cursor.commit()
     while not (end := (yield from cursor.accept(*ends))):
         held.append((yield from cursor.take()))
         cursor.commit()
-    cursor.emit("arguments", dumps(typed("".join(held), types)))
+    cursor.emit("arguments", dumps(typed("".join(held), choices)))
     return end
 
 
@@ -75,4 +95,5 @@ def rules(name: str, schema: Any, tool: Tool) -> list[str]:
     if others:
         alone = schemas.standing_alone(schema, tool.parameters) | {"type": others}
         bodies.append(f"{schemas.json_rule(alone, tool)} END")
+    bodies += [f'"{word}" END' for word, value in _PYTHONS.items() if _fits(value, choices)]
     return [*lines, f"{name}: {' | '.join(bodies)}"]

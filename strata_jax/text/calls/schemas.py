@@ -199,6 +199,11 @@ def blurred(schema: Schema, root: Schema) -> set[str]:
     return overlapping | {key for key in ("oneOf", "allOf") if len(parts.get(key, ())) > 1}
 
 
+def listed_or(schema: Schema, default: list[Any]) -> list[Any]:
+    """The values of its `enum`, if it has one."""
+    return schema["enum"] if isinstance(schema.get("enum"), list) else default
+
+
 def has_type(value: Any, types: list[Any]) -> bool:
     own = type_of(value)
     is_whole = own == "number" and value.is_integer()

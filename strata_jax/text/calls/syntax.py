@@ -19,6 +19,7 @@ class Syntax(abc.ABC):
     tags: tuple[str, ...]
     lead: str  # empty where the function's name follows at once
     opening: str  # as the model usually writes all three
+    may_lack_tag = False  # the lead opens a call alone too, if the name of an offered tool follows it
     inner_tags: tuple[str, ...] = ()  # control tokens within a call
     frames_answers = False  # an answer with no call needs `grammar` too
 
@@ -32,7 +33,10 @@ class Syntax(abc.ABC):
 
     @abc.abstractmethod
     def rules(self, toolbox: Toolbox) -> str:
-        """Lark, in which `call` is what may follow the lead. `read` must read whatever it allows."""
+        """Lark, in which `call` is what may follow the lead. `read` must read whatever it allows.
+
+        With `may_lack_tag`, `untagged_call` is any text and then a call with no tag.
+        """
 
     def grammar(self, toolbox: Toolbox, *, has_format: bool) -> str:
         """Lark for a whole answer. With `has_format`, the grammar `@format` is what it may be but calls."""
@@ -45,10 +49,16 @@ class Syntax(abc.ABC):
             start = f"{literal(self.opening)} call {again} {or_format}"
             lines.append(rf'AGAIN: "\n"? {literal(self.opening)}')
         else:
-            start = "(head call)* TEXT" if toolbox.parallel else "head call | TEXT"
+            call = "head call | untagged_call" if self.may_lack_tag else "head call"
+            start = f"({call})* TEXT" if toolbox.parallel else f"{call} | TEXT"
             lead = rf"/[ \t\r\n]*/ {literal(self.lead)}" if self.lead else ""
             lines.append(f"head[lazy]: TEXT TAG {lead}")
         return "\n".join([f"start: {start}", *lines, self.rules(toolbox)])
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The texts with which a call can begin."""
+        return (*self.tags, self.lead) if self.may_lack_tag else self.tags
 
     def unheld_rule(self, tool: Tool) -> str | None:
         """A keyword of its schema that `rules` leaves out, and that llguidance is not there to report."""
@@ -62,9 +72,11 @@ class Syntax(abc.ABC):
 class CallReader:
     """Splits text into an answer and calls. A call to a tool that was not offered stays in the answer."""
 
-    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool], *, has_format: bool = False) -> None:
+        """With `has_format`, as in `Syntax.grammar`, the text is either all calls or has none."""
         self._cursor = Cursor()
-        self._reading = _read_answer(self._cursor, syntax, tools)
+        read = _read_one_or_the_other if has_format else _read_answer
+        self._reading = read(self._cursor, syntax, tools)
 
     def feed(self, text: str, *, is_last: bool = False) -> list[Part]:
         cursor = self._cursor
@@ -73,6 +85,15 @@ class CallReader:
         next(self._reading, None)
         parts, cursor.parts = cursor.parts, []
         return parts
+
+
+def _read_one_or_the_other(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> Reading[None]:
+    if (yield from cursor.accept(syntax.opening)):
+        cursor.at = 0
+        yield from _read_answer(cursor, syntax, tools)
+    while (yield from cursor.peek()):
+        cursor.at = len(cursor.text)
+        cursor.emit("answer", cursor.text)
 
 
 def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> Reading[None]:
@@ -86,14 +107,15 @@ def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> R
         start, commits = cursor.at, cursor.commits
         has_opened = False
         try:
-            yield from cursor.expect(*syntax.tags)
-            if syntax.lead:
-                yield from cursor.expect(syntax.lead)
-            has_opened = True
+            if not (syntax.may_lack_tag and (yield from cursor.accept(syntax.lead))):
+                yield from cursor.expect(*syntax.tags)
+                if syntax.lead:
+                    yield from cursor.expect(syntax.lead)
+                has_opened = True
             yield from syntax.read(cursor, tools)
             cursor.commit()
         except Mismatch as mismatch:
-            if has_opened and mismatch.is_the_end:
+            if mismatch.is_the_end and (has_opened or cursor.commits > commits):
                 return
             if cursor.commits == commits:  # nothing of a call has gone out, so its first character is text
                 cursor.at = start + 1

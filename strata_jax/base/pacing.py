@@ -1,0 +1,95 @@
+"""Long work in Python that gives way to the engine, and that can be called off.
+
+A busy thread holds the GIL for 5 ms each time that the engine's thread lets go of it, which is several times in each
+window. So loops over a user's data call `checkpoint`, which does nothing unless the work runs under a `Pace`.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_FREE_S = 0.02  # of a processor's time, within which work never rests
+_STRETCH_S = 0.005  # of work between two rests
+_REST = 3  # times as long as the work before it
+
+_turn_to_rest = threading.Lock()  # so that many long works together take no more than one
+
+
+class Cancelled(BaseException):
+    """No handler of ordinary errors may take it for a fault of the input, and remember that."""
+
+
+class Pace:
+    """Of one request. One thread at a time runs its work, and any thread may cancel it."""
+
+    def __init__(self, others_wait: Callable[[], object]) -> None:
+        """The work rests only while `others_wait` says that the engine has tokens to make."""
+        self._others_wait = others_wait
+        self._cancelled = threading.Event()
+        self._interrupts: list[Callable[[], object]] = []
+        self._owed_s = -_FREE_S  # work for which it has not rested
+        self._counted_to = self._due = 0.0
+
+    def run(self, function: Callable[..., T], *args: object) -> T:
+        """Raises Cancelled at the first checkpoint after `cancel`."""
+        _current.pace, self._counted_to = self, time.thread_time()
+        try:
+            return function(*args)
+        finally:
+            _current.pace = None
+            self._rest()  # even after a refusal, or a client could keep the GIL busy with requests that fail
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        for interrupt in list(self._interrupts):
+            interrupt()
+
+    def check(self) -> None:
+        if time.monotonic() >= self._due:
+            self._rest()
+        if self._cancelled.is_set():
+            raise Cancelled
+
+    @contextlib.contextmanager
+    def interrupted_by(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        self._interrupts.append(interrupt)
+        try:
+            self.check()
+            yield
+            self.check()
+        finally:
+            self._interrupts.remove(interrupt)
+
+    def _rest(self) -> None:
+        before, self._counted_to = self._counted_to, time.thread_time()
+        self._owed_s += self._counted_to - before
+        if self._owed_s > 0:
+            if self._others_wait():
+                with _turn_to_rest:
+                    self._cancelled.wait(_REST * self._owed_s)
+            self._owed_s = 0
+        self._due = time.monotonic() + _STRETCH_S
+
+
+class _Current(threading.local):
+    """No context variable, since a logits processor takes its caller's to the engine's thread."""
+
+    pace: Pace | None = None
+
+
+_current = _Current()
+
+
+def checkpoint() -> None:
+    if pace := _current.pace:
+        pace.check()
+
+
+def interrupted_by(interrupt: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """For a wait that has no checkpoints: cancelling the work calls `interrupt`, which must end the wait."""
+    pace = _current.pace
+    return pace.interrupted_by(interrupt) if pace else contextlib.nullcontext()

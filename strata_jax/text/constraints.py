@@ -1,0 +1,204 @@
+"""The engine's end of the processes in which grammars run. No call on the engine's thread waits for one."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from strata_jax.base import forks, pacing
+from strata_jax.base.errors import ConstraintError, StrataError
+from strata_jax.text.calls.syntax import Syntax
+from strata_jax.text.grammar import Format
+from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.tools import Toolbox
+from strata_jax.text.worker import MAX_BYTES, MAX_SECONDS, Outlook, Question
+
+T = TypeVar("T")
+
+# The package's own `__init__` is not run, since it imports JAX.
+_PROGRAM = """
+import importlib.util, sys
+sys.modules["strata_jax"] = importlib.util.module_from_spec(importlib.util.find_spec("strata_jax"))
+importlib.import_module("strata_jax.text.worker").main()
+"""
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # so that it can fork
+_TOO_COSTLY = f"it needs more than the limit of {MAX_SECONDS} seconds for a step, or {MAX_BYTES >> 20} MiB"
+_CLOSED = "the request has ended"
+
+
+def waited(future: Future[T]) -> T:
+    """Its result. Cancelling the caller's work ends the wait."""
+    is_over = threading.Event()
+    future.add_done_callback(lambda _: is_over.set())
+    with pacing.interrupted_by(is_over.set):
+        is_over.wait()
+    return future.result()
+
+
+class _Nursery:
+    """The process from which workers are forked, so that none has to build the vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None) -> None:
+        self._control, theirs = socket.socketpair()
+        environment = (
+            os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        )
+        with theirs:
+            command = [sys.executable, "-P", "-c", _PROGRAM]
+            self.process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment
+            )
+        self.close = weakref.finalize(self, _end, self.process, self._control)
+        with Connection(os.dup(self._control.fileno())) as first:
+            first.send((tokenizer, syntax))
+
+    def adopt(self, theirs: socket.socket) -> None:
+        """Forks a worker for this end of a connection."""
+        socket.send_fds(self._control, [b"."], [theirs.fileno()])
+
+
+def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
+    control.close()
+    if not forks.is_inherited():
+        process.kill()
+        process.wait()
+
+
+class Constraint:
+    """One compiled grammar, for all the answers that are held to it. A thread of its own talks to its worker."""
+
+    def __init__(self, owner: "Constraints", key: Hashable, wanted: Format, toolbox: Toolbox | None) -> None:
+        self._owner, self.key, self._recipe = owner, key, (wanted, toolbox)
+        self._name = wanted.name or "tools"
+        self.users = 0
+        self._is_closed = False
+        self._socket: socket.socket | None = None
+        self._is_fresh = False  # the worker has had no question
+        self._thread = ThreadPoolExecutor(1, "strata-constraint")
+        self.warnings = self._thread.submit(self._compile)
+
+    def _exchange(self, message: object) -> Any:
+        """A worker that fails is given up."""
+        assert self._socket
+        try:
+            with Connection(os.dup(self._socket.fileno())) as connection:
+                connection.send(message)
+                reply = connection.recv()
+        except (EOFError, ConnectionError):
+            reply = ConstraintError(_CLOSED if self._is_closed else _TOO_COSTLY)
+        if isinstance(reply, StrataError):
+            self._hang_up()
+            raise reply
+        return reply
+
+    def _hang_up(self) -> None:
+        if self._socket:
+            self._socket.close()
+            self._socket = None
+
+    def _compile(self) -> list[str]:
+        self._socket, self._is_fresh = self._owner.connect(), True
+        if self._is_closed:  # before there was a socket to shut
+            raise StrataError(_CLOSED)
+        try:
+            return self._exchange(self._recipe)
+        except ConstraintError as error:
+            raise StrataError(f"{self._name} cannot be used: {error}") from None
+
+    def _answer(self, question: Question) -> Outlook:
+        """Only a fresh worker's failure counts. So it follows from the tokens, and not from drafts or neighbours."""
+        if self._socket and not self._is_fresh:
+            with contextlib.suppress(StrataError):
+                return self._exchange(question)
+        try:
+            if self._socket is None:
+                self._compile()
+            self._is_fresh = False
+            return self._exchange(question)
+        except StrataError as error:
+            raise ConstraintError(f"the constraint failed: {error}") from None
+
+    def ask(self, question: Question) -> Future[Outlook]:
+        """Questions are answered in order."""
+        try:
+            return self._thread.submit(self._answer, question)
+        except RuntimeError:  # the engine has yet to hear that the request was cancelled
+            ended: Future[Outlook] = Future()
+            ended.set_exception(StrataError(_CLOSED))
+            return ended
+
+    def release(self) -> None:
+        """Once for each `Constraints.acquire`. It is safe in a finalizer."""
+        self._owner.release(self)
+
+    def close(self) -> None:
+        """Ends the worker, whatever it is doing."""
+        self._is_closed = True
+        if open_socket := self._socket:
+            with contextlib.suppress(OSError):  # its own thread has just closed it
+                open_socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(RuntimeError):  # at exit, the thread has ended
+            self._thread.submit(self._hang_up)
+        self._thread.shutdown(wait=False)
+
+
+class Constraints:
+    """For one model. Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None) -> None:
+        self._model = tokenizer, syntax
+        self._nursery: _Nursery | None = None
+        self._starting = threading.Lock()
+        self._in_use: dict[Hashable, Constraint] = {}
+        self._counting = threading.RLock()  # a finalizer may release while this thread holds it
+
+    def start(self) -> _Nursery:
+        """The first constraint does this too. It returns before the vocabulary is built."""
+        with self._starting:
+            if self._nursery is None or self._nursery.process.poll() is not None:
+                self._nursery = _Nursery(*self._model)
+            return self._nursery
+
+    def connect(self) -> socket.socket:
+        """To a new worker."""
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            self.start().adopt(theirs)
+            on_failure.pop_all()
+        return ours
+
+    def acquire(self, key: Hashable, wanted: Format, toolbox: Toolbox | None) -> Constraint:
+        """Waits until it is compiled. Those with one `key` are the same for as long as any is in use."""
+        with self._counting:
+            constraint = self._in_use.get(key) or Constraint(self, key, wanted, toolbox)
+            constraint.users += 1
+            self._in_use[key] = constraint
+        try:
+            waited(constraint.warnings)
+        except BaseException:
+            constraint.release()
+            raise
+        return constraint
+
+    def release(self, constraint: Constraint) -> None:
+        if forks.is_inherited():
+            return
+        with self._counting:
+            constraint.users -= 1
+            if not constraint.users:
+                self._in_use.pop(constraint.key, None)
+                constraint.close()
+
+    def close(self) -> None:
+        for constraint in list(self._in_use.values()):
+            constraint.close()
+        if self._nursery:
+            self._nursery.close()

@@ -1,0 +1,164 @@
+"""The processes in which grammars run.
+
+A grammar is a stranger's program, and llguidance can be neither interrupted nor held to a time or a size. So each
+constraint gets a process, forked from one that has only the vocabulary. Nothing here may import JAX.
+"""
+
+import contextlib
+import gc
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from strata_jax.base.errors import StrataError
+from strata_jax.text.grammar import Grammars
+from strata_jax.text.matchers import Matcher, cause
+from strata_jax.text.tokenizer import Tokenizer
+
+MAX_SECONDS = 10  # of a processor's time, to compile a grammar or for one mask
+MAX_BYTES = 256 << 20  # beyond what the process begins with
+MAX_FORCED = 1 << 16  # bytes in a row that leave no choice. Each mask among them tokenizes all the rest
+
+_MOST_WALKERS = 32  # one that is forgotten starts again
+_MOST_DRAFTS = 16
+_NICENESS = 7  # beside the engine's threads, it gets about a sixth of a core
+
+
+class Question(NamedTuple):
+    walker: int  # equal for the questions of one answer
+    tokens: bytes  # all that the grammar has taken, as int32
+
+
+class Outlook(NamedTuple):
+    """What may follow some tokens. It is empty if the grammar does not allow them."""
+
+    mask: bytes = b""
+    forced: tuple[int, ...] = ()
+
+
+def _outlook(matcher: Matcher) -> Outlook:
+    if len(matcher.compute_ff_bytes()) > MAX_FORCED:
+        raise StrataError(f"it leaves no choice for more than the limit of {MAX_FORCED:,} bytes in a row")
+    outlook = Outlook(
+        forced=tuple(matcher.compute_ff_tokens()[:_MOST_DRAFTS]), mask=matcher.compute_bitmask()
+    )
+    if matcher.is_error():
+        raise StrataError(cause(matcher))
+    return outlook
+
+
+class _Walker:
+    """A matcher that rolls back to where each question's tokens part from the last's."""
+
+    def __init__(self, matcher: Matcher, tokenizer: Tokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
+        self._taken = np.zeros(0, np.int32)
+
+    def _takes(self, token: int) -> bool:
+        is_known = token < len(self._tokenizer) and token not in self._tokenizer.stop_ids
+        return is_known and bool(self._matcher.try_consume_tokens([token]))
+
+    def after(self, tokens: np.ndarray) -> Outlook:
+        length = min(len(tokens), len(self._taken))
+        length = int(np.flatnonzero(np.append(tokens[:length] != self._taken[:length], True))[0])
+        if length < len(self._taken):
+            self._matcher.rollback(len(self._taken) - length)
+        while length < len(tokens) and self._takes(int(tokens[length])):
+            length += 1
+        self._taken = tokens[:length]
+        return _outlook(self._matcher) if length == len(tokens) or self._matcher.is_error() else Outlook()
+
+
+def _confine(connection: Connection) -> None:
+    """It ends as soon as the engine hangs up, or when it passes a limit."""
+
+    def watch() -> None:
+        hang_up = select.poll()
+        hang_up.register(connection, select.POLLHUP)
+        hang_up.poll()
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+    os.nice(_NICENESS)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust's last words could quote a prompt
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        # The compiler recurses as deep as a grammar leads it, so the stack may have all of that memory.
+        limits = {
+            resource.RLIMIT_AS: pages * resource.getpagesize() + MAX_BYTES,
+            resource.RLIMIT_STACK: MAX_BYTES,
+        }
+        for kind, wanted in limits.items():
+            _, hard = resource.getrlimit(kind)
+            resource.setrlimit(kind, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")  # if the machine runs out, it goes first
+
+
+@contextlib.contextmanager
+def _step(connection: Connection) -> Iterator[None]:
+    """A refusal is sent in place of the reply. The timer's signal ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+    try:
+        yield
+    except StrataError as error:
+        connection.send(error)
+        raise
+
+
+def _serve(connection: Connection, tokenizer: Tokenizer, grammars: Grammars, warnings: list[str]) -> NoReturn:
+    """It is sent a format and a toolbox, and replies with warnings. Then each question gets an outlook."""
+    _confine(connection)
+    wanted, toolbox = connection.recv()
+    with _step(connection):
+        fresh = grammars.matcher(wanted, toolbox)
+        assert fresh
+        try:
+            _outlook(fresh)  # every copy gains by this
+        except StrataError as error:
+            raise StrataError(f"{wanted.name or 'tools'} cannot be used: {error}") from None
+        connection.send(warnings)
+    walkers: dict[int, _Walker] = {}  # the one that was asked longest ago first
+    while True:
+        number, tokens = connection.recv()
+        with _step(connection):
+            walkers[number] = (
+                walkers.pop(number) if number in walkers else _Walker(fresh.deep_copy(), tokenizer)
+            )
+            if len(walkers) > _MOST_WALKERS:
+                del walkers[next(iter(walkers))]
+            connection.send(walkers[number].after(np.frombuffer(tokens, np.int32)))
+
+
+def main() -> None:
+    """Standard input is a socket. It brings the tokenizer and the syntax, and then a socket for each worker."""
+    # A terminal or a service manager signals us too, while the engine still has answers to finish.
+    for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(ignored, signal.SIG_IGN)
+    control = socket.socket(fileno=0)
+    with Connection(os.dup(0)) as first:
+        tokenizer, syntax = first.recv()
+    warnings: list[str] = []
+    grammars = Grammars(tokenizer, syntax, warnings.append)
+    with contextlib.suppress(StrataError):  # each worker reports that
+        grammars.warm_up()
+    gc.freeze()  # or a collection would copy every page
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with Connection(descriptors[0]) as connection:
+            if os.fork() == 0:
+                try:
+                    control.close()
+                    _serve(connection, tokenizer, grammars, warnings)
+                finally:
+                    os._exit(0)
