@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 from strata_jax import StrataError
 
-_HOST = "127.0.0.1"
+HOST = "127.0.0.1"
+
+
+class Server(NamedTuple):
+    port: int
+    pid: int
 
 
 class Timing(NamedTuple):
@@ -23,7 +28,7 @@ class Timing(NamedTuple):
 def _is_ready(port: int) -> bool:
     with (
         contextlib.suppress(OSError),
-        contextlib.closing(http.client.HTTPConnection(_HOST, port)) as connection,
+        contextlib.closing(http.client.HTTPConnection(HOST, port)) as connection,
     ):
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
@@ -31,18 +36,17 @@ def _is_ready(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def started(command: Sequence[object]) -> Iterator[int]:
-    """Gives the port."""
-    with socket.create_server((_HOST, 0)) as free:
+def started(command: Sequence[object]) -> Iterator[Server]:
+    with socket.create_server((HOST, 0)) as free:
         port = free.getsockname()[1]
-    words = [*map(str, command), "--host", _HOST, "--port", str(port)]
+    words = [*map(str, command), "--host", HOST, "--port", str(port)]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while not _is_ready(port):
                 if process.poll() is not None:
                     raise StrataError(f"this ended with status {process.returncode}: {' '.join(words)}")
                 time.sleep(0.2)
-            yield port
+            yield Server(port, process.pid)
         finally:
             process.terminate()
 
@@ -57,7 +61,7 @@ def _has_token(chunk: dict[str, Any]) -> bool:
 def chat(port: int, **body: Any) -> Timing:
     began, first_s = time.perf_counter(), 0.0
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    with contextlib.closing(http.client.HTTPConnection(_HOST, port)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(HOST, port)) as connection:
         connection.request(
             "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
         )

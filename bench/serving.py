@@ -66,8 +66,8 @@ def _peer(path: str, model: str) -> list[object]:
     common += ["-c", _CONTEXT, "-np", max(_CLIENTS), "-t", machine.usable_cores()]
 
     def rate(settings: tuple[str, ...]) -> float:
-        with servers.started([*common, *settings]) as port:
-            return _round(port, max(_CLIENTS)).tok_s
+        with servers.started([*common, *settings]) as server:
+            return _round(server.port, max(_CLIENTS)).tok_s
 
     rates = {settings: rate(settings) for settings in _PEER_SETTINGS}
     print(
@@ -146,10 +146,10 @@ def _main(args: Any) -> None:
     with servers.started([sys.executable, "-m", "strata_jax.serve", "--model", args.model, *flags]) as ours:
         with measure.load(args.model, prefix_cache="auto", **keys) as engine:
             show(cost_of_constraints(engine, _PAIRS * args.repeats))
-            show(cost_of_http(engine, ours, _PAIRS * args.repeats))
+            show(cost_of_http(engine, ours.port, _PAIRS * args.repeats))
         if args.llama_server:
             with servers.started(_peer(args.llama_server, args.model)) as theirs:
-                show(against_llama_server(ours, theirs, args.repeats))
+                show(against_llama_server(ours.port, theirs.port, args.repeats))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Serve a model over HTTP, in OpenAI's and Anthropic's protocols."""
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -42,6 +43,7 @@ def _main(args: Any) -> None:
         runtime = Runtime(config)
         runtime.constraints.start()  # so that the first client with tools need not wait for that
         listener.serve(runtime, defaults)
+        gc.freeze()  # a full collection stops every stream, and would spend half a second on JAX's own objects
         with contextlib.suppress(KeyboardInterrupt):
             say(f"serving at {listener.url}")
             threading.Event().wait()

@@ -126,7 +126,8 @@ class Generation:
         self.ticket = Ticket(request)
         self._transcript = Transcript(rules.reader, request.prompt.tobytes())
         self._tokens: list[Token] = []  # with any end token
-        self._allowed = ahead
+        self._is_submitted = self._is_held = False
+        self._allowed = self._allowance()
         self.products_before: dict[str, int] = {}
         self.result: Result | None = None
         self.length = 0  # of the state that it ends with
@@ -136,17 +137,29 @@ class Generation:
         after = self._tokens[self._answer.length :]
         return Ending(self._answer.stop_string, token=after[0] if after else None)
 
-    def _ask_for_more(self) -> None:
-        """A stream goes on in bursts, so that it is not set aside for every token."""
-        ahead, read = self.ticket.request.ahead, len(self._tokens)
-        if not ahead:
-            return
+    def _allowance(self) -> float:
+        """The tokens that it may have. A stream goes on in bursts, so that it is not set aside for every token."""
+        ahead = self.ticket.request.ahead
+        if self._is_held or not ahead:
+            return 0 if self._is_held else math.inf
         burst = math.ceil(ahead / 2)
-        allowed = read // burst * burst + ahead
-        if allowed > self._allowed:
+        return len(self._tokens) // burst * burst + ahead
+
+    def _tell_loop(self) -> None:
+        self._allowed = self._allowance()
+        self.runtime.loop.allow(self.ticket, self._allowed)
+
+    def _ask_for_more(self) -> None:
+        self._is_submitted = True
+        if self._allowance() != self._allowed:
             self.runtime.check_files()
-            self._allowed = allowed
-            self.runtime.loop.allow(self.ticket, allowed)
+            self._tell_loop()
+
+    def hold(self, is_held: bool) -> None:
+        """While it is held it makes no tokens, and gives its slot to whoever needs one."""
+        was_held, self._is_held = self._is_held, is_held
+        if self._is_submitted and is_held != was_held:
+            self._tell_loop()
 
     def wait(self) -> Update:
         self.runtime.loop.refuse_reentry()

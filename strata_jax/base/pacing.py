@@ -12,8 +12,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_FREE_S = 0.02  # of a processor's time, within which work never rests
-_STRETCH_S = 0.005  # of work between two rests
+_STRETCH_S = 0.005  # of a processor's time between two rests. Shorter work never rests
 _REST = 3  # times as long as the work before it
 
 _turn_to_rest = threading.Lock()  # so that many long works together take no more than one
@@ -24,19 +23,19 @@ class Cancelled(BaseException):
 
 
 class Pace:
-    """Of one request. One thread at a time runs its work, and any thread may cancel it."""
+    """Of one piece of work. One thread runs it, and any may cancel it."""
 
     def __init__(self, others_wait: Callable[[], object]) -> None:
         """The work rests only while `others_wait` says that the engine has tokens to make."""
         self._others_wait = others_wait
         self._cancelled = threading.Event()
         self._interrupts: list[Callable[[], object]] = []
-        self._owed_s = -_FREE_S  # work for which it has not rested
-        self._counted_to = self._due = 0.0
+        self._rested_at = 0.0  # on the thread's own clock
+        self._due = 0.0  # on the wall's, which is far quicker to read
 
     def run(self, function: Callable[..., T], *args: object) -> T:
         """Raises Cancelled at the first checkpoint after `cancel`."""
-        _current.pace, self._counted_to = self, time.thread_time()
+        _current.pace, self._rested_at = self, time.thread_time()
         try:
             return function(*args)
         finally:
@@ -65,13 +64,12 @@ class Pace:
             self._interrupts.remove(interrupt)
 
     def _rest(self) -> None:
-        before, self._counted_to = self._counted_to, time.thread_time()
-        self._owed_s += self._counted_to - before
-        if self._owed_s > 0:
+        worked_s = time.thread_time() - self._rested_at
+        if worked_s >= _STRETCH_S:
             if self._others_wait():
                 with _turn_to_rest:
-                    self._cancelled.wait(_REST * self._owed_s)
-            self._owed_s = 0
+                    self._cancelled.wait(_REST * worked_s)
+            self._rested_at += worked_s
         self._due = time.monotonic() + _STRETCH_S
 
 

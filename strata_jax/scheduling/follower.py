@@ -65,7 +65,7 @@ class Follower(Loop):
                 for update in meeting.early:
                     ticket.put(update)
 
-    def allow(self, ticket: Ticket, tokens: int) -> None:
+    def allow(self, ticket: Ticket, tokens: float) -> None:
         return
 
     def cancel(self, ticket: Ticket) -> None:

@@ -53,7 +53,7 @@ class Loop(abc.ABC):
         """They arrive together, and each ends with a last update."""
 
     @abc.abstractmethod
-    def allow(self, ticket: Ticket, tokens: int) -> None:
+    def allow(self, ticket: Ticket, tokens: float) -> None:
         """Let a stream run until it has this many tokens."""
 
     @abc.abstractmethod
@@ -115,7 +115,7 @@ class Leader(Loop):
             self._arrivals += tickets
             self._inbox.put(self._take_arrivals)
 
-    def allow(self, ticket: Ticket, tokens: int) -> None:
+    def allow(self, ticket: Ticket, tokens: float) -> None:
         self._inbox.put(lambda: self._allow(ticket, tokens))
 
     def cancel(self, ticket: Ticket) -> None:
@@ -141,7 +141,7 @@ class Leader(Loop):
         if self.runner.has_followers:
             self.runner.report(news.of_arrivals({n: ticket.request for n, ticket in added.items()}))
 
-    def _allow(self, ticket: Ticket, tokens: int) -> None:
+    def _allow(self, ticket: Ticket, tokens: float) -> None:
         if ticket.number is not None:
             self.scheduler.allow(ticket.number, tokens)
 

@@ -85,13 +85,13 @@ class Scheduler:
             sequence.fail(error)
             self._end(sequence)
 
-    def allow(self, number: int, tokens: int) -> None:
+    def allow(self, number: int, tokens: float) -> None:
         """Let a stream run until it has this many tokens."""
         if sequence := self._sequences.get(number):
             if sequence.is_paused:
                 sequence.timed_to = self._clock
-                self._can_admit = True
-            sequence.allowance = tokens
+            was_paused, sequence.allowance = sequence.is_paused, tokens
+            self._can_admit |= was_paused or sequence.is_paused
 
     def load(self) -> Load:
         """It only reads, so any thread may call it."""

@@ -33,14 +33,14 @@ _CLIENT_LEFT = 499
 def _answering(kind: type[Exchange]) -> tuple[str, _Handler]:
     async def handle(service: Service, request: Request, body: bytearray) -> Response:
         key = request.scope["state"][KEY]
-        return Reply(service, await service.aside(lambda: kind(json_text(body), service.served, key)))
+        return Reply(service, await service.helpers.run(lambda: kind(json_text(body), service.served, key)))
 
     return "POST", handle
 
 
 def _looking_up(lookup: Callable[[Service, str], Json]) -> tuple[str, _Handler]:
     async def handle(service: Service, request: Request, body: bytearray) -> Response:
-        return await service.aside(lambda: as_json(lookup(service, json_text(body))))
+        return await service.helpers.run(lambda: as_json(lookup(service, json_text(body))))
 
     return "POST", handle
 

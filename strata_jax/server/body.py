@@ -45,6 +45,7 @@ class Bodies:
             yield body
         finally:
             self._held -= len(body)
+            body.clear()  # an error's traceback may refer to it for long
 
     async def _read(self, request: Request, body: bytearray) -> None:
         self._check(int(request.headers.get("content-length", 0)))

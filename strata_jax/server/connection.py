@@ -10,6 +10,9 @@ from strata_jax.server.guard import KEY
 
 HEADERS_S = 10  # from a connection's start, or from the first byte of a later request
 
+_MOST_DROPPED = (
+    1 << 20
+)  # bytes of a body that had no key. A client may read its 401 only after it has sent them
 _SENT_WHOLE = (h11.DONE, h11.MUST_CLOSE)
 
 
@@ -17,6 +20,7 @@ class Connection(H11Protocol):
     """Uvicorn's own waits for headers for ever, and stops reading at a byte beyond a request."""
 
     _expiry: asyncio.TimerHandle | None = None
+    _dropped = 0
 
     @property
     def _has_request(self) -> bool:
@@ -57,6 +61,10 @@ class Connection(H11Protocol):
         if self._has_request and self.conn.their_state in _SENT_WHOLE:
             self.cycle.keep_alive = False
             return
+        if self.conn.their_state is h11.SEND_BODY and not (self._has_request or KEY in self.scope["state"]):
+            self._dropped += len(data)
+            if self._dropped > _MOST_DROPPED:
+                return self.transport.abort()
         self.heard_at = self.loop.time()
         super().data_received(data)
         if self._has_request and self.conn.their_state in _SENT_WHOLE and self.conn.trailing_data[0]:

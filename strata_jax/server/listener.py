@@ -79,6 +79,8 @@ class Listener:
                 self._thread.join(_LAST_WORDS_S)
             self._server.force_exit = True
             self._thread.join()
+            if self.service:
+                self.service.helpers.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncIterator, Iterator
 
+from strata_jax.api.generation import Generation
 from strata_jax.server.errors import Failure
 
 
@@ -13,7 +14,8 @@ class Place:
     """Of one request."""
 
     left: int  # answers that have not ended
-    running: int = 0
+    begun: list[Generation] = dataclasses.field(default_factory=list)  # those of them that the engine has
+    has_begun: bool = False
 
 
 class Queue:
@@ -43,28 +45,32 @@ class Queue:
         finally:
             self._places.remove(place)
             self.answers -= place.left
-            self._wake()
+            self._share_out()
 
-    def _wake(self) -> None:
+    def _share(self) -> int:
+        """How many answers of one request may run: as many as the smallest has, so that a large `n` crowds out none."""
+        return min([self._slots, *(place.left for place in self._places if place.has_begun and place.left)])
+
+    def _share_out(self) -> None:
+        share = self._share()
+        for place in self._places:
+            for number, generation in enumerate(place.begun):
+                generation.hold(number >= share)
         self._changed.set()
         self._changed.clear()
 
-    def _share(self, place: Place) -> int:
-        """No more than the smallest other request has, so that a large `n` slows it as one like itself would."""
-        return min(
-            [self._slots, *(other.left for other in self._places if other is not place and other.left)]
-        )
-
     @contextlib.asynccontextmanager
-    async def turn(self, place: Place) -> AsyncIterator[None]:
+    async def turn(self, place: Place, generation: Generation) -> AsyncIterator[None]:
         """For one of a request's answers."""
-        while place.running and place.running >= self._share(place):
+        while len(place.begun) >= self._share():
             await self._changed.wait()
-        place.running += 1
+        place.begun.append(generation)
+        place.has_begun = True
+        self._share_out()
         try:
             yield
         finally:
-            place.running -= 1
+            place.begun.remove(generation)
             place.left -= 1
             self.answers -= 1
-            self._wake()
+            self._share_out()

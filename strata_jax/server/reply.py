@@ -89,7 +89,7 @@ class Reply(Response):
                 if job.stream:
                     return await self._stream(run, send)
                 await run(_exhaust)
-            response = await service.aside(lambda: as_json(exchange.whole()))
+            response = await service.helpers.run(lambda: as_json(exchange.whole()))
         except Exception as error:
             response = as_failure(Request(scope), error)
         await response(scope, receive, send)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import datetime
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from strata_jax.api import inspection, streams
 from strata_jax.api.generation import Generation
@@ -17,13 +17,13 @@ from strata_jax.decoding.batch import Likeliest
 from strata_jax.server import agents, errors, tasks
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Exchange, Job, Served, Start
+from strata_jax.server.helpers import Helpers
 from strata_jax.server.metrics import Metrics
 from strata_jax.server.queueing import Place, Queue
 from strata_jax.server.settings import Settings, default_options
 from strata_jax.text.tokenizer import too_long
 from strata_jax.weights.names import short_name
 
-T = TypeVar("T")
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
 _Scores = list[tuple[float, Likeliest]]
 
@@ -58,7 +58,7 @@ def _within_logprobs(job: Job, options: Options, prompts: Sequence[list[int]], c
 
 
 class Service:
-    """Only the event loop's thread uses it, but for what `aside` runs."""
+    """Only the event loop's thread uses it, but for what its helpers run."""
 
     def __init__(self, runtime: Runtime, settings: Settings, defaults: Mapping[str, Any]) -> None:
         self.runtime, self.settings = runtime, settings
@@ -68,19 +68,8 @@ class Service:
         self.queue = Queue(runtime.plan.slots, settings.max_queue)
         self.metrics = Metrics(runtime)
         self._is_stopping = False
-        self._paces: set[pacing.Pace] = set()  # of what `aside` runs
+        self.helpers = Helpers(others_wait=lambda: self._answering)
         self._answering = 0  # requests that the engine has
-
-    async def aside(self, function: Callable[[], T]) -> T:
-        """Parsing, templates and grammars can take seconds, in which the other streams must go on."""
-        pace = pacing.Pace(others_wait=lambda: self._answering)
-        self._paces.add(pace)
-        try:
-            return await tasks.in_thread(pace, function)
-        except pacing.Cancelled:
-            raise errors.stopping() from None
-        finally:
-            self._paces.remove(pace)
 
     def options(self, job: Job) -> Options:
         given = {name: value for name, value in job.options.items() if value is not None}
@@ -131,7 +120,7 @@ class Service:
             exchange.options = self.options(exchange.job)
             return self._generations(exchange.job, exchange.options)
 
-        generations = await self.aside(prepared)
+        generations = await self.helpers.run(prepared)
         exchange.warnings += generations[0].warnings
         return generations
 
@@ -150,7 +139,7 @@ class Service:
             return scores[number]
 
         async def answer(index: int, generation: Generation) -> None:
-            async with self.queue.turn(place):
+            async with self.queue.turn(place, generation):
                 own = await scores_of(index // job.copies, generation.prompt) if job.scores_prompt else []
                 await emit(exchange.on_start(index, Start(generation.prompt, own)))
                 await self._relay(exchange, index, generation, emit)
@@ -191,6 +180,5 @@ class Service:
     def stop(self) -> None:
         """Any thread may call it. Requests that are still under way fail."""
         self._is_stopping = True
-        for pace in list(self._paces):
-            pace.cancel()
+        self.helpers.stop()
         self.runtime.close()

@@ -31,7 +31,7 @@ MAX_FORCED = 1 << 16  # bytes in a row that leave no choice. Each mask among the
 
 _MOST_WALKERS = 32  # one that is forgotten starts again
 _MOST_DRAFTS = 16
-_NICENESS = 7  # beside the engine's threads, it gets about a sixth of a core
+_NICENESS = 10  # beside the engine's threads, it gets about a tenth of a core
 
 
 class Question(NamedTuple):
