@@ -115,6 +115,11 @@ OWN_VOCABULARIES = {
     ),
 }
 OWN_TOKENIZERS = {family: Tokenizer(metadata) for family, metadata in OWN_VOCABULARIES.items()}
+QWEN = Tokenizer(
+    _with_tokens(
+        "qwen2", [], [f"<{slash}tool_{name}>" for name in ("call", "response") for slash in ("", "/")]
+    )
+)
 
 
 def keys(family):

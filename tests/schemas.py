@@ -34,3 +34,10 @@ PICKY = function(
 PICKY["function"]["parameters"]["$defs"] = {
     "point": {"type": "object", "properties": {"x": SHORT}, "required": ["x"], "additionalProperties": False}
 }
+
+
+EMAIL = {
+    "type": "string",
+    "pattern": r"^(?!\.)[a-z.]+@[a-z]+$",
+    "maxLength": 8,
+}  # with a look-ahead, as zod's

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import socket
+import threading
 import time
 import urllib.parse
 
@@ -17,6 +18,9 @@ from strata_jax.server.listener import Listener
 from strata_jax.server.settings import Settings
 
 USER = {"role": "user", "content": "hi"}
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+COMPLETIONS = "/v1/completions"
+PATHS = [CHAT, RESPONSES, MESSAGES, COMPLETIONS]
 
 
 class Clients:
@@ -41,12 +45,15 @@ class Clients:
         samples = [s for family in families for s in family.samples if s.name == f"strata_{name}"]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    def post_and_stay(self, path, body, cut=None):
+    def connect(self):
+        address = urllib.parse.urlsplit(self.url)
+        return socket.create_connection((address.hostname, address.port), timeout=60)
+
+    def post_and_stay(self, path, body, cut=None, then=b""):
         """A bare connection with a request on it, or only its first bytes. Closing it drops the request."""
-        address, data = urllib.parse.urlsplit(self.url), json.dumps(body).encode()
-        connection = socket.create_connection((address.hostname, address.port), timeout=60)
+        connection, data = self.connect(), json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data[:cut])
+        connection.sendall(head.encode() + data[:cut] + then)
         return connection
 
     def close(self):
@@ -61,6 +68,29 @@ def serving(engine, defaults=None, **settings):
         with contextlib.closing(Clients(listener.url, settings.get("api_key", "none"))) as clients:
             clients.engine, clients.listener = engine, listener
             yield clients
+
+
+class Gate:
+    """A logits processor that holds the whole engine until it is opened, and counts the tokens."""
+
+    def __init__(self):
+        self.opened, self.tokens = threading.Event(), 0
+
+    def __call__(self, tokens, logits):
+        if len(tokens) > 1:  # not the server's own first request
+            self.tokens += 1
+            assert self.opened.wait(60)
+        return logits
+
+
+@contextlib.contextmanager
+def gated(engine, **settings):
+    gate = Gate()
+    with serving(engine, {"logits_processor": gate}, **settings) as clients:
+        try:
+            yield clients, gate
+        finally:
+            gate.opened.set()
 
 
 def wait_until(holds):

@@ -14,7 +14,7 @@ from strata_jax.text.calls.syntax import CallReader
 from tests import tiny
 from tests.calls import CALLS, SYNTAXES, TAGS, allows, matcher, read, read_under_every_cut, toolbox
 from tests.families import TOKENIZER, WEATHER, function
-from tests.schemas import PICKY, SHORT
+from tests.schemas import EMAIL, PICKY, SHORT
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
@@ -61,6 +61,55 @@ def test_other_spellings(family, text):
         "",
         [{"name": "weather", "arguments": {"days": 2}}],
     )
+
+
+UNTAGGED = "<function=weather>\n<parameter=city>\n12\n</parameter>\n</function>"
+
+
+@pytest.mark.parametrize("before", ["", "See.\n\n", "See. "])
+@pytest.mark.parametrize("after", ["", "\n", "\n</tool_call>"])
+def test_a_call_of_qwens_may_lack_its_tags(before, after):
+    text, call = before + UNTAGGED + after, {"name": "weather", "arguments": {"city": "12"}}
+    assert read_under_every_cut(SYNTAXES["xml"], text) == (before.strip(), [call])
+    assert allows("xml", toolbox(), text)
+    assert not allows("xml", toolbox(), text.replace("city", "days"))  # which leaves out a required one
+
+
+def test_another_functions_name_stays_text():
+    text = UNTAGGED.replace("weather", "NAME")
+    assert read_under_every_cut(SYNTAXES["xml"], text) == (text, []) and allows("xml", toolbox(), text)
+
+
+@pytest.mark.parametrize("family", ["xml", "glm"])
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"]}, "None", None),
+        ({}, "False", False),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["integer", "null"]}, "None", None),
+        ({"type": "string"}, "None", "None"),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"anyOf": [{"type": "string"}, {"const": True}]}, "False", "False"),
+    ],
+)
+def test_values_as_python_spells_them(family, schema, text, value):
+    box, syntax = toolbox(function("f", x=schema)), SYNTAXES[family]
+    written = syntax.written([{"name": "f", "arguments": {"x": text}}])
+    (call,) = read_under_every_cut(syntax, written, box)[1]
+    assert repr(call["arguments"]["x"]) == repr(value) and allows(family, box, written)
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_a_look_ahead_lifts_only_its_own_pattern(family):
+    def passes(**arguments):
+        return allows(family, box, SYNTAXES[family].written([{"name": "f", "arguments": arguments}]))
+
+    code = {"type": "string", "pattern": r"^\d$"}
+    box = toolbox(function("f", ["default"], default=EMAIL, code=code, pattern={"const": EMAIL}))
+    assert passes(default="a", code="1") and passes(default="a", pattern=EMAIL)
+    assert not (passes(code="1") or passes(default="a", code="x") or passes(default="a" * 9))
+    assert matcher(family, box, notes := []) and ["(?!" in note for note in notes] == [True]
 
 
 WORDS = [

@@ -50,6 +50,7 @@ def test_p4x3_runs_on_three_virtual_devices(model, load):
         "tool_calls",
         "seed",
         "top_logprobs",
+        "warnings",
     ]
     assert result["token_ids"] == load("granitemoe").generate("hi", max_tokens=12, ignore_eos=True).token_ids
     assert result["timings"].keys() == {

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from tests import tiny
+from tests import families, tiny
+from tests.conftest import scripted
 from tests.exactness import Replay
 from tests.families import WEATHER, saying
-from tests.schemas import PET, SCHEMA, Pet
+from tests.schemas import EMAIL, PET, SCHEMA, Pet
+from tests.served import USER
 
 ROOMY = {"context": 1024}
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n</function>\n</tool_call>"
@@ -147,9 +149,12 @@ def test_a_long_chain_of_references_does_not_end_the_process(load):
         return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
 
     engine = load("llama")
-    assert engine.generate("hi", json_schema=chain(1500), max_tokens=1).text == "["
-    with pytest.raises(StrataError, match="limit of 20,000"):
-        engine.generate("hi", json_schema=chain(10_000))
+    assert engine.generate("hi", json_schema=chain(5000), max_tokens=1).text == "["
+
+
+def test_a_grammar_is_refused_at_the_limit_of_memory(load):
+    with pytest.raises(StrataError, match=r"regex cannot be used: .* 256 MiB"):
+        load("llama").generate("hi", regex=r"\w" * 300_000)
 
 
 def test_a_constraint_compiles_no_program(load, compiles):
@@ -236,3 +241,72 @@ def test_top_logprobs_and_stop_ids(load):
     ended = engine.generate(prompt, stop_ids=[last], ignore_eos=True)
     assert ended.token_ids == result.token_ids[: result.token_ids.index(last)]
     assert ended.finish_reason == "stop"
+
+
+def test_a_pattern_that_cannot_be_enforced_is_named_and_the_rest_holds(load):
+    schema = {
+        "type": "object",
+        "properties": {"to": EMAIL},
+        "required": ["to"],
+        "additionalProperties": False,
+    }
+    result = load("llama").generate("hi", json_schema=schema, temperature=1)
+    assert len(json.loads(result.answer)["to"]) <= 8
+    assert ["(?!" in warning for warning in result.warnings] == [True]
+    with pytest.raises(StrataError, match="strict is on"):
+        load("llama", strict=True).generate("hi", json_schema=schema)
+
+
+def test_nothing_ends_an_answer_before_min_tokens(load):
+    def said(ending, **options):
+        def prefer(_, logits):
+            return logits.at[ending].add(1e4).at[ord("a")].add(1e3)
+
+        return engine.generate("hi", logits_processor=prefer, min_tokens=3, **options).text
+
+    engine = load("llama")
+    assert said(tiny.IM_END) == said(ord("b"), stop_ids=[ord("b")]) == said(ord("a"), stop="a") == "aaa"
+    assert said(tiny.IM_END, regex="a") == "a"  # the grammar leaves no other token
+
+
+def test_a_files_suppressed_tokens_are_never_said(load, tmp_path):
+    options = {"max_tokens": 8, "ignore_eos": True}
+    usual = load("llama").generate("hi", **options).token_ids
+    engine = load(
+        tiny.build(tmp_path / "m.gguf", "llama", {"tokenizer.ggml.suppress_tokens": [*usual, 9999]})
+    )
+    assert set(engine.generate("hi", **options).token_ids).isdisjoint(usual)
+
+
+def test_a_files_second_template_serves_tools(load, tmp_path):
+    keys = families.keys("hermes")
+    keys |= {
+        "tokenizer.chat_template": tiny.TEMPLATE,
+        "tokenizer.chat_template.tool_use": "T" + families.TEMPLATES["hermes"],
+    }
+    engine = load(tiny.build(tmp_path / "m.gguf", "llama", keys | {"llama.context_length": 1024}), **ROOMY)
+    assert engine.generate("hi", tools=[PET], tool_choice="pet", thinking=False).tool_calls[0].name == "pet"
+    assert [engine.render("hi", **options)[0] for options in ({}, {"tools": [PET]})] == [
+        tiny.IM_START,
+        ord("T"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("begun", "ending", "parts"),
+    [
+        ({"content": "a<think>"}, "assistant\na<think>", (None, "x</think>y")),
+        ({"content": "a", "reasoning_content": "b"}, "<think>\nb\n</think>\n\na", (None, "x</think>y")),
+        ({"content": "<think>b"}, "assistant\n<think>b", ("x", "y")),
+    ],
+)
+def test_a_final_message_is_continued(load, talker, begun, ending, parts):
+    engine, messages = load(talker("xml")), [USER, {"role": "assistant"} | begun]
+    ids = engine.render(messages, continue_final_message=True)
+    assert engine.tokenizer.decode(ids).endswith(ending)
+    script = scripted([ord("x"), tiny.END_THINK, ord("y"), tiny.IM_END], len(ids))
+    result = engine.generate(messages, continue_final_message=True, logits_processor=script)
+    assert (result.thinking, result.answer) == parts
+    for prompt in ("hi", [1], [USER, USER]):
+        with pytest.raises(StrataError, match="continue_final_message needs"):
+            engine.generate(prompt, continue_final_message=True)

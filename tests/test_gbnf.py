@@ -1,7 +1,7 @@
 """A GBNF grammar accepts the strings that it does in llama.cpp."""
 
+import contextlib
 import random
-import time
 
 import numpy as np
 import pytest
@@ -9,9 +9,11 @@ from gguf import TokenType
 
 from strata_jax import StrataError
 from strata_jax.text.bpe import BYTES
+from strata_jax.text.constraints import Constraints
 from strata_jax.text.gbnf import lexemes, nodes, reading
 from strata_jax.text.grammar import Format, Grammars
 from strata_jax.text.tokenizer import Tokenizer, token_bytes
+from strata_jax.text.worker import Question
 from tests import recognizer
 from tests.recognizer import ALPHABET, LONGEST
 
@@ -166,11 +168,18 @@ LARGE = {
 }  # fmt: skip
 
 
+@pytest.fixture(scope="module")
+def constraints():
+    with contextlib.closing(Constraints(TOKENIZER, None)) as constraints:
+        yield constraints
+
+
 @pytest.mark.parametrize("name", LARGE)
-def test_large_grammars_convert_quickly(name):
-    start = time.thread_time()
-    assert accepts(*LARGE[name])
-    assert time.thread_time() - start < 3
+def test_large_grammars_convert_within_a_workers_limits(constraints, name):
+    source, text = LARGE[name]
+    constraint = constraints.acquire(name, Format(grammar=source), None)
+    outlook = constraint.ask(Question(0, np.int32(TOKENIZER.encode(text)).tobytes())).result()
+    assert np.unpackbits(np.frombuffer(outlook.mask, np.uint8), bitorder="little")[END]
 
 
 JSON = r"""

@@ -1,6 +1,7 @@
 """Messages as clients send them reach the model whole, or are refused by name."""
 
 import datetime
+import json
 
 import pydantic
 import pytest
@@ -33,6 +34,7 @@ class FromOpenAi(pydantic.BaseModel):
 
 
 FLAT_CALL = {"role": "assistant", "tool_calls": [{"id": "1", "name": "weather", "arguments": {"days": 2}}]}
+FILES = [{"type": "file", "name": "a"}, {"type": "text", "text": "b", "line": 3}]
 SAME = {
     "parts": ({"role": "user", "content": [{"type": "text", "text": "h"}, "i"]}, USER | {"content": "h\ni"}),
     "developer": ({"role": "developer", "content": "x"}, {"role": "system", "content": "x"}),
@@ -43,6 +45,17 @@ SAME = {
     "no arguments": (called(""), called({})),
     "a result's call": (FLAT_CALL, called({"days": 2})),
     "data from a tool": ({"role": "tool", "content": {"é": [1]}}, {"role": "tool", "content": '{"é": [1]}'}),
+    "no data from a tool": ({"role": "tool", "content": []}, {"role": "tool", "content": "[]"}),
+    "data with a type": ({"role": "tool", "content": FILES}, {"role": "tool", "content": json.dumps(FILES)}),
+    "text beside data": (
+        {"role": "tool", "content": [{"type": "text", "text": "a"}, FILES[0]]},
+        {"role": "tool", "content": f"a\n{json.dumps(FILES[0])}"},
+    ),
+    "a call that was cut short": (called('{"days": 2, "city": "Ro'), called({"days": 2, "city": "Ro"})),
+    "half an emoji": (
+        called(r'{"city": "\ud83d \ud83d\ude00 \ude00 \\ud83d"}'),
+        called({"city": "\ufffd 😀 \ufffd \\ud83d"}),
+    ),
     "reasoning": (called({}, reasoning="hm"), called({}, reasoning_content="hm")),
     "a client's object": (FromOpenAi(), {"role": "assistant", "content": "ok"}),
 }
@@ -59,6 +72,7 @@ def test_spellings_of_one_message(name):
     ("family", "message", "cause"),
     [
         ("xml", {"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "type 'image_url'"),
+        ("xml", {"role": "tool", "content": [{"type": "image", "source": {}}]}, "type 'image'"),
         ("xml", {"role": "user", "content": [{"type": "text"}]}, "needs text"),
         ("xml", {"role": "user", "content": 5}, "text or a list of parts"),
         ("xml", {"role": "user", "text": "hi"}, "needs a role and content"),

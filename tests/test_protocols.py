@@ -5,7 +5,11 @@ import json
 import anthropic
 import numpy as np
 import openai
+import pydantic
 import pytest
+from anthropic.types import Message, RawMessageStreamEvent
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
 
 import strata_jax
 from strata_jax.text.calls.families import syntax_of
@@ -15,6 +19,7 @@ from tests.schemas import Pet
 from tests.served import TOOL_LOOPS, USER, serving
 
 CONTEXT = 1024
+FLAT = {"type": "function", "input_schema": WEATHER["function"]["parameters"], **WEATHER["function"]}
 SCRIPT = {}  # what the model says when its prompt has the key; with none, it is free
 PROMPTS = []  # those that it answered from the script
 
@@ -130,8 +135,7 @@ def test_custom_tools_and_namespaces(server):
 
 def test_a_call_that_is_cut_short_is_not_offered_to_run(server):
     SCRIPT["hi"] = thinking("a", calling("weather", city="x" * 99))
-    flat = {"type": "function", "input_schema": WEATHER["function"]["parameters"], **WEATHER["function"]}
-    body = {"messages": [USER], "input": "hi", "tools": [flat], "max_tokens": 60}
+    body = {"messages": [USER], "input": "hi", "tools": [FLAT], "max_tokens": 60}
     (choice,) = server.http.post("/v1/chat/completions", json=body).json()["choices"]
     assert choice["finish_reason"] == "length" and "tool_calls" not in choice["message"]
     message = server.http.post("/v1/messages", json=body).json()
@@ -140,6 +144,77 @@ def test_a_call_that_is_cut_short_is_not_offered_to_run(server):
     streamed = events(server, "/v1/responses", body)
     done = [event["item"]["type"] for event in streamed if event["type"] == "response.output_item.done"]
     assert (streamed[-1]["type"], done) == ("response.incomplete", ["reasoning"])
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(server):
+    SCRIPT["hi"] = thinking("a", calling("weather", city="x" * 99))
+    body = {"messages": [USER], "tools": [WEATHER], "max_tokens": 60}
+    *chunks, _ = events(server, "/v1/chat/completions", body)
+    pieces = [
+        call["function"] for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])
+    ]
+    call = {"name": "weather", "arguments": "".join(piece["arguments"] for piece in pieces)}
+    assert call["arguments"].endswith("xx")
+    later = {
+        "messages": [USER, {"role": "assistant", "tool_calls": [{"id": "1", "function": call}]}, USER],
+        "input": [USER, {"type": "function_call", **call}, USER],
+        "max_tokens": 1,
+    }
+    for path in ("/v1/chat/completions", "/v1/responses"):
+        PROMPTS.clear()
+        assert server.http.post(path, json=later).is_success and "xx\n</parameter>" in PROMPTS[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [("bash_20250124", {"command": "ls"}), ("text_editor_20250728", {"command": "view", "path": "a"})],
+)
+def test_anthropics_own_tools_are_offered(server, kind, arguments):
+    tools = [{"type": kind, "name": "f"}, {"type": "web_search_20250305", "name": "web_search"}]
+    SCRIPT["hi"] = thinking("", calling("f", **arguments))
+    message = server.anthropic.messages.create(model="m", max_tokens=200, messages=[USER], tools=tools)
+    assert [(block.name, block.input) for block in message.content] == [("f", arguments)]
+    assert ["web_search" in warning for warning in message.warnings] == [True]
+
+
+# The SDK's types of each protocol's reply and events, and the keys that its specification requires beyond those.
+TYPES = {
+    "/v1/chat/completions": (ChatCompletion, ChatCompletionChunk, ["refusal", "logprobs"]),
+    "/v1/responses": (Response, ResponseStreamEvent, ["instructions", "metadata", "temperature", "top_p"]),
+    "/v1/messages": (
+        Message,
+        RawMessageStreamEvent,
+        ["citations", "container", "server_tool_use", "service_tier"],
+    ),
+}
+
+
+@pytest.mark.parametrize("most", [200, 60], ids=["whole", "cut short"])
+@pytest.mark.parametrize("path", TYPES)
+def test_replies_and_events_have_the_sdks_types(server, path, most):
+    SCRIPT["hi"] = thinking("Hm.", "See." + calling("weather", city="x" * 30))
+    body = {"messages": [USER], "input": "hi", "tools": [FLAT], "max_tokens": most, "logprobs": True}
+    body["stream_options"] = {"include_usage": True}
+    if path == "/v1/responses":
+        SCRIPT["hi"] = thinking("Hm.", "See." + calling("patch", input="a") + calling("n.weather", city="b"))
+        body["tools"] = [
+            {"type": "custom", "name": "patch"},
+            {"type": "namespace", "name": "n", "tools": [FLAT]},
+        ]
+    whole, event, required = TYPES[path]
+    reply = server.http.post(path, json=body).text
+    whole.model_validate_json(reply, strict=True)
+    assert all(f'"{key}":' in reply for key in required)
+    for each in events(server, path, body):
+        assert each == "[DONE]" or pydantic.TypeAdapter(event).validate_json(json.dumps(each), strict=True)
+
+
+def test_lookups_and_errors_have_the_sdks_types(server):
+    for kind in (openai.types.Model, anthropic.types.ModelInfo):
+        kind.model_validate_json(server.http.get("/v1/models/m").text, strict=True)
+    for content in (b"{}", b" " * (33 << 20)):
+        reply = server.http.post("/v1/messages", content=content)
+        anthropic.types.ErrorResponse.model_validate_json(reply.text, strict=True)
 
 
 def test_formats(server):
@@ -238,6 +313,10 @@ def test_an_answer_may_fill_the_context(server):
     body = {"prompt": [1] * (CONTEXT - 300), "ignore_eos": True}
     reply = server.http.post("/v1/completions", json=body).json()
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (CONTEXT, "length")
+    body = {"messages": [USER | {"content": "x" * (CONTEXT - 50)}], "ignore_eos": True}
+    assert (
+        server.http.post("/v1/messages", json=body).json()["stop_reason"] == "model_context_window_exceeded"
+    )
 
 
 def test_lookups(server):

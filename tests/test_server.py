@@ -1,6 +1,7 @@
 """The server under load and at its limits, its guards, and the command."""
 
 import contextlib
+import datetime
 import gc
 import itertools
 import json
@@ -29,12 +30,20 @@ from strata_jax.text import bpe
 from tests import tiny
 from tests.conftest import ROOT, loop_of
 from tests.schemas import PET, SCHEMA
-from tests.served import USER, Clients, serving, wait_until
+from tests.served import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    PATHS,
+    RESPONSES,
+    USER,
+    Clients,
+    gated,
+    serving,
+    wait_until,
+)
 
 KEYS = {"context": 1024, "prefill_chunk": 64}
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-COMPLETIONS = "/v1/completions"
-PATHS = [CHAT, RESPONSES, MESSAGES, COMPLETIONS]
 ANY = {"messages": [USER], "input": "hi", "max_tokens": 4}  # every chat protocol takes it
 ENDLESS = ANY | {"max_tokens": None, "ignore_eos": True}
 
@@ -49,29 +58,6 @@ def engine(talker):
 def server(engine):
     with serving(engine) as clients:
         yield clients
-
-
-class Gate:
-    """A logits processor that holds the whole engine until it is opened, and counts the tokens."""
-
-    def __init__(self):
-        self.opened, self.tokens = threading.Event(), 0
-
-    def __call__(self, tokens, logits):
-        if len(tokens) > 1:  # not the server's own first request
-            self.tokens += 1
-            assert self.opened.wait(60)
-        return logits
-
-
-@contextlib.contextmanager
-def gated(engine, **settings):
-    gate = Gate()
-    with serving(engine, {"logits_processor": gate}, **settings) as clients:
-        try:
-            yield clients, gate
-        finally:
-            gate.opened.set()
 
 
 def test_sixteen_clients_get_the_text_that_they_get_alone(server):
@@ -111,11 +97,12 @@ def test_a_waiting_stream_shows_signs_of_life(engine, path, sign):
         assert any(line.startswith("data:") for line in lines)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_the_work(engine, stream):
+@pytest.mark.parametrize(("stream", "then"), [(False, b""), (True, b""), (False, b"\r\n"), (True, b"GET /")])
+def test_a_disconnect_cancels_the_work(engine, stream, then):
     with gated(engine) as (server, gate):
-        with server.post_and_stay(CHAT, ENDLESS | {"stream": stream, "n": 2}):
+        with server.post_and_stay(CHAT, ENDLESS | {"stream": stream, "n": 2}, then=then) as connection:
             wait_until(lambda: gate.tokens)
+            connection.sendall(then)
             assert server.metric("answers_running")
         wait_until(lambda: server.metric("requests_total", status="499"))
         gate.opened.set()
@@ -178,6 +165,41 @@ def test_agents_keep_their_prompt_cache(load, talker):
             before = usage
         assert server.metric("cached_tokens_total") > 4 * len(system) and server.metric("prefix_cache_bytes")
         assert ask(system, messages, cache_prompt=False)["cache_read_input_tokens"] == 0
+
+
+def test_the_date_follows_the_clock_however_busy_the_server_is(load, talker, monkeypatch):
+    def date_at(moment):
+        class Stopped(datetime.datetime):
+            now = classmethod(lambda _: moment)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(datetime, "datetime", Stopped)
+            server.http.post(CHAT, json=ANY).raise_for_status()
+        return prompts[-1][:10]
+
+    def noting(tokens, logits):
+        prompts.append(engine.tokenizer.decode(tokens))
+        return logits
+
+    engine, prompts = load(talker("granite"), **KEYS), []
+    evening = datetime.datetime(2030, 1, 1, 23, 59)
+    with serving(engine, {"logits_processor": noting}) as server:
+        assert [date_at(evening + datetime.timedelta(minutes=n)) for n in (0, 2)] == [
+            "2030-01-01",
+            "2030-01-02",
+        ]
+
+
+def test_errors_show_no_path_and_no_flag_of_a_command(load, tmp_path):
+    path = tiny.build(
+        tmp_path / "m.gguf", "llama", {"tokenizer.chat_template": "{{ raise_exception('no') }}"}
+    )
+    with serving(load(path)) as server:
+        refusal = server.http.post(CHAT, json=ANY)
+        os.utime(path, (0, 0))
+        replies = [refusal, server.http.get("/health"), server.http.post(COMPLETIONS, json={"prompt": "a"})]
+    assert [reply.status_code for reply in replies] == [400, 503, 500] and "failed: no" in refusal.text
+    assert not any(word in reply.text for reply in replies for word in ("m.gguf", "--raw"))
 
 
 def test_defaults_come_from_the_request_the_flags_and_the_file(load, tmp_path, capsys):

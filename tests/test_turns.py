@@ -47,6 +47,27 @@ def test_thinking_is_free_and_the_rest_is_held(family):
 
 
 @pytest.mark.parametrize("family", WORDS)
+def test_a_call_within_a_formatted_answer_is_text(family):
+    words, tokenizer = WORDS[family], OWN_TOKENIZERS[family]
+    spelled = {
+        "harmony": "to=functions.weather<|message|>{}",
+        "gemma": "<|tool_call>call:weather{}<tool_call|>",
+    }
+    answer = json.dumps(f"a {spelled.get(family, '<tool_call>weather</tool_call>')} b")
+    keys = {"tools": [WEATHER], "json_schema": {"type": "string"}}
+    said = words.thought, words.start, encode_plain(tokenizer, answer), words.end
+    assert parts_of(family, *said, **keys) == ("Hm.", answer, [])
+
+
+def test_a_format_cannot_pass_for_a_call():
+    words, lacking = WORDS["glm"], "<tool_call>weather</tool_call>"
+    assert parts_of("glm", words.thought, lacking, tools=[WEATHER], regex=".*") is None
+    assert parts_of("glm", words.thought, words.call, tools=[WEATHER], regex=".*") == ("Hm.", "", CALLS)
+    with pytest.raises(StrataError, match="grammar cannot be used with tools"):
+        Turn(text_side("glm"), tools=[WEATHER], grammar="root ::= .*")
+
+
+@pytest.mark.parametrize("family", WORDS)
 def test_a_budget_closes_the_thinking(family):
     words, turn = WORDS[family], Turn(text_side(family), thinking_budget=2)
     before, _, after = words.thought.partition(".")

@@ -19,7 +19,7 @@ from strata_jax.decoding.drafters import Forced
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.ops.rows import PAGE
 from strata_jax.ops.sampling import Settings
-from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Token, Update
+from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Tenant, Token, Update
 from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.guide import Guide
 from strata_jax.text.tokenizer import message_end_ids
@@ -90,7 +90,7 @@ class Generation:
         streamed: bool,
         hides_thinking: bool = False,
         uses_cache: bool = True,
-        tenant: str = "",
+        tenant: Tenant | None = None,
         past: Past | None = None,
     ) -> None:
         runtime.check_length(prompt)

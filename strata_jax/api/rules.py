@@ -46,7 +46,8 @@ def _guide(
         budget = None
     if has_channels and budget is not None and not options.ignore_eos:
         toolbox = toolbox or Toolbox({})  # only a grammar keeps the model from opening thought after thought
-    bounds = Bounds(budget, options.min_tokens, end_ids={*tokenizer.stop_ids, *(options.stop_ids or ())})
+    ends = {*tokenizer.stop_ids, *(options.stop_ids or ())}
+    bounds = Bounds(runtime.vocabulary, budget, options.min_tokens, ends)
     if not (wanted.name or toolbox):
         is_bounded = budget is not None or options.min_tokens or suppressed_ids(tokenizer)
         return Guide(None, thinking, bounds, start) if is_bounded else None, []

@@ -17,6 +17,7 @@ import numpy as np
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PlainValidator, Tag, WrapValidator
 
+from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError, unknown
 from strata_jax.base.quoting import brief
 
@@ -147,6 +148,7 @@ def _text(value: Any) -> str:
 
 def word(value: Any) -> str:
     """Values are judged by their text, so True is no number, and a NumPy scalar is one."""
+    pacing.checkpoint()
     return _text(value).strip().lower()
 
 

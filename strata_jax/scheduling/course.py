@@ -70,8 +70,13 @@ class Course:
     def __init__(self, request: Request, programs: Programs) -> None:
         self._legs = list(_legs(request, programs))
         self._grain, self._origin = programs.grain, request.origin
-        self._variant = _number_of(request.variant, request.tenant) if request.edits or request.tenant else 0
-        self._paged = len(request.prompt) if request.tenant else 0  # positions that are shared only in pages
+        name, siblings = request.tenant or ("", "")
+        self._variant = _number_of(request.variant, name) if request.edits or name else 0
+        self._siblings = _number_of(request.variant, f"{name} {siblings}") if siblings else self._variant
+        prefilled = len(request.prompt) - 1
+        self._last_page = prefilled - prefilled % PAGE
+        # Below this, another request's positions count only in whole pages. Only a sibling has those from here on.
+        self._paged = (self._last_page if siblings else prefilled + 1) if name else 0
 
     def leg(self, position: int) -> Leg:
         return self._legs[bisect.bisect(self._legs, position, key=lambda leg: leg.start) - 1]
@@ -81,6 +86,7 @@ class Course:
         for leg in self._legs:
             keys[leg.start : leg.stop] += leg.program << _TOKEN_BITS
         makers = np.full_like(keys, self._variant)
+        makers[self._last_page :] = self._siblings
         if origin := self._origin:
             makers[: origin.length] = 1 + origin.number
         return keys + (makers << (_TOKEN_BITS + _PROGRAM_BITS))

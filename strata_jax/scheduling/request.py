@@ -32,6 +32,13 @@ class Origin(NamedTuple):
     saved: Saved
 
 
+class Tenant(NamedTuple):
+    """A server's client. It shares state with no other, and with its own earlier requests only in whole pages."""
+
+    name: str
+    siblings: str = ""  # equal for the answers of one request, which share their prompt's last tokens too
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
     prompt: Tokens
@@ -45,7 +52,7 @@ class Request:
     origin: Origin | None = None
     keeps_answer: bool = False
     uses_cache: bool = True
-    tenant: str = ""  # a server's client. It shares state with no other, and with itself only in whole pages
+    tenant: Tenant | None = None
 
     @property
     def variant(self) -> str:

@@ -12,7 +12,7 @@ from strata_jax.decoding.drafters import Lead
 from strata_jax.decoding.policy import Policy
 from strata_jax.decoding.speculation import Speculation, Verdict
 from strata_jax.decoding.timeline import Work
-from strata_jax.ops.rows import WINDOW, Run
+from strata_jax.ops.rows import PAGE, WINDOW, Run
 from strata_jax.scheduling.course import Course, Keys
 from strata_jax.scheduling.request import Export, Generate, Request, Summary, Token
 
@@ -114,7 +114,7 @@ class Sequence:
         """Go on from state that is there. Windows in flight are given up."""
         self.speculation = Speculation(self.speculation.depth, position)
         if self.reused is None:
-            self.reused = self.course.shareable(position)
+            self.reused = position - position % PAGE if self.request.tenant else position
 
     def read(self, batch: int) -> Entry:
         """Its next known rows, which end at a mark or with their leg at the latest."""

@@ -6,15 +6,11 @@ from collections.abc import AsyncIterator
 
 from starlette.requests import ClientDisconnect, Request
 
-from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.server.errors import Failure
-from strata_jax.text.plain import with_whole_characters
+from strata_jax.text.json_text import fit_to_parse
 
 STALL_S = 300  # for which a client may leave a request unsent, or a stream unread
-# Parsing holds the GIL throughout, and makes a hundred bytes or more of each of these.
-MAX_VALUES = 1 << 20
-MAX_CONTAINERS = 1 << 17
 
 _SMALL = 1 << 20  # bytes, for which there is always room
 _LARGEST_AT_ONCE = 4
@@ -59,23 +55,8 @@ class Bodies:
             raise Failure(408, f"the request did not arrive whole within {STALL_S} seconds") from None
 
 
-def _check_counts(text: str) -> None:
-    """Of JSON in which each backslash begins an escape."""
-    # Past the split's limit, strings count as if they were outside. So many are refused in any case.
-    outside = "".join(text.replace('\\"', "").split('"', 2 * MAX_VALUES)[::2])
-    pacing.checkpoint()
-    if outside.count(",") + outside.count(":") > MAX_VALUES:
-        raise StrataError(f"the request has more than the limit of {MAX_VALUES:,} keys and values")
-    if outside.count("[") + outside.count("{") > MAX_CONTAINERS:
-        raise StrataError(f"the request has more than the limit of {MAX_CONTAINERS:,} lists and objects")
-
-
 def json_text(body: bytearray) -> str:
     try:
-        text = body.decode("utf-8-sig")  # PowerShell's files begin with a BOM
-    except UnicodeDecodeError as error:
-        raise StrataError(f"the request is not UTF-8, at byte {error.start}") from None
-    text = with_whole_characters(text)
-    pacing.checkpoint()
-    _check_counts(text)
-    return text
+        return fit_to_parse(body.decode("utf-8-sig"))  # PowerShell's files begin with a BOM
+    except ValueError as error:
+        raise StrataError(f"the request cannot be read: {error}") from None

@@ -14,6 +14,7 @@ from strata_jax.server import refusals
 from strata_jax.server.choices import Choices, ChoicesRequest, finish_reason
 from strata_jax.server.exchange import Event, Job, Json, Start
 from strata_jax.server.fields import schema_of
+from strata_jax.text.tokenizer import checked_ids
 
 
 class _Request(ChoicesRequest):
@@ -50,7 +51,14 @@ class Completion(Choices):
         self._offsets: collections.Counter[int] = collections.Counter()  # how much text its chunks have had
         prompts, schema = prompt if is_batch else [prompt], schema_of(request.response_format)
         job = request.job(prompts, self.served, schema, raw=True, top_logprobs=request.logprobs)
+        self._echoes = list(map(self._text_of, prompts)) if request.echo else []
         return job._replace(scores_prompt=request.echo and request.logprobs is not None)
+
+    def _text_of(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        ids = checked_ids(prompt, self.served.vocabulary)
+        return b"".join(map(self.spelling, ids)).decode(errors="replace")
 
     def _label(self, token: int) -> str:
         """Tokens that are part of a character are spelt as OpenAI does, or they would share one key."""
@@ -83,14 +91,9 @@ class Completion(Choices):
 
     def on_start(self, index: int, start: Start) -> Iterator[Event]:
         if self.request.echo:
-            given = self.job.prompts[index // self.job.copies]
-            if not isinstance(given, str):
-                given = b"".join(map(self.spelling, given)).decode(errors="replace")
-            scored = (
-                _Row(token, *score) for token, score in zip(start.prompt[1:], start.scores, strict=False)
-            )
+            scored = (_Row(start.prompt[i], *score) for i, score in enumerate(start.scores, 1))
             rows = [_Row(start.prompt[0], None, ()), *scored]
-            yield from self._added(index, given, rows)
+            yield from self._added(index, self._echoes[index // self.job.copies], rows)
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         if step.result:

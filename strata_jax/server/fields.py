@@ -164,6 +164,8 @@ class Sampled(_Format):
             raise refusals.unsupported("repeat_last_n", "penalties count every token, so send -1")
         if not (self.add_generation_prompt or self.continue_final_message):
             raise refusals.unsupported("add_generation_prompt: false", "send continue_final_message with it")
+        if is_raw and self.documents:
+            raise refusals.unsupported("documents", "only a chat template can show them")
         if served.tokenizer.adds_bos and is_raw and self.add_special_tokens is False:
             raise refusals.unsupported("add_special_tokens: false", "send token ids, which get no BOS")
 

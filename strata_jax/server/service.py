@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from strata_jax.api.runtime import Runtime
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Likeliest
+from strata_jax.scheduling.request import Tenant
 from strata_jax.server import agents, errors, tasks
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Exchange, Job, Served, Start
@@ -105,7 +107,7 @@ class Service:
             "streamed": job.stream,
             "hides_thinking": not options.raw,
             "uses_cache": job.uses_cache,
-            "tenant": job.tenant,
+            "tenant": Tenant(job.tenant, siblings=secrets.token_hex(8) if job.copies > 1 else ""),
         }
         for ids in prompts:
             for own in copies:
@@ -141,7 +143,8 @@ class Service:
         async def answer(index: int, generation: Generation) -> None:
             async with self.queue.turn(place, generation):
                 own = await scores_of(index // job.copies, generation.prompt) if job.scores_prompt else []
-                await emit(exchange.on_start(index, Start(generation.prompt, own)))
+                events = exchange.on_start(index, Start(generation.prompt, own))
+                await emit(await self.helpers.run(lambda: list(events)) if own else events)
                 await self._relay(exchange, index, generation, emit)
 
         self._answering += 1

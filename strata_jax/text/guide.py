@@ -30,6 +30,7 @@ _walkers = itertools.count()
 class Bounds(NamedTuple):
     """Of one answer, beside its grammar."""
 
+    vocabulary: int  # the model's, which may be padded past its tokenizer's
     thinking_budget: int | None = None
     min_tokens: int = 0
     end_ids: Collection[int] = ()  # barred until then
@@ -52,15 +53,13 @@ class _State(NamedTuple):
         return self.place.phase
 
 
-def _set_bits(mask: _Mask, tokens: Iterable[int | None], *, on: bool) -> None:
-    for token in tokens:
-        if token is None:
-            continue
-        word, bit = divmod(token, 32)
-        if on:
-            mask[word] |= np.uint32(1 << bit)
-        else:
-            mask[word] &= ~np.uint32(1 << bit)
+def _mask_of(tokens: Iterable[int | None], words: int) -> _Mask:
+    ids, mask = (
+        np.array([token for token in tokens if token is not None], np.uint32),
+        np.zeros(words, np.uint32),
+    )
+    np.bitwise_or.at(mask, ids // 32, np.uint32(1) << ids % 32)
+    return mask
 
 
 def _has_bit(mask: _Mask, token: int) -> bool:
@@ -82,8 +81,9 @@ class Guide:
         self._outlooks: dict[int, Future[Outlook]] = {}  # by how many tokens the grammar has taken
         self._settled = 0  # of the tokens: no question will part from them
         self._newlines = [thinking.tokenizer.encode("\n" * length)[0] for length in range(1, len(GAP))]
-        self._suppressed = np.zeros(-(-len(thinking.tokenizer) // 32), np.uint32)
-        _set_bits(self._suppressed, suppressed_ids(thinking.tokenizer), on=True)
+        words = -(-bounds.vocabulary // 32)
+        self._suppressed = _mask_of(suppressed_ids(thinking.tokenizer), words)
+        self._ends = _mask_of(bounds.end_ids if bounds.min_tokens else (), words)
         self.missing: Missing | None = None
         if constraint and thinking.begun and not waited(self._outlook(self._states[0])).mask:
             self.close()
@@ -144,30 +144,28 @@ class Guide:
         words = np.frombuffer(self._outlook(state).result().mask, np.uint32)[: len(mask)]
         if state.phase in (Phase.LABEL, Phase.THINKING):  # an end here would leave no answer
             barred = [token for token in thinking.exits if not _has_bit(words, token)]
-            _set_bits(mask, [*thinking.tokenizer.stop_ids, *barred], on=False)
+            mask &= ~_mask_of([*thinking.tokenizer.stop_ids, *barred], len(mask))
             return
         mask[: len(words)] = words
         mask[len(words) :] = 0
         if state.phase is Phase.START:
-            _set_bits(mask, [thinking.open], on=True)
+            mask |= _mask_of([thinking.open], len(mask))
         elif state.phase in GAP:
             in_gap = (token for token in self._newlines if thinking.after(state.place, token).phase in GAP)
-            _set_bits(mask, in_gap, on=True)
+            mask |= _mask_of(in_gap, len(mask))
 
     def _fill(self, state: _State, length: int, mask: _Mask) -> None:
         """Narrows a mask that allows everything, for the token after an answer's first `length`."""
         if self._is_over_budget(state):
-            mask[:] = 0
-            _set_bits(mask, [self._thinking.close], on=True)
+            mask[:] = _mask_of([self._thinking.close], len(mask))
             return
         if self._constraint:
             self._hold_to_grammar(state, mask)
         if not mask.any():
             raise ConstraintError("the constraint failed: it allows no token here")
-        wanted = mask.copy()
-        wanted[: len(self._suppressed)] &= ~self._suppressed
+        wanted = mask & ~self._suppressed
         if length < self._bounds.min_tokens:
-            _set_bits(wanted, self._bounds.end_ids, on=False)
+            wanted &= ~self._ends
         if wanted.any():  # or else the grammar has its way
             mask[:] = wanted
 

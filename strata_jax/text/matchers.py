@@ -12,7 +12,6 @@ from strata_jax.text.tokenizer import Tokenizer, control_ids, encode_plain, toke
 Matcher = llguidance.LLMatcher
 Grammar = dict[str, Any]  # as llguidance lists them
 
-MAX_PARTS = 20_000
 _LIMITS = llguidance.LLParserLimits(
     # A step's fuel goes further where drafts have been before it, so the worker's own limits take its place.
     step_lexer_fuel=1 << 62,
@@ -34,11 +33,6 @@ class _Vocabulary:
         return encode_plain(self._tokenizer, text, but=self._tags)
 
 
-def _parts(source: str) -> int:
-    """At least its objects and its rules, of which each has a line."""
-    return source.count("{") + source.count("\\n")
-
-
 def cause(matcher: Matcher) -> str:
     return " ".join(matcher.get_error().split())
 
@@ -57,10 +51,6 @@ class Compiler:
     def compiled(self, name: str, *grammars: Grammar) -> Matcher:
         """The first grammar may refer to the others. Errors call them `name`."""
         source = json.dumps({"grammars": grammars})
-        if _parts(source) > MAX_PARTS:
-            raise StrataError(
-                f"{name} cannot be used: it has over the limit of {MAX_PARTS:,} objects and lines"
-            )
         matcher = Matcher(self.vocabulary, source, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise StrataError(f"{name} cannot be used: {cause(matcher)}")

@@ -9,7 +9,7 @@ import pydantic
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
-from strata_jax.text.plain import as_json, as_object, checked_size, completed
+from strata_jax.text.plain import as_json, as_object, checked_size
 
 Message = Mapping[str, Any]
 
@@ -90,11 +90,9 @@ def _call(call: Any) -> dict[str, Any]:
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (isinstance(name, str) and name):
         raise StrataError(f"a tool call needs a name, but one is {brief(call)}")
+    # A stream has already sent the start of a call when `max_tokens` cuts it short, and clients send that back.
     given = function.get("arguments") or {}
-    whole = (
-        completed(given) if isinstance(given, str) else given
-    )  # a stream has sent a call that was cut short
-    arguments = as_object(whole, f"the arguments of the call to {brief(name)}")
+    arguments = as_object(given, f"the arguments of the call to {brief(name)}", may_be_cut=True)
     identity = {} if call.get("id") is None else {"id": str(call["id"])}
     return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
 

@@ -11,7 +11,7 @@ from strata_jax.text.calls.cursor import Cursor, Reading
 from strata_jax.text.calls.gemma_rules import CLOSE, QUOTE
 from strata_jax.text.calls.raw_values import dumps
 from strata_jax.text.calls.syntax import Function, Syntax
-from strata_jax.text.plain import from_json
+from strata_jax.text.json_text import from_json
 from strata_jax.text.tools import Tool, Toolbox
 
 _CLOSERS = {"{": "}", "[": "]"}

@@ -30,12 +30,18 @@ def _start(key: str) -> str:
     return literal(f"{key}>\n")
 
 
-def _ways(name: str, number: int, start: str, schema: Any, tool: Tool) -> tuple[list[str], list[str]]:
+def _ways(
+    name: str, number: int, start: str, schema: Any, tool: Tool, members: Members
+) -> tuple[list[str], list[str]]:
     """The ways to write one parameter and go on, and the rules that they need."""
     value = raw_values.rules(f"{name}_{number}", schema, tool)
-    free = [f"text_then_more {name}_key", f"text_then_last {name}_closed", f"TEXT_TO_THE_END {name}_ended"]
+    free = [f"text_then_more {name}_key", f"text_then_last {name}_closed"]
+    may_come = f"bit_clear({number})" if number < len(members.listed) else "true"
     ways = [f"{name}_{number} {name}_next"] if value else free
-    return [f"{start} {way}::set_bit({number})" for way in ways], value
+    ways = [f"{start} {way}::set_bit({number}) %if {may_come}" for way in ways]
+    if not value:
+        ways.append(f"{start} TEXT_TO_THE_END %if and({may_come}, {members.has_enough_with(number)})")
+    return ways, value
 
 
 def _parameters(name: str, tool: Tool) -> Iterator[str]:
@@ -52,15 +58,15 @@ def _parameters(name: str, tool: Tool) -> Iterator[str]:
     yield f"{name}: {name}_next::0x0"
     yield f"{name}_next::_ : LAST %if {members.has_enough} | {more}"
     yield f'{name}_closed::_ : "/tool_call>" %if {members.has_enough} | {more}'
-    # A rule must use its parameter. This one follows a value, so some bit is set.
-    yield f'{name}_ended::_ : "" %if {members.has_enough if members.required else "not(is_zeros(_))"}'
     keys = [rf'">\n<" LAST %if {is_full}']
     for i, (key, own) in enumerate(members.listed.items()):
-        ways, needed = _ways(name, i, _start(key), own, tool)
-        keys += [f"{way} %if bit_clear({i})" for way in ways]
+        ways, needed = _ways(name, i, _start(key), own, tool, members)
+        keys += ways
         yield from needed
     if not members.is_closed:
-        ways, needed = _ways(name, len(members.listed), f"{name.upper()}_OTHER", members.others, tool)
+        ways, needed = _ways(
+            name, len(members.listed), f"{name.upper()}_OTHER", members.others, tool, members
+        )
         keys += ways
         yield from needed
         yield f"{name.upper()}_OTHER: {members.other_key('ANY_KEY', _start)}"

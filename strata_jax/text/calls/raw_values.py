@@ -10,7 +10,7 @@ from typing import Any
 
 from strata_jax.text.calls import schemas
 from strata_jax.text.calls.cursor import Cursor, Reading
-from strata_jax.text.plain import from_json
+from strata_jax.text.json_text import from_json
 from strata_jax.text.tools import Schema, Tool
 
 _PYTHONS = {

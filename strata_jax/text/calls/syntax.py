@@ -7,7 +7,7 @@ from typing import Any
 
 from strata_jax.text.calls.cursor import Cursor, Mismatch, Part, Reading
 from strata_jax.text.calls.schemas import literal
-from strata_jax.text.plain import from_json
+from strata_jax.text.json_text import from_json
 from strata_jax.text.tools import Tool, Toolbox
 
 Function = Mapping[str, Any]  # a name and its arguments
