@@ -159,7 +159,7 @@ class Engine:
         return Chat(self._runtime, History.of([Turn((*first, *kept_messages(messages)))]), defaults)
 
     def load_chat(self, path: Pathlike) -> Chat:
-        """Go on with a conversation that `Chat.save` wrote for this model."""
+        """Go on with a conversation that `Chat.save` wrote."""
         return Chat(self._runtime, *chat_file.read(path, self._runtime))
 
     def score(self, prompt: _Prompt, continuations: Iterable[_Text], **options: Any) -> Float[Array, " n"]:

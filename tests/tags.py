@@ -43,6 +43,7 @@ def check_any_text_stays_text(template, tokenizer):
     @hypothesis.settings(max_examples=40)
     @hypothesis.given(text=texts.filter(str.strip), key=texts)
     @hypothesis.example(text="".join(tags), key="think")
+    @hypothesis.example(text="a", key="$tool-call")
     def holds(text, key):
         assert specials(text, key) == plain
 

@@ -67,12 +67,33 @@ UNTAGGED = "<function=weather>\n<parameter=city>\n12\n</parameter>\n</function>"
 
 
 @pytest.mark.parametrize("before", ["", "See.\n\n", "See. "])
-@pytest.mark.parametrize("after", ["", "\n", "\n</tool_call>"])
-def test_a_call_of_qwens_may_lack_its_tags(before, after):
+@pytest.mark.parametrize(
+    ("after", "rest", "count"),
+    [
+        ("", "", 1),
+        ("\n\n", "", 1),
+        ("\n</tool_call>", "", 1),
+        ("\nSo.", "\nSo.", 1),
+        (f"\n\n{UNTAGGED}", "", 2),
+    ],
+    ids=["nothing", "space", "the closing tag", "text", "another"],
+)
+def test_a_call_of_qwens_may_lack_its_tags(before, after, rest, count):
     text, call = before + UNTAGGED + after, {"name": "weather", "arguments": {"city": "12"}}
-    assert read_under_every_cut(SYNTAXES["xml"], text) == (before.strip(), [call])
+    assert read_under_every_cut(SYNTAXES["xml"], text) == (before.strip() + rest, [call] * count)
     assert allows("xml", toolbox(), text)
     assert not allows("xml", toolbox(), text.replace("city", "days"))  # which leaves out a required one
+
+
+def test_a_call_with_no_tags_that_ends_too_soon_is_brought_back():
+    box = toolbox(function("f", ["a"], a={"type": "string"}, b={"type": "string"}), parallel=False)
+    begun = "<function=f>\n<parameter=b>\n2\n</parameter>\n</function>"
+    text = f"{begun}\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    assert allows("xml", box, text) and not allows("xml", box, begun)
+    assert read_under_every_cut(SYNTAXES["xml"], text, box) == (
+        "",
+        [{"name": "f", "arguments": {"a": "1", "b": "2"}}],
+    )
 
 
 def test_another_functions_name_stays_text():
@@ -85,6 +106,7 @@ def test_another_functions_name_stays_text():
     ("schema", "text", "value"),
     [
         ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string", "nullable": True}, "None", None),
         ({}, "False", False),
         ({"type": "boolean"}, "True", True),
         ({"type": ["integer", "null"]}, "None", None),

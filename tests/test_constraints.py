@@ -143,6 +143,17 @@ def test_a_stop_string_does_not_cut_a_call(load, talker):
     assert load(talker("xml"), **ROOMY).generate("hi", **options).tool_calls[0].arguments == {"city": "12"}
 
 
+@pytest.mark.parametrize(
+    ("said", "options"),
+    [("<function=x> STOP", {}), ('"<tool_call> STOP"', {"json_schema": {"type": "string"}})],
+)
+def test_a_stop_string_counts_after_what_is_no_call(load, talker, said, options):
+    options |= {"tools": [WEATHER], "stop": "STOP", "thinking": False}
+    script = saying(lambda _: f"<think>\n\n</think>\n\n{said}")
+    result = load(talker("xml"), **ROOMY).generate("hi", logits_processor=script, **options)
+    assert result.text == result.answer == said.partition("STOP")[0]
+
+
 def test_a_long_chain_of_references_does_not_end_the_process(load):
     def chain(length):
         links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
@@ -297,7 +308,7 @@ def test_a_files_second_template_serves_tools(load, tmp_path):
     [
         ({"content": "a<think>"}, "assistant\na<think>", (None, "x</think>y")),
         ({"content": "a", "reasoning_content": "b"}, "<think>\nb\n</think>\n\na", (None, "x</think>y")),
-        ({"content": "<think>b"}, "assistant\n<think>b", ("x", "y")),
+        ({"content": "<think>b"}, "<|im_end|>\n<|im_start|>assistant\n<think>b", ("x", "y")),
     ],
 )
 def test_a_final_message_is_continued(load, talker, begun, ending, parts):

@@ -47,6 +47,7 @@ def test_other_servers_fields_are_honoured(server, path):
     assert said(server, path, logit_bias=only_a, n_predict=3, grammar="") == "aaa"
     assert said(server, path, logit_bias=ends, min_tokens=2) == "aa"
     assert said(server, path, logit_bias=[[ord("a"), False]], regex="[ab]{9}") == "b" * 9
+    assert said(server, path, logit_bias=[["b", False], ["c", False]], regex="[ab]{9}c") == "a" * 9 + "c"
     assert said(server, path, guided_choice=['a"b', 'a"b']) == 'a"b'
     assert (
         said(server, path, structured_outputs={"regex": "yes"})
@@ -97,7 +98,7 @@ def test_the_others_are_refused_by_name(server, fields):
     [
         (RESPONSES, {"top_logprobs": 2}, "top_logprobs"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
-        (RESPONSES, {"text": {"verbosity": "low"}}, "text.verbosity"),
+        (RESPONSES, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         (RESPONSES, {"tools": [{"type": "shell"}]}, "'shell'"),
         (RESPONSES, {"tools": [{"type": "apply_patch"}]}, "'apply_patch'"),
         (RESPONSES, {"tools": [{"type": "custom", "name": "a"}] * 2}, "two tools"),
@@ -131,6 +132,18 @@ def test_values_that_change_nothing_are_taken(server, path):
     }
     assert post(server, path, unknown=1, **idle).is_success
     assert post(server, path.removeprefix("/v1")).is_success
+
+
+def test_verbosity_ends_the_system_prompt(server):
+    system = {"role": "system", "content": "Help."}
+    for path, fields in {
+        CHAT: {"messages": [system, USER], "verbosity": "low"},
+        RESPONSES: {"instructions": "Help.", "text": {"verbosity": "low"}},
+    }.items():
+        assert (
+            post(server, path, **fields).is_success
+            and "Help.\nKeep your answers brief.<|im_end|>" in PROMPTS[0]
+        )
 
 
 def test_documents_reach_a_template_that_shows_them(load, tmp_path):

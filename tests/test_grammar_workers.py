@@ -23,7 +23,7 @@ def workers_of(engine):
 
 
 def test_drafts_change_no_outcome_of_a_costly_regex(load):
-    options = {"regex": r"(\w{1,30}\s?){1,30}", "temperature": 1, "max_tokens": 100}
+    options = {"regex": r"(\w{1,30}\s?){1,30}", "temperature": 1, "max_tokens": 150, "seed": 1}
     serial = load("llama", draft="none", **ROOMY)
     want = serial.generate("hi", **options)
     drafter = Replay(serial.render("hi") + want.token_ids, lambda position: position % 7)
@@ -67,8 +67,9 @@ def test_masks_that_come_late_change_no_token(load, monkeypatch, keys):
     assert late
 
 
-def test_a_stalled_grammar_holds_up_no_other_answer(load):
-    engine = load("llama", **ROOMY)
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_stalled_grammar_holds_up_no_other_answer(load, slots):
+    engine = load("llama", slots=slots, **ROOMY)
     want = engine.generate("hi", **DIGITS).token_ids
     wait_until(lambda: not workers_of(engine))
     stream = engine.stream("hi", **DIGITS)
@@ -114,6 +115,16 @@ def test_a_worker_that_is_killed_is_replaced(load):
     (worker,) = workers_of(engine)
     worker.kill()
     assert list(stream)[-1].result.token_ids == want
+
+
+def test_large_grammars_share_a_limit_of_memory(load):
+    engine = load("llama")
+    large = {"regex": "[ab]" + r"\w" * 18_000}  # about 100 MiB
+    streams = []
+    with pytest.raises(StrataError, match="other large grammars"):
+        for most in range(1, 12):
+            streams.append(engine.stream("hi", max_tokens=most, **large))
+    assert len(streams) > 1 and engine.generate("hi", regex="a").text == "a"
 
 
 def test_a_batch_shares_one_worker_and_nothing_outlives_the_engine(load):

@@ -45,6 +45,13 @@ SAME = {
     "no arguments": (called(""), called({})),
     "a result's call": (FLAT_CALL, called({"days": 2})),
     "data from a tool": ({"role": "tool", "content": {"é": [1]}}, {"role": "tool", "content": '{"é": [1]}'}),
+    "a marked part": (
+        {
+            "role": "tool",
+            "content": [{"type": "text", "text": "a", "prompt_cache_breakpoint": {}, "_meta": {}}],
+        },
+        {"role": "tool", "content": "a"},
+    ),
     "no data from a tool": ({"role": "tool", "content": []}, {"role": "tool", "content": "[]"}),
     "data with a type": ({"role": "tool", "content": FILES}, {"role": "tool", "content": json.dumps(FILES)}),
     "text beside data": (

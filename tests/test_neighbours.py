@@ -1,6 +1,7 @@
 """No client of the server can read another's prompt, take its place, or leave work behind."""
 
 import contextlib
+import http.client
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,18 @@ def test_silent_connections_make_way(engine, monkeypatch):
         assert status == served.result().status_code == 200 and is_closed(silent[0])
 
 
+def test_a_flood_cuts_off_no_reply_that_is_being_read(engine, monkeypatch):
+    monkeypatch.setattr(listener, "_SPARE_CONNECTIONS", 8)
+    with serving(engine, max_queue=0) as server, contextlib.ExitStack() as held:
+        slow = held.enter_context(
+            server.post_and_stay("/tokenize", {"prompt": "a" * 250_000, "with_pieces": True})
+        )
+        reply = http.client.HTTPResponse(slow)
+        reply.begin()
+        silent = [held.enter_context(server.connect()) for _ in range(20)]
+        assert is_closed(silent[0]) and json.loads(reply.read())["count"] == 250_000
+
+
 @pytest.mark.parametrize("sent", [b"", b"POST /", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
 def test_headers_have_a_deadline(server, monkeypatch, sent):
     monkeypatch.setattr("strata_jax.server.connection.HEADERS_S", 0.1)
@@ -178,21 +191,35 @@ def test_with_no_max_tokens_an_answer_ends_at_the_limit_of_logprobs(server, monk
 
 
 def test_a_large_n_gives_way_and_keeps_its_answers(engine):
-    many = {"prompt": "many", "n": 2 * engine.plan.slots, "max_tokens": 24, "ignore_eos": True, "seed": 0}
-    with gated(engine) as (server, gate), ThreadPoolExecutor(2) as threads:
-        crowd = threads.submit(server.http.post, COMPLETIONS, json=many)
-        wait_until(lambda: gate.tokens)
-        lone = threads.submit(server.http.post, COMPLETIONS, json=many | {"n": 1, "max_tokens": 12})
-        wait_until(
-            lambda: (
-                len(engine._runtime.loop._arrivals) + len(engine._runtime.loop._tickets) > engine.plan.slots
-            )
-        )
-        gate.opened.set()
-        lone.result().raise_for_status()
-        crowded = crowd.result().json()["choices"]
-        assert server.metric("set_aside_total")
-        assert crowded == server.http.post(COMPLETIONS, json=many).json()["choices"]
+    def noting(tokens, logits):
+        if load().running == engine.plan.slots and not is_full.is_set():
+            is_full.set()
+            wait_until(lambda: engine._runtime.loop._arrivals)  # the lone request
+        order.append(chr(tokens[0]))
+        return logits
+
+    load, is_full, order = engine._runtime.loop.scheduler.load, threading.Event(), []
+    many = {"prompt": "m", "n": engine.plan.slots, "max_tokens": 40, "ignore_eos": True, "seed": 0}
+    with serving(engine, {"logits_processor": noting}) as server, ThreadPoolExecutor(1) as thread:
+        crowd = thread.submit(server.http.post, COMPLETIONS, json=many)
+        assert is_full.wait(60)
+        server.http.post(
+            COMPLETIONS, json=many | {"prompt": "l", "n": 1, "max_tokens": 12}
+        ).raise_for_status()
+        assert crowd.result().json()["choices"] == server.http.post(COMPLETIONS, json=many).json()["choices"]
+        meanwhile = "".join(order).strip("\0m")
+        assert meanwhile.count("m") <= meanwhile.count("l") == 12 and server.metric("set_aside_total")
+
+
+def test_a_stream_that_is_not_read_limits_no_other(server):
+    queue, body = (
+        server.listener.service.queue,
+        {"prompt": "a", "logprobs": 100, "ignore_eos": True, "stream": True},
+    )
+    with server.post_and_stay(COMPLETIONS, body | {"n": 4}):
+        wait_until(lambda: any(place.unread for place in list(queue._places)))
+        assert queue._share() == server.engine.plan.slots
+    wait_until(lambda: not queue.answers)
 
 
 def test_a_prompt_is_scored_once_for_all_its_answers(server, monkeypatch):
@@ -203,7 +230,9 @@ def test_a_prompt_is_scored_once_for_all_its_answers(server, monkeypatch):
 
 
 def busy_workers():
-    nurseries = [child for child in psutil.Process().children() if "text.worker" in " ".join(child.cmdline())]
+    nurseries = [
+        child for child in psutil.Process().children() if "text.nursery" in " ".join(child.cmdline())
+    ]
     return [worker for nursery in nurseries for worker in nursery.children()]
 
 
@@ -219,6 +248,18 @@ def test_abandoned_grammars_block_nothing_and_end(server):
         workers = set(busy_workers()) - before
     _, alive = psutil.wait_procs(workers, timeout=5)  # on their own, they would run for ten seconds
     assert not alive
+
+
+def test_requests_share_no_worker(engine):
+    before = set(busy_workers())
+    with gated(engine) as (server, gate), ThreadPoolExecutor(2) as threads:
+        replies = [
+            threads.submit(server.http.post, CHAT, json=ANY | {"regex": "a", "n": 2}) for _ in range(2)
+        ]
+        wait_until(lambda: server.listener.service._answering == 2)
+        count = len(set(busy_workers()) - before)
+        gate.opened.set()
+        assert count == 2 and all(reply.result().is_success for reply in replies)
 
 
 def test_the_drain_ends_a_grammar_that_is_compiling(load, talker):

@@ -134,7 +134,7 @@ def test_conversations_render_as_in_transformers():
         assert text == want
 
 
-@pytest.mark.parametrize("name", [*(path.stem for path in PATHS[:5]), "qwen3_coder", *OWN])
+@pytest.mark.parametrize("name", [*(path.stem for path in PATHS[:5]), "qwen3_coder", "qwen3_coder_v2", *OWN])
 def test_only_the_template_makes_special_tokens(name):
     tokenizer = OWN_TOKENIZERS[OWN[name]] if name in OWN else QWEN
     template = ChatTemplate((PEERS / f"trl/chat_templates/{name}.jinja").read_text(), tokenizer)

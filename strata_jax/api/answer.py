@@ -27,9 +27,9 @@ class Answer:
         self._ends = set(options.stop_ids or ())
         if not options.ignore_eos:
             self._ends |= tokenizer.stop_ids
-        self._rest = TextStream(tokenizer, options.stop, rules.call_tags)
+        self._rest = TextStream(tokenizer, options.stop, rules.call_signs)
         self._thoughts = TextStream(tokenizer, () if hides_thinking else options.stop)
-        self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop, rules.call_tags)
+        self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop)
         self._thoughts.skips_newlines = True
         self.length = 0  # in tokens, without an end token
         self.finish_reason = self._limit()
@@ -70,6 +70,7 @@ class Answer:
         for stream in (self._text, self._rest, self._thoughts):
             stream.may_stop = self.length > self._least
         thought, rest = self._split(token)
+        self._text.stops = self._rest.stops  # none, once a call has opened
         text = rest if self._hides_thinking else self._text.push(token)
         self.finish_reason = "stop" if self._text.stopped else self._limit()
         return Texts(text, thought, rest)

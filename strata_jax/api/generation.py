@@ -95,7 +95,7 @@ class Generation:
     ) -> None:
         runtime.check_length(prompt)
         self.runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
-        rules = rules_of(runtime, prompt, options)
+        rules = rules_of(runtime, prompt, options, tenant.request if tenant else 0)
         guide, room = rules.guide, runtime.context - len(prompt)
         self._guide, self.warnings = guide, rules.warnings
         # The loop has an answer of its own, since only the text tells where a stop string ends it.

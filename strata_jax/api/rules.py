@@ -8,6 +8,7 @@ from strata_jax.api.runtime import Runtime
 from strata_jax.text.calls.syntax import CallReader
 from strata_jax.text.channels import channels_after
 from strata_jax.text.guide import Bounds, Guide
+from strata_jax.text.stream import CallSigns
 from strata_jax.text.thinking import Phase, Thinking, thinking_after
 from strata_jax.text.tokenizer import checked_ids, suppressed_ids
 from strata_jax.text.tools import Toolbox
@@ -20,7 +21,7 @@ class Rules(NamedTuple):
     thinking: Thinking
     guide: Guide | None
     reader: CallReader | None
-    call_tags: tuple[str, ...]
+    call_signs: CallSigns | None
     has_format: bool
     warnings: list[str]
 
@@ -36,7 +37,7 @@ def _between_tags(runtime: Runtime, prompt: list[int], options: Options, call: s
 
 
 def _guide(
-    runtime: Runtime, start: int, options: Options, thinking: Thinking, *, has_channels: bool
+    runtime: Runtime, start: int, options: Options, thinking: Thinking, request: int, *, has_channels: bool
 ) -> tuple[Guide | None, list[str]]:
     """With the warnings of its grammar."""
     wanted, toolbox, tokenizer = format_of(options), toolbox_of(options), runtime.tokenizer
@@ -51,22 +52,25 @@ def _guide(
     if not (wanted.name or toolbox):
         is_bounded = budget is not None or options.min_tokens or suppressed_ids(tokenizer)
         return Guide(None, thinking, bounds, start) if is_bounded else None, []
-    constraint = runtime.constraints.acquire((options.digest, toolbox is None), wanted, toolbox)
+    constraint = runtime.constraints.acquire((request, options.digest, toolbox is None), wanted, toolbox)
     return Guide(constraint, thinking, bounds, start), list(constraint.warnings.result())
 
 
-def rules_of(runtime: Runtime, prompt: list[int], options: Options) -> Rules:
+def rules_of(runtime: Runtime, prompt: list[int], options: Options, request: int = 0) -> Rules:
+    """Answers with equal options and one number as their `request` share a constraint's worker."""
     checked_ids(options.stop_ids or (), runtime.vocabulary)
     dialect, toolbox = template_for(runtime, options).dialect, toolbox_of(options)
     syntax, has_format = dialect.call_syntax() if toolbox else None, bool(format_of(options).name)
-    reader = None
-    call_tags: tuple[str, ...] = ()
+    reader = signs = call = None
     if syntax and toolbox and toolbox.tools:
-        reader, call_tags = CallReader(syntax, toolbox.tools, has_format=has_format), syntax.openers
+        reader, call = CallReader(syntax, toolbox.tools, has_format=has_format), syntax.tags[0]
+        signs = CallSigns((*syntax.tags, *syntax.untagged_openings(toolbox.tools)), only_at_start=has_format)
     is_framed = dialect.syntax is not None and dialect.syntax.frames_answers
     channels = channels_after(runtime.tokenizer, prompt) if is_framed else None
-    thinking = channels or _between_tags(runtime, prompt, options, call=next(iter(call_tags), None))
-    guide, warnings = _guide(runtime, len(prompt), options, thinking, has_channels=channels is not None)
+    thinking = channels or _between_tags(runtime, prompt, options, call)
+    guide, warnings = _guide(
+        runtime, len(prompt), options, thinking, request, has_channels=channels is not None
+    )
     if warnings:
         runtime.notes.differs(_LOOSE)
-    return Rules(thinking, guide, reader, call_tags, has_format, warnings)
+    return Rules(thinking, guide, reader, signs, has_format, warnings)

@@ -14,8 +14,24 @@ T = TypeVar("T")
 
 _STRETCH_S = 0.005  # of a processor's time between two rests. Shorter work never rests
 _REST = 3  # times as long as the work before it
+_LONG_S = 0.1  # of a processor's time, beyond which a work's rests come after those of other long ones
 
-_turn_to_rest = threading.Lock()  # so that many long works together take no more than one
+
+class _Rests:
+    """Those of long works, one after another, so that many together take no more than one."""
+
+    def __init__(self) -> None:
+        self._lock, self._last_ends = threading.Lock(), 0.0
+
+    def queued(self, seconds: float) -> float:
+        """How long to wait for a rest of so many seconds to be over."""
+        with self._lock:
+            now = time.monotonic()
+            self._last_ends = max(self._last_ends, now) + seconds
+            return self._last_ends - now
+
+
+_rests = _Rests()
 
 
 class Cancelled(BaseException):
@@ -30,12 +46,13 @@ class Pace:
         self._others_wait = others_wait
         self._cancelled = threading.Event()
         self._interrupts: list[Callable[[], object]] = []
-        self._rested_at = 0.0  # on the thread's own clock
+        self._began = self._rested_at = 0.0  # on the thread's own clock
         self._due = 0.0  # on the wall's, which is far quicker to read
 
     def run(self, function: Callable[..., T], *args: object) -> T:
         """Raises Cancelled at the first checkpoint after `cancel`."""
-        _current.pace, self._rested_at = self, time.thread_time()
+        _current.pace = self
+        self._began = self._rested_at = time.thread_time()
         try:
             return function(*args)
         finally:
@@ -67,8 +84,8 @@ class Pace:
         worked_s = time.thread_time() - self._rested_at
         if worked_s >= _STRETCH_S:
             if self._others_wait():
-                with _turn_to_rest:
-                    self._cancelled.wait(_REST * worked_s)
+                is_long = self._rested_at - self._began >= _LONG_S
+                self._cancelled.wait(_rests.queued(_REST * worked_s) if is_long else _REST * worked_s)
             self._rested_at += worked_s
         self._due = time.monotonic() + _STRETCH_S
 

@@ -24,13 +24,18 @@ _TOKEN_BITS, _PROGRAM_BITS = 24, 8  # of a key; the number of an origin or a var
 _KNOWN_VARIANTS = 4096
 _BEYOND_ANY_CONTEXT = 1 << 24
 
-_variant_numbers = itertools.count(-1, -1)  # those of origins are positive
+_numbers = itertools.count(-1, -1)  # those of origins are positive
+
+
+def new_number() -> int:
+    """For the keys of positions that only those who have this number may share."""
+    return next(_numbers)
 
 
 @functools.lru_cache(_KNOWN_VARIANTS)
 def _number_of(variant: str, tenant: str) -> int:
     """A key has no room for a digest. No number is given twice, so forgetting one loses only the sharing."""
-    return next(_variant_numbers)
+    return new_number()
 
 
 class Leg(NamedTuple):
@@ -70,13 +75,12 @@ class Course:
     def __init__(self, request: Request, programs: Programs) -> None:
         self._legs = list(_legs(request, programs))
         self._grain, self._origin = programs.grain, request.origin
-        name, siblings = request.tenant or ("", "")
+        self._tenant, prefilled = request.tenant, len(request.prompt) - 1
+        name = self._tenant.name if self._tenant else ""
         self._variant = _number_of(request.variant, name) if request.edits or name else 0
-        self._siblings = _number_of(request.variant, f"{name} {siblings}") if siblings else self._variant
-        prefilled = len(request.prompt) - 1
-        self._last_page = prefilled - prefilled % PAGE
-        # Below this, another request's positions count only in whole pages. Only a sibling has those from here on.
-        self._paged = (self._last_page if siblings else prefilled + 1) if name else 0
+        self._whole_pages = (
+            prefilled - prefilled % PAGE
+        )  # beyond these, a tenant's positions are its request's own
 
     def leg(self, position: int) -> Leg:
         return self._legs[bisect.bisect(self._legs, position, key=lambda leg: leg.start) - 1]
@@ -86,14 +90,15 @@ class Course:
         for leg in self._legs:
             keys[leg.start : leg.stop] += leg.program << _TOKEN_BITS
         makers = np.full_like(keys, self._variant)
-        makers[self._last_page :] = self._siblings
+        if self._tenant:
+            makers[self._whole_pages :] = self._tenant.request
         if origin := self._origin:
             makers[: origin.length] = 1 + origin.number
         return keys + (makers << (_TOKEN_BITS + _PROGRAM_BITS))
 
     def shareable(self, length: int) -> int:
         """How many of so many equal positions may count. Token by token, a client could spell out another's prompt."""
-        return length - length % PAGE if length < self._paged else length
+        return length - length % PAGE if self._tenant and length < self._whole_pages else length
 
     def restart(self, position: int) -> int:
         """The last position up to this one from which going on changes no bit."""

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from strata_jax.base import forks, jax_settings
 from strata_jax.base.errors import StrataError
@@ -28,6 +28,12 @@ CANCELLED = "the request was cancelled"
 # For how long other answers wait for a grammar's mask: this share of a window's time, or the time of a quick one.
 _PATIENCE = 1 / 4
 _LEAST_PATIENCE_S = 0.0005
+_OVERDUE_S = 0.1  # after which its answer gives up its slot
+
+
+class _Asked(NamedTuple):
+    sequence: int
+    at: float
 
 
 class Loop(abc.ABC):
@@ -103,9 +109,7 @@ class Leader(Loop):
         self._numbers = itertools.count()
         self._is_warm = False
         self._since = self._window_s = 0.0
-        self._masks: dict[
-            Future[Any], tuple[int, float]
-        ] = {}  # with its sequence, and the end of our patience
+        self._masks: dict[Future[Any], _Asked] = {}  # that have not come
         super().__init__(runner)
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
@@ -181,17 +185,22 @@ class Leader(Loop):
         now = time.perf_counter()
         for mask, number in self.scheduler.take_masks().items():
             if mask not in self._masks:
-                self._masks[mask] = number, now + max(_LEAST_PATIENCE_S, _PATIENCE * self._window_s)
+                self._masks[mask] = _Asked(number, now)
                 mask.add_done_callback(self._wake)
-        self._masks = {
-            mask: (n, due) for mask, (n, due) in self._masks.items() if n in self._tickets and not mask.done()
-        }
-        if self._masks and len(self._tickets) == 1:
+        for mask, (number, at) in list(self._masks.items()):
+            if mask.done() or number not in self._tickets:
+                del self._masks[mask]
+            elif now - at >= _OVERDUE_S:
+                self.scheduler.mask_is_overdue(number, mask)
+        if not self._masks:
+            return 0
+        if len(self._tickets) == 1:
             return None
-        return max([now, *(due for _, due in self._masks.values())]) - now
+        latest = max(asked.at for asked in self._masks.values())
+        return max(0, latest + max(_LEAST_PATIENCE_S, _PATIENCE * self._window_s) - now)
 
     def _wake(self, _: object) -> None:
-        self._inbox.put(lambda: None)
+        self._inbox.put(lambda: self.scheduler.mask_has_come())
 
     def _warm_up(self) -> None:
         try:
@@ -218,7 +227,7 @@ class Leader(Loop):
             return patience
         if oldest is None:
             runner.rest()
-            return None
+            return _OVERDUE_S if self._masks else None
         try:
             outcome = runner.finish(oldest)
         except StateLost:

@@ -36,7 +36,7 @@ class Tenant(NamedTuple):
     """A server's client. It shares state with no other, and with its own earlier requests only in whole pages."""
 
     name: str
-    siblings: str = ""  # equal for the answers of one request, which share their prompt's last tokens too
+    request: int  # from `course.new_number`. The answers of one request share their prompt's last tokens too
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

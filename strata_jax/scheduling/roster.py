@@ -42,7 +42,7 @@ class Roster:
     def admit(self) -> list[Sequence]:
         """Start those that fit, in the order of their arrival."""
         admitted: list[Sequence] = []
-        wanting = (sequence for sequence in self.waiting if not sequence.is_paused)
+        wanting = (sequence for sequence in self.waiting if not (sequence.is_paused or sequence.awaits_mask))
         for sequence in list(itertools.islice(wanting, _CANDIDATES_PER_SLOT * self._memory.capacity.slots)):
             if not (self._memory.has_slot or self._idler()):
                 break
@@ -82,7 +82,7 @@ class Roster:
         return False
 
     def _idler(self) -> Sequence | None:
-        return next((sequence for sequence in self.running if sequence.is_paused), None)
+        return next((sequence for sequence in self.running if sequence.is_idle), None)
 
     def make_room(self, sequence: Sequence, rows: int) -> None:
         """Find pages for its next rows. Only a confirmed row takes them from others, and never from elders."""

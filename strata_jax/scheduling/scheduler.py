@@ -111,6 +111,14 @@ class Scheduler:
         masks, self._masks = self._masks, {}
         return masks
 
+    def mask_is_overdue(self, number: int, mask: Future[Any]) -> None:
+        """Until it comes, the sequence gives its slot to whoever needs one."""
+        if (sequence := self._sequences.get(number)) and sequence.overdue is not mask:
+            sequence.overdue, self._can_admit = mask, True
+
+    def mask_has_come(self) -> None:
+        self._can_admit = True
+
     def _look_ahead(self, sequence: Sequence, length: int, rows: int = 1) -> Future[Any] | None:
         if mask := sequence.look_ahead(length, rows):
             self._masks[mask] = sequence.number

@@ -45,6 +45,9 @@ class Sequence:
         self.speculation = Speculation(depth=1 if policy.guess == "never" else programs.depth, committed=0)
         self.flights = 0  # batches that it waits for
         self.mask: Future[Any] | None = None  # of its next token, while its grammar works on it
+        self.overdue: Future[Any] | None = (
+            None  # a mask that has taken so long that the slot can be given away
+        )
         self.is_over = False
         self.error: BaseException | None = None
 
@@ -101,6 +104,10 @@ class Sequence:
     @property
     def awaits_mask(self) -> bool:
         return self.mask is not None and not self.mask.done()
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_paused or (self.awaits_mask and self.overdue is not None and not self.overdue.done())
 
     def look_ahead(self, length: int, rows: int) -> Future[Any] | None:
         """Ask its grammar what may follow the `rows` tokens up to `length`. Returns what to wait for."""

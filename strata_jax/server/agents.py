@@ -9,6 +9,9 @@ from strata_jax.server.fields import Fields
 # Without these, Qwen3.6 and GLM drop a tool loop's thinking at the next question, and the whole loop is read again.
 TEMPLATE_ARGS = {"preserve_thinking": True, "clear_thinking": False}
 
+Verbosity = Literal["low", "medium", "high"]
+
+_WISHES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
@@ -32,6 +35,14 @@ class Thinking(Fields):
     def options(self) -> dict[str, Any]:
         is_on = None if self.type is None else self.type != "disabled"
         return {"thinking": is_on, "thinking_budget": self.budget_tokens}
+
+
+def with_verbosity(messages: list[Json], verbosity: Verbosity) -> list[Json]:
+    """No template has a place for it, so it ends the system prompt."""
+    if verbosity == "medium":
+        return messages
+    first = next((i for i, each in enumerate(messages) if each.get("role") not in ("system", "developer")), 0)
+    return [*messages[:first], {"role": "system", "content": _WISHES[verbosity]}, *messages[first:]]
 
 
 def without_thinking(messages: list[Json], *, but: int) -> list[Json]:

@@ -30,6 +30,7 @@ class ChatRequest(ChoicesRequest):
     logprobs: bool = False
     top_logprobs: int = 0
     echo: bool = False
+    verbosity: agents.Verbosity = "medium"
 
     @property
     def wants_logprobs(self) -> bool:
@@ -44,7 +45,7 @@ class ChatRequest(ChoicesRequest):
             {"reasoning_effort": self.reasoning_effort},
         ]
         return self.job(
-            [self.messages],
+            [agents.with_verbosity(self.messages, self.verbosity)],
             served,
             schema_of(self.response_format),
             tools=self.tools,

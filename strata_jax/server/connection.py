@@ -27,9 +27,15 @@ class Connection(H11Protocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     @property
+    def was_let_in(self) -> bool:
+        """With its latest request."""
+        return self.cycle is not None and KEY in self.scope["state"]
+
+    @property
     def is_served(self) -> bool:
-        """Its request has been let in, has come whole, and is being answered."""
-        return self._has_request and KEY in self.scope["state"] and self.conn.their_state in _SENT_WHOLE
+        """Its request has been let in and has come whole, and its reply is being made or sent."""
+        is_answered = self._has_request and self.conn.their_state in _SENT_WHOLE
+        return self.was_let_in and (is_answered or self.transport.get_write_buffer_size() > 0)
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -39,11 +45,11 @@ class Connection(H11Protocol):
             self._make_room()
 
     def _make_room(self) -> None:
-        """Drops the connection that has been silent for longest. If all are being served, this one gets 503."""
+        """Drops the longest silent, of those with no key if there are any. If all are being served, this gets 503."""
         others = (other for other in self.connections if isinstance(other, Connection) and other is not self)
         idle = [other for other in others if not other.is_served]
         if idle:
-            oldest = min(idle, key=lambda other: other.heard_at)
+            oldest = min(idle, key=lambda other: (other.was_let_in, other.heard_at))
             self.connections.discard(oldest)
             oldest.transport.abort()
 
@@ -61,7 +67,7 @@ class Connection(H11Protocol):
         if self._has_request and self.conn.their_state in _SENT_WHOLE:
             self.cycle.keep_alive = False
             return
-        if self.conn.their_state is h11.SEND_BODY and not (self._has_request or KEY in self.scope["state"]):
+        if self.conn.their_state is h11.SEND_BODY and not (self._has_request or self.was_let_in):
             self._dropped += len(data)
             if self._dropped > _MOST_DROPPED:
                 return self.transport.abort()

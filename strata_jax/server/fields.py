@@ -1,7 +1,6 @@
 """The fields that all the protocols take: their own common ones, and those that llama.cpp and vLLM added."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeGuard
 
@@ -22,6 +21,7 @@ from strata_jax.text.tokenizer import checked_ids
 
 _MOST_TOKENS = 1 << 31
 _MOST_BIASES = 1 << 18
+_BARRED = -1e9  # finite, so that a constraint that allows nothing else still has a token
 _AS_THEY_ARE = {
     "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
     "ignore_eos", "stop_ids", "min_tokens", "continue_final_message",
@@ -52,18 +52,25 @@ def _as_pairs(bias: Any) -> Any:
     return list(bias.items()) if isinstance(bias, dict) else bias
 
 
-# llama.cpp's clients send pairs, in which false bars the token.
+# llama.cpp's clients send pairs, in which text stands for its tokens, and false bars them.
+_Token = Annotated[int | Annotated[str, Field(max_length=64)], Field(union_mode="left_to_right")]
 _Bias = Annotated[
-    Items[tuple[int, StrictBool | Annotated[float, Field(ge=-100, le=100)]]],
+    Items[tuple[_Token, StrictBool | Annotated[float, Field(ge=-100, le=100)]]],
     Field(max_length=_MOST_BIASES),
     pydantic.BeforeValidator(_as_pairs),
 ]
 
 
-def _biased(bias: list[tuple[int, bool | float]], vocabulary: int) -> LogitsProcessor:
-    added = np.zeros(vocabulary, np.float32)
-    amounts = [-math.inf if amount is False else amount for _, amount in bias]
-    np.add.at(added, checked_ids([token for token, _ in bias], vocabulary), amounts)
+def _biased(bias: list[tuple[int | str, bool | float]], served: Served) -> LogitsProcessor:
+    added = np.zeros(served.vocabulary, np.float32)
+    for token, amount in bias:
+        pacing.checkpoint()
+        ids = (
+            served.tokenizer.encode(token)
+            if isinstance(token, str)
+            else checked_ids([token], served.vocabulary)
+        )
+        added[ids] += _BARRED if amount is False else amount
     return lambda _, logits: jnp.add(logits, added)
 
 
@@ -150,9 +157,9 @@ class Sampled(_Format):
     )
     structured_outputs: _Structured = _Structured()
     cache_prompt: bool = True
-    cache_salt: str = ""
-    user: str = ""
-    safety_identifier: str = ""
+    cache_salt: Any = None
+    user: Any = None
+    safety_identifier: Any = None
     metadata: Any = None
 
     def _check(self, served: Served, *, is_raw: bool) -> None:
@@ -188,7 +195,7 @@ class Sampled(_Format):
             "seed": self.seed % SEEDS if _is_set(self.seed) else None,
             "stop": None if stops is None else [stop for stop in stops if stop],
             "top_k": None if self.top_k is None else max(self.top_k, 0),
-            "logits_processor": _biased(self.logit_bias, served.vocabulary) if self.logit_bias else None,
+            "logits_processor": _biased(self.logit_bias, served) if self.logit_bias else None,
             "template_args": (self.template_args or {}) | documents,
         }
         own = {name: value for name, value in options.items() if value is not None}

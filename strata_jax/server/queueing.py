@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from strata_jax.api.generation import Generation
 from strata_jax.server.errors import Failure
 
+_UNREAD_S = 0.2  # for which a write may wait before its client counts as not reading
+
 
 @dataclasses.dataclass(eq=False)
 class Place:
@@ -16,6 +18,11 @@ class Place:
     left: int  # answers that have not ended
     begun: list[Generation] = dataclasses.field(default_factory=list)  # those of them that the engine has
     has_begun: bool = False
+    unread: int = 0  # answers whose client is not reading them
+
+    @property
+    def wants_rows(self) -> bool:
+        return self.has_begun and self.left > 0 and not self.unread
 
 
 class Queue:
@@ -49,7 +56,7 @@ class Queue:
 
     def _share(self) -> int:
         """How many answers of one request may run: as many as the smallest has, so that a large `n` crowds out none."""
-        return min([self._slots, *(place.left for place in self._places if place.has_begun and place.left)])
+        return min([self._slots, *(place.left for place in self._places if place.wants_rows)])
 
     def _share_out(self) -> None:
         share = self._share()
@@ -58,6 +65,26 @@ class Queue:
                 generation.hold(number >= share)
         self._changed.set()
         self._changed.clear()
+
+    @contextlib.contextmanager
+    def sending(self, place: Place) -> Iterator[None]:
+        """If that takes long, the request limits no other meanwhile."""
+        is_stalled = False
+
+        def stall() -> None:
+            nonlocal is_stalled
+            is_stalled = True
+            place.unread += 1
+            self._share_out()
+
+        timer = asyncio.get_running_loop().call_later(_UNREAD_S, stall)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if is_stalled:
+                place.unread -= 1
+                self._share_out()
 
     @contextlib.asynccontextmanager
     async def turn(self, place: Place, generation: Generation) -> AsyncIterator[None]:

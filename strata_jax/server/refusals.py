@@ -14,7 +14,6 @@ _OF_OPENAI = {
     **dict.fromkeys(["audio", "moderation", "suffix", "functions"], _OFF),
     "function_call": ("none", "auto"),
     "modalities": (["text"], []),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
 _OF_ANTHROPIC = {**dict.fromkeys(["container", "mcp_servers", "thread"], _OFF), "compaction": ()}

@@ -52,7 +52,7 @@ class _Tool(Fields):
 
 
 class _Text(Fields):
-    unsupported: ClassVar = {"verbosity": ("medium",)}
+    verbosity: agents.Verbosity = "medium"
     format: Json | None = None
 
 
@@ -179,7 +179,7 @@ def job_of(request: Request, served: Served) -> Job:
             raise StrataError(f"{name} is not supported, since nothing is stored; send the whole input")
     if _LOGPROBS in request.include:
         raise refusals.unsupported(f"include with {_LOGPROBS}", "/v1/chat/completions has log-probabilities")
-    messages = list(_messages(request))
+    messages = agents.with_verbosity(list(_messages(request)), request.text.verbosity)
     if request.reasoning.context == "current_turn":
         messages = agents.without_thinking(messages, but=1)
     job = request.job(

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import datetime
-import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from strata_jax.api.runtime import Runtime
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Likeliest
+from strata_jax.scheduling.course import new_number
 from strata_jax.scheduling.request import Tenant
 from strata_jax.server import agents, errors, tasks
 from strata_jax.server.errors import Failure
@@ -107,7 +107,7 @@ class Service:
             "streamed": job.stream,
             "hides_thinking": not options.raw,
             "uses_cache": job.uses_cache,
-            "tenant": Tenant(job.tenant, siblings=secrets.token_hex(8) if job.copies > 1 else ""),
+            "tenant": Tenant(job.tenant, new_number()),
         }
         for ids in prompts:
             for own in copies:
@@ -132,6 +132,10 @@ class Service:
         scores: dict[int, _Scores] = {}  # by prompt
         scoring = [asyncio.Lock() for _ in job.prompts]
 
+        async def send(events: Iterable[Event]) -> None:
+            with self.queue.sending(place):
+                await emit(events)
+
         async def scores_of(number: int, prompt: list[int]) -> _Scores:
             async with scoring[number]:
                 if number not in scores:
@@ -144,8 +148,8 @@ class Service:
             async with self.queue.turn(place, generation):
                 own = await scores_of(index // job.copies, generation.prompt) if job.scores_prompt else []
                 events = exchange.on_start(index, Start(generation.prompt, own))
-                await emit(await self.helpers.run(lambda: list(events)) if own else events)
-                await self._relay(exchange, index, generation, emit)
+                await send(await self.helpers.run(lambda: list(events)) if own else events)
+                await self._relay(exchange, index, generation, send)
 
         self._answering += 1
         try:

@@ -1,6 +1,7 @@
 """The engine's end of the processes in which grammars run. No call on the engine's thread waits for one."""
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from strata_jax.base import forks, pacing
 from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.grammar import Format
+from strata_jax.text.nursery import NUMBER
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.text.tools import Toolbox
 from strata_jax.text.worker import MAX_BYTES, MAX_SECONDS, Outlook, Question
@@ -26,11 +28,16 @@ T = TypeVar("T")
 _PROGRAM = """
 import importlib.util, sys
 sys.modules["strata_jax"] = importlib.util.module_from_spec(importlib.util.find_spec("strata_jax"))
-importlib.import_module("strata_jax.text.worker").main()
+importlib.import_module("strata_jax.text.nursery").main()
 """
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # so that it can fork
-_TOO_COSTLY = f"it needs more than the limit of {MAX_SECONDS} seconds for a step, or {MAX_BYTES >> 20} MiB"
+_TOO_COSTLY = (
+    f"it needs more than the limit of {MAX_SECONDS} seconds for a step or {MAX_BYTES >> 20} MiB, "
+    "or more memory than other large grammars leave"
+)
 _CLOSED = "the request has ended"
+
+_numbers = itertools.count()  # of workers
 
 
 def waited(future: Future[T]) -> T:
@@ -43,7 +50,7 @@ def waited(future: Future[T]) -> T:
 
 
 class _Nursery:
-    """The process from which workers are forked, so that none has to build the vocabulary."""
+    """The engine's end of it."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None) -> None:
         self._control, theirs = socket.socketpair()
@@ -59,16 +66,31 @@ class _Nursery:
         with Connection(os.dup(self._control.fileno())) as first:
             first.send((tokenizer, syntax))
 
-    def adopt(self, theirs: socket.socket) -> None:
-        """Forks a worker for this end of a connection."""
-        socket.send_fds(self._control, [b"."], [theirs.fileno()])
+    def tell(self, number: int, *sockets: socket.socket) -> None:
+        """To fork a worker for a socket, or with none to end it."""
+        socket.send_fds(self._control, [NUMBER.pack(number)], [each.fileno() for each in sockets])
 
 
 def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
-    control.close()
-    if not forks.is_inherited():
-        process.kill()
-        process.wait()
+    with control:
+        if not forks.is_inherited():
+            control.shutdown(socket.SHUT_WR)  # which a copy in a forked process would not prevent
+            process.wait()
+
+
+class _Worker:
+    def __init__(self, nursery: _Nursery) -> None:
+        self._nursery, self._number = nursery, next(_numbers)
+        ours, theirs = socket.socketpair()
+        self.connection = Connection(ours.detach())
+        self.is_fresh = True  # it has had no question
+        with theirs:
+            nursery.tell(self._number, theirs)
+
+    def end(self) -> None:
+        """Whatever it is doing. Any thread may call it, and more than once."""
+        with contextlib.suppress(OSError):  # the nursery has gone, and has ended it
+            self._nursery.tell(self._number)
 
 
 class Constraint:
@@ -79,33 +101,33 @@ class Constraint:
         self._name = wanted.name or "tools"
         self.users = 0
         self._is_closed = False
-        self._socket: socket.socket | None = None
-        self._is_fresh = False  # the worker has had no question
+        self._worker: _Worker | None = None
         self._thread = ThreadPoolExecutor(1, "strata-constraint")
         self.warnings = self._thread.submit(self._compile)
 
     def _exchange(self, message: object) -> Any:
         """A worker that fails is given up."""
-        assert self._socket
+        assert self._worker
         try:
-            with Connection(os.dup(self._socket.fileno())) as connection:
-                connection.send(message)
-                reply = connection.recv()
-        except (EOFError, ConnectionError):
+            self._worker.connection.send(message)
+            reply = self._worker.connection.recv()
+        except (EOFError, OSError):
             reply = ConstraintError(_CLOSED if self._is_closed else _TOO_COSTLY)
         if isinstance(reply, StrataError):
-            self._hang_up()
+            self._give_up()
             raise reply
         return reply
 
-    def _hang_up(self) -> None:
-        if self._socket:
-            self._socket.close()
-            self._socket = None
+    def _give_up(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker.end()
+            worker.connection.close()
 
     def _compile(self) -> list[str]:
-        self._socket, self._is_fresh = self._owner.connect(), True
-        if self._is_closed:  # before there was a socket to shut
+        if not self._is_closed:
+            self._worker = _Worker(self._owner.start())
+        if self._is_closed:  # perhaps before there was a worker to end
             raise StrataError(_CLOSED)
         try:
             return self._exchange(self._recipe)
@@ -114,13 +136,14 @@ class Constraint:
 
     def _answer(self, question: Question) -> Outlook:
         """Only a fresh worker's failure counts. So it follows from the tokens, and not from drafts or neighbours."""
-        if self._socket and not self._is_fresh:
+        if self._worker and not self._worker.is_fresh:
             with contextlib.suppress(StrataError):
                 return self._exchange(question)
         try:
-            if self._socket is None:
+            if self._worker is None:
                 self._compile()
-            self._is_fresh = False
+            assert self._worker
+            self._worker.is_fresh = False
             return self._exchange(question)
         except StrataError as error:
             raise ConstraintError(f"the constraint failed: {error}") from None
@@ -141,11 +164,10 @@ class Constraint:
     def close(self) -> None:
         """Ends the worker, whatever it is doing."""
         self._is_closed = True
-        if open_socket := self._socket:
-            with contextlib.suppress(OSError):  # its own thread has just closed it
-                open_socket.shutdown(socket.SHUT_RDWR)
+        if worker := self._worker:
+            worker.end()
         with contextlib.suppress(RuntimeError):  # at exit, the thread has ended
-            self._thread.submit(self._hang_up)
+            self._thread.submit(self._give_up)
         self._thread.shutdown(wait=False)
 
 
@@ -165,15 +187,6 @@ class Constraints:
             if self._nursery is None or self._nursery.process.poll() is not None:
                 self._nursery = _Nursery(*self._model)
             return self._nursery
-
-    def connect(self) -> socket.socket:
-        """To a new worker."""
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(ours)
-            self.start().adopt(theirs)
-            on_failure.pop_all()
-        return ours
 
     def acquire(self, key: Hashable, wanted: Format, toolbox: Toolbox | None) -> Constraint:
         """Waits until it is compiled. Those with one `key` are the same for as long as any is in use."""

@@ -78,7 +78,8 @@ class Dialect:
     @functools.cached_property
     def writes_keys_as_tags(self) -> bool:
         """As Qwen3-Coder's does with those of a tool's schema."""
-        tool = {"type": "function", "function": {"name": "f", "parameters": _SCHEMA | {_PROBE: "x"}}}
+        schema = _SCHEMA | {_PROBE: "x", "properties": {"x": {"type": "string", _PROBE: "x"}}}
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
         return self._shows([f"<{_PROBE}>"], _USER, tools=[tool])
 
     @functools.cached_property

@@ -9,10 +9,11 @@ from typing import Any
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
 from strata_jax.text.messages import Message
-from strata_jax.text.thinking import tags_of
-from strata_jax.text.tokenizer import Tokenizer, begins_with_tag, mark_tags
+from strata_jax.text.thinking import Tags, tags_of
+from strata_jax.text.tokenizer import Tokenizer, has_tag, mark_tags
 
 _MARKERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's own use
+_AS_A_NAME = str.maketrans("- ", "__", "$")  # what Qwen3-Coder's first template does to a key
 
 
 def _with_strings(value: Any, change: Callable[[str], str], change_key: Callable[[str], str]) -> Any:
@@ -64,9 +65,10 @@ class Marks:
         return mark_tags(self._tokenizer, text, self.marker)
 
     def _tag_name(self, key: str) -> str:
-        key = self._text(key)
-        is_a_tag = any(begins_with_tag(self._tokenizer, f"{bracket}{key}>") for bracket in ("<", "</"))
-        return self.marker + key if is_a_tag else key
+        names = {key, key.translate(_AS_A_NAME)}
+        if any(has_tag(self._tokenizer, f"<{name}></{name}>") for name in names):
+            return self.marker.join(["", *key, ""])
+        return self._text(key)
 
     def value(self, value: Any, *, keys_become_tags: bool = False) -> Any:
         """With `keys_become_tags`, the template writes a key such as `think` as `<think>`."""
@@ -77,6 +79,12 @@ class Marks:
         tags = tags_of(self._tokenizer)
         opens_with_it = tags is not None and message["content"].lstrip().startswith(tags.open)
         return message["role"] == "assistant" and ("reasoning_content" in message or opens_with_it)
+
+    def unfinished_thought(self, message: Message) -> Tags | None:
+        """The vocabulary's tags, if an assistant's content opens thinking and does not close it."""
+        tags = tags_of(self._tokenizer)
+        is_open = tags and "reasoning_content" not in message and tags.close not in message["content"]
+        return tags if is_open and self.has_thinking(message) else None
 
     def message(self, message: Message) -> Message:
         """The two tags round an assistant's opening thinking stay tokens."""

@@ -14,13 +14,10 @@ from strata_jax.text.plain import as_json, as_object, checked_size
 Message = Mapping[str, Any]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
+# What the protocols, MCP and LangChain put in a part of text, and no model reads.
 _BESIDE_TEXT = {
-    "type",
-    "cache_control",
-    "annotations",
-    "citations",
-    "logprobs",
-}  # in a part; no model reads them
+    "type", "cache_control", "prompt_cache_breakpoint", "annotations", "citations", "logprobs", "_meta", "id", "index",
+}  # fmt: skip
 # The types of parts that hold media, and the keys in which the protocols put that.
 _MEDIA = {"image", "image_url", "input_image", "audio", "input_audio", "document", "file", "input_file"}
 _PAYLOADS = _MEDIA | {"source", "data", "file_id", "file_data", "file_url"}

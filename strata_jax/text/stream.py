@@ -2,24 +2,40 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from strata_jax.text.tokenizer import Tokenizer, token_bytes
+
+
+class CallSigns(NamedTuple):
+    """The texts that show that a call is opening."""
+
+    texts: tuple[str, ...]
+    only_at_start: bool = False
 
 
 class TextStream:
     """Holds back the start of a character, and text that may turn out to begin a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), call_tags: Sequence[str] = ()
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), calls: CallSigns | None = None
     ) -> None:
-        """After one of `call_tags`, a stop string ends nothing: half a call is of no use."""
-        self._tokenizer, self._stops, self._call_tags = tokenizer, stops, call_tags
+        """Once a call has opened, a stop string ends nothing: half a call is of no use."""
+        self._tokenizer, self.stops, self._calls = tokenizer, stops, calls
         self._recent = ""
         self.skips_newlines = False  # until there is other text
         self.may_stop = True
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held, self._has_text = "", False
         self.stopped: str | None = None  # the stop string, once there has been one
+
+    def _opens_a_call(self, calls: CallSigns, text: str) -> bool:
+        longest = max(map(len, calls.texts))
+        if calls.only_at_start:
+            self._recent = (self._recent + text)[:longest]
+            return self._recent.startswith(calls.texts)
+        self._recent = self._recent[-longest:] + text
+        return any(sign in self._recent for sign in calls.texts)
 
     def _decoded(self, spelling: bytes) -> str:
         text = self._decoder.decode(spelling)
@@ -28,11 +44,8 @@ class TextStream:
             self.skips_newlines = not text
         if text:
             self._has_text = True
-        if self._stops and self._call_tags:
-            longest_tag = max(map(len, self._call_tags))
-            self._recent = self._recent[-longest_tag:] + text
-            if any(tag in self._recent for tag in self._call_tags):
-                self._stops = ()
+        if self.stops and self._calls and self._opens_a_call(self._calls, text):
+            self.stops = ()
         return text
 
     def push(self, token: int) -> str:
@@ -45,13 +58,13 @@ class TextStream:
         return self._add(b"\n\n" + start if self._has_text else start)
 
     def _begins_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) and stop != text for stop in self._stops)
+        return any(stop.startswith(text) and stop != text for stop in self.stops)
 
     def _add(self, spelling: bytes) -> str:
         if self.stopped:
             return ""
         text = self._held + self._decoded(spelling)
-        if self.may_stop and (found := [(text.find(stop), stop) for stop in self._stops if stop in text]):
+        if self.may_stop and (found := [(text.find(stop), stop) for stop in self.stops if stop in text]):
             at, self.stopped = min(found)
             return text[:at]
         open_from = (i for i in range(len(text)) if self._begins_a_stop(text[i:]))

@@ -107,6 +107,8 @@ class ChatTemplate:
             raise StrataError("continue_final_message needs a last message of the assistant's, with no calls")
         elif variables.get("enable_thinking") is False and not marks.has_thinking(plain[-1]):
             text = self._opened(marked[:-1], render) + dialect.habits.answer_opening + marked[-1]["content"]
+        elif tags := marks.unfinished_thought(plain[-1]):
+            text = tags.without_opening(self._opened(marked[:-1], render)) + marked[-1]["content"].lstrip()
         else:
             text = _cut_in_last(marked, render, marks.sentinel)
         return with_bos(tokenizer, encode_marked(tokenizer, text, marks.marker, context))

@@ -61,6 +61,11 @@ class Tags(NamedTuple):
     def opened_by(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.open + self.label)
 
+    def without_opening(self, prompt: str) -> str:
+        """Without the thinking, open or empty, that a template writes at its end."""
+        before, tag, after = prompt.rpartition(self.open + self.label)
+        return before if tag and after.strip() in ("", self.close) else prompt
+
     def closed_by(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.close)
 

@@ -135,8 +135,8 @@ def is_tag(tokenizer: Tokenizer, token: int) -> bool:
     return tokenizer._tokens[token] in tokenizer._tags
 
 
-def begins_with_tag(tokenizer: Tokenizer, text: str) -> bool:
-    return tokenizer._tag_pattern.match(text) is not None
+def has_tag(tokenizer: Tokenizer, text: str) -> bool:
+    return tokenizer._tag_pattern.search(text) is not None
 
 
 def mark_tags(tokenizer: Tokenizer, text: str, marker: str) -> str:

@@ -1,18 +1,13 @@
-"""The processes in which grammars run.
+"""The process in which one grammar runs. Nothing here may import JAX.
 
-A grammar is a stranger's program, and llguidance can be neither interrupted nor held to a time or a size. So each
-constraint gets a process, forked from one that has only the vocabulary. Nothing here may import JAX.
+A grammar is a stranger's program, and llguidance can be neither interrupted nor held to a time or a size.
 """
 
 import contextlib
-import gc
 import os
 import resource
-import select
 import signal
-import socket
 import sys
-import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -79,16 +74,7 @@ class _Walker:
         return _outlook(self._matcher) if length == len(tokens) or self._matcher.is_error() else Outlook()
 
 
-def _confine(connection: Connection) -> None:
-    """It ends as soon as the engine hangs up, or when it passes a limit."""
-
-    def watch() -> None:
-        hang_up = select.poll()
-        hang_up.register(connection, select.POLLHUP)
-        hang_up.poll()
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _confine() -> None:
     os.nice(_NICENESS)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust's last words could quote a prompt
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -117,9 +103,9 @@ def _step(connection: Connection) -> Iterator[None]:
         raise
 
 
-def _serve(connection: Connection, tokenizer: Tokenizer, grammars: Grammars, warnings: list[str]) -> NoReturn:
+def serve(connection: Connection, tokenizer: Tokenizer, grammars: Grammars, warnings: list[str]) -> NoReturn:
     """It is sent a format and a toolbox, and replies with warnings. Then each question gets an outlook."""
-    _confine(connection)
+    _confine()
     wanted, toolbox = connection.recv()
     with _step(connection):
         fresh = grammars.matcher(wanted, toolbox)
@@ -139,26 +125,3 @@ def _serve(connection: Connection, tokenizer: Tokenizer, grammars: Grammars, war
             if len(walkers) > _MOST_WALKERS:
                 del walkers[next(iter(walkers))]
             connection.send(walkers[number].after(np.frombuffer(tokens, np.int32)))
-
-
-def main() -> None:
-    """Standard input is a socket. It brings the tokenizer and the syntax, and then a socket for each worker."""
-    # A terminal or a service manager signals us too, while the engine still has answers to finish.
-    for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
-        signal.signal(ignored, signal.SIG_IGN)
-    control = socket.socket(fileno=0)
-    with Connection(os.dup(0)) as first:
-        tokenizer, syntax = first.recv()
-    warnings: list[str] = []
-    grammars = Grammars(tokenizer, syntax, warnings.append)
-    with contextlib.suppress(StrataError):  # each worker reports that
-        grammars.warm_up()
-    gc.freeze()  # or a collection would copy every page
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with Connection(descriptors[0]) as connection:
-            if os.fork() == 0:
-                try:
-                    control.close()
-                    _serve(connection, tokenizer, grammars, warnings)
-                finally:
-                    os._exit(0)

@@ -12,7 +12,6 @@ Reading = Generator[None, None, T]
 Kind = Literal["thinking", "answer", "call", "arguments"]
 
 SPACE = " \t\r\n"
-THE_END = "\ud800"  # in a word, it stands for the end of the text. No decoded text has this character
 
 
 class Part(NamedTuple):
@@ -70,9 +69,6 @@ class Cursor:
                 yield
             if self.text.startswith(word, self.at):
                 self.at += len(word)
-                return word
-            if word.endswith(THE_END) and self._is_short_of(word) and self.text[self.at :] + THE_END == word:
-                self.at = len(self.text)
                 return word
         return ""
 

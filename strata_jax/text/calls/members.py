@@ -35,11 +35,6 @@ class Members:
         self.has_enough = f"is_ones([0:{len(self.required)}])" if self.required else "true"
         self.has_all_listed = f"is_ones([0:{len(self.listed)}])"
 
-    def has_enough_with(self, number: int) -> str:
-        """The condition that none is lacking once this one, which has not been given yet, is."""
-        count = len(self.required)
-        return f"bit_count_ge([0:{count}], {count - 1})" if number < count else self.has_enough
-
     def other_key(self, any_key: str, key_terminal: Callable[[str], str]) -> str:
         """The body of a terminal for every key that the schema does not name."""
         return " & ".join([any_key, *(f"~({key_terminal(key)})" for key in self.named)])

@@ -2,8 +2,9 @@
 
 Free text may hold closing tags, so it ends only once the tags after it show what the model wants next: another
 parameter, or the function's end. By then they are written, even if the schema forbids that. So the grammar has two
-repairs, which the parser reads: a parameter after `</function>`, and a last parameter that has no name. The
-answer may also end after that `</function>`, since nothing can be forced there.
+repairs, which the parser reads: a parameter after `</function>`, and a last parameter that has no name.
+
+A call with no `<tool_call>` may lack `</tool_call>` too, so there `</function>` ends it, whatever follows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,14 @@ from strata_jax.text.calls.members import MOST_MEMBERS, Members
 from strata_jax.text.calls.schemas import literal
 from strata_jax.text.tools import Tool
 
-_COMMON = r"""
+_UNTAGGED = MOST_MEMBERS  # the bit, beyond those of the parameters, that says that a call had no tag
+_COMMON = rf"""
 text_then_more[lazy]: /(?s:.*)/ "</parameter>\n<parameter="
 text_then_last[lazy]: /(?s:.*)/ "</parameter>\n</function>\n<"
-TEXT_TO_THE_END: /(?s:.*)/ "</parameter>\n</function>" "\n"?
+text_then_end[lazy]: /(?s:.*)/ "</parameter>\n</function>"
 END: "\n</parameter>\n<"
 NO_END: ~/(?s:.*)<\/parameter>(\n(<(?s:.*))?)?/
-LAST: "/function>\n</tool_call>"
+last::_ : "/function>\n</tool_call>" %if bit_clear({_UNTAGGED}) | "/function>" %if bit_set({_UNTAGGED})
 ANY_KEY: /[^>\n]+>\n/
 """
 
@@ -30,18 +32,18 @@ def _start(key: str) -> str:
     return literal(f"{key}>\n")
 
 
-def _ways(
-    name: str, number: int, start: str, schema: Any, tool: Tool, members: Members
-) -> tuple[list[str], list[str]]:
-    """The ways to write one parameter and go on, and the rules that they need."""
-    value = raw_values.rules(f"{name}_{number}", schema, tool)
-    free = [f"text_then_more {name}_key", f"text_then_last {name}_closed"]
-    may_come = f"bit_clear({number})" if number < len(members.listed) else "true"
-    ways = [f"{name}_{number} {name}_next"] if value else free
-    ways = [f"{start} {way}::set_bit({number}) %if {may_come}" for way in ways]
-    if not value:
-        ways.append(f"{start} TEXT_TO_THE_END %if and({may_come}, {members.has_enough_with(number)})")
-    return ways, value
+def _ways(name: str, number: int | None, start: str, schema: Any, tool: Tool) -> tuple[list[str], list[str]]:
+    """The ways to write one parameter and go on, and the rules that they need. One that is not listed has no number."""
+    own = f"{name}_{'other' if number is None else number}"
+    given, is_new = ("_", "true") if number is None else (f"set_bit({number})", f"bit_clear({number})")
+    if value := raw_values.rules(own, schema, tool):
+        return [f"{start} {own} {name}_next::{given} %if {is_new}"], value
+    ways = [
+        f"{start} text_then_more {name}_key::{given} %if {is_new}",
+        f"{start} text_then_last {name}_closed::{given} %if and({is_new}, bit_clear({_UNTAGGED}))",
+        f"{start} text_then_end {name}_closed::{given} %if and({is_new}, bit_set({_UNTAGGED}))",
+    ]
+    return ways, []
 
 
 def _parameters(name: str, tool: Tool) -> Iterator[str]:
@@ -51,22 +53,24 @@ def _parameters(name: str, tool: Tool) -> Iterator[str]:
     if len(members.listed) > MOST_MEMBERS or has_unwritable_key:
         raise StrataError(f"the parameters of the tool {tool.name} cannot be held to this model's XML")
     if members.is_closed and not members.listed:
-        yield f"{name}: LAST"
+        yield f"{name}_next::_ : last::_"
         return
-    is_full = members.has_all_listed if members.is_closed else "not(true)"
-    more = f'"parameter=" {name}_key::_ %if not({is_full})'
-    yield f"{name}: {name}_next::0x0"
-    yield f"{name}_next::_ : LAST %if {members.has_enough} | {more}"
-    yield f'{name}_closed::_ : "/tool_call>" %if {members.has_enough} | {more}'
-    keys = [rf'">\n<" LAST %if {is_full}']
+    is_full, has_enough = members.has_all_listed if members.is_closed else "not(true)", members.has_enough
+    yield f'{name}_next::_ : last::_ %if {has_enough} | "parameter=" {name}_key::_ %if not({is_full})'
+    closings = [
+        f'"/tool_call>" %if and(bit_clear({_UNTAGGED}), {has_enough})',
+        f'"parameter=" {name}_key::_ %if and(bit_clear({_UNTAGGED}), not({is_full}))',
+        f'"" %if and(bit_set({_UNTAGGED}), {has_enough})',
+        rf'"\n<parameter=" {name}_key::_ %if and(bit_set({_UNTAGGED}), not({has_enough}))',
+    ]
+    yield f"{name}_closed::_ : {' | '.join(closings)}"
+    keys = [rf'">\n<" last::_ %if {is_full}']
     for i, (key, own) in enumerate(members.listed.items()):
-        ways, needed = _ways(name, i, _start(key), own, tool, members)
+        ways, needed = _ways(name, i, _start(key), own, tool)
         keys += ways
         yield from needed
     if not members.is_closed:
-        ways, needed = _ways(
-            name, len(members.listed), f"{name.upper()}_OTHER", members.others, tool, members
-        )
+        ways, needed = _ways(name, None, f"{name.upper()}_OTHER", members.others, tool)
         keys += ways
         yield from needed
         yield f"{name.upper()}_OTHER: {members.other_key('ANY_KEY', _start)}"
@@ -76,9 +80,8 @@ def _parameters(name: str, tool: Tool) -> Iterator[str]:
 def rules(tools: Sequence[Tool]) -> str:
     tagged, untagged, lines = [], [], []
     for i, tool in enumerate(tools):
-        tagged.append(literal(f"{tool.name}>\n<") + f" tool{i}")
-        untagged.append(rf'head{i} "\n<" tool{i}')
+        tagged.append(literal(f"{tool.name}>\n<") + f" tool{i}_next::0x0")
+        untagged.append(rf'head{i} "\n<" tool{i}_next::{1 << _UNTAGGED:#x}')
         lines += [f"head{i}[lazy]: TEXT {literal(f'<function={tool.name}>')}", *_parameters(f"tool{i}", tool)]
-    return "\n".join(
-        [f"call: {' | '.join(tagged)}", f"untagged_call: {' | '.join(untagged)}", *lines, _COMMON]
-    )
+    calls = [f"call: {' | '.join(tagged)}", rf"""untagged_call: ({" | ".join(untagged)}) "\n</tool_call>"?"""]
+    return "\n".join([*calls, *lines, _COMMON])

@@ -32,7 +32,8 @@ def choices_of(tool: Tool, key: str) -> list[Schema]:
     """The schemas, of one type each, of which a parameter's value fits one."""
     schema = schemas.outermost(tool)
     own = schemas.properties(schema).get(key, schemas.unlisted(schema))
-    return list(schemas.alternatives(own, tool.parameters))
+    is_nullable = isinstance(own, dict) and own.get("nullable") is True  # as OpenAPI says it
+    return [*schemas.alternatives(own, tool.parameters), *[{"type": "null"}] * is_nullable]
 
 
 def _fits(value: Any, choices: Sequence[Schema]) -> bool:

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from strata_jax.text.calls.cursor import Cursor, Mismatch, Part, Reading
@@ -19,7 +19,6 @@ class Syntax(abc.ABC):
     tags: tuple[str, ...]
     lead: str  # empty where the function's name follows at once
     opening: str  # as the model usually writes all three
-    may_lack_tag = False  # the lead opens a call alone too, if the name of an offered tool follows it
     inner_tags: tuple[str, ...] = ()  # control tokens within a call
     frames_answers = False  # an answer with no call needs `grammar` too
 
@@ -35,7 +34,7 @@ class Syntax(abc.ABC):
     def rules(self, toolbox: Toolbox) -> str:
         """Lark, in which `call` is what may follow the lead. `read` must read whatever it allows.
 
-        With `may_lack_tag`, `untagged_call` is any text and then a call with no tag.
+        With `untagged_openings`, `untagged_call` is any text and then a call with no tag.
         """
 
     def grammar(self, toolbox: Toolbox, *, has_format: bool) -> str:
@@ -49,16 +48,19 @@ class Syntax(abc.ABC):
             start = f"{literal(self.opening)} call {again} {or_format}"
             lines.append(rf'AGAIN: "\n"? {literal(self.opening)}')
         else:
-            call = "head call | untagged_call" if self.may_lack_tag else "head call"
+            call = "head call | untagged_call" if self.untagged_openings(toolbox.tools) else "head call"
             start = f"({call})* TEXT" if toolbox.parallel else f"{call} | TEXT"
             lead = rf"/[ \t\r\n]*/ {literal(self.lead)}" if self.lead else ""
             lines.append(f"head[lazy]: TEXT TAG {lead}")
         return "\n".join([f"start: {start}", *lines, self.rules(toolbox)])
 
-    @property
-    def openers(self) -> tuple[str, ...]:
-        """The texts with which a call can begin."""
-        return (*self.tags, self.lead) if self.may_lack_tag else self.tags
+    def untagged_openings(self, tools: Iterable[str]) -> list[str]:
+        """The texts that open a call with no tag, if the family has any. Each is the lead and a tool's name."""
+        return []
+
+    def read_untagged(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
+        """As `read`, after a lead that had no tag."""
+        return self.read(cursor, tools)
 
     def unheld_rule(self, tool: Tool) -> str | None:
         """A keyword of its schema that `rules` leaves out, and that llguidance is not there to report."""
@@ -98,7 +100,7 @@ def _read_one_or_the_other(cursor: Cursor, syntax: Syntax, tools: Mapping[str, T
 
 def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> Reading[None]:
     """White space before a call, or after the last, belongs to the syntax."""
-    follows_a_call = False
+    follows_a_call, may_lack_tag = False, bool(syntax.untagged_openings(tools))
     while True:
         yield from cursor.skip_space()
         if not (yield from cursor.peek()):
@@ -107,12 +109,14 @@ def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> R
         start, commits = cursor.at, cursor.commits
         has_opened = False
         try:
-            if not (syntax.may_lack_tag and (yield from cursor.accept(syntax.lead))):
+            if may_lack_tag and (yield from cursor.accept(syntax.lead)):
+                yield from syntax.read_untagged(cursor, tools)
+            else:
                 yield from cursor.expect(*syntax.tags)
                 if syntax.lead:
                     yield from cursor.expect(syntax.lead)
                 has_opened = True
-            yield from syntax.read(cursor, tools)
+                yield from syntax.read(cursor, tools)
             cursor.commit()
         except Mismatch as mismatch:
             if mismatch.is_the_end and (has_opened or cursor.commits > commits):
