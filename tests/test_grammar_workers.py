@@ -1,6 +1,7 @@
 """Grammars run in processes of their own: however slow, they change no token and hold up no other answer."""
 
 import random
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,14 @@ def test_an_ambiguous_grammar_falls_behind_alone(load):
     finally:
         costly.close()
         reader.join()
+
+
+def test_a_hosts_default_timeout_for_sockets_does_no_harm(load):
+    socket.setdefaulttimeout(5)
+    try:
+        assert load("llama").generate("hi", regex="yes").text == "yes"
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_a_worker_that_is_killed_is_replaced(load):

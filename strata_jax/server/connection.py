@@ -10,9 +10,8 @@ from strata_jax.server.guard import KEY
 
 HEADERS_S = 10  # from a connection's start, or from the first byte of a later request
 
-_MOST_DROPPED = (
-    1 << 20
-)  # bytes of a body that had no key. A client may read its 401 only after it has sent them
+# Bytes of a body that had no key. A client may read its 401 only after it has sent them.
+_MOST_DROPPED = 1 << 20
 _SENT_WHOLE = (h11.DONE, h11.MUST_CLOSE)
 
 

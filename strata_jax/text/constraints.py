@@ -24,9 +24,12 @@ from strata_jax.text.worker import MAX_BYTES, MAX_SECONDS, Outlook, Question
 
 T = TypeVar("T")
 
+# A terminal or a service manager signals it too, while the engine still has answers to finish.
 # The package's own `__init__` is not run, since it imports JAX.
 _PROGRAM = """
-import importlib.util, sys
+import importlib.util, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
 sys.modules["strata_jax"] = importlib.util.module_from_spec(importlib.util.find_spec("strata_jax"))
 importlib.import_module("strata_jax.text.nursery").main()
 """
@@ -49,11 +52,19 @@ def waited(future: Future[T]) -> T:
     return future.result()
 
 
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """They block, whatever default timeout the host program has set."""
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)
+    return ends
+
+
 class _Nursery:
-    """The engine's end of it."""
+    """The process that forks the workers, as the engine sees it."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None) -> None:
-        self._control, theirs = socket.socketpair()
+        self._control, theirs = _socket_pair()
         environment = (
             os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         )
@@ -81,7 +92,7 @@ def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
 class _Worker:
     def __init__(self, nursery: _Nursery) -> None:
         self._nursery, self._number = nursery, next(_numbers)
-        ours, theirs = socket.socketpair()
+        ours, theirs = _socket_pair()
         self.connection = Connection(ours.detach())
         self.is_fresh = True  # it has had no question
         with theirs:

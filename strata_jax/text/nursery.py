@@ -62,9 +62,6 @@ class _Workers:
 
 
 def main() -> None:
-    # A terminal or a service manager signals us too, while the engine still has answers to finish.
-    for ignored in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ignored, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the host ignores it, children are reaped at once
     control = socket.socket(fileno=0)
     with Connection(os.dup(0)) as first:
