@@ -102,8 +102,11 @@ def test_a_flood_cuts_off_no_reply_that_is_being_read(engine, monkeypatch):
         )
         reply = http.client.HTTPResponse(slow)
         reply.begin()
-        silent = [held.enter_context(server.connect()) for _ in range(20)]
-        assert is_closed(silent[0]) and json.loads(reply.read())["count"] == 250_000
+        idle = []
+        for _ in range(20):  # they were let in too, and have been heard from since
+            idle.append(held.enter_context(server.post_and_stay("/tokenize", {"prompt": "a"})))
+            assert b"200" in idle[-1].recv(1 << 16)
+        assert is_closed(idle[0]) and json.loads(reply.read())["count"] == 250_000
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
