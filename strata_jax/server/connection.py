@@ -31,10 +31,13 @@ class Connection(H11Protocol):
         return self.cycle is not None and KEY in self.scope["state"]
 
     @property
+    def _has_whole_request(self) -> bool:
+        return self._has_request and self.conn.their_state in _SENT_WHOLE
+
+    @property
     def is_served(self) -> bool:
         """Its request has been let in and has come whole, and its reply is being made or sent."""
-        is_answered = self._has_request and self.conn.their_state in _SENT_WHOLE
-        return self.was_let_in and (is_answered or self.transport.get_write_buffer_size() > 0)
+        return self.was_let_in and (self._has_whole_request or self.transport.get_write_buffer_size() > 0)
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -63,7 +66,7 @@ class Connection(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         """Only by reading on is a disconnect seen. So bytes beyond a request are dropped, and its reply is the last."""
-        if self._has_request and self.conn.their_state in _SENT_WHOLE:
+        if self._has_whole_request:
             self.cycle.keep_alive = False
             return
         if self.conn.their_state is h11.SEND_BODY and not (self._has_request or self.was_let_in):
@@ -72,7 +75,7 @@ class Connection(H11Protocol):
                 return self.transport.abort()
         self.heard_at = self.loop.time()
         super().data_received(data)
-        if self._has_request and self.conn.their_state in _SENT_WHOLE and self.conn.trailing_data[0]:
+        if self._has_whole_request and self.conn.trailing_data[0]:
             self.cycle.keep_alive = False
             self.flow.resume_reading()
         self._watch()
