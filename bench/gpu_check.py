@@ -44,6 +44,7 @@ from strata_jax.ops.specs import (
     GateSpec,
     RotationSpec,
     RouterSpec,
+    SamplerSpec,
     Spec,
     StreamsSpec,
 )
@@ -65,7 +66,6 @@ def _hand_over(route: Route) -> float:
 
 def _token_equality(kernels: str, shape: Shape, toy: bool) -> float:
     """Zero if drafts, guesses and the split change no bit of a small random model's output."""
-    stages = min(2, jax.device_count())
     keys: dict[str, Any] = {"kernels": kernels, "context": 128, "prefill_chunk": 16, "strict": True}
     prompt = np.random.default_rng(0).integers(0, 256, 21).tolist()
     options = {"max_tokens": 12 if toy else 96, "ignore_eos": True}
@@ -73,8 +73,8 @@ def _token_equality(kernels: str, shape: Shape, toy: bool) -> float:
         path = files.build(Path(folder) / "model.gguf", shape)
         with strata_jax.load(path, devices=1, draft="none", **keys) as engine:
             want = engine.generate(prompt, **options)
-        keys |= {"draft": Replay(prompt + want.token_ids, 0.8), "guess": "always" if stages > 1 else "never"}
-        with strata_jax.load(path, devices=stages, **keys) as engine:
+        keys |= {"draft": Replay(prompt + want.token_ids, 0.8), "guess": "always"}
+        with strata_jax.load(path, devices=[0, 0], **keys) as engine:
             got = engine.generate(prompt, **options)
     if not 0 < got.counters.accepted < got.counters.drafted:
         raise StrataError(f"{got.counters.accepted} of {got.counters.drafted} drafts were accepted")
@@ -90,6 +90,7 @@ def every_spec(head: int, delta: int) -> list[Spec]:
         GateSpec(width=head),
         RouterSpec(used=2, scale=1.0),
         StreamsSpec(streams=4, width=head),
+        SamplerSpec(),
     ]
 
 

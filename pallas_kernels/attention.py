@@ -1,7 +1,8 @@
-"""Attention of single rows over the filled part of a paged cache, which is widened in registers.
+"""Attention over the filled part of a paged cache, which is widened in registers.
 
-Spans of positions go round several programs, which fills the card, and a second kernel merges their softmaxes.
-How many take part depends on a row's own length alone, so neither the other rows nor the cache's size change a bit.
+In a window, spans of positions go round several programs, which fills the card, and a second kernel merges their
+softmaxes. How many take part depends on a row's own length alone, so neither the other rows nor the cache's size
+change a bit.
 
 Shapes: T rows, B sequences, P pages of S positions, G key/value heads, H query heads, D channels.
 """
@@ -21,6 +22,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.backend.indices import log2
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.stack import static
+from pallas_kernels.work import rows_of
 
 GRAIN = 16  # channels: the shortest side that the tensor cores take. A head has a whole number of these
 _LEAST = 32  # positions that are worth a program
@@ -112,6 +114,22 @@ class _Partial(NamedTuple):
     total: Any
     mixed: Any
 
+    @classmethod
+    def shapes(cls, *sizes: int) -> "_Partial":
+        """With the channels last."""
+        return cls(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [sizes[:-1], sizes[:-1], sizes]))
+
+    @classmethod
+    def empty(cls, queries: int, width: int) -> "_Partial":
+        zeros = jnp.zeros(queries, jnp.float32)
+        return cls(zeros + _NOTHING, zeros, jnp.zeros((queries, pl.next_power_of_2(width)), jnp.float32))
+
+    def add(self, scores: Float[Array, "queries span"], values: Float[Array, "span padded"]) -> "_Partial":
+        peak = jnp.maximum(self.peak, scores.max(axis=1))
+        keep, weights = jnp.exp(self.peak - peak), jnp.exp(scores - peak[:, None])
+        mixed = self.mixed * keep[:, None] + jnp.dot(weights, values)
+        return _Partial(peak, self.total * keep + weights.sum(axis=1), mixed)
+
 
 class _Method(NamedTuple):
     heads: int  # of one program
@@ -127,8 +145,27 @@ def _method(width: int, tuning: Tuning) -> _Method:
     return _Method(heads=2 if is_wide else 4, span=max(1, min(_SPAN, _WARP_VALUES // width)), warps=1)
 
 
-def _scores(q: Float[Array, "heads D"], keys: Float[Array, "span D"]) -> Float[Array, "heads span"]:
-    return lax.dot_general(q, keys, (((1,), (1,)), ((), ())))
+def _reader(
+    q: Any, row: Array, head: Int[Array, " queries"], keys: Cached, values: Cached, g: Array
+) -> Callable[[Array, Array], tuple[Float[Array, "queries span"], Float[Array, "span padded"]]]:
+    """A function of a span's pages and offsets, which gives these queries' scores there, and the values."""
+    key_width, value_width = keys.items.shape[3], values.items.shape[3]
+
+    def query(first: int, width: int) -> Float[Array, "queries padded"]:
+        own = q[row, head[:, None], first + channels(width)[None]]
+        if own.shape[1] == width:
+            return own
+        return jnp.where(lax.broadcasted_iota(jnp.int32, own.shape, 1) < width, own, 0)
+
+    score = functools.partial(lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ())))
+    for_keys = query(0, key_width)
+    for_values = query(key_width, value_width) if q.shape[2] > key_width else None
+
+    def read(page: Array, offset: Array) -> tuple[Array, Array]:
+        scores, seen = score(for_keys, keys.read(page, g, offset)), values.read(page, g, offset)
+        return scores if for_values is None else scores + score(for_values, seen), seen
+
+    return read
 
 
 def _active(visible: Array, splits: int) -> Array:
@@ -145,23 +182,15 @@ def _each_row(sight: Sight, programs: int) -> Callable[[Callable[[Array], None]]
 def _partials(
     q: Array, keys: Cached, values: Cached, sight: Sight, programs: int, splits: int, tuning: Tuning
 ) -> _Partial:
-    rows, all_heads, query_width = q.shape
-    _, kv_heads, page_size, key_width = keys.items.shape
-    width, is_latent = values.items.shape[3], query_width > key_width
-    padded = pl.next_power_of_2(width)
-    heads, method = all_heads // kv_heads, _method(padded, tuning)
+    rows, all_heads, _ = q.shape
+    _, kv_heads, page_size, width = values.items.shape
+    heads, method = all_heads // kv_heads, _method(pl.next_power_of_2(width), tuning)
     span, tiles = method.span, pl.cdiv(heads, method.heads)
 
     def kernel(q_ref: Any, keys: Cached, values: Cached, sight: Sight, out: _Partial) -> None:
         split = pl.program_id(1)
         g, tile = lax.div(pl.program_id(2), tiles), lax.rem(pl.program_id(2), tiles)
         head = g * heads + jnp.minimum(tile * method.heads + lax.iota(jnp.int32, method.heads), heads - 1)
-
-        def query(row: Array, first: int, width: int) -> Float[Array, "heads padded"]:
-            own = q_ref[row, head[:, None], first + channels(width)[None]]
-            if own.shape[1] == width:
-                return own
-            return jnp.where(lax.broadcasted_iota(jnp.int32, own.shape, 1) < width, own, 0)
 
         @_each_row(sight, programs)
         def _(row: Array) -> None:
@@ -170,40 +199,27 @@ def _partials(
 
             @pl.when(split < active)
             def _() -> None:
-                for_keys = query(row, 0, key_width)
-                for_values = query(row, key_width, width) if is_latent else None
-                locate = sight.locator(row, page_size)
+                read, locate = _reader(q_ref, row, head, keys, values, g), sight.locator(row, page_size)
 
                 def step(i: Array, before: _Partial) -> _Partial:
                     first = (i * active + split) * span
-                    page, offset = locate(first, span)
+                    scores, seen = read(*locate(first, span))
                     inside = first + lax.broadcasted_iota(jnp.int32, (1, span), 1) < visible
-                    scores = _scores(for_keys, keys.read(page, g, offset))
-                    seen = values.read(page, g, offset)
-                    if for_values is not None:
-                        scores += _scores(for_values, seen)
-                    scores = jnp.where(inside, scores, _NOTHING)
-                    peak = jnp.maximum(before.peak, scores.max(axis=1))
-                    keep, weights = jnp.exp(before.peak - peak), jnp.exp(scores - peak[:, None])
-                    mixed = before.mixed * keep[:, None] + jnp.dot(weights, seen)
-                    return _Partial(peak, before.total * keep + weights.sum(axis=1), mixed)
+                    return before.add(jnp.where(inside, scores, _NOTHING), seen)
 
                 steps = lax.div(visible + (active - split) * span - 1, active * span)
-                zeros = jnp.zeros(method.heads, jnp.float32)
-                start = _Partial(zeros + _NOTHING, zeros, jnp.zeros((method.heads, padded), jnp.float32))
-                done = lax.fori_loop(0, steps, step, start)
+                done = lax.fori_loop(0, steps, step, _Partial.empty(method.heads, width))
                 # The padding repeats the last head or channels, and stores what those do.
                 out.peak[row, head, split] = done.peak
                 out.total[row, head, split] = done.total
                 out.mixed[row, head[:, None], split, channels(width)[None]] = done.mixed
 
-    shapes = [(rows, all_heads, splits)] * 2 + [(rows, all_heads, splits, width)]
     return launch(
         kernel,
         *(q, keys, values, sight),
         name="attend",
         grid=(programs, splits, kv_heads * tiles),
-        out_shape=_Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)),
+        out_shape=_Partial.shapes(rows, all_heads, splits, width),
         tuning=tuning,
         warps=method.warps,
     )
@@ -241,6 +257,65 @@ def _merge(partials: _Partial, sight: Sight, sinks: Array | None, tuning: Tuning
     )
 
 
+def _together(q: Array, keys: Cached, values: Cached, sight: Sight, tuning: Tuning) -> _Partial:
+    """The rows are of one sequence and choose no blocks, so a program's queries may be of several.
+
+    Spans begin at multiples of their length, and one that a query cannot see changes no bit of it. So a row's result
+    does not depend on where its chunk began.
+    """
+    rows, all_heads, _ = q.shape
+    _, kv_heads, page_size, width = values.items.shape
+    heads, method = all_heads // kv_heads, _chunk_method(pl.next_power_of_2(width), tuning)
+    span, tiles = method.span, pl.cdiv(rows * heads, method.heads)
+
+    def kernel(q: Any, keys: Cached, values: Cached, sight: Sight, out: _Partial) -> None:
+        tile, g = tiles - 1 - pl.program_id(0), pl.program_id(1)  # the longest first, so that none ends late
+        live = sight.count[0] * heads
+
+        @pl.when(tile * method.heads < live)
+        def _() -> None:
+            def row_of(query: Array) -> Array:
+                return lax.div(jnp.minimum(tile * method.heads + query, live - 1), heads)
+
+            def bounds(query: Array) -> tuple[Array, Array]:
+                stop = sight.length[row_of(query)]
+                return jnp.maximum(stop - sight.window, 0) if sight.window else jnp.zeros_like(stop), stop
+
+            each = lax.iota(jnp.int32, method.heads)
+            row, head = row_of(each)[:, None], g * heads + lax.rem(tile * method.heads + each, heads)
+            read, (begins, stops) = _reader(q, row, head, keys, values, g), bounds(each[:, None])
+            (oldest, _), (_, stop) = bounds(jnp.int32(0)), bounds(jnp.int32(method.heads - 1))
+
+            def step(i: Array, before: _Partial) -> _Partial:
+                position = rows_of(i, span)
+                inside = jnp.clip(position, oldest, stop - 1)[:, None]  # outside, the cache may hold anything
+                page = sight.pages[sight.sequence[0], lax.div(inside, page_size)]
+                scores, seen = read(page, lax.rem(inside, page_size))
+                is_seen = (position[None] >= begins) & (position[None] < stops)
+                return before.add(jnp.where(is_seen, scores, _NOTHING), seen)
+
+            steps = lax.div(oldest, span), lax.div(stop + span - 1, span)
+            done = lax.fori_loop(*steps, step, _Partial.empty(method.heads, width))
+            # A query past the live ones repeats one of the last row's, and stores what that does.
+            out.peak[row_of(each), head, 0] = done.peak
+            out.total[row_of(each), head, 0] = done.total
+            out.mixed[row, head[:, None], 0, channels(width)[None]] = done.mixed
+
+    return launch(
+        kernel,
+        *(q, keys, values, sight),
+        name="attend_together",
+        grid=(tiles, kv_heads),
+        out_shape=_Partial.shapes(rows, all_heads, 1, width),
+        tuning=tuning,
+        warps=method.warps,
+    )
+
+
+def _chunk_method(width: int, tuning: Tuning) -> _Method:
+    return _method(width, tuning)
+
+
 @functools.partial(jax.jit, static_argnames=("many", "tuning"))
 def attend(
     q: Float[Array, "T H D"],
@@ -254,10 +329,13 @@ def attend(
 ) -> Float[Array, "T H Dv"]:
     """A query that is wider than the keys multiplies the values with its rest. A sink is a score with no value.
 
-    With `many`, there are enough live rows to fill the card, and each gets programs of its own.
+    With `many`, the rows are a prefill chunk, and are enough to fill the card.
     """
     if many:
-        peak, total, mixed = _partials(q, keys, values, sight, len(q), 1, tuning)
+        if sight.chosen is None:
+            peak, total, mixed = _together(q, keys, values, sight, tuning)
+        else:
+            peak, total, mixed = _partials(q, keys, values, sight, len(q), 1, tuning)
         if sinks is not None:
             total += jnp.exp(sinks[:, None] - peak)
         return mixed[:, :, 0] / total

@@ -1,4 +1,4 @@
-"""A window's choice of experts, in one launch. Vectors are padded to a power of two, with -inf for no expert."""
+"""The choice of experts, in one launch. Vectors are padded to a power of two, with -inf for no expert."""
 
 import dataclasses
 import functools

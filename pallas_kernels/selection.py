@@ -1,4 +1,4 @@
-"""Sparse attention's choice of blocks, for a window. It reads only the filled keys, and sorts nothing."""
+"""Sparse attention's choice of blocks. It reads only the filled keys, and sorts nothing."""
 
 import functools
 from typing import Any
@@ -11,10 +11,11 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.backend.indices import log2
 from pallas_kernels.launch import Tuning, launch
-from pallas_kernels.work import rows_of
+from pallas_kernels.work import GROUP, rows_of
 
 _SCORED = 16  # blocks in one step of scoring
-_PROGRAMS = 128  # that score, at most
+_PROGRAMS = 128  # that score a window's rows, or a chunk's if it has fewer
+_ROWS = 2048  # whose scores exist at one time
 _COMPARED = 512  # scores in one step of choosing
 _BITS = 31  # of a float, but for its sign
 _MAGNITUDE = (1 << _BITS) - 1
@@ -37,12 +38,13 @@ def _score(
     rows, heads, width = q.shape
     per_page = keys.shape[1]
     blocks = pages.shape[1] * per_page
-    programs = min(_PROGRAMS, pl.cdiv(blocks, _SCORED))
+    teams = 1 if rows <= GROUP else rows  # a window's rows share one, so that a dead row launches nothing
+    programs = min(pl.cdiv(_PROGRAMS, teams), pl.cdiv(blocks, _SCORED))
 
     def kernel(q: Any, keys: Any, pages: Any, sequence: Any, complete: Any, count: Any, out: Any) -> None:
-        program = pl.program_id(0)
+        team, program = pl.program_id(0), pl.program_id(1)
 
-        @pl.loop(0, count[0])
+        @pl.loop(team, jnp.minimum(count[0], team + rows // teams))
         def _(row: Array) -> None:
             filled = complete[row] * (complete[row] > budget).astype(jnp.int32)
 
@@ -59,7 +61,7 @@ def _score(
 
     args = q, keys, pages, sequence, complete, count
     shape = jax.ShapeDtypeStruct((rows, blocks), jnp.int32)
-    return launch(kernel, *args, name="score_blocks", grid=(programs,), out_shape=shape, tuning=tuning)
+    return launch(kernel, *args, name="score_blocks", grid=(teams, programs), out_shape=shape, tuning=tuning)
 
 
 def _tally(before: tuple[Array, Array], marks: Array) -> tuple[Array, Array]:
@@ -132,5 +134,10 @@ def select_blocks(
     tuning: Tuning,
 ) -> Int[Array, "T budget"]:
     """Of each row's `complete` blocks the best, in rising order and then -1. The earlier block wins a tie."""
-    scores = _score(q, keys, pages, sequence, complete, count, budget, tuning)
-    return _choose(scores, complete, budget, tuning)
+
+    def piece(first: int) -> Array:
+        own = slice(first, first + _ROWS)
+        scores = _score(q[own], keys, pages, sequence[own], complete[own], count - first, budget, tuning)
+        return _choose(scores, complete[own], budget, tuning)
+
+    return jnp.concatenate([piece(first) for first in range(0, len(q), _ROWS)])

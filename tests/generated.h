@@ -19,6 +19,7 @@
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
+#define logf __builtin_logf
 #define log1pf __builtin_log1pf
 #define mma_f16 mma<true>
 #define mma_tf32 mma<false>

@@ -9,7 +9,9 @@ from bench.gpu_check import VARIANTS, every_spec
 from pallas_kernels.formats import FORMATS
 from strata_jax.ops import checks, mixer_checks, product_checks, self_check
 from strata_jax.ops.kernels import Needs
+from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.random_operands import exact_rows, first_rows, normal, random_weights
+from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.specs import AttentionSpec, GateSpec, RouterSpec
 from tests import generated
 from tests.conftest import EXHAUSTIVE
@@ -21,14 +23,15 @@ NEW, OLD = (generated.kernels(tensor_cores=each) for each in (True, False))
 EXACT, F16_STEP, INT8_STEP = 5e-6, 2.0**-10, 1 / 127
 # What the kernels of each start-up check are called.
 LAUNCHED = {
-    "attention": {"attend", "merge_spans", "store_rows"},
+    "attention": {"attend", "attend_together", "merge_spans", "store_rows"},
     "rotation": {"norm_and_rotate"},
-    "delta net": {"delta_record", "delta_steps"},
+    "delta net": {"delta_record", "delta_steps", "delta_chunk"},
     "gating": {"gate_and_round"},
     "routing": {"route"},
     "stream mixing": {"gated_mean_bf16"},
     "product by head": {"matvec_q8_0"},
     "activation": {"glu_f16_f16"},
+    "sampling": {"survey_logits", "find_floor", "score_tokens", "choose_tokens"},
 }
 ON_TENSOR_CORES = {"attention": 4 * F16_STEP, "product by head": F16_STEP, "activation": 2 * F16_STEP}
 
@@ -100,6 +103,21 @@ def test_attention_over_floats(kv):
         checks.worst_error(OLD, cases) < EXACT
         and checks.worst_error(NEW, cases) < ON_TENSOR_CORES["attention"]
     )
+
+
+@pytest.mark.parametrize(("kernels", "window"), [param(NEW, 21), param(OLD, 0)])
+def test_a_row_attends_with_the_same_bits_wherever_its_chunk_began(kernels, window):
+    rng, spec = np.random.default_rng(0), AttentionSpec(width=32, window=window)
+    cache = KVCache(*(CachedRows(normal(rng, 2, 1, PAGE, 32), None) for _ in "kv"))
+    q = normal(rng, 120, 3, 32)
+
+    def from_position(start):
+        rows = Rows.of([Run(start, 80 - start, 0)], 40, prefill=True, pages=np.array([[1, 0]]))
+        args = q[start : start + 40], cache, rows
+        return checks.Case(lambda kernels, *args: kernels.attend(spec, *args), args, 80 - start).run(kernels)
+
+    np.testing.assert_array_equal(from_position(41)[18:], from_position(59))
+    assert generated.ran == 2 * ["attend_together"]
 
 
 def test_a_nan_is_not_hidden_by_a_maximum():

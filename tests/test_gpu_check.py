@@ -18,7 +18,7 @@ from strata_jax.placement.layout import lay_out
 from tests.conftest import command
 
 GB = 10**9
-TOY_CHECKS, ENGINE_RUNS = 10, 7
+TOY_CHECKS, ENGINE_RUNS = 11, 7
 
 
 def test_a_card_is_timed_by_its_streams_alone():

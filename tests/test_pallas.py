@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import layouts
+from pallas_kernels import layouts, selection
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.intrinsics import BIAS
 from strata_jax.ops import checks, choice, mixer_checks, product_checks, step_checks
@@ -151,9 +151,9 @@ def test_f16_operands_do_not_overflow():
 @pytest.mark.parametrize(("kv", "kernels"), [("int8", KERNELS), ("f16", PTX)], ids=["int8", "f16-ptx"])
 def test_attention(kv, kernels):
     cases = list(mixer_checks.attention_cases(AttentionSpec(width=64), kv, heads=10))
-    window = ["score_blocks", "choose_blocks", "attend", "merge_spans"]
-    # A dense prefill chunk is XLA's.
-    assert [launches(case, kernels) for case in cases] == [window, window, [], ["attend"]]
+    window, chunks = ["attend", "merge_spans"], [["attend_together"], ["attend"]]
+    want = [["score_blocks", "choose_blocks", *own] for own in (window, window, *chunks)]
+    assert [launches(case, kernels) for case in cases] == want
     assert checks.worst_error(kernels, cases) < 5e-6
 
 
@@ -161,7 +161,8 @@ def test_attention(kv, kernels):
     ("spec", "kernels"), list(zip(ATTENTIONS, [KERNELS, PTX], strict=True)), ids=["sliding", "latent-ptx"]
 )
 def test_attention_variants(spec, kernels):
-    window = next(mixer_checks.attention_cases(spec, "int8"))
+    window, chunk = mixer_checks.attention_cases(spec, "int8")
+    assert "attend_together" in launches(chunk, kernels) and chunk.error(kernels) < 5e-6
     assert {"attend", "merge_spans"} <= set(launches(window, kernels)) and window.error(kernels) < 5e-6
 
 
@@ -194,6 +195,16 @@ def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
     np.testing.assert_array_equal(scrambled.run(KERNELS), case(np.arange(48)).run(KERNELS))
 
 
+def test_a_chunks_blocks_are_chosen_in_pieces(monkeypatch):
+    monkeypatch.setattr(selection, "_ROWS", 16)
+    rng = np.random.default_rng(0)
+    q, keys = normal(rng, 36, 2, 16), normal(rng, 3, 16, 16)
+    rows = Rows.of([Run(100, 34, 0, 0)], 36, prefill=True, pages=np.array([[2, 0, 1]]))
+    spec = IndexerSpec(width=16, block=4, budget=26)
+    case = checks.Case(lambda kernels, *args: kernels.select_blocks(spec, *args), (q, keys, rows), 34)
+    assert launches(case, KERNELS) == 3 * ["score_blocks", "choose_blocks"] and case.error(KERNELS) == 0
+
+
 def test_blocks_are_chosen_as_the_reference_chooses_them():
     """Across several steps of the kernel, with ties at the cut, and with too few blocks to drop any."""
     rng = np.random.default_rng(0)
@@ -208,13 +219,11 @@ def test_blocks_are_chosen_as_the_reference_chooses_them():
 
 @pytest.mark.newest
 def test_delta_rule():
-    steps = next(mixer_checks.delta_cases(DeltaSpec(width=64, grouped=True)))
+    steps, chunk = mixer_checks.delta_cases(DeltaSpec(width=64, grouped=True))
     window = next(step_checks.delta_window_cases(DeltaSpec(width=32)))
-    assert (launches(steps, KERNELS), launches(window, KERNELS)) == (
-        ["delta_steps"],
-        ["delta_record", "delta_steps"],
-    )
-    assert checks.worst_error(KERNELS, [steps, window]) < 5e-6
+    names = [launches(case, KERNELS) for case in (steps, window, chunk)]
+    assert names == [["delta_steps"], ["delta_record", "delta_steps"], ["delta_chunk"]]
+    assert checks.worst_error(KERNELS, [steps, window, chunk]) < 5e-6
 
 
 @pytest.mark.parametrize(

@@ -2,24 +2,28 @@ import functools
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.noise import Key
 from strata_jax.api.generation import sampling_of
 from strata_jax.api.options import Options
 from strata_jax.cpu import library
 from strata_jax.decoding.sampler import Sampler
+from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.sampling import Draw, Settings, open_masks
-from tests import tiny
+from tests import generated, tiny
 from tests.conftest import stages_of
 from tests.native_sets import SETS
 
+ON_CARDS = generated.kernels(tensor_cores=True)
 CHANCES = np.float32([0.05, 0.4, 0.1, 0.3, 0.15])
 sample = jax.jit(lambda kernels, *args: kernels.sample(*args), static_argnums=0)
 
 
-@pytest.fixture(params=[Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
+@pytest.fixture(params=[Kernels(), *SETS[-1:], choice.pallas_kernels(None)], ids=lambda kernels: kernels.name)
 def draws(request):
     stage = types.SimpleNamespace(device=jax.devices()[0], sample=functools.partial(sample, request.param))
 
@@ -99,7 +103,7 @@ def test_choice(draws, logits, keys, token):
         Settings(temperature=0.3, repetition=1.3, presence=0.5, frequency=0.4),
     ],
 )
-def test_the_native_sampler_draws_the_references_tokens(settings):
+def test_the_other_samplers_draw_the_references_tokens(settings):
     size, words = 3001, 94  # of the vocabulary, and of a mask with a bit for each token
     rng, before = np.random.default_rng(0), library.calls()["sample"]
     for seed in rng.integers(0, 1 << 64, 20, np.uint64).tolist():
@@ -120,9 +124,16 @@ def test_the_native_sampler_draws_the_references_tokens(settings):
             assert allowed[range(4), window[1:5]].all()
         want = np.asarray(sample(Kernels(), raw, logits, draw))
         assert want[0, :4].tolist() == window[1:5] and not want[:, 5:].any()
-        for kernels in SETS:
+        for kernels in [*SETS, ON_CARDS]:
             np.testing.assert_allclose(sample(kernels, raw, logits, draw), want, atol=1e-5)
-    assert library.calls()["sample"] == before + 20 * len(SETS)
+    assert library.calls()["sample"] == before + 20 * len(SETS) and generated.ran[-1] == "choose_tokens"
+
+
+def test_the_kernels_noise_is_jaxs():
+    key = jax.random.wrap_key_data(np.uint32([0xDEADBEEF, 7]), impl="threefry2x32")
+    want = jax.jit(lambda key: jax.random.gumbel(jax.random.fold_in(key, 99), [5000]))(key)
+    own = Key(*jax.random.key_data(key).view(np.int32))
+    np.testing.assert_array_equal(jax.jit(lambda key: key.fold_in(99).gumbel(jnp.arange(5000)))(own), want)
 
 
 def test_a_native_window_is_one_program_with_few_operands(load, monkeypatch):

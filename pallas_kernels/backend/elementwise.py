@@ -37,7 +37,7 @@ EXPRESSIONS = {
     "float32": {
         **_RING,
         **{name: f"{{}} {sign} {{}}" for name, sign in _COMPARISONS.items()},
-        **{name: f"{name}f({{}})" for name in ("exp", "log1p", "floor", "rsqrt")},
+        **{name: f"{name}f({{}})" for name in ("exp", "log", "log1p", "floor", "rsqrt")},
         "div": "{} / {}",
         "min": "minimum({}, {})",
         "max": "maximum({}, {})",

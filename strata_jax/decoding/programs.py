@@ -13,11 +13,15 @@ _CPU_OPTIONS = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
 }
+# XLA would time several kernels for each sum or product and keep the fastest, so two compiles could round differently.
+# Untimed, cuBLAS chooses its tiles better than XLA's own products do.
+_CARD_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def jit_for(kernels: Kernels, function: Callable[..., Any], **options: Any) -> Any:
+    options["compiler_options"] = _CPU_OPTIONS if kernels.name == "native" else _CARD_OPTIONS
     if kernels.cache:
         from strata_jax.decoding.kept import KeptProgram  # here, so that a CPU run needs none of its imports
 
         return KeptProgram(kernels.cache, function, **options)
-    return jax.jit(function, compiler_options=_CPU_OPTIONS if kernels.name == "native" else None, **options)
+    return jax.jit(function, **options)

@@ -23,6 +23,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.sampling import Draw, Drawn, Settings, open_masks
+from strata_jax.ops.specs import SamplerSpec
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
 from strata_jax.placement.weights import shard_specs
@@ -96,7 +97,8 @@ class Stage:
         self.state = DeviceState(named, devices, kernels)
         self.takes_ngrams = any(block.ple for block in part.blocks)
         # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
-        self.samples = kernels.name == "native" and part.head is not None and self._mesh is None
+        has_sampler = kernels.name != "xla" and kernels.supports(SamplerSpec())
+        self.samples = has_sampler and part.head is not None and self._mesh is None
         self._placed_edits: dict[str, Edit] = {}  # the latest alone, by their digest
         self._no_draw = None
         if self.samples and part.head:
@@ -139,6 +141,8 @@ class Stage:
         operands = x, ngrams, rows, draw or unasked, self._placed(edits) if edits else None
         run = program(self.kernels, self._mesh, own)
         output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
+        if draw and output.drawn is not None:
+            output.drawn.copy_to_host_async()
         output.hidden.block_until_ready()
         return output if draw else output._replace(drawn=None)
 

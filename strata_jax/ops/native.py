@@ -31,6 +31,7 @@ from strata_jax.ops.specs import (
     PoolSpec,
     RotationSpec,
     RouterSpec,
+    SamplerSpec,
     Spec,
     StreamsSpec,
 )
@@ -100,7 +101,7 @@ class NativeKernels(Kernels):
                 return spec.width % _VECTOR == spec.latent % _VECTOR == 0
             case IndexerSpec() | DeltaSpec():
                 return spec.width % _VECTOR == 0
-            case RouterSpec() | BalancedRouterSpec() | ActivationSpec() | ByHeadSpec():
+            case RouterSpec() | BalancedRouterSpec() | ActivationSpec() | ByHeadSpec() | SamplerSpec():
                 return True
             case _:
                 return isinstance(spec, PoolSpec | RotationSpec | GateSpec | StreamsSpec)

@@ -1,6 +1,7 @@
 """The Pallas kernels, for NVIDIA cards of compute capability 6.1 and up.
 
-A launch costs about as much as a small step's work, so a window's steps are fused. In a chunk, XLA runs them.
+A launch costs about as much as a small step's work, so a window's steps are fused. In a chunk, XLA runs them. It is
+left no product of matrices, whose rounding would follow its autotuner, and no loop, which the host would wait for.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels import attention, delta, delta_log, matvec, routing, rowwise, selection
+from pallas_kernels import attention, delta, delta_log, matvec, routing, rowwise, sampling, selection
 from pallas_kernels.backend import MAX_ELEMENTS
 from pallas_kernels.decoders import RUN
 from pallas_kernels.products import Inputs
@@ -23,6 +24,7 @@ from strata_jax.ops.pallas_products import PallasProducts, live_rows, stack_of
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
 from strata_jax.ops.rowwise import LEAST_TOTAL, Floats, Heads, Normalizer, Rotation, Routing
+from strata_jax.ops.sampling import Draw, Drawn
 from strata_jax.ops.specs import (
     ActivationSpec,
     AttentionSpec,
@@ -34,6 +36,7 @@ from strata_jax.ops.specs import (
     PoolSpec,
     RotationSpec,
     RouterSpec,
+    SamplerSpec,
     Spec,
     StreamsSpec,
 )
@@ -69,7 +72,9 @@ class PallasKernels(PallasProducts):
             case StreamsSpec():
                 return spec.streams in _STREAMS and spec.width % RUN == 0
             case _:
-                return isinstance(spec, RouterSpec | BalancedRouterSpec | ActivationSpec | ByHeadSpec)
+                return isinstance(
+                    spec, RouterSpec | BalancedRouterSpec | ActivationSpec | ByHeadSpec | SamplerSpec
+                )
 
     def _fuses(self, spec: Spec, rows: Rows) -> bool:
         return not rows.prefill and self.supports(spec)
@@ -123,7 +128,7 @@ class PallasKernels(PallasProducts):
         return rowwise.norm_and_rotate(heads, pairing, live_rows(rows), tuning=self.tuning)
 
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> Routing:
-        if not self._fuses(spec, rows):
+        if not self.supports(spec):
             return super().route(spec, logits, rows)
         rule = routing.Softmax(spec.used, spec.scale)
         return Routing(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
@@ -131,7 +136,7 @@ class PallasKernels(PallasProducts):
     def route_balanced(
         self, spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
     ) -> Routing:
-        if not self._fuses(spec, rows):
+        if not self.supports(spec):
             return super().route_balanced(spec, logits, bias, rows)
         rule = routing.Balanced(bias, least_total=LEAST_TOTAL, **dataclasses.asdict(spec))
         return Routing(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
@@ -159,8 +164,7 @@ class PallasKernels(PallasProducts):
         sparsity: Sparsity | None = None,
         sinks: Float[Floats, " H"] | None = None,
     ) -> Float[Array, "T H Dv"]:
-        # Rows that see the same keys want XLA's matmuls.
-        if not self._reaches(spec, cache) or (rows.prefill and sparsity is None):
+        if not self._reaches(spec, cache):
             return super().attend(spec, q, cache, rows, sparsity, sinks)
         sight = attention.Sight(
             count=rows.count[None],
@@ -180,10 +184,10 @@ class PallasKernels(PallasProducts):
         keys: Float[Array, "P blocks D"],
         rows: Rows,
     ) -> Int[Array, "T budget"]:
-        if rows.prefill or not self._reaches(spec, keys):
+        if not self._reaches(spec, keys):
             return super().select_blocks(spec, q, keys, rows)
-        window = rows.pages, rows.sequence, rows.length // spec.block, rows.count[None]
-        return selection.select_blocks(q, keys, *window, budget=spec.budget, tuning=self.tuning)
+        sight = rows.pages, rows.sequence, rows.length // spec.block, rows.count[None]
+        return selection.select_blocks(q, keys, *sight, budget=spec.budget, tuning=self.tuning)
 
     def delta_window(
         self, spec: DeltaSpec, x: Projected, intake: Intake, state: Logged, rows: Rows
@@ -217,3 +221,16 @@ class PallasKernels(PallasProducts):
         if not self.supports(spec):
             return super().delta_steps(spec, memory, q, log, replay)
         return delta.delta_steps(memory, q, log, replay.table(), grouped=spec.grouped, tuning=self.tuning)
+
+    def delta_chunks(
+        self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
+    ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
+        if not self.supports(spec):
+            return super().delta_chunks(spec, memory, q, steps, rows)
+        run = jnp.stack([rows.sequence[0], rows.position[0], rows.count])
+        return delta.delta_chunk(memory, q, steps, run, grouped=spec.grouped, tuning=self.tuning)
+
+    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
+        if not self.supports(SamplerSpec()):
+            return super().sample(raw, logits, draw)
+        return sampling.sample(raw, logits, draw, tuning=self.tuning)

@@ -23,6 +23,7 @@ Masks = Int32[Array | np.ndarray, "W V/32"]  # a row allows token t if bit t % 3
 IN_PROMPT, IN_ANSWER = 1, 2
 
 _WORD_BITS = 32
+_WINDOW_AT = 6  # in `Draw.table`
 _TOP_BIT = 29  # of the float 1, the greatest chance
 
 
@@ -46,27 +47,36 @@ class Settings(NamedTuple):
 
 
 class _Fields(NamedTuple):
-    seed: Array
+    seed: tuple[Array, Array]
     first: Array
     length: Array  # of the window
     start: Array
     is_masked: Array
-    window: Int[Array, " W"]
     settings: Settings
 
 
+def _penalize(logits: Array, seen: Array, settings: Settings) -> Array:
+    repetition = settings.repetition
+    logits = jnp.where(seen == 0, logits, jnp.where(logits > 0, logits / repetition, logits * repetition))
+    # The shift leaves a token's count in the answer.
+    return logits - jnp.where(seen > IN_PROMPT, settings.presence, 0) - settings.frequency * (seen >> 1)
+
+
 class Draw(struct.PyTreeNode):
-    """A request for the token after each of some consecutive rows of one sequence."""
+    """A request for the token after each of some consecutive rows of one sequence.
+
+    Its methods serve XLA, and a Pallas kernel, in which its arrays are refs.
+    """
 
     table: Int[Array | np.ndarray, " 21"]  # one array, for one transfer: `Draw` in sample.cc
-    seen: Int[Array, " V"]  # see `IN_PROMPT`
+    seen: Int[Array | np.ndarray, " V"]  # see `IN_PROMPT`
     allowed: Masks  # for each of its own rows
 
     @classmethod
     def of(
         cls,
         settings: Settings,
-        seen: Array,
+        seen: Int[Array | np.ndarray, " V"],
         allowed: Masks,
         *,
         seed: int,
@@ -86,10 +96,31 @@ class Draw(struct.PyTreeNode):
 
     def fields(self) -> _Fields:
         """The inverse of `of`."""
-        seed, scalars, window, floats = jnp.split(self.table, [2, 6, 6 + WINDOW])
-        first, length, start, is_masked = scalars
-        settings = Settings(*floats.view(jnp.float32))
-        return _Fields(seed.view(jnp.uint32), first, length, start, is_masked != 0, window, settings)
+        high, low, first, length, start, is_masked = (self.table[i] for i in range(_WINDOW_AT))
+        floats = (self.table[i] for i in range(_WINDOW_AT + WINDOW, len(self.table)))
+        settings = Settings(*(lax.bitcast_convert_type(bits, jnp.float32) for bits in floats))
+        return _Fields((high, low), first, length, start, is_masked != 0, settings)
+
+    def draft(self, row: Array | int) -> Array:
+        """The token that a row was run on."""
+        return self.table[_WINDOW_AT + jnp.minimum(row, WINDOW - 1)]
+
+    def adjust(self, logits: Float[Array, "*tokens"], token: Int[Array, "*tokens"], row: Array) -> Array:
+        """These tokens' logits after the penalties, which count the drafts up to this row, and after its mask."""
+        fields = self.fields()
+
+        def penalized(logits: Array) -> Array:
+            drafted = (
+                jnp.where((i <= row) & (token == self.draft(i)), IN_ANSWER, 0) for i in range(1, WINDOW)
+            )
+            return _penalize(logits, sum(drafted, self.seen[token]), fields.settings)
+
+        def masked(logits: Array) -> Array:
+            word = self.allowed[row, lax.div(token, _WORD_BITS)]
+            return jnp.where((word >> lax.rem(token, _WORD_BITS)) & 1 == 1, logits, -jnp.inf)
+
+        logits = lax.cond(fields.settings.penalize, penalized, lambda same: same, logits)
+        return lax.cond(fields.is_masked, masked, lambda same: same, logits)
 
 
 def _floor(chances: Float[Array, " V"], weights: Float[Array, " V"], target: Array) -> Array:
@@ -127,21 +158,6 @@ def _noisy_argmax(logits: Float[Array, " V"], settings: Settings, key: Array) ->
     return _argmax(jnp.where(chances < jnp.maximum(floor, settings.min_p), -jnp.inf, noisy))
 
 
-def _penalize(
-    logits: Float[Array, " V"], seen: Int[Array, " V"], drafts: Int[Array, " W"], settings: Settings
-) -> Array:
-    repetition = settings.repetition
-    seen = seen.at[drafts].add(IN_ANSWER, mode="drop")
-    logits = jnp.where(seen == 0, logits, jnp.where(logits > 0, logits / repetition, logits * repetition))
-    # The shift leaves a token's count in the answer.
-    return logits - settings.presence * (seen > IN_PROMPT) - settings.frequency * (seen >> 1)
-
-
-def _mask(logits: Float[Array, " V"], words: Int32[Array, " V/32"]) -> Float[Array, " V"]:
-    bits = (words[:, None] >> jnp.arange(_WORD_BITS)) & 1
-    return jnp.where(bits.ravel()[: len(logits)], logits, -jnp.inf)
-
-
 class _Progress(NamedTuple):
     done: Int[Array, ""]  # rows
     goes_on: Bool[Array, ""]  # the last token that was drawn is the next draft
@@ -150,17 +166,14 @@ class _Progress(NamedTuple):
 
 def sample(raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
     """Row by row, up to the first choice that is not the next draft. Log-probabilities are of `raw`."""
+    draw = jax.tree.map(jnp.asarray, draw)
     fields = draw.fields()
-    first, window, settings = fields.first, fields.window, fields.settings
-    vocabulary, rows = raw.shape[1], jnp.arange(WINDOW)
+    first, settings, vocabulary = fields.first, fields.settings, raw.shape[1]
+    key = jax.random.wrap_key_data(jnp.stack(fields.seed).view(jnp.uint32), impl="threefry2x32")
 
     def choose(before: _Progress) -> _Progress:
         i = before.done
-        row = logits[first + i]
-        drafts = jnp.where((rows > 0) & (rows <= i), window, vocabulary)
-        row = lax.cond(settings.penalize, lambda: _penalize(row, draw.seen, drafts, settings), lambda: row)
-        row = lax.cond(fields.is_masked, lambda: _mask(row, draw.allowed[i]), lambda: row)
-        key = jax.random.wrap_key_data(fields.seed, impl="threefry2x32")
+        row = draw.adjust(logits[first + i], jnp.arange(vocabulary), i)
         token = lax.cond(
             settings.temperature > 0,
             lambda: _noisy_argmax(row, settings, jax.random.fold_in(key, fields.start + i + 1)),
@@ -169,7 +182,7 @@ def sample(raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) ->
         total = jax.nn.logsumexp(raw[first + i])
         token = jnp.where(jnp.isfinite(total) & (token < vocabulary) & jnp.isfinite(row[token]), token, -1)
         chosen = jnp.stack([token.astype(jnp.float32), raw[first + i, token] - total])  # V is under 2^24
-        return _Progress(i + 1, token == window[i + 1], before.drawn.at[:, i].set(chosen))
+        return _Progress(i + 1, token == draw.draft(i + 1), before.drawn.at[:, i].set(chosen))
 
     start = _Progress(jnp.int32(0), jnp.bool_(True), jnp.zeros((2, WINDOW), jnp.float32))
     return lax.while_loop(lambda now: (now.done < fields.length) & now.goes_on, choose, start).drawn

@@ -21,6 +21,7 @@ from strata_jax.ops.specs import (
     PoolSpec,
     RotationSpec,
     RouterSpec,
+    SamplerSpec,
     Spec,
     StreamsSpec,
 )
@@ -56,6 +57,8 @@ def _suites_of(spec: Spec, kv: str) -> list[Suite]:
             return [lambda: product_checks.activation_cases(spec)]
         case StreamsSpec():
             return [step_checks.stream_cases]
+        case SamplerSpec():
+            return [step_checks.sampling_cases]
     raise NotImplementedError(f"{spec} has no start-up check")
 
 

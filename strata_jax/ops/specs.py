@@ -170,3 +170,11 @@ class StreamsSpec(Spec):
 
     def __str__(self) -> str:
         return f"the mixing of {self.streams} streams of width {self.width}"
+
+
+@_spec
+class SamplerSpec(Spec):
+    operation = "sampling"
+
+    def __str__(self) -> str:
+        return "the sampler"

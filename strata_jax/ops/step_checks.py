@@ -4,8 +4,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.formats import FORMATS
 from strata_jax.ops.checks import Case
@@ -16,6 +18,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.random_operands import normal, random_weights, scrambled_pages
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.ops.rowwise import Heads, Rotation
+from strata_jax.ops.sampling import Draw, Settings, open_masks
 from strata_jax.ops.specs import AttentionSpec, BalancedRouterSpec, DeltaSpec, GateSpec, RouterSpec
 
 # One sequence at its very start, and one whose rings have wrapped round.
@@ -120,3 +123,24 @@ def delta_window_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> I
         normal(rng, 4, channels), -np.abs(normal(rng, heads)), normal(rng, heads), key_heads, 1e-2
     )
     yield Case(lambda kernels, *args: kernels.delta_window(spec, *args), (x, intake, state, _ROWS), _LIVE)
+
+
+def sampling_cases() -> Iterator[Case]:
+    """Greedy, and with every setting. Each draw is of one row, so that the choices need no right drafts."""
+    rng, size = np.random.default_rng(0), 1000
+
+    def run(kernels: Kernels, logits: Any, draws: Draw) -> Any:
+        tokens, logprobs = jnp.unstack(
+            lax.map(lambda draw: kernels.sample(logits, logits, draw), draws), axis=1
+        )
+        return [jnp.cos(tokens), logprobs]  # so that a neighbouring token is no small error
+
+    seen = rng.integers(0, 4, size, np.int32)
+    allowed = rng.integers(-(2**31), 2**31, open_masks(size).shape, np.int32)
+    draws = [
+        Draw.of(settings, seen, allowed, seed=row << 31, first=row, start=9, window=[3], is_masked=row > 3)
+        for row, settings in enumerate(
+            2 * [Settings(), Settings(1.5), Settings(3, 40, 0.8, 0.01, 1.3, 0.5, 0.2)]
+        )
+    ]
+    yield Case(run, (3 * normal(rng, WINDOW, size), jax.tree.map(lambda *x: np.stack(x), *draws)), len(draws))
