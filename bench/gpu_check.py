@@ -146,12 +146,14 @@ class _Run:
             print(measure.markdown_row(row), flush=True)
             self.record.add_row(row)
 
-    def check(self, name: str, check: Check) -> list[object]:
-        cause = checks.failure(check) if time.monotonic() < self.deadline else "not run: out of time"
-        if cause is None:
-            return [name, "ok"]
-        self.failures += 1
-        return [name, f"FAILED: {cause}"]
+    def check(self, wanted: dict[str, Check]) -> Iterator[list[object]]:
+        def cause_of(check: Check) -> str | None:
+            return checks.failure(check) if time.monotonic() < self.deadline else "not run: out of time"
+
+        each = [functools.partial(cause_of, check) for check in wanted.values()]
+        for name, cause in zip(wanted, checks.side_by_side(each, jax.devices()[0]), strict=True):
+            self.failures += cause is not None
+            yield [name, "ok" if cause is None else f"FAILED: {cause}"]
 
     def rate(self, job: gpu_timing.Job, kernels: PallasKernels) -> float:
         """NaN if there is no time left, or if the card refuses these tiles."""
@@ -236,7 +238,7 @@ def _main(args: Any) -> int:
     run = _Run(deadline, Record(args.output, toy=toy))
     if "checks" in args.parts:
         wanted = _checks(kernels, on_card=bool(capability), toy=toy)
-        run.table(["Check", "Result"], (run.check(*item) for item in wanted.items()))
+        run.table(["Check", "Result"], run.check(wanted))
     limit = gpu_timing.rate(gpu_timing.read_memory(sizes), kernels)
     run.record.update(measured_gb_s=limit)
     if "rates" in args.parts:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from bench import measure
 from pallas_kernels.formats import FORMATS
@@ -51,7 +52,7 @@ FLASH_NEXT = Sizes(
     copies=16,
     types=_TYPES,
     dense_types=("Q4_K", "Q6_K", "IQ4_XS", "BF16"),
-    threads=(8192, 24576, 65536, 196608),
+    threads=(24576, 65536, 196608),
     matmul_rows=(32, 64, 128),
 )
 TOY = Sizes(
@@ -79,14 +80,31 @@ class Job(NamedTuple):
     weights: int = 0
 
 
+class _Round(NamedTuple):
+    copies: list[Any]
+    x: Any
+    outputs: list[Any]  # all of them, or XLA would leave out the steps
+
+
 def rate(job: Job, kernels: Kernels) -> float:
     """GB/s, at the best of five runs."""
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def run(copies: list[Any], x: Any) -> Any:
-        step = jax.jit(functools.partial(job.step, kernels))  # traced once for all the copies
-        after, outputs = zip(*(step(data, x) for data in copies), strict=True)
-        return list(after), outputs
+    step = jax.jit(functools.partial(job.step, kernels))  # traced once for all the copies
+
+    rounds = 2 * job.copies  # in a loop, since a call from Python takes longer than a fast card's kernels
+
+    def one_round(_: int, before: _Round) -> _Round:
+        x, copies, outputs = before.x, [], []
+        for data in before.copies:
+            x, (data, y) = lax.optimization_barrier((x, step(data, x)))  # in turn, as in a model
+            copies.append(data)
+            outputs.append(y)
+        return _Round(copies, x, outputs)
+
+    @functools.partial(jax.jit, donate_argnums=0, compiler_options=kernels.compiler_options)
+    def run(copies: list[Any], x: Any) -> _Round:
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, copies[0], x)[1])
+        return lax.fori_loop(0, rounds, one_round, _Round(copies, x, [blank] * job.copies))
 
     data = kernels.arrange(job.data)
     copies = [jax.tree.map(jnp.array, data) for _ in range(job.copies)]
@@ -94,12 +112,10 @@ def rate(job: Job, kernels: Kernels) -> float:
 
     def several() -> None:
         nonlocal copies
-        for _ in range(job.copies):  # queued together, so that the wait for the last is a small part
-            copies, outputs = run(copies, x)
-        jax.block_until_ready(outputs)
+        copies = jax.block_until_ready(run(copies, x)).copies
 
     several()
-    return job.copies**2 * job.bytes / min(measure.seconds(several) for _ in range(5)) / 1e9
+    return rounds * job.copies * job.bytes / min(measure.seconds(several) for _ in range(5)) / 1e9
 
 
 def _job(sizes: Sizes, apply: Callable[..., Any], data: Any, x: Any, weights: int = 0) -> Job:

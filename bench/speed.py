@@ -17,8 +17,8 @@ from strata_jax.placement.sizes import active_bytes
 # Its q8_0 cache is left out: llama-cpp-python 0.3.38 aborts with it on the Granite files.
 _LLAMA_SETTINGS = {"no flash attention": {"flash_attn": False}, "flash attention": {"flash_attn": True}}
 # The peers are fed random tokens. Greedy decoding would repeat a few, and find their experts in the cache.
-_VARIED = {"temperature": 1000, "ignore_eos": True}
-_PREFILL, _DECODE = _PHASES = range(2)
+VARIED = {"temperature": 1000, "ignore_eos": True}
+PREFILL, DECODE = _PHASES = range(2)
 
 Rates = tuple[float, float]
 
@@ -37,7 +37,7 @@ OURS, IN_PLACE = Arm("strata-jax", "repack: auto"), Arm("strata-jax", "repack: 0
 
 
 def _ours(engine: strata_jax.Engine, prompt: list[int], decode: int) -> Rates:
-    timings = engine.generate(prompt, max_tokens=decode, **_VARIED).timings
+    timings = engine.generate(prompt, max_tokens=decode, **VARIED).timings
     measure.settle(engine)
     return timings.prefill_tok_s, timings.decode_tok_s
 
@@ -124,9 +124,9 @@ def _main(args: Any) -> None:
         print(measure.markdown([name, "Prefill tok/s", "Decode tok/s"], rows), end="\n\n", flush=True)
         peers = [arm for arm in runs if arm.engine != OURS.engine]
         limit = measure.bandwidth(args.threads)
-        share = _median(runs, OURS, _DECODE) * token_bytes / 1e9 / limit
+        share = _median(runs, OURS, DECODE) * token_bytes / 1e9 / limit
         cells = [
-            cell for phase in (_DECODE, _PREFILL) for cell in against_the_fastest(runs, OURS, phase, peers)
+            cell for phase in (DECODE, PREFILL) for cell in against_the_fastest(runs, OURS, phase, peers)
         ]
         summary.append([name, *cells, f"{share:.0%} of {limit:.0f} GB/s"])
     header = ["Decode tok/s", "Faster peer", "Ratio", "Prefill tok/s", "Faster peer", "Ratio"]

@@ -145,6 +145,13 @@ def _method(width: int, tuning: Tuning) -> _Method:
     return _Method(heads=2 if is_wide else 4, span=max(1, min(_SPAN, _WARP_VALUES // width)), warps=1)
 
 
+def _chunk_method(width: int, tuning: Tuning) -> _Method:
+    """A chunk has programs to spare, so each is a single warp if its registers allow: that waits at no barrier."""
+    if tuning.tensor_cores and width <= _WIDE // 2:
+        return _Method(heads=_HEADS, span=min(2 * _SPAN, 2 * _WARP_VALUES // width), warps=1)
+    return _method(width, tuning)
+
+
 def _reader(
     q: Any, row: Array, head: Int[Array, " queries"], keys: Cached, values: Cached, g: Array
 ) -> Callable[[Array, Array], tuple[Float[Array, "queries span"], Float[Array, "span padded"]]]:
@@ -310,10 +317,6 @@ def _together(q: Array, keys: Cached, values: Cached, sight: Sight, tuning: Tuni
         tuning=tuning,
         warps=method.warps,
     )
-
-
-def _chunk_method(width: int, tuning: Tuning) -> _Method:
-    return _method(width, tuning)
 
 
 @functools.partial(jax.jit, static_argnames=("many", "tuning"))

@@ -18,10 +18,15 @@ def interpreter(call: Call, args: Sequence[Any]) -> Any:
 class Tuning:
     """How the kernels run. Sizes are powers of two, and they change the rounding."""
 
-    threads: int = 24576  # that it takes to keep a card's memory busy
-    matmul_rows: int = 64  # of a matrix, for one program of a prefill product
+    threads: int = 65536  # that a large card holds at once, and that it takes to keep its memory busy
+    matmul_rows: int = 128  # of a matrix, at most, for one program of a prefill product
     tensor_cores: bool = True  # without them, the kernels run on any card from sm_61 on
     target: Target = dataclasses.field(default_factory=Card)
+
+    @classmethod
+    def of(cls, target: Target, *, tensor_cores: bool) -> "Tuning":
+        """The cards that use no tensor cores also hold fewer threads."""
+        return cls(target=target) if tensor_cores else cls(threads=24576, tensor_cores=False, target=target)
 
 
 def launch(

@@ -15,6 +15,10 @@ from pallas_kernels.stack import Stack, kernel_name
 from pallas_kernels.work import Groups
 
 _COLUMNS = 128  # of one step: a run for each of the four threads that feed a row to the tensor cores
+_FEWEST_ROWS = 32  # of a matrix, for one program: eight for each warp
+# A matrix with few rows would leave most of a card idle, so its steps are shared out and the parts added afterwards.
+_PROGRAMS, _FEWEST_STEPS = 256, 4
+_USUAL_GROUPS = 8  # a chunk with fewer is split as if it had these, so that it needs no kernel of its own
 
 
 class Halves(NamedTuple):
@@ -33,10 +37,13 @@ class Halves(NamedTuple):
 @functools.partial(jax.jit, static_argnames="tuning")
 def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[Array, "members N"]:
     """Members past a group's size, and unused groups, give unspecified rows."""
-    size, rows, units = groups.members.shape[1], tuning.matmul_rows, _COLUMNS // stack.unit
+    size, units = groups.members.shape[1], _COLUMNS // stack.unit
+    rows = min(tuning.matmul_rows, max(_FEWEST_ROWS, pl.next_power_of_2(stack.height)))
+    blocks, steps = pl.cdiv(stack.height, rows), pl.cdiv(stack.units, units)
+    parts = max(1, min(_PROGRAMS // (max(groups.programs, _USUAL_GROUPS) * blocks), steps // _FEWEST_STEPS))
 
     def kernel(x: Halves, stack: Stack, groups: Groups, out: Any) -> None:
-        group, first = pl.program_id(0), pl.program_id(1) * rows
+        group, first, part = pl.program_id(0), pl.program_id(1) * rows, pl.program_id(2)
         member = groups.members[group, :]
         row = first + lax.broadcasted_iota(jnp.int32, (1, rows), 1)
         tile = stack.tile(groups.ids[group], row)
@@ -51,16 +58,17 @@ def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[
 
         @pl.when(groups.sizes[group] > 0)
         def _() -> None:
-            total = lax.fori_loop(0, pl.cdiv(stack.units, units), step, jnp.zeros((size, rows), jnp.float32))
-            out[pl.ds(group * size, size), pl.ds(first, rows)] = total * x.scales[member][:, None]
+            begin, end = (lax.div(each * steps, parts) for each in (part, part + 1))
+            total = lax.fori_loop(begin, end, step, jnp.zeros((size, rows), jnp.float32))
+            out[pl.ds(group * size, size), part, pl.ds(first, rows)] = total * x.scales[member][:, None]
 
-    blocks = pl.cdiv(stack.height, rows)
-    return launch(
+    out = launch(
         kernel,
         *(x, stack, groups),
         name=kernel_name("matmul", [stack]),
-        grid=(groups.programs, blocks),
-        out_shape=jax.ShapeDtypeStruct((groups.outputs, blocks * rows), jnp.float32),
+        grid=(groups.programs, blocks, parts),
+        out_shape=jax.ShapeDtypeStruct((groups.outputs, parts, blocks * rows), jnp.float32),
         tuning=tuning,
         any_length=True,
-    )[:, : stack.height]
+    )
+    return functools.reduce(jnp.add, jnp.unstack(out[..., : stack.height], axis=1))

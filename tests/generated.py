@@ -72,4 +72,4 @@ def on_cpu(call, args):
 
 
 def kernels(*, tensor_cores):
-    return PallasKernels(Tuning(tensor_cores=tensor_cores, target=on_cpu))
+    return PallasKernels(Tuning.of(on_cpu, tensor_cores=tensor_cores))

@@ -66,20 +66,20 @@ def driver(opened):
     assert opened.is_at_rest()
 
 
-def test_a_window_sleeps_once_after_the_devices_kernels_are_queued(driver):
+def test_a_window_waits_once_after_the_devices_kernels_are_queued(driver):
     layer = Layer()
     layer.check(WINDOW, 0)
     driver.trace()
     for count in (1, 8, 3):
         misses, computed, uploaded = layer.check(WINDOW, count)
         assert (computed, uploaded) == (misses, 0)
-        assert re.fullmatch("down down record kernels sleep (up )+kernels ", driver.trace())
+        assert re.fullmatch("down down record kernels spin (up )+kernels ", driver.trace())
 
 
 @pytest.mark.parametrize(("among", "copies"), [(range(HELD), ""), (range(HELD, EXPERTS), "up ")])
 def test_only_missed_slots_go_back_and_neighbours_go_together(driver, among, copies):
     Layer().check(WINDOW, 5, among)
-    assert driver.trace().endswith(f"sleep pin {copies}kernels ")
+    assert driver.trace().endswith(f"spin pin {copies}kernels ")
 
 
 @pytest.mark.parametrize("count", [20, FETCH_ROWS - 1])
@@ -100,7 +100,7 @@ def test_a_long_prompt_uploads_the_experts_that_it_wants_beside_the_devices_kern
     driver.trace()
     assert layer.check(CHUNK, count, among=[0, 4, 7])[1:] == (0, 2)
     stack = "(sleep2 up2 record2 ){5,}hold "  # more pieces than buffers
-    assert re.fullmatch(f"down down down record kernels sleep ({stack}){{3}}kernels ", driver.trace())
+    assert re.fullmatch(f"down down down record kernels spin ({stack}){{3}}kernels ", driver.trace())
 
 
 def test_pinned_memory_is_reused_and_does_not_grow_with_the_experts(driver):
@@ -116,7 +116,7 @@ def test_pinned_memory_is_reused_and_does_not_grow_with_the_experts(driver):
         driver.trace()
         for got, weight in zip(fetch(host), stack, strict=True):
             assert np.array_equal(got.data, weight.data[wanted])
-    assert "pin" not in driver.trace() and driver.pinned_bytes < 17 << 20 < gate.nbytes / 2
+    assert "pin" not in driver.trace().split() and driver.pinned_bytes < 17 << 20 < gate.nbytes / 2
 
 
 def test_stacks_that_xla_moved_are_written_after_all_queued_kernels(driver):
@@ -127,7 +127,7 @@ def test_stacks_that_xla_moved_are_written_after_all_queued_kernels(driver):
     _, *copies = jax.jit(host._finish)(ticket, x[None], *stacks)  # not donated, so copied
     for got, weight in zip(copies, layer.stack, strict=True):
         np.testing.assert_array_equal(got, weight.data[wanted])
-    assert driver.trace().startswith("record sleep ")
+    assert driver.trace().startswith("record spin ")
 
 
 def test_stages_that_share_a_stream_do_not_share_staging(driver):
@@ -192,7 +192,7 @@ def test_two_stages_on_one_card_change_no_bit(load, driver, monkeypatch, route):
     got = run(load("qwen3moe", devices=2, expert_cache=6), prompt, **options)
     assert_same(got, run(load("qwen3moe"), prompt, **options))
     trace = driver.trace()
-    assert ("up " in trace) == (route == "driver") and "spin" not in trace
+    assert ("up " in trace) == (route == "driver") and "sleep" not in trace
 
 
 def test_a_stage_that_is_not_native_takes_a_core_from_the_pool(load, monkeypatch):

@@ -1,4 +1,3 @@
-import functools
 import types
 
 import jax
@@ -25,7 +24,7 @@ sample = jax.jit(lambda kernels, *args: kernels.sample(*args), static_argnums=0)
 
 @pytest.fixture(params=[Kernels(), *SETS[-1:], choice.pallas_kernels(None)], ids=lambda kernels: kernels.name)
 def draws(request):
-    stage = types.SimpleNamespace(device=jax.devices()[0], sample=functools.partial(sample, request.param))
+    stage = types.SimpleNamespace(device=jax.devices()[0])
 
     def draws(count, logits=None, prompt=(), answer=(), **options):
         logits = jax.device_put(np.tile(np.log(CHANCES) if logits is None else np.float32(logits), (8, 1)))
@@ -36,7 +35,7 @@ def draws(request):
         def draw(position):
             where = {"first": 0, "start": position, "window": [0]}
             drawn = Draw.of(sampling.settings, seen, open_masks(5), seed=sampling.seed, **where)
-            return np.asarray(stage.sample(logits, logits, drawn))[:, 0]
+            return np.asarray(sample(request.param, logits, logits, drawn))[:, 0]
 
         return np.array([draw(position) for position in range(count)])
 

@@ -1,8 +1,10 @@
-"""Asking the CUDA driver what JAX does not know: its version, and how much of a card is free outside JAX's pool."""
+"""The CUDA driver, for what JAX does not offer: its version, a card's free memory, and calls in JAX's context."""
 
 import contextlib
 import ctypes
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 _LIBRARY = "libcuda.so.1"
 _RELEASE = Path("/proc/driver/nvidia/version")
@@ -17,24 +19,37 @@ def version() -> tuple[int, str]:
     return cuda.value, release
 
 
+class DriverError(OSError):
+    pass
+
+
+class Card:
+    """Its primary context is the one that JAX has made, so this takes no more memory."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._cuda, self._context, card = ctypes.CDLL(_LIBRARY), ctypes.c_void_p(), ctypes.c_int()
+        self._call("cuDeviceGet", ctypes.byref(card), ordinal)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), card)
+        self._call("cuDevicePrimaryCtxRelease_v2", card)  # JAX keeps it for the life of the process
+
+    def _call(self, name: str, *args: Any) -> None:
+        if status := getattr(self._cuda, name)(*args):
+            raise DriverError(f"the CUDA driver's {name} failed with error {status}")
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[Callable[..., None]]:
+        """Gives a function that makes one of the driver's calls, by name."""
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield self._call
+        finally:
+            self._cuda.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
 def free_bytes(ordinal: int) -> int | None:
-    """What no process has taken, or None if the driver does not say. Each call returns zero on success."""
-    try:
-        cuda = ctypes.CDLL(_LIBRARY)
-    except OSError:
-        return None
-    card, context = ctypes.c_int(), ctypes.c_void_p()
+    """What no process has taken, or None if the driver does not say."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    if cuda.cuDeviceGet(ctypes.byref(card), ordinal):
-        return None
-    # The primary context is the one that JAX has made, so it takes no more memory.
-    if cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), card):
-        return None
-    try:
-        if cuda.cuCtxPushCurrent_v2(context):
-            return None
-        failed = cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-        cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
-        return None if failed else free.value
-    finally:
-        cuda.cuDevicePrimaryCtxRelease_v2(card)
+    with contextlib.suppress(OSError), Card(ordinal).current() as call:
+        call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        return free.value
+    return None

@@ -79,7 +79,7 @@ def _programs(moves: _Moves, mesh: Any) -> _Programs:
             )
 
         whole = function if mesh is None else on_each_device
-        return jit_for(moves.kernels, whole, donate_argnums=0 if donates else ())
+        return jit_for(moves.kernels, whole, donate_argnums=0 if donates else None)
 
     return _Programs(
         read_page=program(moves.read_page, donates=False),
@@ -146,7 +146,7 @@ class DeviceState:
     @property
     def is_intact(self) -> bool:
         """False once a program has taken the arrays and failed to give them back."""
-        leaves = jax.tree.leaves(self.arrays)
+        leaves = self.arrays.leaves
         return bool(leaves) and not any(leaf.is_deleted() for leaf in leaves)
 
     def saved_shapes(self, since: int, length: int, page: int) -> Shapes:

@@ -1,17 +1,25 @@
 """Programs for a card that are kept for the next start, which then neither traces nor lowers them."""
 
 import contextlib
+import itertools
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 from jax.experimental import serialize_executable
+from jaxtyping import Int32
 
 from pallas_kernels.backend import nvrtc
 from strata_jax.base import jax_settings
 from strata_jax.base.card_cache import CardCache, card_key
 from strata_jax.decoding.flat import Flat
+
+_WORD = 4
+_MOST_PACKED = 64 << 10  # bytes of an operand
 
 
 def _is_flat(node: Any) -> bool:
@@ -25,36 +33,81 @@ def _devices(operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(where.mesh.devices.flat if isinstance(where, jax.NamedSharding) else where.device_set)
 
 
-class KeptProgram:
-    """Like `jax.jit(function)`, but a program that an earlier process compiled is loaded, and not traced."""
+def _is_packed(x: Any) -> bool:
+    return (
+        isinstance(x, np.ndarray | np.generic)
+        and 0 < x.nbytes <= _MOST_PACKED
+        and x.dtype.kind in "iu"
+        and x.itemsize <= _WORD
+    )
 
-    def __init__(self, cache: CardCache, function: Callable[..., Any], **options: Any) -> None:
-        self._cache, self._identity = cache, (function, options)
-        self._jitted = jax.jit(function, **options)
+
+def _pack(arrays: Iterable[np.ndarray]) -> Int32[np.ndarray, " words"]:
+    return np.frombuffer(b"".join(x.tobytes() + bytes(-x.nbytes % _WORD) for x in arrays), np.int32)
+
+
+def _unpack(words: Int32[Array, " words"], likes: Iterable[np.ndarray]) -> Iterator[Array]:
+    for like in likes:
+        own, words = jnp.split(words, [-(-like.nbytes // _WORD)])
+        yield own.view(like.dtype)[: like.size].reshape(like.shape)
+
+
+class KeptProgram:
+    """Like `jax.jit(function)`, but a program that an earlier process compiled is loaded, and not traced.
+
+    Small integer operands that are on the host go to the card as one array, since each transfer costs about 40 µs.
+    """
+
+    def __init__(
+        self,
+        cache: CardCache,
+        function: Callable[..., Any],
+        donate_argnums: int | None = None,
+        **options: Any,
+    ) -> None:
+        self._cache, self._function, self._donated, self._options = cache, function, donate_argnums, options
         self._compiled: dict[Any, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
         operands, structure = jax.tree.flatten(args, is_leaf=_is_flat)
-        forms = tuple(x.form if _is_flat(x) else (x.shape, x.dtype) for x in operands)
+        forms = tuple(x.form if _is_flat(x) else (x.shape, x.dtype, _is_packed(x)) for x in operands)
         signature = structure, forms, _devices(operands)
+        given = _pack(filter(_is_packed, operands)), *itertools.filterfalse(_is_packed, operands)
         compiled = self._compiled.get(signature)
         if compiled is None:
-            compiled = self._compiled[signature] = self._find(args, *signature)
-        return compiled(*args)
+            compiled = self._compiled[signature] = self._find(args, given, *signature)
+        return compiled(*given)
 
-    def _find(self, args: Any, structure: Any, forms: Any, devices: Sequence[Any]) -> jax.stages.Compiled:
-        ids = [device.id for device in devices]
-        key = card_key(devices[0], "program", ids, self._identity, structure, forms, nvrtc.version())
+    def _jitted(self, args: Any, given: Sequence[Any]) -> Any:
+        """The function, of what `__call__` gives it. What it donates is a `Flat`."""
+        operands, structure = jax.tree.flatten(args, is_leaf=_is_flat)
+        likes = [x if _is_packed(x) else None for x in operands]
+        function = self._function
+
+        def run(words: Array, *others: Any) -> Any:
+            unpacked, rest = _unpack(words, (like for like in likes if like is not None)), iter(others)
+            leaves = [next(rest if like is None else unpacked) for like in likes]
+            return function(*jax.tree.unflatten(structure, leaves))
+
+        run.__name__ = function.__name__
+        donated = [i for i, x in enumerate(given) if self._donated is not None and x is args[self._donated]]
+        return jax.jit(run, donate_argnums=donated, **self._options)
+
+    def _find(
+        self, args: Any, given: Sequence[Any], structure: Any, forms: Any, devices: Sequence[Any]
+    ) -> jax.stages.Compiled:
+        ids, identity = [device.id for device in devices], (self._function, self._donated, self._options)
+        key = card_key(devices[0], "program", ids, identity, structure, forms, nvrtc.version())
         # Keeping only saves time, so a JAX that cannot do it compiles. No JAX can store a callback into Python.
         if stored := self._cache.get(key):
             with contextlib.suppress(Exception):
                 executable, results = pickle.loads(stored)
-                trees = jax.tree.structure((args, {})), results
+                trees = jax.tree.structure((given, {})), results
                 return serialize_executable.deserialize_and_load(
                     executable, *trees, devices[0].client, devices
                 )
         with jax_settings.not_in_jaxs_cache():
-            compiled = self._jitted.lower(*args).compile()
+            compiled = self._jitted(args, given).lower(*given).compile()
         with contextlib.suppress(Exception):
             executable, _, results = serialize_executable.serialize(compiled)
             self._cache.put(key, pickle.dumps((executable, results)))

@@ -86,12 +86,7 @@ def _programs(kernels: Kernels) -> tuple[Any, Any]:
         best = jnp.stack([jnp.argmax(logits), 1 / jnp.exp(logits - logits.max()).sum()])
         return Flat.of([after]), _Entered(h, logits, best)
 
-    return jit_for(kernels, follow, donate_argnames="state"), jit_for(kernels, draft, donate_argnames="state")
-
-
-def _best(entered: _Entered, scored: Scored) -> tuple[int, float]:
-    index, chance = np.asarray(entered.best).tolist()
-    return int(scored.ids[int(index)]), chance
+    return jit_for(kernels, follow, donate_argnums=1), jit_for(kernels, draft, donate_argnums=1)
 
 
 def _cost(model: Model, mtp: Mtp, context: Linear | None, device: Device) -> float:
@@ -156,7 +151,7 @@ class MtpDrafter(Source):
 
     def _take_backlogs(self) -> list[Backlog]:
         waiting, self._waiting = self._waiting, []
-        return join(Backlog(tokens, np.asarray(first_copy(hidden)), rows) for tokens, hidden, rows in waiting)
+        return join(Backlog(tokens, self._stage.fetch(hidden), rows) for tokens, hidden, rows in waiting)
 
     def _follow_all(self, backlogs: Sequence[Backlog]) -> None:
         for backlog in backlogs:
@@ -198,6 +193,10 @@ class MtpDrafter(Source):
         rows = Rows.of([Run(position, 1, position, lead.slot)], 1, pages=lead.pages)
         return self._run(backlogs[-1] if backlogs else None, token, own, rows, scored, wanted=wanted)
 
+    def _best(self, entered: _Entered, scored: Scored) -> tuple[int, float]:
+        index, chance = self._stage.fetch(entered.best).tolist()
+        return int(scored.ids[int(index)]), chance
+
     def propose(self, lead: Lead, limit: int) -> Proposal:
         steps = self._steps.setdefault((lead.slot, lead.verified), [])
         tokens: list[int] = lead.tokens[lead.verified :].tolist()  # of windows in flight, and then the drafts
@@ -210,7 +209,9 @@ class MtpDrafter(Source):
                 if not is_entered or (wanted and not steps[i].draft):
                     own = steps[i - 1].own if i else None
                     entered = self._enter(tokens[i], lead.verified + i, own, lead, scored, wanted=wanted)
-                    steps[i:] = [_Step(tokens[i], entered.own, _best(entered, scored) if wanted else None)]
+                    steps[i:] = [
+                        _Step(tokens[i], entered.own, self._best(entered, scored) if wanted else None)
+                    ]
                 draft = steps[i].draft
                 if wanted and draft:
                     token, chance = draft

@@ -7,19 +7,9 @@ import jax
 
 from strata_jax.ops.kernels import Kernels
 
-# XLA's own threads would fight the native pool for the cores.
-_CPU_OPTIONS = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_multi_thread_eigen": False,
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,
-}
-# XLA would time several kernels for each sum or product and keep the fastest, so two compiles could round differently.
-# Untimed, cuBLAS chooses its tiles better than XLA's own products do.
-_CARD_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
-
-def jit_for(kernels: Kernels, function: Callable[..., Any], **options: Any) -> Any:
-    options["compiler_options"] = _CPU_OPTIONS if kernels.name == "native" else _CARD_OPTIONS
+def jit_for(kernels: Kernels, function: Callable[..., Any], donate_argnums: int | None = None) -> Any:
+    options: dict[str, Any] = {"donate_argnums": donate_argnums, "compiler_options": kernels.compiler_options}
     if kernels.cache:
         from strata_jax.decoding.kept import KeptProgram  # here, so that a CPU run needs none of its imports
 

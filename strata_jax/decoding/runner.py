@@ -13,13 +13,12 @@ import jax
 import numpy as np
 
 from strata_jax.base.notes import progress
-from strata_jax.decoding.batch import NO_SEQUENCE, Action, Batch, Choices, Entry, Move, Outcome, Sampling
+from strata_jax.decoding.batch import NO_SEQUENCE, Action, Batch, Entry, Move, Outcome, Sampling
 from strata_jax.decoding.drafters import Lead, Source
 from strata_jax.decoding.pipeline import Flight, Orders, Parcel, Pipeline
 from strata_jax.decoding.readouts import read_out
 from strata_jax.decoding.sampler import Sampler
 from strata_jax.decoding.timeline import Interval, Timeline, Work
-from strata_jax.models.model import Output
 from strata_jax.models.state import Capacity, Saved
 from strata_jax.ops.rows import WINDOW, Run
 from strata_jax.ops.sampling import Settings
@@ -118,22 +117,14 @@ class Runner:
             if output is not None:
                 for source in self.sources:
                     source.follow(flight.orders.tokens, output.hidden, flight.rows)
-                choices = self._choose(batch.entries, output)
+                if output.logits is not None:
+                    choices = self._sampler.choose(batch.entries, output)
             if batch.readout:
                 arrays = [read_out(batch.readout, batch.entries[0], flight.rows, parcel, last.stage)]
         if choices and flight.count:
             self.rest()
         counts = {name: parcel[name] for name in ("busy_s", "hits", "misses", "swaps")}
         return Outcome(**counts, choices=choices, arrays=arrays, exports=_exports(parcel))
-
-    def _choose(self, entries: Sequence[Entry], output: Output) -> dict[int, Choices]:
-        assert self._sampler
-        rows = itertools.accumulate((entry.run.length for entry in entries), initial=0)
-        return {
-            entry.sequence: self._sampler.choose(entry, output, row)
-            for entry, row in zip(entries, rows, strict=False)
-            if entry.sampling
-        }
 
     def discard(self, number: int) -> None:
         if flight := self._flights.pop(number, None):

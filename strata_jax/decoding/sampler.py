@@ -1,5 +1,9 @@
 """Choosing the tokens of a window, on the last stage. Nothing is kept between windows."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
@@ -58,30 +62,44 @@ class Sampler:
             return None
         return self._draw(first.sampling, first.tokens, first.run.start, 0)
 
-    def choose(self, entry: Entry, output: Output, row: int) -> Choices:
+    def choose(self, entries: Sequence[Entry], output: Output) -> dict[int, Choices]:
+        """For each of a window's entries that samples, by its sequence."""
+        assert output.logits is not None
+        logits, rows = (
+            first_copy(output.logits),
+            itertools.accumulate((e.run.length for e in entries), initial=0),
+        )
+        sampled = {row: entry for entry, row in zip(entries, rows, strict=False) if entry.sampling}
+        drawn: dict[int, Any] = {} if output.drawn is None else {0: output.drawn}  # by way of `fused`
+        draws = {
+            row: self._draw(entry.sampling, entry.tokens, entry.run.start, row)
+            for row, entry in sampled.items()
+            if entry.sampling and not entry.sampling.processor and row not in drawn
+        }
+        if draws:
+            drawn |= zip(draws, self._stage.sample(logits, logits, list(draws.values())), strict=True)
+        return {
+            entry.sequence: self._choices(entry, logits, row, drawn.get(row))
+            for row, entry in sampled.items()
+        }
+
+    def _choices(
+        self, entry: Entry, logits: Float[Array, "W V"], row: int, drawn: Float[np.ndarray, "2 W"] | None
+    ) -> Choices:
         """For an entry whose rows begin at `row`."""
         sampling = entry.sampling
         assert sampling
-        choices = self._chosen(entry, output, row)
+        if drawn is None:
+            choices = self._one_by_one(entry, logits, row)
+        else:
+            tokens, logprobs = drawn[:, : entry.run.length]
+            choices = Choices(tokens.astype(int).tolist(), logprobs.tolist())
         if sampling.guide and not choices.error:
             choices = _explained(choices, entry.run.start, sampling.guide.missing)
         if sampling.top:
-            logits = np.asarray(first_copy(output.logits))[row:]
-            rows = zip(logits, choices.tokens, choices.logprobs, strict=False)
+            rows = zip(np.asarray(logits)[row:], choices.tokens, choices.logprobs, strict=False)
             choices = choices._replace(likeliest=[likeliest(*each, sampling.top) for each in rows])
         return choices
-
-    def _chosen(self, entry: Entry, output: Output, row: int) -> Choices:
-        assert entry.sampling and output.logits is not None
-        drawn = output.drawn if row == 0 else None  # by way of `fused`
-        if drawn is None:
-            logits = first_copy(output.logits)
-            if entry.sampling.processor:
-                return self._one_by_one(entry, logits, row)
-            draw = self._draw(entry.sampling, entry.tokens, entry.run.start, row)
-            drawn = self._stage.sample(logits, logits, draw)
-        tokens, logprobs = np.asarray(drawn)[:, : entry.run.length]
-        return Choices(tokens.astype(int).tolist(), logprobs.tolist())
 
     def _one_by_one(self, entry: Entry, raw: Float[Array, "W V"], first: int) -> Choices:
         """So a logits processor never sees a draft that is rejected."""
@@ -93,10 +111,12 @@ class Sampler:
                 break
             try:
                 logits = raw.at[row].set(_processed(entry.sampling, tokens, raw[row]))
-                drawn = self._stage.sample(raw, logits, self._draw(entry.sampling, tokens, position, row))
+                (drawn,) = self._stage.sample(
+                    raw, logits, [self._draw(entry.sampling, tokens, position, row)]
+                )
             except BaseException as error:  # the user's code, which must not end other sequences
                 return Choices([*choices.tokens, -1], choices.logprobs, error)
-            token, logprob = np.asarray(drawn)[:, 0].tolist()
+            token, logprob = drawn[:, 0].tolist()
             choices.tokens.append(int(token))
             choices.logprobs.append(logprob)
         return choices

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -16,13 +18,14 @@ from strata_jax.decoding.device_state import DeviceState
 from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
+from strata_jax.decoding.readback import CardReader
 from strata_jax.models.block import BlockState, Edit, Residual
 from strata_jax.models.model import Output, Part
 from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import Rows
-from strata_jax.ops.sampling import Draw, Drawn, Settings, open_masks
+from strata_jax.ops.rows import WINDOW, Rows
+from strata_jax.ops.sampling import Draw, Settings, open_masks
 from strata_jax.ops.specs import SamplerSpec
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
@@ -63,7 +66,7 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
             output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
         return output, Flat.of(after)
 
-    return jit_for(kernels, stage, donate_argnames="state")
+    return jit_for(kernels, stage, donate_argnums=1)
 
 
 @functools.cache
@@ -73,12 +76,19 @@ def _head_program(kernels: Kernels) -> Any:
 
 @functools.cache
 def _sample_program(kernels: Kernels) -> Any:
-    return jit_for(kernels, kernels.sample)
+    def sample(raw: Array, logits: Array, draws: Sequence[Draw]) -> Float[Array, "draws 2 W"]:
+        return jnp.stack([kernels.sample(raw, logits, draw) for draw in draws])
+
+    return jit_for(kernels, sample)
 
 
 def first_copy(tree: Any) -> Any:
     """Of replicated arrays, the copies on the first device."""
     return jax.tree.map(lambda x: x if len(x.sharding.device_set) == 1 else x.addressable_data(0), tree)
+
+
+def _read_in_place(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, tree)
 
 
 class Stage:
@@ -95,6 +105,7 @@ class Stage:
             self.weights = Flat.sharing(cache.warm_up(part, self.sharding))
         named = {f"layer{layer}": block for layer, block in zip(layers, self.part.blocks, strict=True)}
         self.state = DeviceState(named, devices, kernels)
+        self._read = CardReader(self.device) if choice.capability_of(self.device) else _read_in_place
         self.takes_ngrams = any(block.ple for block in part.blocks)
         # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
         has_sampler = kernels.name != "xla" and kernels.supports(SamplerSpec())
@@ -141,10 +152,22 @@ class Stage:
         operands = x, ngrams, rows, draw or unasked, self._placed(edits) if edits else None
         run = program(self.kernels, self._mesh, own)
         output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
-        if draw and output.drawn is not None:
-            output.drawn.copy_to_host_async()
-        output.hidden.block_until_ready()
-        return output if draw else output._replace(drawn=None)
+        routing = output.routing
+        wanted = (
+            output.drawn if draw else None,
+            routing.experts if routing and self.cache.is_partial else None,
+        )
+        if rows.prefill or all(each is None for each in wanted):
+            output.hidden.block_until_ready()
+            return output._replace(drawn=None)
+        drawn, experts = self.fetch(wanted)
+        if routing and experts is not None:
+            routing = routing._replace(experts=experts)
+        return output._replace(drawn=drawn, routing=routing)
+
+    def fetch(self, tree: Any) -> Any:
+        """Small results of a window's programs, as NumPy arrays."""
+        return self._read(tree if self._mesh is None else first_copy(tree))
 
     def _placed(self, edits: Edits) -> Edit:
         """They stay on the devices from one window to the next."""
@@ -169,5 +192,11 @@ class Stage:
     def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:
         return _head_program(self.kernels)(*first_copy((self.part.head, hidden)), rows)
 
-    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
-        return _sample_program(self.kernels)(raw, logits, draw)
+    def sample(
+        self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draws: Sequence[Draw]
+    ) -> list[Float[np.ndarray, "2 W"]]:
+        """In one program, padded with draws of no row. XLA's sampler takes too long to compile for that."""
+        run = functools.partial(_sample_program(self.kernels), raw, logits)
+        if self._no_draw is None:
+            return [self.fetch(run([draw]))[0] for draw in draws]
+        return list(self.fetch(run([*draws, *[self._no_draw] * (WINDOW - len(draws))]))[: len(draws)])

@@ -1,15 +1,18 @@
 """Holding a kernel set to the reference: at start-up on a GPU, and in the tests. `*_checks.py` have the cases."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from strata_jax.base import jax_settings
 from strata_jax.ops.kernels import Kernels
 
 # F16, TF32 and int8 products are good to a few thousandths; a miscompiled kernel is off by about 1.
 _TOLERANCE = 1e-2
+_THREADS = 4  # tracing holds the GIL, so more gain little
 
 
 class Case(NamedTuple):
@@ -26,7 +29,8 @@ class Case(NamedTuple):
         return *kernels.arrange(self.args), *self.fetched
 
     def run(self, kernels: Kernels) -> Any:
-        return self._live(jax.jit(self.function, static_argnums=0)(kernels, *self.operands(kernels)))
+        run = jax.jit(self.function, static_argnums=0, compiler_options=kernels.compiler_options)
+        return self._live(run(kernels, *self.operands(kernels)))
 
     def error(self, kernels: Kernels) -> float:
         got = self.run(kernels)
@@ -55,3 +59,14 @@ def failure(measure: Callable[[], float]) -> str | None:
     except Exception as problem:  # lowering, compiling and launching raise many types
         return cause_of(problem)
     return None if error < _TOLERANCE else f"relative error {error:.2g}"
+
+
+def side_by_side(checks: Iterable[Callable[[], str | None]], device: Any) -> Iterator[str | None]:
+    """The result of each, in order. Most of a check's time is in the compilers, which let other threads run."""
+
+    def run(check: Callable[[], str | None]) -> str | None:
+        with jax.default_device(device):
+            return check()
+
+    with ThreadPoolExecutor(_THREADS, "kernel-check", jax_settings.pin_thread) as threads:
+        yield from threads.map(run, checks)

@@ -70,9 +70,9 @@ def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKerne
     from strata_jax.ops.pallas import PallasKernels
 
     if capability is None:
-        return PallasKernels(Tuning(tensor_cores=not ptx, target=interpreter))
+        return PallasKernels(Tuning.of(interpreter, tensor_cores=not ptx))
     tensor_cores, cache = not ptx and capability >= backend.OLDEST_WITH_TENSOR_CORES, open_cache()
-    return PallasKernels(Tuning(tensor_cores=tensor_cores, target=Card(cache)), cache=cache)
+    return PallasKernels(Tuning.of(Card(cache), tensor_cores=tensor_cores), cache=cache)
 
 
 def capability_of(device: Any) -> int | None:
@@ -141,8 +141,7 @@ def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
 
 def _checked(kernels: "PallasKernels", device: Any, needs: Needs, notes: Notes) -> Kernels:
     """Without those that fail their start-up check."""
-    with jax.default_device(device):
-        causes = self_check.failures(kernels, needs, device)
+    causes = self_check.failures(kernels, needs, device)
     if causes and tested_jax(device):
         _blame_jax(device, next(iter(causes.values())), notes)
     else:

@@ -6,7 +6,7 @@ wherever in the window it stands. What dead rows hold is unspecified.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,14 @@ class Kernels:
     def cache(self) -> CardCache | None:
         """Where programs with these kernels are kept, if JAX's own cache is too slow for them."""
         return None
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """On a card XLA would time several kernels for a sum or a product, so two compiles could round differently.
+
+        Untimed, cuBLAS chooses its tiles better than XLA's own products do.
+        """
+        return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
     def handles(self, weight: QuantizedArray) -> bool:
         """Whether this set has a kernel of its own for the weight."""

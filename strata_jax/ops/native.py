@@ -95,6 +95,15 @@ class NativeKernels(Kernels):
         index = library.INSTRUCTION_SETS.index(self.instruction_set)
         return np.array([index, self.pool_threads, self.stage_threads, self.streams], np.int64)
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """XLA's own threads would fight the pool for the cores."""
+        return {
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+            "xla_cpu_multi_thread_eigen": False,
+            "xla_cpu_enable_concurrency_optimized_scheduler": False,
+        }
+
     def supports(self, spec: Spec) -> bool:
         match spec:
             case AttentionSpec():

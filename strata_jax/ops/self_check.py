@@ -90,10 +90,11 @@ def failures(kernels: "PallasKernels", needs: Needs, device: Any) -> dict[str, s
         key = card_key(device, "check", kernels, suite, nvrtc.version())
         return measured_once(kernels.cache, key, lambda: checks.worst_error(kernels, suite()))
 
-    suites, causes = suites_for(kernels, needs), {}
+    suites, causes = dict(sorted(suites_for(kernels, needs).items())), {}
+    each = [functools.partial(checks.failure, functools.partial(error, suite)) for suite in suites.values()]
     with progress("checking the kernels", len(suites)) as advance:
-        for name, suite in sorted(suites.items()):
-            if cause := checks.failure(functools.partial(error, suite)):
+        for name, cause in zip(suites, checks.side_by_side(each, device), strict=True):
+            if cause:
                 causes[name] = cause
             advance(1)
     return causes

@@ -70,9 +70,9 @@ uint8_t* Transfer::reserve(Pinned& buffer, size_t bytes) {
   return static_cast<uint8_t*>(buffer.memory);
 }
 
-// The thread that waits for one of these events sleeps. By default it would spin on a core.
-void Transfer::record(void*& event, void* stream) {
-  if (!event) check(driver_.create_event(&event, Driver::kBlockingSync | Driver::kDisableTiming));
+void Transfer::record(void*& event, void* stream, Waiting waiting) {
+  const unsigned flags = Driver::kDisableTiming | (waiting == Waiting::kAsleep ? Driver::kBlockingSync : 0);
+  if (!event) check(driver_.create_event(&event, flags));
   check(driver_.record_event(event, stream));
 }
 
@@ -84,7 +84,8 @@ void Transfer::download(std::initializer_list<Bytes> buffers) {
     if (!buffer.empty()) check(driver_.to_host(next, buffer.data(), buffer.size(), stream_.handle));
     next += buffer.size();
   }
-  record(arrived_, stream_.handle);
+  // Waking would add over 100 microseconds to every layer, and the stage has a core of its own.
+  record(arrived_, stream_.handle, Waiting::kSpinning);
 }
 
 const uint8_t* Transfer::wait() {
@@ -112,7 +113,7 @@ void Transfer::upload(uint8_t* device, std::span<const uint8_t* const> matrices,
       std::span<uint8_t> staged(reserve(piece.buffer, step), std::min(step, total - first));
       gather(staged, first, matrices, bytes, budget);
       check(driver_.to_device(device + first, staged.data(), staged.size(), second_stream_));
-      record(piece.sent, second_stream_);
+      record(piece.sent, second_stream_, Waiting::kAsleep);
       last_sent = piece.sent;
     }
     check(driver_.hold_stream_for_event(stream_.handle, last_sent, 0));

@@ -35,7 +35,7 @@ class Transfer {
   // Queues copies of device buffers to the host.
   void download(std::initializer_list<Bytes> buffers);
 
-  // Sleeps until they have arrived, and returns them end to end. Work that was queued later goes on.
+  // Spins until they have arrived, and returns them end to end. Work that was queued later goes on.
   const uint8_t* wait();
 
   // Memory to `send` from. It is free once `wait` has returned.
@@ -49,6 +49,8 @@ class Transfer {
   void upload(uint8_t* device, std::span<const uint8_t* const> matrices, size_t bytes, Budget budget);
 
  private:
+  enum class Waiting { kAsleep, kSpinning };  // how a thread waits for an event
+
   struct Pinned {
     void* memory = nullptr;
     size_t capacity = 0;
@@ -61,7 +63,7 @@ class Transfer {
   explicit Transfer(const Stream& stream) : stream_(stream), driver_(*stream.driver) {}
 
   uint8_t* reserve(Pinned& buffer, size_t bytes);
-  void record(void*& event, void* stream);
+  void record(void*& event, void* stream, Waiting waiting);
 
   const Stream stream_;
   const Driver& driver_;
