@@ -12,7 +12,7 @@ from jaxtyping import Float
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.rounding import LEAST_SCALE
 from pallas_kernels.stack import Stack, kernel_name
-from pallas_kernels.work import Groups
+from pallas_kernels.work import Groups, of_any_length
 
 _COLUMNS = 128  # of one step: a run for each of the four threads that feed a row to the tensor cores
 _FEWEST_ROWS = 32  # of a matrix, for one program: eight for each warp
@@ -40,7 +40,7 @@ def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[
     size, units = groups.members.shape[1], _COLUMNS // stack.unit
     rows = min(tuning.matmul_rows, max(_FEWEST_ROWS, pl.next_power_of_2(stack.height)))
     blocks, steps = pl.cdiv(stack.height, rows), pl.cdiv(stack.units, units)
-    parts = max(1, min(_PROGRAMS // (max(groups.programs, _USUAL_GROUPS) * blocks), steps // _FEWEST_STEPS))
+    parts = max(1, min(_PROGRAMS // (max(groups.busy, _USUAL_GROUPS) * blocks), steps // _FEWEST_STEPS))
 
     def kernel(x: Halves, stack: Stack, groups: Groups, out: Any) -> None:
         group, first, part = pl.program_id(0), pl.program_id(1) * rows, pl.program_id(2)
@@ -64,7 +64,7 @@ def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[
 
     out = launch(
         kernel,
-        *(x, stack, groups),
+        *(x, stack, of_any_length(groups)),
         name=kernel_name("matmul", [stack]),
         grid=(groups.programs, blocks, parts),
         out_shape=jax.ShapeDtypeStruct((groups.outputs, parts, blocks * rows), jnp.float32),

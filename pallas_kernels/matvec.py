@@ -54,7 +54,7 @@ def matvec(
     x: Inputs, stacks: Sequence[Stack], work: Work, *, silu_of: float | None = None, tuning: Tuning
 ) -> list[Float[Array, "outputs N"]]:
     """Each stack on the same inputs, in one launch. With `silu_of`, the first gives the SiLU of that multiple."""
-    choose = functools.partial(choose_tiling, tuning=tuning, copies=work.programs)
+    choose = functools.partial(choose_tiling, tuning=tuning, copies=work.busy)
     warps = choose(max(stacks, key=lambda stack: stack.format.row_bytes(stack.width) * stack.height)).warps
     tilings = [choose(stack, warps=warps) for stack in stacks]
     blocks = [pl.cdiv(stack.height, tiling.rows) for stack, tiling in zip(stacks, tilings, strict=True)]
@@ -107,7 +107,7 @@ def glu(
     tuning: Tuning,
 ) -> Inputs:
     """`activation(gate(x), up(x))`, as floats or rounded. A program's tile is one run of it."""
-    tiling, runs = choose_tiling(gate, tuning, copies=work.programs, rows=RUN), pl.cdiv(gate.height, RUN)
+    tiling, runs = choose_tiling(gate, tuning, copies=work.busy, rows=RUN), pl.cdiv(gate.height, RUN)
 
     def kernel(x: Inputs, gate: Stack, up: Stack, affines: Sequence[Affine], work: Work, out: Any) -> None:
         run = pl.program_id(1)

@@ -1,6 +1,7 @@
 """Which rows meet which matrix of a stack. These are operands; inside a kernel, `each` runs a program's share.
 
-Each kind has `programs` on the grid's first axis, and gives `outputs` rows. Dead rows are not written.
+Each kind has `programs` on the grid's first axis, and gives `outputs` rows. Dead rows are not written. Tiles, and so
+the order of sums, follow from `busy`: how many of the programs have work when all rows are live.
 """
 
 import dataclasses
@@ -44,6 +45,8 @@ class Dense:
     def programs(self) -> int:
         return pl.cdiv(self.outputs, GROUP)
 
+    busy = programs
+
     @property
     def onward(self) -> "Dense":
         """The work of a product that follows, on this one's outputs."""
@@ -76,6 +79,8 @@ class Slots:
     def programs(self) -> int:
         return self.ids.shape[1]
 
+    busy = programs
+
     @property
     def onward(self) -> "Slots":
         return dataclasses.replace(self, input_for_each=True)
@@ -96,6 +101,7 @@ class Groups:
     ids: Any  # (groups,)
     sizes: Any
     members: Any  # (groups, M)
+    busy: int = static()  # not `programs`, which would tie the rounding to the number of experts on this card
 
     @property
     def outputs(self) -> int:
@@ -118,5 +124,10 @@ Work = Dense | Slots | Groups
 
 
 def of_any_length(work: Work) -> Work:
-    """As the operand of a kernel that serves any number of rows. The other kinds have that only in their shapes."""
-    return Dense(work.count, min(work.outputs, GROUP)) if isinstance(work, Dense) else work
+    """As the operand of a kernel that serves any number of rows, which must then show only in its shapes."""
+    match work:
+        case Dense():
+            return Dense(work.count, min(work.outputs, GROUP))
+        case Groups():
+            return dataclasses.replace(work, busy=0)
+    return work

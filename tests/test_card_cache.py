@@ -110,6 +110,7 @@ def program(tmp_path, monkeypatch, compiles):
 def total(program, size=3, width=1, device=0):
     state = Flat.of({"total": jax.device_put(np.ones(size, np.float32), jax.devices()[device])})
     after = program(state, np.ones(width, np.float32))
+    assert state.leaves[0].is_deleted()
     assert after.form is state.form and after.tree["total"].devices() == {jax.devices()[device]}
     return after.tree["total"].tolist()
 
@@ -121,6 +122,20 @@ def test_a_program_is_lowered_once_for_each_closure_shape_and_device(program, co
         assert [total(one), total(one, size=2), total(one, width=2)] == [[3] * 3, [3] * 2, [5] * 3]
         assert [total(one, device=1), total(program(factor=3))] == [[3] * 3, [4] * 3]
         assert bool(compiles) == is_first and len(list(tmp_path.iterdir())) == 5
+
+
+def test_small_integers_on_the_host_travel_as_one_operand(program, tmp_path):
+    def echo(on_card, *others):
+        return on_card, *others
+
+    on_card, large = jax.device_put(np.arange(2, dtype=np.int32)), np.arange(1 << 15, dtype=np.int32)
+    small = np.uint8([1, 2, 255]), np.int32(-7), np.uint16([[1, 65535, 3], [4, 5, 6]]).T, np.int8([-3])
+    echoing = kept.KeptProgram(CardCache(tmp_path), echo)
+    for operands in [(*small, large, np.float32([0.5])), (*(x - 1 for x in small), large, np.float32([2]))]:
+        for got, want in zip(echoing(on_card, *operands), [on_card, *operands], strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+    (compiled,) = echoing._compiled.values()
+    assert [x.shape for x in compiled.args_info[0]] == [(6,), (2,), (1 << 15,), (1,)]
 
 
 def test_a_damaged_program_is_replaced(program, compiles, tmp_path):

@@ -2,14 +2,17 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 
 from bench.gpu_check import VARIANTS, every_spec
+from bench.gpu_programs import grids
 from pallas_kernels.formats import FORMATS
-from strata_jax.ops import checks, mixer_checks, product_checks, self_check
+from strata_jax.ops import checks, choice, mixer_checks, product_checks, self_check
 from strata_jax.ops.kernels import Needs
 from strata_jax.ops.kv_cache import CachedRows, KVCache
+from strata_jax.ops.linear import GLU
 from strata_jax.ops.random_operands import exact_rows, first_rows, normal, random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
 from strata_jax.ops.specs import AttentionSpec, GateSpec, RouterSpec
@@ -118,6 +121,30 @@ def test_a_row_attends_with_the_same_bits_wherever_its_chunk_began(kernels, wind
 
     np.testing.assert_array_equal(from_position(41)[18:], from_position(59))
     assert generated.ran == 2 * ["attend_together"]
+
+
+@pytest.mark.parametrize("kernels", [param(NEW), param(OLD)])
+def test_a_chunks_experts_give_the_same_bits_in_a_stack_of_any_size(kernels):
+    """So `expert_shards` changes none."""
+    rng, format = np.random.default_rng(0), FORMATS["Q8_0"]
+    gate = random_weights(rng, format, 160, 64, 2048)
+    stack = GLU(gate, gate, random_weights(rng, format, 160, 256, 64))
+    x, ids, rows = normal(rng, 40, 2048), np.tile(np.int32([0, 1]), (40, 2)), first_rows(1, 40)
+
+    def among(count):
+        args = x, np.where(rows.live[:, None], ids, -1), stack.take(slice(count)), rows
+        return checks.Case(lambda kernels, *args: kernels.experts(*args), args, 1).run(kernels)
+
+    np.testing.assert_array_equal(among(2), among(160))
+
+
+def test_a_short_matrix_is_multiplied_in_parts():
+    rng = np.random.default_rng(0)
+    args = normal(rng, 16, 13 * 128), [random_weights(rng, FORMATS["BF16"], 4, 13 * 128)], first_rows(9, 16)
+    case = checks.Case(lambda kernels, *args: kernels.dense(*args), args, 9)
+    assert case.error(NEW) < F16_STEP
+    interpreted = functools.partial(case.function, choice.pallas_kernels(None))
+    assert list(grids(jax.make_jaxpr(interpreted)(*case.operands(NEW)))) == [("matmul_bf16", 3)]
 
 
 def test_a_nan_is_not_hidden_by_a_maximum():

@@ -1,3 +1,4 @@
+import itertools
 import types
 
 import jax
@@ -145,3 +146,30 @@ def test_a_native_window_is_one_program_with_few_operands(load, monkeypatch):
     assert (inside.token_ids, inside.logprobs) == (apart.token_ids, apart.logprobs)
     # Each of four layers has a table and two norms; then come the head and its norm.
     assert len(jax.tree.leaves(stage.weights)) == 4 * 3 + 2
+
+
+def test_a_windows_further_sequences_share_one_program(load, monkeypatch):
+    engine, calls = load("granitemoe"), []
+    prompts, options = [tiny.PROMPT[i : i + 3].tolist() for i in range(4)], {"temperature": 1, "seed": 5}
+    alone = [engine.generate(prompt, max_tokens=6, ignore_eos=True, **options) for prompt in prompts]
+    own = stages_of(engine)[0]
+    fetch = own.fetch
+    monkeypatch.setattr(own, "fetch", lambda tree: calls.append(tree) or fetch(tree))
+    together = engine.generate_batch(prompts, max_tokens=6, ignore_eos=True, **options)
+    assert [result.logprobs for result in together] == [result.logprobs for result in alone]
+    assert len(calls) <= 2 * 9  # two for each window, while the four start in turn
+
+
+def test_a_card_finds_the_references_floor_in_a_real_vocabulary():
+    """The likely tokens crowd into a few cells, and the flat row needs every cell."""
+    rng, size = np.random.default_rng(0), 49_155
+    logits = rng.standard_normal((8, size), np.float32)
+    logits[0, rng.permutation(500)[:60]] = 16 - np.arange(60) / 9
+    seen, kernels = np.zeros(size, np.int32), choice.pallas_kernels(None)
+    for first, settings, seed in itertools.product(
+        (0, 1), [Settings(2, 50, 0.6), Settings(1, 0, 0.5)], range(4)
+    ):
+        draw = Draw.of(settings, seen, open_masks(size), seed=seed, first=first, start=0, window=[0])
+        np.testing.assert_allclose(
+            *(sample(each, logits, logits, draw) for each in (kernels, Kernels())), atol=1e-5
+        )

@@ -92,7 +92,7 @@ class PallasProducts(Kernels):
             return matvec.matvec(self._inputs(x, weights, live), stacks, live, tuning=self.tuning)
         first, halves = jnp.arange(0, len(x), _DENSE_GROUP), matmul.Halves.of(x)
         members = jnp.minimum(first[:, None] + jnp.arange(_DENSE_GROUP), len(x) - 1)
-        groups = work.Groups(jnp.zeros_like(first), rows.count - first, members)
+        groups = work.Groups(jnp.zeros_like(first), rows.count - first, members, len(first))
         return [matmul.matmul(halves, stack, groups, tuning=self.tuning)[: len(x)] for stack in stacks]
 
     def score(
@@ -110,7 +110,7 @@ class PallasProducts(Kernels):
         size = _DENSE_GROUP if tensor_cores else work.GROUP
         head, first = (grid.ravel() for grid in jnp.mgrid[:heads, :width:size].astype(jnp.int32))
         members = jnp.minimum(first[:, None] + jnp.arange(size), width - 1) * heads + head[:, None]
-        groups, flat = work.Groups(head, rows.count - first, members), x.reshape(width * heads, -1)
+        groups, flat = work.Groups(head, rows.count - first, members, len(head)), x.reshape(width * heads, -1)
         if tensor_cores:
             out = matmul.matmul(matmul.Halves.of(flat), stack_of(stack), groups, tuning=self.tuning)
         else:
@@ -150,7 +150,8 @@ class PallasProducts(Kernels):
             return self._network(x, stack, work.Slots(rows.count[None], ids), rows).reshape(*ids.shape, -1)
         tensor_cores = self._on_tensor_cores(stack, rows)
         sorted_slots = group_by_expert(ids, stack.gate.shape[0], None if tensor_cores else work.GROUP)
-        groups = work.Groups(sorted_slots.expert, sorted_slots.sizes, sorted_slots.members)
+        busy = -(-ids.size // work.GROUP)
+        groups = work.Groups(sorted_slots.expert, sorted_slots.sizes, sorted_slots.members, busy)
         if not tensor_cores:
             return sorted_slots.collect(self._network(x, stack, groups, rows))
 
