@@ -55,7 +55,7 @@ def units_in_step(stack: Stack) -> int:
 def choose_tiling(
     stack: Stack, tuning: Tuning, *, copies: int = 1, rows: int | None = None, warps: int | None = None
 ) -> Tiling:
-    """For `copies` such products in a launch. It depends on shapes alone, so every card rounds alike."""
+    """For `copies` such products in a launch. It does not depend on the card, so every card rounds alike."""
 
     def cost(tiling: Tiling) -> tuple[int, ...]:
         programs = copies * pl.cdiv(stack.height, tiling.rows)

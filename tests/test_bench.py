@@ -1,12 +1,15 @@
 """What the benchmarks are made of: prompts, scores, the simulation and tables."""
 
+import itertools
+import json
 import math
 import sys
+import types
 
 import numpy as np
 import pytest
 
-from bench import compile_only, measure, quality, simulate, workloads
+from bench import compile_only, gpu_speed, measure, quality, simulate, workloads
 from strata_jax import StrataError, Tokenizer
 from strata_jax.text.template import ChatTemplate
 from tests import tiny
@@ -46,3 +49,28 @@ def test_without_the_gpu_compiler_the_error_says_what_to_install(monkeypatch, ve
         monkeypatch.setitem(sys.modules, plugin, None)
     with pytest.raises(StrataError, match=rf"pip install --no-deps .*nvrtc.* jax-cuda{cuda}-plugin==\d"):
         compile_only.use_plugin_as_compiler()
+
+
+@pytest.mark.parametrize("card", ["H100", ""])
+def test_llama_cpps_prefill_is_from_no_context_and_its_decoding_follows_the_prompt(tmp_path, card):
+    tests = [
+        {
+            "gpu_info": card,
+            "flash_attn": flash,
+            "n_gen": new,
+            "n_depth": depth,
+            "samples_ts": [flash + new + depth],
+        }
+        for flash, new, depth in itertools.product((0, 1), (0, 10), (0, 100))
+    ]
+    program = tmp_path / "llama-bench"
+    program.write_text(f"#!/bin/sh\necho '{json.dumps(tests)}'")
+    program.chmod(0o755)
+    args = types.SimpleNamespace(
+        llama_bench=program, prompt=100, decode=10, repeats=1, threads=2, host_experts=False
+    )
+    if card:
+        assert list(gpu_speed._peer("model", args).values()) == [[(0, 110)], [(1, 111)]]
+    else:
+        with pytest.raises(StrataError, match="found no card"):
+            gpu_speed._peer("model", args)

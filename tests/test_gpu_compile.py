@@ -206,12 +206,13 @@ def test_a_window_of_flash_next(p4x3, card, most):
                 assert gpu_instructions.longest_loop(disassemble(usage)) <= 1.1 * TRITON_LOOPS[name], name
 
 
-def test_the_plan_of_flash_next_is_within_a_tenth_of_xlas_figure(p4x3):
+def test_a_chunk_of_flash_next_is_within_a_tenth_of_its_plan_and_leaves_xla_no_loop_or_product(p4x3):
     """Of the middle stage, which has no head, and so needs most in prefill."""
     model, config, plan = p4x3
     stage = plan.stages[1]
     compiled = gpu_programs.compile_stage(86, model, config, stage, prefill=True)
     assert 1 <= stage.total / gpu_programs.memory([compiled]) <= 1.1
+    assert not re.search(r" (while|conditional|sort|dot)\(|cublas", compiled.executable.as_text())
     assert plan.resident_experts > 7699  # Strata's, on the same cards
 
 

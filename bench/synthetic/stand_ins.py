@@ -49,6 +49,22 @@ def _q4_k_m(name: str, width: int, *, tied: bool = False) -> str:
     return _SMALLER_BLOCKS[kind] if width % FORMATS[kind].block_size else kind
 
 
+GRANITE = Shape(
+    "granitemoe",
+    matrix=_maker(lambda name, width: _q4_k_m(name, width, tied=True)),
+    layers=24,
+    d=1024,
+    vocabulary=49_155,
+    tied=True,
+    context=131_072,
+    heads=16,
+    kv_heads=8,
+    head=64,
+    rope_base=1.5e6,
+    experts=32,
+    used=8,
+    ff=512,
+)
 GPT_OSS = Shape(
     "gpt-oss",
     matrix=_maker(_mxfp4),
@@ -120,6 +136,7 @@ QWEN4 = dataclasses.replace(
 )
 STAND_INS = {
     "flash-next": flash_next.shape(ngram_rows=200_000),  # a hundredth of its n-gram table
+    "granite-3.1-1b-a400m": GRANITE,
     "gpt-oss-20b": GPT_OSS,
     "gemma-4-26b-a4b": GEMMA,
     "glm-4.7-flash": GLM,
