@@ -15,6 +15,7 @@ from jax.extend.mlir import ir
 from bench import stand_in_cards
 from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12, OLDEST_FOR_CUDA_13
 from strata_jax.base.errors import StrataError
+from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
 
 
@@ -132,7 +133,7 @@ def _pallas_ptx(lowered: jax.stages.Lowered) -> set[str]:
     return texts
 
 
-def _compile_anew(lowered: jax.stages.Lowered, **options: str) -> Any:
+def _compile_anew(lowered: jax.stages.Lowered, **options: Any) -> Any:
     cached = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
     jax.config.update("jax_enable_compilation_cache", False)
     try:
@@ -149,7 +150,7 @@ def compile_for(
         raise StrataError(f"CUDA 13 cannot compile for sm_{capability}; use JAX's plugin for CUDA 12")
     lowered = stand_in_cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
     pallas_ptx = _pallas_ptx(lowered)
-    options = {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
+    options = Kernels().compiler_options | {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
     if not inspect:
         return Compiled(_compile_anew(lowered, **options), kernels=[], thunks=[], pallas_ptx=pallas_ptx)
     with tempfile.TemporaryDirectory() as dump:

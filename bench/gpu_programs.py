@@ -27,6 +27,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.ops.rows import WINDOW, Rows
+from strata_jax.ops.sampling import Draw
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.layout import read_weights
 from strata_jax.placement.memory_plan import Plan, StagePlan
@@ -72,8 +73,11 @@ def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, pref
     return part, state, x, ngrams, Rows.of([], rows, prefill=prefill, pages=pages)
 
 
-def _run(kernels: Kernels, part: Part, state: Any, x: Any, ngrams: Any, rows: Rows) -> Any:
-    return part(x, ngrams, state, rows, kernels)
+def _run(kernels: Kernels, part: Part, state: Any, x: Any, ngrams: Any, rows: Rows, draw: Any = None) -> Any:
+    output, after = part(x, ngrams, state, rows, kernels)
+    if draw is not None and output.logits is not None:
+        output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
+    return output, after
 
 
 def compile_stage(
@@ -83,6 +87,8 @@ def compile_stage(
         Kernels() if config.kernels == "xla" else pallas_kernels(capability, ptx=config.kernels == "ptx")
     )
     args = _operands(model, config, stage, config.prefill_chunk if prefill else WINDOW, prefill=prefill)
+    if args[0].head and not prefill and kernels.name != "xla":
+        args += (Draw.of_no_row(model.tokens.shape[0]),)
     return compile_for(
         capability, functools.partial(_run, kernels), *args, inspect=not prefill, donate_argnums=1
     )

@@ -22,7 +22,7 @@ def _peer(path: str, args: Any) -> Runs:
     sizes = {"-p": args.prompt, "-n": args.decode, "-d": f"0,{args.prompt}", "-r": args.repeats}
     places = {"-ngl": _EVERY_LAYER, "-ncmoe": _EVERY_LAYER if args.host_experts else 0, "-t": args.threads}
     flags = map(str, itertools.chain(*(sizes | places).items()))
-    command = [args.llama_bench, "-m", path, *flags, "-fa", "0,1", "-o", "json"]
+    command = [args.llama_bench, "-m", path, *flags, "-sm", "none", "-fa", "0,1", "-o", "json"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise StrataError(f"{args.llama_bench} failed: {done.stderr.strip()[-300:]}")

@@ -9,13 +9,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from pallas_kernels import SCORED_ROWS
 from pallas_kernels.backend.indices import log2
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.work import GROUP, rows_of
 
 _SCORED = 16  # blocks in one step of scoring
 _PROGRAMS = 128  # that score a window's rows, or a chunk's if it has fewer
-_ROWS = 2048  # whose scores exist at one time
 _COMPARED = 512  # scores in one step of choosing
 _BITS = 31  # of a float, but for its sign
 _MAGNITUDE = (1 << _BITS) - 1
@@ -136,8 +136,8 @@ def select_blocks(
     """Of each row's `complete` blocks the best, in rising order and then -1. The earlier block wins a tie."""
 
     def piece(first: int) -> Array:
-        own = slice(first, first + _ROWS)
+        own = slice(first, first + SCORED_ROWS)
         scores = _score(q[own], keys, pages, sequence[own], complete[own], count - first, budget, tuning)
         return _choose(scores, complete[own], budget, tuning)
 
-    return jnp.concatenate([piece(first) for first in range(0, len(q), _ROWS)])
+    return jnp.concatenate([piece(first) for first in range(0, len(q), SCORED_ROWS)])

@@ -196,7 +196,7 @@ def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():
 
 
 def test_a_chunks_blocks_are_chosen_in_pieces(monkeypatch):
-    monkeypatch.setattr(selection, "_ROWS", 16)
+    monkeypatch.setattr(selection, "SCORED_ROWS", 16)
     rng = np.random.default_rng(0)
     q, keys = normal(rng, 36, 2, 16), normal(rng, 3, 16, 16)
     rows = Rows.of([Run(100, 34, 0, 0)], 36, prefill=True, pages=np.array([[2, 0, 1]]))

@@ -91,6 +91,7 @@ class KeptProgram:
 
         run.__name__ = function.__name__
         donated = [i for i, x in enumerate(given) if self._donated is not None and x is args[self._donated]]
+        assert len(donated) == (self._donated is not None)
         return jax.jit(run, donate_argnums=donated, **self._options)
 
     def _find(

@@ -25,7 +25,7 @@ from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
-from strata_jax.ops.sampling import Draw, Settings, open_masks
+from strata_jax.ops.sampling import Draw
 from strata_jax.ops.specs import SamplerSpec
 from strata_jax.placement.devices import Device, sharding
 from strata_jax.placement.expert_cache import ExpertCache
@@ -113,10 +113,9 @@ class Stage:
         self._placed_edits: dict[str, Edit] = {}  # the latest alone, by their digest
         self._no_draw = None
         if self.samples and part.head:
-            vocabulary = part.head.output.shape[0]
-            seen = jax.device_put(np.zeros(vocabulary, np.int32), self.device)
-            allowed = jax.device_put(open_masks(vocabulary), self.device)
-            self._no_draw = Draw.of(Settings(), seen, allowed, seed=0, first=0, start=0, window=())
+            idle = Draw.of_no_row(part.head.output.shape[0])
+            # Its table stays on the host, as every draw's is.
+            self._no_draw = jax.device_put(idle, self.device).replace(table=idle.table)
 
     @property
     def part(self) -> Part:
@@ -152,12 +151,15 @@ class Stage:
         operands = x, ngrams, rows, draw or unasked, self._placed(edits) if edits else None
         run = program(self.kernels, self._mesh, own)
         output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
+        if rows.prefill:
+            output.hidden.block_until_ready()
+            return output
         routing = output.routing
         wanted = (
             output.drawn if draw else None,
             routing.experts if routing and self.cache.is_partial else None,
         )
-        if rows.prefill or all(each is None for each in wanted):
+        if all(each is None for each in wanted):
             output.hidden.block_until_ready()
             return output._replace(drawn=None)
         drawn, experts = self.fetch(wanted)
@@ -195,8 +197,8 @@ class Stage:
     def sample(
         self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draws: Sequence[Draw]
     ) -> list[Float[np.ndarray, "2 W"]]:
-        """In one program, padded with draws of no row. XLA's sampler takes too long to compile for that."""
+        """If the stage `samples`, in one program, padded with draws of no row. Eight of XLA's would compile slowly."""
         run = functools.partial(_sample_program(self.kernels), raw, logits)
-        if self._no_draw is None:
+        if not self.samples:
             return [self.fetch(run([draw]))[0] for draw in draws]
         return list(self.fetch(run([*draws, *[self._no_draw] * (WINDOW - len(draws))]))[: len(draws)])

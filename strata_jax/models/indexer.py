@@ -7,6 +7,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
+from pallas_kernels import SCORED_ROWS
 from strata_jax.models.layers import Norm, static
 from strata_jax.models.source import Source
 from strata_jax.models.state import GROWING, Arrays, Capacity, History, Index, StateNode
@@ -67,7 +68,8 @@ class Indexer(struct.PyTreeNode):
         """What sparsity adds to an attention that caches `keys` key values for each position."""
         each_row = _SPAN_COPIES * SPAN * keys + _RANKING_FLOATS * capacity.context
         gathered_keys = WINDOW * capacity.context // self.spec.block * self.spec.width
-        return min(rows, BATCH) * each_row + gathered_keys
+        scores = min(rows, SCORED_ROWS) * capacity.context // self.spec.block  # of a card's kernels
+        return max(min(rows, BATCH) * each_row + gathered_keys, scores)
 
     def new_state(self, capacity: Capacity) -> IndexerState:
         width, block = self.spec.width, self.spec.block

@@ -94,6 +94,11 @@ class Draw(struct.PyTreeNode):
         parts = np.array(numbers, np.uint32), np.array(settings, np.float32)
         return cls(np.concatenate([part.view(np.int32) for part in parts]), seen, allowed)
 
+    @classmethod
+    def of_no_row(cls, vocabulary: int) -> Self:
+        seen, allowed = np.zeros(vocabulary, np.int32), open_masks(vocabulary)
+        return cls.of(Settings(), seen, allowed, seed=0, first=0, start=0, window=())
+
     def fields(self) -> _Fields:
         """The inverse of `of`."""
         high, low, first, length, start, is_masked = (self.table[i] for i in range(_WINDOW_AT))

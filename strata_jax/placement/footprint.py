@@ -15,7 +15,8 @@ from strata_jax.ops.rows import WINDOW
 from strata_jax.placement import shortlist
 from strata_jax.placement.sizes import LayerSizes, layer_sizes, nbytes, residual_width
 
-_LOGIT_ROWS = 2 * WINDOW + 8  # two windows, and the sampler's rows
+_LOGIT_ROWS = 3 * WINDOW  # two windows, and the penalties' counts for each sequence of one
+_SAMPLER_ROWS = 2 * WINDOW  # its copy of a window's, padded to a power of two
 _NO_LAYER = LayerSizes(dense=0, kv=0, recurrent=0, scratch=0, experts=0, expert=0, used=0)
 
 
@@ -28,7 +29,7 @@ class Footprint:
         self._config, self._pages = config, one_slot.pages
         self._handovers = (stages + 2) * FLOAT * max(rows, WINDOW) * width
         self._head = nbytes(model.head)
-        self._logits = FLOAT * model.tokens.shape[0] * _LOGIT_ROWS
+        self._logit_row = FLOAT * model.tokens.shape[0]
         # Reserved even with drafts off, or turning them on would move the resident experts.
         self._drafter = _NO_LAYER
         self._context_rows = 0  # bytes of one sequence's part of the shortlist
@@ -64,8 +65,8 @@ class Footprint:
         }
         if span.stop == len(self.layers):
             sizes["dense"] += self._head
-            sizes["scratch"] = max(sizes["scratch"], self._drafter.scratch)
-            sizes["buffers"] += self._logits
+            sizes["scratch"] = max(sizes["scratch"], self._drafter.scratch, _SAMPLER_ROWS * self._logit_row)
+            sizes["buffers"] += _LOGIT_ROWS * self._logit_row
             sizes["drafter"] = self._drafter_bytes(capacity)
         return sizes
 

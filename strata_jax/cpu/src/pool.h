@@ -21,7 +21,7 @@ void parallel_for(Budget budget, int64_t count, const Task& task) {
 }
 
 // A busy thread holds a core, also between its native calls: a stage that is running, or the thread that
-// repacks. A GPU's stage keeps its core while it sleeps in a layer, since the card idles if it wakes late.
+// repacks. A GPU's stage keeps its core while it waits for the card, since it spins.
 void count_busy_threads(int change);
 
 }  // namespace strata
