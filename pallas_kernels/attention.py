@@ -147,7 +147,7 @@ def _method(width: int, tuning: Tuning) -> _Method:
 
 def _chunk_method(width: int, tuning: Tuning) -> _Method:
     """A chunk has programs to spare, so each is a single warp if its registers allow: that waits at no barrier."""
-    if tuning.tensor_cores and width <= _WIDE // 2:
+    if width <= _WIDE // 2:
         return _Method(heads=_HEADS, span=min(2 * _SPAN, 2 * _WARP_VALUES // width), warps=1)
     return _method(width, tuning)
 

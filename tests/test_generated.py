@@ -26,7 +26,7 @@ NEW, OLD = (generated.kernels(tensor_cores=each) for each in (True, False))
 EXACT, F16_STEP, INT8_STEP = 5e-6, 2.0**-10, 1 / 127
 # What the kernels of each start-up check are called.
 LAUNCHED = {
-    "attention": {"attend", "attend_together", "merge_spans", "store_rows"},
+    "attention": {"attend", "merge_spans", "store_rows"},
     "rotation": {"norm_and_rotate"},
     "delta net": {"delta_record", "delta_steps", "delta_chunk"},
     "gating": {"gate_and_round"},
@@ -95,6 +95,7 @@ def test_each_start_up_check(spec, kernels):
     )
     assert checks.worst_error(kernels, suite()) < tolerance
     assert LAUNCHED[name] <= set(generated.ran)
+    assert ("attend_together" in generated.ran) == (name == "attention" and kernels is NEW)
     if name == "attention" and not (spec.window or spec.latent):
         assert {"score_blocks", "choose_blocks"} <= set(generated.ran)
 
@@ -108,8 +109,8 @@ def test_attention_over_floats(kv):
     )
 
 
-@pytest.mark.parametrize(("kernels", "window"), [param(NEW, 21), param(OLD, 0)])
-def test_a_row_attends_with_the_same_bits_wherever_its_chunk_began(kernels, window):
+@pytest.mark.parametrize("window", [0, 21])
+def test_a_row_attends_with_the_same_bits_wherever_its_chunk_began(window):
     rng, spec = np.random.default_rng(0), AttentionSpec(width=32, window=window)
     cache = KVCache(*(CachedRows(normal(rng, 2, 1, PAGE, 32), None) for _ in "kv"))
     q = normal(rng, 120, 3, 32)
@@ -117,7 +118,7 @@ def test_a_row_attends_with_the_same_bits_wherever_its_chunk_began(kernels, wind
     def from_position(start):
         rows = Rows.of([Run(start, 80 - start, 0)], 40, prefill=True, pages=np.array([[1, 0]]))
         args = q[start : start + 40], cache, rows
-        return checks.Case(lambda kernels, *args: kernels.attend(spec, *args), args, 80 - start).run(kernels)
+        return checks.Case(lambda kernels, *args: kernels.attend(spec, *args), args, 80 - start).run(NEW)
 
     np.testing.assert_array_equal(from_position(41)[18:], from_position(59))
     assert generated.ran == 2 * ["attend_together"]

@@ -169,6 +169,7 @@ def p4x3():
     return model, *gpu_programs.plan_for(Config.read("p4x3.yaml").replace(device_memory="7488MiB"), model)
 
 
+SAMPLER = {"survey_logits", "find_floor", "score_tokens", "choose_tokens"}
 # Instructions in the inner loops on sm_86, when Triton compiled these kernels.
 TRITON_LOOPS = {
     "attend": 1055,
@@ -194,7 +195,8 @@ def test_a_window_of_flash_next(p4x3, card, most):
     model, config, plan = p4x3
     stage = plan.stages[-1]
     compiled = gpu_programs.compile_stage(card, model, config, stage, prefill=False)
-    assert 20 < gpu_programs.launches(compiled).total / len(stage.layers) <= most
+    assert dict(compiled.kernels).keys() >= SAMPLER
+    assert 20 < (gpu_programs.launches(compiled).total - len(SAMPLER)) / len(stage.layers) <= most
     assert not gpu_programs.waits(compiled) and not spills(compiled) and "attend" in dict(compiled.kernels)
     assert not gpu_programs.float_copies(compiled, model.part(stage.layers))
     if card == 61:  # sm_75 gets the same PTX

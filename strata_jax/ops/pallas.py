@@ -1,7 +1,7 @@
 """The Pallas kernels, for NVIDIA cards of compute capability 6.1 and up.
 
-A launch costs about as much as a small step's work, so a window's steps are fused. In a chunk, XLA runs them. It is
-left no product of matrices, whose rounding would follow its autotuner, and no loop, which the host would wait for.
+A launch costs about as much as a small step's work, so a window's steps are fused. In a chunk, XLA runs them,
+but for those that would be loops or sorts there.
 """
 
 import dataclasses
@@ -164,7 +164,9 @@ class PallasKernels(PallasProducts):
         sparsity: Sparsity | None = None,
         sinks: Float[Floats, " H"] | None = None,
     ) -> Float[Array, "T H Dv"]:
-        if not self._reaches(spec, cache):
+        # Without tensor cores, rows that see the same keys want cuBLAS: ours reaches a seventh of the F32 rate.
+        wants_blas = rows.prefill and sparsity is None and not self.tuning.tensor_cores
+        if wants_blas or not self._reaches(spec, cache):
             return super().attend(spec, q, cache, rows, sparsity, sinks)
         sight = attention.Sight(
             count=rows.count[None],
