@@ -1,5 +1,6 @@
 """Grammars run in processes of their own: however slow, they change no token and hold up no other answer."""
 
+import concurrent.futures.thread
 import random
 import socket
 import threading
@@ -156,3 +157,16 @@ def _is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_the_collector_can_drop_a_grammar_while_its_thread_is_inside_an_executor(load):
+    """Every executor's `submit` takes one lock, and a collection can begin while that is held."""
+    engine = load("llama")
+    stream = engine.stream("hi", regex="[0-9]{40}", max_tokens=50)
+    dropping = threading.Thread(target=stream._steps.gi_frame.f_locals["generation"]._guide.close)
+    assert len(workers_of(engine)) == 1
+    with concurrent.futures.thread._global_shutdown_lock:
+        dropping.start()
+        dropping.join(5)
+        assert not dropping.is_alive()
+    wait_until(lambda: not workers_of(engine))

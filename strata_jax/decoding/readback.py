@@ -4,6 +4,7 @@ JAX learns from a callback of the driver's that a program has ended, only then s
 another. On an H100's host the two took 0.4 ms. DLPack lets a stream of ours wait for an array on the card itself.
 """
 
+import contextlib
 import ctypes
 import weakref
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from strata_jax.base import driver
+from strata_jax.base import driver, forks
 
 Tree = TypeVar("Tree")
 
@@ -48,5 +49,9 @@ class CardReader:
 
 
 def _destroy(card: driver.Card, stream: ctypes.c_void_p) -> None:
-    with card.current() as call:
-        call("cuStreamDestroy_v2", stream)
+    if not forks.is_inherited():
+        with (
+            contextlib.suppress(driver.DriverError),
+            card.current() as call,
+        ):  # after a fault, every call fails
+            call("cuStreamDestroy_v2", stream)

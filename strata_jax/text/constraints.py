@@ -1,5 +1,6 @@
 """The engine's end of the processes in which grammars run. No call on the engine's thread waits for one."""
 
+import _thread
 import contextlib
 import itertools
 import os
@@ -177,7 +178,12 @@ class Constraint:
         self._is_closed = True
         if worker := self._worker:
             worker.end()
-        with contextlib.suppress(RuntimeError):  # at exit, the thread has ended
+        # A finalizer can interrupt a thread that holds the lock which all executors share, or one of `threading`'s.
+        with contextlib.suppress(RuntimeError):  # at exit, no thread starts
+            _thread.start_new_thread(self._end_thread, ())
+
+    def _end_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has ended already
             self._thread.submit(self._give_up)
         self._thread.shutdown(wait=False)
 
