@@ -52,7 +52,7 @@ FLASH_NEXT = Sizes(
     copies=16,
     types=_TYPES,
     dense_types=("Q4_K", "Q6_K", "IQ4_XS", "BF16"),
-    threads=(24576, 65536, 196608),
+    threads=(24576, 49152, 98304, 196608),
     matmul_rows=(32, 64, 128),
 )
 TOY = Sizes(

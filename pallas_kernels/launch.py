@@ -16,9 +16,9 @@ def interpreter(call: Call, args: Sequence[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """How the kernels run. Sizes are powers of two, and they change the rounding."""
+    """How the kernels run. The sizes change the rounding."""
 
-    threads: int = 65536  # that a large card holds at once, and that it takes to keep its memory busy
+    threads: int = 49152  # that it takes to keep a large card's memory busy
     matmul_rows: int = 128  # of a matrix, at most, for one program of a prefill product
     tensor_cores: bool = True  # without them, the kernels run on any card from sm_61 on
     target: Target = dataclasses.field(default_factory=Card)
