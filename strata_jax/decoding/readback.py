@@ -38,10 +38,8 @@ class CardReader:
                     array.__dlpack__(stream=self._stream.value)
                 call("cuStreamSynchronize", self._stream)
                 for array, copy in zip(arrays, copies, strict=True):  # to pageable memory, so each waits
-                    source, size = (
-                        ctypes.c_uint64(array.unsafe_buffer_pointer()),
-                        ctypes.c_size_t(copy.nbytes),
-                    )
+                    source = ctypes.c_uint64(array.unsafe_buffer_pointer())
+                    size = ctypes.c_size_t(copy.nbytes)
                     call("cuMemcpyDtoHAsync_v2", copy.ctypes, source, size, self._stream)
         except driver.DriverError:
             return jax.device_get(tree)  # the program has failed, and JAX knows why
@@ -49,9 +47,7 @@ class CardReader:
 
 
 def _destroy(card: driver.Card, stream: ctypes.c_void_p) -> None:
+    """After a fault of the card's, every call fails."""
     if not forks.is_inherited():
-        with (
-            contextlib.suppress(driver.DriverError),
-            card.current() as call,
-        ):  # after a fault, every call fails
+        with contextlib.suppress(driver.DriverError), card.current() as call:
             call("cuStreamDestroy_v2", stream)

@@ -65,10 +65,8 @@ class Sampler:
     def choose(self, entries: Sequence[Entry], output: Output) -> dict[int, Choices]:
         """For each of a window's entries that samples, by its sequence."""
         assert output.logits is not None
-        logits, rows = (
-            first_copy(output.logits),
-            itertools.accumulate((e.run.length for e in entries), initial=0),
-        )
+        logits = first_copy(output.logits)
+        rows = itertools.accumulate((entry.run.length for entry in entries), initial=0)
         sampled = {row: entry for entry, row in zip(entries, rows, strict=False) if entry.sampling}
         drawn: dict[int, Any] = {} if output.drawn is None else {0: output.drawn}  # by way of `fused`
         draws = {
