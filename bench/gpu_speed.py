@@ -1,5 +1,6 @@
 """Prefill and decode on the first card against llama.cpp's CUDA build, on the same files. One stage, no drafts."""
 
+import functools
 import itertools
 import json
 import subprocess
@@ -8,12 +9,12 @@ from typing import Any
 import jax
 
 from bench import measure
-from bench.speed import DECODE, PREFILL, VARIED, Arm, Runs, against_the_fastest
+from bench.speed import DECODE, PREFILL, Arm, Runs, against_the_fastest, own_rates
 from strata_jax import StrataError
 from strata_jax.api import cli
 from strata_jax.cpu import machine
 
-_OURS = Arm("strata-jax", "defaults")
+_OURS = Arm("strata-jax", "no drafts")
 _EVERY_LAYER = 999
 
 
@@ -42,12 +43,7 @@ def _ours(path: str, args: Any) -> Runs:
     keys = {"platform": "gpu", "devices": 1, "draft": "none", "cpu_workers": args.threads, "strict": True}
     with measure.load(path, expert_cache=0 if args.host_experts else "all", **keys) as engine:
         prompt = measure.random_ids(args.prompt, len(engine.tokenizer))
-
-        def rates() -> tuple[float, float]:
-            timings = engine.generate(prompt, max_tokens=args.decode, **VARIED).timings
-            measure.settle(engine)
-            return timings.prefill_tok_s, timings.decode_tok_s
-
+        rates = functools.partial(own_rates, engine, prompt, args.decode)
         return measure.alternate({_OURS: rates}, args.repeats)
 
 

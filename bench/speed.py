@@ -17,7 +17,7 @@ from strata_jax.placement.sizes import active_bytes
 # Its q8_0 cache is left out: llama-cpp-python 0.3.38 aborts with it on the Granite files.
 _LLAMA_SETTINGS = {"no flash attention": {"flash_attn": False}, "flash attention": {"flash_attn": True}}
 # The peers are fed random tokens. Greedy decoding would repeat a few, and find their experts in the cache.
-VARIED = {"temperature": 1000, "ignore_eos": True}
+_VARIED = {"temperature": 1000, "ignore_eos": True}
 PREFILL, DECODE = _PHASES = range(2)
 
 Rates = tuple[float, float]
@@ -36,8 +36,8 @@ Runs = dict[Arm, list[Rates]]
 OURS, IN_PLACE = Arm("strata-jax", "repack: auto"), Arm("strata-jax", "repack: 0")
 
 
-def _ours(engine: strata_jax.Engine, prompt: list[int], decode: int) -> Rates:
-    timings = engine.generate(prompt, max_tokens=decode, **VARIED).timings
+def own_rates(engine: strata_jax.Engine, prompt: list[int], decode: int) -> Rates:
+    timings = engine.generate(prompt, max_tokens=decode, **_VARIED).timings
     measure.settle(engine)
     return timings.prefill_tok_s, timings.decode_tok_s
 
@@ -89,7 +89,7 @@ def _race(path: str, args: Any) -> tuple[Runs, int]:
             engine = stack.enter_context(strata_jax.load(path, repack=repack, **keys))
             measure.settle(engine)
             ids = measure.random_ids(args.prompt + args.decode, len(engine.tokenizer))
-            arms[arm] = functools.partial(_ours, engine, ids[: args.prompt], args.decode)
+            arms[arm] = functools.partial(own_rates, engine, ids[: args.prompt], args.decode)
         arms |= _llama_arms(path, ids, args, stack)
         if args.ik_bench:
             arms.update(_ik_arms(path, args))

@@ -1,8 +1,8 @@
 """Choosing a window's tokens in four launches, with every loop and branch on the card.
 
-The vocabulary is cut into cells. The first launch finds each cell's greatest logit, so the later ones read only
-the cells that have a candidate: a handful, for a model's usual logits. A chance here is relative to the likeliest
-token's, and a floor is the least chance that a token needs.
+The vocabulary is cut into cells. The first launch finds each cell's greatest logit, so the search for a floor
+reads only the cells that have a candidate. A chance here is relative to the likeliest token's,
+and a floor is the least chance that a token needs.
 """
 
 import functools

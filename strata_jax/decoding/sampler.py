@@ -22,8 +22,8 @@ from strata_jax.text.guide import Missing
 class Sampler:
     def __init__(self, stage: Stage, vocabulary: int) -> None:
         self._stage, self._vocabulary = stage, vocabulary
-        self._nothing_seen = jax.device_put(np.zeros(vocabulary, np.int32), stage.device)
-        self._all_allowed = jax.device_put(open_masks(vocabulary), stage.device)
+        idle = Draw.of_no_row(vocabulary)
+        self._nothing_seen, self._all_allowed = jax.device_put((idle.seen, idle.allowed), stage.device)
 
     def _seen(self, sampling: Sampling, tokens: Tokens) -> Int[Array, " V"]:
         if not sampling.settings.penalize:

@@ -12,7 +12,7 @@ from strata_jax.ops.kernels import Kernels
 
 # F16, TF32 and int8 products are good to a few thousandths; a miscompiled kernel is off by about 1.
 _TOLERANCE = 1e-2
-_THREADS = 4  # tracing holds the GIL, so more gain little
+_THREADS = 4  # a few, since tracing holds the GIL
 
 
 class Case(NamedTuple):
@@ -62,7 +62,7 @@ def failure(measure: Callable[[], float]) -> str | None:
 
 
 def side_by_side(checks: Iterable[Callable[[], str | None]], device: Any) -> Iterator[str | None]:
-    """The result of each, in order. Most of a check's time is in the compilers, which let other threads run."""
+    """The result of each, in order. The compilers let other threads run."""
 
     def run(check: Callable[[], str | None]) -> str | None:
         with jax.default_device(device):

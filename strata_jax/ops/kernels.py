@@ -58,7 +58,7 @@ class Kernels:
     def compiler_options(self) -> dict[str, Any]:
         """On a card XLA would time several kernels for a sum or a product, so two compiles could round differently.
 
-        Untimed, cuBLAS chooses its tiles better than XLA's own products do.
+        XLA's own products rely on that timing for their tiles, so cuBLAS takes them.
         """
         return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
