@@ -42,7 +42,7 @@ from strata_jax.ops.specs import (
     ByHeadSpec,
     DeltaSpec,
     GateSpec,
-    RotationSpec,
+    RopeSpec,
     RouterSpec,
     SamplerSpec,
     Spec,
@@ -85,7 +85,7 @@ def every_spec(head: int, delta: int) -> list[Spec]:
     """One for each start-up check, with these widths of attention's and the delta net's heads."""
     return [
         AttentionSpec(width=head),
-        RotationSpec(width=head),
+        RopeSpec(width=head),
         DeltaSpec(width=delta),
         GateSpec(width=head),
         RouterSpec(used=2, scale=1.0),

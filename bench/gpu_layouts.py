@@ -14,7 +14,7 @@ from bench.synthetic import files, flash_next
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from bench.synthetic.tensors import tensors
 from strata_jax import Config, StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.base.sizes import format_size
 from strata_jax.cpu import machine
 from strata_jax.placement import pools
@@ -80,7 +80,7 @@ def layouts(scale: Scale) -> list[Layout]:
     """Random weights make MTP unsure and wrong, so it is made to draft, and replayed drafts stand in for good ones."""
     mtp = {"draft": "mtp", "spec_min_p": 0}
     serial, pipelined = {"pipeline": False}, {"pipeline": True, "guess": "always"}
-    share = pools.settle([jax.devices()[0]] * 3, [None] * 3, Notes(False))[0]
+    share = pools.settle([jax.devices()[0]] * 3, [None] * 3, Notices(False))[0]
     memory = min(_STAGE_MEMORY, share or _STAGE_MEMORY)
     resident = Layout(
         "all resident",
@@ -109,7 +109,7 @@ def _obstacle(shape: Shape, layout: Layout, seconds: float) -> str | None:
     if size > _RAM_SHARE * machine.available_memory():
         return f"too little RAM to cache {format_size(size)}"
     try:
-        lay_out(Config(**layout.keys), files.unwritten(shape), Notes(False))
+        lay_out(Config(**layout.keys), files.unwritten(shape), Notices(False))
     except StrataError as refusal:
         return str(refusal)
     return None

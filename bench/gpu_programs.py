@@ -17,9 +17,9 @@ from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
 from strata_jax.api import cli
 from strata_jax.base.config import device_count
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.cpu import library
-from strata_jax.models.model import Model, Part
+from strata_jax.models.model import Model, ModelSlice
 from strata_jax.ops.choice import native_kernels, pallas_kernels
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.host_experts import HostExperts
@@ -31,17 +31,17 @@ from strata_jax.ops.sampling import Draw
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.layout import read_weights
 from strata_jax.placement.memory_plan import Plan, StagePlan
-from strata_jax.placement.planner import Card, capacity_of, make_plan
+from strata_jax.placement.planner import StageResources, capacity_of, make_plan
 from strata_jax.placement.weights import expert_layers, with_experts
 
 
 def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
-    config = fit_config(asked, model, device_count(asked), Notes(False))
-    plan = make_plan(model, config, [Card(memory, 1) for memory in budgets(config)])
+    config = fit_config(asked, model, device_count(asked), Notices(False))
+    plan = make_plan(model, config, [StageResources(memory, 1) for memory in budgets(config)])
     return config.replace(slots=plan.slots), plan
 
 
-def _with_slots(part: Part, resident: Sequence[Sequence[int]]) -> Part:
+def _with_slots(part: ModelSlice, resident: Sequence[Sequence[int]]) -> ModelSlice:
     """The part with the shapes that placing it would give."""
 
     def experts(stack: GLU, held: int) -> Experts:
@@ -73,7 +73,9 @@ def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, pref
     return part, state, x, ngrams, Rows.of([], rows, prefill=prefill, pages=pages)
 
 
-def _run(kernels: Kernels, part: Part, state: Any, x: Any, ngrams: Any, rows: Rows, draw: Any = None) -> Any:
+def _run(
+    kernels: Kernels, part: ModelSlice, state: Any, x: Any, ngrams: Any, rows: Rows, draw: Any = None
+) -> Any:
     output, after = part(x, ngrams, state, rows, kernels)
     if draw is not None and output.logits is not None:
         output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
@@ -130,7 +132,7 @@ def memory(programs: Sequence[Compiled]) -> int:
     return max(program.lasting_bytes for program in programs) + temporaries
 
 
-def float_copies(compiled: Compiled, part: Part) -> int:
+def float_copies(compiled: Compiled, part: ModelSlice) -> int:
     """Float buffers, outside any fusion, that have the shape of a quantized matrix."""
     leaves = jax.tree.leaves(part, is_leaf=is_quantized)
     weights = [leaf for leaf in leaves if is_quantized(leaf) and leaf.format.name != "F32"]
@@ -188,7 +190,7 @@ def _main(args: Any) -> None:
         print(f"Stage {index}: at most {idle:.1%} of a one-row window's programs are idle")
     for number, (capability, (index, stage)) in enumerate(itertools.product(args.cards, stages)):
         figures = _row(capability, model, config, stage, prefill=args.prefill)
-        row = {"Card": f"sm_{capability}", "Stage": index} | figures
+        row = {"StageResources": f"sm_{capability}", "Stage": index} | figures
         if number == 0:
             print(f"\n{measure.markdown(list(row), [])}")
         print(measure.markdown_row(row.values()), flush=True)  # a stage takes minutes

@@ -13,14 +13,14 @@ import numpy as np
 
 from bench import measure
 from strata_jax.api import cli
-from strata_jax.decoding.batch import Choices, Outcome, Programs, Sampling
-from strata_jax.decoding.drafters import Lead, Proposal, Source
+from strata_jax.decoding.batch import Outcome, Programs, SampledTokens, Sampling
+from strata_jax.decoding.drafters import DraftSource, Lead, Proposal
 from strata_jax.decoding.policy import Drafting
 from strata_jax.models.state import Capacity
 from strata_jax.ops.rows import PAGE
-from strata_jax.ops.sampling import Settings
+from strata_jax.ops.sampling import SamplerSettings
 from strata_jax.scheduling.memory import Memory
-from strata_jax.scheduling.prefix_cache import Budget
+from strata_jax.scheduling.prefix_cache import CacheBudget
 from strata_jax.scheduling.request import Generate, Request
 from strata_jax.scheduling.scheduler import Scheduler
 
@@ -87,7 +87,7 @@ class _Clock:
         self.work(self.time_of(last))
 
 
-class _Drafter(Source):
+class _Drafter(DraftSource):
     """Right at the same positions in every run, so that runs differ only in their guesses."""
 
     def __init__(self, acceptance: float, tokens: int, time: float, clock: _Clock) -> None:
@@ -106,9 +106,9 @@ def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, toke
         chunk=0, kv="int8", context=tokens + 1, pending=0, slots=1, pages=tokens // PAGE + 1, page=PAGE
     )
     drafting = Drafting([_Drafter(acceptance, tokens, machine.draft, clock)], spec, guess=guess)
-    no_cache = Budget(total=0, page=0, checkpoint=0, checkpoints=0)
+    no_cache = CacheBudget(total=0, page=0, checkpoint=0, checkpoints=0)
     scheduler = Scheduler(Memory(capacity, no_cache), Programs(depth, lengths=(1,), grain=1), drafting)
-    task = Generate(Sampling(Settings(), 0, 1), tokens + 1, is_last=lambda _: False)
+    task = Generate(Sampling(SamplerSettings(), 0, 1), tokens + 1, is_last=lambda _: False)
     scheduler.add(0, Request(prompt=np.array([_RIGHT], np.int32), task=task))
     jobs: dict[int, _Job] = {}
     settled = 0.0
@@ -122,7 +122,7 @@ def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, toke
             return clock.now / tokens
         clock.finish(jobs.pop(oldest.number))
         rows = np.zeros(oldest.entries[0].run.length)
-        choices = {0: Choices([_RIGHT] * len(rows), [0.0] * len(rows))}
+        choices = {0: SampledTokens([_RIGHT] * len(rows), [0.0] * len(rows))}
         scheduler.settle(Outcome(sum(machine.stages), rows, rows, choices=choices), clock.now - settled)
         settled = clock.now
 

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from strata_jax.api import chat_file, inspection, scoring, streams
 from strata_jax.api.chat import Chat, kept_messages
 from strata_jax.api.generation import Generation
-from strata_jax.api.history import History
+from strata_jax.api.history import TurnHistory
 from strata_jax.api.interventions import Intervention
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import prompt_ids
@@ -156,7 +156,7 @@ class Engine:
         first = () if system is None else ({"role": "system", "content": system},)
         defaults = _options(options)
         self._runtime.anatomy.edits(defaults.intervene)  # so that a mistake shows here, and not in a turn
-        return Chat(self._runtime, History.of([Turn((*first, *kept_messages(messages)))]), defaults)
+        return Chat(self._runtime, TurnHistory.of([Turn((*first, *kept_messages(messages)))]), defaults)
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote."""

@@ -12,7 +12,7 @@ from strata_jax.api import cli
 from strata_jax.api.options import Options
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.notes import say
-from strata_jax.server.settings import DEFAULTS, KEY_VARIABLE, Settings
+from strata_jax.server.settings import DEFAULTS, KEY_VARIABLE, ServerSettings
 
 _OPEN_FILES = 10_240
 _EXAMPLES = ["--config cpu.yaml", "-m model.gguf -c 32768 --host 0.0.0.0 --api-key SECRET"]
@@ -20,7 +20,7 @@ _EXAMPLES = ["--config cpu.yaml", "-m model.gguf -c 32768 --host 0.0.0.0 --api-k
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("strata_jax.serve", __doc__, _EXAMPLES)
-    parser.add_settings(Settings, title="server")
+    parser.add_settings(ServerSettings, title="server")
     parser.add_settings(Options, only=DEFAULTS)
     parser.add_config()
     return parser
@@ -28,9 +28,9 @@ def _parser() -> cli.Parser:
 
 def _main(args: Any) -> None:
     config, defaults = cli.config_from(args), cli.given(args, Options)
-    given = cli.given(args, Settings)
+    given = cli.given(args, ServerSettings)
     given.setdefault("api_key", os.environ.get(KEY_VARIABLE))
-    settings = Settings(**given)
+    settings = ServerSettings(**given)
     Options(**defaults)  # every mistake that can be is found before the model loads
     cli.require_extra("serve", "prometheus_client", "starlette", "uvicorn", user="the server")
     from strata_jax.server.listener import Listener

@@ -4,7 +4,7 @@ from strata_jax.api.answer import Texts
 from strata_jax.api.transcript import Transcript
 from strata_jax.text.calls.families import syntax_of
 from strata_jax.text.calls.syntax import CallReader
-from strata_jax.text.grammar import Format, Grammars
+from strata_jax.text.grammar import Grammars, ResponseFormat
 from strata_jax.text.tools import definitions, toolbox_of
 from tests import families
 from tests.families import TOKENIZER, WEATHER, function
@@ -51,7 +51,7 @@ def read_under_every_cut(syntax, text, box=None):
 
 def matcher(family, box, notes=None):
     notes = [] if notes is None else notes
-    return Grammars(TOKENIZER, SYNTAXES[family], notes.append).matcher(Format(), box)
+    return Grammars(TOKENIZER, SYNTAXES[family], notes.append).matcher(ResponseFormat(), box)
 
 
 def allows(family, box, text):

@@ -23,7 +23,7 @@ from bench.study.plan import read_plan
 from bench.study.record import HASHES, Record
 from strata_jax import Config, ExpertProfile, StrataError, Tokenizer
 from strata_jax.models.registry import read_model
-from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.planner import StageResources, make_plan
 from strata_jax.text.template import ChatTemplate
 from strata_jax.weights.checkpoint import write_checkpoint
 from strata_jax.weights.locate import open_model
@@ -106,7 +106,7 @@ def use(file):
     ChatTemplate(file.metadata.get("tokenizer.chat_template"), tokenizer).encode(
         [{"role": "user", "content": "the hi"}]
     )
-    make_plan(model, Config(**SMALL, devices=1), [Card(1 << 30, 1.0)])
+    make_plan(model, Config(**SMALL, devices=1), [StageResources(1 << 30, 1.0)])
 
 
 def rewriting(files, change, then):

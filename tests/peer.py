@@ -101,7 +101,7 @@ def dying(rank):
     if rank == 1:
         last_words, late, data = Peers(), Peers(), transport.data_path()
         late.send("rows", 0, CHUNK)
-        with mock.patch.object(data, "offer", return_value=transport.Ticket(data.address, 1 << 40, 8)):
+        with mock.patch.object(data, "offer", return_value=transport.PullToken(data.address, 1 << 40, 8)):
             stalled.send("rows", 0, CHUNK)  # a pull that never ends, as from a host that has lost power
         store.get("stalled", 60)
         last_words.send("rows", 0, CHUNK)

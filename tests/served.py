@@ -15,7 +15,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from strata_jax.server.listener import Listener
-from strata_jax.server.settings import Settings
+from strata_jax.server.settings import ServerSettings
 
 USER = {"role": "user", "content": "hi"}
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -63,7 +63,7 @@ class Clients:
 
 @contextlib.contextmanager
 def serving(engine, defaults=None, **settings):
-    with Listener(Settings(port=0, **settings)) as listener:
+    with Listener(ServerSettings(port=0, **settings)) as listener:
         listener.serve(engine._runtime, defaults or {})
         with contextlib.closing(Clients(listener.url, settings.get("api_key", "none"))) as clients:
             clients.engine, clients.listener = engine, listener

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from pallas_kernels import backend
 from strata_jax import Config, StrataError
 from strata_jax.base import compile_cache, driver
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.decoding.runner import Runner
 from strata_jax.decoding.stage import Stage
 from strata_jax.placement import pools, startup, unlike, weights
@@ -67,7 +67,7 @@ def plan_on(model, monkeypatch):
         monkeypatch.setattr(pools, "_touch", lambda card: setattr(card, "touched", True))
         monkeypatch.setattr(pools.gc, "collect", lambda: 0)  # slow, among so many tests' objects
         monkeypatch.setattr(driver, "free_bytes", lambda ordinal: cards[ordinal].untaken)
-        notes = Notes(False)
+        notes = Notices(False)
         plan = lay_out(Config(context=64, **keys), granite, notes).plan
         return [stage.budget / MIB for stage in plan.stages], " ".join(notes.lines)
 
@@ -226,7 +226,7 @@ def start_with(monkeypatch):
         monkeypatch.setattr(xla_bridge, "jax_plugins", None)
         monkeypatch.setattr(jax, "devices", devices)
         monkeypatch.setattr(startup, "_start_back_ends", startup._start_back_ends.__wrapped__)
-        notes = Notes(False)
+        notes = Notices(False)
         choose_devices(Config(**keys), notes)
         return " ".join(notes.lines)
 
@@ -259,7 +259,7 @@ def test_a_jax_with_no_device_at_all_is_one_line(monkeypatch, kind, message):
     monkeypatch.setattr(jax, "devices", raising("Unable to initialize backend 'cuda'", kind))
     monkeypatch.setattr(startup, "_start_back_ends", startup._start_back_ends.__wrapped__)
     with pytest.raises(StrataError, match=message):
-        choose_devices(Config(), Notes(False))
+        choose_devices(Config(), Notices(False))
 
 
 def test_cards_that_the_user_hid_are_no_failure(start_with, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from pallas_kernels.backend import nvrtc
 from strata_jax import StrataError
 from strata_jax.base import card_cache, driver
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.ops import checks, choice, self_check, step_checks
 from strata_jax.ops.kernels import Kernels, Needs
 from strata_jax.ops.linear import GLU
@@ -36,7 +36,7 @@ def card(capability="8.6", kind="Some card", cuda="cuda 13000"):
 
 
 def choose(device, needs, asked="auto"):
-    notes = Notes(False)
+    notes = Notices(False)
     return choice.choose(asked, device, None, needs, notes), notes.lines
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.decoding.device_state import DeviceState
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.registry import read_model
@@ -46,7 +46,7 @@ def test_a_sequence_goes_on_in_other_pages_and_another_slot(read, unoptimized):
     part = model.part(range(len(model.blocks)))
     placed = weights.place(part, devices, NATIVE)
     stage = Stage(
-        range(len(model.blocks)), placed, devices, NATIVE, ExpertCache(part, placed, "off", Notes(True))
+        range(len(model.blocks)), placed, devices, NATIVE, ExpertCache(part, placed, "off", Notices(True))
     )
     state, tokens = stage.state, np.random.default_rng(0).integers(0, 256, 10 * WINDOW)
 

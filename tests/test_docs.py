@@ -15,7 +15,7 @@ from strata_jax.api import cli, llama_flags
 from strata_jax.api.options import Options
 from strata_jax.models.registry import ARCHITECTURES
 from strata_jax.server.app import ROUTES
-from strata_jax.server.settings import DEFAULTS, Settings
+from strata_jax.server.settings import DEFAULTS, ServerSettings
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,7 +62,7 @@ def test_every_route_and_flag_of_the_server_is_documented():
     page = (ROOT / "docs/server.md").read_text()
     assert not [path for path in ROUTES if f"`{path.replace(':path', '')}`" not in page]
     assert not missing(
-        "server.md", [f"--{name.replace('_', '-')}" for name in [*vars(Settings()), *DEFAULTS]]
+        "server.md", [f"--{name.replace('_', '-')}" for name in [*vars(ServerSettings()), *DEFAULTS]]
     )
 
 

@@ -11,7 +11,7 @@ from strata_jax import StrataError
 from strata_jax.text.bpe import BYTES
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.gbnf import lexemes, nodes, reading
-from strata_jax.text.grammar import Format, Grammars
+from strata_jax.text.grammar import Grammars, ResponseFormat
 from strata_jax.text.tokenizer import Tokenizer, token_bytes
 from strata_jax.text.worker import Question
 from tests import recognizer
@@ -36,7 +36,7 @@ PIECES = {token: token_bytes(TOKENIZER, token) for token in [*set(ALPHABET.encod
 
 
 def matcher_of(source):
-    return GRAMMARS.matcher(Format(grammar=source), None)
+    return GRAMMARS.matcher(ResponseFormat(grammar=source), None)
 
 
 def allowed(matcher):
@@ -177,7 +177,7 @@ def constraints():
 @pytest.mark.parametrize("name", LARGE)
 def test_large_grammars_convert_within_a_workers_limits(constraints, name):
     source, text = LARGE[name]
-    constraint = constraints.acquire(name, Format(grammar=source), None)
+    constraint = constraints.acquire(name, ResponseFormat(grammar=source), None)
     outlook = constraint.ask(Question(0, np.int32(TOKENIZER.encode(text)).tobytes())).result()
     assert np.unpackbits(np.frombuffer(outlook.mask, np.uint8), bitorder="little")[END]
 

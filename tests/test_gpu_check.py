@@ -13,7 +13,7 @@ from bench import gpu_engine, gpu_layouts, gpu_tables, kernel_times
 from bench.gpu_record import Record
 from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.placement.layout import lay_out
 from tests.conftest import command
 
@@ -65,7 +65,9 @@ def test_the_engine_gets_the_layers_that_fit(monkeypatch, scarce, layers):
 def test_all_resident_means_that_every_expert_fits(monkeypatch):
     monkeypatch.setattr(gpu_layouts.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=99 * GB))
     monkeypatch.setattr(gpu_layouts.machine, "available_memory", lambda: 99 * GB)
-    five = lay_out(Config(devices=1), flash_next.hollow_model(5, mtp=True), Notes(False)).plan.stages[0].total
+    five = (
+        lay_out(Config(devices=1), flash_next.hollow_model(5, mtp=True), Notices(False)).plan.stages[0].total
+    )
     scale = dataclasses.replace(gpu_layouts.FLASH_NEXT, layers=8, keys={"device_memory": five})
     assert gpu_layouts.deepest(scale, gpu_layouts.layouts(scale)[0], 999) == 5
 

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata_jax.api.history import History
+from strata_jax.api.history import TurnHistory
 from strata_jax.api.turn import Turn
 
 LISTS = st.lists(st.integers(0, 2), max_size=4).map(tuple)
@@ -11,8 +11,8 @@ LISTS = st.lists(st.integers(0, 2), max_size=4).map(tuple)
 
 @given(st.lists(st.builds(Turn, LISTS, LISTS, LISTS, LISTS, LISTS), min_size=1, max_size=5))
 def test_every_turn_comes_back(turns):
-    history = History.of(turns[:1])
+    history = TurnHistory.of(turns[:1])
     for turn in turns[1:]:
         history = history.then(turn)
-    assert history == History.of(turns)
+    assert history == TurnHistory.of(turns)
     assert list(history) == [history[i] for i in range(len(turns))] == turns

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.formats import FORMATS
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.cpu import library
 from strata_jax.ops.experts import FETCH_ROWS
 from strata_jax.ops.host_experts import HostExperts
@@ -177,7 +177,7 @@ def test_any_failing_call_is_an_error_that_leaves_nothing_behind(driver, width, 
 def test_the_start_up_check_covers_computed_and_uploaded_experts(driver, fault, cause):
     for name, value in fault.items():
         setattr(driver, name, value)
-    notes = Notes(False)
+    notes = Notices(False)
     assert weights.checked_route(jax.devices()[0], NATIVE, notes) == ("callback" if cause else "driver")
     if cause:
         assert cause in notes.lines[0]

@@ -14,7 +14,7 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.random_operands import first_rows, random_weights
 from strata_jax.ops.rows import PAGE, Rows, Run
-from strata_jax.ops.rowwise import Rotation
+from strata_jax.ops.rowwise import Rope
 from strata_jax.ops.specs import GELU, AttentionSpec, DeltaSpec, RouterSpec
 from tests import tiny
 from tests.native_sets import SETS, dense
@@ -118,7 +118,7 @@ def test_rowwise_steps():
 
     def steps(kernels, x, weight, rows):
         turns = [
-            kernels.rotate(x, rows.position, Rotation((1.0, 0.1, 0.01), pairs, 1.2), rows, 0.5)
+            kernels.rotate(x, rows.position, Rope((1.0, 0.1, 0.01), pairs, 1.2), rows, 0.5)
             for pairs in (False, True)
         ]
         norms = [kernels.norm(x, w, 1e-5, rows) for w in (weight, weight[0])]

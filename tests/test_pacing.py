@@ -16,7 +16,7 @@ def test_work_rests_three_times_as_long_while_others_wait(monkeypatch, others_wa
             clock[0] += 0.001
             pacing.checkpoint()
 
-    clock, rests, pace = [0.0], [], pacing.Pace(lambda: others_wait)
+    clock, rests, pace = [0.0], [], pacing.Throttle(lambda: others_wait)
     stopped = types.SimpleNamespace(thread_time=lambda: clock[0], monotonic=lambda: clock[0])
     monkeypatch.setattr(pacing, "time", stopped)
     monkeypatch.setattr(pace._cancelled, "wait", rests.append)

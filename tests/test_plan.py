@@ -13,11 +13,11 @@ from huggingface_hub import constants
 from bench.synthetic import flash_next
 from pallas_kernels.backend import nvrtc
 from strata_jax import Config, ExpertProfile, StrataError, plan
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.forecast import cards, hardware
 from strata_jax.models.registry import read_model
 from strata_jax.placement import devices, layout
-from strata_jax.placement.planner import Card
+from strata_jax.placement.planner import StageResources
 from strata_jax.placement.sizes import active_bytes, nbytes
 from strata_jax.weights.locate import find_model, open_model
 from strata_jax.weights.model_file import open_gguf
@@ -232,7 +232,7 @@ def test_a_gpu_that_is_here_comes_before_the_configs_cards(granite, planned, mon
     monkeypatch.setattr(devices, "has_gpu", lambda config: True)
     monkeypatch.setattr(layout.hardware, "choose_devices", lambda *_: [[gpu]])
     monkeypatch.setattr(layout.unlike, "admit", lambda *_: None)
-    monkeypatch.setattr(layout, "_cards", lambda *_: [Card(GIB, 1)])
+    monkeypatch.setattr(layout, "_cards", lambda *_: [StageResources(GIB, 1)])
     answer = planned(granite, "--config", "single-gpu.yaml", *SMALL)
     assert answer["cards"] == [{"title": gpu.device_kind, "budget": GIB, "bandwidth": 736, "on_xla": False}]
     assert not answer["cards_absent"] and planned(granite, "--cards", "p4", *SMALL)["cards_absent"]
@@ -299,7 +299,7 @@ def test_cards_change_nothing_that_a_run_sees():
     config = Config.read("p4x3.yaml")
     assert config.cards == ("p4",) and config.to_dict() == config.replace(cards=None).to_dict()
     model = flash_next.hollow_model(3)
-    assert hardware.absent(config, model, Notes(True)).cards == [Card(6976 << 20, 192)] * 3
+    assert hardware.absent(config, model, Notices(True)).cards == [StageResources(6976 << 20, 192)] * 3
 
 
 def test_the_manual_lists_every_card():

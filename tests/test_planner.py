@@ -6,12 +6,12 @@ import psutil
 import pytest
 
 from strata_jax import Config, StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.models.registry import read_model
 from strata_jax.ops.rows import PAGE
 from strata_jax.placement import devices
 from strata_jax.placement.fit import fit_config
-from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.planner import StageResources, make_plan
 from strata_jax.placement.refusals import check_ram
 from strata_jax.placement.sizes import nbytes
 from strata_jax.weights.model_file import open_gguf
@@ -26,7 +26,7 @@ def deep(model):
 
 
 def planned(model, cards, **keys):
-    config = fit_config(Config(**SMALL | {"slots": 1} | keys), model, len(cards), Notes(True))
+    config = fit_config(Config(**SMALL | {"slots": 1} | keys), model, len(cards), Notices(True))
     return make_plan(model, config, cards)
 
 
@@ -40,32 +40,34 @@ def test_bytes_are_those_that_get_placed(load):
 
 
 def test_auto_split_follows_speed_and_memory(deep):
-    assert planned(deep, [Card(None, 100)] * 3).split in ([8, 16], [8, 17], [9, 17])
-    assert planned(deep, [Card(None, 100), Card(None, 200)]).split[0] < 9
-    small = planned(deep, [Card(None, 100)] * 2, split=[4]).stages[0].total
-    assert planned(deep, [Card(small, 400), Card(None, 400)], expert_cache="all").split == [4]
+    assert planned(deep, [StageResources(None, 100)] * 3).split in ([8, 16], [8, 17], [9, 17])
+    assert planned(deep, [StageResources(None, 100), StageResources(None, 200)]).split[0] < 9
+    small = planned(deep, [StageResources(None, 100)] * 2, split=[4]).stages[0].total
+    assert planned(
+        deep, [StageResources(small, 400), StageResources(None, 400)], expert_cache="all"
+    ).split == [4]
 
 
 @pytest.mark.parametrize("chunk", [16, 256])
 def test_a_budget_is_filled_and_kept(deep, chunk):
     keys = {"prefill_chunk": chunk, "context": 256}
-    whole = planned(deep, [Card(None, 100)], **keys).stages[0]
+    whole = planned(deep, [StageResources(None, 100)], **keys).stages[0]
     budget = whole.total - whole.bytes["experts"] // 2
     expert = whole.bytes["experts"] // whole.experts
-    stage = planned(deep, [Card(budget, 100)], **keys).stages[0]
+    stage = planned(deep, [StageResources(budget, 100)], **keys).stages[0]
     assert budget - expert < stage.total <= budget
     assert max(map(len, stage.resident)) - min(map(len, stage.resident)) <= 1
     assert (stage.bytes["scratch"] > whole.bytes["scratch"]) == (chunk == 256)
 
 
 def test_auto_slots_take_spare_memory_or_a_small_share_of_the_experts(deep):
-    alone, full = (planned(deep, [Card(None, 100)], slots=slots) for slots in (1, "auto"))
+    alone, full = (planned(deep, [StageResources(None, 100)], slots=slots) for slots in (1, "auto"))
     assert full.slots == 8 and full.kv_tokens == alone.kv_tokens + 7 * PAGE
     each = (full.stages[0].total - alone.stages[0].total) // 7
-    roomy = planned(deep, [Card(alone.stages[0].total + 3 * each, 100)], slots="auto")
+    roomy = planned(deep, [StageResources(alone.stages[0].total + 3 * each, 100)], slots="auto")
     assert (roomy.slots, roomy.resident_experts) == (4, roomy.experts)
     tight = alone.stages[0].total - 100_000
-    one, some = (planned(deep, [Card(tight, 100)], slots=slots) for slots in (1, "auto"))
+    one, some = (planned(deep, [StageResources(tight, 100)], slots=slots) for slots in (1, "auto"))
     assert 1 < some.slots < 8
     assert 0 < one.stages[0].bytes["experts"] - some.stages[0].bytes["experts"] <= 0.03 * tight
 
@@ -90,9 +92,9 @@ def test_drafts_and_the_pipeline_do_not_move_the_resident_set(load):
     ],
 )
 def test_what_cannot_fit_names_the_setting(deep, keys, over, advice):
-    needed = planned(deep, [Card(None, 100)], **keys).stages[0].total
+    needed = planned(deep, [StageResources(None, 100)], **keys).stages[0].total
     with pytest.raises(StrataError, match=f"stage 0 needs .*; {advice}"):
-        planned(deep, [Card(needed - over, 100)], **keys)
+        planned(deep, [StageResources(needed - over, 100)], **keys)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,7 @@ def test_state_that_is_larger_than_ram_names_the_setting(load, tmp_path, monkeyp
 
 
 def test_weights_may_be_larger_than_ram(deep):
-    (stage,) = planned(deep, [Card(None, 100)]).stages
+    (stage,) = planned(deep, [StageResources(None, 100)]).stages
     room = stage.total - stage.bytes["dense"] - stage.bytes["experts"]
     check_ram([stage], 1, room)
     with pytest.raises(StrataError, match="of RAM"):
@@ -125,7 +127,7 @@ def test_the_faster_card_goes_last_unless_ids_are_given(monkeypatch):
         for i, n in enumerate([80, 20])
     ]
     monkeypatch.setattr(jax, "devices", lambda *_: cards)
-    notes = Notes(False)
+    notes = Notices(False)
 
     def order(**keys):
         return [stage[0].id for stage in devices.choose_devices(Config(**keys), notes)]

@@ -13,7 +13,7 @@ from strata_jax.cpu import library
 from strata_jax.decoding.sampler import Sampler
 from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.sampling import Draw, Settings, open_masks
+from strata_jax.ops.sampling import Draw, SamplerSettings, open_masks
 from tests import generated, tiny
 from tests.conftest import stages_of
 from tests.native_sets import SETS
@@ -95,12 +95,12 @@ def test_choice(draws, logits, keys, token):
 @pytest.mark.parametrize(
     "settings",
     [
-        Settings(),
-        Settings(temperature=1),
-        Settings(temperature=1000),
-        Settings(temperature=0.8, top_k=40, top_p=0.9),
-        Settings(temperature=2, min_p=0.05),
-        Settings(temperature=0.3, repetition=1.3, presence=0.5, frequency=0.4),
+        SamplerSettings(),
+        SamplerSettings(temperature=1),
+        SamplerSettings(temperature=1000),
+        SamplerSettings(temperature=0.8, top_k=40, top_p=0.9),
+        SamplerSettings(temperature=2, min_p=0.05),
+        SamplerSettings(temperature=0.3, repetition=1.3, presence=0.5, frequency=0.4),
     ],
 )
 def test_the_other_samplers_draw_the_references_tokens(settings):
@@ -167,7 +167,7 @@ def test_a_card_finds_the_references_floor_in_a_real_vocabulary():
     logits[0, rng.permutation(500)[:60]] = 16 - np.arange(60) / 9
     seen, kernels = np.zeros(size, np.int32), choice.pallas_kernels(None)
     for first, settings, seed in itertools.product(
-        (0, 1), [Settings(2, 50, 0.6), Settings(1, 0, 0.5)], range(4)
+        (0, 1), [SamplerSettings(2, 50, 0.6), SamplerSettings(1, 0, 0.5)], range(4)
     ):
         draw = Draw.of(settings, seen, open_masks(size), seed=seed, first=first, start=0, window=[0])
         np.testing.assert_allclose(

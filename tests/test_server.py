@@ -25,7 +25,7 @@ import pytest
 import strata_jax
 from strata_jax import StrataError, serve
 from strata_jax.server.listener import Listener
-from strata_jax.server.settings import KEY_VARIABLE, Settings
+from strata_jax.server.settings import KEY_VARIABLE, ServerSettings
 from strata_jax.text import bpe
 from tests import tiny
 from tests.conftest import ROOT, loop_of
@@ -257,7 +257,7 @@ def test_a_key(engine):
 
 
 def test_before_the_model_is_loaded():
-    with Listener(Settings(port=0)) as listener, contextlib.closing(Clients(listener.url)) as early:
+    with Listener(ServerSettings(port=0)) as listener, contextlib.closing(Clients(listener.url)) as early:
         assert early.http.get("/health").status_code == early.http.post(CHAT, json=ANY).status_code == 503
 
 

@@ -14,11 +14,11 @@ from bench.synthetic.files import write
 from bench.synthetic.shape import Shape, metadata
 from bench.synthetic.tensors import tensors
 from strata_jax import Config, StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.decoding.device_state import DeviceState
 from strata_jax.models.needs import needs_of
 from strata_jax.models.registry import read_model
-from strata_jax.models.state import Capacity, History
+from strata_jax.models.state import Capacity, RecentRows
 from strata_jax.models.sublayers import Scratch
 from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
@@ -40,7 +40,7 @@ def build(folder, **sizes):
 
 
 def fallbacks(asked, needs):
-    notes = Notes(False)
+    notes = Notices(False)
     choice.choose(asked, jax.devices()[0], NATIVE, needs, notes)
     return [line.partition(" has no ")[0] for line in notes.lines if " has no " in line]
 
@@ -99,7 +99,7 @@ class Lagging(struct.PyTreeNode):
     page_unit = 3
 
     def new_state(self, capacity):
-        return History.zeros(capacity, 1, 64)
+        return RecentRows.zeros(capacity, 1, 64)
 
     def specs(self, capacity):
         return [Novel()]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from bench import simulate
-from strata_jax.decoding.costs import Costs, Pace
-from strata_jax.decoding.drafters import Lead, Proposal, Source, SuffixLookup
+from strata_jax.decoding.costs import Costs, WindowKind
+from strata_jax.decoding.drafters import DraftSource, Lead, Proposal, SuffixLookup
 from strata_jax.decoding.policy import Drafting, Policy
 from strata_jax.decoding.speculation import Speculation
 
@@ -72,7 +72,7 @@ def test_suffix_lookup(tokens, drafts):
     assert SuffixLookup().propose(Lead(np.int32(tokens), 0), 3).tokens == drafts
 
 
-class Counting(Source):
+class Counting(DraftSource):
     """Drafts the numbers that come next, but wrongly from some lengths."""
 
     def __init__(self, wrong, cost=0.0):
@@ -87,7 +87,7 @@ class Counting(Source):
 def drive(source, truth):
     """Each window's number of drafts, and whether a guess would follow it."""
     costs = Costs(2)
-    for pace, seconds in [(Pace.PLAIN, 1), (Pace.FRESH, 1.2), (Pace.HELD, 0.6)] * 50:
+    for pace, seconds in [(WindowKind.PLAIN, 1), (WindowKind.FRESH, 1.2), (WindowKind.HELD, 0.6)] * 50:
         costs.observe_pace(1, seconds, pace)
     policy = Policy(Drafting([source], selective=True, guess="auto"), costs)
     length, log = 1, []
@@ -107,7 +107,7 @@ def test_auto_drafts_and_guesses_only_while_it_pays():
 
 
 def test_a_draft_must_be_likelier_where_its_row_delays_others():
-    class Even(Source):
+    class Even(DraftSource):
         def propose(self, lead, limit):
             return Proposal([1] * limit, prior=0.5)
 
@@ -121,7 +121,7 @@ def test_a_costly_source_that_fails_is_only_probed():
     assert 10 < source.calls < 40
 
 
-class Unsure(Source):
+class Unsure(DraftSource):
     """Always right, but gives a draft only once in `period` calls."""
 
     def __init__(self, period, cost):

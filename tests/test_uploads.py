@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from strata_jax import Config
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.ops import choice
 from strata_jax.ops.quantized import is_quantized
 from strata_jax.placement import weights
@@ -51,7 +51,7 @@ def test_the_plan_counts_the_rows_that_fill_a_panel(model):
 
 def test_a_swapped_expert_arrives_in_planes(model):
     part, placed = place(model, [1, 4])
-    cache = ExpertCache(part, placed, "sync", Notes(True))
+    cache = ExpertCache(part, placed, "sync", Notices(True))
     cache.observe(np.tile([4, 6, 6], (1, 8, 1)))
     parts = []
     cache.adapt(placed, placed.blocks[0].to_ffn.norm.weight.sharding, parts.append)

@@ -5,15 +5,15 @@ import random
 
 import numpy as np
 
-from strata_jax.decoding.batch import Action, Choices, Outcome, Programs, Readout, Sampling
-from strata_jax.decoding.drafters import Proposal, Source
+from strata_jax.decoding.batch import Action, Outcome, Programs, Readout, SampledTokens, Sampling
+from strata_jax.decoding.drafters import DraftSource, Proposal
 from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.policy import Drafting
 from strata_jax.models.state import Capacity
 from strata_jax.ops.rows import WINDOW
-from strata_jax.ops.sampling import Settings
+from strata_jax.ops.sampling import SamplerSettings
 from strata_jax.scheduling.memory import Memory
-from strata_jax.scheduling.prefix_cache import Budget
+from strata_jax.scheduling.prefix_cache import CacheBudget
 from strata_jax.scheduling.request import Generate, Request
 from strata_jax.scheduling.scheduler import Scheduler
 
@@ -75,7 +75,7 @@ class Runner:
         for entry, own in zip(batch.entries, tokens, strict=True):
             values = self._rows(entry, own, batch)
             if entry.sampling:
-                choices[entry.sequence] = Choices([value % 2 for value in values], values)
+                choices[entry.sequence] = SampledTokens([value % 2 for value in values], values)
             if batch.readout:
                 arrays.append(values)
         rows = np.zeros(sum(map(len, tokens)))
@@ -83,7 +83,7 @@ class Runner:
         return Outcome(1.0, rows, rows, 0, choices, arrays, exports)
 
 
-class Coin(Source):
+class Coin(DraftSource):
     """Of the two tokens, it drafts the right one half the time."""
 
     def __init__(self, rng):
@@ -94,7 +94,9 @@ class Coin(Source):
 
 
 def answer(prompt, tokens, **fields):
-    task = Generate(Sampling(Settings(), 0, len(prompt)), min(len(prompt) + tokens, CONTEXT), lambda _: False)
+    task = Generate(
+        Sampling(SamplerSettings(), 0, len(prompt)), min(len(prompt) + tokens, CONTEXT), lambda _: False
+    )
     return Request(prompt=np.array(prompt, np.int32), task=task, **fields)
 
 
@@ -116,7 +118,9 @@ class Engine:
         capacity = Capacity(
             kv="f32", context=CONTEXT, chunk=0, pending=0, slots=slots, pages=pages, page=PAGE
         )
-        self.memory = Memory(capacity, Budget(cache, page=1, checkpoint=2 if recurrent else 0, checkpoints=5))
+        self.memory = Memory(
+            capacity, CacheBudget(cache, page=1, checkpoint=2 if recurrent else 0, checkpoints=5)
+        )
         sources = [Coin(self.rng)] if spec > 1 else []
         self.scheduler = Scheduler(self.memory, programs, Drafting(sources, spec, guess="always"))
         self.runner = Runner(programs, recurrent)

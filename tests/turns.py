@@ -10,7 +10,7 @@ from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.api.rules import rules_of
 from strata_jax.api.transcript import Transcript
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.template import ChatTemplate
 from tests import tiny
@@ -61,7 +61,7 @@ def text_side(family, source=None):
         tokenizer=tokenizer,
         template=template,
         constraints=_constraints(family, template.dialect.syntax),
-        notes=Notes(strict=False),
+        notes=Notices(strict=False),
         vocabulary=tiny.VOCABULARY,
         context=1 << 16,
     )

@@ -16,18 +16,18 @@ from strata_jax.base.paths import Pathlike, user_path
 from strata_jax.base.settings import by_field
 from strata_jax.base.writing import is_temporary, staged, write_text
 
-_FORMAT = stored.Format("study", version=2)
+_FORMAT = stored.StoredFormat("study", version=2)
 HASHES = "artifact-hashes.json"  # written last, so it marks a record as finished
 Json = dict[str, Any]
 
 
-class _File(stored.Fields):
+class _File(stored.StoredModel):
     name: str
     bytes: stored.Count
     sha256: str
 
 
-class _Manifest(stored.Fields):
+class _Manifest(stored.StoredModel):
     date: str
     plan: Json
     files: stored.Items[_File]
@@ -35,7 +35,7 @@ class _Manifest(stored.Fields):
     draft_heads: stored.Items[str] = pydantic.Field([])  # the SHA-256 of each file given as `mtp`
 
 
-class _Prompts(stored.Fields):
+class _Prompts(stored.StoredModel):
     prompts: dict[str, stored.Items[stored.Count]]
 
 

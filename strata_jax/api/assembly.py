@@ -9,14 +9,14 @@ import jax
 
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes, progress
+from strata_jax.base.notes import Notices, progress
 from strata_jax.cpu import machine
-from strata_jax.decoding.drafters import Source, SuffixLookup
+from strata_jax.decoding.drafters import DraftSource, SuffixLookup
 from strata_jax.decoding.mtp import MtpDrafter
 from strata_jax.decoding.pipeline import Pipeline, Post
 from strata_jax.decoding.policy import Drafting
 from strata_jax.decoding.runner import Runner, prefill_widths
-from strata_jax.decoding.shelf import Shelf
+from strata_jax.decoding.shelf import HostCache
 from strata_jax.decoding.stage import Stage
 from strata_jax.models.model import Model
 from strata_jax.models.needs import needs_of
@@ -45,7 +45,7 @@ class Assembly(NamedTuple):
     effective: dict[str, Any]
 
 
-def _decoding(config: Config, model: Model, plan: Plan, notes: Notes) -> dict[str, Any]:
+def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> dict[str, Any]:
     """The keys about drafts, guesses and swaps, as they will run."""
     draft = config.to_dict()["draft"]
     if draft == "auto":
@@ -77,7 +77,7 @@ def _decoding(config: Config, model: Model, plan: Plan, notes: Notes) -> dict[st
     }
 
 
-def _copies_fail(stages: Sequence[Devices], notes: Notes) -> bool:
+def _copies_fail(stages: Sequence[Devices], notes: Notices) -> bool:
     local = [device for stage in stages for device in stage if device.process_index == jax.process_index()]
     for source, target in itertools.pairwise(local):
         if source != target and not hardware.copies_work(source, target):
@@ -97,7 +97,7 @@ def _stage(
     kernels: Kernels,
     native: NativeKernels | None,
     adapt: str,
-    notes: Notes,
+    notes: Notices,
 ) -> Stage:
     host = None
     if native and plan.resident_experts < plan.experts:
@@ -111,11 +111,11 @@ def _stage(
 
 def _sources(
     config: Config, draft: str, model: Model, tokenizer: Tokenizer, last: Stage | None
-) -> list[Source]:
+) -> list[DraftSource]:
     """The engine's own."""
     if last is None or not isinstance(config.draft, str):
         return []
-    sources: list[Source] = [SuffixLookup()] if "suffix" in draft else []
+    sources: list[DraftSource] = [SuffixLookup()] if "suffix" in draft else []
     if "mtp" in draft:
         count = common_count(config, model)
         shortlist = Shortlist(model, count, special_ids(tokenizer)) if count else None
@@ -123,7 +123,7 @@ def _sources(
     return sources
 
 
-def _posts(stages: Sequence[Stage | None], sources: Sequence[Source], plan: Plan) -> list[Post | None]:
+def _posts(stages: Sequence[Stage | None], sources: Sequence[DraftSource], plan: Plan) -> list[Post | None]:
     """Allocates the state. The drafters' goes with the last stage's."""
     posts: list[Post | None] = []
     for stage in stages:
@@ -133,11 +133,11 @@ def _posts(stages: Sequence[Stage | None], sources: Sequence[Source], plan: Plan
         states = [stage.state]
         if stage is stages[-1]:
             states += [source.state for source in sources if source.state]
-        posts.append(Post(stage, Shelf(states, plan.capacity)))
+        posts.append(Post(stage, HostCache(states, plan.capacity)))
     return posts
 
 
-def _start_repacking(config: Config, repacker: Repacker | None, notes: Notes) -> None:
+def _start_repacking(config: Config, repacker: Repacker | None, notes: Notices) -> None:
     if config.repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
         notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
     if repacker:
@@ -145,7 +145,7 @@ def _start_repacking(config: Config, repacker: Repacker | None, notes: Notes) ->
 
 
 def _stages(
-    layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, adapt: str, notes: Notes
+    layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, adapt: str, notes: Notices
 ) -> list[Stage | None]:
     """None for those of other processes."""
     local = [own[0] for own in layout.devices if own[0].process_index == jax.process_index()]
@@ -159,7 +159,7 @@ def _stages(
     return stages
 
 
-def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notes) -> Assembly:
+def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices) -> Assembly:
     config, devices, plan = layout
     decoding = _decoding(config, model, plan, notes)
     needs = needs_of(model, config, plan.capacity)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from strata_jax.api import chat_file, streams
 from strata_jax.api.generation import Generation, Past
-from strata_jax.api.history import History
+from strata_jax.api.history import TurnHistory
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.api.result import Result, Step
@@ -48,7 +48,7 @@ def _reply(result: Result) -> dict[str, Any]:
 class Chat:
     """Made by `Engine.chat` or `Engine.load_chat`. A turn that fails or is left unfinished changes nothing."""
 
-    def __init__(self, runtime: Runtime, turns: History, options: Options) -> None:
+    def __init__(self, runtime: Runtime, turns: TurnHistory, options: Options) -> None:
         self._runtime, self._turns, self._options = runtime, turns, options
         self._sending = threading.Lock()
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.chat import Chat
-from strata_jax.api.history import History
+from strata_jax.api.history import TurnHistory
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.turn import Turn
 from strata_jax.base.errors import PromptTooLong
@@ -38,7 +38,9 @@ def without_oldest(chat: Chat, count: int) -> Chat:
     edges = [*_starts(messages), len(messages)]
     start, stop = edges[0], edges[count]
     later = (turn.messages for turn in chat._turns if len(turn.messages) >= stop)
-    return Chat(chat._runtime, History.of(Turn(kept[:start] + kept[stop:]) for kept in later), chat._options)
+    return Chat(
+        chat._runtime, TurnHistory.of(Turn(kept[:start] + kept[stop:]) for kept in later), chat._options
+    )
 
 
 def turns_to_drop(chat: Chat, text: str) -> int:

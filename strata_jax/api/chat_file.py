@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from strata_jax.api import chat_folder
-from strata_jax.api.chat_manifest import EarlierManifest, Manifest, StoredEdit, StoredTurn
-from strata_jax.api.history import Change, Edit, History
+from strata_jax.api.chat_manifest import ChatManifest, EarlierManifest, StoredEdit, StoredTurn
+from strata_jax.api.history import Change, Delta, TurnHistory
 from strata_jax.api.options import Options, plain_data
 from strata_jax.api.runtime import Runtime
 from strata_jax.api.turn import Snapshot, Turn
@@ -46,7 +46,7 @@ def _export(runtime: Runtime, turn: Turn) -> list[Snapshot]:
     return snapshots
 
 
-def _described(history: History, snapshots: Sequence[Snapshot], runtime: Runtime) -> list[dict[str, Any]]:
+def _described(history: TurnHistory, snapshots: Sequence[Snapshot], runtime: Runtime) -> list[dict[str, Any]]:
     """The snapshots are of the last turn, so they serve an earlier one only if all its tokens are still there."""
     described, surviving = [], len(history.last.tokens)
     for change in reversed(history.changes):
@@ -65,7 +65,7 @@ def _described(history: History, snapshots: Sequence[Snapshot], runtime: Runtime
     return described[::-1]
 
 
-def write(path: Pathlike, runtime: Runtime, history: History, options: Options) -> None:
+def write(path: Pathlike, runtime: Runtime, history: TurnHistory, options: Options) -> None:
     if jax.process_count() > 1:
         raise StrataError(
             "a conversation cannot be saved from several hosts, each of which has part of its state"
@@ -81,10 +81,10 @@ def write(path: Pathlike, runtime: Runtime, history: History, options: Options) 
         "snapshots": [snapshot.length for snapshot in snapshots],
         "arrays": {"filled": len(filled), "empty": empty},
     }
-    chat_folder.write(path, fields, filled)
+    chat_folder.write_folder(path, fields, filled)
 
 
-def read(path: Pathlike, runtime: Runtime) -> tuple[History, Options]:
+def read(path: Pathlike, runtime: Runtime) -> tuple[TurnHistory, Options]:
     file = user_path(path) / chat_folder.MANIFEST
     if not file.is_file():
         raise StrataError(f"{path} is not a saved conversation: it has no {file.name}")
@@ -98,20 +98,20 @@ def read(path: Pathlike, runtime: Runtime) -> tuple[History, Options]:
                 raise
 
 
-def _restore(file: Path, content: dict[str, Any], runtime: Runtime) -> tuple[History, Options]:
+def _restore(file: Path, content: dict[str, Any], runtime: Runtime) -> tuple[TurnHistory, Options]:
     fingerprint = runtime.fingerprint()
     if content["version"] < _FIRST_WITH_FINGERPRINT:
         earlier = checked(file, EarlierManifest, content)
         options = _options(file, earlier.options)
         say(f"{file.parent} was saved by an earlier release, so its state is computed again")
-        return History.of(Turn(tuple(turn.messages)) for turn in earlier.turns), options
-    manifest = checked(file, Manifest, content)
+        return TurnHistory.of(Turn(tuple(turn.messages)) for turn in earlier.turns), options
+    manifest = checked(file, ChatManifest, content)
     options = _options(file, manifest.options)
     if differences := fingerprint.differences(manifest.fingerprint):
         say(
             f"{file.parent} differs from this engine in {', '.join(differences)}, so its state is computed again"
         )
-        return History.of_changes([Change(_edit(turn.messages)) for turn in manifest.turns]), options
+        return TurnHistory.of_changes([Change(_edit(turn.messages)) for turn in manifest.turns]), options
     if (length := _edit(manifest.turns[-1].tokens).length) > runtime.context:
         raise StrataError(
             f"{file.parent} has {length} tokens, but context is {runtime.context}; raise context"
@@ -119,7 +119,7 @@ def _restore(file: Path, content: dict[str, Any], runtime: Runtime) -> tuple[His
     arrays = _arrays(file, manifest, with_drafts=fingerprint.drafts == manifest.fingerprint.drafts)
     try:
         snapshots = _snapshots(manifest.snapshots, arrays, runtime)
-        return History.of_changes(list(_changes(manifest.turns, snapshots, runtime))), options
+        return TurnHistory.of_changes(list(_changes(manifest.turns, snapshots, runtime))), options
     except StrataError as error:
         raise damaged(file, str(error)) from None
 
@@ -131,11 +131,11 @@ def _options(file: Path, stored: Mapping[str, Any]) -> Options:
         raise damaged(file, str(error)) from None
 
 
-def _edit(stored: StoredEdit[Any]) -> Edit:
-    return Edit(stored.kept, stored.added)
+def _edit(stored: StoredEdit[Any]) -> Delta:
+    return Delta(stored.kept, stored.added)
 
 
-def _arrays(file: Path, manifest: Manifest, *, with_drafts: bool) -> dict[str, Saved]:
+def _arrays(file: Path, manifest: ChatManifest, *, with_drafts: bool) -> dict[str, Saved]:
     """By the number of their snapshot."""
     listed, arrays = manifest.arrays, {}
     if listed.filled and manifest.state:
@@ -183,7 +183,7 @@ def _changes(
         if not runtime.can_cut_back and any(snapshot.length > tokens.length for snapshot in own):
             raise StrataError("a turn has fewer tokens than its state stands for")
         used = tuple((snapshot, min(snapshot.length, tokens.length)) for snapshot in own)
-        decoded = Edit(turn.decoded.kept, [range(*span) for span in turn.decoded.added])
+        decoded = Delta(turn.decoded.kept, [range(*span) for span in turn.decoded.added])
         decoded.apply(spans)
         marks = [length for _, length in used[-2:]] or [span.stop for span in spans[-1:]]
         yield Change(_edit(turn.messages), tokens, decoded, tuple(marks), used)

@@ -20,18 +20,18 @@ from strata_jax.base.paths import Pathlike
 from strata_jax.base.writing import Workroom, publish, workroom
 from strata_jax.weights import orbax_arrays
 
-FORMAT = stored.Format("conversation", version=3, max_bytes=1 << 30)
+FORMAT = stored.StoredFormat("conversation", version=3, max_bytes=1 << 30)
 MANIFEST = "conversation.json"
 _FIRST_STATE = "state"  # version 1 has no other, and no inventory
 _INVENTORY = "strata-jax-inventory.json"
 
 
-class _Inventory(stored.Fields):
+class _Inventory(stored.StoredModel):
     folder: str  # so that a copy under another name is not ours
     entries: dict[str, str | None]  # each file's SHA-256, and None for a folder
 
 
-def write(path: Pathlike, fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+def write_folder(path: Pathlike, fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
     """The manifest gets the name of the arrays' subfolder as `state`."""
     state = f"state-{secrets.token_hex(8)}" if arrays else None
     manifest = FORMAT.dumps({**fields, "state": state})

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, Strict
 
 from strata_jax.api.fingerprint import Fingerprint
-from strata_jax.base.stored import Count, Fields, Item, Items
+from strata_jax.base.stored import Count, Item, Items, StoredModel
 
 _Span = Annotated[tuple[Count, Count], Strict(False)]
 _Shape = Annotated[list[Annotated[Count, Field(le=1 << 19)]], Field(max_length=4)]
@@ -23,21 +23,21 @@ def _whole_message(message: dict[str, Any]) -> dict[str, Any]:
 _Message = Annotated[dict[str, Any], pydantic.AfterValidator(_whole_message)]
 
 
-class StoredEdit(Fields, Generic[Item]):
+class StoredEdit(StoredModel, Generic[Item]):
     """The first `kept` items are those of the turn before."""
 
     kept: Count
     added: Items[Item]
 
 
-class StoredTurn(Fields):
+class StoredTurn(StoredModel):
     messages: StoredEdit[_Message]
     tokens: StoredEdit[Count]
     decoded: StoredEdit[_Span]
     snapshots: Items[Count]
 
 
-class StoredArrays(Fields):
+class StoredArrays(StoredModel):
     filled: Count
     empty: dict[str, _Empty]  # Orbax refuses empty arrays, so their shapes and types are listed
 
@@ -48,7 +48,7 @@ class StoredArrays(Fields):
         return self
 
 
-class Manifest(Fields):
+class ChatManifest(StoredModel):
     fingerprint: Fingerprint
     options: dict[str, Any]
     turns: Annotated[Items[StoredTurn], Field(min_length=1)]
@@ -76,11 +76,11 @@ class Manifest(Fields):
         return self
 
 
-class EarlierTurn(Fields):
+class EarlierTurn(StoredModel):
     messages: Items[_Message]
 
 
-class EarlierManifest(Fields):
+class EarlierManifest(StoredModel):
     """What is read of versions 1 and 2. They do not say how their state was computed, so it is never used."""
 
     options: dict[str, Any]

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import jax
 
-from strata_jax.base.stored import Fields
-from strata_jax.models.keys import Keys
+from strata_jax.base.stored import StoredModel
+from strata_jax.models.keys import KeyReader
 from strata_jax.models.model import Model
 from strata_jax.weights.model_file import ModelFile
 
@@ -14,7 +14,7 @@ from strata_jax.weights.model_file import ModelFile
 _EFFECTIVE = ("kv", "prefill_chunk", "platform", "kernels", "instruction_set")
 
 
-class Fingerprint(Fields):
+class Fingerprint(StoredModel):
     main: dict[str, str]  # by the name that a user is told of
     drafts: dict[str, str]  # what only the MTP block's state depends on
 
@@ -27,7 +27,7 @@ class Fingerprint(Fields):
             main["resident experts"] = effective["resident_hash"]
         drafts = {"mtp_norm": effective["mtp_norm"]}
         if sidecar := model.sidecar:
-            drafts |= {"weights": sidecar.weights_digest(), "model settings": Keys(sidecar).digest()}
+            drafts |= {"weights": sidecar.weights_digest(), "model settings": KeyReader(sidecar).digest()}
         return cls(main=main, drafts=drafts)
 
     def differences(self, saved: "Fingerprint") -> list[str]:

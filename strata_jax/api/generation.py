@@ -18,7 +18,7 @@ from strata_jax.decoding.batch import Sampling
 from strata_jax.decoding.drafters import Forced
 from strata_jax.decoding.timeline import Timeline
 from strata_jax.ops.rows import PAGE
-from strata_jax.ops.sampling import Settings
+from strata_jax.ops.sampling import SamplerSettings
 from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Tenant, Token, Update
 from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.guide import Guide
@@ -62,7 +62,7 @@ def _marks(
 
 
 def sampling_of(options: Options, prompt_length: int, guide: Guide | None = None) -> Sampling:
-    settings = Settings(
+    settings = SamplerSettings(
         temperature=max(options.temperature, _COLDEST) if options.temperature else 0.0,
         top_k=options.top_k,
         top_p=options.top_p,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from strata_jax.api.turn import Snapshot, Turn
 
 
-class Edit(NamedTuple):
+class Delta(NamedTuple):
     """From one list to the next: the first `kept` items stay, and `added` replaces the rest."""
 
     kept: int = 0
@@ -33,18 +33,18 @@ class Edit(NamedTuple):
 class Change(NamedTuple):
     """A `Turn`, with each field that grows given as an edit of the turn before."""
 
-    messages: Edit
-    tokens: Edit = Edit()
-    decoded: Edit = Edit()
+    messages: Delta
+    tokens: Delta = Delta()
+    decoded: Delta = Delta()
     marks: tuple[int, ...] = ()
     snapshots: tuple[tuple[Snapshot, int], ...] = ()
 
     @classmethod
     def between(cls, old: Turn, new: Turn) -> Self:
         return cls(
-            Edit.between(old.messages, new.messages),
-            Edit.between(old.tokens, new.tokens),
-            Edit.between(old.decoded, new.decoded),
+            Delta.between(old.messages, new.messages),
+            Delta.between(old.tokens, new.tokens),
+            Delta.between(old.decoded, new.decoded),
             new.marks,
             new.snapshots,
         )
@@ -63,7 +63,7 @@ _NOTHING = Turn(())
 
 
 @dataclasses.dataclass(frozen=True)
-class History:
+class TurnHistory:
     """It has at least one turn: the conversation as it began. The last is at hand, and the others are rebuilt."""
 
     changes: tuple[Change, ...]

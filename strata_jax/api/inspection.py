@@ -14,7 +14,7 @@ from strata_jax.api.prompts import are_messages, listed, plain_ids, prompt_ids
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
-from strata_jax.decoding.batch import Likeliest, Readout
+from strata_jax.decoding.batch import Readout, TopLogprobs
 from strata_jax.decoding.edits import Edits
 from strata_jax.placement.profile import ExpertProfile
 from strata_jax.scheduling.request import Request
@@ -104,7 +104,7 @@ def logprobs(inputs: Inputs) -> Float[Array, "*B T-1"] | list[Float[Array, " T-1
     return inputs.arrays(Readout("logprobs"), lambda chunks: np.concatenate([own for own, _ in chunks])[:-1])
 
 
-async def prompt_scores(runtime: Runtime, ids: list[int], top: int) -> list[tuple[float, Likeliest]]:
+async def prompt_scores(runtime: Runtime, ids: list[int], top: int) -> list[tuple[float, TopLogprobs]]:
     """For each token but the first: its log-probability, and the `top` likeliest in its place."""
     chunks = (await runtime.arun(_request(ids, Readout("logprobs", top=top)))).arrays
     rows = [row for own, likeliest in chunks for row in zip(own.tolist(), likeliest, strict=True)]

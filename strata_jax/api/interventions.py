@@ -88,7 +88,7 @@ class Ablate:
 Intervention = Steer | Ablate
 
 
-class Anatomy(NamedTuple):
+class ModelShape(NamedTuple):
     """What interventions must fit."""
 
     residual: tuple[int, ...]  # the shape of one row's

@@ -31,7 +31,7 @@ from strata_jax.base.settings import (
 )
 from strata_jax.text import tools
 from strata_jax.text.dialect import Effort
-from strata_jax.text.grammar import Format
+from strata_jax.text.grammar import ResponseFormat
 from strata_jax.text.plain import as_json, as_object
 
 LogitsProcessor = Callable[[list[int], Array], Array]
@@ -183,8 +183,8 @@ def with_seed(options: Options, seed: int) -> Options:
     return other
 
 
-def format_of(options: Options) -> Format:
-    return Format(options.json_schema, options.regex, options.grammar)
+def format_of(options: Options) -> ResponseFormat:
+    return ResponseFormat(options.json_schema, options.regex, options.grammar)
 
 
 def toolbox_of(options: Options) -> tools.Toolbox | None:

@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 from strata_jax.base import display
-from strata_jax.decoding.batch import Likeliest
+from strata_jax.decoding.batch import TopLogprobs
 from strata_jax.decoding.timeline import Timeline
-from strata_jax.text.calls.cursor import Part
+from strata_jax.text.calls.cursor import Fragment
 
 
 class Record(dict[str, Any]):
@@ -39,7 +39,7 @@ class Result:
     answer: str = dataclasses.field(default="", repr=False)  # the text without thinking and calls
     tool_calls: list[Record] = dataclasses.field(default_factory=list, repr=False)  # id, name and arguments
     seed: int = dataclasses.field(default=0, repr=False)  # that was used
-    top_logprobs: list[Likeliest] = dataclasses.field(default_factory=list, repr=False)  # for each token
+    top_logprobs: list[TopLogprobs] = dataclasses.field(default_factory=list, repr=False)  # for each token
     warnings: list[str] = dataclasses.field(default_factory=list, repr=False)  # rules that were not enforced
 
     def __str__(self) -> str:
@@ -65,8 +65,8 @@ class Step:
     logprob: float | None = None
     drafted: bool = False
     result: Result | None = None
-    parts: tuple[Part, ...] = ()  # what it adds to the thinking, the answer and the calls, in order
-    top_logprobs: Likeliest = ()
+    parts: tuple[Fragment, ...] = ()  # what it adds to the thinking, the answer and the calls, in order
+    top_logprobs: TopLogprobs = ()
 
 
 def summarize(result: Result) -> str:

@@ -9,12 +9,12 @@ from typing import Any
 
 from strata_jax.api.assembly import assemble
 from strata_jax.api.fingerprint import Fingerprint
-from strata_jax.api.interventions import Anatomy
+from strata_jax.api.interventions import ModelShape
 from strata_jax.base import forks, jax_settings
 from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
-from strata_jax.decoding.drafters import Source, UsersDrafter
+from strata_jax.base.notes import Notices
+from strata_jax.decoding.drafters import DraftSource, UsersDrafter
 from strata_jax.placement import exhaustion
 from strata_jax.placement.layout import lay_out, read_weights
 from strata_jax.scheduling.loop import CLOSED
@@ -35,7 +35,7 @@ class Runtime:
     def __init__(self, config: Config) -> None:
         forks.refuse_inherited()
         began = time.perf_counter()
-        self.config, self.notes = config, Notes(config.strict)
+        self.config, self.notes = config, Notices(config.strict)
         self._file, model = read_weights(config)
         self.tokenizer = Tokenizer(self._file.metadata, name=self._file.path)
         self.vocabulary, self.can_cut_back = model.tokens.shape[0], model.can_cut_back
@@ -43,7 +43,7 @@ class Runtime:
             raise StrataError(
                 f"{self._file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
             )
-        self.anatomy = Anatomy.of(model)
+        self.anatomy = ModelShape.of(model)
         metadata = self._file.metadata
         self.template = ChatTemplate.of(metadata, self.tokenizer, self.notes.mention)
         self.constraints = Constraints(self.tokenizer, self.template.for_tools.dialect.syntax)
@@ -53,7 +53,7 @@ class Runtime:
         with exhaustion.explained(config, self.plan):
             self.loop, self._effective = assemble(layout, model, self.tokenizer, self.notes)
         # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
-        self.sources: list[Source] = []
+        self.sources: list[DraftSource] = []
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
             self.sources.append(UsersDrafter(config.draft, self.vocabulary))
         self._repacker, self._mapped = self.loop.runner.repacker, model.mapped

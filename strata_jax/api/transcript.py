@@ -5,7 +5,7 @@ import itertools
 
 from strata_jax.api.answer import Texts
 from strata_jax.api.result import Record
-from strata_jax.text.calls.cursor import Kind, Part
+from strata_jax.text.calls.cursor import Fragment, Kind
 from strata_jax.text.calls.syntax import CallReader, whole_arguments
 
 
@@ -16,20 +16,22 @@ class Transcript:
         digest = hashlib.blake2b(prompt, digest_size=10).hexdigest() if reader else ""
         self._ids = (f"call_{digest}{number:04x}" for number in itertools.count())
         self._texts: list[str] = []
-        self._parts: list[Part] = []
+        self._parts: list[Fragment] = []
         self._newlines = (
             ""  # at the end of the thinking so far. If it ends there, they belong to the template
         )
 
-    def add(self, texts: Texts, *, is_last: bool = False) -> tuple[Part, ...]:
+    def add(self, texts: Texts, *, is_last: bool = False) -> tuple[Fragment, ...]:
         pending = self._newlines + texts.thinking
         thought = pending.rstrip("\n")
         self._newlines = pending[len(thought) :]
         rest = (
-            self._reader.feed(texts.rest, is_last=is_last) if self._reader else [Part("answer", texts.rest)]
+            self._reader.feed(texts.rest, is_last=is_last)
+            if self._reader
+            else [Fragment("answer", texts.rest)]
         )
         named = (part._replace(id=next(self._ids)) if part.kind == "call" else part for part in rest)
-        parts = tuple(part for part in (Part("thinking", thought), *named) if part.text)
+        parts = tuple(part for part in (Fragment("thinking", thought), *named) if part.text)
         self._texts.append(texts.text)
         self._parts += parts
         return parts
@@ -43,7 +45,7 @@ class Transcript:
 
     def calls(self) -> list[Record]:
         """Those that are whole."""
-        begun: list[tuple[Part, list[str]]] = []
+        begun: list[tuple[Fragment, list[str]]] = []
         for part in self._parts:
             if part.kind == "call":
                 begun.append((part, []))

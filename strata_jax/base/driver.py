@@ -23,7 +23,7 @@ class DriverError(OSError):
     pass
 
 
-class Card:
+class CudaDevice:
     """Its primary context is the one that JAX has made, so this takes no more memory."""
 
     def __init__(self, ordinal: int) -> None:
@@ -49,7 +49,7 @@ class Card:
 def free_bytes(ordinal: int) -> int | None:
     """What no process has taken, or None if the driver does not say."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    with contextlib.suppress(OSError), Card(ordinal).current() as call:
+    with contextlib.suppress(OSError), CudaDevice(ordinal).current() as call:
         call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value
     return None

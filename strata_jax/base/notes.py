@@ -24,7 +24,7 @@ def show_traceback(error: BaseException) -> None:
     print(for_stream("".join(traceback.format_exception(error)), sys.stderr), end="", file=sys.stderr)
 
 
-class Notes:
+class Notices:
     """How a run differs from what was asked."""
 
     def __init__(self, strict: bool) -> None:

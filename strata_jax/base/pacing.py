@@ -1,7 +1,7 @@
 """Long work in Python that gives way to the engine, and that can be called off.
 
 A busy thread holds the GIL for 5 ms each time that the engine's thread lets go of it, which is several times in each
-window. So loops over a user's data call `checkpoint`, which does nothing unless the work runs under a `Pace`.
+window. So loops over a user's data call `checkpoint`, which does nothing unless the work runs under a `Throttle`.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ class Cancelled(BaseException):
     """No handler of ordinary errors may take it for a fault of the input, and remember that."""
 
 
-class Pace:
+class Throttle:
     """Of one piece of work. One thread runs it, and any may cancel it."""
 
     def __init__(self, others_wait: Callable[[], object]) -> None:
@@ -93,7 +93,7 @@ class Pace:
 class _Current(threading.local):
     """No context variable, since a logits processor takes its caller's to the engine's thread."""
 
-    pace: Pace | None = None
+    pace: Throttle | None = None
 
 
 _current = _Current()

@@ -16,14 +16,14 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], pydantic.Field(fail_fast=True)]
 
 
-class Fields(pydantic.BaseModel, strict=True):
+class StoredModel(pydantic.BaseModel, strict=True):
     """Part of a stored file. Nothing is converted, and a ValueError in a validator says what is wrong."""
 
 
-Stored = TypeVar("Stored", bound=Fields)
+Stored = TypeVar("Stored", bound=StoredModel)
 
 
-class Format(NamedTuple):
+class StoredFormat(NamedTuple):
     name: str
     version: int  # that we write; every earlier one is read
     max_bytes: int = MAX_TEXT_BYTES

@@ -13,11 +13,11 @@ from jaxtyping import Int
 from strata_jax.decoding.edits import Edits
 from strata_jax.models.state import Saved
 from strata_jax.ops.rows import Run
-from strata_jax.ops.sampling import Settings
+from strata_jax.ops.sampling import SamplerSettings
 from strata_jax.text.guide import Guide
 
 Tokens = Int[np.ndarray, " length"]
-Likeliest = tuple[tuple[int, float], ...]  # tokens with their log-probabilities, the likeliest first
+TopLogprobs = tuple[tuple[int, float], ...]  # tokens with their log-probabilities, the likeliest first
 
 NO_SEQUENCE = -1  # in place of a sequence's number
 
@@ -39,7 +39,7 @@ class Programs(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    settings: Settings
+    settings: SamplerSettings
     seed: int
     prompt_length: int
     processor: Callable[[list[int], Array], Array] | None = None
@@ -98,13 +98,13 @@ class Batch:
     edits: Edits | None = None  # of all its rows
 
 
-class Choices(NamedTuple):
+class SampledTokens(NamedTuple):
     """After each row of an entry, up to the first that is not the next draft, or whose mask is late. -1 is no token."""
 
     tokens: list[int]
     logprobs: list[float]
     error: BaseException | None = None  # why the last is -1, if it was the logits processor or the grammar
-    likeliest: Sequence[Likeliest] = ()  # if they were asked for
+    likeliest: Sequence[TopLogprobs] = ()  # if they were asked for
 
 
 class Outcome(NamedTuple):
@@ -112,6 +112,6 @@ class Outcome(NamedTuple):
     hits: Int[np.ndarray, " rows"]
     misses: Int[np.ndarray, " rows"]
     swaps: int = 0
-    choices: Mapping[int, Choices] = {}  # by sequence
+    choices: Mapping[int, SampledTokens] = {}  # by sequence
     arrays: Sequence[Any] = ()  # of the readout
     exports: Mapping[int, Saved] = {}

@@ -24,7 +24,7 @@ _FRESH_OVER_PLAIN = np.array([-1, 1, 0])  # takes the logarithm of that ratio fr
 _TRIAL_EVERY = 8  # windows, while it is in doubt whether to guess
 
 
-class Pace(enum.IntEnum):
+class WindowKind(enum.IntEnum):
     """How a window of a sequence that has the stages to itself comes after the one before."""
 
     PLAIN = 0  # no guess was involved
@@ -70,10 +70,10 @@ class Costs:
         if self._covariance.min() < _UNKNOWN:
             self._covariance += _UNKNOWN**2
 
-    def observe_pace(self, rows: int, seconds: float, pace: Pace | None) -> None:
+    def observe_pace(self, rows: int, seconds: float, pace: WindowKind | None) -> None:
         """The time since the window before. A change of pace has none, and says nothing."""
         self._since_trial += 1
-        self._covariance += _COMMON_DRIFT**2 + _DRIFT**2 * np.eye(len(Pace))
+        self._covariance += _COMMON_DRIFT**2 + _DRIFT**2 * np.eye(len(WindowKind))
         if pace is None or not seconds > 0:
             return
         spread = self._covariance[pace].copy()
@@ -90,7 +90,7 @@ class Costs:
         """
         if self._since_trial < self._depth:
             return self._trial
-        _, fresh, held = np.exp(self._log_times - self._log_times[Pace.PLAIN])
+        _, fresh, held = np.exp(self._log_times - self._log_times[WindowKind.PLAIN])
         # A guess gets the benefit of the doubt, since only guessing shows what it costs.
         doubt = math.sqrt(_FRESH_OVER_PLAIN @ self._covariance @ _FRESH_OVER_PLAIN)
         wasted = max(fresh * math.exp(-min(doubt, _NOISE)) - 1, _LEAST_WASTE)

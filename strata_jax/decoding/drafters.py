@@ -54,7 +54,7 @@ class Lead(NamedTuple):
     pages: Int[np.ndarray, "slots pages"] | None = None  # None while no state may be written
 
 
-class Source(Protocol):
+class DraftSource(Protocol):
     """A drafter, as the engine sees it. One object serves every sequence, where the last stage is.
 
     A source with `state` has pages and slots as a stage does, and they are shared, kept and restored with those.
@@ -74,7 +74,7 @@ class Source(Protocol):
         return
 
 
-class SuffixLookup(Source):
+class SuffixLookup(DraftSource):
     def propose(self, lead: Lead, limit: int) -> Proposal:
         """What followed the longest, then latest, earlier occurrence of the last tokens."""
         tokens = lead.tokens
@@ -93,7 +93,7 @@ class SuffixLookup(Source):
         return Proposal([])
 
 
-class Forced(Source):
+class Forced(DraftSource):
     """What one request's grammar leaves no choice about."""
 
     def __init__(self, guide: Guide) -> None:
@@ -103,7 +103,7 @@ class Forced(Source):
         return Proposal(self._guide.forced(lead.tokens, limit), "forced", prior=1.0)
 
 
-class UsersDrafter(Source):
+class UsersDrafter(DraftSource):
     def __init__(self, drafter: Drafter, vocabulary: int) -> None:
         self._drafter, self._vocabulary = drafter, vocabulary
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool, Float
 
-from strata_jax.models.block import Edit
+from strata_jax.models.block import LayerEdit
 
 
 class Edits(NamedTuple):
@@ -29,8 +29,8 @@ class Edits(NamedTuple):
         digest = hashlib.sha256(repr(steered).encode() + stacked.tobytes() + muted.tobytes()).hexdigest()
         return cls(digest, steered, stacked, muted)
 
-    def for_layers(self, layers: range) -> Edit:
+    def for_layers(self, layers: range) -> LayerEdit:
         """One for every layer, stacked, so that a program's operands do not show which layers are named."""
         shifts = np.zeros((len(self.muted), *self.shifts.shape[1:]), np.float32)
         shifts[list(self.steered)] = self.shifts
-        return Edit(shifts[layers], self.muted[layers])
+        return LayerEdit(shifts[layers], self.muted[layers])

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from strata_jax.decoding.backlog import Backlog, join
 from strata_jax.decoding.batch import Tokens
 from strata_jax.decoding.device_state import DeviceState
-from strata_jax.decoding.drafters import Lead, Proposal, Source
+from strata_jax.decoding.drafters import DraftSource, Lead, Proposal
 from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
 from strata_jax.decoding.scored import Scored, ScoredTokens
@@ -98,7 +98,7 @@ def _cost(model: Model, mtp: Mtp, context: Linear | None, device: Device) -> flo
     return (launch + draft) / (launch + window)
 
 
-class MtpDrafter(Source):
+class MtpDrafter(DraftSource):
     """Drafts write entries ahead of the main model. `follow` overwrites them as it gets there."""
 
     state: DeviceState

@@ -19,7 +19,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.decoding.batch import Move
 from strata_jax.decoding.device_state import Shapes
 from strata_jax.decoding.edits import Edits
-from strata_jax.decoding.shelf import Shelf, StateLost
+from strata_jax.decoding.shelf import HostCache, StateLost
 from strata_jax.decoding.stage import Stage
 from strata_jax.decoding.timeline import Interval
 from strata_jax.models.model import Model, Output
@@ -72,7 +72,7 @@ class Post(NamedTuple):
     """A stage of this process."""
 
     stage: Stage
-    shelf: Shelf
+    shelf: HostCache
 
 
 class Pipeline:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from strata_jax.decoding.batch import Tokens
 from strata_jax.decoding.costs import Costs
-from strata_jax.decoding.drafters import Lead, Proposal, Source
+from strata_jax.decoding.drafters import DraftSource, Lead, Proposal
 
 _MEMORY = 0.95  # how much of a record is kept at each new observation
 _PRIOR_WEIGHT = 2.0  # in drafts
@@ -18,7 +18,7 @@ _PROBE_EVERY = 16  # windows, at least
 class Drafting(NamedTuple):
     """An engine's settings for drafts and guesses."""
 
-    sources: Sequence[Source] = ()
+    sources: Sequence[DraftSource] = ()
     most_rows: int = 1  # of one sequence in a window: the config's `spec`
     selective: bool = False  # drafts are cut to those that pay
     guess: str = "never"
@@ -93,7 +93,7 @@ class Policy:
             rates.append(tokens / (self._costs.window(rows) + drafting))
         return rates.index(max(rates))
 
-    def _worth_asking(self, source: Source, limit: int, others: int, needed: float, rival: float) -> int:
+    def _worth_asking(self, source: DraftSource, limit: int, others: int, needed: float, rival: float) -> int:
         """How many drafts a costly source should make. It is not asked for those that would be cut."""
         latest, _, offers = self._standings[source]
         chance = self._chance(latest) if latest else 1.0
@@ -110,7 +110,7 @@ class Policy:
         trial = self._best_length(best_case, 1, others, source.cost, offered)
         return max(self._best_length(chance, limit, others, source.cost, offered), trial)
 
-    def _is_due(self, source: Source) -> bool:
+    def _is_due(self, source: DraftSource) -> bool:
         waited = self._windows - self._standings[source].asked_at
         return waited >= max(_PROBE_EVERY, source.cost / _PROBE_SHARE)
 
@@ -138,7 +138,7 @@ class Policy:
                 best, best_chance = proposal.tokens, chance
         return best, best_chance
 
-    def _ask(self, source: Source, lead: Lead, limit: int) -> Proposal:
+    def _ask(self, source: DraftSource, lead: Lead, limit: int) -> Proposal:
         proposal = source.propose(lead, limit)
         count = len(proposal.tokens)
         offers = self._standings[source].offers.after(count, has_failed=count < limit)

@@ -23,7 +23,7 @@ class CardReader:
     """For arrays on one card. One thread at a time uses it, and that spins while it waits."""
 
     def __init__(self, device: Any) -> None:
-        self._card, self._stream = driver.Card(device.local_hardware_id), ctypes.c_void_p()
+        self._card, self._stream = driver.CudaDevice(device.local_hardware_id), ctypes.c_void_p()
         with self._card.current() as call:
             call("cuStreamCreate", ctypes.byref(self._stream), _NON_BLOCKING)
         weakref.finalize(self, _destroy, self._card, self._stream).atexit = False
@@ -46,7 +46,7 @@ class CardReader:
         return jax.tree.unflatten(structure, copies)
 
 
-def _destroy(card: driver.Card, stream: ctypes.c_void_p) -> None:
+def _destroy(card: driver.CudaDevice, stream: ctypes.c_void_p) -> None:
     """After a fault of the card's, every call fails."""
     if not forks.is_inherited():
         with contextlib.suppress(driver.DriverError), card.current() as call:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.decoding.batch import Entry, Likeliest, Readout
+from strata_jax.decoding.batch import Entry, Readout, TopLogprobs
 from strata_jax.decoding.pipeline import Parcel
 from strata_jax.decoding.stage import Stage
 from strata_jax.ops.rows import Rows
@@ -19,7 +19,7 @@ def _log_chances(logits: Float[Array, "T V"], following: Int[Array, " T"]) -> Fl
     return logits[jnp.arange(len(logits)), following] - jax.nn.logsumexp(logits, axis=1)
 
 
-def likeliest(logits: Float[np.ndarray, " V"], token: int, logprob: float, count: int) -> Likeliest:
+def likeliest(logits: Float[np.ndarray, " V"], token: int, logprob: float, count: int) -> TopLogprobs:
     """They are measured from a token whose log-probability is known, so that the two agree. Ties go by id."""
     count = min(count, len(logits))
     least = np.partition(logits, -count)[-count]

@@ -14,14 +14,14 @@ import numpy as np
 
 from strata_jax.base.notes import progress
 from strata_jax.decoding.batch import NO_SEQUENCE, Action, Batch, Entry, Move, Outcome, Sampling
-from strata_jax.decoding.drafters import Lead, Source
+from strata_jax.decoding.drafters import DraftSource, Lead
 from strata_jax.decoding.pipeline import Flight, Orders, Parcel, Pipeline
 from strata_jax.decoding.readouts import read_out
 from strata_jax.decoding.sampler import Sampler
 from strata_jax.decoding.timeline import Interval, Timeline, Work
 from strata_jax.models.state import Capacity, Saved
 from strata_jax.ops.rows import WINDOW, Run
-from strata_jax.ops.sampling import Settings
+from strata_jax.ops.sampling import SamplerSettings
 from strata_jax.placement.hosts import Peers
 from strata_jax.placement.repacking import Repacker
 
@@ -44,7 +44,7 @@ class Runner:
     def __init__(
         self,
         pipeline: Pipeline,
-        sources: Sequence[Source],
+        sources: Sequence[DraftSource],
         repacker: Repacker | None,
         capacity: Capacity,
         widths: Sequence[int],
@@ -148,7 +148,7 @@ class Runner:
         """Compile the programs, by running them on no rows. The stages compile side by side."""
         pages = np.zeros((self.capacity.slots, self.capacity.pages_per_sequence), np.int32)
         nothing = Entry(NO_SEQUENCE, Run(0, 0, 0), np.zeros(0, np.int32))
-        sampled = nothing._replace(sampling=Sampling(Settings(), seed=0, prompt_length=0))
+        sampled = nothing._replace(sampling=Sampling(SamplerSettings(), seed=0, prompt_length=0))
         plans: list[dict[str, Any]] = [
             {"moves": (Move(Action.RESET),)},
             *({"entries": (nothing,), "chunk": width} for width in reversed(self._widths)),

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
-from strata_jax.decoding.batch import Choices, Entry, Sampling, Tokens
+from strata_jax.decoding.batch import Entry, SampledTokens, Sampling, Tokens
 from strata_jax.decoding.readouts import likeliest
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.model import Output
@@ -62,7 +62,7 @@ class Sampler:
             return None
         return self._draw(first.sampling, first.tokens, first.run.start, 0)
 
-    def choose(self, entries: Sequence[Entry], output: Output) -> dict[int, Choices]:
+    def choose(self, entries: Sequence[Entry], output: Output) -> dict[int, SampledTokens]:
         """For each of a window's entries that samples, by its sequence."""
         assert output.logits is not None
         logits = first_copy(output.logits)
@@ -83,7 +83,7 @@ class Sampler:
 
     def _choices(
         self, entry: Entry, logits: Float[Array, "W V"], row: int, drawn: Float[np.ndarray, "2 W"] | None
-    ) -> Choices:
+    ) -> SampledTokens:
         """For an entry whose rows begin at `row`."""
         sampling = entry.sampling
         assert sampling
@@ -91,7 +91,7 @@ class Sampler:
             choices = self._one_by_one(entry, logits, row)
         else:
             tokens, logprobs = drawn[:, : entry.run.length]
-            choices = Choices(tokens.astype(int).tolist(), logprobs.tolist())
+            choices = SampledTokens(tokens.astype(int).tolist(), logprobs.tolist())
         if sampling.guide and not choices.error:
             choices = _explained(choices, entry.run.start, sampling.guide.missing)
         if sampling.top:
@@ -99,10 +99,10 @@ class Sampler:
             choices = choices._replace(likeliest=[likeliest(*each, sampling.top) for each in rows])
         return choices
 
-    def _one_by_one(self, entry: Entry, raw: Float[Array, "W V"], first: int) -> Choices:
+    def _one_by_one(self, entry: Entry, raw: Float[Array, "W V"], first: int) -> SampledTokens:
         """So a logits processor never sees a draft that is rejected."""
         assert entry.sampling
-        choices = Choices([], [])
+        choices = SampledTokens([], [])
         for row, position in enumerate(range(entry.run.start, len(entry.tokens)), first):
             tokens = entry.tokens[: position + 1]
             if choices.tokens and choices.tokens[-1] != tokens[-1]:
@@ -113,21 +113,21 @@ class Sampler:
                     raw, logits, [self._draw(entry.sampling, tokens, position, row)]
                 )
             except BaseException as error:  # the user's code, which must not end other sequences
-                return Choices([*choices.tokens, -1], choices.logprobs, error)
+                return SampledTokens([*choices.tokens, -1], choices.logprobs, error)
             token, logprob = drawn[:, 0].tolist()
             choices.tokens.append(int(token))
             choices.logprobs.append(logprob)
         return choices
 
 
-def _explained(choices: Choices, start: int, missing: Missing | None) -> Choices:
+def _explained(choices: SampledTokens, start: int, missing: Missing | None) -> SampledTokens:
     """Where the guide left a row with no token, they get its error, or end before that row if its mask is late."""
     row = missing.position - start - 1 if missing else -1
     if not (missing and 0 <= row < len(choices.tokens)) or -1 in choices.tokens[:row]:
         return choices
     if missing.error:
         return choices._replace(error=missing.error)
-    return Choices(choices.tokens[:row], choices.logprobs[:row])
+    return SampledTokens(choices.tokens[:row], choices.logprobs[:row])
 
 
 def _processed(

@@ -14,7 +14,7 @@ class StateLost(Exception):
     """An earlier call failed after the state had been donated to it."""
 
 
-class Shelf:
+class HostCache:
     def __init__(self, states: Sequence[DeviceState], capacity: Capacity) -> None:
         self._states, self._capacity = states, capacity
         self.items: dict[int, Saved] = {}

@@ -19,8 +19,8 @@ from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.flat import Flat
 from strata_jax.decoding.programs import jit_for
 from strata_jax.decoding.readback import CardReader
-from strata_jax.models.block import BlockState, Edit, Residual
-from strata_jax.models.model import Output, Part
+from strata_jax.models.block import BlockState, LayerEdit, Residual
+from strata_jax.models.model import ModelSlice, Output
 from strata_jax.ops import choice
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -40,16 +40,21 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
     """
 
     def stage(
-        flat: Flat[Part],
+        flat: Flat[ModelSlice],
         state: Flat[list[BlockState]],
         x: Any,
         ngrams: Any,
         rows: Rows,
         draw: Draw | None = None,
-        edits: Edit | None = None,
+        edits: LayerEdit | None = None,
     ) -> Any:
         def run(
-            part: Part, state: list[BlockState], x: Any, ngrams: Any, rows: Rows, edits: Edit | None
+            part: ModelSlice,
+            state: list[BlockState],
+            x: Any,
+            ngrams: Any,
+            rows: Rows,
+            edits: LayerEdit | None,
         ) -> Any:
             return part(x, ngrams, state, rows, kernels, keep, edits)
 
@@ -95,7 +100,7 @@ class Stage:
     """One thread at a time uses a stage."""
 
     def __init__(
-        self, layers: range, part: Part, devices: list[Device], kernels: Kernels, cache: ExpertCache
+        self, layers: range, part: ModelSlice, devices: list[Device], kernels: Kernels, cache: ExpertCache
     ) -> None:
         self.layers, self.kernels, self.cache, self.device = layers, kernels, cache, devices[0]
         self.sharding = sharding(devices)
@@ -110,7 +115,7 @@ class Stage:
         # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
         has_sampler = kernels.name != "xla" and kernels.supports(SamplerSpec())
         self.samples = has_sampler and part.head is not None and self._mesh is None
-        self._placed_edits: dict[str, Edit] = {}  # the latest alone, by their digest
+        self._placed_edits: dict[str, LayerEdit] = {}  # the latest alone, by their digest
         self._no_draw = None
         if self.samples and part.head:
             idle = Draw.of_no_row(part.head.output.shape[0])
@@ -118,7 +123,7 @@ class Stage:
             self._no_draw = jax.device_put(idle, self.device).replace(table=idle.table)
 
     @property
-    def part(self) -> Part:
+    def part(self) -> ModelSlice:
         return self.weights.tree
 
     @contextlib.contextmanager
@@ -171,7 +176,7 @@ class Stage:
         """Small results of a window's programs, as NumPy arrays."""
         return self._read(tree if self._mesh is None else first_copy(tree))
 
-    def _placed(self, edits: Edits) -> Edit:
+    def _placed(self, edits: Edits) -> LayerEdit:
         """They stay on the devices from one window to the next."""
         if edits.digest not in self._placed_edits:
             self._placed_edits = {edits.digest: jax.device_put(edits.for_layers(self.layers), self.sharding)}
@@ -188,7 +193,7 @@ class Stage:
             self.cache.adapt(self.part, self.sharding, self._replace_part)
         return layers * used - misses, misses
 
-    def _replace_part(self, part: Part) -> None:
+    def _replace_part(self, part: ModelSlice) -> None:
         self.weights = Flat.sharing(part)
 
     def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from strata_jax.base.config import Config
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.forecast.advice import Advice, Value, best_advice
 from strata_jax.forecast.disk import Disk, disks
 from strata_jax.forecast.hardware import Hardware, Host
@@ -16,7 +16,7 @@ from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.found import DiskNeed
 from strata_jax.weights.locate import find_model, find_mtp
 
-FindHardware = Callable[[Config, Model, Notes], Hardware]
+FindHardware = Callable[[Config, Model, Notices], Hardware]
 
 
 class Forecast(NamedTuple):
@@ -43,7 +43,7 @@ def _read_outline(config: Config) -> tuple[Model, list[DiskNeed]]:
 
 def forecast(asked: Config, find_hardware: FindHardware, host: Host) -> Forecast:
     model, needs = _read_outline(asked)
-    notes, usage = Notes(asked.strict), Usage.of(model, asked)
+    notes, usage = Notices(asked.strict), Usage.of(model, asked)
     hardware = find_hardware(asked, model, notes)
     now = try_out(model, usage, hardware, host)
 

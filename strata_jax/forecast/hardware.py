@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from strata_jax.base.config import Config, device_count
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.base.sizes import format_size
 from strata_jax.forecast.cards import CardKind, listed_card, parse_card
 from strata_jax.models.model import Model
@@ -13,7 +13,7 @@ from strata_jax.ops import choice
 from strata_jax.placement import devices, pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.layout import survey
-from strata_jax.placement.planner import Card
+from strata_jax.placement.planner import StageResources
 
 T = TypeVar("T")
 
@@ -49,13 +49,13 @@ class _AbsentCard(NamedTuple):
     def compute_capability(self) -> str:
         return self.kind.capability
 
-    def pool(self) -> pools.Pool | None:
+    def pool(self) -> pools.CardMemory | None:
         return pools.idle_pool(self.kind.memory) if self.kind.memory else None
 
 
 class Hardware(NamedTuple):
     config: Config  # fitted to the model and to this
-    cards: Sequence[Card]  # of each stage, as the planner sees them
+    cards: Sequence[StageResources]  # of each stage, as the planner sees them
     gpus: Sequence[Gpu]  # in stage order; none where the CPU runs it all
     is_present: bool
 
@@ -76,7 +76,7 @@ def is_for_absent_cards(config: Config, *, named: bool) -> bool:
     return named or (config.platform != "cpu" and not devices.has_gpu(config))
 
 
-def present(asked: Config, model: Model, notes: Notes) -> Hardware:
+def present(asked: Config, model: Model, notes: Notices) -> Hardware:
     """This machine, just as a load would find it."""
     config, stages, cards = survey(asked, model, notes)
     gpus = [
@@ -88,7 +88,7 @@ def present(asked: Config, model: Model, notes: Notes) -> Hardware:
     return Hardware(config, cards, gpus, is_present=True)
 
 
-def _present_gpu(device: devices.Device, budget: int, config: Config, notes: Notes) -> Gpu:
+def _present_gpu(device: devices.Device, budget: int, config: Config, notes: Notices) -> Gpu:
     listed = listed_card(device.device_kind)
     bandwidth = listed.bandwidth if listed else devices.bandwidth(device)
     on_xla = not choice.gets_gpu_kernels(config.kernels, device, notes)
@@ -96,7 +96,7 @@ def _present_gpu(device: devices.Device, budget: int, config: Config, notes: Not
 
 
 def absent(
-    asked: Config, model: Model, notes: Notes, bandwidths: Sequence[float] = (), *, named: bool = True
+    asked: Config, model: Model, notes: Notices, bandwidths: Sequence[float] = (), *, named: bool = True
 ) -> Hardware:
     """The config's `cards`, under a load's rules. `bandwidths` come before what the table says of them.
 
@@ -127,7 +127,7 @@ def absent(
         for card, share, speed in zip(chosen, shares, speeds, strict=False)
     ]
     cards = [
-        Card(min(gpu.budget for gpu in own), min(gpu.bandwidth for gpu in own))
+        StageResources(min(gpu.budget for gpu in own), min(gpu.bandwidth for gpu in own))
         for own in _by_stage(gpus, shards)
     ]
     return Hardware(config, cards, gpus, is_present=False)
@@ -141,7 +141,7 @@ def _is_too_small(card: _AbsentCard, size: int | None) -> bool:
     return bool(size and (pool := card.pool()) and size > pool.free)
 
 
-def _on_xla(card: _AbsentCard, config: Config, notes: Notes) -> bool:
+def _on_xla(card: _AbsentCard, config: Config, notes: Notices) -> bool:
     """A card of unknown kind is taken to be new enough."""
     if not choice.wants_gpu_kernels(config.kernels):
         return True

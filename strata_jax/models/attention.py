@@ -11,14 +11,14 @@ from strata_jax.models.caches import PagedState, SlidingState, new_cache, pool_s
 from strata_jax.models.indexer import Indexer
 from strata_jax.models.layers import Linear, Norm, project, static
 from strata_jax.models.rotation import read_rotation
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.models.state import Capacity
 from strata_jax.models.sublayers import FLOAT, Scratch
 from strata_jax.ops.attention import SPAN
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Floats, Heads, Rotation
-from strata_jax.ops.specs import AttentionSpec, GateSpec, RotationSpec, Spec
+from strata_jax.ops.rowwise import Floats, Heads, Rope
+from strata_jax.ops.specs import AttentionSpec, GateSpec, RopeSpec, Spec
 
 State = PagedState | SlidingState
 
@@ -30,12 +30,12 @@ def scratch_floats(rows: int, heads: int, width: int) -> int:
     return rows * heads * (_QUERY_COPIES * width + _SCORE_COPIES * SPAN)
 
 
-def head_width(source: Source) -> int:
+def head_width(source: TensorReader) -> int:
     usual = source.size("embedding_length") // source.size("attention.head_count")
     return source.size("attention.key_length", usual)
 
 
-def _read_head_norms(source: Source, width: int) -> tuple[Norm, Norm]:
+def _read_head_norms(source: TensorReader, width: int) -> tuple[Norm, Norm]:
     return Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width)
 
 
@@ -43,7 +43,7 @@ class Attention(struct.PyTreeNode):
     qkv: list[Linear]  # without a third, the keys' projection gives the values too
     output: Linear
     norms: tuple[Norm, Norm] | None  # of each query and key head
-    rotation: Rotation = static()
+    rotation: Rope = static()
     spec: AttentionSpec = static()
     scale: float = static()
     gated: bool = static()  # each head's query is followed by a gate for its output
@@ -54,10 +54,10 @@ class Attention(struct.PyTreeNode):
     @classmethod
     def read(
         cls,
-        source: Source,
+        source: TensorReader,
         *,
         normed: bool,
-        rotation: Rotation | None = None,
+        rotation: Rope | None = None,
         gated: bool = False,
         window: int = 0,
         sinks: bool = False,
@@ -103,7 +103,7 @@ class Attention(struct.PyTreeNode):
         specs = [
             self.spec,
             pool_spec(self.spec, self._kv_heads, capacity),
-            RotationSpec(width=self.spec.width),
+            RopeSpec(width=self.spec.width),
         ]
         if self.gated:
             specs.append(self._gate)

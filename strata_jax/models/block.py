@@ -12,12 +12,12 @@ from jaxtyping import Float
 from strata_jax.models.hyper import HyperConnection
 from strata_jax.models.layers import Linear, PreNorm, Sandwich, static
 from strata_jax.models.ple import NgramInjection
-from strata_jax.models.state import Capacity, History
+from strata_jax.models.state import Capacity, RecentRows
 from strata_jax.models.sublayers import FeedForward, Mixer, Muted
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Floats, Routing
+from strata_jax.ops.rowwise import ExpertChoice, Floats
 from strata_jax.ops.specs import Spec
 
 Residual = Float[Array, "T *C d"]
@@ -26,10 +26,10 @@ Connection = PreNorm | Sandwich | HyperConnection
 
 class BlockState(NamedTuple):
     mixer: Any
-    ple: History | None
+    ple: RecentRows | None
 
 
-class Edit(NamedTuple):
+class LayerEdit(NamedTuple):
     """What a request changes in a layer. Those of several layers are stacked."""
 
     shift: Float[Floats, "... d"]  # is added to every row of the residual that the layer gives
@@ -57,8 +57,8 @@ class Block(struct.PyTreeNode):
         rows: Rows,
         kernels: Kernels,
         ngrams: QuantizedArray | None = None,
-        edit: Edit | None = None,
-    ) -> tuple[Residual, BlockState, Routing | None]:
+        edit: LayerEdit | None = None,
+    ) -> tuple[Residual, BlockState, ExpertChoice | None]:
         history = state.ple
         if self.ple and history and ngrams:
             h, history = self.ple(h, ngrams, history, rows, kernels)

@@ -10,14 +10,14 @@ from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.reading import assemble, main_layers
 from strata_jax.models.routers import BalancedRouter
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.models.sublayers import FeedForward
 
 _GLM_LAYERS = (47, 48)
 _GLM_VOCABULARY = 154_880
 
 
-def _usual_gating(source: Source) -> Gating:
+def _usual_gating(source: TensorReader) -> Gating:
     """GLM's files name no function, and are known by their sizes alone."""
     tokens = source.file.metadata.get("tokenizer.ggml.tokens")
     vocabulary = source.count("vocab_size", len(tokens) if isinstance(tokens, list) else 0)
@@ -25,13 +25,13 @@ def _usual_gating(source: Source) -> Gating:
     return Gating.SIGMOID if is_glm else Gating.SOFTMAX
 
 
-def _feed_forward(source: Source, layer: int) -> FeedForward:
+def _feed_forward(source: TensorReader, layer: int) -> FeedForward:
     if layer < source.count("leading_dense_block_count", 0):
         return Dense.read(source)
     return MixtureOfExperts.read(source, router=BalancedRouter.read(source, _usual_gating(source)))
 
 
-def _block(source: Source, layer: int) -> Block:
+def _block(source: TensorReader, layer: int) -> Block:
     return Block(
         PreNorm(Norm.read(source, "attn_norm")),
         LatentAttention.read(source),
@@ -40,11 +40,11 @@ def _block(source: Source, layer: int) -> Block:
     )
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: TensorReader) -> Model:
     if source.number("attention.temperature_scale", 0):
         raise source.error("sets attention.temperature_scale, as Mistral's models do, which is not supported")
     return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding())
 
 
-def read_mtp(source: Source, layer: int, model: Model) -> Mtp:
+def read_mtp(source: TensorReader, layer: int, model: Model) -> Mtp:
     return Mtp.read(source, _block(source, layer), model.head)

@@ -14,8 +14,8 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.models.layers import Linear, Norm, project, static
-from strata_jax.models.source import Source
-from strata_jax.models.state import Arrays, Capacity, History, Index, StateNode
+from strata_jax.models.source import TensorReader
+from strata_jax.models.state import Arrays, Capacity, Index, RecentRows, StateNode
 from strata_jax.models.sublayers import FLOAT, Scratch
 from strata_jax.ops.delta import Memory, Replay, Steps
 from strata_jax.ops.delta_window import Intake, Logged, Projected
@@ -30,7 +30,7 @@ class DeltaState(StateNode):
     memory: Memory
     folded: Int[Array, " B"]  # steps that the memory has taken
     log: Steps
-    inputs: History  # of the convolution
+    inputs: RecentRows  # of the convolution
     spec: DeltaSpec = static()
 
     def commit(self, slot: Index, length: Index, kernels: Kernels) -> Self:
@@ -73,7 +73,7 @@ def _chunk(
     return out, state.replace(memory=memory, folded=folded, inputs=state.inputs.replace(ring=inputs))
 
 
-def _by_key_head(source: Source, name: str, heights: list[list[int]], key_heads: int) -> list[Linear]:
+def _by_key_head(source: TensorReader, name: str, heights: list[list[int]], key_heads: int) -> list[Linear]:
     """Copies out of a matrix that has each part's rows for one key head, and then for the next.
 
     Each list in `heights` gives one matrix, of those parts one after another.
@@ -88,7 +88,7 @@ def _by_key_head(source: Source, name: str, heights: list[list[int]], key_heads:
 
 
 def _read_projections(
-    source: Source, key_heads: int, heads: int, width: int, *, grouped: bool
+    source: TensorReader, key_heads: int, heads: int, width: int, *, grouped: bool
 ) -> list[Linear]:
     d, keys, values = source.size("embedding_length"), key_heads * width, heads * width
     if grouped and source.has("ssm_in"):  # of early files
@@ -109,7 +109,7 @@ class DeltaNet(struct.PyTreeNode):
     gate: GateSpec = static()
 
     @classmethod
-    def read(cls, source: Source, *, silu_gate: bool, grouped: bool = False) -> Self:
+    def read(cls, source: TensorReader, *, silu_gate: bool, grouped: bool = False) -> Self:
         d, width = source.size("embedding_length"), source.size("ssm.state_size")
         key_heads, heads = source.size("ssm.group_count"), source.size("ssm.time_step_rank")
         if heads % key_heads:
@@ -159,7 +159,7 @@ class DeltaNet(struct.PyTreeNode):
             memory=jnp.zeros((capacity.slots, heads, width, width), jnp.float32),
             folded=jnp.zeros(capacity.slots, jnp.int32),
             log=Steps(k=log(key_heads, width), v=log(heads, width), beta=log(heads), decay=log(heads)),
-            inputs=History.zeros(capacity, taps - 1, channels),
+            inputs=RecentRows.zeros(capacity, taps - 1, channels),
             spec=self.spec,
         )
 

@@ -11,19 +11,19 @@ from jaxtyping import Float
 
 from strata_jax.models.layers import Linear, Norm
 from strata_jax.models.routers import Router, SoftmaxRouter
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.models.sublayers import FLOAT, FeedForward, Muted, Scratch
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import GLU, Affine, Affines, group_shape
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Routing
+from strata_jax.ops.rowwise import ExpertChoice
 from strata_jax.ops.specs import SILU, ActivationSpec, Spec
 
 _HIDDEN_COPIES = 4  # gate, up, activation and product
 
 
-def _read_network(source: Source, activation: ActivationSpec, suffix: str, *lead: int) -> GLU:
+def _read_network(source: TensorReader, activation: ActivationSpec, suffix: str, *lead: int) -> GLU:
     d = source.size("embedding_length")
     down = source.matrix(f"ffn_down{suffix}", *lead, d, None)
     heights = dict.fromkeys([f"ffn_gate{suffix}", f"ffn_up{suffix}"], down.shape[-1])
@@ -41,7 +41,7 @@ class Dense(struct.PyTreeNode):
     network: GLU
 
     @classmethod
-    def read(cls, source: Source, activation: ActivationSpec = SILU) -> Self:
+    def read(cls, source: TensorReader, activation: ActivationSpec = SILU) -> Self:
         return cls(_read_network(source, activation, ""))
 
     @property
@@ -75,7 +75,9 @@ class MixtureOfExperts(struct.PyTreeNode):
     shared: GLU | None
 
     @classmethod
-    def read(cls, source: Source, activation: ActivationSpec = SILU, router: Router | None = None) -> Self:
+    def read(
+        cls, source: TensorReader, activation: ActivationSpec = SILU, router: Router | None = None
+    ) -> Self:
         d, count = source.size("embedding_length"), source.size("expert_count")
         router = router or SoftmaxRouter.read(source)
         bias = source.floats("ffn_gate_inp.bias", count) if source.has("ffn_gate_inp.bias") else None
@@ -115,7 +117,7 @@ class MixtureOfExperts(struct.PyTreeNode):
         routed_by: Float[Array, "T d"] | None = None,
         *,
         muted: Muted | None = None,
-    ) -> tuple[Float[Array, "T d"], Routing]:
+    ) -> tuple[Float[Array, "T d"], ExpertChoice]:
         routed_by = x if routed_by is None else routed_by
         products = kernels.score(routed_by, [gate.weight for gate in self.gates], rows)
         logits, *gate = (linear.affine(y) for linear, y in zip(self.gates, products, strict=True))
@@ -161,7 +163,7 @@ class SideBySide(struct.PyTreeNode):
 
     def __call__(
         self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
-    ) -> tuple[Float[Array, "T d"], Routing]:
+    ) -> tuple[Float[Array, "T d"], ExpertChoice]:
         to_dense, from_dense = self.dense_norms
         to_mixture, from_mixture = self.mixture_norms
         dense, _ = self.dense(to_dense(x, rows, kernels), rows, kernels)
@@ -170,5 +172,5 @@ class SideBySide(struct.PyTreeNode):
         return from_dense(dense, rows, kernels) + from_mixture(mixed, rows, kernels), routing
 
 
-def read_feed_forward(source: Source) -> FeedForward:
+def read_feed_forward(source: TensorReader) -> FeedForward:
     return MixtureOfExperts.read(source) if source.count("expert_count", 0) else Dense.read(source)

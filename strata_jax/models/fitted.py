@@ -14,7 +14,7 @@ from strata_jax.models.feed_forward import Dense
 from strata_jax.models.layers import Linear, Norm, PreNorm
 from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.models.state import Capacity
 from strata_jax.ops.specs import Spec
 
@@ -51,7 +51,7 @@ def identity(model: Model) -> str:
     return digest.hexdigest()[:16]
 
 
-def read_mtp(source: Source) -> Mtp:
+def read_mtp(source: TensorReader) -> Mtp:
     """It takes hidden rows that have passed the connection of the model's head."""
     d = source.size("embedding_length")
     return Mtp(
@@ -70,14 +70,14 @@ def read_mtp(source: Source) -> Mtp:
     )
 
 
-def _common_tokens(source: Source, vocabulary: int) -> Int[np.ndarray, " n"]:
+def _common_tokens(source: TensorReader, vocabulary: int) -> Int[np.ndarray, " n"]:
     tokens = source.integers("common_tokens")
     if not tokens or max(tokens) >= vocabulary or len(set(tokens)) < len(tokens):
         raise source.error(f"has common_tokens that are not different ids below {vocabulary}")
     return np.array(tokens, np.int32)
 
 
-def attach(model: Model, source: Source, *, has_weights: bool = True) -> Model:
+def attach(model: Model, source: TensorReader, *, has_weights: bool = True) -> Model:
     """The model with the file's head, in place of any MTP block of its own. Only weights have an identity."""
     version = source.size("version")
     if version > VERSION:

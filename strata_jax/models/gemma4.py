@@ -11,13 +11,13 @@ from strata_jax.models.layers import Norm, PreNorm, Sandwich
 from strata_jax.models.model import Model
 from strata_jax.models.reading import assemble, window_of
 from strata_jax.models.rotation import plain_rotation, read_base, turned_channels
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.ops.specs import GELU
 
 _USUAL_CAP = 30.0  # of the logits
 
 
-def _attention(source: Source, layer: int) -> Attention:
+def _attention(source: TensorReader, layer: int) -> Attention:
     """Sliding layers have heads of their own width, and neither the scaling nor the `rope_freqs` of the others."""
     window = window_of(source, layer)
     rotation = None
@@ -33,7 +33,7 @@ def _attention(source: Source, layer: int) -> Attention:
     return attention.replace(scale=1.0, value_norm=Norm.of(source, np.ones(head_width(source), np.float32)))
 
 
-def _beside_experts(source: Source, dense: Dense) -> SideBySide:
+def _beside_experts(source: TensorReader, dense: Dense) -> SideBySide:
     d = source.size("embedding_length")
     return SideBySide(
         dense=dense,
@@ -44,7 +44,7 @@ def _beside_experts(source: Source, dense: Dense) -> SideBySide:
     )
 
 
-def _block(source: Source, layer: int) -> Block:
+def _block(source: TensorReader, layer: int) -> Block:
     dense, has_experts = Dense.read(source, GELU), source.has("ffn_gate_inp")
     scale = source.floats("layer_output_scale", 1) if source.has("layer_output_scale") else None
     return Block(
@@ -57,7 +57,7 @@ def _block(source: Source, layer: int) -> Block:
     )
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: TensorReader) -> Model:
     for key in ("attention.shared_kv_layers", "embedding_length_per_layer_input"):
         if source.count(key, 0):
             raise source.error(f"sets {key}, as Gemma 4's E-series does, which is not supported")

@@ -6,13 +6,13 @@ from strata_jax.models.feed_forward import MixtureOfExperts
 from strata_jax.models.layers import Norm, PreNorm
 from strata_jax.models.model import Model
 from strata_jax.models.reading import assemble, window_of
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.ops.specs import ActivationSpec
 
 _ACTIVATION = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)  # no key in the file has these
 
 
-def _block(source: Source, layer: int) -> Block:
+def _block(source: TensorReader, layer: int) -> Block:
     window = window_of(source, layer, period=2)
     return Block(
         PreNorm(Norm.read(source, "attn_norm")),
@@ -24,5 +24,5 @@ def _block(source: Source, layer: int) -> Block:
     )
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: TensorReader) -> Model:
     return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding(), may_tie=False)

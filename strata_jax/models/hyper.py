@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.models.layers import Norm, WriteBack
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -21,7 +21,7 @@ class HyperConnection(struct.PyTreeNode):
     up: QuantizedArray
 
     @classmethod
-    def read(cls, source: Source, name: str, *, writes: bool = True) -> Self:
+    def read(cls, source: TensorReader, name: str, *, writes: bool = True) -> Self:
         streams, width = source.size("hyper_connection.count"), source.size("embedding_length")
         rank = source.size("hyper_connection.low_rank")
         heights = {f"{name}_down": rank}

@@ -9,14 +9,14 @@ from jaxtyping import Float
 
 from pallas_kernels import SCORED_ROWS
 from strata_jax.models.layers import Norm, static
-from strata_jax.models.source import Source
-from strata_jax.models.state import GROWING, Arrays, Capacity, History, Index, StateNode
+from strata_jax.models.source import TensorReader
+from strata_jax.models.state import GROWING, Arrays, Capacity, Index, RecentRows, StateNode
 from strata_jax.ops.attention import BATCH, SPAN, Sparsity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
-from strata_jax.ops.rowwise import Heads, Rotation
-from strata_jax.ops.specs import IndexerSpec, PoolSpec, RotationSpec, Spec
+from strata_jax.ops.rowwise import Heads, Rope
+from strata_jax.ops.specs import IndexerSpec, PoolSpec, RopeSpec, Spec
 
 _SPAN_COPIES = 4  # a row gathers a span of keys and of values, and widens both
 _RANKING_FLOATS = 16  # for each position, while a row scores and sorts the blocks
@@ -26,7 +26,7 @@ class IndexerState(StateNode):
     """A block's key is written by the row that completes it, so again after a rollback reopens it."""
 
     keys: Float[Array, "P blocks Di"]
-    raw: History
+    raw: RecentRows
 
     def read_page(self, page: Index) -> Arrays:
         return {f"keys{GROWING}": self.keys[page]}
@@ -48,7 +48,7 @@ class Indexer(struct.PyTreeNode):
     spec: IndexerSpec = static()
 
     @classmethod
-    def read(cls, source: Source, block: int) -> Self:
+    def read(cls, source: TensorReader, block: int) -> Self:
         heads = source.size("attention.indexer.head_count")
         width = source.size("attention.indexer.key_length")
         budget = max(1, source.size("attention.indexer.top_k") // block)
@@ -62,7 +62,7 @@ class Indexer(struct.PyTreeNode):
 
     def specs(self, capacity: Capacity) -> list[Spec]:
         blocks = capacity.pages * capacity.page // self.spec.block
-        return [self.spec, PoolSpec(size=blocks * self.spec.width), RotationSpec(width=self.spec.width)]
+        return [self.spec, PoolSpec(size=blocks * self.spec.width), RopeSpec(width=self.spec.width)]
 
     def scratch_floats(self, capacity: Capacity, rows: int, keys: int) -> int:
         """What sparsity adds to an attention that caches `keys` key values for each position."""
@@ -74,10 +74,10 @@ class Indexer(struct.PyTreeNode):
     def new_state(self, capacity: Capacity) -> IndexerState:
         width, block = self.spec.width, self.spec.block
         keys = jnp.zeros((capacity.pages, capacity.page // block, width), jnp.float32)
-        return IndexerState(keys, History.zeros(capacity, block - 1, width))
+        return IndexerState(keys, RecentRows.zeros(capacity, block - 1, width))
 
     def __call__(
-        self, x: Float[Array, "T d"], state: IndexerState, rotation: Rotation, rows: Rows, kernels: Kernels
+        self, x: Float[Array, "T d"], state: IndexerState, rotation: Rope, rows: Rows, kernels: Kernels
     ) -> tuple[Sparsity | None, IndexerState]:
         block, per_page = self.spec.block, state.keys.shape[1]
         q, k = kernels.dense(x, self.projections, rows)

@@ -16,7 +16,7 @@ _LARGEST_COUNT = (1 << 32) - 1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-class Keys:
+class KeyReader:
     """A view of a file's keys for the whole model or, after `block`, for one layer."""
 
     def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = True) -> None:

@@ -15,19 +15,19 @@ from strata_jax.models.attention import State, head_width, scratch_floats
 from strata_jax.models.caches import new_cache, pool_spec
 from strata_jax.models.layers import Linear, Norm, project, static
 from strata_jax.models.rotation import Scaling, read_rotation, turned_channels
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.models.state import Capacity
 from strata_jax.models.sublayers import FLOAT, Scratch
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
-from strata_jax.ops.rowwise import Heads, Rotation
-from strata_jax.ops.specs import AttentionSpec, ByHeadSpec, RotationSpec, Spec
+from strata_jax.ops.rowwise import Heads, Rope
+from strata_jax.ops.specs import AttentionSpec, ByHeadSpec, RopeSpec, Spec
 
 _PARTIALS = 4096  # the most results that a GPU makes for one row of a window, over all heads, and then merges
 
 
-def _transposed(source: Source, stack: QuantizedArray) -> QuantizedArray:
+def _transposed(source: TensorReader, stack: QuantizedArray) -> QuantizedArray:
     """Blocks run along rows, so this is a copy in floats."""
     name = stack.format.name
     if name not in gguf.GGMLQuantizationType.__members__:
@@ -39,7 +39,9 @@ def _transposed(source: Source, stack: QuantizedArray) -> QuantizedArray:
     return QuantizedArray(np.ascontiguousarray(floats.swapaxes(1, 2), dtype).view(format.word), format)
 
 
-def _read_heads(source: Source, heads: int, rank: int, plain: int) -> tuple[QuantizedArray, QuantizedArray]:
+def _read_heads(
+    source: TensorReader, heads: int, rank: int, plain: int
+) -> tuple[QuantizedArray, QuantizedArray]:
     """Each head's matrices: from its query to the latent row, and from there to its value."""
     value = source.size("attention.value_length")
     if not source.has("attn_kv_b") or source.has("attn_k_b"):
@@ -64,12 +66,12 @@ class LatentAttention(struct.PyTreeNode):
     to_latent: QuantizedArray  # (H, latent, unturned channels of a query)
     to_value: QuantizedArray  # (H, Dv, latent)
     output: Linear
-    rotation: Rotation = static()
+    rotation: Rope = static()
     spec: AttentionSpec = static()
     scale: float = static()
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: TensorReader) -> Self:
         source = source.preferring("_mla")  # the plain keys then describe the cache, and not the heads
         d, heads = source.size("embedding_length"), source.size("attention.head_count")
         width, rank = head_width(source), source.size("attention.kv_lora_rank")
@@ -112,7 +114,7 @@ class LatentAttention(struct.PyTreeNode):
         return [
             self.spec,
             pool_spec(self.spec, 1, capacity),
-            RotationSpec(width=self.spec.width),
+            RopeSpec(width=self.spec.width),
             ByHeadSpec(),
         ]
 

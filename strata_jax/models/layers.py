@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.linear import Affine
 from strata_jax.ops.quantized import QuantizedArray
@@ -32,11 +32,11 @@ class Norm(struct.PyTreeNode):
     epsilon: float = static()
 
     @classmethod
-    def of(cls, source: Source, weight: Float[np.ndarray, "*streams d"]) -> Self:
+    def of(cls, source: TensorReader, weight: Float[np.ndarray, "*streams d"]) -> Self:
         return cls(weight, source.number("attention.layer_norm_rms_epsilon"))
 
     @classmethod
-    def read(cls, source: Source, name: str, *shape: int) -> Self:
+    def read(cls, source: TensorReader, name: str, *shape: int) -> Self:
         """Of the model's width, unless a shape is given."""
         shape = shape or (source.size("embedding_length"),)
         return cls.of(source, source.floats(name, int(np.prod(shape))).reshape(shape))
@@ -52,12 +52,12 @@ class Linear(struct.PyTreeNode):
     affine: Affine = Affine()
 
     @classmethod
-    def read_all(cls, source: Source, heights: dict[str, int], width: int) -> list[Self]:
+    def read_all(cls, source: TensorReader, heights: dict[str, int], width: int) -> list[Self]:
         """Those on one input."""
         return list(map(cls, source.matrices(heights, width), source.affines(heights)))
 
     @classmethod
-    def read(cls, source: Source, name: str, height: int, width: int) -> Self:
+    def read(cls, source: TensorReader, name: str, height: int, width: int) -> Self:
         return cls.read_all(source, {name: height}, width)[0]
 
     @property

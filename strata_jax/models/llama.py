@@ -7,24 +7,24 @@ from strata_jax.models.layers import Norm, PreNorm
 from strata_jax.models.model import Model
 from strata_jax.models.reading import assemble
 from strata_jax.models.rotation import read_rotation
-from strata_jax.models.source import Source
-from strata_jax.ops.rowwise import Rotation
+from strata_jax.models.source import TensorReader
+from strata_jax.ops.rowwise import Rope
 
-_STILL = Rotation(frequencies=(0.0,), adjacent=True)
+_STILL = Rope(frequencies=(0.0,), adjacent=True)
 
 
-def _scale(source: Source, key: str) -> float:
+def _scale(source: TensorReader, key: str) -> float:
     """Only Granite sets these."""
     return float(source.number(key, 0)) or 1.0
 
 
-def _rotation(source: Source) -> Rotation:
+def _rotation(source: TensorReader) -> Rope:
     if source.architecture == "granite" and not source.flag("rope.scaling.finetuned", True):
         return _STILL  # the converter's way of saying that the model has no positions
     return read_rotation(source, head_width(source), adjacent=not source.architecture.startswith("qwen"))
 
 
-def _block(source: Source, layer: int) -> Block:
+def _block(source: TensorReader, layer: int) -> Block:
     scale = _scale(source, "residual_scale")
     return Block(
         PreNorm(Norm.read(source, "attn_norm"), scale),
@@ -34,7 +34,7 @@ def _block(source: Source, layer: int) -> Block:
     )
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: TensorReader) -> Model:
     final = PreNorm(Norm.read(source, "output_norm"))
     embedding = Embedding(_scale(source, "embedding_scale"))
     return assemble(source, _block, final, embedding, divisor=_scale(source, "logit_scale"))

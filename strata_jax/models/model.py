@@ -11,14 +11,14 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.models.block import Block, BlockState, Edit, Embedding, Head, Residual
+from strata_jax.models.block import Block, BlockState, Embedding, Head, LayerEdit, Residual
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramTable
 from strata_jax.models.state import Capacity
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import PAGE, Rows
-from strata_jax.ops.rowwise import Routing
+from strata_jax.ops.rowwise import ExpertChoice
 from strata_jax.ops.sampling import Drawn
 from strata_jax.weights.mapped import MappedFile
 from strata_jax.weights.model_file import ModelFile
@@ -27,12 +27,12 @@ from strata_jax.weights.model_file import ModelFile
 class Output(NamedTuple):
     hidden: Residual
     logits: Float[Array, "T V"] | None  # of a window, on the last stage
-    routing: Routing | None  # of the part's expert layers, stacked
+    routing: ExpertChoice | None  # of the part's expert layers, stacked
     kept: tuple[Residual, ...]  # after the layers that were asked for
     drawn: Drawn | None = None  # where the stage's program has sampled
 
 
-class Part(struct.PyTreeNode):
+class ModelSlice(struct.PyTreeNode):
     """Consecutive layers, with the embedding if they are the first and the head if the last."""
 
     embedding: Embedding | None
@@ -50,12 +50,12 @@ class Part(struct.PyTreeNode):
         rows: Rows,
         kernels: Kernels,
         keep: tuple[int, ...] = (),
-        edits: Edit | None = None,
+        edits: LayerEdit | None = None,
     ) -> tuple[Output, list[BlockState]]:
         h = self.embedding(x) if self.embedding and isinstance(x, QuantizedArray) else jnp.asarray(x)
         after, routings, residuals = [], [], []
         for layer, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
-            edit = Edit(edits.shift[layer], edits.muted[layer]) if edits else None
+            edit = LayerEdit(edits.shift[layer], edits.muted[layer]) if edits else None
             h, state, routing = block(h, state, rows, kernels, ngrams if block.ple else None, edit)
             after.append(state)
             residuals.append(h)
@@ -104,9 +104,9 @@ class Model:
         """Whether the main layers keep everything in pages, so that a sequence can resume from any length."""
         return all(block.mixer.can_cut_back and not block.ple for block in self.blocks)
 
-    def part(self, layers: range) -> Part:
+    def part(self, layers: range) -> ModelSlice:
         first, last = layers.start == 0, layers.stop == len(self.blocks)
-        return Part(
+        return ModelSlice(
             self.embedding if first else None,
             self.blocks[layers.start : layers.stop],
             self.head if last else None,

@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float
 
 from strata_jax.models.block import Block, BlockState, Connection, Head, Residual
 from strata_jax.models.layers import Linear, Norm, PreNorm, static
-from strata_jax.models.source import Source
-from strata_jax.models.state import Capacity, History
+from strata_jax.models.source import TensorReader
+from strata_jax.models.state import Capacity, RecentRows
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
@@ -18,7 +18,7 @@ from strata_jax.ops.rows import Rows
 
 class MtpState(NamedTuple):
     block: BlockState
-    hidden: History  # the main model's rows
+    hidden: RecentRows  # the main model's rows
 
 
 class Mtp(struct.PyTreeNode):
@@ -32,7 +32,7 @@ class Mtp(struct.PyTreeNode):
     joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
 
     @classmethod
-    def read(cls, source: Source, block: Block, main: Head) -> Self:
+    def read(cls, source: TensorReader, block: Block, main: Head) -> Self:
         """For a model whose residual is a single stream."""
         d, main_norm = source.size("embedding_length"), main.connection.norm
         assert main_norm
@@ -49,7 +49,7 @@ class Mtp(struct.PyTreeNode):
 
     def new_state(self, capacity: Capacity) -> MtpState:
         return MtpState(
-            self.block.new_state(capacity), History.zeros(capacity, 1, self.hidden_norm.weight.size)
+            self.block.new_state(capacity), RecentRows.zeros(capacity, 1, self.hidden_norm.weight.size)
         )
 
     def _run(

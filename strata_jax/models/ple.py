@@ -12,8 +12,8 @@ from jax import Array
 from jaxtyping import Float, Int, UInt64
 
 from strata_jax.models.layers import Norm, static
-from strata_jax.models.source import Source
-from strata_jax.models.state import Capacity, History
+from strata_jax.models.source import TensorReader
+from strata_jax.models.state import Capacity, RecentRows
 from strata_jax.ops import ring
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.quantized import QuantizedArray
@@ -34,7 +34,7 @@ class NgramTable:
     reset: int  # the token that cuts the history
 
     @classmethod
-    def read(cls, source: Source, vocabulary: int) -> Self:
+    def read(cls, source: TensorReader, vocabulary: int) -> Self:
         order = source.size("ple.ngram_size")
         heads = (order - 1) * source.size("ple.heads_per_ngram")
         width = source.size("embedding_length_per_layer_input")
@@ -81,7 +81,7 @@ class NgramInjection(struct.PyTreeNode):
     table_scale: float = static(default=1.0)  # a table in FP8 has one
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: TensorReader) -> Self:
         streams, d = source.size("hyper_connection.count"), source.size("embedding_length")
         key, query, conv = (
             Norm.read(source, f"ple_norm_{name}", streams, d) for name in ("key", "query", "conv")
@@ -92,13 +92,18 @@ class NgramInjection(struct.PyTreeNode):
         scale = float(model.floats(name, 1)[0]) if model.has(name) else 1.0
         return cls(projections, key, query, conv, taps, source.size("ple.ngram_size"), scale)
 
-    def new_state(self, capacity: Capacity) -> History:
+    def new_state(self, capacity: Capacity) -> RecentRows:
         taps, width = self.taps.shape
-        return History.zeros(capacity, self.dilation * (taps - 1), width)
+        return RecentRows.zeros(capacity, self.dilation * (taps - 1), width)
 
     def __call__(
-        self, h: Float[Array, "T C d"], ngrams: QuantizedArray, history: History, rows: Rows, kernels: Kernels
-    ) -> tuple[Float[Array, "T C d"], History]:
+        self,
+        h: Float[Array, "T C d"],
+        ngrams: QuantizedArray,
+        history: RecentRows,
+        rows: Rows,
+        kernels: Kernels,
+    ) -> tuple[Float[Array, "T C d"], RecentRows]:
         embedded = self.table_scale * ngrams.dequantize().reshape(len(h), -1)
         key, value = kernels.dense(embedded, self.projections, rows)
         key, query = self.key_norm(key.reshape(h.shape), rows, kernels), self.query_norm(h, rows, kernels)

@@ -8,17 +8,17 @@ from strata_jax.models.layers import Norm, PreNorm
 from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.reading import assemble, is_attention
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.models.sublayers import Mixer
 
 
-def _mixer(source: Source, layer: int) -> Mixer:
+def _mixer(source: TensorReader, layer: int) -> Mixer:
     if is_attention(source, layer):
         return Attention.read(source, normed=True, gated=True)
     return DeltaNet.read(source, silu_gate=True, grouped=source.architecture == "qwen3next")
 
 
-def _block(source: Source, layer: int) -> Block:
+def _block(source: TensorReader, layer: int) -> Block:
     return Block(
         PreNorm(Norm.read(source, "attn_norm")),
         _mixer(source, layer),
@@ -27,9 +27,9 @@ def _block(source: Source, layer: int) -> Block:
     )
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: TensorReader) -> Model:
     return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding())
 
 
-def read_mtp(source: Source, layer: int, model: Model) -> Mtp:
+def read_mtp(source: TensorReader, layer: int, model: Model) -> Mtp:
     return Mtp.read(source, _block(source, layer), model.head)

@@ -13,12 +13,12 @@ from strata_jax.models.model import Model
 from strata_jax.models.mtp import Mtp
 from strata_jax.models.ple import NgramInjection, NgramTable
 from strata_jax.models.reading import assemble, is_attention
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 
 _LARGEST_BLOCK = 1024  # of the indexer; a page holds whole blocks
 
 
-def _attention(source: Source) -> Attention:
+def _attention(source: TensorReader) -> Attention:
     block = source.count("attention.compress_ratios", 0, most=_LARGEST_BLOCK)
     if not block:
         source.ignore("indexer.")  # published MTP files carry an indexer that they turn off
@@ -26,14 +26,14 @@ def _attention(source: Source) -> Attention:
     return attention.replace(indexer=Indexer.read(source, block)) if block else attention
 
 
-def _ple_layers(source: Source) -> list[int]:
+def _ple_layers(source: TensorReader) -> list[int]:
     layers, depth = source.integers("ple.layers", []), source.size("block_count")
     if max(layers, default=0) >= depth:
         raise source.error(f"has the layer {max(layers)} in ple.layers, but only {depth} layers")
     return layers
 
 
-def _block(source: Source, layer: int) -> Block:
+def _block(source: TensorReader, layer: int) -> Block:
     return Block(
         HyperConnection.read(source, "hc_attn"),
         _attention(source) if is_attention(source, layer) else DeltaNet.read(source, silu_gate=False),
@@ -43,14 +43,14 @@ def _block(source: Source, layer: int) -> Block:
     )
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: TensorReader) -> Model:
     final = HyperConnection.read(source, "output_hc", writes=False)
     model = assemble(source, _block, final, Embedding(streams=source.size("hyper_connection.count")))
     ngrams = NgramTable.read(source, vocabulary=model.tokens.shape[0]) if _ple_layers(source) else None
     return dataclasses.replace(model, ngrams=ngrams)
 
 
-def read_mtp(source: Source, layer: int, model: Model) -> Mtp:
+def read_mtp(source: TensorReader, layer: int, model: Model) -> Mtp:
     d = source.size("embedding_length")
     if source.has("nextn.hc_head_norm"):
         connection = HyperConnection.read(source, "nextn.hc_head", writes=False)

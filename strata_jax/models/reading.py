@@ -6,12 +6,12 @@ from strata_jax.base.config import MAX_LAYERS
 from strata_jax.models.block import Block, Connection, Embedding, Head
 from strata_jax.models.layers import Linear
 from strata_jax.models.model import Model
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 
 _USUAL_INTERVAL = 4  # layers of a hybrid for each one with attention
 
 
-def main_layers(source: Source) -> int:
+def main_layers(source: TensorReader) -> int:
     """`block_count` includes the MTP blocks."""
     layers = source.size("block_count", most=MAX_LAYERS) - source.count("nextn_predict_layers", 0)
     if layers < 1:
@@ -19,7 +19,7 @@ def main_layers(source: Source) -> int:
     return layers
 
 
-def is_attention(source: Source, layer: int) -> bool:
+def is_attention(source: TensorReader, layer: int) -> bool:
     """In a hybrid, whether a layer has attention or a delta net."""
     if layer >= main_layers(source):
         return True
@@ -28,7 +28,7 @@ def is_attention(source: Source, layer: int) -> bool:
     return (layer + 1) % source.size("full_attention_interval", _USUAL_INTERVAL) == 0
 
 
-def window_of(source: Source, layer: int, period: int | None = None) -> int:
+def window_of(source: TensorReader, layer: int, period: int | None = None) -> int:
     """How many positions a layer sees, or 0 for all. With a period, the last layer of each sees all."""
     key = "attention.sliding_window_pattern"
     if period is None or isinstance(source.setting(key, None), list):
@@ -40,8 +40,8 @@ def window_of(source: Source, layer: int, period: int | None = None) -> int:
 
 
 def assemble(
-    source: Source,
-    read_block: Callable[[Source, int], Block],
+    source: TensorReader,
+    read_block: Callable[[TensorReader, int], Block],
     final: Connection,
     embedding: Embedding,
     *,

@@ -7,7 +7,7 @@ from strata_jax.models import deepseek2, fitted, gemma4, gpt_oss, llama, qwen4ex
 from strata_jax.models.layers import Linear
 from strata_jax.models.model import Model
 from strata_jax.models.reading import main_layers
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
 
@@ -32,7 +32,7 @@ def read_model(
     file: ModelFile, sidecar: ModelFile | None = None, *, obeys_yarn_truncate: bool = True
 ) -> Model:
     """Reads only the small tensors. A sidecar's MTP block replaces an embedded one."""
-    source = Source(file, obeys_yarn_truncate=obeys_yarn_truncate)
+    source = TensorReader(file, obeys_yarn_truncate=obeys_yarn_truncate)
     strays.refuse_ollamas(source)
     if source.architecture == fitted.ARCHITECTURE:
         raise source.error("holds only a draft head; give it as `mtp`, beside the main model")
@@ -59,22 +59,22 @@ def takes_mtp(file: ModelFile) -> bool:
     return hasattr(ARCHITECTURES[file.metadata["general.architecture"]], "read_mtp")
 
 
-def _mtp_layer(source: Source) -> int | None:
+def _mtp_layer(source: TensorReader) -> int | None:
     if not takes_mtp(source.file) or not source.count("nextn_predict_layers", 0):
         return None
     layer = main_layers(source)
     return layer if source.block(layer).has("nextn.eh_proj") else None
 
 
-def _own_tokens(source: Source, name: str, model: Model) -> QuantizedArray | None:
+def _own_tokens(source: TensorReader, name: str, model: Model) -> QuantizedArray | None:
     return source.matrix(name, *model.tokens.shape) if source.has(name) else None
 
 
-def _own_output(source: Source, name: str, model: Model) -> Linear | None:
+def _own_output(source: TensorReader, name: str, model: Model) -> Linear | None:
     return Linear.read(source, name, *model.tokens.shape) if source.has(name) else None
 
 
-def _with_mtp(model: Model, source: Source, layer: int) -> Model:
+def _with_mtp(model: Model, source: TensorReader, layer: int) -> Model:
     block = source.block(layer)
     for later in range(layer + 1, source.size("block_count")):
         source.block(later).ignore("")  # drafts chain through the first MTP block alone
@@ -83,8 +83,8 @@ def _with_mtp(model: Model, source: Source, layer: int) -> Model:
     return dataclasses.replace(model, mtp=mtp, mtp_tokens=_own_tokens(block, "nextn.embed_tokens", model))
 
 
-def _with_sidecar(model: Model, main: Source, file: ModelFile) -> Model:
-    source = Source(file, obeys_yarn_truncate=main.obeys_yarn_truncate)
+def _with_sidecar(model: Model, main: TensorReader, file: ModelFile) -> Model:
+    source = TensorReader(file, obeys_yarn_truncate=main.obeys_yarn_truncate)
     if source.architecture == fitted.ARCHITECTURE:
         return fitted.attach(model, source, has_weights=main.file.has_weights)
     if source.architecture != main.architecture:

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from strata_jax.base.quoting import brief
-from strata_jax.models.source import Source
-from strata_jax.ops.rowwise import Rotation
+from strata_jax.models.source import TensorReader
+from strata_jax.ops.rowwise import Rope
 from strata_jax.weights.rope_import import FAST_TURNS, SLOW_TURNS
 
 _LEAST_RAMP = 0.001  # in pairs, so that an empty ramp is not divided by zero
@@ -25,7 +25,7 @@ class Scaling(NamedTuple):
     stated_magnitude: float = 0.0  # the file's `yarn_attn_factor`, if it has one
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: TensorReader) -> Self:
         kind = source.setting("rope.scaling.type", "linear")
         gain = source.number("rope.scaling.attn_factor", 1)
         if kind not in ("none", "linear", "yarn"):
@@ -78,22 +78,22 @@ class Scaling(NamedTuple):
         return 1 - ramp + ramp / self.factor
 
 
-def turned_channels(source: Source, width: int) -> int:
+def turned_channels(source: TensorReader, width: int) -> int:
     turned = source.size("rope.dimension_count", width)
     if turned % 2 or turned > width:
         raise source.error(f"turns {turned} channels of heads that have {width}")
     return turned
 
 
-def read_base(source: Source, key: str = "rope.freq_base") -> float:
+def read_base(source: TensorReader, key: str = "rope.freq_base") -> float:
     return source.number(key, 0) or _USUAL_BASE
 
 
-def plain_rotation(base: float, turned: int, *, adjacent: bool) -> Rotation:
-    return Rotation(tuple((base ** (-np.arange(0, turned, 2) / turned)).tolist()), adjacent)
+def plain_rotation(base: float, turned: int, *, adjacent: bool) -> Rope:
+    return Rope(tuple((base ** (-np.arange(0, turned, 2) / turned)).tolist()), adjacent)
 
 
-def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
+def read_rotation(source: TensorReader, width: int, *, adjacent: bool) -> Rope:
     turned, scaling = turned_channels(source, width), Scaling.read(source)
     base = read_base(source)
     if scaling.original and base <= 1:
@@ -103,4 +103,4 @@ def read_rotation(source: Source, width: int, *, adjacent: bool) -> Rotation:
     model = source.block(None)
     if model.has("rope_freqs"):
         frequencies /= model.floats("rope_freqs", turned // 2)
-    return Rotation(tuple(frequencies.tolist()), adjacent, scaling.magnitude(scaling.sharpening()))
+    return Rope(tuple(frequencies.tolist()), adjacent, scaling.magnitude(scaling.sharpening()))

@@ -9,16 +9,16 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.models.layers import static
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Floats, Routing
+from strata_jax.ops.rowwise import ExpertChoice, Floats
 from strata_jax.ops.specs import BalancedRouterSpec, RouterSpec
 
 _MOST_GROUPS = 64  # a GPU's kernel holds every group's view of the experts at once
 
 
-def _used_and_scale(source: Source) -> tuple[int, float]:
+def _used_and_scale(source: TensorReader) -> tuple[int, float]:
     count, used = source.size("expert_count"), source.size("expert_used_count")
     if used > count:
         raise source.error(f"uses {used} of its {count} experts")
@@ -29,11 +29,11 @@ class SoftmaxRouter(struct.PyTreeNode):
     spec: RouterSpec = static()
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: TensorReader) -> Self:
         used, scale = _used_and_scale(source)
         return cls(RouterSpec(used=used, scale=scale))
 
-    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> Routing:
+    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
         return kernels.route(self.spec, logits, rows)
 
 
@@ -42,7 +42,7 @@ class BalancedRouter(struct.PyTreeNode):
     spec: BalancedRouterSpec = static()
 
     @classmethod
-    def read(cls, source: Source, usual: Gating) -> Self:
+    def read(cls, source: TensorReader, usual: Gating) -> Self:
         """`usual` is for a file that names no gating function."""
         count = source.size("expert_count")
         used, scale = _used_and_scale(source)
@@ -70,7 +70,7 @@ class BalancedRouter(struct.PyTreeNode):
         bias = source.floats("exp_probs_b.bias", count) if has_bias else np.zeros(count, np.float32)
         return cls(bias, spec)
 
-    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> Routing:
+    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
         return kernels.route_balanced(self.spec, logits, self.bias, rows)
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from strata_jax.models.keys import Keys
+from strata_jax.models.keys import KeyReader
 from strata_jax.ops.linear import Affine
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
@@ -33,7 +33,7 @@ def _matched(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[i
     return actual if all(a in (None, b) for a, b in zip(wanted, actual, strict=True)) else None
 
 
-class Source(Keys):
+class TensorReader(KeyReader):
     """A file's keys and its tensors. All the views of it track together which tensors were used."""
 
     def __init__(self, file: ModelFile, *, obeys_yarn_truncate: bool = True) -> None:

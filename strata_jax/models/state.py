@@ -79,7 +79,7 @@ def nodes_of(state: Any) -> tuple[list[StateNode], Any]:
     return jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, StateNode))
 
 
-class History(StateNode):
+class RecentRows(StateNode):
     """The last rows of some activation: `reach` committed ones, and those that are pending."""
 
     ring: Float[Array, "B L X"]

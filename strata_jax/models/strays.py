@@ -2,7 +2,7 @@
 
 import re
 
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 
 _SENSES = ("v.", "a.", "mm.")  # a vision or audio encoder, and its projector
 # What other architectures use, and none here.
@@ -17,7 +17,7 @@ _OLLAMAS_ARCHITECTURES = ("gptoss", "glm4moelite")
 _OLLAMAS_TENSORS = re.compile(r"mtp\..*|blk\.\d+\.ssm_dt")
 
 
-def refuse_ollamas(source: Source) -> None:
+def refuse_ollamas(source: TensorReader) -> None:
     """Its converter orders and shifts some weights in its own way, and nothing in the file lets that be checked."""
     signs = [f"the tensor {name}" for name in source.file.tensors if _OLLAMAS_TENSORS.fullmatch(name)]
     if source.architecture in _OLLAMAS_ARCHITECTURES:
@@ -28,7 +28,7 @@ def refuse_ollamas(source: Source) -> None:
         )
 
 
-def refuse_other_arithmetic(source: Source) -> None:
+def refuse_other_arithmetic(source: TensorReader) -> None:
     """These keys change what the tensors mean, so to pass over them would give wrong output silently."""
     if "prism.hadamard.version" in source.file.metadata:
         raise source.error("has weights that are rotated (prism.hadamard), which is not supported")
@@ -39,7 +39,7 @@ def refuse_other_arithmetic(source: Source) -> None:
             raise source.error(f"sets {source.architecture}.{key}, which is not supported")
 
 
-def pass_over(source: Source) -> tuple[str, ...]:
+def pass_over(source: TensorReader) -> tuple[str, ...]:
     """Accept what is no part of the text model. Returns the notes about it."""
     notes = []
     if count := sum(source.ignore(prefix) for prefix in _SENSES):

@@ -10,7 +10,7 @@ from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import Experts
 from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import Routing
+from strata_jax.ops.rowwise import ExpertChoice
 from strata_jax.ops.specs import Spec
 
 FLOAT = 4  # bytes
@@ -67,4 +67,4 @@ class FeedForward(Protocol):
 
     def __call__(
         self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
-    ) -> tuple[Float[Array, "T d"], Routing | None]: ...
+    ) -> tuple[Float[Array, "T d"], ExpertChoice | None]: ...

@@ -9,7 +9,7 @@ from pallas_kernels import backend
 from pallas_kernels.backend import nvrtc
 from strata_jax.base.card_cache import open_cache
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.cpu import library
 from strata_jax.ops import checks, self_check
 from strata_jax.ops.kernels import Kernels, Needs
@@ -24,7 +24,7 @@ def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | Non
     return NativeKernels(sets[-1], pool_threads, stage_threads, library.best_streams()) if sets else None
 
 
-def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, notes: Notes) -> Kernels:
+def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, notes: Notices) -> Kernels:
     """The kernels for `device`. Whatever falls back to XLA is reported."""
     kernels: Kernels
     if device.platform != "cpu":
@@ -46,7 +46,7 @@ def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, 
     return kernels
 
 
-def _report_gaps(kernels: Kernels, needs: Needs, notes: Notes) -> None:
+def _report_gaps(kernels: Kernels, needs: Needs, notes: Notices) -> None:
     if missing := sorted({weight.format.name for weight in needs.weights if not kernels.handles(weight)}):
         notes.differs(
             f"some {', '.join(missing)} matrices have no {kernels.name} kernel, and run slowly on XLA"
@@ -92,7 +92,7 @@ def tested_jax(device: Any) -> str | None:
     return f"pip install 'jax[{extra}]=={'.'.join(map(str, version))}'"
 
 
-def _blame_jax(device: Any, cause: str, notes: Notes) -> None:
+def _blame_jax(device: Any, cause: str, notes: Notices) -> None:
     notes.differs(
         f"GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
         f"{tested_jax(device)}"
@@ -106,7 +106,7 @@ def wants_gpu_kernels(asked: str) -> bool:
     return asked != "xla"
 
 
-def takes_gpu_kernels(card: Any, notes: Notes) -> bool:
+def takes_gpu_kernels(card: Any, notes: Notices) -> bool:
     """Whether they run on a card of this kind. If not, that is reported."""
     if not (capability := capability_of(card)):
         notes.differs(
@@ -115,7 +115,7 @@ def takes_gpu_kernels(card: Any, notes: Notes) -> bool:
     return bool(capability)
 
 
-def gets_gpu_kernels(asked: str, card: Any, notes: Notes) -> bool:
+def gets_gpu_kernels(asked: str, card: Any, notes: Notices) -> bool:
     """Whether one of this machine's cards gets them, as far as can be told before they are compiled."""
     if not (wants_gpu_kernels(asked) and takes_gpu_kernels(card, notes)):
         return False
@@ -127,7 +127,7 @@ def gets_gpu_kernels(asked: str, card: Any, notes: Notes) -> bool:
     return True
 
 
-def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
+def _for_gpu(device: Any, needs: Needs, notes: Notices, *, ptx: bool) -> Kernels:
     try:
         kernels = pallas_kernels(capability_of(device), ptx=ptx)
     except Exception as error:  # importing what a later JAX has changed can raise anything
@@ -139,7 +139,7 @@ def _for_gpu(device: Any, needs: Needs, notes: Notes, *, ptx: bool) -> Kernels:
     return _checked(kernels, device, needs, notes)
 
 
-def _checked(kernels: "PallasKernels", device: Any, needs: Needs, notes: Notes) -> Kernels:
+def _checked(kernels: "PallasKernels", device: Any, needs: Needs, notes: Notices) -> Kernels:
     """Without those that fail their start-up check."""
     causes = self_check.failures(kernels, needs, device)
     if causes and tested_jax(device):

@@ -133,14 +133,14 @@ class Kernels:
         self,
         x: Float[Array, "T heads D"],
         position: Int[Array, " T"],
-        rotation: rowwise.Rotation,
+        rotation: rowwise.Rope,
         rows: Rows,
         scale: float = 1.0,
     ) -> Float[Array, "T heads D"]:
         return rowwise.rotate(x, position, rotation) * scale
 
     def norm_and_rotate(
-        self, parts: Sequence[rowwise.Heads], rotation: rowwise.Rotation, rows: Rows
+        self, parts: Sequence[rowwise.Heads], rotation: rowwise.Rope, rows: Rows
     ) -> list[Float[Array, "T heads D"]]:
         """The parts have heads of one width."""
         rotated = []
@@ -149,7 +149,7 @@ class Kernels:
             rotated.append(self.rotate(normed, position, rotation, rows, scale))
         return rotated
 
-    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> rowwise.Routing:
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> rowwise.ExpertChoice:
         return rowwise.route(logits, spec.used, spec.scale, rows)
 
     def route_balanced(
@@ -158,7 +158,7 @@ class Kernels:
         logits: Float[Array, "T E"],
         bias: Float[rowwise.Floats, " E"],
         rows: Rows,
-    ) -> rowwise.Routing:
+    ) -> rowwise.ExpertChoice:
         return rowwise.route_balanced(spec, logits, bias, rows)
 
     def soft_cap(self, logits: Float[Array, "T V"], cap: float, rows: Rows) -> Float[Array, "T V"]:

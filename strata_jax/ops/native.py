@@ -18,7 +18,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.linear import GLU
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import WINDOW, Rows
-from strata_jax.ops.rowwise import Floats, Rotation, Routing, soft_cap
+from strata_jax.ops.rowwise import ExpertChoice, Floats, Rope, soft_cap
 from strata_jax.ops.sampling import Draw, Drawn
 from strata_jax.ops.specs import (
     ActivationSpec,
@@ -29,7 +29,7 @@ from strata_jax.ops.specs import (
     GateSpec,
     IndexerSpec,
     PoolSpec,
-    RotationSpec,
+    RopeSpec,
     RouterSpec,
     SamplerSpec,
     Spec,
@@ -113,7 +113,7 @@ class NativeKernels(Kernels):
             case RouterSpec() | BalancedRouterSpec() | ActivationSpec() | ByHeadSpec() | SamplerSpec():
                 return True
             case _:
-                return isinstance(spec, PoolSpec | RotationSpec | GateSpec | StreamsSpec)
+                return isinstance(spec, PoolSpec | RopeSpec | GateSpec | StreamsSpec)
 
     def _call(
         self, name: str, results: Any, *args: Any, aliases: dict[int, int] | None = None, **attrs: Any
@@ -156,7 +156,7 @@ class NativeKernels(Kernels):
         self,
         x: Float[Array, "T heads D"],
         position: Int[Array, " T"],
-        rotation: Rotation,
+        rotation: Rope,
         rows: Rows,
         scale: float = 1.0,
     ) -> Float[Array, "T heads D"]:
@@ -169,13 +169,15 @@ class NativeKernels(Kernels):
             "strata_rotate", _floats(*x.shape), rows.count, position, x, scale=np.float32(scale), **attrs
         )
 
-    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> Routing:
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> ExpertChoice:
         results = _routing(rows, spec.used)
-        return Routing(*self._call("strata_route", results, rows.count, logits, scale=np.float32(spec.scale)))
+        return ExpertChoice(
+            *self._call("strata_route", results, rows.count, logits, scale=np.float32(spec.scale))
+        )
 
     def route_balanced(
         self, spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
-    ) -> Routing:
+    ) -> ExpertChoice:
         attrs: dict[str, Any] = {
             "scale": np.float32(spec.scale),
             "sigmoid": spec.sigmoid,
@@ -184,7 +186,7 @@ class NativeKernels(Kernels):
             "used_groups": np.int64(spec.used_groups),
         }
         results = _routing(rows, spec.used)
-        return Routing(*self._call("strata_route_balanced", results, rows.count, logits, bias, **attrs))
+        return ExpertChoice(*self._call("strata_route_balanced", results, rows.count, logits, bias, **attrs))
 
     def soft_cap(self, logits: Float[Array, "T V"], cap: float, rows: Rows) -> Float[Array, "T V"]:
         """The live rows alone: a window's other seven would take as long as a layer."""

@@ -23,7 +23,7 @@ from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.pallas_products import PallasProducts, live_rows, stack_of
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rows import Rows
-from strata_jax.ops.rowwise import LEAST_TOTAL, Floats, Heads, Normalizer, Rotation, Routing
+from strata_jax.ops.rowwise import LEAST_TOTAL, ExpertChoice, Floats, Heads, Normalizer, Rope
 from strata_jax.ops.sampling import Draw, Drawn
 from strata_jax.ops.specs import (
     ActivationSpec,
@@ -34,7 +34,7 @@ from strata_jax.ops.specs import (
     GateSpec,
     IndexerSpec,
     PoolSpec,
-    RotationSpec,
+    RopeSpec,
     RouterSpec,
     SamplerSpec,
     Spec,
@@ -65,7 +65,7 @@ class PallasKernels(PallasProducts):
         match spec:
             case AttentionSpec():
                 return spec.width % attention.GRAIN == spec.latent % attention.GRAIN == 0
-            case IndexerSpec() | RotationSpec() | DeltaSpec() | GateSpec():
+            case IndexerSpec() | RopeSpec() | DeltaSpec() | GateSpec():
                 return spec.width >= _NARROWEST and spec.width.bit_count() == 1
             case PoolSpec():
                 return spec.size < MAX_ELEMENTS
@@ -116,10 +116,10 @@ class PallasKernels(PallasProducts):
         return matvec.matvec(Inputs(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
 
     def norm_and_rotate(
-        self, parts: Sequence[Heads], rotation: Rotation, rows: Rows
+        self, parts: Sequence[Heads], rotation: Rope, rows: Rows
     ) -> list[Float[Array, "T heads D"]]:
         width = parts[0].x.shape[-1]
-        if not self._fuses(RotationSpec(width=width), rows):
+        if not self._fuses(RopeSpec(width=width), rows):
             return super().norm_and_rotate(parts, rotation, rows)
         pairing = rowwise.Pairing.of(len(rotation.frequencies), width, adjacent=rotation.adjacent)
         heads = [
@@ -127,19 +127,19 @@ class PallasKernels(PallasProducts):
         ]
         return rowwise.norm_and_rotate(heads, pairing, live_rows(rows), tuning=self.tuning)
 
-    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> Routing:
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> ExpertChoice:
         if not self.supports(spec):
             return super().route(spec, logits, rows)
         rule = routing.Softmax(spec.used, spec.scale)
-        return Routing(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
+        return ExpertChoice(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
 
     def route_balanced(
         self, spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
-    ) -> Routing:
+    ) -> ExpertChoice:
         if not self.supports(spec):
             return super().route_balanced(spec, logits, bias, rows)
         rule = routing.Balanced(bias, least_total=LEAST_TOTAL, **dataclasses.asdict(spec))
-        return Routing(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
+        return ExpertChoice(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
 
     def enter(
         self,

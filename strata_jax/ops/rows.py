@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Fields:
+class RowLayout:
     """The numbers that describe rows. They travel as one array, for one transfer."""
 
     position: Any  # (T,)
@@ -84,20 +84,20 @@ class Rows(struct.PyTreeNode):
         assert planned >= count
         if isinstance(pages, np.ndarray):
             pages = pages.astype(np.int32)  # a copy, since the caller's table changes while these rows wait
-        return cls(Fields(position, sequence, settled, count, planned).pack(), pages, prefill)
+        return cls(RowLayout(position, sequence, settled, count, planned).pack(), pages, prefill)
 
     @property
     def width(self) -> int:
         return self.table.shape[1]
 
     @property
-    def on_host(self) -> Fields:
+    def on_host(self) -> RowLayout:
         """As NumPy values, for use outside a program."""
-        return Fields.unpack(np.asarray(self.table))
+        return RowLayout.unpack(np.asarray(self.table))
 
     @property
-    def _fields(self) -> Fields:
-        return Fields.unpack(jnp.asarray(self.table))
+    def _fields(self) -> RowLayout:
+        return RowLayout.unpack(jnp.asarray(self.table))
 
     @property
     def position(self) -> Int[Array, " T"]:

@@ -26,7 +26,7 @@ class Normalizer(Protocol):
     def epsilon(self) -> float: ...
 
 
-class Rotation(NamedTuple):
+class Rope(NamedTuple):
     """Turns the first `2 * len(frequencies)` channels of each head, in pairs."""
 
     frequencies: tuple[float, ...]  # constants, so that XLA shares the angles among layers
@@ -49,7 +49,7 @@ class Heads(NamedTuple):
     scale: float = 1.0
 
 
-class Routing(NamedTuple):
+class ExpertChoice(NamedTuple):
     """Each row's experts, best first, and their weights. A dead row's experts are -1."""
 
     experts: Int[Array, "... k"]
@@ -63,7 +63,7 @@ def norm(
 
 
 def rotate(
-    x: Float[Array, "T heads D"], position: Int[Array, " T"], rotation: Rotation
+    x: Float[Array, "T heads D"], position: Int[Array, " T"], rotation: Rope
 ) -> Float[Array, "T heads D"]:
     half = len(rotation.frequencies)
     cos, sin = rotation.cos_and_sin(position[:, None])
@@ -75,14 +75,14 @@ def rotate(
     return jnp.concatenate([turned.reshape(*x.shape[:-1], -1), x[..., 2 * half :]], axis=-1)
 
 
-def route(logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> Routing:
+def route(logits: Float[Array, "T E"], used: int, scale: float, rows: Rows) -> ExpertChoice:
     best, ids = lax.top_k(logits, used)
-    return Routing(jnp.where(rows.live[:, None], ids, -1), scale * jax.nn.softmax(best))
+    return ExpertChoice(jnp.where(rows.live[:, None], ids, -1), scale * jax.nn.softmax(best))
 
 
 def route_balanced(
     spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
-) -> Routing:
+) -> ExpertChoice:
     scores = jax.nn.sigmoid(logits) if spec.sigmoid else jax.nn.softmax(logits)
     merits = (scores + bias).reshape(len(logits), spec.groups, -1)
     if spec.groups > 1:
@@ -93,7 +93,7 @@ def route_balanced(
     weights = jnp.take_along_axis(scores, ids, axis=1)
     if spec.normalized:
         weights /= jnp.maximum(weights.sum(axis=1, keepdims=True), LEAST_TOTAL)
-    return Routing(jnp.where(rows.live[:, None], ids, -1), spec.scale * weights)
+    return ExpertChoice(jnp.where(rows.live[:, None], ids, -1), spec.scale * weights)
 
 
 def soft_cap(x: Float[Array, "..."], cap: float) -> Float[Array, "..."]:

@@ -32,7 +32,7 @@ def open_masks(vocabulary: int) -> Int32[np.ndarray, "W V/32"]:
     return np.full((WINDOW, -(-vocabulary // _WORD_BITS)), -1, np.int32)
 
 
-class Settings(NamedTuple):
+class SamplerSettings(NamedTuple):
     temperature: Any = 0.0
     top_k: Any = 0
     top_p: Any = 1.0
@@ -52,10 +52,10 @@ class _Fields(NamedTuple):
     length: Array  # of the window
     start: Array
     is_masked: Array
-    settings: Settings
+    settings: SamplerSettings
 
 
-def _penalize(logits: Array, seen: Array, settings: Settings) -> Array:
+def _penalize(logits: Array, seen: Array, settings: SamplerSettings) -> Array:
     repetition = settings.repetition
     logits = jnp.where(seen == 0, logits, jnp.where(logits > 0, logits / repetition, logits * repetition))
     # The shift leaves a token's count in the answer.
@@ -75,7 +75,7 @@ class Draw(struct.PyTreeNode):
     @classmethod
     def of(
         cls,
-        settings: Settings,
+        settings: SamplerSettings,
         seen: Int[Array | np.ndarray, " V"],
         allowed: Masks,
         *,
@@ -97,13 +97,13 @@ class Draw(struct.PyTreeNode):
     @classmethod
     def of_no_row(cls, vocabulary: int) -> Self:
         seen, allowed = np.zeros(vocabulary, np.int32), open_masks(vocabulary)
-        return cls.of(Settings(), seen, allowed, seed=0, first=0, start=0, window=())
+        return cls.of(SamplerSettings(), seen, allowed, seed=0, first=0, start=0, window=())
 
     def fields(self) -> _Fields:
         """The inverse of `of`."""
         high, low, first, length, start, is_masked = (self.table[i] for i in range(_WINDOW_AT))
         floats = (self.table[i] for i in range(_WINDOW_AT + WINDOW, len(self.table)))
-        settings = Settings(*(lax.bitcast_convert_type(bits, jnp.float32) for bits in floats))
+        settings = SamplerSettings(*(lax.bitcast_convert_type(bits, jnp.float32) for bits in floats))
         return _Fields((high, low), first, length, start, is_masked != 0, settings)
 
     def draft(self, row: Array | int) -> Array:
@@ -148,7 +148,7 @@ def _argmax(x: Float[Array, " V"]) -> Int[Array, ""]:
     return jnp.where(x == x.max(), jnp.arange(len(x)), len(x)).min()
 
 
-def _noisy_argmax(logits: Float[Array, " V"], settings: Settings, key: Array) -> Int[Array, ""]:
+def _noisy_argmax(logits: Float[Array, " V"], settings: SamplerSettings, key: Array) -> Int[Array, ""]:
     top_k, top_p = settings.top_k, settings.top_p
     scaled = (logits - logits.max()) / settings.temperature
     chances = jnp.exp(scaled)

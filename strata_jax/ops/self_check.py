@@ -19,7 +19,7 @@ from strata_jax.ops.specs import (
     GateSpec,
     IndexerSpec,
     PoolSpec,
-    RotationSpec,
+    RopeSpec,
     RouterSpec,
     SamplerSpec,
     Spec,
@@ -43,7 +43,7 @@ def _suites_of(spec: Spec, kv: str) -> list[Suite]:
             return [mixer_checks.by_head_cases]
         case IndexerSpec() | PoolSpec():
             return []  # attention's cases choose blocks too
-        case RotationSpec(width=width):
+        case RopeSpec(width=width):
             return [lambda: step_checks.rotation_cases(width)]
         case DeltaSpec():
             return [lambda: mixer_checks.delta_cases(spec), lambda: step_checks.delta_window_cases(spec)]

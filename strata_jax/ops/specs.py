@@ -78,7 +78,7 @@ class PoolSpec(Spec):
 
 
 @_spec
-class RotationSpec(Spec):
+class RopeSpec(Spec):
     operation = "rotation"
     width: int  # of a head
 

@@ -17,8 +17,8 @@ from strata_jax.ops.kernels import Kernels
 from strata_jax.ops.kv_cache import CachedRows, KVCache
 from strata_jax.ops.random_operands import normal, random_weights, scrambled_pages
 from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
-from strata_jax.ops.rowwise import Heads, Rotation
-from strata_jax.ops.sampling import Draw, Settings, open_masks
+from strata_jax.ops.rowwise import Heads, Rope
+from strata_jax.ops.sampling import Draw, SamplerSettings, open_masks
 from strata_jax.ops.specs import AttentionSpec, BalancedRouterSpec, DeltaSpec, GateSpec, RouterSpec
 
 # One sequence at its very start, and one whose rings have wrapped round.
@@ -35,12 +35,12 @@ def rotation_cases(width: int = 32) -> Iterator[Case]:
     """Normed and plain heads; a few of their channels turned, and all of them in adjacent pairs."""
     rng = np.random.default_rng(0)
 
-    def run(rotation: Rotation, kernels: Kernels, q: Any, k: Any, weight: Any, rows: Rows) -> Any:
+    def run(rotation: Rope, kernels: Kernels, q: Any, k: Any, weight: Any, rows: Rows) -> Any:
         parts = Heads(q, _Norm(weight), rows.position, 0.3), Heads(k, None, rows.position - 3)
         return kernels.norm_and_rotate(parts, rotation, rows)
 
     for pairs, adjacent in [(3, False), (width // 2, True)]:
-        rotation = Rotation(tuple(0.7 ** np.arange(pairs)), adjacent, magnitude=1.2)
+        rotation = Rope(tuple(0.7 ** np.arange(pairs)), adjacent, magnitude=1.2)
         args = normal(rng, WINDOW, 3, width), normal(rng, WINDOW, 2, width), normal(rng, width), _ROWS
         yield Case(functools.partial(run, rotation), args, _LIVE)
 
@@ -140,7 +140,7 @@ def sampling_cases() -> Iterator[Case]:
     draws = [
         Draw.of(settings, seen, allowed, seed=row << 31, first=row, start=9, window=[3], is_masked=row > 3)
         for row, settings in enumerate(
-            2 * [Settings(), Settings(1.5), Settings(3, 40, 0.8, 0.01, 1.3, 0.5, 0.2)]
+            2 * [SamplerSettings(), SamplerSettings(1.5), SamplerSettings(3, 40, 0.8, 0.01, 1.3, 0.5, 0.2)]
         )
     ]
     yield Case(run, (3 * normal(rng, WINDOW, size), jax.tree.map(lambda *x: np.stack(x), *draws)), len(draws))

@@ -9,7 +9,7 @@ import numpy as np
 
 from strata_jax.base.config import Config, device_count
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes, say
+from strata_jax.base.notes import Notices, say
 from strata_jax.ops.experts import AXIS
 from strata_jax.placement import startup
 
@@ -56,7 +56,7 @@ def may_reorder(config: Config) -> bool:
     return config.split == "auto" and not is_pinned
 
 
-def _present(config: Config, notes: Notes) -> list[Device]:
+def _present(config: Config, notes: Notices) -> list[Device]:
     failure = _start(config)
     wants_gpu = config.platform == "gpu" or (config.platform == "auto" and config.kernels != "native")
     if wants_gpu and (gpus := _gpus()):
@@ -74,7 +74,7 @@ def _present(config: Config, notes: Notes) -> list[Device]:
     return cpus
 
 
-def choose_devices(config: Config, notes: Notes) -> list[list[Device]]:
+def choose_devices(config: Config, notes: Notices) -> list[list[Device]]:
     """The devices of each stage, first to last. Several stages may have the same one."""
     present = _present(config, notes)
     shards = config.expert_shards

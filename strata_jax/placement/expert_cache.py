@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from strata_jax.base import jax_settings
-from strata_jax.base.notes import Notes
-from strata_jax.models.model import Part
+from strata_jax.base.notes import Notices
+from strata_jax.models.model import ModelSlice
 from strata_jax.ops.experts import Experts
 from strata_jax.placement.weights import expert_layers, with_experts
 
@@ -45,7 +45,7 @@ class ExpertCache:
     With `async`, another thread uploads the newcomers, and they take their slots once they have arrived.
     """
 
-    def __init__(self, host: Part, placed: Part, adapt: str, notes: Notes) -> None:
+    def __init__(self, host: ModelSlice, placed: ModelSlice, adapt: str, notes: Notices) -> None:
         self._host, self._notes = expert_layers(host), notes
         layers = expert_layers(placed).items()
         self._in_planes = {i for i, layer in layers if layer.resident and layer.resident.gate.planes_of}
@@ -115,7 +115,7 @@ class ExpertCache:
         self._tables[swap.layer] = table
         return experts.replace(resident=jax.tree.unflatten(structure, stacks), slots=slots)
 
-    def warm_up(self, part: Part, where: Any) -> Part:
+    def warm_up(self, part: ModelSlice, where: Any) -> ModelSlice:
         """Swap an expert of each layer with itself, so that a real swap compiles nothing."""
         layers = expert_layers(part)
         for layer in self._heat:
@@ -138,7 +138,7 @@ class ExpertCache:
         self._pending = self._uploader.submit(self._upload, self._choose(), where)
         return []
 
-    def adapt(self, part: Part, where: Any, replace: Callable[[Part], None]) -> None:
+    def adapt(self, part: ModelSlice, where: Any, replace: Callable[[ModelSlice], None]) -> None:
         """Make the swaps that are due. They use up `part`, so `replace` gets the new one even if some fail."""
         if not (arrived := self._arrived(where)):
             return

@@ -5,11 +5,11 @@ from typing import Literal
 
 from strata_jax.base.config import MAX_TOKENS, Config, device_count
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.models.model import Model
 
 
-def _split(config: Config, depth: int, stages: int, notes: Notes) -> tuple[int, ...] | Literal["auto"]:
+def _split(config: Config, depth: int, stages: int, notes: Notices) -> tuple[int, ...] | Literal["auto"]:
     if config.split == "auto":
         return "auto"
     if len(config.split) + 1 != stages:
@@ -27,7 +27,7 @@ def _split(config: Config, depth: int, stages: int, notes: Notes) -> tuple[int, 
     return tuple(scaled[1:])
 
 
-def fit_config(config: Config, model: Model, stages: int, notes: Notes) -> Config:
+def fit_config(config: Config, model: Model, stages: int, notes: Notices) -> Config:
     """The config for this model on at most `stages` stages."""
     depth = len(model.blocks)
     context = min(config.context, model.context)

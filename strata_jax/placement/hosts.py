@@ -201,7 +201,7 @@ class _Link:
         line, _, body = record.partition(b"\n")
         header = json.loads(line)
         if "ticket" in header:
-            data = self._pull(transport.Ticket(*header["ticket"]))
+            data = self._pull(transport.PullToken(*header["ticket"]))
         else:
             data = np.frombuffer(bytearray(body), np.uint8)
         with self._changed:
@@ -212,7 +212,7 @@ class _Link:
                 self.inbox[header["name"]] = data
             self._changed.notify_all()
 
-    def _pull(self, ticket: transport.Ticket) -> Bytes | None:
+    def _pull(self, ticket: transport.PullToken) -> Bytes | None:
         """A link that is leaving still starts the pull, which frees the sender's copy, but does not wait for it."""
         data, filled = np.empty(ticket.size, np.uint8), 0
         self.pulling_from = ticket.address

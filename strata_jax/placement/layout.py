@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 
 from strata_jax.base.config import Config, device_count
-from strata_jax.base.notes import Notes, say
+from strata_jax.base.notes import Notices, say
 from strata_jax.cpu import machine
 from strata_jax.models.model import Model
 from strata_jax.models.registry import read_model, takes_mtp
@@ -15,7 +15,7 @@ from strata_jax.placement import devices as hardware
 from strata_jax.placement import pools, unlike
 from strata_jax.placement.fit import budgets, fit_config
 from strata_jax.placement.memory_plan import Plan
-from strata_jax.placement.planner import Card, make_plan
+from strata_jax.placement.planner import StageResources, make_plan
 from strata_jax.placement.refusals import check_ram
 from strata_jax.weights.found import Found
 from strata_jax.weights.locate import find_model, open_mtp
@@ -46,16 +46,20 @@ def model_of(config: Config, found: Found, file: ModelFile, sidecar: ModelFile |
     return model
 
 
-def _cards(config: Config, stages: Sequence[Devices], notes: Notes) -> list[Card]:
+def _cards(config: Config, stages: Sequence[Devices], notes: Notices) -> list[StageResources]:
     settled = iter(pools.settle([device for stage in stages for device in stage], budgets(config), notes))
     cards = []
     for stage in stages:
         sizes = [next(settled) for _ in stage]
-        cards.append(Card(min(filter(None, sizes), default=None), min(map(hardware.bandwidth, stage))))
+        cards.append(
+            StageResources(min(filter(None, sizes), default=None), min(map(hardware.bandwidth, stage)))
+        )
     return cards
 
 
-def survey(asked: Config, model: Model, notes: Notes) -> tuple[Config, Sequence[Devices], list[Card]]:
+def survey(
+    asked: Config, model: Model, notes: Notices
+) -> tuple[Config, Sequence[Devices], list[StageResources]]:
     """The config as fitted to the model and this machine, and each stage's devices and what they have free."""
     for note in model.notes:
         notes.mention(note)
@@ -66,7 +70,7 @@ def survey(asked: Config, model: Model, notes: Notes) -> tuple[Config, Sequence[
     return config, devices, _cards(config, devices, notes)
 
 
-def lay_out(asked: Config, model: Model, notes: Notes) -> Layout:
+def lay_out(asked: Config, model: Model, notes: Notices) -> Layout:
     """Where the model would go on this machine, as it is now."""
     config, devices, cards = survey(asked, model, notes)
     plan = make_plan(model, config, cards)

@@ -29,7 +29,7 @@ _WEIGHTS_FOR_SLOTS = 0.05
 _NEVER = 1e30  # the time of a stage that does not fit
 
 
-class Card(NamedTuple):
+class StageResources(NamedTuple):
     """What one stage has: the least memory, and the least bandwidth in GB/s, among its devices."""
 
     memory: int | None
@@ -53,7 +53,7 @@ def capacity_of(config: Config, stages: int, page: int, slots: int) -> Capacity:
     )
 
 
-def make_plan(model: Model, config: Config, cards: Sequence[Card]) -> Plan:
+def make_plan(model: Model, config: Config, cards: Sequence[StageResources]) -> Plan:
     """`config` has a split for this model's depth, or `auto`."""
     planner = _Planner(model, config, cards)
     if config.slots != "auto":
@@ -105,7 +105,7 @@ class _Ranking(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, model: Model, config: Config, cards: Sequence[Card]) -> None:
+    def __init__(self, model: Model, config: Config, cards: Sequence[StageResources]) -> None:
         self._config, self._cards, self._depth = config, cards, len(model.blocks)
         self._capacity_for = functools.partial(capacity_of, config, len(cards), model.page)
         self._footprint = Footprint(model, config, len(cards), self._capacity_for(slots=1))

@@ -12,7 +12,7 @@ import numpy as np
 
 from strata_jax.base import driver
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.base.sizes import format_size
 from strata_jax.placement.devices import Device
 from strata_jax.placement.startup import pool_fraction
@@ -26,7 +26,7 @@ _HEADROOM = 512 << 20  # outside the pool, for CUDA's own programs, graphs and l
 _reserved: weakref.WeakKeyDictionary[object, dict[Device, int]] = weakref.WeakKeyDictionary()
 
 
-class Pool(NamedTuple):
+class CardMemory(NamedTuple):
     free: int
     limit: int | None  # what JAX would have had on an idle card
 
@@ -50,7 +50,7 @@ def _room_to_grow(device: Device) -> int | None:
     return None if free is None else max(0, free - _HEADROOM) // _COARSE_GRAIN * _COARSE_GRAIN
 
 
-def pool(device: Device) -> Pool | None:
+def pool(device: Device) -> CardMemory | None:
     """Of one of this process's cards. None if neither JAX nor the driver says."""
     _touch(device)
     stats = device.memory_stats() or {}
@@ -67,20 +67,20 @@ def pool(device: Device) -> Pool | None:
     else:
         return None
     reserved = sum(sizes.get(device, 0) for sizes in _reserved.values())
-    return Pool(max(0, free - reserved), limit)
+    return CardMemory(max(0, free - reserved), limit)
 
 
 def _share(free: int, stages: int) -> int:
     return free // stages // _GRAIN * _GRAIN
 
 
-def idle_pool(memory: int) -> Pool:
+def idle_pool(memory: int) -> CardMemory:
     """What JAX would have on an idle card with this much."""
     limit = int(min(pool_fraction(), 1) * memory)
-    return Pool(limit, limit)
+    return CardMemory(limit, limit)
 
 
-def _automatic(device: Device, found: Pool | None, stages: int, notes: Notes) -> int:
+def _automatic(device: Device, found: CardMemory | None, stages: int, notes: Notices) -> int:
     if found is None:
         raise StrataError(
             f"neither JAX nor the driver says how much of GPU {device.id} is free; set device_memory"
@@ -95,7 +95,7 @@ def _automatic(device: Device, found: Pool | None, stages: int, notes: Notes) ->
     return share
 
 
-def _check(device: Device, found: Pool | None, sizes: list[int]) -> None:
+def _check(device: Device, found: CardMemory | None, sizes: list[int]) -> None:
     if found and sum(sizes) > found.free:
         whom = f" for {len(sizes)} stages" if len(sizes) > 1 else ""
         share = _share(found.free, len(sizes))
@@ -111,8 +111,8 @@ def _check(device: Device, found: Pool | None, sizes: list[int]) -> None:
 def divide(
     cards: Sequence[Device],
     asked: Sequence[int | None],
-    pool_of: Callable[[Device], Pool | None],
-    notes: Notes,
+    pool_of: Callable[[Device], CardMemory | None],
+    notes: Notices,
 ) -> list[int]:
     """Each card's budget: the one asked for, if it is there, or for None an equal share of what is free.
 
@@ -127,11 +127,11 @@ def divide(
     return sizes
 
 
-def _own_pool(device: Device) -> Pool | None:
+def _own_pool(device: Device) -> CardMemory | None:
     return pool(device) if device.process_index == jax.process_index() else None
 
 
-def settle(devices: Sequence[Device], asked: Sequence[int | None], notes: Notes) -> Sequence[int | None]:
+def settle(devices: Sequence[Device], asked: Sequence[int | None], notes: Notices) -> Sequence[int | None]:
     """The budgets of this machine's devices. On a CPU, None stays: weights are used where they are mapped."""
     if devices[0].platform == "cpu":
         return asked

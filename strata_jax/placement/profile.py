@@ -15,10 +15,10 @@ from strata_jax.models.model import Model
 from strata_jax.placement.comparison import ProfileComparison
 from strata_jax.placement.sizes import expert_sizes
 
-_FORMAT = stored.Format("expert profile", version=1)
+_FORMAT = stored.StoredFormat("expert profile", version=1)
 
 
-class _Stored(stored.Fields):
+class _Stored(stored.StoredModel):
     counts: stored.Items[stored.Items[stored.Count]]
 
     @pydantic.model_validator(mode="after")

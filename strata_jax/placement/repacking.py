@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes, progress
+from strata_jax.base.notes import Notices, progress
 from strata_jax.base.sizes import format_size
 from strata_jax.cpu import library, machine
 from strata_jax.ops.copies import Copies
@@ -68,7 +68,7 @@ class Repacker:
         self._last_active = -math.inf
         self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike a lock, safe in a finalizer
 
-    def start(self, notes: Notes) -> None:
+    def start(self, notes: Notices) -> None:
         """Call it once the engine's other memory is taken."""
         if isinstance(self._asked, int) and self._asked:
             wanted = int(self.copies.sizes[self._rebalance()].sum())

@@ -45,7 +45,7 @@ class Store:
         return [key for key, _ in self._client.key_value_dir_get_bytes(folder)]
 
 
-class Ticket(NamedTuple):
+class PullToken(NamedTuple):
     """What another process needs to pull some bytes, once."""
 
     address: str
@@ -75,14 +75,14 @@ class DataPath:
         self._connect = functools.cache(puller.connect)
         self._numbers = itertools.count()
 
-    def offer(self, data: Bytes) -> Ticket:
+    def offer(self, data: Bytes) -> PullToken:
         """The server holds `data` until it has been pulled."""
-        ticket = Ticket(self.address, next(self._numbers), len(data))
+        ticket = PullToken(self.address, next(self._numbers), len(data))
         pieces = [jax.device_put(data[at : at + _PIECE], self._device) for at in range(0, len(data), _PIECE)]
         self._server.await_pull(ticket.number, pieces)
         return ticket
 
-    def pull(self, ticket: Ticket) -> list[Any]:
+    def pull(self, ticket: PullToken) -> list[Any]:
         """JAX arrays on their way. Those from a dead process raise RuntimeError when read, or never become ready."""
         shapes = [
             jax.ShapeDtypeStruct((min(_PIECE, ticket.size - at),), np.uint8, sharding=self._sharding)

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notes
+from strata_jax.base.notes import Notices
 from strata_jax.cpu import library
-from strata_jax.models.model import Part
+from strata_jax.models.model import ModelSlice
 from strata_jax.ops import checks
 from strata_jax.ops.experts import AXIS, Experts
 from strata_jax.ops.host_check import hand_over_error
@@ -22,18 +22,18 @@ from strata_jax.ops.quantized import QuantizedArray, address_table, is_quantized
 from strata_jax.placement.devices import Device, sharding
 
 
-def expert_layers(part: Part) -> dict[int, Experts]:
+def expert_layers(part: ModelSlice) -> dict[int, Experts]:
     return {i: block.ffn.experts for i, block in enumerate(part.blocks) if block.ffn.experts}
 
 
-def with_experts(part: Part, layers: dict[int, Any]) -> Part:
+def with_experts(part: ModelSlice, layers: dict[int, Any]) -> ModelSlice:
     blocks = (
         b.replace(ffn=b.ffn.with_experts(layers[i])) if i in layers else b for i, b in enumerate(part.blocks)
     )
     return part.replace(blocks=tuple(blocks))
 
 
-def shard_specs(part: Part) -> Any:
+def shard_specs(part: ModelSlice) -> Any:
     """Slots are sharded, and everything else is replicated."""
     specs = jax.tree.map(lambda _: jax.P(), part)
     layers = expert_layers(specs).items()
@@ -79,7 +79,7 @@ def _slots(stack: GLU, resident: Sequence[int], devices: Sequence[Device], kerne
     return _upload(kernels.arrange(stack.take(experts)), sharding(devices, AXIS))
 
 
-def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
+def choose_route(device: Device, native: NativeKernels, notes: Notices) -> Route:
     """How a device hands its missed experts to the CPU."""
     if device.platform == "cpu":
         return "direct"
@@ -88,13 +88,13 @@ def choose_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
     return checked_route(device, native, notes)
 
 
-def checked_route(device: Device, native: NativeKernels, notes: Notes) -> Route:
+def checked_route(device: Device, native: NativeKernels, notes: Notices) -> Route:
     with jax.default_device(device):
         cause = checks.failure(lambda: hand_over_error(native, "driver"))
     return _fall_back(cause, notes) if cause else "driver"
 
 
-def _fall_back(cause: str, notes: Notes) -> Route:
+def _fall_back(cause: str, notes: Notices) -> Route:
     notes.differs(
         f"the hand-over of host experts failed its start-up check ({cause}); a slower callback is used"
     )
@@ -102,12 +102,12 @@ def _fall_back(cause: str, notes: Notes) -> Route:
 
 
 def place_part(
-    part: Part,
+    part: ModelSlice,
     resident: Sequence[Sequence[int]],
     devices: Sequence[Device],
     kernels: Kernels,
     host: tuple[NativeKernels, Route] | None,
-) -> Part:
+) -> ModelSlice:
     """`resident` has each layer's experts. The caller keeps `part` alive, for the CPU reads the others from it."""
 
     def experts(stack: GLU, held: Sequence[int]) -> Experts:

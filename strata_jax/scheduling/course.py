@@ -71,7 +71,7 @@ def _legs(request: Request, programs: Programs) -> Iterator[Leg]:
             at = windows.stop
 
 
-class Course:
+class PositionMap:
     def __init__(self, request: Request, programs: Programs) -> None:
         self._legs = list(_legs(request, programs))
         self._grain, self._origin = programs.grain, request.origin

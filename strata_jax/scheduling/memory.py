@@ -13,12 +13,12 @@ from strata_jax.decoding.batch import Action, Move
 from strata_jax.models.state import Capacity
 from strata_jax.ops.rows import WINDOW
 from strata_jax.scheduling.pages import Pages
-from strata_jax.scheduling.prefix_cache import Budget, Match, Node, PrefixCache
+from strata_jax.scheduling.prefix_cache import CacheBudget, CacheNode, Match, PrefixCache
 from strata_jax.scheduling.sequence import Sequence
 
 
 class Memory:
-    def __init__(self, capacity: Capacity, budget: Budget) -> None:
+    def __init__(self, capacity: Capacity, budget: CacheBudget) -> None:
         self.capacity, self._budget = capacity, budget
         self.table = np.zeros((capacity.slots, capacity.pages_per_sequence), np.int32)
         self._clear()
@@ -106,7 +106,7 @@ class Memory:
             "length": length,
         }
 
-    def _shelved(self, node: Node, sequence: Sequence) -> int:
+    def _shelved(self, node: CacheNode, sequence: Sequence) -> int:
         """Rows go to the host only when they are wanted elsewhere, or their page is."""
         if node.shelved is not None:
             return node.shelved

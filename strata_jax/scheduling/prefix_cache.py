@@ -17,7 +17,7 @@ import numpy as np
 from strata_jax.scheduling.course import Keys, common_length
 
 
-class Budget(NamedTuple):
+class CacheBudget(NamedTuple):
     total: int  # bytes; a node counts in full even before it is shelved
     page: int  # bytes of one
     checkpoint: int  # bytes of one; 0 if the model's state can be cut back to any length
@@ -25,19 +25,19 @@ class Budget(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class CacheNode:
     """Only a full page has children, and no child's keys begin with another's."""
 
-    parent: "Node | None"
+    parent: "CacheNode | None"
     keys: bytes
     page: int | None = None
     shelved: int | None = None  # its name on the shelves
-    children: list["Node"] = dataclasses.field(default_factory=list)  # sorted by their keys
+    children: list["CacheNode"] = dataclasses.field(default_factory=list)  # sorted by their keys
 
     def place_of(self, keys: bytes) -> int:
         return bisect.bisect_left(self.children, keys, key=lambda child: child.keys)
 
-    def nearest_child(self, keys: Keys) -> tuple["Node | None", int]:
+    def nearest_child(self, keys: Keys) -> tuple["CacheNode | None", int]:
         """The child that has most of `keys`, and how many. In sorted order, it is one of their neighbours."""
         place = self.place_of(keys.tobytes())
         neighbours = self.children[max(place - 1, 0) : place + 1]
@@ -57,7 +57,7 @@ class Checkpoint:
 
 class Match(NamedTuple):
     length: int = 0  # positions that can be reused
-    nodes: Sequence[Node] = ()  # of their pages
+    nodes: Sequence[CacheNode] = ()  # of their pages
     checkpoint: Checkpoint | None = None
     found: int = 0  # positions whose pages are there, with or without a checkpoint
 
@@ -65,13 +65,13 @@ class Match(NamedTuple):
 class PrefixCache:
     """The least recently used goes first. Parents are used after their children, so that is always a leaf."""
 
-    def __init__(self, budget: Budget, page: int) -> None:
+    def __init__(self, budget: CacheBudget, page: int) -> None:
         self.budget, self._page = budget, page
-        self._root = Node(None, b"")
+        self._root = CacheNode(None, b"")
         # Each with its bytes, the least recently used first.
-        self._by_age: collections.OrderedDict[Node | Checkpoint, int] = collections.OrderedDict()
+        self._by_age: collections.OrderedDict[CacheNode | Checkpoint, int] = collections.OrderedDict()
         self._checkpoints: list[Checkpoint] = []  # by age too
-        self._in_pool: dict[int, Node] = {}
+        self._in_pool: dict[int, CacheNode] = {}
         self._names = itertools.count()
         self.nbytes = 0
         self.forgotten: list[int] = []  # names that the shelves should drop
@@ -125,7 +125,7 @@ class PrefixCache:
             self._by_age.move_to_end(node)
         self._evict()
 
-    def _child(self, parent: Node, piece: Keys, page: int) -> Node:
+    def _child(self, parent: CacheNode, piece: Keys, page: int) -> CacheNode:
         keys = piece.tobytes()
         child, common = parent.nearest_child(piece)
         if child and common == len(piece):
@@ -134,7 +134,7 @@ class PrefixCache:
             return child
         if child and keys.startswith(child.keys):  # a page that has filled up since
             self._remove(child)
-        child = Node(parent, keys)
+        child = CacheNode(parent, keys)
         parent.children.insert(parent.place_of(keys), child)
         self._enter(child, self.budget.page)
         self.place(child, page)
@@ -156,10 +156,10 @@ class PrefixCache:
         self._evict()
         return checkpoint.shelved
 
-    def node_in(self, page: int) -> Node | None:
+    def node_in(self, page: int) -> CacheNode | None:
         return self._in_pool.get(page)
 
-    def place(self, node: Node, page: int | None) -> None:
+    def place(self, node: CacheNode, page: int | None) -> None:
         """Note where in the pool a node's rows now are, if anywhere."""
         if node.page is not None:
             del self._in_pool[node.page]
@@ -167,15 +167,15 @@ class PrefixCache:
         if page is not None:
             self._in_pool[page] = node
 
-    def shelve(self, node: Node) -> int:
+    def shelve(self, node: CacheNode) -> int:
         node.shelved = next(self._names)
         return node.shelved
 
-    def _enter(self, item: Node | Checkpoint, size: int) -> None:
+    def _enter(self, item: CacheNode | Checkpoint, size: int) -> None:
         self._by_age[item] = size
         self.nbytes += size
 
-    def _remove(self, item: Node | Checkpoint) -> None:
+    def _remove(self, item: CacheNode | Checkpoint) -> None:
         self.nbytes -= self._by_age.pop(item)
         if item.shelved is not None:
             self.forgotten.append(item.shelved)

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from strata_jax.decoding.batch import Likeliest, Readout, Sampling, Tokens
-from strata_jax.decoding.drafters import Source
+from strata_jax.decoding.batch import Readout, Sampling, Tokens, TopLogprobs
+from strata_jax.decoding.drafters import DraftSource
 from strata_jax.decoding.edits import Edits
 from strata_jax.decoding.timeline import Timeline, Work
 from strata_jax.models.state import Saved
@@ -15,7 +15,7 @@ class Generate(NamedTuple):
     sampling: Sampling
     end: int  # most tokens of prompt and answer
     is_last: Callable[[int], bool]  # is given each token once, in order
-    sources: Sequence[Source] = ()  # of drafts, asked before the engine's
+    sources: Sequence[DraftSource] = ()  # of drafts, asked before the engine's
 
 
 class Export(NamedTuple):
@@ -64,7 +64,7 @@ class Token(NamedTuple):
     id: int
     logprob: float
     drafted: bool
-    likeliest: Likeliest = ()
+    likeliest: TopLogprobs = ()
 
 
 class Summary(NamedTuple):

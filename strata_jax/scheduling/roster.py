@@ -17,7 +17,7 @@ _WORTH_SHARING = 64  # tokens; fewer are read again sooner than a checkpoint is 
 _CANDIDATES_PER_SLOT = 2  # so that admission takes no longer with a long queue
 
 
-class Roster:
+class Admission:
     def __init__(self, memory: Memory, recall: Callable[[Sequence], None]) -> None:
         """`recall` gives up a sequence's windows in flight."""
         self._memory, self._recall = memory, recall

@@ -11,13 +11,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from strata_jax.decoding.batch import NO_SEQUENCE, Batch, Entry, Outcome, Programs, Readout
-from strata_jax.decoding.costs import Costs, Pace
+from strata_jax.decoding.costs import Costs, WindowKind
 from strata_jax.decoding.policy import Drafting, Policy
 from strata_jax.decoding.speculation import Verdict
 from strata_jax.ops.rows import WINDOW, Run
 from strata_jax.scheduling.memory import Memory
 from strata_jax.scheduling.request import Export, Generate, Request, Update
-from strata_jax.scheduling.roster import Roster
+from strata_jax.scheduling.roster import Admission
 from strata_jax.scheduling.sequence import Sequence
 
 # Answers get a window for each this many rows of a prompt: about a twentieth of the time.
@@ -55,7 +55,7 @@ class Scheduler:
         self.memory, self._programs, self._drafting = memory, programs, drafting
         self._costs = Costs(programs.depth)
         self._sequences: dict[int, Sequence] = {}
-        self._roster = Roster(memory, self._recall)
+        self._roster = Admission(memory, self._recall)
         self._flights: collections.deque[_Flight] = collections.deque()
         self._batches = itertools.count()
         self._can_admit = False  # whether anything has happened that could let another in
@@ -316,9 +316,9 @@ class Scheduler:
             return
         verdict, carried = before
         windows = len(self._roster.running[0].speculation.windows)
-        pace = None if verdict.held or verdict.lost else Pace.PLAIN
+        pace = None if verdict.held or verdict.lost else WindowKind.PLAIN
         if windows > max(carried, 1):  # a guess was launched
-            pace = Pace.HELD if verdict.held else Pace.FRESH
+            pace = WindowKind.HELD if verdict.held else WindowKind.FRESH
         self._costs.observe_pace(rows, seconds, pace)
 
     def _settle_window(self, sequence: Sequence, outcome: Outcome) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from strata_jax.base.errors import StrataError
-from strata_jax.decoding.batch import Choices, Entry, Programs, Readout
+from strata_jax.decoding.batch import Entry, Programs, Readout, SampledTokens
 from strata_jax.decoding.drafters import Lead
 from strata_jax.decoding.policy import Policy
 from strata_jax.decoding.speculation import Speculation, Verdict
 from strata_jax.decoding.timeline import Work
 from strata_jax.ops.rows import PAGE, WINDOW, Run
-from strata_jax.scheduling.course import Course, Keys
+from strata_jax.scheduling.course import Keys, PositionMap
 from strata_jax.scheduling.request import Export, Generate, Request, Summary, Token
 
 COUNTERS = (
@@ -32,7 +32,7 @@ class Sequence:
 
     def __init__(self, number: int, request: Request, programs: Programs, policy: Policy) -> None:
         self.number, self.request, self.policy = number, request, policy
-        self.course = Course(request, programs)
+        self.course = PositionMap(request, programs)
         self.known = len(request.prompt)
         self.end = max(request.task.end, self.known) if isinstance(request.task, Generate) else self.known
         self.tokens = np.zeros(self.end, np.int32)  # the known ones, then those in flight
@@ -158,7 +158,7 @@ class Sequence:
         run = Run(start, len(tokens), self.committed, self.slot)
         return Entry(self.number, run, self.tokens[: self.frontier], task.sampling)
 
-    def judge(self, choices: Choices) -> Verdict:
+    def judge(self, choices: SampledTokens) -> Verdict:
         """Take the tokens of its oldest window."""
         task, window = self.request.task, self.speculation.windows[0]
         assert isinstance(task, Generate)

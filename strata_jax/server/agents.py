@@ -4,7 +4,7 @@ import re
 from typing import Any, ClassVar, Literal
 
 from strata_jax.server.exchange import Json
-from strata_jax.server.fields import Fields
+from strata_jax.server.fields import RequestModel
 
 # Without these, Qwen3.6 and GLM drop a tool loop's thinking at the next question, and the whole loop is read again.
 TEMPLATE_ARGS = {"preserve_thinking": True, "clear_thinking": False}
@@ -15,7 +15,7 @@ _WISHES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed a
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
-class Reasoning(Fields):
+class ReasoningField(RequestModel):
     """OpenAI's, with OpenRouter's switch and budget."""
 
     unsupported: ClassVar = {"mode": ("standard",), "experimental": ({},)}
@@ -28,7 +28,7 @@ class Reasoning(Fields):
         return {"reasoning_effort": self.effort, "thinking": self.enabled, "thinking_budget": self.max_tokens}
 
 
-class Thinking(Fields):
+class ThinkingField(RequestModel):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     budget_tokens: int | None = None
 

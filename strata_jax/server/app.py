@@ -23,7 +23,7 @@ from strata_jax.server.messages import AnthropicMessage
 from strata_jax.server.reply import Reply, as_failure, as_json
 from strata_jax.server.responses import OpenAiResponse
 from strata_jax.server.service import Service
-from strata_jax.server.settings import Settings
+from strata_jax.server.settings import ServerSettings
 
 _Handler = Callable[[Service, Request, bytearray], Awaitable[Response]]
 
@@ -122,7 +122,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return as_failure(request, failure)
 
 
-def application(settings: Settings) -> Starlette:
+def application(settings: ServerSettings) -> Starlette:
     """It answers 503 until `state.service` is set."""
     middleware = [Middleware(Guard, settings)]
     if origins := allowed_origins(settings):

@@ -13,7 +13,7 @@ from strata_jax.text.calls.syntax import whole_arguments
 
 
 @dataclasses.dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: Kind  # thinking, answer or call
     name: str = ""  # of a call, whose text is its arguments
@@ -39,17 +39,17 @@ class Blocks(Exchange):
 
     def __init__(self, body: str, served: Served, key: str) -> None:
         super().__init__(body, served, key)
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.thinking_tokens = 0
 
     @abc.abstractmethod
-    def on_open(self, block: Block) -> Iterable[Event]: ...
+    def on_open(self, block: ContentBlock) -> Iterable[Event]: ...
 
     @abc.abstractmethod
-    def on_piece(self, block: Block, text: str) -> Iterable[Event]: ...
+    def on_piece(self, block: ContentBlock, text: str) -> Iterable[Event]: ...
 
     @abc.abstractmethod
-    def on_close(self, block: Block) -> Iterable[Event]: ...
+    def on_close(self, block: ContentBlock) -> Iterable[Event]: ...
 
     def _close_last(self) -> Iterable[Event]:
         return self.on_close(self.blocks[-1]) if self.blocks else ()
@@ -66,7 +66,7 @@ class Blocks(Exchange):
             if self._opens_a_block(kind):
                 yield from self._close_last()
                 name = text if kind == "call" else ""
-                self.blocks.append(Block(len(self.blocks), kind, name, call_id))
+                self.blocks.append(ContentBlock(len(self.blocks), kind, name, call_id))
                 yield from self.on_open(self.blocks[-1])
             if kind != "call":
                 self.blocks[-1].pieces.append(text)

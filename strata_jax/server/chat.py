@@ -11,12 +11,12 @@ from strata_jax.api.generation import Ending
 from strata_jax.api.result import Step
 from strata_jax.base import pacing
 from strata_jax.base.stored import Items
-from strata_jax.decoding.batch import Likeliest
+from strata_jax.decoding.batch import TopLogprobs
 from strata_jax.server import agents, refusals
-from strata_jax.server.choices import Choices, ChoicesRequest, finish_reason
+from strata_jax.server.choices import ChoicesReply, ChoicesRequest, finish_reason
 from strata_jax.server.exchange import Event, Job, Json, Served, Start
 from strata_jax.server.fields import schema_of
-from strata_jax.text.calls.cursor import Part
+from strata_jax.text.calls.cursor import Fragment
 
 
 class ChatRequest(ChoicesRequest):
@@ -25,8 +25,8 @@ class ChatRequest(ChoicesRequest):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    reasoning: agents.Reasoning = agents.Reasoning()
-    thinking: agents.Thinking = agents.Thinking()
+    reasoning: agents.ReasoningField = agents.ReasoningField()
+    thinking: agents.ThinkingField = agents.ThinkingField()
     logprobs: bool = False
     top_logprobs: int = 0
     echo: bool = False
@@ -60,7 +60,7 @@ def _call(identity: str, name: str, arguments: str) -> Json:
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class ChatCompletion(Choices):
+class ChatCompletion(ChoicesReply):
     prefix = "chatcmpl-"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
@@ -79,7 +79,7 @@ class ChatCompletion(Choices):
             self._spelt[token] = {"token": spelling.decode(errors="replace"), "bytes": list(spelling)}
         return self._spelt[token] | {"logprob": logprob}
 
-    def _logprobs(self, rows: Iterable[tuple[int, float, Likeliest]]) -> Json | None:
+    def _logprobs(self, rows: Iterable[tuple[int, float, TopLogprobs]]) -> Json | None:
         """Of every token, with those of thinking and calls."""
         if not self.request.wants_logprobs:
             return None
@@ -89,7 +89,7 @@ class ChatCompletion(Choices):
         ]
         return {"content": entries, "refusal": None}
 
-    def _delta(self, index: int, part: Part) -> Json:
+    def _delta(self, index: int, part: Fragment) -> Json:
         if part.kind == "thinking":
             return {"reasoning_content": part.text}
         if part.kind == "answer":

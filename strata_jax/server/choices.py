@@ -9,13 +9,13 @@ from pydantic import AliasChoices, Field
 from strata_jax.api.result import Result
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Exchange, Job, Json, Served
-from strata_jax.server.fields import Fields, Sampled
+from strata_jax.server.fields import RequestModel, Sampled
 from strata_jax.text.tokenizer import token_bytes
 
 MAX_COPIES = 128
 
 
-class _StreamOptions(Fields):
+class _StreamOptions(RequestModel):
     include_usage: bool = False
 
 
@@ -29,7 +29,7 @@ def finish_reason(result: Result) -> str:
     return "length" if result.finish_reason == "context" else result.finish_reason
 
 
-class Choices(Exchange):
+class ChoicesReply(Exchange):
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
     request: ChoicesRequest

@@ -9,9 +9,9 @@ from pydantic import StrictInt
 from strata_jax.api.generation import Ending
 from strata_jax.api.result import Step
 from strata_jax.base.stored import Items
-from strata_jax.decoding.batch import Likeliest
+from strata_jax.decoding.batch import TopLogprobs
 from strata_jax.server import refusals
-from strata_jax.server.choices import Choices, ChoicesRequest, finish_reason
+from strata_jax.server.choices import ChoicesReply, ChoicesRequest, finish_reason
 from strata_jax.server.exchange import Event, Job, Json, Start
 from strata_jax.server.fields import schema_of
 from strata_jax.text.tokenizer import checked_ids
@@ -27,7 +27,7 @@ class _Request(ChoicesRequest):
 class _Row(NamedTuple):
     token: int
     logprob: float | None  # a prompt's first token has none
-    likeliest: Likeliest
+    likeliest: TopLogprobs
 
 
 def _characters_begun(spelling: bytes) -> int:
@@ -35,7 +35,7 @@ def _characters_begun(spelling: bytes) -> int:
     return sum(byte >> 6 != 0b10 for byte in spelling)
 
 
-class Completion(Choices):
+class Completion(ChoicesReply):
     prefix = "cmpl-"
     kind = chunk_kind = "text_completion"
     request: _Request

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from strata_jax.api.generation import Ending
 from strata_jax.api.options import Options
 from strata_jax.api.result import Step
-from strata_jax.decoding.batch import Likeliest
+from strata_jax.decoding.batch import TopLogprobs
 from strata_jax.server.errors import Failure
 from strata_jax.text.tokenizer import Tokenizer
 
@@ -38,7 +38,7 @@ class Served(NamedTuple):
 
 class Start(NamedTuple):
     prompt: list[int]
-    scores: Sequence[tuple[float, Likeliest]]  # of its tokens after the first, if the job wants them
+    scores: Sequence[tuple[float, TopLogprobs]]  # of its tokens after the first, if the job wants them
 
 
 class Event(NamedTuple):

@@ -33,7 +33,7 @@ def named(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-class Fields(pydantic.BaseModel):
+class RequestModel(pydantic.BaseModel):
     """A null is as good as no field. Unknown ones are ignored, but for those that `unsupported` has."""
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # each with the values that change nothing
@@ -95,7 +95,7 @@ def schema_of(wanted: Json | None) -> Any:
     )
 
 
-class _Format(Fields):
+class _Format(RequestModel):
     """In llama.cpp's words, or in vLLM's earlier ones."""
 
     json_schema: Any = named("json_schema", "guided_json")

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from strata_jax.base.quoting import brief
 from strata_jax.server.errors import Failure
 from strata_jax.server.reply import as_failure
-from strata_jax.server.settings import Settings
+from strata_jax.server.settings import ServerSettings
 
 KEY = "strata_key"  # in the state of a request that was let in: its API key, which is empty if none is needed
 
@@ -27,7 +27,7 @@ def is_loopback(name: str) -> bool:
         return name == "localhost"
 
 
-def allowed_origins(settings: Settings) -> list[str]:
+def allowed_origins(settings: ServerSettings) -> list[str]:
     return [origin.strip().lower().removesuffix("/") for origin in settings.allowed_origins]
 
 
@@ -37,7 +37,7 @@ def _digest(key: str) -> bytes:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._keys, self._origins = app, settings.api_key, allowed_origins(settings)
         self._hosts = {settings.host.lower(), *map(_host_name, settings.allowed_hosts)}
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from strata_jax.base.pacing import Cancelled, Pace
+from strata_jax.base.pacing import Cancelled, Throttle
 from strata_jax.server import errors
 from strata_jax.server.errors import Failure
 
@@ -33,12 +33,12 @@ class Helpers:
     def __init__(self, others_wait: Callable[[], object]) -> None:
         self._others_wait = others_wait
         self._idle: list[ThreadPoolExecutor] = []
-        self._paces: set[Pace] = set()
+        self._paces: set[Throttle] = set()
 
     async def run(self, function: Callable[[], T]) -> T:
         """Raises only `Failure`. Cancelling it cancels the work."""
         thread = self._idle.pop() if self._idle else ThreadPoolExecutor(1, "strata-http-helper")
-        pace = Pace(self._others_wait)
+        pace = Throttle(self._others_wait)
         self._paces.add(pace)
         try:
             outcome = await asyncio.wrap_future(thread.submit(pace.run, _attempt, function))

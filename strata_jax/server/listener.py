@@ -14,7 +14,7 @@ from strata_jax.server.app import application
 from strata_jax.server.connection import Connection
 from strata_jax.server.guard import is_loopback
 from strata_jax.server.service import Service
-from strata_jax.server.settings import KEY_VARIABLE, Settings
+from strata_jax.server.settings import KEY_VARIABLE, ServerSettings
 
 _SPARE_CONNECTIONS = 512  # beside those of the queue
 _BACKLOG = 256  # so few are accepted at once that a flood cannot crowd out one before it is read
@@ -35,7 +35,7 @@ def _bound(host: str, port: int) -> socket.socket:
 class Listener:
     """It listens at once, so that a port in use is found before the model loads."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings, self._app = settings, application(settings)
         listening = _bound(settings.host, settings.port)
         host, port, *_ = listening.getsockname()

@@ -12,7 +12,7 @@ from strata_jax.base.stored import Items
 from strata_jax.server import messages_request
 from strata_jax.server.chat import ChatRequest
 from strata_jax.server.exchange import Job, Json
-from strata_jax.server.fields import Fields, named
+from strata_jax.server.fields import RequestModel, named
 from strata_jax.server.service import Service
 from strata_jax.text.marks import Marks
 from strata_jax.text.plain import check_size
@@ -22,7 +22,7 @@ from strata_jax.text.tokenizer import Tokenizer, encode_marked, token_bytes, tok
 MAX_TOKENS = 1 << 18  # or twice the context, if that is more
 
 
-class _Tokenize(Fields):
+class _Tokenize(RequestModel):
     """In vLLM's words or llama.cpp's."""
 
     text: str | None = named("prompt", "content")
@@ -34,7 +34,7 @@ class _Tokenize(Fields):
     return_token_strs: bool = False
 
 
-class _Detokenize(Fields):
+class _Detokenize(RequestModel):
     tokens: Items[StrictInt]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from strata_jax.server import messages_request
-from strata_jax.server.blocks import Block, Blocks
+from strata_jax.server.blocks import Blocks, ContentBlock
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Job, Json, Start
 
@@ -31,7 +31,7 @@ def _event(name: str, **fields: Any) -> Event:
     return Event({"type": name, **fields}, name)
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "call":
         call = {"type": "tool_use", "id": block.id, "name": block.name, "caller": {"type": "direct"}}
         return call | {"input": block.arguments or {}}
@@ -69,14 +69,14 @@ class AnthropicMessage(Blocks):
         message = self._framed(content=[], stop_reason=None, stop_sequence=None, usage=usage)
         yield _event("message_start", message=message)
 
-    def on_open(self, block: Block) -> Iterator[Event]:
+    def on_open(self, block: ContentBlock) -> Iterator[Event]:
         yield _event("content_block_start", index=block.index, content_block=_content(block))
 
-    def on_piece(self, block: Block, text: str) -> Iterator[Event]:
+    def on_piece(self, block: ContentBlock, text: str) -> Iterator[Event]:
         kind, key = _DELTAS[block.kind]
         yield _event("content_block_delta", index=block.index, delta={"type": kind, key: text})
 
-    def on_close(self, block: Block) -> Iterator[Event]:
+    def on_close(self, block: ContentBlock) -> Iterator[Event]:
         if block.kind == "thinking":
             signature = {"type": "signature_delta", "signature": ""}
             yield _event("content_block_delta", index=block.index, delta=signature)

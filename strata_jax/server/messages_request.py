@@ -10,7 +10,7 @@ from strata_jax.base.quoting import brief
 from strata_jax.base.stored import Items
 from strata_jax.server import agents, anthropic_tools, refusals
 from strata_jax.server.exchange import Job, Json, Served
-from strata_jax.server.fields import Fields, Sampled, schema_of
+from strata_jax.server.fields import RequestModel, Sampled, schema_of
 from strata_jax.text.messages import result_text, text_of
 
 _BETWEEN_BLOCKS = "\n\n"
@@ -18,12 +18,12 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 
 
-class _Message(Fields):
+class _Message(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: str | Items[Json]
 
 
-class _Tool(Fields):
+class _Tool(RequestModel):
     type: str = "custom"
     name: str = ""
     description: str = ""
@@ -46,19 +46,19 @@ class _Tool(Fields):
         return {"name": self.name} | own | ({"strict": True} if self.strict else {})
 
 
-class _Choice(Fields):
+class _Choice(RequestModel):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Output(Fields):
+class _Output(RequestModel):
     unsupported: ClassVar = {"task_budget": ()}
     effort: str | None = None
     format: Json | None = None
 
 
-class _Context(Fields):
+class _Context(RequestModel):
     edits: Items[Json] = Field(default_factory=list)
 
     def applied(self, messages: list[Json]) -> list[Json]:
@@ -80,7 +80,7 @@ class _Request(Sampled):
     system: str | Items[Json] = ""
     tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _Choice = _Choice()
-    thinking: agents.Thinking = agents.Thinking()
+    thinking: agents.ThinkingField = agents.ThinkingField()
     output_config: _Output = _Output()
     output_format: Json | None = None
     context_management: _Context = _Context()

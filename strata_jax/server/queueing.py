@@ -12,7 +12,7 @@ _UNREAD_S = 0.2  # for which a write may wait before its client counts as not re
 
 
 @dataclasses.dataclass(eq=False)
-class Place:
+class Reservation:
     """Of one request."""
 
     left: int  # answers that have not ended
@@ -30,12 +30,12 @@ class Queue:
 
     def __init__(self, slots: int, waiting: int) -> None:
         self._slots, self._capacity = slots, slots + waiting
-        self._places: set[Place] = set()
+        self._places: set[Reservation] = set()
         self._changed = asyncio.Event()
         self.answers = 0  # that run or wait
 
     @contextlib.contextmanager
-    def place_for(self, count: int) -> Iterator[Place]:
+    def place_for(self, count: int) -> Iterator[Reservation]:
         if count > self._capacity:
             raise Failure(
                 400, f"the request asks for {count} answers, and --max_queue leaves {self._capacity}"
@@ -44,7 +44,7 @@ class Queue:
             raise Failure(
                 429, f"the queue is full, with {self.answers} answers; try again, or raise --max_queue"
             )
-        place = Place(count)
+        place = Reservation(count)
         self._places.add(place)
         self.answers += count
         try:
@@ -67,7 +67,7 @@ class Queue:
         self._changed.clear()
 
     @contextlib.contextmanager
-    def sending(self, place: Place) -> Iterator[None]:
+    def sending(self, place: Reservation) -> Iterator[None]:
         """If that takes long, the request limits no other meanwhile."""
         is_stalled = False
 
@@ -87,7 +87,7 @@ class Queue:
                 self._share_out()
 
     @contextlib.asynccontextmanager
-    async def turn(self, place: Place, generation: Generation) -> AsyncIterator[None]:
+    async def turn(self, place: Reservation, generation: Generation) -> AsyncIterator[None]:
         """For one of a request's answers."""
         while len(place.begun) >= self._share():
             await self._changed.wait()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from strata_jax.server import responses_request
-from strata_jax.server.blocks import Block, Blocks
+from strata_jax.server.blocks import Blocks, ContentBlock
 from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Job, Json, Start
 from strata_jax.server.responses_request import INPUT
@@ -26,7 +26,7 @@ _AT_FIRST: Json = {
 }
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     extras: Json = {"annotations": [], "logprobs": []} if block.kind == "answer" else {}
     return {"type": _TEXTS[block.kind], "text": block.text, **extras}
 
@@ -35,7 +35,7 @@ class OpenAiResponse(Blocks):
     prefix = "resp_"
 
     def read(self, body: str) -> Job:
-        self._request = responses_request.Request.model_validate_json(body)
+        self._request = responses_request.ResponsesRequest.model_validate_json(body)
         self._callees = responses_request.callees(self._request)
         self._numbers = itertools.count()  # of events
         return responses_request.job_of(self._request, self.served)
@@ -44,21 +44,21 @@ class OpenAiResponse(Blocks):
         name = f"response.{name}"
         return Event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self.id.removeprefix(self.prefix)}_{block.index}"
 
-    def _within(self, block: Block, name: str, /, **fields: Any) -> Event:
+    def _within(self, block: ContentBlock, name: str, /, **fields: Any) -> Event:
         place = {} if block.kind == "call" else {"content_index": 0}
         return self._event(name, item_id=self._item_id(block), output_index=block.index, **place, **fields)
 
-    def _of_text(self, block: Block, stage: str, **fields: Any) -> Event:
+    def _of_text(self, block: ContentBlock, stage: str, **fields: Any) -> Event:
         extras: Json = {"logprobs": []} if block.kind == "answer" else {}
         return self._within(block, f"{_TEXTS[block.kind]}.{stage}", **fields, **extras)
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: ContentBlock) -> bool:
         return block.kind == "call" and self._callees[block.name].is_custom
 
-    def _item(self, block: Block, status: str = "completed") -> Json:
+    def _item(self, block: ContentBlock, status: str = "completed") -> Json:
         item: Json = {"id": self._item_id(block), "status": status}
         content = [_part(block)] if block.kind != "call" and block.pieces else []
         if block.kind == "thinking":
@@ -97,20 +97,20 @@ class OpenAiResponse(Blocks):
         yield self._event("created", response=self._framed("in_progress"))
         yield self.on_silence()
 
-    def on_open(self, block: Block) -> Iterator[Event]:
+    def on_open(self, block: ContentBlock) -> Iterator[Event]:
         yield self._event(
             "output_item.added", output_index=block.index, item=self._item(block, "in_progress")
         )
         if block.kind != "call":
             yield self._within(block, "content_part.added", part=_part(block))
 
-    def on_piece(self, block: Block, text: str) -> Iterator[Event]:
+    def on_piece(self, block: ContentBlock, text: str) -> Iterator[Event]:
         if block.kind != "call":
             yield self._of_text(block, "delta", delta=text)
         elif not self._is_custom(block):
             yield self._within(block, "function_call_arguments.delta", delta=text)
 
-    def on_close(self, block: Block) -> Iterator[Event]:
+    def on_close(self, block: ContentBlock) -> Iterator[Event]:
         if block.is_cut_short:  # an agent runs every call that is done
             return
         item = self._item(block)

@@ -13,7 +13,7 @@ from strata_jax.base.quoting import brief
 from strata_jax.base.stored import Items
 from strata_jax.server import agents, refusals
 from strata_jax.server.exchange import Job, Json, Served
-from strata_jax.server.fields import Fields, Sampled, schema_of
+from strata_jax.server.fields import RequestModel, Sampled, schema_of
 from strata_jax.text.messages import result_text, text_of
 
 # A custom tool takes free text. The model sees a function with this one parameter.
@@ -28,7 +28,7 @@ _HOSTED = re.compile(
 )  # OpenAI would run them
 
 
-class _Tool(Fields):
+class _Tool(RequestModel):
     type: str
     name: str = ""
     description: str = ""
@@ -51,12 +51,12 @@ class _Tool(Fields):
         )
 
 
-class _Text(Fields):
+class _Text(RequestModel):
     verbosity: agents.Verbosity = "medium"
     format: Json | None = None
 
 
-class _Item(Fields):
+class _Item(RequestModel):
     type: str = "message"
     role: str = "user"
     content: str | Items[Json] = ""
@@ -69,7 +69,7 @@ class _Item(Fields):
     output: Any = ""
 
 
-class Request(Sampled):
+class ResponsesRequest(Sampled):
     unsupported: ClassVar = {**refusals.UNSUPPORTED, "top_logprobs": (0,), "context_management": ([],)}
     include: Items[str] = Field(default_factory=list)
     input: str | Items[_Item]
@@ -77,7 +77,7 @@ class Request(Sampled):
     tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning: agents.Reasoning = agents.Reasoning()
+    reasoning: agents.ReasoningField = agents.ReasoningField()
     text: _Text = _Text()
     previous_response_id: Any = None
     conversation: Any = None
@@ -108,7 +108,7 @@ def _full_name(namespace: Any, name: Any) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def callees(request: Request) -> dict[str, Callee]:
+def callees(request: ResponsesRequest) -> dict[str, Callee]:
     """By the names that the model sees."""
     named: dict[str, Callee] = {}
     for outer in request.tools:
@@ -153,7 +153,7 @@ def _merged(messages: list[Json]) -> Json:
     return {"role": "assistant", **texts, "tool_calls": calls}
 
 
-def _messages(request: Request) -> Iterator[Json]:
+def _messages(request: ResponsesRequest) -> Iterator[Json]:
     """The items of one answer are one message."""
     if request.instructions:
         yield {"role": "system", "content": request.instructions}
@@ -173,7 +173,7 @@ def _choice(choice: Any) -> Any:
     return choice
 
 
-def job_of(request: Request, served: Served) -> Job:
+def job_of(request: ResponsesRequest, served: Served) -> Job:
     for name in _STATEFUL:
         if getattr(request, name):
             raise StrataError(f"{name} is not supported, since nothing is stored; send the whole input")

@@ -13,7 +13,7 @@ from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.runtime import Runtime
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
-from strata_jax.decoding.batch import Likeliest
+from strata_jax.decoding.batch import TopLogprobs
 from strata_jax.scheduling.course import new_number
 from strata_jax.scheduling.request import Tenant
 from strata_jax.server import agents, errors, tasks
@@ -21,13 +21,13 @@ from strata_jax.server.errors import Failure
 from strata_jax.server.exchange import Event, Exchange, Job, Served, Start
 from strata_jax.server.helpers import Helpers
 from strata_jax.server.metrics import Metrics
-from strata_jax.server.queueing import Place, Queue
-from strata_jax.server.settings import Settings, default_options
+from strata_jax.server.queueing import Queue, Reservation
+from strata_jax.server.settings import ServerSettings, default_options
 from strata_jax.text.tokenizer import too_long
 from strata_jax.weights.names import short_name
 
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
-_Scores = list[tuple[float, Likeliest]]
+_Scores = list[tuple[float, TopLogprobs]]
 
 MAX_PROMPT_TOKENS = 1 << 22  # of a request, counting each prompt once for each of its answers
 MAX_LOGPROBS = 1 << 19  # of a reply. Each takes some hundred bytes until it is sent
@@ -62,7 +62,7 @@ def _within_logprobs(job: Job, options: Options, prompts: Sequence[list[int]], c
 class Service:
     """Only the event loop's thread uses it, but for what its helpers run."""
 
-    def __init__(self, runtime: Runtime, settings: Settings, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, runtime: Runtime, settings: ServerSettings, defaults: Mapping[str, Any]) -> None:
         self.runtime, self.settings = runtime, settings
         self.defaults = default_options(runtime.general, runtime.context, defaults)
         name = settings.model_name or short_name(runtime.config.model)
@@ -126,7 +126,9 @@ class Service:
         exchange.warnings += generations[0].warnings
         return generations
 
-    async def run(self, exchange: Exchange, generations: list[Generation], place: Place, emit: Emit) -> None:
+    async def run(
+        self, exchange: Exchange, generations: list[Generation], place: Reservation, emit: Emit
+    ) -> None:
         """Raises only `Failure`. Cancelling it cancels the work."""
         job = exchange.job
         scores: dict[int, _Scores] = {}  # by prompt

@@ -47,7 +47,7 @@ _FILE_KEYS = {
 
 
 @validated
-class Settings:
+class ServerSettings:
     """`docs/server.md` explains each."""
 
     host: _Word = key("127.0.0.1", "the address to listen on")

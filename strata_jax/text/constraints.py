@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from strata_jax.base import forks, pacing
 from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text.calls.syntax import Syntax
-from strata_jax.text.grammar import Format
+from strata_jax.text.grammar import ResponseFormat
 from strata_jax.text.nursery import NUMBER
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.text.tools import Toolbox
@@ -108,7 +108,9 @@ class _Worker:
 class Constraint:
     """One compiled grammar, for all the answers that are held to it. A thread of its own talks to its worker."""
 
-    def __init__(self, owner: "Constraints", key: Hashable, wanted: Format, toolbox: Toolbox | None) -> None:
+    def __init__(
+        self, owner: "Constraints", key: Hashable, wanted: ResponseFormat, toolbox: Toolbox | None
+    ) -> None:
         self._owner, self.key, self._recipe = owner, key, (wanted, toolbox)
         self._name = wanted.name or "tools"
         self.users = 0
@@ -205,7 +207,7 @@ class Constraints:
                 self._nursery = _Nursery(*self._model)
             return self._nursery
 
-    def acquire(self, key: Hashable, wanted: Format, toolbox: Toolbox | None) -> Constraint:
+    def acquire(self, key: Hashable, wanted: ResponseFormat, toolbox: Toolbox | None) -> Constraint:
         """Waits until it is compiled. Those with one `key` are the same for as long as any is in use."""
         with self._counting:
             constraint = self._in_use.get(key) or Constraint(self, key, wanted, toolbox)

@@ -22,7 +22,7 @@ from strata_jax.text.tools import Schema, Tool, Toolbox
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Format(NamedTuple):
+class ResponseFormat(NamedTuple):
     """At most one is given."""
 
     json_schema: Schema | None = None
@@ -39,7 +39,7 @@ class Format(NamedTuple):
         return next(iter(self.names), None)
 
 
-def _of_format(wanted: Format, call_opening: str | None = None) -> Grammar:
+def _of_format(wanted: ResponseFormat, call_opening: str | None = None) -> Grammar:
     """A regex does not match what begins with `call_opening`."""
     if wanted.json_schema is not None:
         return {"json_schema": {"x-guidance": _ONE_LINE} | wanted.json_schema}
@@ -77,7 +77,7 @@ class Grammars:
 
         return without_patterns(schema, is_unusable)
 
-    def _format(self, wanted: Format, call_opening: str | None) -> tuple[Grammar, Matcher]:
+    def _format(self, wanted: ResponseFormat, call_opening: str | None) -> tuple[Grammar, Matcher]:
         """Its grammar, and the matcher of that alone."""
         assert wanted.name
         grammar = _of_format(wanted, call_opening) | {"name": "format"}
@@ -87,7 +87,7 @@ class Grammars:
             loose = wanted.json_schema and self._loosened(wanted.json_schema, wanted.name)
             if loose == wanted.json_schema:
                 raise
-        return self._format(Format(json_schema=loose), call_opening)
+        return self._format(ResponseFormat(json_schema=loose), call_opening)
 
     def _for_calls(self, name: str, toolbox: Toolbox, *formats: Grammar) -> Matcher:
         assert self._syntax
@@ -127,7 +127,7 @@ class Grammars:
                 f"grammar cannot be used with tools: it allows {call_opening!r}, which opens a call"
             )
 
-    def matcher(self, wanted: Format, toolbox: Toolbox | None) -> Matcher | None:
+    def matcher(self, wanted: ResponseFormat, toolbox: Toolbox | None) -> Matcher | None:
         """With both a format and tools, the model either answers in the format or calls."""
         syntax, formats = self._syntax, []
         if wanted.name:

@@ -17,7 +17,7 @@ from jaxtyping import Int, UInt32
 
 from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text.constraints import Constraint, waited
-from strata_jax.text.thinking import ANSWERING, GAP, Phase, Place, Thinking
+from strata_jax.text.thinking import ANSWERING, GAP, Phase, Thinking, ThinkingState
 from strata_jax.text.tokenizer import suppressed_ids
 from strata_jax.text.worker import Outlook, Question
 
@@ -44,7 +44,7 @@ class Missing(NamedTuple):
 
 
 class _State(NamedTuple):
-    place: Place
+    place: ThinkingState
     matched: int  # tokens that the grammar has taken
     spent: int = 0  # tokens of thinking
 

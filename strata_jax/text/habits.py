@@ -6,7 +6,7 @@ from typing import Any
 
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls import harmony
-from strata_jax.text.calls.gemma import Gemma
+from strata_jax.text.calls.gemma import GemmaCalls
 from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.messages import Message
 from strata_jax.text.tools import Definition
@@ -112,6 +112,6 @@ class _OfGemma(Habits):
 
 
 def habits_of(syntax: Syntax | None) -> Habits:
-    if isinstance(syntax, harmony.Harmony):
+    if isinstance(syntax, harmony.HarmonyCalls):
         return _OfHarmony()
-    return _OfGemma() if isinstance(syntax, Gemma) else Habits()
+    return _OfGemma() if isinstance(syntax, GemmaCalls) else Habits()

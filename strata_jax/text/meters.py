@@ -55,7 +55,7 @@ def _meter(cost: costs.Cost, *, opens: bool = False) -> Callable[..., Any]:
 
 
 # No template can spell a name with a space.
-FILTERS = {
+METERED_FILTERS = {
     "pay a fee": _meter(lambda _, fee: fee),
     "pay to read": _meter(budget.size),
     "pay to copy": _meter(costs.copied),

@@ -88,14 +88,14 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         extensions = [_Generation, jinja2.ext.loopcontrols]
         # The optimizer would run a template's expressions as it compiles them.
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
-        self.filters = _offered(self.filters | {"tojson": _to_json}, costs.FILTERS) | meters.FILTERS
+        self.filters = _offered(self.filters | {"tojson": _to_json}, costs.FILTERS) | meters.METERED_FILTERS
         self.tests = _offered(self.tests, costs.TESTS)
         own = {"namespace": _Namespace, "raise_exception": _raise, "strftime_now": _now}
         self.globals = _offered(dict(self.globals) | own, costs.GLOBALS)
 
     def call_filter(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """For `map`, which takes a filter by name."""
-        if name in meters.FILTERS:
+        if name in meters.METERED_FILTERS:
             raise StrataError(f"there is no filter named {name!r}")
         return super().call_filter(name, *args, **kwargs)
 

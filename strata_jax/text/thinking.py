@@ -25,7 +25,7 @@ GAP = (Phase.CLOSED, Phase.ONE_NEWLINE, Phase.TWO_NEWLINES)  # what templates wr
 ANSWERING = (Phase.START, Phase.ANSWER)  # a token that leads to one of these is the answer's
 
 
-class Place(NamedTuple):
+class ThinkingState(NamedTuple):
     """Where an answer stands after a token."""
 
     phase: Phase
@@ -38,14 +38,14 @@ class Thinking(abc.ABC):
     """The rule by which an answer is both split and constrained."""
 
     tokenizer: Tokenizer
-    first: Place
+    first: ThinkingState
     open: int | None = None
     close: int | None = None
     exits: tuple[int, ...] = ()  # they end thinking that the model forgot to close
     begun: tuple[int, ...] = ()  # what the grammar has a place for, and the prompt has already written
 
     @abc.abstractmethod
-    def after(self, place: Place, token: int) -> Place: ...
+    def after(self, place: ThinkingState, token: int) -> ThinkingState: ...
 
     def _spelling(self, token: int) -> bytes:
         """A model's vocabulary may be padded past its tokenizer's."""
@@ -86,7 +86,7 @@ def tags_of(tokenizer: Tokenizer) -> Tags | None:
 
 
 class _Absent(Thinking):
-    def after(self, place: Place, token: int) -> Place:
+    def after(self, place: ThinkingState, token: int) -> ThinkingState:
         return place
 
 
@@ -94,34 +94,34 @@ class _Absent(Thinking):
 class _BetweenTags(Thinking):
     tags: Tags
 
-    def after(self, place: Place, token: int) -> Place:
+    def after(self, place: ThinkingState, token: int) -> ThinkingState:
         phase = place.phase
         if phase in (Phase.LABEL, Phase.THINKING):
             return self._in_thinking(place, token)
         if token == self.open and (phase is Phase.START or self.tags.recur):
-            return Place(Phase.LABEL if self.tags.label else Phase.THINKING)
+            return ThinkingState(Phase.LABEL if self.tags.label else Phase.THINKING)
         if token == self.close and self.tags.recur:
-            return Place(Phase.CLOSED)
+            return ThinkingState(Phase.CLOSED)
         if phase is Phase.ANSWER or token >= len(self.tokenizer):
-            return Place(Phase.ANSWER)
+            return ThinkingState(Phase.ANSWER)
         spelling = self._spelling(token)
         if phase is Phase.START:
-            return Place(Phase.ANSWER if spelling.strip() else phase)
+            return ThinkingState(Phase.ANSWER if spelling.strip() else phase)
         newlines = GAP.index(phase) + len(spelling)
         is_in_gap = newlines < len(GAP) and not spelling.strip(b"\n")
-        return Place(GAP[newlines] if is_in_gap else Phase.ANSWER)
+        return ThinkingState(GAP[newlines] if is_in_gap else Phase.ANSWER)
 
-    def _in_thinking(self, place: Place, token: int) -> Place:
+    def _in_thinking(self, place: ThinkingState, token: int) -> ThinkingState:
         if token == self.close:
-            return Place(Phase.CLOSED)
+            return ThinkingState(Phase.CLOSED)
         if token in self.exits:
-            return Place(Phase.ANSWER)
+            return ThinkingState(Phase.ANSWER)
         if place.phase is Phase.THINKING:
-            return Place(Phase.THINKING)
+            return ThinkingState(Phase.THINKING)
         label, written = self.tags.label.encode(), place.heading + self._spelling(token)
         if label.startswith(written):
-            return Place(Phase.LABEL, written)
-        return Place(Phase.THINKING, written.removeprefix(label))
+            return ThinkingState(Phase.LABEL, written)
+        return ThinkingState(Phase.THINKING, written.removeprefix(label))
 
 
 def _is_left_open(tokenizer: Tokenizer, prompt: list[int], opening: int | None, closing: int | None) -> bool:
@@ -139,7 +139,7 @@ def thinking_after(
     """
     tags = tags_of(tokenizer)
     if tags is None:
-        return _Absent(tokenizer=tokenizer, first=Place(Phase.ANSWER))
+        return _Absent(tokenizer=tokenizer, first=ThinkingState(Phase.ANSWER))
     opening, closing = special_id(tokenizer, tags.open), special_id(tokenizer, tags.close)
     ending = [token for token in prompt[-_PROMPT_END:] if token < len(tokenizer)]
     if is_continued:
@@ -151,5 +151,5 @@ def thinking_after(
     call_id = special_id(tokenizer, call) if call else None
     exits = () if call_id is None else (call_id,)
     return _BetweenTags(
-        tokenizer=tokenizer, first=Place(first), open=opening, close=closing, exits=exits, tags=tags
+        tokenizer=tokenizer, first=ThinkingState(first), open=opening, close=closing, exits=exits, tags=tags
     )

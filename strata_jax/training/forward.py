@@ -15,7 +15,7 @@ from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
 from strata_jax.models.block import Block, Head, Residual
-from strata_jax.models.model import Part
+from strata_jax.models.model import ModelSlice
 from strata_jax.models.state import Capacity
 from strata_jax.ops.experts import AXIS
 from strata_jax.ops.quantized import QuantizedArray, is_quantized
@@ -67,7 +67,7 @@ def _ngrams(tables: Weights, ids: Int[Array, " T"]) -> QuantizedArray:
 
 @_step
 def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
-    def run(part: Part, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
+    def run(part: ModelSlice, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
         rows, capacity = whole(len(hidden), block.mixer.page_unit)
         output, _ = part(hidden, ngrams, part.new_state(capacity), rows, _KERNELS)
         return output.hidden
@@ -77,7 +77,7 @@ def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Res
     experts = block.ffn.experts
     if experts and mesh is None:  # the user may have gathered the shards
         block = block.replace(ffn=block.ffn.with_experts(experts.replace(sharded=False)))
-    part = Part(None, (block,), None)
+    part = ModelSlice(None, (block,), None)
     if experts and experts.sharded and mesh is not None:
         specs = shard_specs(part), jax.P(), jax.P()
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)

@@ -33,7 +33,7 @@ from strata_jax.weights.mapped import MappedFile, check_unchanged
 from strata_jax.weights.model_file import ModelFile
 from strata_jax.weights.room import free_bytes
 
-_FORMAT = stored.Format("checkpoint", version=1, max_bytes=MAX_HEADER_BYTES)
+_FORMAT = stored.StoredFormat("checkpoint", version=1, max_bytes=MAX_HEADER_BYTES)
 _MANIFEST = "model.json"
 _PIECE = 1 << 28  # a whole number of pages on any system
 _PIECES_IN_A_PART = 2  # bounds the memory that Orbax holds
@@ -54,7 +54,7 @@ def _is_of_gguf(value: Any) -> bool:
     return kinds in (set(), {bool}, {float})
 
 
-class _Tensor(stored.Fields):
+class _Tensor(stored.StoredModel):
     type: Literal[*FORMATS]  # type: ignore[valid-type]
     shape: Annotated[list[_Size], Field(min_length=1, max_length=MAX_AXES)]
     pieces: stored.Items[_Piece]  # each a part, and an array of it
@@ -64,7 +64,7 @@ class _Tensor(stored.Fields):
         return math.prod(self.shape[:-1]) * FORMATS[self.type].row_bytes(self.shape[-1])
 
 
-class _Manifest(stored.Fields):
+class _Manifest(stored.StoredModel):
     metadata: dict[str, Annotated[Any, such_that(_is_of_gguf, "not a value that GGUF can hold")]]
     piece_bytes: Annotated[_Size, Field(multiple_of=mmap.PAGESIZE)]
     tensors: dict[str, _Tensor]

@@ -12,8 +12,8 @@ from pydantic import Field
 from strata_jax.base.errors import StrataError
 from strata_jax.weights.generation_import import Decoding, add_decoding
 from strata_jax.weights.json_import import (
+    JsonObject,
     Positive,
-    Record,
     Several,
     Size,
     is_there,
@@ -48,7 +48,7 @@ _HARMLESS = {
 }  # fmt: skip
 
 
-class _Generation(Record):
+class _Generation(JsonObject):
     bos_token_id: Several[int] = []
     eos_token_id: Several[int] = []
 

@@ -7,12 +7,12 @@ from typing import Annotated
 import gguf
 from pydantic import Field
 
-from strata_jax.weights.json_import import LARGEST_SIZE, Positive, Record, Several
+from strata_jax.weights.json_import import LARGEST_SIZE, JsonObject, Positive, Several
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Decoding(Record):
+class Decoding(JsonObject):
     """What the model leaves unsaid gets no key: Transformers' own defaults are not the model's."""
 
     do_sample: bool | None = None

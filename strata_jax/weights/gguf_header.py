@@ -28,7 +28,7 @@ class HeaderCutShort(StrataError):
     """As it is while a download has only just begun."""
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """Where a tensor lies."""
 
     format: Format
@@ -43,11 +43,11 @@ class Entry(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    entries: dict[str, Entry]
+    entries: dict[str, TensorInfo]
     alignment: int
     nbytes: int  # with its padding
 
-    def end_of(self, entry: Entry) -> int:
+    def end_of(self, entry: TensorInfo) -> int:
         return self.nbytes + entry.offset + entry.nbytes
 
     @property
@@ -137,7 +137,7 @@ def _type_name(type_id: int) -> str:
     return next((kind.name for kind in gguf.GGMLQuantizationType if kind == type_id), str(type_id))
 
 
-def _read_entry(cursor: _Cursor, name: str) -> Entry:
+def _read_entry(cursor: _Cursor, name: str) -> TensorInfo:
     shape = tuple(cursor.scalar("Q") for _ in range(cursor.count("axes", MAX_AXES, "I")))[::-1]
     type_id, offset = cursor.scalar("I"), cursor.scalar("Q")
     format = FORMATS_BY_ID.get(type_id)
@@ -145,7 +145,7 @@ def _read_entry(cursor: _Cursor, name: str) -> Entry:
         raise StrataError(f"stores {name} in the unsupported type {_type_name(type_id)}")
     if not shape or 0 in shape or shape[-1] % format.block_size:
         raise StrataError(f"is damaged: {name} cannot be a {format.name} tensor of shape {shape}")
-    return Entry(format, shape, offset)
+    return TensorInfo(format, shape, offset)
 
 
 def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
@@ -157,8 +157,8 @@ def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
     return metadata
 
 
-def _read_entries(cursor: _Cursor, count: int) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _read_entries(cursor: _Cursor, count: int) -> dict[str, TensorInfo]:
+    entries: dict[str, TensorInfo] = {}
     for _ in range(count):
         if (name := cursor.string()) in entries:
             raise StrataError(f"is damaged: it has two tensors named {name!r:.80}")

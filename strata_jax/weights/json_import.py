@@ -12,7 +12,7 @@ from strata_jax.base.files import read_text
 from strata_jax.base.stored import Items
 
 T = TypeVar("T")
-Kind = TypeVar("Kind", bound="Record")
+Kind = TypeVar("Kind", bound="JsonObject")
 
 LARGEST_SIZE = 2**31
 Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
@@ -31,7 +31,7 @@ def _as_list(value: Any) -> Any:
 Several = Annotated[Items[T], BeforeValidator(_as_list)]  # null, one, or a list
 
 
-class Record(pydantic.BaseModel):
+class JsonObject(pydantic.BaseModel):
     """A JSON object. Its fields are the keys that an import applies."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow", frozen=True)

@@ -16,7 +16,7 @@ import numpy as np
 from strata_jax.base.errors import StrataError
 from strata_jax.base.stored import damaged
 
-T = TypeVar("T")
+Result = TypeVar("Result")
 
 _PLAIN_PATH = re.compile(r"(?!.*\.__lock)[\w/. -]*", re.ASCII)
 # What Orbax 0.12 writes by default.
@@ -79,10 +79,10 @@ def _disk_error(error: BaseException | None) -> OSError | None:
     return next((OSError(code, os.strerror(code)) for code in codes if os.strerror(code) in str(error)), None)
 
 
-def _through_orbax(folder: Path, work: Callable[[Any, Path], T], **options: bool) -> T:
+def _through_orbax(folder: Path, work: Callable[[Any, Path], Result], **options: bool) -> Result:
     """On another thread, so that Ctrl-C waits for it. Interrupted, Orbax would leave its own threads writing."""
 
-    def run() -> T:
+    def run() -> Result:
         with _unheard(), _plainly_named(folder.absolute()) as path:
             from strata_jax.weights import orbax_handler  # Orbax takes a second to import
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from pydantic import Field
 
-from strata_jax.weights.json_import import LARGEST_SIZE, Positive, Record, Size
+from strata_jax.weights.json_import import LARGEST_SIZE, JsonObject, Positive, Size
 
 _One = Annotated[float, Field(ge=1, le=1)]
 _Stretch = Annotated[float, Field(ge=1, le=1e30)]
@@ -16,7 +16,7 @@ _Stretch = Annotated[float, Field(ge=1, le=1e30)]
 FAST_TURNS, SLOW_TURNS = 32, 1
 
 
-class Rope(Record, extra="forbid"):
+class Rope(JsonObject, extra="forbid"):
     rope_theta: Positive
     partial_rotary_factor: _One | None = None
     factor: _One | None = None

@@ -18,7 +18,7 @@ from pallas_kernels.formats import FORMATS_BY_ID
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notes import say
 from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.weights.gguf_header import Entry, Header, padded, read_header
+from strata_jax.weights.gguf_header import Header, TensorInfo, padded, read_header
 from strata_jax.weights.mapped import MappedFile
 
 # With no file to hold a header against, these bound what it may claim.
@@ -114,7 +114,7 @@ def _check_last_type(header: Header, size: int) -> None:
             )
 
 
-def _view(data: np.ndarray, header: Header, entry: Entry) -> QuantizedArray:
+def _view(data: np.ndarray, header: Header, entry: TensorInfo) -> QuantizedArray:
     words = data[header.nbytes + entry.offset : header.end_of(entry)].view(entry.format.word)
     return QuantizedArray(words.reshape(*entry.shape[:-1], -1), entry.format)
 
@@ -124,7 +124,7 @@ def _longest_row() -> np.ndarray:
     return np.full(MAX_HOLLOW_ROW_BYTES, _FILLER, np.uint8)
 
 
-def _hollow(name: str, entry: Entry) -> QuantizedArray:
+def _hollow(name: str, entry: TensorInfo) -> QuantizedArray:
     if (size := entry.format.row_bytes(entry.shape[-1])) > MAX_HOLLOW_ROW_BYTES:
         raise StrataError(
             f"is damaged: a row of {name} is larger than the limit of {MAX_HOLLOW_ROW_BYTES >> 20} MiB"

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from strata_jax.base.errors import StrataError
 from strata_jax.weights.config_import import GraniteMoe, ModelConfig, Qwen, Qwen2, Qwen3
-from strata_jax.weights.json_import import Record, parse, read_optional, unsupported
+from strata_jax.weights.json_import import JsonObject, parse, read_optional, unsupported
 from strata_jax.weights.rope_import import Llama3Rope
 
 INDEX = "model.safetensors.index.json"
@@ -39,7 +39,7 @@ class _Place(NamedTuple):
     required: bool = True
 
 
-class _Index(Record):
+class _Index(JsonObject):
     weight_map: dict[str, str] = {}
 
 

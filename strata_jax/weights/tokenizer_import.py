@@ -20,8 +20,8 @@ from strata_jax.text.vocabulary import NORMALIZER_KEY
 from strata_jax.weights import tokenizer_json
 from strata_jax.weights.config_import import ModelConfig
 from strata_jax.weights.import_cache import NAMED_TEMPLATES
-from strata_jax.weights.json_import import Record, Several, is_there, parse, read_optional, unsupported
-from strata_jax.weights.tokenizer_json import Id, Spelling, Token, TokenizerJson
+from strata_jax.weights.json_import import JsonObject, Several, is_there, parse, read_optional, unsupported
+from strata_jax.weights.tokenizer_json import AddedToken, Id, Spelling, TokenizerJson
 
 _SPEC, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _OLDER_ROLES, _OLDER_TOKENS = "special_tokens_map.json", "added_tokens.json"
@@ -53,16 +53,16 @@ def _named(template: Any) -> Any:
     return {"name": _DEFAULT, "template": template} if isinstance(template, str) else template
 
 
-_Special = Annotated[Token, BeforeValidator(_spelled)]
+_Special = Annotated[AddedToken, BeforeValidator(_spelled)]
 
 
-class _Template(Record):
+class _Template(JsonObject):
     name: str
     template: str
 
 
-class _Settings(Record):
-    added_tokens_decoder: dict[Annotated[Id, Strict(False)], Token] = {}
+class _Settings(JsonObject):
+    added_tokens_decoder: dict[Annotated[Id, Strict(False)], AddedToken] = {}
     add_bos_token: bool | None = None
     chat_template: Several[Annotated[_Template, BeforeValidator(_named)]] = []
     additional_special_tokens: Several[_Special] = []
@@ -70,7 +70,7 @@ class _Settings(Record):
     roles: dict[str, _Special | None]  # bos_token, pad_token and the like, gathered by `_read_settings`
 
 
-class _OlderTokens(Record):
+class _OlderTokens(JsonObject):
     ids: dict[Spelling, Id]
 
 
@@ -145,10 +145,10 @@ def _read_settings(folder: Path) -> _Settings:
 
 def _vocabulary(
     folder: Path, spec: TokenizerJson, settings: _Settings
-) -> tuple[dict[str, int], dict[str, Token]]:
+) -> tuple[dict[str, int], dict[str, AddedToken]]:
     """Every token's id, and the tokens that are found in a text before it is cut."""
     ids = dict(spec.model.vocab)
-    added: dict[str, Token] = {}
+    added: dict[str, AddedToken] = {}
     numbered = [(token.id, token) for token in spec.added_tokens]
     for i, token in [*numbered, *settings.added_tokens_decoder.items()]:
         if ids.setdefault(token.content, i) != i:
@@ -163,12 +163,12 @@ def _vocabulary(
                 raise StrataError(
                     f"cannot import {folder}: the special token {special.content!r:.80} has no id"
                 )
-            added.setdefault(special.content, Token(content=special.content, special=True))
+            added.setdefault(special.content, AddedToken(content=special.content, special=True))
     _check_one_pass(folder, added.values())
     return ids, added
 
 
-def _check_one_pass(folder: Path, added: Collection[Token]) -> None:
+def _check_one_pass(folder: Path, added: Collection[AddedToken]) -> None:
     """`tokenizers` looks for normalized tokens after the others. GGUF's one pass is the same unless they overlap."""
     first = [token.content for token in added if token.content and not token.normalized]
     starts = {text[:end] for text in first for end in range(1, len(text))}

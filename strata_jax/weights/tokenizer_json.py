@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from strata_jax.base.errors import StrataError
 from strata_jax.base.stored import Items
 from strata_jax.text.patterns import PATTERNS, WHOLE_PIECES
-from strata_jax.weights.json_import import Record, parse, read_object, unsupported
+from strata_jax.weights.json_import import JsonObject, parse, read_object, unsupported
 
 Id = Annotated[int, Field(ge=0)]
 Spelling = Annotated[str, Field(max_length=4096)]
@@ -23,7 +23,7 @@ def _halves(merge: Any) -> Any:
     return merge.split(" ") if isinstance(merge, str) else merge
 
 
-class Token(Record):
+class AddedToken(JsonObject):
     """An added token. GGUF finds one by its spelling alone."""
 
     content: Spelling
@@ -34,11 +34,11 @@ class Token(Record):
     single_word: Literal[False] = False
 
 
-class _NumberedToken(Token):
+class _NumberedToken(AddedToken):
     id: Id
 
 
-class _Bpe(Record):
+class _Bpe(JsonObject):
     vocab: dict[Spelling, Id]
     merges: Items[Annotated[list[str], BeforeValidator(_halves), Field(min_length=2, max_length=2)]]
     ignore_merges: bool | None = False
@@ -46,15 +46,15 @@ class _Bpe(Record):
     unk_token: str | None = None
 
 
-class _Inserted(Record):
+class _Inserted(JsonObject):
     ids: list[Id]
 
 
-class _Named(Record):
+class _Named(JsonObject):
     id: str
 
 
-class _Step(Record):
+class _Step(JsonObject):
     """Of any part of the pipeline. The defaults are those of the `tokenizers` library."""
 
     type: str
@@ -72,7 +72,7 @@ class _Step(Record):
     special_tokens: dict[str, _Inserted] = {}
 
 
-class TokenizerJson(Record):
+class TokenizerJson(JsonObject):
     model: _Bpe
     added_tokens: Items[_NumberedToken] = []
     normalizer: _Step | None = None

@@ -14,7 +14,7 @@ Kind = Literal["thinking", "answer", "call", "arguments"]
 SPACE = " \t\r\n"
 
 
-class Part(NamedTuple):
+class Fragment(NamedTuple):
     """A piece of an answer. A call's text is its whole name; pieces of its arguments, a JSON object, follow it."""
 
     kind: Kind
@@ -35,7 +35,7 @@ class Cursor:
         self.at = 0
         self.has_ended = False
         self.commits = 0
-        self.parts: list[Part] = []
+        self.parts: list[Fragment] = []
 
     def commit(self) -> None:
         """What has been read will not be read again."""
@@ -47,7 +47,7 @@ class Cursor:
         if kind != "call" and self.parts and self.parts[-1].kind == kind:
             text = self.parts.pop().text + text
         if text:
-            self.parts.append(Part(kind, text))
+            self.parts.append(Fragment(kind, text))
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""

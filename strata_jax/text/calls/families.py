@@ -1,14 +1,21 @@
 """Which family a chat template belongs to."""
 
-from strata_jax.text.calls.gemma import Gemma
-from strata_jax.text.calls.glm import Glm
-from strata_jax.text.calls.granite import Granite
-from strata_jax.text.calls.harmony import Harmony
-from strata_jax.text.calls.hermes import Hermes
-from strata_jax.text.calls.qwen_xml import QwenXml
+from strata_jax.text.calls.gemma import GemmaCalls
+from strata_jax.text.calls.glm import GlmCalls
+from strata_jax.text.calls.granite import GraniteCalls
+from strata_jax.text.calls.harmony import HarmonyCalls
+from strata_jax.text.calls.hermes import HermesCalls
+from strata_jax.text.calls.qwen_xml import QwenXmlCalls
 from strata_jax.text.calls.syntax import Syntax
 
-_SYNTAXES = (QwenXml(), Granite(), Hermes(), Glm(), Gemma(), Harmony())  # the first that fits
+_SYNTAXES = (
+    QwenXmlCalls(),
+    GraniteCalls(),
+    HermesCalls(),
+    GlmCalls(),
+    GemmaCalls(),
+    HarmonyCalls(),
+)  # the first that fits
 
 
 def syntax_of(template: str) -> Syntax | None:

@@ -67,7 +67,7 @@ def _arguments(cursor: Cursor) -> Reading[None]:
         is_first = bool(opener)
 
 
-class Gemma(Syntax):
+class GemmaCalls(Syntax):
     tags = ("<|tool_call>",)
     inner_tags = (QUOTE, CLOSE)
     lead = "call:"

@@ -60,7 +60,7 @@ class _Values:
         self._names: dict[str, str] = {}
         self._waiting: list[tuple[str, Any]] = []
         self.unheld = schemas.across_members(tool)
-        self.lines = members.rules(name, schemas.outermost(tool), _NOTATION, self._rule_for)
+        self.lines = members.member_rules(name, schemas.outermost(tool), _NOTATION, self._rule_for)
         while self._waiting:
             self._define(*self._waiting.pop())
 
@@ -93,7 +93,7 @@ class _Values:
             self.lines.append(f"{name.upper()}: QUOTE ({text}) QUOTE")
             return name.upper()
         if kind == "object":
-            self.lines += members.rules(name, choice, _NOTATION, self._rule_for)
+            self.lines += members.member_rules(name, choice, _NOTATION, self._rule_for)
             return f'"{{" {name}'
         if kind == "array":
             return f'"[" {self._items(choice)} "]"'

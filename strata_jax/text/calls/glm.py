@@ -44,11 +44,11 @@ def _parameter_rules(name: str, tool: Tool) -> list[str]:
 
     def value(schema: Any) -> str:
         own = f"{name}_value{next(numbers)}"
-        held = raw_values.rules(own, schema, tool)
+        held = raw_values.value_rules(own, schema, tool)
         lines.extend(held)
         return own if held else "text"
 
-    return members.rules(name, schemas.outermost(tool), _NOTATION, value) + lines
+    return members.member_rules(name, schemas.outermost(tool), _NOTATION, value) + lines
 
 
 def _read_json(cursor: Cursor, choices: list[Schema]) -> Reading[None]:
@@ -69,10 +69,10 @@ def _written_call(call: Function) -> str:
         f"{_KEY}{key}{_END_KEY}{_VALUE}{raw_values.written(value)}{_END_VALUE}"
         for key, value in call["arguments"].items()
     )
-    return f"{Glm.opening}{call['name']}{parameters}{_LAST}"
+    return f"{GlmCalls.opening}{call['name']}{parameters}{_LAST}"
 
 
-class Glm(Syntax):
+class GlmCalls(Syntax):
     tags = ("<tool_call>",)
     lead = ""
     opening = tags[0]

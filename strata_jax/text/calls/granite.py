@@ -8,7 +8,7 @@ from strata_jax.text.calls.syntax import Function, Syntax
 from strata_jax.text.tools import Tool, Toolbox
 
 
-class Granite(Syntax):
+class GraniteCalls(Syntax):
     tags = ("<|tool_call|>", "<tool_call>")
     lead = "["
     opening = "<|tool_call|>["

@@ -37,7 +37,7 @@ def short_header(recipient: str) -> str:
     return f"to={recipient}{MESSAGE}"
 
 
-class Harmony(Syntax):
+class HarmonyCalls(Syntax):
     tags = (f"to={FUNCTIONS}",)
     lead = ""
     opening = tags[0]

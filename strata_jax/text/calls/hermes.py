@@ -9,7 +9,7 @@ from strata_jax.text.calls.syntax import Function, Syntax
 from strata_jax.text.tools import Tool, Toolbox
 
 
-class Hermes(Syntax):
+class HermesCalls(Syntax):
     tags = ("<tool_call>",)
     lead = "{"
     opening = "<tool_call>\n{"

@@ -40,7 +40,7 @@ class Members:
         return " & ".join([any_key, *(f"~({key_terminal(key)})" for key in self.named)])
 
 
-def rules(name: str, schema: Schema, notation: Notation, value: Callable[[Any], str]) -> list[str]:
+def member_rules(name: str, schema: Schema, notation: Notation, value: Callable[[Any], str]) -> list[str]:
     """`name` is the members and the end. `value` gives the name of a rule for a member's schema."""
     members = Members(schema)
     if len(members.listed) > MOST_MEMBERS:

@@ -51,10 +51,10 @@ def _written_call(call: Function) -> str:
         f"{_MORE}{key}>\n{raw_values.written(value)}\n</parameter>\n"
         for key, value in call["arguments"].items()
     )
-    return f"{QwenXml.opening}{call['name']}>\n{parameters}{_LAST}"
+    return f"{QwenXmlCalls.opening}{call['name']}>\n{parameters}{_LAST}"
 
 
-class QwenXml(Syntax):
+class QwenXmlCalls(Syntax):
     tags = ("<tool_call>",)
     lead = "<function="
     opening = "<tool_call>\n<function="

@@ -36,7 +36,7 @@ def _ways(name: str, number: int | None, start: str, schema: Any, tool: Tool) ->
     """The ways to write one parameter and go on, and the rules that they need. One that is not listed has no number."""
     own = f"{name}_{'other' if number is None else number}"
     given, is_new = ("_", "true") if number is None else (f"set_bit({number})", f"bit_clear({number})")
-    if value := raw_values.rules(own, schema, tool):
+    if value := raw_values.value_rules(own, schema, tool):
         return [f"{start} {own} {name}_next::{given} %if {is_new}"], value
     ways = [
         f"{start} text_then_more {name}_key::{given} %if {is_new}",

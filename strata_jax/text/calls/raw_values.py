@@ -80,7 +80,7 @@ def read(cursor: Cursor, choices: Sequence[Schema], ends: Sequence[str]) -> Read
     return end
 
 
-def rules(name: str, schema: Any, tool: Tool) -> list[str]:
+def value_rules(name: str, schema: Any, tool: Tool) -> list[str]:
     """For a value and the terminal `END`, or none if it is free text. `NO_END` is the text that a string may be."""
     choices = list(schemas.alternatives(schema, tool.parameters))
     strings = [schemas.text_terminal(choice, "NO_END") for choice in choices if choice["type"] == "string"]

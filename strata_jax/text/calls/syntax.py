@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from strata_jax.text.calls.cursor import Cursor, Mismatch, Part, Reading
+from strata_jax.text.calls.cursor import Cursor, Fragment, Mismatch, Reading
 from strata_jax.text.calls.schemas import literal
 from strata_jax.text.json_text import from_json
 from strata_jax.text.tools import Tool, Toolbox
@@ -80,7 +80,7 @@ class CallReader:
         read = _read_one_or_the_other if has_format else _read_answer
         self._reading = read(self._cursor, syntax, tools)
 
-    def feed(self, text: str, *, is_last: bool = False) -> list[Part]:
+    def feed(self, text: str, *, is_last: bool = False) -> list[Fragment]:
         cursor = self._cursor
         cursor.text += text
         cursor.has_ended = is_last

@@ -18,7 +18,7 @@ class Character(Node):
     ranges: Ranges
 
 
-class Sequence(Node):
+class Concatenation(Node):
     """Each of the parts in turn."""
 
     __slots__ = ()

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.quoting import brief
-from strata_jax.text.gbnf.nodes import Character, Choice, Node, Ranges, Repeat, Rule, Sequence
+from strata_jax.text.gbnf.nodes import Character, Choice, Concatenation, Node, Ranges, Repeat, Rule
 
 MAX_ELEMENTS = (
     100_000  # names, literals, brackets, operators, classes' ranges and literals' different characters
@@ -47,7 +47,7 @@ def _count(digits: str) -> int:
 
 
 def _sequence(parts: list[Node]) -> Node:
-    return parts[0] if len(parts) == 1 else Sequence(parts)
+    return parts[0] if len(parts) == 1 else Concatenation(parts)
 
 
 class _Reader:
@@ -98,7 +98,7 @@ class _Reader:
 
     def _class(self, match: re.Match[str]) -> Node:
         if not match[2]:
-            return Sequence([])  # llama.cpp reads [] and [^] as ""
+            return Concatenation([])  # llama.cpp reads [] and [^] as ""
         listed = dict.fromkeys(_RANGE.findall(match[2]))
         self._add_elements(len(listed) - 1)
         others = _all_but((self._code_point(low), self._code_point(high or low)) for low, high in listed)
@@ -145,7 +145,7 @@ class _Reader:
         if most < least:
             self._refuse(f"the counts {brief(match[0])} are in the wrong order")
         self._at = match.end()
-        return Repeat([node], least, most if most < _ENDLESS else None) if most else Sequence([])
+        return Repeat([node], least, most if most < _ENDLESS else None) if most else Concatenation([])
 
     def _alternatives(self) -> list[Node]:
         """Read a rule's body. It goes on past a line's end after `::=` or `|`, and within a group."""

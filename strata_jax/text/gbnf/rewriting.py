@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from strata_jax.text.gbnf.nodes import Character, Choice, Node, Repeat, Sequence, bottom_up, regular
+from strata_jax.text.gbnf.nodes import Character, Choice, Concatenation, Node, Repeat, bottom_up, regular
 
 _SMALL = 64  # nodes, characters aside. It bounds the depth of the recursions here
 
@@ -32,7 +32,7 @@ def _may_be_empty(order: list[Node]) -> set[Node]:
         elif isinstance(node, Repeat):
             is_found = not node.least or node.parts[0] in found
         else:
-            is_found = isinstance(node, Sequence) and found.issuperset(node.parts)
+            is_found = isinstance(node, Concatenation) and found.issuperset(node.parts)
         if is_found:
             found.add(node)
     return found
@@ -62,7 +62,7 @@ def fill_turns(root: Node) -> None:
         if not isinstance(node, Repeat) or node.most == 1 or small.get(node.parts[0], _SMALL) >= _SMALL:
             continue
         turn = _bare(node.parts[0])
-        if not isinstance(turn, Sequence) or len(turn.parts) != 2 or turn.parts[1] not in empties:
+        if not isinstance(turn, Concatenation) or len(turn.parts) != 2 or turn.parts[1] not in empties:
             continue
         run, gap = _bare(turn.parts[0]), _not_empty(turn.parts[1], empties)
         if not (gap and isinstance(run, Repeat) and run.least <= 1 and (run.most or node.most)):
@@ -72,9 +72,9 @@ def fill_turns(root: Node) -> None:
         before = [Repeat([turn], first, first)] if first else []
         if node.most != first + 1:
             before.append(
-                Repeat([Choice([Sequence([run, gap]), *full])], 0, node.most and node.most - first - 1)
+                Repeat([Choice([Concatenation([run, gap]), *full])], 0, node.most and node.most - first - 1)
             )
-        node.parts, node.least, node.most = [Sequence([*before, turn])], min(node.least, 1), 1
+        node.parts, node.least, node.most = [Concatenation([*before, turn])], min(node.least, 1), 1
 
 
 def join_turns(root: Node) -> None:
@@ -89,8 +89,8 @@ def join_turns(root: Node) -> None:
             continue
         text = Choice([part for part in choice.parts if part in whole])
         nested = Choice([part for part in choice.parts if part not in whole])
-        turns = Repeat([Sequence([nested, Repeat([text], 0, None)])], node.least, None)
-        both = Sequence([Repeat([text], 0, None), turns])
+        turns = Repeat([Concatenation([nested, Repeat([text], 0, None)])], node.least, None)
+        both = Concatenation([Repeat([text], 0, None), turns])
         node.parts = [Choice([both, Repeat([text], 1, None)]) if node.least else both]
         node.least = node.most = 1
 

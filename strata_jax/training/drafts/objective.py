@@ -25,7 +25,7 @@ _WEIGHTS = {Role.FIRST: 0.0, Role.READ: 0.5, Role.WRITTEN: 1.0}  # only answers 
 _NOISE_BOUND = 3**0.5  # at which uniform noise has a variance of 1
 
 
-class Batch(struct.PyTreeNode):
+class TrainingBatch(struct.PyTreeNode):
     """Sequences end to end."""
 
     tokens: QuantizedArray  # their rows of the table
@@ -58,7 +58,7 @@ class Objective(struct.PyTreeNode):
         spread = data.hidden[: student.SAMPLE].astype(np.float32).std(axis=0)
         return cls(head.replace(output=head.output.replace(weight=floats)), spread, recipe)
 
-    def __call__(self, params: student.Params, batch: Batch, key: PRNGKeyArray) -> Float[Array, ""]:
+    def __call__(self, params: student.Params, batch: TrainingBatch, key: PRNGKeyArray) -> Float[Array, ""]:
         recipe, kernels = self.recipe, Batched()
         hidden = jnp.asarray(batch.hidden, jnp.float32)
         unit_noise = jax.random.uniform(key, hidden.shape, minval=-_NOISE_BOUND, maxval=_NOISE_BOUND)

@@ -9,7 +9,7 @@ from strata_jax.base import notes
 SAVE_EVERY_S = 60.0
 
 
-class Pace:
+class StepClock:
     def __init__(self, label: str, spent_s: float, advance: Callable[[float], None]) -> None:
         self._label, self._advance, self._shown = label, advance, 0.0
         self._saved = time.monotonic()
@@ -33,6 +33,6 @@ class Pace:
 
 
 @contextlib.contextmanager
-def paced(label: str, spent_s: float) -> Iterator[Pace]:
+def paced(label: str, spent_s: float) -> Iterator[StepClock]:
     with notes.progress(label, 1.0) as advance:
-        yield Pace(label, spent_s, advance)
+        yield StepClock(label, spent_s, advance)

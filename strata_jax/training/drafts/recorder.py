@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.decoding.batch import Tokens
-from strata_jax.decoding.drafters import Lead, Proposal, Source
+from strata_jax.decoding.drafters import DraftSource, Lead, Proposal
 from strata_jax.decoding.programs import jit_for
 from strata_jax.decoding.stage import Stage, first_copy
 from strata_jax.models.block import Connection, Residual
@@ -18,7 +18,7 @@ from strata_jax.training.drafts.trace import Role, Trace
 _LARGEST = np.finfo(np.float16).max
 
 
-class Recorder(Source):
+class Recorder(DraftSource):
     """It follows the model as a draft head would. The engine must draft nothing, so that every row is final."""
 
     def __init__(self, last: Stage) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from strata_jax.models import fitted
 from strata_jax.models.mtp import Mtp
-from strata_jax.models.source import Source
+from strata_jax.models.source import TensorReader
 from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.ops.rowwise import Floats
 from strata_jax.training.drafts.recipe import Recipe
@@ -61,7 +61,7 @@ def initial(recipe: Recipe, hidden: Float[np.ndarray, "T d"]) -> Params:
     return params | {"join.bias": np.zeros(d, np.float32)}
 
 
-class _Unwritten(Source):
+class _Unwritten(TensorReader):
     """Its tensors are floats that JAX may be tracing."""
 
     def floats(self, name: str, *shape: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from strata_jax.base.errors import StrataError
 from strata_jax.models.model import Model
 from strata_jax.training.drafts import student
-from strata_jax.training.drafts.objective import Batch, Objective
+from strata_jax.training.drafts.objective import Objective, TrainingBatch
 from strata_jax.training.drafts.pace import paced
 from strata_jax.training.drafts.recipe import Recipe
 from strata_jax.training.drafts.trace import Trace
@@ -42,7 +42,7 @@ def _direction(recipe: Recipe) -> optax.GradientTransformation:
 
 @jax.jit
 def _step(
-    objective: Objective, params: student.Params, optimizer: Any, batch: Batch, step: int, rate: float
+    objective: Objective, params: student.Params, optimizer: Any, batch: TrainingBatch, step: int, rate: float
 ) -> tuple[student.Params, Any, Float[Array, ""]]:
     loss, gradients = jax.value_and_grad(objective)(params, batch, jax.random.key(step))
     direction, optimizer = _direction(objective.recipe).update(gradients, optimizer, params)
@@ -69,7 +69,7 @@ def train(model: Model, data: Trace, recipe: Recipe, workspace: Workspace, budge
             while (share := max(state.seconds / budget_s, state.steps / most_steps)) < 1:
                 warmth = min((state.steps + 1) / recipe.warm_up, 1)
                 rate = recipe.learning_rate * warmth * (1 - share)
-                batch = Batch.of(model, _sample(data, recipe, state.steps))
+                batch = TrainingBatch.of(model, _sample(data, recipe, state.steps))
                 params, optimizer, loss = _step(
                     objective, state.params, state.optimizer, batch, state.steps, rate
                 )

@@ -16,19 +16,19 @@ import safetensors.numpy
 
 from strata_jax.base import writing
 from strata_jax.base.errors import StrataError
-from strata_jax.base.stored import Count, Fields, Format, damaged
+from strata_jax.base.stored import Count, StoredFormat, StoredModel, damaged
 from strata_jax.models import fitted
 from strata_jax.models.model import Model
 from strata_jax.training.drafts.trace import Role, Trace
 
 Tree = TypeVar("Tree")
 
-FORMAT = Format("draft fit", 1)
+FORMAT = StoredFormat("draft fit", 1)
 _MANIFEST, _STATE = "fit.json", "state.safetensors"
 _ROWS = re.compile(r"rows-\d{5}\.safetensors")
 
 
-class Manifest(Fields):
+class FitManifest(StoredModel):
     model: str
     material: str
     settings: str | None = None  # the model's; earlier releases wrote none
@@ -36,7 +36,7 @@ class Manifest(Fields):
     items: Count = 0  # training prompts or passages that they cover
     seconds: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0  # spent on them
 
-    def difference(self, new: "Manifest") -> str | None:
+    def difference(self, new: "FitManifest") -> str | None:
         """Why the rows that were recorded are not those that the new fit would record."""
         if self.model != new.model:
             return "another model"
@@ -51,11 +51,11 @@ class Workspace:
     def __init__(self, output: Path, model: Model, material: str) -> None:
         self.folder = output.with_name(f"{output.name}.fit")
         self._vocabulary, self._width = model.tokens.shape
-        self.manifest = new = Manifest(
+        self.manifest = new = FitManifest(
             model=fitted.identity(model), material=material, settings=model.settings_digest
         )
         if (self.folder / _MANIFEST).exists():
-            self.manifest = FORMAT.read(self.folder / _MANIFEST, Manifest)
+            self.manifest = FORMAT.read(self.folder / _MANIFEST, FitManifest)
         elif self.folder.exists() and not self._is_empty():
             raise StrataError(f"{self.folder} is in the way: a fit keeps its work there; move it")
         if other := self.manifest.difference(new):
@@ -69,7 +69,7 @@ class Workspace:
     def _part(self, number: int) -> Path:
         return self.folder / f"rows-{number:05}.safetensors"
 
-    def _write_manifest(self, manifest: Manifest) -> None:
+    def _write_manifest(self, manifest: FitManifest) -> None:
         writing.write_text(self.folder / _MANIFEST, FORMAT.dumps(manifest.model_dump()))
         self.manifest = manifest
 
