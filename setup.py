@@ -8,7 +8,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = runpy.run_path("strata_jax/cpu/sources.py")  # to import it would need the dependencies
+SOURCES = runpy.run_path("strata_jax/kernels/native/sources.py")  # to import it would need the dependencies
 FLAGS = [
     "-std=c++20",
     "-O3",
@@ -32,7 +32,7 @@ X86 = {
 
 def library(name: str, flags: list[str]) -> Extension:
     return Extension(
-        f"strata_jax.cpu.{SOURCES['module_name'](name)}",
+        f"strata_jax.kernels.native.{SOURCES['module_name'](name)}",
         [path.as_posix() for path in SOURCES["sources"](name)],
         depends=[path.as_posix() for path in SOURCES["headers"]()],
         extra_compile_args=FLAGS + flags,

@@ -15,8 +15,8 @@ from jax.extend.mlir import ir
 from bench import stand_in_cards
 from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12, OLDEST_FOR_CUDA_13
 from strata_jax.base.errors import StrataError
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.quantized import QuantizedArray, is_quantized
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import QuantizedArray, is_quantized
 
 
 class Usage(NamedTuple):

@@ -24,17 +24,16 @@ from bench.gpu_record import Record
 from bench.replay import Replay
 from bench.synthetic import files
 from bench.synthetic.shape import SMALL_HYBRID, Shape
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.quant.formats import FORMATS
 from strata_jax import StrataError
-from strata_jax.api import cli
-from strata_jax.cpu import library
-from strata_jax.ops import checks, choice, mixer_checks, self_check
-from strata_jax.ops.host_check import hand_over_error
-from strata_jax.ops.host_experts import Route
-from strata_jax.ops.kernels import Needs
-from strata_jax.ops.pallas import PallasKernels
-from strata_jax.ops.random_operands import random_weights
-from strata_jax.ops.specs import (
+from strata_jax.cli import flags
+from strata_jax.kernels import cases, checks, choice
+from strata_jax.kernels.checks import random_weights
+from strata_jax.kernels.experts import Route, hand_over_error
+from strata_jax.kernels.gpu.kernels import PallasKernels
+from strata_jax.kernels.interface import Needs
+from strata_jax.kernels.native import library
+from strata_jax.kernels.specs import (
     GELU,
     ActivationSpec,
     AttentionSpec,
@@ -48,7 +47,7 @@ from strata_jax.ops.specs import (
     Spec,
     StreamsSpec,
 )
-from strata_jax.placement import startup
+from strata_jax.planning import startup
 
 _PARTS = ("checks", "rates", "engine", "tiles")
 
@@ -113,11 +112,9 @@ def _checks(kernels: PallasKernels, *, on_card: bool, toy: bool) -> dict[str, Ch
     weights = [random_weights(rng, FORMATS[name], 1, 1, 256) for name in (FORMATS if on_card else ["Q8_0"])]
     specs = every_spec(head, head // 2) + (VARIANTS if on_card else [])
     needs = Needs(weights=weights, kv="int8", specs=specs)
-    suites = self_check.suites_for(kernels, needs)
+    suites = choice.suites_for(kernels, needs)
     for kv in ["f16", "f32"] if on_card else []:
-        suites[f"attention, {kv}"] = functools.partial(
-            mixer_checks.attention_cases, AttentionSpec(width=head), kv
-        )
+        suites[f"attention, {kv}"] = functools.partial(cases.attention_cases, AttentionSpec(width=head), kv)
 
     def worst_error(name: str) -> float:
         return checks.worst_error(kernels, suites[name]())
@@ -255,7 +252,7 @@ def _main(args: Any) -> int:
 
 
 if __name__ == "__main__":
-    parser = cli.Parser("bench.gpu_check", __doc__)
+    parser = flags.Parser("bench.gpu_check", __doc__)
     parser.add_switch("toy", "tiny sizes, which need no card")
     parser.add_switch("ptx", "on a newer card, the kernels that sm_61 to sm_75 get")
     parser.add_argument("--minutes", type=float, default=7, help="no step starts after this (default: 7)")
@@ -264,4 +261,4 @@ if __name__ == "__main__":
     )
     parser.add_argument("--layers", type=int, default=48, help="most layers of the engine (default: 48)")
     parser.add_argument("--output", default="gpu_check.json", help="the record (default: gpu_check.json)")
-    cli.run(_main, parser)
+    flags.run(_main, parser)

@@ -18,7 +18,7 @@ from bench.kernel_times import KernelTime
 from bench.replay import Replay
 from bench.synthetic import files
 from strata_jax import Engine, StrataError
-from strata_jax.placement.sizes import active_bytes, nbytes
+from strata_jax.planning.footprint import active_bytes, nbytes
 
 _TRACED_TOKENS = 12
 _EFFECTIVE = ("kernels", "split", "expert_cache", "resident_hash", "draft", "spec", "guess", "notes")

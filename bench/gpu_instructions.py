@@ -13,13 +13,13 @@ from bench import measure
 from bench.compile_only import Usage, compile_for, disassemble, in_planes, use_plugin_as_compiler
 from bench.synthetic.matrices import hollow
 from pallas_kernels.backend import OLDEST_WITH_TENSOR_CORES
-from pallas_kernels.decoders import RUN
-from pallas_kernels.formats import FORMATS, Format
 from pallas_kernels.products import THREAD_ROWS
-from strata_jax.api import cli
-from strata_jax.ops.choice import pallas_kernels
-from strata_jax.ops.linear import GLU
-from strata_jax.ops.rows import WINDOW, Rows
+from pallas_kernels.quant.decoders import RUN
+from pallas_kernels.quant.formats import FORMATS, Format
+from strata_jax.cli import flags
+from strata_jax.kernels.choice import pallas_kernels
+from strata_jax.kernels.reference.linear import GLU
+from strata_jax.kernels.rows import WINDOW, Rows
 
 # What the published files of Flash-Next store matrices in.
 TYPES = (
@@ -162,11 +162,11 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    parser = cli.Parser("bench.gpu_instructions", __doc__)
+    parser = flags.Parser("bench.gpu_instructions", __doc__)
     parser.add_argument(
         "--card", type=int, default=86, choices=[75, 80, 86, 89, 90], help="compute capability"
     )
     parser.add_argument(
         "--types", nargs="+", default=TYPES, choices=TYPES, metavar="TYPE", help="storage types"
     )
-    cli.run(_main, parser)
+    flags.run(_main, parser)

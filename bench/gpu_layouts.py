@@ -14,11 +14,11 @@ from bench.synthetic import files, flash_next
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from bench.synthetic.tensors import tensors
 from strata_jax import Config, StrataError
-from strata_jax.base.notes import Notices
-from strata_jax.base.sizes import format_size
-from strata_jax.cpu import machine
-from strata_jax.placement import pools
-from strata_jax.placement.layout import lay_out
+from strata_jax.base import machine
+from strata_jax.base.display import format_size
+from strata_jax.base.notices import Notices
+from strata_jax.planning import devices
+from strata_jax.planning.planner import lay_out
 
 _STAGE_MEMORY = 7 << 30  # what an 8 GiB card's pool holds, with a little to spare
 FEWEST_LAYERS = 3  # one for each stage
@@ -80,7 +80,7 @@ def layouts(scale: Scale) -> list[Layout]:
     """Random weights make MTP unsure and wrong, so it is made to draft, and replayed drafts stand in for good ones."""
     mtp = {"draft": "mtp", "spec_min_p": 0}
     serial, pipelined = {"pipeline": False}, {"pipeline": True, "guess": "always"}
-    share = pools.settle([jax.devices()[0]] * 3, [None] * 3, Notices(False))[0]
+    share = devices.settle([jax.devices()[0]] * 3, [None] * 3, Notices(False))[0]
     memory = min(_STAGE_MEMORY, share or _STAGE_MEMORY)
     resident = Layout(
         "all resident",

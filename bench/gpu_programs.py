@@ -15,24 +15,28 @@ from bench.compile_only import Compiled, can_compile_for, compile_for, in_planes
 from bench.stand_in_cards import CARDS
 from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
-from strata_jax.api import cli
-from strata_jax.base.config import device_count
-from strata_jax.base.notes import Notices
-from strata_jax.cpu import library
+from strata_jax.base.notices import Notices
+from strata_jax.cli import flags
+from strata_jax.config import device_count
+from strata_jax.kernels.choice import native_kernels, pallas_kernels
+from strata_jax.kernels.experts import Experts, HostExperts
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.native import library
+from strata_jax.kernels.quantized import is_quantized
+from strata_jax.kernels.reference.linear import GLU
+from strata_jax.kernels.reference.sampling import Draw
+from strata_jax.kernels.rows import WINDOW, Rows
 from strata_jax.models.model import Model, ModelSlice
-from strata_jax.ops.choice import native_kernels, pallas_kernels
-from strata_jax.ops.experts import Experts
-from strata_jax.ops.host_experts import HostExperts
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.linear import GLU
-from strata_jax.ops.quantized import is_quantized
-from strata_jax.ops.rows import WINDOW, Rows
-from strata_jax.ops.sampling import Draw
-from strata_jax.placement.fit import budgets, fit_config
-from strata_jax.placement.layout import read_weights
-from strata_jax.placement.memory_plan import Plan, StagePlan
-from strata_jax.placement.planner import StageResources, capacity_of, make_plan
-from strata_jax.placement.weights import expert_layers, with_experts
+from strata_jax.planning.plan import Plan, StagePlan
+from strata_jax.planning.planner import (
+    StageResources,
+    budgets,
+    capacity_of,
+    fit_config,
+    make_plan,
+    read_weights,
+)
+from strata_jax.residency.placement import expert_layers, with_experts
 
 
 def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
@@ -179,7 +183,7 @@ def _row(
 
 def _main(args: Any) -> None:
     use_plugin_as_compiler()
-    asked = cli.config_from(args)
+    asked = flags.config_from(args)
     model = flash_next.hollow_model() if args.flash_next else read_weights(asked)[1]
     config, plan = plan_for(asked, model)
     wanted = args.stages or range(len(plan.stages))
@@ -197,7 +201,7 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    parser = cli.Parser("bench.gpu_programs", __doc__)
+    parser = flags.Parser("bench.gpu_programs", __doc__)
     parser.add_argument(
         "--cards",
         type=int,
@@ -210,4 +214,4 @@ if __name__ == "__main__":
     parser.add_switch("prefill", "also compile the prefill programs, which need the most memory")
     parser.add_switch("flash_next", "in place of a file, the shapes and types of Flash-Next's IQ3_XXS")
     parser.add_config()
-    cli.run(_main, parser)
+    flags.run(_main, parser)

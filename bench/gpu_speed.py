@@ -11,8 +11,8 @@ import jax
 from bench import measure
 from bench.speed import DECODE, PREFILL, Arm, Runs, against_the_fastest, own_rates
 from strata_jax import StrataError
-from strata_jax.api import cli
-from strata_jax.cpu import machine
+from strata_jax.base import machine
+from strata_jax.cli import flags as cli
 
 _OURS = Arm("strata-jax", "no drafts")
 _EVERY_LAYER = 999

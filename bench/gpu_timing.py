@@ -11,16 +11,16 @@ import numpy as np
 from jax import lax
 
 from bench import measure
-from pallas_kernels.formats import FORMATS
-from strata_jax.ops.delta import Replay, Steps
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.kv_cache import CachedRows, KVCache
-from strata_jax.ops.linear import GLU
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.random_operands import random_weights
-from strata_jax.ops.rows import PAGE, WINDOW, Rows, Run
-from strata_jax.ops.specs import AttentionSpec, DeltaSpec
-from strata_jax.placement.sizes import nbytes
+from pallas_kernels.quant.formats import FORMATS
+from strata_jax.kernels.checks import random_weights
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.attention import CachedRows, KVCache
+from strata_jax.kernels.reference.delta import Replay, Steps
+from strata_jax.kernels.reference.linear import GLU
+from strata_jax.kernels.rows import PAGE, WINDOW, Rows, Run
+from strata_jax.kernels.specs import AttentionSpec, DeltaSpec
+from strata_jax.planning.footprint import nbytes
 
 
 class Sizes(NamedTuple):

@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 from bench import measure
-from strata_jax.api import cli
-from strata_jax.placement.hosts import Peers
+from strata_jax.cli import flags
+from strata_jax.distributed.peers import Peers
 
 _WIDTH = 10240
 _MESSAGES = {
@@ -79,8 +79,8 @@ def _main(args: Any) -> int:
     return 0
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("bench.hosts", __doc__)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("bench.hosts", __doc__)
     parser.add_argument("--repeats", type=int, default=50)
     parser.add_argument(
         "--rank", type=int, choices=[0, 1], help="be one of the two, to measure a real network"
@@ -90,4 +90,4 @@ def _parser() -> cli.Parser:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

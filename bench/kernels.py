@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from bench import measure
-from pallas_kernels.formats import FORMATS
-from strata_jax.api import cli
+from pallas_kernels.quant.formats import FORMATS
 from strata_jax.base.errors import unknown
-from strata_jax.cpu import library
-from strata_jax.ops.copies import Copies
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.random_operands import random_weights
+from strata_jax.cli import flags
+from strata_jax.kernels.checks import random_weights
+from strata_jax.kernels.native import library
+from strata_jax.kernels.native.repacked import Copies
+from strata_jax.kernels.quantized import QuantizedArray
 
 _WIDTH, _COUNTS = 2560, (1, 4, 8)
 
@@ -52,8 +52,8 @@ def _main(args: Any) -> None:
     print(measure.markdown(["GB/s", "In place: 1 row", *counts, "Repacked: 1 row", *counts], rows))
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("bench.kernels", __doc__)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("bench.kernels", __doc__)
     parser.add_argument("types", nargs="*", help="default: all")
     for name, default in {"threads": 2, "megabytes": 256, "repeats": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -61,4 +61,4 @@ def _parser() -> cli.Parser:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

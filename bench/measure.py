@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 import strata_jax
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.quant.formats import FORMATS
 from strata_jax import Engine, Result, StrataError
-from strata_jax.cpu import library
-from strata_jax.ops.choice import native_kernels
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import WINDOW, Rows, Run
+from strata_jax.kernels.choice import native_kernels
+from strata_jax.kernels.native import library
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.rows import WINDOW, Rows, Run
 
 T = TypeVar("T")
 Name = TypeVar("Name")

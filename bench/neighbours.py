@@ -16,8 +16,8 @@ import psutil
 
 from bench import measure, servers
 from bench.sections import Table, show
-from strata_jax.api import cli
-from strata_jax.cpu import machine
+from strata_jax.base import machine
+from strata_jax.cli import flags as cli
 
 _KEY = "bench"
 _CONTEXT = 4096

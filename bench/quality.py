@@ -15,9 +15,9 @@ import strata_jax
 from bench import measure, workloads
 from bench.llama_peer import Peer
 from strata_jax import StrataError
-from strata_jax.api import cli
 from strata_jax.api.prompts import text_ids
 from strata_jax.base.files import read_text
+from strata_jax.cli import flags
 
 _MOST_TOKENS = 8192  # the logits of each run are held in memory
 
@@ -57,7 +57,7 @@ def _main(args: Any) -> None:
     if not 2 <= args.tokens <= _MOST_TOKENS:
         raise StrataError(f"tokens must be from 2 to {_MOST_TOKENS}")
     text = read_text(args.text) if args.text else workloads.PROSE + workloads.FUNCTION
-    config = cli.config_from(args)
+    config = flags.config_from(args)
     with strata_jax.Engine(config) as engine:
         ids = text_ids(engine._runtime, text)[: args.tokens]
         if len(ids) < 2:
@@ -79,8 +79,8 @@ def _main(args: Any) -> None:
     print(measure.markdown([f"{len(ids)} tokens", "Perplexity", "Mean KL", "Same top token"], rows))
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("bench.quality", __doc__)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("bench.quality", __doc__)
     parser.add_argument("--reference", required=True, help="the same model at a higher precision")
     parser.add_argument("--text", metavar="FILE", help="default: built-in prose and code")
     parser.add_argument("--tokens", type=int, default=500, help="how many tokens of the text to use")
@@ -90,4 +90,4 @@ def _parser() -> cli.Parser:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

@@ -8,8 +8,8 @@ import jax
 
 import strata_jax
 from bench import measure
-from strata_jax.api import cli
 from strata_jax.base.errors import StrataError, unknown
+from strata_jax.cli import flags
 
 Table = Iterator[Sequence[object]]
 
@@ -44,10 +44,10 @@ def run_sections(
         for section in chosen:
             show(sections[section](args.model, args.repeats))
 
-    parser = cli.Parser(name, description)
+    parser = flags.Parser(name, description)
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(plain)}")
     if with_mtp:
         parser.add_argument("--mtp", help=f"a draft head, for the sections {', '.join(headed)}")
     parser.add_argument("--model", default=strata_jax.Config.model)
     parser.add_argument("--repeats", type=int, default=3)
-    cli.run(main, parser)
+    flags.run(main, parser)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from bench import measure, servers, workloads
 from bench.sections import Table, show
 from strata_jax import Engine
-from strata_jax.api import cli
-from strata_jax.cpu import machine
+from strata_jax.base import machine
+from strata_jax.cli import flags as cli
 
 _CLIENTS = (1, 4, 8)
 _CONTEXT = 8192

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench import measure
-from strata_jax.api import cli
-from strata_jax.decoding.batch import Outcome, Programs, SampledTokens, Sampling
-from strata_jax.decoding.drafters import DraftSource, Lead, Proposal
-from strata_jax.decoding.policy import Drafting
+from strata_jax.cli import flags
+from strata_jax.drafting.drafters import DraftSource, Lead, Proposal
+from strata_jax.drafting.policy import Drafting
+from strata_jax.kernels.reference.sampling import SamplerSettings
+from strata_jax.kernels.rows import PAGE
 from strata_jax.models.state import Capacity
-from strata_jax.ops.rows import PAGE
-from strata_jax.ops.sampling import SamplerSettings
+from strata_jax.scheduling.batch import Outcome, Programs, SampledTokens, Sampling
 from strata_jax.scheduling.memory import Memory
 from strata_jax.scheduling.prefix_cache import CacheBudget
 from strata_jax.scheduling.request import Generate, Request
@@ -147,8 +147,8 @@ def _main(args: Any) -> None:
     print(measure.markdown(["Drafts that are right (simulated)", *columns], rows))
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("bench.simulate", __doc__)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("bench.simulate", __doc__)
     parser.add_argument("--layers", type=float, nargs="+", default=[19, 18, 11], help="of each stage")
     parser.add_argument("--spec", type=int, default=2)
     # By bytes read in Qwen3.8-Flash-Next, the head is about five layers, and a draft is the head and a layer.
@@ -158,4 +158,4 @@ def _parser() -> cli.Parser:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

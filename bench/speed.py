@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import strata_jax
 from bench import ik_peer, measure
 from bench.llama_peer import Peer
-from strata_jax.api import cli
-from strata_jax.base.notes import say
-from strata_jax.placement.sizes import active_bytes
+from strata_jax.base.notices import say
+from strata_jax.cli import flags as cli
+from strata_jax.planning.footprint import active_bytes
 
 # Its q8_0 cache is left out: llama-cpp-python 0.3.38 aborts with it on the Granite files.
 _LLAMA_SETTINGS = {"no flash attention": {"flash_attn": False}, "flash attention": {"flash_attn": True}}

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from pallas_kernels.decoders import RUN, Index
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.products import Inputs, accumulate, choose_tiling
+from pallas_kernels.quant.decoders import RUN, Index
 from pallas_kernels.rounding import Rounded
 from pallas_kernels.stack import Stack, kernel_name
 from pallas_kernels.work import Dense, Share, Slots, Work, of_any_length, rows_of

@@ -15,8 +15,8 @@ from jaxtyping import Float, Int
 
 from pallas_kernels import intrinsics
 from pallas_kernels.backend.indices import WARP, WARPS
-from pallas_kernels.decoders import Index
 from pallas_kernels.launch import Tuning
+from pallas_kernels.quant.decoders import Index
 from pallas_kernels.rounding import Rounded
 from pallas_kernels.stack import Stack, Tile
 from pallas_kernels.work import Share

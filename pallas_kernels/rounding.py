@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from pallas_kernels.decoders import QUADS, RUN, Index
 from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.quant.decoders import QUADS, RUN, Index
 from pallas_kernels.work import Dense, of_any_length, rows_of
 
 LEAST_SCALE = 1e-30  # so that a row of zeros is not divided by zero

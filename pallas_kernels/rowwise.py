@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from pallas_kernels.attention import Cached
-from pallas_kernels.decoders import RUN
 from pallas_kernels.intrinsics import fma
 from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.quant.decoders import RUN
 from pallas_kernels.rounding import Rounded, to_int8
 from pallas_kernels.stack import static
 from pallas_kernels.work import Dense, rows_of

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels import layouts
 from pallas_kernels.backend.indices import log2
-from pallas_kernels.decoders import QUADS, RUN, Group, Index, each_byte
-from pallas_kernels.formats import Format
 from pallas_kernels.intrinsics import permute
+from pallas_kernels.quant import layouts
+from pallas_kernels.quant.decoders import QUADS, RUN, Group, Index, each_byte
+from pallas_kernels.quant.formats import Format
 
 
 def static(**options: Any) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.decoders import Index
+from pallas_kernels.quant.decoders import Index
 from pallas_kernels.stack import static
 
 GROUP = 8  # rows that share one decoding of the weights

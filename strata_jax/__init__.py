@@ -8,19 +8,18 @@ from strata_jax.api.chat import Chat
 from strata_jax.api.inspection import Routing
 from strata_jax.api.interventions import Ablate, Steer
 from strata_jax.api.result import Result, Step
+from strata_jax.autodiff.forward import forward
+from strata_jax.autodiff.params import Params
 from strata_jax.base.errors import StrataError
 from strata_jax.base.version import VERSION as _VERSION
 from strata_jax.config import Config
-from strata_jax.decoding.drafters import Drafter
-from strata_jax.decoding.timeline import Timeline
+from strata_jax.drafting.drafters import Drafter
 from strata_jax.engine import Engine, load
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.placement.comparison import ProfileComparison
-from strata_jax.placement.memory_plan import Plan
-from strata_jax.placement.profile import ExpertProfile
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.planning.plan import Plan
+from strata_jax.planning.profile import ExpertProfile, ProfileComparison
+from strata_jax.runtime.timeline import Timeline
 from strata_jax.text.tokenizer import Tokenizer
-from strata_jax.training.forward import forward
-from strata_jax.training.params import Params
 
 __version__ = _VERSION
 __all__ = [

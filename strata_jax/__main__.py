@@ -3,11 +3,11 @@
 import runpy
 import sys
 
-from strata_jax.api.parser import PROGRAM, section
 from strata_jax.base.errors import unknown
-from strata_jax.base.notes import say
+from strata_jax.base.notices import say
 from strata_jax.base.settings import key_name
 from strata_jax.base.version import VERSION
+from strata_jax.cli.flags import PROGRAM, section
 
 _COMMANDS = {
     "generate": "answer one prompt",

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from strata_jax.api import cli
-from strata_jax.base.notes import say
+from strata_jax.base.notices import say
+from strata_jax.cli import flags
 from strata_jax.models.registry import read_model
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.checkpoint import write_checkpoint
@@ -12,8 +12,8 @@ from strata_jax.weights.locate import open_model
 _EXAMPLES = ["-m model.gguf --output checkpoint"]
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.convert", __doc__, _EXAMPLES)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("strata_jax.convert", __doc__, _EXAMPLES)
     parser.add_argument("--model", help="a file, a folder, org/repo[:Q4_K_M], or a huggingface.co link")
     parser.add_argument("--config", metavar="FILE", help="take the model from this YAML file")
     parser.add_argument(
@@ -23,11 +23,11 @@ def _parser() -> cli.Parser:
 
 
 def _main(args: Any) -> None:
-    file = open_model(cli.config_from(args).model)
+    file = open_model(flags.config_from(args).model)
     read_model(file), Tokenizer(file.metadata, name=file.path)  # refuse now what could not be run later
     write_checkpoint(file, args.output)
     say(f"wrote {args.output}")
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

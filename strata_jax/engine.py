@@ -11,27 +11,26 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.api import chat_file, inspection, scoring, streams
+from strata_jax.api import chat_store, inspection, streams
 from strata_jax.api.chat import Chat, kept_messages
 from strata_jax.api.generation import Generation
-from strata_jax.api.history import TurnHistory
+from strata_jax.api.history import Turn, TurnHistory
 from strata_jax.api.interventions import Intervention
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
-from strata_jax.api.turn import Turn
+from strata_jax.autodiff.forward import head_logits
+from strata_jax.autodiff.params import Params
 from strata_jax.base import display
-from strata_jax.base.config import Config, as_config
 from strata_jax.base.errors import StrataError
-from strata_jax.base.paths import Pathlike
-from strata_jax.ops.rows import WINDOW
-from strata_jax.placement.memory_plan import Plan
-from strata_jax.placement.profile import ExpertProfile
+from strata_jax.base.files import Pathlike
+from strata_jax.config import Config, as_config
+from strata_jax.kernels.rows import WINDOW
+from strata_jax.planning.plan import Plan
+from strata_jax.planning.profile import ExpertProfile
 from strata_jax.text.messages import Message
 from strata_jax.text.tokenizer import Tokenizer
-from strata_jax.training.forward import head_logits
-from strata_jax.training.params import Params
 
 __all__ = ["Engine", "load"]
 
@@ -160,7 +159,7 @@ class Engine:
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote."""
-        return Chat(self._runtime, *chat_file.read(path, self._runtime))
+        return Chat(self._runtime, *chat_store.read(path, self._runtime))
 
     def score(self, prompt: _Prompt, continuations: Iterable[_Text], **options: Any) -> Float[Array, " n"]:
         """The total log-probability of each continuation, which is text or ids. The prompt is read once.
@@ -169,7 +168,7 @@ class Engine:
         """
         runtime, asked = self._runtime, _options(options)
         ids, edits = prompt_ids(runtime, prompt, asked), runtime.anatomy.edits(asked.intervene)
-        return scoring.score(runtime, ids, continuations, edits)
+        return inspection.score(runtime, ids, continuations, edits)
 
     # A list of prompts gives a list. `Any` stands for it, so that a caller with one prompt needs no cast.
 

@@ -2,19 +2,19 @@
 
 from typing import Annotated, Any
 
-from strata_jax.api import cli
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import say
+from strata_jax.base.notices import say
 from strata_jax.base.settings import between, parse
-from strata_jax.training.drafts.material import Material
-from strata_jax.training.drafts.recipe import Recipe
+from strata_jax.cli import flags
+from strata_jax.training.head import Recipe
+from strata_jax.training.material import Material
 
 _EXAMPLES = ["-m model.gguf --output head.gguf --minutes 45"]
 _Minutes = Annotated[float, between(0.01, 10_000)]
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.fit_draft", __doc__, _EXAMPLES)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("strata_jax.fit_draft", __doc__, _EXAMPLES)
     parser.add_argument("--output", required=True, metavar="FILE", help="the head, such as head.gguf")
     given = parser.add_mutually_exclusive_group()
     given.add_argument("--prompts", metavar="FILE", help="answer these, one to a line, not the built-in ones")
@@ -31,16 +31,16 @@ def _material(args: Any) -> Material:
 
 
 def _main(args: Any) -> None:
-    cli.require_extra("train", "optax", user="fit_draft")
+    flags.require_extra("train", "optax", user="fit_draft")
     from strata_jax.api.fitting import fit
 
     if args.mtp:
         raise StrataError("fit_draft reads no --mtp; name the head to write with --output")
-    config, minutes = cli.config_from(args), parse("minutes", _Minutes, args.minutes)
+    config, minutes = flags.config_from(args), parse("minutes", _Minutes, args.minutes)
     found = fit(config, _material(args), args.output, 60 * minutes, Recipe())
     say(f"wrote {args.output}; give it as --mtp")
     print(f"{found.accepted:.1%} of {found.drafts:,} first drafts are accepted on held-out data")
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

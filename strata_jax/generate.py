@@ -3,10 +3,10 @@
 from typing import Any
 
 from strata_jax import Engine
-from strata_jax.api import cli
-from strata_jax.placement import profile
-from strata_jax.terminal import chatting, flags, reading
-from strata_jax.terminal.showing import Screen
+from strata_jax.cli import flags as cli
+from strata_jax.cli import input, session
+from strata_jax.cli.output import Screen
+from strata_jax.planning import profile
 
 _EXAMPLES = [
     '"What is the capital of France?"',
@@ -17,16 +17,16 @@ _EXAMPLES = [
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("strata_jax.generate", __doc__, _EXAMPLES)
-    flags.add(parser, for_chat=False)
+    input.add(parser, for_chat=False)
     return parser
 
 
 def _main(args: Any) -> None:
     if args.chat:
-        chatting.converse(args)
+        session.converse(args)
         return
-    config, options = flags.checked_settings(args)
-    prompt: Any = reading.only_prompt(args)
+    config, options = input.checked_settings(args)
+    prompt: Any = input.only_prompt(args)
     if args.system:
         prompt = [{"role": "system", "content": args.system}, {"role": "user", "content": prompt}]
     with Engine(config) as engine:

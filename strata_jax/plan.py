@@ -9,15 +9,15 @@ import sys
 from typing import Any
 
 from strata_jax import Config, StrataError
-from strata_jax.api import cli
-from strata_jax.base.config import device_count
+from strata_jax.base import machine
 from strata_jax.base.errors import for_stream
 from strata_jax.base.settings import Size, Some, parse
-from strata_jax.cpu import machine
-from strata_jax.forecast import hardware, report
-from strata_jax.forecast.cards import Bandwidth
-from strata_jax.forecast.forecast import FindHardware, forecast
-from strata_jax.placement.devices import HOST_GB_S
+from strata_jax.cli import flags
+from strata_jax.config import device_count
+from strata_jax.planning import hardware, report
+from strata_jax.planning.devices import HOST_GB_S
+from strata_jax.planning.forecast import FindHardware, forecast
+from strata_jax.planning.hardware import Bandwidth
 
 _DISK_GB_S = 2.0  # an NVMe drive
 _EXAMPLES = [
@@ -27,8 +27,8 @@ _EXAMPLES = [
 ]
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.plan", __doc__, _EXAMPLES)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("strata_jax.plan", __doc__, _EXAMPLES)
     parser.add_switch("json", "print JSON instead of text")
     parser.add_argument("--cards", metavar="p4,p4,p4", help="cards to plan for: names, or as in 20GiB@800")
     parser.add_argument("--bandwidth", metavar="192,936", help="GB/s of each absent card")
@@ -48,7 +48,7 @@ def _parser() -> cli.Parser:
 
 def _config(args: Any) -> Config:
     """--cards says how many there are, unless another flag does."""
-    config = cli.config_from(args)
+    config = flags.config_from(args)
     if args.cards and config.cards and not (args.devices or args.split):
         count = len(config.cards)
         return config if device_count(config) == count else config.replace(devices=count)
@@ -80,4 +80,4 @@ def _main(args: Any) -> int:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

@@ -8,18 +8,18 @@ import signal
 import threading
 from typing import Any
 
-from strata_jax.api import cli
 from strata_jax.api.options import Options
 from strata_jax.api.runtime import Runtime
-from strata_jax.base.notes import say
+from strata_jax.base.notices import say
+from strata_jax.cli import flags
 from strata_jax.server.settings import DEFAULTS, KEY_VARIABLE, ServerSettings
 
 _OPEN_FILES = 10_240
 _EXAMPLES = ["--config cpu.yaml", "-m model.gguf -c 32768 --host 0.0.0.0 --api-key SECRET"]
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.serve", __doc__, _EXAMPLES)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("strata_jax.serve", __doc__, _EXAMPLES)
     parser.add_settings(ServerSettings, title="server")
     parser.add_settings(Options, only=DEFAULTS)
     parser.add_config()
@@ -27,12 +27,12 @@ def _parser() -> cli.Parser:
 
 
 def _main(args: Any) -> None:
-    config, defaults = cli.config_from(args), cli.given(args, Options)
-    given = cli.given(args, ServerSettings)
+    config, defaults = flags.config_from(args), flags.given(args, Options)
+    given = flags.given(args, ServerSettings)
     given.setdefault("api_key", os.environ.get(KEY_VARIABLE))
     settings = ServerSettings(**given)
     Options(**defaults)  # every mistake that can be is found before the model loads
-    cli.require_extra("serve", "prometheus_client", "starlette", "uvicorn", user="the server")
+    flags.require_extra("serve", "prometheus_client", "starlette", "uvicorn", user="the server")
     from strata_jax.server.listener import Listener
 
     # A usual shell allows 1,024 open files, which is fewer than the server's connections and grammars may take.
@@ -52,4 +52,4 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

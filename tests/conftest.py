@@ -1,11 +1,8 @@
 import functools
 import gc
 import os
-import subprocess
-import sys
 import tempfile
 import time
-import tracemalloc
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -20,17 +17,13 @@ import pytest
 from huggingface_hub import constants
 
 import strata_jax
-from tests import families, tiny
-from tests.mock_hub import MockHub
+from tests.support import families, tiny
+from tests.support.common import ROOT, SMALL
+from tests.support.mock_hub import MockHub
 
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-
-ROOT = Path(__file__).parents[1]
-DATA = ROOT / "tests" / "data"
-SMALL = {"context": 128, "prefill_chunk": 16}
-EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +107,7 @@ def hub_at(tmp_path, monkeypatch):
 
     A file whose tests may name the hub asks for it in `pytestmark`, so that none of them reaches the real one.
     """
-    monkeypatch.setattr("strata_jax.weights.import_cache.cache_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("strata_jax.weights.importer.cache.cache_folder", lambda name: tmp_path / name)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
@@ -147,50 +140,3 @@ def publish(hub_server, hub_at):
         return hub_server.sent
 
     return publish
-
-
-def allocates_under(limit, call):
-    """A second try settles it, since the count takes in Python's own tables, which grow now and then."""
-
-    def peak():
-        tracemalloc.start()
-        try:
-            call()
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    return peak() < limit or peak() < limit
-
-
-def loop_of(engine):
-    return engine._runtime.loop
-
-
-def runner_of(engine):
-    return loop_of(engine).runner
-
-
-def stages_of(engine):
-    return [post.stage for post in runner_of(engine).pipeline.posts]
-
-
-def command(module, *args, stdin=b"", **options):
-    done = subprocess.run(
-        [sys.executable, "-m", module, *map(str, args)],
-        input=stdin,
-        capture_output=True,
-        cwd=ROOT,
-        timeout=600,
-        **options,
-    )
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
-
-
-def scripted(tokens, start):
-    """A logits processor that makes the model say `tokens`, from position `start` on."""
-
-    def process(so_far, logits):
-        return logits.at[tokens[min(len(so_far) - start, len(tokens) - 1)]].add(1e4)
-
-    return process

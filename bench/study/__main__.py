@@ -9,12 +9,12 @@ from bench.study.plan import MIN_REPETITIONS, Plan, read_plan
 from bench.study.record import Record
 from bench.study.runner import Runner
 from strata_jax import StrataError
-from strata_jax.api import cli
-from strata_jax.base.notes import say
+from strata_jax.base.notices import say
+from strata_jax.cli import flags
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("bench.study", __doc__)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("bench.study", __doc__)
     parser.add_argument("action", choices=["run", "verify", "replay"])
     parser.add_argument(
         "source", help="to run, a plan: a file, `pipeline` or `order`; else a record's folder"
@@ -106,4 +106,4 @@ def _main(args: Any) -> int:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

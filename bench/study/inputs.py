@@ -7,11 +7,11 @@ from pathlib import Path
 
 from bench.study.plan import Plan
 from strata_jax import ExpertProfile, StrataError
-from strata_jax.base.notes import say
-from strata_jax.base.paths import user_path
-from strata_jax.weights.found import Found
+from strata_jax.base.files import user_path
+from strata_jax.base.notices import say
 from strata_jax.weights.locate import find_model, find_mtp
 from strata_jax.weights.model_file import shard_names
+from strata_jax.weights.outline import Found
 
 
 def interpreters(plan: Plan) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bench import measure
 from strata_jax import StrataError
-from strata_jax.cpu.machine import usable_cores
+from strata_jax.base.machine import usable_cores
 
 
 def _nvidia_smi(query: str) -> list[str]:

@@ -11,11 +11,10 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator
 from bench.workloads import WORKLOADS
 from strata_jax import Config, StrataError
 from strata_jax.api.options import Options
-from strata_jax.base.config import MAX_YAML_BYTES, YAML_ERRORS
 from strata_jax.base.errors import unknown
-from strata_jax.base.files import read_text
-from strata_jax.base.paths import user_path
+from strata_jax.base.files import read_text, user_path
 from strata_jax.base.settings import Choice, Item, Some, between, by_field, key, key_name, validated
+from strata_jax.config import MAX_YAML_BYTES, YAML_ERRORS
 
 FILE_KEYS = ("model", "mtp", "expert_profile")
 MIN_REPETITIONS = 3  # with two, the ranges of equal arms would miss each other one time in three

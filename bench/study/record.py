@@ -12,7 +12,7 @@ from bench.study.inputs import sha256
 from bench.study.plan import Plan
 from strata_jax import StrataError
 from strata_jax.base import stored
-from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.files import Pathlike, user_path
 from strata_jax.base.settings import by_field
 from strata_jax.base.writing import is_temporary, staged, write_text
 

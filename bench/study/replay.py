@@ -10,8 +10,8 @@ from bench.study.record import Json, Record
 from bench.study.redact import FOLDER
 from bench.study.runner import Runner
 from strata_jax import StrataError
-from strata_jax.base.notes import say
-from strata_jax.cpu import library
+from strata_jax.base.notices import say
+from strata_jax.kernels.native import library
 
 # What tokens depend on, beside the plan, the model and the processor: see docs/exactness.md.
 _CONDITIONS = {

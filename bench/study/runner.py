@@ -20,8 +20,8 @@ from bench.study.plan import Plan, Prompt, Start
 from bench.study.record import HASHES, Json, Record
 from bench.study.redact import Redactor
 from strata_jax import StrataError, Tokenizer
-from strata_jax.base.notes import say
-from strata_jax.base.paths import user_path
+from strata_jax.base.files import user_path
+from strata_jax.base.notices import say
 from strata_jax.base.writing import clear_leftovers, write_text
 from strata_jax.text.template import ChatTemplate
 from strata_jax.weights.locate import open_model

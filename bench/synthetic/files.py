@@ -11,9 +11,9 @@ import numpy as np
 from bench.synthetic.matrices import filled
 from bench.synthetic.shape import Shape, metadata
 from bench.synthetic.tensors import tensors
+from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.models.model import Model
 from strata_jax.models.registry import read_model
-from strata_jax.ops.quantized import QuantizedArray
 from strata_jax.weights.model_file import ModelFile
 
 _KINDS = gguf.GGUFValueType

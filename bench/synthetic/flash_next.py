@@ -8,10 +8,10 @@ import numpy as np
 
 from bench.synthetic import files, matrices
 from bench.synthetic.shape import Shape
-from pallas_kernels.formats import FORMATS, Format
+from pallas_kernels.quant.formats import FORMATS, Format
+from strata_jax.kernels.checks import random_weights
+from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.models.model import Model
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.random_operands import random_weights
 
 LAYERS = 48
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pallas_kernels.formats import FORMATS, Format
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.random_operands import random_weights
+from pallas_kernels.quant.formats import FORMATS, Format
+from strata_jax.kernels.checks import random_weights
+from strata_jax.kernels.quantized import QuantizedArray
 
 # Of a generator, the tensor's name, its shape, and the wanted size of a product with it.
 Maker = Callable[[np.random.Generator, str, tuple[int, ...], float], QuantizedArray]

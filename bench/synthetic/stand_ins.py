@@ -14,11 +14,11 @@ from gguf import TokenType
 from bench.synthetic import files, flash_next, matrices
 from bench.synthetic.shape import Shape, metadata
 from bench.synthetic.tensors import tensors
-from pallas_kernels.formats import FORMATS
-from strata_jax.api import cli
+from pallas_kernels.quant.formats import FORMATS
 from strata_jax.base.errors import StrataError
 from strata_jax.base.writing import staged
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.cli import flags
+from strata_jax.kernels.quantized import QuantizedArray
 
 _SMALLER_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are no multiple of 256
 
@@ -164,8 +164,8 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    parser = cli.Parser("bench.synthetic.stand_ins", __doc__)
+    parser = flags.Parser("bench.synthetic.stand_ins", __doc__)
     parser.add_argument("name", choices=list(STAND_INS))
     parser.add_argument("output", help="the GGUF file to write")
     parser.add_argument("--layers", type=int, help="only the first so many (default: all)")
-    cli.run(_main, parser)
+    flags.run(_main, parser)

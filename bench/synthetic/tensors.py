@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.synthetic.matrices import as_f32
 from bench.synthetic.shape import Shape
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.kernels.quantized import QuantizedArray
 
 _TABLE_PADDING = 128  # rows
 

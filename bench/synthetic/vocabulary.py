@@ -4,7 +4,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from strata_jax.text.bpe import BYTES
+from strata_jax.text.tokenizer import BYTES
 
 SIZE = 320  # with padding
 MERGES = ["Ġ t", "h e", "Ġt he", "i n", "Ġ a", "e r", "1 2", "12 3", "' s", "Ġ Ġ", "Ċ Ċ", "e Ì", "Ġ 1", ". Ċ"]

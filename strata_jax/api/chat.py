@@ -1,24 +1,25 @@
 """Conversations."""
 
+import bisect
 import copy
+import math
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
-from strata_jax.api import chat_file, streams
+from strata_jax.api import chat_store, streams
 from strata_jax.api.generation import Generation, Past
-from strata_jax.api.history import TurnHistory
+from strata_jax.api.history import Turn, TurnHistory
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import message_ids
+from strata_jax.api.prompts import message_ids, prompt_ids
 from strata_jax.api.result import Result, Step
 from strata_jax.api.runtime import Runtime
 from strata_jax.base import display
-from strata_jax.base.errors import StrataError
-from strata_jax.base.paths import Pathlike
-from strata_jax.base.quoting import brief
+from strata_jax.base.errors import PromptTooLong, StrataError, brief
+from strata_jax.base.files import Pathlike
+from strata_jax.text.json_values import as_json
 from strata_jax.text.messages import Message, is_message, normalized
-from strata_jax.text.plain import as_json
-from strata_jax.text.splice import splice
+from strata_jax.text.tokenizer import splice
 
 _Said = str | Message | Sequence[Message]
 
@@ -127,4 +128,54 @@ class Chat:
 
     def save(self, path: Pathlike) -> None:
         """Write the conversation, with its state, as a folder. An earlier save there is replaced."""
-        chat_file.write(path, self._runtime, self._turns, self._options)
+        chat_store.write(path, self._runtime, self._turns, self._options)
+
+
+def _starts(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+
+def count_turns(chat: Chat) -> int:
+    return len(_starts(chat._turns[-1].messages))
+
+
+def with_options(chat: Chat, options: Mapping[str, Any]) -> Chat:
+    return Chat(chat._runtime, chat._turns, chat._options.replace(**options))
+
+
+def add_turn(chat: Chat, text: str, answer: str) -> None:
+    """For an answer that was stopped. The state stays that of the turn before, so it is read as a prompt."""
+    before = chat._turns[-1]
+    said = {"role": "user", "content": text}, {"role": "assistant", "content": answer}
+    chat._turns = chat._turns.then(before._replace(messages=(*before.messages, *said)))
+
+
+def without_oldest(chat: Chat, count: int) -> Chat:
+    """The system prompt stays. The other turns move, so none of their state does."""
+    messages = chat._turns[-1].messages
+    edges = [*_starts(messages), len(messages)]
+    start, stop = edges[0], edges[count]
+    later = (turn.messages for turn in chat._turns if len(turn.messages) >= stop)
+    return Chat(
+        chat._runtime, TurnHistory.of(Turn(kept[:start] + kept[stop:]) for kept in later), chat._options
+    )
+
+
+def turns_to_drop(chat: Chat, text: str) -> int:
+    """How many must go, so that `text` can be sent with half of the context free; 0 if dropping cannot help.
+
+    All that is kept must be read again, so dropping a turn at a time would make every answer slow.
+    """
+    runtime, total = chat._runtime, count_turns(chat)
+
+    def length_without(count: int) -> float:
+        messages = [*without_oldest(chat, count).messages, {"role": "user", "content": text}]
+        try:
+            return len(prompt_ids(runtime, messages, chat._options))
+        except PromptTooLong:
+            return math.inf
+
+    if length_without(total) >= runtime.context:
+        return 0
+    fewest = bisect.bisect_left(range(total), True, key=lambda n: length_without(n) <= runtime.context / 2)
+    return min(max(fewest, 1), total)

@@ -1,33 +1,109 @@
 """Fitting a draft head, from the checks on what was asked to the written file."""
 
+import collections
 import contextlib
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
 
-from strata_jax.api.teacher import Teacher
+from strata_jax.api.generation import Generation
+from strata_jax.api.options import Options
+from strata_jax.api.prompts import prompt_ids, text_ids
+from strata_jax.api.runtime import Runtime
 from strata_jax.base import jax_settings, writing
-from strata_jax.base.config import Config
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import progress, say
-from strata_jax.base.paths import Pathlike, user_path
-from strata_jax.models import fitted
-from strata_jax.placement.layout import read_weights
-from strata_jax.training.drafts import sidecar, trainer
-from strata_jax.training.drafts.assessment import Assessment, assess
-from strata_jax.training.drafts.gathering import gather
-from strata_jax.training.drafts.material import Material
-from strata_jax.training.drafts.recipe import Recipe
-from strata_jax.training.drafts.trace import Role, Trace
-from strata_jax.training.drafts.workspace import Workspace
-from strata_jax.weights.shard import read_shard
+from strata_jax.base.files import Pathlike, user_path
+from strata_jax.base.notices import progress, say
+from strata_jax.config import Config
+from strata_jax.models import draft_head
+from strata_jax.planning.planner import read_weights
+from strata_jax.runtime.loop import Ticket
+from strata_jax.training import head, trainer
+from strata_jax.training.head import Recipe
+from strata_jax.training.material import Material
+from strata_jax.training.recording import Recorder, Run, gather
+from strata_jax.training.trainer import Assessment, assess
+from strata_jax.training.workspace import Role, Trace, Workspace
+from strata_jax.weights.model_file import read_shard
+
+_ANSWER_TOKENS = 224  # many short answers vary more than a few long ones
+_SAMPLING = Options(max_tokens=_ANSWER_TOKENS, temperature=0.7, min_p=0.05)
+_GREEDY = Options(max_tokens=_ANSWER_TOKENS)
+_QUEUED_PER_SLOT = 3  # answers end out of order, and only the oldest is waited for
+
+
+class Teacher:
+    def __init__(self, config: Config, material: Material) -> None:
+        # Drafts would add rows that are later rejected, and cached prefixes would leave rows out.
+        self._runtime = Runtime(config.replace(draft="none", prefix_cache=0))
+        self._material = material
+        runner = self._runtime.loop.runner
+        last = runner.pipeline.posts[-1]
+        assert last
+        self.device, self.recorder = last.stage.device, Recorder(last.stage)
+        runner.sources = [self.recorder]
+        self._check_prompts()
+
+    def _check_prompts(self) -> None:
+        """The longest is the likeliest not to fit."""
+        longest = max(self._material.held_out + self._material.training, key=len)
+        try:
+            self._ticket(longest, _GREEDY)
+        except StrataError as error:
+            raise StrataError(f"cannot use the prompt {longest[:40]!r}: {error}") from None
+
+    def run_held_out(self) -> Run:
+        """Greedily, as a request is answered by default."""
+        return self._run(self._ticket(item, _GREEDY) for item in self._material.held_out)
+
+    def run_training(self, start: int) -> Run:
+        """With sampling, since greedy answers repeat themselves and each other."""
+        items = enumerate(self._material.training[start:], start)
+        return self._run(self._ticket(item, _SAMPLING.replace(seed=seed)) for seed, item in items)
+
+    def _ticket(self, item: str, options: Options) -> Ticket:
+        runtime = self._runtime
+        if self._material.is_text:
+            ids = text_ids(runtime, item)[: runtime.context - 1]
+            options = Options(max_tokens=1)
+        else:
+            ids = prompt_ids(runtime, item, options)
+        return Generation(runtime, ids, options, streamed=False).ticket
+
+    def _run(self, tickets: Iterable[Ticket]) -> Run:
+        """Yields as each ends. Enough are queued behind it that no slot stands empty."""
+        runtime, tickets = self._runtime, iter(tickets)
+        queued: collections.deque[Ticket] = collections.deque()
+        try:
+            while True:
+                more = list(itertools.islice(tickets, _QUEUED_PER_SLOT * runtime.plan.slots - len(queued)))
+                queued += more
+                runtime.submit(more)
+                if not queued:
+                    return
+                while not runtime.check(queued[0].get()).is_last:
+                    pass
+                queued.popleft()
+                yield
+        finally:
+            for ticket in queued:
+                runtime.loop.cancel(ticket)
+
+    def close(self) -> None:
+        self._runtime.close()
+
 
 _GATHERING_SHARE = 0.6  # of the time
 
 
 def _is_a_head(path: Path) -> bool:
     try:
-        return path.is_file() and read_shard(path).metadata.get("general.architecture") == fitted.ARCHITECTURE
+        return (
+            path.is_file()
+            and read_shard(path).metadata.get("general.architecture") == draft_head.ARCHITECTURE
+        )
     except StrataError:
         return False
 
@@ -68,7 +144,7 @@ def fit(config: Config, material: Material, output: Pathlike, seconds: float, re
                 found = assess(params, recipe, model, held_out, role)
         params["output_norm.weight"] = found.sharpening * params["output_norm.weight"]
         _check_replaceable(room.target)  # much time has passed
-        sidecar.write(room.folder / "head", params, recipe, data.ranked_tokens(), model, file.path.name)
+        head.write(room.folder / "head", params, recipe, data.ranked_tokens(), model, file.path.name)
         writing.publish(room.folder / "head", room.target)
         workspace.remove()
     return found

@@ -1,6 +1,8 @@
 """One answer, on its caller's side: the request for it, and the steps and result that its updates make."""
 
 import contextvars
+import hashlib
+import itertools
 import math
 import secrets
 from collections.abc import Collection, Sequence
@@ -8,21 +10,208 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata_jax.api.answer import Answer
-from strata_jax.api.options import Options
+from strata_jax.api.options import Options, format_of, has_set_start, toolbox_of, wants_thinking
+from strata_jax.api.prompts import template_for
 from strata_jax.api.result import Record, Result, Step
-from strata_jax.api.rules import rules_of
 from strata_jax.api.runtime import Runtime
-from strata_jax.api.transcript import Transcript
-from strata_jax.decoding.batch import Sampling
-from strata_jax.decoding.drafters import Forced
-from strata_jax.decoding.timeline import Timeline
-from strata_jax.ops.rows import PAGE
-from strata_jax.ops.sampling import SamplerSettings
+from strata_jax.drafting.drafters import Forced
+from strata_jax.kernels.reference.sampling import SamplerSettings
+from strata_jax.kernels.rows import PAGE
+from strata_jax.runtime.loop import Ticket
+from strata_jax.runtime.timeline import Timeline
+from strata_jax.scheduling.batch import Sampling
 from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Tenant, Token, Update
-from strata_jax.scheduling.ticket import Ticket
-from strata_jax.text.guide import Guide
-from strata_jax.text.tokenizer import message_end_ids
+from strata_jax.text.calls.syntax import CallReader, Fragment, Kind, whole_arguments
+from strata_jax.text.guide import Bounds, Guide
+from strata_jax.text.messages import Toolbox
+from strata_jax.text.stream import CallSigns, TextStream
+from strata_jax.text.thinking import ANSWERING, Phase, Thinking, channels_after, thinking_after
+from strata_jax.text.tokenizer import checked_ids, message_end_ids, suppressed_ids
+
+# A notice may be logged, so it quotes nothing of the request.
+_LOOSE = "a schema has rules that cannot be enforced, so an answer may break them; its warnings name them"
+
+
+class Rules(NamedTuple):
+    thinking: Thinking
+    guide: Guide | None
+    reader: CallReader | None
+    call_signs: CallSigns | None
+    has_format: bool
+    warnings: list[str]
+
+
+def _between_tags(runtime: Runtime, prompt: list[int], options: Options, call: str | None) -> Thinking:
+    """Where a grammar says how the answer starts, thinking is let in only if it is the model's habit."""
+    is_expected = not options.raw and wants_thinking(options) is not False
+    is_habit = is_expected and template_for(runtime, options).dialect.leaves_thinking_to_the_model
+    may_open = is_habit or not has_set_start(options)
+    return thinking_after(
+        runtime.tokenizer, prompt, may_open=may_open, call=call, is_continued=options.continue_final_message
+    )
+
+
+def _guide(
+    runtime: Runtime, start: int, options: Options, thinking: Thinking, request: int, *, has_channels: bool
+) -> tuple[Guide | None, list[str]]:
+    """With the warnings of its grammar."""
+    wanted, toolbox, tokenizer = format_of(options), toolbox_of(options), runtime.tokenizer
+    # Harmony's template cannot turn thinking off, but a thought can be empty.
+    budget = 0 if has_channels and wants_thinking(options) is False else options.thinking_budget
+    if thinking.first.phase is Phase.ANSWER:
+        budget = None
+    if has_channels and budget is not None and not options.ignore_eos:
+        toolbox = toolbox or Toolbox({})  # only a grammar keeps the model from opening thought after thought
+    ends = {*tokenizer.stop_ids, *(options.stop_ids or ())}
+    bounds = Bounds(runtime.vocabulary, budget, options.min_tokens, ends)
+    if not (wanted.name or toolbox):
+        is_bounded = budget is not None or options.min_tokens or suppressed_ids(tokenizer)
+        return Guide(None, thinking, bounds, start) if is_bounded else None, []
+    constraint = runtime.constraints.acquire((request, options.digest, toolbox is None), wanted, toolbox)
+    return Guide(constraint, thinking, bounds, start), list(constraint.warnings.result())
+
+
+def rules_of(runtime: Runtime, prompt: list[int], options: Options, request: int = 0) -> Rules:
+    """Answers with equal options and one number as their `request` share a constraint's worker."""
+    checked_ids(options.stop_ids or (), runtime.vocabulary)
+    dialect, toolbox = template_for(runtime, options).dialect, toolbox_of(options)
+    syntax, has_format = dialect.call_syntax() if toolbox else None, bool(format_of(options).name)
+    reader = signs = call = None
+    if syntax and toolbox and toolbox.tools:
+        reader, call = CallReader(syntax, toolbox.tools, has_format=has_format), syntax.tags[0]
+        signs = CallSigns((*syntax.tags, *syntax.untagged_openings(toolbox.tools)), only_at_start=has_format)
+    is_framed = dialect.syntax is not None and dialect.syntax.frames_answers
+    channels = channels_after(runtime.tokenizer, prompt) if is_framed else None
+    thinking = channels or _between_tags(runtime, prompt, options, call)
+    guide, warnings = _guide(
+        runtime, len(prompt), options, thinking, request, has_channels=channels is not None
+    )
+    if warnings:
+        runtime.notes.differs(_LOOSE)
+    return Rules(thinking, guide, reader, signs, has_format, warnings)
+
+
+class Texts(NamedTuple):
+    """What a token adds."""
+
+    text: str
+    thinking: str
+    rest: str  # all but the thinking and its tags and headers, so with any calls
+
+
+class Answer:
+    def __init__(self, rules: Rules, options: Options, room: int, *, hides_thinking: bool) -> None:
+        """With `hides_thinking`, thinking is no part of the text, and a stop string in it ends nothing."""
+        thinking, tokenizer = rules.thinking, rules.thinking.tokenizer
+        self._thinking, self._hides_thinking = thinking, hides_thinking
+        self._place = thinking.first
+        self._least, self._most, self._room = options.min_tokens, options.max_tokens, room
+        self._has_format = rules.has_format
+        self._ends = set(options.stop_ids or ())
+        if not options.ignore_eos:
+            self._ends |= tokenizer.stop_ids
+        self._rest = TextStream(tokenizer, options.stop, rules.call_signs)
+        self._thoughts = TextStream(tokenizer, () if hides_thinking else options.stop)
+        self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop)
+        self._thoughts.skips_newlines = True
+        self.length = 0  # in tokens, without an end token
+        self.finish_reason = self._limit()
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._text.stopped
+
+    def _limit(self) -> str | None:
+        if self.length >= self._most:
+            return "length"
+        return "context" if self.length >= self._room else None
+
+    def _split(self, token: int) -> tuple[str, str]:
+        """Into thinking and the rest. The newlines after a tag belong to the template."""
+        before = self._place.phase
+        self._place = self._thinking.after(self._place, token)
+        phase, heading = self._place
+        if phase is Phase.THINKING:
+            goes_on = before is Phase.THINKING
+            thought = self._thoughts.push(token) if goes_on else self._thoughts.begin_passage(heading)
+            return thought, ""
+        if phase is Phase.CLOSED:
+            self._rest.skips_newlines = not self._has_format  # which may ask for them
+        held = self._thoughts.flush() if before is Phase.THINKING else ""
+        if phase not in ANSWERING:
+            return held, ""
+        rest = self._rest.begin_passage(heading) if before is Phase.HEADER else self._rest.push(token)
+        return held, rest
+
+    def take(self, token: int) -> Texts | None:
+        """None for an end token."""
+        if token in self._ends:
+            self.finish_reason = "stop"
+            return None
+        self.length += 1
+        for stream in (self._text, self._rest, self._thoughts):
+            stream.may_stop = self.length > self._least
+        thought, rest = self._split(token)
+        self._text.stops = self._rest.stops  # none, once a call has opened
+        text = rest if self._hides_thinking else self._text.push(token)
+        self.finish_reason = "stop" if self._text.stopped else self._limit()
+        return Texts(text, thought, rest)
+
+    def close(self) -> Texts:
+        """What was held back."""
+        thought, rest = self._thoughts.flush(), self._rest.flush()
+        text = rest if self._hides_thinking else self._text.flush()
+        return Texts(text, thought, rest)
+
+
+class Transcript:
+    def __init__(self, reader: CallReader | None, prompt: bytes) -> None:
+        """A call's id follows from the prompt, so it is new in each turn and the same in each run."""
+        self._reader = reader
+        digest = hashlib.blake2b(prompt, digest_size=10).hexdigest() if reader else ""
+        self._ids = (f"call_{digest}{number:04x}" for number in itertools.count())
+        self._texts: list[str] = []
+        self._parts: list[Fragment] = []
+        self._newlines = (
+            ""  # at the end of the thinking so far. If it ends there, they belong to the template
+        )
+
+    def add(self, texts: Texts, *, is_last: bool = False) -> tuple[Fragment, ...]:
+        pending = self._newlines + texts.thinking
+        thought = pending.rstrip("\n")
+        self._newlines = pending[len(thought) :]
+        rest = (
+            self._reader.feed(texts.rest, is_last=is_last)
+            if self._reader
+            else [Fragment("answer", texts.rest)]
+        )
+        named = (part._replace(id=next(self._ids)) if part.kind == "call" else part for part in rest)
+        parts = tuple(part for part in (Fragment("thinking", thought), *named) if part.text)
+        self._texts.append(texts.text)
+        self._parts += parts
+        return parts
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    def joined(self, kind: Kind) -> str:
+        return "".join(part.text for part in self._parts if part.kind == kind)
+
+    def calls(self) -> list[Record]:
+        """Those that are whole."""
+        begun: list[tuple[Fragment, list[str]]] = []
+        for part in self._parts:
+            if part.kind == "call":
+                begun.append((part, []))
+            elif part.kind == "arguments":
+                begun[-1][1].append(part.text)
+        parsed = ((call, whole_arguments("".join(pieces))) for call, pieces in begun)
+        return [
+            Record(id=call.id, name=call.text, arguments=given) for call, given in parsed if given is not None
+        ]
+
 
 _AHEAD = 32  # tokens that a stream makes before they are read; then it pauses, and gives way to others
 _MARK_GAP = 64  # tokens. A checkpoint that saves fewer costs more than it gains

@@ -1,4 +1,4 @@
-"""Running given texts, to look inside the model."""
+"""Running given texts, to look inside the model or to score them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,15 +9,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from strata_jax.api.history import Snapshot
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import are_messages, listed, plain_ids, prompt_ids
+from strata_jax.api.prompts import are_messages, continuation_ids, listed, plain_ids, prompt_ids
 from strata_jax.api.runtime import Runtime
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
-from strata_jax.decoding.batch import Readout, TopLogprobs
-from strata_jax.decoding.edits import Edits
-from strata_jax.placement.profile import ExpertProfile
-from strata_jax.scheduling.request import Request
+from strata_jax.base.errors import StrataError, brief
+from strata_jax.planning.profile import ExpertProfile
+from strata_jax.scheduling.batch import Edits, Readout, TopLogprobs
+from strata_jax.scheduling.request import Export, Origin, Request
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -136,3 +135,45 @@ def routing(inputs: Inputs) -> Routing | list[Routing]:
 
     each = list(map(joined, inputs.ids, inputs.chunks(Readout("routing"))))
     return each if inputs.is_batch else each[0]
+
+
+def _joined(runtime: Runtime, prompt: list[int], continuation: Any, index: int) -> np.ndarray:
+    try:
+        ids = continuation_ids(runtime, continuation)
+    except StrataError as error:
+        raise StrataError(f"continuation {index}: {error}") from None
+    if not ids:
+        raise StrataError(f"continuation {index} is empty")
+    length = len(prompt) + len(ids)
+    if length > runtime.context:
+        raise StrataError(
+            f"the prompt and continuation {index} have {length} tokens, but context is {runtime.context}; "
+            "shorten them or raise context"
+        )
+    return np.array(prompt + ids, np.int32)
+
+
+def _state_of(runtime: Runtime, prompt: list[int], edits: Edits | None) -> Origin | None:
+    """Before the last token, whose row scores a continuation's first.
+
+    It is held here, since the prefix cache may be off, and may drop anything.
+    """
+    length = len(prompt) - 1
+    if length == 0:
+        return None
+    summary = runtime.run(Request(prompt=np.array(prompt, np.int32), task=Export(length), edits=edits))
+    snapshot = Snapshot(parent=None, length=length, saved=summary.arrays[0])
+    return Origin(snapshot.number, length, snapshot.whole)
+
+
+def score(runtime: Runtime, prompt: list[int], continuations: Any, edits: Edits | None) -> Float[Array, " n"]:
+    each = listed(continuations, "continuations")
+    texts = [_joined(runtime, prompt, continuation, index) for index, continuation in enumerate(each)]
+    origin = _state_of(runtime, prompt, edits) if texts else None
+    readout = Readout("logprobs")
+    requests = [
+        Request(prompt=text, task=readout, label=repr(readout), origin=origin, edits=edits) for text in texts
+    ]
+    rows = (np.concatenate([own for own, _ in summary.arrays]) for summary in runtime.run_all(requests))
+    # Nothing follows the last row.
+    return on_device(np.array([logprobs[:-1].sum(dtype=float) for logprobs in rows], np.float32))

@@ -11,11 +11,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
+from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.settings import MAX_ITEMS
-from strata_jax.decoding.edits import Edits
 from strata_jax.models.model import Model
+from strata_jax.scheduling.batch import Edits
 
 _MAX_VALUES = 1 << 24  # of a vector, which is copied before any model says how wide it should be
 

@@ -13,8 +13,7 @@ from jax import Array
 from pydantic import BeforeValidator, Field, InstanceOf, StrictStr
 
 from strata_jax.api.interventions import Ablate, Steer
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
+from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.settings import (
     MAX_ITEMS,
     Boolean,
@@ -29,10 +28,10 @@ from strata_jax.base.settings import (
     validated,
     word,
 )
-from strata_jax.text import tools
+from strata_jax.text import messages
 from strata_jax.text.dialect import Effort
 from strata_jax.text.grammar import ResponseFormat
-from strata_jax.text.plain import as_json, as_object
+from strata_jax.text.json_values import as_json, as_object
 
 LogitsProcessor = Callable[[list[int], Array], Array]
 
@@ -103,7 +102,7 @@ _Source = Annotated[
 
 # These are copied into plain JSON data, by functions that word their own errors.
 _COPIERS = {
-    "tools": tools.definitions,
+    "tools": messages.definitions,
     "tool_choice": _tool_choice,
     "json_schema": _schema,
     "template_args": _template_args,
@@ -187,9 +186,9 @@ def format_of(options: Options) -> ResponseFormat:
     return ResponseFormat(options.json_schema, options.regex, options.grammar)
 
 
-def toolbox_of(options: Options) -> tools.Toolbox | None:
+def toolbox_of(options: Options) -> messages.Toolbox | None:
     choice = "auto" if options.tool_choice is None else options.tool_choice
-    return tools.toolbox_of(options.tools or (), choice, parallel=options.parallel_tool_calls)
+    return messages.toolbox_of(options.tools or (), choice, parallel=options.parallel_tool_calls)
 
 
 def has_set_start(options: Options) -> bool:

@@ -9,12 +9,11 @@ import numpy as np
 
 from strata_jax.api.options import Options, wants_thinking
 from strata_jax.api.runtime import Runtime
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
+from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.settings import MAX_ITEMS
 from strata_jax.text import sandbox
+from strata_jax.text.json_values import check_size
 from strata_jax.text.messages import is_message
-from strata_jax.text.plain import check_size
 from strata_jax.text.template import ChatTemplate, with_bos
 from strata_jax.text.tokenizer import checked_ids, encode_marked, too_long
 

@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 from strata_jax.base import display
-from strata_jax.decoding.batch import TopLogprobs
-from strata_jax.decoding.timeline import Timeline
-from strata_jax.text.calls.cursor import Fragment
+from strata_jax.runtime.timeline import Timeline
+from strata_jax.scheduling.batch import TopLogprobs
+from strata_jax.text.calls.syntax import Fragment
 
 
 class Record(dict[str, Any]):

@@ -7,25 +7,22 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from strata_jax.api.assembly import assemble
-from strata_jax.api.fingerprint import Fingerprint
 from strata_jax.api.interventions import ModelShape
-from strata_jax.base import forks, jax_settings
-from strata_jax.base.config import Config
+from strata_jax.autodiff.params import Params, placed_params
+from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import Notices
-from strata_jax.decoding.drafters import DraftSource, UsersDrafter
-from strata_jax.placement import exhaustion
-from strata_jax.placement.layout import lay_out, read_weights
-from strata_jax.scheduling.loop import CLOSED
+from strata_jax.base.notices import Notices
+from strata_jax.config import Config
+from strata_jax.drafting.drafters import DraftSource, UsersDrafter
+from strata_jax.planning import plan
+from strata_jax.planning.planner import lay_out, read_weights
+from strata_jax.runtime.build import Fingerprint, assemble
+from strata_jax.runtime.loop import CLOSED, Ticket
 from strata_jax.scheduling.request import Request, Summary, Update
-from strata_jax.scheduling.ticket import Ticket
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer, too_long
-from strata_jax.training.params import Params
-from strata_jax.training.placed import placed_params
-from strata_jax.weights.mapped import check_unchanged
+from strata_jax.weights.model_file import check_unchanged
 
 
 class Runtime:
@@ -33,7 +30,7 @@ class Runtime:
 
     @jax_settings.pinned()
     def __init__(self, config: Config) -> None:
-        forks.refuse_inherited()
+        jax_settings.refuse_inherited()
         began = time.perf_counter()
         self.config, self.notes = config, Notices(config.strict)
         self._file, model = read_weights(config)
@@ -50,7 +47,7 @@ class Runtime:
         self.general = {key: value for key, value in metadata.items() if key.startswith("general.")}
         layout = lay_out(config, model, self.notes)
         self.plan = layout.plan
-        with exhaustion.explained(config, self.plan):
+        with plan.explained(config, self.plan):
             self.loop, self._effective = assemble(layout, model, self.tokenizer, self.notes)
         # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
         self.sources: list[DraftSource] = []
@@ -63,7 +60,7 @@ class Runtime:
         self.load_s = time.perf_counter() - began
 
     def check_open(self) -> None:
-        forks.refuse_inherited()
+        jax_settings.refuse_inherited()
         if not self._close.alive:
             raise StrataError(CLOSED)
 
@@ -72,7 +69,7 @@ class Runtime:
         check_unchanged(self._mapped)
 
     def close(self) -> None:
-        if forks.is_inherited():
+        if jax_settings.is_inherited():
             return
         self.loop.refuse_reentry()
         self._repacker, self._mapped, self._params = None, (), None
@@ -123,7 +120,7 @@ class Runtime:
     def check(self, update: Update) -> Update:
         """Raises a request's error in its caller's thread."""
         if update.error is not None:
-            with exhaustion.explained(self.config, self.plan):
+            with plan.explained(self.config, self.plan):
                 raise update.error
         return update
 

@@ -7,7 +7,7 @@ from typing import Any
 from strata_jax.api.generation import Generation
 from strata_jax.api.result import Result, Step
 from strata_jax.api.runtime import Runtime
-from strata_jax.base.notes import progress
+from strata_jax.base.notices import progress
 from strata_jax.scheduling.request import Update
 
 _LONG_PROMPT = 2  # chunks, beyond which there is a progress bar

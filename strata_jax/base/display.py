@@ -1,7 +1,15 @@
-"""HTML for notebooks. Everything shown is escaped."""
+"""Values as people read them: counts of bytes, and escaped HTML for notebooks."""
 
 import html
 from collections.abc import Iterable, Sequence
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def format_gb(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

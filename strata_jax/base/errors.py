@@ -1,9 +1,30 @@
-"""The one public exception for mistakes that a user can mend."""
+"""The one public exception for mistakes that a user can mend, and how it quotes their values."""
 
 import difflib
 import re
+import reprlib
 from collections.abc import Iterable
 from typing import TextIO
+
+_LONGEST = 80
+_LONGEST_INTEGER_BITS = 256
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        bits = x.bit_length()  # Python refuses to write thousands of digits
+        return repr(x) if bits <= _LONGEST_INTEGER_BITS else f"an integer of {bits:,} bits"
+
+
+_BRIEF = _Brief()
+_BRIEF.maxlevel = 3
+_BRIEF.maxstring = _BRIEF.maxother = _LONGEST
+
+
+def brief(value: object) -> str:
+    """A short `repr`, however long, deep or cyclic the value is."""
+    return _BRIEF.repr(value)[:_LONGEST]
+
 
 _LONGEST_MESSAGE = 2000
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.files import Pathlike, user_path
 from strata_jax.base.writing import staged
 
 try:

@@ -18,8 +18,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PlainValidator, Tag, WrapValidator
 
 from strata_jax.base import pacing
-from strata_jax.base.errors import StrataError, unknown
-from strata_jax.base.quoting import brief
+from strata_jax.base.errors import StrataError, brief, unknown
 
 T = TypeVar("T")
 Item = TypeVar("Item")

@@ -7,8 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import pydantic
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import MAX_TEXT_BYTES, read_text
-from strata_jax.base.paths import Pathlike
+from strata_jax.base.files import MAX_TEXT_BYTES, Pathlike, read_text
 
 Count = Annotated[int, pydantic.Field(ge=0, lt=1 << 63)]
 # A list stops at its first bad item, since a damaged one may have millions.

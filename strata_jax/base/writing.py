@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from strata_jax.base.display import format_gb
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import say
-from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.files import Pathlike, user_path
+from strata_jax.base.notices import say
 
 _TEMPORARY = re.compile(r"(?P<stem>\.strata-jax-[0-9a-f]{16})(\.lock|-\w+\.partial)")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
@@ -145,3 +146,28 @@ def _is_at(file: IO[bytes], path: Path) -> bool:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
         return False
+
+
+def no_room(folder: Pathlike, cause: object, variable: str) -> StrataError:
+    return StrataError(f"cannot write to {folder}: {cause}; set {variable} to a writable folder with room")
+
+
+def free_bytes(folder: Path) -> int | None:
+    """None on those network file systems that report no sizes."""
+    disk = shutil.disk_usage(folder)
+    return disk.free if disk.total else None
+
+
+def check_room(folder: str | Path, size: int, variable: str) -> None:
+    """Makes the folder. `variable` is the environment variable that would move it."""
+    try:
+        path = user_path(folder)
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+        free = free_bytes(path)
+    except OSError as error:
+        raise no_room(folder, error.strerror, variable) from None
+    except StrataError as error:
+        raise no_room(folder, error, variable) from None
+    if free is not None and free < size:
+        raise no_room(folder, f"{format_gb(size)} are needed, and {format_gb(free)} are free", variable)

@@ -2,16 +2,13 @@
 
 from gguf import ExpertGatingFuncType as Gating
 
-from strata_jax.models.block import Block, Embedding
-from strata_jax.models.feed_forward import Dense, MixtureOfExperts
-from strata_jax.models.latent_attention import LatentAttention
-from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model
-from strata_jax.models.mtp import Mtp
-from strata_jax.models.reading import assemble, main_layers
-from strata_jax.models.routers import BalancedRouter
-from strata_jax.models.source import TensorReader
-from strata_jax.models.sublayers import FeedForward
+from strata_jax.models.layers.basic import FeedForward, Norm, PreNorm
+from strata_jax.models.layers.block import Block, Embedding
+from strata_jax.models.layers.feed_forward import BalancedRouter, Dense, MixtureOfExperts
+from strata_jax.models.layers.latent_attention import LatentAttention
+from strata_jax.models.layers.mtp import Mtp
+from strata_jax.models.model import Model, assemble, main_layers
+from strata_jax.models.reader import TensorReader
 
 _GLM_LAYERS = (47, 48)
 _GLM_VOCABULARY = 154_880

@@ -4,15 +4,14 @@ import math
 
 import numpy as np
 
-from strata_jax.models.attention import Attention, head_width
-from strata_jax.models.block import Block, Embedding
-from strata_jax.models.feed_forward import Dense, MixtureOfExperts, SideBySide
-from strata_jax.models.layers import Norm, PreNorm, Sandwich
-from strata_jax.models.model import Model
-from strata_jax.models.reading import assemble, window_of
-from strata_jax.models.rotation import plain_rotation, read_base, turned_channels
-from strata_jax.models.source import TensorReader
-from strata_jax.ops.specs import GELU
+from strata_jax.kernels.specs import GELU
+from strata_jax.models.layers.attention import Attention, head_width
+from strata_jax.models.layers.basic import Norm, PreNorm, Sandwich
+from strata_jax.models.layers.block import Block, Embedding
+from strata_jax.models.layers.feed_forward import Dense, MixtureOfExperts, SideBySide
+from strata_jax.models.layers.rope import plain_rotation, read_base, turned_channels
+from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.reader import TensorReader
 
 _USUAL_CAP = 30.0  # of the logits
 

@@ -1,13 +1,12 @@
 """`gpt-oss`: attention with sinks, through a sliding window in every other layer, and experts with biases."""
 
-from strata_jax.models.attention import Attention
-from strata_jax.models.block import Block, Embedding
-from strata_jax.models.feed_forward import MixtureOfExperts
-from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model
-from strata_jax.models.reading import assemble, window_of
-from strata_jax.models.source import TensorReader
-from strata_jax.ops.specs import ActivationSpec
+from strata_jax.kernels.specs import ActivationSpec
+from strata_jax.models.layers.attention import Attention
+from strata_jax.models.layers.basic import Norm, PreNorm
+from strata_jax.models.layers.block import Block, Embedding
+from strata_jax.models.layers.feed_forward import MixtureOfExperts
+from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.reader import TensorReader
 
 _ACTIVATION = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)  # no key in the file has these
 

@@ -1,14 +1,13 @@
 """Llama, Granite, Qwen2 and Qwen3, dense or with experts: attention and a feed-forward, each behind a norm."""
 
-from strata_jax.models.attention import Attention, head_width
-from strata_jax.models.block import Block, Embedding
-from strata_jax.models.feed_forward import read_feed_forward
-from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model
-from strata_jax.models.reading import assemble
-from strata_jax.models.rotation import read_rotation
-from strata_jax.models.source import TensorReader
-from strata_jax.ops.rowwise import Rope
+from strata_jax.kernels.reference.rowwise import Rope
+from strata_jax.models.layers.attention import Attention, head_width
+from strata_jax.models.layers.basic import Norm, PreNorm
+from strata_jax.models.layers.block import Block, Embedding
+from strata_jax.models.layers.feed_forward import read_feed_forward
+from strata_jax.models.layers.rope import read_rotation
+from strata_jax.models.model import Model, assemble
+from strata_jax.models.reader import TensorReader
 
 _STILL = Rope(frequencies=(0.0,), adjacent=True)
 

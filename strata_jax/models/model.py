@@ -1,7 +1,8 @@
-"""A whole model on the host, and the part of one that a stage runs."""
+"""A whole model, the part of one that a stage runs, and the steps of reading one that architectures share."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,17 +12,20 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.models.block import Block, BlockState, Embedding, Head, LayerEdit, Residual
-from strata_jax.models.mtp import Mtp
-from strata_jax.models.ple import NgramTable
+from strata_jax.config import MAX_LAYERS, Config
+from strata_jax.kernels.interface import Kernels, Needs
+from strata_jax.kernels.quantized import QuantizedArray, is_quantized
+from strata_jax.kernels.reference.rowwise import ExpertChoice
+from strata_jax.kernels.reference.sampling import Drawn
+from strata_jax.kernels.rows import PAGE, Rows
+from strata_jax.kernels.specs import SamplerSpec
+from strata_jax.models.layers.basic import Linear
+from strata_jax.models.layers.block import Block, BlockState, Connection, Embedding, Head, LayerEdit, Residual
+from strata_jax.models.layers.mtp import Mtp
+from strata_jax.models.layers.ngram import NgramTable
+from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.quantized import QuantizedArray
-from strata_jax.ops.rows import PAGE, Rows
-from strata_jax.ops.rowwise import ExpertChoice
-from strata_jax.ops.sampling import Drawn
-from strata_jax.weights.mapped import MappedFile
-from strata_jax.weights.model_file import ModelFile
+from strata_jax.weights.model_file import MappedFile, ModelFile
 
 
 class Output(NamedTuple):
@@ -111,3 +115,65 @@ class Model:
             self.blocks[layers.start : layers.stop],
             self.head if last else None,
         )
+
+
+def needs_of(model: Model, config: Config, capacity: Capacity) -> Needs:
+    """The capacity counts, since a pool can be too large for a GPU's kernels."""
+    leaves = jax.tree.leaves((model.blocks, model.head, model.mtp), is_leaf=is_quantized)
+    specs = [spec for block in model.all_blocks for spec in block.specs(capacity)] + [SamplerSpec()]
+    return Needs(weights=list(filter(is_quantized, leaves)), kv=config.kv, specs=list(dict.fromkeys(specs)))
+
+
+_USUAL_INTERVAL = 4  # layers of a hybrid for each one with attention
+
+
+def main_layers(source: TensorReader) -> int:
+    """`block_count` includes the MTP blocks."""
+    layers = source.size("block_count", most=MAX_LAYERS) - source.count("nextn_predict_layers", 0)
+    if layers < 1:
+        raise source.error("has no layers but MTP blocks")
+    return layers
+
+
+def is_attention(source: TensorReader, layer: int) -> bool:
+    """In a hybrid, whether a layer has attention or a delta net."""
+    if layer >= main_layers(source):
+        return True
+    if source.setting("attention.recurrent_layers", None) is not None:
+        return not source.block(layer).flag("attention.recurrent_layers")
+    return (layer + 1) % source.size("full_attention_interval", _USUAL_INTERVAL) == 0
+
+
+def window_of(source: TensorReader, layer: int, period: int | None = None) -> int:
+    """How many positions a layer sees, or 0 for all. With a period, the last layer of each sees all."""
+    key = "attention.sliding_window_pattern"
+    if period is None or isinstance(source.setting(key, None), list):
+        slides = source.block(layer).flag(key)
+    else:
+        period = source.count(key, period)
+        slides = not period or (layer + 1) % period != 0
+    return source.size("attention.sliding_window") if slides else 0
+
+
+def assemble(
+    source: TensorReader,
+    read_block: Callable[[TensorReader, int], Block],
+    final: Connection,
+    embedding: Embedding,
+    *,
+    divisor: float = 1.0,
+    cap: float = 0.0,
+    may_tie: bool = True,
+) -> Model:
+    """A model of the blocks that `read_block` gives, between the token table and the head."""
+    tokens = source.matrix("token_embd", None, source.size("embedding_length"))
+    is_tied = may_tie and not source.has("output")
+    output = Linear(tokens) if is_tied else Linear.read(source, "output", *tokens.shape)
+    return Model(
+        tokens=tokens,
+        embedding=embedding,
+        blocks=tuple(read_block(source.block(layer), layer) for layer in range(main_layers(source))),
+        head=Head(final, output, divisor, cap),
+        context=source.size("context_length"),
+        mapped=source.file.mapped,
+    )

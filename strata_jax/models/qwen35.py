@@ -1,15 +1,13 @@
 """`qwen3next`, `qwen35` and `qwen35moe`: delta nets, with gated attention in every few layers."""
 
-from strata_jax.models.attention import Attention
-from strata_jax.models.block import Block, Embedding
-from strata_jax.models.delta_net import DeltaNet
-from strata_jax.models.feed_forward import read_feed_forward
-from strata_jax.models.layers import Norm, PreNorm
-from strata_jax.models.model import Model
-from strata_jax.models.mtp import Mtp
-from strata_jax.models.reading import assemble, is_attention
-from strata_jax.models.source import TensorReader
-from strata_jax.models.sublayers import Mixer
+from strata_jax.models.layers.attention import Attention
+from strata_jax.models.layers.basic import Mixer, Norm, PreNorm
+from strata_jax.models.layers.block import Block, Embedding
+from strata_jax.models.layers.delta_net import DeltaNet
+from strata_jax.models.layers.feed_forward import read_feed_forward
+from strata_jax.models.layers.mtp import Mtp
+from strata_jax.models.model import Model, assemble, is_attention
+from strata_jax.models.reader import TensorReader
 
 
 def _mixer(source: TensorReader, layer: int) -> Mixer:

@@ -2,18 +2,16 @@
 
 import dataclasses
 
-from strata_jax.models.attention import Attention
-from strata_jax.models.block import Block, Embedding
-from strata_jax.models.delta_net import DeltaNet
-from strata_jax.models.feed_forward import read_feed_forward
-from strata_jax.models.hyper import HyperConnection
-from strata_jax.models.indexer import Indexer
-from strata_jax.models.layers import Linear, Norm
-from strata_jax.models.model import Model
-from strata_jax.models.mtp import Mtp
-from strata_jax.models.ple import NgramInjection, NgramTable
-from strata_jax.models.reading import assemble, is_attention
-from strata_jax.models.source import TensorReader
+from strata_jax.models.layers.attention import Attention
+from strata_jax.models.layers.basic import HyperConnection, Linear, Norm
+from strata_jax.models.layers.block import Block, Embedding
+from strata_jax.models.layers.delta_net import DeltaNet
+from strata_jax.models.layers.feed_forward import read_feed_forward
+from strata_jax.models.layers.indexer import Indexer
+from strata_jax.models.layers.mtp import Mtp
+from strata_jax.models.layers.ngram import NgramInjection, NgramTable
+from strata_jax.models.model import Model, assemble, is_attention
+from strata_jax.models.reader import TensorReader
 
 _LARGEST_BLOCK = 1024  # of the indexer; a page holds whole blocks
 

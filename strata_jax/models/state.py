@@ -18,9 +18,9 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.ops import ring
-from strata_jax.ops.kernels import Kernels
-from strata_jax.ops.rows import Rows
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.reference import delta
+from strata_jax.kernels.rows import Rows
 
 Saved = dict[str, np.ndarray]
 Arrays = dict[str, Array]  # the same inside a program
@@ -90,13 +90,13 @@ class RecentRows(StateNode):
         return cls(jnp.zeros((capacity.slots, reach + capacity.pending, width), jnp.float32), reach)
 
     def at(self, sequence: Array, position: Array) -> Float[Array, "... X"]:
-        return ring.read(self.ring, sequence, position)
+        return delta.read(self.ring, sequence, position)
 
     def extend(
         self, x: Float[Array, "T X"], rows: Rows, lags: Sequence[int]
     ) -> tuple[list[Float[Array, "T X"]], Self]:
         """Record x, and give for each lag what stood that many positions before each row."""
-        earlier, after = ring.extend(self.ring, x, rows, lags)
+        earlier, after = delta.extend(self.ring, x, rows, lags)
         return earlier, self.replace(ring=after)
 
     def _places(self, length: Index) -> Int[Array, " reach"]:

@@ -1,1 +1,1 @@
-"""The one loop that serves every request: who runs next, on which pages, and what is kept for later."""
+"""Deciding what runs next. Nothing here imports JAX, starts a thread or reads a clock."""

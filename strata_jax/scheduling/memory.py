@@ -1,20 +1,52 @@
-"""Giving sequences their slots and pages, and the copies that this takes.
+"""Giving sequences their slots and KV pages, and the copies that this takes."""
 
-Every stage makes the copies, and runs the batches, in the order in which they were planned. So whatever
-has been planned counts as done here.
-"""
-
+import collections
 import itertools
 from typing import Any
 
 import numpy as np
 
-from strata_jax.decoding.batch import Action, Move
+from strata_jax.kernels.rows import WINDOW
 from strata_jax.models.state import Capacity
-from strata_jax.ops.rows import WINDOW
-from strata_jax.scheduling.pages import Pages
+from strata_jax.scheduling.batch import Action, Move
 from strata_jax.scheduling.prefix_cache import CacheBudget, CacheNode, Match, PrefixCache
 from strata_jax.scheduling.sequence import Sequence
+
+
+class Pages:
+    """A page that nobody uses is free, but keeps its rows until it is taken, so it can still be shared."""
+
+    def __init__(self, count: int) -> None:
+        self._users = [0] * count
+        self._free = collections.OrderedDict.fromkeys(range(count))  # the next to be taken comes first
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def is_used(self, page: int) -> bool:
+        return self._users[page] > 0
+
+    def take(self) -> int:
+        page = next(iter(self._free))
+        self.share(page)
+        return page
+
+    def share(self, page: int) -> None:
+        self._free.pop(page, None)
+        self._users[page] += 1
+
+    def release(self, page: int, *, is_cached: bool) -> None:
+        self._users[page] -= 1
+        if not self._users[page]:
+            self._free[page] = None
+            self._free.move_to_end(page, last=is_cached)
+
+
+# Giving sequences their slots and pages, and the copies that this takes.
+#
+# Every stage makes the copies, and runs the batches, in the order in which they were planned. So whatever
+# has been planned counts as done here.
 
 
 class Memory:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata_jax.scheduling.course import Keys, common_length
+from strata_jax.scheduling.positions import Keys, common_length
 
 
 class CacheBudget(NamedTuple):

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from strata_jax.decoding.batch import Readout, Sampling, Tokens, TopLogprobs
-from strata_jax.decoding.drafters import DraftSource
-from strata_jax.decoding.edits import Edits
-from strata_jax.decoding.timeline import Timeline, Work
+from strata_jax.drafting.drafters import DraftSource
 from strata_jax.models.state import Saved
+from strata_jax.runtime.timeline import Timeline, Work
+from strata_jax.scheduling.batch import Edits, Readout, Sampling, Tokens, TopLogprobs
 
 
 class Generate(NamedTuple):

@@ -7,18 +7,52 @@ import collections
 import dataclasses
 import itertools
 import math
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from strata_jax.decoding.batch import NO_SEQUENCE, Batch, Entry, Outcome, Programs, Readout
-from strata_jax.decoding.costs import Costs, WindowKind
-from strata_jax.decoding.policy import Drafting, Policy
-from strata_jax.decoding.speculation import Verdict
-from strata_jax.ops.rows import WINDOW, Run
+from strata_jax.base import machine
+from strata_jax.config import Config
+from strata_jax.drafting.policy import Costs, Drafting, Policy, WindowKind
+from strata_jax.drafting.speculation import Verdict
+from strata_jax.kernels.experts import FETCH_ROWS
+from strata_jax.kernels.rows import PAGE, WINDOW, Run
+from strata_jax.planning.plan import Plan
+from strata_jax.scheduling.admission import Admission
+from strata_jax.scheduling.batch import NO_SEQUENCE, Batch, Entry, Outcome, Programs, Readout
 from strata_jax.scheduling.memory import Memory
+from strata_jax.scheduling.prefix_cache import CacheBudget
 from strata_jax.scheduling.request import Export, Generate, Request, Update
-from strata_jax.scheduling.roster import Admission
 from strata_jax.scheduling.sequence import Sequence
+
+# `prefix_cache: auto` holds this many times the pool, within this share of the free RAM.
+_CACHED_POOLS = 4
+_RAM_FOR_PREFIXES = 1 / 8
+_SPARE_CHECKPOINTS = 8  # beside two for each slot: for system prompts, and conversations that are at rest
+
+
+def cache_budget(config: Config, plan: Plan, *, can_cut_back: bool) -> CacheBudget:
+    checkpoint = 0 if can_cut_back else plan.slot_bytes
+    checkpoints = _SPARE_CHECKPOINTS + 2 * plan.slots
+    total = config.prefix_cache
+    if total == "auto":
+        useful = _CACHED_POOLS * plan.capacity.pages * plan.page_bytes + checkpoints * checkpoint
+        total = min(useful, int(_RAM_FOR_PREFIXES * machine.available_memory()))
+    return CacheBudget(total, plan.page_bytes, checkpoint, checkpoints)
+
+
+def programs_of(config: Config, plan: Plan, widths: Collection[int], *, is_native: bool) -> Programs:
+    """Native kernels round every row alike, however a prompt is cut.
+
+    Other kernels take a delta net's rows in groups. They also round an expert that a long chunk fetches
+    differently from one that the CPU computes for a short chunk.
+    """
+    lengths = set(widths)
+    if not is_native and plan.resident_experts < plan.experts and config.prefill_chunk >= FETCH_ROWS:
+        lengths.add(FETCH_ROWS - 1)
+    depth = len(plan.stages) if config.pipeline else 1
+    return Programs(depth, tuple(sorted(lengths)), grain=1 if is_native else PAGE)
+
 
 # Answers get a window for each this many rows of a prompt: about a twentieth of the time.
 _ROWS_FOR_A_WINDOW = 64

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from strata_jax.base.errors import StrataError
-from strata_jax.decoding.batch import Entry, Programs, Readout, SampledTokens
-from strata_jax.decoding.drafters import Lead
-from strata_jax.decoding.policy import Policy
-from strata_jax.decoding.speculation import Speculation, Verdict
-from strata_jax.decoding.timeline import Work
-from strata_jax.ops.rows import PAGE, WINDOW, Run
-from strata_jax.scheduling.course import Keys, PositionMap
+from strata_jax.drafting.drafters import Lead
+from strata_jax.drafting.policy import Policy
+from strata_jax.drafting.speculation import Speculation, Verdict
+from strata_jax.kernels.rows import PAGE, WINDOW, Run
+from strata_jax.runtime.timeline import Work
+from strata_jax.scheduling.batch import Entry, Programs, Readout, SampledTokens
+from strata_jax.scheduling.positions import Keys, PositionMap
 from strata_jax.scheduling.request import Export, Generate, Request, Summary, Token
 
 COUNTERS = (

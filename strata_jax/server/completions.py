@@ -1,20 +1,220 @@
-"""OpenAI's /v1/completions, with `echo` and the prompt's log-probabilities, by which harnesses score a model."""
+"""OpenAI's /v1/chat/completions and /v1/completions."""
 
+import abc
 import collections
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 
 from strata_jax.api.generation import Ending
-from strata_jax.api.result import Step
+from strata_jax.api.result import Result, Step
+from strata_jax.base import pacing
 from strata_jax.base.stored import Items
-from strata_jax.decoding.batch import TopLogprobs
-from strata_jax.server import refusals
-from strata_jax.server.choices import ChoicesReply, ChoicesRequest, finish_reason
-from strata_jax.server.exchange import Event, Job, Json, Start
-from strata_jax.server.fields import schema_of
-from strata_jax.text.tokenizer import checked_ids
+from strata_jax.scheduling.batch import TopLogprobs
+from strata_jax.server.exchange import Event, Exchange, Failure, Job, Json, Served, Start
+from strata_jax.server.fields import (
+    ReasoningField,
+    RequestModel,
+    Sampled,
+    ThinkingField,
+    Verbosity,
+    schema_of,
+    unsupported,
+    with_verbosity,
+)
+from strata_jax.text.calls.syntax import Fragment
+from strata_jax.text.tokenizer import checked_ids, token_bytes
+
+MAX_COPIES = 128
+
+
+class _StreamOptions(RequestModel):
+    include_usage: bool = False
+
+
+class ChoicesRequest(Sampled):
+    n: Annotated[int, Field(ge=1, le=MAX_COPIES, validation_alias=AliasChoices("n_cmpl", "n"))] = 1
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: Json | None = None
+
+
+def finish_reason(result: Result) -> str:
+    return "length" if result.finish_reason == "context" else result.finish_reason
+
+
+class ChoicesReply(Exchange):
+    kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+    request: ChoicesRequest
+
+    def __init__(self, body: str, served: Served, key: str) -> None:
+        super().__init__(body, served, key)
+        self.job: Job = self.job._replace(copies=self.request.n)
+        self.results: dict[int, Result] = {}
+        self._has_begun = False
+
+    @abc.abstractmethod
+    def choice(self, index: int) -> Json:
+        """A whole one, but for its index and its reason to finish."""
+
+    def spelling(self, token: int) -> bytes:
+        """A model may have more rows than its tokenizer has tokens."""
+        return token_bytes(self.served.tokenizer, token) if token < len(self.served.tokenizer) else b""
+
+    def _framed(self, kind: str, choices: list[Json]) -> Json:
+        frame = {"id": self.id, "object": kind, "created": self.created, "model": self.served.name}
+        return frame | {"choices": choices}
+
+    def chunk(self, index: int, fields: Json) -> Event:
+        choice = {"index": index, "logprobs": None, "finish_reason": None} | fields
+        noted, self._has_begun = {} if self._has_begun else self.noted, True
+        usage = {"usage": None} if self.request.stream_options.include_usage else {}
+        return Event(self._framed(self.chunk_kind, [choice]) | usage | noted)
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many answers it has."""
+        firsts = [result for index, result in self.results.items() if index % self.job.copies == 0]
+        prompt = sum(result.prompt_tokens for result in firsts)
+        completion = sum(len(result.token_ids) for result in self.results.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(result.reused_tokens for result in firsts)},
+        }
+
+    def on_end(self) -> Iterator[Event]:
+        if self.request.stream_options.include_usage:
+            yield Event(self._framed(self.chunk_kind, []) | {"usage": self._usage()})
+        yield Event("[DONE]")
+
+    def on_silence(self) -> Event:
+        return Event(None)
+
+    def on_failure(self, failure: Failure) -> Event:
+        return Event(failure.for_openai())
+
+    def whole(self) -> Json:
+        choices = [
+            {"index": index, "finish_reason": finish_reason(result)} | self.choice(index)
+            for index, result in sorted(self.results.items())
+        ]
+        return self._framed(self.kind, choices) | {"usage": self._usage()} | self.noted
+
+
+class ChatRequest(ChoicesRequest):
+    messages: Annotated[Items[Json], Field(min_length=1)]
+    tools: Items[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: ReasoningField = ReasoningField()
+    thinking: ThinkingField = ThinkingField()
+    logprobs: bool = False
+    top_logprobs: int = 0
+    echo: bool = False
+    verbosity: Verbosity = "medium"
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs or bool(self.top_logprobs)
+
+    def chat_job(self, served: Served) -> Job:
+        if self.echo and self.continue_final_message:
+            raise unsupported("echo")
+        asked = [
+            self.reasoning.options(),
+            self.thinking.options(),
+            {"reasoning_effort": self.reasoning_effort},
+        ]
+        return self.job(
+            [with_verbosity(self.messages, self.verbosity)],
+            served,
+            schema_of(self.response_format),
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            top_logprobs=self.top_logprobs if self.wants_logprobs else None,
+            **{name: value for options in asked for name, value in options.items() if value is not None},
+        )
+
+
+def _call(identity: str, name: str, arguments: str) -> Json:
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class ChatCompletion(ChoicesReply):
+    prefix = "chatcmpl-"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+    request: ChatRequest
+
+    def read(self, body: str) -> Job:
+        self.request = ChatRequest.model_validate_json(body)
+        self._calls: collections.Counter[int] = collections.Counter()  # begun so far, by choice
+        self._spelt: dict[int, Json] = {}
+        return self.request.chat_job(self.served)
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        pacing.checkpoint()
+        if token not in self._spelt:
+            spelling = self.spelling(token)
+            self._spelt[token] = {"token": spelling.decode(errors="replace"), "bytes": list(spelling)}
+        return self._spelt[token] | {"logprob": logprob}
+
+    def _logprobs(self, rows: Iterable[tuple[int, float, TopLogprobs]]) -> Json | None:
+        """Of every token, with those of thinking and calls."""
+        if not self.request.wants_logprobs:
+            return None
+        entries = [
+            self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in likeliest]}
+            for token, logprob, likeliest in rows
+        ]
+        return {"content": entries, "refusal": None}
+
+    def _delta(self, index: int, part: Fragment) -> Json:
+        if part.kind == "thinking":
+            return {"reasoning_content": part.text}
+        if part.kind == "answer":
+            return {"content": part.text}
+        if part.kind == "call":
+            self._calls[index] += 1
+            call = _call(part.id, part.text, arguments="")
+        else:
+            call = {"function": {"arguments": part.text}}
+        return {"tool_calls": [{"index": self._calls[index] - 1} | call]}
+
+    def on_start(self, index: int, start: Start) -> Iterator[Event]:
+        yield self.chunk(index, {"delta": {"role": "assistant", "content": ""}})
+
+    def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
+        chunks: list[Json] = [{"delta": self._delta(index, part)} for part in step.parts]
+        if (
+            self.job.stream
+            and self.request.wants_logprobs
+            and step.token_id is not None
+            and step.logprob is not None
+        ):
+            chunks = chunks or [{"delta": {}}]
+            chunks[0]["logprobs"] = self._logprobs([(step.token_id, step.logprob, step.top_logprobs)])
+        yield from (self.chunk(index, fields) for fields in chunks)
+        if step.result:
+            self.results[index] = step.result
+            yield self.chunk(index, {"delta": {}, "finish_reason": finish_reason(step.result)})
+
+    def choice(self, index: int) -> Json:
+        result = self.results[index]
+        calls = [_call(c.id, c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in result.tool_calls]
+        message: Json = {"role": "assistant", "content": result.answer, "refusal": None, "annotations": []}
+        if result.thinking:
+            message["reasoning_content"] = result.thinking
+        if calls:
+            message |= {"content": result.answer or None, "tool_calls": calls}
+        likeliest = result.top_logprobs or [()] * len(result.token_ids)
+        rows = zip(result.token_ids, result.logprobs, likeliest, strict=True)
+        return {"message": message, "logprobs": self._logprobs(rows)}
 
 
 class _Request(ChoicesRequest):
@@ -43,7 +243,7 @@ class Completion(ChoicesReply):
     def read(self, body: str) -> Job:
         request = self.request = _Request.model_validate_json(body)
         if request.best_of > request.n:
-            raise refusals.unsupported("best_of")
+            raise unsupported("best_of")
         prompt: Any = request.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         self._texts: dict[int, list[str]] = collections.defaultdict(list)

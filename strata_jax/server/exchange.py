@@ -1,18 +1,106 @@
-"""What a protocol makes of a request, and what it must do to answer one."""
+"""What the protocols share: the job that a request becomes, the events of its answer, and failures."""
 
 import abc
+import dataclasses
 import hashlib
+import logging
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
+
+import pydantic
+from starlette.requests import Request
 
 from strata_jax.api.generation import Ending
 from strata_jax.api.options import Options
-from strata_jax.api.result import Step
-from strata_jax.decoding.batch import TopLogprobs
-from strata_jax.server.errors import Failure
+from strata_jax.api.result import Result, Step
+from strata_jax.base.errors import ConstraintError, PromptTooLong, StrataError, TemplateError, one_line
+from strata_jax.scheduling.batch import TopLogprobs
+from strata_jax.text.calls.syntax import Kind, whole_arguments
 from strata_jax.text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+_TYPES = {  # Anthropic's, which OpenAI's clients take as well
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class Failure(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(one_line(message))
+        self.status, self.code = status, code
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+    @property
+    def _fields(self) -> dict[str, str]:
+        return {"type": _TYPES.get(self.status, "invalid_request_error"), "message": str(self)}
+
+    def for_openai(self) -> dict[str, Any]:
+        return {"error": self._fields | {"param": None, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        return {"type": "error", "error": self._fields, "request_id": None}
+
+    def for_client_of(self, request: Request) -> dict[str, Any]:
+        if (
+            request.scope["path"].removeprefix("/v1").startswith("/messages")
+            or "anthropic-version" in request.headers
+        ):
+            return self.for_anthropic()
+        return self.for_openai()
+
+
+def _fault(error: Exception) -> Failure:
+    """Another library's message may quote the prompt, so it is not logged. Ours may name a file, so it is not sent."""
+    kind = type(error).__name__
+    cause = str(error) if isinstance(error, StrataError) else kind
+    _log.error("a request failed: %s\n%s", cause, "".join(traceback.format_tb(error.__traceback__)))
+    return Failure(500, f"the server failed: {kind}; its log has more")
+
+
+def stopping() -> Failure:
+    return Failure(503, "the server is stopping")
+
+
+def of_request(error: Exception) -> Failure:
+    """For an error that came before any work began."""
+    match error:
+        case Failure():
+            return error
+        case PromptTooLong():  # agents look for these words, and then shorten their history
+            message = f"prompt is too long for the model's maximum context length: {error}"
+            return Failure(400, message, "context_length_exceeded")
+        case TemplateError():
+            return Failure(400, error.cause)
+        case StrataError():
+            return Failure(400, str(error))
+        case pydantic.ValidationError():
+            deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+            if isinstance(own := deepest.get("ctx", {}).get("error"), StrataError):
+                return Failure(400, ".".join([*map(str, deepest["loc"]), str(own)]))
+            # A step with a bracket names a branch of a union, such as `list[str]`, and not a field.
+            place = ".".join(str(step) for step in deepest["loc"] if "[" not in str(step))
+            return Failure(400, f"{place or 'the request'}: {deepest['msg']}")
+    return _fault(error)
+
+
+def of_work(error: Exception) -> Failure:
+    """For an error of a request that had passed its checks."""
+    return Failure(400, str(error)) if isinstance(error, ConstraintError) else _fault(error)
+
 
 Json = dict[str, Any]
 
@@ -90,3 +178,67 @@ class Exchange(abc.ABC):
     @abc.abstractmethod
     def whole(self) -> Json:
         """The reply, once it has ended, for a client that wants no stream."""
+
+
+@dataclasses.dataclass
+class ContentBlock:
+    index: int
+    kind: Kind  # thinking, answer or call
+    name: str = ""  # of a call, whose text is its arguments
+    id: str = ""
+    pieces: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> Any:
+        return whole_arguments(self.text)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.kind == "call" and self.arguments is None
+
+
+class Blocks(Exchange):
+    result: Result
+    stop_string: str | None
+
+    def __init__(self, body: str, served: Served, key: str) -> None:
+        super().__init__(body, served, key)
+        self.blocks: list[ContentBlock] = []
+        self.thinking_tokens = 0
+
+    @abc.abstractmethod
+    def on_open(self, block: ContentBlock) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def on_piece(self, block: ContentBlock, text: str) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def on_close(self, block: ContentBlock) -> Iterable[Event]: ...
+
+    def _close_last(self) -> Iterable[Event]:
+        return self.on_close(self.blocks[-1]) if self.blocks else ()
+
+    def _opens_a_block(self, kind: Kind) -> bool:
+        if kind == "arguments":
+            return False
+        return kind == "call" or not self.blocks or self.blocks[-1].kind != kind
+
+    def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
+        if step.thinking:
+            self.thinking_tokens += 1
+        for kind, text, call_id in step.parts:
+            if self._opens_a_block(kind):
+                yield from self._close_last()
+                name = text if kind == "call" else ""
+                self.blocks.append(ContentBlock(len(self.blocks), kind, name, call_id))
+                yield from self.on_open(self.blocks[-1])
+            if kind != "call":
+                self.blocks[-1].pieces.append(text)
+                yield from self.on_piece(self.blocks[-1], text)
+        if step.result:
+            self.result, self.stop_string = step.result, ending.stop_string
+            yield from self._close_last()

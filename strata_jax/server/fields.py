@@ -1,8 +1,9 @@
-"""The fields that all the protocols take: their own common ones, and those that llama.cpp and vLLM added."""
+"""The fields that all the protocols take or refuse: their own common ones, llama.cpp's, vLLM's and agents'."""
 
 import json
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeGuard
+from typing import Annotated, Any, ClassVar, Literal, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +12,63 @@ from pydantic import AliasChoices, Field, StrictBool, StrictInt
 
 from strata_jax.api.options import SEEDS, LogitsProcessor
 from strata_jax.base import pacing
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
+from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.stored import Items
-from strata_jax.server import refusals
 from strata_jax.server.exchange import Job, Json, Served
 from strata_jax.text.calls.schemas import literal
 from strata_jax.text.tokenizer import checked_ids
+
+_OFF: tuple[Any, ...] = (0, "", [], {})  # false equals 0
+_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+
+# Each has the values that are taken: its own server's default, and any that ask for what is done here.
+_OF_OPENAI = {
+    **dict.fromkeys(["audio", "moderation", "suffix", "functions"], _OFF),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"], []),
+    "web_search_options": (),
+}
+_OF_ANTHROPIC = {**dict.fromkeys(["container", "mcp_servers", "thread"], _OFF), "compaction": ()}
+_OF_VLLM = {
+    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "truncate_prompt_tokens"], _OFF),
+    **dict.fromkeys(["allowed_token_ids", "bad_words", "logits_processors", "repetition_detection"], _OFF),
+    **dict.fromkeys(["chat_template", "prompt_embeds", "structural_tag", "guided_whitespace_pattern"], _OFF),
+    **dict.fromkeys(["logprob_token_ids", "return_token_ids", "return_tokens_as_token_ids"], _OFF),
+    **dict.fromkeys(["return_prompt_text", "watermarking", "vllm_xargs"], _OFF),
+    "prompt_logprobs": (),
+    "length_penalty": (1,),
+    "include_reasoning": (True,),
+}
+_OF_LLAMA_CPP = {
+    **dict.fromkeys(["xtc_probability", "dynatemp_range", "dry_multiplier", "mirostat", "n_indent"], _OFF),
+    **dict.fromkeys(["n_probs", "post_sampling_probs", "return_tokens", "lora", "generation_prompt"], _OFF),
+    **dict.fromkeys(["grammar_lazy", "grammar_triggers", "reasoning_budget_message"], _OFF),
+    **dict.fromkeys(["typical_p", "typ_p", "tfs_z", "parse_tool_calls"], (1,)),
+    **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], (-1, 0)),
+    "adaptive_target": (-1,),
+    "min_keep": (0, 1),
+    "samplers": (_SAMPLERS,),
+    "reasoning_format": ("auto", "deepseek"),
+}
+UNSUPPORTED: Mapping[str, tuple[Any, ...]] = _OF_OPENAI | _OF_ANTHROPIC | _OF_VLLM | _OF_LLAMA_CPP
+
+_ADVICE = {"functions": "send them as tools", "function_call": "send it as tool_choice"}
+
+
+def unsupported(name: str, advice: str | None = None) -> StrataError:
+    return StrataError(f"{name} is not supported; {advice or _ADVICE.get(name, 'leave it out')}")
+
+
+def left_out(tool_type: str) -> str:
+    """Agents list such tools whatever the server, so they get a warning and no refusal."""
+    return f"the tool {brief(tool_type)} is not offered to the model, since this server runs no tools"
+
+
+def check(given: Mapping[str, Any], table: Mapping[str, tuple[Any, ...]]) -> None:
+    for name, harmless in table.items():
+        if given.get(name) is not None and given[name] not in harmless:
+            raise unsupported(name)
+
 
 _MOST_TOKENS = 1 << 31
 _MOST_BIASES = 1 << 18
@@ -44,7 +95,7 @@ class RequestModel(pydantic.BaseModel):
         pacing.checkpoint()
         if not isinstance(given, dict):
             return given
-        refusals.check(given, cls.unsupported)
+        check(given, cls.unsupported)
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -128,7 +179,7 @@ class _Structured(_Format):
 class Sampled(_Format):
     """The engine checks the values that are passed on to it."""
 
-    unsupported: ClassVar = refusals.UNSUPPORTED
+    unsupported: ClassVar = UNSUPPORTED
     stream: bool = False
     max_tokens: Annotated[int, Field(ge=-1)] | None = named(
         "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens"
@@ -168,13 +219,13 @@ class Sampled(_Format):
             self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
         )
         if self.repeat_last_n not in ((-1,) if penalizes else (-1, 0, 64)):
-            raise refusals.unsupported("repeat_last_n", "penalties count every token, so send -1")
+            raise unsupported("repeat_last_n", "penalties count every token, so send -1")
         if not (self.add_generation_prompt or self.continue_final_message):
-            raise refusals.unsupported("add_generation_prompt: false", "send continue_final_message with it")
+            raise unsupported("add_generation_prompt: false", "send continue_final_message with it")
         if is_raw and self.documents:
-            raise refusals.unsupported("documents", "only a chat template can show them")
+            raise unsupported("documents", "only a chat template can show them")
         if served.tokenizer.adds_bos and is_raw and self.add_special_tokens is False:
-            raise refusals.unsupported("add_special_tokens: false", "send token ids, which get no BOS")
+            raise unsupported("add_special_tokens: false", "send token ids, which get no BOS")
 
     def _tenant(self) -> str:
         anthropics = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
@@ -206,3 +257,54 @@ class Sampled(_Format):
             uses_cache=self.cache_prompt,
             tenant=self._tenant(),
         )
+
+
+# Without these, Qwen3.6 and GLM drop a tool loop's thinking at the next question, and the whole loop is read again.
+TEMPLATE_ARGS = {"preserve_thinking": True, "clear_thinking": False}
+
+Verbosity = Literal["low", "medium", "high"]
+
+_WISHES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+class ReasoningField(RequestModel):
+    """OpenAI's, with OpenRouter's switch and budget."""
+
+    unsupported: ClassVar = {"mode": ("standard",), "experimental": ({},)}
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+
+    def options(self) -> dict[str, Any]:
+        return {"reasoning_effort": self.effort, "thinking": self.enabled, "thinking_budget": self.max_tokens}
+
+
+class ThinkingField(RequestModel):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: int | None = None
+
+    def options(self) -> dict[str, Any]:
+        is_on = None if self.type is None else self.type != "disabled"
+        return {"thinking": is_on, "thinking_budget": self.budget_tokens}
+
+
+def with_verbosity(messages: list[Json], verbosity: Verbosity) -> list[Json]:
+    """No template has a place for it, so it ends the system prompt."""
+    if verbosity == "medium":
+        return messages
+    first = next((i for i, each in enumerate(messages) if each.get("role") not in ("system", "developer")), 0)
+    return [*messages[:first], {"role": "system", "content": _WISHES[verbosity]}, *messages[first:]]
+
+
+def without_thinking(messages: list[Json], *, but: int) -> list[Json]:
+    """For a client that asks for it to be dropped, but for so many last turns. A turn begins at a user's message."""
+    starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    kept = starts[-but] if len(starts) >= but else 0
+    return [message | {"reasoning_content": ""} for message in messages[:kept]] + messages[kept:]
+
+
+def without_billing_header(system: str) -> str:
+    """Claude Code opens each system prompt with this line for Anthropic's servers, and a new stamp in it."""
+    return _BILLING_HEADER.sub("", system)

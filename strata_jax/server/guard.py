@@ -8,8 +8,8 @@ import re
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from strata_jax.base.quoting import brief
-from strata_jax.server.errors import Failure
+from strata_jax.base.errors import brief
+from strata_jax.server.exchange import Failure
 from strata_jax.server.reply import as_failure
 from strata_jax.server.settings import ServerSettings
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, StrictStr
 
 from strata_jax.api.options import Options
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import say
+from strata_jax.base.notices import say
 from strata_jax.base.settings import Listed, Size, between, key, such_that, validated
 
 KEY_VARIABLE = "STRATA_JAX_API_KEY"

@@ -14,14 +14,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from strata_jax.base import forks, pacing
+from strata_jax.base import jax_settings, pacing
 from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.grammar import ResponseFormat
-from strata_jax.text.nursery import NUMBER
+from strata_jax.text.messages import Toolbox
 from strata_jax.text.tokenizer import Tokenizer
-from strata_jax.text.tools import Toolbox
-from strata_jax.text.worker import MAX_BYTES, MAX_SECONDS, Outlook, Question
+from strata_jax.text.worker import MAX_BYTES, MAX_SECONDS, NUMBER, Outlook, Question
 
 T = TypeVar("T")
 
@@ -32,7 +31,7 @@ import importlib.util, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 sys.modules["strata_jax"] = importlib.util.module_from_spec(importlib.util.find_spec("strata_jax"))
-importlib.import_module("strata_jax.text.nursery").main()
+importlib.import_module("strata_jax.text.worker").main()
 """
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # so that it can fork
 _TOO_COSTLY = (
@@ -85,7 +84,7 @@ class _Nursery:
 
 def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
     with control:
-        if not forks.is_inherited():
+        if not jax_settings.is_inherited():
             control.shutdown(socket.SHUT_WR)  # which a copy in a forked process would not prevent
             process.wait()
 
@@ -221,7 +220,7 @@ class Constraints:
         return constraint
 
     def release(self, constraint: Constraint) -> None:
-        if forks.is_inherited():
+        if jax_settings.is_inherited():
             return
         with self._counting:
             constraint.users -= 1

@@ -1,22 +1,97 @@
-"""What an answer must match: a format, tool calls, or either."""
+"""What an answer must match (a format, tool calls, or either), compiled by llguidance."""
 
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llguidance
 
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
+from strata_jax.base.errors import StrataError, brief
 from strata_jax.text.calls.schemas import literal
 from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.gbnf import lark_of
-from strata_jax.text.loosening import without_patterns
-from strata_jax.text.matchers import Compiler, Grammar, Matcher
-from strata_jax.text.tokenizer import Tokenizer
-from strata_jax.text.tools import Schema, Tool, Toolbox
+from strata_jax.text.messages import Schema, Tool, Toolbox
+from strata_jax.text.tokenizer import Tokenizer, control_ids, encode_plain, token_bytes
+
+Matcher = llguidance.LLMatcher
+Grammar = dict[str, Any]  # as llguidance lists them
+
+_LIMITS = llguidance.LLParserLimits(
+    # A step's fuel goes further where drafts have been before it, so the worker's own limits take its place.
+    step_lexer_fuel=1 << 62,
+    step_max_items=1 << 20,
+    verbose_errors=False,  # or an error would quote the answer
+)
+
+
+class _Vocabulary:
+    """As `llguidance.TokenizerWrapper` wants it. A grammar's text never matches a control token but a call's tag."""
+
+    def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
+        self._tokenizer, self._tags = tokenizer, tags
+        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
+        self.tokens = [token_bytes(tokenizer, token) for token in range(len(tokenizer))]
+        self.special_token_ids = sorted(control_ids(tokenizer, but=tags) | tokenizer.stop_ids)
+
+    def __call__(self, text: str) -> list[int]:
+        return encode_plain(self._tokenizer, text, but=self._tags)
+
+
+def cause(matcher: Matcher) -> str:
+    return " ".join(matcher.get_error().split())
+
+
+class Compiler:
+    def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
+        self._tokenizer, self._tags = tokenizer, tags
+
+    @functools.cached_property
+    def vocabulary(self) -> llguidance.LLTokenizer:
+        if not self._tokenizer.stop_ids:
+            raise StrataError("the model has no end token, so its answers cannot be constrained")
+        wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._tags))
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
+
+    def compiled(self, name: str, *grammars: Grammar) -> Matcher:
+        """The first grammar may refer to the others. Errors call them `name`."""
+        source = json.dumps({"grammars": grammars})
+        matcher = Matcher(self.vocabulary, source, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise StrataError(f"{name} cannot be used: {cause(matcher)}")
+        return matcher
+
+
+_DATA = {"const", "enum", "default", "examples"}  # keywords whose values are no schemas
+_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+
+
+def without_patterns(schema: Schema, is_unusable: Callable[[str], bool]) -> Schema:
+    """A copy, in which a string may be anything that such a pattern would have judged."""
+
+    def loosened(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(loosened, node))
+        if not isinstance(node, dict):
+            return node
+        copy = {key: within(key, value) for key, value in node.items()}
+        if isinstance(node.get("pattern"), str) and is_unusable(node["pattern"]):
+            del copy["pattern"]
+        by_pattern = copy.get("patternProperties")
+        if isinstance(by_pattern, dict) and (unusable := set(filter(is_unusable, by_pattern))):
+            copy["patternProperties"] = {key: own for key, own in by_pattern.items() if key not in unusable}
+            copy["additionalProperties"] = True  # the keys that it stood for are among these now
+        return copy
+
+    def within(key: str, value: Any) -> Any:
+        if key in _BY_NAME and isinstance(value, dict):
+            return {name: loosened(own) for name, own in value.items()}
+        return value if key in _DATA else loosened(value)
+
+    return loosened(schema)
+
 
 # With no choice of white space, a model cannot pad, and more of its tokens are forced.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

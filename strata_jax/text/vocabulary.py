@@ -9,9 +9,48 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from strata_jax.base.errors import StrataError
-from strata_jax.base.quoting import brief
-from strata_jax.text.patterns import PATTERNS
+from strata_jax.base.errors import StrataError, brief
+
+_APOSTROPHE = "'s|'t|'re|'ve|'m|'ll|'d"
+_SIMPLE = _APOSTROPHE + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_ANY_CASE = f"(?i:{_APOSTROPHE})"
+# As in llama.cpp. `_ANY_CASE` also takes U+017F for an s.
+_ASCII_CASES = "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"
+_BEFORE_A_WORD = r"[^\r\n\p{L}\p{N}]?"
+
+
+def _main(word: str, letters: str, digits: str, apostrophe: str = _ANY_CASE) -> str:
+    return rf"{apostrophe}|{_BEFORE_A_WORD}{word}+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+# As in llama.cpp, only ASCII letters have a case: any other counts as both.
+_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_BY_CASE = (
+    f"{_BEFORE_A_WORD}{_UPPER}*{_LOWER}+{_ASCII_CASES}?|{_BEFORE_A_WORD}{_UPPER}+{_LOWER}*{_ASCII_CASES}?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+)
+
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_BY_PUNCTUATION = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
+
+# Each pattern cuts the pieces that the one before it left.
+PATTERNS = {
+    "qwen2": (_main(r"\p{L}", r"\p{L}", r"\p{N}"),),
+    "qwen35": (_main(r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),),
+    "llama-bpe": (_main(r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),),
+    "refact": (r"\p{N}", _SIMPLE),
+    "smollm": (r"\p{N}", _SIMPLE),
+    "gpt-2": (_SIMPLE,),
+    "gpt-4o": (_BY_CASE,),
+    "glm4": (_main(r"\p{L}", r"\p{L}", r"\p{N}{1,3}", _ASCII_CASES),),
+    "deepseek-v3": (r"\p{N}{1,3}", _HAN_AND_KANA, _BY_PUNCTUATION),
+}
+
+WHOLE_PIECES = ("llama-bpe", "glm4")  # with these, a piece that is a token is not merged up from its bytes
+
 
 MAX_SPECIAL_CHARACTERS = 1 << 21  # they all go into one regular expression
 GEMMA = "gemma4"  # a kind of tokenizer. It has no pre-tokenizer, so this stands for that too
@@ -228,3 +267,34 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         eom_id=_id(metadata, "eom", count),
         adds_bos=adds_bos,
     )
+
+
+_USUAL = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
+# By pre-tokenizer, since other families have some of these spellings for tokens that end nothing.
+_OF_FAMILIES = {
+    GEMMA: {"<eos>", "<turn|>", "<|tool_response>"},
+    "glm4": {"<|user|>", "<|observation|>"},
+    "deepseek-v3": {"<\uff5cend\u2581of\u2581sentence\uff5c>"},
+}
+# Where these end a turn, as in gpt-oss, `<|end|>` ends only one of its messages.
+_OF_HARMONY = {"<|return|>", "<|call|>"}
+_MESSAGE_END = "<|end|>"
+
+
+def stop_ids(vocabulary: Vocabulary) -> frozenset[int]:
+    is_harmony = vocabulary.control >= _OF_HARMONY
+    names = _USUAL | _OF_FAMILIES.get(vocabulary.pre, set())
+    if is_harmony:
+        names |= _OF_HARMONY
+    spelled = (vocabulary.special[text] for text in names & vocabulary.control)
+    ids = {vocabulary.eos_id, vocabulary.eot_id, vocabulary.eom_id, *spelled}
+    if is_harmony:
+        ids.discard(vocabulary.special.get(_MESSAGE_END))
+    return frozenset(i for i in ids if i is not None)
+
+
+def message_end_ids(vocabulary: Vocabulary) -> frozenset[int]:
+    """Those that end a message of a prompt."""
+    if _MESSAGE_END in vocabulary.control:
+        return stop_ids(vocabulary) | {vocabulary.special[_MESSAGE_END]}
+    return stop_ids(vocabulary)

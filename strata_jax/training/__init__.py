@@ -1,1 +1,1 @@
-"""The model as a function that JAX can differentiate, and what is fitted with it."""
+"""Fitting a draft head to a model."""

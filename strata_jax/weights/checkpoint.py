@@ -18,20 +18,18 @@ import numpy as np
 import pydantic
 from pydantic import Field, Strict
 
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.quant.formats import FORMATS
 from strata_jax.base import stored
+from strata_jax.base.display import format_gb
 from strata_jax.base.errors import StrataError
-from strata_jax.base.notes import progress
-from strata_jax.base.paths import Pathlike, user_path
+from strata_jax.base.files import Pathlike, user_path
+from strata_jax.base.notices import progress
 from strata_jax.base.settings import such_that
-from strata_jax.base.sizes import format_gb
-from strata_jax.base.writing import staged
-from strata_jax.ops.quantized import QuantizedArray
+from strata_jax.base.writing import free_bytes, staged
+from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.weights import orbax_arrays
 from strata_jax.weights.gguf_header import MAX_AXES, MAX_HEADER_BYTES
-from strata_jax.weights.mapped import MappedFile, check_unchanged
-from strata_jax.weights.model_file import ModelFile
-from strata_jax.weights.room import free_bytes
+from strata_jax.weights.model_file import MappedFile, ModelFile, check_unchanged
 
 _FORMAT = stored.StoredFormat("checkpoint", version=1, max_bytes=MAX_HEADER_BYTES)
 _MANIFEST = "model.json"

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 import gguf
 import numpy as np
 
-from pallas_kernels.formats import FORMATS_BY_ID, Format
+from pallas_kernels.quant.formats import FORMATS_BY_ID, Format
 from strata_jax.base.errors import StrataError
 
 MAX_ENTRIES = 1 << 20  # tensors or keys

@@ -1,21 +1,23 @@
-"""Downloads from the Hugging Face Hub, into its usual cache, and what that cache holds already."""
+"""Downloads from the Hugging Face Hub, and reading only the start of a file there."""
 
 import contextlib
 import dataclasses
+import io
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from huggingface_hub import constants, hf_hub_url, utils
+
+from strata_jax.base.display import format_gb
 from strata_jax.base.errors import StrataError, one_line
-from strata_jax.base.notes import is_watched, say
-from strata_jax.base.sizes import format_gb
-from strata_jax.base.writing import write_text
+from strata_jax.base.notices import is_watched, say
+from strata_jax.base.writing import check_room, write_text
 from strata_jax.weights.names import HubName
-from strata_jax.weights.room import check_room
 
 with warnings.catch_warnings():  # in a notebook with no ipywidgets, tqdm warns and then draws in text
     warnings.filterwarnings("ignore", "IProgress not found")
@@ -205,3 +207,68 @@ def _point(ref: Path, sha: str) -> None:
     if not ref.is_file() or ref.read_text() != sha:
         ref.parent.mkdir(parents=True, exist_ok=True)
         write_text(ref, sha)
+
+
+# Ranges grow, since a later shard's header is a few kilobytes, and a first one's over ten megabytes.
+_FIRST_RANGE = 256 << 10
+_GROWTH = 4
+_LARGEST_RANGE = 8 << 20
+_PARTIAL_CONTENT = 206
+
+
+@contextlib.contextmanager
+def open_start(commit: Commit, path: str) -> Iterator[io.BufferedReader]:
+    """From the hub's cache, if the file is there. An error's message lacks its subject, the file's name."""
+    if cached := cached_file(commit, path):
+        with cached.open("rb") as file:
+            yield file
+    else:
+        with contextlib.closing(_chunks(commit, path)) as chunks:
+            yield io.BufferedReader(_Stream(chunks))
+
+
+def _chunks(commit: Commit, path: str) -> Generator[bytes, None, None]:
+    """A server that ignores ranges sends the whole file; that is read, too, only until this is closed.
+
+    The client's own `HfFileSystem` would take all of such an answer into memory.
+    """
+    url = hf_hub_url(commit.name.repo, path, revision=commit.sha)
+    size, at, length = commit.sizes[path], 0, _FIRST_RANGE
+    with explained("cannot be fetched", " (check the network and HF_TOKEN)"):
+        while (start := at) < size:
+            with _get(url, start, min(start + length, size)) as response:
+                for chunk in response.iter_bytes():
+                    at += len(chunk)
+                    yield chunk
+            if at == start:
+                raise ValueError(f"the server sent nothing from byte {start:,}")
+            length = min(_GROWTH * length, _LARGEST_RANGE)
+
+
+@contextlib.contextmanager
+def _get(url: str, start: int, stop: int) -> Iterator[Any]:
+    headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with utils.http_stream_backoff(
+        "GET", url, headers=headers, timeout=timeout, retry_on_status_codes=BUSY_STATUSES
+    ) as response:
+        utils.hf_raise_for_status(response)
+        is_part = response.status_code == _PARTIAL_CONTENT
+        sent = response.headers.get("Content-Range", "") if is_part else "bytes 0-"
+        if not sent.startswith(f"bytes {start}-"):
+            raise ValueError(f"the server did not send the range from byte {start:,}")
+        yield response
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count

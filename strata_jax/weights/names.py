@@ -1,14 +1,20 @@
-"""What the text of `model` or `mtp` stands for: something on the disk, or in a repository of the hub."""
+"""What the name of a model stands for, and which files of a folder or a repository it chooses."""
 
+import collections
 import dataclasses
+import enum
 import os
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Literal, Self
 from urllib.parse import parse_qs, quote, unquote
 
+from strata_jax.base.display import format_gb
 from strata_jax.base.errors import StrataError
-from strata_jax.base.paths import user_path
+from strata_jax.base.files import user_path
+from strata_jax.base.notices import say
+from strata_jax.weights.model_file import shard_names
 
 HUB = "hf://"
 MAIN = "main"
@@ -134,3 +140,194 @@ def _checked(name: HubName, text: str) -> HubName:
 
 def _malformed(text: str) -> StrataError:
     return StrataError(f"{text!r:.200} is not of the form {_FORMS}")
+
+
+class Kind(enum.Enum):
+    MODEL = "a model"
+    MTP = "an MTP block"
+    PROJECTOR = "a projector for images or sound (mmproj)"
+    DRAFT = "a draft model"
+    ADAPTER = "a LoRA adapter"
+    IMATRIX = "an importance matrix"
+    VOCABULARY = "a vocabulary with no weights"
+
+
+_KIND_OF_WORD = {
+    "mtp": Kind.MTP,
+    "dflash": Kind.DRAFT,
+    "draft": Kind.DRAFT,
+    "dspark": Kind.DRAFT,
+    "eagle": Kind.DRAFT,
+    "eagle3": Kind.DRAFT,
+    "adapter": Kind.ADAPTER,
+    "lora": Kind.ADAPTER,
+    "imatrix": Kind.IMATRIX,
+    "vocab": Kind.VOCABULARY,
+}
+# Converters start only a companion's name with one of these. A model's may have any of the words further on.
+_PREFIX = re.compile(r"(?:ggml-)?(mtp|dflash|dspark|eagle3|imatrix|vocab)[-_.]")
+_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_TAG = re.compile(
+    r"(?<![a-z0-9])(?:UD-|i1-|shared-)?(?:[IT]?Q\d|BF16|FP?(?:8|16|32)|(?:MX|NV)FP\d)(?:_[a-z0-9]+)*(?![a-z0-9])",
+    re.IGNORECASE,
+)
+_SCALE_BITS = 0.7  # that a quantized weight takes beyond those in its tag
+
+
+@dataclasses.dataclass(frozen=True)
+class Gguf:
+    """A file, or all the shards of one."""
+
+    path: str  # of the first shard
+    size: int
+    kind: Kind
+
+    @property
+    def tag(self) -> str:
+        """Such as `UD-Q4_K_XL`, from the file's name or else its folder's. It may be empty."""
+        return _tag(self.path)
+
+    @property
+    def family(self) -> str:
+        """The words of its name that a model's sizes and their MTP files have in common."""
+        stem = _TAG.sub("", _ENDING.sub("", PurePosixPath(self.path).name))
+        return "-".join(word for word in _words(stem) if word != "mtp")
+
+    def mentions(self, tag: str) -> bool:
+        """An underscore goes on with a tag, so `Q4_K` is not in `Q4_K_M`."""
+        return re.search(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", self.path, re.IGNORECASE) is not None
+
+
+def is_gguf(path: str) -> bool:
+    """macOS leaves a `._` twin beside each file on a foreign disk."""
+    return path.lower().endswith(".gguf") and not PurePosixPath(path).name.startswith("._")
+
+
+def list_ggufs(sizes: Mapping[str, int]) -> list[Gguf]:
+    """The GGUFs among these files, smallest first."""
+    totals: collections.Counter[str] = collections.Counter()
+    for path in filter(is_gguf, sizes):
+        totals[shard_names(path)[0]] += sizes[path]
+    plain = [path for path in totals if not (certain_kind(path) or _hinted_kind(path))]
+    smallest_model = min((_weights(path, totals[path]) for path in plain), default=0)
+
+    def kind(path: str, size: int) -> Kind:
+        # `NAME-MTP-Q8_0.gguf` may be a whole model or its MTP block alone. A companion has far fewer weights.
+        hinted = _hinted_kind(path) if _weights(path, size) < smallest_model / 2 else None
+        return certain_kind(path) or hinted or Kind.MODEL
+
+    files = [Gguf(path, size, kind(path, size)) for path, size in totals.items()]
+    return sorted(files, key=lambda file: (file.size, file.path))
+
+
+def certain_kind(path: str) -> Kind | None:
+    """The kind of companion that this must be, whatever lies beside it."""
+    file = PurePosixPath(path.lower())
+    if "mmproj" in file.name:
+        return Kind.PROJECTOR
+    if prefix := _PREFIX.match(file.name):
+        return _KIND_OF_WORD[prefix[1]]
+    if "imatrix" in _words(file.name) and not _tag(path):
+        return Kind.IMATRIX
+    return None
+
+
+def _weights(path: str, size: int) -> float:
+    """Roughly how many, from the bits in its tag. With no tag it is taken to be in F16."""
+    digits = re.search(r"[QFP](\d+)", _tag(path).upper())
+    bits = int(digits[1]) if digits else 16
+    return 8 * size / (bits + _SCALE_BITS)
+
+
+def _tag(path: str) -> str:
+    tags = _TAG.findall(path)
+    return tags[-1] if tags else ""
+
+
+def _hinted_kind(path: str) -> Kind | None:
+    return next((_KIND_OF_WORD[word] for word in _words(path) if word in _KIND_OF_WORD), None)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())
+
+
+Wanted = Literal[Kind.MODEL, Kind.MTP]
+
+_PLURALS = {Kind.MODEL: "GGUF models", Kind.MTP: "MTP files"}
+
+
+def is_safetensors(paths: Iterable[str]) -> bool:
+    top = [path for path in paths if "/" not in path]
+    return "config.json" in top and any(path.endswith(".safetensors") for path in top)
+
+
+def may_import(name: HubName, wanted: Wanted) -> bool:
+    """Only a whole repository, named with no tag, can stand for its safetensors."""
+    return wanted is Kind.MODEL and name == name.root
+
+
+def choose(name: Name, sizes: Mapping[str, int], wanted: Wanted) -> str:
+    """The first shard of the one GGUF that fits, among the files within `name`."""
+    files = list_ggufs(sizes)
+    folder = dataclasses.replace(name, tag="")
+    offered = _mtp_files(files) if wanted is Kind.MTP else _models(files)
+    if not offered:
+        raise StrataError(f"{folder} has {_instead(files, wanted)}")
+    fitting = _with_tag(offered, name.tag) if name.tag else offered
+    if not fitting:
+        raise StrataError(
+            f"{folder} has no {_PLURALS[wanted]} with the tag {name.tag}; {_menu(folder, offered, offered)}"
+        )
+    if len(fitting) > 1:
+        # Sizes of one MTP block give the same answers, since the model checks every draft.
+        if wanted is Kind.MODEL or len({file.family for file in fitting}) > 1:
+            raise StrataError(
+                f"{name} has {len(fitting)} {_PLURALS[wanted]}; {_menu(folder, fitting, offered)}"
+            )
+        say(f"{name} has {len(fitting)} MTP files; using the smallest, {fitting[0].path}")
+    return fitting[0].path
+
+
+def mtp_beside(model: str, sizes: Mapping[str, int]) -> str | None:
+    """The smallest MTP file that is named after the model, or that has no other model to belong to."""
+    files = list_ggufs(sizes)
+    families = {file.family for file in files if file.path == shard_names(model)[0]}
+    is_alone = {file.family for file in _models(files)} == families
+    ours = (file for file in files if file.kind is Kind.MTP and (is_alone or file.family in families))
+    return next((file.path for file in ours), None)
+
+
+def _models(files: list[Gguf]) -> list[Gguf]:
+    return [file for file in files if file.kind is Kind.MODEL]
+
+
+def _mtp_files(files: list[Gguf]) -> list[Gguf]:
+    """Where MTP files are kept apart from any model, their names need not tell them from one."""
+    return (
+        [file for file in files if file.kind is Kind.MTP]
+        or [file for file in _models(files) if file.mentions("mtp")]
+        or (_models(files) if len(files) == 1 else [])
+    )
+
+
+def _with_tag(files: list[Gguf], tag: str) -> list[Gguf]:
+    """`Q4_K_XL` means `UD-Q4_K_XL` only if no file has just that tag."""
+    exact = [file for file in files if file.tag.lower() == tag.lower()]
+    return exact or [file for file in files if file.mentions(tag)]
+
+
+def _instead(files: list[Gguf], wanted: Wanted) -> str:
+    if wanted is Kind.MTP:
+        return "no MTP file, such as mtp-NAME.gguf"
+    if files:
+        return f"no GGUF model: {files[0].path} is {files[0].kind.value}"
+    return "no GGUF file; safetensors need a config.json, and are named with no tag or hub subfolder"
+
+
+def _menu(folder: Name, shown: list[Gguf], offered: list[Gguf]) -> str:
+    """Each file by its tag, or by its path where the tag would not single it out."""
+    by_tag = [file for file in shown if file.tag and _with_tag(offered, file.tag) == [file]]
+    items = [f"{file.tag if file in by_tag else file.path} ({format_gb(file.size)})" for file in shown]
+    example = dataclasses.replace(folder, tag=by_tag[0].tag) if by_tag else folder.inner(shown[0].path)
+    return f"name one of {', '.join(items)}, as in {example}"

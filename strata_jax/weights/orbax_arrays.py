@@ -1,20 +1,62 @@
 """Named arrays in a folder, through Orbax. All that we assume about its files is here."""
 
+import asyncio
 import contextlib
 import errno
 import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.stored import damaged
+
+# Orbax's handler of NumPy arrays, made to fail once.
+#
+# At the first error, Orbax closes its event loop under the other arrays' reads or writes. Each of them then
+# prints a traceback, and may write into a folder that has been removed. Here all of them end first.
+
+T = TypeVar("T")
+
+
+async def _all(tasks: Iterable[Awaitable[T]]) -> list[T]:
+    futures = list(map(asyncio.ensure_future, tasks))
+    await asyncio.gather(*futures, return_exceptions=True)
+    return [future.result() for future in futures]
+
+
+class _Handler(ocp.type_handlers.NumpyHandler):
+    async def serialize(
+        self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None
+    ) -> list[Any]:
+        serialize = super().serialize
+
+        async def write(i: int) -> None:
+            for commit in await serialize([values[i]], [infos[i]], args and [args[i]]):
+                await asyncio.to_thread(commit.result)
+
+        await _all(map(write, range(len(values))))
+        return []
+
+    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[np.ndarray]:
+        deserialize = super().deserialize
+        read = await _all(deserialize([info], args and [args[i]]) for i, info in enumerate(infos))
+        return [array for (array,) in read]
+
+
+def checkpointer(**options: Any) -> ocp.Checkpointer:
+    unused = jax.Array, ocp.type_handlers.ArrayHandler()  # Orbax warns if there is none
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _Handler()), unused)
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **options))
+
 
 Result = TypeVar("Result")
 
@@ -84,9 +126,7 @@ def _through_orbax(folder: Path, work: Callable[[Any, Path], Result], **options:
 
     def run() -> Result:
         with _unheard(), _plainly_named(folder.absolute()) as path:
-            from strata_jax.weights import orbax_handler  # Orbax takes a second to import
-
-            return work(orbax_handler.checkpointer(**options), path)
+            return work(checkpointer(**options), path)
 
     with ThreadPoolExecutor(1, "strata-orbax") as thread:
         return thread.submit(run).result()

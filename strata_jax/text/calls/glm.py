@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata_jax.base.errors import StrataError
-from strata_jax.text.calls import members, raw_values, schemas
-from strata_jax.text.calls.cursor import Cursor, Reading
-from strata_jax.text.calls.raw_values import dumps
-from strata_jax.text.calls.syntax import Function, Syntax
-from strata_jax.text.tools import Schema, Tool, Toolbox
+from strata_jax.text.calls import notation, schemas
+from strata_jax.text.calls.notation import dumps
+from strata_jax.text.calls.syntax import Cursor, Function, Reading, Syntax
+from strata_jax.text.messages import Schema, Tool, Toolbox
 
 _KEY, _END_KEY, _VALUE, _END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 _LAST = "</tool_call>"
@@ -36,7 +35,9 @@ def _key_terminal(key: str) -> str:
     return f"{schemas.literal(key)} THEN_VALUE"
 
 
-_NOTATION = members.Notation(first="MORE", separator="MORE", key=_key_terminal, any_key="ANY_KEY", end="LAST")
+_NOTATION = notation.Notation(
+    first="MORE", separator="MORE", key=_key_terminal, any_key="ANY_KEY", end="LAST"
+)
 
 
 def _parameter_rules(name: str, tool: Tool) -> list[str]:
@@ -44,11 +45,11 @@ def _parameter_rules(name: str, tool: Tool) -> list[str]:
 
     def value(schema: Any) -> str:
         own = f"{name}_value{next(numbers)}"
-        held = raw_values.value_rules(own, schema, tool)
+        held = notation.value_rules(own, schema, tool)
         lines.extend(held)
         return own if held else "text"
 
-    return members.member_rules(name, schemas.outermost(tool), _NOTATION, value) + lines
+    return notation.member_rules(name, schemas.outermost(tool), _NOTATION, value) + lines
 
 
 def _read_json(cursor: Cursor, choices: list[Schema]) -> Reading[None]:
@@ -61,12 +62,12 @@ def _read_json(cursor: Cursor, choices: list[Schema]) -> Reading[None]:
         elif character == '"':
             in_string = not in_string
     text = cursor.text[start : cursor.at].removesuffix(_END_VALUE)
-    cursor.emit("arguments", dumps(raw_values.typed(text, choices)))
+    cursor.emit("arguments", dumps(notation.typed(text, choices)))
 
 
 def _written_call(call: Function) -> str:
     parameters = "".join(
-        f"{_KEY}{key}{_END_KEY}{_VALUE}{raw_values.written(value)}{_END_VALUE}"
+        f"{_KEY}{key}{_END_KEY}{_VALUE}{notation.written(value)}{_END_VALUE}"
         for key, value in call["arguments"].items()
     )
     return f"{GlmCalls.opening}{call['name']}{parameters}{_LAST}"
@@ -91,11 +92,11 @@ class GlmCalls(Syntax):
             yield from cursor.expect(_END_KEY.removeprefix("<"))
             yield from cursor.expect(_VALUE)
             cursor.emit("arguments", f"{separator}{dumps(key)}: ")
-            choices = raw_values.choices_of(tool, key)
+            choices = notation.choices_of(tool, key)
             if choices and all(choice["type"] != "string" for choice in choices):
                 yield from _read_json(cursor, choices)
             else:
-                yield from raw_values.read(cursor, choices, [_END_VALUE])
+                yield from notation.read(cursor, choices, [_END_VALUE])
             passed = yield from cursor.expect(_KEY, _LAST)
             separator = ", "
         cursor.emit("arguments", "}")

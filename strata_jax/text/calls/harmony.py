@@ -1,16 +1,15 @@
 """gpt-oss: a call is a message whose header names the function, and whose text is a JSON object. It ends the turn.
 
 Thinking and the answer are messages too, so the grammar is that of the whole turn. The parser sees only what
-`text/channels.py` leaves of it, in which a call's header has one short form.
+`text/thinking.py` leaves of it, in which a call's header has one short form.
 """
 
 import json
 from collections.abc import Mapping, Sequence
 
-from strata_jax.text.calls import json_object, schemas
-from strata_jax.text.calls.cursor import Cursor, Mismatch, Reading
-from strata_jax.text.calls.syntax import Function, Syntax
-from strata_jax.text.tools import Tool, Toolbox
+from strata_jax.text.calls import json_calls, schemas
+from strata_jax.text.calls.syntax import Cursor, Function, Mismatch, Reading, Syntax
+from strata_jax.text.messages import Tool, Toolbox
 
 START = "<|start|>"
 CHANNEL = "<|channel|>"
@@ -51,7 +50,7 @@ class HarmonyCalls(Syntax):
         if not header:
             raise Mismatch
         cursor.emit("call", header.removesuffix(MESSAGE))
-        yield from json_object.read_arguments(cursor, emit=True)
+        yield from json_calls.read_arguments(cursor, emit=True)
 
     def rules(self, toolbox: Toolbox) -> str:
         """The recipient comes either before the channel or after it."""

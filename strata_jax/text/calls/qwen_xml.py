@@ -3,12 +3,94 @@
 A value is raw text, so only what follows a closing tag says whether it ends the value.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from strata_jax.text.calls import qwen_xml_rules, raw_values, schemas
-from strata_jax.text.calls.cursor import Cursor, Mismatch, Reading
-from strata_jax.text.calls.syntax import Function, Syntax
-from strata_jax.text.tools import Tool, Toolbox
+from strata_jax.base.errors import StrataError
+from strata_jax.text.calls import notation, schemas
+from strata_jax.text.calls.notation import MOST_MEMBERS, Members
+from strata_jax.text.calls.schemas import literal
+from strata_jax.text.calls.syntax import Cursor, Function, Mismatch, Reading, Syntax
+from strata_jax.text.messages import Tool, Toolbox
+
+# The grammar of Qwen's XML calls.
+#
+# Free text may hold closing tags, so it ends only once the tags after it show what the model wants next: another
+# parameter, or the function's end. By then they are written, even if the schema forbids that. So the grammar has two
+# repairs, which the parser reads: a parameter after `</function>`, and a last parameter that has no name.
+#
+# A call with no `<tool_call>` may lack `</tool_call>` too, so there `</function>` ends it, whatever follows.
+
+_UNTAGGED = MOST_MEMBERS  # the bit, beyond those of the parameters, that says that a call had no tag
+_COMMON = rf"""
+text_then_more[lazy]: /(?s:.*)/ "</parameter>\n<parameter="
+text_then_last[lazy]: /(?s:.*)/ "</parameter>\n</function>\n<"
+text_then_end[lazy]: /(?s:.*)/ "</parameter>\n</function>"
+END: "\n</parameter>\n<"
+NO_END: ~/(?s:.*)<\/parameter>(\n(<(?s:.*))?)?/
+last::_ : "/function>\n</tool_call>" %if bit_clear({_UNTAGGED}) | "/function>" %if bit_set({_UNTAGGED})
+ANY_KEY: /[^>\n]+>\n/
+"""
+
+
+def _start(key: str) -> str:
+    return literal(f"{key}>\n")
+
+
+def _ways(name: str, number: int | None, start: str, schema: Any, tool: Tool) -> tuple[list[str], list[str]]:
+    """The ways to write one parameter and go on, and the rules that they need. One that is not listed has no number."""
+    own = f"{name}_{'other' if number is None else number}"
+    given, is_new = ("_", "true") if number is None else (f"set_bit({number})", f"bit_clear({number})")
+    if value := notation.value_rules(own, schema, tool):
+        return [f"{start} {own} {name}_next::{given} %if {is_new}"], value
+    ways = [
+        f"{start} text_then_more {name}_key::{given} %if {is_new}",
+        f"{start} text_then_last {name}_closed::{given} %if and({is_new}, bit_clear({_UNTAGGED}))",
+        f"{start} text_then_end {name}_closed::{given} %if and({is_new}, bit_set({_UNTAGGED}))",
+    ]
+    return ways, []
+
+
+def _parameters(name: str, tool: Tool) -> Iterator[str]:
+    """From after a `<`. They come in any order, each at most once, and the required ones at least once."""
+    members = Members(schemas.outermost(tool))
+    has_unwritable_key = any(not key or ">" in key or "\n" in key for key in members.named)
+    if len(members.listed) > MOST_MEMBERS or has_unwritable_key:
+        raise StrataError(f"the parameters of the tool {tool.name} cannot be held to this model's XML")
+    if members.is_closed and not members.listed:
+        yield f"{name}_next::_ : last::_"
+        return
+    is_full, has_enough = members.has_all_listed if members.is_closed else "not(true)", members.has_enough
+    yield f'{name}_next::_ : last::_ %if {has_enough} | "parameter=" {name}_key::_ %if not({is_full})'
+    closings = [
+        f'"/tool_call>" %if and(bit_clear({_UNTAGGED}), {has_enough})',
+        f'"parameter=" {name}_key::_ %if and(bit_clear({_UNTAGGED}), not({is_full}))',
+        f'"" %if and(bit_set({_UNTAGGED}), {has_enough})',
+        rf'"\n<parameter=" {name}_key::_ %if and(bit_set({_UNTAGGED}), not({has_enough}))',
+    ]
+    yield f"{name}_closed::_ : {' | '.join(closings)}"
+    keys = [rf'">\n<" last::_ %if {is_full}']
+    for i, (key, own) in enumerate(members.listed.items()):
+        ways, needed = _ways(name, i, _start(key), own, tool)
+        keys += ways
+        yield from needed
+    if not members.is_closed:
+        ways, needed = _ways(name, None, f"{name.upper()}_OTHER", members.others, tool)
+        keys += ways
+        yield from needed
+        yield f"{name.upper()}_OTHER: {members.other_key('ANY_KEY', _start)}"
+    yield f"{name}_key::_ : {' | '.join(keys)}"
+
+
+def rules(tools: Sequence[Tool]) -> str:
+    tagged, untagged, lines = [], [], []
+    for i, tool in enumerate(tools):
+        tagged.append(literal(f"{tool.name}>\n<") + f" tool{i}_next::0x0")
+        untagged.append(rf'head{i} "\n<" tool{i}_next::{1 << _UNTAGGED:#x}')
+        lines += [f"head{i}[lazy]: TEXT {literal(f'<function={tool.name}>')}", *_parameters(f"tool{i}", tool)]
+    calls = [f"call: {' | '.join(tagged)}", rf"""untagged_call: ({" | ".join(untagged)}) "\n</tool_call>"?"""]
+    return "\n".join([*calls, *lines, _COMMON])
+
 
 _MORE, _END, _CLOSE = "<parameter=", "</function>", "\n</tool_call>"
 _LAST = _END + _CLOSE
@@ -36,9 +118,9 @@ def _read_call(cursor: Cursor, tools: Mapping[str, Tool], *, is_tagged: bool) ->
         if not key:  # the other repair
             yield from cursor.expect(last)
             break
-        cursor.emit("arguments", f"{separator}{raw_values.dumps(key)}: ")
+        cursor.emit("arguments", f"{separator}{notation.dumps(key)}: ")
         yield from cursor.accept("\n")
-        passed = yield from raw_values.read(cursor, raw_values.choices_of(tool, key), ends)
+        passed = yield from notation.read(cursor, notation.choices_of(tool, key), ends)
         lacking.discard(key)
         if passed.endswith(_END) and lacking:
             passed = yield from cursor.accept(_REPAIR)
@@ -48,7 +130,7 @@ def _read_call(cursor: Cursor, tools: Mapping[str, Tool], *, is_tagged: bool) ->
 
 def _written_call(call: Function) -> str:
     parameters = "".join(
-        f"{_MORE}{key}>\n{raw_values.written(value)}\n</parameter>\n"
+        f"{_MORE}{key}>\n{notation.written(value)}\n</parameter>\n"
         for key, value in call["arguments"].items()
     )
     return f"{QwenXmlCalls.opening}{call['name']}>\n{parameters}{_LAST}"
@@ -74,7 +156,7 @@ class QwenXmlCalls(Syntax):
         return [f"{self.lead}{name}>" for name in tools]
 
     def rules(self, toolbox: Toolbox) -> str:
-        return qwen_xml_rules.rules(list(toolbox.tools.values()))
+        return rules(list(toolbox.tools.values()))
 
     def unheld_rule(self, tool: Tool) -> str | None:
         return min(schemas.across_members(tool), default=None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from strata_jax.text.tools import Schema, Tool
+from strata_jax.text.messages import Schema, Tool
 
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 GAP = r"( |\n[ \t]{0,40})"  # between JSON's tokens. With no bound, a small model can pad for ever

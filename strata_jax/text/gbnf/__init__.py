@@ -2,10 +2,9 @@
 
 import re
 
-from strata_jax.text.gbnf.lexemes import divide
-from strata_jax.text.gbnf.reading import read
-from strata_jax.text.gbnf.rewriting import fill_turns
-from strata_jax.text.gbnf.writing import written
+from strata_jax.text.gbnf.lark import written
+from strata_jax.text.gbnf.lexemes import divide, fill_turns
+from strata_jax.text.gbnf.parser import read
 
 # After its comments, Lark opens with a directive, or with a name and then a colon, options or parameters.
 _LARK = re.compile(r"(?:\s|(?:#|//)[^\r\n]*)*+(?:%|[?!]?[\w-]++\s*+(?::(?!:?=)|[\[.{]))")

@@ -1,0 +1,1 @@
+"""GGUF's storage types: their formats, their decoders, and their layouts on a card."""

@@ -1,0 +1,1 @@
+"""The model as a differentiable function of its weights."""

@@ -1,1 +1,0 @@
-"""Running a placed model: stages, the pipeline over them, sampling and drafting."""

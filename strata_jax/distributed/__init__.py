@@ -1,0 +1,1 @@
+"""Running one pipeline over several hosts."""

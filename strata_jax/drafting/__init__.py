@@ -1,0 +1,1 @@
+"""Speculative decoding: its rules, when to draft, and the drafters that need no device."""

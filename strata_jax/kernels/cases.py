@@ -1,0 +1,334 @@
+"""The random cases on which `checks.py` compares a kernel set with the reference."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.quant.formats import FORMATS, Format
+from strata_jax.kernels.checks import Case, exact_rows, first_rows, normal, random_weights, scrambled_pages
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
+from strata_jax.kernels.reference.delta import Intake, Logged, Projected, Replay, Steps
+from strata_jax.kernels.reference.linear import GLU, Affine, Affines
+from strata_jax.kernels.reference.rowwise import Heads, Rope
+from strata_jax.kernels.reference.sampling import Draw, SamplerSettings, open_masks
+from strata_jax.kernels.rows import PAGE, WINDOW, Rows, Run
+from strata_jax.kernels.specs import (
+    ActivationSpec,
+    AttentionSpec,
+    BalancedRouterSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    RouterSpec,
+)
+
+_WINDOW_AND_CHUNK = [(WINDOW, 3), (24, 21)]  # their rows, and how many of those are live
+
+dequantize = jax.jit(QuantizedArray.dequantize)
+
+
+def _random_experts(rng: np.random.Generator, format: Format, width: int) -> GLU:
+    hidden = max(format.block_size, 160 // format.block_size * format.block_size)
+    gate, up = (random_weights(rng, format, 3, hidden, width) for _ in range(2))
+    return GLU(gate, up, random_weights(rng, format, 3, width, hidden))
+
+
+def _as_int8(x: np.ndarray) -> np.ndarray:
+    runs = x.reshape(*x.shape[:-1], -1, 32)
+    step = np.abs(runs).max(axis=-1, keepdims=True) / 127
+    return (np.round(runs / step) * step).reshape(x.shape)
+
+
+def _expert_outputs(x: np.ndarray, ids: np.ndarray, stack: Sequence[np.ndarray], *, int8: bool) -> np.ndarray:
+    gate, up, down = (weight[ids] for weight in stack)
+    gated, lifted = (np.einsum("td,tkfd->tkf", x.astype(np.float64), w) for w in (gate, up))
+    hidden = gated / (1 + np.exp(-gated)) * lifted
+    return np.einsum("tkf,tkdf->tkd", _as_int8(hidden) if int8 else hidden, down) * (ids >= 0)[..., None]
+
+
+def linear_cases(
+    format: Format,
+    width: int = 512,
+    heights: Sequence[int] = (44, 3),
+    int8: Callable[[QuantizedArray, Rows], bool] = lambda *_: False,
+    *,
+    experts: bool = True,
+) -> Iterator[Case]:
+    """A window and a prefill chunk, each through matrices of these heights and `experts` with an empty slot.
+
+    `int8` says where the expected values take a hidden row as rounded.
+    """
+    rng = np.random.default_rng(format.type_id)
+    stack = _random_experts(rng, format, width)
+    floats = [np.asarray(dequantize(weight)) for weight in stack]
+    matrices = [stack.gate[i, :height] for i, height in enumerate(heights)]
+    for size, count in _WINDOW_AND_CHUNK:
+        x, ids = exact_rows(rng, size, width), np.full((size, 2), -1, np.int32)
+        ids[:count] = rng.integers(0, 3, (count, 2))
+        ids[1, 0] = -1
+        rows = first_rows(count, size)
+        dense = [
+            np.einsum("td,nd->tn", x, floats[0][i, :height], dtype=float) for i, height in enumerate(heights)
+        ]
+        if not experts:
+            yield Case(_dense, (x, rows, matrices), count, dense)
+            continue
+        want = dense, _expert_outputs(x, ids, floats, int8=int8(stack.down, rows))
+        if rows.prefill:
+            yield Case(_linear, (x, ids, rows, matrices), count, want, fetched=(stack,))
+        else:
+            yield Case(_linear, (x, ids, rows, matrices, stack), count, want)
+
+
+def _dense(kernels: Kernels, x: Any, rows: Rows, matrices: Any) -> Any:
+    return kernels.dense(x, matrices, rows)
+
+
+def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack: GLU) -> Any:
+    return _dense(kernels, x, rows, matrices), kernels.experts(x, ids, stack, rows)
+
+
+def activation_cases(spec: ActivationSpec, name: str = "F16") -> Iterator[Case]:
+    """One network and experts, with scales and biases, and with values on both sides of any limit."""
+    rng, format = np.random.default_rng(0), FORMATS[name]
+    experts, hidden, width = 3, 40, 64
+
+    def affine(height: int) -> Affine:
+        return Affine(rng.uniform(2, 6, experts).astype(np.float32), 2 * normal(rng, experts, height))
+
+    def run(kernels: Kernels, x: Any, ids: Any, rows: Rows, network: GLU, stack: GLU) -> Any:
+        return kernels.glu(x, network, rows), kernels.experts(x, ids, stack, rows)
+
+    gate, up = (random_weights(rng, format, experts, hidden, width) for _ in range(2))
+    down = random_weights(rng, format, experts, width, hidden)
+    stack = GLU(gate, up, down, Affines(affine(hidden), affine(hidden), affine(width)), spec)
+    for size, count in _WINDOW_AND_CHUNK:
+        ids = np.where(np.arange(size)[:, None] < count, rng.integers(0, experts, (size, 2), np.int32), -1)
+        ids[1, 0] = -1
+        rows = first_rows(count, size)
+        yield Case(run, (normal(rng, size, width), ids, rows, stack.take(1), stack), count)
+
+
+_LONGEST_WINDOW = 100  # so that it slides within a case's sequence
+
+
+def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8) -> Iterator[Case]:
+    """Dense and sparse, for a window over two sequences and for a chunk. Unseen positions hold NaN.
+
+    Only plain attention is ever sparse. The size of the pool changes where the pages lie, and nothing else.
+    """
+    rng = np.random.default_rng(0)
+    block, lengths, first_row = 4, (2, 300), 263
+    kv_heads = 1 if spec.latent else 2
+    spec = dataclasses.replace(spec, window=min(spec.window, _LONGEST_WINDOW))
+    oldest = first_row + 1 - spec.window if spec.window else 0
+    indexer = IndexerSpec(width=16, block=block, budget=70)
+    pages = scrambled_pages(np.random.default_rng(pool), lengths, 6, pool)
+
+    def cached(width: int) -> CachedRows:
+        empty = CachedRows.zeros((pool, kv_heads, PAGE, width), kv)
+        cache = jax.tree.map(lambda x: x + jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else x, empty)
+        runs = [Run(0, lengths[0], 0, 0), Run(oldest, lengths[1] - oldest, 0, 1)]
+        rows = Rows.of(runs, sum(lengths), pages=pages)
+        return cache.write(normal(rng, rows.width, kv_heads, width), rows)
+
+    def index_keys() -> np.ndarray:
+        keys = np.full((pool, PAGE // block, indexer.width), np.nan, np.float32)
+        for sequence, length in enumerate(lengths):
+            page, within = np.divmod(np.arange(length // block), PAGE // block)
+            keys[pages[sequence, page], within] = np.round(normal(rng, len(page), indexer.width))
+        return keys
+
+    def run(
+        sparse: bool, kernels: Kernels, q: Any, cache: KVCache, index: Any, sinks: Any, rows: Rows
+    ) -> Any:
+        index_q, index_k = index
+        chosen = kernels.select_blocks(indexer, index_q, index_k, rows)
+        return kernels.attend(spec, q, cache, rows, Sparsity(chosen, block) if sparse else None, sinks)
+
+    cache, width = KVCache(cached(spec.width), cached(spec.value_width)), spec.width + spec.latent
+    sinks = 5 + normal(rng, heads) if spec.sinks else None
+    window = Rows.of([Run(0, 2, 0, 0), Run(295, 5, 0, 1)], pages=pages)
+    chunk = Rows.of([Run(first_row, lengths[1] - first_row, 0, 1)], 40, prefill=True, pages=pages)
+    for rows in (window, chunk):
+        q = normal(rng, rows.width, heads, width) * np.float32(2 / math.sqrt(width))
+        # Small integers: their sums are exact on any hardware, and tie often.
+        index = np.round(normal(rng, rows.width, 2, indexer.width)), index_keys()
+        args, live = (q, cache, index, sinks, rows), int(rows.on_host.count)
+        yield Case(functools.partial(run, False), args, live)
+        if not (spec.window or spec.latent):
+            yield Case(functools.partial(run, True), args, live)
+
+
+def by_head_cases(heads: int = 3) -> Iterator[Case]:
+    """A window, and a chunk whose rows fill more than one group."""
+    rng = np.random.default_rng(0)
+    stack = random_weights(rng, FORMATS["Q8_0"], heads, 40, 96)
+    for size, count in [(WINDOW, 3), (72, 67)]:
+        x = exact_rows(rng, size * heads, 96).reshape(size, heads, -1)
+        rows = first_rows(count, size)
+        yield Case(lambda kernels, *args: kernels.by_head(*args), (x, stack, rows), count)
+
+
+def delta_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
+    """A window that replays a log which has wrapped round, and a prefill chunk."""
+    rng, size = np.random.default_rng(0), spec.width
+
+    def steps(*shape: int) -> Steps:
+        k = normal(rng, *shape, key_heads, size)
+        beta, decay = rng.uniform(0, 1, (2, *shape, heads)).astype(np.float32)
+        k /= np.linalg.norm(k, axis=-1, keepdims=True)
+        return Steps._make([k, normal(rng, *shape, heads, size), beta, -0.2 * decay])
+
+    def by_row(wrapped: int, fresh: int) -> Any:
+        """A run of three rows, and then one of two."""
+        return np.array([wrapped, 0, 0, fresh, 0, 0, 0, 0], np.int32)
+
+    replay = Replay(
+        sequence=by_row(1, 0),
+        folded=by_row(13, 0),
+        settled=by_row(15, 1),
+        start=by_row(18, 1),
+        stop=by_row(21, 3),
+        empty=by_row(0, 1),
+    )
+    memory = normal(rng, 2, heads, size, size)
+    args = memory, normal(rng, WINDOW, key_heads, size), steps(2, 16), replay
+    yield Case(lambda kernels, *args: kernels.delta_steps(spec, *args), args, 5)
+    rows = Rows.of([Run(9, 70, 9, 1)], 80, prefill=True)
+    chunk = memory, normal(rng, 80, key_heads, size), steps(80), rows
+    yield Case(lambda kernels, *args: kernels.delta_chunks(spec, *args), chunk, 70)
+
+
+# One sequence at its very start, and one whose rings have wrapped round.
+_ROWS = Rows.of([Run(0, 2, 0, 1), Run(21, 4, 20, 0)])
+_LIVE = 6
+
+
+class _Norm(NamedTuple):
+    weight: Any
+    epsilon: float = 1e-2
+
+
+def rotation_cases(width: int = 32) -> Iterator[Case]:
+    """Normed and plain heads; a few of their channels turned, and all of them in adjacent pairs."""
+    rng = np.random.default_rng(0)
+
+    def run(rotation: Rope, kernels: Kernels, q: Any, k: Any, weight: Any, rows: Rows) -> Any:
+        parts = Heads(q, _Norm(weight), rows.position, 0.3), Heads(k, None, rows.position - 3)
+        return kernels.norm_and_rotate(parts, rotation, rows)
+
+    for pairs, adjacent in [(3, False), (width // 2, True)]:
+        rotation = Rope(tuple(0.7 ** np.arange(pairs)), adjacent, magnitude=1.2)
+        args = normal(rng, WINDOW, 3, width), normal(rng, WINDOW, 2, width), normal(rng, width), _ROWS
+        yield Case(functools.partial(run, rotation), args, _LIVE)
+
+
+def routing_cases() -> Iterator[Case]:
+    """With ties, and with dead rows, whose experts must be -1."""
+
+    def run(kernels: Kernels, logits: Any, rows: Rows) -> Any:
+        experts, weights = kernels.route(RouterSpec(used=5, scale=1.5), logits, rows)
+        return experts.reshape(1, -1), weights
+
+    logits = np.round(2 * normal(np.random.default_rng(0), WINDOW, 40))
+    yield Case(run, (logits + 0.0, _ROWS), _LIVE)  # the sum turns -0 into 0, so that the two tie
+
+
+def balanced_routing_cases(spec: BalancedRouterSpec) -> Iterator[Case]:
+    """Many merits are negative, so an expert of an unused group would win with a merit of zero."""
+
+    def run(kernels: Kernels, logits: Any, bias: Any, rows: Rows) -> Any:
+        experts, weights = kernels.route_balanced(spec, logits, bias, rows)
+        return experts.reshape(1, -1), weights
+
+    rng, experts = np.random.default_rng(0), spec.groups * (spec.used + 3)
+    yield Case(run, (2 * normal(rng, WINDOW, experts), normal(rng, experts) / 4 - 1, _ROWS), _LIVE)
+
+
+def gating_cases(width: int = 64) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    matrix = random_weights(rng, FORMATS["Q4_0"], 96, 6 * width)
+
+    def run(kernels: Kernels, x: Any, gate: Any, matrix: Any, weight: Any, rows: Rows) -> Any:
+        norm = None if weight is None else _Norm(weight)
+        spec = GateSpec(width=width, silu=norm is not None)
+        return kernels.gated_dense(spec, x, gate, matrix, rows, norm=norm)
+
+    def even(*shape: int) -> np.ndarray:  # no outliers, which would make the int8 steps coarse
+        return rng.uniform(0.7, 1.3, shape).astype(np.float32)
+
+    for weight in (even(width), None):
+        x = 3 * even(WINDOW, 6, width) * np.sign(normal(rng, WINDOW, 6, width))
+        yield Case(run, (x, even(WINDOW, 6, width), matrix, weight, _ROWS), _LIVE)
+
+
+def stream_cases(name: str = "BF16") -> Iterator[Case]:
+    rng, format = np.random.default_rng(0), FORMATS[name]
+    down, inject, up = (random_weights(rng, format, *shape) for shape in [(32, 256), (4, 256), (256, 32)])
+    args = 4 * normal(rng, WINDOW, 4, 64), [down, inject], up, _ROWS
+    yield Case(lambda kernels, *args: kernels.mix_streams(*args), args, _LIVE)
+
+
+def store_cases(spec: AttentionSpec) -> Iterator[Case]:
+    """Into an int8 cache and across the edge of a page. Its other positions must stay as they are."""
+    rng, pool = np.random.default_rng(0), 4
+    pages = scrambled_pages(rng, [PAGE + 2, 2], 3, pool)
+    keys, values = (
+        CachedRows.zeros((pool, 3, PAGE, width), "int8") for width in (spec.width, spec.value_width)
+    )
+    everywhere = Rows.of([Run(0, pool * PAGE, 0)], pool * PAGE, pages=np.arange(pool)[None])
+    keys = keys.write(jnp.asarray(normal(rng, pool * PAGE, 3, spec.width)), everywhere)
+    rows = Rows.of([Run(0, 2, 0, 1), Run(PAGE - 2, 4, 0, 0)], pages=pages)
+    args = (
+        KVCache(keys, values),
+        normal(rng, WINDOW, 3, spec.width),
+        normal(rng, WINDOW, 3, spec.value_width),
+        rows,
+    )
+    yield Case(lambda kernels, *args: kernels.enter(spec, *args), args, pool)
+
+
+def delta_window_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
+    size = spec.width
+    rng, channels = np.random.default_rng(0), (2 * key_heads + heads) * size
+    beta, decay = rng.uniform(0, 1, (2, 2, 16, heads)).astype(np.float32)
+    k, v = normal(rng, 2, 16, key_heads, size) / size**0.5, normal(rng, 2, 16, heads, size)
+    log = Steps._make([k, v, beta, -decay])
+    memory, inputs = normal(rng, 2, heads, size, size), normal(rng, 2, 19, channels)
+    state = Logged._make([memory, np.array([18, 5], np.int32), log, inputs])
+    x = Projected._make([normal(rng, WINDOW, channels), *normal(rng, 2, WINDOW, heads)])
+    intake = Intake(
+        normal(rng, 4, channels), -np.abs(normal(rng, heads)), normal(rng, heads), key_heads, 1e-2
+    )
+    yield Case(lambda kernels, *args: kernels.delta_window(spec, *args), (x, intake, state, _ROWS), _LIVE)
+
+
+def sampling_cases() -> Iterator[Case]:
+    """Greedy, and with every setting. Each draw is of one row, so that the choices need no right drafts."""
+    rng, size = np.random.default_rng(0), 1000
+
+    def run(kernels: Kernels, logits: Any, draws: Draw) -> Any:
+        tokens, logprobs = jnp.unstack(
+            lax.map(lambda draw: kernels.sample(logits, logits, draw), draws), axis=1
+        )
+        return [jnp.cos(tokens), logprobs]  # so that a neighbouring token is no small error
+
+    seen = rng.integers(0, 4, size, np.int32)
+    allowed = rng.integers(-(2**31), 2**31, open_masks(size).shape, np.int32)
+    draws = [
+        Draw.of(settings, seen, allowed, seed=row << 31, first=row, start=9, window=[3], is_masked=row > 3)
+        for row, settings in enumerate(
+            2 * [SamplerSettings(), SamplerSettings(1.5), SamplerSettings(3, 40, 0.8, 0.01, 1.3, 0.5, 0.2)]
+        )
+    ]
+    yield Case(run, (3 * normal(rng, WINDOW, size), jax.tree.map(lambda *x: np.stack(x), *draws)), len(draws))

@@ -1,0 +1,242 @@
+"""Which kernel set a device gets, after checking a GPU's kernels against the reference."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from pallas_kernels import backend
+from pallas_kernels.backend import nvrtc
+from pallas_kernels.fingerprint import fingerprint
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notices import Notices, progress
+from strata_jax.kernels import cases, checks
+from strata_jax.kernels.gpu.cache import card_key, measured_once, open_cache
+from strata_jax.kernels.interface import Kernels, Needs
+from strata_jax.kernels.native import library
+from strata_jax.kernels.native.kernels import NativeKernels
+from strata_jax.kernels.specs import (
+    ActivationSpec,
+    AttentionSpec,
+    BalancedRouterSpec,
+    ByHeadSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    PoolSpec,
+    RopeSpec,
+    RouterSpec,
+    SamplerSpec,
+    Spec,
+    StreamsSpec,
+)
+
+if TYPE_CHECKING:
+    from strata_jax.kernels.gpu.kernels import PallasKernels
+
+
+Suite = Callable[[], Iterable[checks.Case]]
+
+_WIDE = 2560  # so that the start-up check splits K among several warps, as real matrices do
+
+
+def _suites_of(spec: Spec, kv: str) -> list[Suite]:
+    match spec:
+        case AttentionSpec():
+            return [lambda: cases.attention_cases(spec, kv), lambda: cases.store_cases(spec)]
+        case ByHeadSpec():
+            return [cases.by_head_cases]
+        case IndexerSpec() | PoolSpec():
+            return []  # attention's cases choose blocks too
+        case RopeSpec(width=width):
+            return [lambda: cases.rotation_cases(width)]
+        case DeltaSpec():
+            return [lambda: cases.delta_cases(spec), lambda: cases.delta_window_cases(spec)]
+        case GateSpec(width=width):
+            return [lambda: cases.gating_cases(width)]
+        case RouterSpec():
+            return [cases.routing_cases]
+        case BalancedRouterSpec():
+            return [lambda: cases.balanced_routing_cases(spec)]
+        case ActivationSpec():
+            return [lambda: cases.activation_cases(spec)]
+        case StreamsSpec():
+            return [cases.stream_cases]
+        case SamplerSpec():
+            return [cases.sampling_cases]
+    raise NotImplementedError(f"{spec} has no start-up check")
+
+
+def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
+    return (case for suite in suites for case in suite())
+
+
+def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
+    """By the names that `PallasKernels.failed` knows."""
+    products = functools.partial(cases.linear_cases, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8)
+    in_stacks = {weight.format for weight in needs.weights if len(weight.shape) > 2}
+    suites: dict[str, Suite] = {
+        weight.format.name: functools.partial(products, weight.format, experts=weight.format in in_stacks)
+        for weight in needs.weights
+    }
+    parts: dict[str, dict[str, Suite]] = {}
+    for spec in filter(kernels.supports, needs.specs):
+        for suite in _suites_of(spec, needs.kv):  # several specs may ask for the same
+            parts.setdefault(spec.operation, {})[fingerprint(suite)] = suite
+    return suites | {name: functools.partial(_joined, list(own.values())) for name, own in parts.items()}
+
+
+def failures(kernels: "PallasKernels", needs: Needs, device: Any) -> dict[str, str]:
+    """The suites that fail, each with its cause. One runs once for each kind of card, driver and version."""
+
+    def error(suite: Suite) -> float:
+        key = card_key(device, "check", kernels, suite, nvrtc.version())
+        return measured_once(kernels.cache, key, lambda: checks.worst_error(kernels, suite()))
+
+    suites, causes = dict(sorted(suites_for(kernels, needs).items())), {}
+    each = [functools.partial(checks.failure, functools.partial(error, suite)) for suite in suites.values()]
+    with progress("checking the kernels", len(suites)) as advance:
+        for name, cause in zip(suites, checks.side_by_side(each, device), strict=True):
+            if cause:
+                causes[name] = cause
+            advance(1)
+    return causes
+
+
+if TYPE_CHECKING:
+    from strata_jax.kernels.gpu.kernels import PallasKernels
+
+
+def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | None:
+    sets = library.available()
+    return NativeKernels(sets[-1], pool_threads, stage_threads, library.best_streams()) if sets else None
+
+
+def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, notes: Notices) -> Kernels:
+    """The kernels for `device`. Whatever falls back to XLA is reported."""
+    kernels: Kernels
+    if device.platform != "cpu":
+        if not gets_gpu_kernels(asked, device, notes):
+            return Kernels()
+        return _for_gpu(device, needs, notes, ptx=asked == "ptx")
+    if asked == "xla":
+        return Kernels()
+    if asked in ("pallas", "ptx"):
+        notes.mention("Pallas kernels are interpreted on a CPU, which is slow and meant for tests")
+        kernels = pallas_kernels(None, ptx=asked == "ptx")
+    elif native is None:
+        report = notes.differs if asked == "native" else notes.mention
+        report(library.NOT_BUILT)
+        return Kernels()
+    else:
+        kernels = native
+    _report_gaps(kernels, needs, notes)
+    return kernels
+
+
+def _report_gaps(kernels: Kernels, needs: Needs, notes: Notices) -> None:
+    if missing := sorted({weight.format.name for weight in needs.weights if not kernels.handles(weight)}):
+        notes.differs(
+            f"some {', '.join(missing)} matrices have no {kernels.name} kernel, and run slowly on XLA"
+        )
+    for spec in needs.specs:
+        if not kernels.supports(spec):
+            notes.differs(f"{spec} has no {kernels.name} kernel, and runs slowly on XLA")
+
+
+def all_native(kernels: Kernels, needs: Needs) -> bool:
+    """Whether these are the native kernels, and nothing that the model needs falls back to XLA."""
+    complete = all(map(kernels.supports, needs.specs)) and all(map(kernels.handles, needs.weights))
+    return isinstance(kernels, NativeKernels) and complete
+
+
+def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKernels":
+    """For a card, or with None for the interpreter. `ptx` gives a new card what an old one gets."""
+    # Only here, so that a CPU run neither waits for Pallas nor depends on it.
+    from pallas_kernels.backend.card import Card
+    from pallas_kernels.launch import Tuning, interpreter
+    from strata_jax.kernels.gpu.kernels import PallasKernels
+
+    if capability is None:
+        return PallasKernels(Tuning.of(interpreter, tensor_cores=not ptx))
+    tensor_cores, cache = not ptx and capability >= backend.OLDEST_WITH_TENSOR_CORES, open_cache()
+    return PallasKernels(Tuning.of(Card(cache), tensor_cores=tensor_cores), cache=cache)
+
+
+def capability_of(device: Any) -> int | None:
+    """Such as 86, if the device is a card that the Pallas kernels run on."""
+    digits = str(getattr(device, "compute_capability", "")).replace(".", "")
+    return int(digits) if digits.isdigit() and int(digits) >= backend.OLDEST_CARD else None
+
+
+def tested_jax(device: Any) -> str | None:
+    """How to install a JAX that the back end works with, if this one is later than any that it was tested with."""
+    if jax.__version_info__ <= backend.NEWEST_JAX:
+        return None
+    is_cuda_12 = "cuda 12" in device.client.platform_version
+    extra, version = (
+        ("cuda12", backend.NEWEST_JAX_FOR_CUDA_12) if is_cuda_12 else ("cuda13", backend.NEWEST_JAX)
+    )
+    return f"pip install 'jax[{extra}]=={'.'.join(map(str, version))}'"
+
+
+def _blame_jax(device: Any, cause: str, notes: Notices) -> None:
+    notes.differs(
+        f"GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
+        f"{tested_jax(device)}"
+    )
+
+
+def wants_gpu_kernels(asked: str) -> bool:
+    """Whether a card is to get our kernels, and not XLA's. The CPU's are refused."""
+    if asked == "native":
+        raise StrataError("kernels: native runs on the CPU; set platform: cpu, or kernels: auto")
+    return asked != "xla"
+
+
+def takes_gpu_kernels(card: Any, notes: Notices) -> bool:
+    """Whether they run on a card of this kind. If not, that is reported."""
+    if not (capability := capability_of(card)):
+        notes.differs(
+            f"the GPU kernels need an NVIDIA card of sm_61 or later, so the {card.device_kind} runs on XLA"
+        )
+    return bool(capability)
+
+
+def gets_gpu_kernels(asked: str, card: Any, notes: Notices) -> bool:
+    """Whether one of this machine's cards gets them, as far as can be told before they are compiled."""
+    if not (wants_gpu_kernels(asked) and takes_gpu_kernels(card, notes)):
+        return False
+    try:
+        nvrtc.version()
+    except nvrtc.Missing as missing:
+        notes.differs(f"the card runs on XLA, slowly, since {missing}")
+        return False
+    return True
+
+
+def _for_gpu(device: Any, needs: Needs, notes: Notices, *, ptx: bool) -> Kernels:
+    try:
+        kernels = pallas_kernels(capability_of(device), ptx=ptx)
+    except Exception as error:  # importing what a later JAX has changed can raise anything
+        if not tested_jax(device):
+            raise
+        _blame_jax(device, checks.cause_of(error), notes)
+        return Kernels()
+    _report_gaps(kernels, needs, notes)
+    return _checked(kernels, device, needs, notes)
+
+
+def _checked(kernels: "PallasKernels", device: Any, needs: Needs, notes: Notices) -> Kernels:
+    """Without those that fail their start-up check."""
+    causes = failures(kernels, needs, device)
+    if causes and tested_jax(device):
+        _blame_jax(device, next(iter(causes.values())), notes)
+    else:
+        for name, cause in causes.items():
+            notes.differs(
+                f"the Pallas {name} kernel failed its start-up check ({cause}); XLA takes its place"
+            )
+    return dataclasses.replace(kernels, failed=frozenset(causes))

@@ -1,0 +1,1 @@
+"""The kernel set for NVIDIA cards, over the package `pallas_kernels`."""

@@ -1,0 +1,91 @@
+"""What a start on a card leaves for the next: kernels, compiled programs, and the results of the start-up checks.
+
+JAX's own cache finds a program by its lowered form, and on a card, tracing and lowering take most of the time. Here a
+key is a fingerprint of the function and its operands, within a folder for this very source and these libraries.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.metadata
+import os
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+import pallas_kernels
+from pallas_kernels.fingerprint import fingerprint
+from strata_jax.base import cuda_driver, jax_settings
+from strata_jax.base.errors import StrataError
+from strata_jax.base.files import cache_folder
+
+_PACKAGES = (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent)
+
+_measured: dict[str, float] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class CardCache:
+    """It only saves time: an entry that is absent or damaged is a miss, and a failed write is one notice."""
+
+    folder: Path
+
+    def get(self, key: str) -> bytes | None:
+        with contextlib.suppress(OSError, zlib.error):  # the format has a checksum
+            return zlib.decompress((self.folder / key).read_bytes())
+        return None
+
+    def put(self, key: str, value: bytes) -> None:
+        """With no lock, since all writers of a key write the same."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(suffix=".partial", dir=self.folder) as room:
+                Path(room, key).write_bytes(zlib.compress(value, level=1))
+                Path(room, key).replace(self.folder / key)
+        except OSError as error:
+            jax_settings.cannot_write(self.folder, error)
+
+
+def _build() -> str | None:
+    """A digest of the source and the libraries. None if a file has changed under this process, which may run either."""
+    files = [
+        path for package in _PACKAGES for path in sorted(package.rglob("*")) if path.suffix in (".py", ".h")
+    ]
+    began, now = psutil.Process().create_time(), time.time()
+    if any(began < path.stat().st_mtime <= now for path in files):
+        return None
+    digests = [hashlib.sha256(path.read_bytes()).digest() for path in files]
+    codebooks = importlib.metadata.version("gguf")
+    return fingerprint(digests, jax.__version__, jax.lib.__version__, codebooks)[:16]
+
+
+def open_cache() -> CardCache | None:
+    """Unless the host program wants no compiled programs kept."""
+    if jax_settings.is_wanted() and (build := _build()):
+        with contextlib.suppress(StrataError):  # the user heard of it when JAX started
+            return CardCache(cache_folder("cards").absolute() / build)
+    return None
+
+
+def card_key(device: Any, *parts: Any) -> str:
+    """For what depends on the kind of card, its driver, and the settings of XLA's that reach every program."""
+    card = device.device_kind, device.compute_capability, device.core_count
+    software = device.client.platform_version, cuda_driver.version()
+    settings = os.environ.get("XLA_FLAGS", "").split(), jax.config.read("jax_disable_most_optimizations")
+    return fingerprint(card, software, settings, parts)
+
+
+def measured_once(cache: CardCache | None, key: str, measure: Callable[[], float]) -> float:
+    """An exception is not remembered, since its cause, such as a full card, may pass."""
+    if key not in _measured:
+        stored = cache.get(key) if cache else None
+        _measured[key] = measure() if stored is None else float(stored)
+        if cache and stored is None:
+            cache.put(key, repr(_measured[key]).encode())
+    return _measured[key]

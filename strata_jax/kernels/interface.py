@@ -1,0 +1,236 @@
+"""The set of operations that a model is run with. This one is the reference; others override parts of it.
+
+In a window, every operation gives a live row the same bits whatever the other rows hold, and
+wherever in the window it stands. What dead rows hold is unspecified.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from strata_jax.kernels.gpu.cache import CardCache
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference import attention, delta, linear, rowwise, sampling
+from strata_jax.kernels.reference.attention import CachedRows, KVCache
+from strata_jax.kernels.reference.delta import Intake, Logged, Projected
+from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.specs import (
+    AttentionSpec,
+    BalancedRouterSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    RouterSpec,
+    Spec,
+)
+
+Tree = TypeVar("Tree")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a model asks of its kernels."""
+
+    weights: Sequence[QuantizedArray]
+    kv: str
+    specs: Sequence[Spec]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """Plain XLA in exact F32. Hashable, so that it can be a static argument."""
+
+    @property
+    def name(self) -> str:
+        return "xla"
+
+    @property
+    def cache(self) -> CardCache | None:
+        """Where programs with these kernels are kept, if JAX's own cache is too slow for them."""
+        return None
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """On a card XLA would time several kernels for a sum or a product, so two compiles could round differently.
+
+        XLA's own products rely on that timing for their tiles, so cuBLAS takes them.
+        """
+        return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+    def handles(self, weight: QuantizedArray) -> bool:
+        """Whether this set has a kernel of its own for the weight."""
+        return True
+
+    def supports(self, spec: Spec) -> bool:
+        """Whether this set runs the variant as it was made to. If not, it falls back to the reference."""
+        return True
+
+    def arrange(self, tree: Tree) -> Tree:
+        """With its host matrices in the order in which a device should hold them."""
+        return tree
+
+    def dense(
+        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
+    ) -> list[Float[Array, "T N"]]:
+        """Several matrices on one input."""
+        return [linear.dense(x, weight, rows) for weight in weights]
+
+    def score(
+        self, x: Float[Array, "T d"], routers: Sequence[QuantizedArray], rows: Rows
+    ) -> list[Float[Array, "T N"]]:
+        """`dense` for routers, whose choices a rounded input could flip."""
+        return self.dense(x, routers, rows)
+
+    def glu(self, x: Float[Array, "T d"], network: linear.GLU, rows: Rows) -> Float[Array, "T d"]:
+        hidden = network.hidden(*self.dense(x, [network.gate, network.up], rows))
+        return network.affines.down(self.dense(hidden, [network.down], rows)[0])
+
+    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
+        """Each head through a matrix of its own."""
+        return linear.by_head(x, stack)
+
+    def gated_dense(
+        self,
+        spec: GateSpec,
+        x: Float[Array, "T heads D"],
+        gate: Float[Array, "T heads D"],
+        weight: QuantizedArray,
+        rows: Rows,
+        *,
+        norm: rowwise.Normalizer | None = None,
+    ) -> Float[Array, "T N"]:
+        """A mixer's output matrix, on heads that are normed and then gated by a sigmoid or a SiLU."""
+        x = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
+        gated = x * (jax.nn.silu(gate) if spec.silu else jax.nn.sigmoid(gate))
+        return self.dense(gated.reshape(len(x), -1), [weight], rows)[0]
+
+    def mix_streams(
+        self, x: Float[Array, "T C d"], inward: Sequence[QuantizedArray], up: QuantizedArray, rows: Rows
+    ) -> tuple[Float[Array, "T d"], list[Float[Array, "T N"]]]:
+        """The mean of the streams under gates of low rank, from `inward[0]` and `up`; and the other inward products."""
+        streams = x.shape[1]
+        low, *others = self.dense(x.reshape(len(x), -1), inward, rows)
+        (gate,) = self.dense(jax.nn.silu(low / streams), [up], rows)
+        first, *rest = jnp.unstack(jax.nn.sigmoid(gate.reshape(x.shape)) * x, axis=1)
+        return sum(rest, first) / streams, others
+
+    def experts(
+        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: linear.GLU, rows: Rows
+    ) -> Float[Array, "T k d"]:
+        return linear.experts(x, ids, stack, rows)
+
+    def norm(
+        self, x: Float[Array, "T ... d"], weight: rowwise.Floats, epsilon: float, rows: Rows
+    ) -> Float[Array, "T ... d"]:
+        return rowwise.norm(x, weight, epsilon)
+
+    def rotate(
+        self,
+        x: Float[Array, "T heads D"],
+        position: Int[Array, " T"],
+        rotation: rowwise.Rope,
+        rows: Rows,
+        scale: float = 1.0,
+    ) -> Float[Array, "T heads D"]:
+        return rowwise.rotate(x, position, rotation) * scale
+
+    def norm_and_rotate(
+        self, parts: Sequence[rowwise.Heads], rotation: rowwise.Rope, rows: Rows
+    ) -> list[Float[Array, "T heads D"]]:
+        """The parts have heads of one width."""
+        rotated = []
+        for x, norm, position, scale in parts:
+            normed = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
+            rotated.append(self.rotate(normed, position, rotation, rows, scale))
+        return rotated
+
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> rowwise.ExpertChoice:
+        return rowwise.route(logits, spec.used, spec.scale, rows)
+
+    def route_balanced(
+        self,
+        spec: BalancedRouterSpec,
+        logits: Float[Array, "T E"],
+        bias: Float[rowwise.Floats, " E"],
+        rows: Rows,
+    ) -> rowwise.ExpertChoice:
+        return rowwise.route_balanced(spec, logits, bias, rows)
+
+    def soft_cap(self, logits: Float[Array, "T V"], cap: float, rows: Rows) -> Float[Array, "T V"]:
+        return rowwise.soft_cap(logits, cap)
+
+    def weighted_sum(
+        self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
+    ) -> Float[Array, "T d"]:
+        return rowwise.weighted_sum(each, weights)
+
+    def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
+        return cached.write(x, rows)
+
+    def enter(
+        self,
+        spec: AttentionSpec,
+        cache: KVCache,
+        k: Float[Array, "T G D"],
+        v: Float[Array, "T G D"],
+        rows: Rows,
+    ) -> KVCache:
+        return KVCache(self.store(cache.keys, k, rows), self.store(cache.values, v, rows))
+
+    def attend(
+        self,
+        spec: AttentionSpec,
+        q: Float[Array, "T H D"],
+        cache: KVCache,
+        rows: Rows,
+        sparsity: attention.Sparsity | None = None,
+        sinks: Float[rowwise.Floats, " H"] | None = None,
+    ) -> Float[Array, "T H Dv"]:
+        return attention.attend(spec, q, cache, rows, sparsity, sinks)
+
+    def select_blocks(
+        self,
+        spec: IndexerSpec,
+        q: Float[Array, "T heads D"],
+        keys: Float[Array, "P blocks D"],
+        rows: Rows,
+    ) -> Int[Array, "T budget"]:
+        return attention.select_blocks(q, keys, rows, spec.block, spec.budget)
+
+    def delta_window(
+        self, spec: DeltaSpec, x: Projected, intake: Intake, state: Logged, rows: Rows
+    ) -> tuple[Float[Array, "T Hv Ds"], Logged]:
+        """Log a window's steps, fold in those that are settled, and answer through the log."""
+        q, replay, state = state.record(x, intake, rows)
+        memory, out = self.delta_steps(spec, state.memory, q, state.log, replay)
+        return out, state._replace(memory=memory)
+
+    def delta_steps(
+        self,
+        spec: DeltaSpec,
+        memory: delta.Memory,
+        q: Float[Array, "T Hk Ds"],
+        log: delta.Steps,
+        replay: delta.Replay,
+    ) -> tuple[delta.Memory, Float[Array, "T Hv Ds"]]:
+        return delta.delta_steps(spec, memory, q, log, replay)
+
+    def delta_chunks(
+        self,
+        spec: DeltaSpec,
+        memory: delta.Memory,
+        q: Float[Array, "T Hk Ds"],
+        steps: delta.Steps,
+        rows: Rows,
+    ) -> tuple[delta.Memory, Float[Array, "T Hv Ds"]]:
+        return delta.delta_chunks(spec, memory, q, steps, rows)
+
+    def sample(
+        self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: sampling.Draw
+    ) -> sampling.Drawn:
+        return sampling.sample(raw, logits, draw)

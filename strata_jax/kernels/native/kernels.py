@@ -1,0 +1,273 @@
+"""The native CPU kernels, called through `jax.ffi`."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.native import library
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
+from strata_jax.kernels.reference.delta import Memory, Replay, Steps
+from strata_jax.kernels.reference.linear import GLU
+from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats, Rope, soft_cap
+from strata_jax.kernels.reference.sampling import Draw, Drawn
+from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.specs import (
+    ActivationSpec,
+    AttentionSpec,
+    BalancedRouterSpec,
+    ByHeadSpec,
+    DeltaSpec,
+    GateSpec,
+    IndexerSpec,
+    PoolSpec,
+    RopeSpec,
+    RouterSpec,
+    SamplerSpec,
+    Spec,
+    StreamsSpec,
+)
+
+_VECTOR = 16  # floats in the widest vector; the kernels take whole ones of a head
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _optional(values: Floats | None) -> Floats:
+    """`optional` in bindings.h."""
+    return np.zeros(0, np.float32) if values is None else values
+
+
+def _routing(rows: Rows, used: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    return jax.ShapeDtypeStruct((rows.width, used), jnp.int32), _floats(rows.width, used)
+
+
+def _paged(rows: Rows) -> tuple[Array, ...]:
+    """`PagedRows` in bindings.h."""
+    return rows.count, rows.position, rows.sequence, rows.pages
+
+
+def coefficients(spec: ActivationSpec) -> Float[np.ndarray, " 4"]:
+    """`Activation` in kernels.h."""
+    return np.array([spec.slope, spec.cubic, spec.limit, spec.lift], np.float32)
+
+
+def layouts(weights: Iterable[QuantizedArray]) -> np.ndarray:
+    """The numbers by which the C++ side finds each weight's matrices: `Layout` in bindings.h."""
+
+    def numbers(weight: QuantizedArray) -> list[int]:
+        height, width = weight.shape[-2:]
+        span, word = weight.span, weight.format.word.itemsize
+        offset = span.offset * word if span else 0
+        stride = span.stride * word if span else height * weight.row_bytes
+        slot = -1 if span is None or span.slot is None else span.slot
+        return [weight.format.type_id, height, width, weight.row_bytes, offset, stride, slot]
+
+    return np.array([numbers(weight) for weight in weights], np.int64).ravel()
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeKernels(Kernels):
+    """Block types multiply int8 activations, with a scale for each block. Only the instruction set changes a bit."""
+
+    instruction_set: str
+    pool_threads: int
+    stage_threads: int
+    streams: int = 1  # places of a matrix that a thread reads at once
+
+    @property
+    def name(self) -> str:
+        return "native"
+
+    @property
+    def how(self) -> np.ndarray:
+        """`How` in bindings.h."""
+        index = library.INSTRUCTION_SETS.index(self.instruction_set)
+        return np.array([index, self.pool_threads, self.stage_threads, self.streams], np.int64)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """XLA's own threads would fight the pool for the cores."""
+        return {
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+            "xla_cpu_multi_thread_eigen": False,
+            "xla_cpu_enable_concurrency_optimized_scheduler": False,
+        }
+
+    def supports(self, spec: Spec) -> bool:
+        match spec:
+            case AttentionSpec():
+                return spec.width % _VECTOR == spec.latent % _VECTOR == 0
+            case IndexerSpec() | DeltaSpec():
+                return spec.width % _VECTOR == 0
+            case RouterSpec() | BalancedRouterSpec() | ActivationSpec() | ByHeadSpec() | SamplerSpec():
+                return True
+            case _:
+                return isinstance(spec, PoolSpec | RopeSpec | GateSpec | StreamsSpec)
+
+    def _call(
+        self, name: str, results: Any, *args: Any, aliases: dict[int, int] | None = None, **attrs: Any
+    ) -> Any:
+        library.prepare(self.instruction_set)
+        return jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(*args, how=self.how, **attrs)
+
+    def dense(
+        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
+    ) -> list[Float[Array, "T N"]]:
+        results = [_floats(len(x), weight.shape[0]) for weight in weights]
+        buffers = [weight.data for weight in weights]
+        return list(self._call("strata_dense", results, rows.count, x, *buffers, layouts=layouts(weights)))
+
+    def glu(self, x: Float[Array, "T d"], network: GLU, rows: Rows) -> Float[Array, "T d"]:
+        return self.experts(x, jnp.zeros((len(x), 1), jnp.int32), network, rows)[:, 0]
+
+    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
+        result = _floats(len(x), *stack.shape[:2])
+        return self._call("strata_by_head", result, rows.count, x, stack.data, layouts=layouts([stack]))
+
+    def experts(
+        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows
+    ) -> Float[Array, "T k d"]:
+        parts = []
+        for weight, affine in zip(stack, stack.affines, strict=True):
+            parts += [weight.data, _optional(affine.scale), _optional(affine.bias)]
+        attrs: dict[str, Any] = {"layouts": layouts(stack), "activation": coefficients(stack.activation)}
+        result = _floats(*ids.shape, x.shape[1])
+        return self._call("strata_experts", result, rows.count, x, ids, *parts, **attrs)
+
+    def norm(
+        self, x: Float[Array, "T ... d"], weight: Floats, epsilon: float, rows: Rows
+    ) -> Float[Array, "T ... d"]:
+        return self._call(
+            "strata_norm", _floats(*x.shape), rows.count, x, weight, epsilon=np.float32(epsilon)
+        )
+
+    def rotate(
+        self,
+        x: Float[Array, "T heads D"],
+        position: Int[Array, " T"],
+        rotation: Rope,
+        rows: Rows,
+        scale: float = 1.0,
+    ) -> Float[Array, "T heads D"]:
+        attrs: dict[str, Any] = {
+            "frequencies": np.array(rotation.frequencies, np.float32),
+            "adjacent": rotation.adjacent,
+            "magnitude": np.float32(rotation.magnitude),
+        }
+        return self._call(
+            "strata_rotate", _floats(*x.shape), rows.count, position, x, scale=np.float32(scale), **attrs
+        )
+
+    def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> ExpertChoice:
+        results = _routing(rows, spec.used)
+        return ExpertChoice(
+            *self._call("strata_route", results, rows.count, logits, scale=np.float32(spec.scale))
+        )
+
+    def route_balanced(
+        self, spec: BalancedRouterSpec, logits: Float[Array, "T E"], bias: Float[Floats, " E"], rows: Rows
+    ) -> ExpertChoice:
+        attrs: dict[str, Any] = {
+            "scale": np.float32(spec.scale),
+            "sigmoid": spec.sigmoid,
+            "normalized": spec.normalized,
+            "groups": np.int64(spec.groups),
+            "used_groups": np.int64(spec.used_groups),
+        }
+        results = _routing(rows, spec.used)
+        return ExpertChoice(*self._call("strata_route_balanced", results, rows.count, logits, bias, **attrs))
+
+    def soft_cap(self, logits: Float[Array, "T V"], cap: float, rows: Rows) -> Float[Array, "T V"]:
+        """The live rows alone: a window's other seven would take as long as a layer."""
+        return lax.fori_loop(0, rows.count, lambda t, x: x.at[t].set(soft_cap(x[t], cap)), logits)
+
+    def weighted_sum(
+        self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
+    ) -> Float[Array, "T d"]:
+        return self._call("strata_weighted_sum", _floats(len(each), each.shape[2]), rows.count, each, weights)
+
+    def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
+        if cached.scales is None:
+            return super().store(cached, x, rows)
+        inputs, updated = [*_paged(rows), x], [cached.items, cached.scales]
+        aliases = {len(inputs) + i: i for i in range(len(updated))}
+        results = [jax.typeof(array) for array in updated]
+        return CachedRows(*self._call("strata_store", results, *inputs, *updated, aliases=aliases))
+
+    def attend(
+        self,
+        spec: AttentionSpec,
+        q: Float[Array, "T H D"],
+        cache: KVCache,
+        rows: Rows,
+        sparsity: Sparsity | None = None,
+        sinks: Float[Floats, " H"] | None = None,
+    ) -> Float[Array, "T H Dv"]:
+        if not self.supports(spec):
+            return super().attend(spec, q, cache, rows, sparsity, sinks)
+
+        def buffers(cached: CachedRows) -> tuple[Array, Array]:
+            no_scales = jnp.zeros((1, 1, 1, 0), jnp.float32)
+            return cached.items, no_scales if cached.scales is None else cached.scales
+
+        chosen, block = sparsity or (jnp.zeros((len(q), 0), jnp.int32), 0)
+        args = *_paged(rows), q, *buffers(cache.keys), *buffers(cache.values), chosen, _optional(sinks)
+        attrs: dict[str, Any] = {
+            "block": np.int64(block),
+            "window": np.int64(spec.window),
+            "latent": bool(spec.latent),
+        }
+        return self._call("strata_attend", _floats(*q.shape[:2], spec.value_width), *args, **attrs)
+
+    def select_blocks(
+        self,
+        spec: IndexerSpec,
+        q: Float[Array, "T heads D"],
+        keys: Float[Array, "P blocks D"],
+        rows: Rows,
+    ) -> Int[Array, "T budget"]:
+        if not self.supports(spec):
+            return super().select_blocks(spec, q, keys, rows)
+        result = jax.ShapeDtypeStruct((len(q), spec.budget), jnp.int32)
+        return self._call("strata_select", result, *_paged(rows), q, keys, block=np.int64(spec.block))
+
+    def delta_steps(
+        self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
+    ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
+        if not self.supports(spec):
+            return super().delta_steps(spec, memory, q, log, replay)
+        results = _floats(*memory.shape), _floats(len(q), *memory.shape[1:3])
+        operands = replay.table(), memory, q, *log
+        memory, out = self._call("strata_delta", results, *operands, aliases={1: 0}, grouped=spec.grouped)
+        return memory, out
+
+    def delta_chunks(
+        self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
+    ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
+        """On a CPU the plain recurrence is the faster form: a strip of memory stays in the first-level cache."""
+        if not self.supports(spec):
+            return super().delta_chunks(spec, memory, q, steps, rows)
+        zero, count = jnp.zeros(1, jnp.int32), rows.count[None]
+        replay = Replay(
+            rows.sequence[:1],
+            folded=zero,
+            settled=count,
+            start=zero,
+            stop=count,
+            empty=rows.position[:1] == 0,
+        )
+        return self.delta_steps(spec, memory, q, Steps(*(x[None] for x in steps)), replay)
+
+    def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
+        operands = raw, logits, draw.table, draw.seen, draw.allowed
+        return self._call("strata_sample", _floats(2, WINDOW), *operands)

@@ -1,0 +1,137 @@
+"""Loads the native libraries and registers their handlers with XLA."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import json
+import os
+import urllib.parse
+from collections.abc import Iterator
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels.quant.formats import FORMATS
+from strata_jax.base.errors import unknown
+from strata_jax.kernels.native.sources import INSTRUCTION_SETS, module_name
+
+# The handlers. Each of the first has a counter of its own, in the order of `Counter` in bindings.h.
+_KERNELS = ("dense", "experts", "attend", "select", "delta", "sample")
+_OTHERS = ("by_head", "norm", "rotate", "store", "route", "route_balanced", "weighted_sum")
+# The plain functions: what each returns, then what it takes.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cpu_runs": (c_bool, c_int),
+    "cpu_is_intel": (c_bool,),
+    "open_driver": (c_int, c_char_p),
+    "count_busy_threads": (None, c_int),
+    "install": (None, c_int, c_void_p),
+    "set_codebook": (None, c_int, c_int, c_char_p),
+    "calls": (c_int64, c_int),
+    "repacked_bytes": (c_int64, c_int, c_int, c_int64, c_int64),
+    "repack": (None, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
+    "track": (None, c_int, c_void_p, c_void_p, c_void_p),
+    "publish": (None, c_void_p, c_void_p),
+    "withdraw": (None, c_void_p),
+    "untrack": (None, c_void_p, c_int64),
+    "number_host_experts": (c_int64, c_void_p, c_void_p, c_void_p, c_void_p, c_int64),
+    "host_experts": (c_bool, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p),
+    "host_slots_computed": (c_int64,),
+    "host_experts_uploaded": (c_int64,),
+}
+NOT_BUILT = (
+    "the native CPU kernels were not built from this package's sources, so this runs on XLA, hundreds of times "
+    "slower; install a C++20 compiler (g++ 11 or later), then install strata-jax again with --no-cache-dir "
+    "(in a clone, pip install -e .)"
+)
+
+
+def _folders() -> Iterator[Path]:
+    """After `pip install .`, a run in the clone imports its source, but only the installed copy is built."""
+    here = Path(__file__).resolve().parent
+    yield here
+    for installed in importlib.metadata.distributions(name="strata-jax"):
+        record = json.loads(installed.read_text("direct_url.json") or "{}")
+        origin = urllib.parse.urlparse(record.get("url", ""))
+        if origin.scheme == "file" and Path(urllib.parse.unquote(origin.path)).resolve() == here.parents[1]:
+            yield Path(str(installed.locate_file("strata_jax/kernels/native")))
+
+
+@functools.cache
+def _path(name: str) -> Path | None:
+    return next((path for folder in _folders() for path in folder.glob(f"{module_name(name)}.*so")), None)
+
+
+@functools.cache
+def core() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_path("core")))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, f"strata_{name}")
+        function.restype, function.argtypes = result, arguments
+    for name in _KERNELS + _OTHERS:
+        handler = jax.ffi.pycapsule(getattr(library, f"strata_{name}"))
+        jax.ffi.register_ffi_target(f"strata_{name}", handler, platform="cpu")
+    for name in ("start", "finish"):
+        for platform, suffix in [("cpu", ""), ("CUDA", "_cuda")]:
+            handler = jax.ffi.pycapsule(getattr(library, f"strata_experts_{name}{suffix}"))
+            jax.ffi.register_ffi_target(f"strata_experts_{name}", handler, platform=platform)
+    return library
+
+
+def open_driver(path: str = "libcuda.so.1") -> bool:
+    """Let the host experts copy to and from GPUs."""
+    return bool(core().strata_open_driver(os.fsencode(path)))
+
+
+def available() -> list[str]:
+    """The instruction sets that were built and that this CPU runs, best last. STRATA_JAX_ISA caps them."""
+    if not _path("core"):
+        return []
+    cap = os.environ.get("STRATA_JAX_ISA", "").lower() or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise unknown("STRATA_JAX_ISA", cap, INSTRUCTION_SETS)
+    allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(cap) + 1]
+    return [name for index, name in enumerate(allowed) if core().strata_cpu_runs(index) and _path(name)]
+
+
+def best_streams() -> int:
+    """An Intel core reads memory a third faster from several places at once than from one; an AMD core does not."""
+    return 4 if core().strata_cpu_is_intel() else 1
+
+
+@functools.cache
+def prepare(instruction_set: str) -> int:
+    """Load an instruction set's kernels and give them the codebooks. Returns its number."""
+    index = INSTRUCTION_SETS.index(instruction_set)
+    kernels = ctypes.CDLL(str(_path(instruction_set))).strata_kernels
+    kernels.restype = c_void_p
+    core().strata_install(index, kernels())
+    for format in FORMATS.values():
+        book = format.codebook
+        if len(book) > 1:  # a type with no codebook has one blank entry
+            levels = book.view(np.int8) if format.has_grid else book.astype(np.int8)
+            core().strata_set_codebook(index, format.type_id, levels.tobytes())
+    return index
+
+
+def calls() -> dict[str, int]:
+    """How often each handler has run in this process."""
+    return {name: core().strata_calls(i) for i, name in enumerate([*_KERNELS, "rowwise"])}
+
+
+def host_work() -> tuple[int, int]:
+    """The missed slots that the CPU has computed in this process, and the experts that it has uploaded."""
+    return core().strata_host_slots_computed(), core().strata_host_experts_uploaded()
+
+
+@contextlib.contextmanager
+def taking_a_core() -> Iterator[None]:
+    """Marks a core as taken, so that the pool's helpers leave it alone."""
+    core().strata_count_busy_threads(1)
+    try:
+        yield
+    finally:
+        core().strata_count_busy_threads(-1)

@@ -1,0 +1,1 @@
+"""The exact XLA version of each operation, which faster kernel sets are held to."""

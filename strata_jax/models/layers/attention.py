@@ -1,0 +1,232 @@
+"""Grouped-query attention and its KV cache, paged or sliding, with optional norms, gate, sinks and sparsity."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int
+
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.reference.attention import SPAN, CachedRows, KVCache
+from strata_jax.kernels.reference.rowwise import Floats, Heads, Rope
+from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.specs import AttentionSpec, GateSpec, PoolSpec, RopeSpec, Spec
+from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project, static
+from strata_jax.models.layers.indexer import Indexer, IndexerState
+from strata_jax.models.layers.rope import read_rotation
+from strata_jax.models.reader import TensorReader
+from strata_jax.models.state import GROWING, RECENT, Arrays, Capacity, Index, StateNode
+
+
+class PagedState(StateNode):
+    cache: KVCache
+    indexer: IndexerState | None = None
+
+    def address(self, rows: Rows) -> Rows:
+        """The rows, with the page table that finds their positions in this cache."""
+        return rows
+
+    def read_page(self, page: Index) -> Arrays:
+        pools = enumerate(jax.tree.leaves(self.cache))
+        arrays = {f"cache{i}{GROWING}": pool[page].swapaxes(0, 1) for i, pool in pools}
+        return arrays | (self.indexer.read_page(page) if self.indexer else {})
+
+    def write_page(self, page: Index, arrays: Arrays) -> Self:
+        pools, structure = jax.tree.flatten(self.cache)
+        pools = [
+            pool.at[page].set(arrays[f"cache{i}{GROWING}"].swapaxes(0, 1)) for i, pool in enumerate(pools)
+        ]
+        indexer = self.indexer and self.indexer.write_page(page, arrays)
+        return self.replace(cache=jax.tree.unflatten(structure, pools), indexer=indexer)
+
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        return self.indexer.read_slot(slot, length) if self.indexer else {}
+
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
+        return self.replace(indexer=self.indexer and self.indexer.write_slot(slot, arrays, length))
+
+
+class SlidingState(StateNode):
+    """Each slot has a few pages of its own, which its positions go round. To a kernel they are a pool like any."""
+
+    cache: KVCache
+    window: int = static()
+    ring: int = static()  # pages of a slot
+
+    def _page(self, slot: Array, index: Array) -> Array:
+        return slot * self.ring + index % self.ring
+
+    def address(self, rows: Rows) -> Rows:
+        slots, pages = rows.pages.shape
+        return rows.replace(page_table=self._page(jnp.arange(slots)[:, None], jnp.arange(pages)))
+
+    def _places(
+        self, slot: Index, length: Index
+    ) -> tuple[Int[Array, " window"], slice, Int[Array, " window"]]:
+        index, offset = jnp.divmod(length + jnp.arange(-self.window, 0), self.cache.keys.items.shape[2])
+        return self._page(slot, index), slice(None), offset
+
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        at = self._places(slot, length)
+        return {f"cache{i}_{RECENT}": pool[at] for i, pool in enumerate(jax.tree.leaves(self.cache))}
+
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
+        at = self._places(slot, length)
+        pools, structure = jax.tree.flatten(self.cache)
+        pools = [pool.at[at].set(arrays[f"cache{i}_{RECENT}"]) for i, pool in enumerate(pools)]
+        return self.replace(cache=jax.tree.unflatten(structure, pools))
+
+
+def _ring(spec: AttentionSpec, capacity: Capacity) -> int:
+    """Rows are entered before any of them attends, so the ring holds them as well as the first one's window."""
+    positions = min(spec.window + max(capacity.chunk, capacity.pending), capacity.context)
+    return capacity.pages_for(positions)
+
+
+def _pages(spec: AttentionSpec, capacity: Capacity) -> int:
+    return capacity.slots * _ring(spec, capacity) if spec.window else capacity.pages
+
+
+def pool_spec(spec: AttentionSpec, heads: int, capacity: Capacity) -> PoolSpec:
+    return PoolSpec(size=_pages(spec, capacity) * heads * capacity.page * max(spec.width, spec.value_width))
+
+
+def new_cache(spec: AttentionSpec, heads: int, capacity: Capacity) -> PagedState | SlidingState:
+    keys, values = (
+        CachedRows.zeros((_pages(spec, capacity), heads, capacity.page, width), capacity.kv)
+        for width in (spec.width, spec.value_width)
+    )
+    cache = KVCache(keys, values)
+    if not spec.window:
+        return PagedState(cache)
+    return SlidingState(cache, min(spec.window, capacity.context), _ring(spec, capacity))
+
+
+State = PagedState | SlidingState
+
+# Arrays of each size that can be alive at once: queries on their way to outputs, and one span's scores.
+_QUERY_COPIES, _SCORE_COPIES = 8, 3
+
+
+def scratch_floats(rows: int, heads: int, width: int) -> int:
+    return rows * heads * (_QUERY_COPIES * width + _SCORE_COPIES * SPAN)
+
+
+def head_width(source: TensorReader) -> int:
+    usual = source.size("embedding_length") // source.size("attention.head_count")
+    return source.size("attention.key_length", usual)
+
+
+def _read_head_norms(source: TensorReader, width: int) -> tuple[Norm, Norm]:
+    return Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width)
+
+
+class Attention(struct.PyTreeNode):
+    qkv: list[Linear]  # without a third, the keys' projection gives the values too
+    output: Linear
+    norms: tuple[Norm, Norm] | None  # of each query and key head
+    rotation: Rope = static()
+    spec: AttentionSpec = static()
+    scale: float = static()
+    gated: bool = static()  # each head's query is followed by a gate for its output
+    sinks: Float[Floats, " H"] | None = None
+    value_norm: Norm | None = None
+    indexer: Indexer | None = None
+
+    @classmethod
+    def read(
+        cls,
+        source: TensorReader,
+        *,
+        normed: bool,
+        rotation: Rope | None = None,
+        gated: bool = False,
+        window: int = 0,
+        sinks: bool = False,
+        keys_are_values: bool = False,
+    ) -> Self:
+        """The usual rotation pairs the two halves of the turned channels."""
+        d, heads = source.size("embedding_length"), source.size("attention.head_count")
+        kv_heads, width = source.size("attention.head_count_kv", heads), head_width(source)
+        if heads % kv_heads:
+            raise source.error(f"has {heads} query heads, which {kv_heads} key heads do not divide")
+        query_width = 2 * width if gated else width
+        heights = {"attn_q": heads * query_width, "attn_k": kv_heads * width}
+        if not keys_are_values:
+            heights["attn_v"] = kv_heads * width
+        return cls(
+            qkv=Linear.read_all(source, heights, d),
+            output=Linear.read(source, "attn_output", d, heads * width),
+            norms=_read_head_norms(source, width) if normed else None,
+            rotation=rotation or read_rotation(source, width, adjacent=False),
+            spec=AttentionSpec(width=width, window=window, sinks=sinks),
+            scale=source.number("attention.scale", 0) or width**-0.5,
+            gated=gated,
+            sinks=source.floats("attn_sinks", heads) if sinks else None,
+        )
+
+    @property
+    def can_cut_back(self) -> bool:
+        return self.indexer is None and not self.spec.window
+
+    @property
+    def page_unit(self) -> int:
+        return self.indexer.spec.block if self.indexer else 1
+
+    @property
+    def _gate(self) -> GateSpec:
+        return GateSpec(width=self.spec.width)
+
+    @property
+    def _kv_heads(self) -> int:
+        return self.qkv[1].shape[0] // self.spec.width
+
+    def specs(self, capacity: Capacity) -> list[Spec]:
+        specs = [
+            self.spec,
+            pool_spec(self.spec, self._kv_heads, capacity),
+            RopeSpec(width=self.spec.width),
+        ]
+        if self.gated:
+            specs.append(self._gate)
+        if self.indexer:
+            specs += self.indexer.specs(capacity)
+        return specs
+
+    def scratch(self, capacity: Capacity, rows: int) -> Scratch:
+        floats = scratch_floats(rows, self.output.shape[1] // self.spec.width, self.spec.width)
+        if self.indexer:
+            floats += self.indexer.scratch_floats(capacity, rows, self.qkv[1].shape[0])
+        return Scratch(FLOAT * floats, FLOAT * max(math.prod(w.shape) for w in [*self.qkv, self.output]))
+
+    def new_state(self, capacity: Capacity) -> State:
+        state = new_cache(self.spec, self._kv_heads, capacity)
+        return state.replace(indexer=self.indexer.new_state(capacity)) if self.indexer else state
+
+    def __call__(
+        self, x: Float[Array, "T d"], state: State, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], State]:
+        q, *kv = (y.reshape(len(x), -1, self.spec.width) for y in project(x, self.qkv, rows, kernels))
+        k, v = kv[0], kv[-1]  # one array, if the keys' projection gives the values
+        gate = None
+        if self.gated:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        if self.value_norm:
+            v = self.value_norm(v, rows, kernels)
+        q_norm, k_norm = self.norms or (None, None)
+        parts = Heads(q, q_norm, rows.position, self.scale), Heads(k, k_norm, rows.position)
+        q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
+        rows = state.address(rows)
+        state = state.replace(cache=kernels.enter(self.spec, state.cache, k, v, rows))
+        sparsity = None
+        if self.indexer and isinstance(state, PagedState) and state.indexer:
+            sparsity, indexed = self.indexer(x, state.indexer, self.rotation, rows, kernels)
+            state = state.replace(indexer=indexed)
+        mixed = kernels.attend(self.spec, q, state.cache, rows, sparsity, self.sinks)
+        if gate is None:
+            return self.output(mixed.reshape(len(x), -1), rows, kernels), state
+        out = kernels.gated_dense(self._gate, mixed, gate, self.output.weight, rows)
+        return self.output.affine(out), state

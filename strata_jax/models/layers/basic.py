@@ -1,0 +1,209 @@
+"""What blocks are made of: the sublayers' interfaces, norms, projections and residual connections."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float
+
+from strata_jax.kernels.experts import Experts
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.linear import Affine
+from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
+from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.specs import Spec, StreamsSpec
+from strata_jax.models.reader import TensorReader
+from strata_jax.models.state import Capacity
+
+FLOAT = 4  # bytes
+
+Muted = Bool[Array | np.ndarray, "... E"]  # the routed experts whose output is zero
+
+
+class Scratch(NamedTuple):
+    """Bounds on a sublayer's temporaries, in bytes, for Pallas and XLA alike."""
+
+    activations: int
+    matrix: int  # the largest, as the floats that XLA would make of it
+
+
+class Mixer(Protocol):
+    """Lets a row see those before it. It is a pytree of its weights."""
+
+    @property
+    def can_cut_back(self) -> bool:
+        """Whether all its state is in pages, so that a sequence can resume from any length."""
+
+    @property
+    def page_unit(self) -> int:
+        """A page must hold a multiple of this many positions."""
+
+    def new_state(self, capacity: Capacity) -> Any:
+        """A pytree of `StateNode`s."""
+
+    def specs(self, capacity: Capacity) -> list[Spec]: ...
+
+    def scratch(self, capacity: Capacity, rows: int) -> Scratch: ...
+
+    def __call__(
+        self, x: Float[Array, "T d"], state: Any, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], Any]: ...
+
+
+class FeedForward(Protocol):
+    """Works on each row alone. It is a pytree of its weights."""
+
+    @property
+    def experts(self) -> Experts | None:
+        """The routed ones, which are placed apart from the other weights."""
+
+    @property
+    def used(self) -> int:
+        """How many of them a row takes."""
+
+    def with_experts(self, experts: Experts) -> Self: ...
+
+    def specs(self) -> list[Spec]: ...
+
+    def scratch(self, rows: int) -> Scratch: ...
+
+    def __call__(
+        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
+    ) -> tuple[Float[Array, "T d"], ExpertChoice | None]: ...
+
+
+# A connection gives a sublayer's input, and this: from the sublayer's output to the next residual.
+WriteBack = Callable[[Float[Array, "T d"]], Float[Array, "T *C d"]]
+
+
+def static(**options: Any) -> Any:
+    """A field that is part of the program, not of its inputs."""
+    return struct.field(pytree_node=False, **options)
+
+
+class Norm(struct.PyTreeNode):
+    """RMS norm over the last axis. Weights with two axes norm each residual stream alone."""
+
+    weight: Float[Floats, "*streams d"]
+    epsilon: float = static()
+
+    @classmethod
+    def of(cls, source: TensorReader, weight: Float[np.ndarray, "*streams d"]) -> Self:
+        return cls(weight, source.number("attention.layer_norm_rms_epsilon"))
+
+    @classmethod
+    def read(cls, source: TensorReader, name: str, *shape: int) -> Self:
+        """Of the model's width, unless a shape is given."""
+        shape = shape or (source.size("embedding_length"),)
+        return cls.of(source, source.floats(name, int(np.prod(shape))).reshape(shape))
+
+    def __call__(self, x: Float[Array, "T ... d"], rows: Rows, kernels: Kernels) -> Float[Array, "T ... d"]:
+        return kernels.norm(x, self.weight, self.epsilon, rows)
+
+
+class Linear(struct.PyTreeNode):
+    """A matrix, with the scale and the bias that the file may have for it."""
+
+    weight: QuantizedArray
+    affine: Affine = Affine()
+
+    @classmethod
+    def read_all(cls, source: TensorReader, heights: dict[str, int], width: int) -> list[Self]:
+        """Those on one input."""
+        return list(map(cls, source.matrices(heights, width), source.affines(heights)))
+
+    @classmethod
+    def read(cls, source: TensorReader, name: str, height: int, width: int) -> Self:
+        return cls.read_all(source, {name: height}, width)[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    def __call__(self, x: Float[Array, "T K"], rows: Rows, kernels: Kernels) -> Float[Array, "T N"]:
+        return project(x, [self], rows, kernels)[0]
+
+
+def project(
+    x: Float[Array, "T K"], linears: Sequence[Linear], rows: Rows, kernels: Kernels
+) -> list[Float[Array, "T N"]]:
+    """Several on one input, in one kernel."""
+    products = kernels.dense(x, [linear.weight for linear in linears], rows)
+    return [linear.affine(y) for linear, y in zip(linears, products, strict=True)]
+
+
+class PreNorm(struct.PyTreeNode):
+    """A sublayer reads the normed residual, and its scaled output is added back."""
+
+    norm: Norm
+    scale: float = static(default=1.0)
+
+    def specs(self) -> list[Spec]:
+        return []
+
+    def __call__(
+        self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], WriteBack]:
+        return self.norm(h, rows, kernels), lambda out: h + self.scale * out
+
+
+class Sandwich(struct.PyTreeNode):
+    """A sublayer's output is normed too, before it is added back."""
+
+    norm: Norm | None  # None: the sublayer has norms of its own
+    after: Norm
+    scale: Float[Floats, " 1"] | None = None  # of the whole sum
+
+    def specs(self) -> list[Spec]:
+        return []
+
+    def __call__(
+        self, h: Float[Array, "T d"], rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], WriteBack]:
+        def write_back(out: Float[Array, "T d"]) -> Float[Array, "T d"]:
+            if self.scale is None:
+                return h + self.after(out, rows, kernels)
+            # It must end in a sum. A CPU would fuse a last product into the next layer, unless a stage ends here.
+            after = self.after.replace(weight=self.scale * self.after.weight)
+            return self.scale * h + after(out, rows, kernels)
+
+        x = self.norm(h, rows, kernels) if self.norm else h
+        return x, write_back
+
+
+class HyperConnection(struct.PyTreeNode):
+    norm: Norm
+    inward: list[QuantizedArray]  # `down`, then `inject` unless nothing is written back
+    up: QuantizedArray
+
+    @classmethod
+    def read(cls, source: TensorReader, name: str, *, writes: bool = True) -> Self:
+        streams, width = source.size("hyper_connection.count"), source.size("embedding_length")
+        rank = source.size("hyper_connection.low_rank")
+        heights = {f"{name}_down": rank}
+        if writes:
+            heights[f"{name}_inject"] = streams
+        return cls(
+            Norm.read(source, f"{name}_norm", streams, width),
+            source.matrices(heights, streams * width),
+            source.matrix(f"{name}_up", streams * width, rank),
+        )
+
+    def specs(self) -> list[Spec]:
+        streams, width = self.norm.weight.shape
+        return [StreamsSpec(streams=streams, width=width)]
+
+    def __call__(
+        self, h: Float[Array, "T C d"], rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], WriteBack]:
+        x, inject = kernels.mix_streams(self.norm(h, rows, kernels), self.inward, self.up, rows)
+
+        def write_back(out: Float[Array, "T d"]) -> Float[Array, "T C d"]:
+            weights = 2 * jax.nn.sigmoid(inject[0] / h.shape[1])
+            return h + weights[:, :, None] * out[:, None]
+
+        return x, write_back

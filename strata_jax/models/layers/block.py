@@ -1,0 +1,108 @@
+"""One layer, and the two ends of a model."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
+from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.specs import Spec
+from strata_jax.models.layers.basic import (
+    FeedForward,
+    HyperConnection,
+    Linear,
+    Mixer,
+    Muted,
+    PreNorm,
+    Sandwich,
+    static,
+)
+from strata_jax.models.layers.ngram import NgramInjection
+from strata_jax.models.state import Capacity, RecentRows
+
+Residual = Float[Array, "T *C d"]
+Connection = PreNorm | Sandwich | HyperConnection
+
+
+class BlockState(NamedTuple):
+    mixer: Any
+    ple: RecentRows | None
+
+
+class LayerEdit(NamedTuple):
+    """What a request changes in a layer. Those of several layers are stacked."""
+
+    shift: Float[Floats, "... d"]  # is added to every row of the residual that the layer gives
+    muted: Muted
+
+
+class Block(struct.PyTreeNode):
+    to_mixer: Connection
+    mixer: Mixer
+    to_ffn: Connection
+    ffn: FeedForward
+    ple: NgramInjection | None = None
+
+    def new_state(self, capacity: Capacity) -> BlockState:
+        return BlockState(self.mixer.new_state(capacity), self.ple.new_state(capacity) if self.ple else None)
+
+    def specs(self, capacity: Capacity) -> list[Spec]:
+        return [*self.to_mixer.specs(), *self.mixer.specs(capacity), *self.to_ffn.specs(), *self.ffn.specs()]
+
+    @functools.partial(jax.jit, static_argnames="kernels")  # so that layers of one kind are traced once
+    def __call__(
+        self,
+        h: Residual,
+        state: BlockState,
+        rows: Rows,
+        kernels: Kernels,
+        ngrams: QuantizedArray | None = None,
+        edit: LayerEdit | None = None,
+    ) -> tuple[Residual, BlockState, ExpertChoice | None]:
+        history = state.ple
+        if self.ple and history and ngrams:
+            h, history = self.ple(h, ngrams, history, rows, kernels)
+        x, write_back = self.to_mixer(h, rows, kernels)
+        out, mixer_state = self.mixer(x, state.mixer, rows, kernels)
+        x, write_back = self.to_ffn(write_back(out), rows, kernels)
+        out, routing = self.ffn(x, rows, kernels, muted=edit.muted if edit else None)
+        h = write_back(out)
+        if edit:
+            h = h + edit.shift
+        # A stage may end here. Were XLA to fuse across layers, the split could change the rounding.
+        h = jax.lax.optimization_barrier(h)
+        return h, BlockState(mixer_state, history), routing
+
+
+class Embedding(struct.PyTreeNode):
+    """From rows of the token table, which stays on the host, to the first residual."""
+
+    scale: float = static(default=1.0)
+    streams: int | None = static(default=None)
+
+    def __call__(self, table_rows: QuantizedArray) -> Residual:
+        x = self.scale * table_rows.dequantize()
+        return x if self.streams is None else jnp.repeat(x[:, None], self.streams, axis=1)
+
+
+class Head(struct.PyTreeNode):
+    connection: Connection
+    output: Linear
+    divisor: float = static(default=1.0)
+    cap: float = static(default=0.0)  # if set, a tanh holds the logits within it
+
+    def __call__(self, h: Residual, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
+        x, _ = self.connection(h, rows, kernels)
+        return self.score(x, rows, kernels)
+
+    def score(self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
+        """Of rows that have passed the connection."""
+        logits = self.output(x / self.divisor, rows, kernels)  # cheaper than dividing the logits
+        return kernels.soft_cap(logits, self.cap, rows) if self.cap else logits

@@ -1,0 +1,238 @@
+"""The feed-forward sublayer: one network, routed experts with an optional shared one, or both side by side."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from gguf import ExpertGatingFuncType as Gating
+from jax import Array
+from jaxtyping import Float
+
+from strata_jax.kernels.experts import Experts
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.reference.linear import GLU, Affine, Affines, group_shape
+from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
+from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.specs import SILU, ActivationSpec, BalancedRouterSpec, RouterSpec, Spec
+from strata_jax.models.layers.basic import FLOAT, FeedForward, Linear, Muted, Norm, Scratch, static
+from strata_jax.models.reader import TensorReader
+
+_MOST_GROUPS = 64  # a GPU's kernel holds every group's view of the experts at once
+
+
+def _used_and_scale(source: TensorReader) -> tuple[int, float]:
+    count, used = source.size("expert_count"), source.size("expert_used_count")
+    if used > count:
+        raise source.error(f"uses {used} of its {count} experts")
+    return used, source.number("expert_weights_scale", 0) or 1.0
+
+
+class SoftmaxRouter(struct.PyTreeNode):
+    spec: RouterSpec = static()
+
+    @classmethod
+    def read(cls, source: TensorReader) -> Self:
+        used, scale = _used_and_scale(source)
+        return cls(RouterSpec(used=used, scale=scale))
+
+    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
+        return kernels.route(self.spec, logits, rows)
+
+
+class BalancedRouter(struct.PyTreeNode):
+    bias: Float[Floats, " E"]
+    spec: BalancedRouterSpec = static()
+
+    @classmethod
+    def read(cls, source: TensorReader, usual: Gating) -> Self:
+        """`usual` is for a file that names no gating function."""
+        count = source.size("expert_count")
+        used, scale = _used_and_scale(source)
+        gating = source.count("expert_gating_func", 0) or usual
+        if gating not in (Gating.SOFTMAX, Gating.SIGMOID):
+            raise source.error(
+                f"has the expert_gating_func {gating}; supported are 1 (softmax) and 2 (sigmoid)"
+            )
+        groups = source.count("expert_group_count", 1, most=_MOST_GROUPS) or 1
+        used_groups = source.size("expert_group_used_count", most=groups) if groups > 1 else 1
+        size, left_over = divmod(count, groups)
+        if groups > 1 and (left_over or size < 2 or used > used_groups * size):
+            raise source.error(
+                f"cannot use {used} of {count} experts from {used_groups} of {groups} equal groups"
+            )
+        spec = BalancedRouterSpec(
+            used=used,
+            scale=scale,
+            sigmoid=gating == Gating.SIGMOID,
+            normalized=source.flag("expert_weights_norm", False),
+            groups=groups,
+            used_groups=used_groups,
+        )
+        has_bias = source.has("exp_probs_b.bias")
+        bias = source.floats("exp_probs_b.bias", count) if has_bias else np.zeros(count, np.float32)
+        return cls(bias, spec)
+
+    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
+        return kernels.route_balanced(self.spec, logits, self.bias, rows)
+
+
+Router = SoftmaxRouter | BalancedRouter
+
+
+_HIDDEN_COPIES = 4  # gate, up, activation and product
+
+
+def _read_network(source: TensorReader, activation: ActivationSpec, suffix: str, *lead: int) -> GLU:
+    d = source.size("embedding_length")
+    down = source.matrix(f"ffn_down{suffix}", *lead, d, None)
+    heights = dict.fromkeys([f"ffn_gate{suffix}", f"ffn_up{suffix}"], down.shape[-1])
+    gate, up = source.matrices(heights, d, *lead)
+    affines = Affines(*source.affines(heights, *lead), *source.affines({f"ffn_down{suffix}": d}, *lead))
+    return GLU(gate, up, down, affines, activation)
+
+
+def _network_specs(network: GLU) -> list[Spec]:
+    """The plain network is checked with each storage type."""
+    return [network.activation] if network.activation != SILU or jax.tree.leaves(network.affines) else []
+
+
+class Dense(struct.PyTreeNode):
+    network: GLU
+
+    @classmethod
+    def read(cls, source: TensorReader, activation: ActivationSpec = SILU) -> Self:
+        return cls(_read_network(source, activation, ""))
+
+    @property
+    def experts(self) -> None:
+        return None
+
+    @property
+    def used(self) -> int:
+        return 0
+
+    def with_experts(self, experts: Experts) -> Self:
+        raise TypeError("a dense layer has no experts")
+
+    def specs(self) -> list[Spec]:
+        return _network_specs(self.network)
+
+    def scratch(self, rows: int) -> Scratch:
+        hidden, d = self.network.gate.shape
+        return Scratch(FLOAT * _HIDDEN_COPIES * rows * hidden, FLOAT * hidden * d)
+
+    def __call__(
+        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
+    ) -> tuple[Float[Array, "T d"], None]:
+        return kernels.glu(x, self.network, rows), None
+
+
+class MixtureOfExperts(struct.PyTreeNode):
+    gates: list[Linear]  # to the experts' logits, then to the shared expert's if it is gated
+    router: Router
+    experts: Experts
+    shared: GLU | None
+
+    @classmethod
+    def read(
+        cls, source: TensorReader, activation: ActivationSpec = SILU, router: Router | None = None
+    ) -> Self:
+        d, count = source.size("embedding_length"), source.size("expert_count")
+        router = router or SoftmaxRouter.read(source)
+        bias = source.floats("ffn_gate_inp.bias", count) if source.has("ffn_gate_inp.bias") else None
+        gates = [Linear(source.matrix("ffn_gate_inp", count, d), Affine(bias=bias))]
+        shared = None
+        if source.has("ffn_down_shexp"):
+            shared = _read_network(source, activation, "_shexp")
+            if source.has("ffn_gate_inp_shexp"):
+                gates.append(Linear(source.matrix("ffn_gate_inp_shexp", 1, d)))
+        return cls(gates, router, Experts(_read_network(source, activation, "_exps", count)), shared)
+
+    @property
+    def used(self) -> int:
+        return self.router.spec.used
+
+    def with_experts(self, experts: Experts) -> Self:
+        return self.replace(experts=experts)
+
+    def specs(self) -> list[Spec]:
+        networks = filter(None, [self.experts.resident, self.shared])
+        return [self.router.spec, *(spec for network in networks for spec in _network_specs(network))]
+
+    def scratch(self, rows: int) -> Scratch:
+        assert self.experts.resident, "sizes are taken before the experts are placed"
+        experts, hidden, d = self.experts.resident.gate.shape
+        slots = rows * self.used
+        members = math.prod(group_shape(slots, experts))
+        # A member of a group has an input, an output, a gate and an up; a slot is sorted, and then collected.
+        floats = members * (2 * d + 2 * hidden) + 2 * slots * (experts + d)
+        return Scratch(FLOAT * floats, FLOAT * self.used * hidden * d)
+
+    def __call__(
+        self,
+        x: Float[Array, "T d"],
+        rows: Rows,
+        kernels: Kernels,
+        routed_by: Float[Array, "T d"] | None = None,
+        *,
+        muted: Muted | None = None,
+    ) -> tuple[Float[Array, "T d"], ExpertChoice]:
+        routed_by = x if routed_by is None else routed_by
+        products = kernels.score(routed_by, [gate.weight for gate in self.gates], rows)
+        logits, *gate = (linear.affine(y) for linear, y in zip(self.gates, products, strict=True))
+        routing = self.router(logits, rows, kernels)
+        ids = routing.experts
+        if muted is not None:  # as in a dead row, -1 is computed nowhere, and gives zeros with no bias
+            ids = jnp.where(jnp.asarray(muted)[ids], -1, ids)
+        out = self.experts(x, ids, routing.weights, rows, kernels)
+        if self.shared:
+            shared = kernels.glu(x, self.shared, rows)
+            if gate:
+                shared = jax.nn.sigmoid(gate[0]) * shared
+            out += shared
+        return out, routing
+
+
+class SideBySide(struct.PyTreeNode):
+    """A dense network and experts, each between norms of its own. It takes the residual as it is."""
+
+    dense: Dense
+    dense_norms: tuple[Norm, Norm]
+    mixture: MixtureOfExperts
+    mixture_norms: tuple[Norm, Norm]
+    router_norm: Norm
+
+    @property
+    def experts(self) -> Experts:
+        return self.mixture.experts
+
+    @property
+    def used(self) -> int:
+        return self.mixture.used
+
+    def with_experts(self, experts: Experts) -> Self:
+        return self.replace(mixture=self.mixture.with_experts(experts))
+
+    def specs(self) -> list[Spec]:
+        return [*self.dense.specs(), *self.mixture.specs()]
+
+    def scratch(self, rows: int) -> Scratch:
+        dense, mixture = self.dense.scratch(rows), self.mixture.scratch(rows)
+        return Scratch(dense.activations + mixture.activations, max(dense.matrix, mixture.matrix))
+
+    def __call__(
+        self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
+    ) -> tuple[Float[Array, "T d"], ExpertChoice]:
+        to_dense, from_dense = self.dense_norms
+        to_mixture, from_mixture = self.mixture_norms
+        dense, _ = self.dense(to_dense(x, rows, kernels), rows, kernels)
+        routed_by = self.router_norm(x, rows, kernels)
+        mixed, routing = self.mixture(to_mixture(x, rows, kernels), rows, kernels, routed_by, muted=muted)
+        return from_dense(dense, rows, kernels) + from_mixture(mixed, rows, kernels), routing
+
+
+def read_feed_forward(source: TensorReader) -> FeedForward:
+    return MixtureOfExperts.read(source) if source.count("expert_count", 0) else Dense.read(source)

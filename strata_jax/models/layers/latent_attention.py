@@ -1,0 +1,142 @@
+"""Latent attention: all heads share one short row for each position, and their own matrices move to the queries."""
+
+import math
+from typing import Self
+
+import gguf
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.quant.formats import FORMATS
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.rowwise import Heads, Rope
+from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.specs import AttentionSpec, ByHeadSpec, RopeSpec, Spec
+from strata_jax.models.layers.attention import State, head_width, new_cache, pool_spec, scratch_floats
+from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project, static
+from strata_jax.models.layers.rope import Scaling, read_rotation, turned_channels
+from strata_jax.models.reader import TensorReader
+from strata_jax.models.state import Capacity
+
+_PARTIALS = 4096  # the most results that a GPU makes for one row of a window, over all heads, and then merges
+
+
+def _transposed(source: TensorReader, stack: QuantizedArray) -> QuantizedArray:
+    """Blocks run along rows, so this is a copy in floats."""
+    name = stack.format.name
+    if name not in gguf.GGMLQuantizationType.__members__:
+        raise source.error(
+            f"is an early file with attn_kv_b in {name}, which cannot be split; convert it again"
+        )
+    floats = gguf.dequantize(np.ascontiguousarray(stack.data).view(np.uint8), gguf.GGMLQuantizationType[name])
+    format, dtype = (FORMATS["F32"], np.float32) if name == "F32" else (FORMATS["F16"], np.float16)
+    return QuantizedArray(np.ascontiguousarray(floats.swapaxes(1, 2), dtype).view(format.word), format)
+
+
+def _read_heads(
+    source: TensorReader, heads: int, rank: int, plain: int
+) -> tuple[QuantizedArray, QuantizedArray]:
+    """Each head's matrices: from its query to the latent row, and from there to its value."""
+    value = source.size("attention.value_length")
+    if not source.has("attn_kv_b") or source.has("attn_k_b"):
+        source.ignore("attn_kv_b")  # some files have both forms
+        return source.matrix("attn_k_b", heads, rank, plain), source.matrix("attn_v_b", heads, value, rank)
+    whole = source.matrix("attn_kv_b", heads * (plain + value), rank)
+    both = whole.replace(data=whole.data.reshape(heads, plain + value, -1))
+    return _transposed(source, both[:, :plain]), both[:, plain:]
+
+
+class QueryUp(struct.PyTreeNode):
+    """The second half of a query projection of low rank."""
+
+    norm: Norm
+    up: Linear
+
+
+class LatentAttention(struct.PyTreeNode):
+    inward: list[Linear]  # to the queries or their low rank; to the latent row and the turned key
+    query: QueryUp | None
+    latent_norm: Norm
+    to_latent: QuantizedArray  # (H, latent, unturned channels of a query)
+    to_value: QuantizedArray  # (H, Dv, latent)
+    output: Linear
+    rotation: Rope = static()
+    spec: AttentionSpec = static()
+    scale: float = static()
+
+    @classmethod
+    def read(cls, source: TensorReader) -> Self:
+        source = source.preferring("_mla")  # the plain keys then describe the cache, and not the heads
+        d, heads = source.size("embedding_length"), source.size("attention.head_count")
+        width, rank = head_width(source), source.size("attention.kv_lora_rank")
+        turned = turned_channels(source, width)
+        to_latent, to_value = _read_heads(source, heads, rank, width - turned)
+        first = {"attn_q": heads * width}
+        query = None
+        if source.has("attn_q_a"):
+            low = source.size("attention.q_lora_rank")
+            first = {"attn_q_a": low}
+            query = QueryUp(
+                Norm.read(source, "attn_q_a_norm", low), Linear.read(source, "attn_q_b", heads * width, low)
+            )
+
+        # With this key, YaRN sharpens the whole score in place of the turned channels. Without, it does both.
+        scaling, rate = Scaling.read(source), source.number("rope.scaling.yarn_log_multiplier", 0)
+        rotation = read_rotation(source, width, adjacent=True)
+        sharpening = scaling.gain * (scaling.sharpening(rate) if rate else scaling.sharpening())
+        return cls(
+            inward=Linear.read_all(source, first | {"attn_kv_a_mqa": rank + turned}, d),
+            query=query,
+            latent_norm=Norm.read(source, "attn_kv_a_norm", rank),
+            to_latent=to_latent,
+            to_value=to_value,
+            output=Linear.read(source, "attn_output", d, heads * to_value.shape[1]),
+            rotation=rotation._replace(magnitude=scaling.magnitude(1.0)) if rate else rotation,
+            spec=AttentionSpec(width=turned, latent=rank),
+            scale=sharpening**2 * width**-0.5,
+        )
+
+    @property
+    def can_cut_back(self) -> bool:
+        return True
+
+    @property
+    def page_unit(self) -> int:
+        return 1
+
+    def specs(self, capacity: Capacity) -> list[Spec]:
+        return [
+            self.spec,
+            pool_spec(self.spec, 1, capacity),
+            RopeSpec(width=self.spec.width),
+            ByHeadSpec(),
+        ]
+
+    def scratch(self, capacity: Capacity, rows: int) -> Scratch:
+        floats = scratch_floats(rows, self.to_latent.shape[0], self.spec.width + self.spec.latent)
+        floats = max(floats, WINDOW * _PARTIALS * self.spec.latent)
+        matrices = self.inward[0], self.to_latent, self.to_value, self.output
+        return Scratch(FLOAT * floats, FLOAT * max(math.prod(each.shape) for each in matrices))
+
+    def new_state(self, capacity: Capacity) -> State:
+        return new_cache(self.spec, 1, capacity)
+
+    def __call__(
+        self, x: Float[Array, "T d"], state: State, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], State]:
+        q, shared = project(x, self.inward, rows, kernels)
+        if self.query:
+            q = self.query.up(self.query.norm(q, rows, kernels), rows, kernels)
+        heads, rank, plain = self.to_latent.shape
+        q, q_turned = jnp.split(q.reshape(len(x), heads, -1), [plain], axis=-1)
+        latent, k = jnp.split(shared[:, None], [rank], axis=-1)
+        parts = Heads(q_turned, None, rows.position, self.scale), Heads(k, None, rows.position)
+        q_turned, k = kernels.norm_and_rotate(parts, self.rotation, rows)
+        cache = kernels.enter(self.spec, state.cache, k, self.latent_norm(latent, rows, kernels), rows)
+        q = jnp.concatenate([q_turned, self.scale * kernels.by_head(q, self.to_latent, rows)], axis=-1)
+        values = kernels.by_head(kernels.attend(self.spec, q, cache, rows), self.to_value, rows)
+        return self.output(values.reshape(len(x), -1), rows, kernels), state.replace(cache=cache)

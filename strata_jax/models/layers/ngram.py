@@ -1,0 +1,115 @@
+"""PLE: hashed n-gram embeddings, looked up on the host and injected into one layer's residual."""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int, UInt64
+
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference import delta
+from strata_jax.kernels.reference.rowwise import Floats
+from strata_jax.kernels.rows import Rows
+from strata_jax.models.layers.basic import Norm, static
+from strata_jax.models.reader import TensorReader
+from strata_jax.models.state import Capacity, RecentRows
+
+_LEAST_MATCH = 1e-6  # whose square root is taken
+
+
+@dataclasses.dataclass(frozen=True)
+class NgramTable:
+    """Stays mapped on the host: a token reads one short row for each head."""
+
+    table: QuantizedArray
+    multipliers: UInt64[np.ndarray, " n"]
+    sizes: UInt64[np.ndarray, " heads"]
+    offsets: UInt64[np.ndarray, " heads"]
+    reset: int  # the token that cuts the history
+
+    @classmethod
+    def read(cls, source: TensorReader, vocabulary: int) -> Self:
+        order = source.size("ple.ngram_size")
+        heads = (order - 1) * source.size("ple.heads_per_ngram")
+        width = source.size("embedding_length_per_layer_input")
+        keys = "layer_multipliers", "head_vocab_sizes", "head_offsets"
+        multipliers, sizes, offsets = (source.integers(f"ple.{key}") for key in keys)
+        table = source.matrix("per_layer_token_embd", None, width)
+        fits = (
+            heads * width == source.size("embedding_length")
+            and len(multipliers) == order
+            and len(sizes) == len(offsets) == heads
+            and all(0 < size <= table.shape[0] - offset for size, offset in zip(sizes, offsets, strict=True))
+        )
+        if not fits:
+            raise source.error("has ple.* keys that do not fit each other or per_layer_token_embd")
+        reset = source.count("ple.eos_token_id", most=vocabulary - 1)
+        return cls(
+            table,
+            np.array(multipliers, np.uint64),
+            np.array(sizes, np.uint64),
+            np.array(offsets, np.uint64),
+            reset,
+        )
+
+    def rows(self, tokens: Int[np.ndarray, " length"], start: int) -> Int[np.ndarray, "T heads"]:
+        """The table's rows for `tokens[start:]`. The hashes need all 64 bits, which JAX lacks by default."""
+        at = np.arange(start, len(tokens))
+        hashes = [tokens[at].astype(np.uint64) * self.multipliers[0]]
+        cut = np.zeros(len(at), bool)
+        for lag, multiplier in enumerate(self.multipliers[1:], 1):
+            earlier = tokens[np.maximum(at - lag, 0)]
+            cut |= (at < lag) | (earlier == self.reset)
+            hashes.append(hashes[-1] ^ np.where(cut, self.reset, earlier).astype(np.uint64) * multiplier)
+        by_head = np.stack(hashes[1:], axis=1).repeat(len(self.sizes) // len(hashes[1:]), axis=1)
+        return (self.offsets + by_head % self.sizes).astype(np.int64)
+
+
+class NgramInjection(struct.PyTreeNode):
+    projections: list[QuantizedArray]  # key, value
+    key_norm: Norm
+    query_norm: Norm
+    conv_norm: Norm
+    taps: Float[Floats, "taps C*d"]
+    dilation: int = static()
+    table_scale: float = static(default=1.0)  # a table in FP8 has one
+
+    @classmethod
+    def read(cls, source: TensorReader) -> Self:
+        streams, d = source.size("hyper_connection.count"), source.size("embedding_length")
+        key, query, conv = (
+            Norm.read(source, f"ple_norm_{name}", streams, d) for name in ("key", "query", "conv")
+        )
+        taps = source.floats("ple_conv1d", streams * d, source.size("ple.conv_kernel")).T.copy()
+        projections = source.matrices({"ple_key": streams * d, "ple_value": d}, d)
+        model, name = source.block(None), "per_layer_token_embd.scale"
+        scale = float(model.floats(name, 1)[0]) if model.has(name) else 1.0
+        return cls(projections, key, query, conv, taps, source.size("ple.ngram_size"), scale)
+
+    def new_state(self, capacity: Capacity) -> RecentRows:
+        taps, width = self.taps.shape
+        return RecentRows.zeros(capacity, self.dilation * (taps - 1), width)
+
+    def __call__(
+        self,
+        h: Float[Array, "T C d"],
+        ngrams: QuantizedArray,
+        history: RecentRows,
+        rows: Rows,
+        kernels: Kernels,
+    ) -> tuple[Float[Array, "T C d"], RecentRows]:
+        embedded = self.table_scale * ngrams.dequantize().reshape(len(h), -1)
+        key, value = kernels.dense(embedded, self.projections, rows)
+        key, query = self.key_norm(key.reshape(h.shape), rows, kernels), self.query_norm(h, rows, kernels)
+        match = (key * query).sum(axis=-1) / math.sqrt(h.shape[-1])
+        gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), _LEAST_MATCH)))
+        gated = gate[..., None] * value[:, None]
+        normed = self.conv_norm(gated, rows, kernels).reshape(len(h), -1)
+        smoothed, recorded = delta.convolve(history.ring, normed, self.taps, rows, self.dilation)
+        return h + gated + smoothed.reshape(h.shape), history.replace(ring=recorded)

@@ -1,1 +1,0 @@
-"""What goes where: devices, the layer split, memory, and which experts are resident."""

@@ -1,0 +1,185 @@
+"""The bytes that a model's layers take on a device, from their shapes alone."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from strata_jax.config import Config
+from strata_jax.kernels.experts import FETCH_ROWS
+from strata_jax.kernels.quantized import is_quantized
+from strata_jax.kernels.reference import linear
+from strata_jax.kernels.reference.linear import GLU
+from strata_jax.kernels.rows import WINDOW
+from strata_jax.models import draft_vocabulary
+from strata_jax.models.layers.basic import FLOAT
+from strata_jax.models.layers.block import Block
+from strata_jax.models.model import Model
+from strata_jax.models.state import Capacity, nodes_of
+
+_RESIDUAL_COPIES = 6  # that can be alive at once
+_MATRIX_COPIES = 3  # of a slab, while XLA dequantizes it
+_LEAST_MATRIX_SHARE = 4  # the matrices outside the sublayers have at most this part of the residual's square
+_WORKSPACE = 32 << 20  # the most that XLA gives to cuBLAS
+
+
+class LayerSizes(NamedTuple):
+    dense: int  # every weight but the routed experts
+    kv: int  # all that lies in pages
+    recurrent: int  # all that lies in slots
+    scratch: int
+    experts: int
+    expert: int  # bytes of one
+    used: int
+
+
+def nbytes(tree: Any) -> int:
+    """Matrices count as they lie on a card, where a few rows may be added to fill a panel."""
+
+    def size(leaf: Any) -> int:
+        return (
+            4 * math.prod(leaf.planes_shape)
+            if is_quantized(leaf)
+            else math.prod(leaf.shape) * leaf.dtype.itemsize
+        )
+
+    return sum(map(size, jax.tree.leaves(tree, is_leaf=is_quantized)))
+
+
+def residual_width(model: Model) -> int:
+    return model.tokens.shape[1] * (model.embedding.streams or 1)
+
+
+def _scratch(block: Block, capacity: Capacity, rows: int, width: int) -> int:
+    """A bound on a layer's temporaries, for Pallas and XLA alike. A test holds it to XLA's own figure."""
+    sublayers = block.mixer.scratch(capacity, rows), block.ffn.scratch(rows)  # one runs at a time
+    matrix = max(FLOAT * (width * width // _LEAST_MATRIX_SHARE), *(each.matrix for each in sublayers))
+    needed = max(each.activations for each in sublayers) + _RESIDUAL_COPIES * FLOAT * rows * width
+    needed += _MATRIX_COPIES * min(matrix, FLOAT * linear.SLAB)
+    return needed + min(needed, _WORKSPACE)
+
+
+def _stack(block: Block) -> GLU | None:
+    return block.ffn.experts.resident if block.ffn.experts else None
+
+
+def expert_sizes(block: Block) -> tuple[int, int]:
+    """How many there are, and the bytes of one."""
+    if (stack := _stack(block)) is None:
+        return 0, 0
+    count = stack.gate.shape[0]
+    return count, nbytes(stack) // count
+
+
+@functools.lru_cache(maxsize=64)
+def _state_bytes(structure: Any, shapes: tuple[tuple[int, ...], ...], capacity: Capacity) -> tuple[int, int]:
+    """In pages and in slots. It takes a block without its weights, so that layers of one kind are traced once."""
+    block = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes])
+    state = jax.eval_shape(lambda: block.new_state(capacity))
+    page = jax.eval_shape(lambda nodes, at: [node.read_page(at) for node in nodes], nodes_of(state)[0], 0)
+    in_pages = capacity.pages * nbytes(page)
+    return in_pages, nbytes(state) - in_pages
+
+
+def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> LayerSizes:
+    leaves, structure = jax.tree.flatten(block, is_leaf=is_quantized)
+    kv, recurrent = _state_bytes(structure, tuple(leaf.shape for leaf in leaves), capacity)
+    experts, expert = expert_sizes(block)
+    scratch = _scratch(block, capacity, max(rows, WINDOW), width)
+    # Scales and biases stay for every expert, as well as going with those that have slots.
+    dense = nbytes(block) - nbytes(list(_stack(block) or ()))
+    return LayerSizes(dense, kv, recurrent, scratch, experts, expert, block.ffn.used)
+
+
+def active_bytes(block: Block) -> int:
+    """The weights that one token reads."""
+    experts, expert = expert_sizes(block)
+    return nbytes(block) - (experts - block.ffn.used) * expert
+
+
+_LOGIT_ROWS = 3 * WINDOW  # two windows, and the penalties' counts for each sequence of one
+_SAMPLER_ROWS = 2 * WINDOW  # its copy of a window's, padded to a power of two
+_NO_LAYER = LayerSizes(dense=0, kv=0, recurrent=0, scratch=0, experts=0, expert=0, used=0)
+
+
+class Footprint:
+    """A `span` is a stage's layers, and `held` the number of resident experts in each."""
+
+    def __init__(self, model: Model, config: Config, stages: int, one_slot: Capacity) -> None:
+        rows, width = config.prefill_chunk, residual_width(model)
+        self.layers = [layer_sizes(block, one_slot, rows, width) for block in model.blocks]
+        self._config, self._pages = config, one_slot.pages
+        self._handovers = (stages + 2) * FLOAT * max(rows, WINDOW) * width
+        self._head = nbytes(model.head)
+        self._logit_row = FLOAT * model.tokens.shape[0]
+        # Reserved even with drafts off, or turning them on would move the resident experts.
+        self._drafter = _NO_LAYER
+        self._context_rows = 0  # bytes of one sequence's part of the shortlist
+        if mtp := model.mtp:
+            if count := draft_vocabulary.common_count(config, model):
+                common, context = draft_vocabulary.shapes(model, count)
+                mtp, self._context_rows = mtp.replace(output=common), nbytes(context)
+            own = layer_sizes(mtp.block, one_slot, rows, width)
+            state = nbytes(jax.eval_shape(functools.partial(mtp.new_state, one_slot)))
+            self._drafter = own._replace(dense=nbytes(mtp), recurrent=state - own.kv)
+
+    @property
+    def page_bytes(self) -> int:
+        """In all the stages together, as is `slot_bytes`."""
+        return self._page_bytes([*self.layers, self._drafter])
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(layer.recurrent for layer in [*self.layers, self._drafter])
+
+    def layers_of(self, span: range) -> list[LayerSizes]:
+        return self.layers[span.start : span.stop]
+
+    def fixed(self, span: range, capacity: Capacity) -> dict[str, int]:
+        """By kind, before any expert is placed."""
+        layers = self.layers_of(span)
+        sizes = {
+            "dense": sum(layer.dense for layer in layers),
+            **self._state_bytes(layers, capacity),
+            "scratch": max(layer.scratch for layer in layers),
+            "buffers": self._handovers,
+            "drafter": 0,
+        }
+        if span.stop == len(self.layers):
+            sizes["dense"] += self._head
+            sizes["scratch"] = max(sizes["scratch"], self._drafter.scratch, _SAMPLER_ROWS * self._logit_row)
+            sizes["buffers"] += _LOGIT_ROWS * self._logit_row
+            sizes["drafter"] = self._drafter_bytes(capacity)
+        return sizes
+
+    def with_experts(self, span: range, capacity: Capacity, held: Sequence[int]) -> dict[str, int]:
+        sizes, shards = self.fixed(span, capacity), self._config.expert_shards
+        sizes["scratch"] += self.fetch_bytes(span, held)
+        sizes["experts"] = sum(
+            math.ceil(count / shards) * layer.expert
+            for layer, count in zip(self.layers_of(span), held, strict=True)
+        )
+        return sizes
+
+    def fetch_bytes(self, span: range, held: Sequence[int]) -> int:
+        """Scratch slots for the layer whose missed experts take the most room."""
+        if self._config.prefill_chunk < FETCH_ROWS:
+            return 0
+        pairs = zip(self.layers_of(span), held, strict=True)
+        return max((layer.experts - count) * layer.expert for layer, count in pairs)
+
+    def _page_bytes(self, layers: Sequence[LayerSizes]) -> int:
+        return sum(layer.kv for layer in layers) // self._pages
+
+    def _state_bytes(self, layers: Sequence[LayerSizes], capacity: Capacity) -> dict[str, int]:
+        return {
+            "kv": capacity.pages * self._page_bytes(layers),
+            "recurrent": capacity.slots * sum(layer.recurrent for layer in layers),
+        }
+
+    def _drafter_bytes(self, capacity: Capacity) -> int:
+        state = sum(self._state_bytes([self._drafter], capacity).values())
+        shortlists = (capacity.slots + 1) * self._context_rows  # one is blank
+        return self._drafter.dense + state + shortlists

@@ -1,0 +1,1 @@
+"""Building an engine and running it: the loop, the runner, the stages and their state."""

@@ -1,0 +1,237 @@
+"""From a config to a running loop, and the record of what that came to."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from strata_jax.base import machine
+from strata_jax.base.errors import StrataError
+from strata_jax.base.notices import Notices, progress
+from strata_jax.base.stored import StoredModel
+from strata_jax.config import Config
+from strata_jax.distributed.peers import Peers
+from strata_jax.drafting.drafters import DraftSource, SuffixLookup
+from strata_jax.drafting.policy import Drafting
+from strata_jax.kernels import choice
+from strata_jax.kernels.interface import Kernels, Needs
+from strata_jax.kernels.native.kernels import NativeKernels
+from strata_jax.models.draft_vocabulary import Shortlist, common_count
+from strata_jax.models.model import Model, needs_of
+from strata_jax.models.reader import KeyReader
+from strata_jax.planning.devices import copies_work, reserve
+from strata_jax.planning.plan import Plan, StagePlan
+from strata_jax.planning.planner import Devices, Layout
+from strata_jax.residency import placement
+from strata_jax.residency.expert_cache import ExpertCache
+from strata_jax.residency.repacking import Repacker, host_weights
+from strata_jax.runtime.follower import Follower
+from strata_jax.runtime.loop import Leader, Loop
+from strata_jax.runtime.mtp import MtpDrafter
+from strata_jax.runtime.pipeline import Pipeline, Post
+from strata_jax.runtime.runner import Runner, prefill_widths
+from strata_jax.runtime.stage import Stage
+from strata_jax.runtime.state import HostCache
+from strata_jax.scheduling.memory import Memory
+from strata_jax.scheduling.scheduler import Scheduler, cache_budget, programs_of
+from strata_jax.text.tokenizer import Tokenizer, special_ids
+from strata_jax.weights.model_file import ModelFile
+
+# `docs/exactness.md` says why each of these changes the bits.
+_EFFECTIVE = ("kv", "prefill_chunk", "platform", "kernels", "instruction_set")
+
+
+class Fingerprint(StoredModel):
+    main: dict[str, str]  # by the name that a user is told of
+    drafts: dict[str, str]  # what only the MTP block's state depends on
+
+    @classmethod
+    def of(cls, file: ModelFile, model: Model, effective: Mapping[str, Any]) -> Self:
+        main = {key: str(effective[key]) for key in _EFFECTIVE}
+        main |= {"weights": file.weights_digest(), "model settings": model.settings_digest}
+        main["JAX version"] = jax.__version__
+        if effective["platform"] != "cpu":  # a card and the CPU round an expert differently
+            main["resident experts"] = effective["resident_hash"]
+        drafts = {"mtp_norm": effective["mtp_norm"]}
+        if sidecar := model.sidecar:
+            drafts |= {"weights": sidecar.weights_digest(), "model settings": KeyReader(sidecar).digest()}
+        return cls(main=main, drafts=drafts)
+
+    def differences(self, saved: "Fingerprint") -> list[str]:
+        """The names of what would make this engine's main layers give other state than the saved one."""
+        return [name for name in self.main | saved.main if self.main.get(name) != saved.main.get(name)]
+
+
+class Assembly(NamedTuple):
+    loop: Loop
+    effective: dict[str, Any]
+
+
+def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> dict[str, Any]:
+    """The keys about drafts, guesses and swaps, as they will run."""
+    draft = config.to_dict()["draft"]
+    if draft == "auto":
+        draft = "mtp+suffix" if model.mtp else "suffix"
+    elif draft == "mtp" and not model.mtp:
+        notes.differs("the model has no MTP block, so nothing is drafted; give one as `mtp`")
+        draft = "none"
+    pipelined = config.pipeline and len(plan.stages) > 1
+    may_guess = pipelined and config.guess != "never"
+    if config.spec == 1 and not may_guess:
+        draft = "none"  # one row leaves no room for a draft, though a guess can still start early
+    guess = "when likely" if config.guess == "auto" else config.guess
+    if not pipelined or draft == "none":
+        if guess in ("always", "wrong"):
+            notes.differs("nothing is guessed: that takes a drafter, and the pipeline on two or more stages")
+        guess = "never"
+    adapt = config.adapt
+    if adapt != "off" and plan.resident_experts in (0, plan.experts):
+        which = "every" if plan.resident_experts else "no"
+        notes.differs(f"adaptation is off, since {which} expert is resident")
+        adapt = "off"
+    return {
+        "draft": draft,
+        "draft_vocabulary": common_count(config, model) or "all",
+        "spec": 1 if draft == "none" else config.spec,
+        "pipeline": pipelined,
+        "guess": guess,
+        "adapt": adapt,
+    }
+
+
+def _copies_fail(stages: Sequence[Devices], notes: Notices) -> bool:
+    local = [device for stage in stages for device in stage if device.process_index == jax.process_index()]
+    for source, target in itertools.pairwise(local):
+        if source != target and not copies_work(source, target):
+            if len(stages[0]) > 1:
+                raise StrataError(f"a copy from {source} to {target} is corrupted; set expert_shards to 1")
+            notes.differs(
+                f"a copy from {source} to {target} is corrupted, so stages hand over through the host"
+            )
+            return True
+    return False
+
+
+def _stage(
+    model: Model,
+    plan: StagePlan,
+    devices: Devices,
+    kernels: Kernels,
+    native: NativeKernels | None,
+    adapt: str,
+    notes: Notices,
+) -> Stage:
+    host = None
+    if native and plan.resident_experts < plan.experts:
+        host = native, placement.choose_route(devices[0], native, notes)
+    part = model.part(plan.layers)
+    placed = placement.place_part(part, plan.resident, devices, kernels, host)
+    stage = Stage(plan.layers, placed, list(devices), kernels, ExpertCache(part, placed, adapt, notes))
+    reserve(stage, devices, plan.bytes["scratch"] + plan.bytes["buffers"])
+    return stage
+
+
+def _sources(
+    config: Config, draft: str, model: Model, tokenizer: Tokenizer, last: Stage | None
+) -> list[DraftSource]:
+    """The engine's own."""
+    if last is None or not isinstance(config.draft, str):
+        return []
+    sources: list[DraftSource] = [SuffixLookup()] if "suffix" in draft else []
+    if "mtp" in draft:
+        count = common_count(config, model)
+        shortlist = Shortlist(model, count, special_ids(tokenizer)) if count else None
+        sources.append(MtpDrafter(model, shortlist, last, config.spec_min_p))
+    return sources
+
+
+def _posts(stages: Sequence[Stage | None], sources: Sequence[DraftSource], plan: Plan) -> list[Post | None]:
+    """Allocates the state. The drafters' goes with the last stage's."""
+    posts: list[Post | None] = []
+    for stage in stages:
+        if stage is None:
+            posts.append(None)
+            continue
+        states = [stage.state]
+        if stage is stages[-1]:
+            states += [source.state for source in sources if source.state]
+        posts.append(Post(stage, HostCache(states, plan.capacity)))
+    return posts
+
+
+def _start_repacking(config: Config, repacker: Repacker | None, notes: Notices) -> None:
+    if config.repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
+        notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
+    if repacker:
+        repacker.start(notes)
+
+
+def _stages(
+    layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, adapt: str, notes: Notices
+) -> list[Stage | None]:
+    """None for those of other processes."""
+    local = [own[0] for own in layout.devices if own[0].process_index == jax.process_index()]
+    kernels = {device: choice.choose(layout.config.kernels, device, native, needs, notes) for device in local}
+    stages: list[Stage | None] = []
+    with progress("placing the weights", len(layout.devices)) as advance:
+        for plan, devices in zip(layout.plan.stages, layout.devices, strict=True):
+            own = kernels.get(devices[0])
+            stages.append(_stage(model, plan, devices, own, native, adapt, notes) if own else None)
+            advance(1)
+    return stages
+
+
+def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices) -> Assembly:
+    config, devices, plan = layout
+    decoding = _decoding(config, model, plan, notes)
+    needs = needs_of(model, config, plan.capacity)
+    through_host = _copies_fail(devices, notes)
+    pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
+    per_stage = pool if config.stage_workers == "auto" else min(pool, config.stage_workers)
+    native = choice.native_kernels(pool, per_stage)
+    widths = prefill_widths(config.prefill_chunk, devices[0][0].platform)
+    processes = [own[0].process_index for own in devices]
+
+    with contextlib.ExitStack() as on_failure:
+        # First, so that the other hosts hear from this one however long it takes to load.
+        peers = Peers() if jax.process_count() > 1 else None
+        if peers:
+            on_failure.callback(peers.close)
+        stages = _stages(layout, model, native, needs, decoding["adapt"], notes)
+        sources = _sources(config, decoding["draft"], model, tokenizer, stages[-1])
+        local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
+        mtp = next((source.on_host for source in sources if isinstance(source, MtpDrafter)), None)
+        on_host = host_weights(model, local, config, mtp)
+        repacker = Repacker(native.instruction_set, on_host, config.repack, model.mapped) if native else None
+        pipeline = Pipeline(model, _posts(stages, sources, plan), processes, peers, through_host=through_host)
+        runner = Runner(pipeline, sources, repacker, plan.capacity, widths, peers, leader=processes[-1])
+        budget = cache_budget(config, plan, can_cut_back=model.can_cut_back)
+        _start_repacking(config, repacker, notes)
+        on_failure.pop_all()
+
+    effective = config.to_dict() | decoding
+    effective |= {
+        "platform": "cpu" if devices[0][0].platform == "cpu" else "gpu",
+        "devices": [device.id for own in devices for device in own],
+        "device_memory": [stage.budget for stage in plan.stages for _ in range(config.expert_shards)],
+        "split": plan.split,
+        "expert_cache": "all" if plan.resident_experts == plan.experts else plan.resident_experts,
+        "slots": plan.slots,
+        "prefix_cache": budget.total,
+        "cpu_workers": pool,
+        "stage_workers": per_stage,
+        "kernels": "+".join(dict.fromkeys(stage.kernels.name for stage in stages if stage)),
+        "instruction_set": native.instruction_set if native else None,
+        "resident_hash": plan.resident_hash,
+        "notes": notes.lines,
+    }
+    if not runner.leads:
+        return Assembly(Follower(runner), effective)
+    is_native = all(stage and choice.all_native(stage.kernels, needs) for stage in stages)
+    programs = programs_of(config, plan, widths, is_native=is_native)
+    guess = "never" if decoding["guess"] == "never" else config.guess
+    drafting = Drafting(sources, decoding["spec"], selective=config.draft == "auto", guess=guess)
+    scheduler = Scheduler(Memory(plan.capacity, budget), programs, drafting)
+    return Assembly(Leader(runner, scheduler), effective)

@@ -1,0 +1,208 @@
+"""One stage: its layers on its devices, their state, and the programs that run them."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.backend import Unsupported
+from strata_jax.base.errors import StrataError
+from strata_jax.kernels import choice
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.native import library
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.sampling import Draw
+from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.specs import SamplerSpec
+from strata_jax.models.layers.block import BlockState, LayerEdit, Residual
+from strata_jax.models.model import ModelSlice, Output
+from strata_jax.planning.devices import Device, sharding
+from strata_jax.residency.expert_cache import ExpertCache
+from strata_jax.residency.placement import shard_specs
+from strata_jax.runtime.programs import Flat, jit_for
+from strata_jax.runtime.readback import CardReader
+from strata_jax.runtime.state import DeviceState
+from strata_jax.scheduling.batch import Edits
+
+
+@functools.cache
+def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> Any:
+    """A stage's one function. It is compiled for a window, and for each width of a prefill chunk.
+
+    Those with edits are programs of their own, so that other requests pay nothing for them.
+    """
+
+    def stage(
+        flat: Flat[ModelSlice],
+        state: Flat[list[BlockState]],
+        x: Any,
+        ngrams: Any,
+        rows: Rows,
+        draw: Draw | None = None,
+        edits: LayerEdit | None = None,
+    ) -> Any:
+        def run(
+            part: ModelSlice,
+            state: list[BlockState],
+            x: Any,
+            ngrams: Any,
+            rows: Rows,
+            edits: LayerEdit | None,
+        ) -> Any:
+            return part(x, ngrams, state, rows, kernels, keep, edits)
+
+        if mesh is not None:
+            run = jax.shard_map(
+                run,
+                mesh=mesh,
+                in_specs=(shard_specs(flat.tree), *[jax.P()] * 5),
+                out_specs=jax.P(),
+                check_vma=False,
+            )
+        output, after = run(flat.tree, state.tree, x, ngrams, rows, edits)
+        if draw is not None:
+            output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
+        return output, Flat.of(after)
+
+    return jit_for(kernels, stage, donate_argnums=1)
+
+
+@functools.cache
+def _head_program(kernels: Kernels) -> Any:
+    return jit_for(kernels, lambda head, hidden, rows: head(hidden, rows, kernels))
+
+
+@functools.cache
+def _sample_program(kernels: Kernels) -> Any:
+    def sample(raw: Array, logits: Array, draws: Sequence[Draw]) -> Float[Array, "draws 2 W"]:
+        return jnp.stack([kernels.sample(raw, logits, draw) for draw in draws])
+
+    return jit_for(kernels, sample)
+
+
+def first_copy(tree: Any) -> Any:
+    """Of replicated arrays, the copies on the first device."""
+    return jax.tree.map(lambda x: x if len(x.sharding.device_set) == 1 else x.addressable_data(0), tree)
+
+
+def _read_in_place(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, tree)
+
+
+class Stage:
+    """One thread at a time uses a stage."""
+
+    def __init__(
+        self, layers: range, part: ModelSlice, devices: list[Device], kernels: Kernels, cache: ExpertCache
+    ) -> None:
+        self.layers, self.kernels, self.cache, self.device = layers, kernels, cache, devices[0]
+        self.sharding = sharding(devices)
+        self._mesh = getattr(self.sharding, "mesh", None)
+        self._has_pool = bool(library.available())
+        with self.running():  # the default device is part of a compiled program's key
+            self.weights = Flat.sharing(cache.warm_up(part, self.sharding))
+        named = {f"layer{layer}": block for layer, block in zip(layers, self.part.blocks, strict=True)}
+        self.state = DeviceState(named, devices, kernels)
+        self._read = CardReader(self.device) if choice.capability_of(self.device) else _read_in_place
+        self.takes_ngrams = any(block.ple for block in part.blocks)
+        # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
+        has_sampler = kernels.name != "xla" and kernels.supports(SamplerSpec())
+        self.samples = has_sampler and part.head is not None and self._mesh is None
+        self._placed_edits: dict[str, LayerEdit] = {}  # the latest alone, by their digest
+        self._no_draw = None
+        if self.samples and part.head:
+            idle = Draw.of_no_row(part.head.output.shape[0])
+            # Its table stays on the host, as every draw's is.
+            self._no_draw = jax.device_put(idle, self.device).replace(table=idle.table)
+
+    @property
+    def part(self) -> ModelSlice:
+        return self.weights.tree
+
+    @contextlib.contextmanager
+    def running(self) -> Any:
+        """A GPU's stage takes a core too, to launch kernels, compute host experts and spin on its stream."""
+        on_cpu = library.taking_a_core() if self._has_pool else contextlib.nullcontext()
+        with jax.default_device(self.device), on_cpu:
+            try:
+                yield
+            except Unsupported as cause:  # of a shape that the start-up check did not have
+                raise StrataError(
+                    f"{cause}; {choice.tested_jax(self.device) or 'set kernels: xla'}"
+                ) from None
+
+    def run(
+        self,
+        x: Residual | QuantizedArray,
+        ngrams: QuantizedArray | None,
+        rows: Rows,
+        keep: tuple[int, ...],
+        draw: Draw | None = None,
+        edits: Edits | None = None,
+    ) -> Output:
+        """Returns once the program has run. `keep` has layers of the whole model."""
+        if not isinstance(x, QuantizedArray):
+            x = jax.device_put(x, self.sharding)
+        own = tuple(layer - self.layers.start for layer in keep if layer in self.layers)
+        output: Output
+        unasked = None if rows.prefill else self._no_draw  # so that all windows share one program
+        operands = x, ngrams, rows, draw or unasked, self._placed(edits) if edits else None
+        run = program(self.kernels, self._mesh, own)
+        output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
+        if rows.prefill:
+            output.hidden.block_until_ready()
+            return output
+        routing = output.routing
+        wanted = (
+            output.drawn if draw else None,
+            routing.experts if routing and self.cache.is_partial else None,
+        )
+        if all(each is None for each in wanted):
+            output.hidden.block_until_ready()
+            return output._replace(drawn=None)
+        drawn, experts = self.fetch(wanted)
+        if routing and experts is not None:
+            routing = routing._replace(experts=experts)
+        return output._replace(drawn=drawn, routing=routing)
+
+    def fetch(self, tree: Any) -> Any:
+        """Small results of a window's programs, as NumPy arrays."""
+        return self._read(tree if self._mesh is None else first_copy(tree))
+
+    def _placed(self, edits: Edits) -> LayerEdit:
+        """They stay on the devices from one window to the next."""
+        if edits.digest not in self._placed_edits:
+            self._placed_edits = {edits.digest: jax.device_put(edits.for_layers(self.layers), self.sharding)}
+        return self._placed_edits[edits.digest]
+
+    def count_experts(self, output: Output, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The hits and misses of each live row. Swaps that are due are made now."""
+        misses = np.zeros(count, int)
+        if output.routing is None:
+            return misses, misses
+        layers, _, used = output.routing.experts.shape
+        if self.cache.is_partial:
+            misses = self.cache.observe(np.asarray(output.routing.experts)[:, :count])
+            self.cache.adapt(self.part, self.sharding, self._replace_part)
+        return layers * used - misses, misses
+
+    def _replace_part(self, part: ModelSlice) -> None:
+        self.weights = Flat.sharing(part)
+
+    def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:
+        return _head_program(self.kernels)(*first_copy((self.part.head, hidden)), rows)
+
+    def sample(
+        self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draws: Sequence[Draw]
+    ) -> list[Float[np.ndarray, "2 W"]]:
+        """If the stage `samples`, in one program, padded with draws of no row. Eight of XLA's would compile slowly."""
+        run = functools.partial(_sample_program(self.kernels), raw, logits)
+        if not self.samples:
+            return [self.fetch(run([draw]))[0] for draw in draws]
+        return list(self.fetch(run([*draws, *[self._no_draw] * (WINDOW - len(draws))]))[: len(draws)])

@@ -1,0 +1,274 @@
+"""The state of some layers on their devices, and offloading a page or a slot of it to the host."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from strata_jax.kernels.interface import Kernels
+from strata_jax.models.state import RECENT, Arrays, Capacity, Index, Saved, StateNode, nodes_of, recent
+from strata_jax.planning.devices import Device, sharding
+from strata_jax.runtime.programs import Flat, jit_for
+from strata_jax.scheduling.batch import Action, Move
+
+States = Flat[list[Any]]  # one for each layer
+Shapes = dict[str, jax.ShapeDtypeStruct]
+
+
+class Layer(Protocol):
+    def new_state(self, capacity: Capacity) -> Any: ...
+
+
+class _Moves(NamedTuple):
+    """Pure functions that read and write the states of some layers. An array's key starts with its layer's name."""
+
+    names: tuple[str, ...]
+    kernels: Kernels
+
+    def _nodes(self, states: States) -> dict[str, StateNode]:
+        layers = zip(self.names, states.tree, strict=True)
+        return {f"{name}_{i}_": node for name, state in layers for i, node in enumerate(nodes_of(state)[0])}
+
+    def _read(self, states: States, read: Callable[[StateNode], Arrays]) -> Arrays:
+        nodes = self._nodes(states).items()
+        return {prefix + key: array for prefix, node in nodes for key, array in read(node).items()}
+
+    def _change(
+        self, states: States, arrays: Arrays, change: Callable[[StateNode, Arrays], StateNode]
+    ) -> States:
+        def own(prefix: str) -> Arrays:
+            return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
+
+        changed = [change(node, own(prefix)) for prefix, node in self._nodes(states).items()]
+        _, structure = nodes_of(states.tree)
+        return Flat.of(structure.unflatten(changed))
+
+    def read_page(self, states: States, page: Index) -> Arrays:
+        return self._read(states, lambda node: node.read_page(page))
+
+    def write_page(self, states: States, page: Index, arrays: Arrays) -> States:
+        return self._change(states, arrays, lambda node, own: node.write_page(page, own))
+
+    def read_slot(self, states: States, slot: Index, length: Index) -> Arrays:
+        return self._read(states, lambda node: node.read_slot(slot, length))
+
+    def commit_and_read_slot(self, states: States, slot: Index, length: Index) -> tuple[States, Arrays]:
+        states = self._change(states, {}, lambda node, _: node.commit(slot, length, self.kernels))
+        return states, self.read_slot(states, slot, length)
+
+    def write_slot(self, states: States, slot: Index, arrays: Arrays, length: Index) -> States:
+        return self._change(states, arrays, lambda node, own: node.write_slot(slot, own, length))
+
+
+class _Programs(NamedTuple):
+    read_page: Any
+    write_page: Any
+    read_slot: Any
+    write_slot: Any
+
+
+@functools.cache
+def _programs(moves: _Moves, mesh: Any) -> _Programs:
+    def program(function: Callable[..., Any], *, donates: bool = True) -> Any:
+        def on_each_device(*args: Any) -> Any:  # each has a whole copy
+            return jax.shard_map(function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(
+                *args
+            )
+
+        whole = function if mesh is None else on_each_device
+        return jit_for(moves.kernels, whole, donate_argnums=0 if donates else None)
+
+    return _Programs(
+        read_page=program(moves.read_page, donates=False),
+        write_page=program(moves.write_page),
+        read_slot=program(moves.commit_and_read_slot),
+        write_slot=program(moves.write_slot),
+    )
+
+
+def _zeros(shapes: Any, where: jax.sharding.Sharding) -> Any:
+    """Buffers of the device's own, which can be donated, made without compiling a program for each."""
+    leaves, structure = jax.tree.flatten(shapes)
+    make = _zeros_program(tuple((leaf.shape, leaf.dtype) for leaf in leaves), where)
+    return jax.tree.unflatten(structure, make())
+
+
+@functools.cache
+def _zeros_program(leaves: tuple[Any, ...], where: jax.sharding.Sharding) -> Any:
+    return jax.jit(lambda: [jnp.zeros(*leaf) for leaf in leaves], out_shardings=where)
+
+
+def _to_host(arrays: Arrays) -> Saved:
+    """Copies, since on a CPU a fetched array is a view of the device's buffer."""
+    return {key: np.array(array) for key, array in jax.device_get(arrays).items()}
+
+
+def _filled(saved: Saved, shapes: Shapes) -> Saved:
+    """The arrays that `shapes` names, with zeros for the positions that they lack. Nothing, if it has none."""
+    if saved.keys().isdisjoint(shapes):
+        return {}
+
+    def fill(key: str) -> np.ndarray:
+        array, whole = saved[key], np.zeros(shapes[key].shape, shapes[key].dtype)
+        first = len(whole) - len(array) if key.endswith(RECENT) else 0
+        whole[first : first + len(array)] = array
+        return whole
+
+    return {key: saved[key] if saved[key].shape == shapes[key].shape else fill(key) for key in shapes}
+
+
+class DeviceState:
+    """Owns `arrays`, which programs take as a donation and give back. One thread at a time uses it.
+
+    Pages, slots and lengths are operands, so each method compiles once for a capacity.
+    """
+
+    def __init__(self, layers: Mapping[str, Layer], devices: Sequence[Device], kernels: Kernels) -> None:
+        # Only their shapes, so that no weight is kept alive here.
+        self._layers = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), list(layers.values()))
+        self._device, self._where = devices[0], sharding(devices)
+        self._moves = _Moves(tuple(layers), kernels)
+        self._programs = _programs(self._moves, getattr(self._where, "mesh", None))
+        self._page: Shapes = {}
+        self._slot: Shapes = {}
+        self.arrays: States = Flat.of([])
+
+    def allocate(self, capacity: Capacity) -> None:
+        self.arrays = Flat.of([])  # first, so that the device never holds two states
+        shapes = jax.eval_shape(lambda: Flat.of([layer.new_state(capacity) for layer in self._layers]))
+        self._page = jax.eval_shape(self._moves.read_page, shapes, 0)
+        self._slot = jax.eval_shape(self._moves.read_slot, shapes, 0, 0)
+        self.arrays = _zeros(shapes, self._where)
+
+    @property
+    def is_intact(self) -> bool:
+        """False once a program has taken the arrays and failed to give them back."""
+        leaves = self.arrays.leaves
+        return bool(leaves) and not any(leaf.is_deleted() for leaf in leaves)
+
+    def saved_shapes(self, since: int, length: int, page: int) -> Shapes:
+        """Of the slot after `length` positions, and of the pages' rows from `since` up to there."""
+
+        def with_rows(like: jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
+
+        grown = {
+            key: with_rows(like, len(like) * length // page - len(like) * since // page)
+            for key, like in self._page.items()
+        }
+        return grown | {
+            key: with_rows(like, min(len(like), length)) if key.endswith(RECENT) else like
+            for key, like in self._slot.items()
+        }
+
+    def _run(self, program: Any, *operands: Any) -> Any:
+        with jax.default_device(self._device):  # it is part of a program's key
+            return program(self.arrays, *operands)
+
+    def read_page(self, page: int) -> Saved:
+        """All its positions, whether or not they have been written."""
+        return _to_host(self._run(self._programs.read_page, np.int32(page))) if self._page else {}
+
+    def write_page(self, page: int, saved: Saved) -> None:
+        """`saved` may be short of a page, and may have other keys. Without any of ours, nothing happens."""
+        if arrays := _filled(saved, self._page):
+            self.arrays = self._run(self._programs.write_page, np.int32(page), arrays)
+
+    def read_slot(self, slot: int, length: int) -> Saved:
+        """What is not in pages, after `length` positions. Those can no longer be rolled back."""
+        if not self._slot:
+            return {}
+        self.arrays, arrays = self._run(self._programs.read_slot, np.int32(slot), np.int32(length))
+        return {key: recent(key, array, length) for key, array in _to_host(arrays).items()}
+
+    def write_slot(self, slot: int, saved: Saved, length: int) -> None:
+        """`saved` may have other keys. Without any of ours, nothing happens."""
+        if arrays := _filled(saved, self._slot):
+            self.arrays = self._run(self._programs.write_slot, np.int32(slot), arrays, np.int32(length))
+
+
+class StateLost(Exception):
+    """An earlier call failed after the state had been donated to it."""
+
+
+class HostCache:
+    def __init__(self, states: Sequence[DeviceState], capacity: Capacity) -> None:
+        self._states, self._capacity = states, capacity
+        self.items: dict[int, Saved] = {}
+        for state in states:
+            state.allocate(capacity)
+            jax.block_until_ready(state.arrays)  # `repack` reads the free memory next
+
+    def check(self) -> None:
+        if not all(state.is_intact for state in self._states):
+            raise StateLost
+
+    def saved_shapes(self, since: int, length: int) -> Shapes:
+        each = (state.saved_shapes(since, length, self._capacity.page) for state in self._states)
+        return {key: like for shapes in each for key, like in shapes.items()}
+
+    def apply(self, moves: Iterable[Move]) -> list[tuple[int, Saved]]:
+        """Returns what is exported, with the sequence that it is for."""
+        exports = []
+        for move in moves:
+            if move.action == Action.RESET:
+                self._reset()
+                continue
+            self.check()
+            match move.action:
+                case Action.SAVE:
+                    self.items[move.name] = self._read(move)
+                case Action.LOAD:
+                    self._write(move, self.items[move.name])
+                case Action.FORGET:
+                    del self.items[move.name]
+                case Action.EXPORT:
+                    exports.append((move.sequence, self._export(move)))
+                case Action.IMPORT:
+                    self._import(move)
+        return exports
+
+    def _reset(self) -> None:
+        """State needs no clearing between sequences, so what is there is kept."""
+        self.items.clear()
+        for state in self._states:
+            if not state.is_intact:
+                state.allocate(self._capacity)
+
+    def _page(self, page: int) -> Saved:
+        return {key: array for state in self._states for key, array in state.read_page(page).items()}
+
+    def _slot(self, slot: int, length: int) -> Saved:
+        return {key: array for state in self._states for key, array in state.read_slot(slot, length).items()}
+
+    def _read(self, move: Move) -> Saved:
+        """One page, or the slot."""
+        return self._page(move.pages[0]) if move.slot is None else self._slot(move.slot, move.length)
+
+    def _write(self, move: Move, saved: Saved) -> None:
+        for state in self._states:
+            if move.slot is None:
+                state.write_page(move.pages[0], saved)
+            else:
+                state.write_slot(move.slot, saved, move.length)
+
+    def _export(self, move: Move) -> Saved:
+        pages = [self._page(page) for page in move.pages]
+        saved = self._read(move)
+        if not pages:
+            return saved
+        for key, first in pages[0].items():  # some arrays have a row for each few positions
+            rows = len(first) * move.length // self._capacity.page
+            saved[key] = np.concatenate([page[key] for page in pages])[:rows]
+        return saved
+
+    def _import(self, move: Move) -> None:
+        assert move.saved is not None
+        rows = {key: len(array) for key, array in self._page(move.pages[0]).items() if key in move.saved}
+        for i, page in enumerate(move.pages):
+            part = {key: move.saved[key][i * count :][:count] for key, count in rows.items()}
+            self._write(Move(Action.LOAD, pages=(page,)), part)
+        self._write(move, move.saved)

@@ -1,0 +1,125 @@
+"""Users' data as JSON holds it, parsed as clients really write it and within limits."""
+
+import datetime
+import json
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import pydantic_core
+
+from strata_jax.base import pacing
+from strata_jax.base.errors import PromptTooLong, StrataError
+from strata_jax.text.sandbox import size_of
+
+# Parsing holds the GIL throughout, and makes a hundred bytes or more of each of these.
+MAX_VALUES = 1 << 20
+MAX_CONTAINERS = 1 << 17
+
+_HIGH, _LOW = "[89abAB]", "[c-fC-F]"  # the second digit of a surrogate
+_HALF_A_PAIR = re.compile(rf"\\u[dD](?:{_HIGH}\w\w(?!\\u[dD]{_LOW})|(?<!\\u[dD]{_HIGH}..\\u.){_LOW}\w\w)")
+
+
+def _replacement(_: re.Match[str]) -> str:
+    pacing.checkpoint()
+    return r"\ufffd"
+
+
+def _check_counts(text: str) -> None:
+    """Of JSON in which each backslash begins an escape."""
+    # Past the split's limit, strings count as if they were outside. So many are refused in any case.
+    outside = "".join(text.replace('\\"', "").split('"', 2 * MAX_VALUES)[::2])
+    if outside.count(",") + outside.count(":") > MAX_VALUES:
+        raise ValueError(f"it has more than the limit of {MAX_VALUES:,} keys and values")
+    if outside.count("[") + outside.count("{") > MAX_CONTAINERS:
+        raise ValueError(f"it has more than the limit of {MAX_CONTAINERS:,} lists and objects")
+
+
+def fit_to_parse(text: str) -> str:
+    """In which half of an emoji, as JavaScript's `slice` leaves it, is U+FFFD. Raises ValueError past a limit."""
+    text = text.replace("\\\\", r"\u005c")  # so that no backslash is escaped
+    pacing.checkpoint()
+    _check_counts(text)
+    pacing.checkpoint()
+    return _HALF_A_PAIR.sub(_replacement, text)
+
+
+def _finite(number: str) -> float:
+    pacing.checkpoint()
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"JSON has no {constant}")
+
+
+def _object_so_far(text: str) -> Any:
+    """None unless the text is an object that only ends too soon: pydantic would also pass over other faults."""
+    try:
+        pydantic_core.from_json(text)
+    except ValueError as error:
+        if str(error).startswith("EOF") and text.lstrip().startswith("{"):
+            return pydantic_core.from_json(text, allow_partial="trailing-strings")
+    return None
+
+
+def from_json(text: str, *, may_be_cut: bool = False) -> Any:
+    """Raises only ValueError. `1e999` becomes the greatest float, so that it can be written again.
+
+    With `may_be_cut`, the start of an object gives what it has so far.
+    """
+    text = fit_to_parse(text)
+    try:
+        return json.loads(text, parse_float=_finite, parse_constant=_refuse)
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
+    except json.JSONDecodeError:
+        if may_be_cut and (so_far := _object_so_far(text.encode(errors="replace").decode())) is not None:
+            return so_far
+        raise
+
+
+MAX_PROMPT = 1 << 24  # characters of text, or of all the messages
+
+
+def check_size(size: int) -> None:
+    if size > MAX_PROMPT:
+        raise PromptTooLong(f"the prompt has more than the limit of {MAX_PROMPT:,} characters; shorten it")
+
+
+def checked_size(value: Any, name: str) -> int:
+    try:
+        size = size_of(value, MAX_PROMPT)
+    except (ValueError, RecursionError) as error:  # also from the `repr` of some other object
+        raise StrataError(f"{name} cannot be used: {error}") from None
+    check_size(size)
+    return size
+
+
+def _simplified(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    raise TypeError(f"JSON has no {type(value).__name__}")
+
+
+def as_json(value: Any, name: str, *, may_be_cut: bool = False) -> Any:
+    """A copy in plain lists and dicts. Text is read as JSON."""
+    try:
+        value = from_json(value, may_be_cut=may_be_cut) if isinstance(value, str) else value
+    except ValueError as error:
+        raise StrataError(f"{name} is not valid JSON: {error}") from None
+    checked_size(value, name)
+    try:
+        return json.loads(json.dumps(value, default=_simplified, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise StrataError(f"{name} cannot be used: {error}") from None
+
+
+def as_object(value: Any, name: str, *, may_be_cut: bool = False) -> dict[str, Any]:
+    plain = as_json(value, name, may_be_cut=may_be_cut)
+    if not isinstance(plain, dict):
+        raise StrataError(f"{name} must be a JSON object, not {type(plain).__name__}")
+    return plain

@@ -1,1 +1,0 @@
-"""Fitting a draft head to a model that has none."""

@@ -1,0 +1,1 @@
+"""Importing a Transformers model's safetensors as a GGUF."""

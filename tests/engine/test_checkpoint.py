@@ -1,0 +1,89 @@
+import json
+import shutil
+import types
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from strata_jax import StrataError
+from strata_jax.weights import orbax_arrays
+from strata_jax.weights.checkpoint import open_checkpoint, write_checkpoint
+from strata_jax.weights.model_file import open_gguf
+from tests.support import tiny
+from tests.support.common import command
+from tests.support.exactness import assert_same, run
+from tests.support.pipelining import OPTIONS, PROMPT, pipelined
+from tests.support.pretrained import full_disk
+
+
+@pytest.mark.newest
+def test_a_checkpoint_gives_the_same_bits_on_another_mesh(model, load, tmp_path):
+    code, _, err = command("strata_jax.convert", "--model", model("granitemoe"), "--output", tmp_path / "c")
+    assert (code, err) == (0, f"strata-jax: wrote {tmp_path / 'c'}\n")
+    want = run(load("granitemoe", draft="none"), PROMPT, **OPTIONS)
+    assert_same(
+        run(pipelined(load, tmp_path / "c", want, devices=4, expert_shards=2), PROMPT, **OPTIONS), want
+    )
+    assert (
+        load(tmp_path / "c").generate("hi", max_tokens=3).prompt_tokens
+        == load("granitemoe").generate("hi").prompt_tokens
+    )
+
+
+def test_pieces_are_mapped_side_by_side(tmp_path):
+    rng = np.random.default_rng(0)
+    arrays = {
+        "long": tiny.as_f32(rng.normal(size=(500, 100))),
+        "zeros": tiny.as_f32(np.zeros((300, 64))),
+        "odd": tiny.random_blocks("MXFP4", 3, 32),
+    }
+    source = open_gguf(tiny.write(tmp_path / "m.gguf", {"key": np.uint64([2**63 + 1])}, arrays))
+    write_checkpoint(source, tmp_path / "c", piece_bytes=1 << 16)
+    restored = open_checkpoint(tmp_path / "c")
+    assert (restored.metadata, restored.fingerprint()) == (source.metadata, source.fingerprint())
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(restored.tensors[name].data, array.data)
+
+    raw = arrays["long"].data.view(np.uint8).ravel()
+    np.testing.assert_array_equal(
+        ocp.PyTreeCheckpointer().restore(tmp_path / "c/parts/0")["piece1"], raw[1 << 16 : 1 << 17]
+    )
+    with (tmp_path / "c/parts/0/piece1/0").open("r+b") as file:  # a mapping sees it; a copy would not
+        file.write(b"\x12\x34")
+    assert restored.tensors["long"].data.ravel()[1 << 15] == 0x3412
+
+
+def test_a_failed_conversion_leaves_nothing(model, tmp_path, monkeypatch):
+    source = open_gguf(model("llama"))
+    with full_disk(20_000), pytest.raises(StrataError, match=r"cannot write .*: File too large"):
+        write_checkpoint(source, tmp_path / "c")
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(orbax_arrays, "save_raw", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        write_checkpoint(source, tmp_path / "c")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**9, free=200_000))
+    with pytest.raises(StrataError, match=r"the disk has 0\.2 MB free"):
+        write_checkpoint(source, tmp_path / "c")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_disk_that_reports_no_sizes_is_not_taken_for_full(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=0, free=0))
+    write_checkpoint(open_gguf(model("llama")), tmp_path / "c")
+    assert (tmp_path / "c" / "parts").is_dir()
+
+
+def test_damage_and_later_versions_are_named(model, load, tmp_path):
+    write_checkpoint(open_gguf(model("llama")), path := tmp_path / "c")
+    with pytest.raises(StrataError, match="exists already"):
+        write_checkpoint(open_gguf(model("llama")), path)
+    (path / "parts/0/piece0/0").write_bytes(b"short")
+    with pytest.raises(StrataError, match=r"damaged.*has 5 bytes"):
+        load(path)
+    (path / "model.json").write_text(json.dumps({"format": "strata-jax checkpoint", "version": 2}))
+    with pytest.raises(StrataError, match="version 2"):
+        load(path)

@@ -1,0 +1,91 @@
+import functools
+
+import pytest
+
+from tests.support import starts
+from tests.support.starts import THRESHOLD
+
+pytestmark = pytest.mark.newest
+
+KEEP_ALL = {THRESHOLD: 0.0}
+
+
+@pytest.fixture
+def start(model, tmp_path):
+    def start(variables=(), **options):
+        return starts.start(model("llama"), {"STRATA_JAX_CACHE": tmp_path} | dict(variables), **options)
+
+    return start
+
+
+def entries(folder):
+    return sorted(folder.glob("**/*-cache"))
+
+
+def names_the_variable(lines):
+    return len(lines) == 1 and "STRATA_JAX_CACHE" in lines[0]
+
+
+def test_a_full_disk_is_one_line_and_leaves_nothing(start, tmp_path):
+    full = start(settings=KEEP_ALL, before=starts.fill_the_disk)
+    assert full.code == 0 and names_the_variable(full.lines) and not entries(tmp_path)
+
+
+def test_what_a_kill_cut_short_or_a_disk_damaged_is_replaced_in_silence(start, tmp_path):
+    assert start(settings=KEEP_ALL, before=starts.die_in_a_write).code < 0
+    assert [path.stat().st_size for path in entries(tmp_path)] == [100]
+    assert start(settings=KEEP_ALL, after=starts.compile_own).lines == []
+
+    emptied, changed, *_ = kept = entries(tmp_path)
+    emptied.write_bytes(b"")
+    changed.write_bytes(changed.read_bytes()[:200] + b"????" + changed.read_bytes()[204:])
+    (notes := emptied.with_name("notes.txt")).write_text("mine")
+    for hits in (len(kept) - 2, len(kept)):
+        again = start(settings=KEEP_ALL, after=starts.compile_own)
+        assert (again.lines, again.hits) == ([], hits)
+    assert notes.read_text() == "mine"
+
+
+def test_the_hosts_folder_is_left_to_it(start, tmp_path):
+    settings = KEEP_ALL | {"jax_compilation_cache_dir": str(tmp_path / "hosts")}
+    assert start(settings=settings).settings == settings
+    for path in (kept := entries(tmp_path / "hosts")):
+        path.write_bytes(b"damaged")
+    assert start(settings=settings).code == 0
+    assert kept and entries(tmp_path) == kept and {path.read_bytes() for path in kept} == {b"damaged"}
+
+
+def test_the_host_may_choose_its_folder_after_the_load(start, tmp_path):
+    start(settings=KEEP_ALL, after=functools.partial(starts.compile_own, folder=tmp_path / "hosts"))
+    assert [path.parent.name for path in entries(tmp_path) if "hosts_own" in path.name] == ["hosts"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "settings", "is_kept"),
+    [({}, {}, True), ({}, {THRESHOLD: 7.0}, False), ({THRESHOLD.upper(): 1}, {}, False)],
+)
+def test_the_hosts_threshold_stays(start, tmp_path, variables, settings, is_kept):
+    ran = start(variables, settings=settings, before=starts.compile_slowly, after=starts.compile_own)
+    assert ran.settings[THRESHOLD] == settings.get(THRESHOLD, 1.0)
+    assert bool(entries(tmp_path)) == is_kept and not list(tmp_path.glob("**/*hosts_own*"))
+
+
+def test_a_home_that_cannot_be_written_names_the_variable(start, tmp_path):
+    (tmp_path / "file").touch()
+    ran = start({"STRATA_JAX_CACHE": None, "XDG_CACHE_HOME": None, "HOME": tmp_path / "file" / "home"})
+    assert ran.code == 0 and names_the_variable(ran.lines)
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_user_with_no_home_runs(start, tmp_path, is_set):
+    ran = start(
+        {"STRATA_JAX_CACHE": tmp_path if is_set else None, "XDG_CACHE_HOME": None, "HOME": None},
+        settings=KEEP_ALL,
+        before=starts.forget_the_user,
+        after=starts.make_old_cards_kernels,
+    )
+    assert ran.code == 0
+    if is_set:
+        assert ran.lines == [] and entries(tmp_path)
+    else:
+        assert names_the_variable(ran.lines)

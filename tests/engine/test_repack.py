@@ -1,0 +1,212 @@
+"""Repacked copies change no bit, and stay within their budget."""
+
+import gc
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import strata_jax
+from strata_jax import ExpertProfile, StrataError
+from strata_jax.base import machine
+from strata_jax.residency import repacking
+from tests.support import tiny
+from tests.support.common import SMALL, runner_of, stages_of
+from tests.support.exactness import SAMPLING, assert_same, run
+from tests.support.served import wait_until
+
+PROMPT, OPTIONS = tiny.PROMPT[:21], {"max_tokens": 24, "ignore_eos": True}
+PLENTY = 1 << 30
+EXPERTS = 2 * 8  # in the model's two layers; they are the last units
+
+
+def repacker(engine):
+    return runner_of(engine).repacker
+
+
+def held_experts(engine):
+    return repacker(engine).copies.held[-EXPERTS:]
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(repacking, "_PERIOD_S", 0.01)
+    monkeypatch.setattr(repacking, "_IDLE_S", 0.01)
+
+
+@pytest.fixture
+def sizes(load):
+    """Of the copies of all the dense weights, and of the largest expert."""
+    each = repacker(load("quantized", repack=0)).copies.sizes
+    return int(each[:-EXPERTS].sum()), int(each[-EXPERTS:].max())
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """Sets the memory that the machine has available."""
+    return lambda size: monkeypatch.setattr(machine, "available_memory", lambda: size)
+
+
+@pytest.mark.parametrize("keys", [{}, {"devices": 2, "expert_cache": 5}], ids=["in place", "host experts"])
+def test_none_some_and_all_give_the_same_bits(load, sizes, keys):
+    dense, expert = sizes
+    options = OPTIONS | SAMPLING[1]
+    none, some, everything = (
+        run(load("quantized", repack=size, **keys), PROMPT, **options)
+        for size in (0, dense + 3 * expert, PLENTY)
+    )
+    assert_same(some, none)
+    assert_same(everything, none)
+    ran = [result for result, _ in (none, some, everything)]
+    assert 0 == ran[0].effective.repack < dense < ran[1].effective.repack <= dense + 3 * expert
+    assert ran[1].effective.repack < ran[2].effective.repack
+    assert ran[0].counters.products_repacked == 0 < ran[0].counters.products_in_place
+    assert 0 < ran[1].counters.products_repacked < ran[2].counters.products_repacked
+    assert ran[2].counters.products_in_place == 0 < ran[1].counters.products_in_place
+
+
+def test_matrices_may_change_form_during_an_answer(load):
+    want, _ = run(load("quantized", repack=0), PROMPT, **OPTIONS)
+    engine = load("quantized", repack=0)
+    copies, done = repacker(engine).copies, threading.Event()
+    engine.generate(PROMPT, max_tokens=1)
+
+    def churn():
+        rng = np.random.default_rng(0)
+        while not done.is_set():
+            unit = int(rng.choice(np.flatnonzero(copies.sizes)))
+            if not copies.held[unit]:
+                for step in copies.make(unit):
+                    step()
+            if rng.random() < 0.5:
+                copies.drop(unit)
+
+    (thread := threading.Thread(target=churn)).start()
+    try:
+        results = engine.generate_batch([PROMPT, PROMPT], **OPTIONS)
+    finally:
+        done.set()
+        thread.join()
+    assert all(result.logprobs == want.logprobs for result in results)
+    assert results[0].counters.products_repacked and results[0].counters.products_in_place
+
+
+def test_dense_weights_come_first_and_then_a_profiles_experts(load, sizes, tmp_path):
+    dense, expert = sizes
+    only_dense = load("quantized", repack=dense)
+    assert only_dense.effective.repack == dense and not held_experts(only_dense).any()
+    counts = np.zeros((2, 8), int)
+    counts[0, 6] = counts[1, 3] = 9
+    ExpertProfile(counts).save(tmp_path / "profile.json")
+    engine = load("quantized", repack=dense + 2 * expert, expert_profile=tmp_path / "profile.json")
+    assert np.flatnonzero(held_experts(engine)).tolist() == [6, 11]
+
+
+def test_copies_follow_the_experts_that_are_used(load, sizes):
+    dense, expert = sizes
+    engine = load("quantized", repack=dense + 3 * expert)
+    first = np.flatnonzero(held_experts(engine))
+    token = next(t for t in range(256) if not np.isin(engine.routing([t]).experts[0], first).any())
+    for _ in range(30):
+        engine.generate([token], max_tokens=1)
+    uses = repacker(engine).copies.uses()[-EXPERTS:]
+    wait_until(lambda: held_experts(engine).sum() >= 3 and (uses[held_experts(engine)] >= 30).all())
+    assert (uses[first] < 30).all()
+
+
+def test_experts_in_a_devices_slots_get_no_copy(load):
+    engine = load("quantized", repack=PLENTY, expert_cache=6)
+    assert held_experts(engine).tolist() == 2 * (3 * [False] + 5 * [True])
+
+
+def test_auto_takes_only_memory_that_the_model_does_not_need(load, model, free):
+    everything = load("quantized", repack=PLENTY).effective.repack
+    free(repacking._RESERVE + model("quantized").stat().st_size // 2)
+    engine = load("quantized")
+    repacker(engine).settle()
+    assert engine.effective.repack == 0
+    free(4 * PLENTY)
+    engine.generate(PROMPT, max_tokens=1)
+    wait_until(lambda: engine.effective.repack == everything)
+    free(0)  # another program has taken it
+    repacker(engine).settle()
+    assert engine.effective.repack == 0
+
+
+def test_auto_looks_at_the_memory_again_as_it_copies(load, free, monkeypatch):
+    monkeypatch.setattr(repacking, "_ROUND_BYTES", 1)
+    free(repacking._RESERVE)
+    own, seen = repacker(load("quantized")), []
+
+    def shrinking():
+        seen.append(int(own.copies.held.sum()))
+        return 4 * PLENTY if max(seen) < 3 else 0
+
+    monkeypatch.setattr(machine, "available_memory", shrinking)
+    own.settle()
+    assert max(seen) == 3 and not own.copies.held.any()
+
+
+@pytest.mark.parametrize(("length", "runs"), [(1, 3), (21, 5)])
+def test_auto_copies_nothing_until_the_first_token(load, free, monkeypatch, length, runs):
+    free(repacking._RESERVE)
+    engine, held = load("quantized"), []
+    stage = stages_of(engine)[0]
+    run_stage = stage.run
+
+    def slowly(*args):
+        time.sleep(0.05)
+        free(4 * PLENTY)
+        repacker(engine)._due = True
+        repacker(engine)._changes.put(None)
+        time.sleep(0.1)
+        held.append(engine.effective.repack)
+        return run_stage(*args)
+
+    monkeypatch.setattr(stage, "run", slowly)
+    engine.generate(PROMPT[:length], max_tokens=1)
+    assert held == [0] * runs  # two to compile, the chunks, and a window
+    wait_until(lambda: engine.effective.repack)
+
+
+def test_during_an_answer_only_codebook_types_are_copied(load, free, monkeypatch):
+    monkeypatch.setattr(repacking, "_IDLE_S", 1000)
+    free(repacking._RESERVE)
+    engine = load("quantized")
+    stream, copies = engine.stream(PROMPT, **OPTIONS), repacker(engine).copies
+    next(stream)
+    free(4 * PLENTY)
+    next(stream)
+    wait_until(lambda: copies.held[copies.has_grid].all())
+    time.sleep(0.1)
+    assert copies.has_grid.any() and not copies.held[~copies.has_grid].any()
+    monkeypatch.setattr(repacking, "_IDLE_S", 0)
+    wait_until(lambda: copies.held[copies.sizes > 0].all())
+
+
+def test_a_size_that_cannot_be_met_is_reported(load, sizes, free):
+    dense, _ = sizes
+    assert "nothing is repacked" in load("llama", repack=PLENTY).effective.notes[0]
+    free(repacking._RESERVE + dense)
+    effective = load("quantized", repack=PLENTY).effective
+    assert effective.repack == dense and "repack is cut" in effective.notes[0]
+    with pytest.raises(StrataError, match="repack is cut"):
+        load("quantized", repack=PLENTY, strict=True)
+
+
+def test_an_engine_that_is_dropped_ends_its_thread(model):
+    before = set(threading.enumerate())
+    engine = strata_jax.load(model("quantized"), **SMALL)
+    (thread,) = (t for t in set(threading.enumerate()) - before if t.name == "strata-repack")
+    del engine
+    gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_a_unit_that_does_not_fit_is_passed_over():
+    scores, sizes = np.array([5, 4, 3, 2, -1, 9.0]), np.array([4, 7, 5, 1, 1, 0])
+    assert repacking.best_that_fit(scores, sizes, 11).tolist() == [0, 1]
+    assert repacking.best_that_fit(scores, sizes, 10).tolist() == [0, 2, 3]
+    assert repacking.best_that_fit(scores, sizes, -3).tolist() == []

@@ -1,0 +1,130 @@
+"""The native products of every storage type, in place and repacked, on every instruction set here."""
+
+import contextlib
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.quant.formats import FORMATS
+from strata_jax.kernels import checks
+from strata_jax.kernels.cases import linear_cases
+from strata_jax.kernels.checks import _SCALES, first_rows, random_weights
+from strata_jax.kernels.native import library
+from strata_jax.kernels.native.repacked import Copies
+from strata_jax.kernels.quantized import QuantizedArray
+from tests.support import tiny
+from tests.support.common import DATA
+from tests.support.native_sets import SETS, dense, every_weight
+
+BLOCK_TYPES = [name for name, format in FORMATS.items() if not format.is_float]
+
+
+def exact_inputs(rng, rows, width):
+    """Values that int8 holds exactly, whether 16, 32 or 64 of them share a scale."""
+    groups = rng.integers(-127, 128, (rows, -(-width // 64), 4, 16))
+    groups[..., 3] = 127
+    scaled = groups * 2.0 ** rng.integers(-3, 3, (*groups.shape[:2], 1, 1))
+    return scaled.reshape(rows, -1)[:, :width].astype(np.float32)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_weight_matches_ggml_and_the_reference(name):
+    many = tiny.random_blocks(name, 1024, 512)  # 65,536 draws from at most 2,048 codebook entries
+    cases = [
+        (tiny.random_blocks(name), np.load(DATA / "blocks.npz")[name]),
+        (many, jax.jit(QuantizedArray.dequantize)(many)),
+    ]
+    for kernels in SETS:
+        before = library.calls()["dense"]
+        for weights, want in cases:
+            assert checks.relative_error(every_weight(kernels, weights), np.asarray(want)) < 1e-6, kernels
+        assert library.calls()["dense"] == before + 2
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
+    format, rng = FORMATS[name], np.random.default_rng(0)
+    for width in [w for w in (20, 160, 320, 1280) if w % format.block_size == 0]:
+        weights, x = random_weights(rng, format, 150, width), exact_inputs(rng, 8, width)
+        want = x.astype(np.float64) @ every_weight(SETS[-1], weights).T
+        for kernels in SETS:
+            together = np.asarray(dense(kernels, x, weights, first_rows(8, 8)))
+            assert checks.relative_error(together, want) < 5e-6
+            for count, streams in [(1, 1), *((count, 4) for count in range(1, 8))]:
+                alone = dataclasses.replace(kernels, pool_threads=1, stage_threads=1, streams=streams)
+                part = dense(alone, np.roll(x, count, axis=0), weights, first_rows(count, 8))
+                np.testing.assert_array_equal(np.asarray(part)[:count], together[-count:])
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
+    # A sanitizer guards the ends of what NumPy allocates.
+    monkeypatch.setattr("strata_jax.kernels.native.repacked._allocate", lambda size: np.empty(size, np.uint8))
+    rng = np.random.default_rng(0)
+    weights = random_weights(rng, FORMATS[name], 150, 1280)
+    x = rng.standard_normal((24, 1280), np.float32)
+
+    def products(kernels):
+        placed = jax.device_put(weights.in_place())
+        return [np.asarray(dense(kernels, x, placed, first_rows(count, 24)))[:count] for count in (1, 2, 23)]
+
+    with_fma = []
+    for kernels in SETS:
+        with contextlib.closing(Copies(kernels.instruction_set, [[weights]])) as copies:
+            want = products(kernels)
+            for step in copies.make(0):
+                step()
+            np.testing.assert_equal(products(kernels), want)
+            np.testing.assert_equal(products(dataclasses.replace(kernels, streams=4)), want)
+            copies.drop(0)
+            np.testing.assert_equal(products(kernels), want)
+            assert copies.products() == (6, 6)
+        if kernels.instruction_set != "portable":
+            with_fma.append(want)
+    for other in with_fma[1:]:
+        np.testing.assert_equal(other, with_fma[0])
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_the_largest_sums_do_not_overflow(name):
+    """Every code in turn fills a row, against inputs of 127 with the weights' signs, or all of one sign."""
+    format = FORMATS[name]
+    some = tiny.random_blocks(name, 256, 256).data.view(np.uint8).reshape(256, -1, format.block_bytes)
+    filled = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None, None], some.shape).copy()
+    scales = {"IQ1_M": [55], "MXFP4": [0], "NVFP4": [0, 1, 2, 3]}.get(name)
+    scales = scales or [at + i for at in _SCALES.get(name, (0,)) for i in (0, 1)]
+    filled[..., scales] = some[..., scales]
+    weights = QuantizedArray(filled.reshape(256, -1).view(format.word), format)
+    floats = every_weight(SETS[-1], weights).astype(np.float64)
+    x = np.float32([*np.where(floats < 0, -127, 127), [127] * 256, [-127] * 256])
+    for kernels in SETS:
+        error = np.abs(np.asarray(dense(kernels, x, weights, first_rows(258, 258))) - x @ floats.T)
+        assert error.max() < 5e-6 * 127 * np.abs(floats).sum(axis=1).max()
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("F16", 5e-6), ("IQ3_XXS", 2e-2), ("Q5_1", 2e-2)])
+def test_experts(name, tolerance):
+    """Block types round their inputs to int8 twice, by up to 0.4% of a group's largest each time."""
+    before = library.calls()["experts"]
+    for kernels in SETS:
+        assert checks.worst_error(kernels, linear_cases(FORMATS[name])) < tolerance
+    assert library.calls()["experts"] == before + 2 * len(SETS)
+
+
+def test_a_nan_input_reaches_the_output():
+    x = np.ones((8, 512), np.float32)
+    x[0, 77] = np.nan
+    for kernels in SETS:
+        out = np.asarray(dense(kernels, x, tiny.random_blocks("Q4_0"), first_rows(2, 8)))
+        assert np.isnan(out[0]).all() and np.isfinite(out[1]).all()
+
+
+@pytest.mark.parametrize("name", ["F32", "F8_E4M3"])
+def test_a_nan_weight_stays_in_its_row(name):
+    weights = tiny.random_blocks(name, 4, 20)
+    weights.data.view(np.uint8)[2, :4] = 255
+    for kernels in SETS:
+        out = np.asarray(dense(kernels, np.ones((8, 20), np.float32), weights, first_rows(1, 8)))[0]
+        assert np.isnan(out).tolist() == [False, False, True, False]

@@ -1,0 +1,58 @@
+"""Awkward tool calls, and ways to put a family's text through its reader and its grammar."""
+
+from strata_jax.api.generation import Texts, Transcript
+from strata_jax.text.calls.syntax import CallReader
+from strata_jax.text.dialect import syntax_of
+from strata_jax.text.grammar import Grammars, ResponseFormat
+from strata_jax.text.messages import definitions, toolbox_of
+from tests.support import families
+from tests.support.families import TOKENIZER, WEATHER, function
+
+SYNTAXES = {family: syntax_of(source) for family, source in families.TEMPLATES.items()}
+SYNTAXES |= {family: syntax_of(families.OWN_TEMPLATES[family]) for family in ("gemma", "glm")}
+EDIT = function(
+    "edit",
+    text={"type": "string"},
+    count={"type": "integer"},
+    maybe={"anyOf": [{"type": "string"}, {"type": "null"}]},
+    items={"type": "array"},
+)
+TAGS = "a</parameter>b\n</parameter>\nc\n</function>\n</tool_call>\n</parameter>\n</function>\n"
+TAGS += 'd</parameter>\n<tool_call>"}]\\\n</parameter>'
+CALLS = [
+    {"name": "edit", "arguments": {"text": TAGS, "count": 12, "maybe": None, "items": [{"a": "}"}, 1.5]}},
+    {"name": "edit", "arguments": {"text": "12", "maybe": "12"}},
+    {"name": "edit", "arguments": {"text": "\n 雪 \n"}},
+    {"name": "edit", "arguments": {"text": ""}},
+    {"name": "weather", "arguments": {}},
+]
+
+
+def toolbox(*tools, choice="auto", parallel=True):
+    return toolbox_of(definitions(tools or [WEATHER, EDIT]), choice, parallel=parallel)
+
+
+def read(syntax, pieces, box=None):
+    transcript = Transcript(CallReader(syntax, (box or toolbox()).tools), b"")
+    for piece in pieces:
+        transcript.add(Texts(piece, "", piece))
+    transcript.add(Texts("", "", ""), is_last=True)
+    calls = [{"name": call.name, "arguments": call.arguments} for call in transcript.calls()]
+    return transcript.joined("answer"), calls, transcript.joined("arguments")
+
+
+def read_under_every_cut(syntax, text, box=None):
+    whole = read(syntax, [text], box)
+    assert read(syntax, text, box) == whole
+    assert all(read(syntax, [text[:cut], text[cut:]], box) == whole for cut in range(len(text)))
+    return whole[:2]
+
+
+def matcher(family, box, notes=None):
+    notes = [] if notes is None else notes
+    return Grammars(TOKENIZER, SYNTAXES[family], notes.append).matcher(ResponseFormat(), box)
+
+
+def allows(family, box, text):
+    fresh, ids = matcher(family, box), TOKENIZER.encode(text)
+    return fresh.try_consume_tokens(ids) == len(ids) and fresh.is_accepting()

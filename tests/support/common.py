@@ -1,0 +1,60 @@
+"""Paths and small helpers that tests of every tier use."""
+
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+SMALL = {"context": 128, "prefill_chunk": 16}
+EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
+
+
+def allocates_under(limit, call):
+    """A second try settles it, since the count takes in Python's own tables, which grow now and then."""
+
+    def peak():
+        tracemalloc.start()
+        try:
+            call()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    return peak() < limit or peak() < limit
+
+
+def loop_of(engine):
+    return engine._runtime.loop
+
+
+def runner_of(engine):
+    return loop_of(engine).runner
+
+
+def stages_of(engine):
+    return [post.stage for post in runner_of(engine).pipeline.posts]
+
+
+def command(module, *args, stdin=b"", **options):
+    done = subprocess.run(
+        [sys.executable, "-m", module, *map(str, args)],
+        input=stdin,
+        capture_output=True,
+        cwd=ROOT,
+        timeout=600,
+        **options,
+    )
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def scripted(tokens, start):
+    """A logits processor that makes the model say `tokens`, from position `start` on."""
+
+    def process(so_far, logits):
+        return logits.at[tokens[min(len(so_far) - start, len(tokens) - 1)]].add(1e4)
+
+    return process

@@ -1,0 +1,102 @@
+"""The engine on emulated cards, under JAX's real CUDA plugin. `on_cards.py` has what runs there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from bench.compile_only import cuda_version
+from tests.support.common import ROOT
+
+# With a JAX after 0.10.2, it needs `.ci/emulated_card.patch`.
+EMULATOR = Path(os.environ.get("STRATA_JAX_TEST_EMULATOR") or ROOT.parent / "shared/tools/emulated_card/run")
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not EMULATOR.exists(), reason="needs the emulated card in ../shared/tools"),
+    pytest.mark.skipif(cuda_version() != 12, reason="needs JAX's plugin for CUDA 12"),
+]
+exhaustive = pytest.mark.exhaustive
+
+ARCHITECTURES = [
+    *(f"{name}-f32" for name in ("llama", "granitemoe", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp")),
+    *(f"more/{name}-f32" for name in ("qwen2", "qwen3", "granite", "qwen3next", "gpt-oss", "gemma4")),
+    *(f"more/deepseek2-{name}-f32" for name in ("glm", "v3")),
+]
+
+
+def emulate(cards, *words, switches=("--races",)):
+    """A real card could not load what is compiled here, so the cache is apart from the other tests'."""
+    cache = f"STRATA_JAX_CACHE={os.environ['STRATA_JAX_CACHE']}/emulated"
+    inside = ["env", "-u", "JAX_PLATFORMS", cache, sys.executable, "-m", *map(str, words)]
+    done = subprocess.run(
+        [sys.executable, EMULATOR, "--cards", cards, *switches, "--", *inside],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.fixture
+def on_cards(shared):
+    def on_cards(cards, *scenarios, **options):
+        out = emulate(cards, "tests.support.on_cards", shared, *scenarios, **options)
+        assert out.count("passed: ") == len(scenarios)
+
+    return on_cards
+
+
+@pytest.mark.pascal
+def test_three_p4_draft_and_batch_with_the_same_bits_and_start_again_without_tracing(on_cards):
+    on_cards("p4,p4,p4", "drafts")
+    on_cards("p4,p4,p4", "warm_start", switches=["--reverse", "--races", "--lazy"])
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="its XLA compiles for the first card alone")
+def test_unlike_cards_in_one_process_and_a_server(on_cards):
+    on_cards("p4,3090", "unlike", "server", "products IQ3_XXS")
+
+
+def test_random_kernels_as_ptx_and_products_and_latent_attention_on_tensor_cores(on_cards):
+    on_cards("3090", "kernels", "products IQ4_NL", "architectures more/deepseek2-v3-f32")
+
+
+@exhaustive
+@pytest.mark.parametrize("card", ["p4", "3090"])
+def test_each_architecture_gives_llama_cpps_tokens(on_cards, card):
+    on_cards(card, f"architectures {' '.join(ARCHITECTURES)}")
+
+
+@exhaustive
+@pytest.mark.parametrize("card", ["p4", "3090"])
+def test_the_storage_types_of_flash_next(on_cards, card):
+    on_cards(card, "quantized")
+
+
+@exhaustive
+@pytest.mark.parametrize("card", ["p4", "v100", "t4", "a100"])
+def test_other_cards(on_cards, card):
+    on_cards(card, "kernels", "architectures qwen4exp-f32", switches=["--races", "--assemble"])
+
+
+@exhaustive
+def test_expert_shards_and_swaps(on_cards):
+    on_cards("3090,3090", "shards", "swaps")
+
+
+@exhaustive
+@pytest.mark.parametrize("card", ["p4", "3090"])
+def test_gpu_check(tmp_path, card):
+    emulate(
+        card, "bench.gpu_check", "--toy", "--minutes", 60, "--output", tmp_path / "record.json", switches=[]
+    )
+    record = json.loads((tmp_path / "record.json").read_text())
+    assert record["passed"] and all(
+        run["figures"]["effective"]["kernels"] != "xla" for run in record["engine"]
+    )

@@ -1,0 +1,60 @@
+import signal
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench import hosts as bench
+from strata_jax.distributed import transport
+from tests.support.common import ROOT
+
+pytestmark = pytest.mark.newest
+
+
+@pytest.mark.parametrize(("story", "codes"), [("living", [0, 0]), ("dying", [0, -signal.SIGKILL])])
+def test_two_processes(story, codes, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    address = bench.free_address()
+    commands = [[sys.executable, "-m", "tests.support.peer", story, address, str(rank)] for rank in range(2)]
+    assert bench.run_together(commands, seconds=90) == codes
+
+
+def round_trip(message):
+    return transport.decode(transport.encode(message).data)
+
+
+def test_plain_values_come_back():
+    message = {"dict": [None, True, 2**64, -0.1, float("inf"), "é\n"], "shape": {"dtype": {}}, "": []}
+    assert repr(round_trip(message)) == repr(message)
+    assert round_trip((np.int32(1), (np.float32(0.5),))) == [1, [0.5]]
+
+
+def test_arrays_come_back():
+    dtypes = [bool, np.int8, jnp.bfloat16, jnp.float8_e5m2, jnp.int4, ">i2", np.uint64, np.float64, "U3"]
+    grid = np.arange(6).reshape(2, 3)
+    sent = [array.astype(dtype) for dtype in dtypes for array in (grid, grid.T, grid[:0], np.array(1))]
+    sent += [grid[0, ::2], jnp.ones(3)]
+    for got, want in zip(round_trip(sent), sent, strict=True):
+        assert isinstance(got, np.ndarray) and got.flags.aligned and got.flags.writeable
+        np.testing.assert_array_equal(got, np.asarray(want), strict=True)
+
+
+@pytest.mark.parametrize("value", [object(), np.array([None])])
+def test_objects_are_refused(value):
+    with pytest.raises(TypeError):
+        transport.encode([value])
+
+
+@pytest.mark.parametrize(
+    ("setting", "host"),
+    [
+        ("", "127.0.0.1"),
+        ("0.0.0.0:5", "127.0.0.1"),
+        ("[::]:5", "127.0.0.1"),
+        ("127.0.0.2:5", "127.0.0.2"),
+        ("[::1]:0", "[::1]"),
+    ],
+)
+def test_the_server_listens_on_one_interface(setting, host):
+    assert transport.own_host(bench.free_address(), setting) == host

@@ -1,0 +1,161 @@
+"""What is kept for the next start on a card, and the fingerprints by which it is found."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.fingerprint import fingerprint
+from strata_jax.base import jax_settings
+from strata_jax.kernels.gpu import cache as card_cache
+from strata_jax.kernels.gpu.cache import CardCache
+from strata_jax.kernels.specs import RouterSpec
+from strata_jax.runtime import programs
+from strata_jax.runtime.programs import Flat
+from tests.support.common import ROOT
+
+pytestmark = pytest.mark.newest
+
+
+def scaled(factor):
+    return lambda x: factor * x
+
+
+def test_whatever_can_change_a_trace_changes_the_fingerprint():
+    def different():
+        spec, shape = RouterSpec(used=2, scale=1.0), jax.ShapeDtypeStruct
+        return [
+            *map(
+                scaled, [1, 1.0, True, 2, (1,), [1], np.float32(1), np.ones(2), np.zeros(2), np.zeros((1, 2))]
+            ),
+            *map(
+                eval,
+                [
+                    "lambda x: x + 1",
+                    "lambda x: x + 2",
+                    "lambda x: x * 2",
+                    "lambda x: lambda: 1",
+                    "lambda x: lambda: 2",
+                ],
+            ),
+            *(
+                functools.partial(scaled, 1),
+                functools.partial(scaled, factor=1),
+                functools.partial(scaled, 2),
+            ),
+            *(shape((2,), np.int32), shape((3,), np.int32), shape((2,), np.float32)),
+            *map(
+                jax.tree.structure, [[1], (1,), {"a": 1}, {"b": 1}, spec, dataclasses.replace(spec, used=3)]
+            ),
+        ]
+
+    prints = list(map(fingerprint, different()))
+    assert len(set(prints)) == len(prints) and prints == list(map(fingerprint, different()))
+    with pytest.raises(TypeError, match="a set has no fingerprint"):
+        fingerprint(scaled({1}))
+
+
+def test_a_fingerprint_is_the_same_in_another_process():
+    code = "from pallas_kernels.fingerprint import fingerprint as f; print(f(f, frozenset('abcdef')))"
+    out = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert out.strip() == fingerprint(fingerprint, frozenset("abcdef"))
+
+
+def test_the_folder_follows_the_source(tmp_path, monkeypatch):
+    monkeypatch.setattr(card_cache, "_PACKAGES", [tmp_path])
+
+    def build(name, text, written=0):
+        (tmp_path / name).write_text(text)
+        os.utime(tmp_path / name, (written, written))
+        return card_cache._build()
+
+    builds = [build("a.py", "one"), build("a.py", "two"), build("prelude.h", "three")]
+    assert len(set(builds)) == 3 and all(builds) and build("notes.txt", "four") == builds[-1]
+    assert build("a.py", "two", written=time.time()) is None  # this process may have imported either
+
+
+def test_a_folder_that_cannot_be_written_is_one_notice(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(jax_settings, "_told", threading.Lock())
+    (tmp_path / "file").touch()
+    cache = CardCache(tmp_path / "file" / "cards")
+    for key in "ab":
+        cache.put(key, b"value")
+        assert cache.get(key) is None
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "STRATA_JAX_CACHE" in line
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch, compiles):
+    """As each new process makes it. A CPU device stands in for the card."""
+    monkeypatch.setattr(programs, "card_key", lambda _, *parts: fingerprint(parts))
+    monkeypatch.setattr(programs.nvrtc, "version", lambda: (12, 9))
+
+    def program(factor=2, callback=False):
+        def step(state, x):
+            x = jax.pure_callback(lambda x: x, jax.typeof(x), x) if callback else x
+            return Flat.of({"total": state.tree["total"] + factor * x.sum()})
+
+        return programs.KeptProgram(CardCache(tmp_path), step, donate_argnums=0)
+
+    return program
+
+
+def total(program, size=3, width=1, device=0):
+    state = Flat.of({"total": jax.device_put(np.ones(size, np.float32), jax.devices()[device])})
+    after = program(state, np.ones(width, np.float32))
+    assert state.leaves[0].is_deleted()
+    assert after.form is state.form and after.tree["total"].devices() == {jax.devices()[device]}
+    return after.tree["total"].tolist()
+
+
+def test_a_program_is_lowered_once_for_each_closure_shape_and_device(program, compiles, tmp_path):
+    for is_first in (True, False):
+        one = program()
+        compiles.clear()
+        assert [total(one), total(one, size=2), total(one, width=2)] == [[3] * 3, [3] * 2, [5] * 3]
+        assert [total(one, device=1), total(program(factor=3))] == [[3] * 3, [4] * 3]
+        assert bool(compiles) == is_first and len(list(tmp_path.iterdir())) == 5
+
+
+def test_small_integers_on_the_host_travel_as_one_operand(program, tmp_path):
+    def echo(on_card, *others):
+        return on_card, *others
+
+    on_card, large = jax.device_put(np.arange(2, dtype=np.int32)), np.arange(1 << 15, dtype=np.int32)
+    small = np.uint8([1, 2, 255]), np.int32(-7), np.uint16([[1, 65535, 3], [4, 5, 6]]).T, np.int8([-3])
+    echoing = programs.KeptProgram(CardCache(tmp_path), echo)
+    for operands in [(*small, large, np.float32([0.5])), (*(x - 1 for x in small), large, np.float32([2]))]:
+        for got, want in zip(echoing(on_card, *operands), [on_card, *operands], strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+    (compiled,) = echoing._compiled.values()
+    assert [x.shape for x in compiled.args_info[0]] == [(6,), (2,), (1 << 15,), (1,)]
+
+
+def test_a_damaged_program_is_replaced(program, compiles, tmp_path):
+    total(program())
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-20])
+    assert total(program()) == total(program()) == [3] * 3 and len(compiles) == 2
+
+
+def test_a_program_with_a_callback_runs_and_is_not_kept(program, tmp_path):
+    assert total(program(callback=True)) == [3] * 3 and not list(tmp_path.iterdir())
+
+
+def test_a_run_on_a_cpu_needs_nothing_that_only_cards_use(model):
+    code = f"""
+import sys
+sys.modules["jax.experimental.pallas"] = sys.modules["jax.experimental.serialize_executable"] = None
+import strata_jax
+result = strata_jax.load({str(model("granitemoe"))!r}, context=128, prefill_chunk=16).generate("a", max_tokens=2)
+print(result.effective.kernels)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "native\n"

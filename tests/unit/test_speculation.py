@@ -1,0 +1,173 @@
+import itertools
+import operator
+
+import numpy as np
+import pytest
+
+from bench import simulate
+from strata_jax.drafting.drafters import DraftSource, Lead, Proposal, SuffixLookup
+from strata_jax.drafting.policy import Costs, Drafting, Policy, WindowKind
+from strata_jax.drafting.speculation import Speculation
+
+LENGTH = 6
+
+
+def model(prefix):
+    return (sum(prefix) + len(prefix) // 2) % 2
+
+
+def count_right(tokens, truth):
+    """Up to the first wrong one."""
+    return sum(itertools.takewhile(bool, map(operator.eq, tokens, truth)))
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_every_reachable_state_is_on_the_serial_path(depth):
+    """Over two tokens: every window of up to three rows, launched or not, and every verdict."""
+    truth = [1]
+    while len(truth) <= LENGTH:
+        truth.append(model(truth))
+    todo = [Speculation(depth, 0)]
+    seen, outcomes = set(), set()
+    while todo:
+        if (state := todo.pop()) in seen:
+            continue
+        seen.add(state)
+        assert len(state.windows) <= depth
+        assert all(a.stop == b.start for a, b in itertools.pairwise(state.windows))
+        most_rows = min(3, LENGTH - state.frontier) if state.has_room else 0
+        for rows in range(1, most_rows + 1):
+            windows = itertools.product([0, 1], repeat=rows)
+            todo += [state.launch(w) for w in windows if state.windows or w[0] == truth[state.committed]]
+        if not state.windows:
+            continue
+        first = state.windows[0]
+        assert (first.start, first.tokens[0]) == (state.committed, truth[state.committed])  # it is confirmed
+        choices = [model([*truth[: first.start], *first.tokens[: i + 1]]) for i in range(len(first.tokens))]
+        right = count_right(first.tokens, truth[first.start :])
+        for spoil in (False, True):
+            after, verdict = state.judge(choices, spoil=spoil)
+            assert list(verdict.tokens) == truth[state.committed + 1 : after.committed + 1] != []
+            assert len(verdict.tokens) == right  # no right draft is wasted
+            assert after.windows == (state.windows[1:] if verdict.held else ())
+            assert verdict.held + verdict.lost == (len(state.windows) > 1)
+            outcomes.add((bool(after.windows), bool(verdict.lost)))
+            todo += [after, Speculation(depth, after.committed)]
+    assert outcomes == ({(False, False)} if depth == 1 else {(False, False), (True, False), (False, True)})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], [4, 5, 9]),  # the longest repeat, not the latest
+        ([2, 3, 4, 2, 3, 5, 6, 2, 3], [5, 6, 2]),  # the latest among equals
+        ([7, 7, 7], [7, 7, 7]),
+        ([1, 2, 1, 2], [1, 2, 1]),
+        ([1, 2, 3, 2], []),
+        ([1], []),
+    ],
+)
+def test_suffix_lookup(tokens, drafts):
+    assert SuffixLookup().propose(Lead(np.int32(tokens), 0), 3).tokens == drafts
+
+
+class Counting(DraftSource):
+    """Drafts the numbers that come next, but wrongly from some lengths."""
+
+    def __init__(self, wrong, cost=0.0):
+        self.wrong, self.cost, self.calls = wrong, cost, 0
+
+    def propose(self, lead, limit):
+        self.calls += 1
+        length = len(lead.tokens)
+        return Proposal([length + i + (length in self.wrong) for i in range(limit)])
+
+
+def drive(source, truth):
+    """Each window's number of drafts, and whether a guess would follow it."""
+    costs = Costs(2)
+    for pace, seconds in [(WindowKind.PLAIN, 1), (WindowKind.FRESH, 1.2), (WindowKind.HELD, 0.6)] * 50:
+        costs.observe_pace(1, seconds, pace)
+    policy = Policy(Drafting([source], selective=True, guess="auto"), costs)
+    length, log = 1, []
+    while length < len(truth) - 10:
+        drafts, chance = policy.drafts(Lead(truth[:length], length - 1), 3, 0)
+        guess, _ = policy.guess_window(Lead(np.append(truth[:length], drafts), length - 1), 4, 0, chance)
+        log.append((len(drafts), bool(guess)))
+        length += 1 + count_right(drafts, truth[length:].tolist())
+        policy.observe(truth[:length])
+        costs.interrupt()  # as beside another sequence, where no trial can be measured
+    return log
+
+
+def test_auto_drafts_and_guesses_only_while_it_pays():
+    log = drive(Counting(range(100, 200)), np.arange(400))
+    assert (log[20], log[110], log[-1]) == ((3, True), (0, False), (3, True))
+
+
+def test_a_draft_must_be_likelier_where_its_row_delays_others():
+    class Even(DraftSource):
+        def propose(self, lead, limit):
+            return Proposal([1] * limit, prior=0.5)
+
+    policy = Policy(Drafting([Even()], selective=True), Costs(1))
+    assert [len(policy.drafts(Lead(np.arange(3), 2), 3, others)[0]) for others in (0, 4)] == [1, 0]
+
+
+def test_a_costly_source_that_fails_is_only_probed():
+    source = Counting(range(400), cost=0.1)
+    drive(source, np.arange(330))
+    assert 10 < source.calls < 40
+
+
+class Unsure(DraftSource):
+    """Always right, but gives a draft only once in `period` calls."""
+
+    def __init__(self, period, cost):
+        self.period, self.cost, self.limits = period, cost, []
+
+    def propose(self, lead, limit):
+        self.limits.append(limit)
+        return Proposal([] if len(self.limits) % self.period else [len(lead.tokens)])
+
+
+def test_a_costly_source_pays_for_the_drafts_that_it_withholds():
+    seldom, often = Unsure(8, cost=0.15), Unsure(2, cost=0.1)
+    windows = [len(drive(source, np.arange(400))) for source in (seldom, often)]
+    assert len(seldom.limits) < windows[0] / 4 and len(often.limits) > windows[1]
+    later_limits = set(seldom.limits[20:])
+    assert later_limits and later_limits <= {1, 2}
+
+
+def test_a_costly_source_is_not_silenced_by_a_bad_start():
+    log = drive(Counting(range(3), cost=0.12), np.arange(100))
+    assert log[11][0] == 3  # the first probe would come at 24
+
+
+def test_a_costly_source_is_not_asked_for_drafts_that_would_be_cut():
+    class Fair(Unsure):
+        def propose(self, lead, limit):
+            self.limits.append(limit)
+            return Proposal([1] * limit, prior=0.6)
+
+    policy = Policy(Drafting([source := Fair(1, cost=0.1)], selective=True), Costs(1))
+    assert [len(policy.drafts(Lead(np.arange(3), 2), 3, 0)[0]) for _ in range(2)] == [1, 1]
+    assert source.limits[-1] == 1
+
+
+def test_the_cost_of_a_row_follows_the_clock():
+    costs = Costs(1)
+    for _ in range(30):
+        costs.observe_rows(1, 0.010)
+        costs.observe_rows(4, 0.013)
+    assert costs.per_row == pytest.approx(0.1, abs=0.01)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.9, 1])
+def test_auto_guesses_as_well_as_the_better_control(shared, acceptance):
+    """In a simulation, whose clock is not the machine's."""
+    auto, always = simulate.gains(simulate.Machine([19, 18, 16], 6, shared), acceptance, spec=2, tokens=1500)
+    assert auto > max(always, 0) - 0.05
+    if acceptance > 0.5 and not shared:
+        assert abs(always) > 0.05  # so that the choice matters
