@@ -41,12 +41,19 @@ _Intervene = Sequence[Intervention]
 
 
 def load(
-    model: Pathlike | None = None, config: Config | Mapping[str, Any] | Pathlike | None = None, **keys: Any
+    model: Pathlike | None = None,
+    config: Config | Mapping[str, Any] | Pathlike | None = None,
+    *,
+    params: Params | None = None,
+    **keys: Any,
 ) -> "Engine":
-    """Load a model. `config` is a YAML file or the name of a shipped one; keywords override it."""
+    """Load a model. `config` is a YAML file or the name of a shipped one; keywords override it.
+
+    With `params`, the engine runs those weights in place of the file's.
+    """
     if model is not None:
         keys["model"] = model
-    return Engine(as_config(config).replace(**keys))
+    return Engine(as_config(config).replace(**keys), params)
 
 
 def _options(keywords: Mapping[str, Any]) -> Options:
@@ -71,8 +78,8 @@ def _listed(prompts: Any) -> list[Any]:
 class Engine:
     """A loaded model. Requests from any threads and tasks run together, and none changes the tokens of another."""
 
-    def __init__(self, config: Config) -> None:
-        self._runtime = Runtime(config)
+    def __init__(self, config: Config, params: Params | None = None) -> None:
+        self._runtime = Runtime(config, params)
 
     @property
     def config(self) -> Config:

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from strata_jax.api.interventions import ModelShape
-from strata_jax.autodiff.params import Params, placed_params
+from strata_jax.autodiff.params import Params, engine_params, open_model
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.config import Config
 from strata_jax.drafting.drafters import DraftSource, UsersDrafter
 from strata_jax.planning import plan
-from strata_jax.planning.planner import lay_out, read_weights
+from strata_jax.planning.planner import lay_out
 from strata_jax.runtime.build import Fingerprint, assemble
 from strata_jax.runtime.loop import CLOSED, Ticket
 from strata_jax.scheduling.request import Request, Summary, Update
@@ -29,11 +29,11 @@ class Runtime:
     """The loop does not refer to it, so the loop ends when the last engine, chat or stream that does is dropped."""
 
     @jax_settings.pinned()
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, params: Params | None = None) -> None:
         jax_settings.refuse_inherited()
         began = time.perf_counter()
         self.config, self.notes = config, Notices(config.strict)
-        self._file, model = read_weights(config)
+        self._file, model = open_model(config, params)
         self.tokenizer = Tokenizer(self._file.metadata, name=self._file.path)
         self.vocabulary, self.can_cut_back = model.tokens.shape[0], model.can_cut_back
         if len(self.tokenizer) > self.vocabulary:
@@ -87,9 +87,8 @@ class Runtime:
         self.check_open()
         self.check_files()
         if self._params is None:
-            pipeline = self.loop.runner.pipeline
             with jax_settings.pinned():
-                self._params = placed_params(pipeline.model, [post.stage for post in pipeline.posts if post])
+                self._params = engine_params(self.loop.runner.pipeline)
         return self._params
 
     def effective(self) -> dict[str, Any]:

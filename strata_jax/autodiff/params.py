@@ -18,12 +18,16 @@ from strata_jax.autodiff.matrices import FloatMatrix, HostArray
 from strata_jax.base import display
 from strata_jax.base.display import format_size
 from strata_jax.base.errors import StrataError, brief
+from strata_jax.config import Config
 from strata_jax.kernels.interface import Tree
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized
 from strata_jax.models.layers.basic import static
 from strata_jax.models.layers.block import Block, Embedding, Head
 from strata_jax.models.model import Model
+from strata_jax.planning.planner import read_weights
+from strata_jax.runtime.pipeline import Pipeline
 from strata_jax.runtime.stage import Stage
+from strata_jax.weights.model_file import ModelFile
 
 # In order, on the path within the model.
 _RULES = [
@@ -287,3 +291,13 @@ def placed_params(model: Model, stages: Sequence[Stage]) -> Params:
             ngram_rows=functools.partial(ngrams.rows, start=0) if ngrams else None,
         )
     )
+
+
+def engine_params(pipeline: Pipeline) -> Params:
+    return placed_params(pipeline.model, [post.stage for post in pipeline.posts if post])
+
+
+def open_model(config: Config, params: Params | None) -> tuple[ModelFile, Model]:
+    if params is not None:
+        raise NotImplementedError("loading a changed tree")
+    return read_weights(config)
