@@ -1,15 +1,12 @@
 import functools
 import gc
 import os
-import tempfile
 import time
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-# Workers and subprocesses share one compile cache, apart from the user's.
-if "STRATA_JAX_CACHE" not in os.environ:
-    _CACHE = tempfile.TemporaryDirectory(prefix="strata-jax-tests-")
-    os.environ["STRATA_JAX_CACHE"] = _CACHE.name
+# Runs, workers and subprocesses share one compile cache, apart from the user's.
+os.environ.setdefault("STRATA_JAX_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 
 import hypothesis
 import jax

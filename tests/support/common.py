@@ -9,7 +9,16 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
-SMALL = {"context": 128, "prefill_chunk": 16}
+
+# Engine shapes. Each one costs a set of compiled programs for every model, so a test takes one of these if it can.
+SMALL = {"context": 128, "prefill_chunk": 16}  # the `load` fixture's default
+ROOMY = {"context": 1024, "prefill_chunk": 64}  # for chat templates, tools and servers
+CROWDED = {
+    "context": 256,
+    "prefill_chunk": 16,
+    "slots": 3,
+}  # for more requests than slots, and prefixes of pages
+
 EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
