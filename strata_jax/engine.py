@@ -19,7 +19,7 @@ from strata_jax.api.interventions import Intervention
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import prompt_ids
 from strata_jax.api.result import Record, Result, Step
-from strata_jax.api.runtime import Runtime
+from strata_jax.api.runtime import start
 from strata_jax.autodiff.forward import head_logits
 from strata_jax.autodiff.params import Params
 from strata_jax.base import display
@@ -79,7 +79,7 @@ class Engine:
     """A loaded model. Requests from any threads and tasks run together, and none changes the tokens of another."""
 
     def __init__(self, config: Config, params: Params | None = None) -> None:
-        self._runtime = Runtime(config, params)
+        self._text, self._runtime = start(config, params)
 
     @property
     def config(self) -> Config:
@@ -106,7 +106,7 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._runtime.tokenizer
+        return self._text.tokenizer
 
     def generate(self, prompt: _Prompt, **options: Any) -> Result:
         """Answer text, a list of `{"role", "content"}` messages, or token ids.
@@ -146,14 +146,14 @@ class Engine:
         listed, slots = _listed(prompts), self.plan.slots
         generations = list(map(self._generation, listed, _options_for_each(options, len(listed))))
         if self.config.slots == "auto" and slots < min(len(generations), WINDOW):
-            self._runtime.notes.differs(
+            self._text.notes.differs(
                 f"memory cuts slots to {slots}, so the other prompts of a batch wait; set slots to choose"
             )
         return streams.results(self._runtime, generations)
 
     def render(self, prompt: _Prompt, **options: Any) -> list[int]:
         """The token ids that `generate` would read."""
-        return prompt_ids(self._runtime, prompt, _options(options))
+        return prompt_ids(self._text, prompt, _options(options))
 
     def chat(self, system: str | None = None, *, messages: Sequence[Message] = (), **options: Any) -> Chat:
         """Start a conversation, or take one up from its `messages`. The options are the defaults for its turns."""
@@ -161,21 +161,23 @@ class Engine:
             raise StrataError("system must be text")
         first = () if system is None else ({"role": "system", "content": system},)
         defaults = _options(options)
-        self._runtime.anatomy.edits(defaults.intervene)  # so that a mistake shows here, and not in a turn
-        return Chat(self._runtime, TurnHistory.of([Turn((*first, *kept_messages(messages)))]), defaults)
+        self._runtime.edits(defaults.intervene)  # so that a mistake shows here, and not in a turn
+        return Chat(
+            self._text, self._runtime, TurnHistory.of([Turn((*first, *kept_messages(messages)))]), defaults
+        )
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote."""
-        return Chat(self._runtime, *chat_store.read(path, self._runtime))
+        return Chat(self._text, self._runtime, *chat_store.read(path, self._runtime))
 
     def score(self, prompt: _Prompt, continuations: Iterable[_Text], **options: Any) -> Float[Array, " n"]:
         """The total log-probability of each continuation, which is text or ids. The prompt is read once.
 
         Of the options of `generate`, those that affect `render` count, and `intervene`.
         """
-        runtime, asked = self._runtime, _options(options)
-        ids, edits = prompt_ids(runtime, prompt, asked), runtime.anatomy.edits(asked.intervene)
-        return inspection.score(runtime, ids, continuations, edits)
+        asked = _options(options)
+        ids, edits = prompt_ids(self._text, prompt, asked), self._runtime.edits(asked.intervene)
+        return inspection.score(self._text, self._runtime, ids, continuations, edits)
 
     # A list of prompts gives a list. `Any` stands for it, so that a caller with one prompt needs no cast.
 
@@ -235,8 +237,8 @@ class Engine:
         return display.table(rows) + self.plan._repr_html_()
 
     def _inputs(self, given: _Prompts, intervene: _Intervene) -> inspection.Inputs:
-        return inspection.Inputs.of(self._runtime, given, _options({"intervene": intervene}))
+        return inspection.Inputs.of(self._text, self._runtime, given, _options({"intervene": intervene}))
 
     def _generation(self, prompt: _Prompt, options: Options, *, streamed: bool = False) -> Generation:
-        ids = prompt_ids(self._runtime, prompt, options)
-        return Generation(self._runtime, ids, options, streamed=streamed)
+        ids = prompt_ids(self._text, prompt, options)
+        return Generation(self._text, self._runtime, ids, options, streamed=streamed)

@@ -11,7 +11,7 @@ from strata_jax.api import chat_store, streams
 from strata_jax.api.generation import Generation, Past
 from strata_jax.api.history import Turn, TurnHistory
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import message_ids, prompt_ids
+from strata_jax.api.prompts import TextSide, message_ids, prompt_ids
 from strata_jax.api.result import Result, Step
 from strata_jax.api.runtime import Runtime
 from strata_jax.base import display
@@ -49,8 +49,9 @@ def _reply(result: Result) -> dict[str, Any]:
 class Chat:
     """Made by `Engine.chat` or `Engine.load_chat`. A turn that fails or is left unfinished changes nothing."""
 
-    def __init__(self, runtime: Runtime, turns: TurnHistory, options: Options) -> None:
-        self._runtime, self._turns, self._options = runtime, turns, options
+    def __init__(self, text: TextSide, runtime: Runtime, turns: TurnHistory, options: Options) -> None:
+        self._text, self._runtime = text, runtime
+        self._turns, self._options = turns, options
         self._sending = threading.Lock()
 
     @property
@@ -75,7 +76,7 @@ class Chat:
         return streams.Stream(*self._begin(text, self._options.replace(**options), streamed=True))
 
     def send(self, text: _Said, **options: Any) -> Result:
-        self._runtime.loop.refuse_reentry()
+        self._runtime.refuse_reentry()
         with self._sending:
             generation, finish = self._begin(text, self._options.replace(**options), streamed=False)
             (result,) = streams.results(self._runtime, [generation])
@@ -92,14 +93,16 @@ class Chat:
             raise StrataError("a conversation's turn is a new message, so continue_final_message must be off")
         runtime, before = self._runtime, self._turns[-1]
         messages = [*before.messages, *_said(text)]
-        rendered = message_ids(runtime, messages, options)
-        prompt, shared = splice(runtime.tokenizer, before.tokens, rendered)
-        unanswered = message_ids(runtime, messages, options, reply=False)
+        rendered = message_ids(self._text, messages, options)
+        prompt, shared = splice(self._text.tokenizer, before.tokens, rendered)
+        unanswered = message_ids(self._text, messages, options, reply=False)
         last = len(prompt) - 1
-        boundary = min(splice(runtime.tokenizer, prompt, unanswered)[1], last)
+        boundary = min(splice(self._text.tokenizer, prompt, unanswered)[1], last)
         kept = before.cut(min(shared, last), can_cut_back=runtime.can_cut_back)
         past = Past(kept.decoded, kept.origin, boundary)
-        generation = Generation(runtime, prompt, options, streamed=streamed, hides_thinking=True, past=past)
+        generation = Generation(
+            self._text, runtime, prompt, options, streamed=streamed, hides_thinking=True, past=past
+        )
 
         def finish(result: Result) -> None:
             if self._turns[-1] != before:
@@ -118,7 +121,7 @@ class Chat:
 
     def fork(self) -> Self:
         """A conversation that goes its own way from here. The two share what they have so far."""
-        return type(self)(self._runtime, self._turns, self._options)
+        return type(self)(self._text, self._runtime, self._turns, self._options)
 
     def rewind(self, turns: int = 1) -> None:
         """Forget the last turns."""
@@ -140,7 +143,7 @@ def count_turns(chat: Chat) -> int:
 
 
 def with_options(chat: Chat, options: Mapping[str, Any]) -> Chat:
-    return Chat(chat._runtime, chat._turns, chat._options.replace(**options))
+    return Chat(chat._text, chat._runtime, chat._turns, chat._options.replace(**options))
 
 
 def add_turn(chat: Chat, text: str, answer: str) -> None:
@@ -157,7 +160,10 @@ def without_oldest(chat: Chat, count: int) -> Chat:
     start, stop = edges[0], edges[count]
     later = (turn.messages for turn in chat._turns if len(turn.messages) >= stop)
     return Chat(
-        chat._runtime, TurnHistory.of(Turn(kept[:start] + kept[stop:]) for kept in later), chat._options
+        chat._text,
+        chat._runtime,
+        TurnHistory.of(Turn(kept[:start] + kept[stop:]) for kept in later),
+        chat._options,
     )
 
 
@@ -166,16 +172,16 @@ def turns_to_drop(chat: Chat, text: str) -> int:
 
     All that is kept must be read again, so dropping a turn at a time would make every answer slow.
     """
-    runtime, total = chat._runtime, count_turns(chat)
+    side, total = chat._text, count_turns(chat)
 
     def length_without(count: int) -> float:
         messages = [*without_oldest(chat, count).messages, {"role": "user", "content": text}]
         try:
-            return len(prompt_ids(runtime, messages, chat._options))
+            return len(prompt_ids(side, messages, chat._options))
         except PromptTooLong:
             return math.inf
 
-    if length_without(total) >= runtime.context:
+    if length_without(total) >= side.context:
         return 0
-    fewest = bisect.bisect_left(range(total), True, key=lambda n: length_without(n) <= runtime.context / 2)
+    fewest = bisect.bisect_left(range(total), True, key=lambda n: length_without(n) <= side.context / 2)
     return min(max(fewest, 1), total)

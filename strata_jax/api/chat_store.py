@@ -306,9 +306,9 @@ def _restore(file: Path, content: dict[str, Any], runtime: Runtime) -> tuple[Tur
             f"{file.parent} differs from this engine in {', '.join(differences)}, so its state is computed again"
         )
         return TurnHistory.of_changes([Change(_edit(turn.messages)) for turn in manifest.turns]), options
-    if (length := _edit(manifest.turns[-1].tokens).length) > runtime.context:
+    if (length := _edit(manifest.turns[-1].tokens).length) > runtime.text.context:
         raise StrataError(
-            f"{file.parent} has {length} tokens, but context is {runtime.context}; raise context"
+            f"{file.parent} has {length} tokens, but context is {runtime.text.context}; raise context"
         )
     arrays = _arrays(file, manifest, with_drafts=fingerprint.drafts == manifest.fingerprint.drafts)
     try:
@@ -355,7 +355,7 @@ def _snapshots(lengths: Sequence[int], arrays: Mapping[str, Saved], runtime: Run
 
 def _fitted(saved: Saved, since: int, length: int, runtime: Runtime) -> Saved:
     """The arrays that this engine needs. MTP's only serve drafts, so it can do without them."""
-    due = runtime.loop.runner.pipeline.saved_shapes(since, length)
+    due = runtime.state_shapes(since, length)
     wrong = [
         key
         for key, like in due.items()

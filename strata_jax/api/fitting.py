@@ -11,7 +11,7 @@ import jax
 from strata_jax.api.generation import Generation
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import prompt_ids, text_ids
-from strata_jax.api.runtime import Runtime
+from strata_jax.api.runtime import start
 from strata_jax.base import jax_settings, writing
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike, user_path
@@ -37,7 +37,7 @@ _QUEUED_PER_SLOT = 3  # answers end out of order, and only the oldest is waited 
 class Teacher:
     def __init__(self, config: Config, material: Material) -> None:
         # Drafts would add rows that are later rejected, and cached prefixes would leave rows out.
-        self._runtime = Runtime(config.replace(draft="none", prefix_cache=0))
+        self._text, self._runtime = start(config.replace(draft="none", prefix_cache=0))
         self._material = material
         runner = self._runtime.loop.runner
         last = runner.pipeline.posts[-1]
@@ -64,13 +64,13 @@ class Teacher:
         return self._run(self._ticket(item, _SAMPLING.replace(seed=seed)) for seed, item in items)
 
     def _ticket(self, item: str, options: Options) -> Ticket:
-        runtime = self._runtime
+        text = self._text
         if self._material.is_text:
-            ids = text_ids(runtime, item)[: runtime.context - 1]
+            ids = text_ids(text, item)[: text.context - 1]
             options = Options(max_tokens=1)
         else:
-            ids = prompt_ids(runtime, item, options)
-        return Generation(runtime, ids, options, streamed=False).ticket
+            ids = prompt_ids(text, item, options)
+        return Generation(text, self._runtime, ids, options, streamed=False).ticket
 
     def _run(self, tickets: Iterable[Ticket]) -> Run:
         """Yields as each ends. Enough are queued behind it that no slot stands empty."""
@@ -89,7 +89,7 @@ class Teacher:
                 yield
         finally:
             for ticket in queued:
-                runtime.loop.cancel(ticket)
+                runtime.cancel(ticket)
 
     def close(self) -> None:
         self._runtime.close()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strata_jax.api.options import Options, format_of, has_set_start, toolbox_of, wants_thinking
-from strata_jax.api.prompts import template_for
+from strata_jax.api.prompts import TextSide, check_length, template_for
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
 from strata_jax.drafting.drafters import Forced
@@ -41,21 +41,21 @@ class Rules(NamedTuple):
     warnings: list[str]
 
 
-def _between_tags(runtime: Runtime, prompt: list[int], options: Options, call: str | None) -> Thinking:
+def _between_tags(text: TextSide, prompt: list[int], options: Options, call: str | None) -> Thinking:
     """Where a grammar says how the answer starts, thinking is let in only if it is the model's habit."""
     is_expected = not options.raw and wants_thinking(options) is not False
-    is_habit = is_expected and template_for(runtime, options).dialect.leaves_thinking_to_the_model
+    is_habit = is_expected and template_for(text, options).dialect.leaves_thinking_to_the_model
     may_open = is_habit or not has_set_start(options)
     return thinking_after(
-        runtime.tokenizer, prompt, may_open=may_open, call=call, is_continued=options.continue_final_message
+        text.tokenizer, prompt, may_open=may_open, call=call, is_continued=options.continue_final_message
     )
 
 
 def _guide(
-    runtime: Runtime, start: int, options: Options, thinking: Thinking, request: int, *, has_channels: bool
+    text: TextSide, start: int, options: Options, thinking: Thinking, request: int, *, has_channels: bool
 ) -> tuple[Guide | None, list[str]]:
     """With the warnings of its grammar."""
-    wanted, toolbox, tokenizer = format_of(options), toolbox_of(options), runtime.tokenizer
+    wanted, toolbox, tokenizer = format_of(options), toolbox_of(options), text.tokenizer
     # Harmony's template cannot turn thinking off, but a thought can be empty.
     budget = 0 if has_channels and wants_thinking(options) is False else options.thinking_budget
     if thinking.first.phase is Phase.ANSWER:
@@ -63,31 +63,29 @@ def _guide(
     if has_channels and budget is not None and not options.ignore_eos:
         toolbox = toolbox or Toolbox({})  # only a grammar keeps the model from opening thought after thought
     ends = {*tokenizer.stop_ids, *(options.stop_ids or ())}
-    bounds = Bounds(runtime.vocabulary, budget, options.min_tokens, ends)
+    bounds = Bounds(text.vocabulary, budget, options.min_tokens, ends)
     if not (wanted.name or toolbox):
         is_bounded = budget is not None or options.min_tokens or suppressed_ids(tokenizer)
         return Guide(None, thinking, bounds, start) if is_bounded else None, []
-    constraint = runtime.constraints.acquire((request, options.digest, toolbox is None), wanted, toolbox)
+    constraint = text.constraints.acquire((request, options.digest, toolbox is None), wanted, toolbox)
     return Guide(constraint, thinking, bounds, start), list(constraint.warnings.result())
 
 
-def rules_of(runtime: Runtime, prompt: list[int], options: Options, request: int = 0) -> Rules:
+def rules_of(text: TextSide, prompt: list[int], options: Options, request: int = 0) -> Rules:
     """Answers with equal options and one number as their `request` share a constraint's worker."""
-    checked_ids(options.stop_ids or (), runtime.vocabulary)
-    dialect, toolbox = template_for(runtime, options).dialect, toolbox_of(options)
+    checked_ids(options.stop_ids or (), text.vocabulary)
+    dialect, toolbox = template_for(text, options).dialect, toolbox_of(options)
     syntax, has_format = dialect.call_syntax() if toolbox else None, bool(format_of(options).name)
     reader = signs = call = None
     if syntax and toolbox and toolbox.tools:
         reader, call = CallReader(syntax, toolbox.tools, has_format=has_format), syntax.tags[0]
         signs = CallSigns((*syntax.tags, *syntax.untagged_openings(toolbox.tools)), only_at_start=has_format)
     is_framed = dialect.syntax is not None and dialect.syntax.frames_answers
-    channels = channels_after(runtime.tokenizer, prompt) if is_framed else None
-    thinking = channels or _between_tags(runtime, prompt, options, call)
-    guide, warnings = _guide(
-        runtime, len(prompt), options, thinking, request, has_channels=channels is not None
-    )
+    channels = channels_after(text.tokenizer, prompt) if is_framed else None
+    thinking = channels or _between_tags(text, prompt, options, call)
+    guide, warnings = _guide(text, len(prompt), options, thinking, request, has_channels=channels is not None)
     if warnings:
-        runtime.notes.differs(_LOOSE)
+        text.notes.differs(_LOOSE)
     return Rules(thinking, guide, reader, signs, has_format, warnings)
 
 
@@ -272,9 +270,10 @@ def sampling_of(options: Options, prompt_length: int, guide: Guide | None = None
 class Generation:
     def __init__(
         self,
+        text: TextSide,
         runtime: Runtime,
         prompt: list[int],
-        options: Options,
+        options: Options = None,  # type: ignore
         *,
         streamed: bool,
         hides_thinking: bool = False,
@@ -282,10 +281,12 @@ class Generation:
         tenant: Tenant | None = None,
         past: Past | None = None,
     ) -> None:
-        runtime.check_length(prompt)
+        if options is None:  # the earlier call, without `text`; it goes once the tests have switched
+            text, runtime, prompt, options = text.text, text, runtime, prompt
+        check_length(text, prompt)
         self.runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
-        rules = rules_of(runtime, prompt, options, tenant.request if tenant else 0)
-        guide, room = rules.guide, runtime.context - len(prompt)
+        rules = rules_of(text, prompt, options, tenant.request if tenant else 0)
+        guide, room = rules.guide, text.context - len(prompt)
         self._guide, self.warnings = guide, rules.warnings
         # The loop has an answer of its own, since only the text tells where a stop string ends it.
         loop_answer = Answer(rules, options, room, hides_thinking=hides_thinking)
@@ -298,14 +299,14 @@ class Generation:
         end = len(prompt) + min(options.max_tokens, room)
         sources = [Forced(guide), *runtime.sources] if guide else list(runtime.sources)
         ahead = 1 if options.logits_processor else _AHEAD  # a reader may steer its processor between steps
-        edits = runtime.anatomy.edits(options.intervene)
+        edits = runtime.edits(options.intervene)
         request = Request(
             prompt=np.array(prompt, np.int32),
             task=Generate(sampling_of(options, len(prompt), guide), end, is_last, sources),
             edits=edits,
             label=f"{options.digest} {options.seed}",
             ahead=ahead if streamed else None,
-            marks=_marks(prompt, message_end_ids(runtime.tokenizer), past, unit=PAGE if tenant else 1),
+            marks=_marks(prompt, message_end_ids(text.tokenizer), past, unit=PAGE if tenant else 1),
             decoded=past.decoded if past else (),
             origin=past.origin if past and not edits else None,  # saved state was made without edits
             keeps_answer=past is not None,
@@ -336,7 +337,7 @@ class Generation:
 
     def _tell_loop(self) -> None:
         self._allowed = self._allowance()
-        self.runtime.loop.allow(self.ticket, self._allowed)
+        self.runtime.allow(self.ticket, self._allowed)
 
     def _ask_for_more(self) -> None:
         self._is_submitted = True
@@ -351,7 +352,7 @@ class Generation:
             self._tell_loop()
 
     def wait(self) -> Update:
-        self.runtime.loop.refuse_reentry()
+        self.runtime.refuse_reentry()
         self._ask_for_more()
         return self.ticket.get()
 
@@ -365,7 +366,7 @@ class Generation:
     def cancel(self) -> None:
         """Call it in the end, even if the answer is complete. It is safe in a finalizer."""
         if not self.result:
-            self.runtime.loop.cancel(self.ticket)
+            self.runtime.cancel(self.ticket)
         if self._guide:
             self._guide.close()
 

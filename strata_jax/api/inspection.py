@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from strata_jax.api.history import Snapshot
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import are_messages, continuation_ids, listed, plain_ids, prompt_ids
+from strata_jax.api.prompts import TextSide, are_messages, continuation_ids, listed, plain_ids, prompt_ids
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.planning.profile import ExpertProfile
@@ -72,14 +72,14 @@ class Inputs(NamedTuple):
     is_matrix: bool
 
     @classmethod
-    def of(cls, runtime: Runtime, given: Any, options: Options) -> Self:
+    def of(cls, text: TextSide, runtime: Runtime, given: Any, options: Options) -> Self:
         """Only messages get the template."""
         is_batch = _is_a_batch(given)
         prompts = listed(given, "prompts") if is_batch else [given]
         if not prompts:
             raise StrataError("the batch is empty")
-        ids = [prompt_ids(runtime, p, options) if are_messages(p) else plain_ids(runtime, p) for p in prompts]
-        edits = runtime.anatomy.edits(options.intervene)
+        ids = [prompt_ids(text, p, options) if are_messages(p) else plain_ids(text, p) for p in prompts]
+        edits = runtime.edits(options.intervene)
         return cls(runtime, ids, edits, is_batch, is_matrix=is_batch and hasattr(given, "ndim"))
 
     def chunks(self, readout: Readout) -> list[list[Any]]:
@@ -137,17 +137,17 @@ def routing(inputs: Inputs) -> Routing | list[Routing]:
     return each if inputs.is_batch else each[0]
 
 
-def _joined(runtime: Runtime, prompt: list[int], continuation: Any, index: int) -> np.ndarray:
+def _joined(text: TextSide, prompt: list[int], continuation: Any, index: int) -> np.ndarray:
     try:
-        ids = continuation_ids(runtime, continuation)
+        ids = continuation_ids(text, continuation)
     except StrataError as error:
         raise StrataError(f"continuation {index}: {error}") from None
     if not ids:
         raise StrataError(f"continuation {index} is empty")
     length = len(prompt) + len(ids)
-    if length > runtime.context:
+    if length > text.context:
         raise StrataError(
-            f"the prompt and continuation {index} have {length} tokens, but context is {runtime.context}; "
+            f"the prompt and continuation {index} have {length} tokens, but context is {text.context}; "
             "shorten them or raise context"
         )
     return np.array(prompt + ids, np.int32)
@@ -166,13 +166,15 @@ def _state_of(runtime: Runtime, prompt: list[int], edits: Edits | None) -> Origi
     return Origin(snapshot.number, length, snapshot.whole)
 
 
-def score(runtime: Runtime, prompt: list[int], continuations: Any, edits: Edits | None) -> Float[Array, " n"]:
+def score(
+    text: TextSide, runtime: Runtime, prompt: list[int], continuations: Any, edits: Edits | None
+) -> Float[Array, " n"]:
     each = listed(continuations, "continuations")
-    texts = [_joined(runtime, prompt, continuation, index) for index, continuation in enumerate(each)]
-    origin = _state_of(runtime, prompt, edits) if texts else None
+    joined = [_joined(text, prompt, continuation, index) for index, continuation in enumerate(each)]
+    origin = _state_of(runtime, prompt, edits) if joined else None
     readout = Readout("logprobs")
     requests = [
-        Request(prompt=text, task=readout, label=repr(readout), origin=origin, edits=edits) for text in texts
+        Request(prompt=ids, task=readout, label=repr(readout), origin=origin, edits=edits) for ids in joined
     ]
     rows = (np.concatenate([own for own, _ in summary.arrays]) for summary in runtime.run_all(requests))
     # Nothing follows the last row.

@@ -1,36 +1,54 @@
-"""From what a user gives as a prompt to token ids."""
+"""The text side of a loaded model, and turning what a user gives as a prompt into token ids."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from strata_jax.api.options import Options, wants_thinking
-from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError, brief
+from strata_jax.base.notices import Notices
 from strata_jax.base.settings import MAX_ITEMS
 from strata_jax.text import sandbox
+from strata_jax.text.constraints import Constraints
 from strata_jax.text.json_values import check_size
 from strata_jax.text.messages import is_message
 from strata_jax.text.template import ChatTemplate, with_bos
-from strata_jax.text.tokenizer import checked_ids, encode_marked, too_long
+from strata_jax.text.tokenizer import Tokenizer, checked_ids, encode_marked, too_long
 
 _TRACED = "an engine's calls cannot be traced; `strata_jax.forward(engine.params, token_ids)` can"
 
 
-def text_ids(runtime: Runtime, text: str, context: int | None = None) -> list[int]:
-    """Of text with no template."""
-    if not text:
+class TextSide(NamedTuple):
+    """All that prompts and the rules of answers need of a model. It has no weights, devices or loop."""
+
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    constraints: Constraints
+    notes: Notices
+    vocabulary: int  # rows of the embedding, which may be more than the tokenizer's tokens
+    context: int
+
+
+def check_length(text: TextSide, ids: Sequence[int]) -> None:
+    if not ids:
+        raise StrataError("the prompt is empty")
+    if len(ids) > text.context:
+        raise too_long(len(ids), text.context)
+
+
+def text_ids(text: TextSide, string: str, context: int | None = None) -> list[int]:
+    """Encode a string with no template, and with a BOS if the tokenizer adds one."""
+    if not string:
         return []
-    tokenizer = runtime.tokenizer
-    return with_bos(tokenizer, encode_marked(tokenizer, text, marker="", context=context))
+    return with_bos(text.tokenizer, encode_marked(text.tokenizer, string, marker="", context=context))
 
 
-def _given_ids(runtime: Runtime, ids: Any) -> list[int]:
-    """No more of them are read than can fit."""
-    context = runtime.context
+def _given_ids(text: TextSide, ids: Any) -> list[int]:
+    """Check a user's token ids, reading no more of them than can fit."""
+    context = text.context
     if isinstance(ids, bytes | bytearray | Mapping):
         raise StrataError(
             f"a prompt is text, a list of messages or a list of token ids, not {type(ids).__name__}"
@@ -46,30 +64,30 @@ def _given_ids(runtime: Runtime, ids: Any) -> list[int]:
         ids = list(itertools.islice(ids, context + 1))
         if len(ids) > context:
             raise too_long(f"more than {context}", context)
-    return checked_ids(ids.tolist() if hasattr(ids, "tolist") else ids, runtime.vocabulary)
+    return checked_ids(ids.tolist() if hasattr(ids, "tolist") else ids, text.vocabulary)
 
 
-def plain_ids(runtime: Runtime, prompt: Any) -> list[int]:
-    """Of text with no template, or of ids. They fit the context."""
+def plain_ids(text: TextSide, prompt: Any) -> list[int]:
+    """The ids of a prompt that is a string or ids, with no template. They fit the context."""
     if isinstance(prompt, str):
         check_size(len(prompt))
-        ids = text_ids(runtime, prompt, runtime.context)
+        ids = text_ids(text, prompt, text.context)
     else:
-        ids = _given_ids(runtime, prompt)
-    runtime.check_length(ids)
+        ids = _given_ids(text, prompt)
+    check_length(text, ids)
     return ids
 
 
-def continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
-    """Of text, which gets no BOS, or of ids."""
+def continuation_ids(text: TextSide, continuation: Any) -> list[int]:
+    """The ids of a continuation that is a string, which gets no BOS, or ids."""
     if not isinstance(continuation, str):
-        return _given_ids(runtime, continuation)
+        return _given_ids(text, continuation)
     check_size(len(continuation))
-    return encode_marked(runtime.tokenizer, continuation, marker="", context=runtime.context)
+    return encode_marked(text.tokenizer, continuation, marker="", context=text.context)
 
 
 def listed(several: Any, what: str) -> list[Any]:
-    """No more of them are read than are allowed."""
+    """A user's iterable as a list. No more items are read than are allowed."""
     is_one = isinstance(several, str | bytes | Mapping) or getattr(several, "ndim", 1) == 0
     if is_one or not isinstance(several, Iterable):
         raise StrataError(f"{what} must be a list, not {brief(several)}")
@@ -87,20 +105,20 @@ def are_messages(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
 
 
-def template_for(runtime: Runtime, options: Options) -> ChatTemplate:
-    return runtime.template.for_tools if options.tools else runtime.template
+def template_for(text: TextSide, options: Options) -> ChatTemplate:
+    return text.template.for_tools if options.tools else text.template
 
 
-def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
-    """For the template."""
-    dialect, variables = template_for(runtime, options).dialect, dict(options.template_args or {})
+def _variables(text: TextSide, options: Options) -> dict[str, Any]:
+    """The variables that the options give to the chat template."""
+    dialect, variables = template_for(text, options).dialect, dict(options.template_args or {})
     if "date" in variables:
         variables[sandbox.DATE] = variables.pop("date")
     if (thinking := wants_thinking(options)) is not None:
         variables["enable_thinking"] = thinking
     if options.reasoning_effort not in (None, "none"):
         if not dialect.uses("reasoning_effort"):
-            runtime.notes.mention("the chat template has no use for reasoning_effort")
+            text.notes.mention("the chat template has no use for reasoning_effort")
         variables["reasoning_effort"] = dialect.effort(options.reasoning_effort)
     if options.tools:
         variables["tools"] = dialect.habits.fitted_tools(options.tools)
@@ -108,38 +126,38 @@ def _variables(runtime: Runtime, options: Options) -> dict[str, Any]:
 
 
 def message_ids(
-    runtime: Runtime,
+    text: TextSide,
     messages: Sequence[Any],
     options: Options,
     *,
     reply: bool = True,
     limit: int | None = None,
 ) -> list[int]:
-    """With `reply`, they end with the start of the assistant's turn.
+    """Render and encode messages. With `reply`, the ids end with the start of the assistant's turn.
 
     Messages far longer than `limit` tokens, which by default is the context, are refused before they are all encoded.
     """
-    variables = _variables(runtime, options) | {"add_generation_prompt": reply}
-    return template_for(runtime, options).encode(
-        messages, variables, context=limit or runtime.context, continues=options.continue_final_message
+    variables = _variables(text, options) | {"add_generation_prompt": reply}
+    return template_for(text, options).encode(
+        messages, variables, context=limit or text.context, continues=options.continue_final_message
     )
 
 
-def prompt_ids(runtime: Runtime, prompt: Any, options: Options) -> list[int]:
-    """They fit the context."""
+def prompt_ids(text: TextSide, prompt: Any, options: Options) -> list[int]:
+    """The ids that `generate` reads for a prompt of any kind. They fit the context."""
     if isinstance(prompt, str) and not options.raw:
         if not prompt.strip():
             raise StrataError("the prompt is empty")
-        if not (runtime.template.source or options.tools):
-            runtime.notes.differs("the model has no chat template, so prompts are used as they are")
-            return plain_ids(runtime, prompt)
+        if not (text.template.source or options.tools):
+            text.notes.differs("the model has no chat template, so prompts are used as they are")
+            return plain_ids(text, prompt)
         prompt = [{"role": "user", "content": prompt}]
     if not are_messages(prompt):
         if options.continue_final_message:
             raise StrataError("continue_final_message needs messages, and the chat template")
-        return plain_ids(runtime, prompt)
+        return plain_ids(text, prompt)
     if options.raw:
         raise StrataError("messages need the chat template, so raw must be off")
-    ids = message_ids(runtime, prompt, options)
-    runtime.check_length(ids)
+    ids = message_ids(text, prompt, options)
+    check_length(text, ids)
     return ids

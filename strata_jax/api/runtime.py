@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from strata_jax.api.interventions import ModelShape
+from strata_jax.api.interventions import Intervention, ModelShape
+from strata_jax.api.prompts import TextSide
 from strata_jax.autodiff.params import Params, engine_params, open_model
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
@@ -17,11 +18,14 @@ from strata_jax.drafting.drafters import DraftSource, UsersDrafter
 from strata_jax.planning import plan
 from strata_jax.planning.planner import lay_out
 from strata_jax.runtime.build import Fingerprint, assemble
-from strata_jax.runtime.loop import CLOSED, Ticket
+from strata_jax.runtime.loop import CLOSED, Leader, Ticket
+from strata_jax.runtime.state import Shapes
+from strata_jax.scheduling.batch import Edits
 from strata_jax.scheduling.request import Request, Summary, Update
+from strata_jax.scheduling.scheduler import Load
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.template import ChatTemplate
-from strata_jax.text.tokenizer import Tokenizer, too_long
+from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.model_file import check_unchanged
 
 
@@ -40,7 +44,7 @@ class Runtime:
             raise StrataError(
                 f"{self._file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
             )
-        self.anatomy = ModelShape.of(model)
+        self._shape = ModelShape.of(model)
         metadata = self._file.metadata
         self.template = ChatTemplate.of(metadata, self.tokenizer, self.notes.mention)
         self.constraints = Constraints(self.tokenizer, self.template.for_tools.dialect.syntax)
@@ -56,7 +60,10 @@ class Runtime:
         self._repacker, self._mapped = self.loop.runner.repacker, model.mapped
         self._params: Params | None = None
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
-        self.context: int = self._effective["context"]
+        context = self._effective["context"]
+        self.text = TextSide(
+            self.tokenizer, self.template, self.constraints, self.notes, self.vocabulary, context
+        )
         self.load_s = time.perf_counter() - began
 
     def check_open(self) -> None:
@@ -104,11 +111,29 @@ class Runtime:
             return counts
         return {name: max(0, count - since[name]) for name, count in counts.items()}
 
-    def check_length(self, ids: Sequence[int]) -> None:
-        if not ids:
-            raise StrataError("the prompt is empty")
-        if len(ids) > self.context:
-            raise too_long(len(ids), self.context)
+    def edits(self, interventions: Sequence[Intervention]) -> Edits | None:
+        """Check interventions against the model, and return them as a request carries them."""
+        return self._shape.edits(interventions)
+
+    def state_shapes(self, since: int, length: int) -> Shapes:
+        """The arrays in which the state of the positions from `since` to `length` is exported."""
+        return self.loop.runner.pipeline.saved_shapes(since, length)
+
+    def load(self) -> Load:
+        """How busy the scheduler is. Only the process that leads has one."""
+        assert isinstance(self.loop, Leader)
+        return self.loop.scheduler.load()
+
+    def refuse_reentry(self) -> None:
+        """Call it before any wait for the loop, which cannot answer its own thread."""
+        self.loop.refuse_reentry()
+
+    def allow(self, ticket: Ticket, tokens: float) -> None:
+        """Let a stream run until it has this many tokens."""
+        self.loop.allow(ticket, tokens)
+
+    def cancel(self, ticket: Ticket) -> None:
+        self.loop.cancel(ticket)
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
         self.loop.refuse_reentry()
@@ -154,3 +179,9 @@ class Runtime:
             while not summary:
                 summary = self.check(await ticket.aget()).summary
         return summary
+
+
+def start(config: Config, params: Params | None = None) -> tuple[TextSide, Runtime]:
+    """Load a model, and start the loop that serves it."""
+    runtime = Runtime(config, params)
+    return runtime.text, runtime

@@ -53,7 +53,7 @@ class _Detokenize(RequestModel):
 
 def model(service: Service) -> Json:
     """With the fields of both OpenAI and Anthropic."""
-    name, context = service.served.name, service.runtime.context
+    name, context = service.served.name, service.text.context
     for_openai = {
         "id": name,
         "object": "model",
@@ -90,15 +90,15 @@ def health(service: Service) -> Json:
 
 def props(service: Service) -> Json:
     """In llama.cpp's words, for editors that ask."""
-    runtime, defaults = service.runtime, service.defaults
+    text, defaults = service.text, service.defaults
     params = {name: getattr(defaults, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     return {
-        "default_generation_settings": {"n_ctx": runtime.context, "params": params},
-        "total_slots": runtime.plan.slots,
+        "default_generation_settings": {"n_ctx": text.context, "params": params},
+        "total_slots": service.runtime.plan.slots,
         "model_alias": service.served.name,
         "modalities": {"vision": False, "audio": False},
-        "chat_template": runtime.template.source or "",
-        "chat_template_caps": {"supports_tool_calls": runtime.template.for_tools.dialect.syntax is not None},
+        "chat_template": text.template.source or "",
+        "chat_template_caps": {"supports_tool_calls": text.template.for_tools.dialect.syntax is not None},
     }
 
 
@@ -106,12 +106,12 @@ def tokenizer_info(service: Service) -> Json:
     tokenizer = service.served.tokenizer
     ids: dict[str, Any] = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": None}
     spelt = {name: None if token is None else tokenizer.decode([token]) for name, token in ids.items()}
-    return spelt | {"chat_template": service.runtime.template.source}
+    return spelt | {"chat_template": service.text.template.source}
 
 
 def _limited(service: Service, encode: Callable[[int], list[int]]) -> list[int]:
     """`encode` is given the limit. That is past the context, since then an agent most needs to know the count."""
-    limit = max(MAX_TOKENS, 2 * service.runtime.context)
+    limit = max(MAX_TOKENS, 2 * service.text.context)
     with contextlib.suppress(PromptTooLong):
         if len(ids := encode(limit)) <= limit:
             return ids
@@ -119,9 +119,9 @@ def _limited(service: Service, encode: Callable[[int], list[int]]) -> list[int]:
 
 
 def _message_ids(service: Service, job: Job, *, reply: bool = True) -> list[int]:
-    runtime, options = service.runtime, service.options(job)
+    text, options = service.text, service.options(job)
     return _limited(
-        service, lambda limit: message_ids(runtime, job.prompts[0], options, reply=reply, limit=limit)
+        service, lambda limit: message_ids(text, job.prompts[0], options, reply=reply, limit=limit)
     )
 
 
@@ -153,7 +153,7 @@ def tokenize(service: Service, body: str) -> Json:
         ids = _text_ids(service, request.text, parse_special=request.parse_special)
     if request.add_bos:
         ids = with_bos(tokenizer, ids)
-    reply: Json = {"tokens": ids, "count": len(ids), "max_model_len": service.runtime.context}
+    reply: Json = {"tokens": ids, "count": len(ids), "max_model_len": service.text.context}
     if request.with_pieces:
         reply["tokens"] = [{"id": token, "piece": _piece(tokenizer, token)} for token in ids]
     if request.return_token_strs:

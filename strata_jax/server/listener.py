@@ -10,6 +10,7 @@ import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from strata_jax.api.prompts import TextSide
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import say
@@ -141,9 +142,11 @@ class Listener:
         self._thread.start()
         self.service: Service | None = None
 
-    def serve(self, runtime: Runtime, defaults: Mapping[str, Any] = {}) -> None:
+    def serve(self, text: TextSide, runtime: Runtime, defaults: Mapping[str, Any] = {}) -> None:
         """Compiles the programs first, so that the first client need not wait for that."""
-        service = Service(runtime, self._settings, defaults)
+        if isinstance(text, Runtime):  # the earlier call; it goes once `serve` has switched
+            text, runtime, defaults = text.text, text, runtime
+        service = Service(text, runtime, self._settings, defaults)
         service.warm_up()
         self.service = self._app.state.service = service
 

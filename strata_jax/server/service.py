@@ -12,12 +12,11 @@ from prometheus_client import Counter, Gauge, Histogram
 from strata_jax.api import inspection, streams
 from strata_jax.api.generation import Generation
 from strata_jax.api.options import Options, with_seed
-from strata_jax.api.prompts import prompt_ids
+from strata_jax.api.prompts import TextSide, prompt_ids
 from strata_jax.api.result import Result
 from strata_jax.api.runtime import Runtime
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
-from strata_jax.runtime.loop import Leader
 from strata_jax.scheduling.batch import TopLogprobs
 from strata_jax.scheduling.positions import new_number
 from strata_jax.scheduling.request import Tenant
@@ -70,9 +69,7 @@ class Metrics:
             registry=self._registry,
             buckets=_SECONDS,
         )
-        loop, plan = runtime.loop, runtime.plan
-        assert isinstance(loop, Leader)
-        load, pages = loop.scheduler.load, plan.capacity.pages
+        load, plan, pages = runtime.load, runtime.plan, runtime.plan.capacity.pages
         gauge("answers_running", "Answers that have a slot", lambda: load().running)
         gauge("answers_waiting", "Answers that wait for one", lambda: load().waiting)
         gauge("slots", "Answers that can run at once", lambda: plan.slots)
@@ -135,11 +132,13 @@ def _within_logprobs(job: Job, options: Options, prompts: Sequence[list[int]], c
 class Service:
     """Only the event loop's thread uses it, but for what its helpers run."""
 
-    def __init__(self, runtime: Runtime, settings: ServerSettings, defaults: Mapping[str, Any]) -> None:
-        self.runtime, self.settings = runtime, settings
-        self.defaults = default_options(runtime.general, runtime.context, defaults)
+    def __init__(
+        self, text: TextSide, runtime: Runtime, settings: ServerSettings, defaults: Mapping[str, Any]
+    ) -> None:
+        self.text, self.runtime, self.settings = text, runtime, settings
+        self.defaults = default_options(runtime.general, text.context, defaults)
         name = settings.model_name or short_name(runtime.config.model)
-        self.served = Served(name, runtime.tokenizer, runtime.vocabulary)
+        self.served = Served(name, text.tokenizer, text.vocabulary)
         self.queue = Queue(runtime.plan.slots, settings.max_queue)
         self.metrics = Metrics(runtime)
         self._is_stopping = False
@@ -159,15 +158,15 @@ class Service:
         return self.defaults.replace(**given)
 
     def _prompts(self, job: Job, options: Options) -> list[list[int]]:
-        runtime, prompts, total = self.runtime, [], 0
+        text, prompts, total = self.text, [], 0
         for prompt in job.prompts:
             pacing.checkpoint()
-            ids = prompt_ids(runtime, prompt, options)
-            if len(ids) >= runtime.context and not options.raw:  # an empty answer would tell an agent nothing
-                raise too_long(len(ids), runtime.context)
+            ids = prompt_ids(text, prompt, options)
+            if len(ids) >= text.context and not options.raw:  # an empty answer would tell an agent nothing
+                raise too_long(len(ids), text.context)
             prompts.append(ids)
             total += len(ids) * job.copies
-            if total > max(MAX_PROMPT_TOKENS, runtime.context):
+            if total > max(MAX_PROMPT_TOKENS, text.context):
                 raise StrataError(
                     f"the prompts, times n, have more than the limit of {MAX_PROMPT_TOKENS:,} tokens"
                 )
@@ -175,7 +174,7 @@ class Service:
 
     def _generations(self, job: Job, options: Options) -> list[Generation]:
         prompts, generations = self._prompts(job, options), []
-        copies = _copies(_within_logprobs(job, options, prompts, self.runtime.context), job.copies)
+        copies = _copies(_within_logprobs(job, options, prompts, self.text.context), job.copies)
         how: dict[str, Any] = {
             "streamed": job.stream,
             "hides_thinking": not options.raw,
@@ -185,7 +184,7 @@ class Service:
         for ids in prompts:
             for own in copies:
                 pacing.checkpoint()
-                generations.append(Generation(self.runtime, ids, own, **how))
+                generations.append(Generation(self.text, self.runtime, ids, own, **how))
         return generations
 
     async def prepare(self, exchange: Exchange) -> list[Generation]:
@@ -248,7 +247,7 @@ class Service:
     def warm_up(self) -> None:
         """A damaged tokenizer is found here, and not by a client."""
         job = Job(prompts=[[0]], options={"max_tokens": 1, "raw": True})
-        self.runtime.tokenizer.encode("a")
+        self.text.tokenizer.encode("a")
         streams.results(self.runtime, self._generations(job, self.options(job)))
 
     def check_health(self) -> None:

@@ -64,7 +64,7 @@ class Clients:
 @contextlib.contextmanager
 def serving(engine, defaults=None, **settings):
     with Listener(ServerSettings(port=0, **settings)) as listener:
-        listener.serve(engine._runtime, defaults or {})
+        listener.serve(engine._text, engine._runtime, defaults or {})
         with contextlib.closing(Clients(listener.url, settings.get("api_key", "none"))) as clients:
             clients.engine, clients.listener = engine, listener
             yield clients
