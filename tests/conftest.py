@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, on the other worker's core
 # Runs, workers and subprocesses share one compile cache, apart from the user's.
 os.environ.setdefault("STRATA_JAX_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 
@@ -12,6 +13,7 @@ import hypothesis
 import jax
 import pytest
 from huggingface_hub import constants
+from jax._src import compiler
 
 import strata_jax
 from tests.support import families, tiny
@@ -21,6 +23,12 @@ from tests.support.mock_hub import MockHub
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all that was imported as well."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -77,8 +85,17 @@ def shared():
 
 
 @pytest.fixture
-def unoptimized():
-    """For tests of the reference's arithmetic, and not of its rounding: LLVM's passes take half their time."""
+def unoptimized(monkeypatch):
+    """Makes XLA compile in a fraction of the time. For tests of arithmetic, and never of how a user's run rounds."""
+    usual_options = compiler.get_compile_options
+
+    def without_mlir_emitters(*args, **keys):
+        options = usual_options(*args, **keys)
+        options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
+        return options
+
+    if jax.__version_info__ < (0, 11):  # a later XLA has no other emitters
+        monkeypatch.setattr(compiler, "get_compile_options", without_mlir_emitters)
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
