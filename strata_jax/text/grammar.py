@@ -14,7 +14,7 @@ from strata_jax.text.calls.schemas import literal
 from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.gbnf import lark_of
 from strata_jax.text.messages import Schema, Tool, Toolbox
-from strata_jax.text.tokenizer import Tokenizer, control_ids, encode_plain, token_bytes
+from strata_jax.text.tokenizer import Tokenizer
 
 Matcher = llguidance.LLMatcher
 Grammar = dict[str, Any]  # as llguidance lists them
@@ -33,11 +33,12 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
         self._tokenizer, self._tags = tokenizer, tags
         self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
-        self.tokens = [token_bytes(tokenizer, token) for token in range(len(tokenizer))]
-        self.special_token_ids = sorted(control_ids(tokenizer, but=tags) | tokenizer.stop_ids)
+        self.tokens = list(map(tokenizer.codec.token_bytes, range(len(tokenizer))))
+        special, control = tokenizer.vocabulary.special, tokenizer.vocabulary.control
+        self.special_token_ids = sorted({special[text] for text in control - set(tags)} | tokenizer.stop_ids)
 
     def __call__(self, text: str) -> list[int]:
-        return encode_plain(self._tokenizer, text, but=self._tags)
+        return self._tokenizer.codec.encode_plain(text, but=self._tags)
 
 
 def cause(matcher: Matcher) -> str:

@@ -18,7 +18,6 @@ from jaxtyping import Int, UInt32
 from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text.constraints import Constraint, waited
 from strata_jax.text.thinking import ANSWERING, GAP, Phase, Thinking, ThinkingState
-from strata_jax.text.tokenizer import suppressed_ids
 from strata_jax.text.worker import Outlook, Question
 
 _Tokens = Int[np.ndarray, " length"]
@@ -28,7 +27,7 @@ _walkers = itertools.count()
 
 
 class Bounds(NamedTuple):
-    """Of one answer, beside its grammar."""
+    """The limits on one answer, apart from its grammar."""
 
     vocabulary: int  # the model's, which may be padded past its tokenizer's
     thinking_budget: int | None = None
@@ -54,10 +53,8 @@ class _State(NamedTuple):
 
 
 def _mask_of(tokens: Iterable[int | None], words: int) -> _Mask:
-    ids, mask = (
-        np.array([token for token in tokens if token is not None], np.uint32),
-        np.zeros(words, np.uint32),
-    )
+    ids = np.array([token for token in tokens if token is not None], np.uint32)
+    mask = np.zeros(words, np.uint32)
     np.bitwise_or.at(mask, ids // 32, np.uint32(1) << ids % 32)
     return mask
 
@@ -68,10 +65,12 @@ def _has_bit(mask: _Mask, token: int) -> bool:
 
 
 class Guide:
-    """One thread at a time uses it, and any may close it."""
+    """The token masks of one answer, which begins at position `start`. Thinking is free of the grammar.
+
+    It releases `constraint` when it is closed. One thread at a time uses it, and any may close it.
+    """
 
     def __init__(self, constraint: Constraint | None, thinking: Thinking, bounds: Bounds, start: int) -> None:
-        """The answer begins at position `start`. Thinking is free of the grammar. It takes over `constraint`."""
         self._constraint, self._thinking, self._bounds, self._start = constraint, thinking, bounds, start
         self.close = weakref.finalize(self, constraint.release if constraint else lambda: None)
         self._walker = next(_walkers)
@@ -82,7 +81,7 @@ class Guide:
         self._settled = 0  # of the tokens: no question will part from them
         self._newlines = [thinking.tokenizer.encode("\n" * length)[0] for length in range(1, len(GAP))]
         words = -(-bounds.vocabulary // 32)
-        self._suppressed = _mask_of(suppressed_ids(thinking.tokenizer), words)
+        self._suppressed = _mask_of(thinking.tokenizer.vocabulary.suppressed_ids, words)
         self._ends = _mask_of(bounds.end_ids if bounds.min_tokens else (), words)
         self.missing: Missing | None = None
         if constraint and thinking.begun and not waited(self._outlook(self._states[0])).mask:
@@ -102,7 +101,7 @@ class Guide:
         self._states.append(_State(place, len(self._matched), spent))
 
     def _seek(self, tokens: _Tokens, rows: int = 1) -> list[_State]:
-        """The states after each of the last `rows` of these. It keeps any tokens that it has beyond them."""
+        """Return the states after each of the last `rows` tokens. Any tokens already taken beyond them are kept."""
         length = len(tokens) - self._start
         kept = min(self._settled, length)
         for taken, asked in zip(self._tokens[kept:], tokens[self._start + kept :].tolist(), strict=False):
@@ -155,7 +154,7 @@ class Guide:
             mask |= _mask_of(in_gap, len(mask))
 
     def _fill(self, state: _State, length: int, mask: _Mask) -> None:
-        """Narrows a mask that allows everything, for the token after an answer's first `length`."""
+        """Narrow a mask that allows everything, for the token after an answer's first `length`."""
         if self._is_over_budget(state):
             mask[:] = _mask_of([self._thinking.close], len(mask))
             return
@@ -192,7 +191,7 @@ class Guide:
         return bool((~masks).any())
 
     def forced(self, tokens: _Tokens, limit: int) -> list[int]:
-        """Up to `limit` tokens that are known to have to follow these."""
+        """Return up to `limit` tokens that are known to have to follow these."""
         (state,) = self._seek(tokens)
         if self._is_over_budget(state):
             assert self._thinking.close is not None

@@ -1,10 +1,10 @@
-"""Tokens to text as they arrive."""
+"""Incremental detokenization, with stop strings."""
 
 import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from strata_jax.text.tokenizer import Tokenizer, token_bytes
+from strata_jax.text.tokenizer import Tokenizer
 
 
 class CallSigns(NamedTuple):
@@ -15,12 +15,14 @@ class CallSigns(NamedTuple):
 
 
 class TextStream:
-    """Holds back the start of a character, and text that may turn out to begin a stop string."""
+    """Turns tokens into text, but holds back the start of a character and text that may begin a stop string.
+
+    Once a call has opened, a stop string ends nothing: half a call is of no use.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str] = (), calls: CallSigns | None = None
     ) -> None:
-        """Once a call has opened, a stop string ends nothing: half a call is of no use."""
         self._tokenizer, self.stops, self._calls = tokenizer, stops, calls
         self._recent = ""
         self.skips_newlines = False  # until there is other text
@@ -49,12 +51,13 @@ class TextStream:
         return text
 
     def push(self, token: int) -> str:
+        """Take a token, and return the text that is now certain."""
         if token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
             return ""
-        return self._add(token_bytes(self._tokenizer, token))
+        return self._add(self._tokenizer.codec.token_bytes(token))
 
     def begin_passage(self, start: bytes) -> str:
-        """A blank line parts it from any text before it."""
+        """Take the first bytes of a new passage, which a blank line parts from any text before it."""
         return self._add(b"\n\n" + start if self._has_text else start)
 
     def _begins_a_stop(self, text: str) -> bool:
@@ -73,6 +76,6 @@ class TextStream:
         return text[:cut]
 
     def flush(self) -> str:
-        """What is left at the end. An unfinished character becomes U+FFFD, as in `Tokenizer.decode`."""
+        """Return what is left at the end. An unfinished character becomes U+FFFD, as in `Tokenizer.decode`."""
         held, self._held = self._held, ""
         return "" if self.stopped else held + self._decoder.decode(b"", final=True)

@@ -13,7 +13,7 @@ from strata_jax.text.dialect import Dialect
 from strata_jax.text.json_values import checked_size
 from strata_jax.text.messages import Message, normalized
 from strata_jax.text.thinking import Tags, tags_of
-from strata_jax.text.tokenizer import Tokenizer, encode_marked, file_name, has_tag, mark_tags, too_long
+from strata_jax.text.tokenizer import Tokenizer, too_long
 from strata_jax.text.vocabulary import TEMPLATE_KEY, TOOL_TEMPLATE_KEY
 
 # Keeping a user's text from becoming special tokens on its way through a chat template.
@@ -70,11 +70,11 @@ class Marks:
         self.sentinel = 4 * self.marker  # no marking puts so many in a row
 
     def _text(self, text: str) -> str:
-        return mark_tags(self._tokenizer, text, self.marker)
+        return self._tokenizer.codec.mark_tags(text, self.marker)
 
     def _tag_name(self, key: str) -> str:
         names = {key, key.translate(_AS_A_NAME)}
-        if any(has_tag(self._tokenizer, f"<{name}></{name}>") for name in names):
+        if any(self._tokenizer.codec.has_tag(f"<{name}></{name}>") for name in names):
             return self.marker.join(["", *key, ""])
         return self._text(key)
 
@@ -160,7 +160,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             cause = " ".join(str(error)[:_LONGEST_CAUSE].split()) or type(error).__name__
             trouble = f"'s chat template failed: {cause}"
-            raise _error(file_name(tokenizer), trouble, "--raw (raw=True) skips it") from None
+            raise _error(tokenizer.vocabulary.file_name, trouble, "--raw (raw=True) skips it") from None
 
     def encode(
         self,
@@ -205,7 +205,7 @@ class ChatTemplate:
             text = tags.without_opening(self._opened(marked[:-1], render)) + marked[-1]["content"].lstrip()
         else:
             text = _cut_in_last(marked, render, marks.sentinel)
-        return with_bos(tokenizer, encode_marked(tokenizer, text, marks.marker, context))
+        return with_bos(tokenizer, tokenizer.codec.encode(text, marks.marker, context))
 
     def _check(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
         dialect = self.dialect

@@ -7,9 +7,12 @@ import re
 from typing import NamedTuple
 
 from strata_jax.text.calls.harmony import CHANNEL, END, FINAL, FUNCTIONS, MESSAGE, ROLE, START, short_header
-from strata_jax.text.tokenizer import Tokenizer, message_end_ids, special_id, token_bytes
+from strata_jax.text.tokenizer import Tokenizer
 
 _PROMPT_END = 16  # tokens, which hold an opening tag however its label is spelled
+_CHANNEL = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+_LONGEST_HEADER = 2048  # bytes; more than any with a tool's name
 
 
 class Phase(enum.Enum):
@@ -28,7 +31,7 @@ ANSWERING = (Phase.START, Phase.ANSWER)  # a token that leads to one of these is
 
 
 class ThinkingState(NamedTuple):
-    """Where an answer stands after a token."""
+    """The state of an answer after a token."""
 
     phase: Phase
     # In a label or a header, what it has so far. Just after one, the text that takes its place.
@@ -37,7 +40,7 @@ class ThinkingState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Thinking(abc.ABC):
-    """The rule by which an answer is both split and constrained."""
+    """The state machine that tells thinking from answer. Both the text's split and the masks follow it."""
 
     tokenizer: Tokenizer
     first: ThinkingState
@@ -47,14 +50,17 @@ class Thinking(abc.ABC):
     begun: tuple[int, ...] = ()  # what the grammar has a place for, and the prompt has already written
 
     @abc.abstractmethod
-    def after(self, place: ThinkingState, token: int) -> ThinkingState: ...
+    def after(self, place: ThinkingState, token: int) -> ThinkingState:
+        """Return the state that follows a token."""
 
     def _spelling(self, token: int) -> bytes:
-        """A model's vocabulary may be padded past its tokenizer's."""
-        return token_bytes(self.tokenizer, token) if token < len(self.tokenizer) else b""
+        """Return a token's bytes, or none for the padding that a model may have past its tokenizer."""
+        return self.tokenizer.codec.token_bytes(token) if token < len(self.tokenizer) else b""
 
 
 class Tags(NamedTuple):
+    """The spellings of the tokens between which a family thinks."""
+
     open: str
     close: str
     label: str = ""  # a word after the opening tag, which is no part of the thinking
@@ -64,7 +70,7 @@ class Tags(NamedTuple):
         return prompt.rstrip().endswith(self.open + self.label)
 
     def without_opening(self, prompt: str) -> str:
-        """Without the thinking, open or empty, that a template writes at its end."""
+        """Return a prompt without the thinking, open or empty, that a template writes at its end."""
         before, tag, after = prompt.rpartition(self.open + self.label)
         return before if tag and after.strip() in ("", self.close) else prompt
 
@@ -80,11 +86,9 @@ def tags_in(template: str) -> Tags | None:
 
 
 def tags_of(tokenizer: Tokenizer) -> Tags | None:
-    """Those that are tokens of this vocabulary."""
-    for tags in _TAGS:
-        if special_id(tokenizer, tags.open) is not None and special_id(tokenizer, tags.close) is not None:
-            return tags
-    return None
+    """Return the thinking tags that are tokens of this vocabulary, if it has any."""
+    special = tokenizer.vocabulary.special
+    return next((tags for tags in _TAGS if tags.open in special and tags.close in special), None)
 
 
 class _Absent(Thinking):
@@ -126,23 +130,24 @@ class _BetweenTags(Thinking):
         return ThinkingState(Phase.THINKING, written.removeprefix(label))
 
 
-def _is_left_open(tokenizer: Tokenizer, prompt: list[int], opening: int | None, closing: int | None) -> bool:
+def _is_left_open(tokenizer: Tokenizer, prompt: list[int], opening: int, closing: int) -> bool:
     """Whether the prompt's last message opens thinking and does not close it."""
-    marks = {opening, closing, *message_end_ids(tokenizer)}
+    marks = {opening, closing, *tokenizer.vocabulary.message_end_ids}
     return next((token for token in reversed(prompt) if token in marks), closing) == opening
 
 
 def thinking_after(
     tokenizer: Tokenizer, prompt: list[int], *, may_open: bool, call: str | None, is_continued: bool = False
 ) -> Thinking:
-    """`may_open` is whether the model may start to think when the prompt has not done that for it.
+    """Return the state machine for the answer to a prompt, in a family that thinks between tags or not at all.
 
-    With `is_continued`, the prompt ends in the first part of the answer.
+    `may_open` is whether the model may start to think when the prompt has not done that for it. The tag `call` ends
+    thinking too. With `is_continued`, the prompt ends in the first part of the answer.
     """
-    tags = tags_of(tokenizer)
+    tags, special = tags_of(tokenizer), tokenizer.vocabulary.special
     if tags is None:
         return _Absent(tokenizer=tokenizer, first=ThinkingState(Phase.ANSWER))
-    opening, closing = special_id(tokenizer, tags.open), special_id(tokenizer, tags.close)
+    opening, closing = special[tags.open], special[tags.close]
     ending = [token for token in prompt[-_PROMPT_END:] if token < len(tokenizer)]
     if is_continued:
         first = Phase.THINKING if _is_left_open(tokenizer, prompt, opening, closing) else Phase.ANSWER
@@ -150,27 +155,14 @@ def thinking_after(
         first = Phase.THINKING
     else:
         first = Phase.START if may_open else Phase.ANSWER
-    call_id = special_id(tokenizer, call) if call else None
-    exits = () if call_id is None else (call_id,)
+    exits = (special[call],) if call in special else ()
     return _BetweenTags(
         tokenizer=tokenizer, first=ThinkingState(first), open=opening, close=closing, exits=exits, tags=tags
     )
 
 
-# Harmony, in which gpt-oss answers: messages whose headers say whether each is thinking, text or a call.
-#
-#     <|start|>assistant<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.
-#
-# Headers are no part of the thinking or the answer. A call's header gives way to its short form, which
-# `calls/harmony.py` reads.
-
-_CHANNEL = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
-_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
-_LONGEST_HEADER = 2048  # bytes; more than any with a tool's name
-
-
 def _message_after(header: str) -> ThinkingState:
-    """The model's own tools, such as `python`, are never offered: in the analysis, calls to them are thinking."""
+    """Return the state after a Harmony header. Calls to the model's own tools, such as `python`, are thinking."""
     channels = _CHANNEL.findall(header)
     recipient = next((name for name in _RECIPIENT.findall(header) if name != "assistant"), "")
     if channels[-1:] == ["analysis"] and not recipient.startswith(FUNCTIONS):
@@ -180,17 +172,22 @@ def _message_after(header: str) -> ThinkingState:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Channels(Thinking):
+    """Harmony, in which gpt-oss answers: messages whose headers say whether each is thinking, text or a call.
+
+        <|start|>assistant<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.
+
+    Headers are no part of the thinking or the answer. A call's gives way to the short form that `HarmonyCalls` reads.
+    """
+
     message: int
 
     def after(self, place: ThinkingState, token: int) -> ThinkingState:
         if token == self.close:
             return ThinkingState(Phase.HEADER)
         if place.phase is not Phase.HEADER:
-            return (
-                ThinkingState(Phase.HEADER, self._spelling(token))
-                if token in self.exits
-                else ThinkingState(place.phase)
-            )
+            if token in self.exits:
+                return ThinkingState(Phase.HEADER, self._spelling(token))
+            return ThinkingState(place.phase)
         if token == self.message:
             return _message_after(place.heading.decode(errors="replace"))
         spelling, role = self._spelling(token), ROLE.encode()
@@ -202,8 +199,8 @@ class _Channels(Thinking):
 
 
 def channels_after(tokenizer: Tokenizer, prompt: list[int]) -> Thinking | None:
-    """None if the vocabulary lacks Harmony's tokens. A raw prompt with no header counts as a final message."""
-    start, channel, message, end = (special_id(tokenizer, tag) for tag in (START, CHANNEL, MESSAGE, END))
+    """Return Harmony's state machine, or None if its tokens are missing. A prompt with no header is a final message."""
+    start, channel, message, end = map(tokenizer.vocabulary.special.get, (START, CHANNEL, MESSAGE, END))
     if start is None or channel is None or message is None or end is None:
         return None
     place = ThinkingState(Phase.HEADER)

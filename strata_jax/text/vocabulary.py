@@ -1,7 +1,6 @@
-"""The tokenizer's keys of a GGUF file, held to their types and to each other."""
+"""The tokenizer's keys of a GGUF file, checked against their types and each other, and the known pre-tokenizers."""
 
 import collections
-import dataclasses
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +19,7 @@ _ASCII_CASES = "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"
 _BEFORE_A_WORD = r"[^\r\n\p{L}\p{N}]?"
 
 
-def _main(word: str, letters: str, digits: str, apostrophe: str = _ANY_CASE) -> str:
+def _llama3_like(word: str, letters: str, digits: str, apostrophe: str = _ANY_CASE) -> str:
     return rf"{apostrophe}|{_BEFORE_A_WORD}{word}+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
@@ -38,21 +37,20 @@ _BY_PUNCTUATION = (
 
 # Each pattern cuts the pieces that the one before it left.
 PATTERNS = {
-    "qwen2": (_main(r"\p{L}", r"\p{L}", r"\p{N}"),),
-    "qwen35": (_main(r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),),
-    "llama-bpe": (_main(r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),),
+    "qwen2": (_llama3_like(r"\p{L}", r"\p{L}", r"\p{N}"),),
+    "qwen35": (_llama3_like(r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),),
+    "llama-bpe": (_llama3_like(r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),),
     "refact": (r"\p{N}", _SIMPLE),
     "smollm": (r"\p{N}", _SIMPLE),
     "gpt-2": (_SIMPLE,),
     "gpt-4o": (_BY_CASE,),
-    "glm4": (_main(r"\p{L}", r"\p{L}", r"\p{N}{1,3}", _ASCII_CASES),),
+    "glm4": (_llama3_like(r"\p{L}", r"\p{L}", r"\p{N}{1,3}", _ASCII_CASES),),
     "deepseek-v3": (r"\p{N}{1,3}", _HAN_AND_KANA, _BY_PUNCTUATION),
 }
 
 WHOLE_PIECES = ("llama-bpe", "glm4")  # with these, a piece that is a token is not merged up from its bytes
 
-
-MAX_SPECIAL_CHARACTERS = 1 << 21  # they all go into one regular expression
+_MAX_SPECIAL_CHARACTERS = 1 << 21  # they all go into one regular expression
 GEMMA = "gemma4"  # a kind of tokenizer. It has no pre-tokenizer, so this stands for that too
 NORMALIZER_KEY = "tokenizer.strata_jax.normalizer"  # of our imports; GGUF has no such key
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -68,24 +66,63 @@ _TYPES = frozenset([0, *TokenType])  # llama.cpp calls 0 undefined
 _NO_ID = (-1, (1 << 32) - 1)  # what some converters write for a token that the model lacks
 _NOUNS: dict[type, str] = {str: "strings", numbers.Integral: "integers"}
 
+# The spellings of control tokens that end an answer.
+_USUAL_ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
+# By pre-tokenizer, since other families have some of these spellings for tokens that end nothing.
+_FAMILY_ENDS = {
+    GEMMA: {"<eos>", "<turn|>", "<|tool_response>"},
+    "glm4": {"<|user|>", "<|observation|>"},
+    "deepseek-v3": {"<\uff5cend\u2581of\u2581sentence\uff5c>"},
+}
+# Where these end a turn, as in gpt-oss, `<|end|>` ends only one of its messages.
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
+_MESSAGE_END = "<|end|>"
+
 Metadata = Mapping[str, Any]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-    pre: str
-    has_nfc: bool  # whether text is put into Unicode's NFC before it is cut
-    tokens: list[str]
-    merges: list[str]
-    special: dict[str, int]  # the control and user-defined tokens
-    control: set[str]
-    tags: set[str]  # the special tokens that a user's text must not become
-    suppressed_ids: frozenset[int]  # that no answer may have
-    bos_id: int | None
-    eos_id: int | None
-    eot_id: int | None
-    eom_id: int | None
-    adds_bos: bool
+    """A file's tokens and merges, and what each special token is for. Errors leave out their subject, the file."""
+
+    def __init__(self, metadata: Metadata, file_name: str) -> None:
+        self.file_name, self.pre = file_name, _pre(metadata)
+        self.has_nfc = _has_nfc(metadata)  # whether text is put into Unicode's NFC before it is cut
+        self.tokens: list[str] = _list(metadata, "tokens", str) or []
+        if not (count := len(self.tokens)):
+            raise StrataError(f"has no {_PREFIX}tokens")
+        kinds = _kinds(metadata, count)
+        _check_distinct(self.tokens, kinds)
+        if self.pre == GEMMA and (missing := BYTE_TOKENS.keys() - self.tokens):  # characters would vanish
+            raise _damaged("tokens", f"lacks the byte token {min(missing)}")
+
+        self.special = special = _special(self.tokens, kinds)
+        named = _GEMMA_CONTROLS if self.pre == GEMMA else set()
+        self.control = {text for text, i in special.items() if kinds[i] == TokenType.CONTROL or text in named}
+        # A user's text must not become a tag. A special character or run of spaces is only how that is spelled.
+        self.tags = {text for text in special if len(text) > 1 and not text.isspace()}
+        self.merges = _merges(metadata, self.tokens, kinds)
+        # No answer may have these. As in Transformers, ids past the vocabulary do no harm.
+        suppressed = _list(metadata, "suppress_tokens", numbers.Integral) or []
+        self.suppressed_ids = frozenset(int(token) for token in suppressed if 0 <= token < count)
+
+        self.bos_id, self.adds_bos = _bos(metadata, self.pre, count)
+        self.eos_id = _id(metadata, "eos", count)
+        self.stop_ids = self._stop_ids(self.eos_id, _id(metadata, "eot", count), _id(metadata, "eom", count))
+        self.message_end_ids = self.stop_ids | {special[text] for text in self.control & {_MESSAGE_END}}
+
+    def _stop_ids(self, *named: int | None) -> frozenset[int]:
+        """Return the ids that end an answer: those that the file's keys name, and those with a known spelling."""
+        is_harmony = self.control >= _HARMONY_ENDS
+        spellings = _USUAL_ENDS | _FAMILY_ENDS.get(self.pre, set()) | (_HARMONY_ENDS if is_harmony else set())
+        ids = {*named, *(self.special[text] for text in spellings & self.control)}
+        if is_harmony:
+            ids.discard(self.special.get(_MESSAGE_END))
+        return frozenset(i for i in ids if i is not None)
+
+    @property
+    def special_ids(self) -> list[int]:
+        """The end tokens, and then the other control and user-defined ones."""
+        return [*sorted(self.stop_ids), *sorted(set(self.special.values()) - self.stop_ids)]
 
 
 def _damaged(key: str, cause: str) -> StrataError:
@@ -130,7 +167,7 @@ def _has_nfc(metadata: Metadata) -> bool:
 
 
 def _kinds(metadata: Metadata, count: int) -> list[int]:
-    """As in llama.cpp, the list may be absent or too long."""
+    """Return each token's type. As in llama.cpp, the list may be absent or too long."""
     kinds = _list(metadata, "token_type", numbers.Integral)
     if kinds is None:
         return [TokenType.NORMAL] * count
@@ -142,19 +179,13 @@ def _kinds(metadata: Metadata, count: int) -> list[int]:
 
 
 def _check_distinct(tokens: list[str], kinds: list[int]) -> None:
-    """Padding may repeat, and so may names that the file's reader could not decode."""
+    """Refuse a repeated token, but for padding and for names that the file's reader could not decode."""
     counts = collections.Counter(tokens)
     if len(counts) == len(tokens):
         return
     for text, kind in zip(tokens, kinds, strict=True):
         if counts[text] > 1 and kind != TokenType.UNUSED and text and "\ufffd" not in text:
             raise _damaged("tokens", f"has {brief(text)} more than once")
-
-
-def _check_byte_tokens(tokens: list[str]) -> None:
-    """Without one, some characters would vanish from a text."""
-    if missing := BYTE_TOKENS.keys() - tokens:
-        raise _damaged("tokens", f"lacks the byte token {min(missing)}")
 
 
 def _merges(metadata: Metadata, tokens: list[str], kinds: list[int]) -> list[str]:
@@ -172,27 +203,12 @@ def _merges(metadata: Metadata, tokens: list[str], kinds: list[int]) -> list[str
 
 
 def _special(tokens: list[str], kinds: list[int]) -> dict[str, int]:
+    """Return the ids of the control and user-defined tokens, by their spelling."""
     wanted = {TokenType.CONTROL, TokenType.USER_DEFINED}
     special = {tokens[i]: i for i, kind in enumerate(kinds) if kind in wanted and tokens[i]}
-    if sum(map(len, special)) > MAX_SPECIAL_CHARACTERS:
-        raise StrataError(f"has special tokens of more than {MAX_SPECIAL_CHARACTERS:,} characters in all")
+    if sum(map(len, special)) > _MAX_SPECIAL_CHARACTERS:
+        raise StrataError(f"has special tokens of more than {_MAX_SPECIAL_CHARACTERS:,} characters in all")
     return special
-
-
-def _control(special: dict[str, int], kinds: list[int], pre: str) -> set[str]:
-    named = _GEMMA_CONTROLS if pre == GEMMA else set()
-    return {text for text, i in special.items() if kinds[i] == TokenType.CONTROL or text in named}
-
-
-def _tags(special: dict[str, int]) -> set[str]:
-    """Some vocabularies define a character or a run of spaces as a token, which is just how they spell it."""
-    return {text for text in special if len(text) > 1 and not text.isspace()}
-
-
-def _suppressed_ids(metadata: Metadata, count: int) -> frozenset[int]:
-    """As in Transformers, ids past the vocabulary do no harm."""
-    ids = _list(metadata, "suppress_tokens", numbers.Integral) or []
-    return frozenset(int(token) for token in ids if 0 <= token < count)
 
 
 def _id(metadata: Metadata, role: str, count: int, *, is_used: bool = True) -> int | None:
@@ -225,7 +241,7 @@ def _template(metadata: Metadata, key: str) -> str:
 
 
 def _bos(metadata: Metadata, pre: str, count: int) -> tuple[int | None, bool]:
-    """Its id, and whether every prompt starts with it."""
+    """Return the id of BOS, and whether every prompt starts with it."""
     templates = [_template(metadata, key) for key in (TEMPLATE_KEY, TOOL_TEMPLATE_KEY)]
     asked = _asks_for_bos(metadata)
     if pre == GEMMA:
@@ -238,63 +254,3 @@ def _bos(metadata: Metadata, pre: str, count: int) -> tuple[int | None, bool]:
     if asked and bos_id is None:
         raise _damaged("add_bos_token", "is true, but there is no bos_token_id")
     return bos_id, is_added and bos_id is not None
-
-
-def read_vocabulary(metadata: Metadata) -> Vocabulary:
-    """An error's message lacks its subject, which is the file."""
-    pre = _pre(metadata)
-    if not (tokens := _list(metadata, "tokens", str)):
-        raise StrataError(f"has no {_PREFIX}tokens")
-    count = len(tokens)
-    kinds = _kinds(metadata, count)
-    _check_distinct(tokens, kinds)
-    if pre == GEMMA:
-        _check_byte_tokens(tokens)
-    special = _special(tokens, kinds)
-    bos_id, adds_bos = _bos(metadata, pre, count)
-    return Vocabulary(
-        pre=pre,
-        has_nfc=_has_nfc(metadata),
-        tokens=tokens,
-        merges=_merges(metadata, tokens, kinds),
-        special=special,
-        control=_control(special, kinds, pre),
-        tags=_tags(special),
-        suppressed_ids=_suppressed_ids(metadata, count),
-        bos_id=bos_id,
-        eos_id=_id(metadata, "eos", count),
-        eot_id=_id(metadata, "eot", count),
-        eom_id=_id(metadata, "eom", count),
-        adds_bos=adds_bos,
-    )
-
-
-_USUAL = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
-# By pre-tokenizer, since other families have some of these spellings for tokens that end nothing.
-_OF_FAMILIES = {
-    GEMMA: {"<eos>", "<turn|>", "<|tool_response>"},
-    "glm4": {"<|user|>", "<|observation|>"},
-    "deepseek-v3": {"<\uff5cend\u2581of\u2581sentence\uff5c>"},
-}
-# Where these end a turn, as in gpt-oss, `<|end|>` ends only one of its messages.
-_OF_HARMONY = {"<|return|>", "<|call|>"}
-_MESSAGE_END = "<|end|>"
-
-
-def stop_ids(vocabulary: Vocabulary) -> frozenset[int]:
-    is_harmony = vocabulary.control >= _OF_HARMONY
-    names = _USUAL | _OF_FAMILIES.get(vocabulary.pre, set())
-    if is_harmony:
-        names |= _OF_HARMONY
-    spelled = (vocabulary.special[text] for text in names & vocabulary.control)
-    ids = {vocabulary.eos_id, vocabulary.eot_id, vocabulary.eom_id, *spelled}
-    if is_harmony:
-        ids.discard(vocabulary.special.get(_MESSAGE_END))
-    return frozenset(i for i in ids if i is not None)
-
-
-def message_end_ids(vocabulary: Vocabulary) -> frozenset[int]:
-    """Those that end a message of a prompt."""
-    if _MESSAGE_END in vocabulary.control:
-        return stop_ids(vocabulary) | {vocabulary.special[_MESSAGE_END]}
-    return stop_ids(vocabulary)

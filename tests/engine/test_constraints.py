@@ -77,7 +77,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("name", ["granitemoe", pytest.param("qwen4exp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
 def test_drafts_and_the_pipeline_change_no_token(load, talker, name):
     def said(result):
         return result.token_ids, result.logprobs, result.top_logprobs, result.tool_calls, result.finish_reason

@@ -12,7 +12,6 @@ from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.text.calls.harmony import HarmonyCalls
 from strata_jax.text.dialect import habits_of
-from strata_jax.text.tokenizer import control_ids, encode_plain
 from tests.support.families import OWN_TOKENIZERS, WEATHER, function
 from tests.support.schemas import PICKY, Pet
 from tests.support.served import TOOL_LOOPS, USER, serving
@@ -55,7 +54,7 @@ def test_a_call_within_a_formatted_answer_is_text(family):
     }
     answer = json.dumps(f"a {spelled.get(family, '<tool_call>weather</tool_call>')} b")
     keys = {"tools": [WEATHER], "json_schema": {"type": "string"}}
-    said = words.thought, words.start, encode_plain(tokenizer, answer), words.end
+    said = words.thought, words.start, tokenizer.codec.encode_plain(answer), words.end
     assert parts_of(family, *said, **keys) == ("Hm.", answer, [])
 
 
@@ -86,7 +85,7 @@ def test_a_tag_that_is_spelled_out_is_text(family):
 @pytest.mark.parametrize("family", WORDS)
 def test_no_message_becomes_a_control_token(family):
     runtime = text_side(family)
-    controls = control_ids(runtime.tokenizer)
+    controls = {runtime.tokenizer.encode(text)[0] for text in runtime.tokenizer.vocabulary.control}
 
     def seen(text):
         call = {"name": "f", "arguments": {"x": text}}
@@ -148,7 +147,7 @@ def test_harmonys_grammar_lets_a_thought_end_only_one_way_and_drafts_what_follow
 
 
 def test_harmony_text_cannot_pass_for_a_call():
-    spelled = encode_plain(OWN_TOKENIZERS["harmony"], f"to=functions.weather<|message|>{CITY}")
+    spelled = OWN_TOKENIZERS["harmony"].codec.encode_plain(f"to=functions.weather<|message|>{CITY}")
     assert parts_of("harmony", FINAL, spelled, tools=[WEATHER]) is None
     mention = "Use to=functions.weather"
     assert parts_of("harmony", FINAL, mention, tools=[WEATHER]) == ("", mention, [])

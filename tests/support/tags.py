@@ -3,12 +3,10 @@
 import hypothesis
 import hypothesis.strategies as st
 
-from strata_jax.text.tokenizer import special_ids
-
 
 def _pieces(tokenizer):
     """Every special token, its two halves and its bare name, and what could confuse the marks."""
-    tags = [tokenizer.decode([token]) for token in special_ids(tokenizer)]
+    tags = [tokenizer.decode([token]) for token in tokenizer.vocabulary.special_ids]
     halves = [
         half for tag in tags for half in (tag[: len(tag) // 2], tag[len(tag) // 2 :], tag[:-1], tag[1:])
     ]
@@ -36,7 +34,7 @@ def check_any_text_stays_text(template, tokenizer):
         return [token for token in ids if token in wanted]
 
     tags, others = _pieces(tokenizer)
-    wanted = set(special_ids(tokenizer))
+    wanted = set(tokenizer.vocabulary.special_ids)
     texts = st.lists(st.sampled_from(tags) | st.sampled_from(others), min_size=1, max_size=3).map("".join)
     plain = specials("x", "y")
 

@@ -46,7 +46,7 @@ from transformers.utils.chat_template_utils import render_jinja_template as rend
 print(json.dumps([render(**keys, add_generation_prompt=True)[0][0] for keys in json.load(sys.stdin)]))
 """
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PEERS.is_dir(), reason="needs STRATA_JAX_TEST_PEERS")]
+pytestmark = pytest.mark.skipif(not PEERS.is_dir(), reason="needs STRATA_JAX_TEST_PEERS")
 
 
 @pytest.fixture(params=PATHS, ids=lambda path: path.stem)

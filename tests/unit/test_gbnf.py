@@ -11,7 +11,7 @@ from strata_jax import StrataError
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.gbnf import lexemes, parser
 from strata_jax.text.grammar import Grammars, ResponseFormat
-from strata_jax.text.tokenizer import BYTES, Tokenizer, token_bytes
+from strata_jax.text.tokenizer import BYTES, Tokenizer
 from strata_jax.text.worker import Question
 from tests.support import recognizer
 from tests.support.recognizer import ALPHABET, LONGEST
@@ -31,7 +31,7 @@ TOKENIZER = Tokenizer(
     }
 )
 GRAMMARS = Grammars(TOKENIZER, None, [].append)
-PIECES = {token: token_bytes(TOKENIZER, token) for token in [*set(ALPHABET.encode()), *range(256, END)]}
+PIECES = {token: TOKENIZER.codec.token_bytes(token) for token in [*set(ALPHABET.encode()), *range(256, END)]}
 
 
 def matcher_of(source):

@@ -11,7 +11,6 @@ import pytest
 from strata_jax import StrataError, Tokenizer
 from strata_jax.text.stream import TextStream
 from strata_jax.text.template import ChatTemplate
-from strata_jax.text.tokenizer import message_end_ids
 from strata_jax.text.vocabulary import PATTERNS
 from strata_jax.weights.model_file import read_shard
 from tests.support import tiny, vocabularies
@@ -42,7 +41,6 @@ def test_ids_of_gemmas_kind_match_llama_cpp():
     assert [GEMMA.encode(text) for text in vocabularies.GEMMA_TEXTS] == IDS["gemma4"]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not LLAMA_MODELS.is_dir(), reason="needs STRATA_JAX_TEST_LLAMA_MODELS")
 def test_gemmas_own_vocabulary_gives_llama_cpps_ids():
     path = LLAMA_MODELS / "ggml-vocab-gemma-4.gguf"
@@ -110,4 +108,4 @@ def test_a_spelling_ends_only_its_own_familys_answers():
 def test_harmonys_end_of_a_message_ends_no_answer_even_if_a_key_names_it():
     (end,) = OWN_TOKENIZERS["harmony"].encode("<|end|>")
     tokenizer = Tokenizer(OWN_VOCABULARIES["harmony"] | {"tokenizer.ggml.eot_token_id": end})
-    assert end in message_end_ids(tokenizer) - tokenizer.stop_ids
+    assert end in tokenizer.vocabulary.message_end_ids - tokenizer.stop_ids
