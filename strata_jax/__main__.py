@@ -3,11 +3,10 @@
 import runpy
 import sys
 
+from strata_jax import __version__
+from strata_jax.base.display import PROGRAM, section
 from strata_jax.base.errors import unknown
 from strata_jax.base.notices import say
-from strata_jax.base.settings import key_name
-from strata_jax.base.version import VERSION
-from strata_jax.cli.flags import PROGRAM, section
 
 _COMMANDS = {
     "generate": "answer one prompt",
@@ -36,14 +35,15 @@ def _help() -> str:
 
 
 def main() -> None:
-    """The `strata-jax` command. Each subcommand is the module of that name, run as `python -m` runs it."""
+    """Run the `strata-jax` command. Each subcommand is the module of that name, run as `python -m` runs it."""
     first = sys.argv.pop(1) if sys.argv[1:] else "--help"
-    if first in ("--help", "-h", "help"):
+    command = first.lower().replace("_", "-")
+    if command in ("--help", "-h", "help"):
         print(_help())
-    elif first == "--version":
-        print(PROGRAM, VERSION)
-    elif key_name(first) in map(key_name, _COMMANDS):
-        runpy.run_module(f"strata_jax.{key_name(first)}", run_name="__main__", alter_sys=True)
+    elif command == "--version":
+        print(PROGRAM, __version__)
+    elif command in _COMMANDS:
+        runpy.run_module(f"strata_jax.{command.replace('-', '_')}", run_name="__main__", alter_sys=True)
     else:
         say(f"error: {unknown('command', first, _COMMANDS)}")
         sys.exit(1)

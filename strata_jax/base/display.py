@@ -1,7 +1,15 @@
-"""Values as people read them: counts of bytes, and escaped HTML for notebooks."""
+"""Values as people read them: counts of bytes, help texts, and escaped HTML for notebooks."""
 
 import html
+import textwrap
 from collections.abc import Iterable, Sequence
+
+PROGRAM = "strata-jax"
+
+
+def section(title: str, lines: Sequence[str]) -> str:
+    """Return a part of a help text: a title, and indented lines."""
+    return f"{title}:\n" + textwrap.indent("\n".join(lines), "  ")
 
 
 def format_size(size: float) -> str:

@@ -10,18 +10,18 @@ import os
 import re
 import signal
 import sys
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from absl import app, flags, logging
 from absl.flags import argparse_flags
 
+from strata_jax import __version__
 from strata_jax.api.options import MAX_COUNT
+from strata_jax.base.display import PROGRAM, section
 from strata_jax.base.errors import StrataError, brief, for_stream
 from strata_jax.base.notices import say, show_traceback
 from strata_jax.base.settings import Boolean, MaybeBoolean, is_truth_value, parse
-from strata_jax.base.version import VERSION
 from strata_jax.config import MAX_TOKENS, Config, as_config, shipped_files
 from strata_jax.weights.names import HUB
 
@@ -212,8 +212,6 @@ def _is_value(word: str) -> bool:
     return word != _END_OF_FLAGS and not _as_flag(word)
 
 
-PROGRAM = "strata-jax"
-
 # The groups of the help, with the settings in each.
 _GROUPS = {
     "length": "max_tokens min_tokens stop stop_ids ignore_eos",
@@ -257,7 +255,7 @@ class Parser(argparse_flags.ArgumentParser):
             )
         super().__init__(prog=command, description=description, allow_abbrev=False, formatter_class=_Help)
         self._groups: dict[str, Any] = {}
-        self.add_argument("--version", action="version", version=f"{PROGRAM} {VERSION}")
+        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
 
     def group(self, title: str | None) -> Any:
         """That part of the help. Its `add_argument` is argparse's."""
@@ -337,11 +335,6 @@ def _check_profile_file() -> None:
     place = path if os.path.exists(path) else folder
     if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(place, os.W_OK):
         raise StrataError(f"cannot write the --profile_file {path}")
-
-
-def section(title: str, lines: Sequence[str]) -> str:
-    """Of a help text."""
-    return f"{title}:\n" + textwrap.indent("\n".join(lines), "  ")
 
 
 def _shipped_configs() -> list[str]:

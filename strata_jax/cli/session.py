@@ -22,11 +22,11 @@ from prompt_toolkit.utils import is_dumb_terminal
 from strata_jax.api.chat import Chat, add_turn, count_turns, turns_to_drop, with_options, without_oldest
 from strata_jax.api.options import Options
 from strata_jax.api.result import Result, Step
+from strata_jax.base.display import section
 from strata_jax.base.errors import PromptTooLong, StrataError, for_stream, unknown
 from strata_jax.base.notices import say, show_traceback
 from strata_jax.base.settings import key_name
 from strata_jax.cli import flags, input
-from strata_jax.cli.flags import section
 from strata_jax.cli.output import Screen
 from strata_jax.engine import Engine
 

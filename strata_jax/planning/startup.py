@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import importlib.metadata
-import logging
 import os
 from collections.abc import Iterator
 from typing import Annotated
 
 import jax
 
-from strata_jax.base import jax_settings
+from strata_jax.base import jax_private, jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.settings import between, parse
 
@@ -30,12 +29,13 @@ def start(cpu_devices: int) -> str | None:
         with contextlib.suppress(RuntimeError):  # JAX has started
             jax.config.update("jax_num_cpu_devices", cpu_devices)
     jax_settings.use_our_folder()
+    jax_settings.note_start()
     return _start_back_ends()
 
 
 @functools.cache  # JAX tells of a failure only once
 def _start_back_ends() -> str | None:
-    with _memory_fraction(), _logged_errors() as errors:
+    with _memory_fraction(), jax_private.plugin_errors() as errors:
         try:
             if jax.devices()[0].platform != "cpu":
                 return None
@@ -51,7 +51,7 @@ def _start_back_ends() -> str | None:
 
 
 def _expects_gpu() -> bool:
-    """Whether a CUDA plugin is installed, and the user has not turned it off."""
+    """Say whether a CUDA plugin is installed, and the user has not turned it off."""
     platforms = getattr(jax.config, "jax_platforms", None) or "cuda"
     if platforms.startswith("cpu") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
@@ -67,13 +67,13 @@ def _users_fraction() -> str | None:
 
 
 def pool_fraction() -> float:
-    """The share of each card that JAX takes, if we start it."""
+    """Return the share of each card that JAX takes, if we start it."""
     return parse(FRACTION, Annotated[float, between(0, 100)], _users_fraction() or _DEFAULT_FRACTION)
 
 
 @contextlib.contextmanager
 def _memory_fraction() -> Iterator[None]:
-    """Ours is set only while JAX starts: a child process that inherited it could not set the other name."""
+    """Set our share only while JAX starts: a child process that inherited it could not set the other name."""
     if _users_fraction():
         yield
         return
@@ -82,21 +82,3 @@ def _memory_fraction() -> Iterator[None]:
         yield
     finally:
         del os.environ[FRACTION]
-
-
-@contextlib.contextmanager
-def _logged_errors() -> Iterator[list[BaseException]]:
-    """When a plugin cannot be loaded, JAX only logs the exception and goes on without it."""
-    errors: list[BaseException] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        if record.exc_info and record.exc_info[1]:
-            errors.append(record.exc_info[1])
-        return True
-
-    logger = logging.getLogger("jax._src.xla_bridge")
-    logger.addFilter(keep)
-    try:
-        yield errors
-    finally:
-        logger.removeFilter(keep)

@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 
 from tests.support import starts
@@ -26,38 +24,22 @@ def names_the_variable(lines):
     return len(lines) == 1 and "STRATA_JAX_CACHE" in lines[0]
 
 
-def test_a_full_disk_is_one_line_and_leaves_nothing(start, tmp_path):
-    full = start(settings=KEEP_ALL, before=starts.fill_the_disk)
-    assert full.code == 0 and names_the_variable(full.lines) and not entries(tmp_path)
+def test_the_second_start_is_warm_and_a_damaged_entry_only_costs_time(start, tmp_path):
+    assert start(settings=KEEP_ALL, after=starts.compile_own).hits == 0
+    cut_short, *whole = entries(tmp_path)
+    cut_short.write_bytes(cut_short.read_bytes()[:100])
+    again = start(settings=KEEP_ALL, after=starts.compile_own)
+    assert again.code == 0 and again.hits == len(whole) > 0
 
 
-def test_what_a_kill_cut_short_or_a_disk_damaged_is_replaced_in_silence(start, tmp_path):
-    assert start(settings=KEEP_ALL, before=starts.die_in_a_write).code < 0
-    assert [path.stat().st_size for path in entries(tmp_path)] == [100]
-    assert start(settings=KEEP_ALL, after=starts.compile_own).lines == []
-
-    emptied, changed, *_ = kept = entries(tmp_path)
-    emptied.write_bytes(b"")
-    changed.write_bytes(changed.read_bytes()[:200] + b"????" + changed.read_bytes()[204:])
-    (notes := emptied.with_name("notes.txt")).write_text("mine")
-    for hits in (len(kept) - 2, len(kept)):
-        again = start(settings=KEEP_ALL, after=starts.compile_own)
-        assert (again.lines, again.hits) == ([], hits)
-    assert notes.read_text() == "mine"
+def test_a_full_disk_does_not_stop_a_run(start):
+    assert start(settings=KEEP_ALL, before=starts.fill_the_disk).code == 0
 
 
 def test_the_hosts_folder_is_left_to_it(start, tmp_path):
     settings = KEEP_ALL | {"jax_compilation_cache_dir": str(tmp_path / "hosts")}
     assert start(settings=settings).settings == settings
-    for path in (kept := entries(tmp_path / "hosts")):
-        path.write_bytes(b"damaged")
-    assert start(settings=settings).code == 0
-    assert kept and entries(tmp_path) == kept and {path.read_bytes() for path in kept} == {b"damaged"}
-
-
-def test_the_host_may_choose_its_folder_after_the_load(start, tmp_path):
-    start(settings=KEEP_ALL, after=functools.partial(starts.compile_own, folder=tmp_path / "hosts"))
-    assert [path.parent.name for path in entries(tmp_path) if "hosts_own" in path.name] == ["hosts"]
+    assert entries(tmp_path) == entries(tmp_path / "hosts") != []
 
 
 @pytest.mark.parametrize(

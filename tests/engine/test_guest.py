@@ -23,6 +23,18 @@ LEFT_ALONE = {
     "jax_disable_most_optimizations",  # a flag of the compiler's, which docs/exactness.md lists
     "jax_use_simplified_jaxpr_constants",  # JAX reads it as it is imported, and fails if it changes
     "jax_transfer_guard",  # it stands for the other three
+    # JAX's experiments and internals, and its checks that have no public context manager.
+    "check_vma",
+    "eager_constant_folding",
+    "jax_check_static_indices",
+    "jax_compilation_cache_check_contents",
+    "jax_compilation_cache_expect_pgle",
+    "jax_error_checking_behavior_divide",
+    "jax_error_checking_behavior_nan",
+    "jax_error_checking_behavior_oob",
+    "jax_refs_to_pins",
+    "jax_scan3",
+    "jax_to_pallas",
     # These only make the test slow or loud.
     "jax_enable_compilation_cache",
     "jax_compilation_cache_include_metadata_in_key",
@@ -87,6 +99,7 @@ def answer(path, keys, surroundings):
 
 def answers_in_all_surroundings(paths):
     jax.config.update("jax_disable_most_optimizations", True)  # for speed
+    jax.config.update("jax_num_cpu_devices", 4)
     return {
         (kind, name): answer(paths[kind], keys, surroundings)
         for kind, (_, keys) in ENGINES.items()
@@ -165,12 +178,12 @@ def test_only_the_documented_defaults_are_set(host):
 
 
 def test_a_forked_child_is_told_to_spawn(host):
-    for name, outcome in (host["inherited"] | {"late import": host["late import"]}).items():
+    for name, outcome in (host["inherited"] | {"late load": host["late load"]}).items():
         assert outcome.startswith("StrataError") and "spawn" in outcome, name
 
 
 def test_a_forked_child_ends_and_leaves_the_parent_unharmed(host):
-    assert [code for name, code in host.items() if name.startswith("exit")] == [0] * 4
+    assert [code for name, code in host.items() if name.startswith("exit")] == [0] * 3
     assert host["close"] == "it ran"
     tokens, streamed = host["answer"][0], host["parent's stream"]
     assert streamed[: len(tokens)] == tokens and len(streamed) == 100 + 1  # the last step has the result

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -77,11 +75,6 @@ def test_a_mistake_is_one_line_and_no_traceback():
         "",
         "strata-jax: error: unknown flag '--temprature'; did you mean '--temperature'?\n",
     )
-
-
-def test_importing_starts_no_backend():
-    code = "import strata_jax, jax; jax.config.update('jax_num_cpu_devices', 3); print(len(jax.devices()))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

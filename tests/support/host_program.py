@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import importlib
 import json
 import logging
 import os
@@ -30,13 +31,13 @@ def outcome(call):
 
 
 def in_a_child(name, work):
-    """The child leaves as a program does, through its finalizers and exit handlers."""
+    """The child leaves as those of multiprocessing do: JAX's exit handler would wait for lost threads."""
     with warnings.catch_warnings(action="ignore"):  # JAX's and Python's, of a fork with threads
         child = os.fork()
     if not child:
         signal.alarm(_HANG_S)
         work()
-        sys.exit()
+        os._exit(0)
     report(f"exit of {name}", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
@@ -57,9 +58,9 @@ def load():
     return strata_jax.load(sys.argv[1], context=128, prefill_chunk=16)
 
 
-def fork_before_the_import():
+def fork_before_the_load():
     jax.devices()
-    in_a_child("late import", lambda: report("late import", outcome(load)))
+    in_a_child("late load", lambda: report("late load", outcome(load)))
 
 
 def use_inherited(engine, chat, stream):
@@ -78,8 +79,9 @@ def use_inherited(engine, chat, stream):
 
 
 def main():
-    in_a_child("a host of its own", fork_before_the_import)
     before = settings()
+    importlib.import_module("strata_jax.engine")
+    in_a_child("a host of its own", fork_before_the_load)
     engine = load()
     result = engine.generate(PROMPT, **OPTIONS)
     report("answer", [result.token_ids, result.logprobs])
@@ -87,7 +89,6 @@ def main():
 
     chat, stream = engine.chat(max_tokens=2), engine.stream(PROMPT, **OPTIONS | {"max_tokens": 100})
     first = next(stream)
-    in_a_child("idle", lambda: None)
     in_a_child("user", functools.partial(use_inherited, engine, chat, stream))
     report("parent's stream", [step.token_id for step in [first, *stream]])
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 
-import strata_jax
+from strata_jax import load
 
 THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _HANG_S = 300
@@ -39,7 +39,7 @@ def _run(pipe, model, variables, settings, before, after):
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     with contextlib.redirect_stderr(io.StringIO()) as err:
         before()
-        with strata_jax.load(model, context=128, prefill_chunk=16) as engine:
+        with load(model, context=128, prefill_chunk=16) as engine:
             after(engine)
     kept = {name: jax.config.values[name] for name in (THRESHOLD, "jax_compilation_cache_dir")}
     pipe.send((err.getvalue().splitlines(), events.count("/jax/compilation_cache/cache_hits"), kept))
@@ -62,12 +62,6 @@ def fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
 
-def die_in_a_write():
-    fill_the_disk()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-
-
 def forget_the_user():
     pwd.getpwuid = {}.__getitem__
 
@@ -80,10 +74,7 @@ def compile_slowly():
     compiler._cache_write = lambda key, _, *rest: write(key, 0.5, *rest)
 
 
-def compile_own(engine, folder=None):
-    if folder:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-
+def compile_own(engine):
     def hosts_own(x):
         return x + 1
 

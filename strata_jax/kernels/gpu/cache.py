@@ -32,7 +32,7 @@ _measured: dict[str, float] = {}
 
 @dataclasses.dataclass(frozen=True)
 class CardCache:
-    """It only saves time: an entry that is absent or damaged is a miss, and a failed write is one notice."""
+    """A folder of bytes by key. An entry that is absent or damaged is a miss, and a failed write is one notice."""
 
     folder: Path
 
@@ -42,7 +42,7 @@ class CardCache:
         return None
 
     def put(self, key: str, value: bytes) -> None:
-        """With no lock, since all writers of a key write the same."""
+        """Store an entry whole. It takes no lock, since all writers of a key write the same."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(suffix=".partial", dir=self.folder) as room:
@@ -53,7 +53,7 @@ class CardCache:
 
 
 def _build() -> str | None:
-    """A digest of the source and the libraries. None if a file has changed under this process, which may run either."""
+    """Return a digest of the source and the libraries, or None if a file has changed since this process began."""
     files = [
         path for package in _PACKAGES for path in sorted(package.rglob("*")) if path.suffix in (".py", ".h")
     ]
@@ -61,12 +61,12 @@ def _build() -> str | None:
     if any(began < path.stat().st_mtime <= now for path in files):
         return None
     digests = [hashlib.sha256(path.read_bytes()).digest() for path in files]
-    codebooks = importlib.metadata.version("gguf")
-    return fingerprint(digests, jax.__version__, jax.lib.__version__, codebooks)[:16]
+    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "gguf")]  # gguf has codebooks
+    return fingerprint(digests, versions)[:16]
 
 
 def open_cache() -> CardCache | None:
-    """Unless the host program wants no compiled programs kept."""
+    """Return this build's cache, or None if it has no folder or the host program wants no compiled programs kept."""
     if jax_settings.is_wanted() and (build := _build()):
         with contextlib.suppress(StrataError):  # the user heard of it when JAX started
             return CardCache(cache_folder("cards").absolute() / build)
@@ -74,7 +74,7 @@ def open_cache() -> CardCache | None:
 
 
 def card_key(device: Any, *parts: Any) -> str:
-    """For what depends on the kind of card, its driver, and the settings of XLA's that reach every program."""
+    """Return a key for what depends on the kind of card, its driver, and XLA's settings for the process."""
     card = device.device_kind, device.compute_capability, device.core_count
     software = device.client.platform_version, cuda_driver.version()
     settings = os.environ.get("XLA_FLAGS", "").split(), jax.config.read("jax_disable_most_optimizations")
@@ -82,7 +82,7 @@ def card_key(device: Any, *parts: Any) -> str:
 
 
 def measured_once(cache: CardCache | None, key: str, measure: Callable[[], float]) -> float:
-    """An exception is not remembered, since its cause, such as a full card, may pass."""
+    """Measure once for each key. An exception is not remembered, since its cause, such as a full card, may pass."""
     if key not in _measured:
         stored = cache.get(key) if cache else None
         _measured[key] = measure() if stored is None else float(stored)
