@@ -1,4 +1,4 @@
-"""Conversations."""
+"""Conversations, whose turns reuse the state of the turns before."""
 
 import bisect
 import copy
@@ -25,7 +25,7 @@ _Said = str | Message | Sequence[Message]
 
 
 def kept_messages(messages: Any) -> tuple[dict[str, Any], ...]:
-    """As a conversation holds them: its own copies, which can be saved."""
+    """Copies of a user's messages as a conversation holds them, in a form that can be saved."""
     if not isinstance(messages, list | tuple):
         raise StrataError(f"messages must be a list of messages, not {brief(messages)}")
     return tuple(as_json(normalized(messages), "the messages"))
@@ -46,6 +46,10 @@ def _reply(result: Result) -> dict[str, Any]:
     return normalized([{"role": "assistant"} | reply])[0]
 
 
+def _turn_starts(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+
 class Chat:
     """Made by `Engine.chat` or `Engine.load_chat`. A turn that fails or is left unfinished changes nothing."""
 
@@ -56,14 +60,14 @@ class Chat:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return copy.deepcopy(list(self._turns[-1].messages))
+        return copy.deepcopy(list(self._turns.last.messages))
 
     def __len__(self) -> int:
         """The number of turns so far."""
         return len(self._turns) - 1
 
     def __repr__(self) -> str:
-        return f"Chat({len(self)} turns, {len(self._turns[-1].tokens)} tokens)"
+        return f"Chat({len(self)} turns, {len(self._turns.last.tokens)} tokens)"
 
     def _repr_html_(self) -> str:
         return display.table((message["role"], message["content"]) for message in self.messages)
@@ -86,12 +90,12 @@ class Chat:
     def _begin(
         self, text: _Said, options: Options, *, streamed: bool
     ) -> tuple[Generation, Callable[[Result], None]]:
-        """The next answer, and what makes it a turn."""
+        """Prepare the next answer. Returns it, and the function that makes its result a turn."""
         if options.raw:
             raise StrataError("a conversation needs the chat template, so raw must be off")
         if options.continue_final_message:
             raise StrataError("a conversation's turn is a new message, so continue_final_message must be off")
-        runtime, before = self._runtime, self._turns[-1]
+        runtime, before = self._runtime, self._turns.last
         messages = [*before.messages, *_said(text)]
         rendered = message_ids(self._text, messages, options)
         prompt, shared = splice(self._text.tokenizer, before.tokens, rendered)
@@ -105,7 +109,7 @@ class Chat:
         )
 
         def finish(result: Result) -> None:
-            if self._turns[-1] != before:
+            if self._turns.last != before:
                 raise StrataError(
                     "the conversation changed while this answer was being read; fork it instead"
                 )
@@ -121,7 +125,7 @@ class Chat:
 
     def fork(self) -> Self:
         """A conversation that goes its own way from here. The two share what they have so far."""
-        return type(self)(self._text, self._runtime, self._turns, self._options)
+        return self._with(self._turns, self._options)
 
     def rewind(self, turns: int = 1) -> None:
         """Forget the last turns."""
@@ -130,58 +134,54 @@ class Chat:
         self._turns = self._turns.first(len(self._turns) - turns)
 
     def save(self, path: Pathlike) -> None:
-        """Write the conversation, with its state, as a folder. An earlier save there is replaced."""
+        """Write the conversation, with its state, as one file. An earlier save there is replaced."""
         chat_store.write(path, self._runtime, self._turns, self._options)
 
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        """A fork whose turns have these options by default."""
+        return self._with(self._turns, self._options.replace(**options))
 
-def _starts(messages: Sequence[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+    def count_turns(self) -> int:
+        """The number of the user's messages. Unlike `len`, it counts those that the conversation began with."""
+        return len(_turn_starts(self._turns.last.messages))
+
+    def add_turn(self, text: str, answer: str) -> None:
+        """Append a question with a given answer, such as one that was stopped. The next turn prefills both."""
+        before = self._turns.last
+        said = {"role": "user", "content": text}, {"role": "assistant", "content": answer}
+        self._turns = self._turns.then(before._replace(messages=(*before.messages, *said)))
+
+    def without_oldest(self, count: int) -> Self:
+        """A fork with the system prompt, but not the first turns. The others move, so their state is not kept."""
+        messages = self._turns.last.messages
+        edges = [*_turn_starts(messages), len(messages)]
+        start, stop = edges[0], edges[count]
+        later = (turn.messages for turn in self._turns if len(turn.messages) >= stop)
+        return self._with(TurnHistory.of(Turn(kept[:start] + kept[stop:]) for kept in later), self._options)
+
+    def turns_to_drop(self, text: str) -> int:
+        """How many turns must go, so that `text` can be sent with half of the context free; 0 if that cannot help.
+
+        All that is kept must be prefilled again, so dropping a turn at a time would make every answer slow.
+        """
+        context, total = self._text.context, self.count_turns()
+
+        def length_without(count: int) -> float:
+            messages = [*self.without_oldest(count).messages, {"role": "user", "content": text}]
+            try:
+                return len(prompt_ids(self._text, messages, self._options))
+            except PromptTooLong:
+                return math.inf
+
+        if length_without(total) >= context:
+            return 0
+        fewest = bisect.bisect_left(range(total), True, key=lambda n: length_without(n) <= context / 2)
+        return min(max(fewest, 1), total)
+
+    def _with(self, turns: TurnHistory, options: Options) -> Self:
+        return type(self)(self._text, self._runtime, turns, options)
 
 
-def count_turns(chat: Chat) -> int:
-    return len(_starts(chat._turns[-1].messages))
-
-
-def with_options(chat: Chat, options: Mapping[str, Any]) -> Chat:
-    return Chat(chat._text, chat._runtime, chat._turns, chat._options.replace(**options))
-
-
-def add_turn(chat: Chat, text: str, answer: str) -> None:
-    """For an answer that was stopped. The state stays that of the turn before, so it is read as a prompt."""
-    before = chat._turns[-1]
-    said = {"role": "user", "content": text}, {"role": "assistant", "content": answer}
-    chat._turns = chat._turns.then(before._replace(messages=(*before.messages, *said)))
-
-
-def without_oldest(chat: Chat, count: int) -> Chat:
-    """The system prompt stays. The other turns move, so none of their state does."""
-    messages = chat._turns[-1].messages
-    edges = [*_starts(messages), len(messages)]
-    start, stop = edges[0], edges[count]
-    later = (turn.messages for turn in chat._turns if len(turn.messages) >= stop)
-    return Chat(
-        chat._text,
-        chat._runtime,
-        TurnHistory.of(Turn(kept[:start] + kept[stop:]) for kept in later),
-        chat._options,
-    )
-
-
-def turns_to_drop(chat: Chat, text: str) -> int:
-    """How many must go, so that `text` can be sent with half of the context free; 0 if dropping cannot help.
-
-    All that is kept must be read again, so dropping a turn at a time would make every answer slow.
-    """
-    side, total = chat._text, count_turns(chat)
-
-    def length_without(count: int) -> float:
-        messages = [*without_oldest(chat, count).messages, {"role": "user", "content": text}]
-        try:
-            return len(prompt_ids(side, messages, chat._options))
-        except PromptTooLong:
-            return math.inf
-
-    if length_without(total) >= side.context:
-        return 0
-    fewest = bisect.bisect_left(range(total), True, key=lambda n: length_without(n) <= side.context / 2)
-    return min(max(fewest, 1), total)
+# These go once the terminal calls the methods.
+add_turn, count_turns, turns_to_drop = Chat.add_turn, Chat.count_turns, Chat.turns_to_drop
+with_options, without_oldest = Chat.with_options, Chat.without_oldest
