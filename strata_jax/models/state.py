@@ -20,7 +20,7 @@ from jaxtyping import Float, Int
 
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.reference import delta
-from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.rows import WINDOW, Rows
 
 Saved = dict[str, np.ndarray]
 Arrays = dict[str, Array]  # the same inside a program
@@ -37,10 +37,14 @@ def recent(key: str, array: np.ndarray, length: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Capacity:
+    """The sizes that an engine's state and programs are made for."""
+
     kv: str
     context: int
     chunk: int  # most rows of a prefill chunk
-    pending: int  # most rows that can be written past the committed position
+    window: int = WINDOW  # rows of a decode window, over all of its sequences
+    drafts: int = WINDOW - 1  # most drafts of one sequence in a window
+    pending: int  # most rows that can be written past the committed position: the length of a ring
     slots: int  # sequences that run at once
     pages: int  # in the pool
     page: int  # positions in a page
