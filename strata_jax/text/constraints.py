@@ -2,49 +2,33 @@
 
 import _thread
 import contextlib
-import itertools
 import os
-import socket
-import subprocess
-import sys
 import threading
-import weakref
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from strata_jax.base import jax_settings, pacing
+from strata_jax.base import pacing
 from strata_jax.base.errors import ConstraintError, StrataError
+from strata_jax.text import grammar
 from strata_jax.text.calls.syntax import Syntax
-from strata_jax.text.grammar import ResponseFormat
+from strata_jax.text.grammar import Outlook, Question, Recipe, ResponseFormat
 from strata_jax.text.messages import Toolbox
 from strata_jax.text.tokenizer import Tokenizer
-from strata_jax.text.worker import MAX_BYTES, MAX_SECONDS, NUMBER, Outlook, Question
+from strata_jax.text.worker import MAX_BYTES, ForkServer, Worker, WorkerDied
 
 T = TypeVar("T")
 
-# A terminal or a service manager signals it too, while the engine still has answers to finish.
-# The package's own `__init__` is not run, since it imports JAX.
-_PROGRAM = """
-import importlib.util, signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
-sys.modules["strata_jax"] = importlib.util.module_from_spec(importlib.util.find_spec("strata_jax"))
-importlib.import_module("strata_jax.text.worker").main()
-"""
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # so that it can fork
+_MAX_SECONDS = 10  # of a processor's time, to compile a grammar or for one mask
 _TOO_COSTLY = (
-    f"it needs more than the limit of {MAX_SECONDS} seconds for a step or {MAX_BYTES >> 20} MiB, "
+    f"it needs more than the limit of {_MAX_SECONDS} seconds for a step or {MAX_BYTES >> 20} MiB, "
     "or more memory than other large grammars leave"
 )
 _CLOSED = "the request has ended"
 
-_numbers = itertools.count()  # of workers
-
 
 def waited(future: Future[T]) -> T:
-    """Its result. Cancelling the caller's work ends the wait."""
+    """Wait for a future, and return its result. Cancelling the caller's work ends the wait."""
     is_over = threading.Event()
     future.add_done_callback(lambda _: is_over.set())
     with pacing.interrupted_by(is_over.set):
@@ -52,117 +36,61 @@ def waited(future: Future[T]) -> T:
     return future.result()
 
 
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    """They block, whatever default timeout the host program has set."""
-    ends = socket.socketpair()
-    for end in ends:
-        end.setblocking(True)
-    return ends
-
-
-class _Nursery:
-    """The process that forks the workers, as the engine sees it."""
-
-    def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None) -> None:
-        self._control, theirs = _socket_pair()
-        environment = (
-            os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        )
-        with theirs:
-            command = [sys.executable, "-P", "-c", _PROGRAM]
-            self.process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment
-            )
-        self.close = weakref.finalize(self, _end, self.process, self._control)
-        with Connection(os.dup(self._control.fileno())) as first:
-            first.send((tokenizer, syntax))
-
-    def tell(self, number: int, *sockets: socket.socket) -> None:
-        """To fork a worker for a socket, or with none to end it."""
-        socket.send_fds(self._control, [NUMBER.pack(number)], [each.fileno() for each in sockets])
-
-
-def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
-    with control:
-        if not jax_settings.is_inherited():
-            control.shutdown(socket.SHUT_WR)  # which a copy in a forked process would not prevent
-            process.wait()
-
-
-class _Worker:
-    def __init__(self, nursery: _Nursery) -> None:
-        self._nursery, self._number = nursery, next(_numbers)
-        ours, theirs = _socket_pair()
-        self.connection = Connection(ours.detach())
-        self.is_fresh = True  # it has had no question
-        with theirs:
-            nursery.tell(self._number, theirs)
-
-    def end(self) -> None:
-        """Whatever it is doing. Any thread may call it, and more than once."""
-        with contextlib.suppress(OSError):  # the nursery has gone, and has ended it
-            self._nursery.tell(self._number)
-
-
 class Constraint:
     """One compiled grammar, for all the answers that are held to it. A thread of its own talks to its worker."""
 
-    def __init__(
-        self, owner: "Constraints", key: Hashable, wanted: ResponseFormat, toolbox: Toolbox | None
-    ) -> None:
-        self._owner, self.key, self._recipe = owner, key, (wanted, toolbox)
-        self._name = wanted.name or "tools"
+    def __init__(self, owner: "Constraints", key: Hashable, recipe: Recipe) -> None:
+        self._owner, self.key, self._recipe = owner, key, recipe
         self.users = 0
         self._is_closed = False
-        self._worker: _Worker | None = None
+        self._worker: Worker | None = None
+        self._is_fresh = True  # its worker has had no question
         self._thread = ThreadPoolExecutor(1, "strata-constraint")
         self.warnings = self._thread.submit(self._compile)
 
-    def _exchange(self, message: object) -> Any:
-        """A worker that fails is given up."""
+    def _exchange(self, request: Recipe | Question) -> Any:
+        """Return the worker's reply. A worker that fails is given up."""
         assert self._worker
         try:
-            self._worker.connection.send(message)
-            reply = self._worker.connection.recv()
-        except (EOFError, OSError):
-            reply = ConstraintError(_CLOSED if self._is_closed else _TOO_COSTLY)
-        if isinstance(reply, StrataError):
+            return self._worker.ask(request, _MAX_SECONDS)
+        except StrataError:
             self._give_up()
-            raise reply
-        return reply
+            raise
+        except WorkerDied:
+            self._give_up()
+            raise ConstraintError(_CLOSED if self._is_closed else _TOO_COSTLY) from None
 
     def _give_up(self) -> None:
         if worker := self._worker:
             self._worker = None
-            worker.end()
-            worker.connection.close()
+            worker.close()
 
     def _compile(self) -> list[str]:
+        """Start a worker, and return the grammar's warnings."""
         if not self._is_closed:
-            self._worker = _Worker(self._owner.start())
+            self._worker, self._is_fresh = Worker(self._owner.server), True
         if self._is_closed:  # perhaps before there was a worker to end
             raise StrataError(_CLOSED)
         try:
             return self._exchange(self._recipe)
         except ConstraintError as error:
-            raise StrataError(f"{self._name} cannot be used: {error}") from None
+            raise StrataError(f"{self._recipe[0].name or 'tools'} cannot be used: {error}") from None
 
     def _answer(self, question: Question) -> Outlook:
-        """Only a fresh worker's failure counts. So it follows from the tokens, and not from drafts or neighbours."""
-        if self._worker and not self._worker.is_fresh:
+        # Only a fresh worker's failure counts. So it follows from the tokens, and not from drafts or neighbours.
+        if self._worker and not self._is_fresh:
             with contextlib.suppress(StrataError):
                 return self._exchange(question)
         try:
             if self._worker is None:
                 self._compile()
-            assert self._worker
-            self._worker.is_fresh = False
+            self._is_fresh = False
             return self._exchange(question)
         except StrataError as error:
             raise ConstraintError(f"the constraint failed: {error}") from None
 
     def ask(self, question: Question) -> Future[Outlook]:
-        """Questions are answered in order."""
+        """Ask the worker without waiting. Questions are answered in order."""
         try:
             return self._thread.submit(self._answer, question)
         except RuntimeError:  # the engine has yet to hear that the request was cancelled
@@ -171,14 +99,14 @@ class Constraint:
             return ended
 
     def release(self) -> None:
-        """Once for each `Constraints.acquire`. It is safe in a finalizer."""
+        """Undo one `Constraints.acquire`. It is safe in a finalizer."""
         self._owner.release(self)
 
     def close(self) -> None:
-        """Ends the worker, whatever it is doing."""
+        """End the worker, whatever it is doing."""
         self._is_closed = True
         if worker := self._worker:
-            worker.end()
+            worker.kill()
         # A finalizer can interrupt a thread that holds the lock which all executors share, or one of `threading`'s.
         with contextlib.suppress(RuntimeError):  # at exit, no thread starts
             _thread.start_new_thread(self._end_thread, ())
@@ -190,26 +118,22 @@ class Constraint:
 
 
 class Constraints:
-    """For one model. Any thread may use it."""
+    """The compiled grammars that one model's answers are using. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None) -> None:
-        self._model = tokenizer, syntax
-        self._nursery: _Nursery | None = None
-        self._starting = threading.Lock()
+        self.server = ForkServer(grammar.__name__, tokenizer, syntax, watches_memory=True)
+        self._pid = os.getpid()
         self._in_use: dict[Hashable, Constraint] = {}
         self._counting = threading.RLock()  # a finalizer may release while this thread holds it
 
-    def start(self) -> _Nursery:
-        """The first constraint does this too. It returns before the vocabulary is built."""
-        with self._starting:
-            if self._nursery is None or self._nursery.process.poll() is not None:
-                self._nursery = _Nursery(*self._model)
-            return self._nursery
+    def start(self) -> None:
+        """Begin to build the vocabulary's tables, which the first constraint would otherwise wait for."""
+        self.server.start()
 
     def acquire(self, key: Hashable, wanted: ResponseFormat, toolbox: Toolbox | None) -> Constraint:
-        """Waits until it is compiled. Those with one `key` are the same for as long as any is in use."""
+        """Return a constraint, once it is compiled. Those with one `key` are the same for as long as any is in use."""
         with self._counting:
-            constraint = self._in_use.get(key) or Constraint(self, key, wanted, toolbox)
+            constraint = self._in_use.get(key) or Constraint(self, key, (wanted, toolbox))
             constraint.users += 1
             self._in_use[key] = constraint
         try:
@@ -220,7 +144,7 @@ class Constraints:
         return constraint
 
     def release(self, constraint: Constraint) -> None:
-        if jax_settings.is_inherited():
+        if os.getpid() != self._pid:  # in a forked process, the workers are the parent's
             return
         with self._counting:
             constraint.users -= 1
@@ -231,5 +155,4 @@ class Constraints:
     def close(self) -> None:
         for constraint in list(self._in_use.values()):
             constraint.close()
-        if self._nursery:
-            self._nursery.close()
+        self.server.close()

@@ -8,23 +8,31 @@ from typing import Any, Literal, get_args
 
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.text import thinking
-from strata_jax.text.calls import harmony
 from strata_jax.text.calls.gemma import GemmaCalls
 from strata_jax.text.calls.glm import GlmCalls
-from strata_jax.text.calls.harmony import HarmonyCalls
+from strata_jax.text.calls.harmony import FINAL, HarmonyCalls
 from strata_jax.text.calls.json_calls import GraniteCalls, HermesCalls
 from strata_jax.text.calls.qwen_xml import QwenXmlCalls
 from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.messages import Definition, Message
 
-_SYNTAXES = (
-    QwenXmlCalls(),
-    GraniteCalls(),
-    HermesCalls(),
-    GlmCalls(),
-    GemmaCalls(),
-    HarmonyCalls(),
-)  # the first that fits
+# A template has the first of these that fits it.
+_SYNTAXES = QwenXmlCalls(), GraniteCalls(), HermesCalls(), GlmCalls(), GemmaCalls(), HarmonyCalls()
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EFFORTS: tuple[str, ...] = get_args(Effort)
+
+# The parts of trial conversations.
+_QUESTION, _REPLY, _PROBE = "probe_question", "probe_reply", "probe_shown"
+_USER = {"role": "user", "content": _QUESTION}
+_ASSISTANT = {"role": "assistant", "content": _REPLY}
+_CALL_ID = "probe1234"  # Mistral's templates insist on nine characters
+_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"x": _PROBE}}}
+_CALLING = _ASSISTANT | {"tool_calls": [_CALL]}
+_CALLING_BARE = _ASSISTANT | {"tool_calls": [_CALL | {"function": {"name": "f", "arguments": {}}}]}
+_RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": "1"}
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": _PROBE, "parameters": _SCHEMA}}]
 
 
 def syntax_of(template: str) -> Syntax | None:
@@ -32,7 +40,7 @@ def syntax_of(template: str) -> Syntax | None:
 
 
 class Habits:
-    """Of most templates, which need nothing."""
+    """What a family's template needs that no trial conversation can find. Most need nothing."""
 
     efforts: tuple[str, ...] | None = None  # that the model knows, if its template takes any word
     answer_opening = ""  # between the prompt and the start of an answer that has no thinking
@@ -44,12 +52,12 @@ class Habits:
         return list(tools)
 
     def with_turn_opened(self, prompt: str, first_prompt: Callable[[], str]) -> str:
-        """Of a prompt that asks for an answer. `first_prompt` gives that of a single question."""
+        """Return a prompt that ends with the start of the assistant's turn. `first_prompt` renders one question."""
         return prompt
 
 
 def _exchanges(messages: Sequence[Message]) -> list[tuple[Message, list[Message]]]:
-    """Each message, with the results that follow it if it has calls."""
+    """Pair each message with the results that follow it, if it has calls."""
     exchanges: list[tuple[Message, list[Message]]] = []
     for message in messages:
         if message["role"] == "tool" and exchanges and "tool_calls" in exchanges[-1][0]:
@@ -60,7 +68,7 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[Message, list[Message]
 
 
 def _with_thinking(message: Message) -> Message:
-    """Harmony's template has its own key for it. Beside a call it shows text as thinking, and refuses both."""
+    """Move thinking to Harmony's key. Beside a call its template shows text as thinking, and refuses both."""
     rest = {key: value for key, value in message.items() if key != "reasoning_content"}
     if not (thought := message.get("reasoning_content")):
         return rest
@@ -70,7 +78,7 @@ def _with_thinking(message: Message) -> Message:
 
 
 def _one_call_each(message: Message, results: Sequence[Message]) -> list[Message]:
-    """Harmony's template shows only a message's first call, and takes a result to be that of the call before it."""
+    """Give each call its own message, and then its result: Harmony's template shows only a message's first call."""
     if "tool_calls" not in message:
         return [message]
     calls = message["tool_calls"]
@@ -85,7 +93,7 @@ def _one_call_each(message: Message, results: Sequence[Message]) -> list[Message
 
 
 def _with_defaults_as_text(node: Any) -> Any:
-    """Harmony's template adds the default of an `enum` or a `oneOf` to a string as it is."""
+    """Write the default of an `enum` or a `oneOf` as JSON, since Harmony's template adds it to a string."""
     if isinstance(node, list):
         return list(map(_with_defaults_as_text, node))
     if not isinstance(node, dict):
@@ -98,14 +106,14 @@ def _with_defaults_as_text(node: Any) -> Any:
 
 
 def _with_description(tool: Definition) -> Definition:
-    """Harmony's template fails on a tool that has none."""
+    """Give a tool an empty description if it has none, since Harmony's template would fail."""
     function = tool["function"]
     return tool | {"function": function | {"description": function.get("description") or ""}}
 
 
-class _OfHarmony(Habits):
+class _HarmonyHabits(Habits):
     efforts = ("low", "medium", "high")
-    answer_opening = harmony.FINAL
+    answer_opening = FINAL
 
     def fitted_messages(self, messages: Sequence[Message]) -> list[Message]:
         exchanges = _exchanges(list(map(_with_thinking, messages)))
@@ -115,7 +123,7 @@ class _OfHarmony(Habits):
         return [_with_description(_with_defaults_as_text(tool)) for tool in tools]
 
 
-class _OfGemma(Habits):
+class _GemmaHabits(Habits):
     def fitted_messages(self, messages: Sequence[Message]) -> list[Message]:
         if any(message["role"] == "tool" for message, _ in _exchanges(messages)):
             raise StrataError("the chat template has no place for a tool's result that follows no tool_calls")
@@ -131,55 +139,35 @@ class _OfGemma(Habits):
 
 
 def habits_of(syntax: Syntax | None) -> Habits:
-    if isinstance(syntax, harmony.HarmonyCalls):
-        return _OfHarmony()
-    return _OfGemma() if isinstance(syntax, GemmaCalls) else Habits()
-
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-EFFORTS: tuple[str, ...] = get_args(Effort)
-
-_QUESTION, _REPLY, _PROBE = "probe_question", "probe_reply", "probe_shown"
-_USER = {"role": "user", "content": _QUESTION}
-_ASSISTANT = {"role": "assistant", "content": _REPLY}
-_CALL_ID = "probe1234"  # Mistral's templates insist on nine characters
-_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"x": _PROBE}}}
-_CALLING = _ASSISTANT | {"tool_calls": [_CALL]}
-_CALLING_BARE = _ASSISTANT | {"tool_calls": [_CALL | {"function": {"name": "f", "arguments": {}}}]}
-_RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": "1"}
-_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_TOOLS = [{"type": "function", "function": {"name": "f", "description": _PROBE, "parameters": _SCHEMA}}]
+    if isinstance(syntax, HarmonyCalls):
+        return _HarmonyHabits()
+    return _GemmaHabits() if isinstance(syntax, GemmaCalls) else Habits()
 
 
 class Dialect:
-    def __init__(self, source: str, render: Callable[..., str]) -> None:
-        """`render(messages, **variables)` is the template with nothing round it."""
-        self._source, self._render = source, render
+    """What one template can show. `probe(*messages, **variables)` returns its text, or None if it refuses them."""
+
+    def __init__(self, source: str, probe: Callable[..., str | None]) -> None:
+        self._source, self._probe = source, probe
         self.syntax = syntax_of(source)
         self.habits = habits_of(self.syntax)
         self._shows_role = functools.lru_cache(maxsize=32)(self._probe_role)
         self.effort = functools.cache(self._nearest_effort)
 
-    def _tried(self, *messages: Message, **variables: Any) -> str | None:
-        try:
-            return self._render(messages, **variables)
-        except StrataError:
-            return None
-
     def _shows(self, words: Sequence[str], *messages: Message, **variables: Any) -> bool:
-        """All of the words, in this order."""
-        text = self._tried(*messages, **variables) or ""
+        """Whether the text of these messages has all of the words, in this order."""
+        text = self._probe(*messages, **variables) or ""
         places = [text.find(word) for word in words]
         return min(places) >= 0 and places == sorted(places)
 
     def _probe_role(self, role: str) -> bool:
-        """A template that refuses a role counts as showing it, so that its own words name the cause."""
+        """Whether the template shows a role. A refusal counts as yes, so that its own words name the cause."""
         message = {"role": role, "content": _PROBE, "tool_call_id": _CALL_ID, "name": "f"}
         if role == "tool" and self._shows([_PROBE], _USER, _CALLING_BARE, message):
             return True  # Gemma's shows a result only after its call
         before = [_USER, _ASSISTANT] if role != "system" else []
         after = [_USER] if role == "system" else []
-        text = self._tried(*before, message, *after)
+        text = self._probe(*before, message, *after)
         return text is None or _PROBE in text
 
     @functools.cached_property
@@ -200,28 +188,28 @@ class Dialect:
 
     @functools.cached_property
     def writes_keys_as_tags(self) -> bool:
-        """As Qwen3-Coder's does with those of a tool's schema."""
+        """Whether the keys of a tool's schema become tags, as in Qwen3-Coder's template."""
         schema = _SCHEMA | {_PROBE: "x", "properties": {"x": {"type": "string", _PROBE: "x"}}}
         tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
         return self._shows([f"<{_PROBE}>"], _USER, tools=[tool])
 
     @functools.cached_property
     def leaves_thinking_to_the_model(self) -> bool:
-        """As Qwen3's and Gemma's do. Others write the opening tag themselves."""
-        tags, text = thinking.tags_in(self._source), self._tried(_USER, enable_thinking=True) or ""
+        """Whether the model writes the tag that opens thinking, as with Qwen3 and Gemma, and not the template."""
+        tags, text = thinking.tags_in(self._source), self._probe(_USER, enable_thinking=True) or ""
         return tags is not None and not (tags.opened_by(text) or tags.closed_by(text))
 
     def uses(self, variable: str) -> bool:
         return variable in self._source
 
     def _nearest_effort(self, effort: str) -> str:
-        """The nearest that the template accepts; of two as near, the greater."""
-        wanted = EFFORTS.index(effort)
-        order = sorted(range(1, len(EFFORTS)), key=lambda level: (abs(level - wanted), -level))
-        known = self.habits.efforts or EFFORTS
+        """Return the nearest effort that the template accepts; of two as near, the greater."""
+        wanted = _EFFORTS.index(effort)
+        order = sorted(range(1, len(_EFFORTS)), key=lambda level: (abs(level - wanted), -level))
+        known = self.habits.efforts or _EFFORTS
         for level in order:
-            near = EFFORTS[level]
-            if near in known and self._tried(_USER, reasoning_effort=near) is not None:
+            near = _EFFORTS[level]
+            if near in known and self._probe(_USER, reasoning_effort=near) is not None:
                 return near
         return effort
 
@@ -239,7 +227,7 @@ class Dialect:
             raise StrataError("tools cannot be used with this model: its chat template does not show them")
 
     def with_systems_placed(self, messages: Sequence[Message]) -> list[Message]:
-        """A later system message stays where it is, as a user's: moved to the top, it would spoil the prefix cache."""
+        """Make a user's of each system message that cannot be shown: moved up, it would spoil the prefix cache."""
         if all(message["role"] != "system" for message in messages[1:]) or self._shows_later_systems:
             return list(messages)
         leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
@@ -256,7 +244,7 @@ class Dialect:
                 raise StrataError(f"the chat template has no place for a message with the role {brief(role)}")
 
     def with_calls_written(self, message: Message) -> Message:
-        """Calls that the template would leave out become part of the content, as the model wrote them."""
+        """Put calls that the template would leave out into the content, as the model wrote them."""
         if "tool_calls" not in message:
             return message
         is_shown = self._shows_text_beside_calls if message["content"].strip() else self._shows_calls

@@ -1,13 +1,15 @@
-"""What an answer must match (a format, tool calls, or either), compiled by llguidance."""
+"""Compiling what an answer must match (a format, tool calls, or either) with llguidance, and walking it in a worker."""
 
 import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import llguidance
+import numpy as np
 
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.text.calls.schemas import literal
@@ -15,9 +17,14 @@ from strata_jax.text.calls.syntax import Syntax
 from strata_jax.text.gbnf import lark_of
 from strata_jax.text.messages import Schema, Tool, Toolbox
 from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.worker import NICENESS
 
 Matcher = llguidance.LLMatcher
 Grammar = dict[str, Any]  # as llguidance lists them
+
+_MAX_FORCED = 1 << 16  # bytes in a row that leave no choice. Each mask among them tokenizes all the rest
+_MOST_WALKERS = 32  # one that is forgotten starts again
+_MOST_DRAFTS = 16
 
 _LIMITS = llguidance.LLParserLimits(
     # A step's fuel goes further where drafts have been before it, so the worker's own limits take its place.
@@ -26,9 +33,45 @@ _LIMITS = llguidance.LLParserLimits(
     verbose_errors=False,  # or an error would quote the answer
 )
 
+# With no choice of white space, a model cannot pad, and more of its tokens are forced.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_DATA = {"const", "enum", "default", "examples"}  # keywords whose values are no schemas
+_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
-class _Vocabulary:
-    """As `llguidance.TokenizerWrapper` wants it. A grammar's text never matches a control token but a call's tag."""
+
+class ResponseFormat(NamedTuple):
+    """The format that an answer must have. At most one field is given."""
+
+    json_schema: Schema | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the fields that are given."""
+        return [name for name, value in self._asdict().items() if value is not None]
+
+    @property
+    def name(self) -> str | None:
+        return next(iter(self.names), None)
+
+
+class Question(NamedTuple):
+    """A request for the outlook after an answer's tokens so far."""
+
+    walker: int  # equal for the questions of one answer
+    tokens: bytes  # all that the grammar has taken, as int32
+
+
+class Outlook(NamedTuple):
+    """What may follow some tokens. It is empty if the grammar does not allow them."""
+
+    mask: bytes = b""
+    forced: tuple[int, ...] = ()
+
+
+class _TokenizerAdapter:
+    """A tokenizer as llguidance takes it. A grammar's text matches no control token but the `tags` of calls."""
 
     def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
         self._tokenizer, self._tags = tokenizer, tags
@@ -41,36 +84,12 @@ class _Vocabulary:
         return self._tokenizer.codec.encode_plain(text, but=self._tags)
 
 
-def cause(matcher: Matcher) -> str:
+def _cause(matcher: Matcher) -> str:
     return " ".join(matcher.get_error().split())
 
 
-class Compiler:
-    def __init__(self, tokenizer: Tokenizer, tags: tuple[str, ...]) -> None:
-        self._tokenizer, self._tags = tokenizer, tags
-
-    @functools.cached_property
-    def vocabulary(self) -> llguidance.LLTokenizer:
-        if not self._tokenizer.stop_ids:
-            raise StrataError("the model has no end token, so its answers cannot be constrained")
-        wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._tags))
-        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
-
-    def compiled(self, name: str, *grammars: Grammar) -> Matcher:
-        """The first grammar may refer to the others. Errors call them `name`."""
-        source = json.dumps({"grammars": grammars})
-        matcher = Matcher(self.vocabulary, source, log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise StrataError(f"{name} cannot be used: {cause(matcher)}")
-        return matcher
-
-
-_DATA = {"const", "enum", "default", "examples"}  # keywords whose values are no schemas
-_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
-
-
-def without_patterns(schema: Schema, is_unusable: Callable[[str], bool]) -> Schema:
-    """A copy, in which a string may be anything that such a pattern would have judged."""
+def _without_patterns(schema: Schema, is_unusable: Callable[[str], bool]) -> Schema:
+    """Return a copy of a schema, in which any string passes where an unusable pattern would have judged it."""
 
     def loosened(node: Any) -> Any:
         if isinstance(node, list):
@@ -94,29 +113,8 @@ def without_patterns(schema: Schema, is_unusable: Callable[[str], bool]) -> Sche
     return loosened(schema)
 
 
-# With no choice of white space, a model cannot pad, and more of its tokens are forced.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-class ResponseFormat(NamedTuple):
-    """At most one is given."""
-
-    json_schema: Schema | None = None
-    regex: str | None = None
-    grammar: str | None = None
-
-    @property
-    def names(self) -> list[str]:
-        """Of those that are."""
-        return [name for name, value in self._asdict().items() if value is not None]
-
-    @property
-    def name(self) -> str | None:
-        return next(iter(self.names), None)
-
-
 def _of_format(wanted: ResponseFormat, call_opening: str | None = None) -> Grammar:
-    """A regex does not match what begins with `call_opening`."""
+    """Return the grammar of a format. A regex does not match what begins with `call_opening`."""
     if wanted.json_schema is not None:
         return {"json_schema": {"x-guidance": _ONE_LINE} | wanted.json_schema}
     if wanted.regex is not None:
@@ -128,20 +126,28 @@ def _of_format(wanted: ResponseFormat, call_opening: str | None = None) -> Gramm
 
 
 class Grammars:
-    """For one model. `warn` is told of each rule that is left out."""
+    """The compiler of one model's grammars. `warn` is told of each rule that is left out."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None, warn: Callable[[str], None]) -> None:
-        self._syntax, self._warn = syntax, warn
-        tags = (*syntax.tags, *syntax.inner_tags) if syntax else ()
-        self._compiler = Compiler(tokenizer, tags)
-        self._compiled = self._compiler.compiled
+        self._tokenizer, self._syntax, self._warn = tokenizer, syntax, warn
 
-    def warm_up(self) -> None:
-        """Builds the vocabulary's tables."""
-        self._compiler.vocabulary.tokenize_str("a")
+    @functools.cached_property
+    def ll_tokenizer(self) -> llguidance.LLTokenizer:
+        if not self._tokenizer.stop_ids:
+            raise StrataError("the model has no end token, so its answers cannot be constrained")
+        tags = (*self._syntax.tags, *self._syntax.inner_tags) if self._syntax else ()
+        wrapper = llguidance.TokenizerWrapper(_TokenizerAdapter(self._tokenizer, tags))
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
+
+    def _compiled(self, name: str, *grammars: Grammar) -> Matcher:
+        """Return the matcher of the first grammar, which may refer to the others. Errors call them `name`."""
+        matcher = Matcher(self.ll_tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise StrataError(f"{name} cannot be used: {_cause(matcher)}")
+        return matcher
 
     def _loosened(self, schema: Schema, owner: str) -> Schema:
-        """Without the patterns that llguidance cannot compile, such as those with a look-ahead."""
+        """Return a schema without the patterns that llguidance cannot compile, such as those with a look-ahead."""
 
         @functools.cache
         def is_unusable(pattern: str) -> bool:
@@ -151,10 +157,10 @@ class Grammars:
             self._warn(f"the pattern {brief(pattern)} of {owner} cannot be enforced")
             return True
 
-        return without_patterns(schema, is_unusable)
+        return _without_patterns(schema, is_unusable)
 
     def _format(self, wanted: ResponseFormat, call_opening: str | None) -> tuple[Grammar, Matcher]:
-        """Its grammar, and the matcher of that alone."""
+        """Return a format's grammar, and the matcher of that alone."""
         assert wanted.name
         grammar = _of_format(wanted, call_opening) | {"name": "format"}
         try:
@@ -171,7 +177,7 @@ class Grammars:
         return self._compiled(name, {"lark_grammar": source}, *formats)
 
     def _usable(self, tool: Tool) -> Tool:
-        """Agents bring tools that their users did not write, so one odd schema must not stop them all."""
+        """Loosen a tool's schema until it compiles: agents bring many tools, and an odd one must not stop them all."""
         try:
             self._for_calls(f"the schema of the tool {tool.name}", Toolbox({tool.name: tool}, must_call=True))
         except StrataError:
@@ -196,15 +202,15 @@ class Grammars:
                 self._warn(f"the rule {rule} of the tool {tool.name} cannot be enforced")
 
     def _check_apart(self, alone: Matcher, call_opening: str) -> None:
-        """An answer that began as a call would be read as one, though no tool's schema had held it."""
-        tokens = self._compiler.vocabulary.tokenize_str(call_opening)
+        """Refuse a format that can begin as a call: it would be read as one, though no tool's schema had held it."""
+        tokens = self.ll_tokenizer.tokenize_str(call_opening)
         if alone.validate_tokens(tokens) == len(tokens):
             raise StrataError(
                 f"grammar cannot be used with tools: it allows {call_opening!r}, which opens a call"
             )
 
     def matcher(self, wanted: ResponseFormat, toolbox: Toolbox | None) -> Matcher | None:
-        """With both a format and tools, the model either answers in the format or calls."""
+        """Compile a format, tools or both. With both, the model either answers in the format or calls."""
         syntax, formats = self._syntax, []
         if wanted.name:
             call_opening = syntax.opening if syntax and toolbox and toolbox.tools else None
@@ -226,3 +232,73 @@ class Grammars:
         for warning in matcher.get_grammar_warnings():
             self._warn(f"a rule of a tool cannot be enforced: {warning}")
         return matcher
+
+
+def _outlook(matcher: Matcher) -> Outlook:
+    if len(matcher.compute_ff_bytes()) > _MAX_FORCED:
+        raise StrataError(f"it leaves no choice for more than the limit of {_MAX_FORCED:,} bytes in a row")
+    forced = tuple(matcher.compute_ff_tokens()[:_MOST_DRAFTS])
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        raise StrataError(_cause(matcher))
+    return Outlook(mask, forced)
+
+
+class _Walker:
+    """A matcher that rolls back to where each question's tokens part from the last's."""
+
+    def __init__(self, matcher: Matcher, tokenizer: Tokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
+        self._taken = np.zeros(0, np.int32)
+
+    def _takes(self, token: int) -> bool:
+        is_known = token < len(self._tokenizer) and token not in self._tokenizer.stop_ids
+        return is_known and bool(self._matcher.try_consume_tokens([token]))
+
+    def after(self, tokens: np.ndarray) -> Outlook:
+        length = min(len(tokens), len(self._taken))
+        length = int(np.flatnonzero(np.append(tokens[:length] != self._taken[:length], True))[0])
+        if length < len(self._taken):
+            self._matcher.rollback(len(self._taken) - length)
+        while length < len(tokens) and self._takes(int(tokens[length])):
+            length += 1
+        self._taken = tokens[:length]
+        return _outlook(self._matcher) if length == len(tokens) or self._matcher.is_error() else Outlook()
+
+
+Recipe = tuple[ResponseFormat, Toolbox | None]
+
+
+def prepare(
+    tokenizer: Tokenizer, syntax: Syntax | None
+) -> Callable[[Recipe | Question], list[str] | Outlook]:
+    """Build a model's tables in its fork server, and return the function with which a worker answers.
+
+    A worker is first sent a recipe, and replies with its warnings. Then each question gets an outlook.
+    """
+    warnings: list[str] = []
+    grammars = Grammars(tokenizer, syntax, warnings.append)
+    with contextlib.suppress(StrataError):  # each worker reports that
+        grammars.ll_tokenizer.tokenize_str("a")
+    fresh: Matcher | None = None
+
+    @functools.lru_cache(_MOST_WALKERS)
+    def walker(number: int) -> _Walker:
+        assert fresh
+        return _Walker(fresh.deep_copy(), tokenizer)
+
+    def answer(request: Recipe | Question) -> list[str] | Outlook:
+        nonlocal fresh
+        if isinstance(request, Question):
+            return walker(request.walker).after(np.frombuffer(request.tokens, np.int32))
+        os.nice(NICENESS)
+        wanted, toolbox = request
+        fresh = grammars.matcher(wanted, toolbox)
+        assert fresh
+        try:
+            _outlook(fresh)  # every copy gains by this
+        except StrataError as error:
+            raise StrataError(f"{wanted.name or 'tools'} cannot be used: {error}") from None
+        return warnings
+
+    return answer

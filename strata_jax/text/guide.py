@@ -17,8 +17,8 @@ from jaxtyping import Int, UInt32
 
 from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text.constraints import Constraint, waited
+from strata_jax.text.grammar import Outlook, Question
 from strata_jax.text.thinking import ANSWERING, GAP, Phase, Thinking, ThinkingState
-from strata_jax.text.worker import Outlook, Question
 
 _Tokens = Int[np.ndarray, " length"]
 _Mask = UInt32[np.ndarray, " V/32"]

@@ -1,21 +1,25 @@
 """Users' data as JSON holds it, parsed as clients really write it and within limits."""
 
 import datetime
+import itertools
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from typing import Any, NoReturn
 
 import pydantic_core
 
 from strata_jax.base import pacing
 from strata_jax.base.errors import PromptTooLong, StrataError
-from strata_jax.text.sandbox import size_of
+
+_MAX_PROMPT = 1 << 24  # characters of text, or of all the messages
+_VALUE_SIZE = 32  # what a value counts for, beside its text
+_MAX_DEPTH = 64
 
 # Parsing holds the GIL throughout, and makes a hundred bytes or more of each of these.
-MAX_VALUES = 1 << 20
-MAX_CONTAINERS = 1 << 17
+_MAX_VALUES = 1 << 20
+_MAX_CONTAINERS = 1 << 17
 
 _HIGH, _LOW = "[89abAB]", "[c-fC-F]"  # the second digit of a surrogate
 _HALF_A_PAIR = re.compile(rf"\\u[dD](?:{_HIGH}\w\w(?!\\u[dD]{_LOW})|(?<!\\u[dD]{_HIGH}..\\u.){_LOW}\w\w)")
@@ -27,17 +31,17 @@ def _replacement(_: re.Match[str]) -> str:
 
 
 def _check_counts(text: str) -> None:
-    """Of JSON in which each backslash begins an escape."""
+    """Refuse JSON that has too many values. Each backslash in the text must begin an escape."""
     # Past the split's limit, strings count as if they were outside. So many are refused in any case.
-    outside = "".join(text.replace('\\"', "").split('"', 2 * MAX_VALUES)[::2])
-    if outside.count(",") + outside.count(":") > MAX_VALUES:
-        raise ValueError(f"it has more than the limit of {MAX_VALUES:,} keys and values")
-    if outside.count("[") + outside.count("{") > MAX_CONTAINERS:
-        raise ValueError(f"it has more than the limit of {MAX_CONTAINERS:,} lists and objects")
+    outside = "".join(text.replace('\\"', "").split('"', 2 * _MAX_VALUES)[::2])
+    if outside.count(",") + outside.count(":") > _MAX_VALUES:
+        raise ValueError(f"it has more than the limit of {_MAX_VALUES:,} keys and values")
+    if outside.count("[") + outside.count("{") > _MAX_CONTAINERS:
+        raise ValueError(f"it has more than the limit of {_MAX_CONTAINERS:,} lists and objects")
 
 
 def fit_to_parse(text: str) -> str:
-    """In which half of an emoji, as JavaScript's `slice` leaves it, is U+FFFD. Raises ValueError past a limit."""
+    """Replace each half of an emoji, as JavaScript's `slice` leaves it, by U+FFFD. Raises ValueError past a limit."""
     text = text.replace("\\\\", r"\u005c")  # so that no backslash is escaped
     pacing.checkpoint()
     _check_counts(text)
@@ -55,7 +59,7 @@ def _refuse(constant: str) -> NoReturn:
 
 
 def _object_so_far(text: str) -> Any:
-    """None unless the text is an object that only ends too soon: pydantic would also pass over other faults."""
+    """Parse an object that only ends too soon, or return None: pydantic would also pass over other faults."""
     try:
         pydantic_core.from_json(text)
     except ValueError as error:
@@ -65,7 +69,7 @@ def _object_so_far(text: str) -> Any:
 
 
 def from_json(text: str, *, may_be_cut: bool = False) -> Any:
-    """Raises only ValueError. `1e999` becomes the greatest float, so that it can be written again.
+    """Parse JSON, or raise ValueError. `1e999` becomes the greatest float, so that it can be written again.
 
     With `may_be_cut`, the start of an object gives what it has so far.
     """
@@ -80,17 +84,40 @@ def from_json(text: str, *, may_be_cut: bool = False) -> Any:
         raise
 
 
-MAX_PROMPT = 1 << 24  # characters of text, or of all the messages
-
-
 def check_size(size: int) -> None:
-    if size > MAX_PROMPT:
-        raise PromptTooLong(f"the prompt has more than the limit of {MAX_PROMPT:,} characters; shorten it")
+    if size > _MAX_PROMPT:
+        raise PromptTooLong(f"the prompt has more than the limit of {_MAX_PROMPT:,} characters; shorten it")
 
 
 def checked_size(value: Any, name: str) -> int:
+    """Return about the length of `value` written out, or refuse one that is too large or too deep.
+
+    A part counts each time it occurs, since a few shared lists can print, compare or hash for ever.
+    """
+    size = 0
+
+    def add(parts: Iterable[Any], depth: int) -> None:
+        nonlocal size
+        for part in parts:
+            pacing.checkpoint()
+            if size > _MAX_PROMPT:
+                return
+            if depth > _MAX_DEPTH:
+                raise ValueError(f"a value is nested more than {_MAX_DEPTH} deep, or holds itself")
+            size += _VALUE_SIZE
+            if isinstance(part, str):
+                size += len(part)
+            elif isinstance(part, (dict, Mapping)):  # the plain types come first, as they are quick to test
+                add(itertools.chain(part, part.values()), depth + 1)
+            elif isinstance(part, (list, tuple, Set, ValuesView, range)):
+                add(part, depth + 1)
+            elif isinstance(part, Iterator):
+                raise ValueError("a value holds an iterator, whose size is unknown")
+            else:
+                size += len(repr(part))
+
     try:
-        size = size_of(value, MAX_PROMPT)
+        add([value], 0)
     except (ValueError, RecursionError) as error:  # also from the `repr` of some other object
         raise StrataError(f"{name} cannot be used: {error}") from None
     check_size(size)
@@ -106,7 +133,7 @@ def _simplified(value: Any) -> Any:
 
 
 def as_json(value: Any, name: str, *, may_be_cut: bool = False) -> Any:
-    """A copy in plain lists and dicts. Text is read as JSON."""
+    """Return a copy in plain lists and dicts. Text is read as JSON."""
     try:
         value = from_json(value, may_be_cut=may_be_cut) if isinstance(value, str) else value
     except ValueError as error:

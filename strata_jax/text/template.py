@@ -1,48 +1,59 @@
 """The chat template of a GGUF file, rendered so that a user's text never becomes special tokens."""
 
+import contextlib
+import datetime
 import functools
+import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import jinja2
+import pydantic
 
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError, TemplateError
-from strata_jax.text import sandbox
 from strata_jax.text.dialect import Dialect
 from strata_jax.text.json_values import checked_size
 from strata_jax.text.messages import Message, normalized
 from strata_jax.text.thinking import Tags, tags_of
 from strata_jax.text.tokenizer import Tokenizer, too_long
 from strata_jax.text.vocabulary import TEMPLATE_KEY, TOOL_TEMPLATE_KEY
+from strata_jax.text.worker import MAX_BYTES, WorkerDied, WorkerPool
 
-# Keeping a user's text from becoming special tokens on its way through a chat template.
-#
-# Each tag in the text is broken by a marker, which the template passes on and the tokenizer drops.
+# A render's seconds of a processor. Real templates search a conversation for each message, so a long one earns more.
+_LEAST_SECONDS, _MOST_SECONDS = 2, 30
+_CHARACTERS_PER_SECOND = 25_000
 
 _MARKERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's own use
 _AS_A_NAME = str.maketrans("- ", "__", "$")  # what Qwen3-Coder's first template does to a key
 
+_Render = Callable[..., str]  # of marked messages, and any variables that differ from the prompt's
+
 
 def _with_strings(value: Any, change: Callable[[str], str], change_key: Callable[[str], str]) -> Any:
-    """A copy in plain lists and dicts."""
+    """Return a copy with its strings changed, in plain types that a worker can be sent. Other objects become text."""
     pacing.checkpoint()
     if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
+        return change(str.__str__(value))
+    if isinstance(value, Mapping | pydantic.BaseModel):
+        pairs = ((key if isinstance(key, str | int) else str(key), item) for key, item in dict(value).items())
         return {
-            change_key(key) if isinstance(key, str) else key: _with_strings(item, change, change_key)
-            for key, item in value.items()
+            _with_strings(key, change_key, change_key): _with_strings(item, change, change_key)
+            for key, item in pairs
         }
     if isinstance(value, list | tuple):
         return [_with_strings(item, change, change_key) for item in value]
     if isinstance(value, bytes | bytearray | memoryview):
         raise StrataError(f"a message holds text, not {type(value).__name__}; decode it first")
-    return value
+    if isinstance(value, bool | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return change(str(value))
 
 
 def _escaped(marker: str) -> str:
-    """As `repr` writes it, and JSON in ASCII."""
+    """Return a marker as `repr` writes it, and JSON in ASCII."""
     return ascii(marker)[1:-1]
 
 
@@ -62,7 +73,10 @@ def _unused_marker(given: Any) -> str:
 
 
 class Marks:
-    """For one prompt, of which `given` is all that the user wrote."""
+    """Keeps the user's text in one prompt from becoming special tokens. `given` is all that the user wrote.
+
+    Each tag in the text is broken by a marker, which the template passes on and the tokenizer drops.
+    """
 
     def __init__(self, tokenizer: Tokenizer, given: Any) -> None:
         self._tokenizer = tokenizer
@@ -79,7 +93,7 @@ class Marks:
         return self._text(key)
 
     def value(self, value: Any, *, keys_become_tags: bool = False) -> Any:
-        """With `keys_become_tags`, the template writes a key such as `think` as `<think>`."""
+        """Return a marked copy. With `keys_become_tags`, the template writes a key such as `think` as `<think>`."""
         return _with_strings(value, self._text, self._tag_name if keys_become_tags else self._text)
 
     def has_thinking(self, message: Message) -> bool:
@@ -89,13 +103,13 @@ class Marks:
         return message["role"] == "assistant" and ("reasoning_content" in message or opens_with_it)
 
     def unfinished_thought(self, message: Message) -> Tags | None:
-        """The vocabulary's tags, if an assistant's content opens thinking and does not close it."""
+        """Return the thinking tags, if an assistant's content opens thinking and does not close it."""
         tags = tags_of(self._tokenizer)
         is_open = tags and "reasoning_content" not in message and tags.close not in message["content"]
         return tags if is_open and self.has_thinking(message) else None
 
     def message(self, message: Message) -> Message:
-        """The two tags round an assistant's opening thinking stay tokens."""
+        """Return a marked copy, in which the two tags round an assistant's opening thinking stay tokens."""
         tags = tags_of(self._tokenizer)
         if not (tags and self.has_thinking(message)) or "reasoning_content" in message:
             return self.value(message)
@@ -105,13 +119,14 @@ class Marks:
         return self.value({**message, "content": ""}) | {"content": content}
 
     def restored(self, rendered: str) -> str:
-        """With the markers that the template has escaped."""
+        """Put back the markers that the template has escaped."""
         return rendered.replace(_escaped(self.marker), self.marker)
 
 
-_LONGEST_CAUSE = 1000
-
-_Render = Callable[..., str]  # of marked messages, and any variables that differ from the prompt's
+@functools.cache
+def _renderers(pid: int) -> WorkerPool:
+    """Return the workers that all templates share. They go by process id, so that a forked process has its own."""
+    return WorkerPool("strata_jax.text.sandbox")
 
 
 def _error(owner: str, trouble: str, advice: str) -> TemplateError:
@@ -121,46 +136,63 @@ def _error(owner: str, trouble: str, advice: str) -> TemplateError:
 
 
 class ChatTemplate:
-    """Compiled at first use, so that a broken template does not stop raw prompts."""
+    """Turns messages into token ids. It is compiled at first use, so a broken template does not stop raw prompts."""
 
     def __init__(
         self, source: str | None, tokenizer: Tokenizer, mention: Callable[[str], None] = lambda _: None
     ) -> None:
         self.source = source
         self._tokenizer, self._mention = tokenizer, mention
-        self.dialect = Dialect(source or "", self.render)
+        self.dialect = Dialect(source or "", self._probe)
         self.for_tools = self  # the one for prompts with tools
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any], tokenizer: Tokenizer, mention: Callable[[str], None]) -> Self:
-        """A file's own, with the second one that some files have for tools."""
+        """Return a file's template, with the second one that some files have for tools."""
         for_tools = metadata.get(TOOL_TEMPLATE_KEY)
         template = cls(metadata.get(TEMPLATE_KEY) or for_tools, tokenizer, mention)
         if for_tools:
             template.for_tools = cls(for_tools, tokenizer, mention)
+        if template.source:
+            with contextlib.suppress(OSError):  # the first render reports it
+                _renderers(os.getpid()).server.start()  # which gets ready while the weights load
         return template
 
-    @functools.cached_property
-    def _template(self) -> jinja2.Template:
-        return sandbox.compiled(self.source or "")
+    def _failure(self, cause: str) -> TemplateError:
+        owner = self._tokenizer.vocabulary.file_name
+        return _error(owner, f"'s chat template failed: {cause}", "--raw (raw=True) skips it")
 
-    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
-        """Of messages that are taken as they are."""
-        return self._render(messages, variables, checked_size([messages, variables], "the messages"))
-
-    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any], size: int) -> str:
+    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any], size: int) -> tuple[str, str]:
+        """Return the text of plain messages of about `size` characters, and the cause if the template refuses them."""
         if not self.source:
             raise _error("the model", " has no chat template", "give plain text with --raw (raw=True)")
         tokenizer = self._tokenizer
         names: dict[str, Any] = {"messages": messages, "add_generation_prompt": True}
         for name, token in [("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)]:
             names[name] = "" if token is None else tokenizer.decode([token])
+        names |= variables
+        date = names.pop("date", None)
+        now = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
+        seconds = min(_LEAST_SECONDS + size // _CHARACTERS_PER_SECOND, _MOST_SECONDS)
         try:
-            return sandbox.rendered(self._template, names | dict(variables), size)
-        except Exception as error:  # a template is a program, and can raise anything
-            cause = " ".join(str(error)[:_LONGEST_CAUSE].split()) or type(error).__name__
-            trouble = f"'s chat template failed: {cause}"
-            raise _error(tokenizer.vocabulary.file_name, trouble, "--raw (raw=True) skips it") from None
+            return _renderers(os.getpid()).ask((self.source, names, now), seconds)
+        except WorkerDied:
+            cause = f"it needs more than the limit of {seconds} seconds or {MAX_BYTES >> 20} MiB"
+        except OSError as error:
+            cause = f"its process cannot be started: {error.strerror}"
+        raise self._failure(cause)
+
+    def _probe(self, *messages: Message, **variables: Any) -> str | None:
+        """Return the text of a trial conversation, or None if the template refuses it."""
+        text, refusal = self._run(messages, variables, size=0)
+        return None if refusal else text
+
+    def render(self, messages: Sequence[Message], size: int = 0, /, **variables: Any) -> str:
+        """Return the text of plain messages, taken as they are. With their `size`, long ones get more time."""
+        text, refusal = self._run(messages, variables, size)
+        if refusal:
+            raise self._failure(refusal)
+        return text
 
     def encode(
         self,
@@ -170,7 +202,7 @@ class ChatTemplate:
         context: int | None = None,
         continues: bool = False,
     ) -> list[int]:
-        """Only the template and the model's own calls write special tokens: in a message, `<think>` is text.
+        """Return a prompt's ids. Only the template and past calls write special tokens; a user's `<think>` is text.
 
         With `continues`, the prompt ends where the text of the last message does.
         """
@@ -189,14 +221,11 @@ class ChatTemplate:
         }
 
         def render(some: Sequence[Message], **others: Any) -> str:
-            return marks.restored(self._render(some, marked_variables | others, size))
+            return marks.restored(self.render(some, size, **marked_variables | others))
 
         if not continues:
-            text = (
-                self._opened(marked, render)
-                if variables.get("add_generation_prompt", True)
-                else render(marked)
-            )
+            wants_reply = variables.get("add_generation_prompt", True)
+            text = self._opened(marked, render) if wants_reply else render(marked)
         elif len(plain) < 2 or plain[-1]["role"] != "assistant" or "tool_calls" in plain[-1]:
             raise StrataError("continue_final_message needs a last message of the assistant's, with no calls")
         elif variables.get("enable_thinking") is False and not marks.has_thinking(plain[-1]):
@@ -221,12 +250,13 @@ class ChatTemplate:
             self._mention("the chat template leaves out the thinking of earlier answers")
 
     def _opened(self, messages: Sequence[Message], render: _Render) -> str:
-        """With the start of the assistant's turn."""
+        """Return the text of the messages, with the start of the assistant's turn."""
         question = [{"role": "user", "content": "?"}]
         return self.dialect.habits.with_turn_opened(render(messages), lambda: render(question))
 
 
 def _cut_in_last(messages: Sequence[Message], render: _Render, sentinel: str) -> str:
+    """Return the text of the messages, up to the end of the last one's content."""
     *before, last = messages
     whole = render([*before, {**last, "content": last["content"] + sentinel}], add_generation_prompt=False)
     text, found, _ = whole.partition(sentinel)
@@ -236,7 +266,7 @@ def _cut_in_last(messages: Sequence[Message], render: _Render, sentinel: str) ->
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """Exactly one BOS for a model that wants it, whether or not the text had one."""
+    """Return ids with exactly one BOS for a model that wants it, whether or not the text had one."""
     if tokenizer.adds_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
         return [tokenizer.bos_id, *ids]
     return ids

@@ -1,93 +1,182 @@
-"""The processes in which grammars run, and the one that forks them. Nothing here may import JAX."""
+"""Child processes with limits on time and memory, in which chat templates and grammars run.
 
+Both are strangers' programs, and neither Jinja nor llguidance can be interrupted or held to a time or a size.
+
+A fork server is a new interpreter, which imports one module and calls its `prepare` to get a function that answers
+requests. Each worker is a fork of that server, so it starts at once and shares what was prepared. The server's
+standard input is a socket. That brings the arguments of `prepare`, and then workers' numbers: with a socket to start
+one, and without to end it. Nothing that a server imports may import JAX.
+"""
+
+import collections
 import contextlib
 import gc
+import importlib
+import itertools
 import os
 import resource
 import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import threading
+import weakref
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-import numpy as np
 import psutil
 
+from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
-from strata_jax.text.grammar import Grammars, Matcher, cause
-from strata_jax.text.tokenizer import Tokenizer
 
-# The process in which one grammar runs. Nothing here may import JAX.
-#
-# A grammar is a stranger's program, and llguidance can be neither interrupted nor held to a time or a size.
+MAX_BYTES = 256 << 20  # of a worker, beyond what it begins with
+NICENESS = 10  # with this, a worker gets about a tenth of a core beside the engine's threads
 
-MAX_SECONDS = 10  # of a processor's time, to compile a grammar or for one mask
-MAX_BYTES = 256 << 20  # beyond what the process begins with
-MAX_FORCED = 1 << 16  # bytes in a row that leave no choice. Each mask among them tokenizes all the rest
+_LARGE_BYTES = 64 << 20  # of a worker. Far more than an agent's tools need
+_MAX_LARGE_BYTES = 384 << 20  # of all such workers together, in a server that watches them
+_WATCH_S = 0.05
+_MOST_IDLE = 4  # workers in a pool
+_NUMBER = struct.Struct("q")
 
-_MOST_WALKERS = 32  # one that is forgotten starts again
-_MOST_DRAFTS = 16
-_NICENESS = 10  # beside the engine's threads, it gets about a tenth of a core
+# A terminal or a service manager signals the server too, while the engine still has answers to finish.
+_PROGRAM = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+from strata_jax.text.worker import main
+main(sys.argv[1])
+"""
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # so that it can fork
 
-
-class Question(NamedTuple):
-    walker: int  # equal for the questions of one answer
-    tokens: bytes  # all that the grammar has taken, as int32
-
-
-class Outlook(NamedTuple):
-    """What may follow some tokens. It is empty if the grammar does not allow them."""
-
-    mask: bytes = b""
-    forced: tuple[int, ...] = ()
+_numbers = itertools.count()  # of workers
 
 
-def _outlook(matcher: Matcher) -> Outlook:
-    if len(matcher.compute_ff_bytes()) > MAX_FORCED:
-        raise StrataError(f"it leaves no choice for more than the limit of {MAX_FORCED:,} bytes in a row")
-    outlook = Outlook(
-        forced=tuple(matcher.compute_ff_tokens()[:_MOST_DRAFTS]), mask=matcher.compute_bitmask()
-    )
-    if matcher.is_error():
-        raise StrataError(cause(matcher))
-    return outlook
+class WorkerDied(Exception):
+    """A worker passed one of its limits, or was ended."""
 
 
-class _Walker:
-    """A matcher that rolls back to where each question's tokens part from the last's."""
+class ForkServer:
+    """The engine's end of a fork server for `module`. Any thread may use it.
 
-    def __init__(self, matcher: Matcher, tokenizer: Tokenizer) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
-        self._taken = np.zeros(0, np.int32)
+    With `watches_memory`, the server also holds all of its large workers together to one limit.
+    """
 
-    def _takes(self, token: int) -> bool:
-        is_known = token < len(self._tokenizer) and token not in self._tokenizer.stop_ids
-        return is_known and bool(self._matcher.try_consume_tokens([token]))
+    def __init__(self, module: str, *args: object, watches_memory: bool = False) -> None:
+        self._module, self._first_message = module, (args, watches_memory)
+        self._starting = threading.Lock()
+        self.process: subprocess.Popen[bytes] | None = None
+        self.close: Callable[[], object] = lambda: None  # which ends the process and its workers
 
-    def after(self, tokens: np.ndarray) -> Outlook:
-        length = min(len(tokens), len(self._taken))
-        length = int(np.flatnonzero(np.append(tokens[:length] != self._taken[:length], True))[0])
-        if length < len(self._taken):
-            self._matcher.rollback(len(self._taken) - length)
-        while length < len(tokens) and self._takes(int(tokens[length])):
-            length += 1
-        self._taken = tokens[:length]
-        return _outlook(self._matcher) if length == len(tokens) or self._matcher.is_error() else Outlook()
+    def start(self) -> socket.socket:
+        """Start the process unless it is running, and return its socket. This does not wait for `prepare`."""
+        with self._starting:
+            if self.process is None or self.process.poll() is not None:
+                self.close()
+                self._control, theirs = _socket_pair()
+                path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+                with theirs:
+                    self.process = subprocess.Popen(
+                        [sys.executable, "-P", "-c", _PROGRAM, self._module],
+                        stdin=theirs.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        env=os.environ | _ONE_THREAD | path,
+                    )
+                self.close = weakref.finalize(self, _stop, self.process, self._control, os.getpid())
+                with Connection(os.dup(self._control.fileno())) as first:
+                    first.send(self._first_message)
+            return self._control
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Return two joined sockets that block, whatever default timeout the host program has set."""
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)
+    return ends
+
+
+def _stop(process: subprocess.Popen[bytes], control: socket.socket, owner_pid: int) -> None:
+    with control:
+        if os.getpid() == owner_pid:
+            control.shutdown(socket.SHUT_WR)  # which a copy in a forked process would not prevent
+            process.wait()
+
+
+class Worker:
+    """The engine's end of a new worker. One thread at a time asks it."""
+
+    def __init__(self, server: ForkServer) -> None:
+        self._control, self._message = server.start(), _NUMBER.pack(next(_numbers))
+        ours, theirs = _socket_pair()
+        self.connection = Connection(ours.detach())
+        with theirs:
+            socket.send_fds(self._control, [self._message], [theirs.fileno()])
+
+    def ask(self, request: object, seconds: float) -> Any:
+        """Return its reply, for which it has `seconds` of a processor's time. A StrataError of its own is raised."""
+        try:
+            self.connection.send((request, seconds))
+            reply = self.connection.recv()
+        except (EOFError, OSError):
+            raise WorkerDied from None
+        if isinstance(reply, StrataError):
+            raise reply
+        return reply
+
+    def kill(self) -> None:
+        """End it, whatever it is doing. Any thread may call this, and more than once."""
+        with contextlib.suppress(OSError):  # the server has gone, and has ended it
+            self._control.sendall(self._message)
+
+    def close(self) -> None:
+        self.kill()
+        self.connection.close()
+
+
+class WorkerPool:
+    """Workers for requests that stand alone. Each request has one to itself, so none waits for another."""
+
+    def __init__(self, module: str) -> None:
+        self.server = ForkServer(module)
+        self._idle: collections.deque[Worker] = collections.deque()
+
+    def _take(self) -> Worker:
+        with contextlib.suppress(IndexError):  # none is left
+            while (worker := self._idle.pop()).connection.poll():  # it has died, and its socket has ended
+                worker.close()
+            return worker
+        return Worker(self.server)
+
+    def ask(self, request: object, seconds: float) -> Any:
+        """Do as `Worker.ask`. Cancelling the caller's work ends the worker."""
+        with contextlib.ExitStack() as on_error:
+            worker = self._take()
+            on_error.callback(worker.close)
+            try:
+                with pacing.interrupted_by(worker.kill):
+                    reply = worker.ask(request, seconds)
+            finally:
+                pacing.checkpoint()  # a cancel that comes after this no longer reaches the worker
+            if len(self._idle) < _MOST_IDLE:
+                on_error.pop_all()
+                self._idle.append(worker)
+        return reply
+
+
+# What follows runs in the child processes.
 
 
 def _confine() -> None:
-    os.nice(_NICENESS)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust's last words could quote a prompt
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
-        pages = int(Path("/proc/self/statm").read_text().split()[0])
-        # The compiler recurses as deep as a grammar leads it, so the stack may have all of that memory.
+        # llguidance's compiler recurses as deep as a grammar leads it, so the stack may have all of that memory.
         limits = {
-            resource.RLIMIT_AS: pages * resource.getpagesize() + MAX_BYTES,
+            resource.RLIMIT_AS: psutil.Process().memory_info().vms + MAX_BYTES,
             resource.RLIMIT_STACK: MAX_BYTES,
         }
         for kind, wanted in limits.items():
@@ -97,111 +186,71 @@ def _confine() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")  # if the machine runs out, it goes first
 
 
-@contextlib.contextmanager
-def _step(connection: Connection) -> Iterator[None]:
-    """A refusal is sent in place of the reply. The timer's signal ends the process."""
-    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+def _work(connection: Connection, answer: Callable[[Any], object]) -> NoReturn:
+    """Answer requests until the connection ends, memory runs out, or the timer's signal ends the process."""
     try:
-        yield
-    except StrataError as error:
-        connection.send(error)
-        raise
+        os.close(0)
+        _confine()
+        while True:
+            request, seconds = connection.recv()
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            try:
+                reply = answer(request)
+            except StrataError as error:
+                reply = error
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            connection.send(reply)
+    finally:
+        os._exit(0)
 
 
-def serve(connection: Connection, tokenizer: Tokenizer, grammars: Grammars, warnings: list[str]) -> NoReturn:
-    """It is sent a format and a toolbox, and replies with warnings. Then each question gets an outlook."""
-    _confine()
-    wanted, toolbox = connection.recv()
-    with _step(connection):
-        fresh = grammars.matcher(wanted, toolbox)
-        assert fresh
-        try:
-            _outlook(fresh)  # every copy gains by this
-        except StrataError as error:
-            raise StrataError(f"{wanted.name or 'tools'} cannot be used: {error}") from None
-        connection.send(warnings)
-    walkers: dict[int, _Walker] = {}  # the one that was asked longest ago first
-    while True:
-        number, tokens = connection.recv()
-        with _step(connection):
-            walkers[number] = (
-                walkers.pop(number) if number in walkers else _Walker(fresh.deep_copy(), tokenizer)
-            )
-            if len(walkers) > _MOST_WALKERS:
-                del walkers[next(iter(walkers))]
-            connection.send(walkers[number].after(np.frombuffer(tokens, np.int32)))
+def _end(worker: psutil.Process) -> None:
+    """Kill and reap a worker. None is reaped before this, so its process id has stayed its own."""
+    os.kill(worker.pid, signal.SIGKILL)
+    os.waitpid(worker.pid, 0)
 
 
-# The process that forks the workers, so that none has to build the vocabulary, and that ends them.
-#
-# Its standard input is a socket. That brings the tokenizer and the syntax, and then workers' numbers: with a socket to
-# start one, and without to end it. Nothing here may import JAX.
-
-NUMBER = struct.Struct("q")
-LARGE_BYTES = 64 << 20  # of a worker. Far more than an agent's tools need
-MAX_LARGE_BYTES = 384 << 20  # of all such workers together
-
-_WATCH_S = 0.05
-
-
-class _Workers:
-    """None is reaped until it is ended here, so its process id stays its own."""
-
-    def __init__(self, serve: Callable[[Connection], object]) -> None:
-        self._serve = serve
-        self.by_number: dict[int, psutil.Process] = {}
-
-    def start(self, number: int, descriptor: int) -> None:
-        with Connection(descriptor) as connection:
-            if (pid := os.fork()) == 0:
-                try:
-                    os.close(0)
-                    self._serve(connection)
-                finally:
-                    os._exit(0)
-        self.by_number[number] = psutil.Process(pid)
-
-    def end(self, number: int) -> None:
-        if process := self.by_number.pop(number, None):
-            os.kill(process.pid, signal.SIGKILL)
-            os.waitpid(process.pid, 0)
-
-    def thin_out(self) -> None:
-        """Ends the newest of the large ones, until the others fit."""
-        inherited, total = psutil.Process().memory_info().rss, 0
-        for number, process in list(self.by_number.items()):
-            with contextlib.suppress(psutil.ZombieProcess):
-                own = process.memory_info().rss - inherited
-                if own > LARGE_BYTES and total + own > MAX_LARGE_BYTES:
-                    self.end(number)
-                elif own > LARGE_BYTES:
-                    total += own
+def _thin_out(workers: dict[bytes, psutil.Process]) -> None:
+    """End the newest of the large workers, until the others fit."""
+    inherited, total = psutil.Process().memory_info().rss, 0
+    for number, worker in list(workers.items()):
+        with contextlib.suppress(psutil.ZombieProcess):
+            own = worker.memory_info().rss - inherited
+            if own > _LARGE_BYTES and total + own > _MAX_LARGE_BYTES:
+                _end(workers.pop(number))
+            elif own > _LARGE_BYTES:
+                total += own
 
 
-def main() -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the host ignores it, children are reaped at once
+def main(module: str) -> None:
+    """Be the fork server of a module, until the engine's end of the socket closes."""
+    # What the host program ignores or blocks is inherited.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     control = socket.socket(fileno=0)
     with Connection(os.dup(0)) as first:
-        tokenizer, syntax = first.recv()
-    warnings: list[str] = []
-    grammars = Grammars(tokenizer, syntax, warnings.append)
-    with contextlib.suppress(StrataError):  # each worker reports that
-        grammars.warm_up()
+        args, watches_memory = first.recv()
+    answer = importlib.import_module(module).prepare(*args)
     gc.freeze()  # or a collection would copy every page
-    workers = _Workers(lambda connection: serve(connection, tokenizer, grammars, warnings))
+    workers: dict[bytes, psutil.Process] = {}
     try:
         while True:
-            if select.select([control], [], [], _WATCH_S if workers.by_number else None)[0]:
-                message, descriptors, *_ = socket.recv_fds(control, NUMBER.size, 1)
-                if not message:
-                    return
-                (number,) = NUMBER.unpack(message)
-                if descriptors:
-                    workers.start(number, descriptors[0])
-                else:
-                    workers.end(number)
-            if len(workers.by_number) > 1:
-                workers.thin_out()
+            is_watching = watches_memory and len(workers) > 1
+            if is_watching:
+                _thin_out(workers)
+            if not select.select([control], [], [], _WATCH_S if is_watching else None)[0]:
+                continue
+            number, descriptors, *_ = socket.recv_fds(control, _NUMBER.size, 1)
+            if not number:
+                return
+            if descriptors:
+                with Connection(descriptors[0]) as connection:
+                    if (pid := os.fork()) == 0:
+                        _work(connection, answer)
+                workers[number] = psutil.Process(pid)
+            elif number in workers:
+                _end(workers.pop(number))
     finally:
-        for number in list(workers.by_number):
-            workers.end(number)
+        for worker in workers.values():
+            _end(worker)

@@ -21,7 +21,8 @@ DIGITS = {"regex": "[0-9]{40}", "temperature": 1}
 
 
 def workers_of(engine):
-    return psutil.Process(engine._runtime.constraints.start().process.pid).children()
+    server = engine._text.constraints.server
+    return psutil.Process(server.process.pid).children() if server.process else []
 
 
 def test_drafts_change_no_outcome_of_a_costly_regex(load):

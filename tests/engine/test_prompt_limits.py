@@ -176,3 +176,13 @@ def test_odd_values_elsewhere(engine, value):
     for function in (engine.tokenizer.encode, engine.tokenizer.decode, Tokenizer, layers):
         with pytest.raises(StrataError):
             function(value)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("{% for %}", "Expected an expression"), ("{{ 'x' * 1000000000 }}", "limit of")]
+)
+def test_a_broken_or_greedy_template_fails_chat_only(load, tmp_path, source, cause):
+    engine = load(tiny.build(tmp_path / "odd.gguf", "llama", {"tokenizer.chat_template": source}))
+    with pytest.raises(StrataError, match=rf"odd\.gguf's chat template failed: .*{cause}.*--raw"):
+        engine.generate("hi")
+    assert engine.generate("hi", raw=True, max_tokens=2, ignore_eos=True).prompt_tokens == 2

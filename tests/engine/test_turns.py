@@ -12,6 +12,8 @@ from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
 from strata_jax.text.calls.harmony import HarmonyCalls
 from strata_jax.text.dialect import habits_of
+from tests.support import tiny
+from tests.support.common import ROOMY, scripted
 from tests.support.families import OWN_TOKENIZERS, WEATHER, function
 from tests.support.schemas import PICKY, Pet
 from tests.support.served import TOOL_LOOPS, USER, serving
@@ -272,7 +274,7 @@ class Script:
 
 @pytest.fixture(scope="module", params=WORDS)
 def talking(request, talker):
-    engine = strata_jax.load(talker(request.param), context=1024, prefill_chunk=64, draft="none")
+    engine = strata_jax.load(talker(request.param), draft="none", **ROOMY)
     script = Script(engine.tokenizer)
     with engine, serving(engine, {"logits_processor": script, "thinking": True}) as clients:
         yield clients, script, WORDS[request.param]
@@ -325,10 +327,28 @@ def test_a_begun_answer_is_continued(talking):
 def test_forced_drafts_change_no_token_of_harmony(load, talker):
     options = {"tools": [PICKY], "tool_choice": "picky", "thinking_budget": 2, "temperature": 1}
     serial, drafting = (
-        load(talker("harmony"), context=1024, prefill_chunk=64, draft=draft).generate_batch(
-            ["hi"] * 4, seed=range(4), **options
-        )
+        load(talker("harmony"), draft=draft, **ROOMY).generate_batch(["hi"] * 4, seed=range(4), **options)
         for draft in ("none", "suffix")
     )
     assert [result.token_ids for result in serial] == [result.token_ids for result in drafting]
     assert all(result.tool_calls and result.counters.accepted for result in drafting)
+
+
+@pytest.mark.parametrize(
+    ("budget", "whole"), [(17, "雪が降る 🦊"), (15, "雪が降る ")], ids=["all", "half a fox"]
+)
+def test_characters_are_streamed_whole(load, budget, whole):
+    engine, said = load("llama"), list("雪が降る 🦊".encode())
+    options = {"max_tokens": budget, "logits_processor": scripted(said, 1)}
+    pieces = [step.text for step in engine.stream([1], **options)]
+    assert "".join(pieces) == engine.generate([1], **options).text == engine.tokenizer.decode(said[:budget])
+    assert "".join(pieces[:-1]) == whole
+
+
+@pytest.mark.parametrize("end", [tiny.IM_END, tiny.TURN, tiny.END_OF_TEXT])
+def test_each_end_token_stops_and_is_not_printed(load, tmp_path, end):
+    engine = load(tiny.build(tmp_path / "m.gguf", "llama", {"tokenizer.ggml.eot_token_id": tiny.TURN}))
+    script = scripted([*b"ok", end, *b"!"], 1)
+    result = engine.generate([1], logits_processor=script)
+    assert (result.text, result.token_ids, result.finish_reason) == ("ok", [*b"ok"], "stop")
+    assert engine.generate([1], logits_processor=script, ignore_eos=True, max_tokens=4).text == "ok!"

@@ -222,3 +222,16 @@ def test_deepseek_answers_and_refuses_tools(name):
     assert turn.parts() == ("", "Yes.", [])
     with pytest.raises(StrataError, match="tools cannot be used"):
         Turn(runtime_of(name), tools=TOOLS)
+
+
+def test_gemmas_template_renders_a_thousand_calls():
+    """Its work grows with the square of the number of messages."""
+    messages = [{"role": "user", "content": "hi"}]
+    for i in range(1000):
+        call = {"id": str(i), "name": "weather", "arguments": {"city": "Oslo"}}
+        messages.append({"role": "assistant", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": str(i), "content": f"result {i}"})
+    tokenizer = OWN_TOKENIZERS["gemma"]
+    template = ChatTemplate((PEERS / "trl/chat_templates/gemma4_v10.jinja").read_text(), tokenizer)
+    text = tokenizer.decode(template.encode(messages, {"tools": TOOLS}))
+    assert text.count("call:weather") == text.count("response:weather") == 1000 and "result 999" in text

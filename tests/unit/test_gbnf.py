@@ -10,9 +10,8 @@ from gguf import TokenType
 from strata_jax import StrataError
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.gbnf import lexemes, parser
-from strata_jax.text.grammar import Grammars, ResponseFormat
+from strata_jax.text.grammar import Grammars, Question, ResponseFormat
 from strata_jax.text.tokenizer import BYTES, Tokenizer
-from strata_jax.text.worker import Question
 from tests.support import recognizer
 from tests.support.recognizer import ALPHABET, LONGEST
 

@@ -1,21 +1,32 @@
 """A chat template is a stranger's program: it ends soon, in little memory, or renders as plain Jinja would."""
 
 import concurrent.futures
+import datetime
+import enum
+import os
+import sys
+import types
 
 import jinja2
+import numpy as np
+import psutil
+import pydantic
 import pytest
 
 from strata_jax import StrataError, Tokenizer
-from strata_jax.text import sandbox
+from strata_jax.base import pacing
+from strata_jax.text import sandbox, template
 from strata_jax.text.template import ChatTemplate
+from strata_jax.text.worker import NICENESS, WorkerPool
 from tests.support import tiny
 from tests.support.common import allocates_under
+from tests.support.served import wait_until
 
 TOKENIZER = Tokenizer(tiny.tokenizer_metadata())
 USER = [{"role": "user", "content": "hi"}]
+ECHO = "{{ messages[0].content }}"
 
-BIG = "{% set big = 'x' * 100000 %}"
-NS = "{% set ns = namespace(a='xx', t=(1,), u=(1,), n=3) %}"
+NS = "{% set ns = namespace(a='xx', t=(1,), u=(1,)) %}"
 # Two equal tuples that take a few hundred bytes, and have 2^50 leaves.
 TREES = NS + "{% for _ in range(50) %}{% set ns.t = (ns.t, ns.t) %}{% set ns.u = (ns.u, ns.u) %}{% endfor %}"
 
@@ -24,106 +35,122 @@ def often(body):
     return "{% for i in range(99999) %}" + body + "{% endfor %}"
 
 
-def shown(*expressions, after=""):
-    return [after + "{{ " + expression + " }}" for expression in expressions]
-
-
-GREEDY = [
-    often(often("")),
-    often("{% for j in range(99999) if false %}{% endfor %}"),
-    often("x" * 100000),
-    "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
-    "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
-    "{% for i in [1, 2] recursive %}{{ loop([1, 2]) if loop.depth < 60 }}{% endfor %}",
-    *(
-        NS + often("{% set ns.a = " + grown + " %}")
-        for grown in ["ns.a + ns.a", "ns.a ~ ns.a", "[ns.a] | string"]
-    ),
-    NS + often("{% set ns.t = ns.t + ns.t %}"),
-    NS + often("{% set ns.n = ns.n * ns.n %}"),
-    NS + often("{% set ns.a %}{{ ns.a }}{{ ns.a }}{% endset %}"),
-    NS + "{% for _ in range(1000) %}{% set ns.t = (ns.t,) %}{% endfor %}{{ {ns.t: 1} }}",
-    BIG + NS + often("{% set ns.t = (ns.t, big[1:]) %}"),
-    BIG + "{% set all %}" + often("{% filter default(big, true) %}{% endfilter %}") + "{% endset %}",
-    BIG + often("{{ 'y' in big }}"),
-    BIG + often("{{ cycler(*big) is none }}"),
-    *shown(
-        "'x' * 1000000000",
-        "1000000000 * [1]",
-        "9 ** 999999999",
-        "9 ** 9 ** 9",
-        "('f' * 99999) | int(base=16)",
-    ),
-    *shown("'x' | center(1000000000)", "'a\nb' | indent(1000000000)", "[[1]] | tojson(indent=1000000000)"),
-    *shown("[1] | batch(1000000000, 0) | list", "[1] | slice(1000000000) | list", "1 | round(-1000000000)"),
-    *shown("'%1000000000s' % 1", "'%.1000000000f' | format(1)", "'%((a)b)1000000000s' % {'(a)b': 1}"),
-    *shown("'{:1000000000}'.format(1)", "'%1000000000d' is odd", "0x" + "f" * 1000),
-    *shown("'x'.ljust(1000000000)", "'x'.zfill(1000000000)", "['x'] | map('center', 1000000000) | list"),
-    *shown("range(99999) | join(big)", "big.join(big)", "big | replace('x', big)", after=BIG),
-    *shown("big | wordwrap(1, wrapstring=big)", "('a.com ' * 9999) | urlize(rel=big)", after=BIG),
-    *shown("big.replace('', big)", "('\n' * 99999) | indent(big, blank=true)", "big.strip(big)", after=BIG),
-    *shown("('{0}' * 9999).format(big)", "('%(a)s' * 9999) % {'a': big}", "[big] * 99999", after=BIG),
-    *shown("range(99999) | list | tojson(separators=(big, big))", "strftime_now(big * 9)", after=BIG),
-    *shown(
-        "([namespace(a=big)] * 9999) | join(attribute='a')", "([[1] * 99] * 9999) | sum(start=[])", after=BIG
-    ),
-    *shown(
-        "[[big]] | sort(attribute='0,' * 99999 ~ '0')", "([(big | safe).upper] * 99999) | string", after=BIG
-    ),
-    *shown(
-        "ns.t", "ns.t ~ ''", "ns.t == ns.u", "ns.t in [ns.u]", "ns.t is eq ns.u", "{ns.t: 1}", after=TREES
-    ),
-    *shown(
-        "{}[ns.t]", "{}.get(ns.t)", "ns.t | tojson", "[ns.t] | select | join", "'%s' % [ns.t]", after=TREES
-    ),
-    *shown("raise_exception(ns.t)", "{1: 1}.keys() - [ns.t] | select", "[ns.t, ns.u] | max", after=TREES),
-    "x" * 300000,
-    "{{ 1 }}" * 2100,
-    "{{ [" + ", ".join(f"v{i}" for i in range(1001)) + "] }}",
-    "".join(f"{{% macro m{i}() %}}" for i in range(50)) + "{% endmacro %}" * 50,
-]
-# What has no price is refused outright, each for its own cause.
-UNPRICED = {
-    "{% if false %}{% include 'other' %}{% endif %}": "it uses include",
-    "{{ lipsum(1000000000) }}": "'lipsum' is undefined",
-    "{{ '\t'.expandtabs(1000000000) }}": "it calls expandtabs, which templates may not",
-    "{{ (1).to_bytes(1000000000) }}": "it calls to_bytes, which templates may not",
-    "{{ '%*s' % (1000000000, 1) }}": r"a format takes no \* as a width",
-    "{{ '{:{}}'.format(1, 1000000000) }}": "format takes only plain fields",
-    "{{ dict.fromkeys('ab') }}": "'function object' has no attribute 'fromkeys'",
-    "{{ [1] | map('pay a fee', -1000000000) | list }}": "there is no filter named 'pay a fee'",
-    "{{ " + "(" * 5000 + ")" * 5000 + " }}": "maximum recursion depth exceeded",
-    "{{ 1" + " + 1" * 1000 + " }}": "maximum recursion depth exceeded",
-    TREES + "{{ dict([[ns.t, 1] | select]) }}": "a value holds an iterator",
-    TREES + "{{ '{0.t}'.format(ns) }}": "format takes only plain fields",
-    TREES + "{% for t in [1, ns.t] %}{{ loop | join }}{% endfor %}": "only a macro may be given `loop`",
+ENDLESS = often(often(""))
+HOSTILE = {
+    "a loop": (ENDLESS, "limit of 0.2 seconds"),
+    "a loop in C, which takes no signal": (TREES + "{{ ns.t == ns.u }}", "limit of 0.2 seconds"),
+    "a vast number": ("{{ 9 ** 999999999 }}", "limit of 0.2 seconds"),
+    "a vast error": (TREES + "{{ raise_exception(ns.t) }}", "limit of 0.2 seconds"),
+    "work as it compiles": ("{{ 'x' | center(99999) | list | join('y' * 99999) }}", "256 MiB"),
+    "a vast source": ("{{ 1 }}" * 500_000, "limit of 0.2 seconds"),
+    "a doubling text": (NS + often("{% set ns.a = ns.a ~ ns.a %}"), "256 MiB"),
+    "a vast output": (often("x" * 100_000), "256 MiB"),
+    "recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "maximum recursion depth exceeded"),
+    "another file": ("{% include 'other' %}", "no loader"),
+    "Python's internals": ("{{ cycler.__init__.__globals__.os }}", "'__init__' .* is unsafe"),
+    "a change to the messages": ("{{ messages.append(1) }}", "'append' .* is unsafe"),
 }
 
 
-@pytest.mark.parametrize("source", ["{{ 'x' * 1000000000 }}", often(often(""))], ids=["memory", "time"])
-def test_a_greedy_template_fails_chat_only(load, tmp_path, source):
-    engine = load(tiny.build(tmp_path / "greedy.gguf", "llama", {"tokenizer.chat_template": source}))
-    with pytest.raises(StrataError, match=r"greedy\.gguf's chat template failed: .*limit of .*--raw"):
-        engine.generate("hi")
-    assert engine.render("hi", raw=True) == [*b"hi"]
+def render(source, messages=USER):
+    return ChatTemplate(source, TOKENIZER).render(messages)
 
 
-@pytest.mark.parametrize("source", [*GREEDY, *UNPRICED], ids=lambda source: source[-60:])
-def test_every_way_to_be_greedy_is_refused(source, monkeypatch):
-    monkeypatch.setattr(sandbox, "LEAST_BUDGET", 1 << 19)  # to be quick
-    monkeypatch.setattr(sandbox, "MAX_STRING", 1 << 19)
-    monkeypatch.setattr(sandbox, "MAX_NODES", 2000)
-    message = f"template failed: {UNPRICED[source]}" if source in UNPRICED else "limit|deep"
-
-    def render():
-        with pytest.raises(StrataError, match=message):
-            ChatTemplate(source, TOKENIZER).render(USER)
-
-    assert allocates_under(20e6, render)
+def workers():
+    return psutil.Process(template._renderers(os.getpid()).server.process.pid).children()
 
 
-def test_a_namespace_does_not_write_out_what_it_holds():
-    assert ChatTemplate(TREES + "{{ [ns] }}", TOKENIZER).render(USER) == "[<Namespace>]"
+@pytest.mark.parametrize("name", HOSTILE)
+def test_a_hostile_template_is_refused_and_the_next_one_renders(name, monkeypatch):
+    def refused():
+        with pytest.raises(StrataError, match=f"^the model's chat template failed: .*{cause}.*--raw"):
+            render(source)
+
+    source, cause = HOSTILE[name]
+    monkeypatch.setattr(template, "_LEAST_SECONDS", 0.2)
+    assert allocates_under(20e6, refused)
+    assert render(ECHO) == "hi"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_memory_and_output_have_limits_of_their_own():
+    text = "('x' * messages[0].size)"
+    assert render("{{ " + text + " | length }}", [{"size": 100 << 20}]) == str(100 << 20)
+    with pytest.raises(StrataError, match="256 MiB"):
+        render("{{ " + text + " | length }}", [{"size": 300 << 20}])
+    with pytest.raises(StrataError, match="limit of 33,554,432 characters"):
+        render("{{ " + text + " }}", [{"size": 33 << 20}])
+
+
+def test_a_trial_conversation_that_runs_out_of_time_is_an_error(monkeypatch):
+    monkeypatch.setattr(template, "_LEAST_SECONDS", 0.1)
+    with pytest.raises(StrataError, match=r"limit of 0\.1 seconds"):
+        ChatTemplate(ENDLESS, TOKENIZER).dialect.effort("low")
+
+
+def test_a_slow_render_gives_way_holds_up_no_other_and_ends_when_it_is_cancelled(monkeypatch):
+    def lowered():
+        return {each for each in workers() if each.nice() == min(os.nice(0) + NICENESS, 19)}
+
+    monkeypatch.setattr(template, "_LEAST_SECONDS", 30)
+    pool = WorkerPool(sandbox.__name__)
+    monkeypatch.setattr(template, "_renderers", lambda _: pool)
+    assert render(ECHO) == "hi" and not lowered()
+    throttle = pacing.Throttle(lambda: False)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(throttle.run, render, ENDLESS)
+        try:
+            wait_until(lowered)
+            (worker,) = lowered()
+            assert render(ECHO) == "hi" and not slow.done()
+        finally:
+            throttle.cancel()
+        assert isinstance(slow.exception(10), pacing.Cancelled)
+    worker.wait(10)
+
+
+def test_a_worker_is_used_again_and_one_that_is_killed_is_replaced():
+    assert render(ECHO) == "hi"
+    before = set(workers())
+    assert render(ECHO) == "hi" and set(workers()) == before
+    assert not any("jaxlib" in region.path for each in before for region in each.memory_maps())
+    server = template._renderers(os.getpid()).server.process
+    for worker in before:
+        worker.kill()
+    wait_until(lambda: all(worker.status() == psutil.STATUS_ZOMBIE for worker in before))
+    server.kill()
+    server.wait()
+    assert render(ECHO) == "hi"
+
+
+def test_a_process_that_cannot_start_stops_only_rendering(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    monkeypatch.setattr(template, "_renderers", lambda _: WorkerPool(sandbox.__name__))
+    broken = ChatTemplate.of({"tokenizer.chat_template": ECHO}, TOKENIZER, print)
+    with pytest.raises(StrataError, match="its process cannot be started: No such file"):
+        broken.encode(USER)
+
+
+def test_a_callers_own_objects_reach_the_template_as_plain_data():
+    class Colour(enum.StrEnum):
+        RED = "red"
+
+    class Note(pydantic.BaseModel):
+        text: str
+
+    extra = [Colour.RED, np.int32(2), np.float32(0.5), Note(text="a"), {(1, 2): True, 3: None}]
+    message = USER[0] | {"extra": extra, "odd": types.SimpleNamespace(a="<|im_end|>")}
+    ids = ChatTemplate("{{ messages[0].extra }} {{ messages[0].odd }}", TOKENIZER).encode([message])
+    want = "['red', 2, 0.5, {'text': 'a'}, {'(1, 2)': True, 3: None}] namespace(a='<|im_end|>')"
+    assert TOKENIZER.decode(ids) == want and tiny.IM_END not in ids
+
+
+def test_templates_have_the_extensions_of_transformers():
+    source = "{{ strftime_now('%Y') }} {% generation %}{{ word }}{% endgeneration %} {{ ['<é>'] | tojson }}"
+    now = datetime.datetime(2030, 1, 1)
+    assert sandbox.render(source, {"word": "hi"}, now) == ('2030 hi ["<é>"]', "")
+    assert sandbox.render("{{ raise_exception('not\\nso') }}", {}, now) == ("", "not so")
+    assert render("{{ strftime_now('%Y') }}") == str(datetime.date.today().year)
 
 
 # The habits of real templates: text that grows in a namespace, a search of the rest for each message, and recursion.
@@ -153,48 +180,18 @@ BUSY = """
 """
 
 
-def test_a_long_conversation_renders_as_in_plain_jinja_on_any_thread(monkeypatch):
-    monkeypatch.setattr(sandbox, "LEAST_BUDGET", 0)  # so it must earn what it needs
+def test_long_conversations_render_as_in_plain_jinja_on_many_threads():
     messages = []
-    for i in range(100):
+    for i in range(20):
         call = {"name": f"tool{i % 7}", "arguments": {"path": "a/b", "lines": [1, i], "how": {"fast": None}}}
         messages += [
             {"role": "user", "content": "a word\n" * 20},
             {"role": "assistant", "content": "why</think>\n\nso", "tool_calls": [call]},
             {"role": "tool", "content": "stop" if i % 9 else "go"},
         ]
-    plain = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
-    plain.policies["json.dumps_kwargs"] = {}
-    want = plain.from_string(BUSY).render(messages=messages)
-    with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(ChatTemplate(BUSY, TOKENIZER).render, [messages] * 2)) == [want] * 2
-
-
-ORDINARY = """
--3 | abs; s | attr('upper') is callable; l | batch(linecount=2, fill_with=0) | list; s | capitalize
-s | center(width=20); l | count; x | d(1); '' | default('a', boolean=true)
-d | dictsort(by='value', reverse=true); s | e; s | escape; 1e6 | filesizeformat; l | first; '1.5' | float
-s | forceescape; '%s-%5.2f' | format(1, 2); '%(a)s' | format(a=1); ms | groupby('role', default='x') | list
-s | indent(width='>', first=true); 'ff' | int(base=16); d | items | list; ms | join(d=',', attribute='role')
-l | last; l | length; s | list; s | lower; l | map('string') | list; l | max
-ms | map(attribute='a', default=1) | list; ms | min(attribute='role'); d | pprint; [1] | random
-l | reject('odd') | list; ms | rejectattr('a') | list; s | replace(old='a', new='b', count=1)
-11 | replace(1, 2); s | reverse; 2.55 | round(1, 'floor'); (s | safe) + '<'; l | select('>', 1) | list
-ms | selectattr('role', 'in', ['user']) | list; l | slice(slices=2) | list
-ms | sort(attribute='role,content'); l | string; l | sum(start=1); [l, l] | sum(start=[]); s | title
-s | trim(chars='a'); s | truncate(5, leeway=0); l | unique | list; s | upper; d | urlencode; s | wordcount
-d | xmlattr; x | join; x | list; x | trim; x | length; x ~ s; none | string; 4 is divisibleby(num=2)
-2 is in(seq=l); 2 is even; s is lower; 'e' is filter; s.split(); s.split(sep='a', maxsplit=1)
-s.rsplit(' ', 1); s.splitlines(); s.strip(none); s.rfind('a', 1, 5); s.zfill(20); s.ljust(20, '.')
-s.startswith(('a', 'b'), 0); '-'.join(l | map('string')); '{0!r:>9}{a}'.format(s, a=1); s.partition('a')
-d.get('z', 1); d.keys() - ['a']; d.values() | list; d.copy(); l.index(2); s.count('a')
-dict([('a', 1)], b=2); 7 % 4; range(3, 0, -1) | list; cycler(1, 2).next(); joiner()(); namespace(d, c=3).c
-2 ** -1; 2 ** 100; 1.5 * 2; true * 'a'; 'a' * -1; s | wordwrap(3); s | striptags; s | urlize
-"""
-
-
-def test_ordinary_expressions_mean_what_they_do_in_plain_jinja():
-    names = "{% set s, l, d, ms = 'a <b>\\nca', [2, 1, 2], {'a': 2, 'b': 1}, messages %}"
-    source = names + "|".join(shown(*ORDINARY.strip().replace("\n", ";").split(";")))
-    want = jinja2.Environment().from_string(source).render(messages=USER)
-    assert ChatTemplate(source, TOKENIZER).render(USER) == want
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {}
+    plain, conversations = environment.from_string(BUSY), [messages[:end] for end in range(3, 61, 3)]
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        got = list(threads.map(ChatTemplate(BUSY, TOKENIZER).render, conversations))
+    assert got == [plain.render(messages=each) for each in conversations]
