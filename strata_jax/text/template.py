@@ -21,7 +21,7 @@ from strata_jax.text.vocabulary import TEMPLATE_KEY, TOOL_TEMPLATE_KEY
 from strata_jax.text.worker import MAX_BYTES, WorkerDied, WorkerPool
 
 # A render's seconds of a processor. Real templates search a conversation for each message, so a long one earns more.
-_LEAST_SECONDS, _MOST_SECONDS = 2, 30
+_LEAST_SECONDS, _MOST_SECONDS = 2, 60
 _CHARACTERS_PER_SECOND = 25_000
 
 _MARKERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's own use

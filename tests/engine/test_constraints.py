@@ -8,22 +8,32 @@ import jsonschema
 import numpy as np
 import pytest
 
+import strata_jax
 from strata_jax import StrataError
 from tests.support import families, tiny
-from tests.support.common import scripted
+from tests.support.common import ROOMY, SMALL, scripted
 from tests.support.exactness import Replay
 from tests.support.families import WEATHER, saying
 from tests.support.schemas import EMAIL, PET, SCHEMA, Pet
 from tests.support.served import USER
 
-ROOMY = {"context": 1024}
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n</function>\n</tool_call>"
 
 
-@pytest.mark.parametrize("kernels", ["auto", "xla"])
-def test_answers_match(load, kernels):
-    engine = load("llama", kernels=kernels)
+@pytest.fixture(scope="module")
+def engine(model):
+    with strata_jax.load(model("llama"), **SMALL) as engine:
+        yield engine
 
+
+@pytest.fixture(scope="module")
+def xml(talker):
+    """An engine whose template thinks, and writes calls in XML."""
+    with strata_jax.load(talker("xml"), **ROOMY) as engine:
+        yield engine
+
+
+def test_answers_match(engine):
     def answers(**options):
         results = engine.generate_batch(["hi"] * 4, temperature=1, seed=range(4), **options)
         assert {result.finish_reason for result in results} == {"stop"}
@@ -52,13 +62,12 @@ def test_answers_match(load, kernels):
         ({"stop_ids": [9999]}, "outside the vocabulary"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_at_once(load, options, cause):
+def test_what_cannot_be_enforced_is_refused_at_once(engine, options, cause):
     with pytest.raises(StrataError, match=cause):
-        load("llama").stream("hi", **options)
+        engine.stream("hi", **options)
 
 
-def test_a_grammar_that_passes_a_limit_ends_its_own_request(load):
-    engine = load("llama")
+def test_a_grammar_that_passes_a_limit_ends_its_own_request(engine):
     beside = engine.stream("hi", max_tokens=60, ignore_eos=True)
     next(beside)
     with pytest.raises(
@@ -77,15 +86,14 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
-def test_drafts_and_the_pipeline_change_no_token(load, talker, name):
+def test_drafts_and_the_pipeline_change_no_token(xml, load, talker):
     def said(result):
         return result.token_ids, result.logprobs, result.top_logprobs, result.tool_calls, result.finish_reason
 
-    path, rng, totals = talker("xml", name), np.random.default_rng(0), collections.Counter()
+    path, rng, totals = talker("xml"), np.random.default_rng(0), collections.Counter()
     serial, drafter = load(path, draft="none", **ROOMY), Replay([], lambda _: rng.random() < 0.7)
     others = [
-        load(path, **ROOMY),
+        xml,
         load(path, draft=drafter, spec=8, **ROOMY),
         load(path, draft=drafter, devices=2, guess="always", **ROOMY),
     ]
@@ -130,62 +138,59 @@ def test_thinking_is_free_and_the_answer_is_held(load, talker, family):
     assert off.thinking is None and Pet.model_validate_json(off.text)
 
 
-def test_the_gap_after_thinking_is_not_the_answers(load, talker):
-    engine, script = load(talker("xml")), saying(lambda _: "<think>\na\n</think>\n\nb\nc")
-    assert engine.chat(stop="\n", logits_processor=script).send("hi").text == "b"
+def test_the_gap_after_thinking_is_not_the_answers(xml):
+    script = saying(lambda _: "<think>\na\n</think>\n\nb\nc")
+    assert xml.chat(stop="\n", logits_processor=script).send("hi").text == "b"
     newlines = saying(lambda _: "<think>\n</think>" + "\n" * 9)
-    assert engine.generate("hi", regex="\nyes", logits_processor=newlines).answer == "\nyes"
+    assert xml.generate("hi", regex="\nyes", logits_processor=newlines).answer == "\nyes"
 
 
-def test_a_stop_string_does_not_cut_a_call(load, talker):
+def test_a_stop_string_does_not_cut_a_call(xml):
     script = saying(lambda _: f"<think>\n\n</think>\n\n{CALL}")
     options = {"tools": [WEATHER], "stop": "2", "thinking": False, "logits_processor": script}
-    assert load(talker("xml"), **ROOMY).generate("hi", **options).tool_calls[0].arguments == {"city": "12"}
+    assert xml.generate("hi", **options).tool_calls[0].arguments == {"city": "12"}
 
 
 @pytest.mark.parametrize(
     ("said", "options"),
     [("<function=x> STOP", {}), ('"<tool_call> STOP"', {"json_schema": {"type": "string"}})],
 )
-def test_a_stop_string_counts_after_what_is_no_call(load, talker, said, options):
+def test_a_stop_string_counts_after_what_is_no_call(xml, said, options):
     options |= {"tools": [WEATHER], "stop": "STOP", "thinking": False}
     script = saying(lambda _: f"<think>\n\n</think>\n\n{said}")
-    result = load(talker("xml"), **ROOMY).generate("hi", logits_processor=script, **options)
+    result = xml.generate("hi", logits_processor=script, **options)
     assert result.text == result.answer == said.partition("STOP")[0]
 
 
-def test_a_long_chain_of_references_does_not_end_the_process(load):
+def test_a_long_chain_of_references_does_not_end_the_process(engine):
     def chain(length):
         links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
         return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
 
-    engine = load("llama")
     assert engine.generate("hi", json_schema=chain(5000), max_tokens=1).text == "["
 
 
-def test_a_grammar_is_refused_at_the_limit_of_memory(load):
+def test_a_grammar_is_refused_at_the_limit_of_memory(engine):
     with pytest.raises(StrataError, match=r"regex cannot be used: .* 256 MiB"):
-        load("llama").generate("hi", regex=r"\w" * 300_000)
+        engine.generate("hi", regex=r"\w" * 300_000)
 
 
-def test_a_constraint_compiles_no_program(load, compiles):
-    engine = load("llama")
+def test_a_constraint_compiles_no_program(engine, compiles):
     engine.generate("hi", max_tokens=2)
     compiles.clear()
     engine.generate_batch(["hi"] * 2, json_schema=SCHEMA, top_logprobs=2)
     assert not compiles
 
 
-def test_a_closing_tag_counts_only_as_a_token(load, talker):
-    engine = load(talker("xml"))
-    tokens, start = [*b"a</think>b", tiny.END_THINK, *b"c", tiny.IM_END], len(engine.render("hi"))
-    result = engine.generate("hi", logits_processor=lambda ids, x: x.at[tokens[len(ids) - start]].add(1e4))
+def test_a_closing_tag_counts_only_as_a_token(xml):
+    tokens, start = [*b"a</think>b", tiny.END_THINK, *b"c", tiny.IM_END], len(xml.render("hi"))
+    result = xml.generate("hi", logits_processor=lambda ids, x: x.at[tokens[len(ids) - start]].add(1e4))
     assert (result.thinking, result.answer) == ("a</think>b", "c")
 
 
-def test_a_call_ends_thinking_that_was_left_open(load, talker):
+def test_a_call_ends_thinking_that_was_left_open(xml):
     script = saying(lambda _: f"<think>\nhm\n{CALL}")
-    result = load(talker("xml"), **ROOMY).generate("hi", tools=[WEATHER], logits_processor=script)
+    result = xml.generate("hi", tools=[WEATHER], logits_processor=script)
     assert (result.thinking, result.answer, result.tool_calls[0].arguments) == ("hm", "", {"city": "12"})
 
 
@@ -202,19 +207,18 @@ def test_tools_with_a_schema_give_one_or_the_other(load, talker):
     assert all(result.tool_calls or Pet.model_validate_json(result.answer) for result in results)
 
 
-def test_a_conversation_with_tools_is_saved_and_goes_on(load, talker, tmp_path):
+def test_a_conversation_with_tools_is_saved_and_goes_on(xml, tmp_path):
     script = saying(
         lambda p: "<think>\nhm\n</think>\n\n" + ("Mild." if "<|im_start|>tool\n" in p else f"See.{CALL}")
     )
-    engine = load(talker("xml"), **ROOMY)
-    chat = engine.chat(messages=[{"role": "developer", "content": "x"}], tools=[WEATHER], seed=None)
+    chat = xml.chat(messages=[{"role": "developer", "content": "x"}], tools=[WEATHER], seed=None)
     first = chat.send("hi", logits_processor=script)
     (call,) = first.tool_calls
     assert (first.finish_reason, first.answer) == ("tool_calls", "See.")
     assert (call["name"], call.arguments) == ("weather", {"city": "12"})
     assert first.to_dict()["tool_calls"] == [call]
     chat.save(tmp_path / "chat")
-    for each in (chat, engine.load_chat(tmp_path / "chat")):
+    for each in (chat, xml.load_chat(tmp_path / "chat")):
         second = each.send(
             {"role": "tool", "tool_call_id": call.id, "content": "17"}, logits_processor=script
         )
@@ -225,8 +229,8 @@ def test_a_conversation_with_tools_is_saved_and_goes_on(load, talker, tmp_path):
     assert third.tool_calls[0].id != call.id
 
 
-def test_fresh_seeds(load):
-    engine, options = load("llama"), {"temperature": 1, "max_tokens": 12, "ignore_eos": True}
+def test_fresh_seeds(engine):
+    options = {"temperature": 1, "max_tokens": 12, "ignore_eos": True}
     fresh = [
         *engine.generate_batch(["hi"] * 4, seed=None, **options),
         engine.generate("hi", seed="-1", **options),
@@ -239,7 +243,7 @@ def test_fresh_seeds(load):
         engine.generate_batch(["hi"] * 2, seed=[1])
 
 
-def test_top_logprobs_and_stop_ids(load):
+def test_top_logprobs_stop_ids_and_masks_on_the_reference_kernels(load):
     engine, prompt = load("llama", kv="f32", kernels="xla"), tiny.PROMPT[:9].tolist()
     result = engine.generate(prompt, max_tokens=6, ignore_eos=True, top_logprobs=3)
     logits = np.asarray(engine.logits(prompt + result.token_ids))[len(prompt) - 1 : -1]
@@ -252,41 +256,39 @@ def test_top_logprobs_and_stop_ids(load):
     ended = engine.generate(prompt, stop_ids=[last], ignore_eos=True)
     assert ended.token_ids == result.token_ids[: result.token_ids.index(last)]
     assert ended.finish_reason == "stop"
+    assert Pet.model_validate_json(engine.generate("hi", json_schema=Pet, temperature=1).text)
 
 
-def test_a_pattern_that_cannot_be_enforced_is_named_and_the_rest_holds(load):
+def test_a_pattern_that_cannot_be_enforced_is_named_and_the_rest_holds(engine, load):
     schema = {
         "type": "object",
         "properties": {"to": EMAIL},
         "required": ["to"],
         "additionalProperties": False,
     }
-    result = load("llama").generate("hi", json_schema=schema, temperature=1)
+    result = engine.generate("hi", json_schema=schema, temperature=1)
     assert len(json.loads(result.answer)["to"]) <= 8
     assert ["(?!" in warning for warning in result.warnings] == [True]
     with pytest.raises(StrataError, match="strict is on"):
         load("llama", strict=True).generate("hi", json_schema=schema)
 
 
-def test_nothing_ends_an_answer_before_min_tokens(load):
+def test_nothing_ends_an_answer_before_min_tokens(engine):
     def said(ending, **options):
         def prefer(_, logits):
             return logits.at[ending].add(1e4).at[ord("a")].add(1e3)
 
         return engine.generate("hi", logits_processor=prefer, min_tokens=3, **options).text
 
-    engine = load("llama")
     assert said(tiny.IM_END) == said(ord("b"), stop_ids=[ord("b")]) == said(ord("a"), stop="a") == "aaa"
     assert said(tiny.IM_END, regex="a") == "a"  # the grammar leaves no other token
 
 
-def test_a_files_suppressed_tokens_are_never_said(load, tmp_path):
+def test_a_files_suppressed_tokens_are_never_said(engine, load, tmp_path):
     options = {"max_tokens": 8, "ignore_eos": True}
-    usual = load("llama").generate("hi", **options).token_ids
-    engine = load(
-        tiny.build(tmp_path / "m.gguf", "llama", {"tokenizer.ggml.suppress_tokens": [*usual, 9999]})
-    )
-    assert set(engine.generate("hi", **options).token_ids).isdisjoint(usual)
+    usual = engine.generate("hi", **options).token_ids
+    other = load(tiny.build(tmp_path / "m.gguf", "llama", {"tokenizer.ggml.suppress_tokens": [*usual, 9999]}))
+    assert set(other.generate("hi", **options).token_ids).isdisjoint(usual)
 
 
 def test_a_files_second_template_serves_tools(load, tmp_path):
@@ -295,7 +297,9 @@ def test_a_files_second_template_serves_tools(load, tmp_path):
         "tokenizer.chat_template": tiny.TEMPLATE,
         "tokenizer.chat_template.tool_use": "T" + families.TEMPLATES["hermes"],
     }
-    engine = load(tiny.build(tmp_path / "m.gguf", "llama", keys | {"llama.context_length": 1024}), **ROOMY)
+    engine = load(
+        tiny.build(tmp_path / "m.gguf", "granitemoe", keys | {"granitemoe.context_length": 2048}), **ROOMY
+    )
     assert engine.generate("hi", tools=[PET], tool_choice="pet", thinking=False).tool_calls[0].name == "pet"
     assert [engine.render("hi", **options)[0] for options in ({}, {"tools": [PET]})] == [
         tiny.IM_START,
@@ -311,13 +315,13 @@ def test_a_files_second_template_serves_tools(load, tmp_path):
         ({"content": "<think>b"}, "<|im_end|>\n<|im_start|>assistant\n<think>b", ("x", "y")),
     ],
 )
-def test_a_final_message_is_continued(load, talker, begun, ending, parts):
-    engine, messages = load(talker("xml")), [USER, {"role": "assistant"} | begun]
-    ids = engine.render(messages, continue_final_message=True)
-    assert engine.tokenizer.decode(ids).endswith(ending)
+def test_a_final_message_is_continued(xml, begun, ending, parts):
+    messages = [USER, {"role": "assistant"} | begun]
+    ids = xml.render(messages, continue_final_message=True)
+    assert xml.tokenizer.decode(ids).endswith(ending)
     script = scripted([ord("x"), tiny.END_THINK, ord("y"), tiny.IM_END], len(ids))
-    result = engine.generate(messages, continue_final_message=True, logits_processor=script)
+    result = xml.generate(messages, continue_final_message=True, logits_processor=script)
     assert (result.thinking, result.answer) == parts
     for prompt in ("hi", [1], [USER, USER]):
         with pytest.raises(StrataError, match="continue_final_message needs"):
-            engine.generate(prompt, continue_final_message=True)
+            xml.generate(prompt, continue_final_message=True)

@@ -12,11 +12,12 @@ import pytest
 
 from strata_jax import StrataError
 from strata_jax.runtime import sampler
+from strata_jax.text.constraints import Constraint
+from tests.support.common import ROOMY
 from tests.support.exactness import Replay
 from tests.support.schemas import SCHEMA
 from tests.support.served import wait_until
 
-ROOMY = {"context": 1024}
 DIGITS = {"regex": "[0-9]{40}", "temperature": 1}
 
 
@@ -26,11 +27,11 @@ def workers_of(engine):
 
 
 def test_drafts_change_no_outcome_of_a_costly_regex(load):
-    options = {"regex": r"(\w{1,30}\s?){1,30}", "temperature": 1, "max_tokens": 150, "seed": 1}
-    serial = load("llama", draft="none", **ROOMY)
+    options = {"regex": r"(\w{1,30}\s?){1,30}", "temperature": 1, "max_tokens": 100, "seed": 1}
+    serial = load("granitemoe", draft="none", **ROOMY)
     want = serial.generate("hi", **options)
     drafter = Replay(serial.render("hi") + want.token_ids, lambda position: position % 7)
-    got = load("llama", draft=drafter, spec=8, **ROOMY).generate("hi", **options)
+    got = load("granitemoe", draft=drafter, spec=8, **ROOMY).generate("hi", **options)
     assert (got.token_ids, got.finish_reason) == (want.token_ids, want.finish_reason)
     assert 0 < got.counters.accepted < got.counters.drafted
 
@@ -49,8 +50,6 @@ def test_a_grammar_fails_at_the_same_token_with_drafts(load):
 
 @pytest.mark.parametrize("keys", [{}, {"devices": 2, "guess": "always"}], ids=["one stage", "guesses"])
 def test_masks_that_come_late_change_no_token(load, monkeypatch, keys):
-    from strata_jax.text.constraints import Constraint
-
     def slowly(self, question):
         time.sleep(rng.choice([0, 0, 0.01]))
         return answer(self, question)
@@ -59,20 +58,20 @@ def test_masks_that_come_late_change_no_token(load, monkeypatch, keys):
         late.extend([missing.position - start] if missing and not missing.error else [])
         return explained(choices, start, missing)
 
-    serial, options = load("llama", draft="none", **ROOMY), {"json_schema": SCHEMA, "temperature": 1}
+    serial, options = load("granitemoe", draft="none", **ROOMY), {"json_schema": SCHEMA, "temperature": 1}
     want = serial.generate("hi", **options)
     rng, late, answer, explained = random.Random(0), [], Constraint._answer, sampler._explained
     monkeypatch.setattr(Constraint, "_answer", slowly)
     monkeypatch.setattr(sampler, "_explained", counting)
-    engine = load("llama", draft=Replay(serial.render("hi") + want.token_ids), spec=4, **keys, **ROOMY)
+    engine = load("granitemoe", draft=Replay(serial.render("hi") + want.token_ids), spec=4, **keys, **ROOMY)
     for got in engine.generate_batch(["hi"] * 2, **options):
         assert (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs)
     assert late
 
 
-@pytest.mark.parametrize("slots", [1, 2])
-def test_a_stalled_grammar_holds_up_no_other_answer(load, slots):
-    engine = load("llama", slots=slots, **ROOMY)
+@pytest.mark.parametrize("keys", [{"slots": 1}, {}], ids=["one slot", "several"])
+def test_a_stalled_grammar_holds_up_no_other_answer(load, keys):
+    engine = load("llama", **keys)
     want = engine.generate("hi", **DIGITS).token_ids
     wait_until(lambda: not workers_of(engine))
     stream = engine.stream("hi", **DIGITS)
@@ -94,7 +93,7 @@ def test_an_ambiguous_grammar_falls_behind_alone(load):
         for step in costly:
             said.append(step)
 
-    engine, said = load("llama", draft="none", **ROOMY), []
+    engine, said = load("granitemoe", draft="none", **ROOMY), []
     costly = engine.stream("hi", grammar='start: x "\\u0001\\u0002"\nx: x x | /(?s:.)/', max_tokens=800)
     reader = threading.Thread(target=read)
     reader.start()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import strata_jax
-from strata_jax import StrataError, Tokenizer, generate
+from strata_jax import StrataError, Tokenizer, convert, generate
 from strata_jax.text.vocabulary import PATTERNS
 from tests.support import tiny
 from tests.support.common import SMALL, allocates_under
@@ -186,3 +186,11 @@ def test_a_broken_or_greedy_template_fails_chat_only(load, tmp_path, source, cau
     with pytest.raises(StrataError, match=rf"odd\.gguf's chat template failed: .*{cause}.*--raw"):
         engine.generate("hi")
     assert engine.generate("hi", raw=True, max_tokens=2, ignore_eos=True).prompt_tokens == 2
+
+
+def test_load_and_convert_refuse_a_damaged_tokenizer(load, tmp_path):
+    path = tiny.build(tmp_path / "odd.gguf", "llama", {"tokenizer.ggml.merges": [1, 2]})
+    with pytest.raises(StrataError, match=r"odd\.gguf is damaged"):
+        load(path)
+    with pytest.raises(StrataError, match=r"odd\.gguf is damaged"):
+        convert._main(convert._parser().parse_args(["--model", str(path), "--output", str(tmp_path / "out")]))

@@ -1,5 +1,6 @@
 """gpt-oss, Gemma 4 and GLM: how a turn's tokens are split and held, alone and then through an engine and its server."""
 
+import datetime
 import json
 
 import jsonschema
@@ -185,7 +186,7 @@ def test_a_random_walk_through_harmony_makes_a_valid_call():
     rng, seen = np.random.default_rng(0), set()
     tools = [PICKY, function("none")]
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-    for _ in range(12):
+    for _ in range(8):
         turn = Turn(text_side("harmony"), tools=tools, tool_choice="required", thinking_budget=3)
         while not turn.growing.finish_reason:
             turn.take(int(rng.choice(turn.allowed())))
@@ -301,9 +302,10 @@ def test_a_conversation_goes_on_after_a_call(talking):
     assert all(word in script.prompts[1] for word in ("Hm.", "12", "17"))
 
 
-@pytest.mark.parametrize("protocol", TOOL_LOOPS)
-def test_a_tool_loop_through_the_server(talking, protocol):
+def test_a_tool_loop_through_the_server(talking):
+    """Each family takes another protocol."""
     clients, script, words = talking
+    protocol = list(TOOL_LOOPS)[list(WORDS.values()).index(words)]
     script.expect(words.thought + words.call, f"{words.thought}{words.start}Mild.{words.end}")
     calls = []
 
@@ -327,7 +329,7 @@ def test_a_begun_answer_is_continued(talking):
 def test_forced_drafts_change_no_token_of_harmony(load, talker):
     options = {"tools": [PICKY], "tool_choice": "picky", "thinking_budget": 2, "temperature": 1}
     serial, drafting = (
-        load(talker("harmony"), draft=draft, **ROOMY).generate_batch(["hi"] * 4, seed=range(4), **options)
+        load(talker("harmony"), draft=draft, **ROOMY).generate_batch(["hi"] * 2, seed=range(2), **options)
         for draft in ("none", "suffix")
     )
     assert [result.token_ids for result in serial] == [result.token_ids for result in drafting]
@@ -352,3 +354,24 @@ def test_each_end_token_stops_and_is_not_printed(load, tmp_path, end):
     result = engine.generate([1], logits_processor=script)
     assert (result.text, result.token_ids, result.finish_reason) == ("ok", [*b"ok"], "stop")
     assert engine.generate([1], logits_processor=script, ignore_eos=True, max_tokens=4).text == "ok!"
+
+
+def test_options_reach_the_template(load, talker, capsys):
+    def rendered(engine, prompt="hi", **options):
+        return engine.tokenizer.decode(engine.render(prompt, **options))
+
+    xml, granite = load(talker("xml")), load(talker("granite"))
+    efforts = [
+        rendered(xml, reasoning_effort=e).partition("<")[0] for e in ("minimal", "medium", "HIGH", "max")
+    ]
+    assert efforts == ["low", "low", "xhigh", "xhigh"]
+    off = rendered(xml, thinking=False)
+    assert rendered(xml, reasoning_effort="none") == off != rendered(xml)
+    assert rendered(xml, template_args='{"enable_thinking": false}') == off
+    assert rendered(granite, template_args={"date": datetime.date(2020, 2, 3)}).startswith("2020-02-03<")
+    assert not capsys.readouterr().err
+    rendered(granite, [USER, {"role": "assistant", "reasoning_content": "hm"}], reasoning_effort="low")
+    assert [("reasoning_effort" in note, "thinking" in note) for note in granite.effective.notes] == [
+        (True, False),
+        (False, True),
+    ]

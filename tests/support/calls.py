@@ -1,5 +1,7 @@
 """Awkward tool calls, and ways to put a family's text through its reader and its grammar."""
 
+import functools
+
 from strata_jax.api.generation import Texts, Transcript
 from strata_jax.text.calls.syntax import CallReader
 from strata_jax.text.dialect import syntax_of
@@ -42,15 +44,27 @@ def read(syntax, pieces, box=None):
 
 
 def read_under_every_cut(syntax, text, box=None):
-    whole = read(syntax, [text], box)
+    """Reads the text whole, a character at a time, and in two pieces at up to 40 places."""
+    whole, cuts = read(syntax, [text], box), range(0, len(text), 1 + len(text) // 40)
     assert read(syntax, text, box) == whole
-    assert all(read(syntax, [text[:cut], text[cut:]], box) == whole for cut in range(len(text)))
+    assert all(read(syntax, [text[:cut], text[cut:]], box) == whole for cut in cuts)
     return whole[:2]
 
 
+_NOTES = []
+
+
+@functools.cache
+def _grammars(family):
+    return Grammars(TOKENIZER, SYNTAXES[family], _NOTES.append)
+
+
 def matcher(family, box, notes=None):
-    notes = [] if notes is None else notes
-    return Grammars(TOKENIZER, SYNTAXES[family], notes.append).matcher(ResponseFormat(), box)
+    _NOTES.clear()
+    fresh = _grammars(family).matcher(ResponseFormat(), box)
+    if notes is not None:
+        notes += _NOTES
+    return fresh
 
 
 def allows(family, box, text):

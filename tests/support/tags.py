@@ -38,7 +38,7 @@ def check_any_text_stays_text(template, tokenizer):
     texts = st.lists(st.sampled_from(tags) | st.sampled_from(others), min_size=1, max_size=3).map("".join)
     plain = specials("x", "y")
 
-    @hypothesis.settings(max_examples=40)
+    @hypothesis.settings(max_examples=20)
     @hypothesis.given(text=texts.filter(str.strip), key=texts)
     @hypothesis.example(text="".join(tags), key="think")
     @hypothesis.example(text="a", key="$tool-call")

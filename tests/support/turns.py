@@ -7,7 +7,7 @@ import numpy as np
 
 from strata_jax.api.generation import Answer, Transcript, rules_of
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import message_ids
+from strata_jax.api.prompts import TextSide, message_ids
 from strata_jax.base.notices import Notices
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.template import ChatTemplate
@@ -52,10 +52,9 @@ def _constraints(family, syntax):
 
 @functools.cache
 def text_side(family, source=None):
-    """As much of a runtime as prompts and rules need."""
     tokenizer = OWN_TOKENIZERS[family]
     template = ChatTemplate(source or OWN_TEMPLATES[family], tokenizer)
-    return types.SimpleNamespace(
+    return TextSide(
         tokenizer=tokenizer,
         template=template,
         constraints=_constraints(family, template.dialect.syntax),

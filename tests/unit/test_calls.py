@@ -147,6 +147,7 @@ WORDS += ["<arg_key>count</arg_key><arg_value>", "</arg_value>", '<|"|>', "a:", 
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
+@hypothesis.settings(max_examples=40)
 @hypothesis.given(words=st.lists(st.sampled_from(WORDS), max_size=12), opens=st.integers(0, 50))
 def test_any_text_is_read_alike_however_it_is_cut(family, words, opens):
     syntax = SYNTAXES[family]
@@ -162,8 +163,10 @@ def test_a_random_walk_through_the_grammar_makes_valid_calls(family, parallel):
     fresh = matcher(family, box, notes := [])
     assert not notes
     rng = np.random.default_rng(0)
-    seen, most = set(), 0
-    for _ in range(40):
+    seen, most, wanted = set(), 0, {*box.tools, *PICKY["function"]["parameters"]["properties"]}
+    for walks in range(40):
+        if seen >= wanted and (most > 1) == parallel and walks >= 10:
+            break
         walker, tokens = fresh.deep_copy(), []
         while not tokens or tokens[-1] not in TOKENIZER.stop_ids:
             allowed = np.flatnonzero(np.frombuffer(walker.compute_logit_bias(), np.uint8))
@@ -175,7 +178,7 @@ def test_a_random_walk_through_the_grammar_makes_valid_calls(family, parallel):
             jsonschema.validate(call["arguments"], box.tools[call["name"]].parameters)
             seen |= {call["name"], *call["arguments"]}
         most = max(most, len(calls))
-    assert seen >= {*box.tools, *PICKY["function"]["parameters"]["properties"]} and (most > 1) == parallel
+    assert seen >= wanted and (most > 1) == parallel
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
@@ -351,6 +354,7 @@ JSON = st.recursive(
 )
 
 
+@hypothesis.settings(max_examples=60)
 @hypothesis.given(schema=JSON)
 def test_no_schema_of_a_tool_stops_a_request(schema):
     box = toolbox(function("odd", x=schema))

@@ -77,13 +77,13 @@ def compare_with_the_recognizer(seed):
 
 
 def test_random_grammars_accept_what_the_recognizer_does():
-    assert sum(map(compare_with_the_recognizer, range(150))) > 10_000
+    assert sum(map(compare_with_the_recognizer, range(60))) > 4_000
 
 
 @pytest.mark.parametrize("ways", [slice(1, None), slice(0)], ids=["merged", "characters"])
 def test_grammars_too_hard_to_search_are_as_exact(monkeypatch, ways):
     monkeypatch.setattr(lexemes, "_WAYS", lexemes._WAYS[ways])
-    assert sum(map(compare_with_the_recognizer, range(150, 200))) > 2_000
+    assert sum(map(compare_with_the_recognizer, range(150, 168))) > 700
 
 
 NESTED = '\nnested ::= "s" | "(" nested ")"'

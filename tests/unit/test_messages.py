@@ -1,6 +1,5 @@
 """Messages as clients send them reach the model whole, or are refused by name."""
 
-import datetime
 import json
 
 import pydantic
@@ -131,27 +130,6 @@ def test_calls_that_the_template_ignores_are_written_as_the_model_writes_them():
 def test_marks_leave_no_trace_where_a_template_escapes_text():
     template = ChatTemplate("{{ messages[0].content | tojson(ensure_ascii=true) }}", TOKENIZER)
     assert TOKENIZER.decode(template.encode([{"role": "user", "content": "a <"}])) == '"a <"'
-
-
-def test_options_reach_the_template(load, talker, capsys):
-    def rendered(engine, prompt="hi", **options):
-        return engine.tokenizer.decode(engine.render(prompt, **options))
-
-    xml, granite = load(talker("xml")), load(talker("granite"))
-    efforts = [
-        rendered(xml, reasoning_effort=e).partition("<")[0] for e in ("minimal", "medium", "HIGH", "max")
-    ]
-    assert efforts == ["low", "low", "xhigh", "xhigh"]
-    off = rendered(xml, thinking=False)
-    assert rendered(xml, reasoning_effort="none") == off != rendered(xml)
-    assert rendered(xml, template_args='{"enable_thinking": false}') == off
-    assert rendered(granite, template_args={"date": datetime.date(2020, 2, 3)}).startswith("2020-02-03<")
-    assert not capsys.readouterr().err
-    rendered(granite, [USER, {"role": "assistant", "reasoning_content": "hm"}], reasoning_effort="low")
-    assert [("reasoning_effort" in note, "thinking" in note) for note in granite.effective.notes] == [
-        (True, False),
-        (False, True),
-    ]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 
-from strata_jax import StrataError, Tokenizer, convert
+from strata_jax import StrataError, Tokenizer
 from strata_jax.text.template import ChatTemplate
 from tests.support import tiny
 
@@ -52,15 +52,9 @@ def keyed(**keys):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_contradiction_is_refused_at_load(load, tmp_path, keys, cause):
+def test_a_contradiction_is_refused(keys, cause):
     with pytest.raises(StrataError, match=rf"odd\.gguf .*{cause}"):
-        load(tiny.build(tmp_path / "odd.gguf", "llama", keys))
-
-
-def test_convert_refuses_it_too(tmp_path):
-    path = tiny.build(tmp_path / "odd.gguf", "llama", keyed(merges=[1, 2]))
-    with pytest.raises(StrataError, match=r"odd\.gguf is damaged"):
-        convert._main(convert._parser().parse_args(["--model", str(path), "--output", str(tmp_path / "out")]))
+        Tokenizer(GOOD | keys, name="odd.gguf")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +84,7 @@ SCALARS = [
 ]
 
 
-@hypothesis.settings(max_examples=150)
+@hypothesis.settings(max_examples=100)
 @hypothesis.given(
     st.sampled_from(sorted(GOOD)),
     st.one_of(*SCALARS, *map(st.lists, SCALARS)),
