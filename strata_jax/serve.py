@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from strata_jax.api.options import Options
-from strata_jax.api.runtime import Runtime
+from strata_jax.api.runtime import start
 from strata_jax.base.notices import say
 from strata_jax.cli import flags
 from strata_jax.server.settings import DEFAULTS, KEY_VARIABLE, ServerSettings
@@ -40,9 +40,9 @@ def _main(args: Any) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
     with Listener(settings) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        runtime = Runtime(config)
-        runtime.constraints.start()  # so that the first client with tools need not wait for that
-        listener.serve(runtime, defaults)
+        text, runtime = start(config)
+        text.constraints.start()  # so that the first client with tools need not wait for that
+        listener.serve(text, runtime, defaults)
         gc.freeze()  # a full collection stops every stream, and would spend half a second on JAX's own objects
         with contextlib.suppress(KeyboardInterrupt):
             say(f"serving at {listener.url}")

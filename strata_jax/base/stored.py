@@ -23,6 +23,8 @@ Stored = TypeVar("Stored", bound=StoredModel)
 
 
 class StoredFormat(NamedTuple):
+    """One kind of stored JSON, which begins with its name and its version."""
+
     name: str
     version: int  # that we write; every earlier one is read
     max_bytes: int = MAX_TEXT_BYTES
@@ -35,10 +37,13 @@ class StoredFormat(NamedTuple):
         return text
 
     def read_json(self, path: Pathlike) -> dict[str, Any]:
-        """The file's content, if it is of this format and of a version that we know."""
+        return self.parse(path, read_text(path, self.max_bytes))
+
+    def parse(self, path: Pathlike, text: str) -> dict[str, Any]:
+        """Return the content of a text from `path`, if it is of this format and of a version that we know."""
         article = "an" if self.name[0] in "aeiou" else "a"
         noun = f"{article} {self.name}"
-        stored = _parsed(read_text(path, self.max_bytes), f"{path} is damaged, or is not {noun}")
+        stored = _parsed(text, f"{path} is damaged, or is not {noun}")
         if not isinstance(stored, dict) or stored.get("format") != f"strata-jax {self.name}":
             raise StrataError(f"{path} is not {noun} that strata-jax wrote")
         version = stored.get("version")
@@ -68,6 +73,7 @@ def _parsed(text: str, complaint: str) -> Any:
 
 
 def checked(path: Pathlike, fields: type[Stored], content: Any) -> Stored:
+    """Return `content` as a model, or say which field of the file at `path` is damaged."""
     try:
         return fields.model_validate(content)
     except pydantic.ValidationError as failure:
