@@ -12,6 +12,11 @@ from strata_jax.base.errors import StrataError, brief, unknown
 from strata_jax.text.json_values import as_json, as_object, checked_size
 
 Message = Mapping[str, Any]
+Definition = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
+Schema = dict[str, Any]
+
+_MAX_TOOLS = 1024
+_NAME = re.compile(r'[^\s"<>\\\x00-\x1f]{1,256}')  # so that every family can write it as it is
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
 # What the protocols, MCP and LangChain put in a part of text, and no model reads.
@@ -26,12 +31,12 @@ _UNSUPPORTED = {"function_call": "send it as tool_calls", "audio": "only text is
 
 
 def is_message(value: Any) -> bool:
-    """The messages of OpenAI's client are pydantic models."""
+    """Whether a value is a mapping, or a pydantic model as the messages of OpenAI's client are."""
     return isinstance(value, Mapping | pydantic.BaseModel)
 
 
 def text_of(content: Any, separator: str = "\n") -> str:
-    """Of a message's content: text, nothing, or a list of parts."""
+    """Return the text of a message's content, which is text, nothing, or a list of parts."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, bytes | bytearray | memoryview):
@@ -55,7 +60,7 @@ def _part_text(part: Any) -> str:
 
 
 def _is_part(item: Any) -> bool:
-    """Whether it is text or media as the protocols write them, and not data that happens to have a `type`."""
+    """Whether an item is text or media as the protocols write them, and not data that happens to have a `type`."""
     kind = item.get("type") if isinstance(item, Mapping) else None
     if not isinstance(kind, str):
         return False
@@ -70,7 +75,7 @@ def _as_text(data: Any) -> str:
 
 
 def result_text(content: Any, separator: str = "\n") -> str:
-    """A tool's result may also be plain data, as a Python function returns it, or have some among its parts."""
+    """Return the text of a tool's result. Plain data, alone or among its parts, is written as JSON."""
     if isinstance(content, str | bytes | None):
         return text_of(content)
     checked_size(content, "a tool's result")
@@ -82,7 +87,7 @@ def result_text(content: Any, separator: str = "\n") -> str:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """From OpenAI's form, or from the flat one of a result."""
+    """Normalize a tool call, from OpenAI's form or from the flat one of a `Result`."""
     function: Any = call.get("function", call) if isinstance(call, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (isinstance(name, str) and name):
@@ -94,7 +99,7 @@ def _call(call: Any) -> dict[str, Any]:
     return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _normal(message: Any) -> dict[str, Any]:
+def _normalized_message(message: Any) -> dict[str, Any]:
     pacing.checkpoint()
     if isinstance(message, pydantic.BaseModel):
         message = message.model_dump()
@@ -123,16 +128,9 @@ def _normal(message: Any) -> dict[str, Any]:
 
 
 def normalized(messages: Sequence[Any]) -> list[dict[str, Any]]:
-    """Content is text, a `developer` is `system`, and arguments are a dict. Other keys are left for the template."""
+    """Return copies in which content is text, a `developer` is `system`, and arguments are a dict. Other keys stay."""
     checked_size(messages, "the messages")
-    return list(map(_normal, messages))
-
-
-MAX_TOOLS = 1024
-_NAME = re.compile(r'[^\s"<>\\\x00-\x1f]{1,256}')  # so that every family can write it as it is
-
-Definition = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
-Schema = dict[str, Any]
+    return list(map(_normalized_message, messages))
 
 
 class Tool(NamedTuple):
@@ -142,6 +140,8 @@ class Tool(NamedTuple):
 
 
 class Toolbox(NamedTuple):
+    """The calls that one answer may make."""
+
     tools: Mapping[str, Tool]  # that may be called, by name
     must_call: bool = False
     parallel: bool = True
@@ -166,10 +166,10 @@ def _definition(tool: Any) -> Definition:
 
 
 def definitions(tools: Any) -> list[Definition]:
-    """In OpenAI's form, from that or from the bare functions."""
+    """Check tools, which may be bare functions, and return them in OpenAI's form."""
     listed = as_json(tools, "tools")
-    if not isinstance(listed, list) or len(listed) > MAX_TOOLS:
-        raise StrataError(f"tools must be a list of up to {MAX_TOOLS:,} functions, not {brief(tools)}")
+    if not isinstance(listed, list) or len(listed) > _MAX_TOOLS:
+        raise StrataError(f"tools must be a list of up to {_MAX_TOOLS:,} functions, not {brief(tools)}")
     checked = list(map(_definition, listed))
     seen = set()
     for tool in checked:
@@ -194,7 +194,7 @@ def _named(choice: Any, tools: Mapping[str, Tool], *others: str) -> Tool:
 
 
 def _allowed(choice: dict[str, Any], tools: Mapping[str, Tool]) -> tuple[str, dict[str, Tool]]:
-    """The mode and the tools of OpenAI's `allowed_tools`. Chat nests them, and Responses does not."""
+    """Return the mode and the tools of OpenAI's `allowed_tools`. Chat nests them, and Responses does not."""
     match choice.get("allowed_tools", choice):
         case {"mode": "auto" | "required" as mode, "tools": list(some)}:
             return mode, {tool.name: tool for tool in (_named(each, tools) for each in some)}
@@ -204,7 +204,10 @@ def _allowed(choice: dict[str, Any], tools: Mapping[str, Tool]) -> tuple[str, di
 
 
 def toolbox_of(listed: Sequence[Definition], choice: Any, *, parallel: bool) -> Toolbox | None:
-    """`choice` is auto, none, required, a tool's name, or OpenAI's object with that name or with `allowed_tools`."""
+    """Return what an answer may call, or None if there are no tools.
+
+    `choice` is auto, none, required, a tool's name, or OpenAI's object with that name or with `allowed_tools`.
+    """
     tools = {tool.name: tool for tool in map(_tool, listed)}
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         choice, tools = _allowed(choice, tools)

@@ -1,6 +1,5 @@
 """Where a model's thinking begins and ends. Tags count only as tokens, since models also quote them as text."""
 
-import abc
 import dataclasses
 import enum
 import re
@@ -39,7 +38,7 @@ class ThinkingState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Thinking(abc.ABC):
+class Thinking:
     """The state machine that tells thinking from answer. Both the text's split and the masks follow it."""
 
     tokenizer: Tokenizer
@@ -49,9 +48,9 @@ class Thinking(abc.ABC):
     exits: tuple[int, ...] = ()  # they end thinking that the model forgot to close
     begun: tuple[int, ...] = ()  # what the grammar has a place for, and the prompt has already written
 
-    @abc.abstractmethod
     def after(self, place: ThinkingState, token: int) -> ThinkingState:
-        """Return the state that follows a token."""
+        """Return the state that follows a token. For a model that never thinks, it stays as it is."""
+        return place
 
     def _spelling(self, token: int) -> bytes:
         """Return a token's bytes, or none for the padding that a model may have past its tokenizer."""
@@ -89,11 +88,6 @@ def tags_of(tokenizer: Tokenizer) -> Tags | None:
     """Return the thinking tags that are tokens of this vocabulary, if it has any."""
     special = tokenizer.vocabulary.special
     return next((tags for tags in _TAGS if tags.open in special and tags.close in special), None)
-
-
-class _Absent(Thinking):
-    def after(self, place: ThinkingState, token: int) -> ThinkingState:
-        return place
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -146,7 +140,7 @@ def thinking_after(
     """
     tags, special = tags_of(tokenizer), tokenizer.vocabulary.special
     if tags is None:
-        return _Absent(tokenizer=tokenizer, first=ThinkingState(Phase.ANSWER))
+        return Thinking(tokenizer=tokenizer, first=ThinkingState(Phase.ANSWER))
     opening, closing = special[tags.open], special[tags.close]
     ending = [token for token in prompt[-_PROMPT_END:] if token < len(tokenizer)]
     if is_continued:

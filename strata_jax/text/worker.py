@@ -80,7 +80,7 @@ class ForkServer:
                 path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
                 with theirs:
                     self.process = subprocess.Popen(
-                        [sys.executable, "-P", "-c", _PROGRAM, self._module],
+                        [sys.executable or "", "-P", "-c", _PROGRAM, self._module],
                         stdin=theirs.fileno(),
                         stdout=subprocess.DEVNULL,
                         env=os.environ | _ONE_THREAD | path,

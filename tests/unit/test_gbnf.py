@@ -203,7 +203,7 @@ def test_free_text_stays_one_lexeme(source):
     def is_free(node):
         return isinstance(node, parser.Character) and node.ranges[-1][1] > ord("雪")
 
-    root = parser.read(source)
+    root = parser.parse(source)
     split = lexemes.divide(root).split
     whole = parser.regular(parser.bottom_up(root))
     texts = {

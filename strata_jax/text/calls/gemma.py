@@ -11,15 +11,15 @@ from typing import Any
 
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls import notation, schemas
-from strata_jax.text.calls.notation import dumps
-from strata_jax.text.calls.schemas import literal
+from strata_jax.text.calls.schemas import dumps, literal
 from strata_jax.text.calls.syntax import Cursor, Function, Reading, Syntax
 from strata_jax.text.json_values import from_json
 from strata_jax.text.messages import Schema, Tool, Toolbox
 
-QUOTE, CLOSE = '<|"|>', "<tool_call|>"
+_QUOTE, _CLOSE = '<|"|>', "<tool_call|>"
 
 _BARE_KEY = r"[^:,{}\[\]<\x00-\x20][^:,{}<\n]*"
+_CLOSERS = {"{": "}", "[": "]"}
 _MOST_RULES = 2_000  # for the values of one tool
 _MOST_COUNTED = 256  # items of an array
 _OF_NUMBERS = {"type", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -29,7 +29,7 @@ _UNHELD = {
 }
 _UNHELD_OF_SCALARS = {"not", "if"}
 _COMMON = f"""
-QUOTE: {literal(QUOTE)}
+QUOTE: {literal(_QUOTE)}
 ANY: /(?s:.*)/
 NO_QUOTE: ANY & ~(ANY QUOTE ANY)
 ANY_KEY: (/{_BARE_KEY}/ | QUOTE NO_QUOTE QUOTE) ":"
@@ -37,21 +37,21 @@ ANY_KEY: (/{_BARE_KEY}/ | QUOTE NO_QUOTE QUOTE) ":"
 
 
 def _written_key(key: str) -> str:
-    return key if re.fullmatch(_BARE_KEY, key) else written(key)
+    return key if re.fullmatch(_BARE_KEY, key) else _written(key)
 
 
-def written(value: Any) -> str:
+def _written(value: Any) -> str:
     if isinstance(value, str):
-        return f"{QUOTE}{value}{QUOTE}"
+        return f"{_QUOTE}{value}{_QUOTE}"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{_written_key(key)}:{written(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{_written_key(key)}:{_written(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(written, value))}]"
+        return f"[{','.join(map(_written, value))}]"
     return json.dumps(value)
 
 
 def _key_terminal(key: str) -> str:
-    spellings = dict.fromkeys([_written_key(key), written(key)])
+    spellings = dict.fromkeys([_written_key(key), _written(key)])
     return " | ".join(literal(f"{spelling}:") for spelling in spellings)
 
 
@@ -81,7 +81,7 @@ class _Values:
         return self._names[key]
 
     def _define(self, name: str, schema: Schema) -> None:
-        self.unheld |= schemas.blurred(schema, self._tool.parameters)
+        self.unheld |= schemas.inexact_keywords(schema, self._tool.parameters)
         choices = list(schemas.alternatives(schema, self._tool.parameters))
         if not choices:
             raise StrataError(f"the tool {self._tool.name} has a schema that no value fits")
@@ -91,7 +91,7 @@ class _Values:
     def _way(self, name: str, choice: Schema) -> str:
         kind = str(choice["type"])
         if isinstance(choice.get("enum"), list):
-            return " | ".join(literal(written(value)) for value in choice["enum"])
+            return " | ".join(literal(_written(value)) for value in choice["enum"])
         unheld = _UNHELD.get(kind, _UNHELD_OF_SCALARS)
         self.unheld |= {key for key in unheld if choice.get(key, False) is not False}
         if kind == "string":
@@ -127,25 +127,10 @@ class _Values:
         return listed if least else f"({listed})?"
 
 
-def rules(tools: Sequence[Tool]) -> str:
-    heads = [literal(f"{tool.name}{{") + f" tool{i}" for i, tool in enumerate(tools)]
-    bodies = [line for i, tool in enumerate(tools) for line in _Values(f"tool{i}", tool).lines]
-    return "\n".join([f"call: ({' | '.join(heads)}) {literal(CLOSE)}", *bodies, _COMMON])
-
-
-def unheld_rule(tool: Tool) -> str | None:
-    with contextlib.suppress(StrataError):  # `rules` reports that
-        return min(_Values("tool", tool).unheld, default=None)
-    return None
-
-
-_CLOSERS = {"{": "}", "[": "]"}
-
-
-def _key(cursor: Cursor) -> Reading[None]:
+def _read_key(cursor: Cursor) -> Reading[None]:
     yield from cursor.skip_space()
-    if (yield from cursor.accept(QUOTE)):
-        yield from notation.read_string(cursor, [QUOTE])
+    if (yield from cursor.accept(_QUOTE)):
+        yield from notation.read_string(cursor, [_QUOTE])
         yield from cursor.expect(":")
     else:
         key = yield from cursor.until(":")
@@ -153,9 +138,9 @@ def _key(cursor: Cursor) -> Reading[None]:
     cursor.emit("arguments", ": ")
 
 
-def _scalar(cursor: Cursor) -> Reading[None]:
-    if (yield from cursor.accept(QUOTE)):
-        yield from notation.read_string(cursor, [QUOTE])
+def _read_scalar(cursor: Cursor) -> Reading[None]:
+    if (yield from cursor.accept(_QUOTE)):
+        yield from notation.read_string(cursor, [_QUOTE])
         return
     start = cursor.at
     while (yield from cursor.peek()) not in (",", "}", "]"):
@@ -167,8 +152,8 @@ def _scalar(cursor: Cursor) -> Reading[None]:
     cursor.emit("arguments", dumps(value))
 
 
-def _arguments(cursor: Cursor) -> Reading[None]:
-    """From after the opening brace. It keeps its own stack, since a model can nest without end."""
+def _read_arguments(cursor: Cursor) -> Reading[None]:
+    """Read the arguments from after their opening brace. It keeps its own stack, since a model can nest without end."""
     cursor.emit("arguments", "{")
     closers, is_first = ["}"], True
     while closers:
@@ -181,38 +166,43 @@ def _arguments(cursor: Cursor) -> Reading[None]:
             yield from cursor.expect(",")
             cursor.emit("arguments", ", ")
         if closers[-1] == "}":
-            yield from _key(cursor)
+            yield from _read_key(cursor)
         yield from cursor.skip_space()
         opener = yield from cursor.accept(*_CLOSERS)
         if opener:
             cursor.emit("arguments", opener)
             closers.append(_CLOSERS[opener])
         else:
-            yield from _scalar(cursor)
+            yield from _read_scalar(cursor)
         is_first = bool(opener)
 
 
 class GemmaCalls(Syntax):
     tags = ("<|tool_call>",)
-    inner_tags = (QUOTE, CLOSE)
+    inner_tags = (_QUOTE, _CLOSE)
     lead = "call:"
     opening = "<|tool_call>call:"
 
     def fits(self, template: str) -> bool:
-        return self.opening in template and QUOTE in template
+        return self.opening in template and _QUOTE in template
 
     def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
         heads = sorted((f"{name}{{" for name in tools), key=len, reverse=True)  # a name may have a brace
         head = yield from cursor.expect(*heads)
         cursor.emit("call", head.removesuffix("{"))
-        yield from _arguments(cursor)
-        yield from cursor.expect(CLOSE)
+        yield from _read_arguments(cursor)
+        yield from cursor.expect(_CLOSE)
 
     def rules(self, toolbox: Toolbox) -> str:
-        return rules(list(toolbox.tools.values()))
+        tools = list(enumerate(toolbox.tools.values()))
+        heads = [literal(f"{tool.name}{{") + f" tool{i}" for i, tool in tools]
+        bodies = [line for i, tool in tools for line in _Values(f"tool{i}", tool).lines]
+        return "\n".join([f"call: ({' | '.join(heads)}) {literal(_CLOSE)}", *bodies, _COMMON])
 
     def unheld_rule(self, tool: Tool) -> str | None:
-        return unheld_rule(tool)
+        with contextlib.suppress(StrataError):  # `rules` reports that
+            return min(_Values("tool", tool).unheld, default=None)
+        return None
 
     def written(self, calls: Sequence[Function]) -> str:
-        return "".join(f"{self.opening}{call['name']}{written(call['arguments'])}{CLOSE}" for call in calls)
+        return "".join(f"{self.opening}{call['name']}{_written(call['arguments'])}{_CLOSE}" for call in calls)

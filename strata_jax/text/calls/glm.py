@@ -9,7 +9,7 @@ from typing import Any
 
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls import notation, schemas
-from strata_jax.text.calls.notation import dumps
+from strata_jax.text.calls.schemas import dumps
 from strata_jax.text.calls.syntax import Cursor, Function, Reading, Syntax
 from strata_jax.text.messages import Schema, Tool, Toolbox
 
@@ -53,7 +53,7 @@ def _parameter_rules(name: str, tool: Tool) -> list[str]:
 
 
 def _read_json(cursor: Cursor, choices: list[Schema]) -> Reading[None]:
-    """A closing tag within one of its strings ends nothing."""
+    """Read a value that is no string. A closing tag within one of its strings ends nothing."""
     start, in_string = cursor.at, False
     while in_string or not (yield from cursor.accept(_END_VALUE)):
         character = yield from cursor.take()
@@ -67,7 +67,7 @@ def _read_json(cursor: Cursor, choices: list[Schema]) -> Reading[None]:
 
 def _written_call(call: Function) -> str:
     parameters = "".join(
-        f"{_KEY}{key}{_END_KEY}{_VALUE}{notation.written(value)}{_END_VALUE}"
+        f"{_KEY}{key}{_END_KEY}{_VALUE}{notation.raw_text(value)}{_END_VALUE}"
         for key, value in call["arguments"].items()
     )
     return f"{GlmCalls.opening}{call['name']}{parameters}{_LAST}"
@@ -96,7 +96,7 @@ class GlmCalls(Syntax):
             if choices and all(choice["type"] != "string" for choice in choices):
                 yield from _read_json(cursor, choices)
             else:
-                yield from notation.read(cursor, choices, [_END_VALUE])
+                yield from notation.read_value(cursor, choices, [_END_VALUE])
             passed = yield from cursor.expect(_KEY, _LAST)
             separator = ", "
         cursor.emit("arguments", "}")

@@ -4,7 +4,6 @@ Thinking and the answer are messages too, so the grammar is that of the whole tu
 `text/thinking.py` leaves of it, in which a call's header has one short form.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 
 from strata_jax.text.calls import json_calls, schemas
@@ -13,7 +12,7 @@ from strata_jax.text.messages import Tool, Toolbox
 
 START = "<|start|>"
 CHANNEL = "<|channel|>"
-CONSTRAIN = "<|constrain|>"
+_CONSTRAIN = "<|constrain|>"
 MESSAGE = "<|message|>"
 END = "<|end|>"
 ROLE = f"{START}assistant"
@@ -26,7 +25,7 @@ thought: role {CHANNEL} "analysis" {MESSAGE} {END}
 preamble: role {CHANNEL} "commentary" {MESSAGE} TEXT {END}
 final: role {CHANNEL} "final" body
 role: {START} "assistant"
-body: (" " TYPE | " "? {CONSTRAIN} TYPE)? {MESSAGE}
+body: (" " TYPE | " "? {_CONSTRAIN} TYPE)? {MESSAGE}
 TYPE: "json" | "JSON" | "code"
 ANY: /(?s:.*)/
 """
@@ -53,7 +52,7 @@ class HarmonyCalls(Syntax):
         yield from json_calls.read_arguments(cursor, emit=True)
 
     def rules(self, toolbox: Toolbox) -> str:
-        """The recipient comes either before the channel or after it."""
+        # The recipient comes either before the channel or after it.
         channel = f'{CHANNEL} ("commentary" | "analysis")'
         lines = [f'TO: " to={FUNCTIONS}"', f"channel: {channel}"]
         choices = []
@@ -64,7 +63,7 @@ class HarmonyCalls(Syntax):
         return "\n".join([*lines, f"call: role ({' | '.join(choices)})"])
 
     def grammar(self, toolbox: Toolbox, *, has_format: bool) -> str:
-        """The guide keeps a thought's text from the grammar. One thought is all, so that a budget is final."""
+        # The guide keeps a thought's text from the grammar. One thought is all, so that a budget is final.
         answer = "final @format" if has_format else "final TEXT"
         endings = [] if toolbox.must_call else [answer]
         preamble = "" if has_format or toolbox.must_call else "preamble?"
@@ -76,6 +75,5 @@ class HarmonyCalls(Syntax):
 
     def written(self, calls: Sequence[Function]) -> str:
         return "\n".join(
-            short_header(FUNCTIONS + call["name"]) + json.dumps(call["arguments"], ensure_ascii=False)
-            for call in calls
+            short_header(FUNCTIONS + call["name"]) + schemas.dumps(call["arguments"]) for call in calls
         )

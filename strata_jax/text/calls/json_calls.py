@@ -12,7 +12,7 @@ _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 def read_arguments(cursor: Cursor, *, emit: bool) -> Reading[str]:
-    """Gives the text that it has not emitted."""
+    """Read a JSON object, and emit it as it comes or else return its text."""
     held = []
     piece = yield from cursor.expect("{")
     depth, in_string = 1, False
@@ -46,8 +46,8 @@ def _key(cursor: Cursor, *keys: str) -> Reading[str]:
     return key.strip('"')
 
 
-def read(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
-    """From after its opening brace. Arguments that come before the name are held back."""
+def _read_call(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
+    """Read a call from after its opening brace. Arguments that come before the name are held back."""
     if (yield from _key(cursor, "name", "arguments")) == "arguments":
         arguments = yield from read_arguments(cursor, emit=False)
         yield from cursor.expect(",")
@@ -65,18 +65,18 @@ def read(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
     cursor.commit()
 
 
-def spaced(*words: str) -> str:
-    """The body of a Lark terminal: these words, each after optional white space."""
+def _spaced(*words: str) -> str:
+    """Return the body of a Lark terminal: these words, each after optional white space."""
     return " ".join(f"/{schemas.GAP}?/ {schemas.literal(word)}" for word in words)
 
 
-def rules(tools: Sequence[Tool], *, either_order: bool) -> str:
-    """Lark, in which `object` is what follows the opening brace."""
-    key = spaced('"arguments"', ":") + f" /{schemas.GAP}?/"
-    lines = [f"ARGUMENTS: {key}", f"COMMA: {spaced(',')}", f"CLOSE: {spaced('}')}"]
+def _object_rules(toolbox: Toolbox, *, either_order: bool) -> str:
+    """Return Lark, in which `object` is what follows a call's opening brace."""
+    key = _spaced('"arguments"', ":") + f" /{schemas.GAP}?/"
+    lines = [f"ARGUMENTS: {key}", f"COMMA: {_spaced(',')}", f"CLOSE: {_spaced('}')}"]
     choices = []
-    for i, tool in enumerate(tools):
-        name = spaced('"name"', ":", f'"{tool.name}"')
+    for i, tool in enumerate(toolbox.tools.values()):
+        name = _spaced('"name"', ":", f'"{tool.name}"')
         lines += [f"FIRST{i}: {name} COMMA ARGUMENTS", f"arguments{i}: {schemas.arguments_rule(tool)}"]
         choices.append(f"FIRST{i} arguments{i} CLOSE")
         if either_order:
@@ -85,8 +85,8 @@ def rules(tools: Sequence[Tool], *, either_order: bool) -> str:
     return "\n".join([*lines, f"object: {' | '.join(choices)}"])
 
 
-def written(call: Function) -> str:
-    return json.dumps({"name": call["name"], "arguments": call["arguments"]}, ensure_ascii=False)
+def _written_call(call: Function) -> str:
+    return schemas.dumps({"name": call["name"], "arguments": call["arguments"]})
 
 
 class HermesCalls(Syntax):
@@ -98,15 +98,15 @@ class HermesCalls(Syntax):
         return "<tool_call>" in template and bool(re.search(r'"arguments\\?":', template))
 
     def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
-        yield from read(cursor, tools)
+        yield from _read_call(cursor, tools)
         yield from cursor.expect("</tool_call>")
 
     def rules(self, toolbox: Toolbox) -> str:
-        objects = rules(list(toolbox.tools.values()), either_order=False)
-        return f"call: object END\nEND: {spaced('</tool_call>')}\n{objects}"
+        objects = _object_rules(toolbox, either_order=False)
+        return f"call: object END\nEND: {_spaced('</tool_call>')}\n{objects}"
 
     def written(self, calls: Sequence[Function]) -> str:
-        return "\n".join(f"<tool_call>\n{written(call)}\n</tool_call>" for call in calls)
+        return "\n".join(f"<tool_call>\n{_written_call(call)}\n</tool_call>" for call in calls)
 
 
 class GraniteCalls(Syntax):
@@ -121,17 +121,17 @@ class GraniteCalls(Syntax):
         separator = ","
         while separator == ",":
             yield from cursor.expect("{")
-            yield from read(cursor, tools)
+            yield from _read_call(cursor, tools)
             separator = yield from cursor.expect(",", "]")
 
     def rules(self, toolbox: Toolbox) -> str:
         lines = [
             f"call: OPEN object {'(NEXT object)*' if toolbox.parallel else ''} END",
-            f"OPEN: {spaced('{')}",
-            f"NEXT: {spaced(',', '{')}",
-            f"END: {spaced(']')}",
+            f"OPEN: {_spaced('{')}",
+            f"NEXT: {_spaced(',', '{')}",
+            f"END: {_spaced(']')}",
         ]
-        return "\n".join([*lines, rules(list(toolbox.tools.values()), either_order=True)])
+        return "\n".join([*lines, _object_rules(toolbox, either_order=True)])
 
     def written(self, calls: Sequence[Function]) -> str:
-        return f"<|tool_call|>[{', '.join(map(written, calls))}]"
+        return f"<|tool_call|>[{', '.join(map(_written_call, calls))}]"

@@ -1,25 +1,27 @@
-"""The grammar and the values of calls that are not written in JSON."""
+"""What the families that do not write calls in JSON share: the grammar of an object, and raw values.
+
+An object's members come in any order, each at most once, and the required ones at least once. Qwen's XML and GLM
+write a string as raw text and any other value as JSON, so only the schema says whether `12` is a string.
+"""
 
 import contextlib
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls import schemas
+from strata_jax.text.calls.schemas import dumps
 from strata_jax.text.calls.syntax import Cursor, Reading
 from strata_jax.text.json_values import from_json
 from strata_jax.text.messages import Schema, Tool
 
-# The grammar of an object that is not written in JSON.
-#
-# Its members come in any order, each at most once, and the required ones at least once.
-
 MOST_MEMBERS = 63  # llguidance notes those that have been given in the bits of one word
+# Templates show past calls with these words, and so models write them.
+_PYTHONS = {"None": None, "True": True, "False": False}
 
 
 class Notation(NamedTuple):
-    """In Lark."""
+    """How a family writes an object, in pieces of Lark."""
 
     first: str  # before the first key
     separator: str  # before each later one
@@ -41,12 +43,12 @@ class Members:
         self.has_all_listed = f"is_ones([0:{len(self.listed)}])"
 
     def other_key(self, any_key: str, key_terminal: Callable[[str], str]) -> str:
-        """The body of a terminal for every key that the schema does not name."""
+        """Return the body of a terminal for every key that the schema does not name."""
         return " & ".join([any_key, *(f"~({key_terminal(key)})" for key in self.named)])
 
 
 def member_rules(name: str, schema: Schema, notation: Notation, value: Callable[[Any], str]) -> list[str]:
-    """`name` is the members and the end. `value` gives the name of a rule for a member's schema."""
+    """Return the rules, from `name`, of an object's members and end. `value` names the rule of a member's schema."""
     members = Members(schema)
     if len(members.listed) > MOST_MEMBERS:
         raise StrataError(f"an object has over the limit of {MOST_MEMBERS} properties for this model's calls")
@@ -70,27 +72,12 @@ def member_rules(name: str, schema: Schema, notation: Notation, value: Callable[
     ]
 
 
-# Values as Qwen's XML and GLM write them: a string as raw text, and all else as JSON.
-#
-# So only the schema says whether `12` is a string.
-
-_PYTHONS = {
-    "None": None,
-    "True": True,
-    "False": False,
-}  # as templates show past calls, and so as models write them
-
-
-def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def written(value: Any) -> str:
+def raw_text(value: Any) -> str:
     return value if isinstance(value, str) else dumps(value)
 
 
 def choices_of(tool: Tool, key: str) -> list[Schema]:
-    """The schemas, of one type each, of which a parameter's value fits one."""
+    """Return the schemas, of one type each, of which a parameter's value fits one."""
     schema = schemas.outermost(tool)
     own = schemas.properties(schema).get(key, schemas.unlisted(schema))
     is_nullable = isinstance(own, dict) and own.get("nullable") is True  # as OpenAPI says it
@@ -98,7 +85,7 @@ def choices_of(tool: Tool, key: str) -> list[Schema]:
 
 
 def _fits(value: Any, choices: Sequence[Schema]) -> bool:
-    """By its type, and any `enum`."""
+    """Whether a value has the type of one of the schemas, and is in any `enum` of it."""
     return any(
         schemas.has_type(value, [choice["type"]]) and value in schemas.listed_or(choice, [value])
         for choice in choices
@@ -106,7 +93,7 @@ def _fits(value: Any, choices: Sequence[Schema]) -> bool:
 
 
 def typed(text: str, choices: Sequence[Schema]) -> Any:
-    """Text that could be either a string or another value is that value, unless an `enum` lists the string."""
+    """Parse raw text. What could be a string or another value is that value, unless an `enum` lists the string."""
     if any(text in schemas.listed_or(choice, []) for choice in choices):
         return text
     with contextlib.suppress(ValueError):
@@ -118,18 +105,17 @@ def typed(text: str, choices: Sequence[Schema]) -> Any:
 
 
 def read_string(cursor: Cursor, ends: Sequence[str]) -> Reading[str]:
-    """Emits it as JSON, as it comes. Gives the one of `ends` that ended it."""
+    """Read a raw string and emit it as JSON, as it comes. Return the one of `ends` that ended it."""
     cursor.emit("arguments", '"')
     while not (end := (yield from cursor.accept(*ends))):
         character = yield from cursor.take()
-        escaped = dumps(character)[1:-1]
-        cursor.emit("arguments", escaped)
+        cursor.emit("arguments", dumps(character)[1:-1])
     cursor.emit("arguments", '"')
     return end
 
 
-def read(cursor: Cursor, choices: Sequence[Schema], ends: Sequence[str]) -> Reading[str]:
-    """As `read_string`, for a value of any type. One that may be no string is emitted only at its end."""
+def read_value(cursor: Cursor, choices: Sequence[Schema], ends: Sequence[str]) -> Reading[str]:
+    """Do as `read_string`, for a value of any type. One that may be no string is emitted only at its end."""
     if {str(choice["type"]) for choice in choices} == {"string"}:
         return (yield from read_string(cursor, ends))
     held = []
@@ -142,7 +128,7 @@ def read(cursor: Cursor, choices: Sequence[Schema], ends: Sequence[str]) -> Read
 
 
 def value_rules(name: str, schema: Any, tool: Tool) -> list[str]:
-    """For a value and the terminal `END`, or none if it is free text. `NO_END` is the text that a string may be."""
+    """Return the rules of a raw value and the terminal `END`, or none for free text. A string is held to `NO_END`."""
     choices = list(schemas.alternatives(schema, tool.parameters))
     strings = [schemas.text_terminal(choice, "NO_END") for choice in choices if choice["type"] == "string"]
     if not choices or "" in strings:

@@ -1,6 +1,10 @@
 """Qwen3-Coder, Qwen3.5 and later: a tag on its own line for the function, and for each parameter.
 
-A value is raw text, so only what follows a closing tag says whether it ends the value.
+A value is raw text, which may hold closing tags. So it ends only once the tags after it show what the model wants
+next: another parameter, or the function's end. By then they are written, even if the schema forbids that. So the
+grammar has two repairs, which the parser reads: a parameter after `</function>`, and a last parameter with no name.
+
+A call with no `<tool_call>` may lack `</tool_call>` too, so there `</function>` ends it, whatever follows.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,18 +13,13 @@ from typing import Any
 from strata_jax.base.errors import StrataError
 from strata_jax.text.calls import notation, schemas
 from strata_jax.text.calls.notation import MOST_MEMBERS, Members
-from strata_jax.text.calls.schemas import literal
+from strata_jax.text.calls.schemas import dumps, literal
 from strata_jax.text.calls.syntax import Cursor, Function, Mismatch, Reading, Syntax
 from strata_jax.text.messages import Tool, Toolbox
 
-# The grammar of Qwen's XML calls.
-#
-# Free text may hold closing tags, so it ends only once the tags after it show what the model wants next: another
-# parameter, or the function's end. By then they are written, even if the schema forbids that. So the grammar has two
-# repairs, which the parser reads: a parameter after `</function>`, and a last parameter that has no name.
-#
-# A call with no `<tool_call>` may lack `</tool_call>` too, so there `</function>` ends it, whatever follows.
-
+_MORE, _END, _CLOSE = "<parameter=", "</function>", "\n</tool_call>"
+_LAST = _END + _CLOSE
+_REPAIR = f"\n{_MORE}"  # after `_END`
 _UNTAGGED = MOST_MEMBERS  # the bit, beyond those of the parameters, that says that a call had no tag
 _COMMON = rf"""
 text_then_more[lazy]: /(?s:.*)/ "</parameter>\n<parameter="
@@ -33,12 +32,12 @@ ANY_KEY: /[^>\n]+>\n/
 """
 
 
-def _start(key: str) -> str:
+def _key_terminal(key: str) -> str:
     return literal(f"{key}>\n")
 
 
 def _ways(name: str, number: int | None, start: str, schema: Any, tool: Tool) -> tuple[list[str], list[str]]:
-    """The ways to write one parameter and go on, and the rules that they need. One that is not listed has no number."""
+    """Return the ways to write a parameter and go on, and the rules that they need. An unlisted one has no number."""
     own = f"{name}_{'other' if number is None else number}"
     given, is_new = ("_", "true") if number is None else (f"set_bit({number})", f"bit_clear({number})")
     if value := notation.value_rules(own, schema, tool):
@@ -52,7 +51,7 @@ def _ways(name: str, number: int | None, start: str, schema: Any, tool: Tool) ->
 
 
 def _parameters(name: str, tool: Tool) -> Iterator[str]:
-    """From after a `<`. They come in any order, each at most once, and the required ones at least once."""
+    """Yield the rules of a tool's parameters, from after a `<`."""
     members = Members(schemas.outermost(tool))
     has_unwritable_key = any(not key or ">" in key or "\n" in key for key in members.named)
     if len(members.listed) > MOST_MEMBERS or has_unwritable_key:
@@ -71,34 +70,19 @@ def _parameters(name: str, tool: Tool) -> Iterator[str]:
     yield f"{name}_closed::_ : {' | '.join(closings)}"
     keys = [rf'">\n<" last::_ %if {is_full}']
     for i, (key, own) in enumerate(members.listed.items()):
-        ways, needed = _ways(name, i, _start(key), own, tool)
+        ways, needed = _ways(name, i, _key_terminal(key), own, tool)
         keys += ways
         yield from needed
     if not members.is_closed:
         ways, needed = _ways(name, None, f"{name.upper()}_OTHER", members.others, tool)
         keys += ways
         yield from needed
-        yield f"{name.upper()}_OTHER: {members.other_key('ANY_KEY', _start)}"
+        yield f"{name.upper()}_OTHER: {members.other_key('ANY_KEY', _key_terminal)}"
     yield f"{name}_key::_ : {' | '.join(keys)}"
 
 
-def rules(tools: Sequence[Tool]) -> str:
-    tagged, untagged, lines = [], [], []
-    for i, tool in enumerate(tools):
-        tagged.append(literal(f"{tool.name}>\n<") + f" tool{i}_next::0x0")
-        untagged.append(rf'head{i} "\n<" tool{i}_next::{1 << _UNTAGGED:#x}')
-        lines += [f"head{i}[lazy]: TEXT {literal(f'<function={tool.name}>')}", *_parameters(f"tool{i}", tool)]
-    calls = [f"call: {' | '.join(tagged)}", rf"""untagged_call: ({" | ".join(untagged)}) "\n</tool_call>"?"""]
-    return "\n".join([*calls, *lines, _COMMON])
-
-
-_MORE, _END, _CLOSE = "<parameter=", "</function>", "\n</tool_call>"
-_LAST = _END + _CLOSE
-_REPAIR = f"\n{_MORE}"  # after `_END`; see qwen_xml_rules.py
-
-
 def _ends(*thens: str) -> list[str]:
-    """Of a value."""
+    """Return the texts that end a value, when one of `thens` follows it."""
     return [f"{newline}</parameter>\n{then}" for newline in ("\n", "") for then in thens]
 
 
@@ -118,9 +102,9 @@ def _read_call(cursor: Cursor, tools: Mapping[str, Tool], *, is_tagged: bool) ->
         if not key:  # the other repair
             yield from cursor.expect(last)
             break
-        cursor.emit("arguments", f"{separator}{notation.dumps(key)}: ")
+        cursor.emit("arguments", f"{separator}{dumps(key)}: ")
         yield from cursor.accept("\n")
-        passed = yield from notation.read(cursor, notation.choices_of(tool, key), ends)
+        passed = yield from notation.read_value(cursor, notation.choices_of(tool, key), ends)
         lacking.discard(key)
         if passed.endswith(_END) and lacking:
             passed = yield from cursor.accept(_REPAIR)
@@ -130,7 +114,7 @@ def _read_call(cursor: Cursor, tools: Mapping[str, Tool], *, is_tagged: bool) ->
 
 def _written_call(call: Function) -> str:
     parameters = "".join(
-        f"{_MORE}{key}>\n{notation.written(value)}\n</parameter>\n"
+        f"{_MORE}{key}>\n{notation.raw_text(value)}\n</parameter>\n"
         for key, value in call["arguments"].items()
     )
     return f"{QwenXmlCalls.opening}{call['name']}>\n{parameters}{_LAST}"
@@ -152,11 +136,23 @@ class QwenXmlCalls(Syntax):
         yield from cursor.accept(_CLOSE)
 
     def untagged_openings(self, tools: Iterable[str]) -> list[str]:
-        """Leaving out the tag is a habit of Qwen3-Coder's."""
+        # Leaving out the tag is a habit of Qwen3-Coder's.
         return [f"{self.lead}{name}>" for name in tools]
 
     def rules(self, toolbox: Toolbox) -> str:
-        return rules(list(toolbox.tools.values()))
+        tagged, untagged, lines = [], [], []
+        for i, tool in enumerate(toolbox.tools.values()):
+            tagged.append(literal(f"{tool.name}>\n<") + f" tool{i}_next::0x0")
+            untagged.append(rf'head{i} "\n<" tool{i}_next::{1 << _UNTAGGED:#x}')
+            lines += [
+                f"head{i}[lazy]: TEXT {literal(f'<function={tool.name}>')}",
+                *_parameters(f"tool{i}", tool),
+            ]
+        calls = [
+            f"call: {' | '.join(tagged)}",
+            rf"""untagged_call: ({" | ".join(untagged)}) "\n</tool_call>"?""",
+        ]
+        return "\n".join([*calls, *lines, _COMMON])
 
     def unheld_rule(self, tool: Tool) -> str | None:
         return min(schemas.across_members(tool), default=None)

@@ -23,17 +23,17 @@ _MERGED_BADLY = {"properties", "required", "items", "pattern"}  # of two, `alter
 _MOST_ALTERNATIVES = 256  # references can make a cycle, or a tree far larger than their text
 
 
+def dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def literal(text: str) -> str:
-    """As Lark writes it."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def type_of(value: Any) -> str:
-    return _TYPE_NAMES[type(value)]
+    """Write text as a literal of Lark."""
+    return dumps(text).replace("\x7f", r"\u007f")
 
 
 def outermost(tool: Tool) -> Schema:
-    """Its schema; or if that is only a reference, what it refers to."""
+    """Return a tool's schema; or if that is only a reference, what it refers to."""
     schema = tool.parameters
     is_reference = "$ref" in schema and not {"properties", "required"} & schema.keys()
     found = _referred(schema["$ref"], schema) if is_reference else None
@@ -51,17 +51,17 @@ def required(schema: Schema) -> list[str]:
 
 
 def unlisted(schema: Schema) -> Any:
-    """The schema of a parameter that is not listed, or False if there may be none."""
+    """Return the schema of a parameter that is not listed, or False if there may be none."""
     return schema.get("additionalProperties", "properties" not in schema)
 
 
 def across_members(tool: Tool) -> set[str]:
-    """The keywords by which a tool relates its parameters to each other."""
+    """Return the keywords by which a tool relates its parameters to each other."""
     return ACROSS_MEMBERS & outermost(tool).keys()
 
 
 def named(schema: Schema) -> dict[str, Any]:
-    """The schema of each parameter that has a name, the required ones first."""
+    """Return the schema of each parameter that has a name, the required ones first."""
     return dict.fromkeys(required(schema), unlisted(schema) or True) | properties(schema)
 
 
@@ -75,7 +75,7 @@ def _length_limit(schema: Schema) -> str | None:
 
 
 def _pattern_limit(schema: Schema) -> str | None:
-    """A schema's pattern matches anywhere unless it is anchored, and a terminal matches the whole."""
+    """Write a schema's pattern, which matches anywhere unless anchored, as a terminal, which matches the whole."""
     pattern = schema.get("pattern")
     if not isinstance(pattern, str):
         return None
@@ -86,7 +86,7 @@ def _pattern_limit(schema: Schema) -> str | None:
 
 
 def text_terminal(schema: Schema, writable: str) -> str:
-    """The body of a terminal for a string of this schema, unquoted, or nothing if any string fits.
+    """Return the body of a terminal for a string of this schema, unquoted, or nothing if any string fits.
 
     `writable` is the terminal of all the strings that the family can write.
     """
@@ -97,14 +97,14 @@ def text_terminal(schema: Schema, writable: str) -> str:
 
 
 def json_rule(schema: Schema, tool: Tool) -> str:
-    """Lark for a value of one of this tool's schemas."""
+    """Return Lark for a value of one of this tool's schemas."""
     options = {"whitespace_pattern": GAP, "json_allow_general_unicode_escapes": True}
     options |= {"lenient": not tool.is_strict, "coerce_one_of": not tool.is_strict}
     return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def arguments_rule(tool: Tool) -> str:
-    """A tool that lists its parameters gets no others, unless it asks for them."""
+    """Return Lark for a tool's arguments in JSON. One that lists its parameters gets no others, unless it asks."""
     schema = tool.parameters | {"type": "object"}
     lists_all = "properties" in schema and set(required(schema)) <= properties(schema).keys()
     if lists_all and _OPEN_ENDED.isdisjoint(schema):
@@ -113,7 +113,7 @@ def arguments_rule(tool: Tool) -> str:
 
 
 def standing_alone(schema: Any, root: Schema) -> Schema:
-    """A part of `root` that takes along whatever it refers to."""
+    """Return a copy of a part of `root` that takes along whatever it refers to."""
     has_references = False
 
     def moved(value: Any) -> Any:
@@ -141,7 +141,7 @@ def _referred(reference: Any, root: Schema) -> Any:
 
 
 def _as_schema(value: Any) -> Schema:
-    """What is no object, such as `true`, counts as allowing everything."""
+    """Return a schema as an object. What is none, such as `true`, counts as allowing everything."""
     return value if isinstance(value, dict) else {}
 
 
@@ -150,7 +150,7 @@ def _combiners(schema: Schema) -> list[str]:
 
 
 def _opened(schema: Schema, root: Schema) -> list[Schema]:
-    """What takes its place once its first list of schemas, or else its reference, is merged into it."""
+    """Return what takes a schema's place once its first list of schemas, or else its reference, is merged into it."""
     rest = dict(schema)
     if not (combiners := _combiners(schema)):
         referred = _referred(rest.pop("$ref"), root)
@@ -174,7 +174,7 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
 
 
 def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
-    """Schemas with one `type` each, that together allow all that this one does. A `const` becomes an `enum`."""
+    """Yield schemas of one `type` each, that together allow all that this one does. A `const` becomes an `enum`."""
     waiting = [_as_schema(schema)]
     for _ in range(_MOST_ALTERNATIVES):
         if not waiting:
@@ -186,8 +186,8 @@ def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
             yield from _by_type(own)
 
 
-def blurred(schema: Schema, root: Schema) -> set[str]:
-    """The keywords of this schema, or of what it refers to, for which `alternatives` may allow too much."""
+def inexact_keywords(schema: Schema, root: Schema) -> set[str]:
+    """Return the keywords of this schema, or of what it refers to, for which `alternatives` may allow too much."""
     found = _referred(schema["$ref"], root) if "$ref" in schema else None
     own = schema | _as_schema(found)
     parts = {key: own[key] for key in _combiners(own)}
@@ -200,11 +200,11 @@ def blurred(schema: Schema, root: Schema) -> set[str]:
 
 
 def listed_or(schema: Schema, default: list[Any]) -> list[Any]:
-    """The values of its `enum`, if it has one."""
+    """Return the values of a schema's `enum`, or `default` if it has none."""
     return schema["enum"] if isinstance(schema.get("enum"), list) else default
 
 
 def has_type(value: Any, types: list[Any]) -> bool:
-    own = type_of(value)
+    own = _TYPE_NAMES[type(value)]
     is_whole = own == "number" and value.is_integer()
     return own in types or (own == "integer" and "number" in types) or (is_whole and "integer" in types)

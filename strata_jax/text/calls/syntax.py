@@ -9,16 +9,11 @@ from strata_jax.text.calls.schemas import literal
 from strata_jax.text.json_values import from_json
 from strata_jax.text.messages import Tool, Toolbox
 
-# Reading text that is still arriving.
-#
-# A parser is a generator that yields when it needs more text. It decides nothing from text that has not come, so
-# it gives the same parts however the text is cut.
-
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Kind = Literal["thinking", "answer", "call", "arguments"]
 
-SPACE = " \t\r\n"
+_SPACE = " \t\r\n"
 
 
 class Fragment(NamedTuple):
@@ -37,6 +32,12 @@ class Mismatch(Exception):
 
 
 class Cursor:
+    """A place in text that is still arriving, and the fragments that have been read from it.
+
+    A parser is a generator that yields when it needs more text. It decides nothing from text that has not come, so
+    it gives the same fragments however the text is cut.
+    """
+
     def __init__(self) -> None:
         self.text = ""  # since the last commit
         self.at = 0
@@ -45,7 +46,7 @@ class Cursor:
         self.parts: list[Fragment] = []
 
     def commit(self) -> None:
-        """What has been read will not be read again."""
+        """Drop the text that has been read, so that no parser can go back to it."""
         self.text, self.at = self.text[self.at :], 0
         self.commits += 1
 
@@ -57,7 +58,7 @@ class Cursor:
             self.parts.append(Fragment(kind, text))
 
     def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
+        """Return the next character, or nothing at the end."""
         while self.at == len(self.text) and not self.has_ended:
             yield
         return self.text[self.at : self.at + 1]
@@ -70,7 +71,7 @@ class Cursor:
         return character
 
     def accept(self, *words: str) -> Reading[str]:
-        """Passes the first of the words that comes next, and gives it; or else stays, and gives nothing."""
+        """Pass and return the first of the words that comes next; or else stay, and return nothing."""
         for word in words:
             while not self.has_ended and self._is_short_of(word):
                 yield
@@ -83,11 +84,11 @@ class Cursor:
         return len(self.text) - self.at < len(word) and word.startswith(self.text[self.at :])
 
     def skip_space(self) -> Reading[None]:
-        while (yield from self.accept(*SPACE)):
+        while (yield from self.accept(*_SPACE)):
             pass
 
     def expect(self, *words: str) -> Reading[str]:
-        """One of the words, after any white space."""
+        """Pass any white space and one of the words, and return that word; or raise Mismatch."""
         yield from self.skip_space()
         word = yield from self.accept(*words)
         if not word:
@@ -95,7 +96,7 @@ class Cursor:
         return word
 
     def until(self, end: str) -> Reading[str]:
-        """The text before a character on this line, which is passed too."""
+        """Return the text before the character `end`, which must be on this line and is passed too."""
         start = self.at
         while (character := (yield from self.take())) != end:
             if character == "\n":
@@ -107,7 +108,10 @@ Function = Mapping[str, Any]  # a name and its arguments
 
 
 class Syntax(abc.ABC):
-    """Calls open with a tag, any white space and a lead. Without the lead a tag is text, since models mention it."""
+    """How a family writes tool calls: their parser and their grammar.
+
+    Calls open with a tag, any white space and a lead. Without the lead a tag is text, since models mention it.
+    """
 
     tags: tuple[str, ...]
     lead: str  # empty where the function's name follows at once
@@ -121,17 +125,17 @@ class Syntax(abc.ABC):
 
     @abc.abstractmethod
     def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
-        """From the lead on."""
+        """Read what follows the lead, and emit its calls."""
 
     @abc.abstractmethod
     def rules(self, toolbox: Toolbox) -> str:
-        """Lark, in which `call` is what may follow the lead. `read` must read whatever it allows.
+        """Return Lark, in which `call` is what may follow the lead. `read` must read whatever it allows.
 
         With `untagged_openings`, `untagged_call` is any text and then a call with no tag.
         """
 
     def grammar(self, toolbox: Toolbox, *, has_format: bool) -> str:
-        """Lark for a whole answer. With `has_format`, the grammar `@format` is what it may be but calls."""
+        """Return Lark for a whole answer. With `has_format`, the grammar `@format` is what it may be but calls."""
         lines = ["TEXT: /(?s:.*)/", f"TAG: {' | '.join(map(literal, self.tags))}"]
         if not toolbox.tools:
             return "\n".join(["start: PLAIN", "PLAIN: TEXT & ~(TEXT TAG TEXT)", *lines])
@@ -148,27 +152,29 @@ class Syntax(abc.ABC):
         return "\n".join([f"start: {start}", *lines, self.rules(toolbox)])
 
     def untagged_openings(self, tools: Iterable[str]) -> list[str]:
-        """The texts that open a call with no tag, if the family has any. Each is the lead and a tool's name."""
+        """Return the texts that open a call with no tag, if the family has any. Each is the lead and a tool's name."""
         return []
 
     def read_untagged(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
-        """As `read`, after a lead that had no tag."""
+        """Read what follows a lead that had no tag."""
         return self.read(cursor, tools)
 
     def unheld_rule(self, tool: Tool) -> str | None:
-        """A keyword of its schema that `rules` leaves out, and that llguidance is not there to report."""
+        """Return a keyword of a tool's schema that `rules` leaves out, and that llguidance is not there to report."""
         return None
 
     @abc.abstractmethod
     def written(self, calls: Sequence[Function]) -> str:
-        """For a template that cannot show past calls."""
+        """Write calls as the model would, for a template that cannot show past calls."""
 
 
 class CallReader:
-    """Splits text into an answer and calls. A call to a tool that was not offered stays in the answer."""
+    """Splits text into an answer and calls. A call to a tool that was not offered stays in the answer.
+
+    With `has_format`, as in `Syntax.grammar`, the text is either all calls or has none.
+    """
 
     def __init__(self, syntax: Syntax, tools: Mapping[str, Tool], *, has_format: bool = False) -> None:
-        """With `has_format`, as in `Syntax.grammar`, the text is either all calls or has none."""
         self._cursor = Cursor()
         read = _read_one_or_the_other if has_format else _read_answer
         self._reading = read(self._cursor, syntax, tools)
@@ -192,7 +198,7 @@ def _read_one_or_the_other(cursor: Cursor, syntax: Syntax, tools: Mapping[str, T
 
 
 def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> Reading[None]:
-    """White space before a call, or after the last, belongs to the syntax."""
+    """Read text and calls in any order. White space before a call, or after the last, belongs to the syntax."""
     follows_a_call, may_lack_tag = False, bool(syntax.untagged_openings(tools))
     while True:
         yield from cursor.skip_space()
@@ -223,7 +229,7 @@ def _read_answer(cursor: Cursor, syntax: Syntax, tools: Mapping[str, Tool]) -> R
 
 
 def whole_arguments(text: str) -> dict[str, Any] | None:
-    """None for those of a call that was cut short."""
+    """Parse a call's arguments, or return None if it was cut short."""
     with contextlib.suppress(ValueError):
         return from_json(text)
     return None

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
-import json
 
-from strata_jax.text.gbnf.parser import Character, Choice, Division, Node, Ranges, Repeat, Rule, bottom_up
+from strata_jax.text.calls.schemas import literal
+from strata_jax.text.gbnf.lexemes import Division
+from strata_jax.text.gbnf.parser import Character, Choice, Node, Ranges, Repeat, Rule, bottom_up
 
 # A longer expression gets a name. That keeps the output linear, and its brackets within llguidance's 30 levels.
 _INLINE = 48
@@ -15,10 +16,6 @@ def _only_character(node: Node) -> str:
     if isinstance(node, Character) and node.ranges[0][0] == node.ranges[-1][1]:
         return chr(node.ranges[0][0])
     return ""
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _class(ranges: Ranges) -> str:
@@ -65,7 +62,7 @@ class _Writer:
         for is_text, group in itertools.groupby(parts, lambda part: bool(self._only_character(part))):
             run = list(group)
             words += (
-                [_literal("".join(map(self._only_character, run)))] if is_text else map(self._operand, run)
+                [literal("".join(map(self._only_character, run)))] if is_text else map(self._operand, run)
             )
         return " ".join(words) or '""'
 
@@ -111,5 +108,5 @@ class _Writer:
 
 
 def written(root: Node, division: Division | None) -> str:
-    """Return the Lark. With no division, each character is a lexeme."""
+    """Return the Lark of a grammar. With no division, each character is a lexeme."""
     return _Writer(division).lark(root)

@@ -19,8 +19,6 @@ from strata_jax.text.gbnf.parser import (
     Character,
     Choice,
     Concatenation,
-    Division,
-    Gap,
     Node,
     Ranges,
     Repeat,
@@ -28,11 +26,30 @@ from strata_jax.text.gbnf.parser import (
     regular,
 )
 
+_SMALL = 64  # nodes, characters aside. It bounds the depth of the recursions here
+# A search can take exponential time, so it gets steps in proportion to the grammar's size.
+_STEPS_PER_PART, _MAX_STEPS = 1_000, 1_000_000
+_COPIES_PER_PART, _MAX_COPIES = 100, 50_000
+_MAX_PARTS = 200_000  # with more, a search has no hope of ending within its steps
+
+Gap = tuple[Node, int]  # the place before that part of a sequence, or, with 1, between the turns of a repeat
 Point = int  # a state of the automaton
+_Readings = frozenset[Point]  # all the points that some text leads to
 
 
-class Automaton:
-    """It ignores the counts of repeats, and returns from a rule to any of its uses. `order` is bottom up."""
+@dataclasses.dataclass
+class Division:
+    """Where a grammar's lexemes end. A node that is not split lies whole within a lexeme."""
+
+    cuts: set[Gap] = dataclasses.field(default_factory=set)
+    split: set[Node] = dataclasses.field(default_factory=set)
+
+
+class _Automaton:
+    """A finite automaton that accepts at least the strings of a grammar, whose nodes `order` lists bottom up.
+
+    It ignores the counts of repeats, and returns from a rule to any of its uses.
+    """
 
     def __init__(self, order: list[Node]) -> None:
         self.jumps: dict[Point, list[Point]] = collections.defaultdict(list)  # that read nothing
@@ -84,9 +101,6 @@ class Automaton:
                 self._connect(before, part, after)
         else:
             self.jumps[start].append(end)
-
-
-_SMALL = 64  # nodes, characters aside. It bounds the depth of the recursions here
 
 
 def _small(order: list[Node]) -> dict[Node, int]:
@@ -159,7 +173,7 @@ def fill_turns(root: Node) -> None:
         node.parts, node.least, node.most = [Concatenation([*before, turn])], min(node.least, 1), 1
 
 
-def join_turns(root: Node) -> None:
+def _join_turns(root: Node) -> None:
     """Rewrite `(text | nested)*` as `text* (nested text*)*`, where no lexeme ends between one text and the next."""
     order = bottom_up(root)
     whole = regular(order)
@@ -183,7 +197,7 @@ def _copied(node: Node) -> Node:
     )
 
 
-def copy_small_rules(root: Node, room: int) -> None:
+def _copy_small_rules(root: Node, room: int) -> None:
     """Give each use of a small rule its own copy, so that a cut in one spares the others, up to `room` nodes."""
     order = bottom_up(root)
     small = _small(order)
@@ -192,14 +206,6 @@ def copy_small_rules(root: Node, room: int) -> None:
             if 1 < small.get(part, 0) <= room:
                 room -= small[part]
                 node.parts[index] = _copied(part)
-
-
-# A search can take exponential time, so it gets steps in proportion to the grammar's size.
-_STEPS_PER_PART, _MAX_STEPS = 1_000, 1_000_000
-_COPIES_PER_PART, _MAX_COPIES = 100, 50_000
-_MAX_PARTS = 200_000  # with more, a search has no hope of ending within its steps
-
-_Readings = frozenset[Point]  # all the points that some text leads to
 
 
 class _TooHard(Exception):
@@ -215,7 +221,9 @@ def _first_bytes(ranges: Ranges) -> int:
 
 
 class _Search:
-    def __init__(self, automaton: Automaton, recursive: set[Node], steps: int) -> None:
+    """A search, of at most `steps`, for the places at which lexemes must be cut."""
+
+    def __init__(self, automaton: _Automaton, recursive: set[Node], steps: int) -> None:
         self._automaton, self._steps, self._division = automaton, steps, Division()
         self._first_bytes = functools.cache(lambda character: _first_bytes(character.ranges))
         self._split(recursive)
@@ -312,9 +320,8 @@ class _Search:
         """
         reads, jumps = self._automaton.reads, self._automaton.jumps
         leaders: dict[Point, Point] = {}
-        exits: dict[Point, list[tuple[int, Point]]] = collections.defaultdict(
-            list
-        )  # of groups; no byte is in two
+        # Each group's first bytes and where they lead. No byte is in two of a group's exits.
+        exits: dict[Point, list[tuple[int, Point]]] = collections.defaultdict(list)
         pairs = [(point, other) for point in jumps for other in jumps[point]]  # that belong in one group
 
         def leader(point: Point) -> Point:
@@ -368,10 +375,10 @@ def divide(root: Node) -> Division | None:
     parts = sum(len(node.parts) for node in order)
     if parts > _MAX_PARTS:
         return None
-    join_turns(root)
-    copy_small_rules(root, min(_COPIES_PER_PART * parts, _MAX_COPIES))
+    _join_turns(root)
+    _copy_small_rules(root, min(_COPIES_PER_PART * parts, _MAX_COPIES))
     order = bottom_up(root)
-    automaton, recursive = Automaton(order), set(order) - regular(order)
+    automaton, recursive = _Automaton(order), set(order) - regular(order)
     for readings in _WAYS:
         with contextlib.suppress(_TooHard):
             search = _Search(automaton, recursive, min(_STEPS_PER_PART * parts, _MAX_STEPS))

@@ -10,6 +10,24 @@ from strata_jax.base.errors import StrataError, brief
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends; sorted and apart
 
+_MAX_ELEMENTS = 100_000  # names, literals, brackets, operators, ranges and a literal's different characters
+_MAX_LEAST = 2_000  # times that a repeat may demand, as in llama.cpp
+_ENDLESS = 10**9  # no answer is so long, and llguidance counts in 32 bits
+
+_SPACE = re.compile(r"(?:[ \t]++|#[^\r\n]*+)*+")
+_SPACE_AND_LINES = re.compile(r"(?:[ \t\r\n]++|#[^\r\n]*+)*+")
+_NAME = re.compile(r"[\w-]+")
+_DEFINES = re.compile("::=")
+_LITERAL = re.compile(r'"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
+_CLASS = re.compile(r"\[(\^?+)((?:[^\]\\]++|\\.)*+)\]", re.DOTALL)
+_CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
+_RANGE = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
+_COUNTS = re.compile(r"\{_([0-9]+)_(?:(,)_([0-9]*)_)?\}".replace("_", _SPACE_AND_LINES.pattern))
+_TOKEN = re.compile(r"!?<[^>\r\n]*>")
+_ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {same: same for same in '\\"[]-'}
+_OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_NOT_CHARACTERS = [(0xD800, 0xDFFF), (sys.maxunicode + 1, 1 << 32)]
+
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
@@ -49,17 +67,6 @@ class Repeat(Node):
     most: int | None
 
 
-Gap = tuple[Node, int]  # the place before that part of a sequence, or, with 1, between the turns of a repeat
-
-
-@dataclasses.dataclass
-class Division:
-    """Where a grammar's lexemes end. A node that is not split lies whole within a lexeme."""
-
-    cuts: set[Gap] = dataclasses.field(default_factory=set)
-    split: set[Node] = dataclasses.field(default_factory=set)
-
-
 def bottom_up(root: Node) -> list[Node]:
     """List the nodes that `root` leads to, each after its parts, except for a part that closes a cycle."""
     order, seen, path = [], {root}, [(root, iter(root.parts))]
@@ -83,27 +90,6 @@ def regular(order: Iterable[Node]) -> set[Node]:
     return found
 
 
-MAX_ELEMENTS = (
-    100_000  # names, literals, brackets, operators, classes' ranges and literals' different characters
-)
-MAX_LEAST = 2_000  # times that a repeat may demand, as in llama.cpp
-_ENDLESS = 10**9  # no answer is so long, and llguidance counts in 32 bits
-
-_SPACE = re.compile(r"(?:[ \t]++|#[^\r\n]*+)*+")
-_SPACE_AND_LINES = re.compile(r"(?:[ \t\r\n]++|#[^\r\n]*+)*+")
-_NAME = re.compile(r"[\w-]+")
-_DEFINES = re.compile("::=")
-_LITERAL = re.compile(r'"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
-_CLASS = re.compile(r"\[(\^?+)((?:[^\]\\]++|\\.)*+)\]", re.DOTALL)
-_CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
-_RANGE = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
-_COUNTS = re.compile(r"\{_([0-9]+)_(?:(,)_([0-9]*)_)?\}".replace("_", _SPACE_AND_LINES.pattern))
-_TOKEN = re.compile(r"!?<[^>\r\n]*>")
-_ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {same: same for same in '\\"[]-'}
-_OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_NOT_CHARACTERS = [(0xD800, 0xDFFF), (sys.maxunicode + 1, 1 << 32)]
-
-
 def _all_but(ranges: Iterable[tuple[int, int]]) -> Ranges:
     """Return the characters that are in none of the ranges, which may overlap. A backward range is empty."""
     others, start = [], 0
@@ -124,7 +110,7 @@ def _sequence(parts: list[Node]) -> Node:
     return parts[0] if len(parts) == 1 else Concatenation(parts)
 
 
-class _Reader:
+class _Parser:
     def __init__(self, source: str) -> None:
         self._source, self._at, self._elements = source, 0, 0
         self._rules: dict[str, Rule] = {}
@@ -141,8 +127,8 @@ class _Reader:
 
     def _add_elements(self, count: int) -> None:
         self._elements += count
-        if self._elements > MAX_ELEMENTS:
-            self._refuse(f"it has over the limit of {MAX_ELEMENTS:,} elements")
+        if self._elements > _MAX_ELEMENTS:
+            self._refuse(f"it has over the limit of {_MAX_ELEMENTS:,} elements")
 
     def _peek(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
         return pattern.match(self._source, self._at) or self._expected(what)
@@ -214,8 +200,8 @@ class _Reader:
         match = self._peek(_COUNTS, "{m}, {m,} or {m,n}")
         least = _count(match[1])
         most = _count(match[3]) if match[3] else _ENDLESS if match[2] else least
-        if least > MAX_LEAST:
-            self._refuse(f"a repeat's least count is over the limit of {MAX_LEAST:,}")
+        if least > _MAX_LEAST:
+            self._refuse(f"a repeat's least count is over the limit of {_MAX_LEAST:,}")
         if most < least:
             self._refuse(f"the counts {brief(match[0])} are in the wrong order")
         self._at = match.end()
@@ -264,6 +250,6 @@ class _Reader:
         return self._rules["root"]
 
 
-def read(source: str) -> Rule:
+def parse(source: str) -> Rule:
     """Return the rule `root`, or refuse the source with the line at fault."""
-    return _Reader(source).root()
+    return _Parser(source).root()
