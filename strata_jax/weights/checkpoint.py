@@ -1,19 +1,25 @@
 """A model as Orbax checkpoints of its packed tensors, laid out so that they can be mapped in place.
 
-Orbax holds what it writes in memory, so tensors are cut into pieces and saved a part at a time. Opening maps
-a tensor's pieces side by side; nothing is read until a stage takes its share, so any mesh can restore it.
+Tensors are cut into pieces, and each piece is saved as a part of its own. Opening maps a tensor's pieces side
+by side; nothing is read until a stage takes its share, so any mesh can restore it.
 """
 
 import collections
+import contextlib
 import ctypes
+import errno
+import logging
 import math
 import mmap
 import os
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, Self
 
+import jax
 import numpy as np
 import pydantic
 from pydantic import Field, Strict
@@ -27,15 +33,16 @@ from strata_jax.base.notices import progress
 from strata_jax.base.settings import such_that
 from strata_jax.base.writing import free_bytes, staged
 from strata_jax.kernels.quantized import QuantizedArray
-from strata_jax.weights import orbax_arrays
 from strata_jax.weights.gguf_header import MAX_AXES, MAX_HEADER_BYTES
 from strata_jax.weights.model_file import MappedFile, ModelFile, check_unchanged
 
 _FORMAT = stored.StoredFormat("checkpoint", version=1, max_bytes=MAX_HEADER_BYTES)
 _MANIFEST = "model.json"
 _PIECE = 1 << 28  # a whole number of pages on any system
-_PIECES_IN_A_PART = 2  # bounds the memory that Orbax holds
+_KEY = "piece0"  # the name of the array in a part that we write; a part that we read may have several
 _MAP_FIXED = 0x10  # on Linux and macOS; the mmap module does not name it
+_PLAIN_PATH = re.compile(r"(?!.*\.__lock)[\w/. -]*", re.ASCII)  # one that Orbax takes as it is
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENAMETOOLONG)
 
 _Size = Annotated[stored.Count, Field(gt=0)]
 _Piece = Annotated[tuple[stored.Count, Annotated[str, Field(pattern=r"^piece[0-9]{1,9}$")]], Strict(False)]
@@ -85,46 +92,96 @@ def is_checkpoint(path: Path) -> bool:
     return (path / _MANIFEST).is_file() and (path / "parts").is_dir()
 
 
-def _cut(file: ModelFile, piece_bytes: int) -> tuple[dict[str, Any], list[dict[str, np.ndarray]]]:
-    """The manifest's entry for each tensor, and the arrays of each part."""
+def _cut(file: ModelFile, piece_bytes: int) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The manifest's entry for each tensor, and all the pieces in order."""
     entries = {}
-    parts: list[dict[str, np.ndarray]] = [{}]
+    pieces: list[np.ndarray] = []
     for name, tensor in file.tensors.items():
-        raw = tensor.data.reshape(-1).view(np.uint8)
-        pieces = []
-        for at in range(0, len(raw), piece_bytes):
-            piece = raw[at : at + piece_bytes]
-            if sum(map(len, parts[-1].values())) + len(piece) > _PIECES_IN_A_PART * piece_bytes:
-                parts.append({})
-            key = f"piece{len(parts[-1])}"
-            parts[-1][key] = piece
-            pieces.append([len(parts) - 1, key])
-        entries[name] = {"type": tensor.format.name, "shape": tensor.shape, "pieces": pieces}
-    return entries, parts
+        raw, first = tensor.data.reshape(-1).view(np.uint8), len(pieces)
+        pieces += [raw[at : at + piece_bytes] for at in range(0, len(raw), piece_bytes)]
+        places = [[part, _KEY] for part in range(first, len(pieces))]
+        entries[name] = {"type": tensor.format.name, "shape": tensor.shape, "pieces": places}
+    return entries, pieces
 
 
 def write_checkpoint(file: ModelFile, path: Pathlike, piece_bytes: int = _PIECE) -> None:
-    entries, parts = _cut(file, piece_bytes)
+    entries, pieces = _cut(file, piece_bytes)
     total = sum(tensor.nbytes for tensor in file.tensors.values())
     fields = {"metadata": file.metadata, "piece_bytes": piece_bytes, "tensors": entries}
-    with staged(path) as folder, progress("converting", len(parts)) as advance:
+    with staged(path) as folder, progress("converting", len(pieces)) as advance:
         if user_path(path).exists():
             raise StrataError(f"{path} exists already; remove it or choose another name")
-        folder.mkdir()
+        (folder / "parts").mkdir(parents=True)
         free = free_bytes(folder)
         if free is not None and free < total:
             raise StrataError(
                 f"cannot write {path}: it takes {format_gb(total)}, and the disk has {format_gb(free)} free"
             )
         (folder / _MANIFEST).write_text(_FORMAT.dumps(fields | {"fingerprint": file.fingerprint()}))
-        for number, part in enumerate(parts):
-            orbax_arrays.save_raw(folder / "parts" / str(number), part)
+        for part, piece in enumerate(pieces):
+            _save_part(folder / "parts" / str(part), piece)
             check_unchanged(file.mapped)
             advance(1)
 
 
+def _piece_file(part: Path, key: str) -> Path:
+    """Where Orbax puts an array's bytes, without compression or OCDBT. It is all that we assume of its files."""
+    return part / key / "0"
+
+
+def _save_part(folder: Path, piece: np.ndarray) -> None:
+    """Save one piece, and check that it lies in a plain file, which Orbax does not promise.
+
+    Given several arrays, Orbax gives up at the first error while the others are still being written.
+    """
+    try:
+        # On another thread, so that Ctrl-C waits for it. Interrupted, Orbax would leave its own threads writing.
+        with ThreadPoolExecutor(1, "strata-orbax") as thread:
+            thread.submit(_save_with_orbax, folder, piece).result()
+    except Exception as error:
+        for code in _DISK_ERRORS:  # TensorStore reports these as ValueError, and Orbax wraps them again
+            if os.strerror(code) in str(error):
+                raise OSError(code, os.strerror(code)) from None
+        raise
+    file = _piece_file(folder, _KEY)
+    if not (file.is_file() and file.stat().st_size and np.array_equal(np.memmap(file, mode="r"), piece)):
+        raise StrataError(
+            "this version of Orbax does not store arrays as plain bytes; install orbax-checkpoint 0.12"
+        )
+
+
+def _save_with_orbax(folder: Path, piece: np.ndarray) -> None:
+    # Orbax logs through absl, which would configure a root logger that has no handler. That is the host's to do.
+    logging.root.addHandler(handler := logging.NullHandler())
+    try:
+        import orbax.checkpoint as ocp  # it takes a second, and opening a checkpoint does without
+
+        uncopied = np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+        unused = jax.Array, ocp.type_handlers.ArrayHandler()  # Orbax warns if there is none
+        plain = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False,
+            use_compression=False,
+            type_handler_registry=ocp.type_handlers.create_type_handler_registry(uncopied, unused),
+        )
+        with _plainly_named(folder.absolute()) as path:
+            ocp.Checkpointer(plain).save(path, {_KEY: piece})
+    finally:
+        logging.root.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Reach the folder through a link if Orbax would take its path for a glob or a URL, as `Projects [2025]`."""
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="strata-jax-") as temporary:
+        (link := Path(temporary, "parent")).symlink_to(folder.parent)
+        yield link / folder.name
+
+
 def _map_at(address: int, length: int, file: BinaryIO) -> None:
-    """The mmap module cannot choose an address."""
+    """Map the file at this address, which the mmap module cannot choose."""
     system_mmap = ctypes.CDLL(None, use_errno=True).mmap
     system_mmap.restype = ctypes.c_void_p
     where = ctypes.c_void_p(address), ctypes.c_size_t(length)
@@ -134,7 +191,7 @@ def _map_at(address: int, length: int, file: BinaryIO) -> None:
 
 
 def _map(files: Sequence[Path], size: int, piece_bytes: int) -> tuple[np.ndarray, list[MappedFile]]:
-    """The files as one read-only array."""
+    """Map the files side by side, as one read-only array."""
     lengths = [min(piece_bytes, size - at) for at in range(0, size, piece_bytes)]
     for file, length in zip(files, lengths, strict=True):
         if (actual := file.stat().st_size) != length:
@@ -154,7 +211,7 @@ def open_checkpoint(folder: Path) -> ModelFile:
     tensors: dict[str, QuantizedArray] = {}
     mapped: list[MappedFile] = []
     for name, entry in manifest.tensors.items():
-        files = [orbax_arrays.raw_file(folder / "parts" / str(part), key) for part, key in entry.pieces]
+        files = [_piece_file(folder / "parts" / str(part), key) for part, key in entry.pieces]
         try:
             raw, pieces = _map(files, entry.nbytes, manifest.piece_bytes)
         except OSError as error:

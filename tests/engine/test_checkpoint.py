@@ -1,5 +1,8 @@
 import json
 import shutil
+import signal
+import threading
+import time
 import types
 
 import numpy as np
@@ -7,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.weights import orbax_arrays
+from strata_jax.weights import checkpoint
 from strata_jax.weights.checkpoint import open_checkpoint, write_checkpoint
 from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
@@ -47,9 +50,9 @@ def test_pieces_are_mapped_side_by_side(tmp_path):
 
     raw = arrays["long"].data.view(np.uint8).ravel()
     np.testing.assert_array_equal(
-        ocp.PyTreeCheckpointer().restore(tmp_path / "c/parts/0")["piece1"], raw[1 << 16 : 1 << 17]
+        ocp.PyTreeCheckpointer().restore(tmp_path / "c/parts/1")["piece0"], raw[1 << 16 : 1 << 17]
     )
-    with (tmp_path / "c/parts/0/piece1/0").open("r+b") as file:  # a mapping sees it; a copy would not
+    with (tmp_path / "c/parts/1/piece0/0").open("r+b") as file:  # a mapping sees it; a copy would not
         file.write(b"\x12\x34")
     assert restored.tensors["long"].data.ravel()[1 << 15] == 0x3412
 
@@ -58,17 +61,29 @@ def test_a_failed_conversion_leaves_nothing(model, tmp_path, monkeypatch):
     source = open_gguf(model("llama"))
     with full_disk(20_000), pytest.raises(StrataError, match=r"cannot write .*: File too large"):
         write_checkpoint(source, tmp_path / "c")
-
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(orbax_arrays, "save_raw", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        write_checkpoint(source, tmp_path / "c")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**9, free=200_000))
     with pytest.raises(StrataError, match=r"the disk has 0\.2 MB free"):
         write_checkpoint(source, tmp_path / "c")
     assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_waits_for_orbax(model, tmp_path, monkeypatch):
+    had_its_folder = []
+
+    def interrupted(folder, _):
+        time.sleep(0.05)  # until the main thread waits
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        had_its_folder.append(folder.parent.is_dir())
+
+    monkeypatch.setattr(checkpoint, "_save_with_orbax", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            write_checkpoint(open_gguf(model("llama")), tmp_path / "c")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert had_its_folder == [True] and not list(tmp_path.iterdir())
 
 
 def test_a_disk_that_reports_no_sizes_is_not_taken_for_full(model, tmp_path, monkeypatch):

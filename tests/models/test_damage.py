@@ -231,7 +231,7 @@ def test_a_paused_stream_does_not_go_on_with_other_weights(model, load, tmp_path
 
 def test_every_mapped_file_is_watched(checkpoint, load, tmp_path):
     shard = tiny.build_shards(tmp_path, "llama")[1]
-    piece = shutil.copytree(checkpoint, tmp_path / "c") / "parts/0/piece3/0"
+    piece = shutil.copytree(checkpoint, tmp_path / "c") / "parts/3/piece0/0"
     head = {name: None for name in tiny.tensors(tiny.SHAPES["qwen35"]) if not name.startswith("blk.2.")}
     sidecar = tiny.build(tmp_path / "mtp.gguf", "qwen35", arrays=head)
     for path, name, keys in [
@@ -253,7 +253,7 @@ def test_a_rename_over_a_model_is_harmless(model, checkpoint, load, tmp_path):
     for path in (file, folder / "parts/0/piece0/0"):
         (other := tmp_path / "other").write_text("something else")
         other.replace(path)
-    (folder / "parts/0/piece1/0").unlink()
+    (folder / "parts/1/piece0/0").unlink()
     assert [engine.generate("hi", max_tokens=4).token_ids for engine in engines] == [want, want]
 
 
