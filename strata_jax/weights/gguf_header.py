@@ -24,10 +24,6 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
 
-class HeaderCutShort(StrataError):
-    """As it is while a download has only just begun."""
-
-
 class TensorInfo(NamedTuple):
     """Where a tensor lies."""
 
@@ -71,12 +67,12 @@ class _Cursor:
             raise self._past_the_end()
         data = self._stream.read(size)
         if len(data) < size:
-            raise HeaderCutShort("was cut short while its header was read")
+            raise StrataError("was cut short while its header was read")
         return data
 
     def _past_the_end(self) -> StrataError:
         if self.at > self._size:
-            return HeaderCutShort("is cut short in its header; download it again")
+            return StrataError("is cut short in its header; download it again")
         return StrataError(f"is damaged: its header is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB")
 
     def scalar(self, code: str) -> Any:
@@ -125,7 +121,7 @@ class _Cursor:
 
 def _not_gguf(start: bytes) -> StrataError:
     if not start:
-        return HeaderCutShort("is empty; download it again")
+        return StrataError("is empty; download it again")
     if start.startswith(b"version https://git-lfs"):
         return StrataError("is a Git LFS pointer, not the model; run `git lfs pull`")
     if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
@@ -171,7 +167,7 @@ def padded(size: int, alignment: int) -> int:
 
 
 def read_header(stream: BinaryIO, size: int) -> Header:
-    """From the start of a file of `size` bytes. An error's message lacks its subject, the file's name."""
+    """Read the header of a file of `size` bytes. An error's message lacks its subject, the file's name."""
     cursor = _Cursor(stream, size)
     if (start := cursor.take(min(len(_MAGIC), size))) != _MAGIC:
         raise _not_gguf(start + stream.read(_TELLING_BYTES))

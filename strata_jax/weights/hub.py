@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub, and reading only the start of a file there."""
+"""The Hugging Face Hub, through its own client: looking in its cache, listing a commit, and fetching files."""
 
 import contextlib
 import dataclasses
@@ -6,44 +6,169 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote
-
-from huggingface_hub import constants, hf_hub_url, utils
 
 from strata_jax.base.display import format_gb
 from strata_jax.base.errors import StrataError, one_line
 from strata_jax.base.notices import is_watched, say
-from strata_jax.base.writing import check_room, write_text
+from strata_jax.base.writing import check_room
 from strata_jax.weights.names import HubName
+from strata_jax.weights.outline import DiskNeed
 
 with warnings.catch_warnings():  # in a notebook with no ipywidgets, tqdm warns and then draws in text
     warnings.filterwarnings("ignore", "IProgress not found")
     import huggingface_hub
-    from huggingface_hub import constants, errors, hf_api, utils
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub import constants, errors, hf_hub_download, utils
 
-BUSY_STATUSES = (429, 500, 502, 503, 504)  # a request that gets one is worth making again
-
+_BUSY_STATUSES = (429, 500, 502, 503, 504)  # a request that gets one is worth making again
+_RANGE_BYTES = 1 << 20  # a later shard's header is a few kilobytes, and a first one's over ten megabytes
 _CACHE_VARIABLE = "HF_HOME (or HF_HUB_CACHE)"
+_HINT = f" (check the network, HF_TOKEN, and the room in {_CACHE_VARIABLE})"
+
+
+def is_offline() -> bool:
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def snapshot(name: HubName) -> Path | None:
+    """The revision's folder in the cache, whole or not, or None if the cache has none."""
+    try:
+        return _local_snapshot(name, [])
+    except (OSError, RuntimeError, ValueError):  # no such folder, no home, or no such name
+        return None
+
+
+def check_snapshot(name: HubName, patterns: Sequence[str]) -> None:
+    """Refuse if the cache lacks any of these files, and has a listing which says that the repository has it."""
+    with _explained("the hub's cache lacks a part of it"):
+        _local_snapshot(name, patterns)
+
+
+def _local_snapshot(name: HubName, patterns: Sequence[str]) -> Path:
+    folder = huggingface_hub.snapshot_download(
+        name.repo, revision=name.revision, local_files_only=True, allow_patterns=list(patterns)
+    )
+    return Path(folder)
+
+
+def as_cached(name: HubName) -> HubName:
+    """The name in the letter case under which the cache has it. The hub ignores case; its client does not."""
+    if snapshot(name):
+        return name
+    try:
+        repos = huggingface_hub.scan_cache_dir().repos
+    except (errors.CacheNotFound, OSError, RuntimeError, ValueError):  # there is no cache to read
+        return name
+    alike = [r.repo_id for r in repos if r.repo_type == "model" and r.repo_id.lower() == name.repo.lower()]
+    return dataclasses.replace(name, repo=min(alike, default=name.repo))
 
 
 @dataclasses.dataclass(frozen=True)
 class Commit:
-    """A repository's files at one moment. Downloads name this, since a branch may move between two."""
+    """A repository's files at one moment. Every download names it, since a branch may move between two."""
 
     name: HubName  # the repository, and the revision that led here
     sha: str
-    sizes: dict[str, int]
-    blobs: dict[str, str]  # each file's hash, under which the cache keeps it for every commit
+    sizes: dict[str, int]  # of every file, by its path
+
+    def disk_needs(self, paths: Sequence[str]) -> tuple[DiskNeed, ...]:
+        """The room that downloading these files would take, if the cache lacks any."""
+        size = self._bytes_to_fetch(paths)
+        folder = Path(os.path.expanduser(constants.HF_HUB_CACHE))
+        return (DiskNeed("download", folder, size),) if size else ()
+
+    def download(self, paths: Sequence[str], *, quiet: bool = False) -> Path:
+        """Fetch the files, having said how large they are, and return the commit's folder in the cache."""
+        if total := self._bytes_to_fetch(paths):
+            check_room(constants.HF_HUB_CACHE, total, _CACHE_VARIABLE)
+            if not quiet:
+                say(f"downloading {format_gb(total)} from {self.name}")
+        with _explained(f"cannot fetch {self.name}", _HINT):
+            # One by one, since Ctrl-C would wait for the threads of `snapshot_download` to finish their files.
+            for path in paths:
+                hf_hub_download(self.name.repo, path, revision=self.sha, tqdm_class=_Bar)
+            self._follow_branch(paths)
+            return _local_snapshot(dataclasses.replace(self.name, revision=self.sha), [])
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[BinaryIO]:
+        """Open the file in the cache, or else on the hub, where only the ranges that are read are fetched.
+
+        An error's message lacks its subject, the file's name.
+        """
+        cached = huggingface_hub.try_to_load_from_cache(self.name.repo, path, revision=self.sha)
+        if isinstance(cached, str):
+            with open(cached, "rb") as file:
+                yield file
+            return
+        files = huggingface_hub.HfFileSystem(skip_instance_cache=True)
+        with _explained("cannot be fetched", " (check the network and HF_TOKEN)"):
+            remote = files.open(f"{self.name.repo}@{self.sha}/{path}", cache_type="none")
+            with io.BufferedReader(remote, _RANGE_BYTES) as file:
+                yield file
+
+    def _bytes_to_fetch(self, paths: Sequence[str]) -> int:
+        with _explained(f"cannot fetch {self.name}", _HINT):
+            files = [hf_hub_download(self.name.repo, path, revision=self.sha, dry_run=True) for path in paths]
+        return sum(file.file_size for file in files if file.will_download)
+
+    def _follow_branch(self, paths: Sequence[str]) -> None:
+        """Make the cache find these files, and earlier ones that have not changed, by the branch's name.
+
+        The client notes where a branch is only when a file is asked for by that name. This comes last and
+        fetches nothing, so an update that is interrupted leaves the earlier model usable offline.
+        """
+        repo, branch, earlier = self.name.repo, self.name.revision, snapshot(self.name)
+        if earlier and earlier.name == self.sha:
+            return
+        for path in self.sizes:
+            if path in paths or (earlier and (earlier / path).is_file()):
+                file = hf_hub_download(repo, path, revision=branch, dry_run=True)
+                is_stale = earlier and file.commit_hash == earlier.name  # the hub did not answer
+                if file.is_cached and not is_stale:
+                    hf_hub_download(repo, path, revision=branch)
+
+
+def list_commit(name: HubName, *, is_patient: bool) -> Commit:
+    """List the commit that the revision stands for now. Only if it `is_patient` is a busy hub waited for."""
+    if is_offline():
+        raise StrataError(f"cannot fetch {name.root}, since HF_HUB_OFFLINE is set")
+    with _explained(f"cannot fetch {name.root}", " (check the name, the network and HF_TOKEN)"):
+        sha = _commit_hash(name, _BUSY_STATUSES if is_patient else ())
+        entries = huggingface_hub.HfApi().list_repo_tree(name.repo, revision=sha, recursive=True)
+        sizes = {
+            file.path: file.size for file in entries if isinstance(file, huggingface_hub.hf_api.RepoFile)
+        }
+    return Commit(name.root, sha, sizes)
+
+
+def _commit_hash(name: HubName, retried: tuple[int, ...]) -> str:
+    """Ask what `HfApi.model_info` does, but with the client's backoff, which that lacks."""
+    response = utils.http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{name.repo}/revision/{quote(name.revision, safe='')}",
+        headers=utils.build_hf_headers(),
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,  # so that a silent network does not hide the cache
+        retry_on_exceptions=(),
+        retry_on_status_codes=retried,
+    )
+    utils.hf_raise_for_status(response)
+    sha = str(response.json().get("sha"))
+    if not re.fullmatch(r"[0-9a-f]{40}", sha):
+        raise ValueError("the hub named no commit")
+    return sha
 
 
 @contextlib.contextmanager
-def explained(problem: str, hint: str = "") -> Iterator[None]:
+def _explained(problem: str, hint: str = "") -> Iterator[None]:
+    """Turn any error of the client's into one line that begins with `problem`."""
     try:
         yield
+    except StrataError:
+        raise
     except errors.RevisionNotFoundError:
         raise StrataError(f"{problem}: the repository has no such revision") from None
     except errors.GatedRepoError:
@@ -55,220 +180,9 @@ def explained(problem: str, hint: str = "") -> Iterator[None]:
         raise StrataError(f"{problem}: {cause}{hint}") from None
 
 
-def _local_snapshot(name: HubName, paths: Sequence[str]) -> Path:
-    folder = huggingface_hub.snapshot_download(
-        name.repo, revision=name.revision, local_files_only=True, allow_patterns=list(paths)
-    )
-    return Path(str(folder))
+class _Bar(utils.tqdm):
+    """The client's progress bar, drawn in a notebook too, and never into a pipe."""
 
-
-def spellings(name: HubName) -> list[HubName]:
-    """The name, and then as the cache has it in other letter cases. The hub ignores case; its client does not."""
-    own = _home(name).name
-    try:
-        folders = sorted(os.listdir(cache_folder()))
-    except OSError:  # there is no cache yet
-        folders = []
-    others = [folder for folder in folders if folder != own and folder.lower() == own.lower()]
-    return [name, *(dataclasses.replace(name, repo="/".join(folder.split("--")[1:])) for folder in others)]
-
-
-def where_most_is_cached(commit: Commit, paths: Sequence[str]) -> Commit:
-    """The same commit, under the spelling that leaves the least of these files to fetch."""
-    alike = (dataclasses.replace(commit, name=name) for name in spellings(commit.name))
-    return min(alike, key=lambda spelled: bytes_to_fetch(spelled, paths))
-
-
-def snapshot(name: HubName) -> Path | None:
-    """The revision's folder in the cache, whole or not."""
-    try:
-        return _local_snapshot(name, [])
-    except (OSError, RuntimeError, ValueError):  # no such folder, no home, or no such name
-        return None
-
-
-def check_snapshot(name: HubName, paths: Sequence[str]) -> None:
-    """Refuse if the cache lacks any of these files, and has a listing which says that the repository has it."""
-    with explained("the hub's cache lacks a part of it"):
-        _local_snapshot(name, paths)
-
-
-def is_offline() -> bool:
-    return bool(constants.HF_HUB_OFFLINE)
-
-
-def list_commit(name: HubName, *, is_patient: bool) -> Commit:
-    """Unless it `is_patient`, a hub that is busy at the first request counts as out of reach."""
-    if is_offline():
-        raise StrataError(f"cannot fetch {name.root}, since HF_HUB_OFFLINE is set")
-    with explained(f"cannot fetch {name.root}", " (check the name, the network and HF_TOKEN)"):
-        sha = _head(name, BUSY_STATUSES if is_patient else ())
-        files = [hf_api.RepoFile(**entry) for entry in _tree(name, sha) if entry["type"] == "file"]
-    sizes = {file.path: file.size for file in files}
-    blobs = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
-    return Commit(name.root, sha, sizes, blobs)
-
-
-def _head(name: HubName, retried: tuple[int, ...]) -> str:
-    """The hash of the revision's commit."""
-    url = f"{constants.ENDPOINT}/api/models/{name.repo}/revision/{quote(name.revision, safe='')}"
-    # A listing has no time limit, so this is what keeps a silent network from hiding the cache.
-    sha = str(_ask(url, retried, timeout=constants.HF_HUB_ETAG_TIMEOUT).json().get("sha"))
-    if not re.fullmatch(r"[0-9a-f]{40}", sha):
-        raise ValueError("the hub named no commit")
-    return sha
-
-
-def _tree(name: HubName, sha: str) -> Iterator[dict[str, Any]]:
-    """The commit's files and folders, from all the pages of its listing."""
-    url = f"{constants.ENDPOINT}/api/models/{name.repo}/tree/{sha}?recursive=true"
-    while url:
-        page = _ask(url, BUSY_STATUSES)
-        yield from page.json()
-        url = page.links.get("next", {}).get("url")
-
-
-def _ask(url: str, retried: tuple[int, ...], **options: Any) -> Any:
-    """With the client's backoff, which its `model_info` lacks, as does `list_repo_tree` in older versions."""
-    headers = utils.build_hf_headers()
-    response = utils.http_backoff(
-        "GET", url, headers=headers, retry_on_exceptions=(), retry_on_status_codes=retried, **options
-    )
-    utils.hf_raise_for_status(response)
-    return response
-
-
-class _Bar(tqdm):
-    """The client's own draws text only on a terminal, which a notebook is not."""
-
-    def __init__(
-        self, *args: Any, desc: str | None = None, disable: bool | None = None, **options: Any
-    ) -> None:
+    def __init__(self, *args: Any, desc: str | None = None, **options: Any) -> None:
         label = desc and one_line(desc)  # a file's name may hold terminal codes
-        super().__init__(*args, desc=label, disable=bool(disable), **options)
-
-
-@contextlib.contextmanager
-def _bars(shown: bool) -> Iterator[None]:
-    if shown or utils.are_progress_bars_disabled():
-        yield
-        return
-    utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        utils.enable_progress_bars()
-
-
-def cache_folder() -> Path:
-    return Path(os.path.expanduser(constants.HF_HUB_CACHE))
-
-
-def _home(name: HubName) -> Path:
-    return cache_folder() / f"models--{name.repo.replace('/', '--')}"
-
-
-def _folder(commit: Commit) -> Path:
-    return _home(commit.name) / "snapshots" / commit.sha
-
-
-def cached_file(commit: Commit, path: str) -> Path | None:
-    """In the commit's folder, or where an earlier commit left it."""
-    places = _folder(commit) / path, _home(commit.name) / "blobs" / commit.blobs[path]
-    return next(filter(os.path.isfile, places), None)
-
-
-def bytes_to_fetch(commit: Commit, paths: Sequence[str]) -> int:
-    return sum(commit.sizes[path] for path in paths if not cached_file(commit, path))
-
-
-def download(commit: Commit, paths: Sequence[str], *, quiet: bool = False) -> Path:
-    """Fetch the files, having said how large they are. Returns the commit's folder."""
-    name, folder = commit.name, _folder(commit)
-    absent = [path for path in commit.sizes if not os.path.isfile(folder / path)]
-    # What an earlier commit left unchanged is only linked. That keeps all of it in reach of the branch's name.
-    unchanged = [path for path in absent if cached_file(commit, path)]
-    new = [path for path in paths if path in absent and path not in unchanged]
-    if total := bytes_to_fetch(commit, new):
-        check_room(constants.HF_HUB_CACHE, total, _CACHE_VARIABLE)
-        if not quiet:
-            say(f"downloading {format_gb(total)} from {name}")
-    hint = f" (check the network, HF_TOKEN, and the room in {_CACHE_VARIABLE})"
-    with explained(f"cannot fetch {name}", hint), _bars(is_watched() and not quiet):
-        for path in unchanged + new:
-            huggingface_hub.hf_hub_download(name.repo, path, revision=commit.sha, tqdm_class=_Bar)
-        if name.revision != commit.sha:
-            _point(_home(name) / "refs" / name.revision, commit.sha)
-    return folder
-
-
-def _point(ref: Path, sha: str) -> None:
-    """The client notes where a branch is only when it downloads by the branch, and offline use needs that."""
-    if not ref.is_file() or ref.read_text() != sha:
-        ref.parent.mkdir(parents=True, exist_ok=True)
-        write_text(ref, sha)
-
-
-# Ranges grow, since a later shard's header is a few kilobytes, and a first one's over ten megabytes.
-_FIRST_RANGE = 256 << 10
-_GROWTH = 4
-_LARGEST_RANGE = 8 << 20
-_PARTIAL_CONTENT = 206
-
-
-@contextlib.contextmanager
-def open_start(commit: Commit, path: str) -> Iterator[io.BufferedReader]:
-    """From the hub's cache, if the file is there. An error's message lacks its subject, the file's name."""
-    if cached := cached_file(commit, path):
-        with cached.open("rb") as file:
-            yield file
-    else:
-        with contextlib.closing(_chunks(commit, path)) as chunks:
-            yield io.BufferedReader(_Stream(chunks))
-
-
-def _chunks(commit: Commit, path: str) -> Generator[bytes, None, None]:
-    """A server that ignores ranges sends the whole file; that is read, too, only until this is closed.
-
-    The client's own `HfFileSystem` would take all of such an answer into memory.
-    """
-    url = hf_hub_url(commit.name.repo, path, revision=commit.sha)
-    size, at, length = commit.sizes[path], 0, _FIRST_RANGE
-    with explained("cannot be fetched", " (check the network and HF_TOKEN)"):
-        while (start := at) < size:
-            with _get(url, start, min(start + length, size)) as response:
-                for chunk in response.iter_bytes():
-                    at += len(chunk)
-                    yield chunk
-            if at == start:
-                raise ValueError(f"the server sent nothing from byte {start:,}")
-            length = min(_GROWTH * length, _LARGEST_RANGE)
-
-
-@contextlib.contextmanager
-def _get(url: str, start: int, stop: int) -> Iterator[Any]:
-    headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with utils.http_stream_backoff(
-        "GET", url, headers=headers, timeout=timeout, retry_on_status_codes=BUSY_STATUSES
-    ) as response:
-        utils.hf_raise_for_status(response)
-        is_part = response.status_code == _PARTIAL_CONTENT
-        sent = response.headers.get("Content-Range", "") if is_part else "bytes 0-"
-        if not sent.startswith(f"bytes {start}-"):
-            raise ValueError(f"the server did not send the range from byte {start:,}")
-        yield response
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(rest))
-        buffer[:count], self._rest = rest[:count], rest[count:]
-        return count
+        super().__init__(*args, desc=label, **options | {"disable": not is_watched()})

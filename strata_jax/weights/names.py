@@ -262,11 +262,6 @@ def is_safetensors(paths: Iterable[str]) -> bool:
     return "config.json" in top and any(path.endswith(".safetensors") for path in top)
 
 
-def may_import(name: HubName, wanted: Wanted) -> bool:
-    """Only a whole repository, named with no tag, can stand for its safetensors."""
-    return wanted is Kind.MODEL and name == name.root
-
-
 def choose(name: Name, sizes: Mapping[str, int], wanted: Wanted) -> str:
     """The first shard of the one GGUF that fits, among the files within `name`."""
     files = list_ggufs(sizes)

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 REPO = "hf://org/repo"
 
 _ROUTES = [
-    r"/api/models/org/repo(?P<what>/tree)/(?P<revision>[^/]+)/?",
+    r"/api/models/org/repo(?P<what>/tree)/(?P<revision>[^/]+)/?(?P<folder>.*)",
     r"/api/models/org/repo(?P<what>)(?:/revision/(?P<revision>[^/]+))?",
     r"/org/repo(?P<what>/resolve)/(?P<revision>[^/]+)/(?P<file>.+)",
 ]
@@ -33,7 +33,6 @@ class MockHub(http.server.HTTPServer):
         self.asked, self.sent = [], []  # every request's path; the files of which anything was sent
         self.tokens = []  # every request's Authorization
         self.bytes_sent = 0  # of all the bodies, as far as the socket took them
-        self.obeys_ranges = True
         self.cdn = None  # another MockHub, to which files are redirected
         self.after_request = lambda path: None
         self.is_busy = lambda method, target: False  # whether a request gets 429
@@ -111,16 +110,27 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if (files := self.server.commits.get(sha)) is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if route["what"] == "/tree":
-            folders = [{"type": "directory", "path": n.split("/")[0], "oid": "0"} for n in files if "/" in n]
-            return self._page(path, folders + [_entry(*file) for file in files.items()])
+            return self._page(path, self._tree(files, unquote(route["folder"])))
         if route["what"] == "/resolve":
             return self._file(path, sha, unquote(route["file"]))
         return 200, {}, json.dumps({"id": "org/repo", "sha": sha}).encode()
 
+    def _query(self, key, default):
+        return parse_qs(urlsplit(self.path).query).get(key, [default])[0]
+
+    def _tree(self, files, folder):
+        subfolders = sorted({name.split("/")[0] for name in files if "/" in name})
+        entries = [{"type": "directory", "path": name, "oid": "0"} for name in subfolders]
+        entries += [_entry(*file) for file in files.items()]
+        if self._query("recursive", "").lower() == "true":
+            return entries
+        return [entry for entry in entries if entry["path"].rpartition("/")[0] == folder]
+
     def _page(self, path, entries):
-        start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        start = int(self._query("cursor", 0))
         stop = start + _PAGE
-        more = {"Link": f'<{self.server.url}{path}?cursor={stop}>; rel="next"'} if entries[stop:] else {}
+        following = f"{self.server.url}{path}?recursive={self._query('recursive', False)}&cursor={stop}"
+        more = {"Link": f'<{following}>; rel="next"'} if entries[stop:] else {}
         return 200, more, json.dumps(entries[start:stop]).encode()
 
     def _file(self, path, sha, name):
@@ -131,7 +141,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.command == "GET":
             self.server.sent.append(name)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
-        if not (asked and self.server.obeys_ranges):
+        if not asked:
             return 200, headers, data
         first, last = int(asked[1]), min(int(asked[2] or len(data)), len(data) - 1)
         return 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]

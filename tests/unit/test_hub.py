@@ -190,13 +190,15 @@ def waits(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["sizes", "granite"])
 @pytest.mark.parametrize("step", ["outline", "open"])
-def test_every_request_is_made_again_after_a_429(request, publish, hub_server, waits, kind, step):
+def test_requests_are_made_again_after_a_429(request, publish, hub_server, waits, kind, step):
     publish(request.getfixturevalue(kind))
     seen = []
 
-    def is_first(*asked):
-        seen.append(asked)
-        return seen.count(asked) == 1
+    def is_first(method, target):
+        if re.search(r"/revision/[0-9a-f]{40}", target):  # HfFileSystem makes this one only once
+            return False
+        seen.append((method, target))
+        return seen.count(seen[-1]) == 1
 
     hub_server.is_busy = is_first
     assert getattr(find_model(f"{REPO}:Q4_K_M" if kind == "sizes" else REPO), step)()
@@ -243,7 +245,7 @@ def test_with_no_home_a_gguf_needs_only_the_hubs_cache(tmp_path, model, publish,
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     assert open_model(REPO).path.name == "llama.gguf"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", "~/.cache/huggingface/hub")
-    assert_refused(REPO, "no home folder .* set HF_HOME")
+    assert_refused(REPO, "home .*HF_HOME")
 
 
 @pytest.mark.parametrize(
@@ -316,7 +318,26 @@ def test_a_branch_that_moves_meanwhile_gives_shards_of_one_commit(tmp_path, publ
     hub_server.after_request = lambda path: moment in path and hub_server.commit(second)
     path = open_model(f"{REPO}:Q8_0").path
     assert [path.with_name(shard.name).read_bytes() for shard in shards] == [s.read_bytes() for s in shards]
+    assert len(hub_server.sent) == len(shards)
     assert open_model(f"{REPO}:Q8_0").metadata["general.architecture"] == "qwen3moe"
+
+
+def test_an_update_that_fails_leaves_the_earlier_model_usable_offline(sizes, publish, monkeypatch, capsys):
+    publish(sizes)
+    path = open_model(f"{REPO}:Q4_K_M").path
+    tiny.build(sizes / path.name, "llama")
+    publish(sizes)
+    with pretrained.full_disk(50_000):
+        assert_refused(f"{REPO}:Q4_K_M", "File too large")
+    go_offline(monkeypatch)
+    assert open_model(f"{REPO}:Q4_K_M").path == path
+
+
+def test_a_download_that_the_disk_has_no_room_for_is_not_begun(sizes, publish, monkeypatch):
+    sent = publish(sizes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(total=100, free=10))
+    assert_refused(f"{REPO}:Q4_K_M", "are needed, .* set HF_HOME")
+    assert not sent
 
 
 def test_a_new_commit_costs_no_download_of_what_it_left_alone(sizes, publish, monkeypatch, capsys):

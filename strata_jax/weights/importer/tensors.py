@@ -4,15 +4,18 @@ Whatever in the folder would change ids or logits is applied, or refused by name
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import re
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
+import pydantic
 from safetensors import SafetensorError, safe_open
 
 from strata_jax.base.errors import StrataError
@@ -37,16 +40,24 @@ from strata_jax.weights.importer.tokenizer import (
     add_tokenizer,
     read_tokenizer,
 )
+from strata_jax.weights.model_file import about
+from strata_jax.weights.outline import DiskNeed, Outline, outline_gguf
 
-# ruff: noqa: RUF012  (pydantic copies defaults)
+_INDEX = "model.safetensors.index.json"
+SIDE_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, _INDEX)  # patterns for all that is read besides the weights
 
-
-INDEX = "model.safetensors.index.json"
+_USUAL_FILES = ("generation_config.json", "tokenizer_config.json")
 _WHOLE = "model.safetensors"
 _SHARD = re.compile(r"(?P<stem>model-)\d{5}(?P<ending>-of-(?P<count>\d{5})\.safetensors)")
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FLOATS = ("F32", "F16", "BF16", "F64")
+_F32 = np.dtype(np.float32)
+_Q8_0 = gguf.GGMLQuantizationType.Q8_0
+_BLOCK_VALUES, _BLOCK_BYTES = gguf.GGML_QUANT_SIZES[_Q8_0]
+_LARGEST_Q8_0 = 127 * float(np.finfo(np.float16).max)  # a block's scale is an F16
 
-Listing = list[tuple[str, str, tuple[int, ...]]]  # a file's tensors: each one's name, type and shape
+_Listing = list[tuple[str, str, tuple[int, ...]]]  # a file's tensors: each one's name, type and shape
+_Opener = Callable[[str], contextlib.AbstractContextManager[BinaryIO]]  # of a weight file, by its name
 
 
 class Tensor(NamedTuple):
@@ -57,6 +68,8 @@ class Tensor(NamedTuple):
 
 
 class _Place(NamedTuple):
+    """Where a tensor of Transformers goes in the GGUF."""
+
     name: str
     shape: tuple[int, ...]
     rotated: bool = False
@@ -64,14 +77,24 @@ class _Place(NamedTuple):
 
 
 class _Index(JsonObject):
-    weight_map: dict[str, str] = {}
+    weight_map: dict[str, str] = {}  # noqa: RUF012  (pydantic copies defaults)
+
+
+class _Entry(pydantic.BaseModel):
+    """A tensor in a file's header. The entry `__metadata__` has neither field."""
+
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+
+
+_HEADER = pydantic.TypeAdapter(dict[str, _Entry | None])
 
 
 def _indexed(folder: Path, names: Collection[str]) -> dict[str, str]:
-    """Each tensor's file. An index that is left beside a whole model does not count, as in Transformers."""
-    files = parse(_Index, read_optional(folder / INDEX), folder / INDEX).weight_map
+    """The file of each tensor, by the index. As in Transformers, one beside a whole model does not count."""
+    files = parse(_Index, read_optional(folder / _INDEX), folder / _INDEX).weight_map
     if odd := [name for name in files.values() if not re.fullmatch(r"[^/]*\.safetensors", name)]:
-        raise unsupported(folder / INDEX, f"the file name {odd[0]!r:.80}")
+        raise unsupported(folder / _INDEX, f"the file name {odd[0]!r:.80}")
     is_left_over = _WHOLE in names and _WHOLE not in files.values()
     return {} if is_left_over else files
 
@@ -165,10 +188,23 @@ def _read(file: Path, key: str, head_width: int | None) -> np.ndarray:
     return x
 
 
-def _listed(file: Path) -> Listing:
+def _listed(file: Path) -> _Listing:
     with _opened(file) as tensors:
         slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
         return [(key, part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()]
+
+
+def _read_listing(stream: BinaryIO) -> _Listing:
+    """List the tensors from a file's start. The `safetensors` package opens only a whole file on the disk."""
+    size = int.from_bytes(stream.read(8), "little")
+    if size > _MAX_HEADER_BYTES:
+        raise StrataError(f"is damaged: it claims a header of {size:,} bytes")
+    try:
+        entries = _HEADER.validate_json(stream.read(size))
+    except pydantic.ValidationError:
+        raise StrataError("has a header that is damaged or cut short") from None
+    entries.pop("__metadata__", None)
+    return [(name, entry.dtype, entry.shape) for name, entry in entries.items() if entry]
 
 
 def _checked(source: str, place: _Place | None, dtype: str, shape: tuple[int, ...]) -> _Place:
@@ -183,10 +219,10 @@ def _checked(source: str, place: _Place | None, dtype: str, shape: tuple[int, ..
     return place
 
 
-def list_tensors(
-    folder: Path, files: list[str], config: ModelConfig, listed: Callable[[Path], Listing] = _listed
+def _list_tensors(
+    folder: Path, files: list[str], config: ModelConfig, listed: Callable[[Path], _Listing] = _listed
 ) -> list[Tensor]:
-    """Reads only the files' headers."""
+    """The tensors to write, each checked against the config. Only the files' headers are read."""
     places, width = _places(config), config.model.head_width
     reordered = not isinstance(config.model, Qwen)  # Qwen's GGUFs, too, turn a head's two halves
     found: dict[str, Tensor] = {}
@@ -213,15 +249,6 @@ def list_tensors(
     return tensors
 
 
-SIDE_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX)  # as patterns
-
-_USUAL_FILES = ("generation_config.json", "tokenizer_config.json")
-_F32 = np.dtype(np.float32)
-_Q8_0 = gguf.GGMLQuantizationType.Q8_0
-_BLOCK_VALUES, _BLOCK_BYTES = gguf.GGML_QUANT_SIZES[_Q8_0]
-_LARGEST_Q8_0 = 127 * float(np.finfo(np.float16).max)  # a block's scale is an F16
-
-
 def check_side_files(folder: Path, names: Collection[str]) -> list[str]:
     """Refuse what can be refused before the weights are in `folder`. Returns the names of their files."""
     read_tokenizer(folder, read_config(folder))
@@ -229,16 +256,16 @@ def check_side_files(folder: Path, names: Collection[str]) -> list[str]:
 
 
 def import_model(folder: Path, names: Collection[str], target: Path) -> None:
-    """`names` are all the files of the folder, or of the repository that it is a part of."""
+    """Write the model as a GGUF. `names` are all the files of the folder, or of its repository."""
     config = read_config(folder)
     files = weight_files(folder, names)
     tokenizer = read_tokenizer(folder, config)
-    tensors = list_tensors(folder, files, config)
+    tensors = _list_tensors(folder, files, config)
     clear_leftovers(target.parent)  # a killed import's gigabytes count as room
     check_room(target.parent, sum(map(_stored_bytes, tensors)), CACHE_VARIABLE)
     notices = config.notices + tokenizer.notices
-    if strays := [name for name in names if name.endswith(".safetensors") and name not in files]:
-        notices.append(f"these files of {folder} are no part of the model: {', '.join(strays)}")
+    if unused := [name for name in names if name.endswith(".safetensors") and name not in files]:
+        notices.append(f"these files of {folder} are no part of the model: {', '.join(unused)}")
     if absent := [name for name in _USUAL_FILES if name not in names]:
         notices.append(
             f"{folder} has no {' or '.join(absent)}, so the model may lack end tokens or a template"
@@ -253,13 +280,21 @@ def import_model(folder: Path, names: Collection[str], target: Path) -> None:
             raise no_room(target.parent, error.strerror, CACHE_VARIABLE) from None
 
 
-def import_header(
-    folder: Path, names: Collection[str], target: Path, listed: Callable[[Path], Listing]
-) -> None:
-    """Write only the header that `import_model` would. The weights need not be in `folder`."""
+def outline_import(folder: Path, names: Collection[str], target: Path, opener: _Opener) -> Outline:
+    """Outline what `import_model` would write. Only the start of each weight file is read, through `opener`."""
+
+    def listed(file: Path) -> _Listing:
+        with about(file.name), opener(file.name) as stream:
+            return _read_listing(stream)
+
     config = read_config(folder)
-    tensors = list_tensors(folder, weight_files(folder, names), config, listed)
-    _write_header(target, config, read_tokenizer(folder, config), tensors)
+    tensors = _list_tensors(folder, weight_files(folder, names), config, listed)
+    with tempfile.TemporaryDirectory() as scratch:
+        header = Path(scratch, target.name)
+        _write_header(header, config, read_tokenizer(folder, config), tensors)
+        file, unwritten = outline_gguf(header)
+        size = header.stat().st_size + sum(need.size for need in unwritten)
+    return Outline(dataclasses.replace(file, path=folder), (DiskNeed("import", target.parent, size),))
 
 
 def _is_quantized(tensor: Tensor) -> bool:
