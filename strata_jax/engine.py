@@ -168,7 +168,7 @@ class Engine:
 
     def load_chat(self, path: Pathlike) -> Chat:
         """Go on with a conversation that `Chat.save` wrote."""
-        return Chat(self._text, self._runtime, *chat_store.read(path, self._runtime))
+        return Chat(self._text, self._runtime, *chat_store.read(path, self._text, self._runtime))
 
     def score(self, prompt: _Prompt, continuations: Iterable[_Text], **options: Any) -> Float[Array, " n"]:
         """The total log-probability of each continuation, which is text or ids. The prompt is read once.

@@ -15,6 +15,10 @@ from strata_jax.scheduling.request import Origin
 _numbers = itertools.count()
 
 
+def without_drafts(saved: Saved) -> Saved:
+    return {key: array for key, array in saved.items() if not key.startswith(DRAFTING)}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
     """The state after `length` tokens. The keys and values of its parent's tokens are only in the parent."""
@@ -26,12 +30,13 @@ class Snapshot:
 
     @functools.cached_property
     def whole(self) -> Saved:
+        """The state with the keys and values of all its ancestors joined in."""
         chain = [self]
         while chain[-1].parent:
             chain.append(chain[-1].parent)
         saved = self.saved
         if not all(saved.keys() <= link.saved.keys() for link in chain):  # MTP was on for only some turns
-            saved = {key: array for key, array in saved.items() if not key.startswith(DRAFTING)}
+            saved = without_drafts(saved)
 
         def joined(key: str) -> np.ndarray:
             return np.concatenate([link.saved[key] for link in reversed(chain)])
@@ -40,7 +45,7 @@ class Snapshot:
 
 
 class Turn(NamedTuple):
-    """It holds no state of its own: that is in the prefix cache, or else is computed again, to the same bits."""
+    """A conversation after one turn. Its state is in the prefix cache, or else is computed again, to the same bits."""
 
     messages: tuple[dict[str, Any], ...]
     tokens: tuple[int, ...] = ()
@@ -50,7 +55,7 @@ class Turn(NamedTuple):
     snapshots: tuple[tuple[Snapshot, int], ...] = ()
 
     def cut(self, length: int, *, can_cut_back: bool) -> "Turn":
-        """What is left for a prompt that shares only the first tokens.
+        """What is left of the turn for a prompt that shares only the first tokens.
 
         Recurrent state is known only where it was saved, and an answer that is not kept whole is read as a prompt.
         """
@@ -84,7 +89,7 @@ class Delta(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Of the list that it makes."""
+        """The length of the list that it makes."""
         return self.kept + len(self.added)
 
     def apply(self, items: list[Any]) -> None:
@@ -92,7 +97,7 @@ class Delta(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A `Turn`, with each field that grows given as an edit of the turn before."""
+    """A `Turn`, with each field that grows given as a delta from the turn before."""
 
     messages: Delta
     tokens: Delta = Delta()
@@ -125,7 +130,7 @@ _NOTHING = Turn(())
 
 @dataclasses.dataclass(frozen=True)
 class TurnHistory:
-    """It has at least one turn: the conversation as it began. The last is at hand, and the others are rebuilt."""
+    """All the turns, from the conversation as it began. The last is at hand, and the others are rebuilt."""
 
     changes: tuple[Change, ...]
     last: Turn
@@ -147,9 +152,6 @@ class TurnHistory:
 
     def __len__(self) -> int:
         return len(self.changes)
-
-    def __getitem__(self, index: int) -> Turn:
-        return self.first(range(len(self))[index] + 1).last
 
     def __iter__(self) -> Iterator[Turn]:
         turn = _NOTHING

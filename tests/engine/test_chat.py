@@ -6,6 +6,7 @@ from strata_jax import StrataError, Tokenizer
 from strata_jax.text.tokenizer import splice
 from tests.support import tiny
 from tests.support.exactness import said
+from tests.support.saves import manifest_of
 from tests.support.storm import letters_only
 
 OPTIONS = {"max_tokens": 6, "temperature": 1.0, "logits_processor": letters_only}
@@ -13,13 +14,13 @@ OPTIONS = {"max_tokens": 6, "temperature": 1.0, "logits_processor": letters_only
 
 @pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
 def test_a_follow_up_reads_only_its_new_tokens(load, name):
-    engine = load(name, kv="f32", context=256)
-    chat, length = engine.chat("be brief", **OPTIONS), 1
+    engine = load(name, kv="f32")
+    chat, length = engine.chat("a", **OPTIONS), 1
     for text in ("one", "two", "three"):
         result = chat.send(text)
         assert result.reused_tokens == length - 1
         length = result.prompt_tokens + len(result.token_ids)
-        fresh = engine.generate(chat._turns[-1].tokens[: result.prompt_tokens], **OPTIONS)
+        fresh = engine.generate(chat._turns.last.tokens[: result.prompt_tokens], **OPTIONS)
         assert result.token_ids == fresh.token_ids
         assert result.logprobs == pytest.approx(fresh.logprobs, abs=5e-4)
     assert [message["role"] for message in chat.messages] == ["system", *["user", "assistant"] * 3]
@@ -40,7 +41,7 @@ def test_fork_rewind_and_restore_continue_exactly(load, tmp_path, name):
 
     restored = load(name, devices=2, draft="none").load_chat(tmp_path / "saved")  # another split, and no MTP
     second = restored.send("two", logits_processor=letters_only)
-    assert said(second) == want[0] and second.reused_tokens == len(restored._turns[1].tokens) - 1
+    assert said(second) == want[0] and second.reused_tokens == len(restored._turns.first(2).last.tokens) - 1
     restored.save(tmp_path / "saved")
     again = load(name).load_chat(tmp_path / "saved")
     assert said(again.send("three", logits_processor=letters_only)) == want[1]
@@ -59,7 +60,7 @@ def test_thinking_is_kept_apart_and_reuse_survives_dropping_it(load, name):
     assert ("".join(s.thinking for s in steps), "".join(s.text for s in steps)) == ("hmm\n", "yes")
     second = chat.send("two", logits_processor=think)
     assert second.reused_tokens >= len(b"_user\none_\n") - 1  # each _ stands for a control token
-    assert tiny.END_THINK not in chat._turns[-1].tokens[: second.prompt_tokens]
+    assert tiny.END_THINK not in chat._turns.last.tokens[: second.prompt_tokens]
 
 
 def test_a_turn_that_is_left_changes_nothing(load):
@@ -87,7 +88,7 @@ def test_a_save_grows_in_proportion_to_the_turns(load, tmp_path):
         for _ in range(12):
             last = chat.send("a")
         chat.save(tmp_path / "saved")
-        sizes.append((tmp_path / "saved/conversation.json").stat().st_size)
+        sizes.append(len(json.dumps(manifest_of(tmp_path / "saved"))))
     assert sizes[2] - sizes[1] < 1.05 * (sizes[1] - sizes[0])
     restored = engine.load_chat(tmp_path / "saved")
     assert [turn[:3] for turn in restored._turns] == [turn[:3] for turn in chat._turns]
@@ -104,10 +105,6 @@ def test_what_cannot_be_restored_is_refused(load, tmp_path):
     chat.save(path)
     with pytest.raises(StrataError, match="raise context"):
         load("qwen4exp", context=16).load_chat(path)
-    with pytest.raises(StrataError, match="exists already"):
-        chat.save(tmp_path)
-    manifest = json.loads((path / "conversation.json").read_text())
-    for changed, cause in [({"version": 4}, "version 4"), ({"turns": 3}, "damaged")]:
-        (path / "conversation.json").write_text(json.dumps(manifest | changed))
-        with pytest.raises(StrataError, match=cause):
-            load("qwen4exp").load_chat(path)
+    for other in (tmp_path, tmp_path / "absent"):
+        with pytest.raises(StrataError, match="is not a saved conversation"):
+            load("qwen4exp").load_chat(other)

@@ -11,6 +11,7 @@ from strata_jax import Ablate, Steer, StrataError
 from tests.support import tiny
 from tests.support.common import EXHAUSTIVE, stages_of
 from tests.support.exactness import SAMPLING, Replay, said
+from tests.support.saves import manifest_of
 from tests.support.storm import letters_only
 
 PROMPT = tiny.PROMPT[:21].tolist()
@@ -190,17 +191,17 @@ def test_each_turn_sees_the_whole_conversation_with_its_own_interventions(load, 
     chat = engine.chat(intervene=BOTH, **options)
     chat.send("one")
     chat.save(tmp_path / "saved")
-    assert "intervene" not in json.loads((tmp_path / "saved" / "conversation.json").read_text())["options"]
+    assert "intervene" not in manifest_of(tmp_path / "saved")["options"]
     restored = load(name, kv="f32").load_chat(tmp_path / "saved")
     for intervene in (BOTH, BOTH[:1], []):
         fork = chat.fork()
         result = fork.send("two", intervene=intervene)
         fresh = engine.generate(
-            fork._turns[-1].tokens[: result.prompt_tokens], intervene=intervene, **options
+            fork._turns.last.tokens[: result.prompt_tokens], intervene=intervene, **options
         )
         assert result.logprobs == pytest.approx(fresh.logprobs, abs=5e-4)
         assert said(restored.fork().send("two", intervene=intervene, **options)) == said(result)
-        assert intervene is not BOTH or result.reused_tokens == len(chat._turns[-1].tokens) - 1
+        assert intervene is not BOTH or result.reused_tokens == len(chat._turns.last.tokens) - 1
 
 
 def test_steer_keeps_its_own_copy():

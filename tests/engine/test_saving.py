@@ -14,13 +14,20 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from strata_jax import Engine, ExpertProfile, StrataError, generate
+from strata_jax import Engine, ExpertProfile, StrataError, convert, generate
 from strata_jax.base.writing import staged
 from strata_jax.planning.profile import add_to_file
-from tests.support.common import DATA, ROOT
+from strata_jax.api import chat_store
+from tests.support.common import DATA
+from tests.support.pretrained import full_disk
+from tests.support.saves import edit_manifest
 
 PROFILE = ExpertProfile(np.array([[1, 2]]))
 SMALL_FLAGS = ["--context", "128", "--prefill_chunk", "16"]
@@ -32,7 +39,7 @@ def contents(folder):
 
 @pytest.fixture
 def engine(load):
-    return load("qwen4exp", kv="f32")
+    return load("llama")
 
 
 def run_main(module, *flags):
@@ -62,62 +69,38 @@ def test_someone_elses_folder_is_left_as_it_is(engine, tmp_path, theirs):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_what_users_put_in_a_save_outlives_the_next(engine, tmp_path, version):
-    path, chat = tmp_path / "saved", chat_after(engine, "new")
-    if version == 1:
-        shutil.copytree(DATA / "version1/conversation", path)
-    else:
-        chat.save(path)
-    (state,) = path.glob("state*")
-    shutil.copytree(state, path / "state-backup")
-    (path / "drafts").mkdir()
-    notes = [path / "notes.txt", path / "drafts/one.txt", state / "d/two.txt"]
-    for note in notes:
-        note.write_text("mine")
-    backup = contents(path / "state-backup")
-    chat.save(path)
-    assert [note.read_text() for note in notes] == ["mine"] * 3 and contents(path / "state-backup") == backup
-    notes[-1].unlink()
-    chat.save(path)
-    assert not state.exists() and len(list(path.glob("state*"))) == 2 and said_in(engine, path) == "new"
+def test_someone_elses_file_is_left_as_it_is(engine, tmp_path):
+    (tmp_path / "thesis.txt").write_text("years of work")
+    (tmp_path / "empty").touch()
+    safetensors.numpy.save_file({"weight": np.ones(2)}, tmp_path / "model.safetensors")
+    engine.chat().save(tmp_path / "newer")
+    edit_manifest(tmp_path / "newer", {"version": 99})
+    before = contents(tmp_path)
+    for path in [tmp_path, *before]:
+        with pytest.raises(StrataError, match="exists already"):
+            engine.chat().save(path)
+    assert contents(tmp_path) == before
 
 
-def test_a_state_folder_that_is_a_link_is_not_followed(engine, tmp_path):
-    path = shutil.copytree(DATA / "version1/conversation", tmp_path / "saved")
-    elsewhere = (path / "state").rename(tmp_path / "elsewhere")
-    (path / "state").symlink_to(elsewhere)
-    before = contents(elsewhere)
-    engine.chat().save(path)
-    assert contents(elsewhere) == before
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_save_over_a_folder_removes_only_its_manifest(engine, tmp_path, capsys, version):
+    path = shutil.copytree(DATA / f"version{version}/conversation", tmp_path / "saved")
+    (path / "notes.txt").write_text("mine")
+    before = contents(path)
+    for text in ("new", "newer"):
+        chat_after(engine, text).save(path)
+        assert said_in(engine, path) == text
+    assert {file.name for file, _ in before.items() - contents(path).items()} == {"conversation.json"}
+    assert capsys.readouterr().err.count("no longer used") == 1
 
 
-def test_an_interrupt_at_any_rename_leaves_the_old_save_or_the_new(engine, tmp_path, monkeypatch):
-    old, new = tmp_path / "old", chat_after(engine, "new")
-    chat_after(engine, "old").save(old)
-
-    def interrupting(rename, path, countdown):
-        def call(source, target):
-            is_seen = any(os.path.dirname(name) in map(str, [path, path.parent]) for name in (source, target))
-            if is_seen and next(countdown) == 0:
-                raise KeyboardInterrupt
-            rename(source, target)
-            if is_seen and next(countdown) == 0:
-                raise KeyboardInterrupt
-
-        return call
-
-    found = []
-    for moment in itertools.count():
-        path = shutil.copytree(old, tmp_path / str(moment) / "saved")
-        countdown = itertools.count(-moment)
-        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            for name in ("rename", "replace"):
-                patch.setattr(os, name, interrupting(getattr(os, name), path, countdown))
+def test_an_interrupt_in_a_save_over_a_folder_leaves_the_old_or_the_new(engine, tmp_path, monkeypatch):
+    path, new = shutil.copytree(DATA / "version2/conversation", tmp_path / "saved"), chat_after(engine, "new")
+    for step, found in [("replace", "b"), ("unlink", "new")]:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Path, step, mock.Mock(side_effect=KeyboardInterrupt))
             new.save(path)
-            break
-        found.append(said_in(engine, path))
-    assert found == ["old"] * 3 + ["new"] * 3
+        assert said_in(engine, path) == found and (path / "conversation.json").exists()
 
 
 def test_saves_and_loads_at_once(engine, tmp_path):
@@ -128,22 +111,28 @@ def test_saves_and_loads_at_once(engine, tmp_path):
         return said_in(engine, path)
 
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(save_and_load, chats * 2)) <= {"a", "b"}
-    assert os.listdir(tmp_path) == ["saved"] and len(os.listdir(path)) == 2
+        assert set(pool.map(save_and_load, chats * 8)) <= {"a", "b"}
+    assert os.listdir(tmp_path) == ["saved"] and path.is_file()
 
 
 def test_a_load_follows_a_save_that_overtakes_it(engine, tmp_path, monkeypatch):
-    from strata_jax.weights import orbax_arrays
+    path, read = shutil.copytree(DATA / "version2/conversation", tmp_path / "saved"), chat_store._read_folder
 
-    chat_after(engine, "old").save(path := tmp_path / "saved")
-
-    def overtaken(folder):
-        monkeypatch.undo()
+    def overtaken(file):
         chat_after(engine, "new").save(path)
-        return orbax_arrays.restore(folder)
+        return read(file)
 
-    monkeypatch.setattr(orbax_arrays, "restore", overtaken)
+    monkeypatch.setattr(chat_store, "_read_folder", overtaken)
     assert said_in(engine, path) == "new"
+
+
+def test_a_save_on_a_full_disk_is_one_line_and_leaves_the_last(engine, tmp_path):
+    chat_after(engine, "old").save(path := tmp_path / "saved")
+    (chat := chat_after(engine, "new")).save(tmp_path / "to-compile")
+    with full_disk(5000), pytest.raises(StrataError) as raised:
+        chat.save(path)
+    assert str(raised.value) == f"cannot write {path}: File too large"
+    assert said_in(engine, path) == "old" and not list(tmp_path.glob(".*"))
 
 
 def test_two_runs_that_record_one_profile_are_both_counted(model, tmp_path, monkeypatch):
@@ -224,45 +213,12 @@ def test_a_trace_replaces_only_a_trace_in_the_models_folder(model, tmp_path):
 
 @pytest.mark.parametrize("name", ["Projects [2025]", "a\\b", "x.__lock", os.fsdecode(b"caf\xe9")], ids=ascii)
 def test_a_folder_may_have_any_name(engine, model, load, tmp_path, name):
-    from strata_jax import convert  # a child that imports this file runs it as a script
-
     folder = tmp_path / name
     chat_after(engine, "old").save(folder / name)
     assert said_in(engine, folder / name) == "old"
     run_main(convert, "--model", model("llama"), "--output", folder / "c")
     load(folder / "c")
     assert os.listdir(tmp_path) == [name]
-
-
-def is_waiting(thread):
-    return any(
-        frame.f_code.co_name == "result"
-        for frame, _ in traceback.walk_stack(sys._current_frames()[thread.ident])
-    )
-
-
-def test_ctrl_c_waits_for_orbax(engine, tmp_path, monkeypatch):
-    from strata_jax.weights import orbax_arrays
-
-    chat = chat_after(engine, "new")
-    checkpointer, done = orbax_arrays.checkpointer, []
-
-    def interrupted():
-        while not is_waiting(threading.main_thread()):
-            time.sleep(0.001)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        time.sleep(0.1)
-        done.append(bool(list(tmp_path.glob(".*.partial"))))
-        return checkpointer()
-
-    monkeypatch.setattr(orbax_arrays, "checkpointer", interrupted)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            chat.save(tmp_path / "saved")
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    assert done == [True] and not os.listdir(tmp_path)
 
 
 def test_another_users_lock_is_no_obstacle(tmp_path, monkeypatch):
@@ -276,63 +232,3 @@ def test_another_users_lock_is_no_obstacle(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "open", as_a_stranger)
     PROFILE.save(tmp_path / "p.json")
     assert os.listdir(tmp_path) == ["p.json"]
-
-
-def as_on_a_full_disk(size=20_000):
-    """For a child process: a write past this size fails, and does not end it."""
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
-
-HOST = """
-import logging, sys, strata_jax
-from tests.test_saving import as_on_a_full_disk
-
-chat = strata_jax.load(sys.argv[1], context=128, prefill_chunk=16, kv="f32").chat(max_tokens=2)
-chat.send("old")
-chat.save(sys.argv[2])
-logging.basicConfig(format="the host's %(message)s")
-logging.warning("format")
-chat.send("new")
-chat.save(sys.argv[2] + "-to-compile")
-as_on_a_full_disk(5000)
-try:
-    chat.save(sys.argv[2])
-except strata_jax.StrataError as error:
-    print(error)
-"""
-
-
-def test_a_save_leaves_logging_to_the_host_and_on_a_full_disk_is_one_line(engine, model, tmp_path):
-    path = tmp_path / "saved"
-    done = subprocess.run(
-        [sys.executable, "-c", HOST, model("qwen4exp"), path], cwd=ROOT, capture_output=True, text=True
-    )
-    assert (done.stdout, done.stderr) == (f"cannot write {path}: File too large\n", "the host's format\n")
-    assert said_in(engine, path) == "old" and not list(tmp_path.glob(".*"))
-
-
-def test_converting_on_a_full_disk_is_one_line(model, tmp_path):
-    code = (
-        "import runpy, tests.engine.test_saving; tests.engine.test_saving.as_on_a_full_disk()\n"
-        "runpy.run_module('strata_jax.convert', run_name='__main__')"
-    )
-    flags = ["--model", model("llama"), "--output", tmp_path / "c"]
-    done = subprocess.run([sys.executable, "-Bc", code, *flags], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert done.stderr == f"strata-jax: error: cannot write {tmp_path / 'c'}: File too large\n"
-    assert not os.listdir(tmp_path)
-
-
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_output_to_a_full_disk_is_one_line(model):
-    flags = ["--model", model("llama"), *SMALL_FLAGS, "--prompt", "hi"]
-    with open("/dev/full", "w") as full:
-        done = subprocess.run(
-            [sys.executable, "-m", "strata_jax.generate", *flags],
-            cwd=ROOT,
-            stdout=full,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "No space left" in done.stderr

@@ -27,7 +27,7 @@ def saved_by(engine, path):
 
 
 def has_state(chat):
-    return chat._turns[-1].origin is not None
+    return chat._turns.last.origin is not None
 
 
 def test_under_another_rope_scaling_a_chat_goes_on_as_its_messages_would(load, tmp_path, capsys):
@@ -76,7 +76,7 @@ def test_yarn_truncate_counts_where_the_file_sets_it(load, tmp_path):
 def test_another_draft_block_costs_only_its_own_state(load, tmp_path):
     saved_by(load("qwen4exp"), tmp_path / "saved")
     for norm in ("stream", "joint"):
-        saved = load("qwen4exp", mtp_norm=norm).load_chat(tmp_path / "saved")._turns[-1].origin.saved
+        saved = load("qwen4exp", mtp_norm=norm).load_chat(tmp_path / "saved")._turns.last.origin.saved
         assert any(key.startswith(DRAFTING) for key in saved) == (norm == "stream")
 
 

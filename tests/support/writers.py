@@ -17,8 +17,7 @@ from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
 from tests.support.common import DATA, ROOT, SMALL
 
-# Its state is that of `data/version1/conversation`.
-CHAT_MODEL, CHAT_KEYS = "qwen4exp", {"kv": "f32"}
+CHAT_MODEL = "llama"
 
 
 def profile(folder):
@@ -58,7 +57,7 @@ def study(folder):
 def main(shim, model, *folders):
     """Each folder is named after its writer, which has run once before it is watched, to import what it needs."""
     armed = ctypes.c_int.in_dll(ctypes.CDLL(shim), "armed")
-    chat = strata_jax.load(model, **SMALL, **CHAT_KEYS).chat(max_tokens=2)
+    chat = strata_jax.load(model, **SMALL).chat(max_tokens=2)
     chat.send("new")
     writers = {"profile": profile, "checkpoint": checkpoint, "study": study}
     for folder in map(Path, folders):

@@ -19,7 +19,7 @@ from strata_jax.weights.checkpoint import open_checkpoint
 from tests.support import writers
 from tests.support.common import DATA, ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 
 NOTES = "my notes"
 
@@ -88,21 +88,14 @@ def check_study(copies):
 
 def check_chat(copies, engine, old):
     """`old` is what the user said in the save that was there."""
-    said, restored, small = [], {}, engine.chat("small")
+    said, small = [], engine.chat("small")
     for copy in copies:
         saved = copy / "chat"
-        if not saved.exists():
-            said.append(None)
-            continue
-        # Opening takes a while, so it is done once for each state of the save itself.
-        state = tuple((path.relative_to(copy), size) for path, size in listing(saved))
-        if state not in restored:
-            restored[state] = engine.load_chat(saved).messages[-2]["content"]
-        said.append(restored[state])
+        said.append(engine.load_chat(saved).messages[-2]["content"] if saved.exists() else None)
         small.save(saved)
-        kept = ["notes.txt"] if old else []
-        assert sorted(os.listdir(saved)) == ["conversation.json", *kept] and not hidden(copy)
-        assert all((saved / name).read_text() == NOTES for name in kept)
+        assert len(engine.load_chat(saved).messages) == 1 and not hidden(copy)
+        if saved.is_dir():
+            assert (saved / "notes.txt").read_text() == NOTES and not (saved / "conversation.json").exists()
     assert said == [old] * said.count(old) + ["new"] * said.count("new") and said[0] != said[-1]
 
 
@@ -110,12 +103,11 @@ def test_each_format_survives_a_kill_at_each_call(model, load, tmp_path):
     names = "profile", "checkpoint", "study", "first_chat", "chat_over_chat", "chat_over_version_1"
     for name in names:
         (tmp_path / name).mkdir()
-    engine = load(writers.CHAT_MODEL, **writers.CHAT_KEYS)
+    engine = load(writers.CHAT_MODEL)
     (earlier := engine.chat(max_tokens=2)).send("old")
     earlier.save(tmp_path / "chat_over_chat/chat")
     shutil.copytree(DATA / "version1/conversation", tmp_path / "chat_over_version_1/chat")
-    for name in names[-2:]:
-        (tmp_path / name / "chat/notes.txt").write_text(NOTES)
+    (tmp_path / "chat_over_version_1/chat/notes.txt").write_text(NOTES)
     shutil.copy(DATA / "version1/profile.json", tmp_path / "profile")
     writers.ramp(tmp_path / "checkpoint")
 

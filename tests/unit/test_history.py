@@ -14,4 +14,4 @@ def test_every_turn_comes_back(turns):
     for turn in turns[1:]:
         history = history.then(turn)
     assert history == TurnHistory.of(turns)
-    assert list(history) == [history[i] for i in range(len(turns))] == turns
+    assert list(history) == [history.first(i + 1).last for i in range(len(turns))] == turns
