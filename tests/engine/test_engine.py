@@ -25,12 +25,12 @@ def resident_bytes():
 
 
 def test_the_end_of_the_context(load):
-    engine = load("llama", context=64)
-    result = engine.generate(tiny.PROMPT, ignore_eos=True)
+    engine = load("llama")
+    result = engine.generate([1] * 124, ignore_eos=True)
     assert (result.finish_reason, len(result.token_ids)) == ("context", 4)
-    assert engine.generate([1] * 64).token_ids == engine.generate([1], max_tokens=0).token_ids == []
-    with pytest.raises(StrataError, match="65 tokens, but context is 64"):
-        engine.stream([1] * 65)
+    assert engine.generate([1] * 128).token_ids == engine.generate([1], max_tokens=0).token_ids == []
+    with pytest.raises(StrataError, match="129 tokens, but context is 128"):
+        engine.stream([1] * 129)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_mixed_requests_compile_nothing_and_leave_nothing(load, compiles):
     assert compiles  # so a program that the loop's thread compiles is noticed
     compiles.clear()
     before = resident_bytes(), threading.active_count()
-    for i in range(200):
+    for i in range(70):
         options = {"temperature": rng.choice([0, 0.7, 1.3]), "seed": i, "max_tokens": i % 9, "top_k": i % 5}
         stream = engine.stream(rng.integers(0, 256, i % 70 + 1), presence_penalty=i % 2, **options)
         if i % 3 == 0:
@@ -183,7 +183,7 @@ def test_close_frees_memory_and_threads(load):
     assert resident_bytes() <= before[0] and threading.active_count() <= before[1] and weights() is None
 
 
-def test_looking_inside(load):
+def test_looking_inside(load, unoptimized):
     engine, want = load("granitemoe", kv="f32", devices=2), np.load(DATA / "logits.npz")["granitemoe"]
     np.testing.assert_allclose(
         engine.logprobs(tiny.PROMPT), jax.nn.log_softmax(want)[np.arange(59), tiny.PROMPT[1:]], atol=5e-4

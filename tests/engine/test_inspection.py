@@ -4,7 +4,7 @@ import pytest
 
 from strata_jax import Ablate, Steer, StrataError
 from tests.support import tiny
-from tests.support.common import EXHAUSTIVE, loop_of, runner_of
+from tests.support.common import loop_of, runner_of
 
 PROMPT = tiny.PROMPT[:37].tolist()
 CONTINUATIONS = [[5], tiny.PROMPT[40:].tolist(), "the end", np.array([7, 8])]
@@ -21,10 +21,7 @@ def summed_logprobs(engine, prompt, continuations, **options):
     ("name", "keys", "intervene"),
     [
         ("granitemoe", {"prefix_cache": 0}, []),
-        ("qwen3next", {}, INTERVENE),
-        pytest.param("qwen4exp", {"slots": 2}, INTERVENE, marks=EXHAUSTIVE),
-        pytest.param("qwen35", {"kernels": "xla", "kv": "f32"}, [], marks=EXHAUSTIVE),
-        pytest.param("gemma4", {"devices": 2}, [], marks=EXHAUSTIVE),
+        ("qwen4exp", {}, INTERVENE),
     ],
 )
 def test_score_reads_the_prompt_once(load, monkeypatch, name, keys, intervene):

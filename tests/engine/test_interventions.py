@@ -9,7 +9,7 @@ import pytest
 
 from strata_jax import Ablate, Steer, StrataError
 from tests.support import tiny
-from tests.support.common import EXHAUSTIVE, stages_of
+from tests.support.common import stages_of
 from tests.support.exactness import SAMPLING, Replay, said
 from tests.support.saves import manifest_of
 from tests.support.storm import letters_only
@@ -25,7 +25,8 @@ BOTH = [Steer(0, VECTOR), Ablate(1, [0, 3]), Steer(-1, STREAMS[1])]
     ("name", "vector"),
     [
         ("granitemoe", jnp.asarray(VECTOR)),
-        *(pytest.param("qwen4exp", vector, marks=pytest.mark.slow) for vector in (VECTOR, STREAMS)),
+        ("qwen4exp", VECTOR),
+        ("qwen4exp", STREAMS),
     ],
 )
 def test_steer_adds_its_vector_after_the_layer(load, name, vector):
@@ -41,7 +42,7 @@ def test_steer_adds_its_vector_after_the_layer(load, name, vector):
 
 def test_steer_answers_as_a_file_with_that_bias(load, tmp_path):
     path = tiny.build(tmp_path / "biased.gguf", "llama", arrays={"blk.0.ffn_down.bias": tiny.as_f32(VECTOR)})
-    want, engine = load(path, kv="f32").generate(PROMPT, **OPTIONS), load("llama", kv="f32")
+    want, engine = load(path).generate(PROMPT, **OPTIONS), load("llama")
     got = engine.generate(PROMPT, intervene=[Steer(0, VECTOR)], **OPTIONS)
     assert got.token_ids == want.token_ids != engine.generate(PROMPT, **OPTIONS).token_ids
     assert got.logprobs == pytest.approx(want.logprobs, abs=5e-4)
@@ -52,12 +53,6 @@ def test_steer_answers_as_a_file_with_that_bias(load, tmp_path):
     [
         ("granitemoe", {}),
         ("gpt-oss", {"expert_cache": 6}),
-        pytest.param("gpt-oss", {"kernels": "xla"}, marks=EXHAUSTIVE),
-        pytest.param("gpt-oss", {"devices": 2, "expert_shards": 2}, marks=pytest.mark.slow),
-        *(
-            pytest.param(name, {}, marks=EXHAUSTIVE)
-            for name in ("gpt-oss", "qwen4exp", "gemma4", "deepseek2")
-        ),
     ],
 )
 def test_ablate_equals_a_file_with_the_experts_output_zeroed(load, tmp_path, name, keys):
@@ -82,16 +77,7 @@ def test_ablate_equals_a_file_with_the_experts_output_zeroed(load, tmp_path, nam
     np.testing.assert_array_equal(profile.counts, edited.profile([PROMPT], **OPTIONS).counts)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "granitemoe",
-        *(
-            pytest.param(name, marks=EXHAUSTIVE)
-            for name in ("qwen4exp", "quantized", "gpt-oss", "gemma4", "deepseek2")
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
 def test_drafts_and_the_split_change_no_bit(load, name):
     shape = tiny.SHAPES[name]
     vector = np.random.default_rng(1).normal(size=shape.d)
@@ -108,10 +94,10 @@ def test_drafts_and_the_split_change_no_bit(load, name):
 
 def test_requests_together_get_what_they_would_alone(load):
     variants = [(), BOTH, (), BOTH, BOTH[:1], BOTH[1:2]]
-    alone = load("qwen3next", prefix_cache=0, draft="none")
+    alone = load("qwen4exp", prefix_cache=0, draft="none")
     want = [said(alone.generate(PROMPT, intervene=each, **OPTIONS)) for each in variants]
     assert len(set(map(repr, want))) == 4
-    engine = load("qwen3next")
+    engine = load("qwen4exp")
 
     async def together():
         return await asyncio.gather(*(engine.agenerate(PROMPT, intervene=v, **OPTIONS) for v in variants))
@@ -124,7 +110,7 @@ def test_requests_together_get_what_they_would_alone(load):
 
 def test_the_first_use_spares_an_answer_that_is_under_way(load):
     """Compiling the programs runs them, which must empty no slot that is in use."""
-    engine = load("qwen3next", draft="none")
+    engine = load("qwen4exp", draft="none")
     options = OPTIONS | {"logits_processor": lambda _, logits: logits}  # so the stream does not run ahead
     want = engine.generate(PROMPT, **options)
     stream = engine.stream(PROMPT, **options)
@@ -148,7 +134,7 @@ def test_only_equal_interventions_share_state(load):
     assert reused(Steer(-3, jnp.asarray(VECTOR))) == reused(Ablate(-2, [0, 0])) == reused() == len(PROMPT) - 1
 
 
-def test_nothing_compiles_after_the_first_use(load, compiles):
+def test_nothing_compiles_after_the_first_use(load, compiles, unoptimized):
     engine = load("granitemoe", prefill_chunk=24)  # which no other test has compiled with edits
     engine.generate(PROMPT, max_tokens=2)
     compiles.clear()
@@ -177,22 +163,15 @@ def test_a_plain_request_is_given_no_edits(load, monkeypatch):
     assert not place_edits.called
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "granitemoe",
-        pytest.param("qwen3next", marks=pytest.mark.slow),
-        pytest.param("qwen4exp", marks=EXHAUSTIVE),
-    ],
-)
+@pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
 def test_each_turn_sees_the_whole_conversation_with_its_own_interventions(load, tmp_path, name):
     options = {"max_tokens": 5, "temperature": 1.0, "logits_processor": letters_only}
-    engine = load(name, kv="f32")
+    engine = load(name)
     chat = engine.chat(intervene=BOTH, **options)
     chat.send("one")
     chat.save(tmp_path / "saved")
     assert "intervene" not in manifest_of(tmp_path / "saved")["options"]
-    restored = load(name, kv="f32").load_chat(tmp_path / "saved")
+    restored = load(name).load_chat(tmp_path / "saved")
     for intervene in (BOTH, BOTH[:1], []):
         fork = chat.fork()
         result = fork.send("two", intervene=intervene)

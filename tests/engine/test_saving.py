@@ -1,19 +1,10 @@
 """Saving never costs users a file: not theirs, not their last save, and not another writer's."""
 
-import contextlib
-import itertools
 import os
-import resource
 import shutil
-import signal
 import stat
-import subprocess
-import sys
 import threading
-import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
-
 from pathlib import Path
 from unittest import mock
 
@@ -22,9 +13,9 @@ import pytest
 import safetensors.numpy
 
 from strata_jax import Engine, ExpertProfile, StrataError, convert, generate
+from strata_jax.api import chat_store
 from strata_jax.base.writing import staged
 from strata_jax.planning.profile import add_to_file
-from strata_jax.api import chat_store
 from tests.support.common import DATA
 from tests.support.pretrained import full_disk
 from tests.support.saves import edit_manifest

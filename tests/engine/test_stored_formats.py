@@ -15,9 +15,9 @@ from strata_jax.training import head
 from strata_jax.training.workspace import Workspace
 from strata_jax.weights.checkpoint import open_checkpoint
 from strata_jax.weights.model_file import open_gguf
+from tests.support import saves
 from tests.support.common import DATA
 from tests.support.exactness import said
-from tests.support import saves
 from tests.support.pretrained import edit
 from tests.support.storm import letters_only
 from tests.support.tiny import PROMPT

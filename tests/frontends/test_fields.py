@@ -6,6 +6,7 @@ import pytest
 
 import strata_jax
 from tests.support import families, tiny
+from tests.support.common import ROOMY
 from tests.support.families import WEATHER, function
 from tests.support.schemas import EMAIL, PET, Pet
 from tests.support.served import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, USER, serving
@@ -21,7 +22,7 @@ def noting(tokens, logits):
 
 @pytest.fixture(scope="module")
 def server(talker):
-    engine = strata_jax.load(talker("xml"), context=1024, prefill_chunk=64)
+    engine = strata_jax.load(talker("xml"), **ROOMY)
     with engine, serving(engine, {"logits_processor": noting, "temperature": 0}) as clients:
         yield clients
 

@@ -12,7 +12,7 @@ import pytest
 import strata_jax
 from strata_jax.server import listener
 from strata_jax.text import sandbox
-from tests.support.common import allocates_under, runner_of
+from tests.support.common import ROOMY, allocates_under, runner_of
 from tests.support.served import (
     CHAT,
     COMPLETIONS,
@@ -25,14 +25,13 @@ from tests.support.served import (
     wait_until,
 )
 
-KEYS = {"context": 1024, "prefill_chunk": 64}
 ANY = {"messages": [USER], "max_tokens": 1}
 SLOW_TO_COMPILE = "[" + "".join(chr(0x100000 - 2 * i) for i in range(200_000)) + "]"  # a regex
 
 
 @pytest.fixture(scope="module")
 def engine(talker):
-    with strata_jax.load(talker("xml"), **KEYS) as engine:
+    with strata_jax.load(talker("xml"), **ROOMY) as engine:
         yield engine
 
 
@@ -277,7 +276,7 @@ def test_requests_share_no_worker(engine):
 
 def test_the_drain_ends_a_grammar_that_is_compiling(load, talker):
     before = set(busy_workers())
-    with serving(load(talker("xml"), **KEYS), drain=0.01) as server, ThreadPoolExecutor(1) as thread:
+    with serving(load(talker("xml"), **ROOMY), drain=0.01) as server, ThreadPoolExecutor(1) as thread:
         reply = thread.submit(server.http.post, CHAT, json=ANY | {"regex": SLOW_TO_COMPILE})
         wait_until(lambda: set(busy_workers()) - before)
         server.listener.close()

@@ -14,11 +14,12 @@ from openai.types.responses import Response, ResponseStreamEvent
 import strata_jax
 from strata_jax.text.dialect import syntax_of
 from tests.support import families, tiny
+from tests.support.common import ROOMY
 from tests.support.families import WEATHER, saying
 from tests.support.schemas import Pet
 from tests.support.served import TOOL_LOOPS, USER, serving
 
-CONTEXT = 1024
+CONTEXT = ROOMY["context"]
 FLAT = {"type": "function", "input_schema": WEATHER["function"]["parameters"], **WEATHER["function"]}
 SCRIPT = {}  # what the model says when its prompt has the key; with none, it is free
 PROMPTS = []  # those that it answered from the script
@@ -47,7 +48,7 @@ def thinking(thought, then):
 
 @pytest.fixture(scope="module")
 def running(talker):
-    engine = strata_jax.load(talker("xml"), context=CONTEXT, prefill_chunk=64)
+    engine = strata_jax.load(talker("xml"), **ROOMY)
     with engine, serving(engine, {"logits_processor": follow_the_script}) as clients:
         yield clients
 
@@ -205,8 +206,9 @@ def test_replies_and_events_have_the_sdks_types(server, path, most):
     reply = server.http.post(path, json=body).text
     whole.model_validate_json(reply, strict=True)
     assert all(f'"{key}":' in reply for key in required)
+    adapter = pydantic.TypeAdapter(event)
     for each in events(server, path, body):
-        assert each == "[DONE]" or pydantic.TypeAdapter(event).validate_json(json.dumps(each), strict=True)
+        assert each == "[DONE]" or adapter.validate_json(json.dumps(each), strict=True)
 
 
 def test_lookups_and_errors_have_the_sdks_types(server):

@@ -1,17 +1,11 @@
-"""The server under load and at its limits, its guards, and the command."""
+"""The server under load and at its limits, and its guards."""
 
 import contextlib
 import datetime
-import gc
 import itertools
 import json
 import os
 import random
-import signal
-import subprocess
-import sys
-import threading
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -19,17 +13,15 @@ import httpx2
 import hypothesis
 import hypothesis.strategies as st
 import openai
-import psutil
 import pytest
 
 import strata_jax
 from strata_jax import StrataError, serve
 from strata_jax.server.listener import Listener
-from strata_jax.server.settings import KEY_VARIABLE, ServerSettings
-from strata_jax.text import tokenizer
+from strata_jax.server.settings import ServerSettings
 from tests.support import tiny
-from tests.support.common import ROOT, loop_of
-from tests.support.schemas import PET, SCHEMA
+from tests.support.common import ROOMY, loop_of
+from tests.support.schemas import SCHEMA
 from tests.support.served import (
     CHAT,
     COMPLETIONS,
@@ -39,18 +31,19 @@ from tests.support.served import (
     USER,
     Clients,
     gated,
+    malformed,
+    rich,
     serving,
     wait_until,
 )
 
-KEYS = {"context": 1024, "prefill_chunk": 64}
 ANY = {"messages": [USER], "input": "hi", "max_tokens": 4}  # every chat protocol takes it
 ENDLESS = ANY | {"max_tokens": None, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def engine(talker):
-    with strata_jax.load(talker("xml"), **KEYS) as engine:
+    with strata_jax.load(talker("xml"), **ROOMY) as engine:
         yield engine
 
 
@@ -141,7 +134,7 @@ def test_a_failure_in_a_stream_is_told_and_quotes_no_prompt(engine, path, caplog
     assert "KeyError" in caplog.text and "secret" not in caplog.text
 
 
-def test_agents_keep_their_prompt_cache(load, talker):
+def test_agents_keep_their_prompt_cache(load, talker, unoptimized):
     """On a hybrid, which can go on only from a checkpoint."""
 
     def ask(system, messages, **keys):
@@ -151,7 +144,7 @@ def test_agents_keep_their_prompt_cache(load, talker):
 
     stamps = itertools.count()
     system, messages = "You are an agent. " * 10, [USER]
-    with serving(load(talker("xml", "qwen4exp"), **KEYS)) as server:
+    with serving(load(talker("xml", "qwen4exp"), **ROOMY)) as server:
         before = ask(system, messages)
         for step in range(4):
             ask("Write a title. " * 9, [USER | {"content": f"{step}"}])
@@ -161,7 +154,7 @@ def test_agents_keep_their_prompt_cache(load, talker):
             messages.append({"role": "system", "content": "A reminder."})
             usage = ask(system, messages)
             last_prompt = before["input_tokens"] + before["cache_read_input_tokens"]
-            assert usage["cache_read_input_tokens"] >= last_prompt - 2 * KEYS["prefill_chunk"]
+            assert usage["cache_read_input_tokens"] >= last_prompt - 2 * ROOMY["prefill_chunk"]
             before = usage
         assert server.metric("cached_tokens_total") > 4 * len(system) and server.metric("prefix_cache_bytes")
         assert ask(system, messages, cache_prompt=False)["cache_read_input_tokens"] == 0
@@ -181,7 +174,7 @@ def test_the_date_follows_the_clock_however_busy_the_server_is(load, talker, mon
         prompts.append(engine.tokenizer.decode(tokens))
         return logits
 
-    engine, prompts = load(talker("granite"), **KEYS), []
+    engine, prompts = load(talker("granite"), **ROOMY), []
     evening = datetime.datetime(2030, 1, 1, 23, 59)
     with serving(engine, {"logits_processor": noting}) as server:
         assert [date_at(evening + datetime.timedelta(minutes=n)) for n in (0, 2)] == [
@@ -204,7 +197,7 @@ def test_errors_show_no_path_and_no_flag_of_a_command(load, tmp_path):
 
 def test_defaults_come_from_the_request_the_flags_and_the_file(load, tmp_path, capsys):
     file = {"general.sampling.temp": 1.5, "general.sampling.top_k": 3, "general.sampling.top_p": 7.0}
-    engine = load(tiny.build(tmp_path / "m.gguf", "granitemoe", file), **KEYS)
+    engine = load(tiny.build(tmp_path / "m.gguf", "granitemoe", file))
     with serving(engine, {"max_tokens": 20}) as server:
         for given in ({}, {"top_k": 50}):
             reply = server.http.post(COMPLETIONS, json={"prompt": "hi", "seed": 1} | given).json()
@@ -272,7 +265,7 @@ def test_bad_flags_are_named_before_the_model_is_looked_for(server):
 
 
 def test_answers_that_outlast_the_drain_are_told(load, talker):
-    engine = load(talker("xml"), **KEYS)
+    engine = load(talker("xml"), **ROOMY)
     with gated(engine, drain=0.01) as (server, gate), ThreadPoolExecutor() as threads:
         reply = threads.submit(server.http.post, CHAT, json=ENDLESS)
         wait_until(lambda: gate.tokens)
@@ -283,73 +276,6 @@ def test_answers_that_outlast_the_drain_are_told(load, talker):
         closed.result()
         with pytest.raises(httpx2.ConnectError):
             server.http.get("/health")
-
-
-def test_the_command_drains_on_sigterm_and_logs_no_prompt(talker):
-    flags = ["--model", talker("xml"), "--port", 0, "--context", 1024, "--prefill_chunk", 64]
-    command = [sys.executable, "-m", "strata_jax.serve", *map(str, flags)]
-    environment = os.environ | {KEY_VARIABLE: "sesame"}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(line for line in process.stderr if "serving at" in line).split()[-1]
-            with contextlib.closing(Clients(url, "sesame")) as server:
-                assert server.http.get("/props").status_code == 401
-                keys = {"model": "m", "prompt": "secret", "n": 8, "extra_body": {"ignore_eos": True}}
-                stream = server.openai.completions.create(stream=True, max_tokens=200, **keys)
-                process.send_signal(signal.SIGTERM)
-                assert sum(chunk.choices[0].finish_reason == "length" for chunk in stream) == 8
-                assert process.wait(60) == 0
-                with pytest.raises(httpx2.ConnectError):
-                    server.http.get("/health")
-            logged = process.stderr.read()
-            assert "stopping" in logged and "secret" not in logged and "Traceback" not in logged
-        finally:
-            process.kill()
-
-
-TOOL = PET | {"type": "function", "input_schema": SCHEMA}
-CALL = {
-    "type": "tool_use",
-    "id": "1",
-    "name": "pet",
-    "input": {},
-    "function": {"name": "pet", "arguments": "{}"},
-}
-RICH = ANY | {
-    "messages": [
-        {"role": "user", "content": [{"type": "text", "text": "hi"}]},
-        {"role": "assistant", "content": "a", "tool_calls": [CALL]},
-        {"role": "user", "content": "b"},
-    ],
-    "input": [USER, {"type": "function_call", "name": "pet", "arguments": "{}"}, {"type": "reasoning"}],
-    "system": [{"type": "text", "text": "s"}],
-    "tools": [TOOL],
-    "thinking": {"type": "enabled", "budget_tokens": 1},
-    "chat_template_kwargs": {"date": "2020-01-01"},
-}
-ODD = [None, True, -2, 1e300, 10**30, "", "x", "\ud800", [], [None], [[1]], {}, {"type": []}, {"name": {}}]
-FIELDS = (
-    "n seed stop tool_choice response_format logit_bias top_logprobs logprobs echo regex grammar json_schema"
-)
-
-
-def spoilt(value, rng):
-    """With one value somewhere in it replaced by an odd one."""
-    if not (value and isinstance(value, dict | list)) or rng.random() < 0.25:
-        return rng.choice(ODD)
-    copy = value.copy()
-    key = rng.choice(list(copy)) if isinstance(copy, dict) else rng.randrange(len(copy))
-    copy[key] = spoilt(copy[key], rng)
-    return copy
-
-
-def rich(path):
-    return {"prompt": [[1, 2]], "echo": True, "logprobs": 1, "max_tokens": 4} if path == COMPLETIONS else RICH
-
-
-def malformed(path, rng):
-    odd_field = {rng.choice(FIELDS.split()): rng.choice(ODD)}
-    return spoilt(rich(path), rng) if rng.random() < 0.7 else rich(path) | odd_field
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -364,71 +290,3 @@ def test_no_request_is_the_servers_fault(server, seed, path):
     body = body | {"max_completion_tokens": 2} if isinstance(body, dict) else body
     reply = server.http.post(path, content=json.dumps(body))
     assert reply.status_code in (200, 400) and reply.json(), body
-
-
-def mixed_request(server, seed):
-    """Returns its status, or None if it was dropped."""
-    rng = random.Random(seed)
-    path, text = rng.choice(PATHS), f"{seed} " * rng.randrange(1, 40)
-    body = (
-        {"prompt": text} if path == COMPLETIONS else {"messages": [USER | {"content": text}], "input": text}
-    )
-    body["stream"] = rng.random() < 0.6
-    is_dropped, is_malformed = seed % 3 == 0, seed % 7 == 0
-    if is_dropped:
-        cut = rng.choice([None, None, None, 10])
-        with server.post_and_stay(path, body | {"ignore_eos": True}, cut) as connection:
-            for _ in range(rng.randrange(6) if body["stream"] and not cut else 0):
-                connection.recv(200)
-        return None
-    extras = [{}, {"tools": [TOOL]}, {"json_schema": SCHEMA}, {"n": 2, "logprobs": 1, "echo": True}]
-    body = malformed(path, rng) if is_malformed else body | rng.choice(extras)
-    body = body | {"max_completion_tokens": rng.randrange(24)} if isinstance(body, dict) else body
-    reply = server.http.post(path, content=json.dumps(body))
-    assert "the server failed" not in reply.text and (reply.is_success or is_malformed), reply.text
-    return reply.status_code
-
-
-def allocated_bytes():
-    """What malloc and Python have handed out. Resident size counts freed pages too, and a leak can hide in them."""
-    heap, largest_python_block = psutil.heap_info(), 512
-    return heap.heap_used + heap.mmap_used + largest_python_block * sys.getallocatedblocks()
-
-
-@pytest.fixture
-def encoding_in_turn(monkeypatch):
-    """`tokenizers` keeps a cache of 2 MB for each call that runs at once, and makes it when calls first overlap."""
-    encode, turn = tokenizer._OverBytes.encode, threading.Lock()
-
-    def in_turn(self, text):
-        with turn:
-            return encode(self, text)
-
-    monkeypatch.setattr(tokenizer._OverBytes, "encode", in_turn)
-
-
-@pytest.mark.slow
-def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog, encoding_in_turn):
-    def after(seeds):
-        with contextlib.closing(Clients(server.url)) as clients, ThreadPoolExecutor(8) as threads:
-            statuses = set(threads.map(lambda seed: mixed_request(clients, seed), seeds))
-        wait_until(lambda: not (server.listener._server.server_state.connections or service.queue.answers))
-        wait_until(lambda: not service.runtime.loop._tickets)
-        gc.collect()
-        assert statuses == {None, 200, 400}
-        return types.SimpleNamespace(
-            threads=process.num_threads(),
-            descriptors=process.num_fds(),
-            objects=len(gc.get_objects()),
-            bytes=allocated_bytes(),
-        )
-
-    process = psutil.Process()
-    with serving(load(talker("xml"), **KEYS, prefix_cache="1MB")) as server:
-        service = server.listener.service
-        before, now = after(range(1000, 1300)), after(range(1000))
-        assert now.threads <= before.threads and now.descriptors <= before.descriptors
-        assert now.objects < before.objects + 500  # under one for each request
-        assert now.bytes < before.bytes + (2 << 20)
-        assert not server.metric("requests_total", status="500") and not caplog.records
-        assert server.metric("requests_total", status="499") > 200

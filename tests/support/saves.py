@@ -32,5 +32,7 @@ def as_if_saved_here(engine, path):
     """Copy the stored conversation, and give it this machine's part of the fingerprint, so that its state is used."""
     shutil.copy(STORED, path)
     here = engine._runtime.fingerprint().main
-    edit_manifest(path, {f"fingerprint/main/{name}": here[name] for name in ("instruction_set", "JAX version")})
+    edit_manifest(
+        path, {f"fingerprint/main/{name}": here[name] for name in ("instruction_set", "JAX version")}
+    )
     return path

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from strata_jax.server.listener import Listener
 from strata_jax.server.settings import ServerSettings
+from tests.support.schemas import PET, SCHEMA
 
 USER = {"role": "user", "content": "hi"}
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -98,6 +99,52 @@ def wait_until(holds):
     while not holds():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+TOOL = PET | {"type": "function", "input_schema": SCHEMA}
+CALL = {
+    "type": "tool_use",
+    "id": "1",
+    "name": "pet",
+    "input": {},
+    "function": {"name": "pet", "arguments": "{}"},
+}
+RICH = {
+    "max_tokens": 4,
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "hi"}]},
+        {"role": "assistant", "content": "a", "tool_calls": [CALL]},
+        {"role": "user", "content": "b"},
+    ],
+    "input": [USER, {"type": "function_call", "name": "pet", "arguments": "{}"}, {"type": "reasoning"}],
+    "system": [{"type": "text", "text": "s"}],
+    "tools": [TOOL],
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+    "chat_template_kwargs": {"date": "2020-01-01"},
+}
+ODD = [None, True, -2, 1e300, 10**30, "", "x", "\ud800", [], [None], [[1]], {}, {"type": []}, {"name": {}}]
+FIELDS = (
+    "n seed stop tool_choice response_format logit_bias top_logprobs logprobs echo regex grammar json_schema"
+)
+
+
+def spoilt(value, rng):
+    """With one value somewhere in it replaced by an odd one."""
+    if not (value and isinstance(value, dict | list)) or rng.random() < 0.25:
+        return rng.choice(ODD)
+    copy = value.copy()
+    key = rng.choice(list(copy)) if isinstance(copy, dict) else rng.randrange(len(copy))
+    copy[key] = spoilt(copy[key], rng)
+    return copy
+
+
+def rich(path):
+    return {"prompt": [[1, 2]], "echo": True, "logprobs": 1, "max_tokens": 4} if path == COMPLETIONS else RICH
+
+
+def malformed(path, rng):
+    odd_field = {rng.choice(FIELDS.split()): rng.choice(ODD)}
+    return spoilt(rich(path), rng) if rng.random() < 0.7 else rich(path) | odd_field
 
 
 def _by_chat(clients, tools, question, run, stream):

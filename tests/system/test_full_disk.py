@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.common import ROOT, command
+from tests.support.common import ROOT
 
 WITH_SMALL_FILES = """
 import resource, runpy
@@ -17,7 +17,9 @@ runpy.run_module("strata_jax.convert", run_name="__main__")
 
 def test_converting_on_a_full_disk_is_one_line(model, tmp_path):
     flags = ["--model", model("llama"), "--output", tmp_path / "c"]
-    done = subprocess.run([sys.executable, "-Bc", WITH_SMALL_FILES, *flags], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-Bc", WITH_SMALL_FILES, *flags], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 1
     assert done.stderr == f"strata-jax: error: cannot write {tmp_path / 'c'}: File too large\n"
     assert not os.listdir(tmp_path)
