@@ -281,7 +281,9 @@ def _options(file: Path, stored: Mapping[str, Any]) -> Options:
         raise damaged(file, str(error)) from None
 
 
-def _snapshots(lengths: Sequence[int], arrays: Saved, runtime: Runtime, *, with_drafts: bool) -> list[Snapshot]:
+def _snapshots(
+    lengths: Sequence[int], arrays: Saved, runtime: Runtime, *, with_drafts: bool
+) -> list[Snapshot]:
     """Take from the arrays those that this engine needs. MTP's only serve drafts, so it can do without them."""
     snapshots: list[Snapshot] = []
     for number, (since, length) in enumerate(itertools.pairwise([0, *lengths])):

@@ -16,7 +16,7 @@ from strata_jax.text.constraints import Constraints
 from strata_jax.text.json_values import check_size
 from strata_jax.text.messages import is_message
 from strata_jax.text.template import ChatTemplate, with_bos
-from strata_jax.text.tokenizer import Tokenizer, checked_ids, encode_marked, too_long
+from strata_jax.text.tokenizer import Tokenizer, checked_ids, too_long
 
 _TRACED = "an engine's calls cannot be traced; `strata_jax.forward(engine.params, token_ids)` can"
 
@@ -43,7 +43,7 @@ def text_ids(text: TextSide, string: str, context: int | None = None) -> list[in
     """Encode a string with no template, and with a BOS if the tokenizer adds one."""
     if not string:
         return []
-    return with_bos(text.tokenizer, encode_marked(text.tokenizer, string, marker="", context=context))
+    return with_bos(text.tokenizer, text.tokenizer.codec.encode(string, context=context))
 
 
 def _given_ids(text: TextSide, ids: Any) -> list[int]:
@@ -83,7 +83,7 @@ def continuation_ids(text: TextSide, continuation: Any) -> list[int]:
     if not isinstance(continuation, str):
         return _given_ids(text, continuation)
     check_size(len(continuation))
-    return encode_marked(text.tokenizer, continuation, marker="", context=text.context)
+    return text.tokenizer.codec.encode(continuation, context=text.context)
 
 
 def listed(several: Any, what: str) -> list[Any]:

@@ -30,7 +30,7 @@ from strata_jax.server.service import Service
 from strata_jax.server.settings import ServerSettings
 from strata_jax.text.json_values import check_size
 from strata_jax.text.template import Marks, with_bos
-from strata_jax.text.tokenizer import Tokenizer, encode_marked, token_bytes, token_name
+from strata_jax.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 1 << 18  # or twice the context, if that is more
 
@@ -131,15 +131,15 @@ def _text_ids(service: Service, text: str, *, parse_special: bool) -> list[int]:
     if not parse_special:
         marks = Marks(tokenizer, text)
         text, marker = marks.value(text), marks.marker
-    return _limited(service, lambda limit: encode_marked(tokenizer, text, marker, limit))
+    return _limited(service, lambda limit: tokenizer.codec.encode(text, marker, limit))
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
     """As llama.cpp gives it: the bytes, if they are no whole characters."""
     try:
-        return token_bytes(tokenizer, token).decode()
+        return tokenizer.codec.token_bytes(token).decode()
     except UnicodeDecodeError:
-        return list(token_bytes(tokenizer, token))
+        return list(tokenizer.codec.token_bytes(token))
 
 
 def tokenize(service: Service, body: str) -> Json:
@@ -157,7 +157,7 @@ def tokenize(service: Service, body: str) -> Json:
     if request.with_pieces:
         reply["tokens"] = [{"id": token, "piece": _piece(tokenizer, token)} for token in ids]
     if request.return_token_strs:
-        reply["token_strs"] = [token_name(tokenizer, token) for token in ids]
+        reply["token_strs"] = [tokenizer.vocabulary.tokens[token] for token in ids]
     return reply
 
 

@@ -25,7 +25,7 @@ from strata_jax.server.fields import (
     with_verbosity,
 )
 from strata_jax.text.calls.syntax import Fragment
-from strata_jax.text.tokenizer import checked_ids, token_bytes
+from strata_jax.text.tokenizer import checked_ids
 
 MAX_COPIES = 128
 
@@ -61,7 +61,7 @@ class ChoicesReply(Exchange):
 
     def spelling(self, token: int) -> bytes:
         """A model may have more rows than its tokenizer has tokens."""
-        return token_bytes(self.served.tokenizer, token) if token < len(self.served.tokenizer) else b""
+        return self.served.tokenizer.codec.token_bytes(token) if token < len(self.served.tokenizer) else b""
 
     def _framed(self, kind: str, choices: list[Json]) -> Json:
         frame = {"id": self.id, "object": kind, "created": self.created, "model": self.served.name}
