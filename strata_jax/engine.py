@@ -83,12 +83,12 @@ class Engine:
 
     @property
     def config(self) -> Config:
-        """As asked."""
+        """The configuration as it was asked for."""
         return self._runtime.config
 
     @property
     def effective(self) -> Record:
-        """The same keys as they run, with notes on any difference."""
+        """The configuration's keys as they run, with notes on any difference."""
         return Record(self._runtime.effective())
 
     @property
@@ -182,14 +182,14 @@ class Engine:
     # A list of prompts gives a list. `Any` stands for it, so that a caller with one prompt needs no cast.
 
     def logits(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> Float[Array, "*B T V"] | Any:
-        """After each token. Here and below, only messages get the chat template.
+        """The logits after each token. In this and the other calls that inspect, only messages get the template.
 
         A list of prompts gives a list, and a 2-D array of ids gives the results stacked.
         """
         return inspection.logits(self._inputs(token_ids, intervene))
 
     def logprobs(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> Float[Array, "*B T-1"] | Any:
-        """Of each token but the first, given those before it."""
+        """The log-probability of each token but the first, given those before it."""
         return inspection.logprobs(self._inputs(token_ids, intervene))
 
     def hidden_states(
@@ -200,7 +200,7 @@ class Engine:
         return inspection.hidden_states(self._inputs(token_ids, intervene), listed)
 
     def routing(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> inspection.Routing | Any:
-        """Any batch gives a list."""
+        """The experts that each token chose in each layer. Any batch gives a list."""
         return inspection.routing(self._inputs(token_ids, intervene))
 
     def profile(self, prompts: Iterable[_Prompt], **options: Any) -> ExpertProfile:

@@ -52,18 +52,22 @@ def _is_a_batch(given: Any) -> bool:
     return isinstance(given[0], str | list | tuple | range) or getattr(given[0], "ndim", 0) > 0
 
 
-def _request(ids: list[int], readout: Readout, edits: Edits | None = None) -> Request:
-    return Request(prompt=np.array(ids, np.int32), task=readout, label=repr(readout), edits=edits)
+def _request(
+    ids: list[int], readout: Readout, edits: Edits | None = None, origin: Origin | None = None
+) -> Request:
+    return Request(
+        prompt=np.array(ids, np.int32), task=readout, label=repr(readout), edits=edits, origin=origin
+    )
 
 
-def on_device(array: np.ndarray) -> Array:
-    """Wherever the caller's default device or mesh puts it."""
+def _on_device(array: np.ndarray) -> Array:
+    """Put an array wherever the caller's default device or mesh says."""
     with jax.transfer_guard("allow"):
         return jax.device_put(array)
 
 
 class Inputs(NamedTuple):
-    """What one call looks at. Chunks are joined on the host, since each new length would compile a program."""
+    """The prompts that one call inspects. Chunks are joined on the host, since each new length would compile a program."""
 
     runtime: Runtime
     ids: list[list[int]]
@@ -73,7 +77,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, text: TextSide, runtime: Runtime, given: Any, options: Options) -> Self:
-        """Only messages get the template."""
+        """Check and encode a prompt or a batch. Only messages get the template."""
         is_batch = _is_a_batch(given)
         prompts = listed(given, "prompts") if is_batch else [given]
         if not prompts:
@@ -83,16 +87,16 @@ class Inputs(NamedTuple):
         return cls(runtime, ids, edits, is_batch, is_matrix=is_batch and hasattr(given, "ndim"))
 
     def chunks(self, readout: Readout) -> list[list[Any]]:
-        """Of each text."""
+        """Run every prompt, and return each one's outputs, chunk by chunk."""
         requests = [_request(ids, readout, self.edits) for ids in self.ids]
         return [summary.arrays for summary in self.runtime.run_all(requests)]
 
     def arrays(self, readout: Readout, join: Callable[[list[Any]], np.ndarray]) -> Array | list[Array]:
-        """In the form in which the texts were given."""
+        """Each prompt's joined outputs: alone, in a list or stacked, as the prompts were given."""
         each = list(map(join, self.chunks(readout)))
         if self.is_matrix:
-            return on_device(np.stack(each))
-        return list(map(on_device, each)) if self.is_batch else on_device(each[0])
+            return _on_device(np.stack(each))
+        return list(map(_on_device, each)) if self.is_batch else _on_device(each[0])
 
 
 def logits(inputs: Inputs) -> Float[Array, "*B T V"] | list[Float[Array, "T V"]]:
@@ -130,14 +134,14 @@ def routing(inputs: Inputs) -> Routing | list[Routing]:
         raise StrataError("the model is dense: it has no experts to route to")
 
     def joined(ids: list[int], chunks: Sequence[Any]) -> Routing:
-        experts, weights = (on_device(np.concatenate(parts, 1)) for parts in zip(*chunks, strict=True))
+        experts, weights = (_on_device(np.concatenate(parts, 1)) for parts in zip(*chunks, strict=True))
         return Routing(ids, experts, weights, expert_count=total // len(experts))
 
     each = list(map(joined, inputs.ids, inputs.chunks(Readout("routing"))))
     return each if inputs.is_batch else each[0]
 
 
-def _joined(text: TextSide, prompt: list[int], continuation: Any, index: int) -> np.ndarray:
+def _joined(text: TextSide, prompt: list[int], continuation: Any, index: int) -> list[int]:
     try:
         ids = continuation_ids(text, continuation)
     except StrataError as error:
@@ -150,11 +154,11 @@ def _joined(text: TextSide, prompt: list[int], continuation: Any, index: int) ->
             f"the prompt and continuation {index} have {length} tokens, but context is {text.context}; "
             "shorten them or raise context"
         )
-    return np.array(prompt + ids, np.int32)
+    return prompt + ids
 
 
 def _state_of(runtime: Runtime, prompt: list[int], edits: Edits | None) -> Origin | None:
-    """Before the last token, whose row scores a continuation's first.
+    """The state before the prompt's last token, whose row scores a continuation's first.
 
     It is held here, since the prefix cache may be off, and may drop anything.
     """
@@ -172,10 +176,7 @@ def score(
     each = listed(continuations, "continuations")
     joined = [_joined(text, prompt, continuation, index) for index, continuation in enumerate(each)]
     origin = _state_of(runtime, prompt, edits) if joined else None
-    readout = Readout("logprobs")
-    requests = [
-        Request(prompt=ids, task=readout, label=repr(readout), origin=origin, edits=edits) for ids in joined
-    ]
+    requests = [_request(ids, Readout("logprobs"), edits, origin) for ids in joined]
     rows = (np.concatenate([own for own, _ in summary.arrays]) for summary in runtime.run_all(requests))
     # Nothing follows the last row.
-    return on_device(np.array([logprobs[:-1].sum(dtype=float) for logprobs in rows], np.float32))
+    return _on_device(np.array([logprobs[:-1].sum(dtype=float) for logprobs in rows], np.float32))

@@ -20,7 +20,7 @@ _MAX_VALUES = 1 << 24  # of a vector, which is copied before any model says how 
 
 
 def _index(value: Any, what: str) -> int:
-    """True is no index, so a mask is never taken for the experts 0 and 1."""
+    """Check an index. True is none, so that a mask is never taken for the experts 0 and 1."""
     is_scalar = isinstance(value, np.generic | np.ndarray | Array) and value.ndim == 0
     if not (type(value) is int or (is_scalar and jnp.issubdtype(value.dtype, jnp.integer))):
         raise StrataError(f"{what} must be an integer, not {brief(value)}")
@@ -88,7 +88,7 @@ Intervention = Steer | Ablate
 
 
 class ModelShape(NamedTuple):
-    """What interventions must fit."""
+    """The sizes of a model that interventions must fit."""
 
     residual: tuple[int, ...]  # the shape of one row's
     experts: tuple[int, ...]  # of each layer; 0 for a dense one
@@ -101,7 +101,7 @@ class ModelShape(NamedTuple):
         return cls((width,) if streams is None else (streams, width), experts)
 
     def edits(self, interventions: Sequence[Intervention]) -> Edits | None:
-        """The vectors of one layer are summed first, in their order."""
+        """Check interventions, and combine them. One layer's vectors are summed in their order."""
         if not interventions:
             return None
         shifts: dict[int, np.ndarray] = {}

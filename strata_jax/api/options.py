@@ -45,7 +45,7 @@ SEEDS = 1 << 64
 
 
 def _as_list(value: Any) -> Any:
-    """One stands for a list of one. A comma may be part of a stop string, so text is never split."""
+    """Take one item for a list of one. A comma may be part of a stop string, so text is never split."""
     if value is None:
         return []
     return value if isinstance(value, list | tuple) else [value]
@@ -161,7 +161,7 @@ class Options:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of its plain data but the seed. Tools can be megabytes, so the answers of one request compute it once."""
+        """A hash of its plain data but the seed. Tools can be megabytes, so it is computed once for a request."""
         return hashlib.sha256(ascii(plain_data(self) | {"seed": None}).encode()).hexdigest()
 
     def replace(self, /, **keywords: Any) -> Self:
@@ -170,13 +170,13 @@ class Options:
 
 
 def plain_data(options: Options) -> dict[str, Any]:
-    """Without those that hold code or arrays, which are neither saved nor printed."""
+    """The options as a dict, without those that hold code or arrays, which are neither saved nor printed."""
     names = (field.name for field in dataclasses.fields(options))
     return {name: getattr(options, name) for name in names if name not in ("logits_processor", "intervene")}
 
 
 def with_seed(options: Options, seed: int) -> Options:
-    """Unlike `replace`, it neither checks nor copies the rest again."""
+    """A copy with another seed. Unlike `replace`, it neither checks nor copies the rest again."""
     other = copy.copy(options)
     vars(other).update(seed=seed % SEEDS, digest=options.digest)
     return other
@@ -198,7 +198,7 @@ def has_set_start(options: Options) -> bool:
 
 
 def wants_thinking(options: Options) -> Any:
-    """None leaves it to the template."""
+    """Whether the options turn thinking on or off. None leaves it to the template."""
     if options.thinking is not None:
         return options.thinking
     if "enable_thinking" in (options.template_args or {}):

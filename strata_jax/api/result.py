@@ -22,7 +22,7 @@ class Record(dict[str, Any]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """An end token is in neither `text` nor `token_ids`. A stop string is cut from `text` alone."""
+    """A finished answer. An end token is in neither `text` nor `token_ids`. A stop string is cut from `text` alone."""
 
     text: str
     token_ids: list[int]
@@ -70,6 +70,7 @@ class Step:
 
 
 def summarize(result: Result) -> str:
+    """One line on how an answer ran."""
     timings, counters, ran = result.timings, result.counters, result.effective
     parts = [
         f"{result.prompt_tokens - result.reused_tokens} prompt tokens at {timings.prefill_tok_s:.0f} tok/s",

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes, and the replies of those that generate nothing."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -32,11 +32,14 @@ from strata_jax.text.json_values import check_size
 from strata_jax.text.template import Marks, with_bos
 from strata_jax.text.tokenizer import Tokenizer
 
-MAX_TOKENS = 1 << 18  # or twice the context, if that is more
+_MAX_TOKENS = 1 << 18  # or twice the context, if that is more
+_CLIENT_LEFT = 499
+
+_Handler = Callable[[Service, Request, bytearray], Awaitable[Response]]
 
 
 class _Tokenize(RequestModel):
-    """In vLLM's words or llama.cpp's."""
+    """A request to /tokenize, in vLLM's words or llama.cpp's."""
 
     text: str | None = named("prompt", "content")
     messages: Any = None
@@ -51,8 +54,8 @@ class _Detokenize(RequestModel):
     tokens: Items[StrictInt]
 
 
-def model(service: Service) -> Json:
-    """With the fields of both OpenAI and Anthropic."""
+def _model(service: Service) -> Json:
+    """The served model, with the fields of both OpenAI and Anthropic."""
     name, context = service.served.name, service.text.context
     for_openai = {
         "id": name,
@@ -72,24 +75,24 @@ def model(service: Service) -> Json:
     return for_openai | for_anthropic | dict.fromkeys(["capabilities", "deprecated_at", "retires_at", "line"])
 
 
-def models(service: Service) -> Json:
+def _models(service: Service) -> Json:
     name = service.served.name
     return {
         "object": "list",
-        "data": [model(service)],
+        "data": [_model(service)],
         "has_more": False,
         "first_id": name,
         "last_id": name,
     }
 
 
-def health(service: Service) -> Json:
+def _health(service: Service) -> Json:
     service.check_health()
     return {"status": "ok"}
 
 
-def props(service: Service) -> Json:
-    """In llama.cpp's words, for editors that ask."""
+def _props(service: Service) -> Json:
+    """The server's properties in llama.cpp's words, for editors that ask."""
     text, defaults = service.text, service.defaults
     params = {name: getattr(defaults, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     return {
@@ -102,16 +105,16 @@ def props(service: Service) -> Json:
     }
 
 
-def tokenizer_info(service: Service) -> Json:
-    tokenizer = service.served.tokenizer
+def _tokenizer_info(service: Service) -> Json:
+    tokenizer = service.text.tokenizer
     ids: dict[str, Any] = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": None}
     spelt = {name: None if token is None else tokenizer.decode([token]) for name, token in ids.items()}
     return spelt | {"chat_template": service.text.template.source}
 
 
 def _limited(service: Service, encode: Callable[[int], list[int]]) -> list[int]:
-    """`encode` is given the limit. That is past the context, since then an agent most needs to know the count."""
-    limit = max(MAX_TOKENS, 2 * service.text.context)
+    """Call `encode` with a limit on tokens. It lies past the context, where an agent most needs the count."""
+    limit = max(_MAX_TOKENS, 2 * service.text.context)
     with contextlib.suppress(PromptTooLong):
         if len(ids := encode(limit)) <= limit:
             return ids
@@ -127,7 +130,7 @@ def _message_ids(service: Service, job: Job, *, reply: bool = True) -> list[int]
 
 def _text_ids(service: Service, text: str, *, parse_special: bool) -> list[int]:
     check_size(len(text))
-    tokenizer, marker = service.served.tokenizer, ""
+    tokenizer, marker = service.text.tokenizer, ""
     if not parse_special:
         marks = Marks(tokenizer, text)
         text, marker = marks.value(text), marks.marker
@@ -135,15 +138,15 @@ def _text_ids(service: Service, text: str, *, parse_special: bool) -> list[int]:
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
-    """As llama.cpp gives it: the bytes, if they are no whole characters."""
+    """A token's text as llama.cpp gives it: its bytes, if they are no whole characters."""
     try:
         return tokenizer.codec.token_bytes(token).decode()
     except UnicodeDecodeError:
         return list(tokenizer.codec.token_bytes(token))
 
 
-def tokenize(service: Service, body: str) -> Json:
-    request, tokenizer = _Tokenize.model_validate_json(body), service.served.tokenizer
+def _tokenize(service: Service, body: str) -> Json:
+    request, tokenizer = _Tokenize.model_validate_json(body), service.text.tokenizer
     if (request.text is None) == (request.messages is None):
         raise StrataError("give one of prompt, content and messages")
     if request.text is None:
@@ -161,19 +164,14 @@ def tokenize(service: Service, body: str) -> Json:
     return reply
 
 
-def detokenize(service: Service, body: str) -> Json:
+def _detokenize(service: Service, body: str) -> Json:
     tokens = _Detokenize.model_validate_json(body).tokens
-    text = service.served.tokenizer.decode(_limited(service, lambda _: tokens))
+    text = service.text.tokenizer.decode(_limited(service, lambda _: tokens))
     return {"prompt": text, "content": text}
 
 
-def count_tokens(service: Service, body: str) -> Json:
+def _count_tokens(service: Service, body: str) -> Json:
     return {"input_tokens": len(_message_ids(service, job_of(body, service.served)))}
-
-
-_Handler = Callable[[Service, Request, bytearray], Awaitable[Response]]
-
-_CLIENT_LEFT = 499
 
 
 def _answering(kind: type[Exchange]) -> tuple[str, _Handler]:
@@ -208,14 +206,14 @@ ROUTES: dict[str, tuple[str, _Handler]] = {
     "/v1/completions": _answering(Completion),
     "/v1/responses": _answering(OpenAiResponse),
     "/v1/messages": _answering(AnthropicMessage),
-    "/v1/messages/count_tokens": _looking_up(count_tokens),
-    "/v1/models": _showing(models),
-    "/v1/models/{name:path}": _showing(model),
-    "/tokenize": _looking_up(tokenize),
-    "/detokenize": _looking_up(detokenize),
-    "/tokenizer_info": _showing(tokenizer_info),
-    "/props": _showing(props),
-    "/health": _showing(health),
+    "/v1/messages/count_tokens": _looking_up(_count_tokens),
+    "/v1/models": _showing(_models),
+    "/v1/models/{name:path}": _showing(_model),
+    "/tokenize": _looking_up(_tokenize),
+    "/detokenize": _looking_up(_detokenize),
+    "/tokenizer_info": _showing(_tokenizer_info),
+    "/props": _showing(_props),
+    "/health": _showing(_health),
     "/metrics": ("GET", _metrics),
 }
 
@@ -226,7 +224,7 @@ async def _until_gone(receive: Receive) -> None:
 
 
 class _Endpoint:
-    """From the end of a request's body, a disconnect cancels whatever is being done for it."""
+    """Serves and counts one route's requests. Once a body has come, a disconnect cancels the work on it."""
 
     def __init__(self, path: str, handler: _Handler, bodies: Bodies) -> None:
         self._path, self._handler, self._bodies = path, handler, bodies
@@ -269,7 +267,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
 
 
 def application(settings: ServerSettings) -> Starlette:
-    """It answers 503 until `state.service` is set."""
+    """The ASGI application. It answers 503 until `state.service` is set."""
     middleware = [Middleware(Guard, settings)]
     if origins := allowed_origins(settings):
         cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])

@@ -15,9 +15,9 @@ from strata_jax.base.stored import Items
 from strata_jax.scheduling.batch import TopLogprobs
 from strata_jax.server.exchange import Event, Exchange, Failure, Job, Json, Served, Start
 from strata_jax.server.fields import (
+    GenerationRequest,
     ReasoningField,
     RequestModel,
-    Sampled,
     ThinkingField,
     Verbosity,
     schema_of,
@@ -27,40 +27,41 @@ from strata_jax.server.fields import (
 from strata_jax.text.calls.syntax import Fragment
 from strata_jax.text.tokenizer import checked_ids
 
-MAX_COPIES = 128
+_MAX_COPIES = 128
 
 
 class _StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class ChoicesRequest(Sampled):
-    n: Annotated[int, Field(ge=1, le=MAX_COPIES, validation_alias=AliasChoices("n_cmpl", "n"))] = 1
+class _ChoicesRequest(GenerationRequest):
+    n: Annotated[int, Field(ge=1, le=_MAX_COPIES, validation_alias=AliasChoices("n_cmpl", "n"))] = 1
     stream_options: _StreamOptions = _StreamOptions()
     response_format: Json | None = None
 
 
-def finish_reason(result: Result) -> str:
+def _finish_reason(result: Result) -> str:
     return "length" if result.finish_reason == "context" else result.finish_reason
 
 
-class ChoicesReply(Exchange):
+class _ChoicesExchange(Exchange):
+    """What the two protocols share: a reply with a list of choices, which a stream sends in chunks."""
+
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
-    request: ChoicesRequest
+    request: _ChoicesRequest
 
     def __init__(self, body: str, served: Served, key: str) -> None:
         super().__init__(body, served, key)
-        self.job: Job = self.job._replace(copies=self.request.n)
         self.results: dict[int, Result] = {}
         self._has_begun = False
 
     @abc.abstractmethod
     def choice(self, index: int) -> Json:
-        """A whole one, but for its index and its reason to finish."""
+        """A whole choice, but for its index and its reason to finish."""
 
     def spelling(self, token: int) -> bytes:
-        """A model may have more rows than its tokenizer has tokens."""
+        """A token's bytes. A row of the model beyond the tokenizer's tokens has none."""
         return self.served.tokenizer.codec.token_bytes(token) if token < len(self.served.tokenizer) else b""
 
     def _framed(self, kind: str, choices: list[Json]) -> Json:
@@ -74,7 +75,7 @@ class ChoicesReply(Exchange):
         return Event(self._framed(self.chunk_kind, [choice]) | usage | noted)
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many answers it has."""
+        """The counts of tokens. A prompt counts once, however many answers it has."""
         firsts = [result for index, result in self.results.items() if index % self.job.copies == 0]
         prompt = sum(result.prompt_tokens for result in firsts)
         completion = sum(len(result.token_ids) for result in self.results.values())
@@ -98,13 +99,13 @@ class ChoicesReply(Exchange):
 
     def whole(self) -> Json:
         choices = [
-            {"index": index, "finish_reason": finish_reason(result)} | self.choice(index)
+            {"index": index, "finish_reason": _finish_reason(result)} | self.choice(index)
             for index, result in sorted(self.results.items())
         ]
         return self._framed(self.kind, choices) | {"usage": self._usage()} | self.noted
 
 
-class ChatRequest(ChoicesRequest):
+class ChatRequest(_ChoicesRequest):
     messages: Annotated[Items[Json], Field(min_length=1)]
     tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
@@ -145,7 +146,7 @@ def _call(identity: str, name: str, arguments: str) -> Json:
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class ChatCompletion(ChoicesReply):
+class ChatCompletion(_ChoicesExchange):
     prefix = "chatcmpl-"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
@@ -155,7 +156,7 @@ class ChatCompletion(ChoicesReply):
         self.request = ChatRequest.model_validate_json(body)
         self._calls: collections.Counter[int] = collections.Counter()  # begun so far, by choice
         self._spelt: dict[int, Json] = {}
-        return self.request.chat_job(self.served)
+        return self.request.chat_job(self.served)._replace(copies=self.request.n)
 
     def _entry(self, token: int, logprob: float) -> Json:
         pacing.checkpoint()
@@ -165,7 +166,7 @@ class ChatCompletion(ChoicesReply):
         return self._spelt[token] | {"logprob": logprob}
 
     def _logprobs(self, rows: Iterable[tuple[int, float, TopLogprobs]]) -> Json | None:
-        """Of every token, with those of thinking and calls."""
+        """The `logprobs` of a choice, which has the tokens of thinking and calls too."""
         if not self.request.wants_logprobs:
             return None
         entries = [
@@ -202,7 +203,7 @@ class ChatCompletion(ChoicesReply):
         yield from (self.chunk(index, fields) for fields in chunks)
         if step.result:
             self.results[index] = step.result
-            yield self.chunk(index, {"delta": {}, "finish_reason": finish_reason(step.result)})
+            yield self.chunk(index, {"delta": {}, "finish_reason": _finish_reason(step.result)})
 
     def choice(self, index: int) -> Json:
         result = self.results[index]
@@ -217,7 +218,7 @@ class ChatCompletion(ChoicesReply):
         return {"message": message, "logprobs": self._logprobs(rows)}
 
 
-class _Request(ChoicesRequest):
+class _CompletionRequest(_ChoicesRequest):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     echo: bool = False
     logprobs: int | None = None
@@ -225,23 +226,25 @@ class _Request(ChoicesRequest):
 
 
 class _Row(NamedTuple):
+    """A token in a completion's table of log-probabilities."""
+
     token: int
     logprob: float | None  # a prompt's first token has none
     likeliest: TopLogprobs
 
 
 def _characters_begun(spelling: bytes) -> int:
-    """In UTF-8, the later bytes of a character are those that start with the bits 10."""
+    """How many characters begin in these bytes. In UTF-8, only the later bytes of one start with the bits 10."""
     return sum(byte >> 6 != 0b10 for byte in spelling)
 
 
-class Completion(ChoicesReply):
+class Completion(_ChoicesExchange):
     prefix = "cmpl-"
     kind = chunk_kind = "text_completion"
-    request: _Request
+    request: _CompletionRequest
 
     def read(self, body: str) -> Job:
-        request = self.request = _Request.model_validate_json(body)
+        request = self.request = _CompletionRequest.model_validate_json(body)
         if request.best_of > request.n:
             raise unsupported("best_of")
         prompt: Any = request.prompt
@@ -252,7 +255,7 @@ class Completion(ChoicesReply):
         prompts, schema = prompt if is_batch else [prompt], schema_of(request.response_format)
         job = request.job(prompts, self.served, schema, raw=True, top_logprobs=request.logprobs)
         self._echoes = list(map(self._text_of, prompts)) if request.echo else []
-        return job._replace(scores_prompt=request.echo and request.logprobs is not None)
+        return job._replace(copies=request.n, scores_prompt=request.echo and request.logprobs is not None)
 
     def _text_of(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
@@ -261,14 +264,14 @@ class Completion(ChoicesReply):
         return b"".join(map(self.spelling, ids)).decode(errors="replace")
 
     def _label(self, token: int) -> str:
-        """Tokens that are part of a character are spelt as OpenAI does, or they would share one key."""
+        """A token's key in the table. Parts of a character are spelt as OpenAI does, or they would share one."""
         try:
             return self.spelling(token).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spelling(token))
 
     def _logprobs(self, rows: list[_Row], offset: int) -> tuple[Json | None, int]:
-        """With the offset after these tokens."""
+        """The table of these tokens, and the offset in the text after them."""
         if self.request.logprobs is None:
             return None, offset
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -301,7 +304,7 @@ class Completion(ChoicesReply):
             # An end token has a row too: lm-eval takes the last row to be the one that was generated.
             token = ending.token
             rows = [_Row(token.id, token.logprob, token.likeliest)] if token else []
-            return self._added(index, step.text, rows, finish_reason=finish_reason(step.result))
+            return self._added(index, step.text, rows, finish_reason=_finish_reason(step.result))
         assert step.token_id is not None
         return self._added(index, step.text, [_Row(step.token_id, step.logprob, step.top_logprobs)])
 

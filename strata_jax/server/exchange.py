@@ -23,7 +23,9 @@ from strata_jax.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
-_TYPES = {  # Anthropic's, which OpenAI's clients take as well
+Json = dict[str, Any]
+
+_ERROR_TYPES = {  # Anthropic's, which OpenAI's clients take as well
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -34,6 +36,8 @@ _TYPES = {  # Anthropic's, which OpenAI's clients take as well
 
 
 class Failure(Exception):
+    """An error as a client is told of it, with its HTTP status."""
+
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(one_line(message))
         self.status, self.code = status, code
@@ -46,25 +50,28 @@ class Failure(Exception):
 
     @property
     def _fields(self) -> dict[str, str]:
-        return {"type": _TYPES.get(self.status, "invalid_request_error"), "message": str(self)}
+        return {"type": _ERROR_TYPES.get(self.status, "invalid_request_error"), "message": str(self)}
 
-    def for_openai(self) -> dict[str, Any]:
+    def for_openai(self) -> Json:
         return {"error": self._fields | {"param": None, "code": self.code}}
 
-    def for_anthropic(self) -> dict[str, Any]:
+    def for_anthropic(self) -> Json:
         return {"type": "error", "error": self._fields, "request_id": None}
 
-    def for_client_of(self, request: Request) -> dict[str, Any]:
-        if (
-            request.scope["path"].removeprefix("/v1").startswith("/messages")
-            or "anthropic-version" in request.headers
-        ):
-            return self.for_anthropic()
-        return self.for_openai()
+    def for_client_of(self, request: Request) -> Json:
+        is_messages = request.scope["path"].removeprefix("/v1").startswith("/messages")
+        return (
+            self.for_anthropic()
+            if is_messages or "anthropic-version" in request.headers
+            else self.for_openai()
+        )
 
 
 def _fault(error: Exception) -> Failure:
-    """Another library's message may quote the prompt, so it is not logged. Ours may name a file, so it is not sent."""
+    """Log an error that is the server's own, and make a 500 of it.
+
+    Another library's message may quote the prompt, so it is not logged. Ours may name a file, so it is not sent.
+    """
     kind = type(error).__name__
     cause = str(error) if isinstance(error, StrataError) else kind
     _log.error("a request failed: %s\n%s", cause, "".join(traceback.format_tb(error.__traceback__)))
@@ -76,7 +83,7 @@ def stopping() -> Failure:
 
 
 def of_request(error: Exception) -> Failure:
-    """For an error that came before any work began."""
+    """The failure for an error that came before any work began."""
     match error:
         case Failure():
             return error
@@ -98,14 +105,13 @@ def of_request(error: Exception) -> Failure:
 
 
 def of_work(error: Exception) -> Failure:
-    """For an error of a request that had passed its checks."""
+    """The failure for an error of a request that had passed its checks."""
     return Failure(400, str(error)) if isinstance(error, ConstraintError) else _fault(error)
 
 
-Json = dict[str, Any]
-
-
 class Job(NamedTuple):
+    """What a request of any protocol asks of the engine."""
+
     prompts: Sequence[Any]  # as the engine takes them
     options: Mapping[str, Any]  # None leaves one to the server
     stream: bool = False
@@ -125,11 +131,15 @@ class Served(NamedTuple):
 
 
 class Start(NamedTuple):
+    """What is known of an answer before its first token."""
+
     prompt: list[int]
     scores: Sequence[tuple[float, TopLogprobs]]  # of its tokens after the first, if the job wants them
 
 
 class Event(NamedTuple):
+    """A server-sent event."""
+
     data: Json | str | None  # None makes a comment, which clients skip
     name: str = ""
 
@@ -152,28 +162,32 @@ class Exchange(abc.ABC):
 
     @property
     def noted(self) -> Json:
-        """For a reply, or the first event of a stream."""
+        """The warnings, as fields to add to a reply or to the first event of a stream."""
         return {"warnings": self.warnings} if self.warnings else {}
 
     @abc.abstractmethod
-    def read(self, body: str) -> Job: ...
+    def read(self, body: str) -> Job:
+        """Parse and check the request's body."""
 
     @abc.abstractmethod
     def on_start(self, index: int, start: Start) -> Iterable[Event]:
-        """Answers are numbered prompt by prompt."""
+        """The events that open an answer. Answers are numbered prompt by prompt."""
 
     @abc.abstractmethod
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterable[Event]:
-        """`ending` counts only with the last step, which has the result."""
+        """The events of a step. `ending` counts only with the last step, which has the result."""
 
     @abc.abstractmethod
-    def on_end(self) -> Iterable[Event]: ...
+    def on_end(self) -> Iterable[Event]:
+        """The events that follow the last answer."""
 
     @abc.abstractmethod
-    def on_silence(self) -> Event: ...
+    def on_silence(self) -> Event:
+        """The event that keeps a silent stream alive."""
 
     @abc.abstractmethod
-    def on_failure(self, failure: Failure) -> Event: ...
+    def on_failure(self, failure: Failure) -> Event:
+        """The event that ends a stream that has failed."""
 
     @abc.abstractmethod
     def whole(self) -> Json:
@@ -182,6 +196,8 @@ class Exchange(abc.ABC):
 
 @dataclasses.dataclass
 class ContentBlock:
+    """A run of thinking, a run of the answer, or one call."""
+
     index: int
     kind: Kind  # thinking, answer or call
     name: str = ""  # of a call, whose text is its arguments
@@ -201,7 +217,9 @@ class ContentBlock:
         return self.kind == "call" and self.arguments is None
 
 
-class Blocks(Exchange):
+class BlockExchange(Exchange):
+    """An exchange whose one answer is a list of content blocks, as in Responses and Messages."""
+
     result: Result
     stop_string: str | None
 

@@ -1,7 +1,6 @@
 """The fields that all the protocols take or refuse: their own common ones, llama.cpp's, vLLM's and agents'."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeGuard
 
@@ -21,7 +20,8 @@ from strata_jax.text.tokenizer import checked_ids
 _OFF: tuple[Any, ...] = (0, "", [], {})  # false equals 0
 _SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 
-# Each has the values that are taken: its own server's default, and any that ask for what is done here.
+# The fields that are refused, each with the values that are still taken: its own server's default, and any that
+# ask for what is done here.
 _OF_OPENAI = {
     **dict.fromkeys(["audio", "moderation", "suffix", "functions"], _OFF),
     "function_call": ("none", "auto"),
@@ -54,22 +54,6 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = _OF_OPENAI | _OF_ANTHROPIC | _OF_VL
 
 _ADVICE = {"functions": "send them as tools", "function_call": "send it as tool_choice"}
 
-
-def unsupported(name: str, advice: str | None = None) -> StrataError:
-    return StrataError(f"{name} is not supported; {advice or _ADVICE.get(name, 'leave it out')}")
-
-
-def left_out(tool_type: str) -> str:
-    """Agents list such tools whatever the server, so they get a warning and no refusal."""
-    return f"the tool {brief(tool_type)} is not offered to the model, since this server runs no tools"
-
-
-def check(given: Mapping[str, Any], table: Mapping[str, tuple[Any, ...]]) -> None:
-    for name, harmless in table.items():
-        if given.get(name) is not None and given[name] not in harmless:
-            raise unsupported(name)
-
-
 _MOST_TOKENS = 1 << 31
 _MOST_BIASES = 1 << 18
 _BARRED = -1e9  # finite, so that a constraint that allows nothing else still has a token
@@ -78,6 +62,31 @@ _AS_THEY_ARE = {
     "ignore_eos", "stop_ids", "min_tokens", "continue_final_message",
 }  # fmt: skip
 
+# Without these, Qwen3.6 and GLM drop a tool loop's thinking at the next question, and the whole loop is read again.
+TEMPLATE_ARGS = {"preserve_thinking": True, "clear_thinking": False}
+
+BETWEEN_PARTS = "\n\n"  # of one message, in Responses and Messages
+Verbosity = Literal["low", "medium", "high"]
+
+_WISHES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+
+
+def unsupported(name: str, advice: str | None = None) -> StrataError:
+    return StrataError(f"{name} is not supported; {advice or _ADVICE.get(name, 'leave it out')}")
+
+
+def left_out(tool_type: str) -> str:
+    """The warning for a tool that its provider would run. It is not refused, since agents list such tools always."""
+    return f"the tool {brief(tool_type)} is not offered to the model, since this server runs no tools"
+
+
+def tool_function(name: str, description: str, parameters: Json | None, *, strict: bool) -> Json:
+    """A tool as the engine takes it."""
+    schema = parameters or {"type": "object", "properties": {}}
+    return {"name": name, "description": description, "parameters": schema} | (
+        {"strict": True} if strict else {}
+    )
+
 
 def named(*names: str) -> Any:
     """An optional field that clients call by any of these names."""
@@ -85,7 +94,7 @@ def named(*names: str) -> Any:
 
 
 class RequestModel(pydantic.BaseModel):
-    """A null is as good as no field. Unknown ones are ignored, but for those that `unsupported` has."""
+    """Part of a request. A null is as good as no field. Unknown ones are ignored, but for those that `unsupported` has."""
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # each with the values that change nothing
 
@@ -95,7 +104,9 @@ class RequestModel(pydantic.BaseModel):
         pacing.checkpoint()
         if not isinstance(given, dict):
             return given
-        check(given, cls.unsupported)
+        for name, harmless in cls.unsupported.items():
+            if given.get(name) is not None and given[name] not in harmless:
+                raise unsupported(name)
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -113,6 +124,7 @@ _Bias = Annotated[
 
 
 def _biased(bias: list[tuple[int | str, bool | float]], served: Served) -> LogitsProcessor:
+    """The logits processor that applies a `logit_bias`."""
     added = np.zeros(served.vocabulary, np.float32)
     for token, amount in bias:
         pacing.checkpoint()
@@ -126,12 +138,12 @@ def _biased(bias: list[tuple[int | str, bool | float]], served: Served) -> Logit
 
 
 def _is_set(number: int | None) -> TypeGuard[int]:
-    """Other servers write -1 for no limit, and for no seed."""
+    """Whether a number is given. Other servers write -1 for no limit, and for no seed."""
     return number is not None and number != -1
 
 
 def schema_of(wanted: Json | None) -> Any:
-    """From any protocol's description of an answer's format."""
+    """The JSON schema, if any, in any protocol's description of an answer's format."""
     match wanted:
         case None | {"type": "text"}:
             return None
@@ -147,7 +159,7 @@ def schema_of(wanted: Json | None) -> Any:
 
 
 class _Format(RequestModel):
-    """In llama.cpp's words, or in vLLM's earlier ones."""
+    """The fields for an answer's format, in llama.cpp's words or in vLLM's earlier ones."""
 
     json_schema: Any = named("json_schema", "guided_json")
     regex: Any = named("regex", "guided_regex")
@@ -155,7 +167,7 @@ class _Format(RequestModel):
     choice: Items[str] | None = named("guided_choice")
 
     def formats(self) -> list[tuple[str, Any]]:
-        """As options. Some clients always send these fields, and leave them empty."""
+        """The formats that are given, as options. Some clients always send these fields, and leave them empty."""
         given = [(name, getattr(self, name)) for name in ("json_schema", "regex", "grammar")]
         if self.choice:
             given.append(("grammar", "start: CHOICE\nCHOICE: " + " | ".join(map(literal, self.choice))))
@@ -176,8 +188,8 @@ class _Structured(_Format):
         return super().formats() + [("json_schema", {"type": "object"})] * self.json_object
 
 
-class Sampled(_Format):
-    """The engine checks the values that are passed on to it."""
+class GenerationRequest(_Format):
+    """The fields of every request that generates. The engine checks the values that are passed on to it."""
 
     unsupported: ClassVar = UNSUPPORTED
     stream: bool = False
@@ -232,7 +244,7 @@ class Sampled(_Format):
         return json.dumps([self.cache_salt, self.user, self.safety_identifier, anthropics])
 
     def job(self, prompts: list[Any], served: Served, schema: Any = None, **options: Any) -> Job:
-        """With the protocol's own schema and options, where they are not None."""
+        """The job of these fields, and of those of the protocol's own schema and options that are not None."""
         self._check(served, is_raw=bool(options.get("raw")))
         formats = self.formats() + self.structured_outputs.formats()
         formats += [] if schema is None else [("json_schema", schema)]
@@ -259,17 +271,8 @@ class Sampled(_Format):
         )
 
 
-# Without these, Qwen3.6 and GLM drop a tool loop's thinking at the next question, and the whole loop is read again.
-TEMPLATE_ARGS = {"preserve_thinking": True, "clear_thinking": False}
-
-Verbosity = Literal["low", "medium", "high"]
-
-_WISHES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
-
-
 class ReasoningField(RequestModel):
-    """OpenAI's, with OpenRouter's switch and budget."""
+    """OpenAI's `reasoning`, with OpenRouter's switch and budget."""
 
     unsupported: ClassVar = {"mode": ("standard",), "experimental": ({},)}
     effort: str | None = None
@@ -282,6 +285,8 @@ class ReasoningField(RequestModel):
 
 
 class ThinkingField(RequestModel):
+    """Anthropic's `thinking`."""
+
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     budget_tokens: int | None = None
 
@@ -291,7 +296,7 @@ class ThinkingField(RequestModel):
 
 
 def with_verbosity(messages: list[Json], verbosity: Verbosity) -> list[Json]:
-    """No template has a place for it, so it ends the system prompt."""
+    """End the system prompt with the wish for a verbosity, since no template has a place for it."""
     if verbosity == "medium":
         return messages
     first = next((i for i, each in enumerate(messages) if each.get("role") not in ("system", "developer")), 0)
@@ -299,12 +304,7 @@ def with_verbosity(messages: list[Json], verbosity: Verbosity) -> list[Json]:
 
 
 def without_thinking(messages: list[Json], *, but: int) -> list[Json]:
-    """For a client that asks for it to be dropped, but for so many last turns. A turn begins at a user's message."""
+    """Drop the thinking of all but so many last turns. A turn begins at a user's message."""
     starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
     kept = starts[-but] if len(starts) >= but else 0
     return [message | {"reasoning_content": ""} for message in messages[:kept]] + messages[kept:]
-
-
-def without_billing_header(system: str) -> str:
-    """Claude Code opens each system prompt with this line for Anthropic's servers, and a new stamp in it."""
-    return _BILLING_HEADER.sub("", system)

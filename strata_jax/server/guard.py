@@ -32,11 +32,13 @@ def allowed_origins(settings: ServerSettings) -> list[str]:
 
 
 def _digest(key: str) -> bytes:
-    """Digests are compared, so that the time tells nothing of the key's length either."""
+    """A key's digest. Digests are compared, so that the time tells nothing of the key's length either."""
     return hashlib.sha256(key.strip().encode()).digest()
 
 
 class Guard:
+    """Middleware that checks the API key or, if there is none, where a request comes from."""
+
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._keys, self._origins = app, settings.api_key, allowed_origins(settings)
         self._hosts = {settings.host.lower(), *map(_host_name, settings.allowed_hosts)}

@@ -20,14 +20,18 @@ from strata_jax.server.service import Service
 from strata_jax.server.settings import KEY_VARIABLE, ServerSettings
 
 HEADERS_S = 10  # from a connection's start, or from the first byte of a later request
+_SPARE_CONNECTIONS = 512  # beside those of the queue
+_BACKLOG = 256  # so few are accepted at once that a flood cannot crowd out one before it is read
+_IDLE_S = 75  # longer than clients keep an idle connection, so that it is they who close it
+_LAST_WORDS_S = 5  # for answers that were ended to say so
 
 # Bytes of a body that had no key. A client may read its 401 only after it has sent them.
 _MOST_DROPPED = 1 << 20
 _SENT_WHOLE = (h11.DONE, h11.MUST_CLOSE)
 
 
-class Connection(H11Protocol):
-    """Uvicorn's own waits for headers for ever, and stops reading at a byte beyond a request."""
+class _Connection(H11Protocol):
+    """An HTTP connection. Uvicorn's own waits for headers for ever, and stops reading beyond a request."""
 
     _expiry: asyncio.TimerHandle | None = None
     _dropped = 0
@@ -38,7 +42,7 @@ class Connection(H11Protocol):
 
     @property
     def was_let_in(self) -> bool:
-        """With its latest request."""
+        """Whether its latest request passed the guard."""
         return self.cycle is not None and KEY in self.scope["state"]
 
     @property
@@ -47,7 +51,7 @@ class Connection(H11Protocol):
 
     @property
     def is_served(self) -> bool:
-        """Its request has been let in and has come whole, and its reply is being made or sent."""
+        """Whether its request has been let in and has come whole, and its reply is being made or sent."""
         return self.was_let_in and (self._has_whole_request or self.transport.get_write_buffer_size() > 0)
 
     def connection_made(self, transport: Any) -> None:
@@ -58,8 +62,8 @@ class Connection(H11Protocol):
             self._make_room()
 
     def _make_room(self) -> None:
-        """Drops the longest silent, of those with no key if there are any. If all are being served, this gets 503."""
-        others = (other for other in self.connections if isinstance(other, Connection) and other is not self)
+        """Drop the longest silent connection, and first one with no key. If all are being served, this gets 503."""
+        others = (other for other in self.connections if isinstance(other, _Connection) and other is not self)
         idle = [other for other in others if not other.is_served]
         if idle:
             oldest = min(idle, key=lambda other: (other.was_let_in, other.heard_at))
@@ -67,7 +71,7 @@ class Connection(H11Protocol):
             oldest.transport.abort()
 
     def _watch(self) -> None:
-        """The time runs while it has no request to answer. That includes the rest of a body that was refused."""
+        """Run the deadline while there is no request to answer, which includes the rest of a refused body."""
         is_over = self._has_request or self not in self.connections
         if is_over and self._expiry:
             self._expiry.cancel()
@@ -76,7 +80,7 @@ class Connection(H11Protocol):
             self._expiry = self.loop.call_later(HEADERS_S, self.transport.abort)
 
     def data_received(self, data: bytes) -> None:
-        """Only by reading on is a disconnect seen. So bytes beyond a request are dropped, and its reply is the last."""
+        """Keep reading, to see a disconnect. Bytes beyond a request are dropped, and its reply is then the last."""
         if self._has_whole_request:
             self.cycle.keep_alive = False
             return
@@ -96,12 +100,6 @@ class Connection(H11Protocol):
         self._watch()
 
 
-_SPARE_CONNECTIONS = 512  # beside those of the queue
-_BACKLOG = 256  # so few are accepted at once that a flood cannot crowd out one before it is read
-_IDLE_S = 75  # longer than clients keep an idle connection, so that it is they who close it
-_LAST_WORDS_S = 5  # for answers that were ended to say so
-
-
 def _bound(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
@@ -113,7 +111,7 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 class Listener:
-    """It listens at once, so that a port in use is found before the model loads."""
+    """The HTTP server. It listens at once, so that a port in use is found before the model loads."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings, self._app = settings, application(settings)
@@ -126,7 +124,7 @@ class Listener:
             self._app,
             log_config=None,
             access_log=False,
-            http=Connection,
+            http=_Connection,
             backlog=_BACKLOG,
             lifespan="off",
             ws="none",
@@ -143,7 +141,7 @@ class Listener:
         self.service: Service | None = None
 
     def serve(self, text: TextSide, runtime: Runtime, defaults: Mapping[str, Any] = {}) -> None:
-        """Compiles the programs first, so that the first client need not wait for that."""
+        """Begin to answer with this model, once it is warm. `defaults` are options for requests that name none."""
         if isinstance(text, Runtime):  # the earlier call; it goes once `serve` has switched
             text, runtime, defaults = text.text, text, runtime
         service = Service(text, runtime, self._settings, defaults)
@@ -151,7 +149,7 @@ class Listener:
         self.service = self._app.state.service = service
 
     def close(self) -> None:
-        """Takes no more requests, and gives those under way `drain` seconds, or until an interrupt."""
+        """Take no more requests, and give those under way `drain` seconds, or until an interrupt."""
         self._server.should_exit = True
         try:
             self._thread.join(self._settings.drain)

@@ -9,34 +9,37 @@ from pydantic import Field
 from strata_jax.base import pacing
 from strata_jax.base.errors import brief
 from strata_jax.base.stored import Items
-from strata_jax.server import fields as refusals
-from strata_jax.server.exchange import Blocks, ContentBlock, Event, Failure, Job, Json, Served, Start
+from strata_jax.server.exchange import BlockExchange, ContentBlock, Event, Failure, Job, Json, Served, Start
 from strata_jax.server.fields import (
+    BETWEEN_PARTS,
+    GenerationRequest,
     RequestModel,
-    Sampled,
     ThinkingField,
+    left_out,
     schema_of,
-    without_billing_header,
+    tool_function,
+    unsupported,
     without_thinking,
 )
 from strata_jax.text.messages import result_text, text_of
 
 # Anthropic would run these itself. No client waits for a call to one.
-HOSTED = re.compile(r"(web_search|web_fetch|code_execution|tool_search_tool|advisor|wait)_\w+")
+_HOSTED = re.compile(r"(web_search|web_fetch|code_execution|tool_search_tool|advisor|wait)_\w+")
+
+# Claude Code opens each system prompt with this line for Anthropic's servers, and a new stamp in it.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 
 _TEXT: Json = {"type": "string"}
 _LINE: Json = {"type": "integer"}
+_BASH = (
+    "Runs `command` in a shell that keeps its state between calls. `restart` starts a new shell.",
+    {"type": "object", "properties": {"command": _TEXT, "restart": {"type": "boolean"}}},
+)
 
 
-def _bash() -> Json:
-    properties = {"command": _TEXT, "restart": {"type": "boolean"}}
-    return {
-        "description": "Runs `command` in a shell that keeps its state between calls. `restart` starts a new shell.",
-        "parameters": {"type": "object", "properties": properties},
-    }
-
-
-def _text_editor(version: str) -> Json:
+def _text_editor(version: str) -> tuple[str, Json]:
+    """The description and parameters of Anthropic's editor tool, which clients name by its type alone."""
     commands = {
         "view": "shows a file or a folder; `view_range` is the first and last line, from 1",
         "create": "writes `file_text`",
@@ -55,23 +58,8 @@ def _text_editor(version: str) -> Json:
         inserted: _TEXT,
     }
     meanings = " ".join(f"`{name}` {meaning}." for name, meaning in commands.items())
-    return {
-        "description": f"Reads and edits the file at `path`. {meanings}",
-        "parameters": {"type": "object", "properties": properties, "required": ["command", "path"]},
-    }
-
-
-def function_of(kind: str) -> Json | None:
-    """The description and parameters of a tool that the client runs, if it is one that can be offered."""
-    name, _, version = kind.rpartition("_")
-    if name == "bash":
-        return _bash()
-    return _text_editor(version) if name == "text_editor" else None
-
-
-_BETWEEN_BLOCKS = "\n\n"
-_NO_PARAMETERS = {"type": "object", "properties": {}}
-_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
+    parameters = {"type": "object", "properties": properties, "required": ["command", "path"]}
+    return f"Reads and edits the file at `path`. {meanings}", parameters
 
 
 class _Message(RequestModel):
@@ -88,18 +76,19 @@ class _Tool(RequestModel):
 
     @property
     def is_hosted(self) -> bool:
-        return self.input_schema is None and HOSTED.fullmatch(self.type) is not None
+        return self.input_schema is None and _HOSTED.fullmatch(self.type) is not None
 
     def function(self) -> Json:
-        own: Json | None = {
-            "description": self.description,
-            "parameters": self.input_schema or _NO_PARAMETERS,
-        }
-        if self.input_schema is None and self.type != "custom":
-            own = function_of(self.type)
-        if own is None:
-            raise refusals.unsupported(f"a tool of type {brief(self.type)}", "give it an input_schema")
-        return {"name": self.name} | own | ({"strict": True} if self.strict else {})
+        kind, _, version = self.type.rpartition("_")
+        if self.input_schema is not None or self.type == "custom":
+            description, parameters = self.description, self.input_schema
+        elif kind == "bash":
+            description, parameters = _BASH
+        elif kind == "text_editor":
+            description, parameters = _text_editor(version)
+        else:
+            raise unsupported(f"a tool of type {brief(self.type)}", "give it an input_schema")
+        return tool_function(self.name, description, parameters, strict=self.strict)
 
 
 class _Choice(RequestModel):
@@ -118,20 +107,18 @@ class _Context(RequestModel):
     edits: Items[Json] = Field(default_factory=list)
 
     def applied(self, messages: list[Json]) -> list[Json]:
-        """Of the edits, only that which drops earlier thinking is made."""
+        """The messages after the edits. Only that which drops earlier thinking is supported."""
         kept = []
         for edit in self.edits:
             if not str(edit.get("type")).startswith("clear_thinking"):
-                raise refusals.unsupported(
-                    f"context_management with an edit of type {brief(edit.get('type'))}"
-                )
+                raise unsupported(f"context_management with an edit of type {brief(edit.get('type'))}")
             match edit.get("keep", {"value": 1}):
                 case {"value": int(turns)} if turns > 0:
                     kept.append(turns)
         return without_thinking(messages, but=min(kept)) if kept else messages
 
 
-class _Request(Sampled):
+class _Request(GenerationRequest):
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: str | Items[Json] = ""
     tools: Items[_Tool] = Field(default_factory=list)
@@ -140,10 +127,6 @@ class _Request(Sampled):
     output_config: _Output = _Output()
     output_format: Json | None = None
     context_management: _Context = _Context()
-
-
-def _blocks(content: str | list[Json]) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _assistant(blocks: list[Json]) -> Json:
@@ -161,33 +144,34 @@ def _assistant(blocks: list[Json]) -> Json:
             case _:
                 said.append(block)
     texts = {
-        "content": text_of(said, _BETWEEN_BLOCKS),
-        "reasoning_content": text_of(thoughts, _BETWEEN_BLOCKS),
+        "content": text_of(said, BETWEEN_PARTS),
+        "reasoning_content": text_of(thoughts, BETWEEN_PARTS),
     }
     return {"role": "assistant", **texts, "tool_calls": calls}
 
 
 def _others(role: str, blocks: list[Json]) -> Iterator[Json]:
-    """Each result of a tool is a message of its own."""
+    """The messages of a user's or the system's blocks. Each result of a tool is one of its own."""
     said = []
     for block in blocks:
         if block.get("type") != "tool_result":
             said.append(block)
             continue
-        text = result_text(block.get("content"), _BETWEEN_BLOCKS)
+        text = result_text(block.get("content"), BETWEEN_PARTS)
         if block.get("is_error"):
             text = f"Error: {text}"
         yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
     if said or not blocks:
-        yield {"role": role, "content": text_of(said, _BETWEEN_BLOCKS)}
+        yield {"role": role, "content": text_of(said, BETWEEN_PARTS)}
 
 
 def _messages(request: _Request) -> Iterator[Json]:
-    if system := without_billing_header(text_of(request.system, _BETWEEN_BLOCKS)):
+    if system := _BILLING_HEADER.sub("", text_of(request.system, BETWEEN_PARTS)):
         yield {"role": "system", "content": system}
     for message in request.messages:
         pacing.checkpoint()
-        blocks = _blocks(message.content)
+        content = message.content
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if message.role == "assistant":
             yield _assistant(blocks)
         else:
@@ -218,7 +202,7 @@ def job_of(body: str, served: Served) -> Job:
         reasoning_effort=request.output_config.effort,
         **options,
     )
-    return job._replace(warnings=[refusals.left_out(tool.type) for tool in request.tools if tool.is_hosted])
+    return job._replace(warnings=[left_out(tool.type) for tool in request.tools if tool.is_hosted])
 
 
 _STOP_REASONS = {
@@ -254,12 +238,12 @@ def _content(block: ContentBlock) -> Json:
 
 
 def _usage(prompt: int, cached: int, output: int) -> Json:
-    """Here the input is only what was not cached."""
+    """The counts of tokens. In this protocol, the input is only what was not cached."""
     read = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
     return {"input_tokens": prompt - cached, **read, "output_tokens": output} | _NO_OTHER_USAGE
 
 
-class AnthropicMessage(Blocks):
+class AnthropicMessage(BlockExchange):
     prefix = "msg_"
 
     def read(self, body: str) -> Job:

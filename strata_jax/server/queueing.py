@@ -12,7 +12,11 @@ from strata_jax.base.pacing import Cancelled, Throttle
 from strata_jax.server import exchange
 from strata_jax.server.exchange import Failure
 
+T = TypeVar("T")
 _Work = Coroutine[Any, Any, None]
+
+_MOST_IDLE = 2  # helper threads
+_UNREAD_S = 0.2  # for which a write may wait before its client counts as not reading
 
 
 async def _wait(coroutines: Iterable[_Work], until: str) -> None:
@@ -28,20 +32,17 @@ async def _wait(coroutines: Iterable[_Work], until: str) -> None:
 
 
 async def all_of(coroutines: Iterable[_Work]) -> None:
+    """Run them all to their ends. The first to fail cancels the rest."""
     await _wait(coroutines, asyncio.FIRST_EXCEPTION)
 
 
 async def first_of(*coroutines: _Work) -> None:
+    """Run them until one ends, and cancel the rest."""
     await _wait(coroutines, asyncio.FIRST_COMPLETED)
 
 
-T = TypeVar("T")
-
-_MOST_IDLE = 2
-
-
 def _attempt(function: Callable[[], T]) -> T | Failure:
-    """An error is not passed on, since its traceback would keep all that was parsed until a collection."""
+    """Call a function, and return any error as a failure: a traceback would keep all that was parsed alive."""
     try:
         return function()
     except Cancelled:
@@ -51,9 +52,10 @@ def _attempt(function: Callable[[], T]) -> T | Failure:
 
 
 class Helpers:
-    """Each piece of work has a thread to itself, since those of a pool could all be taken by other requests.
+    """The threads that parse and render, off the event loop.
 
-    The last to finish is the next to be used: malloc keeps what a thread has freed for that thread.
+    Each piece of work has one to itself, since those of a pool could all be taken by other requests. The last to
+    finish is the next to be used: malloc keeps what a thread has freed for that thread.
     """
 
     def __init__(self, others_wait: Callable[[], object]) -> None:
@@ -62,7 +64,7 @@ class Helpers:
         self._paces: set[Throttle] = set()
 
     async def run(self, function: Callable[[], T]) -> T:
-        """Raises only `Failure`. Cancelling it cancels the work."""
+        """Call a function on a thread. It raises only `Failure`. Cancelling it cancels the work."""
         thread = self._idle.pop() if self._idle else ThreadPoolExecutor(1, "strata-http-helper")
         pace = Throttle(self._others_wait)
         self._paces.add(pace)
@@ -82,22 +84,19 @@ class Helpers:
         return outcome
 
     def stop(self) -> None:
-        """Any thread may call it. Work that is under way fails."""
+        """Fail the work that is under way. Any thread may call it."""
         for pace in list(self._paces):
             pace.cancel()
 
     def close(self) -> None:
-        """Once the event loop has ended."""
+        """End the idle threads, once the event loop has ended."""
         for thread in self._idle:
             thread.shutdown()
 
 
-_UNREAD_S = 0.2  # for which a write may wait before its client counts as not reading
-
-
 @dataclasses.dataclass(eq=False)
 class Reservation:
-    """Of one request."""
+    """One request's place in the queue."""
 
     left: int  # answers that have not ended
     begun: list[Generation] = dataclasses.field(default_factory=list)  # those of them that the engine has
@@ -110,16 +109,26 @@ class Reservation:
 
 
 class Queue:
-    """Only the event loop's thread changes it."""
+    """The answers that run or wait, and each request's share of the slots. Only the event loop changes it."""
 
     def __init__(self, slots: int, waiting: int) -> None:
         self._slots, self._capacity = slots, slots + waiting
         self._places: set[Reservation] = set()
         self._changed = asyncio.Event()
-        self.answers = 0  # that run or wait
+
+    @property
+    def answers(self) -> int:
+        """How many answers run or wait. Any thread may ask."""
+        return sum(place.left for place in list(self._places))
+
+    @property
+    def running(self) -> int:
+        """How many requests have an answer in the engine. Any thread may ask."""
+        return sum(bool(place.begun) for place in list(self._places))
 
     @contextlib.contextmanager
     def place_for(self, count: int) -> Iterator[Reservation]:
+        """Reserve room for a request's answers, or refuse it."""
         if count > self._capacity:
             raise Failure(
                 400, f"the request asks for {count} answers, and --max_queue leaves {self._capacity}"
@@ -130,12 +139,10 @@ class Queue:
             )
         place = Reservation(count)
         self._places.add(place)
-        self.answers += count
         try:
             yield place
         finally:
             self._places.remove(place)
-            self.answers -= place.left
             self._share_out()
 
     def _share(self) -> int:
@@ -152,7 +159,7 @@ class Queue:
 
     @contextlib.contextmanager
     def sending(self, place: Reservation) -> Iterator[None]:
-        """If that takes long, the request limits no other meanwhile."""
+        """Mark a write to a client. If it takes long, the request limits no other meanwhile."""
         is_stalled = False
 
         def stall() -> None:
@@ -172,7 +179,7 @@ class Queue:
 
     @contextlib.asynccontextmanager
     async def turn(self, place: Reservation, generation: Generation) -> AsyncIterator[None]:
-        """For one of a request's answers."""
+        """Wait until one more of a request's answers may run, and count it while the block lasts."""
         while len(place.begun) >= self._share():
             await self._changed.wait()
         place.begun.append(generation)
@@ -183,5 +190,4 @@ class Queue:
         finally:
             place.begun.remove(generation)
             place.left -= 1
-            self.answers -= 1
             self._share_out()

@@ -18,14 +18,20 @@ from strata_jax.server.exchange import Event, Exchange, Failure, of_request
 from strata_jax.server.service import Emit, Service
 from strata_jax.text.json_values import fit_to_parse
 
-STALL_S = 300  # for which a client may leave a request unsent, or a stream unread
+_STALL_S = 300  # for which a client may leave a request unsent, or a stream unread
 
 _SMALL = 1 << 20  # bytes, for which there is always room
 _LARGEST_AT_ONCE = 4
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+    (b"connection", b"close"),  # after a failure, Codex waits until the socket closes
+]
 
 
 class Bodies:
-    """Those of the requests under way."""
+    """Reads the bodies of requests, within a limit for each and for all that are held at once."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -41,7 +47,7 @@ class Bodies:
 
     @contextlib.asynccontextmanager
     async def of(self, request: Request) -> AsyncIterator[bytearray]:
-        """It counts for as long as the block lasts, since what is made of it lasts as long."""
+        """A request's body. It counts as held while the block lasts, since what is made of it lasts as long."""
         body = bytearray()
         try:
             if request.method == "POST":
@@ -54,13 +60,13 @@ class Bodies:
     async def _read(self, request: Request, body: bytearray) -> None:
         self._check(int(request.headers.get("content-length", 0)))
         try:
-            async with asyncio.timeout(STALL_S):
+            async with asyncio.timeout(_STALL_S):
                 async for chunk in request.stream():
                     body += chunk
                     self._held += len(chunk)
                     self._check(len(body))
         except (TimeoutError, ClientDisconnect):
-            raise Failure(408, f"the request did not arrive whole within {STALL_S} seconds") from None
+            raise Failure(408, f"the request did not arrive whole within {_STALL_S} seconds") from None
 
 
 def json_text(body: bytearray) -> str:
@@ -70,16 +76,8 @@ def json_text(body: bytearray) -> str:
         raise StrataError(f"the request cannot be read: {error}") from None
 
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-    (b"connection", b"close"),  # after a failure, Codex waits until the socket closes
-]
-
-
 def _dumps(data: Any) -> str:
-    """In ASCII: some clients split a stream at Unicode's other line ends."""
+    """Compact JSON in ASCII, since some clients split a stream at Unicode's other line ends."""
     return json.dumps(data, separators=(",", ":"))
 
 
@@ -108,6 +106,8 @@ async def _exhaust(events: Iterable[Event]) -> None:
 
 
 class _Stream:
+    """Writes server-sent events."""
+
     def __init__(self, send: Send) -> None:
         self._send, self._sent_at = send, time.monotonic()
 
@@ -117,18 +117,20 @@ class _Stream:
             self._sent_at = time.monotonic()
 
     async def keep_alive(self, exchange: Exchange, seconds: float) -> None:
-        """Returns only if the client has stopped reading."""
+        """Break each silence of so many seconds. It returns only if the client has stopped reading."""
         while True:
             await asyncio.sleep(self._sent_at + seconds - time.monotonic())
             if time.monotonic() >= self._sent_at + seconds:
                 try:
-                    async with asyncio.timeout(STALL_S):
+                    async with asyncio.timeout(_STALL_S):
                         await self.emit([exchange.on_silence()])
                 except TimeoutError:
                     return
 
 
 class Reply(Response):
+    """The response to an exchange, which queues, runs and sends its answers."""
+
     def __init__(self, service: Service, exchange: Exchange) -> None:
         super().__init__()
         self._service, self._exchange = service, exchange

@@ -11,29 +11,30 @@ from pydantic import Field
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.stored import Items
-from strata_jax.server import fields as refusals
-from strata_jax.server.exchange import Blocks, ContentBlock, Event, Failure, Job, Json, Served, Start
+from strata_jax.server.exchange import BlockExchange, ContentBlock, Event, Failure, Job, Json, Served, Start
 from strata_jax.server.fields import (
+    BETWEEN_PARTS,
+    UNSUPPORTED,
+    GenerationRequest,
     ReasoningField,
     RequestModel,
-    Sampled,
     Verbosity,
+    left_out,
     schema_of,
+    tool_function,
+    unsupported,
     with_verbosity,
     without_thinking,
 )
 from strata_jax.text.messages import result_text, text_of
 
 # A custom tool takes free text. The model sees a function with this one parameter.
-INPUT = "input"
-_FREE_TEXT = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
-_NO_PARAMETERS = {"type": "object", "properties": {}}
-_BETWEEN_PARTS = "\n\n"
+_INPUT = "input"
+_FREE_TEXT = {"type": "object", "properties": {_INPUT: {"type": "string"}}, "required": [_INPUT]}
 _LOGPROBS = "message.output_text.logprobs"
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
-_HOSTED = re.compile(
-    r"web_search\w*|file_search|code_interpreter|image_generation|mcp"
-)  # OpenAI would run them
+# OpenAI would run these itself.
+_HOSTED = re.compile(r"web_search\w*|file_search|code_interpreter|image_generation|mcp")
 
 
 class _Tool(RequestModel):
@@ -50,7 +51,7 @@ class _Tool(RequestModel):
         return _HOSTED.fullmatch(self.type) is not None
 
     def listed(self) -> Json:
-        """As a reply shows it."""
+        """The tool as a reply shows it."""
         shown: Json = {"type": self.type, "name": self.name, "description": self.description}
         if self.type == "namespace":
             return shown | {"tools": [tool.listed() for tool in self.tools]}
@@ -77,8 +78,8 @@ class _Item(RequestModel):
     output: Any = ""
 
 
-class ResponsesRequest(Sampled):
-    unsupported: ClassVar = {**refusals.UNSUPPORTED, "top_logprobs": (0,), "context_management": ([],)}
+class _Request(GenerationRequest):
+    unsupported: ClassVar = {**UNSUPPORTED, "top_logprobs": (0,), "context_management": ([],)}
     include: Items[str] = Field(default_factory=list)
     input: str | Items[_Item]
     instructions: str = ""
@@ -93,7 +94,7 @@ class ResponsesRequest(Sampled):
     background: Any = None
 
 
-class Callee(NamedTuple):
+class _Callee(NamedTuple):
     """A tool, as the client knows it."""
 
     namespace: str
@@ -107,26 +108,25 @@ class Callee(NamedTuple):
         tool, description = self.tool, self.tool.description
         if grammar := tool.format.get("definition"):
             description += f"\n\nThe input follows this grammar:\n{grammar}"
-        parameters = _FREE_TEXT if self.is_custom else (tool.parameters or _NO_PARAMETERS)
-        function = {"name": name, "description": description, "parameters": parameters}
-        return function | ({"strict": True} if tool.strict else {})
+        parameters = _FREE_TEXT if self.is_custom else tool.parameters
+        return tool_function(name, description, parameters, strict=tool.strict)
 
 
 def _full_name(namespace: Any, name: Any) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def callees(request: ResponsesRequest) -> dict[str, Callee]:
-    """By the names that the model sees."""
-    named: dict[str, Callee] = {}
+def _callees(request: _Request) -> dict[str, _Callee]:
+    """The tools that are offered, by the names that the model sees."""
+    named: dict[str, _Callee] = {}
     for outer in request.tools:
         namespace, tools = (outer.name, outer.tools) if outer.type == "namespace" else ("", [outer])
         for tool in tools if not outer.is_hosted else ():
             if tool.type not in ("function", "custom"):
-                raise refusals.unsupported(f"a tool of type {brief(tool.type)}", "send it as a function")
+                raise unsupported(f"a tool of type {brief(tool.type)}", "send it as a function")
             if (name := _full_name(namespace, tool.name)) in named:
                 raise StrataError(f"two tools have the name {name}")
-            named[name] = Callee(namespace, tool)
+            named[name] = _Callee(namespace, tool)
     return named
 
 
@@ -134,35 +134,35 @@ def _message(item: _Item) -> Json:
     pacing.checkpoint()
     match item.type:
         case "message":
-            return {"role": item.role, "content": text_of(item.content, _BETWEEN_PARTS)}
+            return {"role": item.role, "content": text_of(item.content, BETWEEN_PARTS)}
         case "reasoning":
             parts = item.content or item.summary
             texts = [parts] if isinstance(parts, str) else [part.get("text") for part in parts]
-            return {"role": "assistant", "reasoning_content": text_of(texts, _BETWEEN_PARTS)}
+            return {"role": "assistant", "reasoning_content": text_of(texts, BETWEEN_PARTS)}
         case "function_call" | "custom_tool_call":
-            arguments = item.arguments if item.type == "function_call" else {INPUT: item.input}
+            arguments = item.arguments if item.type == "function_call" else {_INPUT: item.input}
             call = {"id": item.call_id, "name": _full_name(item.namespace, item.name), "arguments": arguments}
             return {"role": "assistant", "tool_calls": [call]}
         case "function_call_output" | "custom_tool_call_output":
             return {
                 "role": "tool",
                 "tool_call_id": item.call_id,
-                "content": result_text(item.output, _BETWEEN_PARTS),
+                "content": result_text(item.output, BETWEEN_PARTS),
             }
     raise StrataError(f"input has an item of type {brief(item.type)}, which is not supported")
 
 
 def _merged(messages: list[Json]) -> Json:
     texts = {
-        key: _BETWEEN_PARTS.join(filter(None, (message.get(key) for message in messages)))
+        key: BETWEEN_PARTS.join(filter(None, (message.get(key) for message in messages)))
         for key in ("content", "reasoning_content")
     }
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     return {"role": "assistant", **texts, "tool_calls": calls}
 
 
-def _messages(request: ResponsesRequest) -> Iterator[Json]:
-    """The items of one answer are one message."""
+def _messages(request: _Request) -> Iterator[Json]:
+    """The messages of a request, in which the items of one answer are merged."""
     if request.instructions:
         yield {"role": "system", "content": request.instructions}
     items = [_Item(content=request.input)] if isinstance(request.input, str) else request.input
@@ -172,7 +172,7 @@ def _messages(request: ResponsesRequest) -> Iterator[Json]:
 
 
 def _choice(choice: Any) -> Any:
-    """With the names that the model sees."""
+    """A `tool_choice`, with the names that the model sees."""
     match choice:
         case {"type": "allowed_tools", "tools": list(tools)}:
             return choice | {"tools": list(map(_choice, tools))}
@@ -181,12 +181,12 @@ def _choice(choice: Any) -> Any:
     return choice
 
 
-def job_of(request: ResponsesRequest, served: Served) -> Job:
+def _job(request: _Request, callees: dict[str, _Callee], served: Served) -> Job:
     for name in _STATEFUL:
         if getattr(request, name):
             raise StrataError(f"{name} is not supported, since nothing is stored; send the whole input")
     if _LOGPROBS in request.include:
-        raise refusals.unsupported(f"include with {_LOGPROBS}", "/v1/chat/completions has log-probabilities")
+        raise unsupported(f"include with {_LOGPROBS}", "/v1/chat/completions has log-probabilities")
     messages = with_verbosity(list(_messages(request)), request.text.verbosity)
     if request.reasoning.context == "current_turn":
         messages = without_thinking(messages, but=1)
@@ -194,12 +194,12 @@ def job_of(request: ResponsesRequest, served: Served) -> Job:
         [messages],
         served,
         schema_of(request.text.format),
-        tools=[callee.function(name) for name, callee in callees(request).items()],
+        tools=[callee.function(name) for name, callee in callees.items()],
         tool_choice=_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
         **request.reasoning.options(),
     )
-    return job._replace(warnings=[refusals.left_out(tool.type) for tool in request.tools if tool.is_hosted])
+    return job._replace(warnings=[left_out(tool.type) for tool in request.tools if tool.is_hosted])
 
 
 _TEXTS = {"thinking": "reasoning_text", "answer": "output_text"}
@@ -222,14 +222,14 @@ def _part(block: ContentBlock) -> Json:
     return {"type": _TEXTS[block.kind], "text": block.text, **extras}
 
 
-class OpenAiResponse(Blocks):
+class OpenAiResponse(BlockExchange):
     prefix = "resp_"
 
     def read(self, body: str) -> Job:
-        self._request = ResponsesRequest.model_validate_json(body)
-        self._callees = callees(self._request)
+        self._request = _Request.model_validate_json(body)
+        self._callees = _callees(self._request)
         self._numbers = itertools.count()  # of events
-        return job_of(self._request, self.served)
+        return _job(self._request, self._callees, self.served)
 
     def _event(self, name: str, /, **fields: Any) -> Event:
         name = f"response.{name}"
@@ -261,7 +261,7 @@ class OpenAiResponse(Blocks):
         if namespace:
             item["namespace"] = namespace
         if self._is_custom(block):
-            return item | {"type": "custom_tool_call", "input": (block.arguments or {}).get(INPUT, "")}
+            return item | {"type": "custom_tool_call", "input": (block.arguments or {}).get(_INPUT, "")}
         return item | {"type": "function_call", "arguments": block.text}
 
     def _framed(self, status: str, **fields: Any) -> Json:
@@ -320,7 +320,7 @@ class OpenAiResponse(Blocks):
         yield self._event(response["status"], response=response)
 
     def on_silence(self) -> Event:
-        """Codex does not count a comment as a sign of life."""
+        """A real event, since Codex does not count a comment as a sign of life."""
         return self._event("in_progress", response=self._framed("in_progress"))
 
     def on_failure(self, failure: Failure) -> Event:

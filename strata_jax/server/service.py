@@ -27,6 +27,14 @@ from strata_jax.server.settings import ServerSettings, default_options
 from strata_jax.text.tokenizer import too_long
 from strata_jax.weights.names import short_name
 
+Emit = Callable[[Iterable[Event]], Awaitable[None]]
+_Scores = list[tuple[float, TopLogprobs]]
+
+MAX_PROMPT_TOKENS = 1 << 22  # of a request, counting each prompt once for each of its answers
+MAX_LOGPROBS = 1 << 19  # of a reply. Each takes some hundred bytes until it is sent
+
+_GATHER_S = 0.06  # of tokens in one write, since each write takes a core from the model for a moment
+
 # The engine's counters, each with its meaning.
 _COUNTERS = {
     "windows": "Decode windows that answers were in",
@@ -44,7 +52,7 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class Metrics:
-    """Tokens and counters are added when an answer ends, so those of a dropped request are left out."""
+    """Prometheus's metrics. An answer is counted when it ends, so that of a dropped request is left out."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._registry = prometheus_client.CollectorRegistry()
@@ -96,24 +104,15 @@ class Metrics:
         return prometheus_client.generate_latest(self._registry)
 
 
-Emit = Callable[[Iterable[Event]], Awaitable[None]]
-_Scores = list[tuple[float, TopLogprobs]]
-
-MAX_PROMPT_TOKENS = 1 << 22  # of a request, counting each prompt once for each of its answers
-MAX_LOGPROBS = 1 << 19  # of a reply. Each takes some hundred bytes until it is sent
-
-_GATHER_S = 0.06  # of tokens in one write, since each write takes a core from the model for a moment
-
-
 def _copies(options: Options, count: int) -> list[Options]:
-    """With a seed, each further answer has the next one."""
+    """The options for each of a prompt's answers. With a seed, each further answer has the next one."""
     if options.seed is None:
         return [options] * count
     return [with_seed(options, options.seed + i) for i in range(count)]
 
 
 def _within_logprobs(job: Job, options: Options, prompts: Sequence[list[int]], context: int) -> Options:
-    """A request that sets no `max_tokens` gets as many as the limit leaves."""
+    """Hold a job to the limit on log-probabilities. One that sets no `max_tokens` gets what that leaves."""
     if job.options.get("top_logprobs") is None:
         return options
     left = MAX_LOGPROBS // (job.copies * max(options.top_logprobs, 1))  # tokens of one answer to each prompt
@@ -130,7 +129,7 @@ def _within_logprobs(job: Job, options: Options, prompts: Sequence[list[int]], c
 
 
 class Service:
-    """Only the event loop's thread uses it, but for what its helpers run."""
+    """Runs jobs on a loaded model. Only the event loop's thread uses it, but for what its helpers run."""
 
     def __init__(
         self, text: TextSide, runtime: Runtime, settings: ServerSettings, defaults: Mapping[str, Any]
@@ -142,10 +141,10 @@ class Service:
         self.queue = Queue(runtime.plan.slots, settings.max_queue)
         self.metrics = Metrics(runtime)
         self._is_stopping = False
-        self.helpers = Helpers(others_wait=lambda: self._answering)
-        self._answering = 0  # requests that the engine has
+        self.helpers = Helpers(others_wait=lambda: self.queue.running)
 
     def options(self, job: Job) -> Options:
+        """The job's options, over the server's defaults."""
         given = {name: value for name, value in job.options.items() if value is not None}
         variables: dict[str, Any] = {"date": datetime.datetime.now().isoformat(timespec="minutes")}
         if given.get("tools"):
@@ -188,7 +187,7 @@ class Service:
         return generations
 
     async def prepare(self, exchange: Exchange) -> list[Generation]:
-        """Finds whatever is wrong with a job, while its reply can still have a status to say so."""
+        """Make a job's answers ready, and so find whatever is wrong with it while its reply can still have a status to say so."""
 
         def prepared() -> list[Generation]:
             exchange.options = self.options(exchange.job)
@@ -201,7 +200,7 @@ class Service:
     async def run(
         self, exchange: Exchange, generations: list[Generation], place: Reservation, emit: Emit
     ) -> None:
-        """Raises only `Failure`. Cancelling it cancels the work."""
+        """Generate the answers, and emit their events. It raises only `Failure`. Cancelling it cancels the work."""
         job = exchange.job
         scores: dict[int, _Scores] = {}  # by prompt
         scoring = [asyncio.Lock() for _ in job.prompts]
@@ -225,14 +224,12 @@ class Service:
                 await send(await self.helpers.run(lambda: list(events)) if own else events)
                 await self._relay(exchange, index, generation, send)
 
-        self._answering += 1
         try:
             await queueing.all_of(answer(*each) for each in enumerate(generations))
             await emit(exchange.on_end())
         except Exception as error:
             raise stopping() if self._is_stopping else of_work(error) from None
         finally:
-            self._answering -= 1
             for generation in generations:
                 generation.cancel()
 
@@ -245,13 +242,13 @@ class Service:
                 await emit(event for step in steps for event in exchange.on_step(index, step, ending))
 
     def warm_up(self) -> None:
-        """A damaged tokenizer is found here, and not by a client."""
+        """Compile the programs and build the tokenizer, so that no client waits for that or finds it damaged."""
         job = Job(prompts=[[0]], options={"max_tokens": 1, "raw": True})
         self.text.tokenizer.encode("a")
         streams.results(self.runtime, self._generations(job, self.options(job)))
 
     def check_health(self) -> None:
-        """Anyone may ask, so the reply does not name the file."""
+        """Fail if the engine cannot answer. Anyone may ask, so the failure does not name the file."""
         try:
             self.runtime.check_open()
             self.runtime.check_files()
@@ -259,7 +256,7 @@ class Service:
             raise Failure(503, "the engine is closed, or its model's file has changed") from None
 
     def stop(self) -> None:
-        """Any thread may call it. Requests that are still under way fail."""
+        """Close the engine, which fails the requests that are still under way. Any thread may call it."""
         self._is_stopping = True
         self.helpers.stop()
         self.runtime.close()

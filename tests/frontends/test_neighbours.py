@@ -268,7 +268,7 @@ def test_requests_share_no_worker(engine):
         replies = [
             threads.submit(server.http.post, CHAT, json=ANY | {"regex": "a", "n": 2}) for _ in range(2)
         ]
-        wait_until(lambda: server.listener.service._answering == 2)
+        wait_until(lambda: server.listener.service.queue.running == 2)
         count = len(set(busy_workers()) - before)
         gate.opened.set()
         assert count == 2 and all(reply.result().is_success for reply in replies)
