@@ -16,8 +16,8 @@ from strata_jax.api.chat import Chat, kept_messages
 from strata_jax.api.generation import Generation
 from strata_jax.api.history import Turn, TurnHistory
 from strata_jax.api.interventions import Intervention
-from strata_jax.api.options import Options
-from strata_jax.api.prompts import prompt_ids
+from strata_jax.api.options import MAX_COUNT, Options
+from strata_jax.api.prompts import listed, prompt_ids
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import start
 from strata_jax.autodiff.forward import head_logits
@@ -67,12 +67,6 @@ def _options_for_each(keywords: Mapping[str, Any], count: int) -> list[Options]:
     if len(seeds[: count + 1]) != count:  # sliced, since the length of a range may overflow
         raise StrataError(f"a list of seeds needs one for each of the {count} prompts")
     return [_options({**keywords, "seed": seed}) for seed in seeds]
-
-
-def _listed(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-        raise StrataError("prompts must be a list of prompts")
-    return list(prompts)
 
 
 class Engine:
@@ -143,8 +137,8 @@ class Engine:
 
         `seed` may be a list, with one for each prompt.
         """
-        listed, slots = _listed(prompts), self.plan.slots
-        generations = list(map(self._generation, listed, _options_for_each(options, len(listed))))
+        each, slots = listed(prompts, "prompts", MAX_COUNT), self.plan.slots
+        generations = list(map(self._generation, each, _options_for_each(options, len(each))))
         if self.config.slots == "auto" and slots < min(len(generations), WINDOW):
             self._text.notes.differs(
                 f"memory cuts slots to {slots}, so the other prompts of a batch wait; set slots to choose"
@@ -196,8 +190,8 @@ class Engine:
         self, token_ids: _Prompts, layers: Iterable[int] = (-1,), *, intervene: _Intervene = ()
     ) -> Float[Array, "layers T *C d"] | Any:
         """The residual after each of the layers. Each new choice of layers compiles a program."""
-        listed = list(layers) if isinstance(layers, Iterable) else [layers]
-        return inspection.hidden_states(self._inputs(token_ids, intervene), listed)
+        chosen = list(layers) if isinstance(layers, Iterable) else [layers]
+        return inspection.hidden_states(self._inputs(token_ids, intervene), chosen)
 
     def routing(self, token_ids: _Prompts, *, intervene: _Intervene = ()) -> inspection.Routing | Any:
         """The experts that each token chose in each layer. Any batch gives a list."""
@@ -206,7 +200,7 @@ class Engine:
     def profile(self, prompts: Iterable[_Prompt], **options: Any) -> ExpertProfile:
         """Answer the prompts, and count the experts of each prompt and answer."""
         profiles = []
-        for prompt in _listed(prompts):
+        for prompt in listed(prompts, "prompts", MAX_COUNT):
             ids = self.render(prompt, **options)
             ids += self.generate(ids, **options).token_ids
             profiles.append(self.routing(ids, intervene=_options(options).intervene).profile())

@@ -67,7 +67,7 @@ def _on_device(array: np.ndarray) -> Array:
 
 
 class Inputs(NamedTuple):
-    """The prompts that one call inspects. Chunks are joined on the host, since each new length would compile a program."""
+    """The prompts that one call inspects. Chunks are joined on the host, since each new length would compile."""
 
     runtime: Runtime
     ids: list[list[int]]

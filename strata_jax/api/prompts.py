@@ -86,7 +86,7 @@ def continuation_ids(text: TextSide, continuation: Any) -> list[int]:
     return text.tokenizer.codec.encode(continuation, context=text.context)
 
 
-def listed(several: Any, what: str) -> list[Any]:
+def listed(several: Any, what: str, most: int = MAX_ITEMS) -> list[Any]:
     """A user's iterable as a list. No more items are read than are allowed."""
     is_one = isinstance(several, str | bytes | Mapping) or getattr(several, "ndim", 1) == 0
     if is_one or not isinstance(several, Iterable):
@@ -95,9 +95,9 @@ def listed(several: Any, what: str) -> list[Any]:
         raise StrataError(_TRACED)
     with jax.transfer_guard("allow"):  # in one piece, since taking each row of a JAX array runs a program
         several = np.asarray(several) if isinstance(several, jax.Array) else several
-    items = list(itertools.islice(several, MAX_ITEMS + 1))
-    if len(items) > MAX_ITEMS:
-        raise StrataError(f"one call takes up to {MAX_ITEMS:,} {what}")
+    items = list(itertools.islice(several, most + 1))
+    if len(items) > most:
+        raise StrataError(f"one call takes up to {most:,} {what}")
     return items
 
 

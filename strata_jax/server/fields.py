@@ -94,7 +94,7 @@ def named(*names: str) -> Any:
 
 
 class RequestModel(pydantic.BaseModel):
-    """Part of a request. A null is as good as no field. Unknown ones are ignored, but for those that `unsupported` has."""
+    """Part of a request. A null is as good as no field. Unknown ones are ignored, unless `unsupported`."""
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # each with the values that change nothing
 

@@ -187,7 +187,7 @@ class Service:
         return generations
 
     async def prepare(self, exchange: Exchange) -> list[Generation]:
-        """Make a job's answers ready, and so find whatever is wrong with it while its reply can still have a status to say so."""
+        """Make a job's answers ready, and so find what is wrong with it while its reply can still have a status."""
 
         def prepared() -> list[Generation]:
             exchange.options = self.options(exchange.job)
