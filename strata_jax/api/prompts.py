@@ -11,7 +11,6 @@ from strata_jax.api.options import Options, wants_thinking
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.notices import Notices
 from strata_jax.base.settings import MAX_ITEMS
-from strata_jax.text import sandbox
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.json_values import check_size
 from strata_jax.text.messages import is_message
@@ -112,8 +111,6 @@ def template_for(text: TextSide, options: Options) -> ChatTemplate:
 def _variables(text: TextSide, options: Options) -> dict[str, Any]:
     """The variables that the options give to the chat template."""
     dialect, variables = template_for(text, options).dialect, dict(options.template_args or {})
-    if "date" in variables:
-        variables[sandbox.DATE] = variables.pop("date")
     if (thinking := wants_thinking(options)) is not None:
         variables["enable_thinking"] = thinking
     if options.reasoning_effort not in (None, "none"):
