@@ -1,0 +1,1 @@
+"""What the CPU benchmarks share: memory bandwidth, the peers, and servers on loopback."""

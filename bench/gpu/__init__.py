@@ -1,0 +1,1 @@
+"""What the GPU benchmarks share: compiling with no card, timed kernels, and runs of the whole engine."""
