@@ -1,36 +1,36 @@
 """What drafts and the pipeline gain on two cores, and that they change no token."""
 
-import functools
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-import strata_jax
 from bench import measure, workloads
-from bench.replay import Replay
-from bench.sections import Table, run_sections
-from strata_jax import Result
+from bench.harness import Command, Table
+from bench.measure import Replay, right_at
+from strata_jax import Engine, Result, StrataError
+
+_PIPELINE = ["Stages in turn, tok/s", "Pipelined", "Ratio", "One stage, two threads"]
+_HEAD_TOKENS = 128  # of each answer; fewer if it ends, since what follows an end token is no fair test
 
 
-def _race(
-    engines: dict[str, strata_jax.Engine], prompt: Any, tokens: int, repeats: int
-) -> dict[str, list[Result]]:
-    arms = {
-        name: functools.partial(e.generate, prompt, max_tokens=tokens, ignore_eos=True)
-        for name, e in engines.items()
-    }
-    runs = measure.alternate(arms, repeats)
+def _race(engines: dict[str, Engine], prompt: Any, tokens: int, repeats: int) -> dict[str, list[Result]]:
+    """Race engines that must all give the same tokens."""
+    runs = measure.race(engines, prompt, repeats, max_tokens=tokens, ignore_eos=True)
     if len({tuple(result.token_ids) for results in runs.values() for result in results}) > 1:
-        raise SystemExit("the outputs differ")
+        raise StrataError("the outputs differ")
     return runs
 
 
+def _accepted(results: Sequence[Result]) -> str:
+    accepted, drafted = measure.totals(results, "accepted", "drafted")
+    return f"{accepted / drafted:.1%} ({accepted} of {drafted})" if drafted else "none"
+
+
 def equality(model: str, repeats: int) -> Table:
-    """Five prompts of 512 tokens, the last two sampled with penalties."""
+    """Compare five answers of 512 tokens with serial decoding's. The last two are sampled with penalties."""
     yield ["Prompt", "Arm", "Equal ids and log-probabilities", "Accepted", "Guesses held"]
-    serial, replay = measure.load(model, draft="none"), Replay(accuracy=0.85)
+    serial, replay = measure.load(model, draft="none"), Replay(right=right_at(0.85))
     arms = {
         "3 stages, suffix": measure.load(model, devices=3, draft="suffix", guess="always"),
         "2 stages, 1 thread, replay, spec 8": measure.load(
@@ -46,31 +46,21 @@ def equality(model: str, repeats: int) -> Table:
         for name, engine in arms.items():
             got = engine.generate(question, **options)
             equal = got.token_ids == want.token_ids and got.logprobs == want.logprobs
-            n = got.counters
-            yield [i, name, equal, f"{n.accepted} of {n.drafted}", f"{n.guesses_held} of {n.guesses}"]
+            yield [i, name, equal, _accepted([got]), f"{got.counters.guesses_held} of {got.counters.guesses}"]
 
 
 def suffix(model: str, repeats: int) -> Table:
     yield ["Workload", "draft", "Decode tok/s", "Ratio", "Accepted"]
     engines = {draft: measure.load(model, draft=draft) for draft in ("none", "auto", "suffix")}
-    for name, prompt, tokens in [
-        ("copy edit", workloads.COPY_EDIT, 400),
-        ("prose", workloads.QUESTIONS[0], 256),
-    ]:
+    tasks = {"copy edit": (workloads.COPY_EDIT, 400), "prose": (workloads.QUESTIONS[0], 256)}
+    for name, (prompt, tokens) in tasks.items():
         runs = _race(engines, prompt, tokens, repeats)
         for draft, results in runs.items():
-            ratio = measure.median_rate(results) / measure.median_rate(runs["none"])
-            n = results[-1].counters
-            yield [
-                name,
-                draft,
-                measure.spread([r.timings.decode_tok_s for r in results]),
-                f"{ratio:.2f}",
-                f"{n.accepted} of {n.drafted}",
-            ]
+            speed = measure.against(measure.rates(results), measure.rates(runs["none"]))
+            yield [name, draft, *speed, _accepted(results[-1:])]
 
 
-def _two_stages(model: str, **keys: Any) -> dict[str, strata_jax.Engine]:
+def _two_stages(model: str, **keys: Any) -> dict[str, Engine]:
     return {
         "in turn": measure.load(model, devices=2, stage_workers=1, pipeline=False, **keys),
         "pipelined": measure.load(model, devices=2, stage_workers=1, **keys),
@@ -79,11 +69,8 @@ def _two_stages(model: str, **keys: Any) -> dict[str, strata_jax.Engine]:
 
 
 def _rates(runs: dict[str, list[Result]], phase: str) -> list[object]:
-    in_turn, pipelined, single = (measure.median_rate(results, phase) for results in runs.values())
+    in_turn, pipelined, single = (np.median(measure.rates(results, phase)) for results in runs.values())
     return [f"{in_turn:.1f}", f"{pipelined:.1f}", f"{pipelined / in_turn:.2f}", f"{single:.1f}"]
-
-
-_PIPELINE = ["Stages in turn, tok/s", "Pipelined", "Ratio", "One stage, two threads"]
 
 
 def pipeline(model: str, repeats: int) -> Table:
@@ -93,13 +80,13 @@ def pipeline(model: str, repeats: int) -> Table:
     replay.follow(serial)
     engines = _two_stages(model, draft=replay)
     for accuracy in (1.0, 0.95, 0.85, 0.5, 0.0):
-        replay.accuracy = accuracy
+        replay.right = right_at(accuracy)
         tokens = 192 if accuracy > 0.6 else 64
         yield [f"{accuracy:.0%}", *_rates(_race(engines, prompt, tokens, repeats), "decode")]
 
 
 def guess(model: str, repeats: int) -> Table:
-    """On two stages of one core each, the gain of guessing over `guess: never`: the median over the rounds.
+    """Measure the median gain of guessing over `guess: never`, on two stages of one core each.
 
     The engines share the mapped weights, since their own copies would differ in speed by more than is at stake.
     """
@@ -110,24 +97,22 @@ def guess(model: str, repeats: int) -> Table:
     serial = engines["never"].generate(prompt, max_tokens=tokens, ignore_eos=True)
     replay.follow(serial)
     for accuracy in (0.0, 0.3, 0.5, 0.7, 0.9, 1.0):
-        replay.accuracy = accuracy
+        replay.right = right_at(accuracy)
         runs = _race(engines, prompt, tokens, repeats)
-        never, *others = (np.array([r.timings.decode_tok_s for r in results]) for results in runs.values())
+        never, *others = (np.array(measure.rates(results)) for results in runs.values())
         gains = (f"{np.median(rates / never) - 1:+z.0%}" for rates in others)
-        share = statistics.mean(r.counters.guesses / r.counters.windows for r in runs["auto"])
+        share = np.mean([result.counters.guesses / result.counters.windows for result in runs["auto"]])
         yield [f"{accuracy:.0%}", f"{np.median(never):.1f}", *gains, f"{share:.0%} of windows"]
 
 
 def prefill(model: str, repeats: int) -> Table:
-    """The stages fill and drain in one chunk's time, and the automatic split leaves room for the head."""
+    """Time prefill on two stages. They fill and drain in a chunk's time, and `split: auto` allows for the head."""
     yield ["4,096 prompt tokens", *_PIPELINE]
-    with strata_jax.load(model) as engine:
-        prompt = measure.random_ids(4096, len(engine.tokenizer))
+    with measure.load(model, repack=0) as engine:
+        prompt = measure.random_ids(engine, 4096)
         layers = engine.plan.stages[-1].layers.stop
-    for name, keys in [
-        ("defaults", {}),
-        ("even split, chunks of 256", {"split": layers // 2, "prefill_chunk": 256}),
-    ]:
+    even = {"split": layers // 2, "prefill_chunk": 256}
+    for name, keys in [("defaults", {}), ("even split, chunks of 256", even)]:
         runs = _race(_two_stages(model, draft="none", **keys), prompt, tokens=2, repeats=repeats)
         yield [name, *_rates(runs, "prefill")]
 
@@ -136,18 +121,14 @@ def window(model: str, repeats: int) -> Table:
     yield ["Rows in a window, after 512 tokens", "ms", "In single steps"]
     replay, specs = Replay(), (1, 2, 4, 8)
     engines = {str(spec): measure.load(model, draft=replay, spec=spec) for spec in specs}
-    prompt = workloads.prompt_ids(engines["1"]._runtime.template, "prose", 512)
-    replay.tokens = prompt + engines["1"].generate(prompt, max_tokens=96, ignore_eos=True).token_ids
-    runs = _race(engines, prompt, 96, repeats).values()
-    times = [statistics.median(r.timings.decode_s / r.counters.windows for r in results) for results in runs]
+    prompt = workloads.prompt_ids(engines["1"].render, "prose", 512)
+    replay.follow(engines["1"].generate(prompt, max_tokens=96, ignore_eos=True))
+    times = list(map(measure.window_ms, _race(engines, prompt, 96, repeats).values()))
     for spec, time in zip(specs, times, strict=True):
-        yield [spec, f"{1e3 * time:.1f}", f"{time / times[0]:.2f}"]
+        yield [spec, f"{time:.1f}", f"{time / times[0]:.2f}"]
 
 
-_HEAD_TOKENS = 128  # of each answer; fewer if it ends, since what follows an end token is no fair test
-
-
-def _answers(engine: strata_jax.Engine, workload: str) -> list[Result]:
+def _answers(engine: Engine, workload: str) -> list[Result]:
     return [engine.generate(prompt, max_tokens=_HEAD_TOKENS) for prompt in workloads.UNSEEN[workload]]
 
 
@@ -159,13 +140,8 @@ def _decode_s(results: Sequence[Result]) -> float:
     return sum(result.timings.decode_s for result in results)
 
 
-def _accepted(results: Sequence[Result]) -> str:
-    accepted, drafted = (sum(result.counters[key] for result in results) for key in ("accepted", "drafted"))
-    return f"{accepted / drafted:.1%} ({accepted} of {drafted})" if drafted else "none"
-
-
 def acceptance(model: str, repeats: int, mtp: str) -> Table:
-    """Every window has one draft, however unsure the head is. Nothing is timed, so nothing is repeated."""
+    """Count accepted first drafts. Every window has one, however unsure the head is, and nothing is timed."""
     keys = {"mtp": mtp, "draft": "mtp", "spec": 2, "spec_min_p": 0, "repack": 0, "strict": True}
     serial = measure.load(model, draft="none", repack=0)
     engines = [measure.load(model, draft_vocabulary=count, **keys) for count in ("auto", "all")]
@@ -178,42 +154,25 @@ def acceptance(model: str, repeats: int, mtp: str) -> Table:
 
 
 def gain(model: str, repeats: int, mtp: str) -> Table:
-    """The arms take turns on each prompt. A ratio is of one round's decoding times, summed over the prompts.
+    """Time `draft: auto` against plain decoding. A ratio is of one round's times, summed over the prompts.
 
     The engines share the mapped weights, since their own copies would differ in speed by more than is at stake.
     """
-    arms: dict[str, dict[str, Any]] = {
-        "plain": {"draft": "none"},
-        "auto": {"mtp": mtp},
-        "auto, no head": {},
-    }
+    arms: dict[str, Any] = {"plain": {"draft": "none"}, "auto": {"mtp": mtp}, "auto, no head": {}}
     engines = {name: measure.load(model, repack=0, **keys) for name, keys in arms.items()}
-
-    def race_on(prompt: str) -> dict[str, list[Result]]:
-        calls = {
-            name: functools.partial(engine.generate, prompt, max_tokens=_HEAD_TOKENS)
-            for name, engine in engines.items()
-        }
-        return measure.alternate(calls, repeats)
-
     yield ["Workload", "draft", "Decode tok/s", "Ratio to plain", "Accepted", "Tokens equal serial's"]
     for workload, prompts in workloads.UNSEEN.items():
-        races = list(map(race_on, prompts))
+        races = [measure.race(engines, prompt, repeats, max_tokens=_HEAD_TOKENS) for prompt in prompts]
         rounds = {name: [[race[name][i] for race in races] for i in range(repeats)] for name in arms}
         seconds = {name: np.array(list(map(_decode_s, rounds[name]))) for name in arms}
         want = _ids(rounds["plain"][0])
         for name in arms:
-            yield [
-                workload,
-                name,
-                measure.spread((sum(map(len, want)) / seconds[name]).tolist()),
-                measure.spread((seconds["plain"] / seconds[name]).tolist(), 2),
-                _accepted(rounds[name][-1]),
-                all(_ids(results) == want for results in rounds[name]),
-            ]
+            rates = measure.spread((sum(map(len, want)) / seconds[name]).tolist())
+            ratios = measure.spread((seconds["plain"] / seconds[name]).tolist(), 2)
+            is_equal = all(_ids(results) == want for results in rounds[name])
+            yield [workload, name, rates, ratios, _accepted(rounds[name][-1]), is_equal]
 
 
 if __name__ == "__main__":
-    run_sections(
-        "bench.drafts", __doc__, [equality, suffix, pipeline, guess, prefill, window], [acceptance, gain]
-    )
+    command = Command("bench.drafts", __doc__, repeats=3)
+    command.run_sections(equality, suffix, pipeline, guess, prefill, window, with_mtp=[acceptance, gain])

@@ -1,6 +1,6 @@
 """Count the machine instructions in the inner loop of each product, at Flash-Next's shapes. Nothing is run.
 
-It needs what `bench/compile_only.py` lists.
+It needs XLA's GPU compiler, and says how to install it.
 """
 
 import re
@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench import measure
-from bench.compile_only import Usage, compile_for, disassemble, in_planes, use_plugin_as_compiler
+from bench.gpu.compiler import Usage, compile_for, disassemble, in_planes, use_plugin_as_compiler
+from bench.harness import Command, Table
 from bench.synthetic.matrices import hollow
 from pallas_kernels.backend import OLDEST_WITH_TENSOR_CORES
 from pallas_kernels.products import THREAD_ROWS
 from pallas_kernels.quant.decoders import RUN
 from pallas_kernels.quant.formats import FORMATS, Format
-from strata_jax.cli import flags
 from strata_jax.kernels.choice import pallas_kernels
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.rows import WINDOW, Rows
@@ -75,7 +74,7 @@ def _innermost(code: list[_Instruction]) -> list[tuple[int, int]]:
 
 
 def longest_loop(listing: str) -> int:
-    """Of the innermost ones, with all their branches."""
+    """The instructions in the longest innermost loop, with all its branches."""
     return max(last + 1 - first for first, last in _innermost(_parse(listing)))
 
 
@@ -92,7 +91,7 @@ def loop_lengths(listing: str, product: str) -> dict[int, int]:
 
 
 class Counts(NamedTuple):
-    """Instructions for each weight."""
+    """The instructions that a window's products take for each weight, and their use of registers."""
 
     dense: dict[int, float]  # by live rows
     experts: float  # for one row: the dearest of their products
@@ -135,7 +134,7 @@ def count(format: Format, capability: int = 86) -> Counts:
 
 
 def prefill(format: Format, capability: int = 86) -> tuple[float, Usage]:
-    """Instructions for each 32 of the tensor cores', in a chunk's dense product."""
+    """The instructions for each 32 `mma` in a chunk's dense product, and that kernel's registers."""
     x, matrix = np.zeros((_CHUNK, _WIDTH), np.float32), in_planes(hollow(format, (4 * _WIDTH, _WIDTH)))
     compiled = compile_for(
         capability, pallas_kernels(capability).dense, x, [matrix], Rows.of([], _CHUNK, prefill=True)
@@ -145,28 +144,22 @@ def prefill(format: Format, capability: int = 86) -> tuple[float, Usage]:
     return 32 * length / products, usage
 
 
-def _main(args: Any) -> None:
-    def row(name: str) -> list[object]:
+def _table(args: Any) -> Table:
+    use_plugin_as_compiler()
+    header = ["Experts", "Dense: 1 row", "4", "8", "4 rows over 1", "Registers", "Spilled bytes"]
+    yield [f"Instructions a weight, sm_{args.card}", *header, "Prefill, for 32 mma", "Its registers"]
+    for name in args.types:
         dense, experts, *usage = count(FORMATS[name], args.card)
         figures = experts, dense[1], dense[4], dense[8], dense[4] / dense[1]
         chunk: list[object] = ["", ""]
         if args.card >= OLDEST_WITH_TENSOR_CORES:
             length, used = prefill(FORMATS[name], args.card)
             chunk = [f"{length:.0f}", used.registers]
-        return [name, *(f"{figure:.2f}" for figure in figures), *usage, *chunk]
-
-    use_plugin_as_compiler()
-    header = ["Experts", "Dense: 1 row", "4", "8", "4 rows over 1", "Registers", "Spilled bytes"]
-    header += ["Prefill, for 32 mma", "Its registers"]
-    print(measure.markdown([f"Instructions a weight, sm_{args.card}", *header], list(map(row, args.types))))
+        yield [name, *(f"{figure:.2f}" for figure in figures), *usage, *chunk]
 
 
 if __name__ == "__main__":
-    parser = flags.Parser("bench.gpu_instructions", __doc__)
-    parser.add_argument(
-        "--card", type=int, default=86, choices=[75, 80, 86, 89, 90], help="compute capability"
-    )
-    parser.add_argument(
-        "--types", nargs="+", default=TYPES, choices=TYPES, metavar="TYPE", help="storage types"
-    )
-    flags.run(_main, parser)
+    command = Command("bench.gpu_instructions", __doc__)
+    command.add_argument("--card", type=int, default=86, choices=[75, 80, 86, 89, 90], help="its capability")
+    command.add_argument("--types", nargs="+", default=TYPES, choices=TYPES, metavar="TYPE", help="to count")
+    command.run(lambda args, report: report.show(_table(args)))

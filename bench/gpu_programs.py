@@ -10,9 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bench import measure
-from bench.compile_only import Compiled, can_compile_for, compile_for, in_planes, use_plugin_as_compiler
-from bench.stand_in_cards import CARDS
+from bench.gpu.compiler import (
+    CARDS,
+    Compiled,
+    can_compile_for,
+    compile_for,
+    in_planes,
+    use_plugin_as_compiler,
+)
+from bench.harness import Command, Report, Table
 from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
 from strata_jax.base.notices import Notices
@@ -126,18 +132,20 @@ def idle_share(model: Model, config: Config, stage: StagePlan) -> float:
 
 
 def waits(compiled: Compiled) -> int:
-    """Loops and branches, each test of which the host must wait for."""
+    """The number of loops and branches, each test of which the host must wait for."""
     return sum(bool(re.search(r"\bk(While|Conditional)\b", line)) for line in compiled.thunks)
 
 
 def memory(programs: Sequence[Compiled]) -> int:
-    """Of one stage. A prefill chunk leaves out the head, which is on the card all the same."""
-    temporaries = max(program.temporary_bytes for program in programs)
-    return max(program.lasting_bytes for program in programs) + temporaries
+    """The bytes that one stage needs. A prefill chunk leaves out the head, which is on the card all the same."""
+    sizes = [program.executable.memory_analysis() for program in programs]
+    # A donated buffer counts once.
+    lasting = max(s.argument_size_in_bytes + s.output_size_in_bytes - s.alias_size_in_bytes for s in sizes)
+    return lasting + max(s.temp_size_in_bytes for s in sizes)
 
 
 def float_copies(compiled: Compiled, part: ModelSlice) -> int:
-    """Float buffers, outside any fusion, that have the shape of a quantized matrix."""
+    """The number of float buffers, outside any fusion, that have the shape of a quantized matrix."""
     leaves = jax.tree.leaves(part, is_leaf=is_quantized)
     weights = [leaf for leaf in leaves if is_quantized(leaf) and leaf.format.name != "F32"]
     shapes = {w.shape[-2:] for w in weights if math.prod(w.shape[-2:]) >= 1 << 16 and w.shape[-2] > WINDOW}
@@ -159,7 +167,7 @@ def launches(compiled: Compiled) -> Launches:
     return Launches(total=len(steps) - graphs, graphs=graphs, outside=outermost - graphs)
 
 
-def _row(
+def _figures(
     capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
 ) -> dict[str, object]:
     window = compile_stage(capability, model, config, stage, prefill=False)
@@ -181,37 +189,33 @@ def _row(
     }
 
 
-def _main(args: Any) -> None:
+def _main(args: Any, report: Report) -> None:
     use_plugin_as_compiler()
     asked = flags.config_from(args)
     model = flash_next.hollow_model() if args.flash_next else read_weights(asked)[1]
     config, plan = plan_for(asked, model)
     wanted = args.stages or range(len(plan.stages))
     stages = [(index, stage) for index, stage in enumerate(plan.stages) if index in wanted]
-    print(f"{plan.resident_experts} of {plan.experts} experts are resident")
-    for index, stage in stages:
-        idle = idle_share(model, config, stage)
-        print(f"Stage {index}: at most {idle:.1%} of a one-row window's programs are idle")
-    for number, (capability, (index, stage)) in enumerate(itertools.product(args.cards, stages)):
-        figures = _row(capability, model, config, stage, prefill=args.prefill)
-        row = {"StageResources": f"sm_{capability}", "Stage": index} | figures
-        if number == 0:
-            print(f"\n{measure.markdown(list(row), [])}")
-        print(measure.markdown_row(row.values()), flush=True)  # a stage takes minutes
+
+    def programs() -> Table:
+        for number, (capability, (index, stage)) in enumerate(itertools.product(args.cards, stages)):
+            figures = _figures(capability, model, config, stage, prefill=args.prefill)
+            if number == 0:
+                yield ["Card", "Stage", *figures]
+            yield [f"sm_{capability}", index, *figures.values()]
+
+    report.show([["Resident experts"], [f"{plan.resident_experts} of {plan.experts}"]])
+    idle = [[index, f"{idle_share(model, config, stage):.1%}"] for index, stage in stages]
+    report.show([["Stage", "Idle programs of a one-row window, at most"], *idle])
+    report.show(programs())
 
 
 if __name__ == "__main__":
-    parser = flags.Parser("bench.gpu_programs", __doc__)
-    parser.add_argument(
-        "--cards",
-        type=int,
-        nargs="+",
-        default=list(filter(can_compile_for, [86, 90, 75, 61])),
-        choices=list(CARDS),
-        help="compute capabilities",
-    )
-    parser.add_argument("--stages", type=int, nargs="+", help="their numbers (default: all)")
-    parser.add_switch("prefill", "also compile the prefill programs, which need the most memory")
-    parser.add_switch("flash_next", "in place of a file, the shapes and types of Flash-Next's IQ3_XXS")
-    parser.add_config()
-    flags.run(_main, parser)
+    command = Command("bench.gpu_programs", __doc__)
+    cards = list(filter(can_compile_for, [86, 90, 75, 61]))
+    command.add_argument("--cards", type=int, nargs="+", default=cards, choices=CARDS, help="capabilities")
+    command.add_argument("--stages", type=int, nargs="+", help="their numbers (default: all)")
+    command.add_switch("prefill", "also compile the prefill programs, which need the most memory")
+    command.add_switch("flash_next", "in place of a file, the shapes and types of Flash-Next's IQ3_XXS")
+    command.add_config()
+    command.run(_main)

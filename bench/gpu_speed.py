@@ -1,79 +1,54 @@
 """Prefill and decode on the first card against llama.cpp's CUDA build, on the same files. One stage, no drafts."""
 
 import functools
-import itertools
-import json
-import subprocess
+from pathlib import Path
 from typing import Any
 
-import jax
-
-from bench import measure
-from bench.speed import DECODE, PREFILL, Arm, Runs, against_the_fastest, own_rates
+from bench import measure, peers
+from bench.harness import Command, Report
+from bench.peers import Arm, Rates, Runs
 from strata_jax import StrataError
-from strata_jax.base import machine
-from strata_jax.cli import flags as cli
+from strata_jax.base.machine import usable_cores
 
-_OURS = Arm("strata-jax", "no drafts")
+_OURS = Arm(peers.OURS, "no drafts")
 _EVERY_LAYER = 999
 
 
 def _peer(path: str, args: Any) -> Runs:
-    """With flash attention and without. Its `llama-bench` feeds it random tokens, and samples nothing."""
+    """llama.cpp's runs with flash attention and without. Its decoding follows the prompt, as ours does."""
     sizes = {"-p": args.prompt, "-n": args.decode, "-d": f"0,{args.prompt}", "-r": args.repeats}
     places = {"-ngl": _EVERY_LAYER, "-ncmoe": _EVERY_LAYER if args.host_experts else 0, "-t": args.threads}
-    flags = map(str, itertools.chain(*(sizes | places).items()))
-    command = [args.llama_bench, "-m", path, *flags, "-sm", "none", "-fa", "0,1", "-o", "json"]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise StrataError(f"{args.llama_bench} failed: {done.stderr.strip()[-300:]}")
-    tests = json.loads(done.stdout)
+    tests = peers.llama_bench(args.llama_bench, {"-m": path, "-sm": "none", "-fa": "0,1"} | sizes | places)
     if not tests[0]["gpu_info"]:
         raise StrataError(f"{args.llama_bench} found no card; it must be a build for CUDA")
     rates = {(bool(test["flash_attn"]), test["n_gen"], test["n_depth"]): test["samples_ts"] for test in tests}
-    return {
-        Arm("llama.cpp", f"-fa {flash:d}"): list(
-            zip(rates[flash, 0, 0], rates[flash, args.decode, args.prompt], strict=True)
-        )
-        for flash in (False, True)
-    }
+    runs = {}
+    for flash in (False, True):
+        prefill, decode = rates[flash, 0, 0], rates[flash, args.decode, args.prompt]
+        runs[Arm("llama.cpp", f"-fa {flash:d}")] = list(map(Rates, prefill, decode))
+    return runs
 
 
 def _ours(path: str, args: Any) -> Runs:
     keys = {"platform": "gpu", "devices": 1, "draft": "none", "cpu_workers": args.threads, "strict": True}
     with measure.load(path, expert_cache=0 if args.host_experts else "all", **keys) as engine:
-        prompt = measure.random_ids(args.prompt, len(engine.tokenizer))
-        rates = functools.partial(own_rates, engine, prompt, args.decode)
-        return measure.alternate({_OURS: rates}, args.repeats)
+        run = functools.partial(peers.own_rates, engine, measure.random_ids(engine, args.prompt), args.decode)
+        return measure.alternate({_OURS: run}, args.repeats)
 
 
-def _main(args: Any) -> None:
-    peers = [_peer(path, args) for path in args.models]  # first, since JAX then takes most of the card
-    summary = []
-    for path, theirs in zip(args.models, peers, strict=True):
-        name, runs = path.rpartition("/")[2], _ours(path, args) | theirs
-        rows = [[arm, *map(measure.spread, zip(*runs[arm], strict=True))] for arm in runs]
-        print(measure.markdown([name, "Prefill tok/s", "Decode tok/s"], rows), end="\n\n", flush=True)
-        cells = (against_the_fastest(runs, _OURS, phase, list(theirs)) for phase in (DECODE, PREFILL))
-        summary.append([name, *itertools.chain(*cells)])
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; {measure.machine(args.threads)}\n")
-    print(
-        measure.markdown(["File", "Decode tok/s", "Peer", "Ratio", "Prefill tok/s", "Peer", "Ratio"], summary)
-    )
+def _main(args: Any, report: Report) -> None:
+    theirs = {path: _peer(path, args) for path in args.models}  # first, since JAX then takes most of the card
+    summary = [peers.SUMMARY]
+    for path in args.models:
+        runs = _ours(path, args) | theirs[path]
+        report.show(peers.table(f"{Path(path).name}, {args.threads} threads", runs))
+        summary.append([Path(path).name, *peers.against_the_fastest(runs, _OURS)])
+    report.show(summary)
 
 
 if __name__ == "__main__":
-    parser = cli.Parser("bench.gpu_speed", __doc__)
-    parser.add_argument("models", nargs="+", help="GGUF files")
-    parser.add_argument("--llama_bench", metavar="PATH", default="llama-bench", help="llama.cpp's program")
-    parser.add_switch(
-        "host_experts", "both engines compute every expert on the CPU, or upload it for a prompt"
-    )
-    for name, default in {
-        "threads": machine.usable_cores(),
-        "prompt": 512,
-        "decode": 128,
-        "repeats": 5,
-    }.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    cli.run(_main, parser)
+    command = Command("bench.gpu_speed", __doc__, threads=usable_cores(), prompt=512, decode=128, repeats=5)
+    command.add_argument("models", nargs="+", help="GGUF files")
+    command.add_argument("--llama_bench", metavar="PATH", default="llama-bench", help="llama.cpp's program")
+    command.add_switch("host_experts", "both engines keep every expert in RAM")
+    command.run(_main)

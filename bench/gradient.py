@@ -10,7 +10,7 @@ from jax import Array
 
 import strata_jax
 from bench import measure
-from bench.sections import Table, run_sections
+from bench.harness import Command, Table
 
 _TOKENS = 32
 
@@ -21,9 +21,9 @@ def _loss(vector: Array, params: strata_jax.Params, ids: Array) -> Array:
 
 
 def gradient(model: str, repeats: int) -> Table:
-    """Of a vector that is added after each layer. A peak is the process's so far, with the mapped file."""
+    """Time a gradient for a vector that is added after each layer. A peak includes the mapped file."""
     engine = measure.load(model, context=512, repack=0)
-    params, ids = engine.params, jnp.array(measure.random_ids(_TOKENS + 1, len(engine.tokenizer)))
+    params, ids = engine.params, jnp.array(measure.random_ids(engine, _TOKENS + 1))
     vector = jnp.zeros(params["embedding"].shape[1])
 
     def run(function: Callable[..., Array]) -> None:
@@ -42,4 +42,4 @@ def gradient(model: str, repeats: int) -> Table:
 
 
 if __name__ == "__main__":
-    run_sections("bench.gradient", __doc__, [gradient])
+    Command("bench.gradient", __doc__, repeats=3).run_sections(gradient)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from bench import measure
+from bench.cpu import bandwidth
+from bench.harness import Command, Table
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax.base.errors import unknown
-from strata_jax.cli import flags
 from strata_jax.kernels.checks import random_weights
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.repacked import Copies
@@ -20,45 +21,36 @@ from strata_jax.kernels.quantized import QuantizedArray
 _WIDTH, _COUNTS = 2560, (1, 4, 8)
 
 
-def _rates(weights: QuantizedArray, args: Any) -> list[str]:
-    """For each row count, and then one row's share of the bandwidth, which is measured in turns with them."""
-    arms = {str(count): measure.product_rate(weights, count, args.threads) for count in _COUNTS}
-    runs = measure.alternate(arms | {"memory": args.read_rate}, args.repeats)
-    limit = max(runs["memory"])
-    rates = [np.median(runs[str(count)]) for count in _COUNTS]
-    return [*(f"{rate:.1f}" for rate in rates), f"{rates[0] / limit:.0%} of {limit:.0f}"]
+def _table(args: Any) -> Table:
+    names = [name.upper() for name in args.types or FORMATS]
+    if strange := [name for name in names if name not in FORMATS]:
+        raise unknown("type", strange[0], FORMATS)
+    read_rate = bandwidth.read_rate(args.threads)
 
+    def rates(weights: QuantizedArray) -> list[str]:
+        """The rate for each row count, and one row's share of the bandwidth, measured in turns with them."""
+        arms = {str(count): bandwidth.product_rate(weights, count, args.threads) for count in _COUNTS}
+        runs = measure.alternate(arms | {"memory": read_rate}, args.repeats)
+        limit = max(runs.pop("memory"))
+        medians = list(map(np.median, runs.values()))
+        return [*(f"{rate:.1f}" for rate in medians), f"{medians[0] / limit:.0%} of {limit:.0f}"]
 
-def _row(name: str, args: Any) -> list[str]:
-    if name not in FORMATS:
-        raise unknown("type", name, FORMATS)
-    some = random_weights(np.random.default_rng(0), FORMATS[name], 256, _WIDTH)
-    repeats = max(1, (args.megabytes << 20) // some.nbytes)
-    weights = some.replace(data=np.tile(some.data, (repeats, 1)))
-    in_place = _rates(weights, args)
-    if weights.format.is_float:
-        return [name, *in_place, *[""] * len(in_place)]
-    with contextlib.closing(Copies(library.available()[-1], [[weights]])) as copies:
-        for step in copies.make(0):
-            step()
-        return [name, *in_place, *_rates(weights, args)]
-
-
-def _main(args: Any) -> None:
-    args.read_rate = measure.read_rate(args.threads)
-    rows = [_row(name.upper(), args) for name in args.types or FORMATS]
-    counts = [*map(str, _COUNTS[1:]), "One row, of GB/s"]
-    print(measure.machine(args.threads), end="\n\n")
-    print(measure.markdown(["GB/s", "In place: 1 row", *counts, "Repacked: 1 row", *counts], rows))
-
-
-def _parser() -> flags.Parser:
-    parser = flags.Parser("bench.kernels", __doc__)
-    parser.add_argument("types", nargs="*", help="default: all")
-    for name, default in {"threads": 2, "megabytes": 256, "repeats": 9}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    return parser
+    columns = [*_COUNTS[1:], "One row, of GB/s"]
+    yield [f"GB/s, {args.threads} threads", "In place: 1 row", *columns, "Repacked: 1 row", *columns]
+    for name in names:
+        some = random_weights(np.random.default_rng(0), FORMATS[name], 256, _WIDTH)
+        weights = some.replace(data=np.tile(some.data, (max(1, (args.megabytes << 20) // some.nbytes), 1)))
+        in_place = rates(weights)
+        repacked = [""] * len(in_place)
+        if not weights.format.is_float:
+            with contextlib.closing(Copies(library.available()[-1], [[weights]])) as copies:
+                for step in copies.make(0):
+                    step()
+                repacked = rates(weights)
+        yield [name, *in_place, *repacked]
 
 
 if __name__ == "__main__":
-    flags.run(_main, _parser())
+    command = Command("bench.kernels", __doc__, threads=2, megabytes=256, repeats=9)
+    command.add_argument("types", nargs="*", help="default: all")
+    command.run(lambda args, report: report.show(_table(args)))

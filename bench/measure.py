@@ -1,38 +1,70 @@
-"""Timing helpers that the benchmarks share."""
+"""Loading an engine for a measurement, timing arms in turns, and summing up their figures."""
 
-import platform
-import re
+import functools
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 import strata_jax
-from pallas_kernels.quant.formats import FORMATS
-from strata_jax import Engine, Result, StrataError
-from strata_jax.kernels.choice import native_kernels
-from strata_jax.kernels.native import library
-from strata_jax.kernels.quantized import QuantizedArray
-from strata_jax.kernels.rows import WINDOW, Rows, Run
+from strata_jax import Engine, Result
+from strata_jax.planning.footprint import active_bytes, nbytes
+from strata_jax.planning.planner import read_weights
 
 T = TypeVar("T")
 Name = TypeVar("Name")
+
+
+def settle(engine: Engine) -> Engine:
+    """Let `repack` finish its copies, so that it does not run beside a measurement."""
+    if repacker := engine._runtime.loop.runner.repacker:
+        repacker.settle()
+    return engine
+
+
+def load(model: str, **keys: Any) -> Engine:
+    """Load with no prefix cache by default, or a repeat would skip its prefill."""
+    keys.setdefault("prefix_cache", 0)
+    return settle(strata_jax.load(model, **keys))
+
+
+def bytes_per_token(engine: Engine) -> int:
+    """The bytes of weights that decoding one token reads."""
+    _, model = read_weights(engine.config)
+    return sum(map(active_bytes, model.blocks)) + nbytes(model.head)
+
+
+def random_ids(engine: Engine, count: int) -> list[int]:
+    return list(np.random.default_rng(0).integers(100, len(engine.tokenizer) - 100, count).tolist())
+
+
+class Replay:
+    """Stands in for a trained drafter. It drafts a known run, wrongly wherever `right(position)` is false."""
+
+    def __init__(self, truth: Iterable[int] = (), right: Callable[[int], bool] = lambda _: True) -> None:
+        self.truth, self.right = list(truth), right
+
+    def follow(self, result: Result) -> None:
+        """Draft this answer from now on. A prompt is never drafted, so only its length matters."""
+        self.truth = [0] * result.prompt_tokens + result.token_ids
+
+    def propose(self, tokens: Sequence[int], limit: int) -> list[int]:
+        positions = range(len(tokens), min(len(tokens) + limit, len(self.truth)))
+        return [self.truth[p] if self.right(p) else (self.truth[p] + 1) % 256 for p in positions]
+
+
+def right_at(share: float) -> Callable[[int], bool]:
+    """A `Replay.right` that holds at this share of the positions, the same ones in every run."""
+    return lambda position: zlib.crc32(b"%d" % position) / 2**32 < share
 
 
 def seconds(call: Callable[[], object]) -> float:
     began = time.perf_counter()
     call()
     return time.perf_counter() - began
-
-
-def spread(values: Sequence[float], digits: int = 1) -> str:
-    """The median, and the range."""
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
 def alternate(arms: Mapping[Name, Callable[[], T]], repeats: int) -> dict[Name, list[T]]:
@@ -45,80 +77,33 @@ def alternate(arms: Mapping[Name, Callable[[], T]], repeats: int) -> dict[Name, 
     return {name: runs[1:] for name, runs in results.items()}
 
 
-def settle(engine: Engine) -> Engine:
-    """Let `repack` finish its copies, so that it does not run beside a measurement."""
-    if repacker := engine._runtime.loop.runner.repacker:
-        repacker.settle()
-    return engine
+def race(
+    engines: Mapping[Name, Engine], prompt: Any, repeats: int, **options: Any
+) -> dict[Name, list[Result]]:
+    """Let the engines answer one prompt in turns."""
+    arms = {name: functools.partial(engine.generate, prompt, **options) for name, engine in engines.items()}
+    return alternate(arms, repeats)
 
 
-def load(model: str, **keys: Any) -> Engine:
-    """With no prefix cache, or a repeat would not read its prompt."""
-    keys.setdefault("prefix_cache", 0)
-    return settle(strata_jax.load(model, **keys))
+def rates(results: Iterable[Result], phase: str = "decode") -> list[float]:
+    return [result.timings[f"{phase}_tok_s"] for result in results]
 
 
-def processor() -> str:
-    """With the family and model, since a virtual machine often gives only a vague name."""
-    info = Path("/proc/cpuinfo")
-    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text() if info.exists() else "", re.MULTILINE))
-    name = fields.get("model name", platform.machine())
-    if "cpu family" not in fields:
-        return name
-    return f"{name} (family {fields['cpu family']}, model {fields['model']})"
+def totals(results: Sequence[Result], *counters: str) -> list[int]:
+    """Each counter's sum over the results."""
+    return [sum(result.counters[counter] for result in results) for counter in counters]
 
 
-def machine(threads: int) -> str:
-    *_, best = library.available() or ["none"]
-    return f"{processor()}, {threads} threads, instruction set {best}"
+def window_ms(results: Iterable[Result]) -> float:
+    """The median time of a decode window."""
+    return 1e3 * statistics.median(result.timings.decode_s / result.counters.windows for result in results)
 
 
-def median_rate(results: Iterable[Result], phase: str = "decode") -> float:
-    return float(statistics.median(result.timings[f"{phase}_tok_s"] for result in results))
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median of the values, with their range in brackets."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def random_ids(count: int, vocabulary: int) -> list[int]:
-    return list(np.random.default_rng(0).integers(100, vocabulary - 100, count).tolist())
-
-
-def read_rate(threads: int) -> Callable[[], float]:
-    """A call that gives the GB/s of reading 1 GiB: with NumPy or with our F32 product, whichever is faster."""
-    data = np.ones((1 << 17, 1 << 11), np.float32)
-    parts = np.array_split(data.view(np.int32), threads)
-    ours = product_rate(QuantizedArray(data.view(FORMATS["F32"].word), FORMATS["F32"]), 1, threads)
-
-    def rate() -> float:
-        with ThreadPoolExecutor(threads) as pool:
-            return max(data.nbytes / seconds(lambda: list(pool.map(np.max, parts))) / 1e9, ours())
-
-    return rate
-
-
-def bandwidth(threads: int) -> float:
-    rate = read_rate(threads)
-    return max(rate() for _ in range(5))
-
-
-def product_rate(weights: QuantizedArray, count: int, threads: int) -> Callable[[], float]:
-    """A call that multiplies `count` rows by the weights, natively, and gives the weights' GB/s."""
-    kernels = native_kernels(threads, threads)
-    if kernels is None:
-        raise StrataError(library.NOT_BUILT)
-    x = np.random.default_rng(0).standard_normal((WINDOW, weights.shape[1]), np.float32)
-    args = jax.device_put((x, [weights.in_place()], Rows.of([Run(0, count, 0)])), jax.devices("cpu")[0])
-    dense = jax.jit(kernels.dense)
-    return lambda: weights.nbytes / seconds(lambda: jax.block_until_ready(dense(*args))) / 1e9
-
-
-def escape(text: object) -> str:
-    """One line of Markdown that can hold no tag, link or new table cell."""
-    line = " ".join(str(text).split()).replace("\\", "\\\\")
-    return line.replace("|", "\\|").replace("<", "&lt;").replace("](", "]\\(")
-
-
-def markdown_row(cells: Iterable[object]) -> str:
-    return f"| {' | '.join(map(escape, cells))} |"
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join([markdown_row(header), "|---" * len(header) + "|", *map(markdown_row, rows)])
+def against(values: Sequence[float], baseline: Sequence[float]) -> list[str]:
+    """Two cells: the spread of the values, and the ratio of their median to the baseline's."""
+    return [spread(values), f"{statistics.median(values) / statistics.median(baseline):.2f}"]

@@ -5,19 +5,16 @@ import http.client
 import itertools
 import json
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
-from bench import measure, servers
-from bench.sections import Table, show
-from strata_jax.base import machine
-from strata_jax.cli import flags as cli
+from bench.cpu import servers
+from bench.harness import Command, Table
 
 _KEY = "bench"
 _CONTEXT = 4096
@@ -29,16 +26,11 @@ _ASK = {
     "chat_template_kwargs": {"enable_thinking": False},
 }
 
-_Costly = Callable[[int, float], str]  # of a port, and when to stop. It gives the first outcome
-
-
-def _head(method: str, path: str, length: int, key: str = _KEY) -> bytes:
-    fields = f"Host: localhost\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}"
-    return f"{method} {path} HTTP/1.1\r\n{fields}\r\n\r\n".encode()
+_Costly = Callable[[int, float], str]  # takes a port and the time to stop, and returns the first outcome
 
 
 def _posting(path: str, body: dict[str, Any]) -> _Costly:
-    """One request after another. The last is abandoned."""
+    """A client that posts one request after another, and abandons the last."""
     data = json.dumps(body, separators=(",", ":")).encode()
 
     def post(port: int, until: float) -> str:
@@ -46,12 +38,9 @@ def _posting(path: str, body: dict[str, Any]) -> _Costly:
         while (began := time.monotonic()) < until:
             with (
                 contextlib.suppress(OSError),
-                socket.create_connection((servers.HOST, port), until - began) as peer,
+                servers.request(port, path, data, key=_KEY, timeout=until - began) as reply,
             ):
-                peer.sendall(_head("POST", path, len(data)) + data)
-                with contextlib.closing(http.client.HTTPResponse(peer)) as reply:
-                    reply.begin()
-                    reply.read()
+                reply.read()
                 outcomes.append(f"{reply.status} after {time.monotonic() - began:.2f} s")
         return outcomes[0] if outcomes else "abandoned"
 
@@ -59,7 +48,7 @@ def _posting(path: str, body: dict[str, Any]) -> _Costly:
 
 
 def _holding(count: int, data: bytes) -> _Costly:
-    """So many connections, each of which sends this and then nothing."""
+    """A client that opens `count` connections, each of which sends `data` and then nothing."""
 
     def hold(port: int, until: float) -> str:
         with contextlib.ExitStack() as peers:
@@ -73,22 +62,15 @@ def _holding(count: int, data: bytes) -> _Costly:
 
 
 def _costly(times: int) -> Iterator[tuple[str, _Costly]]:
-    """At so many times their usual size."""
-    size, body = times * 2_000_000, b" " * 30_000_000
-    yield (
-        "an ordinary client",
-        _posting(_COMPLETIONS, {"prompt": "Write.", "max_tokens": 64, "ignore_eos": True}),
-    )
+    """Each costly client with its name, at `times` its usual size."""
+    size, ordinary = times * 2_000_000, {"prompt": "Write.", "max_tokens": 64, "ignore_eos": True}
+    unfinished = b"GET /health HTTP/1.1\r\nHost: localhost\r\nContent-Length: 30000001\r\n\r\n"
+    yield "an ordinary client", _posting(_COMPLETIONS, ordinary)
     yield f"{800 * times:,} silent connections", _holding(800 * times, b"")
-    yield (
-        f"{20 * times} keyless bodies of 30 MB",
-        _holding(20 * times, _head("GET", "/health", len(body) + 1, "") + body),
-    )
+    yield f"{20 * times} keyless bodies of 30 MB", _holding(20 * times, unfinished + b" " * 30_000_000)
     yield f"a prompt of floats, {size // 10**6} MB", _posting(_COMPLETIONS, {"prompt": [0.5] * (size // 4)})
-    yield (
-        f"empty messages, {size // 10**6} MB",
-        _posting(_CHAT, {"messages": [{"role": "user", "content": ""}] * (size // 29)}),
-    )
+    empty = [{"role": "user", "content": ""}] * (size // 29)
+    yield f"empty messages, {size // 10**6} MB", _posting(_CHAT, {"messages": empty})
     yield f"a stop list, {size // 10**6} MB", _posting(_CHAT, _ASK | {"stop": ["a"] * (size // 4)})
     yield f"text to tokenize, {size // 10**6} MB", _posting("/tokenize", {"prompt": "a b " * (size // 4)})
     regex = f"(a{{1000}}){{{1000 * times}}}"
@@ -103,39 +85,21 @@ def _costly(times: int) -> Iterator[tuple[str, _Costly]]:
     yield f"n {12 * times}, with 100 top_logprobs", _posting(_COMPLETIONS, many | {"logprobs": 100})
 
 
-class _Bystander:
-    """A client that streams one answer after another."""
-
-    def __init__(self, port: int) -> None:
-        self._port, self._is_over = port, False
-        self.arrivals: list[float] = []  # of tokens
-
-    def run(self) -> None:
-        body = {
-            "prompt": "Once",
-            "max_tokens": 256,
-            "ignore_eos": True,
-            "logprobs": 0,
-            "seed": 0,
-            "stream": True,
-        }
-        while not self._is_over:
-            connection = http.client.HTTPConnection(servers.HOST, self._port)
-            with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-                connection.request("POST", _COMPLETIONS, json.dumps(body), {"x-api-key": _KEY})
-                for line in itertools.takewhile(lambda _: not self._is_over, connection.getresponse()):
-                    if line.startswith(b"data: {"):
-                        self.arrivals.append(time.monotonic())
-
-    def stop(self) -> None:
-        self._is_over = True
-
-    def between(self, start: float, stop: float) -> list[float]:
-        return [at for at in self.arrivals if start <= at < stop]
+def _stream(port: int, arrivals: list[float], over: threading.Event) -> None:
+    """Be the bystander: stream one answer after another, and note when each token arrives."""
+    body = {"prompt": "Once", "max_tokens": 256, "ignore_eos": True, "logprobs": 0, "seed": 0, "stream": True}
+    while not over.is_set():
+        with (
+            contextlib.suppress(OSError, http.client.HTTPException),
+            servers.request(port, _COMPLETIONS, body, key=_KEY) as reply,
+        ):
+            for line in reply:
+                if line.startswith(b"data: {"):
+                    arrivals.append(time.monotonic())
 
 
 def _bytes_of(server: psutil.Process) -> int:
-    """With its workers, whose shared pages count once."""
+    """The memory of the server and its workers, whose shared pages count once."""
     total = server.memory_info().rss
     for child in server.children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -143,16 +107,10 @@ def _bytes_of(server: psutil.Process) -> int:
     return total
 
 
-class _Trial(NamedTuple):
-    outcome: str
-    share: float  # of the bystander's rate just before
-    pause_s: float  # its longest
-    more_bytes: int
-
-
 def _trial(
-    server: servers.Server, bystander: _Bystander, costly: _Costly, seconds: float, idle: int
-) -> _Trial:
+    server: servers.Server, arrivals: list[float], costly: _Costly, seconds: float, idle: int
+) -> list[object]:
+    """Run one costly client beside the bystander, and return the cells of its row."""
     process, peak = psutil.Process(server.pid), 0
     began = time.monotonic() + _SETTLE_S + seconds / 2
 
@@ -167,41 +125,30 @@ def _trial(
             if peak > _MOST_BYTES:
                 process.kill()
             time.sleep(0.05)
-    before, during = bystander.between(began - seconds / 2, began), bystander.between(began, began + seconds)
+    before = [at for at in arrivals if began - seconds / 2 <= at < began]
+    during = [at for at in arrivals if began <= at < began + seconds]
+    share = len(during) / max(2 * len(before), 1)
     pause_s = max(later - earlier for earlier, later in itertools.pairwise([began, *during, began + seconds]))
-    return _Trial(outcome.result(), len(during) / max(2 * len(before), 1), pause_s, peak)
+    return [outcome.result(), f"{share:.2f}", f"{pause_s:.2f}", peak // 10**6]
 
 
-def beside_costly_requests(server: servers.Server, times: int, seconds: float) -> Table:
+def _table(args: Any) -> Table:
     yield ["Beside", "Its first reply", "Share of the rate", "Longest pause, s", "More memory, MB"]
-    bystander = _Bystander(server.port)
-    threading.Thread(target=bystander.run, daemon=True).start()
-    try:
-        time.sleep(2 * seconds)  # for weights to be paged in and repacked
-        idle = _bytes_of(psutil.Process(server.pid))
-        for name, costly in _costly(times):
-            trial = _trial(server, bystander, costly, seconds, idle)
-            yield [
-                name,
-                trial.outcome,
-                f"{trial.share:.2f}",
-                f"{trial.pause_s:.2f}",
-                trial.more_bytes // 10**6,
-            ]
-    finally:
-        bystander.stop()
-
-
-def _main(args: Any) -> None:
-    print(measure.machine(machine.usable_cores()), "\n")
     flags = ["--model", args.model, "--context", _CONTEXT, "--draft", "none", "--api-key", _KEY]
-    with servers.started([sys.executable, "-m", "strata_jax.serve", *flags]) as server:
-        show(beside_costly_requests(server, args.times, args.seconds))
+    arrivals: list[float] = []
+    over = threading.Event()
+    with servers.started([*servers.OURS, *flags]) as server:
+        threading.Thread(target=_stream, args=(server.port, arrivals, over), daemon=True).start()
+        time.sleep(2 * args.seconds)  # for weights to be paged in and repacked
+        idle = _bytes_of(psutil.Process(server.pid))
+        for name, costly in _costly(args.times):
+            yield [name, *_trial(server, arrivals, costly, args.seconds, idle)]
+        over.set()
 
 
 if __name__ == "__main__":
-    parser = cli.Parser("bench.neighbours", __doc__)
-    parser.add_argument("--model", required=True, help="a GGUF file")
-    parser.add_argument("--times", type=int, default=1, help="multiplies the size of each costly request")
-    parser.add_argument("--seconds", type=float, default=6, help="for which each is repeated")
-    cli.run(_main, parser)
+    command = Command("bench.neighbours", __doc__)
+    command.add_argument("--model", required=True, help="a GGUF file")
+    command.add_argument("--times", type=int, default=1, help="multiplies the size of each costly request")
+    command.add_argument("--seconds", type=float, default=6, help="for which each is repeated")
+    command.run(lambda args, report: report.show(_table(args)))

@@ -8,21 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from bench import measure, workloads
-from bench.sections import Table, run_sections
+from bench.harness import Command, Table
 from strata_jax import Engine, Result
 
 _BETWEEN_ARRIVALS_S = 0.25
 _SYSTEM_TOKENS = 2000
 
 
-def _reading_s(results: list[Result]) -> float:
-    spans = [span for result in results for span in result.timeline.spans if span.kind == "prefill"]
-    return sum(span.end_s - span.begin_s for span in spans)
-
-
 class _Timed(NamedTuple):
     seconds: float
-    tok_s: float  # without the time for prompts
+    tok_s: float  # without the time for prefill
     answers: list[tuple[list[int], list[float]]]
 
 
@@ -32,42 +27,34 @@ def _timed(arm: Callable[[], list[Result]]) -> _Timed:
     seconds = time.perf_counter() - began
     tokens = sum(len(result.token_ids) for result in results)
     answers = [(result.token_ids, result.logprobs) for result in results]
-    return _Timed(seconds, tokens / (seconds - _reading_s(results)), answers)
+    spans = [span for result in results for span in result.timeline.spans if span.kind == "prefill"]
+    return _Timed(seconds, tokens / (seconds - sum(span.end_s - span.begin_s for span in spans)), answers)
 
 
-def _race(arms: Mapping[str, Callable[[], list[Result]]], repeats: int) -> Table:
-    """Each arm answers the same prompts. The ratios are to the first."""
+def _race(title: str, arms: Mapping[str, Callable[[], list[Result]]], repeats: int) -> Table:
+    """Compare arms that answer the same prompts with the first of them."""
+    yield [title, "Seconds", "Decode tok/s in all", "Ratio", "Same bits"]
     runs = measure.alternate({name: functools.partial(_timed, arm) for name, arm in arms.items()}, repeats)
     first = next(iter(runs.values()))
     for name, measured in runs.items():
-        rates = [run.tok_s for run in measured]
-        ratio = statistics.median(rates) / statistics.median(run.tok_s for run in first)
-        is_equal = all(run.answers == first[0].answers for run in measured)
-        seconds = measure.spread([run.seconds for run in measured])
-        yield [name, seconds, measure.spread(rates), f"{ratio:.2f}", is_equal]
-
-
-_COLUMNS = ["Seconds", "Decode tok/s in all", "Ratio", "Same bits"]
+        seconds, rates, answers = zip(*measured, strict=True)
+        is_equal = all(each == first[0].answers for each in answers)
+        yield [name, measure.spread(seconds), *measure.against(rates, [run.tok_s for run in first]), is_equal]
 
 
 def interleaved(model: str, repeats: int) -> Table:
-    yield ["Two streams of 128 tokens", *_COLUMNS]
-    engine = measure.load(model, draft="none")
+    engine, prompts = measure.load(model, draft="none"), workloads.QUESTIONS[:2]
 
-    def read(*, alternating: bool) -> list[Result]:
-        streams = [
-            engine.stream(prompt, max_tokens=128, ignore_eos=True) for prompt in workloads.QUESTIONS[:2]
-        ]
-        sources = streams if alternating else [list(stream) for stream in streams]
-        *_, lasts = zip(*sources, strict=True)
+    def read(consume: Callable[..., Any]) -> list[Result]:
+        streams = [consume(engine.stream(prompt, max_tokens=128, ignore_eos=True)) for prompt in prompts]
+        *_, lasts = zip(*streams, strict=True)
         return [step.result for step in lasts]
 
-    arms = {"in turn": False, "a token of each at a time": True}
-    yield from _race({name: functools.partial(read, alternating=on) for name, on in arms.items()}, repeats)
+    arms = {"in turn": lambda: read(list), "a token of each at a time": lambda: read(iter)}
+    return _race("Two streams of 128 tokens", arms, repeats)
 
 
 def arrivals(model: str, repeats: int) -> Table:
-    yield ["Eight prompts, 256 tokens each", *_COLUMNS]
     engine, prompts = measure.load(model, draft="none"), workloads.QUESTIONS
     options: dict[str, Any] = {"max_tokens": 256, "ignore_eos": True}
 
@@ -84,24 +71,18 @@ def arrivals(model: str, repeats: int) -> Table:
         f"from threads, {_BETWEEN_ARRIVALS_S} s apart": from_threads,
         "as a batch": lambda: engine.generate_batch(prompts, **options),
     }
-    yield from _race(arms, repeats)
+    return _race("Eight prompts, 256 tokens each", arms, repeats)
 
 
 def _system_prompt(engine: Engine, seed: int) -> str:
-    """A different one for each seed, from its first word on."""
+    """A system prompt that differs for each seed, from its first word on."""
     ids = engine.tokenizer.encode(f"{seed}. " + workloads.sentences(_SYSTEM_TOKENS, seed))
     return engine.tokenizer.decode(ids[:_SYSTEM_TOKENS])
 
 
 def prefix(model: str, repeats: int) -> Table:
-    """The first token of a request whose system prompt is new, and then of one that has the same."""
-    yield [
-        "A system prompt of 2,000 tokens",
-        "First, s",
-        "Second, s",
-        "Times sooner",
-        "Reused, of its prompt",
-    ]
+    """Time the first token of a request whose system prompt is new, and then of one that has the same."""
+    yield ["A system prompt of 2,000 tokens", "First, s", "Second, s", "Times sooner", "Tokens reused"]
     engine = measure.load(model, draft="none", prefix_cache="auto")
 
     def messages(system: str, question: str) -> list[dict[str, str]]:
@@ -127,4 +108,4 @@ def prefix(model: str, repeats: int) -> Table:
 
 
 if __name__ == "__main__":
-    run_sections("bench.requests", __doc__, [interleaved, arrivals, prefix])
+    Command("bench.requests", __doc__, repeats=3).run_sections(interleaved, arrivals, prefix)

@@ -4,17 +4,17 @@ import functools
 import itertools
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from bench import measure, servers, workloads
-from bench.sections import Table, show
-from strata_jax import Engine
-from strata_jax.base import machine
-from strata_jax.cli import flags as cli
+from bench import measure, workloads
+from bench.cpu import servers
+from bench.harness import Command, Report, Table
+from strata_jax import Engine, StrataError
+from strata_jax.base.machine import usable_cores
+from strata_jax.base.notices import say
 
 _CLIENTS = (1, 4, 8)
 _CONTEXT = 8192
@@ -60,52 +60,32 @@ def _round(port: int, clients: int) -> _Round:
     return _Round(new_s, seen_s, rate)
 
 
-def _peer(path: str, model: str) -> list[object]:
-    """Its command, with the settings that did best in one trial at the most clients."""
-    common: list[object] = [path, "-m", model, "--offline"]
-    common += ["-c", _CONTEXT, "-np", max(_CLIENTS), "-t", machine.usable_cores()]
-
-    def rate(settings: tuple[str, ...]) -> float:
+def _peer_command(path: str, model: str, report: Report) -> list[object]:
+    """llama-server's command, with the settings that did best in one trial at the most clients."""
+    common = [path, "-m", model, "--offline", "-c", _CONTEXT, "-np", max(_CLIENTS), "-t", usable_cores()]
+    rates = {}
+    for settings in _PEER_SETTINGS:
         with servers.started([*common, *settings]) as server:
-            return _round(server.port, max(_CLIENTS)).tok_s
-
-    rates = {settings: rate(settings) for settings in _PEER_SETTINGS}
-    print(
-        "llama-server's trials, tok/s:", ", ".join(f"{' '.join(s)} {r:.0f}" for s, r in rates.items()), "\n"
-    )
+            rates[settings] = _round(server.port, max(_CLIENTS)).tok_s
+    trials = [[" ".join(settings), round(rate)] for settings, rate in rates.items()]
+    report.show([["llama-server's trials", "Tok/s"], *trials])
     return [*common, *max(rates, key=rates.__getitem__)]
 
 
-def against_llama_server(ours: int, theirs: int, repeats: int) -> Table:
-    yield [
-        "Clients",
-        "Server",
-        "Tok/s in all",
-        "Ratio",
-        "First token, new system prompt, s",
-        "Seen before, s",
-    ]
+def _against_llama_server(ours: int, theirs: int, repeats: int) -> Table:
+    yield ["Clients", "Server", "Tok/s in all", "Ratio", "First token, new prefix, s", "Seen before, s"]
+    ports = {"llama-server": theirs, "strata-jax": ours}
     for clients in _CLIENTS:
-        ports = {"llama-server": theirs, "strata-jax": ours}
-        runs = measure.alternate(
-            {name: functools.partial(_round, p, clients) for name, p in ports.items()}, repeats
-        )
-        base = statistics.median(run.tok_s for run in runs["llama-server"])
+        arms = {name: functools.partial(_round, port, clients) for name, port in ports.items()}
+        runs = measure.alternate(arms, repeats)
         for name, measured in runs.items():
             new, seen, rates = zip(*measured, strict=True)
-            ratio = f"{statistics.median(rates) / base:.2f}"
-            yield [
-                clients,
-                name,
-                measure.spread(rates),
-                ratio,
-                measure.spread(new, 2),
-                measure.spread(seen, 2),
-            ]
+            speed = measure.against(rates, [run.tok_s for run in runs["llama-server"]])
+            yield [clients, name, *speed, measure.spread(new, 2), measure.spread(seen, 2)]
 
 
 def _compared(title: str, arms: Mapping[str, Callable[[], float]], repeats: int) -> Table:
-    """Each ratio is the median of those within a repeat, since the machine drifts by more than these costs."""
+    """Compare rates with the first arm's within each repeat, since the machine drifts by more than these costs."""
     yield [title, "Tok/s", "Ratio"]
     runs = measure.alternate(arms, repeats)
     for name, rates in runs.items():
@@ -113,7 +93,7 @@ def _compared(title: str, arms: Mapping[str, Callable[[], float]], repeats: int)
         yield [name, measure.spread(rates), measure.spread(ratios, 3)]
 
 
-def cost_of_http(engine: Engine, port: int, repeats: int) -> Table:
+def _cost_of_http(engine: Engine, port: int, repeats: int) -> Table:
     keys: dict[str, Any] = {"max_tokens": _TOKENS, "ignore_eos": True, "seed": 0, **_SAMPLING}
     messages = _messages("Answer at length.", 0)
     arms = {
@@ -123,38 +103,36 @@ def cost_of_http(engine: Engine, port: int, repeats: int) -> Table:
     return _compared("One answer, from call to end", arms, repeats)
 
 
-def cost_of_constraints(engine: Engine, repeats: int) -> Table:
+def _cost_of_constraints(engine: Engine, repeats: int) -> Table:
     def rate(**options: Any) -> float:
         prompt = "Make up five people, each with a name, an age and a long story, as JSON."
         return float(engine.generate(prompt, max_tokens=_TOKENS, **_SAMPLING, **options).timings.decode_tok_s)
 
-    arms: dict[str, Callable[[], float]] = {
-        "none": rate,
-        "json_schema": functools.partial(
-            rate, json_schema={"type": "array", "items": _PERSON, "minItems": 5}
-        ),
-    }
-    if engine._runtime.template.dialect.syntax:
-        arms["tools"] = functools.partial(rate, tools=[{"name": "look_up", "parameters": _PERSON}])
+    schema = {"type": "array", "items": _PERSON, "minItems": 5}
+    tools = [{"name": "look_up", "parameters": _PERSON}]
+    arms: dict[str, Callable[[], float]] = {"none": rate, "json_schema": lambda: rate(json_schema=schema)}
+    try:
+        rate(tools=tools)
+        arms["tools"] = lambda: rate(tools=tools)
+    except StrataError as refusal:
+        say(f"tools are left out: {refusal}")
     return _compared("Constraint", arms, repeats)
 
 
-def _main(args: Any) -> None:
-    print(measure.machine(machine.usable_cores()), "\n")
+def _main(args: Any, report: Report) -> None:
     keys = {"context": _CONTEXT, "draft": "none", "devices": 1}
     flags = [f"--{name}={value}" for name, value in keys.items()]
-    with servers.started([sys.executable, "-m", "strata_jax.serve", "--model", args.model, *flags]) as ours:
+    with servers.started([*servers.OURS, "--model", args.model, *flags]) as ours:
         with measure.load(args.model, prefix_cache="auto", **keys) as engine:
-            show(cost_of_constraints(engine, _PAIRS * args.repeats))
-            show(cost_of_http(engine, ours.port, _PAIRS * args.repeats))
+            report.show(_cost_of_constraints(engine, _PAIRS * args.repeats))
+            report.show(_cost_of_http(engine, ours.port, _PAIRS * args.repeats))
         if args.llama_server:
-            with servers.started(_peer(args.llama_server, args.model)) as theirs:
-                show(against_llama_server(ours.port, theirs.port, args.repeats))
+            with servers.started(_peer_command(args.llama_server, args.model, report)) as theirs:
+                report.show(_against_llama_server(ours.port, theirs.port, args.repeats))
 
 
 if __name__ == "__main__":
-    parser = cli.Parser("bench.serving", __doc__)
-    parser.add_argument("--model", required=True, help="a GGUF file")
-    parser.add_argument("--llama_server", help="the path of llama-server, built for this CPU")
-    parser.add_argument("--repeats", type=int, default=3)
-    cli.run(_main, parser)
+    command = Command("bench.serving", __doc__, repeats=3)
+    command.add_argument("--model", required=True, help="a GGUF file")
+    command.add_argument("--llama_server", help="the path of llama-server, built for this CPU")
+    command.run(_main)

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench import measure
-from strata_jax.cli import flags
+from bench.harness import Command, Table
 from strata_jax.drafting.drafters import DraftSource, Lead, Proposal
 from strata_jax.drafting.policy import Drafting
 from strata_jax.kernels.reference.sampling import SamplerSettings
@@ -64,7 +63,7 @@ class _Clock:
         return working
 
     def advance(self, own: float | None) -> float:
-        """To the next event, with `own` work for the loop's thread. Returns how much of that was done."""
+        """Go to the next event, with `own` work for the loop's thread, and return how much of that was done."""
         working = self._working()
         work = [job.left or 0 for job in working] + ([] if own is None else [own])
         done = min(work)
@@ -88,7 +87,7 @@ class _Clock:
 
 
 class _Drafter(DraftSource):
-    """Right at the same positions in every run, so that runs differ only in their guesses."""
+    """A drafter that is right at the same positions in every run, so that runs differ only in their guesses."""
 
     def __init__(self, acceptance: float, tokens: int, time: float, clock: _Clock) -> None:
         self._drafts = np.where(np.random.default_rng(0).random(tokens + 1) < acceptance, _RIGHT, _WRONG)
@@ -100,7 +99,7 @@ class _Drafter(DraftSource):
 
 
 def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, tokens: int = 20000) -> float:
-    """Time for each token."""
+    """The simulated time for each token."""
     clock, depth = _Clock(machine, random.Random(0)), len(machine.stages)
     capacity = Capacity(
         chunk=0, kv="int8", context=tokens + 1, pending=0, slots=1, pages=tokens // PAGE + 1, page=PAGE
@@ -128,7 +127,7 @@ def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, toke
 
 
 def gains(machine: Machine, acceptance: float, spec: int, tokens: int = 20000) -> tuple[float, float]:
-    """Of `auto` and of `always`, over `never`."""
+    """The gains in speed of `guess: auto` and of `guess: always` over `guess: never`."""
     never, auto, always = (
         simulate(machine, acceptance, spec=spec, guess=guess, tokens=tokens)
         for guess in ("never", "auto", "always")
@@ -136,26 +135,19 @@ def gains(machine: Machine, acceptance: float, spec: int, tokens: int = 20000) -
     return never / auto - 1, never / always - 1
 
 
-def _main(args: Any) -> None:
+def _table(args: Any) -> Table:
     stages = [*args.layers[:-1], args.layers[-1] + args.head]
     machines = [Machine(stages, args.draft, shared) for shared in (False, True)]
-    rows = []
+    yield ["Right drafts (simulated)", "Separate cards: auto", "always", "Shared cores: auto", "always"]
     for acceptance in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1):
         cells = [f"{gain:+z.0%}" for machine in machines for gain in gains(machine, acceptance, args.spec)]
-        rows.append([f"{acceptance:.0%}", *cells])
-    columns = ["Separate cards: auto", "always", "Shared cores: auto", "always"]
-    print(measure.markdown(["Drafts that are right (simulated)", *columns], rows))
-
-
-def _parser() -> flags.Parser:
-    parser = flags.Parser("bench.simulate", __doc__)
-    parser.add_argument("--layers", type=float, nargs="+", default=[19, 18, 11], help="of each stage")
-    parser.add_argument("--spec", type=int, default=2)
-    # By bytes read in Qwen3.8-Flash-Next, the head is about five layers, and a draft is the head and a layer.
-    parser.add_argument("--head", type=float, default=5, help="the head's time, in layers")
-    parser.add_argument("--draft", type=float, default=6, help="one draft's time, in layers")
-    return parser
+        yield [f"{acceptance:.0%}", *cells]
 
 
 if __name__ == "__main__":
-    flags.run(_main, _parser())
+    command = Command("bench.simulate", __doc__, spec=2)
+    command.add_argument("--layers", type=float, nargs="+", default=[19, 18, 11], help="of each stage")
+    # By bytes read in Qwen3.8-Flash-Next, the head is about five layers, and a draft is the head and a layer.
+    command.add_argument("--head", type=float, default=5, help="the head's time, in layers")
+    command.add_argument("--draft", type=float, default=6, help="one draft's time, in layers")
+    command.run(lambda args, report: report.show(_table(args)))

@@ -2,148 +2,98 @@
 
 import contextlib
 import functools
+import shutil
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-import strata_jax
-from bench import ik_peer, measure
-from bench.llama_peer import Peer
+from bench import measure, peers
+from bench.cpu import bandwidth
+from bench.cpu.llama_peer import started
+from bench.harness import Command, Report
+from bench.peers import Arm, Rates
+from strata_jax import StrataError
 from strata_jax.base.notices import say
-from strata_jax.cli import flags as cli
-from strata_jax.planning.footprint import active_bytes
 
+_OURS, _IN_PLACE = Arm(peers.OURS, "repack: auto"), Arm(peers.OURS, "repack: 0")
 # Its q8_0 cache is left out: llama-cpp-python 0.3.38 aborts with it on the Granite files.
 _LLAMA_SETTINGS = {"no flash attention": {"flash_attn": False}, "flash attention": {"flash_attn": True}}
-# The peers are fed random tokens. Greedy decoding would repeat a few, and find their experts in the cache.
-_VARIED = {"temperature": 1000, "ignore_eos": True}
-PREFILL, DECODE = _PHASES = range(2)
-
-Rates = tuple[float, float]
-
-
-class Arm(NamedTuple):
-    engine: str
-    settings: str
-
-    def __str__(self) -> str:
-        return f"{self.engine}, {self.settings}"
+_IK_SETTINGS = [
+    {"-fa": "1"},
+    {"-fa": "0"},
+    {"-fa": "1", "-ctk": "q8_0", "-ctv": "q8_0"},
+    {"-fa": "1", "-mqkv": "1", "-muge": "1"},
+]
 
 
-Arms = dict[Arm, Callable[[], Rates]]
-Runs = dict[Arm, list[Rates]]
-OURS, IN_PLACE = Arm("strata-jax", "repack: auto"), Arm("strata-jax", "repack: 0")
+def _llama_rates(ask: Callable[..., Any], prompt: list[int], then: list[int]) -> Rates:
+    return Rates(*ask(prompt=prompt, then=then))
 
 
-def own_rates(engine: strata_jax.Engine, prompt: list[int], decode: int) -> Rates:
-    timings = engine.generate(prompt, max_tokens=decode, **_VARIED).timings
-    measure.settle(engine)
-    return timings.prefill_tok_s, timings.decode_tok_s
-
-
-def _llama_arms(path: str, ids: list[int], args: Any, stack: contextlib.ExitStack) -> Arms:
-    arms: Arms = {}
-    for name, settings in _LLAMA_SETTINGS.items():
-        sizes = {"n_ctx": len(ids) + 8, "n_threads": args.threads, "n_threads_batch": args.threads}
-        peer = stack.enter_context(contextlib.closing(Peer(args.llama_python, path, **sizes, **settings)))
-        arms[Arm("llama.cpp", name)] = functools.partial(
-            peer.ask, prompt=ids[: args.prompt], then=ids[args.prompt :]
-        )
-    return arms
+def _ik_rates(path: str, args: Any, settings: dict[str, str]) -> Rates:
+    """Time ik_llama.cpp, after a short prompt that brings the weights in."""
+    sizes = {"-p": f"64,{args.prompt}", "-n": 0, "-gp": f"{args.prompt},{args.decode}", "-r": 1}
+    _, prefill, decode = peers.llama_bench(args.ik_bench, {"-m": path, "-t": args.threads} | sizes | settings)
+    return Rates(prefill["avg_ts"], decode["avg_ts"])
 
 
 def _ik_arms(path: str, args: Any) -> Iterator[tuple[Arm, Callable[[], Rates]]]:
-    """From one run of each setting, the best for each phase: with its repacking, and without."""
-    sizes = {"threads": args.threads, "prompt": args.prompt, "decode": args.decode}
+    """From one run of each setting, the best for each phase: with its run-time repacking, and without."""
     for repack in ("0", "1"):
-        arms: Arms = {}
-        trials: dict[Arm, Rates] = {}
-        for settings in ik_peer.SETTINGS:
-            flags = ["-rtr", repack, *settings]
-            arm = Arm("ik_llama.cpp", " ".join(flags))
-            arms[arm] = functools.partial(ik_peer.rates, args.ik_bench, path, flags, **sizes)
+        trials = []
+        for settings in ({"-rtr": repack} | each for each in _IK_SETTINGS):
+            arm = Arm("ik_llama.cpp", " ".join(map(" ".join, settings.items())))
+            run = functools.partial(_ik_rates, path, args, settings)
             try:
-                trials[arm] = arms[arm]()
-            except ik_peer.CannotRun as cause:
+                trials.append((run(), (arm, run)))
+            except peers.CannotRun as cause:
                 say(f"ik_llama.cpp is left out with {arm.settings}: {cause}")
-        if not trials:
-            continue
-        for phase in _PHASES:
-            best = max(trials, key=lambda arm: trials[arm][phase])
-            yield best, arms[best]
+        if trials:
+            yield max(trials, key=lambda trial: trial[0].prefill)[1]
+            yield max(trials, key=lambda trial: trial[0].decode)[1]
 
 
-def _race(path: str, args: Any) -> tuple[Runs, int]:
+def _race(path: str, args: Any) -> tuple[peers.Runs, int]:
     """The runs of every arm, and the bytes of the file that one token reads."""
-    keys = {
-        "platform": "cpu",
-        "draft": "none",
-        "prefix_cache": 0,
-        "cpu_workers": args.threads,
-        "context": args.prompt + args.decode + 8,
-    }
+    context = args.prompt + args.decode + 8
+    keys = {"platform": "cpu", "draft": "none", "cpu_workers": args.threads, "context": context}
+    sizes = {"n_ctx": context, "n_threads": args.threads, "n_threads_batch": args.threads}
+    arms: dict[Arm, Callable[[], Rates]] = {}
     with contextlib.ExitStack() as stack:
-        arms: Arms = {}
-        for arm, repack in [(OURS, "auto"), (IN_PLACE, 0)]:
-            engine = stack.enter_context(strata_jax.load(path, repack=repack, **keys))
-            measure.settle(engine)
-            ids = measure.random_ids(args.prompt + args.decode, len(engine.tokenizer))
-            arms[arm] = functools.partial(own_rates, engine, ids[: args.prompt], args.decode)
-        arms |= _llama_arms(path, ids, args, stack)
+        for arm, repack in [(_OURS, "auto"), (_IN_PLACE, 0)]:
+            engine = stack.enter_context(measure.load(path, repack=repack, **keys))
+            ids = measure.random_ids(engine, args.prompt + args.decode)
+            prompt, then = ids[: args.prompt], ids[args.prompt :]
+            arms[arm] = functools.partial(peers.own_rates, engine, prompt, args.decode)
+        for name, settings in _LLAMA_SETTINGS.items():
+            ask = stack.enter_context(started(args.llama_python, path, **sizes, **settings))
+            arms[Arm("llama.cpp", name)] = functools.partial(_llama_rates, ask, prompt, then)
         if args.ik_bench:
             arms.update(_ik_arms(path, args))
-        model = engine._runtime.loop.runner.pipeline.model
-        token_bytes = sum(map(active_bytes, model.blocks)) + model.head.output.weight.nbytes
-        return measure.alternate(arms, args.repeats), token_bytes
+        return measure.alternate(arms, args.repeats), measure.bytes_per_token(engine)
 
 
-def _median(runs: Runs, arm: Arm, phase: int) -> float:
-    return statistics.median(rates[phase] for rates in runs[arm])
-
-
-def against_the_fastest(runs: Runs, ours: Arm, phase: int, peers: list[Arm]) -> list[str]:
-    """Our median, the fastest peer's with its name, and the ratio."""
-    best = max(peers, key=lambda arm: _median(runs, arm, phase))
-    own, theirs = _median(runs, ours, phase), _median(runs, best, phase)
-    return [f"{own:.1f}", f"{theirs:.1f} ({best.engine})", f"{own / theirs:.2f}"]
-
-
-def _main(args: Any) -> None:
-    args.ik_bench = args.ik_bench and ik_peer.find(args.ik_bench)
-    with contextlib.closing(Peer(args.llama_python, args.models[0], n_ctx=64)) as peer:
-        print(
-            f"{measure.machine(args.threads)}\n\nllama.cpp was built with {peer.ask(features=True)}\n",
-            flush=True,
-        )
-    summary = []
+def _main(args: Any, report: Report) -> None:
+    if args.ik_bench and not shutil.which(args.ik_bench):
+        raise StrataError(f"{args.ik_bench} is not a program; --ik_bench takes ik_llama.cpp's llama-bench")
+    with started(args.llama_python, args.models[0], n_ctx=64) as ask:
+        report.show([["llama.cpp was built with"], [ask(features=True)]])
+    summary = [[*peers.SUMMARY, "Weights read"]]
     for path in args.models:
-        name = path.rpartition("/")[2]
         runs, token_bytes = _race(path, args)
-        rows = [[arm, *(measure.spread([r[phase] for r in runs[arm]]) for phase in _PHASES)] for arm in runs]
-        print(measure.markdown([name, "Prefill tok/s", "Decode tok/s"], rows), end="\n\n", flush=True)
-        peers = [arm for arm in runs if arm.engine != OURS.engine]
-        limit = measure.bandwidth(args.threads)
-        share = _median(runs, OURS, DECODE) * token_bytes / 1e9 / limit
-        cells = [
-            cell for phase in (DECODE, PREFILL) for cell in against_the_fastest(runs, OURS, phase, peers)
-        ]
-        summary.append([name, *cells, f"{share:.0%} of {limit:.0f} GB/s"])
-    header = ["Decode tok/s", "Faster peer", "Ratio", "Prefill tok/s", "Faster peer", "Ratio"]
-    print(measure.markdown(["File", *header, "Weights read"], summary))
-
-
-def _parser() -> cli.Parser:
-    parser = cli.Parser("bench.speed", __doc__)
-    parser.add_argument("models", nargs="+", help="GGUF files")
-    parser.add_argument(
-        "--llama_python", default=sys.executable, help="a Python with llama-cpp-python built for this CPU"
-    )
-    parser.add_argument("--ik_bench", metavar="PATH", help="ik_llama.cpp's llama-bench")
-    for name, default in {"threads": 2, "prompt": 512, "decode": 64, "repeats": 5}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    return parser
+        report.show(peers.table(f"{Path(path).name}, {args.threads} threads", runs))
+        limit = max(measure.alternate({"memory": bandwidth.read_rate(args.threads)}, 5)["memory"])
+        read = statistics.median(run.decode for run in runs[_OURS]) * token_bytes / 1e9
+        share = f"{read / limit:.0%} of {limit:.0f} GB/s"
+        summary.append([Path(path).name, *peers.against_the_fastest(runs, _OURS), share])
+    report.show(summary)
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    command = Command("bench.speed", __doc__, threads=2, prompt=512, decode=64, repeats=5)
+    command.add_argument("models", nargs="+", help="GGUF files")
+    command.add_argument("--llama_python", default=sys.executable, help="a Python with llama-cpp-python")
+    command.add_argument("--ik_bench", metavar="PATH", help="ik_llama.cpp's llama-bench")
+    command.run(_main)

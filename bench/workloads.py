@@ -4,8 +4,6 @@ import random
 from collections.abc import Callable
 
 from strata_jax import StrataError
-from strata_jax.base.errors import unknown
-from strata_jax.text.template import ChatTemplate
 
 PROSE = """\
 The ferry to the outer island leaves twice a day in winter, and only if the harbour master likes the look of \
@@ -150,15 +148,13 @@ WORKLOADS: dict[str, tuple[str, Callable[[random.Random], str], str]] = {
 }
 
 
-def prompt_ids(template: ChatTemplate, workload: str, length: int, seed: int = 0) -> list[int]:
-    """A chat prompt of exactly `length` tokens."""
-    if workload not in WORKLOADS:
-        raise unknown("workload", workload, WORKLOADS)
+def prompt_ids(render: Callable[..., list[int]], workload: str, length: int, seed: int = 0) -> list[int]:
+    """A chat prompt of exactly `length` tokens. `render` turns messages into token ids."""
     opening, more, task = WORKLOADS[workload]
     rng = random.Random(seed)
 
     def encode(text: str) -> list[int]:
-        return template.encode([{"role": "user", "content": text + task}])
+        return render([{"role": "user", "content": text + task}])
 
     bare = encode("x")  # with no text at all, a template would trim the blank line before the task
     full = encode(opening + "".join(more(rng) for _ in range(length // 4 + 1)))

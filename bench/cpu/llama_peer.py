@@ -3,29 +3,29 @@
 Run as a script, this is that process: it answers each JSON line on standard input with one.
 """
 
+import contextlib
 import json
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-class Peer:
-    def __init__(self, python: str, model: str, **settings: Any) -> None:
-        command = [python, "-P", __file__, json.dumps({"model_path": model} | settings)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+@contextlib.contextmanager
+def started(python: str, model: str, **settings: Any) -> Iterator[Callable[..., Any]]:
+    """Start the process, and yield a function that sends it a request and returns the reply."""
+    command = [python, "-P", __file__, json.dumps({"model_path": model} | settings)]
 
-    def ask(self, **request: Any) -> Any:
-        assert self._process.stdin and self._process.stdout
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        line = self._process.stdout.readline()
-        if not line:
-            sys.exit("llama.cpp stopped; does --llama_python have llama-cpp-python?")
-        return json.loads(line)
+    def ask(**request: Any) -> Any:
+        print(json.dumps(request), file=process.stdin, flush=True)
+        if process.stdout and (line := process.stdout.readline()):
+            return json.loads(line)
+        sys.exit("llama.cpp stopped; does --llama_python have llama-cpp-python?")
 
-    def close(self) -> None:
-        self._process.communicate()
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield ask
 
 
 def _serve(settings: dict[str, Any]) -> None:
@@ -39,18 +39,16 @@ def _serve(settings: dict[str, Any]) -> None:
             features = llama_cpp.llama_print_system_info().decode()
             print(json.dumps(", ".join(re.findall(r"(\w+) = 1", features))), flush=True)
             continue
+        prompt, then = request["prompt"], request.get("then", [])
         model.reset()
         began = time.perf_counter()
-        model.eval(request["prompt"])  # the low-level call, so that no Python sampling is timed
+        model.eval(prompt)  # the low-level call, so that no Python sampling is timed
         middle = time.perf_counter()
-        for token in request.get("then", []):
+        for token in then:
             model.eval([token])
-        rates = (
-            len(request["prompt"]) / (middle - began),
-            len(request.get("then", [])) / (time.perf_counter() - middle),
-        )
+        rates = len(prompt) / (middle - began), len(then) / (time.perf_counter() - middle)
         if "save_logits" in request:
-            np.save(request["save_logits"], model.scores[: len(request["prompt"])])
+            np.save(request["save_logits"], model.scores[: len(prompt)])
         print(json.dumps(rates), flush=True)
 
 

@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from strata_jax import StrataError
 
 HOST = "127.0.0.1"
+OURS = (sys.executable, "-m", "strata_jax.serve")
 
 
 class Server(NamedTuple):
@@ -25,20 +27,33 @@ class Timing(NamedTuple):
     tokens: int
 
 
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as free:
+        return int(free.getsockname()[1])
+
+
+@contextlib.contextmanager
+def request(
+    port: int, path: str, body: Any = None, *, key: str = "", timeout: float | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    """Yield the reply to a GET, or to a POST of `body`, which is JSON's bytes or its values."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+    headers = {"Content-Type": "application/json", "x-api-key": key}
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout)) as connection:
+        connection.request("POST" if data else "GET", path, data, headers)
+        yield connection.getresponse()
+
+
 def _is_ready(port: int) -> bool:
-    with (
-        contextlib.suppress(OSError),
-        contextlib.closing(http.client.HTTPConnection(HOST, port)) as connection,
-    ):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+    with contextlib.suppress(OSError), request(port, "/health") as reply:
+        return reply.status == 200
     return False
 
 
 @contextlib.contextmanager
 def started(command: Sequence[object]) -> Iterator[Server]:
-    with socket.create_server((HOST, 0)) as free:
-        port = free.getsockname()[1]
+    """Start a server on a free port, and wait until it is ready."""
+    port = free_port()
     words = [*map(str, command), "--host", HOST, "--port", str(port)]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -61,11 +76,7 @@ def _has_token(chunk: dict[str, Any]) -> bool:
 def chat(port: int, **body: Any) -> Timing:
     began, first_s = time.perf_counter(), 0.0
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    with contextlib.closing(http.client.HTTPConnection(HOST, port)) as connection:
-        connection.request(
-            "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
-        )
-        reply = connection.getresponse()
+    with request(port, "/v1/chat/completions", body) as reply:
         if reply.status != 200:
             raise StrataError(f"the server on port {port} answered {reply.read().decode()}")
         for line in reply:

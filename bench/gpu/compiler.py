@@ -1,6 +1,7 @@
 """XLA's real GPU compiler, with no GPU: for registers, spills, memory and launches, never for speed."""
 
 import dataclasses
+import functools
 import importlib.util
 import re
 import subprocess
@@ -10,13 +11,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental import topologies
 from jax.extend.mlir import ir
 
-from bench import stand_in_cards
 from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12, OLDEST_FOR_CUDA_13
 from strata_jax.base.errors import StrataError
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized
+
+# By compute capability: the card, its multiprocessors, their threads, and shared memory for a block.
+CARDS = {
+    61: ("Tesla P4", 20, 2048, 49152),
+    75: ("Tesla T4", 40, 1024, 65536),
+    80: ("NVIDIA A100", 108, 2048, 166912),
+    86: ("NVIDIA GeForce RTX 3090", 82, 1536, 101376),
+    89: ("NVIDIA GeForce RTX 4090", 128, 1536, 101376),
+    90: ("NVIDIA H100 80GB HBM3", 132, 2048, 232448),
+    120: ("NVIDIA GeForce RTX 5090", 170, 1536, 101376),
+}
 
 
 class Usage(NamedTuple):
@@ -32,24 +44,14 @@ class Compiled:
     thunks: list[str]  # the launch sequence; what is indented is inside a CUDA graph or a loop
     pallas_ptx: set[str]  # which it carries for the driver to compile
 
-    @property
-    def lasting_bytes(self) -> int:
-        """Of its arguments and results. A donated buffer counts once."""
-        sizes = self.executable.memory_analysis()
-        return sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-
-    @property
-    def temporary_bytes(self) -> int:
-        return self.executable.memory_analysis().temp_size_in_bytes
-
 
 def cuda_version() -> int | None:
-    """Of JAX's plugin that is installed."""
+    """The CUDA version of JAX's plugin, if one is installed."""
     return next((n for n in (12, 13) if importlib.util.find_spec(f"jax_cuda{n}_plugin")), None)
 
 
 def use_plugin_as_compiler() -> None:
-    """Before JAX starts. Unless it is kept to the CPU, the plugin looks for a driver and fails to load."""
+    """Keep JAX to the CPU before it starts, or the plugin looks for a driver and fails to load."""
     if not cuda_version():
         cuda, tools = 12, "nvidia-cuda-nvcc-cu12 nvidia-cuda-nvrtc-cu12"
         if jax.__version_info__ > NEWEST_JAX_FOR_CUDA_12:
@@ -65,8 +67,39 @@ def can_compile_for(capability: int) -> bool:
     return cuda_version() == 12 or capability >= OLDEST_FOR_CUDA_13
 
 
+@functools.cache
+def _stand_in(capability: int) -> Any:
+    """A device to compile for, with no driver. Its bandwidth, clock, cache and memory are not the real card's."""
+    name, cores, threads, shared = CARDS[capability]
+    features = "ACCELERATED_FEATURES" if capability >= 90 else "NONE"
+    description = f"""
+      platform_name: "CUDA"  device_description_str: "{name}"
+      dnn_version_info {{ major: 9 minor: 10 }}  runtime_version {{ major: 12 minor: 9 }}
+      gpu_device_info {{
+        cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} feature_extension: {features} }}
+        driver_version: "12.9.0"  runtime_version: "12.9.0"
+        core_count: {cores}  fpus_per_core: 128  threads_per_core_limit: {threads}
+        threads_per_warp: 32  threads_per_block_limit: 1024  shared_memory_per_block: 49152
+        shared_memory_per_block_optin: {shared}  shared_memory_per_core: {shared + 1024}
+        registers_per_core_limit: 65536  registers_per_block_limit: 65536
+        block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+        memory_bandwidth: 900000000000  clock_rate_ghz: 1.7
+        l2_cache_size: 6291456  device_memory_size: 25769803776
+      }}"""
+    topology = topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1")
+    return topology.devices[0]
+
+
+def lower(capability: int, function: Any, *args: Any, **jit_options: Any) -> jax.stages.Lowered:
+    """Lower a function for a card. The arguments need only shapes and dtypes."""
+    mesh = jax.sharding.Mesh([_stand_in(capability)], "card")
+    where = jax.NamedSharding(mesh, jax.P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), args)
+    return jax.jit(function, **jit_options).lower(*shapes)
+
+
 def in_planes(tree: Any) -> Any:
-    """With the shapes that its matrices have on a card."""
+    """The tree with the shapes that its matrices have on a card."""
 
     def shaped(weight: QuantizedArray) -> QuantizedArray:
         height, width = weight.shape[-2:]
@@ -85,7 +118,7 @@ def _tool(name: str) -> Path:
 
 
 def assemble(ptx: str, capability: int) -> dict[str, Usage]:
-    """As the driver does on that card. ptxas refuses any instruction that the card lacks."""
+    """Assemble PTX as the driver does on that card. ptxas refuses any instruction that the card lacks."""
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
         source.write_text(ptx)
@@ -109,13 +142,11 @@ def assemble(ptx: str, capability: int) -> dict[str, Usage]:
 
 
 def disassemble(usage: Usage) -> str:
-    """For sm_75 and later."""
+    """The listing of a kernel for sm_75 or later."""
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(usage.cubin)
         cubin.flush()
-        return subprocess.run(
-            [_tool("nvdisasm"), "-c", cubin.name], capture_output=True, text=True, check=True
-        ).stdout
+        return subprocess.check_output([_tool("nvdisasm"), "-c", cubin.name], text=True)
 
 
 def _pallas_ptx(lowered: jax.stages.Lowered) -> set[str]:
@@ -145,10 +176,10 @@ def _compile_anew(lowered: jax.stages.Lowered, **options: Any) -> Any:
 def compile_for(
     capability: int, function: Callable[..., Any], *args: Any, inspect: bool = True, **jit_options: Any
 ) -> Compiled:
-    """The arguments need only shapes and dtypes. Without `inspect`, there are no kernels or thunks to read."""
+    """Compile for a card, from shapes and dtypes. Without `inspect`, there are no kernels or thunks to read."""
     if not can_compile_for(capability):
         raise StrataError(f"CUDA 13 cannot compile for sm_{capability}; use JAX's plugin for CUDA 12")
-    lowered = stand_in_cards.lower(capability, lambda *args: function(*args), *args, **jit_options)
+    lowered = lower(capability, lambda *args: function(*args), *args, **jit_options)
     pallas_ptx = _pallas_ptx(lowered)
     options = Kernels().compiler_options | {"xla_gpu_cuda_data_dir": str(_tool("ptxas").parents[1])}
     if not inspect:

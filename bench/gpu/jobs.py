@@ -22,39 +22,28 @@ from strata_jax.kernels.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.kernels.specs import AttentionSpec, DeltaSpec
 from strata_jax.planning.footprint import nbytes
 
-
-class Sizes(NamedTuple):
-    width: int
-    hidden: int  # of an expert
-    used: int
-    context: int
-    heads: int  # of the delta net
-    head: int
-    chunk: int
-    copies: int
-    types: tuple[str, ...]  # of experts
-    dense_types: tuple[str, ...]
-    threads: tuple[int, ...]  # values of `Tuning` to try
-    matmul_rows: tuple[int, ...]
-
-
 _TYPES = (
     "IQ3_XXS", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q2_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0",
 )  # fmt: skip
-FLASH_NEXT = Sizes(
-    width=2560,
-    hidden=640,
-    used=10,
-    context=8192,
-    heads=48,
-    head=128,
-    chunk=512,
-    copies=16,
-    types=_TYPES,
-    dense_types=("Q4_K", "Q6_K", "IQ4_XS", "BF16"),
-    threads=(24576, 49152, 98304, 196608),
-    matmul_rows=(32, 64, 128),
-)
+
+
+class Sizes(NamedTuple):
+    """The sizes of the jobs. The defaults are Flash-Next's."""
+
+    width: int = 2560
+    hidden: int = 640  # of an expert
+    used: int = 10
+    context: int = 8192
+    heads: int = 48  # of the delta net
+    head: int = 128
+    chunk: int = 512
+    copies: int = 16
+    types: tuple[str, ...] = _TYPES  # of experts
+    dense_types: tuple[str, ...] = ("Q4_K", "Q6_K", "IQ4_XS", "BF16")
+    threads: tuple[int, ...] = (24576, 49152, 98304, 196608)  # values of `Tuning` to try
+    matmul_rows: tuple[int, ...] = (32, 64, 128)
+
+
 TOY = Sizes(
     width=256,
     hidden=32,
@@ -87,10 +76,8 @@ class _Round(NamedTuple):
 
 
 def rate(job: Job, kernels: Kernels) -> float:
-    """GB/s, at the best of five runs."""
-
+    """The job's GB/s, at the best of five runs."""
     step = jax.jit(functools.partial(job.step, kernels))  # traced once for all the copies
-
     rounds = 2 * job.copies  # in a loop, since a call from Python takes longer than a fast card's kernels
 
     def one_round(_: int, before: _Round) -> _Round:
@@ -118,11 +105,11 @@ def rate(job: Job, kernels: Kernels) -> float:
     return rounds * job.copies * job.bytes / min(measure.seconds(several) for _ in range(5)) / 1e9
 
 
-def _job(sizes: Sizes, apply: Callable[..., Any], data: Any, x: Any, weights: int = 0) -> Job:
-    """Of work that only reads its data."""
+def _job(sizes: Sizes, apply: Callable[..., Any], data: Any, *x: Any, weights: int = 0) -> Job:
+    """A job that only reads its data."""
 
     def step(kernels: Kernels, data: Any, x: Any) -> tuple[Any, Any]:
-        return data, apply(kernels, data, x)
+        return data, apply(kernels, data, *x)
 
     return Job(step, data, x, sizes.copies, nbytes(data), weights)
 
@@ -140,39 +127,38 @@ def _weights(name: str, *shape: int) -> QuantizedArray:
 
 
 def read_memory(sizes: Sizes) -> Job:
-    return _job(sizes, lambda _, data, x: data.sum(), _ones(sizes.context, sizes.width), x=0)
+    return _job(sizes, lambda _, data, x: data.sum(), _ones(sizes.context, sizes.width), 0)
 
 
 def dense_bf16(sizes: Sizes) -> Job:
     """XLA's own product with as many weights as one row's experts."""
     matrix = np.ones((3 * sizes.used * sizes.hidden, sizes.width), jnp.bfloat16)
-    return _job(sizes, lambda _, matrix, x: matrix @ x, matrix, matrix[0], matrix.size)
+    return _job(sizes, lambda _, matrix, x: matrix @ x, matrix, matrix[0], weights=matrix.size)
 
 
 def experts(sizes: Sizes, name: str, rows: int = 1) -> Job:
-    """As in the real files, `down` is IQ4_NL where its rows are too short for the type."""
+    """A layer's experts. As in the real files, `down` is IQ4_NL where its rows are too short for the type."""
     down = "IQ4_NL" if sizes.hidden % FORMATS[name].block_size else name
     gate = _weights(name, sizes.used, sizes.hidden, sizes.width)
     stack = GLU(gate, gate, _weights(down, sizes.used, sizes.width, sizes.hidden))
     ids = np.full((max(rows, WINDOW), sizes.used), -1, np.int32)
     ids[:rows] = range(sizes.used)
+    weights = 3 * math.prod(gate.shape)
 
-    def apply(kernels: Kernels, stack: GLU, operands: Any) -> Any:
-        x, ids, rows = operands
+    def apply(kernels: Kernels, stack: GLU, x: Any, ids: Any, rows: Rows) -> Any:
         return kernels.experts(x, ids, stack, rows)
 
-    operands = (_ones(len(ids), sizes.width), ids, _rows(rows))
-    return _job(sizes, apply, stack, operands, weights=3 * sizes.used * sizes.hidden * sizes.width)
+    return _job(sizes, apply, stack, _ones(len(ids), sizes.width), ids, _rows(rows), weights=weights)
 
 
 def dense(sizes: Sizes, name: str, rows: int = 1) -> Job:
-    def apply(kernels: Kernels, matrix: QuantizedArray, operands: Any) -> Any:
-        x, rows = operands
+    def apply(kernels: Kernels, matrix: QuantizedArray, x: Any, rows: Rows) -> Any:
         return kernels.dense(x, [matrix], rows)
 
     matrix = _weights(name, 4 * sizes.width, sizes.width)
-    operands = (_ones(WINDOW, sizes.width), _rows(rows))
-    return _job(sizes, apply, matrix, operands, weights=math.prod(matrix.shape))
+    return _job(
+        sizes, apply, matrix, _ones(WINDOW, sizes.width), _rows(rows), weights=math.prod(matrix.shape)
+    )
 
 
 def _attention(sizes: Sizes) -> Job:
@@ -181,16 +167,15 @@ def _attention(sizes: Sizes) -> Job:
     pages = np.random.default_rng(0).permutation(math.ceil(sizes.context / PAGE))
     cached = CachedRows.zeros((len(pages), kv_heads, PAGE, width), "int8")
 
-    def apply(kernels: Kernels, cache: KVCache, operands: Any) -> Any:
-        q, rows = operands
+    def apply(kernels: Kernels, cache: KVCache, q: Any, rows: Rows) -> Any:
         return kernels.attend(AttentionSpec(width=width), q, cache, rows, None)
 
-    operands = (_ones(WINDOW, heads, width), Rows.of([Run(sizes.context - 1, 1, 0)], pages=pages[None]))
-    return _job(sizes, apply, KVCache(cached, cached), operands)
+    rows = Rows.of([Run(sizes.context - 1, 1, 0)], pages=pages[None])
+    return _job(sizes, apply, KVCache(cached, cached), _ones(WINDOW, heads, width), rows)
 
 
 def _delta(sizes: Sizes) -> Job:
-    """One step is folded in and another answered, so the memory is read and written once."""
+    """A delta-net window that folds in one step and answers another, so the memory is read and written once."""
     heads, head = sizes.heads, sizes.head
     memory, gates = _ones(1, heads, head, head), _ones(1, WINDOW, heads)
     vectors = _ones(1, WINDOW, heads, head)
@@ -206,7 +191,8 @@ def _delta(sizes: Sizes) -> Job:
     )
 
 
-def jobs(sizes: Sizes) -> dict[str, Callable[[], Job]]:
+def makers(sizes: Sizes) -> dict[str, Callable[[], Job]]:
+    """Every job by its name. Each is made when it is due, since its data is large."""
     return {
         **{f"experts, {name}": functools.partial(experts, sizes, name) for name in sizes.types},
         **{

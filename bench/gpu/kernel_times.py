@@ -7,15 +7,18 @@ import collections
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.profiler import ProfileData
 
+from bench.harness import Table
+
 # XLA numbers the copies of a kernel. The digit that ends a storage type's name, as in Q2_0, is no such number.
 _COPY = re.compile(r"(?:(?<![Qq]\d)[._]+\d+)+$")
+_LISTED = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +40,7 @@ def _events(profile: ProfileData) -> Iterator[Any]:
 
 
 def summarize(profile: ProfileData) -> list[KernelTime]:
-    """The longest in all comes first."""
+    """Each kernel's launches and time, the longest first."""
     durations = collections.defaultdict(list)
     for event in _events(profile):
         durations[_COPY.sub("", event.name)].append(event.duration_ns)
@@ -46,7 +49,7 @@ def summarize(profile: ProfileData) -> list[KernelTime]:
 
 
 def of(work: Callable[[], object]) -> list[KernelTime]:
-    """`work` must wait for its results."""
+    """Profile `work`, which must wait for its results."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     options.enable_hlo_proto = False  # a stage's program is large, and only names are needed
@@ -54,3 +57,15 @@ def of(work: Callable[[], object]) -> list[KernelTime]:
         with jax.profiler.trace(folder, profiler_options=options):
             work()
         return summarize(ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))))
+
+
+def table(title: str, times: Sequence[KernelTime], repeats: int) -> Table:
+    """The longest kernels, and then all together, for each of `repeats`."""
+    yield [title, "Launches", "ms", "Share"]
+    total = KernelTime("all kernels", sum(t.launches for t in times), sum(t.seconds for t in times))
+    if not total.seconds:
+        yield ["the profiler saw no kernel", "", "", ""]
+        return
+    for time in [*times[:_LISTED], total]:
+        launches, ms = time.launches / repeats, 1e3 * time.seconds / repeats
+        yield [time.name[:200], f"{launches:.0f}", f"{ms:.3f}", f"{time.seconds / total.seconds:.0%}"]

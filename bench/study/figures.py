@@ -5,10 +5,10 @@ import itertools
 import statistics
 from collections.abc import Iterable, Sequence
 
+from bench.harness import Json
 from bench.study.plan import MIN_REPETITIONS, Plan, Prompt
-from bench.study.record import Json
 
-PHASES = {"prefill_s": "prefill", "decode_s": "decode", "total_s": "whole request"}  # and what to call each
+_PHASES = ("prefill_s", "decode_s", "total_s")
 NONE = "none"  # the instruction set of a run with no native kernels
 _RATES = ("prefill_tok_s", "decode_tok_s")
 
@@ -28,10 +28,7 @@ def outputs(requests: Sequence[Json]) -> list[list[int]]:
 
 
 def _counters(requests: Sequence[Json]) -> collections.Counter[str]:
-    total: collections.Counter[str] = collections.Counter()
-    for request in requests:
-        total += collections.Counter(request.get("counters", {}))
-    return total
+    return sum((collections.Counter(r.get("counters", {})) for r in requests), collections.Counter())
 
 
 def _spread(values: Sequence[float]) -> Json:
@@ -39,13 +36,13 @@ def _spread(values: Sequence[float]) -> Json:
 
 
 def _timings(requests: Sequence[Json], keys: Iterable[str]) -> Json:
-    """Empty if every request failed."""
+    """The spread of each of these timings, or nothing if every request failed."""
     timings = [request["timings"] for request in requests if "error" not in request]
     return {key: _spread([own[key] for own in timings]) for key in keys} if timings else {}
 
 
 def _objection(starts: Sequence[Json], arms: Sequence[str], prompt: Prompt) -> str | None:
-    """Why the times of these arms cannot be compared."""
+    """Why the times of these arms cannot be compared, if they cannot."""
     for own in (prompt, prompt.warm_up):
         requests = [request for arm in arms for request in requests_of(starts, arm, own)]
         if (position := first_difference(outputs(requests))) is not None:
@@ -58,7 +55,7 @@ def _objection(starts: Sequence[Json], arms: Sequence[str], prompt: Prompt) -> s
 
 
 def _compare(seconds: Json, baseline: Json) -> Json:
-    """Ranges that overlap, or only touch, get no ratio: it would be noise with two decimals."""
+    """Judge a spread against the baseline's. Ranges that overlap or touch get no ratio, which would be noise."""
     if seconds["most"] < baseline["least"]:
         verdict = "faster"
     elif seconds["least"] > baseline["most"]:
@@ -69,15 +66,15 @@ def _compare(seconds: Json, baseline: Json) -> Json:
 
 
 def _cell(plan: Plan, starts: Sequence[Json], arm: str, prompt: Prompt) -> Json:
-    """One arm on one prompt."""
+    """The figures of one arm on one prompt."""
     requests = requests_of(starts, arm, prompt)
     counters = _counters(requests)
-    times = _timings(requests, PHASES)
+    times = _timings(requests, _PHASES)
     objection = _objection(starts, [plan.baseline, arm], prompt)
     against_baseline = None
     if arm != plan.baseline and not objection and plan.repetitions >= MIN_REPETITIONS:
-        baseline = _timings(requests_of(starts, plan.baseline, prompt), PHASES)
-        against_baseline = {phase: _compare(times[phase], baseline[phase]) for phase in PHASES}
+        baseline = _timings(requests_of(starts, plan.baseline, prompt), _PHASES)
+        against_baseline = {phase: _compare(times[phase], baseline[phase]) for phase in _PHASES}
     return {
         "arm": arm,
         "prompt": str(prompt),
@@ -92,7 +89,7 @@ def _cell(plan: Plan, starts: Sequence[Json], arm: str, prompt: Prompt) -> Json:
 
 
 def _not_run(given: Json, asked: Json, ran: Json, counters: collections.Counter[str]) -> list[str]:
-    """Equal flags do not prove equal paths: the counters do."""
+    """The settings that were asked for and that, by the counters, never ran."""
     expected = "pipeline" in given or (ran["split"] and asked["draft"] != "none")
     guessing = asked["pipeline"] and asked["guess"] != "never" and expected
     idle = {
@@ -142,3 +139,18 @@ def compute(plan: Plan, starts: Sequence[Json]) -> Json:
         "arms": {arm: _arm(plan, starts, arm) for arm in plan.arms},
         "cells": [_cell(plan, starts, arm, prompt) for prompt in plan.measured for arm in plan.arms],
     }
+
+
+def compute_version_1(plan: Plan, starts: Sequence[Json]) -> Json:
+    """The figures as version 1 stored them: with no rates, and with a speed-up whatever the ranges."""
+    found = compute(plan, starts)
+    baselines = {cell["prompt"]: cell["times"] for cell in found["cells"] if cell["arm"] == plan.baseline}
+    for arm in found["arms"].values():
+        del arm["instruction_set"]
+    for cell in found["cells"]:
+        del cell["rates"], cell["against_baseline"]
+        cell["speed_up"] = None
+        if not cell["objection"] and cell["arm"] != plan.baseline:
+            baseline, own = baselines[cell["prompt"]], cell["times"]
+            cell["speed_up"] = {phase: baseline[phase]["median"] / own[phase]["median"] for phase in own}
+    return found

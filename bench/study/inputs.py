@@ -1,9 +1,14 @@
-"""The files and interpreters that a plan names."""
+"""The files and interpreters that a plan names, and those files' share of Linux's page cache."""
 
+import ctypes
 import hashlib
+import mmap
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from bench.study.plan import Plan
 from strata_jax import ExpertProfile, StrataError
@@ -12,6 +17,8 @@ from strata_jax.base.notices import say
 from strata_jax.weights.locate import find_model, find_mtp
 from strata_jax.weights.model_file import shard_names
 from strata_jax.weights.outline import Found
+
+_READ_BYTES = 1 << 24
 
 
 def interpreters(plan: Plan) -> list[str]:
@@ -41,7 +48,7 @@ def sha256(path: Path) -> str:
 
 
 def check(plan: Plan) -> None:
-    """That all of them exist. Of a model, only the headers are read."""
+    """Raise unless all that the plan names exists. Of a model, only the headers are read."""
     interpreters(plan)
     for key, name in plan.files():
         if key == "expert_profile":
@@ -49,3 +56,26 @@ def check(plan: Plan) -> None:
             continue
         for need in _find(key, name).outline().disk:
             say(f"{name} still needs {need.size / 1e9:.2f} GB for its {need.purpose}")
+
+
+def _cached_pages(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
+    if ctypes.CDLL(None, use_errno=True).mincore(data.ctypes, ctypes.c_size_t(len(data)), pages.ctypes):
+        raise OSError(ctypes.get_errno(), f"cannot read the page cache of {path}")
+    return pages & 1  # the other bits are undefined
+
+
+def prepare_page_cache(paths: Sequence[Path], condition: str) -> float:
+    """Read the files or drop them from memory. Returns the share of their pages that is then cached."""
+    paths = [path for path in paths if path.stat().st_size]  # an empty file cannot be mapped
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            if condition == "cold":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            elif condition == "warm":
+                while file.read(_READ_BYTES):
+                    pass
+    cached = np.concatenate([_cached_pages(path) for path in paths])
+    return round(float(cached.mean()), 3)

@@ -100,13 +100,8 @@ class Plan:
         return next(iter(self.arms))
 
     @property
-    def rivals(self) -> list[str]:
-        """The arms that are compared with the baseline."""
-        return list(self.arms)[1:]
-
-    @property
     def starts(self) -> list[Start]:
-        """Every other repetition takes the arms in reverse, since machines drift."""
+        """The engine starts in order. Every other repetition takes the arms in reverse, since machines drift."""
         orders = list(self.arms), list(reversed(self.arms))
         return [Start(arm, i) for i in range(self.repetitions) for arm in orders[i % 2]]
 
@@ -126,7 +121,7 @@ class Plan:
 
 
 class _Loader(yaml.BaseLoader):
-    """Values stay text, for the fields to read, and a key cannot repeat."""
+    """A YAML loader whose values stay text, for the fields to read, and whose keys cannot repeat."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
@@ -145,7 +140,7 @@ def _find(source: str) -> Path:
 
 
 def read_plan(source: str, *, scaled: bool, overrides: Mapping[str, Any]) -> Plan:
-    """The file's `config` is folded into `keys`, so that a record needs no other file."""
+    """Read a plan. Its `config` is folded into `keys`, so that a record needs no other file."""
     text = read_text(_find(source), MAX_YAML_BYTES)
     try:
         given = _keys(yaml.load(text, _Loader))

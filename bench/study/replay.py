@@ -1,25 +1,17 @@
 """Running someone's record again, and comparing the ids."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bench.study import figures, findings
+from bench.harness import FOLDER, Json, Table
+from bench.study import figures, report
 from bench.study.plan import FILE_KEYS, Plan
-from bench.study.record import Json, Record
-from bench.study.redact import FOLDER
+from bench.study.record import Record
 from bench.study.runner import Runner
 from strata_jax import StrataError
 from strata_jax.base.notices import say
 from strata_jax.kernels.native import library
-
-# What tokens depend on, beside the plan, the model and the processor: see docs/exactness.md.
-_CONDITIONS = {
-    "platform": "platform",
-    "kernels": "kernels",
-    "instruction_set": "instruction set",
-    "jax": "JAX version",
-}
 
 
 def _locate(record: Record, key: str, name: str, files: Sequence[str], given: Mapping[str, str]) -> str:
@@ -56,9 +48,7 @@ def local_plan(record: Record, files: Sequence[str], given: Mapping[str, str]) -
     plan = dataclasses.replace(record.plan, keys=local(record.plan.keys), arms=arms)
     plan.check()
     used = {name for _, name in plan.files()}
-    recorded = {
-        file["name"] for file in record.manifest["files"]
-    }  # a later shard is used without being named
+    recorded = {file["name"] for file in record.manifest["files"]}  # a later shard is used, but not named
     for file in [*files, *given.values()]:
         if file not in used and Path(file).name not in recorded:
             say(f"{file} is not used, since the record has no file that it could stand for")
@@ -67,7 +57,7 @@ def local_plan(record: Record, files: Sequence[str], given: Mapping[str, str]) -
 
 def foresee(record: Record) -> None:
     """Say before the run if this machine's kernels are not the record's, and how to get those."""
-    arms = figures.compute(record.plan, record.starts())["arms"].values()
+    arms = record.figures()["arms"].values()
     theirs = {name for arm in arms for name in arm["instruction_set"]} - {figures.NONE}
     ours = library.available() or [figures.NONE]
     for name in sorted(theirs - {ours[-1]}):
@@ -79,8 +69,10 @@ def foresee(record: Record) -> None:
         say(f"the record's instruction set is {name}, and your {ours[-1]} may round otherwise; {remedy}")
 
 
-def _check_files(record: Record, described: Json) -> None:
-    """Every draft is verified by the model, so only a head may be another file."""
+def run(record: Record, plan: Plan, output: str | Path, minutes: float) -> Record:
+    """Make a new record of the same prompts. Only a draft head may be another file, as drafts are verified."""
+    runner = Runner(plan, output, minutes)
+    described = runner.describe()
     have = {file["sha256"] for file in described["files"]}
     others = [file for file in record.manifest["files"] if file["sha256"] not in have]
     for file in others:
@@ -88,13 +80,6 @@ def _check_files(record: Record, described: Json) -> None:
             raise StrataError(f"this {file['name']} is not the record's: its SHA-256 differs")
     if others:
         say("this draft head is not the record's; that changes speeds and counts of drafts, and no token")
-
-
-def run(record: Record, plan: Plan, output: str | Path, minutes: float) -> Record:
-    """A new record of the same prompts."""
-    runner = Runner(plan, output, minutes)
-    described = runner.describe()
-    _check_files(record, described)
     return runner.run(described, record.prompts)
 
 
@@ -112,31 +97,7 @@ def differences(record: Record, again: Record) -> list[str]:
     return lines
 
 
-def _conditions(record: Record, found: Json) -> dict[str, str]:
-    def of_all_arms(key: str) -> str:
-        return ", ".join(sorted({value for arm in found["arms"].values() for value in arm[key]}))
-
-    hardware = record.manifest["hardware"]
-    conditions = {noun: of_all_arms(key) for key, noun in _CONDITIONS.items()} | {
-        "processor": hardware["cpu"]
-    }
-    if findings.ran_on_gpu(found):
-        conditions |= {"cards": "; ".join(hardware["gpus"]), "resident set": of_all_arms("resident_hash")}
-    return conditions
-
-
-def explanation(record: Record, again: Record) -> Iterator[str]:
-    """What a reader may conclude from ids that are not the record's."""
-    old, new = (figures.compute(own.plan, own.starts()) for own in (record, again))
-    there, here = _conditions(record, old), _conditions(again, new)
-    unlike = [noun for noun in there if here.get(noun) not in (there[noun], "", None)]
-    if unlike:
-        yield "Equal ids are promised only under equal conditions, so other ids do not contradict the record:"
-        for noun in unlike:
-            yield f"  {noun}: {here[noun]} here, and {there[noun]} in the record"
-    else:
-        yield "No condition that tokens depend on is known to differ; compare the commits in the two reports."
-    yield (
-        f"Within this replay, {new['equal_to_baseline']} of {new['requests']} requests gave the baseline's "
-        f"tokens; within the record, {old['equal_to_baseline']} of {old['requests']} did."
-    )
+def conditions(record: Record, again: Record) -> Table:
+    """The conditions of both runs side by side. Equal ids are promised only under equal conditions."""
+    there, here = (report.conditions(each, each.figures()) for each in (record, again))
+    return [["Conditions", "In the record", "Here"], *([label, there[label], here[label]] for label in there)]

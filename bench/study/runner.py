@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bench import workloads
-from bench.study import figures, inputs, machine, page_cache, plot, report
+from bench.harness import Json, Redactor, hardware, nvidia_smi
+from bench.study import inputs, report
 from bench.study.plan import Plan, Prompt, Start
-from bench.study.record import HASHES, Json, Record
-from bench.study.redact import Redactor
+from bench.study.record import Record
 from strata_jax import StrataError, Tokenizer
 from strata_jax.base.files import user_path
 from strata_jax.base.notices import say
@@ -34,17 +34,15 @@ def _freeze_prompts(plan: Plan) -> dict[str, list[int]]:
     template = ChatTemplate(metadata.get("tokenizer.chat_template"), Tokenizer(metadata))
 
     def ids(prompt: Prompt) -> list[int]:
-        if (
-            prompt.is_warm_up
-        ):  # copying makes drafts, so they are warmed too; no measured prompt has this seed
-            return workloads.prompt_ids(template, "copy_edit", prompt.length, seed=1)
-        return workloads.prompt_ids(template, prompt.workload, prompt.length)
+        # Copying makes drafts, so they are warmed up too. No measured prompt has this seed.
+        workload, seed = ("copy_edit", 1) if prompt.is_warm_up else (prompt.workload, 0)
+        return workloads.prompt_ids(template.encode, workload, prompt.length, seed)
 
     return {str(prompt): ids(prompt) for prompt in plan.prompts}
 
 
 def _remaining(record: Record, start: Start) -> list[Prompt]:
-    """A new process warms up again, but no measured request is ever repeated."""
+    """The requests that a start still lacks. A new process warms up again, but repeats no measured request."""
     earlier = (own for own in record.starts() if (own["arm"], own["repetition"]) == start)
     done = {request["prompt"] for own in earlier for request in own["requests"]}
     left = [prompt for prompt in record.plan.measured if str(prompt) not in done]
@@ -54,7 +52,7 @@ def _remaining(record: Record, start: Start) -> list[Prompt]:
 
 @contextlib.contextmanager
 def _worker(python: str, log: Path, deadline: float) -> Iterator[Callable[[Json], Json]]:
-    """Yields the function that asks it. In a session of its own, it is not hit by a Ctrl-C meant for this."""
+    """Start `worker.py` out of reach of Ctrl-C, and yield a function that sends it a message and gets the reply."""
     with log.open("wb") as errors:
         process = subprocess.Popen(
             [python, "-P", _WORKER],
@@ -88,12 +86,11 @@ def _worker(python: str, log: Path, deadline: float) -> Iterator[Callable[[Json]
 def _publish(record: Record) -> None:
     from strata_jax.base import plots
 
-    record.upgrade()
-    found = figures.compute(record.plan, record.starts())
+    found = record.figures()
     record.write("figures.json", found, indent=1)
     write_text(record.folder / "report.md", report.page(record, found))
-    plots.save(plot.draw(found), record.folder / "plot.png")
-    record.write(HASHES, record.hashes(), indent=1)
+    plots.save(report.plot(found), record.folder / "plot.png")
+    record.finish()
 
 
 class Runner:
@@ -114,11 +111,7 @@ class Runner:
         files = [
             {"name": file.name, "bytes": file.stat().st_size, "sha256": digests[file]} for file in self._files
         ]
-        described: Json = {
-            "plan": dataclasses.asdict(self._plan),
-            "files": files,
-            "hardware": machine.hardware(),
-        }
+        described: Json = {"plan": dataclasses.asdict(self._plan), "files": files, "hardware": hardware()}
         if self._heads:
             described["draft_heads"] = [digests[file] for file in self._heads]
         return dict(self._redact.data(described))
@@ -153,14 +146,17 @@ class Runner:
         return record
 
     def _start(self, record: Record, start: Start, prompts: list[Prompt]) -> None:
-        """One process. If it dies on a measured request, the requests after that are left for the next."""
+        """Run one process. If it dies on a measured request, the requests after that are left for the next."""
         plan = self._plan
         name = f"starts/{len(record.starts()):04}"
         keys = dict(plan.arms[start.arm])
         python = os.path.expanduser(keys.pop("python", sys.executable))
-        if (plan.keys | keys).get("platform") != "cpu":
-            machine.refuse_other_gpu_jobs()
-        entry: Json = start._asdict() | {"page_cache": page_cache.prepare(self._files, plan.page_cache)}
+        may_use_gpu = (plan.keys | keys).get("platform") != "cpu"
+        if may_use_gpu and (jobs := nvidia_smi("--query-compute-apps=pid,process_name")):
+            raise StrataError(f"another job is using a GPU ({jobs[0]}); run this again when it has ended")
+        entry: Json = start._asdict() | {
+            "page_cache": inputs.prepare_page_cache(self._files, plan.page_cache)
+        }
         options = {"ignore_eos": True} | plan.options | {"max_tokens": plan.max_tokens}
         with tempfile.NamedTemporaryFile() as log, _worker(python, Path(log.name), self._deadline) as ask:
             loaded = ask({"config": plan.keys, "keys": keys})

@@ -1,0 +1,1 @@
+from bench.gpu.compiler import *  # noqa: F403
