@@ -128,5 +128,3 @@ def test_the_time_limit_and_the_gpu_guard_stop_a_run(ran, tmp_path, monkeypatch)
         main(*run_args(tmp_path / "gpu.yaml", ran.model_file, tmp_path / "gpu"))
     with pytest.raises(StrataError, match="begun with other plan settings"):
         main(*run_args(tmp_path / "gpu.yaml", ran.model_file, tmp_path / "new"))
-
-

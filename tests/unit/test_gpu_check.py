@@ -48,7 +48,9 @@ def test_a_card_is_timed_by_its_streams_alone():
 )
 def test_the_engine_gets_the_layers_that_fit(monkeypatch, scarce, layers):
     has = {"card": 99 * GB, "disk": 99 * GB, "ram": 99 * GB, "seconds": 999} | scarce
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=999 * GB, free=has["disk"]))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: types.SimpleNamespace(total=999 * GB, free=has["disk"])
+    )
     monkeypatch.setattr(engine.machine, "available_memory", lambda: has["ram"])
     scale = dataclasses.replace(engine.FLASH_NEXT, layers=8, keys={"device_memory": has["card"]})
     resident = engine.layouts(scale)[0]
@@ -82,5 +84,3 @@ def test_a_run_that_breaks_or_differs_fails_and_the_rest_go_on(monkeypatch):
     outcomes = list(engine.outcomes(engine.TOY, time.monotonic() + 600))
     assert [i for i, outcome in enumerate(outcomes) if outcome.error] == [1, 2, 6]
     assert outcomes[1].row(1)[1] == "FAILED: RuntimeError: no kernel image"
-
-
