@@ -29,11 +29,6 @@ def _rises(layers: tuple[int, ...]) -> bool:
     return all(a < b for a, b in itertools.pairwise(layers))
 
 
-def _zero(value: Any) -> int | None:
-    spellings = r"0+(\.0*)?\s*([kmgt]i?)?b?|off|no|none|false"
-    return 0 if re.fullmatch(spellings, settings.word(value)) else None
-
-
 def _proposes(value: Any) -> bool:
     return callable(getattr(value, "propose", None))
 
@@ -55,7 +50,9 @@ _Split = Annotated[
     settings.Listed[Annotated[int, between(1, MAX_LAYERS)]],
     such_that(_rises, "a list of layers that rises, such as 19,37"),
 ]
-_Budget = Auto | Annotated[Literal[0], BeforeValidator(_zero)] | Size
+_Budget = (
+    Auto | Annotated[settings.SizeOrZero, settings.off_as(0), settings.expecting(f"0, or {settings.SIZE}")]
+)
 _Threads = Auto | Annotated[int, between(1, 1024)]
 _Draft = Annotated[
     Annotated[Any, such_that(_proposes, "a drafter")]
@@ -68,7 +65,7 @@ _Adapt = Annotated[Choice[Literal["off", "sync", "async"]], settings.off_as("off
 
 @settings.validated
 class Config:
-    """Values may also be given as text, as in a file. `docs/configuration.md` explains each key."""
+    """An engine's settings, which the manual explains. Values may also be given as text, as in a file."""
 
     model: PathText = key(_DEFAULT_MODEL, "a file, a folder, org/repo[:Q4_K_M], or a huggingface.co link")
     mtp: Maybe[PathText] = key(None, "a GGUF with the MTP block, or its folder or repository")
@@ -133,7 +130,7 @@ class Config:
 
     @classmethod
     def read(cls, source: Pathlike) -> Self:
-        """From a YAML file, or from one of the shipped files by name, such as `p4x3.yaml`."""
+        """Read a YAML file, or one of the shipped files by name, such as `p4x3.yaml`."""
         keys = _read_yaml(source)
         try:
             return cls().replace(**keys)
@@ -141,7 +138,7 @@ class Config:
             raise StrataError(f"{source}: {error}") from None
 
     def replace(self, /, **keys: Any) -> Self:
-        """A copy with these keys changed. A layout that they contradict gives way to them."""
+        """Return a copy with these keys changed. A layout that they contradict gives way to them."""
         asked = settings.by_field(self, keys, "config key")
         if "split" in asked:
             asked.setdefault("split_of", None)
@@ -156,7 +153,7 @@ class Config:
         return resetting("split", "devices")
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that bear on a run, as JSON holds them. A drafter object appears as its class's name."""
+        """Return the keys that bear on a run, as JSON holds them. A drafter object appears as its class's name."""
         keys = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del keys["cards"]
         keys["draft"] = self.draft if isinstance(self.draft, str) else type(self.draft).__name__
@@ -164,7 +161,7 @@ class Config:
 
 
 def device_count(config: Config, default: int = 1) -> int:
-    """How many devices the config asks for or implies, or `default` if it leaves that to the machine."""
+    """Return how many devices the config asks for or implies, or `default` if it leaves that to the machine."""
     if config.devices != "auto":
         return len(config.devices) if isinstance(config.devices, tuple) else config.devices
     if config.split != "auto":
@@ -189,7 +186,7 @@ def shipped_files() -> dict[str, Path]:
 
 
 def _text_of(source: Pathlike) -> str:
-    """A shipped file is named alone or as `configs/NAME`, and a user's file of that name comes first."""
+    """Read a config's text. A shipped one is named alone or as `configs/NAME`, and a user's file comes first."""
     path = user_path(source)
     may_be_shipped = len(path.parts) <= 1 or path.parent.name == "configs"
     if path.exists() or not may_be_shipped:

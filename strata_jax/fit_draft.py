@@ -16,9 +16,10 @@ _Minutes = Annotated[float, between(0.01, 10_000)]
 def _parser() -> flags.Parser:
     parser = flags.Parser("strata_jax.fit_draft", __doc__, _EXAMPLES)
     parser.add_argument("--output", required=True, metavar="FILE", help="the head, such as head.gguf")
-    given = parser.add_mutually_exclusive_group()
-    given.add_argument("--prompts", metavar="FILE", help="answer these, one to a line, not the built-in ones")
-    given.add_argument("--text", metavar="FILE", help="learn from this text, not from answers")
+    either = parser.add_mutually_exclusive_group()
+    help = "answer these, one to a line, not the built-in ones"
+    parser.add_argument("--prompts", metavar="FILE", help=help, group=either)
+    parser.add_argument("--text", metavar="FILE", help="learn from this text, not from answers", group=either)
     parser.add_argument("--minutes", default=30, metavar="N", help="to gather data and train (default: 30)")
     parser.add_config()
     return parser

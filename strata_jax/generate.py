@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from strata_jax import Engine
-from strata_jax.cli import flags as cli
-from strata_jax.cli import input, session
+from strata_jax.cli import flags, input
 from strata_jax.cli.output import Screen
+from strata_jax.engine import Engine
 from strata_jax.planning import profile
 
 _EXAMPLES = [
@@ -15,16 +14,13 @@ _EXAMPLES = [
 ]
 
 
-def _parser() -> cli.Parser:
-    parser = cli.Parser("strata_jax.generate", __doc__, _EXAMPLES)
-    input.add(parser, for_chat=False)
+def _parser() -> flags.Parser:
+    parser = flags.Parser("strata_jax.generate", __doc__, _EXAMPLES)
+    input.add_flags(parser, for_chat=False)
     return parser
 
 
 def _main(args: Any) -> None:
-    if args.chat:
-        session.converse(args)
-        return
     config, options = input.checked_settings(args)
     prompt: Any = input.only_prompt(args)
     if args.system:
@@ -37,4 +33,4 @@ def _main(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(_main, _parser())
+    flags.run(_main, _parser())

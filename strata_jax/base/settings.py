@@ -6,10 +6,8 @@ A validator's ValueError says what was expected, to complete the line "KEY must 
 import dataclasses
 import functools
 import itertools
-import math
 import numbers
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
@@ -24,17 +22,15 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 MAX_ITEMS = 1 << 16  # of a list
+SIZE = "a size with a unit, such as 8GiB or 8GB"
 
 _SEQUENCES = (list, tuple, range, np.ndarray)
-_TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
-_DECIMAL = r"\d+(?:\.\d*)?|\.\d+"
-_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _FEWEST_BARE_BYTES = 1e6  # a smaller number must have lost its unit
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def validated(cls: type[T]) -> type[T]:
-    """Makes a frozen, keyword-only dataclass that raises StrataError for a bad value."""
+    """Make a frozen, keyword-only dataclass that raises StrataError for a bad value."""
     rules = pydantic.ConfigDict(extra="forbid", validate_default=True)
     made: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)
     validate = made.__init__
@@ -58,7 +54,7 @@ def validated(cls: type[T]) -> type[T]:
 
 
 def parse(name: str, kind: Any, value: Any) -> Any:
-    """One value that is not a field."""
+    """Validate one value that is not a field, and call it `name` in an error."""
     try:
         return pydantic.TypeAdapter(kind).validate_python(value)
     except pydantic.ValidationError as failure:
@@ -66,7 +62,7 @@ def parse(name: str, kind: Any, value: Any) -> Any:
 
 
 def _one_line(name: str, value: Any, errors: Sequence[Mapping[str, Any]]) -> StrataError:
-    """A union has an error for each alternative, and a list for each bad item."""
+    """Join pydantic's errors, of which a union has one for each alternative, and a list for each bad item."""
     alternatives = []
     for error in errors:
         expected = _expected(error)
@@ -84,7 +80,7 @@ def _expected(error: Mapping[str, Any]) -> str:
 
 
 def key(default: Any, help: str) -> Any:
-    """A field with a few words on its meaning, which a flag shows."""
+    """Return a field with a few words on its meaning, which a flag shows."""
     return dataclasses.field(default=default, metadata={"help": help})
 
 
@@ -93,7 +89,7 @@ def key_name(name: object) -> str:
 
 
 def by_field(cls: Any, keys: Mapping[str, Any], noun: str) -> dict[str, Any]:
-    """The same values under the names of the fields of `cls`, which a user calls by `noun`."""
+    """Return the same values under the names of the fields of `cls`, which a user calls by `noun`."""
     names = [field.name for field in dataclasses.fields(cls)]
     for given in keys:
         if key_name(given) not in names:
@@ -102,7 +98,7 @@ def by_field(cls: Any, keys: Mapping[str, Any], noun: str) -> dict[str, Any]:
 
 
 def expecting(expected: str) -> WrapValidator:
-    """Words any failure of what comes before it in an `Annotated`."""
+    """Report any failure of what comes before it in an `Annotated` as "must be `expected`"."""
 
     def validate(value: Any, inner: Callable[[Any], Any]) -> Any:
         try:
@@ -123,52 +119,38 @@ def such_that(holds: Callable[[Any], object], expected: str) -> AfterValidator:
 
 
 def between(least: float, most: float) -> pydantic.GetPydanticSchema:
-    """Bounds an int or a float, and names both bounds whatever is wrong."""
+    """Bound an int or a float, and name both bounds whatever is wrong."""
 
     def schema(kind: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
-        if kind is int:
-            spelled = BeforeValidator(_integer), expecting(f"an integer from {least} to {most}")
-        else:
-            spelled = BeforeValidator(_number), expecting(f"a number from {least:g} to {most:g}")
-        return handler.generate_schema(Annotated[kind, Field(ge=least, le=most), *spelled])
+        span = f"an integer from {least} to {most}" if kind is int else f"a number from {least:g} to {most:g}"
+        bounded = Annotated[kind, Field(ge=least, le=most), BeforeValidator(_number), expecting(span)]
+        return handler.generate_schema(bounded)
 
     return pydantic.GetPydanticSchema(schema)
 
 
-def off_as(name: str) -> BeforeValidator:
-    """For a choice in which `name` turns a thing off, as all of these words do."""
-    return BeforeValidator(lambda value: name if word(value) in ("false", "no", "off", "none") else value)
+def off_as(off: object) -> BeforeValidator:
+    """Read all the words that turn a thing off as the value `off`."""
+    return BeforeValidator(lambda value: off if word(value) in ("false", "no", "off", "none") else value)
 
 
 def _text(value: Any) -> str:
-    """In full, a nested list or a vast integer might never be written out."""
+    """Return a value as text. In full, a nested list or a vast integer might never be written out."""
     return brief(value) if type(value) in (list, tuple, set, dict, int) else str(value)
 
 
 def word(value: Any) -> str:
-    """Values are judged by their text, so True is no number, and a NumPy scalar is one."""
+    """Return a value as stripped, lower-case text that is valid Unicode, which a flag's need not be."""
+    return _text(value).strip().lower().encode(errors="replace").decode()
+
+
+def _number(value: Any) -> Any:
+    """Unwrap an array's scalar, and refuse True, which pydantic would read as 1."""
     pacing.checkpoint()
-    return _text(value).strip().lower()
-
-
-def is_truth_value(value: Any) -> bool:
-    return word(value) in _TRUTH
-
-
-def _name(value: Any) -> str:
-    """Pydantic would not compare text that is invalid Unicode, as a flag's can be."""
-    return word(value).encode(errors="replace").decode()
-
-
-def _integer(value: Any) -> int | None:
-    match = re.fullmatch(r"([+-]?\d[\d_]{0,30})(\.0*)?", word(value))
-    return int(match[1].replace("_", "")) if match else None
-
-
-def _number(value: Any) -> float | None:
-    if not re.fullmatch(rf"[+-]?({_DECIMAL})(e[+-]?\d+)?", word(value)):
-        return None
-    return float(value)
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, bool):
+        raise ValueError
+    return value
 
 
 def _path(value: Any) -> str:
@@ -177,15 +159,20 @@ def _path(value: Any) -> str:
     return os.fspath(value).strip()
 
 
-def _size(value: Any) -> int:
-    """In bytes. GB is 10^9 and GiB is 2^30."""
-    if match := re.fullmatch(rf"({_DECIMAL})\s*(?:([kmgt])(i?))?b?", word(value)):
-        amount, prefix, binary = float(match[1]), match[2], match[3]
-        size = amount * (1024 if binary else 1000) ** _POWERS[prefix]
-        least = 1 if prefix or isinstance(value, numbers.Integral) else _FEWEST_BARE_BYTES
-        if least <= size < math.inf:
-            return int(size)
-    raise ValueError("a size with a unit, such as 8GiB or 8GB")
+class _ByteSize(pydantic.ByteSize):
+    byte_string_pattern = pydantic.ByteSize.byte_string_pattern + "$"  # or `7,5GiB` would be 7 bytes
+
+
+_BYTE_SIZE = pydantic.TypeAdapter(_ByteSize)
+
+
+def _bytes(value: Any) -> int:
+    text = word(value)
+    size = int(_BYTE_SIZE.validate_python(text))
+    is_bare = text[-1].isdigit() and not isinstance(value, numbers.Integral)
+    if is_bare and 0 < float(text) < _FEWEST_BARE_BYTES:
+        raise ValueError
+    return size
 
 
 def _nothing(value: Any) -> Any:
@@ -193,7 +180,7 @@ def _nothing(value: Any) -> Any:
 
 
 def _items(value: Any) -> list[Any]:
-    """`19,37`, `[19, 37]` or a Python sequence."""
+    """Return the items of `19,37`, `[19, 37]` or a Python sequence."""
     if isinstance(value, _SEQUENCES):
         items: list[Any] = list(itertools.islice(value, MAX_ITEMS + 1))
     elif isinstance(value, int):  # the text of a vast one has commas
@@ -207,14 +194,15 @@ def _items(value: Any) -> list[Any]:
 
 
 def _shape(value: Any) -> str:
-    return "list" if isinstance(value, _SEQUENCES) or re.search(r"[,\[]", _text(value)) else "one"
+    return "list" if isinstance(value, _SEQUENCES) or {",", "["} & set(_text(value)) else "one"
 
 
-Choice = Annotated[T, BeforeValidator(_name)]  # of a Literal
+Choice = Annotated[T, BeforeValidator(word)]  # of a Literal
 Auto = Choice[Literal["auto"]]
-Boolean = Annotated[bool, BeforeValidator(lambda value: _TRUTH.get(word(value))), expecting("true or false")]
+Boolean = Annotated[bool, BeforeValidator(word), expecting("true or false")]
 PathText = Annotated[str, PlainValidator(_path)]
-Size = Annotated[int, PlainValidator(_size)]
+SizeOrZero = Annotated[int, PlainValidator(_bytes), expecting(SIZE)]  # GB is 10^9 bytes, and GiB is 2^30
+Size = Annotated[SizeOrZero, such_that(bool, SIZE)]
 Maybe = Annotated[T | None, BeforeValidator(_nothing)]
 MaybeBoolean = Maybe[Boolean]
 Listed = Annotated[tuple[Item, ...], BeforeValidator(_items)]

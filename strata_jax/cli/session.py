@@ -25,7 +25,6 @@ from strata_jax.api.result import Result, Step
 from strata_jax.base.display import section
 from strata_jax.base.errors import PromptTooLong, StrataError, for_stream, unknown
 from strata_jax.base.notices import say, show_traceback
-from strata_jax.base.settings import key_name
 from strata_jax.cli import flags, input
 from strata_jax.cli.output import Screen
 from strata_jax.engine import Engine
@@ -272,9 +271,8 @@ class Session:
 
     def _set(self, setting: str) -> None:
         name, _, value = setting.partition(" ")
-        flag, translate = flags.meaning(name)
-        option, value = key_name(flag.lstrip("-")), value.strip()
-        change = {option: translate(value) if value else vars(Options()).get(option)}
+        option, value = flags.setting_name(name), value.strip()
+        change = {option: flags.setting_value(option, value) if value else vars(Options()).get(option)}
         self._chat = with_options(self._chat, change)
         self._options |= change
         say(f"{name} is now {value or 'at its default'}")

@@ -1,19 +1,15 @@
-"""What a notebook shows: plots, compared profiles and progress."""
+"""What a notebook shows: plots and compared profiles."""
 
-import os
-import re
-import threading
+import contextlib
+import io
 
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from scipy.spatial.distance import jensenshannon
 
 from strata_jax import ExpertProfile, StrataError
-from tests.support.common import ROOT
-from tests.support.mock_hub import MockHub
+from strata_jax.base.notices import progress
 
 FIRST = ExpertProfile(np.array([[2, 2, 0], [4, 0, 0], [1, 2, 1]]))
 SECOND = ExpertProfile(np.array([[5, 5, 0], [0, 3, 7], [6, 3, 1]]))
@@ -57,38 +53,13 @@ def test_plots_draw_on_the_axes_that_they_are_given(load):
     assert not figure.legends and not half.legends
 
 
-CELLS = [
-    "import strata_jax",
-    "engine = strata_jax.load('org/repo', context=128, prefill_chunk=16)",
-    "engine.generate('hi', max_tokens=1);",
-]
-
-
-@pytest.mark.slow
-def test_progress_shows_in_a_kernel_with_no_warning(model, tmp_path):
-    (tmp_path / "repo").mkdir()
-    (tmp_path / "repo" / "tiny.gguf").write_bytes(model("llama").read_bytes())
-    notebook, shown = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS))), {}
-
-    class Client(nbclient.NotebookClient):
-        def process_message(self, message, cell, index):
-            shown[index] = shown.get(index, "") + str(message["content"])
-            return super().process_message(message, cell, index)
-
-    with MockHub() as hub:
-        hub.commit(tmp_path / "repo")
-        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path / "hub"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "no_proxy": "127.0.0.1",
-        }
-        try:
-            Client(notebook, timeout=120).execute(cwd=ROOT, env=env)
-        finally:
-            hub.shutdown()
-    assert not re.findall(".{0,200}Warning.{0,200}", str(shown))
-    assert "tiny.gguf:" in shown[1] and "</progress> placing the weights" in shown[1]
-    assert "</progress> compiling 0%" in shown[2]
-    assert "<progress" not in str(notebook)  # finished bars are gone
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_bar_shows_only_on_a_terminal_and_goes_at_the_end(is_terminal):
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    with contextlib.redirect_stderr(stream), progress("placing", 2) as advance:
+        advance(3)
+    shown = stream.getvalue()
+    assert ("placing:   0%" in shown) == bool(shown) == is_terminal
+    assert "\n" not in shown and not shown.rstrip("\r").rpartition("\r")[2].strip()

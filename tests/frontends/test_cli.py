@@ -1,8 +1,12 @@
+import io
 import json
+import logging
+import sys
 
 import pytest
 
-from strata_jax import Config, ExpertProfile, StrataError, generate
+from strata_jax import Config, ExpertProfile, StrataError, chat, generate
+from strata_jax.cli import flags, session
 from tests.support.common import command
 
 FLAGS = ["--context", "128", "--prefill_chunk", "16", "--max_tokens", "12", "--ignore_eos"]
@@ -17,6 +21,24 @@ def cli(model, capsys):
             generate._parser().parse_args(["--model", str(model("granitemoe")), *FLAGS, *map(str, args)])
         )
         return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def run(model, monkeypatch):
+    """Runs a command as its module does, in an ASCII locale. Returns the exit status and the output."""
+
+    def run(main, parser, *args, stdin=b""):
+        out = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+            patch.setattr(logging.root, "handlers", [])
+            patch.setattr(sys, "excepthook", sys.excepthook)
+            patch.setattr(sys, "argv", ["command", "-m", str(model("granitemoe")), *FLAGS, *args])
+            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+            patch.setattr(sys, "stdout", out)
+            flags.run(main, parser)
+        return ended.value.code or 0, out.buffer.getvalue().decode()
 
     return run
 
@@ -69,11 +91,10 @@ def test_p4x3_runs_on_three_virtual_devices(model, load):
     assert "no GPU" in notice and effective["notes"][0] in notice and "12 generated" in summary
 
 
-def test_a_mistake_is_one_line_and_no_traceback():
-    assert command("strata_jax.generate", "--temprature", "1") == (
-        1,
-        "",
-        "strata-jax: error: unknown flag '--temprature'; did you mean '--temperature'?\n",
+def test_a_mistake_is_one_line_and_no_traceback(run, capsys):
+    assert run(generate._main, generate._parser(), "--temprature", "1") == (1, "")
+    assert capsys.readouterr().err == (
+        "strata-jax: error: unknown flag '--temprature'; did you mean '--temperature'?\n"
     )
 
 
@@ -95,10 +116,10 @@ def test_prompt_files(cli, tmp_path, encoding):
         (["--prompt", "a", "--split", "2,9"], "within 1 to 3"),
         (["--prompt", "a", "--config", "p4x3.yaml", "--strict"], "no GPU was found"),
         (["--prompt", "a", "--trace", "t.txt"], "trace must end in"),
-        (["--chat", "--raw"], "need the chat template"),
+        (["--system", "s", "--raw"], "need the chat template"),
         (["other.GGUF"], "looks like a model; put -m before it"),
         (["hi", "hf://org/repo"], "looks like a model"),
-        (["--json=maybe"], "true or false"),
+        (["--json=maybe"], "ignored explicit argument"),
         (["one", "--prompt_file", "f"], "a second prompt"),
     ],
 )
@@ -125,25 +146,14 @@ def test_traces_and_profiles(cli, tmp_path):
     assert (tmp_path / "t.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_chat_reads_a_turn_from_each_line(model):
-    code, out, err = command(
-        "strata_jax.generate",
-        "--model",
-        model("granitemoe"),
-        *FLAGS,
-        "--chat",
-        "--json",
-        stdin=b"one\n\ntwo\n",
-    )
-    assert code == 0, err
+def test_chat_reads_a_turn_from_each_line(run):
+    code, out = run(session.converse, chat._parser(), "--json", stdin=b"one\n\ntwo\n")
     first, second = map(json.loads, out.splitlines())
-    assert first["reused_tokens"] == 0 < second["reused_tokens"]
+    assert code == 0 and first["reused_tokens"] == 0 < second["reused_tokens"]
 
 
-def test_text_that_the_locale_lacks_is_escaped(model, monkeypatch):
-    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    args = "--model", model("llama"), "--prompt", "hi", "--temperature", 100, "--ignore_eos"
-    code, out, _ = command("strata_jax.generate", *args, "--context", 128, "--prefill_chunk", 16)
+def test_text_that_the_locale_lacks_is_escaped(run):
+    code, out = run(generate._main, generate._parser(), "hi", "--temperature", "100", "-n", "40")
     assert code == 0 and "\\ufffd" in out
 
 

@@ -8,13 +8,12 @@ import shlex
 import sys
 
 import pytest
-from absl.testing import flagsaver
 
 import strata_jax
 from strata_jax import Config, StrataError, generate
 from strata_jax.__main__ import _COMMANDS, main
 from strata_jax.api.options import Options
-from strata_jax.base.settings import key_name
+from strata_jax.base.settings import Boolean, MaybeBoolean, key_name
 from strata_jax.cli import flags
 from strata_jax.config import shipped_files
 
@@ -25,9 +24,9 @@ def parser_of(command):
 
 
 def parsed(*words, command="generate"):
-    return {
-        key: value for key, value in vars(parser_of(command).parse_args(words)).items() if value is not None
-    }
+    values = vars(parser_of(command).parse_args(words))
+    given = {key: value for key, value in values.items() if value is not None and key != "chat"}
+    return {key: flags.setting_value(key, value) for key, value in given.items()}
 
 
 @pytest.fixture
@@ -63,8 +62,8 @@ def test_each_help_has_examples_that_parse(command):
 def test_the_help_is_grouped_and_lists_the_shipped_configs():
     help = generate._parser().format_help()
     ungrouped = re.search(r"\noptions:\n(.*?)\n\n", help, re.DOTALL)[1]
-    assert re.findall(r"--\w+", ungrouped) == ["--help", "--helpfull", "--version"]
-    assert re.search(r"\nlength:\n  -n, --max-tokens X ", help) and "logtostderr" not in help
+    assert re.findall(r"--\w+", ungrouped) == ["--help", "--version"]
+    assert re.search(r"\nlength:\n  -n( X)?, --max-tokens X ", help) and "--max_tokens" not in help
     assert all(re.search(rf"\n  {name} +\w", help) for name in shipped_files())
 
 
@@ -72,8 +71,12 @@ def test_every_setting_has_both_spellings():
     fields = [field for kind in (Config, Options) for field in dataclasses.fields(kind) if field.metadata]
     for field in fields:
         under, hyphen = f"--{field.name}", f"--{field.name.replace('_', '-')}"
-        assert parsed(under, "1") == parsed(hyphen, "1") == parsed(f"{hyphen}=1") == parsed(f"{under}=1")
-        assert list(parsed(under, "1")) == [field.name]
+        if field.type in (Boolean, MaybeBoolean):
+            assert parsed(under) == parsed(hyphen) == {field.name: True}
+            assert parsed(f"--no_{under[2:]}") == parsed(f"--no-{hyphen[2:]}") == {field.name: False}
+        else:
+            assert parsed(under, "1") == parsed(hyphen, "1") == parsed(f"{hyphen}=1") == parsed(f"{under}=1")
+            assert list(parsed(under, "1")) == [field.name]
 
 
 @pytest.mark.parametrize(
@@ -88,46 +91,15 @@ def test_every_setting_has_both_spellings():
         ),
         (["-hf", "org/repo:Q4_K_M"], {"model": "hf://org/repo:Q4_K_M"}),
         (["-hf", "hf://org/repo"], {"model": "hf://org/repo"}),
-        (["--nopipeline", "--no-ignore-eos"], {"pipeline": False, "ignore_eos": False}),
-        (["--no_pipeline", "--noignore_eos"], {"pipeline": False, "ignore_eos": False}),
-        (["--json", "a prompt", "--raw", "off"], {"json": True, "plain_prompt": "a prompt", "raw": False}),
-        (["--prompt", "-more text", "--system", ""], {"prompt": "-more text", "system": ""}),
-        (["--prompt", "-hello --top-k=1", "--stop", "---"], {"prompt": "-hello --top-k=1", "stop": ["---"]}),
+        (["--json", "a prompt", "--no-raw"], {"json": True, "plain_prompt": "a prompt", "raw": False}),
+        (["--prompt=-more text", "-sys", ""], {"prompt": "-more text", "system": ""}),
+        (["--prompt", "- a list", "--stop=---"], {"prompt": "- a list", "stop": ["---"]}),
         (["--prompt=--max-tokens"], {"prompt": "--max-tokens"}),
         (["-n", "1", "--", "-ngl"], {"max_tokens": "1", "plain_prompt": "-ngl"}),
-        (["--undefok=other", "--other=1"], {}),
     ],
 )
 def test_spellings(words, meaning):
     assert parsed(*words) == meaning
-
-
-def test_a_file_of_flags_is_respelled_too(tmp_path):
-    (tmp_path / "flags").write_text("--max-tokens=3\n--top_k=2\n--temp=1\n")
-    assert parsed(f"--flagfile={tmp_path}/flags") == {"max_tokens": "3", "top_k": "2", "temperature": "1"}
-
-
-@pytest.mark.parametrize("command", _COMMANDS)
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [
-        (["-v"], "expected one argument"),
-        (["-v", "Name a river."], "--verbosity=Name a river"),
-        (["--stderrthreshold=loud"], "--stderrthreshold must be one of"),
-        (["--logger_levels=jax"], "--logger_levels=jax"),
-        (["--logger_levels=jax:LOUD"], "LOUD"),
-        (["--profile_file=/no/such/file"], "cannot write the --profile_file"),
-        (["--profile_file=."], "cannot write the --profile_file"),
-        (["--flagfile"], "cannot use --flagfile"),
-        (["--flagfile=/no/such/file"], "cannot use --flagfile"),
-        ([f"--flagfile={sys.executable}"], "cannot use --flagfile"),
-        (["--pdb=maybe"], "--pdb"),
-    ],
-)
-def test_a_mistake_in_one_of_absls_flags_is_one_line(command, words, cause):
-    needed = ["--output", "o"] if command in ("convert", "fit-draft") else []
-    with flagsaver.flagsaver(), pytest.raises(StrataError, match=cause):
-        parsed(*needed, *words, command=command)
 
 
 def test_the_other_commands_take_the_short_flags_that_they_have_a_use_for():
@@ -137,12 +109,10 @@ def test_the_other_commands_take_the_short_flags_that_they_have_a_use_for():
         parsed("-p", "8000", command="serve")
 
 
-@pytest.mark.parametrize("flag", flags.ADVICE)
-def test_advice_names_only_flags_that_we_have(flag):
-    with pytest.raises(StrataError, match=f"{flag} is llama.cpp's flag; here, ") as caught:
-        parsed(flag, "1")
-    ours = {name for command in ("generate", "serve") for name in parser_of(command)._option_string_actions}
-    assert set(re.findall(r"--[\w-]+", str(caught.value).partition("here")[2])) <= ours
+@pytest.mark.parametrize("flag", ["-ngl", "-cb", "-fa", "-md", "-sm", "-ts", "-pp", "--mlock", "--jinja"])
+def test_a_flag_of_llama_cpp_that_we_lack_is_never_misread(flag):
+    with pytest.raises(StrataError, match=f"^unknown flag '{flag}'"):
+        parsed(flag, "-c", "64", "-m", "x")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +124,13 @@ def test_advice_names_only_flags_that_we_have(flag):
         (["-sp"], "unknown flag '-sp'; see strata-jax generate --help"),
         (["-x"], "unknown flag '-x'; see strata-jax generate --help"),
         (["--mirostat", "1"], "unknown flag '--mirostat'; see strata-jax generate --help"),
-        (["-m"], "argument --model: expected one argument"),
+        (["-m"], "argument -m/--model: expected one argument"),
+        (["--mirostat=a b"], "unknown flag '--mirostat'; see strata-jax generate --help"),
+        (
+            ["-my text"],
+            "unknown flag '-my text'; if it is text, put -- before it, or join it to its flag with =",
+        ),
+        (["--pipeline", "False"], "--pipeline takes no value; write --pipeline or --no-pipeline"),
         (["two", "words"], "unexpected argument 'words'; put quotes round a value that has spaces"),
     ],
 )

@@ -13,7 +13,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from absl import logging as absl_logging
 from hypothesis import given
 from hypothesis import strategies as st
 from prompt_toolkit.application import create_app_session
@@ -78,15 +77,14 @@ def test_a_traceback_in_a_chat_shows_codes_as_text():
 
 
 def test_a_commands_log_and_last_traceback_show_codes_as_text(monkeypatch):
-    handler = absl_logging.get_absl_handler()
-    monkeypatch.setattr(handler.python_handler, "formatter", handler.python_handler.formatter)
+    monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    monkeypatch.setattr(flags.app, "run", mock.Mock())  # it would take over this process's logging
+    monkeypatch.setattr(sys, "argv", ["generate"])
     with streams() as (_, stderr):
-        flags.run(print, generate._parser())
+        with pytest.raises(SystemExit):
+            flags.run(lambda _: logging.getLogger("library").warning(CODES), generate._parser())
         sys.excepthook(RuntimeError, RuntimeError(CODES), None)
-        logged = handler.format(logging.LogRecord("library", logging.WARNING, "", 0, CODES, (), None))
-    assert f"RuntimeError: {SPELLED}" in stderr.getvalue() and logged.endswith(SPELLED)
+    assert f"library:{SPELLED}" in stderr.getvalue() and f"RuntimeError: {SPELLED}" in stderr.getvalue()
 
 
 def test_a_plan_shows_codes_as_text(monkeypatch):

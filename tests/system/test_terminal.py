@@ -21,8 +21,6 @@ from strata_jax.cli.session import Session
 from tests.support import tiny
 from tests.support.common import ROOT
 
-pytestmark = pytest.mark.slow
-
 CONTEXT = 8192
 UP, LEFT, BACKSPACE, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x7f", "\x1b\r", "\x03", "\x04"
 MARKS_PASTES, PROMPTS = "\x1b[?2004h", "\x1b[?25l"  # the second hides the cursor, to draw
@@ -239,7 +237,7 @@ def test_thinking_that_max_tokens_cuts_says_what_to_raise(person):
 
 def test_leaving_restores_the_terminal(roomy):
     flags = "-m", roomy, "-c", CONTEXT, "-t", 1, "-n", 3, "--temp", 0
-    with spawn("generate", *flags, "--chat", "a first message") as child:
+    with spawn("chat", *flags, "a first message") as child:
         child.expect("3 generated")
         Person(child, None).type(CTRL_D, pexpect.EOF)
         assert child.before.rfind("\x1b[?2004l") > child.before.rfind(MARKS_PASTES)
@@ -252,9 +250,3 @@ def test_a_dumb_terminal_gets_no_codes(roomy):
         child.expect_exact("> ")
         shown = child.before + Person(child, None).send("hello\r")
         assert "5 generated" in shown and "\x1b" not in shown
-
-
-def test_a_flag_of_llama_cpp_gets_one_line():
-    with spawn("generate", "-ngl", 99, "hello") as child:
-        (line,) = child.read().splitlines()
-        assert "--expert-cache" in line and child.wait() == 1
