@@ -1,1 +1,1 @@
-"""What every layer may use: errors, files, notes, settings, and how things are shown."""
+"""What every layer may use: errors, files, notices, settings, and how things are shown."""

@@ -11,7 +11,7 @@ _RELEASE = Path("/proc/driver/nvidia/version")
 
 
 def version() -> tuple[int, str]:
-    """The CUDA that it supports and, where the system tells, its own release."""
+    """Return the CUDA version that the driver supports and, where the system tells, its own release."""
     cuda, release = ctypes.c_int(), ""
     with contextlib.suppress(OSError):
         ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(cuda))
@@ -20,11 +20,11 @@ def version() -> tuple[int, str]:
 
 
 class DriverError(OSError):
-    pass
+    """A call of the CUDA driver has failed."""
 
 
 class CudaDevice:
-    """Its primary context is the one that JAX has made, so this takes no more memory."""
+    """A card as the driver sees it. Its primary context is the one that JAX has made, so this takes no more memory."""
 
     def __init__(self, ordinal: int) -> None:
         self._cuda, self._context, card = ctypes.CDLL(_LIBRARY), ctypes.c_void_p(), ctypes.c_int()
@@ -38,7 +38,7 @@ class CudaDevice:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[Callable[..., None]]:
-        """Gives a function that makes one of the driver's calls, by name."""
+        """Make this card current, and yield a function that makes one of the driver's calls, by name."""
         self._call("cuCtxPushCurrent_v2", self._context)
         try:
             yield self._call
@@ -47,7 +47,7 @@ class CudaDevice:
 
 
 def free_bytes(ordinal: int) -> int | None:
-    """What no process has taken, or None if the driver does not say."""
+    """Return the bytes of a card that no process has taken, or None if the driver does not say."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     with contextlib.suppress(OSError), CudaDevice(ordinal).current() as call:
         call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))

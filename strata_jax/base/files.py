@@ -8,12 +8,14 @@ import webencodings
 from strata_jax.base.errors import StrataError, brief
 
 CACHE_VARIABLE = "STRATA_JAX_CACHE"
+MAX_TEXT_BYTES = 64 << 20
+_READ_BYTES = 1 << 20  # `read` sets aside as much as it is asked for
 
 Pathlike = str | os.PathLike[str]
 
 
 def user_path(name: Pathlike) -> Path:
-    """`name` with `~` expanded. It need not exist, but the system can be asked whether it does."""
+    """Return `name` with `~` expanded. It need not exist, but the system can be asked whether it does."""
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise StrataError(f"{brief(name)} is not the name of a file")
     try:
@@ -30,7 +32,7 @@ def user_path(name: Pathlike) -> Path:
 
 
 def cache_folder(name: str) -> Path:
-    """Where one kind of cached file goes. It may not exist yet."""
+    """Return the folder for one kind of cached file. It may not exist yet."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
         return user_path(os.environ.get(CACHE_VARIABLE) or f"{home}/strata-jax") / name
@@ -38,12 +40,8 @@ def cache_folder(name: str) -> Path:
         raise StrataError(f"{error}; set {CACHE_VARIABLE} to a folder for the cache") from None
 
 
-MAX_TEXT_BYTES = 64 << 20
-_READ_BYTES = 1 << 20  # `read` sets aside as much as it is asked for
-
-
 def text_from(data: bytes, source: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, or what a byte-order mark says. Line ends become `\\n`."""
+    """Decode UTF-8, or what a byte-order mark says. Line ends become `\\n`."""
     if len(data) > max_bytes:
         raise StrataError(f"{source} is larger than the limit of {max_bytes >> 20} MiB")
     try:

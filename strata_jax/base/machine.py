@@ -22,7 +22,7 @@ _CGROUP_V1 = _MemoryFiles(
 
 
 def _text(path: Path) -> str:
-    """Nothing for a file that this system lacks."""
+    """Return a file's text, which is empty if this system lacks the file."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
@@ -34,12 +34,12 @@ def _words(path: Path) -> list[str]:
 
 
 def _limit(path: Path) -> int | None:
-    """The number that a file starts with. `max` and -1 stand for no limit."""
+    """Return the number that a file starts with. `max` and -1 stand for no limit."""
     return next((int(word) for word in _words(path)[:1] if word.isdigit()), None)
 
 
 def _cgroups(controller: str) -> list[Path]:
-    """This process's groups and all above them, since each can set a limit. A container hides some."""
+    """Return this process's control groups and all above them, since each can set a limit. A container hides some."""
     mount = _ROOT / "sys/fs/cgroup"
     folders = []
     for line in _text(_ROOT / "proc/self/cgroup").splitlines():
@@ -52,7 +52,7 @@ def _cgroups(controller: str) -> list[Path]:
 
 
 def _quota(folder: Path) -> float | None:
-    """In processors."""
+    """Return a control group's CPU quota in processors, or None if it has none."""
     if quota := _limit(folder / "cpu.max"):
         return quota / int(_words(folder / "cpu.max")[1])
     quota, period = _limit(folder / "cpu.cfs_quota_us"), _limit(folder / "cpu.cfs_period_us")
@@ -70,12 +70,13 @@ def _physical_cores() -> int:
 
 
 def usable_cores() -> int:
-    """Two threads on one core share its vector units, and threads past a quota are stopped in mid-step."""
+    """Count physical cores within the quota: two threads share a core's vector units, and a quota stops threads."""
     quotas = filter(None, map(_quota, _cgroups("cpu")))
     return max(1, int(min([_physical_cores(), *quotas])))
 
 
 def _room(folder: Path) -> int | None:
+    """Return the bytes that a control group may still take, or None if it has no limit."""
     for files in (_CGROUP_V2, _CGROUP_V1):
         found = (_limit(folder / name) for name in files.limits)
         limits = [limit for limit in found if limit is not None]
@@ -88,6 +89,6 @@ def _room(folder: Path) -> int | None:
 
 
 def available_memory() -> int:
-    """The bytes that could be taken without swapping. They include the page cache, and so a mapped model."""
+    """Return the bytes that could be taken without swapping. They include the page cache, and so a mapped model."""
     rooms = [room for room in map(_room, _cgroups("memory")) if room is not None]
     return max(0, min([psutil.virtual_memory().available, *rooms]))

@@ -18,13 +18,13 @@ _LONG_S = 0.1  # of a processor's time, beyond which a work's rests come after t
 
 
 class _Rests:
-    """Those of long works, one after another, so that many together take no more than one."""
+    """Queues the rests of long tasks one after another, so that many together take no more CPU time than one."""
 
     def __init__(self) -> None:
         self._lock, self._last_ends = threading.Lock(), 0.0
 
     def queued(self, seconds: float) -> float:
-        """How long to wait for a rest of so many seconds to be over."""
+        """Return how long to wait for a rest of so many seconds to be over."""
         with self._lock:
             now = time.monotonic()
             self._last_ends = max(self._last_ends, now) + seconds
@@ -35,11 +35,11 @@ _rests = _Rests()
 
 
 class Cancelled(BaseException):
-    """No handler of ordinary errors may take it for a fault of the input, and remember that."""
+    """The work was called off. It is no Exception, so that no handler takes it for a fault of the input."""
 
 
 class Throttle:
-    """Of one piece of work. One thread runs it, and any may cancel it."""
+    """Paces one piece of work. One thread runs it, and any may cancel it."""
 
     def __init__(self, others_wait: Callable[[], object]) -> None:
         """The work rests only while `others_wait` says that the engine has tokens to make."""
@@ -50,13 +50,13 @@ class Throttle:
         self._due = 0.0  # on the wall's, which is far quicker to read
 
     def run(self, function: Callable[..., T], *args: object) -> T:
-        """Raises Cancelled at the first checkpoint after `cancel`."""
-        _current.pace = self
+        """Call the function under this throttle. It raises Cancelled at the first checkpoint after `cancel`."""
+        _current.throttle = self
         self._began = self._rested_at = time.thread_time()
         try:
             return function(*args)
         finally:
-            _current.pace = None
+            _current.throttle = None
             self._rest()  # even after a refusal, or a client could keep the GIL busy with requests that fail
 
     def cancel(self) -> None:
@@ -91,20 +91,21 @@ class Throttle:
 
 
 class _Current(threading.local):
-    """No context variable, since a logits processor takes its caller's to the engine's thread."""
+    """This thread's throttle. It is no context variable, since a logits processor takes its caller's to the engine's thread."""
 
-    pace: Throttle | None = None
+    throttle: Throttle | None = None
 
 
 _current = _Current()
 
 
 def checkpoint() -> None:
-    if pace := _current.pace:
-        pace.check()
+    """Rest or raise Cancelled, if this thread's throttle says so."""
+    if throttle := _current.throttle:
+        throttle.check()
 
 
 def interrupted_by(interrupt: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-    """For a wait that has no checkpoints: cancelling the work calls `interrupt`, which must end the wait."""
-    pace = _current.pace
-    return pace.interrupted_by(interrupt) if pace else contextlib.nullcontext()
+    """Guard a wait that has no checkpoints: cancelling the work calls `interrupt`, which must end the wait."""
+    throttle = _current.throttle
+    return throttle.interrupted_by(interrupt) if throttle else contextlib.nullcontext()

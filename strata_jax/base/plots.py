@@ -22,14 +22,14 @@ _NARROW_LEGEND = 4  # columns, for axes that may be one of several
 
 class Figure(AnyFigure):
     def _repr_png_(self) -> bytes:
-        """A notebook shows a figure by itself only once pyplot has been used."""
+        """Draw for a notebook, which shows a figure by itself only once pyplot has been used."""
         image = io.BytesIO()
         self.savefig(image, format="png")
         return image.getvalue()
 
 
 def new(height: float, xlabel: str, ylabel: str = "", ax: Axes | None = None) -> tuple[AnyFigure, Axes]:
-    """Labelled axes and their figure: a new one, unless the caller has axes of their own."""
+    """Return labelled axes and their figure: a new one, unless the caller has axes of their own."""
     if ax is None:
         ax = Figure(figsize=(9, height), layout="constrained").add_subplot()
     elif not isinstance(ax, Axes):
@@ -39,7 +39,7 @@ def new(height: float, xlabel: str, ylabel: str = "", ax: Axes | None = None) ->
 
 
 def _legend(axes: Axes, columns: int) -> None:
-    """Above the axes, and theirs: the figure may have other plots."""
+    """Put a legend above the axes. It is theirs and not the figure's, which may have other plots."""
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, frameon=False)
 
 
@@ -52,6 +52,7 @@ def save(figure: AnyFigure, path: Pathlike) -> None:
 
 
 def lanes(spans: Sequence[tuple[int, str, float, float]], ax: Axes | None) -> AnyFigure:
+    """Draw spans of (stage, kind, begin, end), with a lane for each stage."""
     stages = sorted({stage for stage, *_ in spans})
     figure, axes = new(1.5 + 0.5 * len(stages), "seconds", ax=ax)
     for kind, colour in _COLOURS.items():
@@ -71,6 +72,7 @@ def stacked_bars(
     limits: Sequence[float | None],
     ax: Axes | None,
 ) -> AnyFigure:
+    """Draw a bar of parts for each device, with a line at its limit."""
     figure, axes = new(1.5 + 0.5 * len(names), "GiB on each device", ax=ax)
     left = np.zeros(len(names))
     for label, sizes in parts.items():
@@ -85,7 +87,7 @@ def stacked_bars(
 
 
 def heat_map(values: np.ndarray, label: str, ax: Axes | None, *, is_signed: bool = False) -> AnyFigure:
-    """A line for each layer. Signed values are red above zero and blue below."""
+    """Draw a row of experts for each layer. Signed values are red above zero and blue below."""
     figure, axes = new(4.5, "expert", "layer", ax)
     image = axes.imshow(values, aspect="auto", interpolation="nearest")
     if is_signed:

@@ -38,7 +38,7 @@ def write_text(path: Pathlike, text: str) -> None:
 
 @contextlib.contextmanager
 def staged(path: Pathlike) -> Iterator[Path]:
-    """A temporary name for a file or folder, which becomes `path` if the block ends well.
+    """Yield a temporary name for a file or folder, which becomes `path` if the block ends well.
 
     A file is replaced, but never a folder that holds anything. The block may read `path`, and nobody will have
     written it in between.
@@ -50,7 +50,7 @@ def staged(path: Pathlike) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def workroom(path: Pathlike) -> Iterator[Workroom]:
-    """The sole right to write `path`. An OSError in the block is reported as a failure to write it."""
+    """Take the sole right to write `path`. An OSError in the block is reported as a failure to write it."""
     given = user_path(path)
     if given.exists() and not (given.is_file() or given.is_dir()):
         raise StrataError(f"cannot write {path}: it is a device or a pipe, not a file")
@@ -107,7 +107,7 @@ def clear_leftovers(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path, *, waiting_for: Pathlike | None) -> Iterator[None]:
-    """The lock file exists only while it is held. With nothing to wait for, a busy lock is an OSError."""
+    """Hold a lock file, which exists only meanwhile. With nothing to wait for, a busy lock is an OSError."""
     while True:
         with open(path, "ab", opener=_open_lock) as file:
             _acquire(file, waiting_for)
@@ -123,7 +123,7 @@ def _locked(path: Path, *, waiting_for: Pathlike | None) -> Iterator[None]:
 
 
 def _open_lock(name: str, flags: int) -> int:
-    """For writing, as NFS needs. Another user's may only be read, which is enough on a local disk."""
+    """Open a lock file for writing, as NFS needs. Another user's may only be read, which is enough on a local disk."""
     try:
         return os.open(name, flags | os.O_NOFOLLOW, 0o666)
     except PermissionError:
@@ -153,13 +153,13 @@ def no_room(folder: Pathlike, cause: object, variable: str) -> StrataError:
 
 
 def free_bytes(folder: Path) -> int | None:
-    """None on those network file systems that report no sizes."""
+    """Return a disk's free bytes, or None on those network file systems that report no sizes."""
     disk = shutil.disk_usage(folder)
     return disk.free if disk.total else None
 
 
 def check_room(folder: str | Path, size: int, variable: str) -> None:
-    """Makes the folder. `variable` is the environment variable that would move it."""
+    """Make the folder, and raise unless it can take `size` bytes. The environment's `variable` would move it."""
     try:
         path = user_path(folder)
         path.mkdir(parents=True, exist_ok=True)

@@ -17,8 +17,11 @@ from strata_jax.config import Config
 from strata_jax.planning import profile
 from strata_jax.runtime.timeline import Timeline
 
+_FAINT, _NORMAL = "\x1b[2m", "\x1b[22m"
+
 
 def check_outputs(args: Any, config: Config) -> None:
+    """Refuse a profile or a trace that could not be written, or that would overwrite an input."""
     if args.record_profile:
         profile.read_if_there(args.record_profile)
     if not args.trace:
@@ -36,14 +39,14 @@ def check_outputs(args: Any, config: Config) -> None:
 
 
 def _is_other_json(path: Path) -> bool:
-    """Any but an earlier trace."""
+    """Say whether this is a JSON file other than an earlier trace."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
         return b'"traceEvents"' not in file.read(64)
 
 
-def write_trace(timeline: Timeline, path: str) -> None:
+def _write_trace(timeline: Timeline, path: str) -> None:
     if path.lower().endswith(".json"):
         timeline.save_trace(path)
     else:
@@ -52,11 +55,10 @@ def write_trace(timeline: Timeline, path: str) -> None:
         plots.save(timeline.plot(), path)
 
 
-_FAINT, _NORMAL = "\x1b[2m", "\x1b[22m"
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Screen:
+    """Prints answers: the text to standard output, and thinking and the summary to standard error."""
+
     as_json: bool
     is_chat: bool  # then the thinking is not in the text
     trace: str | None
@@ -88,10 +90,10 @@ class Screen:
         if advice := self._advice(result):
             say(advice)
         if self.trace:
-            write_trace(result.timeline, self.trace)
+            _write_trace(result.timeline, self.trace)
 
     def _advice(self, result: Result) -> str | None:
-        """Thinking uses up the limits in a way that surprises people. Otherwise the summary says enough."""
+        """Say what to raise if a limit cut the answer. Thinking uses up the limits in a way that surprises people."""
         if not (result.thinking or self.can_set):
             return None
         when = " while the model was still thinking" if result.thinking and not result.answer else ""
@@ -100,13 +102,9 @@ class Screen:
         if result.finish_reason != "length":
             return None
         length, setting = len(result.token_ids), "/set " if self.can_set else "--"
-        more = f"raise it, as in {setting}max-tokens {_more_than(length)}"
+        more = f"raise it, as in {setting}max-tokens {max(4096, 2 * length)}"
         less = f", or think less, as in {setting}thinking-budget {length // 2}" if result.thinking else ""
         return f"max_tokens ({length}) cut the answer short{when}; {more}{less}"
-
-
-def _more_than(length: int) -> int:
-    return max(4096, 2 * length)
 
 
 def _show_thinking(text: str) -> None:
@@ -116,6 +114,6 @@ def _show_thinking(text: str) -> None:
 
 
 def _end_thinking() -> None:
-    """On a terminal, the answer would go on in the same line."""
+    """End the line on a terminal, where the answer would otherwise go on in it."""
     if sys.stderr.isatty():
         print(file=sys.stderr, flush=True)

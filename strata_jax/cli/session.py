@@ -19,7 +19,7 @@ from prompt_toolkit.output import Output, create_output
 from prompt_toolkit.output.plain_text import PlainTextOutput
 from prompt_toolkit.utils import is_dumb_terminal
 
-from strata_jax.api.chat import Chat, add_turn, count_turns, turns_to_drop, with_options, without_oldest
+from strata_jax.api.chat import Chat
 from strata_jax.api.options import Options
 from strata_jax.api.result import Result, Step
 from strata_jax.base.display import section
@@ -31,14 +31,14 @@ from strata_jax.engine import Engine
 
 
 class Interrupts:
-    """People press it many times. Only the first may raise, or the others would land in the tidying up."""
+    """Handles Ctrl-C. People press it many times, and only the first may raise, or the rest would break the tidying."""
 
     def __init__(self) -> None:
         self._is_allowed = False
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """In this block it does nothing, except where it is `allowed`."""
+        """Ignore Ctrl-C in this block, except where it is `allowed`."""
         usual = signal.signal(signal.SIGINT, self._handle)
         try:
             yield
@@ -47,7 +47,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
-        """It raises KeyboardInterrupt in this block, once."""
+        """Let Ctrl-C raise KeyboardInterrupt in this block, once."""
         self._is_allowed = True
         try:
             yield
@@ -61,7 +61,7 @@ class Interrupts:
 
 
 class Editor:
-    """Its history is kept in memory only: messages reach the disk when the user saves them."""
+    """The line editor. Its history is kept in memory only: messages reach the disk when the user saves them."""
 
     def __init__(self, output: Output) -> None:
         keys = KeyBindings()
@@ -72,7 +72,7 @@ class Editor:
         )
 
     def read(self) -> str:
-        """Ctrl-C raises KeyboardInterrupt, and Ctrl-D raises EOFError."""
+        """Return the next message. Ctrl-C raises KeyboardInterrupt, and Ctrl-D raises EOFError."""
         return self._ask(self._messages)
 
     def confirm(self, question: str) -> bool:
@@ -94,7 +94,7 @@ class Editor:
 
 
 class _DumbOutput(PlainTextOutput):
-    """With no screen to draw on, the editor echoes characters as they are, those of a loaded message too."""
+    """Spells out terminal codes, which an editor with no screen would echo as they are, even from a loaded message."""
 
     def write(self, data: str) -> None:
         super().write(for_stream(data.replace("\r\n", "\n"), self.stdout))
@@ -102,7 +102,7 @@ class _DumbOutput(PlainTextOutput):
 
 @contextlib.contextmanager
 def open_editor() -> Iterator[Editor]:
-    """Between prompts too, the terminal keeps what is typed or pasted as it is, for the next one.
+    """Yield an editor, with the terminal set to keep what is typed or pasted between prompts as it is.
 
     In its usual mode it would cut a line at 4,095 bytes, and make a pasted line end look like Enter.
     """
@@ -146,6 +146,8 @@ class _Command(NamedTuple):
 
 
 class Session:
+    """A conversation with a person at a terminal, and its slash commands."""
+
     def __init__(
         self, engine: Engine, editor: Editor, screen: Screen, system: str | None, options: Mapping[str, Any]
     ) -> None:
@@ -153,8 +155,8 @@ class Session:
         self._chat = engine.chat(system, **options)
         self._options = dict(options)  # from flags and /set; they override those of a loaded conversation
         self._commands = {
-            "/save": _Command(self._save, "write the conversation", "FOLDER"),
-            "/load": _Command(self._load, "go on with a saved one, in place of this one", "FOLDER"),
+            "/save": _Command(self._save, "write the conversation", "FILE"),
+            "/load": _Command(self._load, "go on with a saved one, in place of this one", "FILE"),
             "/undo": _Command(self._undo, "forget the last message and its answer"),
             "/clear": _Command(self._clear, "forget all but the system prompt"),
             "/set": _Command(
@@ -233,31 +235,31 @@ class Session:
 
     def _keep_unfinished(self, text: str, steps: list[Step]) -> None:
         if answer := "".join(step.text for step in steps).strip():
-            add_turn(self._chat, text, answer)
+            self._chat.add_turn(text, answer)
             say("stopped; the answer so far is kept, and /undo forgets it")
         else:
             say("stopped before any answer; Up brings your message back")
 
     def _offer_to_drop(self, chat: Chat, text: str, then: str) -> bool:
-        """Whether the conversation is now `chat` without its oldest turns."""
-        count, total = turns_to_drop(chat, text), count_turns(chat)
+        """Ask to go on with `chat` less its oldest turns, and return whether that was done."""
+        count, total = chat.turns_to_drop(text), chat.count_turns()
         if not count:
             return False
         say(f"the context of {self._engine.effective.context} tokens is full")
         if not self._editor.confirm(f"Drop the oldest {count} of {total} turns, and {then}?"):
             say("nothing was dropped; /save keeps the conversation, for a run with a larger --context")
             return False
-        self._chat = without_oldest(chat, count)
+        self._chat = chat.without_oldest(count)
         return True
 
-    def _save(self, folder: str) -> None:
-        self._chat.save(folder)
-        self._report(f"saved to {folder}")
+    def _save(self, path: str) -> None:
+        self._chat.save(path)
+        self._report(f"saved to {path}")
 
-    def _load(self, folder: str) -> None:
-        self._chat = with_options(self._engine.load_chat(folder), self._options)
+    def _load(self, path: str) -> None:
+        self._chat = self._engine.load_chat(path).with_options(self._options)
         self._editor.remember(said["content"] for said in self._chat.messages if said["role"] == "user")
-        self._report(f"loaded {folder}")
+        self._report(f"loaded {path}")
 
     def _undo(self) -> None:
         if not len(self._chat):
@@ -266,14 +268,14 @@ class Session:
         self._report("undone")
 
     def _clear(self) -> None:
-        self._chat = without_oldest(self._chat, count_turns(self._chat))
+        self._chat = self._chat.without_oldest(self._chat.count_turns())
         self._report("cleared")
 
     def _set(self, setting: str) -> None:
         name, _, value = setting.partition(" ")
         option, value = flags.setting_name(name), value.strip()
         change = {option: flags.setting_value(option, value) if value else vars(Options()).get(option)}
-        self._chat = with_options(self._chat, change)
+        self._chat = self._chat.with_options(change)
         self._options |= change
         say(f"{name} is now {value or 'at its default'}")
 
@@ -283,7 +285,7 @@ class Session:
             print(section(title, [f"{name:<22}{purpose}" for name, purpose in rows.items()]), file=sys.stderr)
 
     def _report(self, done: str) -> None:
-        say(f"{done}; the conversation has {count_turns(self._chat)} turn(s)")
+        say(f"{done}; the conversation has {self._chat.count_turns()} turn(s)")
 
 
 def _noting(steps: Iterable[Step], seen: list[Step]) -> Iterator[Step]:
@@ -297,6 +299,7 @@ def _leave() -> None:
 
 
 def converse(args: Any) -> None:
+    """Hold a conversation with the person at the terminal, or with piped lines."""
     config, options = input.checked_settings(args)
     first = input.given_text(args)
     if input.is_typed():

@@ -15,7 +15,7 @@ KEY_VARIABLE = "STRATA_JAX_API_KEY"
 
 
 def _keys(given: Any) -> Any:
-    """One text, as the variable's is, has them with spaces between."""
+    """Split one text of API keys, such as the variable's, at its spaces."""
     return (given.split() or [""]) if isinstance(given, str) else given or ()
 
 
@@ -48,7 +48,7 @@ _FILE_KEYS = {
 
 @validated
 class ServerSettings:
-    """`docs/server.md` explains each."""
+    """Where the server listens, whom it lets in, and its limits."""
 
     host: _Word = key("127.0.0.1", "the address to listen on")
     port: Annotated[int, between(0, 65535)] = key(8080, "0 takes any free one")
@@ -68,7 +68,7 @@ class ServerSettings:
 
 
 def default_options(general: Mapping[str, Any], context: int, given: Mapping[str, Any]) -> Options:
-    """`general` has the model file's keys, and `given` the flags."""
+    """Return a request's defaults: the flags in `given`, and then the model file's keys in `general`."""
     options = Options(max_tokens=context, temperature=1, seed=None)
     for name, option in _FILE_KEYS.items():
         if (value := general.get(f"general.sampling.{name}")) is not None:

@@ -14,12 +14,12 @@ import pytest
 from pexpect.fdpexpect import fdspawn
 
 import strata_jax
-from strata_jax.api.chat_store import MANIFEST
 from strata_jax.api.options import MAX_COUNT
 from strata_jax.cli.output import Screen
 from strata_jax.cli.session import Session
 from tests.support import tiny
 from tests.support.common import ROOT
+from tests.support.saves import manifest_of
 
 CONTEXT = 8192
 UP, LEFT, BACKSPACE, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x7f", "\x1b\r", "\x03", "\x04"
@@ -51,8 +51,8 @@ def spawn(*args, term="xterm"):
 
 
 class Person:
-    def __init__(self, child, folder):
-        self.child, self.folder = child, folder
+    def __init__(self, child, path):
+        self.child, self.path = child, path
 
     def type(self, keys, until=ANSWERED):
         """At the next prompt. It returns all that was shown up to `until`."""
@@ -72,9 +72,9 @@ class Person:
             self.type(f"/set {name} {value}\r", "is now")
 
     def messages(self):
-        self.type(f"/save {self.folder}\r", "saved to")
+        self.type(f"/save {self.path}\r", "saved to")
         messages = []
-        for turn in json.loads((self.folder / MANIFEST).read_text())["turns"]:
+        for turn in manifest_of(self.path)["turns"]:
             messages[turn["messages"]["kept"] :] = turn["messages"]["added"]
         return messages
 
@@ -189,7 +189,7 @@ def test_help_and_mistakes_leave_the_conversation_as_it_is(person, tmp_path):
 def test_set_takes_the_names_of_llama_cpp_and_restores_defaults(person):
     person.set(temp=0.5, n=-1, regex="")
     person.messages()
-    options = json.loads((person.folder / MANIFEST).read_text())["options"]
+    options = json.loads((person.path / MANIFEST).read_text())["options"]
     assert (options["temperature"], options["max_tokens"], options["regex"]) == (0.5, MAX_COUNT, None)
     person.set(temperature=0)
 
