@@ -180,8 +180,3 @@ class Chat:
 
     def _with(self, turns: TurnHistory, options: Options) -> Self:
         return type(self)(self._text, self._runtime, turns, options)
-
-
-# These go once the terminal calls the methods.
-add_turn, count_turns, turns_to_drop = Chat.add_turn, Chat.count_turns, Chat.turns_to_drop
-with_options, without_oldest = Chat.with_options, Chat.without_oldest

@@ -1,4 +1,4 @@
-"""A loaded model, and the loop that serves its requests."""
+"""Loading a model, and the handle through which requests reach the loop that serves it."""
 
 import contextlib
 import copy
@@ -15,8 +15,9 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.config import Config
 from strata_jax.drafting.drafters import DraftSource, UsersDrafter
+from strata_jax.models.model import Model
 from strata_jax.planning import plan
-from strata_jax.planning.planner import lay_out
+from strata_jax.planning.planner import Layout, lay_out
 from strata_jax.runtime.build import Fingerprint, assemble
 from strata_jax.runtime.loop import CLOSED, Leader, Ticket
 from strata_jax.runtime.state import Shapes
@@ -26,44 +27,48 @@ from strata_jax.scheduling.scheduler import Load
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.tokenizer import Tokenizer
-from strata_jax.weights.model_file import check_unchanged
+from strata_jax.weights.model_file import ModelFile, check_unchanged
+
+
+@jax_settings.pinned()
+def start(config: Config, params: Params | None = None) -> tuple[TextSide, "Runtime"]:
+    """Load a model, and start its loop. Closing the runtime also ends the text side's grammar workers."""
+    jax_settings.refuse_inherited()
+    began, notes = time.perf_counter(), Notices(config.strict)
+    file, model = open_model(config, params)
+    tokenizer, vocabulary = Tokenizer(file.metadata, name=file.path), model.tokens.shape[0]
+    if len(tokenizer) > vocabulary:
+        raise StrataError(f"{file.path} has {len(tokenizer)} tokens but {vocabulary} embeddings")
+    template = ChatTemplate.of(file.metadata, tokenizer, notes.mention)
+    constraints = Constraints(tokenizer, template.for_tools.dialect.syntax)
+    layout = lay_out(config, model, notes)
+    text = TextSide(tokenizer, template, constraints, notes, vocabulary, layout.config.context)
+    return text, Runtime(config, file, model, layout, text, began)
 
 
 class Runtime:
-    """The loop does not refer to it, so the loop ends when the last engine, chat or stream that does is dropped."""
+    """The callers' handle on a running loop: it submits requests, and tells what they ran on.
 
-    @jax_settings.pinned()
-    def __init__(self, config: Config, params: Params | None = None) -> None:
-        jax_settings.refuse_inherited()
-        began = time.perf_counter()
-        self.config, self.notes = config, Notices(config.strict)
-        self._file, model = open_model(config, params)
-        self.tokenizer = Tokenizer(self._file.metadata, name=self._file.path)
-        self.vocabulary, self.can_cut_back = model.tokens.shape[0], model.can_cut_back
-        if len(self.tokenizer) > self.vocabulary:
-            raise StrataError(
-                f"{self._file.path} has {len(self.tokenizer)} tokens but {self.vocabulary} embeddings"
-            )
-        self._shape = ModelShape.of(model)
-        metadata = self._file.metadata
-        self.template = ChatTemplate.of(metadata, self.tokenizer, self.notes.mention)
-        self.constraints = Constraints(self.tokenizer, self.template.for_tools.dialect.syntax)
-        self.general = {key: value for key, value in metadata.items() if key.startswith("general.")}
-        layout = lay_out(config, model, self.notes)
-        self.plan = layout.plan
+    The loop does not refer to it, so the loop ends when the last engine, chat or stream that does is dropped.
+    """
+
+    def __init__(
+        self, config: Config, file: ModelFile, model: Model, layout: Layout, text: TextSide, began: float
+    ) -> None:
+        """`began` is the `perf_counter` at which the load began."""
+        self.config, self.plan, self.can_cut_back = config, layout.plan, model.can_cut_back
+        self.general = {key: value for key, value in file.metadata.items() if key.startswith("general.")}
+        self._file, self._shape, self._constraints = file, ModelShape.of(model), text.constraints
         with plan.explained(config, self.plan):
-            self.loop, self._effective = assemble(layout, model, self.tokenizer, self.notes)
+            self.loop, self._effective = assemble(layout, model, text.tokenizer, text.notes)
         # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
         self.sources: list[DraftSource] = []
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
-            self.sources.append(UsersDrafter(config.draft, self.vocabulary))
+            self.sources.append(UsersDrafter(config.draft, text.vocabulary))
         self._repacker, self._mapped = self.loop.runner.repacker, model.mapped
         self._params: Params | None = None
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
-        context = self._effective["context"]
-        self.text = TextSide(
-            self.tokenizer, self.template, self.constraints, self.notes, self.vocabulary, context
-        )
+        self.text = text  # only for the earlier call of `Generation`; it goes with that
         self.load_s = time.perf_counter() - began
 
     def check_open(self) -> None:
@@ -72,7 +77,7 @@ class Runtime:
             raise StrataError(CLOSED)
 
     def check_files(self) -> None:
-        """Before a request starts or resumes, and before its result, which could otherwise be that of other weights."""
+        """Fail if the mapped weights have changed. Call it as a request starts or resumes, and before its result."""
         check_unchanged(self._mapped)
 
     def close(self) -> None:
@@ -82,7 +87,7 @@ class Runtime:
         self._repacker, self._mapped, self._params = None, (), None
         if self._close.alive:
             self._close()
-            self.constraints.close()
+            self._constraints.close()
             del self._file
 
     def fingerprint(self) -> Fingerprint:
@@ -99,11 +104,12 @@ class Runtime:
         return self._params
 
     def effective(self) -> dict[str, Any]:
+        """The configuration's keys as they run."""
         repacker = self._repacker
         return copy.deepcopy(self._effective) | {"repack": repacker.copies.nbytes if repacker else 0}
 
     def products(self, since: Mapping[str, int] | None = None) -> dict[str, int]:
-        """The CPU's products with quantized matrices in each form: all so far, or those after an earlier count."""
+        """Count the CPU's products with quantized matrices in each form: all so far, or since an earlier count."""
         repacker = self._repacker
         in_place, repacked = repacker.copies.products() if repacker else (0, 0)
         counts = {"products_in_place": in_place, "products_repacked": repacked}
@@ -142,7 +148,7 @@ class Runtime:
         self.loop.submit(tickets)
 
     def check(self, update: Update) -> Update:
-        """Raises a request's error in its caller's thread."""
+        """Raise an update's error, if it has one, in the caller's thread."""
         if update.error is not None:
             with plan.explained(self.config, self.plan):
                 raise update.error
@@ -166,7 +172,7 @@ class Runtime:
         return summary
 
     def run_all(self, requests: Sequence[Request]) -> list[Summary]:
-        """For requests that make no tokens. They arrive together."""
+        """Submit together requests that make no tokens, and wait for them all."""
         with self._submitted(requests) as tickets:
             return list(map(self._summary, tickets))
 
@@ -179,9 +185,3 @@ class Runtime:
             while not summary:
                 summary = self.check(await ticket.aget()).summary
         return summary
-
-
-def start(config: Config, params: Params | None = None) -> tuple[TextSide, Runtime]:
-    """Load a model, and start the loop that serves it."""
-    runtime = Runtime(config, params)
-    return runtime.text, runtime

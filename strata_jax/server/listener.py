@@ -142,8 +142,6 @@ class Listener:
 
     def serve(self, text: TextSide, runtime: Runtime, defaults: Mapping[str, Any] = {}) -> None:
         """Begin to answer with this model, once it is warm. `defaults` are options for requests that name none."""
-        if isinstance(text, Runtime):  # the earlier call; it goes once `serve` has switched
-            text, runtime, defaults = text.text, text, runtime
         service = Service(text, runtime, self._settings, defaults)
         service.warm_up()
         self.service = self._app.state.service = service

@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import json
+import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +13,8 @@ import pytest
 
 import strata_jax
 from strata_jax.server import listener
-from strata_jax.text import sandbox
+from strata_jax.text import template
+from tests.support import tiny
 from tests.support.common import ROOMY, allocates_under, runner_of
 from tests.support.served import (
     CHAT,
@@ -223,15 +226,17 @@ def test_a_large_n_gives_way_and_keeps_its_answers(engine):
         assert meanwhile.count("m") <= meanwhile.count("l") == 12 and server.metric("set_aside_total")
 
 
-def test_a_stream_that_is_not_read_limits_no_other(server):
-    queue, body = (
-        server.listener.service.queue,
-        {"prompt": "a", "logprobs": 100, "ignore_eos": True, "stream": True},
-    )
-    with server.post_and_stay(COMPLETIONS, body | {"n": 4}):
-        wait_until(lambda: any(place.unread for place in list(queue._places)))
-        assert queue._share() == server.engine.plan.slots
-    wait_until(lambda: not queue.answers)
+def test_a_stream_that_is_not_read_limits_no_other(engine):
+    body = {"prompt": "a", "logprobs": 100, "ignore_eos": True, "stream": True, "n": 4}
+    with serving(engine) as server:
+        queue = server.listener.service.queue
+        wait_until(lambda: server.listener._server.started)
+        (listening,) = server.listener._server.servers[0].sockets
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that it fills soon
+        with server.post_and_stay(COMPLETIONS, body):
+            wait_until(lambda: any(place.unread for place in list(queue._places)))
+            assert queue._share() == engine.plan.slots
+        wait_until(lambda: not queue.answers)
 
 
 def test_a_prompt_is_scored_once_for_all_its_answers(server, monkeypatch):
@@ -242,10 +247,9 @@ def test_a_prompt_is_scored_once_for_all_its_answers(server, monkeypatch):
 
 
 def busy_workers():
-    nurseries = [
-        child for child in psutil.Process().children() if "text.nursery" in " ".join(child.cmdline())
-    ]
-    return [worker for nursery in nurseries for worker in nursery.children()]
+    children = psutil.Process().children()
+    servers = [child for child in children if child.cmdline()[-1:] == ["strata_jax.text.grammar"]]
+    return [worker for server in servers for worker in server.children()]
 
 
 def test_abandoned_grammars_block_nothing_and_end(server):
@@ -283,19 +287,22 @@ def test_the_drain_ends_a_grammar_that_is_compiling(load, talker):
         assert reply.result().status_code == 503
 
 
-def test_a_disconnect_cancels_a_template(server, monkeypatch):
-    def endless(amount):
-        begun.set()
-        try:
-            while not given_up.wait(0.001):
-                spend(0)
-        finally:
-            ended.set()
+def test_a_disconnect_cancels_a_template(load, tmp_path, monkeypatch):
+    def busy_renderers():
+        workers = psutil.Process(template._renderers(os.getpid()).server.process.pid).children()
+        return [worker for worker in workers if worker.cpu_times().user > spent.get(worker, 0) + 0.1]
 
-    begun, ended, given_up, spend = threading.Event(), threading.Event(), threading.Event(), sandbox.spend
-    monkeypatch.setattr(sandbox, "spend", endless)
-    with server.post_and_stay(CHAT, ANY):
-        assert begun.wait(60)
-    has_ended = ended.wait(10)
-    given_up.set()
-    assert has_ended
+    endless = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+    source = "{% if messages[0].content == 'slow' %}" + endless + "{% endif %}x"
+    monkeypatch.setattr(template, "_LEAST_SECONDS", 60)
+    with serving(
+        load(tiny.build(tmp_path / "m.gguf", "llama", {"tokenizer.chat_template": source}))
+    ) as server:
+        assert server.http.post(CHAT, json=ANY).is_success
+        spent = {}
+        spent |= {worker: worker.cpu_times().user for worker in busy_renderers()}
+        with server.post_and_stay(CHAT, {"messages": [USER | {"content": "slow"}]}):
+            wait_until(busy_renderers)
+            busy = busy_renderers()
+        _, alive = psutil.wait_procs(busy, timeout=10)
+    assert not alive

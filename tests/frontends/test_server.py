@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -162,12 +163,9 @@ def test_agents_keep_their_prompt_cache(load, talker, unoptimized):
 
 def test_the_date_follows_the_clock_however_busy_the_server_is(load, talker, monkeypatch):
     def date_at(moment):
-        class Stopped(datetime.datetime):
-            now = classmethod(lambda _: moment)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(datetime, "datetime", Stopped)
-            server.http.post(CHAT, json=ANY).raise_for_status()
+        clock = types.SimpleNamespace(datetime=types.SimpleNamespace(now=lambda: moment))
+        monkeypatch.setattr("strata_jax.server.service.datetime", clock)
+        server.http.post(CHAT, json=ANY).raise_for_status()
         return prompts[-1][:10]
 
     def noting(tokens, logits):

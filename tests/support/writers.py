@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import strata_jax
-from bench.study import plan, plot, runner
+from bench.study import plan, report, runner
 from strata_jax.weights.checkpoint import write_checkpoint
 from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
@@ -48,7 +48,7 @@ def study(folder):
     figure = types.SimpleNamespace(savefig=lambda path, format: path.write_text("a plot"))
     with (
         mock.patch.object(runner, "_worker", _canned_worker),
-        mock.patch.object(plot, "draw", lambda _: figure),
+        mock.patch.object(report, "plot", lambda _: figure),
     ):
         run = runner.Runner(asked, folder / "study", minutes=60)
         run.run(run.describe(), {str(prompt): [1, 2] for prompt in asked.prompts})

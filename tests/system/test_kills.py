@@ -12,7 +12,6 @@ import sys
 import numpy as np
 import pytest
 
-from bench.study import audit
 from bench.study.record import Record
 from strata_jax import ExpertProfile, StrataError
 from strata_jax.weights.checkpoint import open_checkpoint
@@ -79,7 +78,7 @@ def check_study(copies):
         if not (copy / "study").exists() or not Record(copy / "study").finished:
             writers.study(copy)
         record = Record(copy / "study")
-        audit.verify(record)
+        record.verify()
         assert [r["prompt"] for start in record.starts() for r in start["requests"]].count("prose/8") == 1
         with pytest.raises(StrataError, match="finished record"):
             writers.study(copy)
