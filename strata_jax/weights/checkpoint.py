@@ -151,22 +151,31 @@ def _save_part(folder: Path, piece: np.ndarray) -> None:
 
 
 def _save_with_orbax(folder: Path, piece: np.ndarray) -> None:
-    # Orbax logs through absl, which would configure a root logger that has no handler. That is the host's to do.
-    logging.root.addHandler(handler := logging.NullHandler())
-    try:
+    with _absl_silenced(), _plainly_named(folder.absolute()) as path:
         import orbax.checkpoint as ocp  # it takes a second, and opening a checkpoint does without
 
         uncopied = np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
         unused = jax.Array, ocp.type_handlers.ArrayHandler()  # Orbax warns if there is none
-        plain = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=False,
-            use_compression=False,
-            type_handler_registry=ocp.type_handlers.create_type_handler_registry(uncopied, unused),
+        registry = ocp.type_handlers.create_type_handler_registry(uncopied, unused)
+        raw = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False, use_compression=False, type_handler_registry=registry
         )
-        with _plainly_named(folder.absolute()) as path:
-            ocp.Checkpointer(plain).save(path, {_KEY: piece})
+        ocp.Checkpointer(raw).save(path, {_KEY: piece})
+
+
+@contextlib.contextmanager
+def _absl_silenced() -> Iterator[None]:
+    """Orbax warns at every save without OCDBT, and logs each error that it also raises."""
+    from absl.logging import get_absl_logger
+
+    logger, handler = get_absl_logger(), logging.NullHandler()
+    was_disabled, logger.disabled = logger.disabled, True
+    logging.root.addHandler(handler)  # absl would configure a root logger that has none
+    try:
+        yield
     finally:
         logging.root.removeHandler(handler)
+        logger.disabled = was_disabled
 
 
 @contextlib.contextmanager
