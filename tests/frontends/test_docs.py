@@ -3,7 +3,6 @@ import dataclasses
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -17,15 +16,28 @@ from strata_jax.cli.flags import ALIASES
 from strata_jax.models.registry import ARCHITECTURES
 from strata_jax.server.app import ROUTES
 from strata_jax.server.settings import DEFAULTS, ServerSettings
+from tests.support import manual
 from tests.support.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = "strata_jax", "pallas_kernels", "tests"
+LONGEST_CELL = 125  # characters, without the targets of links
 
 
-def python_of(page):
-    """A page's blocks build on each other."""
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def is_broken(link, page):
+    target, _, anchor = link.partition("#")
+    path = page.parent / (target or page.name)
+    return not path.exists() or (bool(anchor) and anchors_of(path).count(anchor) != 1)
 
 
 def commands_of(page):
@@ -52,11 +64,11 @@ def test_every_key_and_flag_is_documented():
     assert rows[: len(settings)] == settings
     shown = [action for action in generate._parser()._actions if action.help != argparse.SUPPRESS]
     flags = [flag for action in shown if action.dest not in settings for flag in action.option_strings]
-    assert not missing("terminal.md", flags)
+    assert not missing("cli.md", flags)
 
 
 def test_every_flag_of_llama_cpp_that_we_take_is_documented():
-    assert not missing("flags.md", ALIASES)
+    assert not missing("cli.md", ALIASES)
 
 
 def test_every_route_and_flag_of_the_server_is_documented():
@@ -76,13 +88,21 @@ def test_every_architecture_and_type_is_documented():
     assert not missing("models.md", [*ARCHITECTURES, *FORMATS])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
-        target, _, anchor = link.partition("#")
-        path = page.parent / (target or page.name)
-        assert path.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_and_anchor_resolves(page):
+    links = re.findall(r"\]\((?!http)([^)]+)\)", prose_of(page))
+    assert links and not [link for link in links if is_broken(link, page)]
+
+
+def test_the_readme_lists_every_page():
+    contents = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert sorted(re.findall(r"\(docs/(.*?)\)", contents)) == [page.name for page in PAGES[1:]]
+
+
+def test_no_table_holds_prose():
+    rows = [row for page in PAGES for row in re.findall(r"^\|.*", prose_of(page), re.MULTILINE)]
+    cells = [cell for row in rows for cell in re.sub(r"\]\(.*?\)", "", row).split(" | ")]
+    assert cells and not [cell for cell in cells if len(cell) > LONGEST_CELL]
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
@@ -103,27 +123,23 @@ def test_the_source_files_in_the_architecture_exist():
 
 
 @pytest.mark.parametrize(
-    "page",
+    ("name", "check"),
     [
-        "README.md",
-        "docs/python.md",
-        "docs/tools.md",
-        pytest.param("docs/gradients.md", marks=pytest.mark.slow),
+        ("README.md", manual.check_readme),
+        ("docs/python.md", manual.check_python),
+        ("docs/tools.md", manual.check_tools),
     ],
 )
-def test_the_python_blocks_run(page, model, talker, monkeypatch, tmp_path, capsys):
-    load = strata_jax.load
-    path = talker("granite") if "tools" in page else model("granitemoe")
-    monkeypatch.setattr(strata_jax, "load", lambda **keys: load(path, **keys))
-    monkeypatch.chdir(tmp_path)
-    exec(python_of(ROOT / page), {})
-    assert capsys.readouterr().out
+def test_the_python_blocks_run(talker, tmp_path, name, check):
+    """The gradient is slow to compile, so tests/system/test_examples.py runs that block."""
+    page = (ROOT / name).read_text().partition("## Weights and gradients")[0]
+    with manual.running(page, talker("granite"), tmp_path) as (names, printed):
+        check(names, printed)
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
-def test_the_python_blocks_run_as_written(page, tmp_path):
-    """On the default model, which is downloaded."""
-    (script := tmp_path / "page.py").write_text(python_of(page))
-    assert subprocess.check_output([sys.executable, script], cwd=tmp_path)
+def test_no_other_page_has_python_blocks():
+    assert [page.name for page in PAGES if "```python" in page.read_text()] == [
+        "README.md",
+        "python.md",
+        "tools.md",
+    ]

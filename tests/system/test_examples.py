@@ -7,12 +7,15 @@ import sys
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
+from tests.support import manual
 from tests.support.common import ROOT
 from tests.support.loopback import free_address, without_proxies
 
 EXAMPLES = ROOT / "examples"
+RELEASE = "06a1e1d"
 
 
 @pytest.mark.parametrize(
@@ -29,7 +32,6 @@ def test_scripts(model, monkeypatch, capsys, name, expected):
     assert re.search(expected, capsys.readouterr().out, re.DOTALL)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [("logit_lens", r"ablated: logprob -\d"), ("steering_vector", r"step 20: loss \d.*steered: ")],
@@ -55,11 +57,17 @@ def test_notebooks_run_in_a_kernel(model, name, expected):
 def test_the_routing_notebook(model, monkeypatch, capsys):
     monkeypatch.setenv("MODEL", str(model("granitemoe")))
     cells = json.loads((EXAMPLES / "routing_study.ipynb").read_text())["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
-    assert capsys.readouterr().out.count(" logprob -") == 11
+    names = {}
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
+    rows = re.findall(r"expert +(\d+) weight (\S+) logprob (\S+)", capsys.readouterr().out)
+    experts, weights, logprobs = np.array(rows, float).T
+    code = names["code"]
+    assert experts.tolist() == code.experts[-1, 1:12, 0].tolist()
+    assert weights == pytest.approx(np.max(code.weights[-1, 1:12], axis=-1), abs=0.006)
+    assert logprobs == pytest.approx(names["logprobs"][:11], abs=0.006) and max(logprobs) < 0
+    assert max(names["prose"].profile().compare(code.profile()).divergence) > 0
 
 
-@pytest.mark.slow
 def test_several_hosts(model):
     command = [sys.executable, EXAMPLES / "several_hosts.py", free_address(), "2"]
     ranks = [
@@ -73,3 +81,29 @@ def test_several_hosts(model):
             rank.kill()
     assert first.startswith("rank 0, split [1]: ") and first[len("rank 0") :] == second[len("rank 1") :]
     assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+def test_the_manuals_gradient(talker, tmp_path):
+    """tests/frontends/test_docs.py runs the other blocks."""
+    page = (ROOT / "docs/python.md").read_text()
+    with manual.running(page, talker("granite"), tmp_path) as (names, printed):
+        manual.check_gradients(names, printed)
+
+
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [
+        ("README.md", manual.check_readme),
+        ("docs/python.md", manual.check_python),
+        ("docs/tools.md", manual.check_tools),
+        ("docs/gradients.md", manual.check_gradients),
+    ],
+)
+def test_the_last_releases_manual_runs_unchanged(talker, tmp_path, name, check):
+    """These are all of its pages that have Python."""
+    git = ["git", "-C", ROOT]
+    if subprocess.run([*git, "cat-file", "-e", f"{RELEASE}^{{commit}}"], capture_output=True).returncode:
+        pytest.skip(f"needs the release's commit {RELEASE}, which this clone lacks")
+    page = subprocess.check_output([*git, "show", f"{RELEASE}:{name}"], encoding="utf-8")
+    with manual.running(page, talker("granite"), tmp_path) as (names, printed):
+        check(names, printed)
