@@ -63,8 +63,8 @@ def test_the_routing_notebook(model, monkeypatch, capsys):
     experts, weights, logprobs = np.array(rows, float).T
     code = names["code"]
     assert experts.tolist() == code.experts[-1, 1:12, 0].tolist()
-    assert weights == pytest.approx(np.max(code.weights[-1, 1:12], axis=-1), abs=0.006)
-    assert logprobs == pytest.approx(names["logprobs"][:11], abs=0.006) and max(logprobs) < 0
+    assert weights == pytest.approx(code.weights[-1, 1:12].max(axis=-1).tolist(), abs=0.006)
+    assert logprobs == pytest.approx(names["logprobs"][:11].tolist(), abs=0.006) and max(logprobs) < 0
     assert max(names["prose"].profile().compare(code.profile()).divergence) > 0
 
 
