@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+import itertools
 import re
 import runpy
 import shlex
@@ -12,7 +13,6 @@ from pallas_kernels.quant.formats import FORMATS
 from strata_jax import generate
 from strata_jax.api.options import Options
 from strata_jax.cli import flags as cli
-from strata_jax.cli.flags import ALIASES
 from strata_jax.models.registry import ARCHITECTURES
 from strata_jax.server.app import ROUTES
 from strata_jax.server.settings import DEFAULTS, ServerSettings
@@ -63,12 +63,12 @@ def test_every_key_and_flag_is_documented():
     rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert rows[: len(settings)] == settings
     shown = [action for action in generate._parser()._actions if action.help != argparse.SUPPRESS]
-    flags = [flag for action in shown if action.dest not in settings for flag in action.option_strings]
-    assert not missing("cli.md", flags)
+    own = [action.dest for action in shown if action.option_strings and action.dest not in settings]
+    assert own and not missing("cli.md", [f"--{name.replace('_', '-')}" for name in own])
 
 
 def test_every_flag_of_llama_cpp_that_we_take_is_documented():
-    assert not missing("cli.md", ALIASES)
+    assert not missing("cli.md", itertools.chain(cli.HUB_FLAGS, *cli.ALIASES.values()))
 
 
 def test_every_route_and_flag_of_the_server_is_documented():
