@@ -46,9 +46,9 @@ def run_together(commands: Sequence[Sequence[str]], seconds: float) -> list[int]
 def _round_trip(peers: Peers, name: str, array: np.ndarray) -> None:
     if jax.process_index() == 0:
         peers.send(name, 1, array)
-        peers.receive(name, 1)
+        peers.receive(name, 1, np.ndarray)
     else:
-        peers.send(name, 0, peers.receive(name, 0))
+        peers.send(name, 0, peers.receive(name, 0, np.ndarray))
 
 
 def _table(repeats: int) -> Table:

@@ -12,13 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench.harness import Command, Table
-from strata_jax.drafting.drafters import DraftSource, Lead, Proposal
-from strata_jax.drafting.policy import Drafting
-from strata_jax.kernels.reference.sampling import SamplerSettings
-from strata_jax.kernels.rows import PAGE
-from strata_jax.models.state import Capacity
-from strata_jax.scheduling.batch import Outcome, Programs, SampledTokens, Sampling
-from strata_jax.scheduling.memory import Memory
+from strata_jax.drafting.policy import Drafting, DraftSource, Proposal
+from strata_jax.scheduling.batch import DraftBatch, Outcome, Programs, Sampled, Stats, Token
+from strata_jax.scheduling.memory import Memory, Pool
 from strata_jax.scheduling.prefix_cache import CacheBudget
 from strata_jax.scheduling.request import Generate, Request
 from strata_jax.scheduling.scheduler import Scheduler
@@ -86,43 +82,37 @@ class _Clock:
         self.work(self.time_of(last))
 
 
-class _Drafter(DraftSource):
-    """A drafter that is right at the same positions in every run, so that runs differ only in their guesses."""
-
-    def __init__(self, acceptance: float, tokens: int, time: float, clock: _Clock) -> None:
-        self._drafts = np.where(np.random.default_rng(0).random(tokens + 1) < acceptance, _RIGHT, _WRONG)
-        self._time, self._clock = time, clock
-
-    def propose(self, lead: Lead, limit: int) -> Proposal:
-        self._clock.work(limit * self._time)
-        return Proposal(self._drafts[len(lead.tokens) :][:limit].tolist())
-
-
 def simulate(machine: Machine, acceptance: float, *, spec: int, guess: str, tokens: int = 20000) -> float:
     """The simulated time for each token."""
     clock, depth = _Clock(machine, random.Random(0)), len(machine.stages)
-    capacity = Capacity(
-        chunk=0, kv="int8", context=tokens + 1, pending=0, slots=1, pages=tokens // PAGE + 1, page=PAGE
-    )
-    drafting = Drafting([_Drafter(acceptance, tokens, machine.draft, clock)], spec, guess=guess)
+    # Drafts are right at the same positions in every run, so that runs differ only in their guesses.
+    drafts = np.where(np.random.default_rng(0).random(tokens + 1) < acceptance, _RIGHT, _WRONG)
+    pool = Pool(slots=1, pages=1, page=tokens + 1, context=tokens + 1, headroom=0)
+    drafting = Drafting([DraftSource("simulated")], spec, guess=guess)
     no_cache = CacheBudget(total=0, page=0, checkpoint=0, checkpoints=0)
-    scheduler = Scheduler(Memory(capacity, no_cache), Programs(depth, lengths=(1,), grain=1), drafting)
-    task = Generate(Sampling(SamplerSettings(), 0, 1), tokens + 1, is_last=lambda _: False)
-    scheduler.add(0, Request(prompt=np.array([_RIGHT], np.int32), task=task))
+    scheduler = Scheduler(Memory(pool, no_cache), Programs(depth, spec, lengths=(1,), grain=1), drafting)
+    scheduler.add(0, Request(prompt=np.array([_RIGHT], np.int32), task=Generate(end=tokens + 1)))
     jobs: dict[int, _Job] = {}
     settled = 0.0
     while True:
         for batch in scheduler.take_discarded():
             jobs.pop(batch.number).is_discarded = True
-        while batch_to_launch := scheduler.next():
-            jobs[batch_to_launch.number] = _Job()
-            clock.jobs.append(jobs[batch_to_launch.number])
+        while work := scheduler.next():
+            if isinstance(work, DraftBatch):
+                (entry,) = work.entries
+                clock.work(entry.limit * machine.draft)
+                scheduler.settle_drafts(
+                    work, {0: Proposal(drafts[len(entry.tokens) :][: entry.limit].tolist())}
+                )
+            else:
+                jobs[work.number] = _Job()
+                clock.jobs.append(jobs[work.number])
         if not (oldest := scheduler.oldest):
             return clock.now / tokens
         clock.finish(jobs.pop(oldest.number))
-        rows = np.zeros(oldest.entries[0].run.length)
-        choices = {0: SampledTokens([_RIGHT] * len(rows), [0.0] * len(rows))}
-        scheduler.settle(Outcome(sum(machine.stages), rows, rows, choices=choices), clock.now - settled)
+        rows = oldest.entries[0].length
+        stats = Stats.zeros(rows)._replace(busy_s=sum(machine.stages))
+        scheduler.settle(Outcome(stats, {0: Sampled([Token(_RIGHT, 0.0)] * rows)}), clock.now - settled)
         settled = clock.now
 
 

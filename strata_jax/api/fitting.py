@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from strata_jax.api.generation import Generation
 from strata_jax.api.options import Options
@@ -20,10 +21,12 @@ from strata_jax.config import Config
 from strata_jax.models import draft_head
 from strata_jax.planning.planner import read_weights
 from strata_jax.runtime.loop import Ticket
+from strata_jax.scheduling.batch import Readout
+from strata_jax.scheduling.request import Update
 from strata_jax.training import head, trainer
 from strata_jax.training.head import Recipe
 from strata_jax.training.material import Material
-from strata_jax.training.recording import Recorder, Run, gather
+from strata_jax.training.recording import Traces, gather
 from strata_jax.training.trainer import Assessment, assess
 from strata_jax.training.workspace import Role, Trace, Workspace
 from strata_jax.weights.model_file import read_shard
@@ -35,15 +38,12 @@ _QUEUED_PER_SLOT = 3  # answers end out of order, and only the oldest is waited 
 
 
 class Teacher:
+    """The model that a head is fitted to. It answers prompts or reads text, and gives the rows that it made."""
+
     def __init__(self, config: Config, material: Material) -> None:
-        # Drafts would add rows that are later rejected, and cached prefixes would leave rows out.
+        # A readout takes nothing from the prefix cache, and a window's rows are better spent on more sequences.
         self._text, self._runtime = start(config.replace(draft="none", prefix_cache=0))
-        self._material = material
-        runner = self._runtime.loop.runner
-        last = runner.pipeline.posts[-1]
-        assert last
-        self.device, self.recorder = last.stage.device, Recorder(last.stage)
-        runner.sources = [self.recorder]
+        self._material, self.device = material, self._runtime.last_device
         self._check_prompts()
 
     def _check_prompts(self) -> None:
@@ -54,11 +54,11 @@ class Teacher:
         except StrataError as error:
             raise StrataError(f"cannot use the prompt {longest[:40]!r}: {error}") from None
 
-    def run_held_out(self) -> Run:
+    def run_held_out(self) -> Traces:
         """Greedily, as a request is answered by default."""
         return self._run(self._ticket(item, _GREEDY) for item in self._material.held_out)
 
-    def run_training(self, start: int) -> Run:
+    def run_training(self, start: int) -> Traces:
         """With sampling, since greedy answers repeat themselves and each other."""
         items = enumerate(self._material.training[start:], start)
         return self._run(self._ticket(item, _SAMPLING.replace(seed=seed)) for seed, item in items)
@@ -70,10 +70,12 @@ class Teacher:
             options = Options(max_tokens=1)
         else:
             ids = prompt_ids(text, item, options)
-        return Generation(text, self._runtime, ids, options, streamed=False).ticket
+        return Generation(
+            text, self._runtime, ids, options, streamed=False, readout=Readout("features")
+        ).ticket
 
-    def _run(self, tickets: Iterable[Ticket]) -> Run:
-        """Yields as each ends. Enough are queued behind it that no slot stands empty."""
+    def _run(self, tickets: Iterable[Ticket]) -> Traces:
+        """Yield each ticket's rows as it ends. Enough are queued behind it that no slot stands empty."""
         runtime, tickets = self._runtime, iter(tickets)
         queued: collections.deque[Ticket] = collections.deque()
         try:
@@ -83,16 +85,23 @@ class Teacher:
                 runtime.submit(more)
                 if not queued:
                     return
-                while not runtime.check(queued[0].get()).is_last:
-                    pass
-                queued.popleft()
-                yield
+                last = runtime.last_update(queued[0])
+                yield _trace(queued.popleft().request.prompt, last)
         finally:
             for ticket in queued:
                 runtime.cancel(ticket)
 
     def close(self) -> None:
         self._runtime.close()
+
+
+def _trace(prompt: np.ndarray, last: Update) -> Trace:
+    """The rows of a finished request. A prompt's last token runs in a window, and an answer's last is never run."""
+    assert last.summary
+    hidden = np.concatenate(last.summary.arrays)
+    tokens = np.array([*prompt, *(token.id for token in last.tokens)], np.int32)[: len(hidden)]
+    roles = np.where(np.arange(len(hidden)) < len(prompt) - 1, Role.READ, Role.WRITTEN).astype(np.int8)
+    return Trace(tokens, hidden, roles)
 
 
 _GATHERING_SHARE = 0.6  # of the time

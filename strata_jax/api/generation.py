@@ -1,6 +1,7 @@
 """One answer, on its caller's side: the request for it, and the steps and result that its updates make."""
 
 import contextvars
+import functools
 import hashlib
 import itertools
 import math
@@ -14,13 +15,12 @@ from strata_jax.api.options import Options, format_of, has_set_start, toolbox_of
 from strata_jax.api.prompts import TextSide, check_length, template_for
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
-from strata_jax.drafting.drafters import Forced
+from strata_jax.drafting.drafters import Propose, forced_drafts
 from strata_jax.kernels.reference.sampling import SamplerSettings
-from strata_jax.kernels.rows import PAGE
 from strata_jax.runtime.loop import Ticket
-from strata_jax.runtime.timeline import Timeline
-from strata_jax.scheduling.batch import Sampling
-from strata_jax.scheduling.request import Generate, Origin, Request, Summary, Tenant, Token, Update
+from strata_jax.runtime.sampler import Sampling
+from strata_jax.scheduling.batch import Finish, Readout, Texts, Token
+from strata_jax.scheduling.request import TENANT_BLOCK, Generate, Origin, Request, Summary, Tenant, Update
 from strata_jax.text.calls.syntax import CallReader, Fragment, Kind, whole_arguments
 from strata_jax.text.guide import Bounds, Guide
 from strata_jax.text.messages import Toolbox
@@ -89,15 +89,9 @@ def rules_of(text: TextSide, prompt: list[int], options: Options, request: int =
     return Rules(thinking, guide, reader, signs, has_format, warnings)
 
 
-class Texts(NamedTuple):
-    """What a token adds."""
-
-    text: str
-    thinking: str
-    rest: str  # all but the thinking and its tags and headers, so with any calls
-
-
 class Answer:
+    """Turns an answer's tokens into text, and finds where it ends. Only the loop's thread gives it tokens."""
+
     def __init__(self, rules: Rules, options: Options, room: int, *, hides_thinking: bool) -> None:
         """With `hides_thinking`, thinking is no part of the text, and a stop string in it ends nothing."""
         thinking, tokenizer = rules.thinking, rules.thinking.tokenizer
@@ -115,18 +109,13 @@ class Answer:
         self.length = 0  # in tokens, without an end token
         self.finish_reason = self._limit()
 
-    @property
-    def stop_string(self) -> str | None:
-        """The one that ended it."""
-        return self._text.stopped
-
     def _limit(self) -> str | None:
         if self.length >= self._most:
             return "length"
         return "context" if self.length >= self._room else None
 
     def _split(self, token: int) -> tuple[str, str]:
-        """Into thinking and the rest. The newlines after a tag belong to the template."""
+        """Split a token's text into thinking and the rest. The newlines after a tag belong to the template."""
         before = self._place.phase
         self._place = self._thinking.after(self._place, token)
         phase, heading = self._place
@@ -143,7 +132,7 @@ class Answer:
         return held, rest
 
     def take(self, token: int) -> Texts | None:
-        """None for an end token."""
+        """What a token adds, or None for an end token."""
         if token in self._ends:
             self.finish_reason = "stop"
             return None
@@ -157,10 +146,19 @@ class Answer:
         return Texts(text, thought, rest)
 
     def close(self) -> Texts:
-        """What was held back."""
+        """The text that was held back, in case it began a stop string or a character."""
         thought, rest = self._thoughts.flush(), self._rest.flush()
         text = rest if self._hides_thinking else self._text.flush()
         return Texts(text, thought, rest)
+
+    def finish(self) -> Finish:
+        assert self.finish_reason
+        return Finish(self.finish_reason, self._text.stopped, self.close())
+
+    def detokenize(self, token: int) -> tuple[Texts | None, Finish | None]:
+        """What a token adds, and how the answer ends if it is the last."""
+        texts = self.take(token)
+        return texts, self.finish() if self.finish_reason else None
 
 
 class Transcript:
@@ -248,8 +246,8 @@ def _marks(
     return (first, last) if is_worth_a_mark else (first,)
 
 
-def sampling_of(options: Options, prompt_length: int, guide: Guide | None = None) -> Sampling:
-    settings = SamplerSettings(
+def sampler_settings(options: Options) -> SamplerSettings:
+    return SamplerSettings(
         temperature=max(options.temperature, _COLDEST) if options.temperature else 0.0,
         top_k=options.top_k,
         top_p=options.top_p,
@@ -258,8 +256,18 @@ def sampling_of(options: Options, prompt_length: int, guide: Guide | None = None
         presence=options.presence_penalty,
         frequency=options.frequency_penalty,
     )
+
+
+def _sampling(
+    options: Options, prompt_length: int, answer: Answer, guide: Guide | None, drafters: dict[str, Propose]
+) -> Sampling:
+    settings = sampler_settings(options)
     seed = secrets.randbits(_FRESH_BITS) if options.seed is None else options.seed
-    sampling = Sampling(settings, seed, prompt_length, guide=guide, top=options.top_logprobs)
+    if guide:
+        drafters = {"forced": functools.partial(forced_drafts, guide), **drafters}
+    sampling = Sampling(
+        settings, seed, prompt_length, answer.detokenize, options.top_logprobs, guide=guide, drafters=drafters
+    )
     processor, context = options.logits_processor, contextvars.copy_context()
     if processor is None:
         return sampling
@@ -273,47 +281,42 @@ class Generation:
         text: TextSide,
         runtime: Runtime,
         prompt: list[int],
-        options: Options = None,  # type: ignore
+        options: Options,
         *,
         streamed: bool,
         hides_thinking: bool = False,
         uses_cache: bool = True,
         tenant: Tenant | None = None,
         past: Past | None = None,
+        readout: Readout | None = None,
     ) -> None:
-        if options is None:  # the earlier call, without `text`; it goes once the tests have switched
-            text, runtime, prompt, options = text.text, text, runtime, prompt
         check_length(text, prompt)
         self.runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
         rules = rules_of(text, prompt, options, tenant.request if tenant else 0)
         guide, room = rules.guide, text.context - len(prompt)
         self._guide, self.warnings = guide, rules.warnings
-        # The loop has an answer of its own, since only the text tells where a stop string ends it.
-        loop_answer = Answer(rules, options, room, hides_thinking=hides_thinking)
-        self._answer = Answer(rules, options, room, hides_thinking=hides_thinking)
-
-        def is_last(token: int) -> bool:
-            loop_answer.take(token)
-            return loop_answer.finish_reason is not None
-
+        answer = Answer(rules, options, room, hides_thinking=hides_thinking)
+        self._finish = answer.finish() if answer.finish_reason else None  # it may have no room for a token
+        sampling = _sampling(options, len(prompt), answer, guide, runtime.drafters)
         end = len(prompt) + min(options.max_tokens, room)
-        sources = [Forced(guide), *runtime.sources] if guide else list(runtime.sources)
         ahead = 1 if options.logits_processor else _AHEAD  # a reader may steer its processor between steps
         edits = runtime.edits(options.intervene)
         request = Request(
             prompt=np.array(prompt, np.int32),
-            task=Generate(sampling_of(options, len(prompt), guide), end, is_last, sources),
+            task=Generate(
+                end, sampling.seed, tuple(sampling.drafters), has_grammar=guide is not None, readout=readout
+            ),
             edits=edits,
             label=f"{options.digest} {options.seed}",
             ahead=ahead if streamed else None,
-            marks=_marks(prompt, message_end_ids(text.tokenizer), past, unit=PAGE if tenant else 1),
+            marks=_marks(prompt, message_end_ids(text.tokenizer), past, unit=TENANT_BLOCK if tenant else 1),
             decoded=past.decoded if past else (),
             origin=past.origin if past and not edits else None,  # saved state was made without edits
             keeps_answer=past is not None,
             uses_cache=uses_cache,
             tenant=tenant,
         )
-        self.ticket = Ticket(request)
+        self.ticket = Ticket(request, sampling)
         self._transcript = Transcript(rules.reader, request.prompt.tobytes())
         self._tokens: list[Token] = []  # with any end token
         self._is_submitted = self._is_held = False
@@ -324,11 +327,12 @@ class Generation:
 
     @property
     def ending(self) -> Ending:
-        after = self._tokens[self._answer.length :]
-        return Ending(self._answer.stop_string, token=after[0] if after else None)
+        assert self._finish
+        end_token = next((token for token in self._tokens[-1:] if token.texts is None), None)
+        return Ending(self._finish.stop_string, end_token)
 
     def _allowance(self) -> float:
-        """The tokens that it may have. A stream goes on in bursts, so that it is not set aside for every token."""
+        """The tokens that it may have. A stream goes on in bursts, so that it is not preempted for every token."""
         ahead = self.ticket.request.ahead
         if self._is_held or not ahead:
             return 0 if self._is_held else math.inf
@@ -373,6 +377,8 @@ class Generation:
     def take(self, update: Update) -> list[Step]:
         """The steps of an update's tokens. Its error, if any, is left to the caller to check after them."""
         self._tokens += update.tokens
+        if update.tokens:
+            self._finish = update.tokens[-1].finish
         steps = [
             Step(
                 text=texts.text,
@@ -380,28 +386,26 @@ class Generation:
                 parts=self._transcript.add(texts),
                 token_id=token.id,
                 logprob=token.logprob,
-                top_logprobs=token.likeliest,
+                top_logprobs=token.top_logprobs,
                 drafted=token.drafted,
             )
             for token in update.tokens
-            if (texts := self._answer.take(token.id))
+            if (texts := token.texts)
         ]
         if update.summary:
-            assert update.timeline is not None
+            assert self._finish
             self.runtime.check_files()
-            held = self._answer.close()
+            held = self._finish.held_back
             parts = self._transcript.add(held, is_last=True)
             self.length = update.summary.length
-            self.result = self._result(update.summary, update.timeline)
+            self.result = self._result(update.summary, self._finish.reason)
             steps.append(Step(text=held.text, thinking=held.thinking, parts=parts, result=self.result))
         return steps
 
-    def _result(self, summary: Summary, timeline: Timeline) -> Result:
+    def _result(self, summary: Summary, reason: str) -> Result:
         runtime, seconds, transcript = self.runtime, summary.seconds, self._transcript
-        tokens = self._tokens[: self._answer.length]
+        tokens = [token for token in self._tokens if token.texts]
         calls = transcript.calls()
-        reason = self._answer.finish_reason
-        assert reason
         prefilled = len(self.prompt) - 1 - summary.reused
         rates = {
             "prefill_tok_s": prefilled / seconds["prefill_s"] if seconds["prefill_s"] else 0.0,
@@ -422,7 +426,7 @@ class Generation:
             effective=Record(runtime.effective()),
             counters=Record(**summary.counters, **runtime.products(self.products_before)),
             logprobs=[token.logprob for token in tokens],
-            top_logprobs=[token.likeliest for token in tokens if token.likeliest],
-            timeline=timeline,
+            top_logprobs=[token.top_logprobs for token in tokens if token.top_logprobs],
+            timeline=self.ticket.timeline,
             warnings=self.warnings,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.config import Config
-from strata_jax.drafting.drafters import DraftSource, UsersDrafter
+from strata_jax.drafting.drafters import Propose, users_drafts
 from strata_jax.models.model import Model
 from strata_jax.planning import plan
 from strata_jax.planning.planner import Layout, lay_out
@@ -57,15 +58,16 @@ class Runtime:
     ) -> None:
         """`began` is the `perf_counter` at which the load began."""
         self.config, self.plan, self.can_cut_back = config, layout.plan, model.can_cut_back
+        self.last_device = layout.devices[-1][0]
         self.general = {key: value for key, value in file.metadata.items() if key.startswith("general.")}
         self._file, self._shape, self._constraints = file, ModelShape.of(model), text.constraints
         with plan.explained(config, self.plan):
             self.loop, self._effective = assemble(layout, model, text.tokenizer, text.notes)
         # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
-        self.sources: list[DraftSource] = []
+        self.drafters: dict[str, Propose] = {}
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
-            self.sources.append(UsersDrafter(config.draft, text.vocabulary))
-        self._repacker, self._mapped = self.loop.runner.repacker, model.mapped
+            self.drafters["user"] = functools.partial(users_drafts, config.draft, text.vocabulary)
+        self._repacker, self._mapped = self.loop.pipeline.repacker, model.mapped
         self._params: Params | None = None
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
         self.text = text  # only for the earlier call of `Generation`; it goes with that
@@ -93,14 +95,14 @@ class Runtime:
     def fingerprint(self) -> Fingerprint:
         self.check_open()
         self.check_files()
-        return Fingerprint.of(self._file, self.loop.runner.pipeline.model, self._effective)
+        return Fingerprint.of(self._file, self.loop.pipeline.model, self._effective)
 
     def params(self) -> Params:
         self.check_open()
         self.check_files()
         if self._params is None:
             with jax_settings.pinned():
-                self._params = engine_params(self.loop.runner.pipeline)
+                self._params = engine_params(self.loop.pipeline)
         return self._params
 
     def effective(self) -> dict[str, Any]:
@@ -123,7 +125,7 @@ class Runtime:
 
     def state_shapes(self, since: int, length: int) -> Shapes:
         """The arrays in which the state of the positions from `since` to `length` is exported."""
-        return self.loop.runner.pipeline.saved_shapes(since, length)
+        return self.loop.pipeline.saved_shapes(since, length)
 
     def load(self) -> Load:
         """How busy the scheduler is. Only the process that leads has one."""
@@ -165,16 +167,16 @@ class Runtime:
             for ticket in tickets:
                 self.loop.cancel(ticket)
 
-    def _summary(self, ticket: Ticket) -> Summary:
-        summary = None
-        while not summary:
-            summary = self.check(ticket.get()).summary
-        return summary
+    def last_update(self, ticket: Ticket) -> Update:
+        """Wait for the end of a request that is no stream, so that its last update has all its tokens."""
+        while not (update := self.check(ticket.get())).is_last:
+            pass
+        return update
 
     def run_all(self, requests: Sequence[Request]) -> list[Summary]:
         """Submit together requests that make no tokens, and wait for them all."""
         with self._submitted(requests) as tickets:
-            return list(map(self._summary, tickets))
+            return [update.summary for update in map(self.last_update, tickets) if update.summary]
 
     def run(self, request: Request) -> Summary:
         return self.run_all([request])[0]

@@ -25,10 +25,10 @@ def _updates(generation: Generation) -> Iterator[Update]:
     runtime, length = generation.runtime, len(generation.ticket.request.prompt)
     show = length > _LONG_PROMPT * runtime.config.prefill_chunk
     update = generation.wait()
-    if update.read:
+    if update.prefilled:
         with progress("reading the prompt", length, show=show) as advance:
-            while update.read:
-                advance(update.read)
+            while update.prefilled:
+                advance(update.prefilled)
                 update = generation.wait()
     yield update
     while not update.is_last:

@@ -1,7 +1,7 @@
 """Named messages between the processes of `jax.distributed`.
 
 Each process writes to each other a numbered series of records in the coordinator's store. A record is a small
-message, the ticket for one on the data path, a pulse, or a goodbye. The reader fetches each message at once,
+message, the token for one on the data path, a pulse, or a goodbye. The reader fetches each message at once,
 asked for or not, and answers a goodbye with its own: so that answer says that everything has arrived.
 
 A collective would hang on a dead peer, and would need every process to keep one order of hand-overs. Here only
@@ -11,20 +11,20 @@ a link's own threads touch the network, so a caller can always give up.
 import atexit
 import contextlib
 import itertools
-import json
 import os
 import queue
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import msgspec
 import numpy as np
 
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.distributed import transport
-from strata_jax.distributed.transport import Bytes
+from strata_jax.distributed.transport import Bytes, Message
 
 FOLDER = "strata-jax"
 _LARGEST_IN_STORE = 64 << 10
@@ -35,11 +35,13 @@ _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 0.02
 _engines = itertools.count()  # every process creates its engines in the same order
 
 
-def _record(body: bytes = b"", **header: Any) -> bytes:
-    return json.dumps(header).encode() + b"\n" + body
+class _Record(NamedTuple):
+    """One entry in the store. A pulse has no field set."""
 
-
-_PULSE, _GOODBYE = _record(), _record(goodbye=True)
+    name: str | None = None  # of a message
+    body: bytes = b""
+    token: transport.PullToken | None = None  # in place of the body
+    is_goodbye: bool = False
 
 
 class Peers:
@@ -66,12 +68,12 @@ class Peers:
         return sum(link.bytes_pulled for link in self._links.values())
 
     def send(self, name: str, process: int, message: Any) -> None:
-        """Does not wait for the receiver, and drops the message if that has closed. See `messages.encode`."""
+        """Send without waiting for the receiver. The message is dropped if that has closed."""
         encoded = transport.encode(message)
         self._raise_failure()
         self._links[process].send(name, encoded)
 
-    def receive(self, name: str, process: int) -> Any:
+    def receive(self, name: str, process: int, kind: type[Message]) -> Message:
         link, begin = self._links[process], time.monotonic()
         with self._changed:
             while self._failure is None and name not in link.inbox:
@@ -84,7 +86,7 @@ class Peers:
                     self._changed.wait(self._timeout - silence)
             self._raise_failure()
             data = link.inbox.pop(name)
-        return transport.decode(data)
+        return transport.decode(data, kind)
 
     def close(self) -> None:
         """Waits until the living peers have what was sent. Also the way to tell them that this process has failed."""
@@ -131,7 +133,7 @@ class _Link:
         self.pulling_from: str | None = None
         self.bytes_pulled = 0
         self._store, self._data, self._changed = transport.Store(), transport.data_path(), changed
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[_Record] = queue.SimpleQueue()
         self._leaving = False
         self._abandoned = threading.Event()
         self._writer = threading.Thread(target=self._write, args=[outgoing], name="strata-send", daemon=True)
@@ -143,13 +145,13 @@ class _Link:
         if self._leaving:
             return
         if message.has_floats or len(message.data) > _LARGEST_IN_STORE:
-            self._outbox.put(_record(name=name, ticket=self._data.offer(message.data)))
+            self._outbox.put(_Record(name, token=self._data.offer(message.data)))
         else:
-            self._outbox.put(_record(message.data.tobytes(), name=name))
+            self._outbox.put(_Record(name, message.data.tobytes()))
 
     def say_goodbye(self) -> None:
         self._leaving = True
-        self._outbox.put(_GOODBYE)
+        self._outbox.put(_Record(is_goodbye=True))
 
     def await_goodbye(self, begin: float, timeout: float) -> None:
         while self._reader.is_alive():
@@ -167,11 +169,11 @@ class _Link:
     def _write(self, folder: str) -> None:
         try:
             for number in itertools.count():
-                record = _PULSE
+                record = _Record()
                 with contextlib.suppress(queue.Empty):
                     record = self._outbox.get(timeout=_PULSE_SECONDS)
-                self._store.put(f"{folder}/{number}", record)
-                if record is _GOODBYE:
+                self._store.put(f"{folder}/{number}", msgspec.msgpack.encode(record))
+                if record.is_goodbye:
                     return
         except Exception as error:
             self._fail(error)
@@ -184,7 +186,7 @@ class _Link:
                 if self.ended or (record := self._await_record(key)) is None:
                     return
                 self.heard = time.monotonic()
-                self._accept(record)
+                self._accept(msgspec.msgpack.decode(record, type=_Record))
                 self._store.delete(key)
         except Exception as error:
             self._fail(error)
@@ -197,26 +199,21 @@ class _Link:
                 self._abandoned.wait(_LONGEST_NAP)
         return None
 
-    def _accept(self, record: bytes) -> None:
-        line, _, body = record.partition(b"\n")
-        header = json.loads(line)
-        if "ticket" in header:
-            data = self._pull(transport.PullToken(*header["ticket"]))
-        else:
-            data = np.frombuffer(bytearray(body), np.uint8)
+    def _accept(self, record: _Record) -> None:
+        data = self._pull(record.token) if record.token else np.frombuffer(record.body, np.uint8)
         with self._changed:
-            if "goodbye" in header:
+            if record.is_goodbye:
                 self.ended = True
                 self.say_goodbye()
-            elif "name" in header and data is not None and not self._leaving:
-                self.inbox[header["name"]] = data
+            elif record.name and data is not None and not self._leaving:
+                self.inbox[record.name] = data
             self._changed.notify_all()
 
-    def _pull(self, ticket: transport.PullToken) -> Bytes | None:
+    def _pull(self, token: transport.PullToken) -> Bytes | None:
         """A link that is leaving still starts the pull, which frees the sender's copy, but does not wait for it."""
-        data, filled = np.empty(ticket.size, np.uint8), 0
-        self.pulling_from = ticket.address
-        for piece in self._data.pull(ticket):
+        data, filled = np.empty(token.size, np.uint8), 0
+        self.pulling_from = token.address
+        for piece in self._data.pull(token):
             begin = time.monotonic()
             while not piece.is_ready():  # JAX has no wait that can be given up
                 if self._leaving:
@@ -226,7 +223,7 @@ class _Link:
             filled += piece.size
             self.heard = time.monotonic()
         self.pulling_from = None
-        self.bytes_pulled += ticket.size
+        self.bytes_pulled += token.size
         return data
 
     def _fail(self, error: Exception) -> None:

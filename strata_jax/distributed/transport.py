@@ -1,99 +1,76 @@
-"""JAX's two ways between processes: the coordinator's key-value store, and transfer servers for bulk data.
-
-All use of JAX's private and experimental interfaces for several hosts is here. tests/system/test_peers.py runs it
-on the oldest and the newest supported JAX.
-"""
+"""JAX's two ways between processes: the coordinator's key-value store, and transfer servers for bulk data."""
 
 import contextlib
-import dataclasses
 import functools
 import ipaddress
 import itertools
-import json
-import math
 import resource
 import socket
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
-from jax._src import distributed
 from jax.experimental import transfer
 from jaxtyping import UInt8
 
+from strata_jax.base import jax_private
 from strata_jax.base.errors import StrataError
 
 Bytes = UInt8[np.ndarray, " bytes"]
-_ALIGNMENT = 16  # enough for any dtype, so that an array can be a view of the bytes
-_LENGTH = 8
+Message = TypeVar("Message")
 
-
-@dataclasses.dataclass(frozen=True)
-class Encoded:
-    data: Bytes  # a copy, so the sender may go on to change its arrays
-    has_floats: bool
-
-
-def encode(message: Any) -> Encoded:
-    """`message` is dicts, lists and tuples of None, numbers, strings and arrays."""
-    arrays: list[np.ndarray] = []
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {"dict": [[key, describe(item)] for key, item in value.items()]}
-        if isinstance(value, list | tuple):
-            return [describe(item) for item in value]
-        if isinstance(value, np.ndarray | jax.Array):
-            arrays.append(np.asarray(value))
-            return {"dtype": _name(value.dtype), "shape": value.shape}
-        return value.item() if isinstance(value, np.generic) else value
-
-    description = json.dumps(describe(message)).encode()
-    head = np.frombuffer(len(description).to_bytes(_LENGTH, "little") + description, np.uint8)
-    parts = []
-    for array in [head, *arrays]:
-        parts += [array.ravel().view(np.uint8), np.zeros(-array.nbytes % _ALIGNMENT, np.uint8)]
-    has_floats = any(array.size and jnp.issubdtype(array.dtype, jnp.inexact) for array in arrays)
-    return Encoded(np.concatenate(parts), has_floats)
-
-
-def decode(data: Bytes) -> Any:
-    """Tuples come back as lists, and arrays as views of `data`."""
-    end = _LENGTH + int.from_bytes(data[:_LENGTH].tobytes(), "little")
-
-    def build(value: Any) -> Any:
-        nonlocal end
-        if isinstance(value, list):
-            return [build(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if "dict" in value:
-            return {key: build(item) for key, item in value["dict"]}
-        dtype, start = np.dtype(value["dtype"]), end + -end % _ALIGNMENT
-        end = start + math.prod(value["shape"]) * dtype.itemsize
-        return data[start:end].view(dtype).reshape(value["shape"])
-
-    return build(json.loads(data[_LENGTH:end].tobytes()))
-
-
-def _name(dtype: np.dtype) -> str:
-    if dtype.hasobject or dtype.names:
-        raise TypeError(f"an array of {dtype} cannot be sent to another process")
-    # bfloat16 and its kin have no code of their own, only a name.
-    return dtype.str if dtype.type.__module__ == "numpy" else dtype.name
-
-
+_ARRAY, _ERROR = range(2)  # MessagePack's codes for our own types
 ADDRESS_SETTING = "jax_cross_host_transfer_socket_address"
 _PIECE = 4 << 20  # each piece that arrives is a sign of life, so a long transfer is not taken for a death
 _BUFFERS, _BUFFER_BYTES = 4, 512 << 10  # JAX's default is 8 of 256 MB
 
 
+class Encoded(NamedTuple):
+    data: Bytes
+    has_floats: bool
+
+
+def encode(message: Any) -> Encoded:
+    """A message as MessagePack. Beside plain values it may hold arrays, and errors, which travel as their text."""
+    arrays: list[np.ndarray] = []
+
+    def extension(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, BaseException):
+            text = str(value) if isinstance(value, StrataError) else f"another process failed: {value!r:.200}"
+            return msgspec.msgpack.Ext(_ERROR, text.encode(errors="replace"))
+        if not isinstance(value, np.ndarray | jax.Array) or value.dtype.hasobject or not value.dtype.isnative:
+            raise TypeError(f"{value!r:.60} cannot be sent to another process")
+        arrays.append(np.asarray(value))
+        fields = value.dtype.name, value.shape, arrays[-1].tobytes()
+        return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(fields))
+
+    data = np.frombuffer(msgspec.msgpack.encode(message, enc_hook=extension), np.uint8)
+    return Encoded(data, any(array.size and jnp.issubdtype(array.dtype, jnp.inexact) for array in arrays))
+
+
+def _from_extension(code: int, data: memoryview) -> np.ndarray | StrataError:
+    if code == _ERROR:
+        return StrataError(str(data, "utf-8"))
+    dtype, shape, values = msgspec.msgpack.decode(data, type=tuple[str, list[int], bytearray])
+    return np.frombuffer(values, dtype).reshape(shape)
+
+
+def decode(data: Bytes, kind: type[Message]) -> Message:
+    """The inverse of `encode`, checked against the annotations of `kind`."""
+    return msgspec.msgpack.decode(
+        data.data, type=kind, ext_hook=_from_extension, dec_hook=lambda _, value: value
+    )
+
+
 class Store:
-    """Every call raises RuntimeError if the coordinator is lost."""
+    """The coordinator's key-value store. Every call raises RuntimeError if the coordinator is lost."""
 
     def __init__(self) -> None:
-        self._client: Any = distributed.global_state.client
+        self._client, _ = jax_private.coordinator()
 
     def put(self, key: str, value: bytes) -> None:
         self._client.key_value_set_bytes(key, value)
@@ -126,7 +103,8 @@ class DataPath:
         except RuntimeError:
             raise StrataError("several hosts need JAX's CPU device; add cpu to JAX_PLATFORMS") from None
         self._sharding = jax.device_put(np.uint8(0), self._device).sharding
-        host = own_host(distributed.global_state.coordinator_address or "", jax.config.read(ADDRESS_SETTING))
+        _, coordinator = jax_private.coordinator()
+        host = own_host(coordinator, jax.config.read(ADDRESS_SETTING))
         start = functools.partial(
             transfer.start_transfer_server, self._device.client, f"{host}:0", [f"{host}:0"]
         )
@@ -141,18 +119,18 @@ class DataPath:
 
     def offer(self, data: Bytes) -> PullToken:
         """The server holds `data` until it has been pulled."""
-        ticket = PullToken(self.address, next(self._numbers), len(data))
+        token = PullToken(self.address, next(self._numbers), len(data))
         pieces = [jax.device_put(data[at : at + _PIECE], self._device) for at in range(0, len(data), _PIECE)]
-        self._server.await_pull(ticket.number, pieces)
-        return ticket
+        self._server.await_pull(token.number, pieces)
+        return token
 
-    def pull(self, ticket: PullToken) -> list[Any]:
+    def pull(self, token: PullToken) -> list[Any]:
         """JAX arrays on their way. Those from a dead process raise RuntimeError when read, or never become ready."""
         shapes = [
-            jax.ShapeDtypeStruct((min(_PIECE, ticket.size - at),), np.uint8, sharding=self._sharding)
-            for at in range(0, ticket.size, _PIECE)
+            jax.ShapeDtypeStruct((min(_PIECE, token.size - at),), np.uint8, sharding=self._sharding)
+            for at in range(0, token.size, _PIECE)
         ]
-        return self._connect(ticket.address).pull(ticket.number, shapes)
+        return self._connect(token.address).pull(token.number, shapes)
 
 
 @functools.cache

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Int
 
-from strata_jax.drafting.drafters import DraftSource, Lead, Proposal
-from strata_jax.scheduling.batch import Tokens
+Tokens = Int[np.ndarray, " length"]
 
 # The time of each further row, as a share of a one-row window: at first, and its least and most.
 _ROW_PRIOR = 0.35
@@ -18,14 +18,14 @@ _STALE = 16  # windows, after which the time of a single row was for a shorter c
 
 _LEAST_WASTE = 0.02  # of a lost guess, in plain windows: it takes the loop a little time
 # Standard deviations of the logarithm of a time, so 0.03 is about 3%.
-_DOUBT = 0.0, 0.3, 0.7  # of each pace at first, beside that of the machine's speed
+_DOUBT = 0.0, 0.3, 0.7  # of each kind at first, beside that of the machine's speed
 _UNKNOWN = 2.0  # of that speed, at first and after other work
-_COMMON_DRIFT = 0.03  # of all paces in one window, with the context and the machine's other work
+_COMMON_DRIFT = 0.03  # of all kinds in one window, with the context and the machine's other work
 _DRIFT = 0.003  # of each
 _NOISE = 0.12  # of one observation
 
 _SIGMAS = 2  # what is further off is an outlier, and what is nearer is in doubt
-_FRESH_OVER_PLAIN = np.array([-1, 1, 0])  # takes the logarithm of that ratio from those of the paces
+_FRESH_OVER_PLAIN = np.array([-1, 1, 0])  # takes the logarithm of that ratio from those of the kinds
 _TRIAL_EVERY = 8  # windows, while it is in doubt whether to guess
 
 
@@ -38,9 +38,10 @@ class WindowKind(enum.IntEnum):
 
 
 class Costs:
-    """On separate devices a lost guess is nearly free. On shared cores it slows the window before it.
+    """What rows and guesses cost on this machine, learnt from the windows that run.
 
-    A Kalman filter tells which. It follows the time between windows at each pace, while all of them drift.
+    On separate devices a lost guess is nearly free. On shared cores it slows the window before it.
+    A Kalman filter tells which. It follows the time between windows of each kind, while all of them drift.
     """
 
     def __init__(self, depth: int) -> None:
@@ -54,11 +55,11 @@ class Costs:
         self._since_trial = depth  # windows since it began
 
     def window(self, rows: float) -> float:
-        """In one-row windows."""
+        """The time of a window of so many rows, in one-row windows."""
         return 1 + (rows - 1) * self.per_row
 
     def observe_rows(self, rows: int, seconds: float) -> None:
-        """The time for which a window kept the stages busy."""
+        """Take the time for which a window kept the stages busy."""
         self._single_age += 1
         if rows == 1:
             before = seconds if math.isnan(self._single_s) else self._single_s
@@ -75,15 +76,15 @@ class Costs:
         if self._covariance.min() < _UNKNOWN:
             self._covariance += _UNKNOWN**2
 
-    def observe_pace(self, rows: int, seconds: float, pace: WindowKind | None) -> None:
-        """The time since the window before. A change of pace has none, and says nothing."""
+    def observe_interval(self, rows: int, seconds: float, kind: WindowKind | None) -> None:
+        """Take the time since the window before. A window between two kinds has none, and says nothing."""
         self._since_trial += 1
         self._covariance += _COMMON_DRIFT**2 + _DRIFT**2 * np.eye(len(WindowKind))
-        if pace is None or not seconds > 0:
+        if kind is None or not seconds > 0:
             return
-        spread = self._covariance[pace].copy()
-        variance = spread[pace] + _NOISE**2
-        error = math.log(seconds / self.window(rows)) - self._log_times[pace]
+        spread = self._covariance[kind].copy()
+        variance = spread[kind] + _NOISE**2
+        error = math.log(seconds / self.window(rows)) - self._log_times[kind]
         most = _SIGMAS * math.sqrt(variance)
         self._log_times += spread / variance * min(max(error, -most), most)
         self._covariance -= np.outer(spread, spread) / variance
@@ -102,13 +103,14 @@ class Costs:
         least = wasted / (wasted + 1 - held) if held < 1 else math.inf
         if self._since_trial < _TRIAL_EVERY:
             return least
-        by_pace = np.array([0, (1 - hope) * fresh, hope * held])
-        guessing = by_pace.sum()  # the time that a window then takes, in plain windows
-        slope = by_pace - [guessing, 0, 0]  # of that, against the logarithm of each pace
+        by_kind = np.array([0, (1 - hope) * fresh, hope * held])
+        guessing = by_kind.sum()  # the time that a window then takes, in plain windows
+        slope = by_kind - [guessing, 0, 0]  # of that, against the logarithm of each kind
         is_clear = (guessing - 1) ** 2 > _SIGMAS**2 * slope @ self._covariance @ slope
         if is_clear:
             return least
-        plain_is_less_known = self._covariance.diagonal() @ [1, hope - 1, -hope] > 0
+        plain_variance, fresh_variance, held_variance = self._covariance.diagonal()
+        plain_is_less_known = plain_variance > (1 - hope) * fresh_variance + hope * held_variance
         self._trial = math.inf if plain_is_less_known else 0
         self._since_trial = 0
         return self._trial
@@ -121,6 +123,23 @@ _PROBE_SHARE = 0.005
 _PROBE_EVERY = 16  # windows, at least
 
 
+class DraftSource(NamedTuple):
+    """What the scheduler knows of a drafter. The runner has the drafter itself, under this name."""
+
+    name: str
+    cost: float = 0.0  # of one draft, as a share of a one-row window
+    has_state: bool = False  # in pages and slots, as a stage has
+
+
+class Proposal(NamedTuple):
+    """A drafter's answer for one sequence."""
+
+    tokens: list[int]
+    kind: str = ""  # proposals of a kind are accepted about equally often
+    prior: float = 0.7  # the share that is taken to be right until that is measured: a usual draft head's
+    error: BaseException | None = None
+
+
 class Drafting(NamedTuple):
     """An engine's settings for drafts and guesses."""
 
@@ -131,7 +150,7 @@ class Drafting(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """Of runs of drafts that end at the first failure. Old ones fade."""
+    """A fading count of drafts, in runs that end at the first failure."""
 
     passed: float = 0
     tried: float = 0
@@ -165,18 +184,30 @@ class _Open(NamedTuple):
     kind: str
 
 
+class _Search(NamedTuple):
+    """The best drafts so far for the window that is being formed."""
+
+    so_far: float | None = None  # for a guess: the chance that all the windows in flight are right
+    least: float = 0.0  # the chance of holding from which that guess pays
+    drafts: Sequence[int] = ()
+    chance: float = 0.0  # of each of them
+
+
 class Policy:
-    """For one request. Every proposal is scored against what is then generated, used or not."""
+    """Chooses one request's drafts. Every proposal is scored against what is then generated, used or not.
+
+    For each window: `begin`, then `drafts_wanted` and `consider` for each source in turn, and then `choose`.
+    """
 
     def __init__(self, drafting: Drafting, costs: Costs) -> None:
-        self.guess = drafting.guess
-        self._sources, self._selective = drafting.sources, drafting.selective
+        self.guess, self.sources, self._selective = drafting.guess, drafting.sources, drafting.selective
         self._costs = costs
         self._records: dict[str, _Record] = {}
         self._open: list[_Open] = []
-        self._standings = dict.fromkeys(drafting.sources, _Standing())
+        self._standings = {source.name: _Standing() for source in drafting.sources}
         self._hope = 0.5  # that a guess right behind a window holds, going by the last proposal
         self._windows = 0
+        self._search = _Search()
 
     def _record(self, kind: str) -> _Record:
         return self._records.get(kind, _Record())
@@ -199,9 +230,11 @@ class Policy:
             rates.append(tokens / (self._costs.window(rows) + drafting))
         return rates.index(max(rates))
 
-    def _worth_asking(self, source: DraftSource, limit: int, others: int, needed: float, rival: float) -> int:
+    def _worth_asking(self, source: DraftSource, limit: int, others: int) -> int:
         """How many drafts a costly source should make. It is not asked for those that would be cut."""
-        latest, _, offers = self._standings[source]
+        latest, _, offers = self._standings[source.name]
+        so_far, least, _, rival = self._search
+        needed = least / so_far if so_far else 0
         chance = self._chance(latest) if latest else 1.0
         offered = offers.share(prior=1)
         # A guess that holds saves a window at most, so one that is offered more seldom than it costs cannot pay.
@@ -216,66 +249,52 @@ class Policy:
         trial = self._best_length(best_case, 1, others, source.cost, offered)
         return max(self._best_length(chance, limit, others, source.cost, offered), trial)
 
-    def _is_due(self, source: DraftSource) -> bool:
-        waited = self._windows - self._standings[source].asked_at
-        return waited >= max(_PROBE_EVERY, source.cost / _PROBE_SHARE)
+    def begin(self, so_far: float | None) -> bool:
+        """Start on a window, and say whether it is worth forming.
 
-    def _propose(
-        self, lead: Lead, limit: int, others: int, *, needed: float = 0, is_guess: bool = False
-    ) -> tuple[list[int], float]:
-        """The likeliest proposal, and the chance of each of its tokens. Costly sources must promise `needed`."""
-        best: list[int] = []
-        best_chance = 0.0
-        for source in self._sources:
-            asked = limit
-            if source.cost:
-                asked = self._worth_asking(source, limit, others, needed, best_chance)
-                if asked and is_guess:  # its first token is the window's own row
-                    asked = min(asked + 1, limit)
-                if not asked and self._is_due(source):
-                    asked = 1
-            if not asked:
-                continue
-            if source.state and (lead.pages is None or not source.state.is_intact):
-                continue  # it cannot write its state at present
-            proposal = self._ask(source, lead, asked)
-            chance = self._chance(proposal) if proposal.tokens else 0.0
-            if chance > best_chance:
-                best, best_chance = proposal.tokens, chance
-        return best, best_chance
+        For a guess, `so_far` is the chance that the tokens in flight are all right. A confirmed window has None.
+        """
+        is_weighed = so_far is not None and self.guess == "auto"
+        self._search = _Search(so_far, self._costs.least_chance(self._hope) if is_weighed else 0)
+        return so_far is None or so_far >= self._search.least
 
-    def _ask(self, source: DraftSource, lead: Lead, limit: int) -> Proposal:
-        proposal = source.propose(lead, limit)
+    def drafts_wanted(self, source: DraftSource, limit: int, others: int) -> int:
+        """How many drafts, up to `limit`, to ask of a source, for a window with `others` more rows."""
+        if not limit or source not in self.sources:
+            return 0
+        if not source.cost:
+            return limit
+        if wanted := self._worth_asking(source, limit, others):
+            is_guess = self._search.so_far is not None
+            return min(wanted + is_guess, limit)  # a guess's first token is the window's own row
+        waited = self._windows - self._standings[source.name].asked_at
+        return int(waited >= max(_PROBE_EVERY, source.cost / _PROBE_SHARE))
+
+    def consider(self, source: str, context: Tokens, wanted: int, proposal: Proposal) -> None:
+        """Take what a source proposes after `context`, and keep it if it is the likeliest so far."""
         count = len(proposal.tokens)
-        offers = self._standings[source].offers.after(count, has_failed=count < limit)
+        offers = self._standings[source].offers.after(count, has_failed=count < wanted)
         self._standings[source] = _Standing(proposal, self._windows, offers)
         if count:
-            tokens = [int(lead.tokens[-1]), *proposal.tokens]
-            self._open.append(_Open(len(lead.tokens) - 1, tokens, proposal.kind))
-        return proposal
+            self._open.append(_Open(len(context) - 1, [int(context[-1]), *proposal.tokens], proposal.kind))
+            if (chance := self._chance(proposal)) > self._search.chance:
+                self._search = self._search._replace(drafts=proposal.tokens, chance=chance)
 
     def _cut(self, drafts: list[int], chance: float, others: int) -> list[int]:
         return drafts[: self._best_length(chance, len(drafts), others)] if self._selective else drafts
 
-    def drafts(self, lead: Lead, limit: int, others: int) -> tuple[list[int], float]:
-        """Drafts for a confirmed window, and the chance that it is accepted whole."""
-        if not limit:
-            return [], 1.0
-        drafts, chance = self._propose(lead, limit, others)
+    def choose(self, limit: int, others: int) -> tuple[list[int], float]:
+        """Up to `limit` drafts for the window, and the chance that they are all right. A guess may get none."""
+        so_far, least, best, chance = self._search
+        drafts = list(best[:limit])
+        if so_far is not None:
+            drafts = drafts[:1] + self._cut(drafts[1:], chance, others)
+            self._hope = chance ** max(len(drafts), 1)
+            return (drafts, self._hope) if so_far * chance >= least else ([], 0)
         drafts = self._cut(drafts, chance, others)
-        self._hope = chance ** (len(drafts) + 1)
+        if limit:
+            self._hope = chance ** (len(drafts) + 1)
         return drafts, chance ** len(drafts)
-
-    def guess_window(self, lead: Lead, limit: int, others: int, so_far: float) -> tuple[list[int], float]:
-        """A window to follow those in flight, whose tokens are all right with the chance `so_far`."""
-        least = self._costs.least_chance(self._hope) if self.guess == "auto" else 0
-        if so_far < least:
-            return [], 0
-        needed = least / so_far if least else 0
-        window, chance = self._propose(lead, limit, others, needed=needed, is_guess=True)
-        window = window[:1] + self._cut(window[1:], chance, others)
-        self._hope = chance ** max(len(window), 1)
-        return (window, self._hope) if so_far * chance >= least else ([], 0)
 
     def observe(self, tokens: Tokens) -> None:
         """Score the open proposals against the confirmed tokens."""

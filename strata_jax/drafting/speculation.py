@@ -21,6 +21,15 @@ class Window(NamedTuple):
         return self.start + len(self.tokens)
 
 
+def accepted_rows(window: Sequence[int], choices: Sequence[int]) -> int:
+    """How many rows of a window stand: its first, and each draft that the row before it chose.
+
+    `choices[i]` follows row i. Rows beyond the choices are rejected, even the first.
+    """
+    judged = min(len(window), len(choices))
+    return next((row for row in range(1, judged) if window[row] != choices[row - 1]), judged)
+
+
 class Verdict(NamedTuple):
     tokens: tuple[int, ...]  # the accepted drafts, then the model's own next choice
     held: bool  # the guess behind it is now the confirmed window
@@ -52,15 +61,9 @@ class Speculation:
         return dataclasses.replace(self, windows=(*self.windows, window))
 
     def judge(self, choices: Sequence[int], *, spoil: bool = False) -> tuple[Self, Verdict]:
-        """Settle the first window. `choices[i]` follows its row i; `spoil` loses even a right guess.
-
-        Rows beyond the choices are rejected, even the first.
-        """
+        """Settle the first window, given the model's choice after each row. `spoil` loses even a right guess."""
         window, *guesses = self.windows
-        judged = min(len(window.tokens), len(choices))
-        rows = min(1, judged)
-        while rows < judged and window.tokens[rows] == choices[rows - 1]:
-            rows += 1
+        rows = accepted_rows(window.tokens, choices)
         is_whole = rows == len(window.tokens)
         held = bool(guesses) and is_whole and guesses[0].tokens[0] == choices[rows - 1] and not spoil
         kept = tuple(guesses) if held else ()

@@ -134,6 +134,13 @@ class Rows(struct.PyTreeNode):
         """How many positions each row can see: none for a dead row."""
         return jnp.where(self.live, self.position + 1, 0)
 
+    def row(self, index: int) -> Self:
+        """One of these rows by itself. It is dead if it is dead here."""
+        fields = self._fields
+        one = (line[index : index + 1] for line in (fields.position, fields.sequence, fields.settled))
+        count = self.live[index : index + 1].astype(jnp.int32)
+        return self.replace(table=jnp.stack([*one, count, count]))
+
     def place(self, page: int) -> tuple[Int[Array, " T"], Int[Array, " T"]]:
         """Each row's page and offset. A row that is dead or past the table gets an offset past the page."""
         index = self.position // page

@@ -13,11 +13,12 @@ from strata_jax.base.notices import Notices, progress
 from strata_jax.base.stored import StoredModel
 from strata_jax.config import Config
 from strata_jax.distributed.peers import Peers
-from strata_jax.drafting.drafters import DraftSource, SuffixLookup
-from strata_jax.drafting.policy import Drafting
+from strata_jax.drafting.policy import Drafting, DraftSource
 from strata_jax.kernels import choice
+from strata_jax.kernels.experts import FETCH_ROWS
 from strata_jax.kernels.interface import Kernels, Needs
 from strata_jax.kernels.native.kernels import NativeKernels
+from strata_jax.kernels.rows import PAGE
 from strata_jax.models.draft_vocabulary import Shortlist, common_count
 from strata_jax.models.model import Model, needs_of
 from strata_jax.models.reader import KeyReader
@@ -34,13 +35,19 @@ from strata_jax.runtime.pipeline import Pipeline, Post
 from strata_jax.runtime.runner import Runner, prefill_widths
 from strata_jax.runtime.stage import Stage
 from strata_jax.runtime.state import HostCache
-from strata_jax.scheduling.memory import Memory
-from strata_jax.scheduling.scheduler import Scheduler, cache_budget, programs_of
+from strata_jax.scheduling.batch import Programs
+from strata_jax.scheduling.memory import Memory, Pool
+from strata_jax.scheduling.prefix_cache import CacheBudget
+from strata_jax.scheduling.scheduler import Scheduler
 from strata_jax.text.tokenizer import Tokenizer, special_ids
 from strata_jax.weights.model_file import ModelFile
 
 # `docs/exactness.md` says why each of these changes the bits.
 _EFFECTIVE = ("kv", "prefill_chunk", "platform", "kernels", "instruction_set")
+# `prefix_cache: auto` holds this many times the pool, within this share of the free RAM.
+_CACHED_POOLS = 4
+_RAM_FOR_PREFIXES = 1 / 8
+_SPARE_CHECKPOINTS = 8  # beside two for each slot: for system prompts, and conversations that are at rest
 
 
 class Fingerprint(StoredModel):
@@ -69,20 +76,21 @@ class Assembly(NamedTuple):
     effective: dict[str, Any]
 
 
-def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> dict[str, Any]:
-    """The keys about drafts, guesses and swaps, as they will run."""
+def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> tuple[list[str], dict[str, Any]]:
+    """The names of the drafters, and the keys about drafts, guesses and swaps as they will run."""
     draft = config.to_dict()["draft"]
+    drafters = [] if draft == "none" else [draft]
     if draft == "auto":
-        draft = "mtp+suffix" if model.mtp else "suffix"
+        drafters = ["mtp", "suffix"] if model.mtp else ["suffix"]
     elif draft == "mtp" and not model.mtp:
         notes.differs("the model has no MTP block, so nothing is drafted; give one as `mtp`")
-        draft = "none"
+        drafters = []
     pipelined = config.pipeline and len(plan.stages) > 1
     may_guess = pipelined and config.guess != "never"
     if config.spec == 1 and not may_guess:
-        draft = "none"  # one row leaves no room for a draft, though a guess can still start early
+        drafters = []  # one row leaves no room for a draft, though a guess can still start early
     guess = "when likely" if config.guess == "auto" else config.guess
-    if not pipelined or draft == "none":
+    if not pipelined or not drafters:
         if guess in ("always", "wrong"):
             notes.differs("nothing is guessed: that takes a drafter, and the pipeline on two or more stages")
         guess = "never"
@@ -91,10 +99,10 @@ def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> dict[
         which = "every" if plan.resident_experts else "no"
         notes.differs(f"adaptation is off, since {which} expert is resident")
         adapt = "off"
-    return {
-        "draft": draft,
+    return drafters, {
+        "draft": "+".join(drafters) or "none",
         "draft_vocabulary": common_count(config, model) or "all",
-        "spec": 1 if draft == "none" else config.spec,
+        "spec": min(config.spec, 1 + plan.capacity.drafts) if drafters else 1,
         "pipeline": pipelined,
         "guess": guess,
         "adapt": adapt,
@@ -133,30 +141,45 @@ def _stage(
     return stage
 
 
-def _sources(
-    config: Config, draft: str, model: Model, tokenizer: Tokenizer, last: Stage | None
-) -> list[DraftSource]:
-    """The engine's own."""
-    if last is None or not isinstance(config.draft, str):
-        return []
-    sources: list[DraftSource] = [SuffixLookup()] if "suffix" in draft else []
-    if "mtp" in draft:
-        count = common_count(config, model)
-        shortlist = Shortlist(model, count, special_ids(tokenizer)) if count else None
-        sources.append(MtpDrafter(model, shortlist, last, config.spec_min_p))
-    return sources
+def _mtp_drafter(config: Config, model: Model, tokenizer: Tokenizer, last: Stage, width: int) -> MtpDrafter:
+    count = common_count(config, model)
+    shortlist = Shortlist(model, count, special_ids(tokenizer)) if count else None
+    return MtpDrafter(model, shortlist, last, width, config.spec_min_p)
 
 
-def _posts(stages: Sequence[Stage | None], sources: Sequence[DraftSource], plan: Plan) -> list[Post | None]:
-    """Allocates the state. The drafters' goes with the last stage's."""
+def cache_budget(config: Config, plan: Plan, *, can_cut_back: bool) -> CacheBudget:
+    checkpoint = 0 if can_cut_back else plan.slot_bytes
+    checkpoints = _SPARE_CHECKPOINTS + 2 * plan.slots
+    total = config.prefix_cache
+    if total == "auto":
+        useful = _CACHED_POOLS * plan.capacity.pages * plan.page_bytes + checkpoints * checkpoint
+        total = min(useful, int(_RAM_FOR_PREFIXES * machine.available_memory()))
+    return CacheBudget(total, plan.page_bytes, checkpoint, checkpoints)
+
+
+def programs_of(config: Config, plan: Plan, widths: Sequence[int], *, is_native: bool) -> Programs:
+    """Describe the stages to the scheduler. Native kernels round every row alike, however a prompt is cut.
+
+    Other kernels take a delta net's rows in groups. They also round an expert that a long chunk fetches
+    differently from one that the CPU computes for a short chunk.
+    """
+    lengths = set(widths)
+    if not is_native and plan.resident_experts < plan.experts and config.prefill_chunk >= FETCH_ROWS:
+        lengths.add(FETCH_ROWS - 1)
+    depth = len(plan.stages) if config.pipeline else 1
+    return Programs(depth, plan.capacity.window, tuple(sorted(lengths)), grain=1 if is_native else PAGE)
+
+
+def _posts(stages: Sequence[Stage | None], mtp: MtpDrafter | None, plan: Plan) -> list[Post | None]:
+    """Allocates the state. The MTP block's goes with the last stage's."""
     posts: list[Post | None] = []
     for stage in stages:
         if stage is None:
             posts.append(None)
             continue
         states = [stage.state]
-        if stage is stages[-1]:
-            states += [source.state for source in sources if source.state]
+        if stage is stages[-1] and mtp:
+            states.append(mtp.state)
         posts.append(Post(stage, HostCache(states, plan.capacity)))
     return posts
 
@@ -185,7 +208,7 @@ def _stages(
 
 def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices) -> Assembly:
     config, devices, plan = layout
-    decoding = _decoding(config, model, plan, notes)
+    drafters, decoding = _decoding(config, model, plan, notes)
     needs = needs_of(model, config, plan.capacity)
     through_host = _copies_fail(devices, notes)
     pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
@@ -200,13 +223,17 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         if peers:
             on_failure.callback(peers.close)
         stages = _stages(layout, model, native, needs, decoding["adapt"], notes)
-        sources = _sources(config, decoding["draft"], model, tokenizer, stages[-1])
+        mtp = (
+            _mtp_drafter(config, model, tokenizer, stages[-1], plan.capacity.window)
+            if stages[-1] and "mtp" in drafters
+            else None
+        )
         local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
-        mtp = next((source.on_host for source in sources if isinstance(source, MtpDrafter)), None)
-        on_host = host_weights(model, local, config, mtp)
+        on_host = host_weights(model, local, config, mtp.on_host if mtp else None)
         repacker = Repacker(native.instruction_set, on_host, config.repack, model.mapped) if native else None
-        pipeline = Pipeline(model, _posts(stages, sources, plan), processes, peers, through_host=through_host)
-        runner = Runner(pipeline, sources, repacker, plan.capacity, widths, peers, leader=processes[-1])
+        pipeline = Pipeline(
+            model, _posts(stages, mtp, plan), processes, peers, repacker, through_host=through_host
+        )
         budget = cache_budget(config, plan, can_cut_back=model.can_cut_back)
         _start_repacking(config, repacker, notes)
         on_failure.pop_all()
@@ -227,11 +254,15 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         "resident_hash": plan.resident_hash,
         "notes": notes.lines,
     }
-    if not runner.leads:
-        return Assembly(Follower(runner), effective)
+    if not stages[-1]:
+        return Assembly(Follower(pipeline), effective)
     is_native = all(stage and choice.all_native(stage.kernels, needs) for stage in stages)
     programs = programs_of(config, plan, widths, is_native=is_native)
     guess = "never" if decoding["guess"] == "never" else config.guess
+    sources = [DraftSource("suffix")] if "suffix" in drafters else []
+    sources += [mtp.source] if mtp else []
     drafting = Drafting(sources, decoding["spec"], selective=config.draft == "auto", guess=guess)
-    scheduler = Scheduler(Memory(plan.capacity, budget), programs, drafting)
-    return Assembly(Leader(runner, scheduler), effective)
+    capacity = plan.capacity
+    room = Pool(capacity.slots, capacity.pages, capacity.page, capacity.context, headroom=programs.width)
+    scheduler = Scheduler(Memory(room, budget), programs, drafting)
+    return Assembly(Leader(Runner(pipeline, mtp, capacity, widths), scheduler), effective)

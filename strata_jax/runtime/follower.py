@@ -5,28 +5,32 @@ import dataclasses
 import threading
 from collections.abc import Sequence
 
-from strata_jax.runtime import loop
 from strata_jax.runtime.loop import Loop, Ticket
-from strata_jax.runtime.runner import Runner
+from strata_jax.runtime.pipeline import Broadcast, Flight, Pipeline
+from strata_jax.runtime.timeline import Timeline
 from strata_jax.scheduling.request import Update
 
 
 @dataclasses.dataclass(eq=False)
 class _Meeting:
-    """Of a call in this process and the leader's sequence for the same call. Either may come first."""
+    """Joins a call in this process to the leader's sequence for the same call. Either may come first."""
 
     ticket: Ticket | None = None
-    early: list[Update] = dataclasses.field(default_factory=list)
+    timeline: Timeline | None = None
+    unsent: list[Update] = dataclasses.field(default_factory=list)
 
-    def put(self, update: Update) -> None:
+    def put(self, *updates: Update) -> None:
+        """Pass on these updates and any earlier ones, if the call has come."""
+        self.unsent += updates
         if self.ticket:
-            self.ticket.put(update)
-        else:
-            self.early.append(update)
+            self.ticket.timeline = self.timeline or self.ticket.timeline
+            for update in self.unsent:
+                self.ticket.put(update)
+            self.unsent.clear()
 
 
 class _Queues(dict[str, collections.deque[_Meeting]]):
-    """By the digests of their requests."""
+    """Meetings that wait for their other side, by the digests of their requests."""
 
     def push(self, digest: str, meeting: _Meeting) -> _Meeting:
         self.setdefault(digest, collections.deque()).append(meeting)
@@ -42,18 +46,18 @@ class _Queues(dict[str, collections.deque[_Meeting]]):
 class Follower(Loop):
     """The leader's callers set the pace and cancel, as this process's do at the same places."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self._asked, self._announced = _Queues(), _Queues()
         self._running: dict[int, _Meeting] = {}
-        self._peers = runner.peers
+        self._peers = pipeline.peers
         self._is_wanted = threading.Event()
-        super().__init__(runner)
+        super().__init__(pipeline)
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
         self._is_wanted.set()
         with self._lock:
             for ticket in tickets:
-                digest = loop.digest(ticket.request)
+                digest = ticket.digest
                 if digest in self._announced:
                     meeting = self._announced.pull(digest)
                 elif self._ended:
@@ -61,8 +65,7 @@ class Follower(Loop):
                 else:
                     meeting = self._asked.push(digest, _Meeting())
                 meeting.ticket = ticket
-                for update in meeting.early:
-                    ticket.put(update)
+                meeting.put()
 
     def allow(self, ticket: Ticket, tokens: float) -> None:
         return
@@ -77,18 +80,33 @@ class Follower(Loop):
 
     def _run(self) -> None:
         self._is_wanted.wait()  # until the first request, a silent leader may only be late
-        for told in self.runner.follow():
+        flights: dict[int, Flight] = {}
+        while True:
+            message = self.pipeline.receive_broadcast()
+            flights = {
+                n: flight for n, flight in flights.items() if flight.latest and not flight.latest.done()
+            }
+            if message.launch:
+                flights[message.launch.number] = self.pipeline.launch(message.launch)
+            if message.discard in flights:
+                self.pipeline.discard(flights.pop(message.discard))
             with self._lock:
-                for number, digest in told.get("arrivals", []):
-                    if digest in self._asked:
-                        self._running[number] = self._asked.pull(digest)
-                    else:
-                        self._running[number] = self._announced.push(digest, _Meeting())
-                for number, update in loop.updates(told):
-                    meeting = self._running.pop(number) if update.is_last else self._running[number]
-                    meeting.put(loop.with_timeline(self.runner, number, update))
-                    if update.tokens or update.is_last:
-                        self.runner.rest()
+                self._meet(message)
+
+    def _meet(self, message: Broadcast) -> None:
+        for number, digest in message.arrivals.items():
+            is_asked = digest in self._asked
+            self._running[number] = (
+                self._asked.pull(digest) if is_asked else self._announced.push(digest, _Meeting())
+            )
+        for number, update in message.updates:
+            meeting = self._running[number]
+            if update.is_last:
+                del self._running[number]
+                meeting.timeline = self._timeline(number, update)
+            meeting.put(update)
+            if update.tokens or update.is_last:
+                self._resume_repacking()
 
     def _abandon(self, update: Update) -> None:
         unannounced = [meeting for queue in self._asked.values() for meeting in queue]

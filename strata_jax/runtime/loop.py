@@ -1,37 +1,62 @@
-"""The thread that drives the scheduler and the runner, and a caller's end of a request."""
+"""The thread that drives the scheduler and the runner, and a caller's end of a request.
+
+Callers only post messages and read their tickets, so that an interrupt never finds the state half-changed.
+"""
 
 import abc
 import asyncio
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
+from strata_jax.runtime.pipeline import Broadcast, Pipeline
 from strata_jax.runtime.runner import Runner
+from strata_jax.runtime.sampler import Sampling
 from strata_jax.runtime.state import StateLost
-from strata_jax.runtime.timeline import Work
-from strata_jax.scheduling.request import Request, Summary, Token, Update
+from strata_jax.runtime.timeline import Timeline
+from strata_jax.scheduling.batch import DraftBatch
+from strata_jax.scheduling.request import Request, Update
 from strata_jax.scheduling.scheduler import Scheduler
 
 _WAKE_AT_SHARE = 1 / 4  # of the tokens that a stream may run ahead, so that it is read before it has to pause
 
+CLOSED = "the engine is closed; load it again"
+CANCELLED = "the request was cancelled"
+
+# For how long other answers wait for a grammar's mask: this share of a window's time, or the time of a quick one.
+_PATIENCE = 1 / 4
+_LEAST_PATIENCE_S = 0.0005
+_OVERDUE_S = 0.1  # after which its answer gives up its slot
+
 
 class Ticket:
-    """Updates wait here, so that the loop never waits for a caller."""
+    """A caller's end of a request. Updates wait here, so that the loop never waits for a caller."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, sampling: Sampling | None = None) -> None:
+        """The scheduler gets `request`. The runner gets `sampling`, which one that generates must have."""
+        self.request, self.sampling = request, sampling
+        self.timeline = Timeline(())  # of this process's stages, once the last update has come
         self.number: int | None = None  # of its sequence, once the loop has taken it
         self._updates: queue.SimpleQueue[Update] = queue.SimpleQueue()  # unlike a lock, safe in a finalizer
         self._wake: Callable[[Update], None] | None = None
+
+    @property
+    def digest(self) -> str:
+        """A name that is equal for the same call in two processes, in whatever order their threads make calls."""
+        request = self.request
+        since = request.origin and request.origin.length
+        rest = request.label, request.variant, request.ahead, request.decoded, since
+        return hashlib.sha256(request.prompt.tobytes() + repr(rest).encode()).hexdigest()
 
     def put(self, update: Update) -> None:
         self._updates.put(update)
@@ -47,11 +72,11 @@ class Ticket:
         return self._updates.get()
 
     async def agather(self, seconds: float) -> Update:
-        """The updates of about so many seconds as one. None of them waits more than twice that."""
+        """Gather the updates of about so many seconds into one. None of them waits more than twice that."""
         await self._until_any(seconds)
         updates = [self._updates.get() for _ in range(self._updates.qsize())]
         tokens = tuple(token for update in updates for token in update.tokens)
-        return updates[-1]._replace(read=sum(update.read for update in updates), tokens=tokens)
+        return updates[-1]._replace(prefilled=sum(update.prefilled for update in updates), tokens=tokens)
 
     async def _until_any(self, gather_s: float) -> None:
         """The loop's thread wakes the reader, between two windows: a timer would do so in the middle of one."""
@@ -76,87 +101,61 @@ class Ticket:
             overdue.cancel()
 
 
-News = dict[str, list[Any]]
+class _Masks:
+    """The masks that grammars are working on, and how long the loop should wait for them.
 
+    A quick one is worth a moment, or its answer would miss a window. A slow one must not hold up the others.
+    """
 
-def digest(request: Request) -> str:
-    """Equal for the same call in two processes, in whatever order their threads make their calls."""
-    rest = (
-        request.label,
-        request.variant,
-        request.ahead,
-        request.decoded,
-        request.origin and request.origin.length,
-    )
-    return hashlib.sha256(request.prompt.tobytes() + repr(rest).encode()).hexdigest()
+    def __init__(
+        self, scheduler: Scheduler, samplings: Mapping[int, Sampling], wake: Callable[[], None]
+    ) -> None:
+        self._scheduler, self._samplings, self._wake = scheduler, samplings, wake
+        self.pending: dict[
+            Future[Any], tuple[int, float]
+        ] = {}  # each with its sequence, and when it was asked for
+        self._awaited: dict[int, Future[Any] | None] = {}  # by the sequence that has no window until it comes
 
+    def _ask(self, now: float) -> None:
+        for request in self._scheduler.take_mask_requests():
+            guide = self._samplings[request.sequence].guide
+            assert guide
+            mask = guide.look_ahead(request.tokens, request.rows)
+            if request.blocks:
+                self._awaited[request.sequence] = mask
+            if mask and mask not in self.pending:
+                self.pending[mask] = request.sequence, now
+                mask.add_done_callback(lambda _: self._wake())
 
-def of_arrivals(requests: Mapping[int, Request]) -> News:
-    return {"arrivals": [(number, digest(request)) for number, request in requests.items()]}
-
-
-def of_updates(updates: Iterable[tuple[int, Update]]) -> News:
-    def plain(error: BaseException | None) -> str | None:
-        if error is None:
+    def poll(self, window_s: float, *, is_alone: bool) -> float | None:
+        """Pass on requests and answers. Returns how much longer to wait, where None is until the masks come."""
+        now = time.perf_counter()
+        self._ask(now)
+        for mask, (number, asked_at) in list(self.pending.items()):
+            if mask.done() or number not in self._samplings:
+                del self.pending[mask]
+            elif now - asked_at >= _OVERDUE_S:
+                self._scheduler.mask_is_overdue(number)
+        for number in [number for number, mask in self._awaited.items() if mask not in self.pending]:
+            del self._awaited[number]
+            self._scheduler.mask_has_come(number)
+            self._wake()  # the sequence may have been passed over in this very step
+        if not self.pending:
+            return 0
+        if is_alone:
             return None
-        if isinstance(error, StrataError):
-            return str(error)
-        return f"the process with the last stage failed: {error!r:.200}"
-
-    return {"updates": [(number, u.read, u.tokens, u.summary, plain(u.error)) for number, u in updates]}
-
-
-def _token(fields: Sequence[Any]) -> Token:
-    token = Token(*fields)
-    return token._replace(likeliest=tuple((other, logprob) for other, logprob in token.likeliest))
-
-
-def _summary(fields: Sequence[Any]) -> Summary:
-    summary = Summary(*fields)
-    return summary._replace(work=list(map(Work._make, summary.work)))
-
-
-def updates(news: News) -> Iterator[tuple[int, Update]]:
-    """The inverse of `of_updates`."""
-    for number, read, tokens, summary, error in news.get("updates", []):
-        update = Update(
-            read=read,
-            tokens=tuple(map(_token, tokens)),
-            summary=_summary(summary) if summary else None,
-            error=None if error is None else StrataError(error),
-        )
-        yield number, update
-
-
-def with_timeline(runner: Runner, number: int, update: Update) -> Update:
-    if not update.is_last:
-        return update
-    return update._replace(timeline=runner.timeline(number, update.summary.work if update.summary else ()))
-
-
-# The thread that drives the scheduler and the runner.
-#
-# Callers only post messages and read their tickets, so that an interrupt never finds the state half-changed.
-
-CLOSED = "the engine is closed; load it again"
-CANCELLED = "the request was cancelled"
-
-# For how long other answers wait for a grammar's mask: this share of a window's time, or the time of a quick one.
-_PATIENCE = 1 / 4
-_LEAST_PATIENCE_S = 0.0005
-_OVERDUE_S = 0.1  # after which its answer gives up its slot
-
-
-class _Asked(NamedTuple):
-    sequence: int
-    at: float
+        latest = max(asked_at for _, asked_at in self.pending.values())
+        return max(0, latest + max(_LEAST_PATIENCE_S, _PATIENCE * window_s) - now)
 
 
 class Loop(abc.ABC):
-    """Every method may be called from any thread. `allow`, `cancel` and `close` are safe in a finalizer."""
+    """The thread that serves an engine's requests.
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    Every method may be called from any thread. `allow`, `cancel` and `close` are safe in a finalizer.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
         self._lock = threading.Lock()  # so that no ticket slips in while the loop ends
         self._ended: BaseException | None = None
         self._thread = threading.Thread(target=self._live, name="strata-loop", daemon=True)
@@ -172,7 +171,7 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def submit(self, tickets: Sequence[Ticket]) -> None:
-        """They arrive together, and each ends with a last update."""
+        """Queue requests. They arrive together, and each ends with a last update."""
 
     @abc.abstractmethod
     def allow(self, ticket: Ticket, tokens: float) -> None:
@@ -192,6 +191,14 @@ class Loop(abc.ABC):
     def _abandon(self, update: Update) -> None:
         """Give this to all that are still waiting, now that the loop has ended."""
 
+    def _timeline(self, number: int, last: Update) -> Timeline:
+        return self.pipeline.take_timeline(number, last.summary.work if last.summary else ())
+
+    def _resume_repacking(self) -> None:
+        """Let cores be spent on repacking again, since nobody is waiting for a first token."""
+        if self.pipeline.repacker:
+            self.pipeline.repacker.resume()
+
     def _live(self) -> None:
         ended: BaseException = StrataError(CLOSED)
         try:
@@ -202,8 +209,8 @@ class Loop(abc.ABC):
         with self._lock:
             self._ended = ended
             self._abandon(Update(error=ended))
-        self.runner.close()
-        del self.runner
+        self.pipeline.close()
+        del self.pipeline
 
     def close(self) -> None:
         """Waits for the batch under way, unless called by a thread of an engine's own, which that may need."""
@@ -215,18 +222,20 @@ class Loop(abc.ABC):
 
 
 class Leader(Loop):
-    """Decides, for this process and any others."""
+    """The loop of the process that has the last stage. It decides for any other processes too."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+        self.runner, self.scheduler = runner, scheduler
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._arrivals: list[Ticket] = []
         self._tickets: dict[int, Ticket] = {}
         self._numbers = itertools.count()
         self._is_warm = False
         self._since = self._window_s = 0.0
-        self._masks: dict[Future[Any], _Asked] = {}  # that have not come
-        super().__init__(runner)
+        self._masks = _Masks(
+            scheduler, runner.samplings, wake=functools.partial(self._inbox.put, lambda: None)
+        )
+        super().__init__(runner.pipeline)
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
         with self._lock:
@@ -245,7 +254,7 @@ class Leader(Loop):
         self._inbox.put(None)
 
     def _abandon(self, update: Update) -> None:
-        del self.scheduler
+        del self.scheduler, self.runner, self._masks
         for ticket in [*self._tickets.values(), *self._arrivals]:
             ticket.put(update)
 
@@ -254,12 +263,15 @@ class Leader(Loop):
             arrivals, self._arrivals = self._arrivals, []
         added = {next(self._numbers): ticket for ticket in arrivals}
         self._tickets |= added
-        self.runner.hurry()
+        if self.pipeline.repacker:
+            self.pipeline.repacker.pause()
         for number, ticket in added.items():
             ticket.number = number
             self.scheduler.add(number, ticket.request)
-        if self.runner.has_followers:
-            self.runner.report(of_arrivals({n: ticket.request for n, ticket in added.items()}))
+            if ticket.sampling:
+                self.runner.samplings[number] = ticket.sampling
+        if self.pipeline.peers:
+            self.pipeline.broadcast(Broadcast(arrivals={n: ticket.digest for n, ticket in added.items()}))
 
     def _allow(self, ticket: Ticket, tokens: float) -> None:
         if ticket.number is not None:
@@ -285,7 +297,7 @@ class Leader(Loop):
         """Waits so long for the first message. Returns whether to go on."""
         with contextlib.suppress(queue.Empty):
             message = self._inbox.get(timeout=timeout)
-            if timeout is None and not self._masks:
+            if timeout is None and not self._masks.pending:
                 self._lap()  # idle time is no request's
             while message is not None:
                 message()
@@ -294,29 +306,7 @@ class Leader(Loop):
         return True
 
     def _patience(self) -> float | None:
-        """How much longer to wait for the masks that grammars are working on. None is until they come.
-
-        A quick one is worth a moment, or its answer would miss a window. A slow one must not hold up the others.
-        """
-        now = time.perf_counter()
-        for mask, number in self.scheduler.take_masks().items():
-            if mask not in self._masks:
-                self._masks[mask] = _Asked(number, now)
-                mask.add_done_callback(self._wake)
-        for mask, (number, at) in list(self._masks.items()):
-            if mask.done() or number not in self._tickets:
-                del self._masks[mask]
-            elif now - at >= _OVERDUE_S:
-                self.scheduler.mask_is_overdue(number, mask)
-        if not self._masks:
-            return 0
-        if len(self._tickets) == 1:
-            return None
-        latest = max(asked.at for asked in self._masks.values())
-        return max(0, latest + max(_LEAST_PATIENCE_S, _PATIENCE * self._window_s) - now)
-
-    def _wake(self, _: object) -> None:
-        self._inbox.put(lambda: self.scheduler.mask_has_come())
+        return self._masks.poll(self._window_s, is_alone=len(self._tickets) == 1)
 
     def _warm_up(self) -> None:
         try:
@@ -335,15 +325,18 @@ class Leader(Loop):
         is_held = self._patience() != 0
         while not is_held and (batch := scheduler.next()):
             self._discard()
-            runner.launch(batch)
+            if isinstance(batch, DraftBatch):
+                scheduler.settle_drafts(batch, runner.draft(batch))
+            else:
+                runner.launch(batch)
         self._discard()
         self._deliver()  # only now that the front stages have their work
         patience, oldest = self._patience(), scheduler.oldest
         if is_held or patience != 0:
             return patience
         if oldest is None:
-            runner.rest()
-            return _OVERDUE_S if self._masks else None
+            self._resume_repacking()
+            return _OVERDUE_S if self._masks.pending else None
         try:
             outcome = runner.finish(oldest)
         except StateLost:
@@ -351,8 +344,9 @@ class Leader(Loop):
         except BaseException as error:
             scheduler.fail(error)
         else:
-            if outcome.choices:
-                self._window_s = outcome.busy_s
+            if outcome.sampled:
+                self._window_s = outcome.stats.busy_s
+                self._resume_repacking()
             scheduler.settle(outcome, self._lap())
         return 0
 
@@ -362,11 +356,15 @@ class Leader(Loop):
 
     def _deliver(self) -> None:
         updates = self.scheduler.take_updates()
-        if updates and self.runner.has_followers:
-            self.runner.report(of_updates(updates))
+        if updates:
+            self.pipeline.broadcast(Broadcast(updates=updates))
         for number, update in updates:
-            ticket = self._tickets.pop(number) if update.is_last else self._tickets[number]
-            ticket.put(with_timeline(self.runner, number, update))
+            ticket = self._tickets[number]
+            if update.is_last:
+                del self._tickets[number]
+                self.runner.samplings.pop(number, None)
+                ticket.timeline = self._timeline(number, update)
+            ticket.put(update)
         if updates:
             # Let the readers run now: one that wakes during a window holds up a core of it.
             time.sleep(0)

@@ -1,4 +1,8 @@
-"""The MTP block as a source of drafts, on the first device of the last stage."""
+"""The MTP block as a source of drafts, on the first device of the last stage.
+
+One launch makes the next draft of every sequence in a window, and first writes the block's state for the window
+that the main model ran last.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -10,10 +14,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from strata_jax.drafting.drafters import DraftSource, Lead, Proposal
+from strata_jax.drafting.policy import DraftSource, Proposal, Tokens
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray
-from strata_jax.kernels.rows import WINDOW, Rows, Run
+from strata_jax.kernels.rows import Rows, Run
 from strata_jax.models.draft_vocabulary import Ids, Shortlist
 from strata_jax.models.layers.basic import Linear
 from strata_jax.models.layers.block import Head, Residual
@@ -26,36 +30,36 @@ from strata_jax.residency import placement
 from strata_jax.runtime.programs import Flat, jit_for
 from strata_jax.runtime.stage import Stage, first_copy
 from strata_jax.runtime.state import DeviceState
-from strata_jax.scheduling.batch import Tokens
+from strata_jax.scheduling.batch import DraftEntry, PageTable
 
 
 class Backlog(NamedTuple):
-    """One window's worth, on the host."""
+    """Up to a window of rows that the main model has run and the block has not, on the host."""
 
     tokens: Tokens
     hidden: Float[np.ndarray, "W *C d"]
     rows: Rows
 
     def joined(self, later: Self) -> Self | None:
-        """None unless the two make one run. Rows that `later` runs again were rejected, and are dropped."""
+        """The two as one run, or None if they make none. Rows that `later` runs again were rejected."""
         first, second = _only_run(self.rows), _only_run(later.rows)
         if not (first and second and first.sequence == second.sequence):
             return None
-        kept = second.start - first.start
-        if not 0 <= kept <= min(first.length, WINDOW - second.length):
+        kept, width = second.start - first.start, self.rows.width
+        if not 0 <= kept <= min(first.length, width - second.length):
             return None
         pages = self.rows.page_table
         if not np.array_equal(np.asarray(pages), np.asarray(later.rows.page_table)):
             return None
         return type(self)(
-            np.concatenate([self.tokens[:kept], later.tokens[: WINDOW - kept]]),
-            np.concatenate([self.hidden[:kept], later.hidden[: WINDOW - kept]]),
-            Rows.of([first._replace(length=kept + second.length)], pages=pages),
+            np.concatenate([self.tokens[:kept], later.tokens[: width - kept]]),
+            np.concatenate([self.hidden[:kept], later.hidden[: width - kept]]),
+            Rows.of([first._replace(length=kept + second.length)], width, pages=pages),
         )
 
 
 def join(windows: Iterable[Backlog]) -> list[Backlog]:
-    """As few as have the same effect, in the same order."""
+    """As few backlogs as have the same effect, in the same order."""
     backlogs: list[Backlog] = []
     for window in windows:
         if backlogs and (joined := backlogs[-1].joined(window)):
@@ -77,13 +81,15 @@ _NONE = np.zeros(0, np.int32)
 
 
 class Scored(NamedTuple):
+    """The tokens that one sequence's drafts are chosen from."""
+
     ids: Ids  # of each logit
     context: Linear | None  # on the device: the rows that come after the common ones
     rare: Ids = _NONE  # the sequence's tokens that they were chosen from
 
 
 class ScoredTokens:
-    """Rows are gathered and uploaded only when a sequence has gained or lost a token."""
+    """Each slot's `Scored`. Rows are gathered and uploaded only when it has gained or lost a token."""
 
     def __init__(self, shortlist: Shortlist | None, vocabulary: int, stage: Stage) -> None:
         self._shortlist, self._stage = shortlist, stage
@@ -96,16 +102,16 @@ class ScoredTokens:
         placed: Linear = jax.device_put(self._stage.kernels.arrange(rows), sharding([self._stage.device]))
         return placed
 
-    def of(self, lead: Lead) -> Scored:
+    def of(self, entry: DraftEntry) -> Scored:
         if not self._shortlist:
             return self.common
-        rare, held = self._shortlist.rare(lead.tokens), self._by_slot.get(lead.slot, self.common)
+        rare, held = self._shortlist.rare(entry.tokens), self._by_slot.get(entry.slot, self.common)
         if not np.array_equal(rare, held.rare):
             own = self._shortlist.context_ids(rare)
             if not np.array_equal(own, self._shortlist.context_ids(held.rare)):
                 held = Scored(self._shortlist.ids(own), self._upload(self._shortlist.context(own)))
             held = held._replace(rare=rare)
-            self._by_slot[lead.slot] = held
+            self._by_slot[entry.slot] = held
         return held
 
 
@@ -124,26 +130,64 @@ class _Followed(NamedTuple):
 
 
 class _Ahead(NamedTuple):
-    """One row that it has not."""
+    """Rows that it has not: one for each sequence, and then dead ones."""
 
     tokens: QuantizedArray
-    own: Residual
-    chained: Bool[Array, ""]
+    own: Sequence[Residual]  # one row each, since they come from several launches
+    chained: Bool[np.ndarray, " T"]  # whether a row follows `own`, and not the main model's last row
     rows: Rows
-    wanted: Rows  # live if the row is to be scored
-    context: Linear | None
+    wanted: Rows  # the first rows, after which a draft is wanted
+    contexts: Sequence[Linear]  # each row's further rows of the output matrix, if there is a shortlist
 
 
-class _Entered(NamedTuple):
-    own: Residual
-    logits: Float[Array, " scored"]
-    best: Float[Array, " 2"]  # its index among the logits, and its chance: one array, for one transfer
+class _Drafted(NamedTuple):
+    own: Sequence[Residual]
+    logits: Float[Array, "T scored"]
+    best: Float[Array, "T 2"]  # its index among the logits, and its chance: one array, for one transfer
 
 
 class _Step(NamedTuple):
+    """A token that the block has run ahead of the main model."""
+
     token: int
     own: Residual
     draft: tuple[int, float] | None  # the next token and its chance, if they were wanted
+
+
+class _Chain:
+    """One sequence's drafts, each made from the one before. It reuses the `steps` of an earlier proposal."""
+
+    def __init__(self, entry: DraftEntry, scored: Scored, steps: list[_Step]) -> None:
+        self.entry, self.scored, self.steps = entry, scored, steps
+        self.tokens: list[int] = entry.tokens[
+            entry.committed :
+        ].tolist()  # those in flight, and then the drafts
+        self._given = len(self.tokens)
+        self.index = 0  # of the next token to run
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.tokens[self._given :]
+
+    @property
+    def wants_draft(self) -> bool:
+        return self.index >= self._given - 1
+
+    def advance(self, floor: float) -> bool:
+        """Go as far as the steps that have run allow. Returns whether the token at `index` must run now."""
+        while len(self.drafts) < self.entry.limit:
+            step = self.steps[self.index] if self.index < len(self.steps) else None
+            if step is None or step.token != self.tokens[self.index]:
+                return True
+            if self.wants_draft:
+                if step.draft is None:
+                    return True
+                token, chance = step.draft
+                if not chance >= floor:  # a NaN stops it too
+                    break
+                self.tokens.append(token)
+            self.index += 1
+        return False
 
 
 @functools.cache
@@ -154,15 +198,23 @@ def _programs(kernels: Kernels) -> tuple[Any, Any]:
         _, after = mtp.follow(tokens, jnp.asarray(hidden), state.tree[0], rows, kernels)
         return Flat.of([after])
 
-    def draft(weights: _Weights, state: _State, window: _Followed, ahead: _Ahead) -> tuple[_State, _Entered]:
-        """Either part may have no live row."""
+    def draft(weights: _Weights, state: _State, window: _Followed, ahead: _Ahead) -> tuple[_State, _Drafted]:
         mtp, head = weights.tree
         (before,) = follow(weights, state, window).tree
-        h, after = mtp.draft(ahead.tokens, ahead.own, ahead.chained, before, ahead.rows, kernels)
-        scorers = [mtp, mtp.replace(output=ahead.context)] if ahead.context else [mtp]
-        logits = jnp.concatenate([scorer.logits(h, head, ahead.wanted, kernels)[0] for scorer in scorers])
-        best = jnp.stack([jnp.argmax(logits), 1 / jnp.exp(logits - logits.max()).sum()])
-        return Flat.of([after]), _Entered(h, logits, best)
+        h, after = mtp.draft(
+            ahead.tokens, jnp.concatenate(ahead.own), ahead.chained, before, ahead.rows, kernels
+        )
+        own, logits = jnp.split(h, len(h)), mtp.logits(h, head, ahead.wanted, kernels)
+        if ahead.contexts:
+            each = [
+                mtp.replace(output=context).logits(own[i], head, ahead.wanted.row(i), kernels)
+                for i, context in enumerate(ahead.contexts)
+            ]
+            logits = jnp.concatenate([logits, jnp.concatenate(each)], axis=1)
+        chance = 1 / jnp.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
+        return Flat.of([after]), _Drafted(
+            own, logits, jnp.stack([jnp.argmax(logits, axis=1), chance], axis=1)
+        )
 
     return jit_for(kernels, follow, donate_argnums=1), jit_for(kernels, draft, donate_argnums=1)
 
@@ -176,42 +228,42 @@ def _cost(model: Model, mtp: Mtp, context: Linear | None, device: Device) -> flo
     return (launch + draft) / (launch + window)
 
 
-class MtpDrafter(DraftSource):
-    """Drafts write entries ahead of the main model. `follow` overwrites them as it gets there."""
+class MtpDrafter:
+    """Its state has pages and slots as a stage's does, and they are shared, kept and restored with those.
 
-    state: DeviceState
+    Drafts write to it ahead of the main model, and `follow` overwrites them as that gets there.
+    """
 
-    def __init__(self, model: Model, shortlist: Shortlist | None, stage: Stage, floor: float) -> None:
-        """It stops at a draft to which it gives a chance below `floor`."""
+    def __init__(
+        self, model: Model, shortlist: Shortlist | None, stage: Stage, width: int, floor: float
+    ) -> None:
+        """`width` is a window's. It stops at a draft to which it gives a chance below `floor`."""
         assert model.mtp
         self.on_host = model.mtp.replace(output=shortlist.common) if shortlist else model.mtp
         mtp = placement.place_layer(self.on_host, [stage.device], stage.kernels)
         self._weights: _Weights = Flat.sharing((mtp, first_copy(stage.part.head)))
         self._table = model.mtp_tokens or model.tokens
         self._scored = ScoredTokens(shortlist, model.tokens.shape[0], stage)
-        self._stage, self._floor = stage, floor
-        self.cost = _cost(model, self.on_host, self._scored.common.context, stage.device)
+        self._stage, self._width, self._floor = stage, width, floor
+        cost = _cost(model, self.on_host, self._scored.common.context, stage.device)
+        self.source = DraftSource("mtp", cost, has_state=True)
         self._follow, self._draft = _programs(stage.kernels)
         self.state = DeviceState({DRAFTING: mtp}, [stage.device], stage.kernels)
 
-        # Operands that stand for nothing, and flags, are made once.
+        # Operands that stand for nothing are made once.
         final = model.head.connection.norm
         assert final
-        self._no_tokens = self._table[np.zeros(WINDOW, np.int32)]
-        self._no_hidden = np.zeros((WINDOW, *final.weight.shape), np.float32)
-        where = sharding([stage.device])
+        self._no_tokens = self._table[np.zeros(width, np.int32)]
+        self._no_hidden = np.zeros((width, *final.weight.shape), np.float32)
         own = np.zeros((1, *mtp.hidden_norm.weight.shape), np.float32)  # a fitted head has just one stream
-        self._no_own = jax.device_put(own, where)
-        self._chained = jax.device_put({False: np.False_, True: np.True_}, where)
-        dead, live = Rows.of([Run(0, 0, 0)], 1), Rows.of([Run(0, 1, 0)], 1)
-        self._wanted = jax.device_put({False: dead, True: live}, where)
+        self._no_own = jax.device_put(own, sharding([stage.device]))
 
         self._waiting: list[tuple[Tokens, Residual, Rows]] = []  # windows that are still to be followed
-        # The entries ahead of the main model, by slot and first position. A guess goes on from the last drafts.
+        # The steps ahead of the main model, by slot and first position. A guess goes on from the last drafts.
         self._steps: dict[tuple[int, int], list[_Step]] = {}
 
     def follow(self, tokens: Tokens, hidden: Residual, rows: Rows) -> None:
-        """Windows wait for the next draft, or until there are enough to share a program."""
+        """Take rows that the main model has run. Windows wait for the next draft, or until they fill a program."""
         self._steps.clear()
         if rows.prefill:
             self.catch_up()
@@ -219,10 +271,11 @@ class MtpDrafter(DraftSource):
             self.state.arrays = self._follow(self._weights, self.state.arrays, chunk)
             return
         self._waiting.append((tokens, hidden, rows))
-        if len(self._waiting) == WINDOW:
+        if len(self._waiting) == self._width:
             self.catch_up()
 
     def catch_up(self) -> None:
+        """Write to the state what `follow` has put off. Call it before the state is copied."""
         if self._waiting and self.state.is_intact:
             self._follow_all(self._take_backlogs())
         self._waiting.clear()
@@ -233,67 +286,65 @@ class MtpDrafter(DraftSource):
 
     def _follow_all(self, backlogs: Sequence[Backlog]) -> None:
         for backlog in backlogs:
-            no_row = Rows.of([], 1, pages=backlog.rows.page_table)
-            self._run(backlog, 0, None, no_row, self._scored.common, wanted=False)
+            self._launch(backlog, [], backlog.rows.page_table, width=1)
 
-    def _run(
-        self,
-        backlog: Backlog | None,
-        token: int,
-        own: Residual | None,
-        rows: Rows,
-        scored: Scored,
-        *,
-        wanted: bool,
-    ) -> _Entered:
+    def _launch(self, backlog: Backlog | None, chains: Sequence[_Chain], pages: Any, width: int) -> _Drafted:
+        """Follow a backlog, and run each chain's next token. Those that want a draft come first."""
         if backlog:
             window = _Followed(self._table[backlog.tokens], backlog.hidden, backlog.rows)
         else:
-            window = _Followed(self._no_tokens, self._no_hidden, Rows.of([], pages=rows.page_table))
+            window = _Followed(self._no_tokens, self._no_hidden, Rows.of([], self._width, pages=pages))
+        tokens, chained = np.zeros(width, np.int32), np.zeros(width, bool)
+        own, scored, runs = [self._no_own] * width, [self._scored.common] * width, []
+        for row, chain in enumerate(chains):
+            tokens[row], scored[row] = chain.tokens[chain.index], chain.scored
+            if chain.index:
+                own[row], chained[row] = chain.steps[chain.index - 1].own, True
+            position = chain.entry.committed + chain.index
+            runs.append(Run(position, 1, position, chain.entry.slot))
         ahead = _Ahead(
-            tokens=self._table[token : token + 1],
-            own=self._no_own if own is None else own,
-            chained=self._chained[own is not None],
-            rows=rows,
-            wanted=self._wanted[wanted],
-            context=scored.context,
+            tokens=self._table[tokens],
+            own=own,
+            chained=chained,
+            rows=Rows.of(runs, width, pages=pages),
+            wanted=Rows.of(runs[: sum(chain.wants_draft for chain in chains)], width),
+            contexts=[each.context for each in scored if each.context],
         )
-        entered: _Entered
-        self.state.arrays, entered = self._draft(self._weights, self.state.arrays, window, ahead)
-        return entered
+        drafted: _Drafted
+        self.state.arrays, drafted = self._draft(self._weights, self.state.arrays, window, ahead)
+        return drafted
 
-    def _enter(
-        self, token: int, position: int, own: Residual | None, lead: Lead, scored: Scored, *, wanted: bool
-    ) -> _Entered:
-        """One token, after the main model's last row or after this block's `own`. It is scored if `wanted`."""
+    def _extend(self, chains: Sequence[_Chain], pages: PageTable) -> None:
+        """Give each chain one more step, in one launch."""
         backlogs = self._take_backlogs()
         self._follow_all(backlogs[:-1])
-        rows = Rows.of([Run(position, 1, position, lead.slot)], 1, pages=lead.pages)
-        return self._run(backlogs[-1] if backlogs else None, token, own, rows, scored, wanted=wanted)
+        chains = sorted(chains, key=lambda chain: not chain.wants_draft)
+        # XLA works on dead rows too, so a lone sequence has a program of its own.
+        drafted = self._launch(
+            backlogs[-1] if backlogs else None, chains, pages, 1 if len(chains) == 1 else self._width
+        )
+        best = self._stage.fetch(drafted.best) if chains[0].wants_draft else []
+        for row, chain in enumerate(chains):
+            draft = (int(chain.scored.ids[int(best[row][0])]), best[row][1]) if chain.wants_draft else None
+            chain.steps[chain.index :] = [_Step(chain.tokens[chain.index], drafted.own[row], draft)]
 
-    def _best(self, entered: _Entered, scored: Scored) -> tuple[int, float]:
-        index, chance = self._stage.fetch(entered.best).tolist()
-        return int(scored.ids[int(index)]), chance
-
-    def propose(self, lead: Lead, limit: int) -> Proposal:
-        steps = self._steps.setdefault((lead.slot, lead.verified), [])
-        tokens: list[int] = lead.tokens[lead.verified :].tolist()  # of windows in flight, and then the drafts
-        given = len(tokens)
+    def propose(self, entries: Sequence[DraftEntry], pages: PageTable) -> dict[int, Proposal]:
+        """Each sequence's drafts, in as many launches as the longest needs. There are none if the state is lost."""
+        if not self.state.is_intact:
+            return {}
         with self._stage.running():
-            scored = self._scored.of(lead)
-            for i in range(given - 1 + limit):
-                wanted = i >= given - 1
-                is_entered = i < len(steps) and steps[i].token == tokens[i]
-                if not is_entered or (wanted and not steps[i].draft):
-                    own = steps[i - 1].own if i else None
-                    entered = self._enter(tokens[i], lead.verified + i, own, lead, scored, wanted=wanted)
-                    steps[i:] = [
-                        _Step(tokens[i], entered.own, self._best(entered, scored) if wanted else None)
-                    ]
-                draft = steps[i].draft
-                if wanted and draft:
-                    token, chance = draft
-                    if not chance >= self._floor:  # a NaN stops it too
-                        break
-                    tokens.append(token)
-        return Proposal(tokens[given:], "mtp")
+            chains = [
+                _Chain(
+                    entry, self._scored.of(entry), self._steps.setdefault((entry.slot, entry.committed), [])
+                )
+                for entry in entries
+            ]
+            while unfinished := [chain for chain in chains if chain.advance(self._floor)]:
+                self._extend(unfinished, pages)
+        return {chain.entry.sequence: Proposal(chain.drafts, "mtp") for chain in chains}
+
+    def warm_up(self, pages: PageTable) -> None:
+        """Compile the programs that draft, by running them on no rows."""
+        with self._stage.running():
+            for width in (1, self._width) if len(pages) > 1 else (1,):
+                self._stage.fetch(self._launch(None, [], pages, width).best)

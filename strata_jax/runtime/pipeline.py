@@ -1,14 +1,16 @@
 """Moving batches through the stages.
 
 Each front stage has a thread, and takes its work in the order given. The thread that launches runs the last
-stage. On several hosts, every process launches the same orders, and runs the stages that it has.
+stage. On several hosts, the process with the last stage leads: it sends its orders to the others, and every
+process runs the stages that it has.
 """
 
 import dataclasses
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,48 +22,68 @@ from strata_jax.distributed.peers import Peers
 from strata_jax.kernels.reference.sampling import Draw
 from strata_jax.kernels.rows import Rows, Run
 from strata_jax.models.model import Model, Output
+from strata_jax.models.state import Saved
+from strata_jax.residency.repacking import Repacker
 from strata_jax.runtime.stage import Stage
 from strata_jax.runtime.state import HostCache, Shapes, StateLost
-from strata_jax.runtime.timeline import Interval
-from strata_jax.scheduling.batch import Edits, Move
-
-# What travels from stage to stage, as plain data that can cross to another host: the residual (`hidden`), what
-# the stages so far have counted, their `exports` and, when layers are watched, their `routing` and `kept` rows.
-Parcel = dict[str, Any]
+from strata_jax.runtime.timeline import Interval, Timeline
+from strata_jax.scheduling.batch import Edits, Move, PageTable, Stats
+from strata_jax.scheduling.request import Update, Work
 
 
 class Orders(NamedTuple):
-    """As much of a batch as a stage needs. It is plain data too."""
+    """As much of a batch as a stage needs: its own rows, and not its sequences' whole histories."""
 
     number: int
     moves: Sequence[Move]
     runs: Sequence[Run]
     sequences: Sequence[int]  # of the runs
     chunk: int
-    pages: Int[np.ndarray, "slots pages"]
+    pages: PageTable
     tokens: Int[np.ndarray, " T"]  # as many as the program has rows
     ngrams: Int[np.ndarray, "T heads"] | None  # rows of their table
     watch: Sequence[int] | None  # the layers whose residual is wanted, along with the routing
     edits: Edits | None
 
-    @classmethod
-    def of(cls, fields: Sequence[Any]) -> Self:
-        """From the lists that another host gets."""
-        plain = cls(*fields)
-        return plain._replace(
-            moves=list(map(Move._make, plain.moves)),
-            runs=list(map(Run._make, plain.runs)),
-            edits=Edits._make(plain.edits) if plain.edits else None,
-        )
+
+class Broadcast(NamedTuple):
+    """One message from the leader to the other hosts."""
+
+    launch: Orders | None = None
+    discard: int | None = None  # a batch's number
+    arrivals: Mapping[int, str] = {}  # the digest of each new sequence's request
+    updates: Sequence[tuple[int, Update]] = ()
+
+
+class Handover(NamedTuple):
+    """What one stage gives the next, with what the stages so far have gathered."""
+
+    hidden: Any  # the residual: on a device, or as a NumPy array from another host
+    stats: Stats
+    exports: Mapping[int, Saved] = {}  # by sequence
+    kept: tuple[np.ndarray, ...] = ()  # the residual after each watched layer
+    routing: tuple[
+        tuple[np.ndarray, ...], ...
+    ] = ()  # each stage's experts and weights, if layers are watched
+
+
+class _Delivery(NamedTuple):
+    """A handover to another host, or why there is none. That of a discarded batch is empty."""
+
+    handover: Handover | None = None
+    failure: str | None = None
+    state_is_lost: bool = False
 
 
 @dataclasses.dataclass(eq=False)
 class Flight:
+    """A batch on its way through this process's stages."""
+
     orders: Orders
     rows: Rows
     count: int  # of live rows
     on_stage: Callable[[], object] | None  # is called each time that a stage has run the rows
-    latest: Future[Parcel | None] | None = None  # from the last of this process's front stages
+    latest: Future[Handover | None] | None = None  # from the last of this process's front stages
     is_discarded: bool = False
     intervals: list[Interval] = dataclasses.field(default_factory=list)
 
@@ -80,23 +102,45 @@ class Pipeline:
         posts: Sequence[Post | None],
         processes: Sequence[int],
         peers: Peers | None,
+        repacker: Repacker | None,
         *,
         through_host: bool,
     ) -> None:
         """`posts` has None for the stages of other processes. `through_host` avoids copies between devices."""
-        self.model, self.posts = model, list(posts)
-        self._processes, self._peers, self._through_host = processes, peers, through_host
+        self.model, self.posts, self.peers, self.repacker = model, list(posts), peers, repacker
+        self._processes, self._through_host = processes, through_host
         self._threads = [
             ThreadPoolExecutor(1, f"strata-stage{i}", jax_settings.pin_thread) for i in range(len(posts) - 1)
         ]
+        self._intervals: dict[int, dict[int, list[Interval]]] = {}  # by sequence, then by batch
+        self._broadcasts = map("message {}".format, itertools.count())
 
     def saved_shapes(self, since: int, length: int) -> Shapes:
-        """Of what this process's stages export for these positions."""
+        """The shapes of what this process's stages export for these positions."""
         each = (post.shelf.saved_shapes(since, length) for post in self.posts if post)
         return {key: like for shapes in each for key, like in shapes.items()}
 
+    def take_timeline(self, sequence: int, work: Iterable[Work]) -> Timeline:
+        """When this process's stages ran a sequence. Call it once for every sequence that ends."""
+        return Timeline.of(work, self._intervals.pop(sequence, {}))
+
+    def broadcast(self, message: Broadcast) -> None:
+        """Send a message to the other hosts, if there are any and this one leads."""
+        if self.peers and self.posts[-1]:
+            name = next(self._broadcasts)
+            for process in set(range(jax.process_count())) - {self._processes[-1]}:
+                self.peers.send(name, process, message)
+
+    def receive_broadcast(self) -> Broadcast:
+        """Wait for the leader's next message. This raises once either process has gone."""
+        assert self.peers
+        return self.peers.receive(next(self._broadcasts), self._processes[-1], Broadcast)
+
     def launch(self, orders: Orders, on_stage: Callable[[], object] | None = None) -> Flight:
-        """Queue it on the front stages. Where the last stage is, it must be finished or discarded."""
+        """Queue a batch on the front stages. Where the last stage is, it must be finished or discarded."""
+        self.broadcast(Broadcast(launch=orders))
+        if orders.chunk and self.repacker:
+            self.repacker.pause()  # someone is waiting for a first token
         rows = Rows.of(
             orders.runs,
             len(orders.tokens),
@@ -108,35 +152,43 @@ class Pipeline:
         for index, thread in enumerate(self._threads):
             if self.posts[index]:
                 flight.latest = thread.submit(self._run_front, index, flight, flight.latest)
+        for sequence in orders.sequences:
+            self._intervals.setdefault(sequence, {})[orders.number] = flight.intervals
         return flight
 
-    def _arrival(self, index: int, flight: Flight, before: Future[Parcel | None] | None) -> Parcel | None:
-        """None if the flight was discarded."""
+    def _receive(self, index: int, flight: Flight, before: Future[Handover | None] | None) -> Handover | None:
+        """Wait for a stage's input. It is None if the flight was discarded."""
         if index == 0:
-            none = np.zeros(flight.count, np.int32)
-            counts = {"busy_s": 0.0, "hits": none, "misses": none, "swaps": 0}
-            return {"hidden": None, "exports": [], "routing": [], "kept": []} | counts
+            return Handover(None, Stats.zeros(flight.count))
         if self.posts[index - 1]:
             assert before
             return before.result()
-        assert self._peers
-        parcel = self._peers.receive(f"{flight.orders.number}.{index}", self._processes[index - 1])
-        if parcel and "failure" in parcel:
-            if not parcel["failure"]:
-                raise StateLost
-            raise StrataError(parcel["failure"])
-        return parcel
+        assert self.peers
+        delivery = self.peers.receive(
+            f"{flight.orders.number}.{index}", self._processes[index - 1], _Delivery
+        )
+        if delivery.failure:
+            raise StateLost if delivery.state_is_lost else StrataError(delivery.failure)
+        return delivery.handover
 
-    def _run(self, index: int, flight: Flight, parcel: Parcel, draw: Draw | None = None) -> Output | None:
-        """Adds to the parcel."""
+    def _send(self, index: int, flight: Flight, delivery: _Delivery) -> None:
+        if self.peers and not self.posts[index + 1]:
+            self.peers.send(f"{flight.orders.number}.{index + 1}", self._processes[index + 1], delivery)
+
+    def _run(
+        self, index: int, flight: Flight, handover: Handover, draw: Draw | None = None
+    ) -> tuple[Handover, Output | None]:
+        """Make a batch's moves on one stage, or run its rows there."""
         post, orders, model = self.posts[index], flight.orders, self.model
         assert post
         stage, shelf = post
-        parcel["exports"] += shelf.apply(orders.moves)
+        for sequence, saved in shelf.apply(orders.moves):
+            exports = {**handover.exports, sequence: handover.exports.get(sequence, {}) | saved}
+            handover = handover._replace(exports=exports)
         if not orders.runs:
-            return None
+            return handover, None
         shelf.check()
-        x = parcel["hidden"] if index else model.tokens[orders.tokens]
+        x = handover.hidden if index else model.tokens[orders.tokens]
         ngrams = model.ngrams.table[orders.ngrams] if model.ngrams and stage.takes_ngrams else None
         begin, swaps = time.perf_counter(), stage.cache.swaps
         if self._through_host and index:
@@ -147,55 +199,58 @@ class Pipeline:
         flight.intervals.append(Interval(index, begin, end))
         if flight.on_stage:
             flight.on_stage()
-        parcel["hidden"] = output.hidden
-        counts = {"busy_s": end - begin, "hits": hits, "misses": misses, "swaps": stage.cache.swaps - swaps}
-        for name, count in counts.items():
-            parcel[name] = parcel[name] + count  # not in place, since `hits` and `misses` start as one array
-        if orders.watch is not None:
-            parcel["kept"] += [np.asarray(residual)[: flight.count] for residual in output.kept]
-            if output.routing:
-                parcel["routing"].append([np.asarray(part)[:, : flight.count] for part in output.routing])
-        return output
+        stats = Stats(end - begin, hits, misses, stage.cache.swaps - swaps)
+        handover = handover._replace(hidden=output.hidden, stats=handover.stats.plus(stats))
+        return handover if orders.watch is None else _with_watched(handover, output, flight.count), output
 
-    def _run_front(self, index: int, flight: Flight, before: Future[Parcel | None] | None) -> Parcel | None:
-        post = self.posts[index]
+    def _run_front(
+        self, index: int, flight: Flight, before: Future[Handover | None] | None
+    ) -> Handover | None:
+        post, after = self.posts[index], None
         assert post
         try:
-            parcel = self._arrival(index, flight, before)
-            if parcel is None or flight.is_discarded:
-                parcel = None
-            else:
+            handover = self._receive(index, flight, before)
+            if handover and not flight.is_discarded:
                 with post.stage.running():
-                    self._run(index, flight, parcel)
+                    after, _ = self._run(index, flight, handover)
         except BaseException as error:
-            cause = f"process {self._processes[index]} failed: {str(error) or type(error).__name__}"
-            self._hand_over(index, flight, {"failure": "" if isinstance(error, StateLost) else cause})
+            failure = f"process {self._processes[index]} failed: {str(error) or type(error).__name__}"
+            self._send(index, flight, _Delivery(None, failure, isinstance(error, StateLost)))
             raise
-        self._hand_over(index, flight, parcel)
-        return parcel
+        self._send(index, flight, _Delivery(after))
+        return after
 
-    def _hand_over(self, index: int, flight: Flight, parcel: Parcel | None) -> None:
-        if self._peers and not self.posts[index + 1]:
-            self._peers.send(f"{flight.orders.number}.{index + 1}", self._processes[index + 1], parcel)
+    def wait_for_front(self, flight: Flight) -> Handover:
+        handover = self._receive(len(self.posts) - 1, flight, flight.latest)
+        assert handover
+        return handover
 
-    def arrive(self, flight: Flight) -> Parcel:
-        """Wait for the front stages."""
-        parcel = self._arrival(len(self.posts) - 1, flight, flight.latest)
-        assert parcel
-        return parcel
-
-    def run_last(self, flight: Flight, parcel: Parcel, draw: Draw | None) -> Output | None:
-        return self._run(len(self.posts) - 1, flight, parcel, draw)
+    def run_last(
+        self, flight: Flight, handover: Handover, draw: Draw | None
+    ) -> tuple[Handover, Output | None]:
+        return self._run(len(self.posts) - 1, flight, handover, draw)
 
     def discard(self, flight: Flight) -> None:
-        """Stages that have not begun it skip it. What the others wrote is overwritten by what comes next."""
+        """Stages that have not begun a flight skip it. What the others wrote is overwritten by what comes next."""
         flight.is_discarded = True
+        self.broadcast(Broadcast(discard=flight.orders.number))
         comes_from_a_peer = self._threads and self.posts[-1] and not self.posts[-2]
-        if comes_from_a_peer:  # its parcel must still be taken
-            self._threads[-1].submit(self._arrival, len(self.posts) - 1, flight, None)
+        if comes_from_a_peer:  # its delivery must still be taken
+            self._threads[-1].submit(self._receive, len(self.posts) - 1, flight, None)
 
     def close(self) -> None:
+        if self.peers:
+            self.peers.close()  # first, since it ends the stages' waits for other hosts
         for thread in self._threads:
             thread.shutdown(cancel_futures=True)
         for post in filter(None, self.posts):
             post.stage.cache.close()
+        if self.repacker:
+            self.repacker.close()
+
+
+def _with_watched(handover: Handover, output: Output, count: int) -> Handover:
+    """Add the live rows of a stage's watched residuals and of its routing."""
+    kept = [np.asarray(residual)[:count] for residual in output.kept]
+    routing = [tuple(np.asarray(part)[:, :count] for part in output.routing)] if output.routing else []
+    return handover._replace(kept=(*handover.kept, *kept), routing=(*handover.routing, *routing))

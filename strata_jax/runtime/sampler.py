@@ -1,59 +1,105 @@
-"""Reading the last stage's rows: choosing a window's tokens, and what inspection gets for a chunk."""
+"""Reading the last stage's rows: choosing a window's tokens, and the readouts that inspection gets."""
 
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Float16, Int
 
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
-from strata_jax.kernels.reference.sampling import IN_ANSWER, IN_PROMPT, Draw, Masks, open_masks
+from strata_jax.drafting.drafters import Propose
+from strata_jax.drafting.policy import Tokens
+from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.reference.sampling import IN_ANSWER, IN_PROMPT, Draw, SamplerSettings, open_masks
 from strata_jax.kernels.rows import Rows
+from strata_jax.models.layers.block import Connection, Residual
 from strata_jax.models.model import Output
-from strata_jax.runtime.pipeline import Parcel
+from strata_jax.runtime.pipeline import Handover
+from strata_jax.runtime.programs import jit_for
 from strata_jax.runtime.stage import Stage, first_copy
-from strata_jax.scheduling.batch import Entry, Readout, SampledTokens, Sampling, Tokens, TopLogprobs
-from strata_jax.text.guide import Missing
+from strata_jax.scheduling.batch import Entry, Finish, Sampled, Texts, Token, TopLogprobs
+from strata_jax.text.guide import Guide
 
 
-@jax.jit
-def _log_chances(logits: Float[Array, "T V"], following: Int[Array, " T"]) -> Float[Array, " T"]:
-    return logits[jnp.arange(len(logits)), following] - jax.nn.logsumexp(logits, axis=1)
+class Sampling(NamedTuple):
+    """How one sequence's tokens are drafted, chosen and turned into text. The scheduler never sees it."""
+
+    settings: SamplerSettings
+    seed: int
+    prompt_length: int
+    detokenize: Callable[
+        [int], tuple[Texts | None, Finish | None]
+    ]  # is given each final token once, in order
+    top: int = 0  # how many of the likeliest tokens to give at each step
+    processor: Callable[[list[int], Array], Array] | None = None
+    guide: Guide | None = None
+    drafters: Mapping[str, Propose] = {}
 
 
-def likeliest(logits: Float[np.ndarray, " V"], token: int, logprob: float, count: int) -> TopLogprobs:
-    """They are measured from a token whose log-probability is known, so that the two agree. Ties go by id."""
+def first_rows(entries: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
+    """Each entry, after the index of its first row in the batch."""
+    return zip(itertools.accumulate((entry.length for entry in entries), initial=0), entries, strict=False)
+
+
+def top_logprobs(logits: Float[np.ndarray, " V"], token: int, logprob: float, count: int) -> TopLogprobs:
+    """The likeliest tokens, measured from one whose log-probability is known, so that the two agree."""
     count = min(count, len(logits))
     least = np.partition(logits, -count)[-count]
     ids = np.flatnonzero(logits >= least)
-    ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]
+    ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]  # ties go by id
     logprobs = logits[ids].astype(float) - float(logits[token]) + logprob
     return tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
 
-def read_out(readout: Readout, entry: Entry, rows: Rows, parcel: Parcel, last: Stage) -> Any:
-    """Host arrays, for the live rows."""
+@jax.jit
+def _logprobs(logits: Float[Array, "T V"], following: Int[Array, " T"]) -> Float[Array, " T"]:
+    return logits[jnp.arange(len(logits)), following] - jax.nn.logsumexp(logits, axis=1)
+
+
+@functools.cache
+def _features_program(kernels: Kernels) -> Any:
+    def features(connection: Connection, hidden: Residual, rows: Rows) -> Float16[Array, "T d"]:
+        x, _ = connection(hidden, rows, kernels)
+        largest = np.finfo(np.float16).max
+        return x.clip(-largest, largest).astype(np.float16)
+
+    return jit_for(kernels, features)
+
+
+def read_features(hidden: Residual, rows: Rows, last: Stage) -> Float16[np.ndarray, "T d"]:
+    """What the output matrix takes for each row of a batch."""
+    head, hidden = first_copy((last.part.head, hidden))
+    return np.asarray(_features_program(last.kernels)(head.connection, hidden, rows))
+
+
+def read_chunk(entry: Entry, rows: Rows, handover: Handover, last: Stage) -> Any:
+    """The readout of a prefill chunk's live rows, as host arrays."""
+    readout = entry.readout
+    assert readout
     if readout.kind == "hidden":
-        return np.stack(parcel["kept"])
+        return np.stack(handover.kept)
     if readout.kind == "routing":
-        return [np.concatenate(layers) for layers in zip(*parcel["routing"], strict=True)]
-    logits = last.logits(parcel["hidden"], rows)
+        return [np.concatenate(layers) for layers in zip(*handover.routing, strict=True)]
+    logits = last.logits(handover.hidden, rows)
     if readout.kind == "logits":
-        return np.asarray(logits)[: entry.run.length].copy()
-    following = entry.tokens.take(entry.run.start + 1 + np.arange(len(logits)), mode="clip")
-    logprobs = np.asarray(_log_chances(logits, following))[: entry.run.length].copy()
+        return np.asarray(logits)[: entry.length].copy()
+    following = entry.tokens.take(entry.start + 1 + np.arange(len(logits)), mode="clip")
+    logprobs = np.asarray(_logprobs(logits, following))[: entry.length].copy()
     if not readout.top:
         return logprobs, [()] * len(logprobs)
     live = zip(np.asarray(logits), following, logprobs.tolist(), strict=False)
-    return logprobs, [likeliest(*row, readout.top) for row in live]
+    return logprobs, [top_logprobs(*row, readout.top) for row in live]
 
 
 class Sampler:
+    """Chooses the tokens of all of a window's sequences, with one program for all that have no logits processor."""
+
     def __init__(self, stage: Stage, vocabulary: int) -> None:
         self._stage, self._vocabulary = stage, vocabulary
         idle = Draw.of_no_row(vocabulary)
@@ -67,101 +113,101 @@ class Sampler:
         np.add.at(seen, tokens[sampling.prompt_length :], IN_ANSWER)
         return jax.device_put(seen, self._stage.device)
 
-    def _masks(self, sampling: Sampling, tokens: Tokens, rows: int) -> Masks | None:
-        """For the token after each of the last `rows` tokens."""
-        if not sampling.guide:
-            return None
-        masks = open_masks(self._vocabulary)
-        is_narrowed = sampling.guide.restrict(tokens, masks[:rows].view(np.uint32))
-        return jax.device_put(masks, self._stage.device) if is_narrowed else None
-
     def _draw(self, sampling: Sampling, tokens: Tokens, start: int, row: int) -> Draw:
-        """For the token after each of `tokens[start:]`, whose logits begin at `row`."""
-        seen, window = self._seen(sampling, tokens[: start + 1]), tokens[start:].tolist()
-        masks = self._masks(sampling, tokens, len(window))
+        """The request for the token after each of `tokens[start:]`, whose logits begin at `row`.
+
+        The noise is counted by a token's index in its sequence, whatever its rotary position.
+        """
+        window, allowed, is_masked = tokens[start:].tolist(), self._all_allowed, False
+        if sampling.guide:
+            masks = open_masks(self._vocabulary)
+            if is_masked := sampling.guide.restrict(tokens, masks[: len(window)].view(np.uint32)):
+                allowed = jax.device_put(masks, self._stage.device)
         return Draw.of(
             sampling.settings,
-            seen,
-            self._all_allowed if masks is None else masks,
+            self._seen(sampling, tokens[: start + 1]),
+            allowed,
             seed=sampling.seed,
             first=row,
             start=start,
             window=window,
-            is_masked=masks is not None,
+            is_masked=is_masked,
         )
 
-    def fused(self, first: Entry) -> Draw | None:
-        """What lets the stage's own program choose for a window's first entry, if it can."""
-        if first.sampling is None or first.sampling.processor or not self._stage.samples:
+    def fused(self, first: Entry, samplings: Mapping[int, Sampling]) -> Draw | None:
+        """The draw with which the stage's own program chooses for a window's first entry, if it can."""
+        if not (first.samples and self._stage.samples) or samplings[first.sequence].processor:
             return None
-        return self._draw(first.sampling, first.tokens, first.run.start, 0)
+        return self._draw(samplings[first.sequence], first.tokens, first.start, 0)
 
-    def choose(self, entries: Sequence[Entry], output: Output) -> dict[int, SampledTokens]:
-        """For each of a window's entries that samples, by its sequence."""
+    def sample(
+        self, entries: Sequence[Entry], samplings: Mapping[int, Sampling], output: Output
+    ) -> dict[int, Sampled]:
+        """The final tokens of each of a window's entries that samples, by its sequence."""
         assert output.logits is not None
         logits = first_copy(output.logits)
-        rows = itertools.accumulate((entry.run.length for entry in entries), initial=0)
-        sampled = {row: entry for entry, row in zip(entries, rows, strict=False) if entry.sampling}
+        wanted = [
+            (row, entry, samplings[entry.sequence]) for row, entry in first_rows(entries) if entry.samples
+        ]
         drawn: dict[int, Any] = {} if output.drawn is None else {0: output.drawn}  # by way of `fused`
         draws = {
-            row: self._draw(entry.sampling, entry.tokens, entry.run.start, row)
-            for row, entry in sampled.items()
-            if entry.sampling and not entry.sampling.processor and row not in drawn
+            row: self._draw(sampling, entry.tokens, entry.start, row)
+            for row, entry, sampling in wanted
+            if not sampling.processor and row not in drawn
         }
         if draws:
             drawn |= zip(draws, self._stage.sample(logits, logits, list(draws.values())), strict=True)
-        return {
-            entry.sequence: self._choices(entry, logits, row, drawn.get(row))
-            for row, entry in sampled.items()
-        }
+        sampled = {}
+        for row, entry, sampling in wanted:
+            if sampling.processor:
+                choices = self._processed_choices(entry, sampling, logits, row)
+            else:
+                choices = iter(drawn[row].T[: entry.length].tolist())
+            sampled[entry.sequence] = _accept(entry, sampling, choices, logits, row)
+        return sampled
 
-    def _choices(
-        self, entry: Entry, logits: Float[Array, "W V"], row: int, drawn: Float[np.ndarray, "2 W"] | None
-    ) -> SampledTokens:
-        """For an entry whose rows begin at `row`."""
-        sampling = entry.sampling
-        assert sampling
-        if drawn is None:
-            choices = self._one_by_one(entry, logits, row)
-        else:
-            tokens, logprobs = drawn[:, : entry.run.length]
-            choices = SampledTokens(tokens.astype(int).tolist(), logprobs.tolist())
-        if sampling.guide and not choices.error:
-            choices = _explained(choices, entry.run.start, sampling.guide.missing)
-        if sampling.top:
-            rows = zip(np.asarray(logits)[row:], choices.tokens, choices.logprobs, strict=False)
-            choices = choices._replace(likeliest=[likeliest(*each, sampling.top) for each in rows])
-        return choices
-
-    def _one_by_one(self, entry: Entry, raw: Float[Array, "W V"], first: int) -> SampledTokens:
-        """So a logits processor never sees a draft that is rejected."""
-        assert entry.sampling
-        choices = SampledTokens([], [])
-        for row, position in enumerate(range(entry.run.start, len(entry.tokens)), first):
+    def _processed_choices(
+        self, entry: Entry, sampling: Sampling, raw: Float[Array, "W V"], first: int
+    ) -> Iterator[list[float]]:
+        """Each row's token and log-probability, made on demand so that a processor never sees a rejected draft."""
+        for row, position in enumerate(range(entry.start, entry.stop), first):
             tokens = entry.tokens[: position + 1]
-            if choices.tokens and choices.tokens[-1] != tokens[-1]:
+            logits = raw.at[row].set(_processed(sampling, tokens, raw[row]))
+            (drawn,) = self._stage.sample(raw, logits, [self._draw(sampling, tokens, position, row)])
+            yield drawn[:, 0].tolist()
+
+
+def _accept(
+    entry: Entry, sampling: Sampling, choices: Iterator[list[float]], logits: Float[Array, "W V"], first: int
+) -> Sampled:
+    """Take an entry's choices as far as serial decoding would get, and turn them into text."""
+    tokens: list[Token] = []
+    try:
+        for row, (chosen, logprob) in enumerate(choices):
+            token, position = int(chosen), entry.start + row + 1
+            if token < 0:
+                return Sampled(tokens, _why_no_token(sampling.guide, position))
+            top = (
+                top_logprobs(np.asarray(logits)[first + row], token, logprob, sampling.top)
+                if sampling.top
+                else ()
+            )
+            tokens.append(Token(token, logprob, top, *sampling.detokenize(token)))
+            if tokens[-1].finish or position == entry.stop or token != entry.tokens[position]:
                 break
-            try:
-                logits = raw.at[row].set(_processed(entry.sampling, tokens, raw[row]))
-                (drawn,) = self._stage.sample(
-                    raw, logits, [self._draw(entry.sampling, tokens, position, row)]
-                )
-            except BaseException as error:  # the user's code, which must not end other sequences
-                return SampledTokens([*choices.tokens, -1], choices.logprobs, error)
-            token, logprob = drawn[:, 0].tolist()
-            choices.tokens.append(int(token))
-            choices.logprobs.append(logprob)
-        return choices
+    except BaseException as error:  # of a logits processor, which must not end other sequences
+        return Sampled(tokens, error)
+    return Sampled(tokens)
 
 
-def _explained(choices: SampledTokens, start: int, missing: Missing | None) -> SampledTokens:
-    """Where the guide left a row with no token, they get its error, or end before that row if its mask is late."""
-    row = missing.position - start - 1 if missing else -1
-    if not (missing and 0 <= row < len(choices.tokens)) or -1 in choices.tokens[:row]:
-        return choices
-    if missing.error:
-        return choices._replace(error=missing.error)
-    return SampledTokens(choices.tokens[:row], choices.logprobs[:row])
+def _why_no_token(guide: Guide | None, position: int) -> BaseException | None:
+    """The error for a position that got no token, or None if its mask was only late."""
+    if guide and guide.missing and guide.missing.position == position:
+        return guide.missing.error
+    return StrataError(
+        f"the logits for position {position} are not finite: the model file may hold a NaN, "
+        "a Steer may be too large, or a logits_processor left no token"
+    )
 
 
 def _processed(

@@ -178,7 +178,9 @@ class Stage:
     def _placed(self, edits: Edits) -> LayerEdit:
         """They stay on the devices from one window to the next."""
         if edits.digest not in self._placed_edits:
-            self._placed_edits = {edits.digest: jax.device_put(edits.for_layers(self.layers), self.sharding)}
+            self._placed_edits = {
+                edits.digest: jax.device_put(LayerEdit(*edits.for_layers(self.layers)), self.sharding)
+            }
         return self._placed_edits[edits.digest]
 
     def count_experts(self, output: Output, count: int) -> tuple[np.ndarray, np.ndarray]:

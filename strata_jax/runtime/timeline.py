@@ -7,15 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from strata_jax.base.files import Pathlike
 from strata_jax.base.writing import write_text
-
-
-class Work(NamedTuple):
-    """A sequence's rows in one batch."""
-
-    batch: int
-    kind: str
-    position: int
-    rows: int
+from strata_jax.scheduling.request import Work
 
 
 class Interval(NamedTuple):
@@ -42,7 +34,7 @@ class Timeline:
 
     @classmethod
     def of(cls, work: Iterable[Work], intervals: Mapping[int, list[Interval]]) -> Self:
-        """From the intervals of each batch. Time counts from the first."""
+        """Join a sequence's work with the intervals of each batch. Time counts from the first."""
         pairs = [(own, interval) for own in work for interval in intervals.get(own.batch, ())]
         zero = min((interval.begin_s for _, interval in pairs), default=0)
         spans = (

@@ -12,7 +12,7 @@ from strata_jax.scheduling.positions import common_length
 from strata_jax.scheduling.prefix_cache import Match
 from strata_jax.scheduling.sequence import Sequence
 
-_WORTH_SHARING = 64  # tokens; fewer are read again sooner than a checkpoint is made or waited for
+_WORTH_SHARING = 64  # tokens; fewer are prefilled again sooner than a checkpoint is made or waited for
 
 _CANDIDATES_PER_SLOT = 2  # so that admission takes no longer with a long queue
 
@@ -43,7 +43,7 @@ class Admission:
         """Start those that fit, in the order of their arrival."""
         admitted: list[Sequence] = []
         wanting = (sequence for sequence in self.waiting if not (sequence.is_paused or sequence.awaits_mask))
-        for sequence in list(itertools.islice(wanting, _CANDIDATES_PER_SLOT * self._memory.capacity.slots)):
+        for sequence in list(itertools.islice(wanting, _CANDIDATES_PER_SLOT * self._memory.pool.slots)):
             if not (self._memory.has_slot or self._idler()):
                 break
             match = self._memory.find(sequence)
@@ -53,7 +53,7 @@ class Admission:
                 idler = self._idler()
                 if idler is None:
                     return admitted
-                self.set_aside(idler)
+                self.preempt(idler)
                 match = self._memory.find(sequence)
             if match.found - sequence.committed >= _WORTH_SHARING:  # prompts diverge here, and more may
                 self._mark(sequence, match.found)
@@ -64,20 +64,20 @@ class Admission:
 
     def _mark(self, sequence: Sequence, position: int) -> None:
         if self._memory.cache.budget.checkpoint:
-            sequence.marks.add(sequence.course.restart(position))
+            sequence.marks.add(sequence.positions.restart(position))
 
     def _can_follow(self, sequence: Sequence, match: Match) -> bool:
-        """Whether another is reading the same start, which is then worth waiting for."""
-        readers = [other for other in self.running if other.is_reading and self._memory.caches(other)]
-        if not (readers and self._memory.caches(sequence)):
+        """Whether another is prefilling the same start, which is then worth waiting for."""
+        others = [other for other in self.running if other.is_prefilling and self._memory.caches(other)]
+        if not (others and self._memory.caches(sequence)):
             return False
         keys = sequence.keys(sequence.goal)
-        for reader in readers:
-            common = sequence.course.shareable(common_length(keys, reader.keys(reader.goal)))
-            common = reader.course.restart(sequence.course.restart(common))
+        for other in others:
+            common = sequence.positions.shareable(common_length(keys, other.keys(other.goal)))
+            common = other.positions.restart(sequence.positions.restart(common))
             gain = common - match.length if self._memory.cache.budget.checkpoint else common
-            if common > max(reader.committed, match.length) and gain >= _WORTH_SHARING:
-                self._mark(reader, common)
+            if common > max(other.committed, match.length) and gain >= _WORTH_SHARING:
+                self._mark(other, common)
                 return True
         return False
 
@@ -87,18 +87,18 @@ class Admission:
     def make_room(self, sequence: Sequence, rows: int) -> None:
         """Find pages for its next rows. Only a confirmed row takes them from others, and never from elders."""
         while not self._memory.grow(sequence, rows):
-            if sequence.speculation.windows or self._memory.room(sequence) > 0:
+            if sequence.is_guessing or self._memory.room(sequence) > 0:
                 return
             younger = [
-                other for other in self.running if other.is_answering and other.number > sequence.number
+                other for other in self.running if other.is_decoding and other.number > sequence.number
             ]
             victim = self._idler() or max(younger, key=lambda other: other.number, default=None)
             if victim is None:
                 return
-            self.set_aside(victim)
+            self.preempt(victim)
 
-    def set_aside(self, sequence: Sequence) -> None:
-        """It comes back like a new request. What the prefix cache has lost by then is computed again."""
+    def preempt(self, sequence: Sequence) -> None:
+        """Take a sequence's slot. It returns as a new request, and what the prefix cache loses is computed again."""
         self._memory.publish(sequence, checkpoint=True, once=True)
         self.remove(sequence)
         self.add(sequence)

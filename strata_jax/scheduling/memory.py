@@ -1,20 +1,36 @@
-"""Giving sequences their slots and KV pages, and the copies that this takes."""
+"""Giving sequences their slots and KV pages, and the copies that this takes.
+
+Every stage makes the copies, and runs the batches, in the order in which they were planned. So whatever
+has been planned counts as done here.
+"""
 
 import collections
 import itertools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from strata_jax.kernels.rows import WINDOW
-from strata_jax.models.state import Capacity
 from strata_jax.scheduling.batch import Action, Move
 from strata_jax.scheduling.prefix_cache import CacheBudget, CacheNode, Match, PrefixCache
 from strata_jax.scheduling.sequence import Sequence
 
 
+class Pool(NamedTuple):
+    """The room that the stages have for sequences."""
+
+    slots: int
+    pages: int
+    page: int  # positions in a page
+    context: int
+    headroom: int  # positions beyond its known tokens that a sequence needs to be admitted: one window's
+
+    def pages_for(self, positions: int) -> int:
+        return math.ceil(positions / self.page)
+
+
 class Pages:
-    """A page that nobody uses is free, but keeps its rows until it is taken, so it can still be shared."""
+    """How many sequences use each page. A free one keeps its rows until it is taken, so it can still be shared."""
 
     def __init__(self, count: int) -> None:
         self._users = [0] * count
@@ -43,23 +59,17 @@ class Pages:
             self._free.move_to_end(page, last=is_cached)
 
 
-# Giving sequences their slots and pages, and the copies that this takes.
-#
-# Every stage makes the copies, and runs the batches, in the order in which they were planned. So whatever
-# has been planned counts as done here.
-
-
 class Memory:
-    def __init__(self, capacity: Capacity, budget: CacheBudget) -> None:
-        self.capacity, self._budget = capacity, budget
-        self.table = np.zeros((capacity.slots, capacity.pages_per_sequence), np.int32)
+    def __init__(self, pool: Pool, budget: CacheBudget) -> None:
+        self.pool, self._budget = pool, budget
+        self.table = np.zeros((pool.slots, pool.pages_for(pool.context)), np.int32)
         self._clear()
         self._is_lost = False
 
     def _clear(self) -> None:
-        self.cache = PrefixCache(self._budget, self.capacity.page)
-        self.pages = Pages(self.capacity.pages)
-        self._slots = list(reversed(range(self.capacity.slots)))
+        self.cache = PrefixCache(self._budget, self.pool.page)
+        self.pages = Pages(self.pool.pages)
+        self._slots = list(reversed(range(self.pool.slots)))
         self._moves: list[Move] = []
 
     def reset(self) -> None:
@@ -75,7 +85,7 @@ class Memory:
         return self._budget.total > 0 and sequence.can_reuse
 
     def take_moves(self) -> tuple[Move, ...]:
-        """The next that are for one sequence, so that a failure ends no other."""
+        """The next moves, which are all for one sequence, so that a failure ends no other."""
         self._moves += [Move(Action.FORGET, name=name) for name in self.cache.forgotten]
         self.cache.forgotten.clear()
         moves = tuple(itertools.takewhile(lambda move: move.sequence == self._moves[0].sequence, self._moves))
@@ -89,13 +99,13 @@ class Memory:
         if not self.caches(sequence):
             return Match()
         return self.cache.find(
-            sequence.keys(sequence.goal), sequence.course.restart, sequence.course.shareable
+            sequence.keys(sequence.goal), sequence.positions.restart, sequence.positions.shareable
         )
 
     def admit(self, sequence: Sequence, match: Match) -> bool:
-        """Give it a slot, the matched state, and pages for its first window, if there are enough."""
-        needed = self.capacity.pages_for(min(sequence.known + WINDOW, sequence.end))
-        whole = match.nodes[: match.length // self.capacity.page]
+        """Give a sequence a slot, the matched state, and pages for its first window, if there are enough."""
+        needed = self.pool.pages_for(min(sequence.known + self.pool.headroom, sequence.end))
+        whole = match.nodes[: match.length // self.pool.page]
         shared = {i: node.page for i, node in enumerate(whole) if node.page is not None}
         in_use = [page for page in shared.values() if self.pages.is_used(page)]  # so they take no free page
         if not self._slots or needed - len(in_use) > self.pages.free:
@@ -114,16 +124,16 @@ class Memory:
 
     def _restore(self, sequence: Sequence, match: Match) -> None:
         for i, (node, page) in enumerate(zip(match.nodes, sequence.pages, strict=False)):
-            is_whole = i < match.length // self.capacity.page
+            is_whole = i < match.length // self.pool.page
             if not (is_whole and node.page == page):
-                self._move(Action.LOAD, sequence, name=self._shelved(node, sequence), pages=(page,))
+                self._move(Action.LOAD, sequence, name=self._offloaded(node, sequence), pages=(page,))
                 sequence.counters["pages_loaded"] += 1
                 if is_whole:
                     self.cache.place(node, page)
         length, origin = match.length, sequence.request.origin
         if match.checkpoint:
             self._move(
-                Action.LOAD, sequence, name=match.checkpoint.shelved, slot=sequence.slot, length=length
+                Action.LOAD, sequence, name=match.checkpoint.on_host, slot=sequence.slot, length=length
             )
             sequence.counters["checkpoints_loaded"] += 1
         if origin and length < origin.length:
@@ -134,22 +144,22 @@ class Memory:
     def _state(self, sequence: Sequence, length: int) -> dict[str, Any]:
         return {
             "slot": sequence.slot,
-            "pages": tuple(sequence.pages[: self.capacity.pages_for(length)]),
+            "pages": tuple(sequence.pages[: self.pool.pages_for(length)]),
             "length": length,
         }
 
-    def _shelved(self, node: CacheNode, sequence: Sequence) -> int:
-        """Rows go to the host only when they are wanted elsewhere, or their page is."""
-        if node.shelved is not None:
-            return node.shelved
-        name = self.cache.shelve(node)
+    def _offloaded(self, node: CacheNode, sequence: Sequence) -> int:
+        """The name of a node's copy on the host. Rows go there only when they, or their page, are wanted."""
+        if node.on_host is not None:
+            return node.on_host
+        name = self.cache.name_on_host(node)
         self._move(Action.SAVE, sequence, name=name, pages=(node.page,))
         return name
 
     def _take(self, sequence: Sequence) -> int:
         page = self.pages.take()
         if node := self.cache.node_in(page):
-            self._shelved(node, sequence)
+            self._offloaded(node, sequence)
             self.cache.place(node, None)
         return page
 
@@ -160,7 +170,7 @@ class Memory:
 
     def room(self, sequence: Sequence) -> int:
         """How many more positions its pages hold."""
-        return len(sequence.pages) * self.capacity.page - sequence.frontier
+        return len(sequence.pages) * self.pool.page - sequence.frontier
 
     def grow(self, sequence: Sequence, rows: int) -> bool:
         """Make room for `rows` more, if a page is free."""

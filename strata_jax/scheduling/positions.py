@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int64
 
-from strata_jax.kernels.rows import PAGE
-from strata_jax.scheduling.batch import Programs, Readout, Tokens
-from strata_jax.scheduling.request import Request
+from strata_jax.drafting.policy import Tokens
+from strata_jax.scheduling.batch import Programs, Readout
+from strata_jax.scheduling.request import TENANT_BLOCK, Request
 
 Keys = Int64[np.ndarray, " length"]
 
@@ -28,17 +28,17 @@ _numbers = itertools.count(-1, -1)  # those of origins are positive
 
 
 def new_number() -> int:
-    """For the keys of positions that only those who have this number may share."""
+    """A number for the keys of positions that only the requests that have it may share."""
     return next(_numbers)
 
 
 @functools.lru_cache(_KNOWN_VARIANTS)
 def _number_of(variant: str, tenant: str) -> int:
-    """A key has no room for a digest. No number is given twice, so forgetting one loses only the sharing."""
+    """A stand-in for names that a key has no room for. No number is given twice, so to forget one is safe."""
     return new_number()
 
 
-class Leg(NamedTuple):
+class Stretch(NamedTuple):
     """Positions that one program computes: a whole chunk, or a run of windows."""
 
     start: int
@@ -57,55 +57,58 @@ def common_length(a: Keys, b: Keys) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _legs(request: Request, programs: Programs) -> Iterator[Leg]:
+def _stretches(request: Request, programs: Programs) -> Iterator[Stretch]:
     at = 0
     # A prompt's last token goes in the first window, so that prefill needs no head.
     prefilled = len(request.prompt) - (0 if isinstance(request.task, Readout) else 1)
     for windows in [*request.decoded, range(prefilled, _BEYOND_ANY_CONTEXT)]:
         while at < min(windows.start, prefilled):
             length = min(windows.start - at, prefilled - at, programs.chunk)
-            yield Leg(at, at + length, 1 + programs.kind(length))
+            yield Stretch(at, at + length, 1 + programs.kind(length))
             at += length
         if at < windows.stop:
-            yield Leg(at, windows.stop)
+            yield Stretch(at, windows.stop)
             at = windows.stop
 
 
 class PositionMap:
+    """The program and the key of each of one request's positions."""
+
     def __init__(self, request: Request, programs: Programs) -> None:
-        self._legs = list(_legs(request, programs))
+        self._stretches = list(_stretches(request, programs))
         self._grain, self._origin = programs.grain, request.origin
         self._tenant, prefilled = request.tenant, len(request.prompt) - 1
         name = self._tenant.name if self._tenant else ""
         self._variant = _number_of(request.variant, name) if request.edits or name else 0
-        self._whole_pages = (
-            prefilled - prefilled % PAGE
-        )  # beyond these, a tenant's positions are its request's own
+        # Beyond these, a tenant's positions are its request's own.
+        self._whole_blocks = prefilled - prefilled % TENANT_BLOCK
 
-    def leg(self, position: int) -> Leg:
-        return self._legs[bisect.bisect(self._legs, position, key=lambda leg: leg.start) - 1]
+    def stretch(self, position: int) -> Stretch:
+        return self._stretches[
+            bisect.bisect(self._stretches, position, key=lambda stretch: stretch.start) - 1
+        ]
 
     def keys(self, tokens: Tokens) -> Keys:
         keys = tokens.astype(np.int64)
-        for leg in self._legs:
-            keys[leg.start : leg.stop] += leg.program << _TOKEN_BITS
+        for stretch in self._stretches:
+            keys[stretch.start : stretch.stop] += stretch.program << _TOKEN_BITS
         makers = np.full_like(keys, self._variant)
         if self._tenant:
-            makers[self._whole_pages :] = self._tenant.request
+            makers[self._whole_blocks :] = self._tenant.request
         if origin := self._origin:
             makers[: origin.length] = 1 + origin.number
         return keys + (makers << (_TOKEN_BITS + _PROGRAM_BITS))
 
     def shareable(self, length: int) -> int:
         """How many of so many equal positions may count. Token by token, a client could spell out another's prompt."""
-        return length - length % PAGE if self._tenant and length < self._whole_pages else length
+        return length - length % TENANT_BLOCK if self._tenant and length < self._whole_blocks else length
 
     def restart(self, position: int) -> int:
         """The last position up to this one from which going on changes no bit."""
         given = self._origin.length if self._origin else 0
         if position < given:
             return 0
-        leg = self.leg(position)
-        if not leg.chunk:
+        stretch = self.stretch(position)
+        if not stretch.chunk:
             return position
-        return position - (position - max(leg.start, given)) % self._grain
+        return position - (position - max(stretch.start, given)) % self._grain

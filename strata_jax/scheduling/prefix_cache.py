@@ -1,7 +1,7 @@
 """An index of the state that earlier requests made, by the keys of their positions.
 
-It holds no arrays. A node stands for one page's rows, which are in the pool, on the stages' shelves, or in
-both; a checkpoint for a slot's recurrent state on those shelves.
+It holds no arrays. A node stands for one page's rows, which are in the pool, in the stages' host caches, or in
+both; a checkpoint for a slot's recurrent state in those caches.
 """
 
 import bisect
@@ -18,7 +18,7 @@ from strata_jax.scheduling.positions import Keys, common_length
 
 
 class CacheBudget(NamedTuple):
-    total: int  # bytes; a node counts in full even before it is shelved
+    total: int  # bytes; a node counts in full even before it is offloaded
     page: int  # bytes of one
     checkpoint: int  # bytes of one; 0 if the model's state can be cut back to any length
     checkpoints: int  # the most that are kept
@@ -31,7 +31,7 @@ class CacheNode:
     parent: "CacheNode | None"
     keys: bytes
     page: int | None = None
-    shelved: int | None = None  # its name on the shelves
+    on_host: int | None = None  # its name in the host caches
     children: list["CacheNode"] = dataclasses.field(default_factory=list)  # sorted by their keys
 
     def place_of(self, keys: bytes) -> int:
@@ -48,8 +48,8 @@ class CacheNode:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
     keys: Keys
-    shelved: int
-    once: bool  # it is only for a sequence that was set aside
+    on_host: int
+    once: bool  # it is only for a sequence that was preempted
 
     def begins(self, keys: Keys) -> bool:
         return np.array_equal(self.keys, keys[: len(self.keys)])
@@ -74,7 +74,7 @@ class PrefixCache:
         self._in_pool: dict[int, CacheNode] = {}
         self._names = itertools.count()
         self.nbytes = 0
-        self.forgotten: list[int] = []  # names that the shelves should drop
+        self.forgotten: list[int] = []  # names that the host caches should drop
 
     def _pieces(self, keys: Keys) -> Iterator[Keys]:
         return (keys[at : at + self._page] for at in range(0, len(keys), self._page))
@@ -141,7 +141,7 @@ class PrefixCache:
         return child
 
     def add_checkpoint(self, keys: Keys, *, once: bool) -> int | None:
-        """The name under which to shelve the state after `keys`, unless it is not needed."""
+        """The name under which to offload the state after `keys`, unless it is not needed."""
         for checkpoint in self._checkpoints:
             if np.array_equal(checkpoint.keys, keys):
                 self._renew(checkpoint)
@@ -154,7 +154,7 @@ class PrefixCache:
         if len(self._checkpoints) > self.budget.checkpoints:
             self._remove(self._checkpoints[0])
         self._evict()
-        return checkpoint.shelved
+        return checkpoint.on_host
 
     def node_in(self, page: int) -> CacheNode | None:
         return self._in_pool.get(page)
@@ -167,9 +167,9 @@ class PrefixCache:
         if page is not None:
             self._in_pool[page] = node
 
-    def shelve(self, node: CacheNode) -> int:
-        node.shelved = next(self._names)
-        return node.shelved
+    def name_on_host(self, node: CacheNode) -> int:
+        node.on_host = next(self._names)
+        return node.on_host
 
     def _enter(self, item: CacheNode | Checkpoint, size: int) -> None:
         self._by_age[item] = size
@@ -177,8 +177,8 @@ class PrefixCache:
 
     def _remove(self, item: CacheNode | Checkpoint) -> None:
         self.nbytes -= self._by_age.pop(item)
-        if item.shelved is not None:
-            self.forgotten.append(item.shelved)
+        if item.on_host is not None:
+            self.forgotten.append(item.on_host)
         if isinstance(item, Checkpoint):
             self._checkpoints.remove(item)
         else:

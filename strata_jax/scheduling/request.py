@@ -1,20 +1,25 @@
-"""What a caller asks of the scheduler, and what comes back."""
+"""What a caller asks of the scheduler, and what comes back. All of it is plain data."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from strata_jax.drafting.drafters import DraftSource
-from strata_jax.models.state import Saved
-from strata_jax.runtime.timeline import Timeline, Work
-from strata_jax.scheduling.batch import Edits, Readout, Sampling, Tokens, TopLogprobs
+import numpy as np
+
+from strata_jax.drafting.policy import Tokens
+from strata_jax.scheduling.batch import Edits, Readout, Token
+
+TENANT_BLOCK = 64  # a tenant's prompts are matched, and their reuse is counted, in blocks of this many tokens
 
 
 class Generate(NamedTuple):
-    sampling: Sampling
+    """Answer the prompt. The runner holds the sampler's settings, and says which token is the last."""
+
     end: int  # most tokens of prompt and answer
-    is_last: Callable[[int], bool]  # is given each token once, in order
-    sources: Sequence[DraftSource] = ()  # of drafts, asked before the engine's
+    seed: int = 0
+    drafters: tuple[str, ...] = ()  # the names of its own, which are asked before the engine's
+    has_grammar: bool = False
+    readout: Readout | None = None
 
 
 class Export(NamedTuple):
@@ -28,14 +33,16 @@ class Origin(NamedTuple):
 
     number: int  # of the state: requests share only what follows the same one
     length: int
-    saved: Saved
+    saved: dict[str, np.ndarray]
 
 
 class Tenant(NamedTuple):
-    """A server's client. It shares state with no other, and with its own earlier requests only in whole pages."""
+    """A server's client. It shares state with no other, and with its own earlier requests only in whole blocks."""
 
     name: str
-    request: int  # from `course.new_number`. The answers of one request share their prompt's last tokens too
+    request: (
+        int  # from `positions.new_number`. The answers of one request share their prompt's last tokens too
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,15 +62,23 @@ class Request:
 
     @property
     def variant(self) -> str:
-        """Equal for requests that run the same model: with the same edits, or with none."""
+        """A name that is equal for requests that run the same model: with the same edits, or with none."""
         return self.edits.digest if self.edits else ""
 
+    @property
+    def readout(self) -> Readout | None:
+        if isinstance(self.task, Generate):
+            return self.task.readout
+        return self.task if isinstance(self.task, Readout) else None
 
-class Token(NamedTuple):
-    id: int
-    logprob: float
-    drafted: bool
-    likeliest: TopLogprobs = ()
+
+class Work(NamedTuple):
+    """A sequence's rows in one batch, for its timeline."""
+
+    batch: int
+    kind: str
+    position: int
+    rows: int
 
 
 class Summary(NamedTuple):
@@ -72,17 +87,16 @@ class Summary(NamedTuple):
     seconds: Mapping[str, float]
     counters: Mapping[str, int]
     work: list[Work]
-    arrays: list[Any]  # of a readout, chunk by chunk; or the exported state
+    arrays: list[Any]  # of a readout, batch by batch; or the exported state
     seed: int  # each host draws a fresh one of its own, and this is the leader's
 
 
 class Update(NamedTuple):
-    """News of one request. The last has a summary or an error."""
+    """The progress of one request. The last has a summary or an error."""
 
-    read: int = 0  # more tokens of the prompt
+    prefilled: int = 0  # more tokens of the prompt
     tokens: tuple[Token, ...] = ()
     summary: Summary | None = None
-    timeline: Timeline | None = None  # each process adds its own to the summary
     error: BaseException | None = None
 
     @property

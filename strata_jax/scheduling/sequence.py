@@ -1,20 +1,15 @@
 """One request inside the scheduler."""
 
 import math
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from strata_jax.base.errors import StrataError
-from strata_jax.drafting.drafters import Lead
-from strata_jax.drafting.policy import Policy
+from strata_jax.drafting.policy import Policy, Tokens
 from strata_jax.drafting.speculation import Speculation, Verdict
-from strata_jax.kernels.rows import PAGE, WINDOW, Run
-from strata_jax.runtime.timeline import Work
-from strata_jax.scheduling.batch import Entry, Programs, Readout, SampledTokens
+from strata_jax.scheduling.batch import Entry, Programs, Readout, Sampled, Token
 from strata_jax.scheduling.positions import Keys, PositionMap
-from strata_jax.scheduling.request import Export, Generate, Request, Summary, Token
+from strata_jax.scheduling.request import TENANT_BLOCK, Export, Generate, Request, Summary, Work
 
 COUNTERS = (
     "windows", "drafted", "accepted", "guesses", "guesses_held", "rollbacks",
@@ -24,35 +19,33 @@ COUNTERS = (
 
 
 class Sequence:
-    """It first reads the tokens that are known, and then answers.
+    """A request's progress: it first prefills the tokens that are known, and then decodes.
 
-    A prompt, a hit in the prefix cache and a return from being set aside are one case: `committed` is short
-    of `goal`. Reading is never rolled back, so rows are committed as soon as they are planned.
+    A prompt, a hit in the prefix cache and a return from preemption are one case: `committed` is short
+    of `goal`. Prefill is never rolled back, so its rows are committed as soon as they are planned.
     """
 
     def __init__(self, number: int, request: Request, programs: Programs, policy: Policy) -> None:
-        self.number, self.request, self.policy = number, request, policy
-        self.course = PositionMap(request, programs)
+        self.number, self.request, self.policy, self._width = number, request, policy, programs.width
+        self.positions = PositionMap(request, programs)
         self.known = len(request.prompt)
         self.end = max(request.task.end, self.known) if isinstance(request.task, Generate) else self.known
         self.tokens = np.zeros(self.end, np.int32)  # the known ones, then those in flight
         self.tokens[: self.known] = request.prompt
-        self.marks = {self.course.restart(mark) for mark in request.marks}
+        self.marks = {self.positions.restart(mark) for mark in request.marks}
         self.allowance: float = request.ahead or math.inf  # of tokens, until its reader asks for more
 
         self.slot = 0
         self.pages: list[int] = []
         self.speculation = Speculation(depth=1 if policy.guess == "never" else programs.depth, committed=0)
         self.flights = 0  # batches that it waits for
-        self.mask: Future[Any] | None = None  # of its next token, while its grammar works on it
-        self.overdue: Future[Any] | None = (
-            None  # a mask that has taken so long that the slot can be given away
-        )
+        self.awaits_mask = False  # of its next token, while its grammar works on it
+        self.mask_is_overdue = False  # it has taken so long that the slot can be given away
         self.is_over = False
         self.error: BaseException | None = None
 
         self.unsent: list[Token] = []
-        self.arrays: list[Any] = []
+        self.arrays: dict[int, Any] = {}  # of its readout, by the position of their first row
         self.reused: int | None = None
         self.work: dict[int, Work] = {}  # by batch
         self.timed_to = 0.0  # on the scheduler's clock
@@ -69,122 +62,117 @@ class Sequence:
 
     @property
     def rows_left(self) -> int:
-        """That are still to be launched. Its last token is chosen, but never run."""
+        """How many rows are still to be launched. Its last token is chosen, but never run."""
         return self.end - 1 - self.speculation.frontier
 
     @property
     def goal(self) -> int:
-        """Where reading ends."""
+        """The position at which prefill ends."""
         match self.request.task:
             case Export(length):
-                return self.course.restart(length)
+                return self.positions.restart(length)
             case Readout():
                 return self.known
         return self.known - 1
 
     @property
     def can_reuse(self) -> bool:
-        """A readout wants every row."""
-        return self.request.uses_cache and not isinstance(self.request.task, Readout)
+        """Whether the prefix cache may stand in for some of its rows. A readout wants them all."""
+        return self.request.uses_cache and not self.request.readout
 
     @property
-    def is_reading(self) -> bool:
+    def is_prefilling(self) -> bool:
         return self.committed < self.goal
 
     @property
-    def is_answering(self) -> bool:
-        """Its prompt has left the last stage, and it wants more tokens."""
+    def is_decoding(self) -> bool:
+        """Whether its prompt has left the last stage, and it wants more tokens."""
         only_windows = self.flights == len(self.speculation.windows)
-        return self.known < self.end and not self.is_reading and only_windows
+        return self.known < self.end and not self.is_prefilling and only_windows
+
+    @property
+    def is_guessing(self) -> bool:
+        """Whether its next window would follow one that has not been judged."""
+        return bool(self.speculation.windows)
 
     @property
     def is_paused(self) -> bool:
         return self.known - len(self.request.prompt) >= self.allowance
 
     @property
-    def awaits_mask(self) -> bool:
-        return self.mask is not None and not self.mask.done()
+    def is_idle(self) -> bool:
+        return self.is_paused or (self.awaits_mask and self.mask_is_overdue)
 
     @property
-    def is_idle(self) -> bool:
-        return self.is_paused or (self.awaits_mask and self.overdue is not None and not self.overdue.done())
-
-    def look_ahead(self, length: int, rows: int) -> Future[Any] | None:
-        """Ask its grammar what may follow the `rows` tokens up to `length`. Returns what to wait for."""
-        guide = self.request.task.sampling.guide if isinstance(self.request.task, Generate) else None
-        return guide.look_ahead(self.tokens[:length], rows) if guide else None
+    def draft_context(self) -> Tokens:
+        """The tokens that its next drafts follow. A guess has no first token of its own: that is a draft too."""
+        return self.tokens[: self.frontier if self.is_guessing else self.known]
 
     def keys(self, length: int) -> Keys:
-        return self.course.keys(self.tokens[:length])
+        return self.positions.keys(self.tokens[:length])
 
     def start_at(self, position: int) -> None:
         """Go on from state that is there. Windows in flight are given up."""
         self.speculation = Speculation(self.speculation.depth, position)
         if self.reused is None:
-            self.reused = position - position % PAGE if self.request.tenant else position
+            self.reused = position - position % TENANT_BLOCK if self.request.tenant else position
 
-    def read(self, batch: int) -> Entry:
-        """Its next known rows, which end at a mark or with their leg at the latest."""
-        start, leg = self.committed, self.course.leg(self.committed)
-        stop = min(leg.stop, self.goal, *(mark for mark in self.marks if mark > start))
-        if not leg.chunk:
-            stop = min(stop, start + WINDOW)
+    def _entry(self, batch: int, kind: str, start: int, stop: int, committed: int) -> Entry:
+        samples = kind != "prefill"
+        self.work[batch] = Work(batch, kind, start, stop - start)
+        tokens = self.tokens[: stop if samples else self.known]
+        return Entry(
+            self.number, self.slot, start, stop - start, committed, tokens, samples, self.request.readout
+        )
+
+    def prefill(self, batch: int) -> Entry:
+        """Plan its next known rows, which end at a mark or with their stretch at the latest."""
+        start, stretch = self.committed, self.positions.stretch(self.committed)
+        stop = min(stretch.stop, self.goal, *(mark for mark in self.marks if mark > start))
+        if not stretch.chunk:
+            stop = min(stop, start + self._width)
             self.counters["replayed"] += stop - start
         self.start_at(stop)
-        self.work[batch] = Work(batch, "prefill", start, stop - start)
-        return Entry(self.number, Run(start, stop - start, start, self.slot), self.tokens[: self.known])
+        return self._entry(batch, "prefill", start, stop, committed=start)
 
-    def window(self, batch: int, limit: int, others: int, pages: np.ndarray | None) -> Entry | None:
-        """Its next window of up to `limit` rows, beside `others`: the confirmed one, or else a guess.
-
-        `pages` is None while a drafter may not write to them.
-        """
-        task, start = self.request.task, self.frontier
-        assert isinstance(task, Generate)
-        is_guess = bool(self.speculation.windows)
-        if is_guess:
-            lead = Lead(self.tokens[:start], self.committed, self.slot, pages)
-            tokens, chance = self.policy.guess_window(lead, limit, others, self.speculation.chance)
-            if not tokens:
-                return None
-            self.counters["guesses"] += 1
-        else:
-            lead = Lead(self.tokens[: self.known], self.committed, self.slot, pages)
-            drafts, chance = self.policy.drafts(lead, limit - 1, others)
-            tokens = [int(self.tokens[start]), *drafts]
+    def decode(self, batch: int, limit: int, others: int) -> Entry | None:
+        """Plan its next window of up to `limit` rows, beside `others`, with the drafts that its policy has."""
+        start, is_guess = self.frontier, self.is_guessing
+        drafts, chance = self.policy.choose(limit if is_guess else limit - 1, others)
+        tokens = drafts if is_guess else [int(self.tokens[start]), *drafts]
+        if not tokens:
+            return None
+        self.counters["guesses"] += is_guess
         self.tokens[start : start + len(tokens)] = tokens
         self.speculation = self.speculation.launch(tokens, chance)
-        self.work[batch] = Work(batch, "guess" if is_guess else "window", start, len(tokens))
-        run = Run(start, len(tokens), self.committed, self.slot)
-        return Entry(self.number, run, self.tokens[: self.frontier], task.sampling)
+        return self._entry(batch, "guess" if is_guess else "window", start, self.frontier, self.committed)
 
-    def judge(self, choices: SampledTokens) -> Verdict:
+    def judge(self, sampled: Sampled) -> Verdict:
         """Take the tokens of its oldest window."""
-        task, window = self.request.task, self.speculation.windows[0]
-        assert isinstance(task, Generate)
-        self.speculation, verdict = self.speculation.judge(choices.tokens, spoil=self.policy.guess == "wrong")
+        window, chosen = self.speculation.windows[0], [token.id for token in sampled.tokens]
+        self.speculation, verdict = self.speculation.judge(chosen, spoil=self.policy.guess == "wrong")
         self.counters["windows"] += 1
         self.counters["drafted"] += len(window.tokens) - 1
         self.counters["accepted"] += len(verdict.tokens[1:])
-        if verdict.held:
-            self.counters["guesses_held"] += 1
-        if verdict.lost:
-            self.counters["rollbacks"] += 1
-        for i, token in enumerate(verdict.tokens):
-            if token < 0:  # only now is it an error: serial decoding might have ended before this row
-                self.fail(choices.error or _not_finite(self.known))
-                break
-            self.tokens[self.known] = token
+        self.counters["guesses_held"] += verdict.held
+        self.counters["rollbacks"] += verdict.lost
+        for row, token in enumerate(sampled.tokens[: len(verdict.tokens)]):
+            self.tokens[self.known] = token.id
             self.known += 1
-            was_drafted = verdict.held or i + 1 < len(verdict.tokens)
-            likeliest = choices.likeliest[i] if choices.likeliest else ()
-            self.unsent.append(Token(token, choices.logprobs[i], was_drafted, likeliest))
-            if task.is_last(token) or self.known == self.end:
+            self.unsent.append(token._replace(drafted=verdict.held or row + 1 < len(verdict.tokens)))
+            if token.finish or self.known == self.end:
                 self.is_over = True
                 self.start_at(self.known - 1)  # where serial decoding would stand
-                break
+        if sampled.error:
+            self.fail(sampled.error)
         self.policy.observe(self.tokens[: self.known])
         return verdict
+
+    def record(self, start: int, rows: Any) -> None:
+        """Keep a readout of the rows from `start` on. They replace any that are being computed again."""
+        while self.arrays and next(reversed(self.arrays)) >= start:
+            self.arrays.popitem()
+        self.arrays[start] = rows
 
     def fail(self, error: BaseException) -> None:
         self.is_over, self.error = True, error
@@ -197,13 +185,6 @@ class Sequence:
             seconds=self.seconds,
             counters=self.counters,
             work=list(self.work.values()),
-            arrays=self.arrays,
-            seed=task.sampling.seed if isinstance(task, Generate) else 0,
+            arrays=list(self.arrays.values()),
+            seed=task.seed if isinstance(task, Generate) else 0,
         )
-
-
-def _not_finite(position: int) -> StrataError:
-    return StrataError(
-        f"the logits for position {position} are not finite: the model file may hold a NaN, "
-        "a Steer may be too large, or a logits_processor left no token"
-    )

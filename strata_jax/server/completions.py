@@ -303,7 +303,7 @@ class Completion(_ChoicesExchange):
             self.results[index] = step.result
             # An end token has a row too: lm-eval takes the last row to be the one that was generated.
             token = ending.token
-            rows = [_Row(token.id, token.logprob, token.likeliest)] if token else []
+            rows = [_Row(token.id, token.logprob, token.top_logprobs)] if token else []
             return self._added(index, step.text, rows, finish_reason=_finish_reason(step.result))
         assert step.token_id is not None
         return self._added(index, step.text, [_Row(step.token_id, step.logprob, step.top_logprobs)])

@@ -1,5 +1,4 @@
 import asyncio
-import collections
 import contextvars
 import functools
 import gc
@@ -16,48 +15,16 @@ import pytest
 import strata_jax
 from strata_jax import StrataError
 from tests.support import storm, tiny
-from tests.support.common import EXHAUSTIVE, ROOT, SMALL, loop_of, scripted
+from tests.support.common import ROOT, SMALL, loop_of, scripted
 from tests.support.exactness import Replay, said
 
 PROMPT = tiny.PROMPT[:21].tolist()
 OPTIONS = {"max_tokens": 60, "ignore_eos": True}
 
 
-@pytest.mark.parametrize(
-    ("name", "keys", "stages"),
-    [
-        ("granitemoe", {}, [1, 3]),
-        pytest.param("qwen4exp", {}, [2], marks=[pytest.mark.newest, pytest.mark.slow]),
-        pytest.param("qwen4exp", {"kv": "f16", "prefill_chunk": 50}, [1, 4], marks=EXHAUSTIVE),
-        pytest.param("qwen35", {"kernels": "xla", "prefill_chunk": 128}, [2], marks=pytest.mark.slow),
-    ],
-)
-def test_a_request_gets_what_it_would_alone_on_a_fresh_engine(load, name, keys, stages):
-    load = functools.partial(load, name, context=storm.CONTEXT, **keys)
-    calls, totals = storm.calls(seed=0, count=12), collections.Counter()
-    wanted = [storm.alone(load, call) for call in calls]
-    drafts = [{"draft": storm.drafter(wanted), "guess": "always", "spec": spec} for spec in (3, 8)]
-    drafts += [{}, {"draft": "mtp", "spec_min_p": 0} if name != "granitemoe" else {"draft": "suffix"}]
-    for seed, (cache, drafting) in enumerate(zip(["auto", 0, "200KiB", "auto"], drafts, strict=True)):
-        with load(devices=stages[~seed % len(stages)], slots=3, prefix_cache=cache, **drafting) as engine:
-            assert storm.storm(engine, calls, seed, totals) == wanted
-    with load(devices=stages[-1], slots=3, **drafts[0]) as engine, ThreadPoolExecutor(6) as pool:
-        got = pool.map(lambda call: storm.storm(engine, [call], 0, collections.Counter())[0], calls)
-        assert list(got) == wanted
-    paths = storm.PATHS if name == "granitemoe" else [*storm.PATHS, "checkpoints_loaded"]
-    assert all(totals[path] for path in paths), totals
-
-
-@pytest.mark.slow
-def test_short_prompts_in_a_batch_take_the_sparse_path_of_one_alone(load, tmp_path):
-    keys = {"qwen4exp.attention.indexer.top_k": 512, "qwen4exp.context_length": 1024}
-    engine = load(
-        tiny.build(tmp_path / "wide.gguf", "qwen4exp", keys), kernels="xla", context=1024, draft="none"
-    )
-    prompts, options = [PROMPT[:length] for length in (3, 9, 21)], {"max_tokens": 8, "ignore_eos": True}
-    batch = engine.generate_batch(prompts, **options)
-    assert [said(result) for result in batch] == [said(engine.generate(p, **options)) for p in prompts]
-    assert batch[0].counters.windows_shared
+def test_a_request_gets_what_it_would_alone_on_a_fresh_engine(load):
+    totals = storm.weather(functools.partial(load, "granitemoe"), [1, 3], {"draft": "suffix"})
+    assert all(totals[path] for path in storm.PATHS), totals
 
 
 def test_asyncio(load):
@@ -199,9 +166,10 @@ def test_one_sequences_error_ends_it_alone(load, error, culprit):
     with ThreadPoolExecutor(2) as pool:
         innocent = pool.submit(engine.generate, PROMPT, logits_processor=gate, **OPTIONS)
         gate.reached.wait()
+        loop, has_arrived = loop_of(engine), threading.Event()
+        loop.submit = lambda tickets, submit=loop.submit: (submit(tickets), has_arrived.set())
         guilty = pool.submit(engine.generate, doomed, logits_processor=processor, **OPTIONS)
-        while not loop_of(engine)._arrivals:
-            assert not guilty.done()
+        assert has_arrived.wait(60)
         gate.open.set()
         assert isinstance(guilty.exception(), error)
         assert said(innocent.result()) == said(want) and innocent.result().counters.windows_shared

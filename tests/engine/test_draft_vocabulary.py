@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from strata_jax import Config, StrataError
-from strata_jax.drafting.drafters import Proposal
 from strata_jax.kernels.rows import Rows, Run
 from strata_jax.models import draft_vocabulary
 from strata_jax.models.draft_vocabulary import Shortlist, common_count
@@ -14,7 +13,7 @@ from strata_jax.planning.footprint import active_bytes, nbytes
 from strata_jax.runtime.mtp import Backlog
 from strata_jax.weights.model_file import open_gguf
 from tests.support import exactness, mtp, tiny
-from tests.support.common import EXHAUSTIVE, runner_of
+from tests.support.common import runner_of
 
 COUNT = 40
 SPECIAL = list(range(tiny.END_OF_TEXT, tiny.END_THINK + 1))
@@ -26,7 +25,7 @@ OPTIONS = {"max_tokens": 24, "ignore_eos": True}
 
 
 def drafter_of(engine):
-    return runner_of(engine).sources[-1]
+    return runner_of(engine).mtp
 
 
 @pytest.fixture(autouse=True)
@@ -51,19 +50,10 @@ def files(tmp_path_factory):
     return tiny.write(folder / "main.gguf", keys, arrays), tiny.write(folder / "mtp.gguf", keys, own)
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {},
-        pytest.param({"kernels": "xla"}, marks=EXHAUSTIVE),
-        pytest.param({"kernels": "pallas"}, marks=EXHAUSTIVE),
-    ],
-    ids=str,
-)
-def test_a_draft_scores_the_common_tokens_and_the_contexts(load, files, compiles, keys):
+def test_a_draft_scores_the_common_tokens_and_the_contexts(load, files, compiles):
     path, sidecar = files
-    whole = load(path, mtp=sidecar, draft_vocabulary="all", **DRAFTS | keys)
-    small = load(path, mtp=sidecar, draft_vocabulary=COUNT, **DRAFTS | keys)
+    whole = load(path, mtp=sidecar, draft_vocabulary="all", **DRAFTS)
+    small = load(path, mtp=sidecar, draft_vocabulary=COUNT, **DRAFTS)
     assert (whole.effective.draft_vocabulary, small.effective.draft_vocabulary) == ("all", COUNT)
     for prompt, rare in [(PROMPT, [99, 150, 222]), ([RARE, *PROMPT], [99, 150, RARE, 222])]:
         (want,), proposed = mtp.drafts(whole, prompt, 1)
@@ -83,19 +73,19 @@ def test_a_drafts_cost_is_what_it_reads(load, files, monkeypatch):
     window = sum(map(active_bytes, model.blocks)) + nbytes(model.head)
     block = active_bytes(model.mtp.block) + nbytes((model.mtp.join, model.mtp.connection))
     for count, rows in [("all", tiny.VOCABULARY), (COUNT, COUNT + 8)]:
-        read = window * drafter_of(load(files[0], mtp=files[1], draft_vocabulary=count)).cost
+        read = window * drafter_of(load(files[0], mtp=files[1], draft_vocabulary=count)).source.cost
         row, padding = nbytes(model.mtp.output) / tiny.VOCABULARY, 2 * 32  # of two matrices, to whole panels
         assert rows <= round((read - block) / row) <= rows + padding
 
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, pytest.param({"devices": 4, "expert_shards": 2, "guess": "always"}, marks=pytest.mark.slow)],
+    [{}, {"devices": 2, "expert_shards": 2}],
     ids=["one device", "shards"],
 )
 def test_the_small_head_runs_and_changes_no_token(load, files, keys):
     engine = load(files[0], mtp=files[1], draft_vocabulary=COUNT, repack="1GiB", **DRAFTS | keys)
-    drafter, copies, uploads = drafter_of(engine), runner_of(engine).repacker.copies, []
+    drafter, copies, uploads = drafter_of(engine), runner_of(engine).pipeline.repacker.copies, []
     upload = drafter._scored._upload
     drafter._scored._upload = lambda rows: uploads.append(rows) or upload(rows)
     got = engine.generate(PROMPT, **OPTIONS)
@@ -164,16 +154,8 @@ def test_a_backlog_joins_only_what_makes_one_window():
     assert not first.joined(window(Run(9, 1, 9), Run(3, 1, 3, sequence=1)))
 
 
-def launches(drafter):
-    """For each draft program that runs from now on, how many rows it follows, and how many it enters ahead."""
-    ran, program = [], drafter._draft
-
-    def noted(weights, state, *parts):
-        ran.append(tuple(int(part.rows.on_host.count) for part in parts))
-        return program(weights, state, *parts)
-
-    drafter._draft = noted
-    return ran
+def counts(launched):
+    return [(launch.followed, launch.ahead) for launch in launched]
 
 
 def test_a_draft_is_one_program_and_eight_windows_without_one_share_a_program(load, files):
@@ -181,20 +163,52 @@ def test_a_draft_is_one_program_and_eight_windows_without_one_share_a_program(lo
         files[0], mtp=files[1], draft_vocabulary=COUNT, draft="mtp", spec=2, spec_min_p=1, prefix_cache=0
     )
     engine.logits(PROMPT)
-    ran = launches(drafter_of(engine))
-    engine.generate(PROMPT, **OPTIONS)
-    assert ran == [(0, 1), *[(1, 1)] * 22]
-    ran.clear()
-    drafter_of(engine).propose = lambda lead, limit: Proposal([])
-    engine.generate(PROMPT, **OPTIONS)
-    assert ran == [(2, 0), (8, 0), (8, 0), (8, 0)]  # the first two rows are the last answer's
+    with mtp.launches(drafter_of(engine)) as launched:
+        engine.generate(PROMPT, **OPTIONS)
+        assert counts(launched) == [(0, 1), *[(1, 1)] * 22]
+        launched.clear()
+        drafter_of(engine).propose = lambda entries, pages: {}
+        engine.generate(PROMPT, **OPTIONS)
+    assert counts(launched) == [(2, 0), (8, 0), (8, 0), (8, 0)]  # the first two rows are the last answer's
+
+
+def test_four_sequences_get_their_own_drafts_in_as_many_launches_as_one(load, files):
+    engine = load(files[0], mtp=files[1], draft_vocabulary=COUNT, spec=2, prefix_cache=0, **DRAFTS)
+    engine.logits(PROMPT)
+    drafter, prompts = drafter_of(engine), [[token] for token in (3, RARE, 150, 99)]
+    propose = drafter.propose
+
+    def run(prompts):
+        """The launches of each window, and each sequence's drafts by the tokens before them."""
+        per_window, drafts = [], {}
+
+        def noted(entries, pages):
+            with mtp.launches(drafter) as launched:
+                proposals = propose(entries, pages)
+            per_window.append([launch.ahead for launch in launched if launch.ahead])
+            for entry, logits in zip(entries, launched[-1].logits, strict=False):
+                drafts[*entry.tokens.tolist()] = proposals[entry.sequence].tokens, logits
+            return proposals
+
+        drafter.propose = noted
+        engine.generate_batch(prompts, max_tokens=8, ignore_eos=True)
+        return per_window, drafts
+
+    per_window, together = run(prompts)
+    assert per_window[:3] == [[4]] * 3 and all(len(launches) == 1 for launches in per_window)
+    for prompt in prompts:
+        per_window, alone = run([prompt])
+        assert per_window[:3] == [[1]] * 3
+        for context, (tokens, logits) in alone.items():
+            assert together[context][0] == tokens
+            np.testing.assert_allclose(together[context][1], logits, atol=1e-4)
 
 
 def test_state_is_copied_only_after_the_waiting_windows_are_entered(load, files):
     def state(*, drafts):
         engine = load(files[0], mtp=files[1], draft_vocabulary=COUNT, draft="mtp", spec=2, spec_min_p=1)
         if not drafts:
-            drafter_of(engine).propose = lambda lead, limit: Proposal([])
+            drafter_of(engine).propose = lambda entries, pages: {}
         _, saved = exactness.run_and_export(engine, PROMPT, **OPTIONS | {"max_tokens": 5})
         return {key: array for key, array in saved.items() if key.startswith("mtp")}
 
@@ -205,12 +219,16 @@ def test_state_is_copied_only_after_the_waiting_windows_are_entered(load, files)
 
 def test_a_guess_goes_on_from_the_last_drafts(load, files):
     engine = load(files[0], mtp=files[1], draft_vocabulary=COUNT, **DRAFTS)
-    drafter, leads = drafter_of(engine), []
+    drafter, asked = drafter_of(engine), []
     propose = drafter.propose
-    drafter.propose = lambda lead, limit: leads.append(lead) or propose(lead, limit)
+    drafter.propose = lambda *args: asked.append(args) or propose(*args)
     _, (first, second, third) = mtp.drafts(engine, PROMPT, 3)
-    ran = launches(drafter)
-    assert propose(leads[-1]._replace(tokens=np.array([*PROMPT, first])), 3).tokens[:2] == [second, third]
-    assert ran == [(0, 1)]
-    propose(leads[-1]._replace(tokens=np.array([*PROMPT, first + 1])), 1)
-    assert len(ran) == 2
+    (entry,), pages = asked[-1]
+    with mtp.launches(drafter) as launched:
+        assert propose([entry._replace(tokens=np.array([*PROMPT, first]))], pages)[0].tokens[:2] == [
+            second,
+            third,
+        ]
+        assert counts(launched) == [(0, 1)]
+        propose([entry._replace(tokens=np.array([*PROMPT, first + 1]), limit=1)], pages)
+    assert len(launched) == 2

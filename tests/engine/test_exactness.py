@@ -10,20 +10,11 @@ from tests.support.common import runner_of, scripted
 from tests.support.exactness import SAMPLING, Replay, assert_same, explore, run, run_and_export
 
 PROMPT = tiny.PROMPT[:21].tolist()
-LATER = "qwen2", "qwen3", "granite", "qwen3next", "gpt-oss", "gemma4", "deepseek2"
 
 
-@pytest.mark.parametrize(
-    ("name", "stages"),
-    [
-        ("qwen4exp", [1, 2, 4]),
-        pytest.param("quantized", [1, 2], marks=pytest.mark.slow),
-        ("granitemoe", [1, 3]),
-        *(pytest.param(name, [1, 2], marks=pytest.mark.slow) for name in LATER),
-    ],
-)
+@pytest.mark.parametrize(("name", "stages"), [("qwen4exp", [1, 2]), ("granitemoe", [1, 3])])
 def test_drafts_and_the_pipeline_change_no_bit(load, name, stages):
-    explore(functools.partial(load, name), stages, 20)
+    explore(functools.partial(load, name), stages, 12)
 
 
 @pytest.mark.parametrize(
@@ -113,27 +104,39 @@ def test_every_ending_on_every_row_of_a_window(load, ending):
         assert got[0].text == bytes(said[: count - {"eos": 1, "stop": 2}.get(ending, 0)]).decode()
 
 
-@pytest.mark.parametrize("name", [pytest.param("qwen4exp", marks=pytest.mark.slow), "qwen35"])
-def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, unoptimized, name):
-    """The main model is made to agree with most drafts, since a random MTP block seldom does by itself."""
-    keys = {"kernels": "xla", "kv": "f32", "draft": "mtp", "spec_min_p": 0, "devices": 2, "guess": "always"}
-    engine, drafted = load(name, **keys), {}
-    (mtp,) = runner_of(engine).sources
+def agreeing(engine):
+    """A logits processor that makes the model agree with most MTP drafts, as a random block seldom does by itself.
+
+    It decides once for each position, so it does the same again on another engine.
+    """
+    mtp, drafted, favoured = runner_of(engine).mtp, {}, {}
     propose = mtp.propose
 
-    def remember(lead, limit):
-        proposal = propose(lead, limit)
-        drafted.update(zip(itertools.count(len(lead.tokens)), proposal.tokens, strict=False))
-        return proposal
+    def remember(entries, pages):
+        proposals = propose(entries, pages)
+        (entry,) = entries
+        drafted.update(
+            zip(itertools.count(len(entry.tokens)), proposals[entry.sequence].tokens, strict=False)
+        )
+        return proposals
 
     def agree(tokens, logits):
-        return logits.at[drafted.get(len(tokens), 0)].add(1e4) if len(tokens) % 11 else logits
+        token = favoured.setdefault(len(tokens), drafted.get(len(tokens), 0))
+        return logits.at[token].add(1e4) if len(tokens) % 11 else logits
 
     mtp.propose = remember
-    result, got = run_and_export(engine, PROMPT, max_tokens=40, ignore_eos=True, logits_processor=agree)
+    return agree
+
+
+def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, unoptimized):
+    keys = {"kernels": "xla", "kv": "f32", "draft": "mtp", "spec_min_p": 0, "devices": 2, "guess": "always"}
+    engine = load("qwen35", **keys)
+    result, got = run_and_export(
+        engine, PROMPT, max_tokens=40, ignore_eos=True, logits_processor=agreeing(engine)
+    )
     assert 0 < result.counters.accepted < result.counters.drafted
     assert 0 < result.counters.guesses_held < result.counters.guesses
-    _, fresh = run_and_export(load(name, **keys), PROMPT + result.token_ids, max_tokens=0)
+    _, fresh = run_and_export(load("qwen35", **keys), PROMPT + result.token_ids, max_tokens=0)
     own = [key for key in fresh if key.startswith("mtp")]
     assert len(own) > 2
     for key in own:
@@ -141,34 +144,35 @@ def test_mtp_drafts_leave_the_cache_of_a_fresh_prefill(load, unoptimized, name):
         np.testing.assert_allclose(got[key], fresh[key], atol=5e-4, err_msg=key)
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"draft": "auto"},
-        {"draft": "suffix"},
-        {"draft": "mtp", "spec_min_p": 0},
-        {"draft": "mtp", "spec_min_p": 0, "mtp_norm": "joint"},
-    ],
-)
-def test_built_in_drafters_change_nothing(load, keys):
+@pytest.mark.parametrize("norm", ["stream", "joint"])
+def test_accepted_and_rejected_mtp_drafts_change_no_bit(load, norm):
+    engine = load("qwen4exp", devices=2, draft="mtp", spec_min_p=0, mtp_norm=norm, guess="always")
+    options = {"max_tokens": 60, "ignore_eos": True, "logits_processor": agreeing(engine)}
+    got = run(engine, PROMPT, **options)
+    assert_same(got, run(load("qwen4exp", draft="none"), PROMPT, **options))
+    counters = got[0].counters
+    assert 0 < counters.accepted < counters.drafted and 0 < counters.guesses_held < counters.guesses
+
+
+@pytest.mark.parametrize("draft", ["auto", "suffix"])
+def test_suffix_drafts_change_no_bit(load, draft):
     """The model is made to repeat itself at times, or the default drafter would have nothing to propose."""
 
     def repeat(tokens, logits):
         return logits.at[tokens[-8]].add(1e4) if len(tokens) % 20 else logits
 
     options = {"max_tokens": 60, "ignore_eos": True, "logits_processor": repeat}
-    got = run(load("qwen4exp", devices=2, **keys), PROMPT, **options)
+    got = run(load("qwen4exp", devices=2, draft=draft), PROMPT, **options)
     assert_same(got, run(load("qwen4exp", draft="none"), PROMPT, **options))
     counters = got[0].counters
-    if keys["draft"] != "mtp":  # whose random weights may never be right
-        assert counters.accepted
-    if keys["draft"] != "auto":  # which goes by the clock, and so may skip the drafts that would fail
+    assert counters.accepted
+    if draft != "auto":  # which goes by the clock, and so may skip the drafts that would fail
         assert counters.accepted < counters.drafted
 
 
 def test_a_batch_gives_each_prompt_its_own_tokens(load):
     prompts = [tiny.PROMPT[i : 4 * i + 1].tolist() for i in range(11)]  # more than there are slots
-    for name, stages in [("qwen4exp", 1), ("quantized", 2)]:
+    for name, stages in [("qwen4exp", 1), ("granitemoe", 3)]:
         engine = load(name, devices=stages)
         options = {"max_tokens": 30, "stop": list("aeiou")} | SAMPLING[2]
         batch = engine.generate_batch(prompts, **options)

@@ -30,7 +30,7 @@ def test_score_reads_the_prompt_once(load, monkeypatch, name, keys, intervene):
     launch = runner_of(engine).launch
 
     def counting(batch):
-        positions.extend(e.run.start + row for e in batch.entries for row in range(e.run.length))
+        positions.extend(e.start + row for e in batch.entries for row in range(e.length))
         launch(batch)
 
     monkeypatch.setattr(runner_of(engine), "launch", counting)

@@ -70,7 +70,7 @@ def test_the_answers_of_one_request_share_all_of_its_prompt_and_no_other_does(se
         return sum(read)
 
     def counting(batch):
-        read.append(batch.entries[0].run.length if batch.chunk else 0)
+        read.append(batch.entries[0].length if batch.chunk else 0)
         launch(batch)
 
     read, launch = [], runner_of(server.engine).launch

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from pallas_kernels.noise import Key
-from strata_jax.api.generation import sampling_of
+from strata_jax.api.generation import sampler_settings
 from strata_jax.api.options import Options
 from strata_jax.kernels import choice
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
 from strata_jax.kernels.reference.sampling import Draw, SamplerSettings, open_masks
-from strata_jax.runtime.sampler import Sampler
+from strata_jax.runtime.sampler import Sampler, Sampling
 from tests.support import generated, tiny
 from tests.support.common import stages_of
 from tests.support.native_sets import SETS
@@ -30,7 +30,8 @@ def draws(request):
     def draws(count, logits=None, prompt=(), answer=(), **options):
         logits = jax.device_put(np.tile(np.log(CHANCES) if logits is None else np.float32(logits), (8, 1)))
         sampler = Sampler(stage, 5)
-        sampling = sampling_of(Options(**options), len(prompt))
+        asked = Options(**options)
+        sampling = Sampling(sampler_settings(asked), asked.seed or 0, len(prompt), detokenize=None)
         seen = sampler._seen(sampling, np.int32([*prompt, *answer]))
 
         def draw(position):

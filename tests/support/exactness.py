@@ -36,7 +36,9 @@ class Replay:
 def run_and_export(engine, prompt, **options):
     """The result, and the state that this very run had committed by its end."""
     runtime, prompt = engine._runtime, list(prompt)
-    generation = Generation(runtime, prompt, Options(**options), streamed=False, past=Past((), None, 0))
+    generation = Generation(
+        engine._text, runtime, prompt, Options(**options), streamed=False, past=Past((), None, 0)
+    )
     (result,) = streams.results(runtime, [generation])
     tokens, length = np.int32(prompt + result.token_ids), generation.length
     summary = runtime.run(

@@ -45,9 +45,9 @@ def rows_take_the_data_path(other):
     ]:
         before = peers.bytes_pulled
         peers.send(f"ready for {name}", other, None)
-        assert peers.receive(f"ready for {name}", other) is None
+        assert peers.receive(f"ready for {name}", other, None) is None
         peers.send(name, other, {"rows": sent})
-        np.testing.assert_array_equal(peers.receive(name, other)["rows"], np.asarray(sent), strict=True)
+        np.testing.assert_array_equal(peers.receive(name, other, dict)["rows"], np.asarray(sent), strict=True)
         if pulled:
             assert peers.bytes_pulled - before > sent.nbytes, name
         else:
@@ -58,7 +58,7 @@ def rows_take_the_data_path(other):
 def threads_in_any_order(rank, other):
     peers, numbers = Peers(), range(24)
     with ThreadPoolExecutor(len(numbers) + 4) as pool:
-        got = pool.map(lambda n: peers.receive(str(n), other), numbers)
+        got = pool.map(lambda n: peers.receive(str(n), other, np.ndarray), numbers)
         list(pool.map(lambda n: peers.send(str(n), other, np.full(n, rank, "if"[n % 2])), numbers[::-1]))
         assert [rows.tolist() for rows in got] == [[other] * n for n in numbers]
     peers.close()
@@ -68,7 +68,7 @@ def idle_and_then_closed(rank):
     peers = Peers()
     with ThreadPoolExecutor() as pool:
         if rank == 0:
-            waiting = pool.submit(fails, "the engine is closed", peers.receive, "never", 1)
+            waiting = pool.submit(fails, "the engine is closed", peers.receive, "never", 1, np.ndarray)
             used = time.process_time()
             time.sleep(TIMEOUT + 0.5)
             assert not waiting.done() and time.process_time() - used < 0.5
@@ -76,7 +76,7 @@ def idle_and_then_closed(rank):
             assert seconds(peers.close) + seconds(waiting.result) < PROMPTLY
             fails("the engine is closed", peers.send, "late", 1, None)
         else:
-            fails("process 0 has closed", peers.receive, "never", 0)
+            fails("process 0 has closed", peers.receive, "never", 0, np.ndarray)
             peers.send("dropped", 0, CHUNK)
             assert seconds(peers.close) < PROMPTLY
 
@@ -88,11 +88,11 @@ def living(rank):
     idle_and_then_closed(rank)
     peers = Peers()  # never closed: the process must still exit cleanly
     peers.send("all closed", other, None)
-    peers.receive("all closed", other)
+    peers.receive("all closed", other, None)
     assert all(key.startswith(f"{FOLDER}/3/") for key in transport.Store().keys(FOLDER))
     assert transport.data_path().address.startswith("127.0.0.1:")
     peers.send("all checked", other, None)
-    peers.receive("all checked", other)
+    peers.receive("all checked", other, None)
 
 
 def dying(rank):
@@ -107,14 +107,19 @@ def dying(rank):
         last_words.send("rows", 0, CHUNK)
         last_words.close()
         os.kill(os.getpid(), signal.SIGKILL)
-    fails("for 2 s at 127.0.0.1", stalled.receive, "rows", 1)
+    fails("for 2 s at 127.0.0.1", stalled.receive, "rows", 1, np.ndarray)
     store.put("stalled", b"yes")
     time.sleep(0.3)
-    np.testing.assert_array_equal(Peers().receive("rows", 1), CHUNK)
-    assert seconds(fails, "process 1 has not answered for 2 s", idle.receive, "x", 1) < TIMEOUT + PROMPTLY
-    assert seconds(fails, "has not answered", idle.receive, "y", 1) < PROMPTLY
+    np.testing.assert_array_equal(Peers().receive("rows", 1, np.ndarray), CHUNK)
+    assert (
+        seconds(fails, "process 1 has not answered for 2 s", idle.receive, "x", 1, np.ndarray)
+        < TIMEOUT + PROMPTLY
+    )
+    assert seconds(fails, "has not answered", idle.receive, "y", 1, np.ndarray) < PROMPTLY
     fails("has not answered", idle.send, "y", 1, None)
-    assert seconds(fails, "connection to process 1 is lost", Peers().receive, "rows", 1) < PROMPTLY
+    assert (
+        seconds(fails, "connection to process 1 is lost", Peers().receive, "rows", 1, np.ndarray) < PROMPTLY
+    )
     unwatched.send("rows", 1, CHUNK)
     assert seconds(unwatched.close) < TIMEOUT
     os._exit(0)  # JAX's own exit would wait for the dead

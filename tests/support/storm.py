@@ -4,15 +4,18 @@ A call is plain data, and a storm is decided by its seed, so that several proces
 """
 
 import collections
+import functools
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from tests.support import tiny
+from tests.support.common import CROWDED
 from tests.support.exactness import SAMPLING
 
-CONTEXT = 256
+CONTEXT = CROWDED["context"]
 SYSTEM = [*np.random.default_rng(1).integers(0, 256, 139).tolist(), tiny.IM_END]
 PATHS = (
     "accepted", "rollbacks", "guesses_held", "windows_shared", "set_aside", "replayed",
@@ -120,3 +123,23 @@ def storm(engine, calls, seed, totals):
         if next(chosen, "ended") == "ended":
             running.remove(chosen)
     return said
+
+
+def weather(load, stages, built_in):
+    """Hold storms to what each call gets alone, under several splits, caches and drafters. Returns the counters."""
+    load = functools.partial(load, context=CONTEXT, slots=CROWDED["slots"])
+    each, totals = calls(seed=0, count=12), collections.Counter()
+    wanted = [alone(load, call) for call in each]
+    recalled = {"draft": drafter(wanted), "guess": "always"}
+    cases = [
+        (stages[-1], "auto", recalled | {"spec": 3}),
+        (stages[0], 0, recalled | {"spec": 8}),
+        (stages[-1], "200KiB", {}),
+        (stages[0], "auto", built_in),
+    ]
+    for seed, (devices, cache, drafting) in enumerate(cases):
+        with load(devices=devices, prefix_cache=cache, **drafting) as engine:
+            assert storm(engine, each, seed, totals) == wanted
+    with load(devices=stages[-1], **cases[0][2]) as engine, ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda call: storm(engine, [call], 0, collections.Counter())[0], each)) == wanted
+    return totals

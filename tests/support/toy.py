@@ -5,18 +5,24 @@ import random
 
 import numpy as np
 
-from strata_jax.drafting.drafters import DraftSource, Proposal
-from strata_jax.drafting.policy import Drafting
-from strata_jax.kernels.reference.sampling import SamplerSettings
-from strata_jax.kernels.rows import WINDOW
-from strata_jax.models.state import Capacity
-from strata_jax.scheduling.batch import Action, Edits, Outcome, Programs, Readout, SampledTokens, Sampling
-from strata_jax.scheduling.memory import Memory
+from strata_jax.drafting.policy import Drafting, DraftSource, Proposal
+from strata_jax.scheduling.batch import (
+    Action,
+    DraftBatch,
+    Edits,
+    Outcome,
+    Programs,
+    Readout,
+    Sampled,
+    Stats,
+    Token,
+)
+from strata_jax.scheduling.memory import Memory, Pool
 from strata_jax.scheduling.prefix_cache import CacheBudget
 from strata_jax.scheduling.request import Generate, Request
 from strata_jax.scheduling.scheduler import Scheduler
 
-PAGE, CONTEXT = 16, 160
+PAGE, CONTEXT, WINDOW = 16, 160, 8
 
 
 class Runner:
@@ -25,7 +31,7 @@ class Runner:
     def __init__(self, programs, recurrent):
         self.programs, self.recurrent = programs, recurrent
         self.pool = collections.defaultdict(lambda: [None] * PAGE)
-        self.log, self.folded, self.shelf = collections.defaultdict(dict), collections.Counter(), {}
+        self.log, self.folded, self.host = collections.defaultdict(dict), collections.Counter(), {}
 
     def _read(self, move):
         memory = None
@@ -42,7 +48,7 @@ class Runner:
             self.log[move.slot], self.folded[move.slot] = {move.length: memory}, move.length
 
     def _rows(self, entry, tokens, batch):
-        start, _, settled, slot = entry.run
+        start, settled, slot = entry.start, entry.committed, entry.slot
         table, log, values = batch.pages[slot], self.log[slot], []
         edited = batch.edits.steered if batch.edits else ()
         assert not self.recurrent or start == 0 or start >= self.folded[slot]
@@ -56,15 +62,15 @@ class Runner:
         return values
 
     def run(self, batch, tokens):
-        choices, arrays, exports = {}, [], {}
+        sampled, readouts, exports = {}, {}, {}
         for move in batch.moves:
             match move.action:
                 case Action.SAVE:
-                    self.shelf[move.name] = self._read(move)
+                    self.host[move.name] = self._read(move)
                 case Action.LOAD:
-                    self._write(move, self.shelf[move.name])
+                    self._write(move, self.host[move.name])
                 case Action.FORGET:
-                    del self.shelf[move.name]
+                    del self.host[move.name]
                 case Action.EXPORT:
                     exports[move.sequence] = self._read(move)
                 case Action.IMPORT:
@@ -73,29 +79,17 @@ class Runner:
                     self.__init__(self.programs, self.recurrent)
         for entry, own in zip(batch.entries, tokens, strict=True):
             values = self._rows(entry, own, batch)
-            if entry.sampling:
-                choices[entry.sequence] = SampledTokens([value % 2 for value in values], values)
-            if batch.readout:
-                arrays.append(values)
-        rows = np.zeros(sum(map(len, tokens)))
-        assert batch.chunk or len(rows) <= WINDOW
-        return Outcome(1.0, rows, rows, 0, choices, arrays, exports)
-
-
-class Coin(DraftSource):
-    """Of the two tokens, it drafts the right one half the time."""
-
-    def __init__(self, rng):
-        self.rng = rng
-
-    def propose(self, lead, limit):
-        return Proposal([self.rng.randrange(2) for _ in range(self.rng.randint(0, limit))])
+            if entry.samples:
+                sampled[entry.sequence] = Sampled([Token(value % 2, value) for value in values])
+            if entry.readout:
+                readouts[entry.sequence] = values
+        rows = sum(map(len, tokens))
+        assert batch.chunk or rows <= WINDOW
+        return Outcome(Stats.zeros(rows)._replace(busy_s=1.0), sampled, readouts, exports)
 
 
 def answer(prompt, tokens, **fields):
-    task = Generate(
-        Sampling(SamplerSettings(), 0, len(prompt)), min(len(prompt) + tokens, CONTEXT), lambda _: False
-    )
+    task = Generate(min(len(prompt) + tokens, CONTEXT))
     return Request(prompt=np.array(prompt, np.int32), task=task, **fields)
 
 
@@ -113,14 +107,12 @@ class Engine:
     def __init__(
         self, *, recurrent=False, depth=1, lengths=(32,), grain=1, slots=4, pages=40, cache=0, spec=1, seed=0
     ):
-        self.rng, programs = random.Random(seed), Programs(depth, lengths, grain)
-        capacity = Capacity(
-            kv="f32", context=CONTEXT, chunk=0, pending=0, slots=slots, pages=pages, page=PAGE
-        )
+        self.rng, programs = random.Random(seed), Programs(depth, WINDOW, lengths, grain)
+        pool = Pool(slots, pages, PAGE, CONTEXT, headroom=WINDOW)
         self.memory = Memory(
-            capacity, CacheBudget(cache, page=1, checkpoint=2 if recurrent else 0, checkpoints=5)
+            pool, CacheBudget(cache, page=1, checkpoint=2 if recurrent else 0, checkpoints=5)
         )
-        sources = [Coin(self.rng)] if spec > 1 else []
+        sources = [DraftSource("coin")] if spec > 1 else []
         self.scheduler = Scheduler(self.memory, programs, Drafting(sources, spec, guess="always"))
         self.runner = Runner(programs, recurrent)
         self.launched, self.history = {}, []
@@ -132,11 +124,18 @@ class Engine:
         self.count += 1
         return self.count - 1
 
+    def draft(self, entry):
+        """Of the two tokens, it drafts the right one half the time."""
+        return Proposal([self.rng.randrange(2) for _ in range(self.rng.randint(0, entry.limit))])
+
     def step(self, error=None):
         """Returns whether there was anything to do."""
         scheduler = self.scheduler
         while batch := scheduler.next():
-            rows = [e.tokens[e.run.start :][: e.run.length].tolist() for e in batch.entries]
+            if isinstance(batch, DraftBatch):
+                scheduler.settle_drafts(batch, {entry.sequence: self.draft(entry) for entry in batch.entries})
+                continue
+            rows = [e.tokens[e.start : e.stop].tolist() for e in batch.entries]
             self.launched[batch.number] = batch, rows
             self.history.append(batch)
         if oldest := scheduler.oldest:

@@ -31,7 +31,7 @@ def planned(model, cards, **keys):
 
 def test_bytes_are_those_that_get_placed(load):
     engine = load("qwen4exp", kernels="xla", devices=2, expert_cache=12)
-    drafter = runner_of(engine).sources[-1]
+    drafter = runner_of(engine).mtp
     for stage, want in zip(stages_of(engine), engine.plan.stages, strict=True):
         assert nbytes(stage.state.arrays) == want.bytes["kv"] + want.bytes["recurrent"]
         assert nbytes(stage.part) == pytest.approx(want.bytes["dense"] + want.bytes["experts"], abs=200)

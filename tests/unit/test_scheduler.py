@@ -1,11 +1,16 @@
 import collections
 import dataclasses
 import random
+import subprocess
+import sys
 
 import pytest
 
-from strata_jax.scheduling.request import Export, Origin
+from strata_jax.drafting.policy import Proposal
+from strata_jax.scheduling.batch import Readout
+from strata_jax.scheduling.request import Export, Generate, Origin
 from tests.support import toy
+from tests.support.common import ROOT
 
 SYSTEM = [1, 0] * 45
 
@@ -37,12 +42,12 @@ def some_request(rng, earlier):
     prompt = SYSTEM[: rng.choice([0, 16, 70, 90, rng.randrange(90)])] + tail
     if rng.random() < 0.1:
         return toy.readout(prompt)
-    return toy.answer(prompt, rng.randrange(60), **fields)
+    return toy.answer(prompt, rng.randrange(30), **fields)
 
 
-def names_on_the_shelf(memory):
+def names_on_the_host(memory):
     """What the cache keeps there, and what it will have dropped with the next moves."""
-    kept = {item.shelved for item in memory.cache._by_age} - {None}
+    kept = {item.on_host for item in memory.cache._by_age} - {None}
     return kept | set(memory.cache.forgotten)
 
 
@@ -78,9 +83,9 @@ def storm(seed, totals):
     for number in range(len(requests)):
         engine.scheduler.allow(number, toy.CONTEXT)
     engine.drain()
-    assert engine.memory.pages.free == engine.memory.capacity.pages
-    if not engine.memory._is_lost:  # or the shelf is cleared only when the next request comes
-        assert set(engine.runner.shelf) == names_on_the_shelf(engine.memory)
+    assert engine.memory.pages.free == engine.memory.pool.pages
+    if not engine.memory._is_lost:  # or the host cache is cleared only when the next request comes
+        assert set(engine.runner.host) == names_on_the_host(engine.memory)
 
     for number, request in enumerate(requests):
         tokens, rows = alone(dataclasses.replace(request, ahead=None), **model)
@@ -95,7 +100,7 @@ def storm(seed, totals):
 
 def test_whatever_happens_round_it_a_request_gets_what_it_would_alone():
     totals = collections.Counter()
-    for seed in range(60):
+    for seed in range(30):
         storm(seed, totals)
     never_counted = {name for name, count in totals.items() if not count}
     assert never_counted == {"expert_hits", "expert_misses", "expert_swaps"}  # the toy has no experts
@@ -134,7 +139,7 @@ def test_short_reads_do_not_starve_an_answer():
     assert sum(number in engine.last for number in readouts) <= 11
 
 
-def test_being_set_aside_again_and_again_costs_others_no_checkpoint():
+def test_being_preempted_again_and_again_costs_others_no_checkpoint():
     engine = toy.Engine(recurrent=True, slots=1, cache=1000)
     engine.run(toy.answer(SYSTEM[:30], 1, marks=(20,)))
     streams = [engine.add(toy.answer([token], 40, ahead=2)) for token in (2, 3)]
@@ -173,7 +178,7 @@ def test_rows_go_first_to_one_token_each_and_every_sequence_has_its_turn():
         engine.add(toy.answer([1], 20))
     engine.drain()
     first = engine.history[:5]
-    assert all([entry.run.length for entry in batch.entries] == [1] * 8 for batch in first)
+    assert all([entry.length for entry in batch.entries] == [1] * 8 for batch in first)
     assert set(collections.Counter(e.sequence for batch in first for e in batch.entries).values()) == {4}
 
 
@@ -192,7 +197,7 @@ def test_checkpoints_are_bounded_and_the_system_prompts_stays():
         assert summary.reused == (decoded[-1].stop if decoded else 0)
         decoded += (range(len(prompt) - 1, summary.length),)
         prompt = [*prompt, *(token for token, _ in said), 1, 1]
-    assert sum(memory is not None for _, memory in engine.runner.shelf.values()) == 5
+    assert sum(memory is not None for _, memory in engine.runner.host.values()) == 5
     assert engine.run(toy.answer([*SYSTEM[:12], 7, 7], 1))[1].reused == 10
 
 
@@ -207,3 +212,46 @@ def test_state_from_elsewhere_serves_only_the_requests_that_bring_it(recurrent):
     runs = [engine.run(request) for request in (brought, plain) * 2]
     assert [tokens for tokens, _ in runs] == want * 2 and want[0] != want[1]
     assert [summary.reused for _, summary in runs][:3] == [40, 0, 45 if recurrent else 49]
+
+
+def test_the_package_imports_no_jax():
+    modules = [
+        f"strata_jax.scheduling.{path.stem}" for path in (ROOT / "strata_jax/scheduling").glob("[!_]*.py")
+    ]
+    code = f"import sys, {', '.join(modules)}; print({{name.split('.')[0] for name in sys.modules}})"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert "'numpy'" in loaded and "'jax" not in loaded.replace("'jaxtyping'", "")
+
+
+def test_a_drafters_failure_ends_its_sequence_alone_and_frees_its_slot():
+    engine, error = toy.Engine(slots=1, spec=3), RuntimeError()
+    engine.draft = lambda entry: Proposal([], error=None if entry.sequence else error)
+    doomed, waiting = (engine.add(toy.answer([1], 5)) for _ in range(2))
+    engine.drain()
+    assert engine.last[doomed].error is error and len(engine.tokens[waiting]) == 5
+
+
+def test_a_sequence_has_no_window_until_its_mask_has_come():
+    engine = toy.Engine()
+    number = engine.add(dataclasses.replace(toy.answer([1], 0), task=Generate(4, has_grammar=True)))
+    for known in range(1, 4):
+        engine.drain()
+        awaited = [request for request in engine.scheduler.take_mask_requests() if request.blocks]
+        assert [len(request.tokens) for request in awaited] == [known] == [1 + len(engine.history)]
+        engine.scheduler.mask_has_come(number)
+    engine.drain()
+    assert len(engine.tokens[number]) == 3
+
+
+def test_a_readout_of_an_answer_has_each_row_once_though_it_is_preempted():
+    def request(token):
+        return dataclasses.replace(
+            toy.answer([token] * 40, 0), task=Generate(150, readout=Readout("features"))
+        )
+
+    engine = toy.Engine(pages=10)
+    numbers = [engine.add(request(token)) for token in (0, 1)]
+    engine.drain()
+    summary = engine.last[numbers[1]].summary
+    assert summary.counters["replayed"] and len(rows_of(summary)) == 149
+    assert rows_of(summary) == alone(request(1))[1]

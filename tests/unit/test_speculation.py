@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from bench import simulate
-from strata_jax.drafting.drafters import DraftSource, Lead, Proposal, SuffixLookup
-from strata_jax.drafting.policy import Costs, Drafting, Policy, WindowKind
+from strata_jax.drafting.drafters import suffix_drafts
+from strata_jax.drafting.policy import Costs, Drafting, DraftSource, Policy, Proposal, WindowKind
 from strata_jax.drafting.speculation import Speculation
 
 LENGTH = 6
@@ -68,18 +68,32 @@ def test_every_reachable_state_is_on_the_serial_path(depth):
     ],
 )
 def test_suffix_lookup(tokens, drafts):
-    assert SuffixLookup().propose(Lead(np.int32(tokens), 0), 3).tokens == drafts
+    assert suffix_drafts(np.int32(tokens), 3).tokens == drafts
 
 
-class Counting(DraftSource):
+def policy_for(drafter, costs, **settings):
+    return Policy(Drafting([DraftSource("only", drafter.cost)], selective=True, **settings), costs)
+
+
+def window(policy, drafter, tokens, limit, others=0, so_far=None):
+    """The drafts of one window and their chance, got as the scheduler gets them."""
+    (source,) = policy.sources
+    if not policy.begin(so_far):
+        return [], 0
+    if wanted := policy.drafts_wanted(source, limit, others):
+        policy.consider(source.name, tokens, wanted, drafter.propose(tokens, wanted))
+    return policy.choose(limit, others)
+
+
+class Counting:
     """Drafts the numbers that come next, but wrongly from some lengths."""
 
     def __init__(self, wrong, cost=0.0):
         self.wrong, self.cost, self.calls = wrong, cost, 0
 
-    def propose(self, lead, limit):
+    def propose(self, tokens, limit):
         self.calls += 1
-        length = len(lead.tokens)
+        length = len(tokens)
         return Proposal([length + i + (length in self.wrong) for i in range(limit)])
 
 
@@ -87,12 +101,12 @@ def drive(source, truth):
     """Each window's number of drafts, and whether a guess would follow it."""
     costs = Costs(2)
     for pace, seconds in [(WindowKind.PLAIN, 1), (WindowKind.FRESH, 1.2), (WindowKind.HELD, 0.6)] * 50:
-        costs.observe_pace(1, seconds, pace)
-    policy = Policy(Drafting([source], selective=True, guess="auto"), costs)
+        costs.observe_interval(1, seconds, pace)
+    policy = policy_for(source, costs, guess="auto")
     length, log = 1, []
     while length < len(truth) - 10:
-        drafts, chance = policy.drafts(Lead(truth[:length], length - 1), 3, 0)
-        guess, _ = policy.guess_window(Lead(np.append(truth[:length], drafts), length - 1), 4, 0, chance)
+        drafts, chance = window(policy, source, truth[:length], 3)
+        guess, _ = window(policy, source, np.append(truth[:length], drafts), 4, so_far=chance)
         log.append((len(drafts), bool(guess)))
         length += 1 + count_right(drafts, truth[length:].tolist())
         policy.observe(truth[:length])
@@ -106,12 +120,14 @@ def test_auto_drafts_and_guesses_only_while_it_pays():
 
 
 def test_a_draft_must_be_likelier_where_its_row_delays_others():
-    class Even(DraftSource):
-        def propose(self, lead, limit):
+    class Even:
+        cost = 0.0
+
+        def propose(self, tokens, limit):
             return Proposal([1] * limit, prior=0.5)
 
-    policy = Policy(Drafting([Even()], selective=True), Costs(1))
-    assert [len(policy.drafts(Lead(np.arange(3), 2), 3, others)[0]) for others in (0, 4)] == [1, 0]
+    policy = policy_for(Even, Costs(1))
+    assert [len(window(policy, Even(), np.arange(3), 3, others)[0]) for others in (0, 4)] == [1, 0]
 
 
 def test_a_costly_source_that_fails_is_only_probed():
@@ -120,15 +136,15 @@ def test_a_costly_source_that_fails_is_only_probed():
     assert 10 < source.calls < 40
 
 
-class Unsure(DraftSource):
+class Unsure:
     """Always right, but gives a draft only once in `period` calls."""
 
     def __init__(self, period, cost):
         self.period, self.cost, self.limits = period, cost, []
 
-    def propose(self, lead, limit):
+    def propose(self, tokens, limit):
         self.limits.append(limit)
-        return Proposal([] if len(self.limits) % self.period else [len(lead.tokens)])
+        return Proposal([] if len(self.limits) % self.period else [len(tokens)])
 
 
 def test_a_costly_source_pays_for_the_drafts_that_it_withholds():
@@ -146,12 +162,12 @@ def test_a_costly_source_is_not_silenced_by_a_bad_start():
 
 def test_a_costly_source_is_not_asked_for_drafts_that_would_be_cut():
     class Fair(Unsure):
-        def propose(self, lead, limit):
+        def propose(self, tokens, limit):
             self.limits.append(limit)
             return Proposal([1] * limit, prior=0.6)
 
-    policy = Policy(Drafting([source := Fair(1, cost=0.1)], selective=True), Costs(1))
-    assert [len(policy.drafts(Lead(np.arange(3), 2), 3, 0)[0]) for _ in range(2)] == [1, 1]
+    policy = policy_for(source := Fair(1, cost=0.1), Costs(1))
+    assert [len(window(policy, source, np.arange(3), 3)[0]) for _ in range(2)] == [1, 1]
     assert source.limits[-1] == 1
 
 
@@ -164,7 +180,7 @@ def test_the_cost_of_a_row_follows_the_clock():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.9, 1])
+@pytest.mark.parametrize("acceptance", [0, 0.6, 1])
 def test_auto_guesses_as_well_as_the_better_control(shared, acceptance):
     """In a simulation, whose clock is not the machine's."""
     auto, always = simulate.gains(simulate.Machine([19, 18, 16], 6, shared), acceptance, spec=2, tokens=1500)

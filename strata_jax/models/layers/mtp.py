@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float
@@ -86,16 +87,16 @@ class Mtp(struct.PyTreeNode):
         self,
         tokens: QuantizedArray,
         own: Residual,
-        chained: Bool[Array, ""],
+        chained: Bool[Array | np.ndarray, " T"],
         state: MtpState,
         rows: Rows,
         kernels: Kernels,
     ) -> tuple[Residual, MtpState]:
-        """One entry ahead of the main model: from its last row or, if `chained`, from this block's `own`."""
+        """Run one row of each sequence ahead of the main model: from its last row or, if `chained`, from `own`."""
         if self.main_connection:  # its own row stands in for one that has passed that
             own, _ = self.connection(own, rows, kernels)
         before = jnp.where(
-            chained, own.reshape(len(own), -1), state.hidden.at(rows.sequence, rows.position - 1)
+            chained[:, None], own.reshape(len(own), -1), state.hidden.at(rows.sequence, rows.position - 1)
         )
         h, block = self._run(tokens, before, state.block, rows, kernels)
         return h, MtpState(block, state.hidden)

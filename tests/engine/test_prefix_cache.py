@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from strata_jax.text import sandbox
+from strata_jax.text import template
 from tests.support import storm, tiny
 from tests.support.common import runner_of
 from tests.support.exactness import said
@@ -61,7 +61,7 @@ def test_a_date_in_the_template_gives_one_answer_with_or_without_another_request
 
     def on(day):
         clock = types.SimpleNamespace(now=lambda: datetime.datetime(2026, 1, day))
-        monkeypatch.setattr(sandbox, "datetime", types.SimpleNamespace(datetime=clock))
+        monkeypatch.setattr(template, "datetime", types.SimpleNamespace(datetime=clock))
 
     def last_answer(between):
         engine = load(path)

@@ -1,3 +1,0 @@
-"""The package's version. setup.cfg reads it from here."""
-
-VERSION = "0.1.0"
