@@ -18,8 +18,6 @@ import jinja2.sandbox
 
 from strata_jax.text.worker import NICENESS
 
-DATE = "date"
-
 _MAX_OUTPUT = 1 << 25  # characters
 _LONGEST_CAUSE = 1000
 _PROMPT_S = (

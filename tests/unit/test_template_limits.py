@@ -112,7 +112,7 @@ def test_a_slow_render_gives_way_holds_up_no_other_and_ends_when_it_is_cancelled
 def test_a_worker_is_used_again_and_one_that_is_killed_is_replaced():
     assert render(ECHO) == "hi"
     before = set(workers())
-    assert render(ECHO) == "hi" and set(workers()) == before
+    assert render(ECHO) == "hi" and before and set(workers()) == before
     assert not any("jaxlib" in region.path for each in before for region in each.memory_maps())
     server = template._renderers(os.getpid()).server.process
     for worker in before:
