@@ -309,20 +309,8 @@ def splice(tokenizer: Tokenizer, old: Sequence[int], new: Sequence[int]) -> tupl
 
 
 # The former spellings, until their callers have switched.
-def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    return tokenizer.codec.token_bytes(token)
-
-
-def encode_marked(tokenizer: Tokenizer, text: str, marker: str, context: int | None = None) -> list[int]:
-    return tokenizer.codec.encode(text, marker, context)
-
-
 def encode_plain(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.codec.encode_plain(text)
-
-
-def token_name(tokenizer: Tokenizer, token: int) -> str:
-    return tokenizer.vocabulary.tokens[token]
 
 
 def special_ids(tokenizer: Tokenizer) -> list[int]:
