@@ -91,7 +91,7 @@ class Throttle:
 
 
 class _Current(threading.local):
-    """This thread's throttle. It is no context variable, since a logits processor takes its caller's to the engine's thread."""
+    """This thread's throttle. A context variable would travel with a logits processor to the engine's thread."""
 
     throttle: Throttle | None = None
 

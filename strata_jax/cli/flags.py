@@ -6,13 +6,15 @@ import difflib
 import importlib.util
 import io
 import itertools
-import logging
 import os
 import re
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
+
+from absl import app, flags, logging
+from absl.flags import argparse_flags
 
 from strata_jax import __version__
 from strata_jax.api.options import MAX_COUNT
@@ -68,8 +70,8 @@ _NEAR = 0.8  # by difflib's default, unrelated flags are near
 _BY_SIGNAL = 128  # what a shell adds to the number of the signal that ended a command
 
 
-class Parser(argparse.ArgumentParser):
-    """An argparse parser whose flags also take underscores and llama.cpp's names, and that raises StrataError."""
+class Parser(argparse_flags.ArgumentParser):
+    """absl's argparse front end. Its flags also take underscores and llama.cpp's names, and it raises StrataError."""
 
     def __init__(self, module: str, description: str | None, examples: Sequence[str] = ()) -> None:
         """Make the parser of a command's module. An example has the words that follow the command."""
@@ -99,17 +101,18 @@ class Parser(argparse.ArgumentParser):
         """Add an argument as argparse does, with its other spellings. Add to a group only through this."""
         add = (group or super()).add_argument
 
-        def register(*flags: str, **options: Any) -> argparse.Action:
-            action = add(*flags, **options)
+        def register(*spellings: str, **options: Any) -> argparse.Action:
+            action = add(*spellings, **options)
             self._flags |= dict.fromkeys(action.option_strings, action)
             return action
 
-        if not names[-1].startswith("--"):
+        first, *others = names
+        if others or not first.startswith("--") or first[2:] in flags.FLAGS:  # positional, or absl's own
             return register(*names, **options)
-        name = key_name(names[-1].removeprefix("--"))
+        name = key_name(first[2:])
         aliases = ALIASES.get(name, [])
         options.setdefault("dest", name)
-        action = register(*aliases[:1], *names[:-1], _flag(name), **options)
+        action = register(*aliases[:1], _flag(name), **options)
         extra = {"dest": action.dest, "required": False, "default": argparse.SUPPRESS}
         spellings = {f"--{name}", *aliases, *(f"--{key_name(alias[2:])}" for alias in aliases[1:])}
         if hidden := sorted(spellings - self._flags.keys()):
@@ -152,38 +155,63 @@ class Parser(argparse.ArgumentParser):
         self.epilog = f"{section('shipped configs', _shipped_configs())}\n\nFlags also take underscores."
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = sys.argv[1:] if args is None else list(args)
+        try:
+            words = flags.FLAGS.read_flags_from_files(sys.argv[1:] if args is None else args, force_gnu=True)
+        except (flags.Error, ValueError) as error:  # the second, if the file is not text
+            self.error(f"cannot use --flagfile: {error}")
         self._refuse_misreadings(words[: words.index("--")] if "--" in words else words)
-        parsed, extra = self.parse_known_args(words, namespace)
+        try:
+            parsed, extra = self.parse_known_args(words, namespace)
+        except (flags.Error, ValueError) as error:  # absl's flags do not report through argparse
+            self.error(str(error))
         if extra:
-            refuse_model(extra[0])
-            self.error(f"unexpected argument {brief(extra[0])}; put quotes round a value that has spaces")
+            self._refuse(extra[0])
+        _check_profile_file()
         return parsed
 
     def error(self, message: str) -> NoReturn:
-        raise StrataError(message)
+        raise StrataError(message) from None
 
     def _refuse_misreadings(self, words: Sequence[str]) -> None:
         """argparse would read llama.cpp's `-cb` as `-c b`, and take `--x="a b"` or a switch's value for a prompt."""
         for word, following in itertools.pairwise([*words, ""]):
             name = word.partition("=")[0]
             action = self._flags.get(name[:2] if _SHORT_WITH_NUMBER.fullmatch(word) else name)
-            if not action and (_FLAG.fullmatch(name) or name[:2] in self._flags):
-                self.error(f"unknown flag {brief(name)}; {self._hint(name)}")
+            is_left_over = word.startswith("--") and " " not in word  # absl's --undefok may excuse it
+            if not (action or is_left_over) and (_FLAG.fullmatch(name) or name[:2] in self._flags):
+                self._refuse(word)
             if isinstance(action, argparse.BooleanOptionalAction) and following.lower() in _TRUTH_VALUES:
                 self.error(
                     f"{name} takes no value; write {_flag(action.dest)} or {_flag(f'no_{action.dest}')}"
                 )
 
+    def _refuse(self, word: str) -> NoReturn:
+        """Raise the error for a word that no argument takes."""
+        name = word.partition("=")[0]
+        if _FLAG.fullmatch(name):
+            self.error(f"unknown flag {brief(name)}; {self._hint(name)}")
+        if word.startswith("-"):
+            self.error(f"{brief(word)} looks like a flag; put -- before it, or join it to its flag with =")
+        refuse_model(word)
+        self.error(f"unexpected argument {brief(word)}; put quotes round a value that has spaces")
+
     def _hint(self, name: str) -> str:
-        if not _FLAG.fullmatch(name):
-            return "if it is text, put -- before it, or join it to its flag with ="
         shown = [flag for flag, action in self._flags.items() if action.help != argparse.SUPPRESS]
         long = _flag(key_name(name.lstrip("-")))
         near = [flag for flag in shown if flag.startswith(long)]
         near += difflib.get_close_matches(long, shown, cutoff=_NEAR)
         is_short = len(name) <= len("-ngl")  # llama.cpp's short flags are near to any word
         return f"did you mean {near[0]!r}?" if near and not is_short else f"see {self.prog} --help"
+
+
+def _check_profile_file() -> None:
+    """Refuse a --profile_file that cannot be written. absl writes it at exit, when a failure is a traceback."""
+    if not (path := app.PROFILE_FILE.value):
+        return
+    folder = os.path.dirname(path) or os.curdir
+    place = path if os.path.exists(path) else folder
+    if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(place, os.W_OK):
+        raise StrataError(f"cannot write the --profile_file {path}")
 
 
 def _flag(name: str) -> str:
@@ -242,37 +270,41 @@ def require_extra(extra: str, *modules: str, user: str) -> None:
         raise StrataError(f'{user} needs the extra {extra} (in a clone, pip install -e ".[{extra}]")')
 
 
-class _LogFormat(logging.Formatter):
+class _LogFormat(logging.PythonFormatter):
     """Spells out terminal codes, since a library's log may quote a file's or a client's text."""
 
-    def format(self, record: logging.LogRecord) -> str:
+    def format(self, record: Any) -> str:
         return for_stream(super().format(record), sys.stderr)
 
 
-def run(main: Callable[[Any], int | None], parser: Parser) -> NoReturn:
+def run(main: Callable[[Any], int | None], parser: Parser) -> None:
     """Run a command on the parsed command line, and exit with its status."""
+
+    def start(args: Any) -> int | None:
+        if not flags.FLAGS["verbosity"].present:
+            logging.set_verbosity(logging.WARNING)  # absl would print every library's INFO lines
+        status = main(args)
+        print(end="", flush=True)  # so that a full disk shows here, and not at exit
+        return status
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end an answer half-way
-    log = logging.StreamHandler()
-    log.setFormatter(_LogFormat(logging.BASIC_FORMAT))
-    logging.basicConfig(handlers=[log], force=True)
+    logging.get_absl_handler().setFormatter(_LogFormat())
     sys.excepthook = lambda _kind, error, _traceback: show_traceback(error)
     try:
-        status = main(parser.parse_args())
-        print(end="", flush=True)  # so that a full disk shows here, and not at exit
+        app.run(start, flags_parser=lambda argv: parser.parse_args(argv[1:]))
     except StrataError as error:
         say(f"error: {error}")
-        status = 1
+        sys.exit(1)
     except KeyboardInterrupt:
-        status = _BY_SIGNAL + signal.SIGINT
+        sys.exit(_BY_SIGNAL + signal.SIGINT)
     except BrokenPipeError:  # the reader has gone, as `head` does
         _drop_output()
-        status = _BY_SIGNAL + signal.SIGPIPE
+        sys.exit(_BY_SIGNAL + signal.SIGPIPE)
     except OSError as error:  # our own files report their errors, so one with no name is a standard stream's
         _drop_output()
         say(f"error: cannot use {error.filename or 'standard input or output'}: {error.strerror or error}")
-        status = 1
-    sys.exit(status)
+        sys.exit(1)
 
 
 def _drop_output() -> None:

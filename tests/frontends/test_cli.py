@@ -1,3 +1,4 @@
+import faulthandler
 import io
 import json
 import logging
@@ -32,7 +33,9 @@ def run(model, monkeypatch):
     def run(main, parser, *args, stdin=b""):
         out = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
-            patch.setattr(logging.root, "handlers", [])
+            patch.setattr(logging.root, "handlers", [])  # absl takes over the process's logging
+            patch.setattr(logging.root, "level", logging.root.level)
+            patch.setattr(faulthandler, "enable", lambda: None)  # it would turn pytest's to a closed stream
             patch.setattr(sys, "excepthook", sys.excepthook)
             patch.setattr(sys, "argv", ["command", "-m", str(model("granitemoe")), *FLAGS, *args])
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))

@@ -8,6 +8,7 @@ import shlex
 import sys
 
 import pytest
+from absl.testing import flagsaver
 
 import strata_jax
 from strata_jax import Config, StrataError, generate
@@ -62,7 +63,7 @@ def test_each_help_has_examples_that_parse(command):
 def test_the_help_is_grouped_and_lists_the_shipped_configs():
     help = generate._parser().format_help()
     ungrouped = re.search(r"\noptions:\n(.*?)\n\n", help, re.DOTALL)[1]
-    assert re.findall(r"--\w+", ungrouped) == ["--help", "--version"]
+    assert re.findall(r"--\w+", ungrouped) == ["--help", "--helpfull", "--version"]
     assert re.search(r"\nlength:\n  -n( X)?, --max-tokens X ", help) and "--max_tokens" not in help
     assert all(re.search(rf"\n  {name} +\w", help) for name in shipped_files())
 
@@ -94,12 +95,39 @@ def test_every_setting_has_both_spellings():
         (["--json", "a prompt", "--no-raw"], {"json": True, "plain_prompt": "a prompt", "raw": False}),
         (["--prompt=-more text", "-sys", ""], {"prompt": "-more text", "system": ""}),
         (["--prompt", "- a list", "--stop=---"], {"prompt": "- a list", "stop": ["---"]}),
+        (["--undefok=other", "--other=1"], {}),
         (["--prompt=--max-tokens"], {"prompt": "--max-tokens"}),
         (["-n", "1", "--", "-ngl"], {"max_tokens": "1", "plain_prompt": "-ngl"}),
     ],
 )
 def test_spellings(words, meaning):
     assert parsed(*words) == meaning
+
+
+def test_a_file_of_flags_takes_every_spelling(tmp_path):
+    (tmp_path / "flags").write_text("--max-tokens=3\n--top_k=2\n--temp=1\n")
+    assert parsed(f"--flagfile={tmp_path}/flags") == {"max_tokens": "3", "top_k": "2", "temperature": "1"}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["-v"], "expected one argument"),
+        (["-v", "Name a river."], "--verbosity=Name a river"),
+        (["--stderrthreshold=loud"], "--stderrthreshold must be one of"),
+        (["--logger_levels=jax"], "--logger_levels=jax"),
+        (["--logger_levels=jax:LOUD"], "LOUD"),
+        (["--profile_file=/no/such/file"], "cannot write the --profile_file"),
+        (["--profile_file=."], "cannot write the --profile_file"),
+        (["--flagfile"], "cannot use --flagfile"),
+        (["--flagfile=/no/such/file"], "cannot use --flagfile"),
+        ([f"--flagfile={sys.executable}"], "cannot use --flagfile"),
+        (["--pdb=maybe"], "--pdb"),
+    ],
+)
+def test_a_mistake_in_one_of_absls_flags_is_one_line(words, cause):
+    with flagsaver.flagsaver(), pytest.raises(StrataError, match=cause):
+        parsed(*words)
 
 
 def test_the_other_commands_take_the_short_flags_that_they_have_a_use_for():
@@ -128,7 +156,7 @@ def test_a_flag_of_llama_cpp_that_we_lack_is_never_misread(flag):
         (["--mirostat=a b"], "unknown flag '--mirostat'; see strata-jax generate --help"),
         (
             ["-my text"],
-            "unknown flag '-my text'; if it is text, put -- before it, or join it to its flag with =",
+            "'-my text' looks like a flag; put -- before it, or join it to its flag with =",
         ),
         (["--pipeline", "False"], "--pipeline takes no value; write --pipeline or --no-pipeline"),
         (["two", "words"], "unexpected argument 'words'; put quotes round a value that has spaces"),

@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from absl import logging as absl_logging
 from hypothesis import given
 from hypothesis import strategies as st
 from prompt_toolkit.application import create_app_session
@@ -77,14 +78,15 @@ def test_a_traceback_in_a_chat_shows_codes_as_text():
 
 
 def test_a_commands_log_and_last_traceback_show_codes_as_text(monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [])
+    handler = absl_logging.get_absl_handler()
+    monkeypatch.setattr(handler.python_handler, "formatter", handler.python_handler.formatter)
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    monkeypatch.setattr(sys, "argv", ["generate"])
+    monkeypatch.setattr(flags.app, "run", mock.Mock())  # it would take over this process's logging
     with streams() as (_, stderr):
-        with pytest.raises(SystemExit):
-            flags.run(lambda _: logging.getLogger("library").warning(CODES), generate._parser())
+        flags.run(print, generate._parser())
         sys.excepthook(RuntimeError, RuntimeError(CODES), None)
-    assert f"library:{SPELLED}" in stderr.getvalue() and f"RuntimeError: {SPELLED}" in stderr.getvalue()
+        logged = handler.format(logging.LogRecord("library", logging.WARNING, "", 0, CODES, (), None))
+    assert f"RuntimeError: {SPELLED}" in stderr.getvalue() and logged.endswith(SPELLED)
 
 
 def test_a_plan_shows_codes_as_text(monkeypatch):

@@ -1,7 +1,6 @@
 """The commands as a person meets them, in a real pseudo-terminal."""
 
 import contextlib
-import json
 import os
 import re
 import subprocess
@@ -175,7 +174,7 @@ def test_help_and_mistakes_leave_the_conversation_as_it_is(person, tmp_path):
     assert all(name in shown for name in ("/save", "/load", "/undo", "/clear", "Ctrl-C"))
     for line, error in {
         "/svae x": "did you mean '/save'",
-        "/save": "write it as /save FOLDER",
+        "/save": "write it as /save FILE",
         "/clear all": "write it as /clear",
         f"/load {tmp_path}": "not a saved conversation",
         f"/save {tmp_path}": "exists already",
@@ -189,7 +188,7 @@ def test_help_and_mistakes_leave_the_conversation_as_it_is(person, tmp_path):
 def test_set_takes_the_names_of_llama_cpp_and_restores_defaults(person):
     person.set(temp=0.5, n=-1, regex="")
     person.messages()
-    options = json.loads((person.path / MANIFEST).read_text())["options"]
+    options = manifest_of(person.path)["options"]
     assert (options["temperature"], options["max_tokens"], options["regex"]) == (0.5, MAX_COUNT, None)
     person.set(temperature=0)
 
