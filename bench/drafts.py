@@ -121,7 +121,7 @@ def window(model: str, repeats: int) -> Table:
     yield ["Rows in a window, after 512 tokens", "ms", "In single steps"]
     replay, specs = Replay(), (1, 2, 4, 8)
     engines = {str(spec): measure.load(model, draft=replay, spec=spec) for spec in specs}
-    prompt = workloads.prompt_ids(engines["1"].render, "prose", 512)
+    prompt = workloads.prompt_ids(workloads.template_of(model), "prose", 512)
     replay.follow(engines["1"].generate(prompt, max_tokens=96, ignore_eos=True))
     times = list(map(measure.window_ms, _race(engines, prompt, 96, repeats).values()))
     for spec, time in zip(specs, times, strict=True):

@@ -3,7 +3,9 @@
 import random
 from collections.abc import Callable
 
-from strata_jax import StrataError
+from strata_jax import StrataError, Tokenizer
+from strata_jax.text.template import ChatTemplate
+from strata_jax.weights.locate import open_model
 
 PROSE = """\
 The ferry to the outer island leaves twice a day in winter, and only if the harbour master likes the look of \
@@ -148,13 +150,19 @@ WORKLOADS: dict[str, tuple[str, Callable[[random.Random], str], str]] = {
 }
 
 
-def prompt_ids(render: Callable[..., list[int]], workload: str, length: int, seed: int = 0) -> list[int]:
-    """A chat prompt of exactly `length` tokens. `render` turns messages into token ids."""
+def template_of(model: str) -> ChatTemplate:
+    """The model's chat template. Unlike `Engine.render`, it also encodes a text that is too long for a context."""
+    metadata = open_model(model).metadata
+    return ChatTemplate(metadata.get("tokenizer.chat_template"), Tokenizer(metadata))
+
+
+def prompt_ids(template: ChatTemplate, workload: str, length: int, seed: int = 0) -> list[int]:
+    """A chat prompt of exactly `length` tokens."""
     opening, more, task = WORKLOADS[workload]
     rng = random.Random(seed)
 
     def encode(text: str) -> list[int]:
-        return render([{"role": "user", "content": text + task}])
+        return template.encode([{"role": "user", "content": text + task}])
 
     bare = encode("x")  # with no text at all, a template would trim the blank line before the task
     full = encode(opening + "".join(more(rng) for _ in range(length // 4 + 1)))

@@ -19,24 +19,21 @@ from bench.harness import Json, Redactor, hardware, nvidia_smi
 from bench.study import inputs, report
 from bench.study.plan import Plan, Prompt, Start
 from bench.study.record import Record
-from strata_jax import StrataError, Tokenizer
+from strata_jax import StrataError
 from strata_jax.base.files import user_path
 from strata_jax.base.notices import say
 from strata_jax.base.writing import clear_leftovers, write_text
-from strata_jax.text.template import ChatTemplate
-from strata_jax.weights.locate import open_model
 
 _WORKER = Path(__file__).with_name("worker.py")
 
 
 def _freeze_prompts(plan: Plan) -> dict[str, list[int]]:
-    metadata = open_model(plan.keys["model"]).metadata
-    template = ChatTemplate(metadata.get("tokenizer.chat_template"), Tokenizer(metadata))
+    template = workloads.template_of(plan.keys["model"])
 
     def ids(prompt: Prompt) -> list[int]:
         # Copying makes drafts, so they are warmed up too. No measured prompt has this seed.
         workload, seed = ("copy_edit", 1) if prompt.is_warm_up else (prompt.workload, 0)
-        return workloads.prompt_ids(template.encode, workload, prompt.length, seed)
+        return workloads.prompt_ids(template, workload, prompt.length, seed)
 
     return {str(prompt): ids(prompt) for prompt in plan.prompts}
 

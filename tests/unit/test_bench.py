@@ -20,7 +20,7 @@ from tests.support import tiny
 @pytest.mark.parametrize("workload", workloads.WORKLOADS)
 def test_a_prompt_has_its_length_and_keeps_its_task(workload):
     tokenizer = Tokenizer(tiny.tokenizer_metadata())
-    ids = workloads.prompt_ids(ChatTemplate(tiny.TEMPLATE, tokenizer).encode, workload, 300)
+    ids = workloads.prompt_ids(ChatTemplate(tiny.TEMPLATE, tokenizer), workload, 300)
     assert len(ids) == 300 and workloads.WORKLOADS[workload][2] + "<|im_end|>" in tokenizer.decode(ids)
 
 
