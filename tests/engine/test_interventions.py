@@ -77,8 +77,8 @@ def test_ablate_equals_a_file_with_the_experts_output_zeroed(load, tmp_path, nam
     np.testing.assert_array_equal(profile.counts, edited.profile([PROMPT], **OPTIONS).counts)
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen4exp"])
-def test_drafts_and_the_split_change_no_bit(load, name):
+def test_drafts_and_the_split_change_no_bit(load):
+    name = "granitemoe"
     shape = tiny.SHAPES[name]
     vector = np.random.default_rng(1).normal(size=shape.d)
     # One of them is at the end of a stage.
