@@ -47,7 +47,7 @@ def _parser() -> flags.Parser:
 
 
 def _config(args: Any) -> Config:
-    """--cards says how many there are, unless another flag does."""
+    """Read the config from the flags. --cards sets the number of devices, unless another flag does."""
     config = flags.config_from(args)
     if args.cards and config.cards and not (args.devices or args.split):
         count = len(config.cards)

@@ -1,4 +1,7 @@
-"""What one config would come to: its plan, the RAM that it needs, and the ceiling on its speed."""
+"""What one config would come to: its memory plan, the RAM that it needs, and the ceiling on its speed.
+
+The ceiling is a roofline: the bytes of weights that one token reads, over the bandwidth of where they lie.
+"""
 
 from typing import Literal, NamedTuple, Self
 
@@ -13,9 +16,13 @@ from strata_jax.planning.plan import IN_RAM, DoesNotFit, Plan, check_ram
 from strata_jax.planning.planner import make_plan
 from strata_jax.planning.profile import counts_by_layer
 
+_PROGRAM = 1 << 30  # bytes of RAM for Python, JAX and the compiled programs, roughly
 
-class Usage(NamedTuple):
-    """L layers, with up to E experts each."""
+Tier = Literal["cards", "ram", "disk"]  # where weights are read from
+
+
+class WeightUse(NamedTuple):
+    """How much a token reads of a model's weights. It has L layers, with up to E experts each."""
 
     dense: Int[np.ndarray, " L"]  # bytes that every token reads; the last layer's include the head
     expert: Int[np.ndarray, "L E"]  # bytes; 0 where a layer has no such expert
@@ -25,7 +32,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, config: Config) -> Self:
-        """Experts are taken to be chosen as in the profile, or evenly."""
+        """Measure a model, whose experts are taken to be chosen as in the profile, or else evenly."""
         counts = counts_by_layer(model, config.expert_profile)
         expert, chance = np.zeros(counts.shape, np.int64), np.zeros(counts.shape)
         for layer in model.expert_layers:
@@ -46,6 +53,7 @@ class Usage(NamedTuple):
         )
 
     def resident(self, plan: Plan) -> Bool[np.ndarray, "L E"]:
+        """Which experts the plan puts on a device."""
         held = np.zeros(self.expert.shape, bool)
         for stage in plan.stages:
             for layer, experts in zip(stage.layers, stage.resident, strict=True):
@@ -53,11 +61,8 @@ class Usage(NamedTuple):
         return held
 
 
-_PROGRAM = 1 << 30  # Python, JAX and the compiled programs, roughly
-
-
 class Ram(NamedTuple):
-    """Bytes. Weights and tables are mapped: what RAM cannot hold of them is read from the disk again and again."""
+    """The bytes of RAM that a run takes. What it cannot hold of the mapped weights is reread from the disk."""
 
     program: int
     state: int  # this and `dense` only where the CPU runs the stages
@@ -67,126 +72,104 @@ class Ram(NamedTuple):
     free: int
 
     @classmethod
-    def of(cls, usage: Usage, plan: Plan, hardware: Hardware, free: int) -> Self:
+    def of(cls, use: WeightUse, plan: Plan, hardware: Hardware, free: int) -> Self:
         if hardware.gpus:
-            offloaded = int(usage.expert[~usage.resident(plan)].sum())
-            return cls(_PROGRAM, state=0, dense=0, experts=offloaded, tables=usage.tables, free=free)
+            offloaded = int(use.expert[~use.resident(plan)].sum())
+            return cls(_PROGRAM, state=0, dense=0, experts=offloaded, tables=use.tables, free=free)
         return cls(
             _PROGRAM,
             state=sum(stage.bytes[kind] for stage in plan.stages for kind in IN_RAM),
-            dense=int(usage.dense.sum()) + plan.stages[-1].bytes["drafter"],
-            experts=int(usage.expert.sum()),
-            tables=usage.tables - usage.tied,
+            dense=int(use.dense.sum()) + plan.stages[-1].bytes["drafter"],
+            experts=int(use.expert.sum()),
+            tables=use.tables - use.tied,
             free=free,
         )
 
     @property
     def needed(self) -> int:
-        """For no weight to be read from the disk twice. The tables can stay there at little cost."""
+        """The RAM with which no weight is read from the disk twice. The tables can stay there at little cost."""
         return self.program + self.state + self.dense + self.experts
 
     @property
     def short(self) -> int:
         return max(0, self.needed - self.free)
 
-    @property
-    def for_weights(self) -> int:
-        return max(0, self.free - self.program - self.state)
 
-
-Source = Literal["cards", "ram", "disk"]
-
-
-class Read(NamedTuple):
-    """What one token takes from one source."""
+class Traffic(NamedTuple):
+    """What one token reads from one tier."""
 
     bytes: float
     seconds: float
 
 
 class Ceiling(NamedTuple):
-    seconds: float  # of a token; less than its reads' sum, where cards and the CPU work at once
-    reads: dict[Source, Read]
+    """The highest speed of decoding that the bandwidths allow."""
+
+    tok_s: float
+    reads: dict[Tier, Traffic]
 
     @property
-    def tok_s(self) -> float:
-        return 1 / self.seconds
-
-    @property
-    def limit(self) -> Source:
-        return max(self.reads, key=lambda source: self.reads[source].seconds)
+    def limit(self) -> Tier:
+        """The tier that takes the most time."""
+        return max(self.reads, key=lambda tier: self.reads[tier].seconds)
 
 
-def _seconds(size: float, gb_s: float) -> float:
-    return size / (gb_s * 1e9)
-
-
-def ceiling(usage: Usage, plan: Plan, hardware: Hardware, host: Host, ram: Ram) -> Ceiling:
-    if not hardware.gpus:
-        every = np.ones(usage.expert.shape, bool)
-        reads = _host_reads(usage, int(usage.dense.sum()), every, host, ram)
-        return Ceiling(sum(read.seconds for read in reads.values()), reads)
-    resident = usage.resident(plan)
-    reads = _host_reads(usage, 0, ~resident, host, ram)
-    dense, experts = _card_reads(usage, plan, hardware, resident)
-    # A token passes the stages in turn. Only a layer's own experts overlap with those that the CPU computes.
-    seconds = dense.seconds + max(experts.seconds, sum(read.seconds for read in reads.values()))
-    cards = Read(dense.bytes + experts.bytes, dense.seconds + experts.seconds)
-    return Ceiling(seconds, {"cards": cards, **reads})
-
-
-def _card_reads(
-    usage: Usage, plan: Plan, hardware: Hardware, resident: Bool[np.ndarray, "L E"]
-) -> tuple[Read, Read]:
-    """Of dense weights, and of resident experts. A stage's cards each read the first, and share the second."""
-    speeds = np.array([hardware.bandwidth(i) for i, stage in enumerate(plan.stages) for _ in stage.layers])
-    experts = (usage.expert * usage.chance * resident).sum(axis=1)
-    shards = hardware.config.expert_shards
-    return (
-        Read(float(usage.dense.sum()), float(sum(map(_seconds, usage.dense, speeds)))),
-        Read(float(experts.sum()), float(sum(map(_seconds, experts, shards * speeds)))),
-    )
-
-
-def _host_reads(
-    usage: Usage, dense: int, on_host: Bool[np.ndarray, "L E"], host: Host, ram: Ram
-) -> dict[Source, Read]:
-    """At best, RAM keeps what is read most often: the dense weights, and then the likeliest experts."""
-    sizes = np.concatenate([[dense], usage.expert[on_host]])
-    chances = np.concatenate([[1.0], usage.chance[on_host]])
-    order = np.argsort(-chances, kind="stable")
-    sizes, chances = sizes[order], chances[order]
-    paged = np.clip(sizes.cumsum() - ram.for_weights, 0, sizes)
-    from_ram, from_disk = float((sizes - paged) @ chances), float(paged @ chances)
-    return {
-        "ram": Read(from_ram, _seconds(from_ram, host.ram_bandwidth)),
-        "disk": Read(from_disk, _seconds(from_disk, host.disk_bandwidth)),
-    }
-
-
-class Feasible(NamedTuple):
+class Estimate(NamedTuple):
     plan: Plan
     ram: Ram
     ceiling: Ceiling
 
 
-class Refusal(NamedTuple):
-    shortfall: str
-
-
-Outcome = Feasible | Refusal
-
-
-def try_out(model: Model, usage: Usage, hardware: Hardware, host: Host) -> Outcome:
+def estimate(model: Model, use: WeightUse, hardware: Hardware, host: Host) -> Estimate | DoesNotFit:
+    """Plan the hardware's config, and find its ceiling. A refusal is returned, not raised."""
     try:
-        plan = make_plan(model, hardware.config, hardware.cards)
+        plan = make_plan(model, hardware.config, hardware.resources)
         if not hardware.gpus:
             check_ram(plan.stages, plan.slots, host.free_ram)
     except DoesNotFit as refusal:
-        return Refusal(refusal.shortfall)
-    return assess(plan, usage, hardware, host)
+        return refusal
+    ram = Ram.of(use, plan, hardware, host.free_ram)
+    return Estimate(plan, ram, ceiling(use, plan, hardware, host, ram))
 
 
-def assess(plan: Plan, usage: Usage, hardware: Hardware, host: Host) -> Feasible:
-    ram = Ram.of(usage, plan, hardware, host.free_ram)
-    return Feasible(plan, ram, ceiling(usage, plan, hardware, host, ram))
+def ceiling(use: WeightUse, plan: Plan, hardware: Hardware, host: Host, ram: Ram) -> Ceiling:
+    if not hardware.gpus:
+        every = np.ones(use.expert.shape, bool)
+        reads = _host_reads(use, int(use.dense.sum()), every, host, ram)
+        return Ceiling(1 / sum(read.seconds for read in reads.values()), reads)
+    resident = use.resident(plan)
+    reads = _host_reads(use, 0, ~resident, host, ram)
+    dense, experts = _card_reads(use, plan, hardware, resident)
+    # A token passes the stages in turn. Only a layer's own experts overlap with those that the CPU computes.
+    seconds = dense.seconds + max(experts.seconds, sum(read.seconds for read in reads.values()))
+    cards = Traffic(dense.bytes + experts.bytes, dense.seconds + experts.seconds)
+    return Ceiling(1 / seconds, {"cards": cards, **reads})
+
+
+def _card_reads(
+    use: WeightUse, plan: Plan, hardware: Hardware, resident: Bool[np.ndarray, "L E"]
+) -> tuple[Traffic, Traffic]:
+    """The reads of dense weights, which each card of a stage makes, and of resident experts, which they share."""
+    speeds = np.array([hardware.bandwidth(i) for i, stage in enumerate(plan.stages) for _ in stage.layers])
+    experts = (use.expert * use.chance * resident).sum(axis=1)
+    return _traffic(use.dense, speeds), _traffic(experts, hardware.config.expert_shards * speeds)
+
+
+def _host_reads(
+    use: WeightUse, dense: int, on_host: Bool[np.ndarray, "L E"], host: Host, ram: Ram
+) -> dict[Tier, Traffic]:
+    """The CPU's reads, if RAM keeps what is read most often: the dense weights, then the likeliest experts."""
+    sizes = np.concatenate([[dense], use.expert[on_host]])
+    chances = np.concatenate([[1.0], use.chance[on_host]])
+    order = np.argsort(-chances, kind="stable")
+    sizes, chances = sizes[order], chances[order]
+    room = max(0, ram.free - ram.program - ram.state)
+    paged = np.clip(sizes.cumsum() - room, 0, sizes)
+    return {
+        "ram": _traffic((sizes - paged) * chances, host.ram_bandwidth),
+        "disk": _traffic(paged * chances, host.disk_bandwidth),
+    }
+
+
+def _traffic(sizes: np.ndarray, gb_s: np.ndarray | float) -> Traffic:
+    return Traffic(float(sizes.sum()), float((sizes / (gb_s * 1e9)).sum()))

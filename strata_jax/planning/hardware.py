@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 from strata_jax.base.display import format_size
 from strata_jax.base.errors import StrataError, brief
@@ -70,7 +70,7 @@ def listed_card(name: str) -> CardKind | None:
 
 
 def parse_card(text: str) -> CardKind:
-    """A listed card, or any other as `20GiB@800`."""
+    """Read a listed card's name, or any other's memory and GB/s, as in `20GiB@800`."""
     if "@" in text:
         memory, _, speed = text.partition("@")
         bandwidth = parse("a card's bandwidth in GB/s", Bandwidth, speed.lower().strip().removesuffix("gb/s"))
@@ -85,12 +85,12 @@ def parse_card(text: str) -> CardKind:
     )
 
 
-T = TypeVar("T")
-
 _SOME_CARD = CardKind("card", memory=0, bandwidth=360.0)  # one that is known only by `device_memory`
 
 
 class Host(NamedTuple):
+    """The RAM and the disk from which the CPU reads weights."""
+
     free_ram: int
     ram_bandwidth: float  # GB/s
     disk_bandwidth: float
@@ -104,7 +104,7 @@ class Gpu(NamedTuple):
 
 
 class _AbsentCard(NamedTuple):
-    """It has what a load's rules read of a JAX device."""
+    """A card that is not here, with the attributes that a load's rules read of a JAX device."""
 
     id: int
     kind: CardKind
@@ -124,19 +124,21 @@ class _AbsentCard(NamedTuple):
 
 
 class Hardware(NamedTuple):
-    config: Config  # fitted to the model and to this
-    cards: Sequence[StageResources]  # of each stage, as the planner sees them
+    """The devices that a forecast is for."""
+
+    config: Config  # fitted to the model and to these devices
+    resources: Sequence[StageResources]  # of each stage, as the planner sees them
     gpus: Sequence[Gpu]  # in stage order; none where the CPU runs it all
     is_present: bool
 
     def bandwidth(self, stage: int) -> float:
-        """Of the stage's slowest GPU."""
+        """The GB/s of the stage's slowest GPU."""
         shards = self.config.expert_shards
         return min(gpu.bandwidth for gpu in self.gpus[stage * shards : (stage + 1) * shards])
 
 
 def is_for_absent_cards(config: Config, *, named: bool) -> bool:
-    """Cards that a user has `named` or sized count on any machine; a config's own, only on one with no GPU."""
+    """Whether to plan for described cards: always if the user `named` or sized them, and else with no GPU here."""
     for name in config.cards or ():
         parse_card(name)  # a wrong name is refused before any header is fetched
     if config.device_memory != "auto":
@@ -147,15 +149,15 @@ def is_for_absent_cards(config: Config, *, named: bool) -> bool:
 
 
 def present(asked: Config, model: Model, notes: Notices) -> Hardware:
-    """This machine, just as a load would find it."""
-    config, stages, cards = survey(asked, model, notes)
+    """Describe this machine, just as a load would find it."""
+    config, stages, resources = survey(asked, model, notes)
     gpus = [
-        _present_gpu(device, card.memory, config, notes)
-        for stage, card in zip(stages, cards, strict=True)
+        _present_gpu(device, own.memory, config, notes)
+        for stage, own in zip(stages, resources, strict=True)
         for device in stage
-        if device.platform != "cpu" and card.memory
+        if device.platform != "cpu" and own.memory
     ]
-    return Hardware(config, cards, gpus, is_present=True)
+    return Hardware(config, resources, gpus, is_present=True)
 
 
 def _present_gpu(device: devices.Device, budget: int, config: Config, notes: Notices) -> Gpu:
@@ -168,7 +170,7 @@ def _present_gpu(device: devices.Device, budget: int, config: Config, notes: Not
 def absent(
     asked: Config, model: Model, notes: Notices, bandwidths: Sequence[float] = (), *, named: bool = True
 ) -> Hardware:
-    """The config's `cards`, under a load's rules. `bandwidths` come before what the table says of them.
+    """Describe the config's `cards`, under a load's rules. `bandwidths` override those in the table.
 
     Cards that the user has not `named` are only a config's guess, which a larger `device_memory` overrules.
     """
@@ -187,7 +189,8 @@ def absent(
     chosen = chosen[: len(sizes)]  # a shallow model leaves cards over
     if not named and any(map(_is_too_small, chosen, sizes)):
         chosen = [card._replace(kind=_SOME_CARD) for card in chosen]
-    devices.check_shards(_by_stage(chosen, shards))
+    stages = [slice(start, start + shards) for start in range(0, len(chosen), shards)]
+    devices.check_shards([chosen[stage] for stage in stages])
     for card in chosen:
         if card.compute_capability and first.compute_capability:
             devices.check_generation(card, first)
@@ -196,15 +199,11 @@ def absent(
         Gpu(card.kind.title, share, speed, _on_xla(card, config, notes))
         for card, share, speed in zip(chosen, shares, speeds, strict=False)
     ]
-    cards = [
-        StageResources(min(gpu.budget for gpu in own), min(gpu.bandwidth for gpu in own))
-        for own in _by_stage(gpus, shards)
+    resources = [
+        StageResources(min(gpu.budget for gpu in gpus[stage]), min(gpu.bandwidth for gpu in gpus[stage]))
+        for stage in stages
     ]
-    return Hardware(config, cards, gpus, is_present=False)
-
-
-def _by_stage(items: Sequence[T], shards: int) -> list[Sequence[T]]:
-    return [items[first : first + shards] for first in range(0, len(items), shards)]
+    return Hardware(config, resources, gpus, is_present=False)
 
 
 def _is_too_small(card: _AbsentCard, size: int | None) -> bool:
@@ -212,7 +211,7 @@ def _is_too_small(card: _AbsentCard, size: int | None) -> bool:
 
 
 def _on_xla(card: _AbsentCard, config: Config, notes: Notices) -> bool:
-    """A card of unknown kind is taken to be new enough."""
+    """Whether the card would get XLA's kernels. One of unknown kind is taken to be new enough for ours."""
     if not choice.wants_gpu_kernels(config.kernels):
         return True
     return bool(card.compute_capability) and not choice.takes_gpu_kernels(card, notes)

@@ -11,17 +11,20 @@ from typing import Any
 
 import jax
 
-from strata_jax.base.display import format_size
+from strata_jax.base.display import format_size, table
 from strata_jax.base.errors import StrataError
 from strata_jax.config import Config
 from strata_jax.models.state import Capacity
 from strata_jax.planning.startup import FRACTION
 
-KINDS = ("dense", "kv", "recurrent", "scratch", "buffers", "drafter", "experts")
+_KINDS = ("dense", "kv", "recurrent", "scratch", "buffers", "drafter", "experts")  # of a stage's bytes
+IN_RAM = ("kv", "recurrent", "scratch", "buffers")  # of a stage on the CPU; the rest is mapped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StagePlan:
+    """One stage's layers, and the memory that they take."""
+
     layers: range
     budget: int | None  # of each of its devices; None on a CPU that reads the mapped file
     bytes: dict[str, int]  # on each of its devices, by kind
@@ -39,7 +42,7 @@ class StagePlan:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """Printing it gives a table."""
+    """Which layers and experts each stage holds, and the memory that they take. Printing it gives a table."""
 
     stages: tuple[StagePlan, ...]
     capacity: Capacity
@@ -52,7 +55,7 @@ class Plan:
 
     @property
     def kv_tokens(self) -> int:
-        """What the pages hold, for all the sequences together."""
+        """How many tokens the KV pages hold, for all the sequences together."""
         return self.capacity.pages * self.capacity.page
 
     @property
@@ -69,7 +72,7 @@ class Plan:
 
     @property
     def resident_hash(self) -> str:
-        """Equal for two plans exactly when the same experts are resident."""
+        """A hash that is equal for two plans exactly when the same experts are resident."""
         layers = [sorted(layer) for stage in self.stages for layer in stage.resident]
         return hashlib.sha256(json.dumps(layers).encode()).hexdigest()[:16]
 
@@ -96,12 +99,12 @@ class Plan:
         }
 
     def plot(self, ax: Any = None) -> Any:
-        """Each stage's memory as a stacked bar, on `ax` if given. Returns the Matplotlib figure."""
+        """Draw each stage's memory as a stacked bar, on `ax` if given, and return the Matplotlib figure."""
         from strata_jax.base import plots
 
         return plots.stacked_bars(
             [f"layers {stage.layers[0]}-{stage.layers[-1]}" for stage in self.stages],
-            {kind: [stage.bytes[kind] / 2**30 for stage in self.stages] for kind in KINDS},
+            {kind: [stage.bytes[kind] / 2**30 for stage in self.stages] for kind in _KINDS},
             [stage.budget and stage.budget / 2**30 for stage in self.stages],
             ax,
         )
@@ -111,14 +114,14 @@ class Plan:
             [
                 f"stage {i}",
                 f"{stage.layers[0]}-{stage.layers[-1]}",
-                *(format_size(stage.bytes[kind]) for kind in KINDS),
+                *(format_size(stage.bytes[kind]) for kind in _KINDS),
                 format_size(stage.total),
                 "mapped" if stage.budget is None else format_size(stage.budget),
                 f"{stage.resident_experts} of {stage.experts}",
             ]
             for i, stage in enumerate(self.stages)
         ]
-        names = ["", "layers", *KINDS, "total", "budget", "resident"]
+        names = ["", "layers", *_KINDS, "total", "budget", "resident"]
         return [list(row) for row in zip(names, *columns, strict=True)]
 
     def __repr__(self) -> str:
@@ -127,16 +130,11 @@ class Plan:
         return "\n".join([*lines, f"{self.slots} slot(s) share pages for {self.kv_tokens} tokens", summary])
 
     def _repr_html_(self) -> str:
-        from strata_jax.base.display import table
-
         return table(self._rows())
 
 
-IN_RAM = ("kv", "recurrent", "scratch", "buffers")  # of a stage on the CPU; the rest is mapped
-
-
 class DoesNotFit(StrataError):
-    """The message says what is short and then, after a semicolon, what to change."""
+    """A model does not fit. The message says what is short and then, after a semicolon, what to change."""
 
     @property
     def shortfall(self) -> str:
@@ -144,7 +142,7 @@ class DoesNotFit(StrataError):
 
 
 def check_ram(stages: Sequence[StagePlan], slots: int, available: int) -> None:
-    """For stages on this host's CPU. Their weights are mapped, and may exceed RAM; their state may not.
+    """Refuse stages on this host's CPU whose state exceeds RAM. Their weights are mapped, and may exceed it.
 
     The system would grant too much, and end the process once it was used.
     """
@@ -156,6 +154,7 @@ def check_ram(stages: Sequence[StagePlan], slots: int, available: int) -> None:
 
 
 def stage_refusal(index: int, sizes: Mapping[str, int], budget: int, slots: int) -> DoesNotFit:
+    """The error for a stage that exceeds its budget, with the setting that could save the most."""
     total, savings = sum(sizes.values()), _savings(sizes, slots)
     if sum(savings.values()) <= total - budget:
         advice = "add devices, change split or raise device_memory"
@@ -195,7 +194,7 @@ _IN_THE_POOL = re.compile(r"out of memory|failed to allocate request", re.IGNORE
 
 
 def _remedy(config: Config, plan: Plan) -> str:
-    """A smaller context is no help while `expert_cache: auto` gives the room to more experts."""
+    """Say what to lower. A smaller context is no help while `expert_cache: auto` gives the room to more experts."""
     if not plan.resident_experts or plan.stages[0].budget is None:
         return "lower context or prefill_chunk"
     if config.expert_cache != "auto":
@@ -216,6 +215,7 @@ def _explain(message: str, config: Config, plan: Plan) -> str | None:
 
 @contextlib.contextmanager
 def explained(config: Config, plan: Plan) -> Iterator[None]:
+    """Turn running out of memory, on the host or a device, into one line that names what to lower."""
     try:
         yield
     except StrataError:

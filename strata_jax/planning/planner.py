@@ -1,4 +1,4 @@
-"""Fitting a model to devices, from its headers alone."""
+"""Fitting a model to devices, from its headers alone: the split, the slots, and which experts are resident."""
 
 import bisect
 import dataclasses
@@ -21,7 +21,6 @@ from strata_jax.models.model import Model
 from strata_jax.models.registry import read_model, takes_mtp
 from strata_jax.models.state import Capacity
 from strata_jax.planning import devices
-from strata_jax.planning import devices as hardware
 from strata_jax.planning.devices import HOST_GB_S
 from strata_jax.planning.footprint import Footprint
 from strata_jax.planning.plan import DoesNotFit, Plan, StagePlan, check_ram, stage_refusal
@@ -30,27 +29,86 @@ from strata_jax.weights.locate import find_model, open_mtp
 from strata_jax.weights.model_file import ModelFile
 from strata_jax.weights.outline import Found
 
+_TOKENS_OF_A_SLOT = 256  # a short question and its answer
+# What `slots: auto` may spend in a stage: a share of a card that cannot hold all its experts; or in RAM, a
+# size, or a share of the weights if that is more.
+_CARD_FOR_SLOTS = 0.03
+_RAM_FOR_SLOTS = 512 << 20
+_WEIGHTS_FOR_SLOTS = 0.05
+_NEVER = 1e30  # the time of a stage that does not fit
 
-def _split(config: Config, depth: int, stages: int, notes: Notices) -> tuple[int, ...] | Literal["auto"]:
-    if config.split == "auto":
-        return "auto"
-    if len(config.split) + 1 != stages:
-        notes.differs(
-            f"the split {list(config.split)} is not for {stages} stage(s), so it is chosen automatically"
-        )
-        return "auto"
-    if not config.split_of:
-        return tuple(config.split)
-    scaled = [0]
-    for i, layer in enumerate(config.split, 1):
-        nearest = (2 * layer * depth + config.split_of) // (2 * config.split_of)  # a half rounds up
-        earliest, latest = scaled[-1] + 1, depth - (stages - i)  # every stage keeps at least one layer
-        scaled.append(min(max(nearest, earliest), latest))
-    return tuple(scaled[1:])
+Devices = Sequence[devices.Device]
+
+
+class StageResources(NamedTuple):
+    """What one stage has: the least memory, and the least bandwidth in GB/s, among its devices."""
+
+    memory: int | None
+    bandwidth: float
+
+
+class Layout(NamedTuple):
+    """Where a model goes on this machine."""
+
+    config: Config  # fitted to the model
+    devices: Sequence[Devices]  # of each stage
+    plan: Plan
+
+
+def read_weights(config: Config) -> tuple[ModelFile, Model]:
+    """Open the config's model and MTP file, and return the first with the model that they make."""
+    found = find_model(config.model)
+    file = found.open()
+    return file, model_of(config, found, file, open_mtp(config.mtp) if config.mtp else None)
+
+
+def model_of(config: Config, found: Found, file: ModelFile, sidecar: ModelFile | None) -> Model:
+    """Build the model of `file`, which `found` gave with or without weights, and point out an unused MTP file."""
+    model = read_model(file, sidecar, obeys_yarn_truncate=config.yarn_truncate == "file")
+    if model.mtp:
+        return dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
+    if config.draft in ("auto", "mtp") and takes_mtp(file) and (beside := found.mtp_beside()):
+        say(f"the model has no MTP block, but one lies beside it; to draft with that, set mtp to {beside}")
+    return model
+
+
+def lay_out(asked: Config, model: Model, notes: Notices) -> Layout:
+    """Plan where the model would go on this machine, as it is now."""
+    config, stages, resources = survey(asked, model, notes)
+    plan = make_plan(model, config, resources)
+    if stages[0][0].platform == "cpu":
+        here = jax.process_index()
+        local = [
+            stage for stage, own in zip(plan.stages, stages, strict=True) if own[0].process_index == here
+        ]
+        check_ram(local, plan.slots, machine.available_memory())
+    return Layout(config, stages, plan)
+
+
+def survey(
+    asked: Config, model: Model, notes: Notices
+) -> tuple[Config, Sequence[Devices], list[StageResources]]:
+    """The config as fitted to the model and this machine, and each stage's devices and what they have free."""
+    for note in model.notes:
+        notes.mention(note)
+    stages = devices.choose_devices(asked, notes)
+    config = fit_config(asked, model, len(stages), notes)
+    stages = stages[: device_count(config) // config.expert_shards]
+    devices.admit(stages)
+    return config, stages, _resources(config, stages, notes)
+
+
+def _resources(config: Config, stages: Sequence[Devices], notes: Notices) -> list[StageResources]:
+    sizes = iter(devices.settle([device for stage in stages for device in stage], budgets(config), notes))
+    resources = []
+    for stage in stages:
+        memory = min(filter(None, itertools.islice(sizes, len(stage))), default=None)
+        resources.append(StageResources(memory, min(map(devices.bandwidth, stage))))
+    return resources
 
 
 def fit_config(config: Config, model: Model, stages: int, notes: Notices) -> Config:
-    """The config for this model on at most `stages` stages."""
+    """Fit the config to this model's depth and context, on at most `stages` stages."""
     depth = len(model.blocks)
     context = min(config.context, model.context)
     if config.split not in ("auto", ()) and not config.split_of and config.split[-1] >= depth:
@@ -60,10 +118,7 @@ def fit_config(config: Config, model: Model, stages: int, notes: Notices) -> Con
     if stages > depth:
         notes.differs(f"the model has {depth} layers, so it runs in {depth} stages, not {stages}")
         stages = depth
-    is_chosen = config.context not in (
-        Config.context,
-        MAX_TOKENS,
-    )  # the default and the most are cut silently
+    is_chosen = config.context not in (Config.context, MAX_TOKENS)  # these two are cut in silence
     if context < config.context and is_chosen:
         notes.differs(f"context is {context}, the model's own limit, not {config.context}")
     count = stages * config.expert_shards
@@ -81,6 +136,25 @@ def fit_config(config: Config, model: Model, stages: int, notes: Notices) -> Con
     )
 
 
+def _split(config: Config, depth: int, stages: int, notes: Notices) -> tuple[int, ...] | Literal["auto"]:
+    """The config's split, scaled to this depth if it was written for another."""
+    if config.split == "auto":
+        return "auto"
+    if len(config.split) + 1 != stages:
+        notes.differs(
+            f"the split {list(config.split)} is not for {stages} stage(s), so it is chosen automatically"
+        )
+        return "auto"
+    if not config.split_of:
+        return tuple(config.split)
+    scaled = [0]
+    for i, layer in enumerate(config.split, 1):
+        nearest = (2 * layer * depth + config.split_of) // (2 * config.split_of)  # a half rounds up
+        earliest, latest = scaled[-1] + 1, depth - (stages - i)  # every stage keeps at least one layer
+        scaled.append(min(max(nearest, earliest), latest))
+    return tuple(scaled[1:])
+
+
 def budgets(config: Config) -> list[int | None]:
     """The memory that the config gives each device, or None for `auto`."""
     memory = config.device_memory
@@ -89,24 +163,8 @@ def budgets(config: Config) -> list[int | None]:
     return [None if memory == "auto" else memory] * device_count(config)
 
 
-_TOKENS_OF_A_SLOT = 256  # a short question and its answer
-# What `slots: auto` may spend in a stage: a share of a card that cannot hold all its experts; or in RAM, a
-# size, or a share of the weights if that is more.
-_CARD_FOR_SLOTS = 0.03
-_RAM_FOR_SLOTS = 512 << 20
-_WEIGHTS_FOR_SLOTS = 0.05
-_NEVER = 1e30  # the time of a stage that does not fit
-
-
-class StageResources(NamedTuple):
-    """What one stage has: the least memory, and the least bandwidth in GB/s, among its devices."""
-
-    memory: int | None
-    bandwidth: float
-
-
 def capacity_of(config: Config, stages: int, page: int, slots: int) -> Capacity:
-    """Sequences share the pages of one context, and each further slot brings a few more.
+    """Size the state. Sequences share the pages of one context, and each further slot brings a few more.
 
     Rings have room for a window in every stage and one being committed, whether or not drafts are on.
     """
@@ -122,9 +180,9 @@ def capacity_of(config: Config, stages: int, page: int, slots: int) -> Capacity:
     )
 
 
-def make_plan(model: Model, config: Config, cards: Sequence[StageResources]) -> Plan:
-    """`config` has a split for this model's depth, or `auto`."""
-    planner = _Planner(model, config, cards)
+def make_plan(model: Model, config: Config, resources: Sequence[StageResources]) -> Plan:
+    """Plan a config that `fit_config` gave, choosing the split and the slots where they are `auto`."""
+    planner = _Planner(model, config, resources)
     if config.slots != "auto":
         return planner.plan(config.slots, config.split)
     alone = planner.plan(1, config.split)
@@ -135,7 +193,7 @@ def make_plan(model: Model, config: Config, cards: Sequence[StageResources]) -> 
         except DoesNotFit:
             return True
 
-    counts = range(2, WINDOW * len(cards) + 1)  # up to a full window in every stage
+    counts = range(2, WINDOW * len(resources) + 1)  # up to a full window in every stage
     return planner.plan(1 + bisect.bisect(counts, False, key=costs_too_much), alone.split)
 
 
@@ -150,7 +208,7 @@ def _affords(alone: StagePlan, more: StagePlan) -> bool:
 
 
 def _best_split(depth: int, stages: int, time_of: Callable[[int, range], float]) -> tuple[int, ...]:
-    """Least squares: it evens out the stages for the pipeline, and also favours a short total."""
+    """The split with the least sum of squared times, which evens out the stages and favours a short total."""
 
     @functools.cache
     def best(stage: int, start: int) -> tuple[float, tuple[int, ...]]:
@@ -166,31 +224,28 @@ def _best_split(depth: int, stages: int, time_of: Callable[[int, range], float])
     return best(0, 0)[1]
 
 
-class _Ranking(NamedTuple):
-    """Experts, the most wanted first."""
-
-    layers: Int[np.ndarray, " n"]
-    experts: Int[np.ndarray, " n"]
-
-
 class _Planner:
-    def __init__(self, model: Model, config: Config, cards: Sequence[StageResources]) -> None:
-        self._config, self._cards, self._depth = config, cards, len(model.blocks)
-        self._capacity_for = functools.partial(capacity_of, config, len(cards), model.page)
-        self._footprint = Footprint(model, config, len(cards), self._capacity_for(slots=1))
+    """Makes plans for one model and config, with any number of slots and any split."""
+
+    def __init__(self, model: Model, config: Config, resources: Sequence[StageResources]) -> None:
+        self._config, self._resources, self._depth = config, resources, len(model.blocks)
+        self._capacity_for = functools.partial(capacity_of, config, len(resources), model.page)
+        self._footprint = Footprint(model, config, len(resources), self._capacity_for(slots=1))
         self._counts = counts_by_layer(model, config.expert_profile)
 
     def plan(self, slots: int, split: Sequence[int] | Literal["auto"]) -> Plan:
         capacity = self._capacity_for(slots=slots)
         if split == "auto":
-            split = _best_split(self._depth, len(self._cards), functools.partial(self._nanoseconds, capacity))
+            split = _best_split(
+                self._depth, len(self._resources), functools.partial(self._nanoseconds, capacity)
+            )
         spans = itertools.starmap(range, itertools.pairwise([0, *split, self._depth]))
         stages = tuple(self._stage(capacity, index, span) for index, span in enumerate(spans))
         return Plan(stages, capacity, self._footprint.page_bytes, self._footprint.slot_bytes)
 
     def _nanoseconds(self, capacity: Capacity, stage: int, span: range) -> float:
         """A rough time for one token in a stage."""
-        card, shards = self._cards[stage], self._config.expert_shards
+        card, shards = self._resources[stage], self._config.expert_shards
         layers, fixed = self._footprint.layers_of(span), self._footprint.fixed(span, capacity)
         experts = sum(layer.experts * layer.expert for layer in layers)
         room = (card.memory or math.inf) - sum(fixed.values())
@@ -206,21 +261,21 @@ class _Planner:
         dense = (fixed["dense"] + sum(layer.dense for layer in layers)) / 2
         return (dense + resident_share * routed) / card.bandwidth + (1 - resident_share) * routed / HOST_GB_S
 
-    def _ranked(self, span: range) -> _Ranking:
-        """Ties go round the layers, so with no profile each gets its share."""
+    def _ranked(self, span: range) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
+        """The layer and number of each expert, the most used first. Ties go round the layers, to be fair."""
         experts, places = np.indices((self._counts.shape[1], len(span))).reshape(2, -1)
         exists = experts < np.array([layer.experts for layer in self._footprint.layers_of(span)])[places]
         layers, experts = span.start + places[exists], experts[exists]
         order = np.argsort(-self._counts[layers, experts], kind="stable")
-        return _Ranking(layers[order], experts[order])
+        return layers[order], experts[order]
 
     def _quota(self, span: range, count: int) -> int:
         """How many of the model's `count` most wanted experts are in these layers."""
-        layers = self._ranked(range(self._depth)).layers[:count]
-        return int(np.isin(layers, span).sum())
+        layers, _ = self._ranked(range(self._depth))
+        return int(np.isin(layers[:count], span).sum())
 
     def _stage(self, capacity: Capacity, index: int, span: range) -> StagePlan:
-        (layers, experts), budget = self._ranked(span), self._cards[index].memory
+        (layers, experts), budget = self._ranked(span), self._resources[index].memory
 
         def sized(count: int) -> dict[str, int]:
             held = np.bincount(layers[:count] - span.start, minlength=len(span)).tolist()
@@ -242,7 +297,10 @@ class _Planner:
 
 
 def _most_that_fit(too_many: int, fits: Callable[[int], bool]) -> int:
-    """Or 0. By halving, although one more expert can take less room: it may free a scratch slot."""
+    """A count of experts that fits while one more does not, or 0, found by bisection.
+
+    It may not be the largest, since one more expert can take less room by freeing a scratch slot.
+    """
     count = 0
     while too_many - count > 1:
         middle = (count + too_many) // 2
@@ -251,65 +309,3 @@ def _most_that_fit(too_many: int, fits: Callable[[int], bool]) -> int:
         else:
             too_many = middle
     return count
-
-
-Devices = Sequence[hardware.Device]
-
-
-class Layout(NamedTuple):
-    config: Config  # fitted to the model
-    devices: Sequence[Devices]  # of each stage
-    plan: Plan
-
-
-def read_weights(config: Config) -> tuple[ModelFile, Model]:
-    found = find_model(config.model)
-    file = found.open()
-    return file, model_of(config, found, file, open_mtp(config.mtp) if config.mtp else None)
-
-
-def model_of(config: Config, found: Found, file: ModelFile, sidecar: ModelFile | None) -> Model:
-    """`file` is what `found` gave, with weights or without."""
-    model = read_model(file, sidecar, obeys_yarn_truncate=config.yarn_truncate == "file")
-    if model.mtp:
-        return dataclasses.replace(model, mtp=model.mtp.replace(joint_norm=config.mtp_norm == "joint"))
-    if config.draft in ("auto", "mtp") and takes_mtp(file) and (beside := found.mtp_beside()):
-        say(f"the model has no MTP block, but one lies beside it; to draft with that, set mtp to {beside}")
-    return model
-
-
-def _cards(config: Config, stages: Sequence[Devices], notes: Notices) -> list[StageResources]:
-    settled = iter(devices.settle([device for stage in stages for device in stage], budgets(config), notes))
-    cards = []
-    for stage in stages:
-        sizes = [next(settled) for _ in stage]
-        cards.append(
-            StageResources(min(filter(None, sizes), default=None), min(map(hardware.bandwidth, stage)))
-        )
-    return cards
-
-
-def survey(
-    asked: Config, model: Model, notes: Notices
-) -> tuple[Config, Sequence[Devices], list[StageResources]]:
-    """The config as fitted to the model and this machine, and each stage's devices and what they have free."""
-    for note in model.notes:
-        notes.mention(note)
-    devices = hardware.choose_devices(asked, notes)
-    config = fit_config(asked, model, len(devices), notes)
-    devices = devices[: device_count(config) // config.expert_shards]
-    hardware.admit(devices)
-    return config, devices, _cards(config, devices, notes)
-
-
-def lay_out(asked: Config, model: Model, notes: Notices) -> Layout:
-    """Where the model would go on this machine, as it is now."""
-    config, devices, cards = survey(asked, model, notes)
-    plan = make_plan(model, config, cards)
-    if devices[0][0].platform == "cpu":
-        here = jax.process_index()
-        local = [
-            stage for stage, own in zip(plan.stages, devices, strict=True) if own[0].process_index == here
-        ]
-        check_ram(local, plan.slots, machine.available_memory())
-    return Layout(config, devices, plan)

@@ -33,19 +33,19 @@ def _entropy(shares: Shares) -> Float[np.ndarray, " layers"]:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ProfileComparison:
-    """What `first.compare(second)` gives. It holds the shares of both."""
+    """The shares of two expert profiles, as `first.compare(second)` returns them."""
 
     first: Shares
     second: Shares
 
     @property
     def difference(self) -> Shares:
-        """Above zero where the first profile uses an expert more."""
+        """The first shares less the second: above zero where the first profile uses an expert more."""
         return self.first - self.second
 
     @property
     def divergence(self) -> Float[np.ndarray, " layers"]:
-        """Jensen-Shannon's, in bits: 0 for equal shares, and 1 where no expert is in both.
+        """Each layer's Jensen-Shannon divergence in bits: 0 for equal shares, 1 where no expert is in both.
 
         Unlike Kullback-Leibler's, it is symmetric, and finite for an expert that one profile never saw.
         """
@@ -61,7 +61,7 @@ class ProfileComparison:
         return [Shift(i, e, float(self.first[i, e]), float(self.second[i, e])) for i, e in places]
 
     def plot(self, ax: Any = None) -> Any:
-        """A heat map of the difference, on `ax` if given. Returns the Matplotlib figure."""
+        """Draw a heat map of the difference, on `ax` if given, and return the Matplotlib figure."""
         from strata_jax.base import plots
 
         return plots.heat_map(self.difference, "first share less second", ax, is_signed=True)
@@ -93,7 +93,7 @@ class _Stored(stored.StoredModel):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ExpertProfile:
-    """It suits every quantization of the model that it was recorded on. Profiles can be added and compared."""
+    """How often each expert was chosen. Profiles can be added and compared, and suit every quantization."""
 
     counts: Int[np.ndarray, "layers E"]
 
@@ -107,7 +107,7 @@ class ExpertProfile:
         return self.counts / np.maximum(self.counts.sum(axis=1, keepdims=True, dtype=float), 1)
 
     def plot(self, ax: Any = None) -> Any:
-        """A heat map of the shares, on `ax` if given. Returns the Matplotlib figure."""
+        """Draw a heat map of the shares, on `ax` if given, and return the Matplotlib figure."""
         from strata_jax.base import plots
 
         return plots.heat_map(self.shares, "share of the layer's choices", ax)
@@ -154,7 +154,7 @@ def read_if_there(path: Pathlike) -> ExpertProfile | None:
 
 
 def add_to_file(path: Pathlike, profile: ExpertProfile) -> None:
-    """Runs that do this at the same time take turns, so that each is counted."""
+    """Add the counts to those in the file. Runs that do this at once take turns, so that each is counted."""
     with staged(path) as partial:
         earlier = read_if_there(path)
         partial.write_text(_text(earlier + profile if earlier else profile))

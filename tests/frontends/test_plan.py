@@ -226,7 +226,7 @@ def test_a_gpu_that_is_here_comes_before_the_configs_cards(granite, planned, mon
     monkeypatch.setattr(devices, "has_gpu", lambda config: True)
     monkeypatch.setattr(devices, "choose_devices", lambda *_: [[gpu]])
     monkeypatch.setattr(devices, "admit", lambda *_: None)
-    monkeypatch.setattr(planner, "_cards", lambda *_: [StageResources(GIB, 1)])
+    monkeypatch.setattr(planner, "_resources", lambda *_: [StageResources(GIB, 1)])
     answer = planned(granite, "--config", "single-gpu.yaml", *SMALL)
     assert answer["cards"] == [{"title": gpu.device_kind, "budget": GIB, "bandwidth": 736, "on_xla": False}]
     assert not answer["cards_absent"] and planned(granite, "--cards", "p4", *SMALL)["cards_absent"]
@@ -293,11 +293,11 @@ def test_cards_change_nothing_that_a_run_sees():
     config = Config.read("p4x3.yaml")
     assert config.cards == ("p4",) and config.to_dict() == config.replace(cards=None).to_dict()
     model = flash_next.hollow_model(3)
-    assert hardware.absent(config, model, Notices(True)).cards == [StageResources(6976 << 20, 192)] * 3
+    assert hardware.absent(config, model, Notices(True)).resources == [StageResources(6976 << 20, 192)] * 3
 
 
 def test_the_manual_lists_every_card():
-    page = (ROOT / "docs/planning.md").read_text()
+    page = (ROOT / "docs/placement.md").read_text()
     rows = [
         f"`{name}` | {card.memory >> 20:,} | {card.bandwidth:,} |" for name, card in hardware.KNOWN.items()
     ]
