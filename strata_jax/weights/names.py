@@ -75,7 +75,7 @@ Name = DiskName | HubName
 
 
 def parse_name(text: str) -> Name:
-    """A name with no scheme is of the hub only if nothing about it suggests a path, even a mistyped one."""
+    """Read a name. With no scheme, it is of the hub only if nothing suggests a path, even a mistyped one."""
     if text.lower().startswith(HUB):
         return _in_hub(text[len(HUB) :], text)
     if re.match(r"https?://", text, re.IGNORECASE):
@@ -143,6 +143,8 @@ def _malformed(text: str) -> StrataError:
 
 
 class Kind(enum.Enum):
+    """What a GGUF file holds."""
+
     MODEL = "a model"
     MTP = "an MTP block"
     PROJECTOR = "a projector for images or sound (mmproj)"
@@ -184,7 +186,7 @@ class Gguf:
 
     @property
     def tag(self) -> str:
-        """Such as `UD-Q4_K_XL`, from the file's name or else its folder's. It may be empty."""
+        """The quantization, such as `UD-Q4_K_XL`, from the file's name or else its folder's. It may be empty."""
         return _tag(self.path)
 
     @property
@@ -194,12 +196,12 @@ class Gguf:
         return "-".join(word for word in _words(stem) if word != "mtp")
 
     def mentions(self, tag: str) -> bool:
-        """An underscore goes on with a tag, so `Q4_K` is not in `Q4_K_M`."""
+        """Whether the path has this tag. An underscore goes on with a tag, so `Q4_K` is not in `Q4_K_M`."""
         return re.search(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", self.path, re.IGNORECASE) is not None
 
 
 def is_gguf(path: str) -> bool:
-    """macOS leaves a `._` twin beside each file on a foreign disk."""
+    """Whether this is a GGUF's name, and not that of the `._` twin which macOS leaves on a foreign disk."""
     return path.lower().endswith(".gguf") and not PurePosixPath(path).name.startswith("._")
 
 
@@ -233,7 +235,7 @@ def certain_kind(path: str) -> Kind | None:
 
 
 def _weights(path: str, size: int) -> float:
-    """Roughly how many, from the bits in its tag. With no tag it is taken to be in F16."""
+    """Estimate how many weights a file has, from the bits in its tag. With no tag it is taken to be F16."""
     digits = re.search(r"[QFP](\d+)", _tag(path).upper())
     bits = int(digits[1]) if digits else 16
     return 8 * size / (bits + _SCALE_BITS)
@@ -298,7 +300,7 @@ def _models(files: list[Gguf]) -> list[Gguf]:
 
 
 def _mtp_files(files: list[Gguf]) -> list[Gguf]:
-    """Where MTP files are kept apart from any model, their names need not tell them from one."""
+    """The files that may be MTP blocks. Kept apart from any model, their names need not tell them from one."""
     return (
         [file for file in files if file.kind is Kind.MTP]
         or [file for file in _models(files) if file.mentions("mtp")]
@@ -307,7 +309,7 @@ def _mtp_files(files: list[Gguf]) -> list[Gguf]:
 
 
 def _with_tag(files: list[Gguf], tag: str) -> list[Gguf]:
-    """`Q4_K_XL` means `UD-Q4_K_XL` only if no file has just that tag."""
+    """The files with this tag. `Q4_K_XL` means `UD-Q4_K_XL` only if no file has just that tag."""
     exact = [file for file in files if file.tag.lower() == tag.lower()]
     return exact or [file for file in files if file.mentions(tag)]
 
@@ -321,7 +323,7 @@ def _instead(files: list[Gguf], wanted: Wanted) -> str:
 
 
 def _menu(folder: Name, shown: list[Gguf], offered: list[Gguf]) -> str:
-    """Each file by its tag, or by its path where the tag would not single it out."""
+    """List each file by its tag, or by its path where the tag would not single it out."""
     by_tag = [file for file in shown if file.tag and _with_tag(offered, file.tag) == [file]]
     items = [f"{file.tag if file in by_tag else file.path} ({format_gb(file.size)})" for file in shown]
     example = dataclasses.replace(folder, tag=by_tag[0].tag) if by_tag else folder.inner(shown[0].path)

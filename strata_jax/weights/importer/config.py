@@ -30,8 +30,8 @@ from strata_jax.weights.importer.records import (
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Decoding(JsonObject):
-    """What the model leaves unsaid gets no key: Transformers' own defaults are not the model's."""
+class _Decoding(JsonObject):
+    """The model's sampling defaults. What it leaves unsaid gets no key: Transformers' defaults are not its own."""
 
     do_sample: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=1e30)] | None = None
@@ -42,7 +42,7 @@ class Decoding(JsonObject):
     suppress_tokens: Several[int] = []
 
 
-def add_decoding(writer: gguf.GGUFWriter, decoding: Decoding, vocabulary_size: int) -> None:
+def _add_decoding(writer: gguf.GGUFWriter, decoding: _Decoding, vocabulary_size: int) -> None:
     if decoding.do_sample is False:
         writer.add_sampling_temp(0.0)
     elif decoding.temperature is not None:
@@ -68,14 +68,16 @@ _Stretch = Annotated[float, Field(ge=1, le=1e30)]
 FAST_TURNS, SLOW_TURNS = 32, 1
 
 
-class Rope(JsonObject, extra="forbid"):
+class _RopeScaling(JsonObject, extra="forbid"):
+    """RoPE with no scaling, and the base of each kind of scaling."""
+
     rope_theta: Positive
     partial_rotary_factor: _One | None = None
     factor: _One | None = None
     original_max_position_embeddings: Size | None = None
 
     def flaw(self, width: int) -> str | None:
-        """What GGUF cannot express, beyond what the fields' types refuse."""
+        """Name what GGUF cannot express of these settings, if anything, beyond what their types refuse."""
         return None
 
     def context(self, stated: int) -> int:
@@ -85,8 +87,8 @@ class Rope(JsonObject, extra="forbid"):
         writer.add_rope_freq_base(self.rope_theta)
 
 
-class Llama3Rope(Rope):
-    """GGUF has it as a tensor of divisors."""
+class Llama3Rope(_RopeScaling):
+    """Llama 3's RoPE scaling, which GGUF holds as a tensor of divisors."""
 
     factor: Positive
     low_freq_factor: Positive
@@ -105,7 +107,7 @@ class Llama3Rope(Rope):
         return 1 / ((1 - kept) / self.factor + kept)
 
 
-class LinearRope(Rope):
+class _LinearRope(_RopeScaling):
     factor: _Stretch
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
@@ -114,7 +116,7 @@ class LinearRope(Rope):
         writer.add_rope_scaling_factor(self.factor)
 
 
-class YarnRope(Rope):
+class _YarnRope(_RopeScaling):
     rope_theta: Annotated[float, Field(gt=1, le=1e30)]
     factor: _Stretch
     original_max_position_embeddings: Size
@@ -171,10 +173,12 @@ class YarnRope(Rope):
         return 1 + 0.1 * weight * math.log(self.factor)
 
 
-ROPES: dict[str, type[Rope]] = {"default": Rope, "linear": LinearRope, "llama3": Llama3Rope, "yarn": YarnRope}
-
-
-# ruff: noqa: RUF012  (pydantic copies defaults)
+_ROPES: dict[str, type[_RopeScaling]] = {
+    "default": _RopeScaling,
+    "linear": _LinearRope,
+    "llama3": Llama3Rope,
+    "yarn": _YarnRope,
+}
 
 
 CONFIG_FILES = ("config.json", "generation_config.json")
@@ -243,14 +247,14 @@ class _Llama(_Generation):
         return None if self.use_sliding_window is False else self.sliding_window
 
 
-class Granite(_Llama):
+class _Granite(_Llama):
     attention_multiplier: Positive
     embedding_multiplier: Positive
     residual_multiplier: Positive
     logits_scaling: Positive
 
 
-class GraniteMoe(Granite):
+class GraniteMoe(_Granite):
     num_local_experts: Size
     num_experts_per_tok: Size
 
@@ -261,23 +265,23 @@ class Qwen(_Llama):
 
     @property
     def window(self) -> int | None:
-        """These configs state a window whether it is used or not."""
+        """The sliding window, if a layer uses it. These configs state one either way."""
         slides = self.use_sliding_window and self.max_window_layers < self.num_hidden_layers
         return self.sliding_window if slides else None
 
 
 class Qwen2(Qwen):
-    """Its queries, keys and values always have biases, and its output has none."""
+    """Qwen2's queries, keys and values always have biases, and its output has none."""
 
 
 class Qwen3(Qwen):
-    """It norms each head of the queries and keys."""
+    """Qwen3 norms each head of the queries and keys."""
 
     head_dim: Size | None = 128
 
 
 _ARCHITECTURES: dict[str, type[_Llama]] = {
-    "granite": Granite,
+    "granite": _Granite,
     "granitemoe": GraniteMoe,
     "llama": _Llama,
     "qwen2": Qwen2,
@@ -288,11 +292,11 @@ _ARCHITECTURES: dict[str, type[_Llama]] = {
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     model: _Llama
-    rope: Rope
+    rope: _RopeScaling
     context: int
     bos_ids: list[int]
     end_ids: list[int]
-    decoding: Decoding
+    decoding: _Decoding
     notices: list[str]
 
 
@@ -302,12 +306,12 @@ def read_config(folder: Path) -> ModelConfig:
     model = parse(_choose(path, "model_type", keys.get("model_type"), _ARCHITECTURES), keys, path)
     generation_keys = read_optional(generation_path)
     generation = parse(_Generation, generation_keys, generation_path)
-    applied = _HARMLESS | Decoding.model_fields.keys()
+    applied = _HARMLESS | _Decoding.model_fields.keys()
     # As in Transformers, config.json says how to decode only if the other file is absent.
     if is_there(generation_path):
-        decoding, harmless = parse(Decoding, generation_keys, generation_path), _HARMLESS
+        decoding, harmless = parse(_Decoding, generation_keys, generation_path), _HARMLESS
     else:
-        decoding, harmless = parse(Decoding, keys, path), applied
+        decoding, harmless = parse(_Decoding, keys, path), applied
     notices = model.check_other_keys(path, only=_PLAIN_MODEL | _PLAIN_DECODING, harmless=harmless)
     notices += generation.check_other_keys(generation_path, only=_PLAIN_DECODING, harmless=applied)
     if {"AutoConfig", "AutoModelForCausalLM"} & (model.auto_map or {}).keys():
@@ -339,7 +343,7 @@ def _choose(path: Path, key: str, value: Any, kinds: dict[str, Any]) -> Any:
     return kinds[value]
 
 
-def _read_rope(model: _Llama, path: Path) -> Rope:
+def _read_rope(model: _Llama, path: Path) -> _RopeScaling:
     """Transformers 4 writes `rope_theta` and `rope_scaling`, and 5 writes `rope_parameters`."""
     older, newer = model.rope_scaling or {}, model.rope_parameters or {}
     if clashes := [key for key in older if newer.get(key, older[key]) != older[key]]:
@@ -351,7 +355,7 @@ def _read_rope(model: _Llama, path: Path) -> Rope:
     name = keys.pop("rope_type", older_name)
     if name == "yarn":
         keys.setdefault("original_max_position_embeddings", model.max_position_embeddings)
-    rope: Rope = parse(_choose(path, "rope scaling", name, ROPES), keys, path)
+    rope: _RopeScaling = parse(_choose(path, "rope scaling", name, _ROPES), keys, path)
     if flaw := rope.flaw(model.head_width):
         raise unsupported(path, flaw)
     return rope
@@ -369,11 +373,11 @@ def add_config(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     writer.add_value_length(model.head_width)
     config.rope.add_to(writer)
     writer.add_layer_norm_rms_eps(model.rms_norm_eps)
-    add_decoding(writer, config.decoding, model.vocab_size)
+    _add_decoding(writer, config.decoding, model.vocab_size)
     if isinstance(model, GraniteMoe):
         writer.add_expert_count(model.num_local_experts)
         writer.add_expert_used_count(model.num_experts_per_tok)
-    if isinstance(model, Granite):
+    if isinstance(model, _Granite):
         writer.add_attention_scale(model.attention_multiplier)
         writer.add_embedding_scale(model.embedding_multiplier)
         writer.add_residual_scale(model.residual_multiplier)

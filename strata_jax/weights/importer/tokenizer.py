@@ -34,18 +34,39 @@ from strata_jax.weights.importer.records import (
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 
-Id = Annotated[int, Field(ge=0)]
-Spelling = Annotated[str, Field(max_length=4096)]
+_SPEC, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_OLDER_ROLES, _OLDER_TOKENS = "special_tokens_map.json", "added_tokens.json"
+TOKENIZER_FILES = (_SPEC, _SETTINGS, _TEMPLATE, NAMED_TEMPLATES, _OLDER_ROLES, _OLDER_TOKENS)
+
+_DEFAULT = "default"  # the name of the usual chat template
+_TEMPLATE_NAME = re.compile(r"\w{1,200}", re.ASCII)  # it becomes a part of a key
+
+# GGUF has no list of end tokens, but any of these three ends an answer.
+_END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+# Keys that would change ids, if they were set.
+_PLAIN = dict.fromkeys([
+    "add_eos_token", "add_prefix_space", "auto_map", "do_lower_case", "fast_tokenizer_files", "split_special_tokens",
+], False)  # fmt: skip
+# Keys for padding, truncation, bookkeeping and the spacing of decoded text.
+_HARMLESS = {
+    "backend", "clean_up_tokenization_spaces", "errors", "is_local", "legacy", "local_files_only", "max_length",
+    "model_input_names", "model_max_length", "name_or_path", "pad_to_multiple_of", "pad_token_type_id",
+    "padding_side", "stride", "tokenizer_class", "truncation_side", "truncation_strategy",
+    "use_default_system_prompt", "vocab_size",
+}  # fmt: skip
+
+_Id = Annotated[int, Field(ge=0)]
+_Spelling = Annotated[str, Field(max_length=4096)]
 
 
 def _halves(merge: Any) -> Any:
     return merge.split(" ") if isinstance(merge, str) else merge
 
 
-class AddedToken(JsonObject):
+class _AddedToken(JsonObject):
     """An added token. GGUF finds one by its spelling alone."""
 
-    content: Spelling
+    content: _Spelling
     special: bool = False
     normalized: bool = False
     lstrip: Literal[False] = False
@@ -53,12 +74,12 @@ class AddedToken(JsonObject):
     single_word: Literal[False] = False
 
 
-class _NumberedToken(AddedToken):
-    id: Id
+class _NumberedToken(_AddedToken):
+    id: _Id
 
 
 class _Bpe(JsonObject):
-    vocab: dict[Spelling, Id]
+    vocab: dict[_Spelling, _Id]
     merges: Items[Annotated[list[str], BeforeValidator(_halves), Field(min_length=2, max_length=2)]]
     ignore_merges: bool | None = False
     byte_fallback: bool | None = False
@@ -66,7 +87,7 @@ class _Bpe(JsonObject):
 
 
 class _Inserted(JsonObject):
-    ids: list[Id]
+    ids: list[_Id]
 
 
 class _Named(JsonObject):
@@ -74,7 +95,7 @@ class _Named(JsonObject):
 
 
 class _Step(JsonObject):
-    """Of any part of the pipeline. The defaults are those of the `tokenizers` library."""
+    """A step of any part of the tokenizer's pipeline, with the defaults of the `tokenizers` library."""
 
     type: str
     normalizers: list["_Step"] = []
@@ -91,7 +112,7 @@ class _Step(JsonObject):
     special_tokens: dict[str, _Inserted] = {}
 
 
-class TokenizerJson(JsonObject):
+class _TokenizerJson(JsonObject):
     model: _Bpe
     added_tokens: Items[_NumberedToken] = []
     normalizer: _Step | None = None
@@ -109,12 +130,12 @@ def _flattened(step: _Step | None) -> list[_Step]:
     return [leaf for child in inner for leaf in _flattened(child)]
 
 
-def read_tokenizer_json(path: Path) -> TokenizerJson:
+def _read_tokenizer_json(path: Path) -> _TokenizerJson:
     keys = read_object(path)
     model = keys.get("model")
     if isinstance(model, dict) and model.get("type") != "BPE":
         raise unsupported(path, f"a {model.get('type')!s:.80} tokenizer, which is not byte-level BPE,")
-    spec = parse(TokenizerJson, keys, path)
+    spec = parse(_TokenizerJson, keys, path)
     if normalizers := [step for step in _flattened(spec.normalizer) if step.type != "NFC"]:
         raise unsupported(path, f"the normalizer {normalizers[0].type}")
     if decoders := [step for step in _flattened(spec.decoder) if step.type != "ByteLevel"]:
@@ -131,18 +152,14 @@ def read_tokenizer_json(path: Path) -> TokenizerJson:
     return spec
 
 
-def check_other_keys(spec: TokenizerJson, path: Path) -> list[str]:
-    """Returns notices. Transformers sets `truncation` and `padding` anew for each call, so they get only that."""
+def _check_other_keys(spec: _TokenizerJson, path: Path) -> list[str]:
+    """Refuse keys that change ids, and return notices of others, such as `truncation` and `padding`."""
     plain = {"dropout": 0, "continuing_subword_prefix": "", "end_of_word_suffix": ""}
     notices = spec.model.check_other_keys(path, only=plain, harmless={"type", "fuse_unk"})
     return notices + spec.check_other_keys(path, only={}, harmless={"version"})
 
 
-def has_nfc(spec: TokenizerJson) -> bool:
-    return any(step.type == "NFC" for step in _flattened(spec.normalizer))
-
-
-def pattern_name(spec: TokenizerJson, path: Path) -> str:
+def _pattern_name(spec: _TokenizerJson, path: Path) -> str:
     """The key of PATTERNS under which GGUF cuts and merges text as this tokenizer does."""
     name = _same_cuts(_flattened(spec.pre_tokenizer), path)
     # GGUF has no key for this flag, which goes with the pattern.
@@ -188,7 +205,7 @@ def _unreachable(bpe: _Bpe) -> str | None:
     return None
 
 
-def leading_id(spec: TokenizerJson, path: Path) -> int | None:
+def _leading_id(spec: _TokenizerJson, path: Path) -> int | None:
     """The token that the post-processor puts before a text. GGUF can add nothing else."""
     ids: list[int] = []
     for step in _flattened(spec.post_processor):
@@ -207,31 +224,6 @@ def leading_id(spec: TokenizerJson, path: Path) -> int | None:
     return ids[0] if ids else None
 
 
-# ruff: noqa: RUF012  (pydantic copies defaults)
-
-
-_SPEC, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-_OLDER_ROLES, _OLDER_TOKENS = "special_tokens_map.json", "added_tokens.json"
-TOKENIZER_FILES = (_SPEC, _SETTINGS, _TEMPLATE, NAMED_TEMPLATES, _OLDER_ROLES, _OLDER_TOKENS)
-
-_DEFAULT = "default"  # the name of the usual chat template
-_TEMPLATE_NAME = re.compile(r"\w{1,200}", re.ASCII)  # it becomes a part of a key
-
-# GGUF has no list of end tokens, but any of these three ends an answer.
-_END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
-# Keys that would change ids, if they were set.
-_PLAIN = dict.fromkeys([
-    "add_eos_token", "add_prefix_space", "auto_map", "do_lower_case", "fast_tokenizer_files", "split_special_tokens",
-], False)  # fmt: skip
-# Keys for padding, truncation, bookkeeping and the spacing of decoded text.
-_HARMLESS = {
-    "backend", "clean_up_tokenization_spaces", "errors", "is_local", "legacy", "local_files_only", "max_length",
-    "model_input_names", "model_max_length", "name_or_path", "pad_to_multiple_of", "pad_token_type_id",
-    "padding_side", "stride", "tokenizer_class", "truncation_side", "truncation_strategy",
-    "use_default_system_prompt", "vocab_size",
-}  # fmt: skip
-
-
 def _spelled(value: Any) -> Any:
     return {"content": value} if isinstance(value, str) else value
 
@@ -240,7 +232,7 @@ def _named(template: Any) -> Any:
     return {"name": _DEFAULT, "template": template} if isinstance(template, str) else template
 
 
-_Special = Annotated[AddedToken, BeforeValidator(_spelled)]
+_Special = Annotated[_AddedToken, BeforeValidator(_spelled)]
 
 
 class _Template(JsonObject):
@@ -249,7 +241,7 @@ class _Template(JsonObject):
 
 
 class _Settings(JsonObject):
-    added_tokens_decoder: dict[Annotated[Id, Strict(False)], AddedToken] = {}
+    added_tokens_decoder: dict[Annotated[_Id, Strict(False)], _AddedToken] = {}
     add_bos_token: bool | None = None
     chat_template: Several[Annotated[_Template, BeforeValidator(_named)]] = []
     additional_special_tokens: Several[_Special] = []
@@ -258,7 +250,7 @@ class _Settings(JsonObject):
 
 
 class _OlderTokens(JsonObject):
-    ids: dict[Spelling, Id]
+    ids: dict[_Spelling, _Id]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -270,8 +262,8 @@ class ImportedTokenizer:
 
 
 def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
-    spec, settings = read_tokenizer_json(folder / _SPEC), _read_settings(folder)
-    notices = check_other_keys(spec, folder / _SPEC)
+    spec, settings = _read_tokenizer_json(folder / _SPEC), _read_settings(folder)
+    notices = _check_other_keys(spec, folder / _SPEC)
     notices += settings.check_other_keys(folder / _SETTINGS, only=_PLAIN, harmless=_HARMLESS)
     ids, added = _vocabulary(folder, spec, settings)
     tokens = _in_order(folder, ids, config.model.vocab_size)
@@ -280,7 +272,7 @@ def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
         kinds[ids[text]] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
     keys: dict[str, Any] = {
         "model": "gpt2",
-        "pre": pattern_name(spec, folder / _SPEC),
+        "pre": _pattern_name(spec, folder / _SPEC),
         "tokens": tokens,
         "token_type": kinds,
         "merges": [" ".join(pair) for pair in spec.model.merges],
@@ -291,7 +283,7 @@ def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
         named = [ids[token.content]] if token and token.content else []
         return [i for i in dict.fromkeys(named + listed) if 0 <= i < len(tokens)]  # the model says no others
 
-    leading = leading_id(spec, folder / _SPEC)
+    leading = _leading_id(spec, folder / _SPEC)
     if leading is not None and leading >= len(tokens):
         raise unsupported(folder / _SPEC, f"a post_processor that adds the unknown id {leading}")
     bos = candidates("bos_token", config.bos_ids) if leading is None else [leading]
@@ -311,7 +303,8 @@ def read_tokenizer(folder: Path, config: ModelConfig) -> ImportedTokenizer:
             notices.append(f"the chat template {name!r:.80} of {folder} is left out: GGUF cannot name it")
         elif source:
             templates[name] = _with_special_tokens(source, settings, keys)
-    return ImportedTokenizer(keys, has_nfc(spec), templates, notices)
+    has_nfc = any(step.type == "NFC" for step in _flattened(spec.normalizer))
+    return ImportedTokenizer(keys, has_nfc, templates, notices)
 
 
 def _read_settings(folder: Path) -> _Settings:
@@ -331,11 +324,11 @@ def _read_settings(folder: Path) -> _Settings:
 
 
 def _vocabulary(
-    folder: Path, spec: TokenizerJson, settings: _Settings
-) -> tuple[dict[str, int], dict[str, AddedToken]]:
+    folder: Path, spec: _TokenizerJson, settings: _Settings
+) -> tuple[dict[str, int], dict[str, _AddedToken]]:
     """Every token's id, and the tokens that are found in a text before it is cut."""
     ids = dict(spec.model.vocab)
-    added: dict[str, AddedToken] = {}
+    added: dict[str, _AddedToken] = {}
     numbered = [(token.id, token) for token in spec.added_tokens]
     for i, token in [*numbered, *settings.added_tokens_decoder.items()]:
         if ids.setdefault(token.content, i) != i:
@@ -350,12 +343,12 @@ def _vocabulary(
                 raise StrataError(
                     f"cannot import {folder}: the special token {special.content!r:.80} has no id"
                 )
-            added.setdefault(special.content, AddedToken(content=special.content, special=True))
+            added.setdefault(special.content, _AddedToken(content=special.content, special=True))
     _check_one_pass(folder, added.values())
     return ids, added
 
 
-def _check_one_pass(folder: Path, added: Collection[AddedToken]) -> None:
+def _check_one_pass(folder: Path, added: Collection[_AddedToken]) -> None:
     """`tokenizers` looks for normalized tokens after the others. GGUF's one pass is the same unless they overlap."""
     first = [token.content for token in added if token.content and not token.normalized]
     starts = {text[:end] for text in first for end in range(1, len(text))}
@@ -388,7 +381,7 @@ def _end_keys(folder: Path, keys: dict[str, Any], ends: list[int]) -> dict[str, 
 
 
 def _read_templates(folder: Path, settings: _Settings) -> dict[str, str]:
-    """By name. As in Transformers, any template in a file of its own replaces all those of the settings."""
+    """The chat templates by name. As in Transformers, one in a file replaces all those of the settings."""
     files = {_DEFAULT: folder / _TEMPLATE} if is_there(folder / _TEMPLATE) else {}
     files |= {file.stem: file for file in sorted(folder.glob(NAMED_TEMPLATES))}
     if files:
