@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 import signal
 import threading
@@ -16,7 +17,7 @@ from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
 from tests.support.common import command
 from tests.support.exactness import assert_same, run
-from tests.support.pipelining import OPTIONS, PROMPT, pipelined
+from tests.support.pipelining import OPTIONS, PROMPT
 from tests.support.pretrained import full_disk
 
 
@@ -24,14 +25,24 @@ from tests.support.pretrained import full_disk
 def test_a_checkpoint_gives_the_same_bits_on_another_mesh(model, load, tmp_path):
     code, _, err = command("strata_jax.convert", "--model", model("granitemoe"), "--output", tmp_path / "c")
     assert (code, err) == (0, f"strata-jax: wrote {tmp_path / 'c'}\n")
-    want = run(load("granitemoe", draft="none"), PROMPT, **OPTIONS)
-    assert_same(
-        run(pipelined(load, tmp_path / "c", want, devices=4, expert_shards=2), PROMPT, **OPTIONS), want
-    )
-    assert (
-        load(tmp_path / "c").generate("hi", max_tokens=3).prompt_tokens
-        == load("granitemoe").generate("hi").prompt_tokens
-    )
+    original, restored = load("granitemoe"), load(tmp_path / "c", devices=2)
+    options = OPTIONS | {"max_tokens": 8}
+    assert_same(run(restored, PROMPT, **options), run(original, PROMPT, **options))
+    assert restored.tokenizer.encode(tiny.TEXTS[1]) == original.tokenizer.encode(tiny.TEXTS[1])
+
+
+@pytest.fixture
+def source(tmp_path_factory):
+    """A model of one tensor, since Orbax takes a while for each."""
+    path = tmp_path_factory.mktemp("source") / "m.gguf"
+    return open_gguf(tiny.write(path, {}, {"weight": tiny.as_f32(np.ones((500, 100)))}))
+
+
+def test_logging_is_left_as_the_host_had_it(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    write_checkpoint(source, tmp_path / "c")
+    assert not logging.root.handlers and not logging.getLogger("absl").disabled
+    assert not capsys.readouterr().err
 
 
 def test_pieces_are_mapped_side_by_side(tmp_path):
@@ -57,17 +68,16 @@ def test_pieces_are_mapped_side_by_side(tmp_path):
     assert restored.tensors["long"].data.ravel()[1 << 15] == 0x3412
 
 
-def test_a_failed_conversion_leaves_nothing(model, tmp_path, monkeypatch):
-    source = open_gguf(model("llama"))
+def test_a_failed_conversion_leaves_nothing(source, tmp_path, monkeypatch):
     with full_disk(20_000), pytest.raises(StrataError, match=r"cannot write .*: File too large"):
         write_checkpoint(source, tmp_path / "c")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**9, free=200_000))
-    with pytest.raises(StrataError, match=r"the disk has 0\.2 MB free"):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**9, free=100_000))
+    with pytest.raises(StrataError, match=r"the disk has 0\.1 MB free"):
         write_checkpoint(source, tmp_path / "c")
     assert not list(tmp_path.iterdir())
 
 
-def test_ctrl_c_waits_for_orbax(model, tmp_path, monkeypatch):
+def test_ctrl_c_waits_for_orbax(source, tmp_path, monkeypatch):
     had_its_folder = []
 
     def interrupted(folder, _):
@@ -80,22 +90,22 @@ def test_ctrl_c_waits_for_orbax(model, tmp_path, monkeypatch):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            write_checkpoint(open_gguf(model("llama")), tmp_path / "c")
+            write_checkpoint(source, tmp_path / "c")
     finally:
         signal.signal(signal.SIGINT, handler)
     assert had_its_folder == [True] and not list(tmp_path.iterdir())
 
 
-def test_a_disk_that_reports_no_sizes_is_not_taken_for_full(model, tmp_path, monkeypatch):
+def test_a_disk_that_reports_no_sizes_is_not_taken_for_full(source, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=0, free=0))
-    write_checkpoint(open_gguf(model("llama")), tmp_path / "c")
+    write_checkpoint(source, tmp_path / "c")
     assert (tmp_path / "c" / "parts").is_dir()
 
 
-def test_damage_and_later_versions_are_named(model, load, tmp_path):
-    write_checkpoint(open_gguf(model("llama")), path := tmp_path / "c")
+def test_damage_and_later_versions_are_named(source, load, tmp_path):
+    write_checkpoint(source, path := tmp_path / "c")
     with pytest.raises(StrataError, match="exists already"):
-        write_checkpoint(open_gguf(model("llama")), path)
+        write_checkpoint(source, path)
     (path / "parts/0/piece0/0").write_bytes(b"short")
     with pytest.raises(StrataError, match=r"damaged.*has 5 bytes"):
         load(path)

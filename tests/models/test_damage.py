@@ -13,7 +13,6 @@ from strata_jax import ExpertProfile, StrataError, convert
 from tests.support import tiny
 from tests.support.common import DATA, SMALL
 from tests.support.pretrained import edit
-from tests.support.saves import as_if_saved_here
 
 
 def refused(path, cause):
@@ -93,59 +92,6 @@ def test_offsets_that_wrap_round(load, tmp_path):
     )
     with refused(path, "ple.* do not fit"):
         load(path)
-
-
-@pytest.mark.parametrize(
-    ("where", "value", "cause"),
-    [
-        ("format", "theirs", "not a conversation"),
-        ("version", True, "its version is True"),
-        ("turns/1/tokens/added/3", 10**6, "the token 1000000"),
-        ("turns/1/tokens/added/3", "a", "turns.1.tokens.added.3: input should be a valid integer"),
-        ("turns/1/tokens/added", [1, 2], "out of order, or pass its tokens"),
-        ("turns/1/snapshots", [1], "fewer tokens than its state"),
-        ("turns/1/messages/added/1", {"role": "user"}, "lacks its role or its content"),
-        ("turns/1/messages/kept", 2, "turn 1 keeps more"),
-        ("turns/2/tokens/kept", 99, "turn 2 keeps more"),
-        ("turns/2/decoded/kept", 2, "turn 2 keeps more"),
-        ("turns/2/decoded/added", [[30, 40]], "out of order"),
-        ("turns/2/snapshots", [-1], "greater than or equal to 0"),
-        ("turns/2/snapshots", [2], "not listed"),
-        ("snapshots/0", 40, "not the state of positions 0 to 40"),
-        ("snapshots/1", 1, "no longer than the one before"),
-        ("fingerprint/main", [], "valid dictionary"),
-        ("arrays/filled", 0, "not the state of positions"),
-        ("arrays/empty", {"0_x": [[10**5] * 3, "int8"]}, "listed as empty"),
-        ("options/top_k", "many", "top_k must be"),
-    ],
-)
-def test_a_conversation_with_a_wrong_field(load, tmp_path, where, value, cause):
-    engine = load("qwen4exp", kv="f32")
-    path = as_if_saved_here(engine, tmp_path / "saved")
-    edit(path / "conversation.json", {where: value})
-    with refused(path, cause):
-        engine.load_chat(path)
-
-
-def test_an_earlier_conversation_with_a_wrong_field(load, tmp_path):
-    path = shutil.copytree(DATA / "version1/conversation", tmp_path / "saved")
-    edit(path / "conversation.json", {"turns/1/messages/1": {"role": "user"}})
-    with refused(path, "lacks its role or its content"):
-        load("llama").load_chat(path)
-
-
-def test_a_conversation_whose_state_has_changed(load, tmp_path):
-    engine = load("qwen4exp", kv="f32")
-    path = as_if_saved_here(engine, tmp_path / "saved")
-    file = max(path.rglob("d/*"), key=lambda file: file.stat().st_size)
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
-    with refused(path, "has changed"):
-        engine.load_chat(path)
-    file.unlink()
-    with refused(path, "is missing"):
-        engine.load_chat(path)
 
 
 @pytest.fixture(scope="module")

@@ -16,9 +16,10 @@ import time
 import tracemalloc
 from pathlib import Path
 
+import safetensors.numpy
+
 from tests.support.common import DATA, ROOT, SMALL  # isort: skip (it sets JAX up)
 import strata_jax
-from bench.study import audit
 from bench.study.plan import read_plan
 from bench.study.record import HASHES, Record
 from strata_jax import Config, ExpertProfile, StrataError, Tokenizer
@@ -29,7 +30,7 @@ from strata_jax.weights.checkpoint import write_checkpoint
 from strata_jax.weights.locate import open_model
 from strata_jax.weights.model_file import ModelFile
 from tests.support import tiny
-from tests.support.saves import as_if_saved_here
+from tests.support.saves import as_if_saved_here, manifest_of
 
 MOST_BYTES = 64 << 20
 HANG_S = 120
@@ -179,17 +180,26 @@ def checkpoint(folder):
 def conversation(folder):
     """What opens must also go on, and be saved again."""
     engine = strata_jax.load(tiny.build(folder / "m.gguf", "qwen4exp"), kv="f32", **SMALL)
-    saves = [shutil.copytree(DATA / f"version{n}/conversation", folder / f"v{n}") for n in (1, 2)]
-    saves.insert(0, as_if_saved_here(engine, folder / "v3"))
+    newest = as_if_saved_here(engine, folder / "v4")
+    manifest = json.dumps(manifest_of(newest)).encode()
+    earlier = [shutil.copytree(DATA / f"version{n}/conversation", folder / f"v{n}") for n in (1, 2, 3)]
+
+    def change(rng, data):
+        if data != original:
+            return changed_json(rng, data)
+        if rng.random() < 1 / 3:
+            return changed_bytes(rng, data, end=8 + int.from_bytes(data[:8], "little"))
+        text = changed_json(rng, manifest).decode(errors="replace")
+        return safetensors.numpy.save(safetensors.numpy.load(data), {"manifest": text})
 
     def go_on(file):
-        chat = engine.load_chat(next(save for save in saves if file.is_relative_to(save)))
+        chat = engine.load_chat(file if file == newest else file.parent)
         chat.save(folder / "again")
         chat.send("c", max_tokens=1)
 
-    go_on(saves[0])  # it compiles
-    files = [save / "conversation.json" for save in saves]
-    return rewriting([*files, *files[:1] * 2, *saves[0].glob("state*/*inventory.json")], changed_json, go_on)
+    original = newest.read_bytes()
+    go_on(newest)  # it compiles
+    return rewriting([newest] * 3 + [save / "conversation.json" for save in earlier], change, go_on)
 
 
 def study_record(folder):
@@ -200,7 +210,7 @@ def study_record(folder):
         if file.name != HASHES:
             (record.folder / HASHES).write_text(json.dumps(record.hashes()))
         try:
-            audit.verify(Record(record.folder))
+            Record(record.folder).verify()
         finally:
             (record.folder / HASHES).write_bytes(hashes)
 

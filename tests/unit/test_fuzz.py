@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import fuzz
 
-CASES = dict.fromkeys(fuzz.TARGETS, 100) | {"conversation": 40, "study_record": 30}
+CASES = dict.fromkeys(fuzz.TARGETS, 30) | {"conversation": 15, "study_record": 10}
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)

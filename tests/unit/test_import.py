@@ -19,7 +19,7 @@ from strata_jax import StrataError
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.server.settings import default_options
 from strata_jax.text.template import ChatTemplate
-from strata_jax.text.tokenizer import Tokenizer, encode_plain
+from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.locate import open_model
 from tests.support import pretrained, tiny
 from tests.support.common import DATA
@@ -355,7 +355,7 @@ def test_nfc_gives_the_ids_of_the_folders_own_tokenizer(folder, capsys):
     def check(pieces):
         text = "".join(pieces)
         assert tokenizer.encode(text) == theirs.encode(text).ids
-        assert tokenizer.decode(encode_plain(tokenizer, text)) == text
+        assert tokenizer.decode(tokenizer.codec.encode_plain(text)) == text
 
     check()
     began = time.process_time()

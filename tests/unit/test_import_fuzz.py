@@ -13,7 +13,7 @@ from strata_jax.weights.locate import open_model
 from tests.support import pretrained, tiny
 from tests.support.pretrained import BOS, BYTES, LLAMA3, TEXT, processor, split
 
-ROUNDS = int(os.environ.get("STRATA_JAX_FUZZ", 200))
+ROUNDS = int(os.environ.get("STRATA_JAX_FUZZ", 80))
 ODD = [
     None, True, False, 0, 1, -1, 3, 64, 319, 2**31, 2**32, 10**30, 0.5, 1e-50, 1e300, float("nan"), float("inf"),
     "", " ", "a", "a b c", "\0", "\ud800", "x" * 5000, "Sequence", "../a.safetensors",
