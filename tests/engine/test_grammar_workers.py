@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.runtime import sampler
 from strata_jax.text.constraints import Constraint
+from strata_jax.text.guide import Guide
 from tests.support.common import ROOMY
 from tests.support.exactness import Replay
 from tests.support.schemas import SCHEMA
@@ -54,19 +54,20 @@ def test_masks_that_come_late_change_no_token(load, monkeypatch, keys):
         time.sleep(rng.choice([0, 0, 0.01]))
         return answer(self, question)
 
-    def counting(choices, start, missing):
-        late.extend([missing.position - start] if missing and not missing.error else [])
-        return explained(choices, start, missing)
+    def counting(guide, tokens, masks):
+        is_narrowed = restrict(guide, tokens, masks)
+        late.append(guide.missing and not guide.missing.error)
+        return is_narrowed
 
     serial, options = load("granitemoe", draft="none", **ROOMY), {"json_schema": SCHEMA, "temperature": 1}
     want = serial.generate("hi", **options)
-    rng, late, answer, explained = random.Random(0), [], Constraint._answer, sampler._explained
+    rng, late, answer, restrict = random.Random(0), [], Constraint._answer, Guide.restrict
     monkeypatch.setattr(Constraint, "_answer", slowly)
-    monkeypatch.setattr(sampler, "_explained", counting)
+    monkeypatch.setattr(Guide, "restrict", counting)
     engine = load("granitemoe", draft=Replay(serial.render("hi") + want.token_ids), spec=4, **keys, **ROOMY)
     for got in engine.generate_batch(["hi"] * 2, **options):
         assert (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs)
-    assert late
+    assert any(late)
 
 
 @pytest.mark.parametrize("keys", [{"slots": 1}, {}], ids=["one slot", "several"])
