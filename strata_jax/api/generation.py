@@ -327,9 +327,9 @@ class Generation:
 
     @property
     def ending(self) -> Ending:
-        assert self._finish
+        """What stopped the answer. Both fields are None until it has ended."""
         end_token = next((token for token in self._tokens[-1:] if token.texts is None), None)
-        return Ending(self._finish.stop_string, end_token)
+        return Ending(self._finish.stop_string if self._finish else None, end_token)
 
     def _allowance(self) -> float:
         """The tokens that it may have. A stream goes on in bursts, so that it is not preempted for every token."""
