@@ -1,3 +1,5 @@
+"""The native kernels other than the products, on every instruction set here, against the reference."""
+
 import functools
 import time
 
@@ -35,6 +37,7 @@ def test_the_kernels_were_built():
 
 
 @pytest.mark.parametrize(("kv", "width"), [("int8", 64), ("int8", 48), ("f16", 32), ("f32", 16)])
+@pytest.mark.sanitized
 def test_attention(unoptimized, kv, width):
     before = library.calls()
     for case in attention_cases(AttentionSpec(width=width), kv):
@@ -65,7 +68,7 @@ def with_constants(function, operands, kernels, *_):
     return function(kernels, *operands)
 
 
-def test_a_store_follows_the_page_table_and_stops_at_its_end():
+def test_a_store_follows_the_page_table_and_stops_at_its_end(unoptimized):
     (case,) = store_cases(AttentionSpec(width=64))
     assert case.error(SETS[-1]) < 5e-6
     past = Rows.of([Run(PAGE, 1, 0)], pages=np.int32([[0]]))
@@ -83,6 +86,7 @@ def test_a_store_follows_the_page_table_and_stops_at_its_end():
     ],
     ids=["sliding", "latent", "groups", "softmax", "clamped", "gelu", "by_head"],
 )
+@pytest.mark.sanitized
 def test_variants(unoptimized, cases, counter):
     for case in cases():
         want, before = case.run(Kernels()), library.calls()[counter]
@@ -91,7 +95,8 @@ def test_variants(unoptimized, cases, counter):
 
 
 @pytest.mark.parametrize(("heads", "width", "window"), [(1, 64, 0), (2, 96, 62)])
-def test_a_lone_row_attends_as_it_does_in_a_window(heads, width, window):
+@pytest.mark.sanitized
+def test_a_lone_row_attends_as_it_does_in_a_window(unoptimized, heads, width, window):
     """Alone, it reads the int8 cache where it lies. The rows' sliding windows begin in two spans."""
     rng = np.random.default_rng(0)
     pages = np.int32([[2, 0]])
@@ -108,7 +113,8 @@ def test_a_lone_row_attends_as_it_does_in_a_window(heads, width, window):
 
 
 @pytest.mark.parametrize("spec", [DeltaSpec(width=16), DeltaSpec(width=80, grouped=True)], ids=repr)
-def test_delta_rule(spec):
+@pytest.mark.sanitized
+def test_delta_rule(unoptimized, spec):
     before = library.calls()["delta"]
     for case in delta_cases(spec):
         want = case.run(Kernels())
@@ -116,7 +122,8 @@ def test_delta_rule(spec):
     assert library.calls()["delta"] == before + 2 * len(SETS)
 
 
-def test_rowwise_steps():
+@pytest.mark.sanitized
+def test_rowwise_steps(unoptimized):
     rng = np.random.default_rng(0)
     x, weight = rng.standard_normal((8, 3, 40), np.float32), rng.standard_normal((3, 40), np.float32)
 
@@ -139,7 +146,7 @@ def test_rowwise_steps():
 
 @pytest.mark.parametrize("kernels", [Kernels(), *SETS[-1:]], ids=lambda kernels: kernels.name)
 @pytest.mark.parametrize("kv", ["int8", "f16"])
-def test_extreme_rows_stay_finite_in_the_cache(kernels, kv):
+def test_extreme_rows_stay_finite_in_the_cache(unoptimized, kernels, kv):
     x, rows = np.ones((8, 1, 32), np.float32), Rows.of([Run(0, 3, 0)], pages=np.int32([[0]]))
     x[:3] *= np.float32([0, 1e-9, 1e7])[:, None, None]
     cached = kernels.store(CachedRows.zeros((1, 1, PAGE, 32), kv), x, rows)
@@ -165,7 +172,7 @@ def test_the_instruction_set_can_be_capped(monkeypatch):
         library.available()
 
 
-def test_without_the_kernels_a_run_says_how_to_get_them(load, monkeypatch, capsys):
+def test_without_the_kernels_a_run_says_how_to_get_them(unoptimized, load, monkeypatch, capsys):
     monkeypatch.setattr(library, "_path", lambda name: None)
     assert load("llama").generate([1, 2], max_tokens=1).effective.kernels == "xla"
     assert "C++20 compiler" in capsys.readouterr().err

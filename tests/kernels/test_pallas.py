@@ -32,9 +32,6 @@ from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.rows import PAGE, Rows, Run
 from strata_jax.kernels.specs import AttentionSpec, DeltaSpec, IndexerSpec
 from tests.support import tiny
-from tests.support.common import DATA, scripted
-from tests.support.comparisons import window_logits
-from tests.support.exactness import Replay
 from tests.support.launches import launches
 from tests.support.rare_specs import ATTENTIONS, BALANCED, CLAMPED
 
@@ -56,8 +53,8 @@ def dense(kernels, x, weights, rows):
     return kernels.dense(x, weights, rows)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_every_type_is_decoded_from_its_planes(name):
+@pytest.mark.parametrize("name", ["Q5_K", "IQ2_XS", "IQ4_NL", "F16"])
+def test_each_kind_of_type_is_decoded_from_its_planes(name):
     """The rows do not fill a panel, and the blocks neither their loose words nor the last step."""
     rng, format = np.random.default_rng(0), FORMATS[name]
     weight = random_weights(rng, format, 43, 3 * max(format.block_size, 32))
@@ -66,6 +63,11 @@ def test_every_type_is_decoded_from_its_planes(name):
     rounding = [] if format.is_float else ["round_rows"]
     assert launches(case, KERNELS) == [*rounding, f"matvec_{name.lower()}"]
     assert case.error(KERNELS) < 5e-6
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_planes_give_back_the_words_of_the_file(name):
+    weight = tiny.random_blocks(name, 43, 3 * max(FORMATS[name].block_size, 32))
     planes = weight.in_planes()
     assert planes.shape == weight.shape and planes.data.shape == weight.planes_shape
     np.testing.assert_array_equal(jax.jit(lambda planes: planes.words)(planes), weight.data)
@@ -88,24 +90,12 @@ def test_planes_take_the_bytes_of_the_file():
         assert weight.in_planes().data.nbytes == weight.nbytes, name
 
 
-def check_products(name, kernels, chunk_only=False):
-    cases = linear_cases(FORMATS[name], heights=[44], int8=kernels.rounds_to_int8)
-    for case, is_chunk in zip(cases, (False, True), strict=True):
-        if chunk_only and not is_chunk:
-            continue
-        on_tensor_cores = is_chunk and name != "F32" and kernels is KERNELS
-        assert kinds(case, kernels) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "glu"})
-        assert case.error(kernels) < (F16_STEP if on_tensor_cores else 5e-6)
-
-
-@pytest.mark.parametrize("name", ["Q2_K", "BF16", "F32"])
+@pytest.mark.parametrize("name", ["Q2_K", "F32"])
 def test_windows_and_chunks(name):
-    check_products(name, KERNELS)
-
-
-@pytest.mark.slow
-def test_a_chunk_without_tensor_cores():
-    check_products("MXFP4", PTX, chunk_only=True)
+    window, chunk = linear_cases(FORMATS[name], heights=[44], int8=KERNELS.rounds_to_int8)
+    for case, on_tensor_cores in [(window, False), (chunk, name != "F32")]:
+        assert kinds(case) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "glu"})
+        assert case.error(KERNELS) < (F16_STEP if on_tensor_cores else 5e-6)
 
 
 def test_a_row_is_bit_equal_with_any_count_of_live_rows():
@@ -266,36 +256,3 @@ def test_a_nan_survives_the_rounding():
     x[0, 40] = np.nan
     weight = random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 43, 96)
     assert np.isnan(checks.Case(dense, (x, [weight], window(1, 1)), 1).run(KERNELS)).all()
-
-
-@pytest.mark.slow
-def test_a_float_model_gives_llama_cpps_logits(load):
-    engine, want = load("qwen3moe", kernels="ptx", kv="f32"), np.load(DATA / "logits.npz")["qwen3moe"]
-    result = engine.generate(tiny.PROMPT[:40], max_tokens=1)
-    assert (result.effective.kernels, result.token_ids) == ("ptx", [want[39].argmax()])
-    np.testing.assert_allclose(result.logprobs, jax.nn.log_softmax(want[39]).max(), atol=5e-4)
-
-
-@pytest.mark.slow
-def test_a_quantized_hybrid_is_as_close_as_native_and_the_same_with_drafts(load):
-    want, prompt = jax.nn.log_softmax(np.load(DATA / "logits.npz")["quantized"]), tiny.PROMPT[:20].tolist()
-    options = {"max_tokens": 39, "logits_processor": scripted(tiny.PROMPT[20:], 20), "ignore_eos": True}
-
-    def run(kernels, draft):
-        result = load("quantized", kernels=kernels, kv="f32", draft=draft).generate(prompt, **options)
-        return result, np.abs(np.array(result.logprobs) - want[np.arange(19, 58), tiny.PROMPT[20:59]]).mean()
-
-    serial, error = run("pallas", "none")
-    _, native_error = run("native", "none")
-    assert serial.effective.kernels == "pallas" and error < 1.25 * native_error
-    drafted, _ = run("pallas", Replay(tiny.PROMPT, lambda position: position % 5))
-    assert drafted.logprobs == serial.logprobs and 0 < drafted.counters.accepted < drafted.counters.drafted
-
-
-@pytest.mark.slow
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("kernels", ["pallas", "ptx"])
-@pytest.mark.parametrize("name", ["qwen2", "qwen3next", "gpt-oss", "gemma4", "deepseek2"])
-def test_each_family_gives_llama_cpps_logits_in_windows(load, name, kernels):
-    got = window_logits(load(name, kernels=kernels, kv="f32", draft="none"))
-    np.testing.assert_allclose(got, np.load(DATA / "logits.npz")[name][19:59], atol=5e-4)

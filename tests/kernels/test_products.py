@@ -18,6 +18,8 @@ from tests.support import tiny
 from tests.support.common import DATA
 from tests.support.native_sets import SETS, dense, every_weight
 
+pytestmark = pytest.mark.usefixtures("unoptimized")  # what rounds here is the C++
+
 BLOCK_TYPES = [name for name, format in FORMATS.items() if not format.is_float]
 
 
@@ -44,6 +46,7 @@ def test_every_weight_matches_ggml_and_the_reference(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.each_set
 def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
     format, rng = FORMATS[name], np.random.default_rng(0)
     for width in [w for w in (20, 160, 320, 1280) if w % format.block_size == 0]:
@@ -59,6 +62,7 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.sanitized
 def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
     # A sanitizer guards the ends of what NumPy allocates.
     monkeypatch.setattr("strata_jax.kernels.native.repacked._allocate", lambda size: np.empty(size, np.uint8))
@@ -88,6 +92,7 @@ def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.each_set
 def test_the_largest_sums_do_not_overflow(name):
     """Every code in turn fills a row, against inputs of 127 with the weights' signs, or all of one sign."""
     format = FORMATS[name]
@@ -105,6 +110,7 @@ def test_the_largest_sums_do_not_overflow(name):
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("F16", 5e-6), ("IQ3_XXS", 2e-2), ("Q5_1", 2e-2)])
+@pytest.mark.sanitized
 def test_experts(name, tolerance):
     """Block types round their inputs to int8 twice, by up to 0.4% of a group's largest each time."""
     before = library.calls()["experts"]
@@ -122,6 +128,7 @@ def test_a_nan_input_reaches_the_output():
 
 
 @pytest.mark.parametrize("name", ["F32", "F8_E4M3"])
+@pytest.mark.sanitized
 def test_a_nan_weight_stays_in_its_row(name):
     weights = tiny.random_blocks(name, 4, 20)
     weights.data.view(np.uint8)[2, :4] = 255

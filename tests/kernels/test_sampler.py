@@ -1,3 +1,6 @@
+"""Sampling: the reference against the distributions that the options ask for, and the other kernel sets against it."""
+
+import functools
 import itertools
 import types
 
@@ -18,30 +21,30 @@ from tests.support import generated, tiny
 from tests.support.common import stages_of
 from tests.support.native_sets import SETS
 
-ON_CARDS = generated.kernels(tensor_cores=True)
+SAMPLERS = [Kernels(), *SETS[-1:], choice.pallas_kernels(None)]
 CHANCES = np.float32([0.05, 0.4, 0.1, 0.3, 0.15])
 sample = jax.jit(lambda kernels, *args: kernels.sample(*args), static_argnums=0)
 
 
-@pytest.fixture(params=[Kernels(), *SETS[-1:], choice.pallas_kernels(None)], ids=lambda kernels: kernels.name)
+def draws_of(kernels, count, logits=None, prompt=(), answer=(), **options):
+    logits = jax.device_put(np.tile(np.log(CHANCES) if logits is None else np.float32(logits), (8, 1)))
+    sampler = Sampler(types.SimpleNamespace(device=jax.devices()[0]), 5)
+    asked = Options(**options)
+    sampling = Sampling(sampler_settings(asked), asked.seed or 0, len(prompt), detokenize=None)
+    seen = sampler._seen(sampling, np.int32([*prompt, *answer]))
+    masks = open_masks(5)
+
+    def draw(position):
+        where = {"first": 0, "start": position, "window": [0]}
+        drawn = Draw.of(sampling.settings, seen, masks, seed=sampling.seed, **where)
+        return np.asarray(sample(kernels, logits, logits, drawn))[:, 0]
+
+    return np.array([draw(position) for position in range(count)])
+
+
+@pytest.fixture(params=SAMPLERS, ids=lambda kernels: kernels.name)
 def draws(request):
-    stage = types.SimpleNamespace(device=jax.devices()[0])
-
-    def draws(count, logits=None, prompt=(), answer=(), **options):
-        logits = jax.device_put(np.tile(np.log(CHANCES) if logits is None else np.float32(logits), (8, 1)))
-        sampler = Sampler(stage, 5)
-        asked = Options(**options)
-        sampling = Sampling(sampler_settings(asked), asked.seed or 0, len(prompt), detokenize=None)
-        seen = sampler._seen(sampling, np.int32([*prompt, *answer]))
-
-        def draw(position):
-            where = {"first": 0, "start": position, "window": [0]}
-            drawn = Draw.of(sampling.settings, seen, open_masks(5), seed=sampling.seed, **where)
-            return np.asarray(sample(request.param, logits, logits, drawn))[:, 0]
-
-        return np.array([draw(position) for position in range(count)])
-
-    return draws
+    return functools.partial(draws_of, request.param)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +62,12 @@ def draws(request):
         ({"temperature": 0}, [0, 1, 0, 0, 0]),
     ],
 )
-def test_distribution(draws, options, weights):
-    tokens, logprobs = draws(1500, **{"temperature": 1} | options).T
+def test_distribution(options, weights):
+    options = {"temperature": 1} | options
+    drawn = draws_of(Kernels(), 1500, **options)
+    for kernels in SAMPLERS[1:]:
+        np.testing.assert_allclose(draws_of(kernels, 100, **options), drawn[:100], atol=1e-5)
+    tokens, logprobs = drawn.T
     shares = np.bincount(tokens.astype(int), minlength=5) / len(tokens)
     want = np.divide(weights, np.sum(weights))
     np.testing.assert_array_equal(shares > 0, want > 0)
@@ -104,9 +111,13 @@ def test_choice(draws, logits, keys, token):
         SamplerSettings(temperature=0.3, repetition=1.3, presence=0.5, frequency=0.4),
     ],
 )
-def test_the_other_samplers_draw_the_references_tokens(settings):
+@pytest.mark.parametrize(
+    "is_native", [pytest.param(True, marks=pytest.mark.sanitized), False], ids=["native", "card"]
+)
+def test_the_other_samplers_draw_the_references_tokens(settings, is_native):
     size, words = 3001, 94  # of the vocabulary, and of a mask with a bit for each token
     rng, before = np.random.default_rng(0), library.calls()["sample"]
+    generated.ran.clear()
     for seed in rng.integers(0, 1 << 64, 20, np.uint64).tolist():
         raw = 3 * (rng.standard_normal(size, np.float32) + rng.standard_normal((8, size), np.float32) / 9)
         logits = raw + (raw > 9)  # as a processor might change them
@@ -125,9 +136,12 @@ def test_the_other_samplers_draw_the_references_tokens(settings):
             assert allowed[range(4), window[1:5]].all()
         want = np.asarray(sample(Kernels(), raw, logits, draw))
         assert want[0, :4].tolist() == window[1:5] and not want[:, 5:].any()
-        for kernels in [*SETS, ON_CARDS]:
+        for kernels in SETS if is_native else [generated.NEW]:
             np.testing.assert_allclose(sample(kernels, raw, logits, draw), want, atol=1e-5)
-    assert library.calls()["sample"] == before + 20 * len(SETS) and generated.ran[-1] == "choose_tokens"
+    if is_native:
+        assert library.calls()["sample"] == before + 20 * len(SETS)
+    else:
+        assert generated.ran.count("choose_tokens") == 20
 
 
 def test_the_kernels_noise_is_jaxs():
@@ -161,7 +175,7 @@ def test_a_windows_further_sequences_share_one_program(load, monkeypatch):
     assert len(calls) <= 2 * 9  # two for each window, while the four start in turn
 
 
-def test_a_card_finds_the_references_floor_in_a_real_vocabulary():
+def test_a_card_finds_the_references_floor_in_a_real_vocabulary(unoptimized):
     """The likely tokens crowd into a few cells, and the flat row needs every cell."""
     rng, size = np.random.default_rng(0), 49_155
     logits = rng.standard_normal((8, size), np.float32)

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <thread>
 
-#include "../strata_jax/cpu/src/pool.cc"
+#include "../../strata_jax/kernels/native/src/pool.cc"
 
 int main() {
   using namespace strata;

@@ -14,7 +14,11 @@ import numpy as np
 from pallas_kernels.backend import nvrtc
 from pallas_kernels.backend.translate import generalized, translate
 from pallas_kernels.launch import Tuning
+from pallas_kernels.quant.formats import FORMATS
+from strata_jax.kernels import checks, choice
+from strata_jax.kernels.cases import linear_cases
 from strata_jax.kernels.gpu.kernels import PallasKernels
+from strata_jax.kernels.interface import Needs
 
 _CUDA = Path(__file__).with_suffix(".h").read_text()
 _COMPILER = (
@@ -71,5 +75,49 @@ def on_cpu(call, args):
     return structure.unflatten(jax.pure_callback(callback, results, *jax.tree.leaves(args)))
 
 
-def kernels(*, tensor_cores):
-    return PallasKernels(Tuning.of(on_cpu, tensor_cores=tensor_cores))
+# The kernels for cards with tensor cores, and for those without.
+NEW, OLD = (PallasKernels(Tuning.of(on_cpu, tensor_cores=each)) for each in (True, False))
+EXACT, F16_STEP, INT8_STEP = 5e-6, 2.0**-10, 1 / 127
+# What the kernels of each start-up check are called.
+LAUNCHED = {
+    "attention": {"attend", "merge_spans", "store_rows"},
+    "rotation": {"norm_and_rotate"},
+    "delta net": {"delta_record", "delta_steps", "delta_chunk"},
+    "gating": {"gate_and_round"},
+    "routing": {"route"},
+    "stream mixing": {"gated_mean_bf16"},
+    "product by head": {"matvec_q8_0"},
+    "activation": {"glu_f16_f16"},
+    "sampling": {"survey_logits", "find_floor", "score_tokens", "choose_tokens"},
+}
+ON_TENSOR_CORES = {"attention": 4 * F16_STEP, "product by head": F16_STEP, "activation": 2 * F16_STEP}
+
+
+def label(parameter):
+    """Names a parameter in a test's id."""
+    return parameter.name if parameter in (NEW, OLD) else str(parameter)
+
+
+def check_products(name, kernels):
+    """Holds dense products and experts of one storage type to NumPy's, in a window and in a chunk."""
+    ran.clear()
+    window, chunk = linear_cases(FORMATS[name], 1280, [44], kernels.rounds_to_int8)
+    assert window.error(kernels) < EXACT
+    assert {f"matvec_{name}".lower(), f"glu_{name}_{name}".lower()} <= set(ran)
+    on_tensor_cores = kernels is NEW and name != "F32"
+    assert chunk.error(kernels) < (F16_STEP if on_tensor_cores else EXACT)
+    assert (f"matmul_{name.lower()}" in ran) == on_tensor_cores
+
+
+def check_start_up(spec, kernels):
+    """Runs the start-up check of one spec, with a far tighter tolerance than a start has."""
+    ran.clear()
+    ((name, suite),) = choice.suites_for(kernels, Needs(weights=[], kv="int8", specs=[spec])).items()
+    tolerance = (
+        INT8_STEP if name == "gating" else ON_TENSOR_CORES.get(name, EXACT) if kernels is NEW else EXACT
+    )
+    assert checks.worst_error(kernels, suite()) < tolerance
+    assert LAUNCHED[name] <= set(ran)
+    assert ("attend_together" in ran) == (name == "attention" and kernels is NEW)
+    if name == "attention" and not (spec.window or spec.latent):
+        assert {"score_blocks", "choose_blocks"} <= set(ran)

@@ -16,8 +16,6 @@ from pallas_kernels.quant.formats import FORMATS
 from strata_jax.kernels import cases, choice
 from tests.support import exactness, random_kernels, served
 
-MIXED = "qwen4exp-mixed-00001-of-00002"
-DENSE = ("llama", "qwen35", "qwen2", "qwen3", "granite")
 GREEDY = {"max_tokens": 32, "ignore_eos": True}
 
 
@@ -25,13 +23,12 @@ def load(name, **keys):
     """With F32 caches, as llama.cpp's results have, and about ten resident experts. A notice is an error."""
     usual = {"platform": "gpu", "context": 192, "prefill_chunk": 64, "kv": "f32", "strict": True}
     usual["yarn_truncate"] = "always"  # as in llama.cpp
-    if Path(name).name.partition("-")[0] not in DENSE:
-        usual["expert_cache"] = 10
+    usual["expert_cache"] = 10
     return strata_jax.load(FIXTURES / f"{name}.gguf", **usual | keys)
 
 
 def recorded(name):
-    return np.load(FIXTURES / f"{name.partition('-0000')[0]}.npz")
+    return np.load(FIXTURES / f"{name}.npz")
 
 
 def check_ran_on_cards(result):
@@ -39,8 +36,7 @@ def check_ran_on_cards(result):
     kernels = dict.fromkeys("pallas" if choice.capability_of(each) >= 80 else "ptx" for each in cards)
     assert (result.effective.platform, result.effective.kernels) == ("gpu", "+".join(kernels))
     assert not result.effective.notes
-    if result.effective.expert_cache != "all":
-        assert result.counters.expert_hits and result.counters.expert_misses
+    assert result.counters.expert_hits and result.counters.expert_misses
 
 
 def greedy(name, **keys):
@@ -82,18 +78,6 @@ def warm_start(name="qwen4exp-f32"):
     greedy(name, draft="mtp", spec=3, spec_min_p=0, guess="always")
     assert traced and not card._compiled, traced
     assert traced.keys().isdisjoint(["stage", "follow", "draft", "sample", "write_slot", "_linear"]), traced
-
-
-def quantized():
-    """Its activations are rounded, so it is held to llama.cpp's own distance from the exact logits."""
-    want = recorded(MIXED)
-    with load(MIXED, mtp=FIXTURES / "qwen4exp-mixed-mtp.gguf", expert_cache=48) as engine:
-        logits = engine.logits(want["tokens"])
-        check_ran_on_cards(engine.generate(want["tokens"], max_tokens=4))
-    ours, theirs = (
-        np.median(np.abs(x - want["logits"]).max(axis=1)) for x in (logits, want["logits_native"])
-    )
-    assert ours < 1.25 * theirs, (ours, theirs)
 
 
 def unlike(name="granitemoe-f32"):

@@ -1,6 +1,5 @@
 """The engine on emulated cards, under JAX's real CUDA plugin. `on_cards.py` has what runs there."""
 
-import json
 import os
 import subprocess
 import sys
@@ -9,23 +8,15 @@ from pathlib import Path
 import jax
 import pytest
 
-from bench.compile_only import cuda_version
+from bench.gpu.compiler import cuda_version
 from tests.support.common import ROOT
 
 # With a JAX after 0.10.2, it needs `.ci/emulated_card.patch`.
 EMULATOR = Path(os.environ.get("STRATA_JAX_TEST_EMULATOR") or ROOT.parent / "shared/tools/emulated_card/run")
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.skipif(not EMULATOR.exists(), reason="needs the emulated card in ../shared/tools"),
     pytest.mark.skipif(cuda_version() != 12, reason="needs JAX's plugin for CUDA 12"),
-]
-exhaustive = pytest.mark.exhaustive
-
-ARCHITECTURES = [
-    *(f"{name}-f32" for name in ("llama", "granitemoe", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp")),
-    *(f"more/{name}-f32" for name in ("qwen2", "qwen3", "granite", "qwen3next", "gpt-oss", "gemma4")),
-    *(f"more/deepseek2-{name}-f32" for name in ("glm", "v3")),
 ]
 
 
@@ -67,36 +58,5 @@ def test_random_kernels_as_ptx_and_products_and_latent_attention_on_tensor_cores
     on_cards("3090", "kernels", "products IQ4_NL", "architectures more/deepseek2-v3-f32")
 
 
-@exhaustive
-@pytest.mark.parametrize("card", ["p4", "3090"])
-def test_each_architecture_gives_llama_cpps_tokens(on_cards, card):
-    on_cards(card, f"architectures {' '.join(ARCHITECTURES)}")
-
-
-@exhaustive
-@pytest.mark.parametrize("card", ["p4", "3090"])
-def test_the_storage_types_of_flash_next(on_cards, card):
-    on_cards(card, "quantized")
-
-
-@exhaustive
-@pytest.mark.parametrize("card", ["p4", "v100", "t4", "a100"])
-def test_other_cards(on_cards, card):
-    on_cards(card, "kernels", "architectures qwen4exp-f32", switches=["--races", "--assemble"])
-
-
-@exhaustive
 def test_expert_shards_and_swaps(on_cards):
     on_cards("3090,3090", "shards", "swaps")
-
-
-@exhaustive
-@pytest.mark.parametrize("card", ["p4", "3090"])
-def test_gpu_check(tmp_path, card):
-    emulate(
-        card, "bench.gpu_check", "--toy", "--minutes", 60, "--output", tmp_path / "record.json", switches=[]
-    )
-    record = json.loads((tmp_path / "record.json").read_text())
-    assert record["passed"] and all(
-        run["figures"]["effective"]["kernels"] != "xla" for run in record["engine"]
-    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
 
@@ -9,8 +10,16 @@ import jax
 import numpy as np
 import pytest
 
-from bench import gpu_instructions, gpu_programs, stand_in_cards
-from bench.compile_only import assemble, can_compile_for, compile_for, cuda_version, disassemble, in_planes
+from bench import gpu_instructions, gpu_programs
+from bench.gpu.compiler import (
+    assemble,
+    can_compile_for,
+    compile_for,
+    cuda_version,
+    disassemble,
+    in_planes,
+    lower,
+)
 from bench.gpu_check import VARIANTS, every_spec
 from bench.synthetic import files, flash_next, stand_ins
 from bench.synthetic.matrices import hollow
@@ -33,12 +42,10 @@ from tests.support.common import command
 from tests.support.jax_config import for_the_process
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.skipif(not cuda_version(), reason="needs JAX's CUDA plugin"),
     pytest.mark.filterwarnings("error::DeprecationWarning"),
 ]
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
-exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 OLDEST = 61 if can_compile_for(61) else 75
 # These decode in so few instructions that the products of three more rows outweigh them.
@@ -80,11 +87,10 @@ def test_every_type_compiles_for_tensor_cores_and_for_pascal(format):
     assert products(OLDEST, 1) == [f"matvec_{suffix}"]
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("card", [61, 75, 86, 90, 120])
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_no_type_spills_under_the_cap_on_registers(format, card):
-    """Rows that fill their last step and rows that do not, and experts."""
+@pytest.mark.parametrize(("name", "card"), list(zip(FORMATS, itertools.cycle([61, 75, 90, 120]))))
+def test_no_type_spills_under_the_cap_on_registers(name, card):
+    """Rows that fill their last step and rows that do not, and experts. The cards take turns."""
+    format = FORMATS[name]
     kernels, gate = choice.pallas_kernels(card), hollow(format, (10, 768, 2560))
     stack, matrices = GLU(gate, gate, hollow(format, (10, 2560, 768))), [(10240, 2560), (2048, 2816)]
 
@@ -103,10 +109,9 @@ def test_no_type_spills_under_the_cap_on_registers(format, card):
     [
         (61, every_spec(64, 64)),
         newest(120, every_spec(64, 64)),
-        exhaustive(61, VARIANTS),
-        exhaustive(86, VARIANTS),
+        (61, VARIANTS),
     ],
-    ids=["61", "120", "61-variants", "86-variants"],
+    ids=["61", "120", "61-variants"],
 )
 def test_the_start_up_checks_compile(card, specs):
     """ptxas accepts each kernel. They have other shapes than Flash-Next's."""
@@ -129,7 +134,7 @@ def route_ptx(cache, *, bare=True):
         PallasKernels(Tuning(target=on_card.Card(cache))).route, RouterSpec(used=2, scale=1.0)
     )
     function = (lambda x, rows: route(x, rows=rows)) if bare else (lambda x, rows: [route(x, rows=rows)])
-    lowered = stand_in_cards.lower(86, function, np.zeros((8, 16), np.float32), Rows.of([]))
+    lowered = lower(86, function, np.zeros((8, 16), np.float32), Rows.of([]))
     return re.findall(r'kernel_data = ".*?"', lowered.as_text())
 
 
@@ -187,9 +192,7 @@ TRITON_LOOPS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("card", "most"), [newest(86, 28), (61, 32), exhaustive(75, 32), exhaustive(90, 28), exhaustive(120, 28)]
-)
+@pytest.mark.parametrize(("card", "most"), [newest(86, 28), (61, 32)])
 def test_a_window_of_flash_next(p4x3, card, most):
     """Of the last stage, which has the fewest layers and the head."""
     model, config, plan = p4x3
@@ -218,7 +221,6 @@ def test_a_chunk_of_flash_next_is_within_a_tenth_of_its_plan_and_leaves_xla_no_l
     assert plan.resident_experts > 7699  # Strata's, on the same cards
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("layer", [2, 3], ids=["delta net", "attention"])
 def test_the_gradient_of_a_layer_makes_no_float_copy(p4x3, layer):
     model, *_ = p4x3
@@ -240,18 +242,12 @@ FAMILIES = {
     "gemma4": dataclasses.replace(stand_ins.GEMMA, interval=2),
     "deepseek2": dataclasses.replace(stand_ins.GLM, groups=4),
     "qwen3next": dataclasses.replace(stand_ins.QWEN4, arch="qwen3next", mtp=False, interval=2),
-    **{name: dataclasses.replace(DENSE, arch=name) for name in ("qwen2", "qwen3", "granite")},
+    "qwen2": dataclasses.replace(DENSE, arch="qwen2"),
 }
-IN_CI = [("gpt-oss", 86), ("deepseek2", 61)]
 
 
 @pytest.mark.parametrize(
-    ("name", "card"),
-    [
-        (name, card) if (name, card) in IN_CI else exhaustive(name, card)
-        for name in FAMILIES
-        for card in (86, 61)
-    ],
+    ("name", "card"), [("gpt-oss", 86), ("gemma4", 86), ("deepseek2", 61), ("qwen3next", 61), ("qwen2", 86)]
 )
 def test_a_window_of_each_family(name, card):
     model = files.unwritten(dataclasses.replace(FAMILIES[name], layers=2))

@@ -5,14 +5,13 @@ import re
 import numpy as np
 import pytest
 
-from bench.compile_only import compile_for, cuda_version
+from bench.gpu.compiler import compile_for, cuda_version
 from strata_jax.kernels.experts import Experts
 from strata_jax.kernels.gpu.kernels import PallasKernels
 from strata_jax.kernels.rows import WINDOW, Rows
 from tests.support.expert_layer import CHUNK, USED, WIDTH, Layer
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.newest,
     pytest.mark.skipif(not cuda_version(), reason="needs JAX's CUDA plugin"),
 ]

@@ -12,8 +12,6 @@ import pytest
 import strata_jax
 from tests.support.common import ROOT
 
-pytestmark = pytest.mark.slow
-
 SMALL_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 
@@ -58,8 +56,8 @@ class Installed:
 
 
 def test_a_wheel_answers_with_a_real_model(source, tmp_path):
-    """Every instruction set is packaged alike, so only the one that compiles soonest is built."""
-    installed = Installed(source, tmp_path, STRATA_JAX_ISA="portable")
+    """Every instruction set is packaged alike, so only the one that compiles soonest is built, and not unrolled."""
+    installed = Installed(source, tmp_path, STRATA_JAX_ISA="portable", CPPFLAGS="-DSTRATA_QUICK_BUILD")
     flags = "--config", "p4x3.yaml", "--model", SMALL_MODEL
     for folder, command in [
         (tmp_path, [installed.script, "generate"]),

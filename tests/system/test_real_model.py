@@ -1,4 +1,7 @@
-"""Real clients and a real model. `STRATA_JAX_TEST_GRANITE` names a GGUF of Granite 3.1 1B-A400M Instruct."""
+"""Real clients and real weights: the default model, Granite 3.1 1B-A400M Instruct, from the hub.
+
+`STRATA_JAX_TEST_GRANITE` may name a GGUF of it, which saves the download of 2.7 GB.
+"""
 
 import json
 import os
@@ -12,8 +15,6 @@ import pytest
 import strata_jax
 from tests.support.families import function
 from tests.support.served import TOOL_LOOPS, serving
-
-pytestmark = pytest.mark.slow
 
 WEATHER = function("get_weather", ["city"], city={"type": "string"})
 WEATHER["function"]["description"] = "Get the current weather in a city"
@@ -42,8 +43,7 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def server():
-    if not (model := os.environ.get("STRATA_JAX_TEST_GRANITE")):
-        pytest.skip("needs STRATA_JAX_TEST_GRANITE")
+    model = os.environ.get("STRATA_JAX_TEST_GRANITE") or strata_jax.Config().model
     with strata_jax.load(model, devices=1, context=2048) as engine, serving(engine) as clients:
         yield clients
 

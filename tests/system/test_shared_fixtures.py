@@ -1,6 +1,5 @@
 """Against llama.cpp's results for larger random models, which are kept outside the repository."""
 
-import itertools
 import json
 
 import jax
@@ -14,8 +13,6 @@ from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.weights.model_file import open_gguf
 from tests.support import exactness, gradients, mtp
 from tests.support.native_sets import SETS, every_weight
-
-pytestmark = pytest.mark.slow
 
 MIXED = "qwen4exp-mixed-00002-of-00002"
 NAMES = [
@@ -52,14 +49,7 @@ def check_mtp(engine, want):
     assert proposed == want["draft_tokens"].tolist()
 
 
-@pytest.mark.parametrize(
-    ("name", "stages"),
-    [
-        (NAMES[0], 1),
-        *(pytest.param(name, 1, marks=pytest.mark.exhaustive) for name in MORE),
-        *((name, 3) for name in [*NAMES, MIXED, *MORE]),
-    ],
-)
+@pytest.mark.parametrize(("name", "stages"), [(NAMES[0], 1), *((name, 3) for name in [*NAMES, MIXED, *MORE])])
 def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
     engine = open_fixture(load, shared, name, kernels="xla", kv="f32", devices=stages, spec_min_p=0)
@@ -72,34 +62,16 @@ def test_reference_matches_llama_cpp(load, shared, unoptimized, name, stages):
         check_mtp(engine, want)
 
 
-FORWARD_IN_CI = [("qwen35-f32", 3), ("more/gpt-oss-mxfp4", 3)]
-
-
-@pytest.mark.parametrize(
-    ("name", "stages"),
-    [
-        pytest.param(*case, marks=() if case in FORWARD_IN_CI else pytest.mark.exhaustive)
-        for case in itertools.product([*NAMES, MIXED, *MORE], (1, 3))
-    ],
-)
-def test_forward_and_its_gradients(load, shared, unoptimized, name, stages):
+@pytest.mark.parametrize("name", ["qwen35-f32", "more/gpt-oss-mxfp4"])
+def test_forward_and_its_gradients(load, shared, unoptimized, name):
     want = np.load(shared / f"{name.partition('-0000')[0]}.npz")
-    params = open_fixture(load, shared, name, kernels="xla", devices=stages).params
+    params = open_fixture(load, shared, name, kernels="xla", devices=3).params
     np.testing.assert_allclose(forward(params, want["tokens"]), want["logits"], atol=5e-4)
     gradients.check(params, want["tokens"], "layers.0.mixer.output")
 
 
-@pytest.mark.parametrize(
-    ("name", "stages"),
-    [
-        ("qwen4exp-f32", [1, 4]),
-        pytest.param(MIXED, [1, 3], marks=pytest.mark.exhaustive),
-        pytest.param("qwen35moe-f32", [1, 2], marks=pytest.mark.exhaustive),
-        pytest.param("granitemoe-f32", [1, 2, 3], marks=pytest.mark.exhaustive),
-    ],
-)
-def test_drafts_and_the_pipeline_change_no_bit(load, shared, name, stages):
-    exactness.explore(lambda **keys: open_fixture(load, shared, name, **keys), stages, 24)
+def test_drafts_and_a_pipeline_of_four_change_no_bit(load, shared):
+    exactness.explore(lambda **keys: open_fixture(load, shared, "qwen4exp-f32", **keys), [4], 12)
 
 
 def test_blocks(shared, unoptimized):

@@ -20,7 +20,7 @@ for _ in sys.stdin:
         sys.modules.pop(f"strata_jax.kernels.native.{name}", None)
     importlib.import_module("strata_jax.kernels.native.library").available()
     maps = pathlib.Path("/proc/self/maps").read_text().splitlines()
-    print(*{line.split(maxsplit=5)[-1] for line in maps if "cpu/_core" in line}, flush=True)
+    print(*{line.split(maxsplit=5)[-1] for line in maps if "native/_core" in line}, flush=True)
 """
 
 
@@ -45,7 +45,7 @@ def test_another_checkouts_library_and_a_stale_one_are_not_loaded(tmp_path):
 
         assert loaded(tmp_path / "another clone") == "\n"
         stale = shutil.copy(core, clone / "strata_jax/kernels/native")
-        header = clone / "strata_jax/kernels/native" / "src" / "kernels.h"
+        header = clone / "strata_jax/kernels/native/src/kernels.h"
         before = header.read_text()
         header.write_text(f"{before}// pulled\n")
         assert loaded(clone) == "\n"
