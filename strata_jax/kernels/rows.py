@@ -25,6 +25,7 @@ class Run(NamedTuple):
     length: int
     settled: int
     sequence: int = 0  # its slot, which is all that a program knows of a sequence
+    rotary_shift: int = 0  # from its positions in the cache to those by which RoPE turns it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,29 +33,28 @@ class RowLayout:
     """The numbers that describe rows. They travel as one array, for one transfer."""
 
     position: Any  # (T,)
+    rotary: Any  # (T,)
     sequence: Any  # (T,)
     settled: Any  # (T,)
     count: Any  # of live rows
     planned: Any
 
-    def pack(self) -> Int[np.ndarray, "5 T"]:
-        lines = self.position, self.sequence, self.settled, self.count, self.planned
+    def pack(self) -> Int[np.ndarray, "6 T"]:
+        lines = self.position, self.rotary, self.sequence, self.settled, self.count, self.planned
         table = np.empty((len(lines), len(self.position)), np.int32)
         for index, line in enumerate(lines):
             table[index] = line
         return table
 
     @classmethod
-    def unpack(cls, table: Int[Array | np.ndarray, "5 T"]) -> Self:
-        return cls(
-            position=table[0], sequence=table[1], settled=table[2], count=table[3, 0], planned=table[4, 0]
-        )
+    def unpack(cls, table: Int[Array | np.ndarray, "6 T"]) -> Self:
+        return cls(table[0], table[1], table[2], table[3], count=table[4, 0], planned=table[5, 0])
 
 
 class Rows(struct.PyTreeNode):
     """The live rows come first, run by run. A prefill chunk is one run, and is final."""
 
-    table: Int[Array | np.ndarray, "5 T"]
+    table: Int[Array | np.ndarray, "6 T"]
     page_table: PageTable | None
     prefill: bool = struct.field(pytree_node=False)
 
@@ -73,10 +73,11 @@ class Rows(struct.PyTreeNode):
         Entries past a run's end may name other sequences' pages. Callers that touch no cache give no table.
         `planned` is how many rows the chunk would have, had it not resumed after a cached prefix.
         """
-        position, sequence, settled = np.zeros((3, width), np.int32)
+        position, rotary, sequence, settled = np.zeros((4, width), np.int32)
         count = 0
         for run in runs:
             position[count:] = np.arange(run.start, run.start + width - count)
+            rotary[count:] = position[count:] + run.rotary_shift
             sequence[count:] = run.sequence
             settled[count:] = run.settled
             count += run.length
@@ -84,7 +85,7 @@ class Rows(struct.PyTreeNode):
         assert planned >= count
         if isinstance(pages, np.ndarray):
             pages = pages.astype(np.int32)  # a copy, since the caller's table changes while these rows wait
-        return cls(RowLayout(position, sequence, settled, count, planned).pack(), pages, prefill)
+        return cls(RowLayout(position, rotary, sequence, settled, count, planned).pack(), pages, prefill)
 
     @property
     def width(self) -> int:
@@ -101,7 +102,13 @@ class Rows(struct.PyTreeNode):
 
     @property
     def position(self) -> Int[Array, " T"]:
+        """Each row's index in its sequence, which is its address in the cache."""
         return self._fields.position
+
+    @property
+    def rotary(self) -> Int[Array, " T"]:
+        """Each row's position for RoPE. It falls behind `position` after a segment that takes fewer than its rows."""
+        return self._fields.rotary
 
     @property
     def sequence(self) -> Int[Array, " T"]:
@@ -137,7 +144,10 @@ class Rows(struct.PyTreeNode):
     def row(self, index: int) -> Self:
         """One of these rows by itself. It is dead if it is dead here."""
         fields = self._fields
-        one = (line[index : index + 1] for line in (fields.position, fields.sequence, fields.settled))
+        one = (
+            line[index : index + 1]
+            for line in (fields.position, fields.rotary, fields.sequence, fields.settled)
+        )
         count = self.live[index : index + 1].astype(jnp.int32)
         return self.replace(table=jnp.stack([*one, count, count]))
 

@@ -55,7 +55,8 @@ class Ticket:
         """A name that is equal for the same call in two processes, in whatever order their threads make calls."""
         request = self.request
         since = request.origin and request.origin.length
-        rest = request.label, request.variant, request.ahead, request.decoded, since
+        segments = [(segment.start, segment.digest) for segment in request.embedded]
+        rest = request.label, request.variant, request.ahead, request.decoded, since, segments
         return hashlib.sha256(request.prompt.tobytes() + repr(rest).encode()).hexdigest()
 
     def put(self, update: Update) -> None:

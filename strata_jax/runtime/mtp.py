@@ -74,7 +74,8 @@ def _only_run(rows: Rows) -> Run | None:
     count = int(fields.count)
     if not count or fields.sequence[0] != fields.sequence[count - 1]:
         return None
-    return Run(int(fields.position[0]), count, int(fields.settled[0]), int(fields.sequence[0]))
+    start = int(fields.position[0])
+    return Run(start, count, int(fields.settled[0]), int(fields.sequence[0]), int(fields.rotary[0]) - start)
 
 
 _NONE = np.zeros(0, np.int32)
@@ -301,7 +302,7 @@ class MtpDrafter:
             if chain.index:
                 own[row], chained[row] = chain.steps[chain.index - 1].own, True
             position = chain.entry.committed + chain.index
-            runs.append(Run(position, 1, position, chain.entry.slot))
+            runs.append(Run(position, 1, position, chain.entry.slot, chain.entry.rotary_shift))
         ahead = _Ahead(
             tokens=self._table[tokens],
             own=own,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
@@ -44,6 +44,7 @@ class Orders(NamedTuple):
     ngrams: Int[np.ndarray, "T heads"] | None  # rows of their table
     watch: Sequence[int] | None  # the layers whose residual is wanted, along with the routing
     edits: Edits | None
+    embeddings: Float[np.ndarray, "T *C d"] | None = None  # in place of the tokens'
 
 
 class Broadcast(NamedTuple):
@@ -58,7 +59,7 @@ class Broadcast(NamedTuple):
 class Handover(NamedTuple):
     """What one stage gives the next, with what the stages so far have gathered."""
 
-    hidden: Any  # the residual: on a device, or as a NumPy array from another host
+    hidden: Any  # the residual: on a device, or in NumPy. None before the embedding
     stats: Stats
     exports: Mapping[int, Saved] = {}  # by sequence
     kept: tuple[np.ndarray, ...] = ()  # the residual after each watched layer
@@ -159,7 +160,7 @@ class Pipeline:
     def _receive(self, index: int, flight: Flight, before: Future[Handover | None] | None) -> Handover | None:
         """Wait for a stage's input. It is None if the flight was discarded."""
         if index == 0:
-            return Handover(None, Stats.zeros(flight.count))
+            return Handover(flight.orders.embeddings, Stats.zeros(flight.count))
         if self.posts[index - 1]:
             assert before
             return before.result()
@@ -188,7 +189,7 @@ class Pipeline:
         if not orders.runs:
             return handover, None
         shelf.check()
-        x = handover.hidden if index else model.tokens[orders.tokens]
+        x = model.tokens[orders.tokens] if handover.hidden is None else handover.hidden
         ngrams = model.ngrams.table[orders.ngrams] if model.ngrams and stage.takes_ngrams else None
         begin, swaps = time.perf_counter(), stage.cache.swaps
         if self._through_host and index:

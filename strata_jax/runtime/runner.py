@@ -83,11 +83,12 @@ class Runner:
             else self._capacity.window
         )
         ngrams = [table.rows(e.tokens[: e.stop], e.start) for e in entries] if table else []
+        embeddings = [e.embeddings for e in entries if e.embeddings is not None]
         readout = entries[0].readout if entries else None
         return Orders(
             number=batch.number,
             moves=batch.moves,
-            runs=[Run(e.start, e.length, e.committed, e.slot) for e in entries],
+            runs=[Run(e.start, e.length, e.committed, e.slot, e.rotary_shift) for e in entries],
             sequences=[e.sequence for e in entries],
             chunk=batch.chunk,
             pages=batch.pages,
@@ -95,6 +96,7 @@ class Runner:
             ngrams=_padded(ngrams, width) if ngrams else None,
             watch=readout.layers if readout and readout.kind in ("hidden", "routing") else None,
             edits=batch.edits,
+            embeddings=_padded(embeddings, width) if embeddings else None,
         )
 
     def launch(self, batch: Batch, on_stage: Callable[[], object] | None = None) -> None:

@@ -83,6 +83,8 @@ class Entry(NamedTuple):
     tokens: Tokens  # the sequence's, at least to the end of these rows
     samples: bool = False  # whether the token after each row is wanted
     readout: Readout | None = None
+    rotary_shift: int = 0  # from its positions to those by which RoPE turns them
+    embeddings: Float[np.ndarray, "length *C d"] | None = None  # in place of its tokens'
 
     @classmethod
     def empty(cls, slot: int = 0) -> Self:
@@ -135,6 +137,7 @@ class DraftEntry(NamedTuple):
     tokens: Tokens
     committed: int  # how many of them the model has run for good
     limit: int
+    rotary_shift: int = 0
 
 
 class DraftBatch(NamedTuple):

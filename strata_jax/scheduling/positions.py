@@ -1,7 +1,7 @@
-"""Which program computes each position of a request.
+"""How each position of a request is computed: by which program, from what, and at which rotary position.
 
-Programs may round differently, so a position's bits follow from the tokens up to it, from the programs
-that ran them, and from any edits. All depend on the request alone, and with its tenant they are the position's key.
+Programs may round differently, so a position's bits follow from the tokens and embedded rows up to it, the programs
+that ran them, and any edits. All depend on the request alone, and with its tenant they are the position's key.
 Rows with equal keys up to them are equal, whoever made them, and that is all that the prefix cache relies on.
 """
 
@@ -16,7 +16,7 @@ from jaxtyping import Int64
 
 from strata_jax.drafting.policy import Tokens
 from strata_jax.scheduling.batch import Programs, Readout
-from strata_jax.scheduling.request import TENANT_BLOCK, Request
+from strata_jax.scheduling.request import TENANT_BLOCK, Embedded, Request
 
 Keys = Int64[np.ndarray, " length"]
 
@@ -33,7 +33,7 @@ def new_number() -> int:
 
 
 @functools.lru_cache(_KNOWN_VARIANTS)
-def _number_of(variant: str, tenant: str) -> int:
+def _number_of(*names: object) -> int:
     """A stand-in for names that a key has no room for. No number is given twice, so to forget one is safe."""
     return new_number()
 
@@ -44,6 +44,8 @@ class Stretch(NamedTuple):
     start: int
     stop: int
     program: int = 0  # that of the windows; chunks count on from it by their kind
+    rotary_shift: int = 0
+    segment: Embedded | None = None  # that it lies in. A chunk is all tokens or all embedded rows
 
     @property
     def chunk(self) -> int:
@@ -58,17 +60,27 @@ def common_length(a: Keys, b: Keys) -> int:
 
 
 def _stretches(request: Request, programs: Programs) -> Iterator[Stretch]:
-    at = 0
     # A prompt's last token goes in the first window, so that prefill needs no head.
     prefilled = len(request.prompt) - (0 if isinstance(request.task, Readout) else 1)
-    for windows in [*request.decoded, range(prefilled, _BEYOND_ANY_CONTEXT)]:
-        while at < min(windows.start, prefilled):
-            length = min(windows.start - at, prefilled - at, programs.chunk)
-            yield Stretch(at, at + length, 1 + programs.kind(length))
+    at = shift = 0
+
+    def chunks(stop: int, segment: Embedded | None = None) -> Iterator[Stretch]:
+        nonlocal at
+        while at < min(stop, prefilled):
+            length = min(stop - at, prefilled - at, programs.chunk)
+            yield Stretch(at, at + length, 1 + programs.kind(length), shift, segment)
             at += length
-        if at < windows.stop:
-            yield Stretch(at, windows.stop)
-            at = windows.stop
+
+    spans: list[range | Embedded] = [*request.decoded, *request.embedded]
+    for span in [*sorted(spans, key=lambda span: span.start), range(prefilled, _BEYOND_ANY_CONTEXT)]:
+        yield from chunks(span.start)
+        if isinstance(span, Embedded):
+            assert at == span.start and span.stop < len(request.prompt)
+            yield from chunks(span.stop, span)
+            shift += span.rotary_length - len(span.rows)
+        elif at < span.stop:
+            yield Stretch(at, span.stop, rotary_shift=shift)
+            at = span.stop
 
 
 class PositionMap:
@@ -80,19 +92,24 @@ class PositionMap:
         self._tenant, prefilled = request.tenant, len(request.prompt) - 1
         name = self._tenant.name if self._tenant else ""
         self._variant = _number_of(request.variant, name) if request.edits or name else 0
+        self._segments = [
+            (each, _number_of(request.variant, name, each.digest, each.rotary_length))
+            for each in request.embedded
+        ]
         # Beyond these, a tenant's positions are its request's own.
         self._whole_blocks = prefilled - prefilled % TENANT_BLOCK
 
     def stretch(self, position: int) -> Stretch:
-        return self._stretches[
-            bisect.bisect(self._stretches, position, key=lambda stretch: stretch.start) - 1
-        ]
+        index = bisect.bisect(self._stretches, position, key=lambda stretch: stretch.start)
+        return self._stretches[index - 1]
 
     def keys(self, tokens: Tokens) -> Keys:
         keys = tokens.astype(np.int64)
         for stretch in self._stretches:
             keys[stretch.start : stretch.stop] += stretch.program << _TOKEN_BITS
         makers = np.full_like(keys, self._variant)
+        for segment, number in self._segments:
+            makers[segment.start : segment.stop] = number
         if self._tenant:
             makers[self._whole_blocks :] = self._tenant.request
         if origin := self._origin:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from strata_jax.drafting.policy import Tokens
 from strata_jax.scheduling.batch import Edits, Readout, Token
@@ -28,6 +29,22 @@ class Export(NamedTuple):
     length: int
 
 
+class Embedded(NamedTuple):
+    """A segment of a prompt that is given as rows, such as a picture's, which stand for its tokens' embeddings.
+
+    The prompt still has an id at each of its positions, since drafters, penalties and n-gram tables read ids.
+    """
+
+    start: int
+    rows: Float[np.ndarray, "n *C d"]  # of the first layer's input
+    digest: str  # of the rows: the prefix cache knows them by it
+    rotary_length: int  # how many rotary positions it takes from what follows it
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows)
+
+
 class Origin(NamedTuple):
     """State from elsewhere, which stands for a prompt's first tokens."""
 
@@ -49,6 +66,7 @@ class Tenant(NamedTuple):
 class Request:
     prompt: Tokens
     task: Generate | Readout | Export
+    embedded: tuple[Embedded, ...] = ()  # in their order, and all before the last token
     edits: Edits | None = None  # of the model, at every position
     label: str = ""  # what else tells it from other requests, for the other hosts
     ahead: int | None = None  # how many tokens a stream may run ahead of its reader; None if it is no stream

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from strata_jax.drafting.policy import Costs, Drafting, DraftSource, Policy, Proposal, WindowKind
 from strata_jax.drafting.speculation import Verdict
 from strata_jax.scheduling.admission import Admission
-from strata_jax.scheduling.batch import Batch, DraftBatch, DraftEntry, Entry, MaskRequest, Outcome, Programs
+from strata_jax.scheduling.batch import Batch, DraftBatch, Entry, MaskRequest, Outcome, Programs
 from strata_jax.scheduling.memory import Memory
 from strata_jax.scheduling.request import Export, Generate, Request, Update
 from strata_jax.scheduling.sequence import Sequence
@@ -262,7 +262,7 @@ class Scheduler:
             for s in members:
                 room = min(self._most_rows(s), share) - (0 if s.is_guessing else 1)
                 if limit := s.policy.drafts_wanted(source, room, others=len(members) - 1):
-                    entries.append(DraftEntry(s.number, s.slot, s.draft_context, s.committed, limit))
+                    entries.append(s.draft_entry(limit))
             if entries:
                 return DraftBatch(source.name, tuple(entries), self.memory.table)
         return None

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from strata_jax.drafting.policy import Policy, Tokens
+from strata_jax.drafting.policy import Policy
 from strata_jax.drafting.speculation import Speculation, Verdict
-from strata_jax.scheduling.batch import Entry, Programs, Readout, Sampled, Token
+from strata_jax.scheduling.batch import DraftEntry, Entry, Programs, Readout, Sampled, Token
 from strata_jax.scheduling.positions import Keys, PositionMap
 from strata_jax.scheduling.request import TENANT_BLOCK, Export, Generate, Request, Summary, Work
 
@@ -103,10 +103,11 @@ class Sequence:
     def is_idle(self) -> bool:
         return self.is_paused or (self.awaits_mask and self.mask_is_overdue)
 
-    @property
-    def draft_context(self) -> Tokens:
-        """The tokens that its next drafts follow. A guess has no first token of its own: that is a draft too."""
-        return self.tokens[: self.frontier if self.is_guessing else self.known]
+    def draft_entry(self, limit: int) -> DraftEntry:
+        """A wish for its next drafts. A guess has no first token of its own: that is a draft too."""
+        tokens = self.tokens[: self.frontier if self.is_guessing else self.known]
+        shift = self.positions.stretch(self.committed).rotary_shift
+        return DraftEntry(self.number, self.slot, tokens, self.committed, limit, shift)
 
     def keys(self, length: int) -> Keys:
         return self.positions.keys(self.tokens[:length])
@@ -118,11 +119,20 @@ class Sequence:
             self.reused = position - position % TENANT_BLOCK if self.request.tenant else position
 
     def _entry(self, batch: int, kind: str, start: int, stop: int, committed: int) -> Entry:
-        samples = kind != "prefill"
+        samples, stretch = kind != "prefill", self.positions.stretch(start)
         self.work[batch] = Work(batch, kind, start, stop - start)
-        tokens = self.tokens[: stop if samples else self.known]
+        segment = stretch.segment
         return Entry(
-            self.number, self.slot, start, stop - start, committed, tokens, samples, self.request.readout
+            sequence=self.number,
+            slot=self.slot,
+            start=start,
+            length=stop - start,
+            committed=committed,
+            tokens=self.tokens[: stop if samples else self.known],
+            samples=samples,
+            readout=self.request.readout,
+            rotary_shift=stretch.rotary_shift,
+            embeddings=segment.rows[start - segment.start : stop - segment.start] if segment else None,
         )
 
     def prefill(self, batch: int) -> Entry:

@@ -56,7 +56,8 @@ class Runner:
             at = start + i
             seen = tuple(self.pool[table[p // PAGE]][p % PAGE] for p in range(at))
             program = (self.programs.kind(batch.chunk), i % self.programs.grain) if batch.chunk else ()
-            values.append(hash((seen, token, program, log.get(at) if self.recurrent and at else 0, *edited)))
+            given = token if entry.embeddings is None else entry.embeddings[i, 0], at + entry.rotary_shift
+            values.append(hash((seen, given, program, log.get(at) if self.recurrent and at else 0, *edited)))
             self.pool[table[at // PAGE]][at % PAGE] = log[at + 1] = values[-1]
         self.folded[slot] = start + len(tokens) if batch.chunk else settled
         return values

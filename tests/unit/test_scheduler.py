@@ -4,11 +4,12 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from strata_jax.drafting.policy import Proposal
 from strata_jax.scheduling.batch import Readout
-from strata_jax.scheduling.request import Export, Generate, Origin
+from strata_jax.scheduling.request import Embedded, Export, Generate, Origin
 from tests.support import toy
 from tests.support.common import ROOT
 
@@ -22,6 +23,10 @@ def rows_of(summary):
 def alone(request, **keys):
     tokens, summary = toy.Engine(**keys).run(request)
     return tokens, rows_of(summary)
+
+
+def picture(number, rotary_length):
+    return Embedded(10, 100.0 * number + np.arange(36)[:, None], f"picture {number}", rotary_length)
 
 
 def some_request(rng, earlier):
@@ -38,11 +43,13 @@ def some_request(rng, earlier):
         prompt = [*before.prompt, *(token for token, _ in said), *tail]
         if len(prompt) < toy.CONTEXT:
             decoded = *before.decoded, range(len(before.prompt) - 1, len(before.prompt) + len(said) - 1)
-            return toy.answer(prompt, rng.randrange(30), decoded=decoded, **fields)
+            return toy.answer(prompt, rng.randrange(30), decoded=decoded, embedded=before.embedded, **fields)
     prompt = SYSTEM[: rng.choice([0, 16, 70, 90, rng.randrange(90)])] + tail
     if rng.random() < 0.1:
         return toy.readout(prompt)
-    return toy.answer(prompt, rng.randrange(30), **fields)
+    if len(prompt) > 50 and rng.random() < 0.4:
+        fields["embedded"] = (picture(rng.randrange(2), rotary_length=rng.choice([6, 36])),)
+    return toy.answer(prompt, rng.randrange(60), **fields)
 
 
 def names_on_the_host(memory):
@@ -255,3 +262,14 @@ def test_a_readout_of_an_answer_has_each_row_once_though_it_is_preempted():
     summary = engine.last[numbers[1]].summary
     assert summary.counters["replayed"] and len(rows_of(summary)) == 149
     assert rows_of(summary) == alone(request(1))[1]
+
+
+def test_embedded_rows_have_chunks_of_their_own_and_are_shared_by_their_digest():
+    engine = toy.Engine(cache=100)
+    segments = [(picture(0, 6),), (picture(0, 6),), (picture(1, 6),), (picture(0, 7),), ()]
+    reused = [engine.run(toy.answer(SYSTEM[:50], 1, embedded=each))[1].reused for each in segments]
+    assert reused == [0, 49, 10, 10, 10]
+    first = [batch.entries[0] for batch in engine.history if batch.entries][:5]
+    assert [(e.start, e.embeddings is not None, e.rotary_shift) for e in first] == [
+        (0, False, 0), (10, True, 0), (42, True, 0), (46, False, -30), (49, False, -30),
+    ]  # fmt: skip

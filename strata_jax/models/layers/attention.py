@@ -217,7 +217,7 @@ class Attention(struct.PyTreeNode):
         if self.value_norm:
             v = self.value_norm(v, rows, kernels)
         q_norm, k_norm = self.norms or (None, None)
-        parts = Heads(q, q_norm, rows.position, self.scale), Heads(k, k_norm, rows.position)
+        parts = Heads(q, q_norm, rows.rotary, self.scale), Heads(k, k_norm, rows.rotary)
         q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
         rows = state.address(rows)
         state = state.replace(cache=kernels.enter(self.spec, state.cache, k, v, rows))

@@ -83,10 +83,10 @@ class Indexer(struct.PyTreeNode):
         q, k = kernels.dense(x, self.projections, rows)
         members, raw = state.raw.extend(k, rows, range(block - 1, -1, -1))
         mean = sum(members[1:], members[0]) / block
-        begin = rows.position - (block - 1)
+        begin = rows.rotary - (block - 1)
         parts = [Heads(mean[:, None], self.k_norm, begin)]
         if rows.pages.shape[1] * per_page > self.spec.budget:  # or the context is too short to drop any block
-            parts.append(Heads(q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.position))
+            parts.append(Heads(q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.rotary))
         pooled, *queries = kernels.norm_and_rotate(parts, rotation, rows)
         page, offset = rows.place(per_page * block)
         completes = rows.length % block == 0

@@ -134,7 +134,7 @@ class LatentAttention(struct.PyTreeNode):
         heads, rank, plain = self.to_latent.shape
         q, q_turned = jnp.split(q.reshape(len(x), heads, -1), [plain], axis=-1)
         latent, k = jnp.split(shared[:, None], [rank], axis=-1)
-        parts = Heads(q_turned, None, rows.position, self.scale), Heads(k, None, rows.position)
+        parts = Heads(q_turned, None, rows.rotary, self.scale), Heads(k, None, rows.rotary)
         q_turned, k = kernels.norm_and_rotate(parts, self.rotation, rows)
         cache = kernels.enter(self.spec, state.cache, k, self.latent_norm(latent, rows, kernels), rows)
         q = jnp.concatenate([q_turned, self.scale * kernels.by_head(q, self.to_latent, rows)], axis=-1)
