@@ -113,7 +113,7 @@ class Commit:
     def _bytes_to_fetch(self, paths: Sequence[str]) -> int:
         with _explained(f"cannot fetch {self.name}", _HINT):
             files = [hf_hub_download(self.name.repo, path, revision=self.sha, dry_run=True) for path in paths]
-        return sum(file.file_size for file in files if file.will_download)
+        return sum(self.sizes[file.filename] for file in files if file.will_download)
 
     def _follow_branch(self, paths: Sequence[str]) -> None:
         """Make the cache find these files, and earlier ones that have not changed, by the branch's name.
