@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from strata_jax.base.display import PROGRAM
 from strata_jax.base.errors import StrataError, for_stream, one_line
 
-Advance = Callable[[float], object]
+Advance = Callable[[float], None]
 
 
 def say(text: str) -> None:
@@ -59,5 +59,9 @@ def progress(label: str, total: float | None, *, show: bool = True) -> Iterator[
 
     layout = "{l_bar}{bar}| {elapsed}<{remaining}" if total else "{desc}..."
     with tqdm(desc=label, total=total, leave=False, bar_format=layout) as bar:
-        # tqdm warns of a count past the total, which shares and estimates can reach.
-        yield lambda amount: bar.update(min(amount, total - bar.n) if total else amount)
+
+        def advance(amount: float) -> None:
+            # tqdm warns of a count past the total, which shares and estimates can reach.
+            bar.update(min(amount, total - bar.n) if total else amount)
+
+        yield advance

@@ -99,7 +99,7 @@ class Parser(argparse_flags.ArgumentParser):
 
     def add_argument(self, *names: str, group: Any = None, **options: Any) -> argparse.Action:
         """Add an argument as argparse does, with its other spellings. Add to a group only through this."""
-        add = (group or super()).add_argument
+        add = group.add_argument if group else super().add_argument
 
         def register(*spellings: str, **options: Any) -> argparse.Action:
             action = add(*spellings, **options)
@@ -124,7 +124,11 @@ class Parser(argparse_flags.ArgumentParser):
     def add_switch(self, name: str, help: str, group: Any = None) -> None:
         """Add `--name` and `--no-name`. With neither, the value is None."""
         self.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=help, group=group)
-        off = {"action": "store_false", "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        off: dict[str, Any] = {
+            "action": "store_false",
+            "default": argparse.SUPPRESS,
+            "help": argparse.SUPPRESS,
+        }
         self._flags[f"--no_{name}"] = super().add_argument(f"--no_{name}", dest=name, **off)
 
     def add_settings(
