@@ -11,34 +11,34 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.autodiff.kernels import Differentiable
-from strata_jax.autodiff.matrices import FloatMatrix
-from strata_jax.autodiff.params import Params, Weights, weights_of
+from strata_jax.autodiff.kernels import Differentiable, Fetched, FloatMatrix, Span, as_matrix
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.kernels.experts import AXIS
 from strata_jax.kernels.interface import Tree
-from strata_jax.kernels.quantized import QuantizedArray, is_quantized
+from strata_jax.kernels.quantized import Matrix, is_matrix, is_quantized, is_traced
+from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.rows import PAGE, WINDOW, Rows, Run
 from strata_jax.models.layers.block import Block, Head, Residual
 from strata_jax.models.model import ModelSlice
+from strata_jax.models.params import Params, Weights, weights_of
 from strata_jax.models.state import Capacity
-from strata_jax.residency.placement import shard_specs
+from strata_jax.residency.placement import shard_specs, with_experts
 from strata_jax.text.tokenizer import checked_ids
 
 Sharding = jax.sharding.Sharding
 
 
 def _known(leaf: Any) -> Array | None:
-    """Under `jax.grad` an array's place is known. Under `jax.jit` it is not, and the caller's program decides."""
+    """Return a leaf as an array on devices. Its place is known under `jax.grad`, but not under `jax.jit`."""
     array = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else leaf
     return array if isinstance(array, jax.Array) else None
 
 
-def place_of(tree: Any) -> Sharding | None:
-    """A copy on each device of the first leaf that is committed to any. Blocks come first: they must not move."""
-    blocks = list(filter(is_quantized, jax.tree.leaves(tree, is_leaf=is_quantized)))
-    stored = [leaf for leaf in blocks if not isinstance(leaf, FloatMatrix)]
+def _place_of(tree: Any) -> Sharding | None:
+    """Replicate over the devices of the first committed leaf. Blocks come first, since they must not move."""
+    matrices = filter(is_matrix, jax.tree.leaves(tree, is_leaf=is_matrix))
+    stored = [leaf for leaf in matrices if not isinstance(leaf, FloatMatrix)]
     for array in map(_known, jax.tree.leaves([stored, tree])):
         if array is not None and array.committed:
             where = array.sharding
@@ -46,13 +46,13 @@ def place_of(tree: Any) -> Sharding | None:
     return None
 
 
-def moved(tree: Tree, where: Sharding | None, source: Sharding | None = None) -> Tree:
-    """`source` is for leaves that cannot say where they are."""
+def _moved(tree: Tree, where: Sharding | None, source: Sharding | None = None) -> Tree:
+    """Put a tree on other devices. `source` is for leaves that cannot say where they are."""
 
     def one(leaf: Any) -> Any:
         if where and isinstance(
             leaf, np.generic
-        ):  # the number of host weights, which decides where a step runs
+        ):  # the number of a `Fetched`, which decides where a step runs
             return jax.device_put(leaf, where)
         array = _known(leaf)
         origin = source if array is None else array.sharding
@@ -63,11 +63,11 @@ def moved(tree: Tree, where: Sharding | None, source: Sharding | None = None) ->
     return jax.tree.map(one, tree)
 
 
-def visit(step: Callable[..., Array], weights: Any, *operands: Any, home: Sharding | None) -> Array:
-    """`step(weights, *operands)` where the weights are. The operands come from `home`, and the result returns there."""
-    there = place_of(weights) or home
-    result = step(moved(weights, there), *moved(operands, there, source=home))
-    return moved(result, home, source=there)
+def _visit(step: Callable[..., Array], weights: Any, *operands: Any, home: Sharding | None) -> Array:
+    """Run `step(weights, *operands)` where the weights are. The operands and the result are at `home`."""
+    there = _place_of(weights) or home
+    result = step(_moved(weights, there), *_moved(operands, there, source=home))
+    return _moved(result, home, source=there)
 
 
 Hook = Callable[[int, Residual], Residual]
@@ -76,7 +76,7 @@ _KERNELS = Differentiable()
 
 
 def whole(length: int, page_unit: int = 1) -> tuple[Rows, Capacity]:
-    """A sequence as one chunk, and the sizes of the empty state that it starts from."""
+    """Return a sequence's rows as one chunk, and the sizes of the empty state that it starts from."""
     page = math.lcm(PAGE, page_unit)
     pages = math.ceil(length / page)
     rows = Rows.of([Run(0, length, 0)], length, prefill=True, pages=np.arange(pages)[None])
@@ -86,7 +86,7 @@ def whole(length: int, page_unit: int = 1) -> tuple[Rows, Capacity]:
 
 
 def _step(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One program for all layers of a kind. A gradient keeps only its operands, and runs it again."""
+    """Compile one program for all layers of a kind. A gradient keeps only its operands, and runs it again."""
     return jax_settings.usual_types()(jax.jit(jax.checkpoint(function)))
 
 
@@ -98,31 +98,36 @@ def _embed(tables: Weights, ids: Int[Array, " T"]) -> Residual:
 
 
 @_step
-def _ngrams(tables: Weights, ids: Int[Array, " T"]) -> QuantizedArray:
-    table, rows_of = tables.ngram_embedding, tables.ngram_rows
-    assert table and rows_of
-    heads = tables.embedding.shape[1] // table.shape[1]
+def _ngrams(tables: Weights, ids: Int[Array, " T"]) -> Matrix:
+    assert tables.ngram_embedding
+    table, hashing = tables.ngram_embedding.table, tables.ngram_embedding.replace(table=None)
+    heads = len(hashing.sizes)
     like = jax.ShapeDtypeStruct((len(ids), heads), jnp.int32)
     rows = jax.pure_callback(
-        lambda ids: rows_of(np.asarray(ids)).astype(np.int32), like, ids, vmap_method="sequential"
+        lambda ids: hashing.rows(np.asarray(ids), 0).astype(np.int32), like, ids, vmap_method="sequential"
     )
     return table.take(rows)
 
 
+def _can_shard(stack: GLU, shards: int) -> bool:
+    """Whether a stack's arrays have an axis of experts, which divides evenly."""
+    return (
+        not any(isinstance(matrix, Span | Fetched) for matrix in stack) and stack.gate.shape[0] % shards == 0
+    )
+
+
 @_step
-def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
-    def run(part: ModelSlice, hidden: Residual, ngrams: QuantizedArray | None) -> Residual:
+def _layer(block: Block, hidden: Residual, ngrams: Matrix | None) -> Residual:
+    def run(part: ModelSlice, hidden: Residual, ngrams: Matrix | None) -> Residual:
         rows, capacity = whole(len(hidden), block.mixer.page_unit)
         output, _ = part(hidden, ngrams, part.new_state(capacity), rows, _KERNELS)
         return output.hidden
 
+    part, experts = ModelSlice(None, (block,), None), block.ffn.experts
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(block))
-    mesh = next((mesh for mesh in meshes if AXIS in mesh.axis_names), None)
-    experts = block.ffn.experts
-    if experts and mesh is None:  # the user may have gathered the shards
-        block = block.replace(ffn=block.ffn.with_experts(experts.replace(sharded=False)))
-    part = ModelSlice(None, (block,), None)
-    if experts and experts.sharded and mesh is not None:
+    mesh = next((mesh for mesh in meshes if mesh.shape.get(AXIS, 1) > 1), None)
+    if mesh and experts and experts.resident and _can_shard(experts.resident, mesh.shape[AXIS]):
+        part = with_experts(part, {0: experts.replace(sharded=True)})
         specs = shard_specs(part), jax.P(), jax.P()
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)
     return run(part, hidden, ngrams)
@@ -132,6 +137,15 @@ def _layer(block: Block, hidden: Residual, ngrams: QuantizedArray | None) -> Res
 def _head(head: Head, hidden: Residual) -> Float[Array, "T V"]:
     rows, _ = whole(len(hidden))
     return head(hidden, rows, _KERNELS)
+
+
+def _weights(params: Params) -> Weights:
+    under_jit = is_traced(jax.device_put(0))
+
+    def make(array: Any, is_matrix: bool) -> Any:
+        return as_matrix(array, under_jit=under_jit) if is_matrix else jnp.asarray(array, jnp.float32)
+
+    return weights_of(params, make)
 
 
 def _ids(token_ids: Any, vocabulary: int) -> Int[Array | np.ndarray, " T"]:
@@ -168,16 +182,17 @@ def _hooked(hook: Hook, layer: int, hidden: Residual) -> Residual:
 def forward(
     params: Params, token_ids: Sequence[int] | Int[Array | np.ndarray, " T"], hook: Hook | None = None
 ) -> Float[Array, "T V"]:
-    """The logits after each token, in exact F32. `hook(layer, hidden)` gives the residual that goes on from a layer.
+    """Return the logits after each token, in exact F32.
 
+    `hook(layer, hidden)` gives the residual that goes on from a layer.
     The hook's arrays and the result are on the first layer's devices, wherever the other layers are.
     """
     if hook is not None and not callable(hook):
         raise StrataError(f"hook must be a function of (layer, hidden), not {brief(hook)}")
-    weights = weights_of(params)
+    weights = _weights(params)
     ids = _ids(token_ids, weights.embedding.shape[0])
     tables = weights.replace(layers=(), head=None)
-    run = functools.partial(visit, home=place_of(weights.layers[0]))
+    run = functools.partial(_visit, home=_place_of(weights.layers[0]))
     hidden = run(_embed, tables, ids)
     for layer, block in enumerate(weights.layers):
         ngrams = run(_ngrams, tables, ids) if block.ple else None
@@ -189,8 +204,8 @@ def forward(
 
 
 def head_logits(params: Params, hidden: Any) -> Float[Array, "*rows V"]:
-    """Of residuals with any leading axes."""
-    weights = weights_of(params)
+    """Apply the final norm and the output matrix to residuals with any leading axes."""
+    weights = _weights(params)
     head = weights.head
     assert head.connection.norm
     row = head.connection.norm.weight.shape
@@ -199,6 +214,6 @@ def head_logits(params: Params, hidden: Any) -> Float[Array, "*rows V"]:
         got = getattr(hidden, "shape", brief(hidden))
         raise StrataError(f"hidden must be an array whose shape ends in {row}, not {got}")
     rows = jnp.asarray(hidden, jnp.float32).reshape(-1, *row)
-    home = place_of(rows) or place_of(weights.layers[0])
-    logits = visit(_head, head, rows, home=home)
+    home = _place_of(rows) or _place_of(weights.layers[0])
+    logits = _visit(_head, head, rows, home=home)
     return logits.reshape(*hidden.shape[: -len(row)], -1)

@@ -129,8 +129,8 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
     rng = np.random.default_rng(0)
     block, lengths, first_row = 4, (2, 300), 263
     kv_heads = 1 if spec.latent else 2
-    spec = dataclasses.replace(spec, window=min(spec.window, _LONGEST_WINDOW))
-    oldest = first_row + 1 - spec.window if spec.window else 0
+    spec = dataclasses.replace(spec, sliding_window=min(spec.sliding_window, _LONGEST_WINDOW))
+    oldest = first_row + 1 - spec.sliding_window if spec.sliding_window else 0
     indexer = IndexerSpec(width=16, block=block, budget=70)
     pages = scrambled_pages(np.random.default_rng(pool), lengths, 6, pool)
 
@@ -165,7 +165,7 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
         index = np.round(normal(rng, rows.width, 2, indexer.width)), index_keys()
         args, live = (q, cache, index, sinks, rows), int(rows.on_host.count)
         yield Case(functools.partial(run, False), args, live)
-        if not (spec.window or spec.latent):
+        if not (spec.sliding_window or spec.latent):
             yield Case(functools.partial(run, True), args, live)
 
 
@@ -279,7 +279,7 @@ def stream_cases(name: str = "BF16") -> Iterator[Case]:
     yield Case(lambda kernels, *args: kernels.mix_streams(*args), args, _LIVE)
 
 
-def store_cases(spec: AttentionSpec) -> Iterator[Case]:
+def kv_write_cases(spec: AttentionSpec) -> Iterator[Case]:
     """Into an int8 cache and across the edge of a page. Its other positions must stay as they are."""
     rng, pool = np.random.default_rng(0), 4
     pages = scrambled_pages(rng, [PAGE + 2, 2], 3, pool)
@@ -295,7 +295,7 @@ def store_cases(spec: AttentionSpec) -> Iterator[Case]:
         normal(rng, WINDOW, 3, spec.value_width),
         rows,
     )
-    yield Case(lambda kernels, *args: kernels.enter(spec, *args), args, pool)
+    yield Case(lambda kernels, *args: kernels.write_kv(spec, *args), args, pool)
 
 
 def delta_window_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:

@@ -45,7 +45,7 @@ _WIDE = 2560  # so that the start-up check splits K among several warps, as real
 def _suites_of(spec: Spec, kv: str) -> list[Suite]:
     match spec:
         case AttentionSpec():
-            return [lambda: cases.attention_cases(spec, kv), lambda: cases.store_cases(spec)]
+            return [lambda: cases.attention_cases(spec, kv), lambda: cases.kv_write_cases(spec)]
         case ByHeadSpec():
             return [cases.by_head_cases]
         case IndexerSpec() | PoolSpec():
@@ -105,38 +105,39 @@ def failures(kernels: "PallasKernels", needs: Needs, device: Any) -> dict[str, s
     return causes
 
 
-if TYPE_CHECKING:
-    from strata_jax.kernels.gpu.kernels import PallasKernels
-
-
 def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | None:
     sets = library.available()
     return NativeKernels(sets[-1], pool_threads, stage_threads, library.best_streams()) if sets else None
 
 
 def choose(asked: str, device: Any, native: NativeKernels | None, needs: Needs, notes: Notices) -> Kernels:
-    """The kernels for `device`. Whatever falls back to XLA is reported."""
-    kernels: Kernels
+    """Return the kernels for `device`. Whatever falls back to XLA is reported."""
+    kernels = Kernels()
     if device.platform != "cpu":
-        if not gets_gpu_kernels(asked, device, notes):
-            return Kernels()
-        return _for_gpu(device, needs, notes, ptx=asked == "ptx")
-    if asked == "xla":
-        return Kernels()
-    if asked in ("pallas", "ptx"):
+        if gets_gpu_kernels(asked, device, notes):
+            return _for_gpu(device, needs, notes, ptx=asked == "ptx")
+    elif asked in ("pallas", "ptx"):
         notes.mention("Pallas kernels are interpreted on a CPU, which is slow and meant for tests")
         kernels = pallas_kernels(None, ptx=asked == "ptx")
-    elif native is None:
+    elif asked != "xla" and native:
+        kernels = native
+    elif asked != "xla":
         report = notes.differs if asked == "native" else notes.mention
         report(library.NOT_BUILT)
-        return Kernels()
-    else:
-        kernels = native
-    _report_gaps(kernels, needs, notes)
+    check_needs(kernels, needs, notes)
     return kernels
 
 
-def _report_gaps(kernels: Kernels, needs: Needs, notes: Notices) -> None:
+def check_needs(kernels: Kernels, needs: Needs, notes: Notices) -> None:
+    """Refuse what the set cannot run at all, and report what it leaves to XLA."""
+    if needs.kv not in kernels.kv_formats:
+        raise StrataError(
+            f"the {kernels.name} kernels take kv: {', '.join(kernels.kv_formats)}, not {needs.kv}"
+        )
+    if needs.window > kernels.widest_window:
+        raise StrataError(
+            f"the {kernels.name} kernels take windows of up to {kernels.widest_window} rows, not {needs.window}"
+        )
     if missing := sorted({weight.format.name for weight in needs.weights if not kernels.handles(weight)}):
         notes.differs(
             f"some {', '.join(missing)} matrices have no {kernels.name} kernel, and run slowly on XLA"
@@ -146,10 +147,13 @@ def _report_gaps(kernels: Kernels, needs: Needs, notes: Notices) -> None:
             notes.differs(f"{spec} has no {kernels.name} kernel, and runs slowly on XLA")
 
 
-def all_native(kernels: Kernels, needs: Needs) -> bool:
-    """Whether these are the native kernels, and nothing that the model needs falls back to XLA."""
-    complete = all(map(kernels.supports, needs.specs)) and all(map(kernels.handles, needs.weights))
-    return isinstance(kernels, NativeKernels) and complete
+def rounds_alike(kernels: Kernels, needs: Needs) -> bool:
+    """Whether a row gets the same bits at any width: the set says so, and nothing falls back to XLA."""
+    return (
+        kernels.rounds_alike
+        and all(map(kernels.supports, needs.specs))
+        and all(map(kernels.handles, needs.weights))
+    )
 
 
 def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKernels":
@@ -225,7 +229,7 @@ def _for_gpu(device: Any, needs: Needs, notes: Notices, *, ptx: bool) -> Kernels
             raise
         _blame_jax(device, checks.cause_of(error), notes)
         return Kernels()
-    _report_gaps(kernels, needs, notes)
+    check_needs(kernels, needs, notes)
     return _checked(kernels, device, needs, notes)
 
 

@@ -11,11 +11,11 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from pallas_kernels.quant.formats import FORMATS, Format
+from pallas_kernels.quant.formats import Format
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
-from strata_jax.kernels.native.kernels import NativeKernels, coefficients, layouts
-from strata_jax.kernels.quantized import QuantizedArray, address_table
+from strata_jax.kernels.native.kernels import Layout, NativeKernels, address_table, coefficients
+from strata_jax.kernels.quantized import QuantizedArray, inline, static
 from strata_jax.kernels.reference.linear import GLU, Affines
 from strata_jax.kernels.reference.rowwise import Floats
 from strata_jax.kernels.rows import WINDOW, Rows
@@ -41,18 +41,18 @@ class HostExperts(struct.PyTreeNode):
     first: Int[Array | np.ndarray, ""]
     affines: Affines  # of all the experts, for those that are fetched
     activation: ActivationSpec
-    matrices: tuple[tuple[Format, tuple[int, ...]], ...] = struct.field(pytree_node=False)
-    kernels: NativeKernels = struct.field(pytree_node=False)
-    route: Route = struct.field(pytree_node=False)
+    matrices: tuple[tuple[Format, tuple[int, ...]], ...] = static()
+    kernels: NativeKernels = static()
+    route: Route = static()
 
     @classmethod
     def of(cls, stack: GLU, kernels: NativeKernels, route: Route) -> Self:
         library.prepare(kernels.instruction_set)
-        flat = [weight.in_place() for weight in stack]
+        weights = [matrix.as_blocks() for matrix in stack]
         affines = [_address(values) for affine in stack.affines for values in affine]
         tables = (
-            layouts(flat),
-            address_table(flat),
+            np.array(list(map(Layout.on_host, weights)), np.int64),
+            address_table(weights),
             np.array(affines, np.uintp),
             coefficients(stack.activation),
         )
@@ -124,11 +124,13 @@ FETCH_ROWS = 256
 
 
 class Experts(struct.PyTreeNode):
-    resident: GLU | None  # the slots; under `shard_map`, this device's share of them
+    """A layer's routed experts. As a model is read, all are in `resident`; placement may offload some to `host`."""
+
+    resident: GLU | None = inline()  # the slots; under `shard_map`, this device's share of them
     slots: Int[Array | np.ndarray, " E"] | None = None  # each expert's slot or -1; None if e is in slot e
     host: HostExperts | None = None
-    absent: int = struct.field(pytree_node=False, default=0)  # how many experts have no slot
-    sharded: bool = struct.field(pytree_node=False, default=False)
+    absent: int = static(default=0)  # how many experts have no slot
+    sharded: bool = static(default=False)
 
     def __call__(
         self,
@@ -198,18 +200,15 @@ def _hand_over(
 
 
 def _error_on_random_experts(rng: np.random.Generator, native: NativeKernels, route: Route) -> float:
-    def matrices(weights: np.ndarray) -> QuantizedArray:
-        return QuantizedArray(weights.view(FORMATS["F16"].word), FORMATS["F16"])
-
     gate, up, down = rng.normal(0, _WIDTH**-0.5, (3, _EXPERTS, _WIDTH, _WIDTH)).astype(np.float16)
-    stack = GLU(matrices(gate), matrices(up), matrices(down))
+    stack = GLU(*map(QuantizedArray.of_floats, (gate, up, down)))
     x = rng.standard_normal((WINDOW, _WIDTH), np.float32)
     missed = rng.integers(-1, _EXPERTS, (WINDOW, _USED), np.int32)
     wanted = rng.permutation(_EXPERTS).astype(np.int32)
 
     results, fetched = jax.device_get(_hand_over(HostExperts.of(stack, native, route), x, missed, wanted))
     for got, weight in zip(fetched or (), stack, strict=False):
-        if not np.array_equal(got.data, weight.data[wanted]):
+        if not np.array_equal(got.as_blocks().data, weight.as_blocks().data[wanted]):
             return math.inf
     gated, lifted = (np.einsum("td,tkfd->tkf", x, weight[missed]) for weight in (gate, up))
     computed = np.einsum("tkf,tkdf->tkd", gated / (1 + np.exp(-gated)) * lifted, down[missed])

@@ -2,11 +2,15 @@
 
 In a window, every operation gives a live row the same bits whatever the other rows hold, and
 wherever in the window it stands. What dead rows hold is unspecified.
+
+Every product with a weight is `dense`, `by_head` or `experts`. The other operations that take matrices are
+written in terms of `dense`, and a set that fuses one does so only for matrices that it `handles`. So a new kind
+of `Matrix`, such as one with a low-rank term, needs just those three, and no change to any layer.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +18,11 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.kernels.gpu.cache import CardCache
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix
 from strata_jax.kernels.reference import attention, delta, linear, rowwise, sampling
-from strata_jax.kernels.reference.attention import CachedRows, KVCache
+from strata_jax.kernels.reference.attention import KVCache
 from strata_jax.kernels.reference.delta import Intake, Logged, Projected
-from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.rows import WINDOW, Rows
 from strata_jax.kernels.specs import (
     AttentionSpec,
     BalancedRouterSpec,
@@ -36,18 +40,33 @@ Tree = TypeVar("Tree")
 class Needs:
     """What a model asks of its kernels."""
 
-    weights: Sequence[QuantizedArray]
+    weights: Sequence[Matrix]
     kv: str
     specs: Sequence[Spec]
+    window: int = WINDOW
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """Plain XLA in exact F32. Hashable, so that it can be a static argument."""
+    """Plain XLA in exact F32. It is hashable, so that it can be a static argument.
+
+    The engine decides by what a set declares here, and never by its name or class.
+    """
+
+    widest_window: ClassVar[int] = WINDOW  # the rows that its sampler takes
+    kv_formats: ClassVar[tuple[str, ...]] = ("int8", "f16", "f32")
+    maps_weights: ClassVar[bool] = False  # it multiplies weights where they lie in RAM, through `in_place`
+    rounds_alike: ClassVar[bool] = False  # a row gets the same bits in a window and in a chunk of any width
 
     @property
     def name(self) -> str:
+        """What users call it."""
         return "xla"
+
+    @property
+    def fuses_sampling(self) -> bool:
+        """Whether `sample` belongs in a stage's program. XLA's is a loop, which would end a CUDA graph."""
+        return False
 
     @property
     def cache(self) -> CardCache | None:
@@ -62,7 +81,7 @@ class Kernels:
         """
         return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
-    def handles(self, weight: QuantizedArray) -> bool:
+    def handles(self, weight: Matrix) -> bool:
         """Whether this set has a kernel of its own for the weight."""
         return True
 
@@ -71,27 +90,31 @@ class Kernels:
         return True
 
     def arrange(self, tree: Tree) -> Tree:
-        """With its host matrices in the order in which a device should hold them."""
+        """Return the tree with its host matrices in the form in which a device should hold copies of them."""
         return tree
 
+    def in_place(self, tree: Tree) -> Tree:
+        """Return the tree with stand-ins that point to its host matrices. Only a set that `maps_weights` has it."""
+        raise NotImplementedError
+
     def dense(
-        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
+        self, x: Float[Array, "T K"], weights: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
-        """Several matrices on one input."""
+        """Multiply one input by several matrices."""
         return [linear.dense(x, weight, rows) for weight in weights]
 
     def score(
-        self, x: Float[Array, "T d"], routers: Sequence[QuantizedArray], rows: Rows
+        self, x: Float[Array, "T d"], routers: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
-        """`dense` for routers, whose choices a rounded input could flip."""
+        """Do what `dense` does for routers, whose choices a rounded input could flip."""
         return self.dense(x, routers, rows)
 
     def glu(self, x: Float[Array, "T d"], network: linear.GLU, rows: Rows) -> Float[Array, "T d"]:
         hidden = network.hidden(*self.dense(x, [network.gate, network.up], rows))
         return network.affines.down(self.dense(hidden, [network.down], rows)[0])
 
-    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
-        """Each head through a matrix of its own."""
+    def by_head(self, x: Float[Array, "T H K"], stack: Matrix, rows: Rows) -> Float[Array, "T H N"]:
+        """Multiply each head by a matrix of its own."""
         return linear.by_head(x, stack)
 
     def gated_dense(
@@ -99,20 +122,20 @@ class Kernels:
         spec: GateSpec,
         x: Float[Array, "T heads D"],
         gate: Float[Array, "T heads D"],
-        weight: QuantizedArray,
+        weight: Matrix,
         rows: Rows,
         *,
         norm: rowwise.Normalizer | None = None,
     ) -> Float[Array, "T N"]:
-        """A mixer's output matrix, on heads that are normed and then gated by a sigmoid or a SiLU."""
+        """Apply a mixer's output matrix to heads that are normed and then gated by a sigmoid or a SiLU."""
         x = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
         gated = x * (jax.nn.silu(gate) if spec.silu else jax.nn.sigmoid(gate))
         return self.dense(gated.reshape(len(x), -1), [weight], rows)[0]
 
     def mix_streams(
-        self, x: Float[Array, "T C d"], inward: Sequence[QuantizedArray], up: QuantizedArray, rows: Rows
+        self, x: Float[Array, "T C d"], inward: Sequence[Matrix], up: Matrix, rows: Rows
     ) -> tuple[Float[Array, "T d"], list[Float[Array, "T N"]]]:
-        """The mean of the streams under gates of low rank, from `inward[0]` and `up`; and the other inward products."""
+        """Return the mean of the streams, gated through `inward[0]` and `up`; and the other inward products."""
         streams = x.shape[1]
         low, *others = self.dense(x.reshape(len(x), -1), inward, rows)
         (gate,) = self.dense(jax.nn.silu(low / streams), [up], rows)
@@ -142,7 +165,7 @@ class Kernels:
     def norm_and_rotate(
         self, parts: Sequence[rowwise.Heads], rotation: rowwise.Rope, rows: Rows
     ) -> list[Float[Array, "T heads D"]]:
-        """The parts have heads of one width."""
+        """Apply each part's norm, RoPE and scale. All parts have heads of one width."""
         rotated = []
         for x, norm, position, scale in parts:
             normed = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
@@ -169,18 +192,15 @@ class Kernels:
     ) -> Float[Array, "T d"]:
         return rowwise.weighted_sum(each, weights)
 
-    def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
-        return cached.write(x, rows)
-
-    def enter(
+    def write_kv(
         self,
         spec: AttentionSpec,
         cache: KVCache,
         k: Float[Array, "T G D"],
-        v: Float[Array, "T G D"],
+        v: Float[Array, "T G Dv"],
         rows: Rows,
     ) -> KVCache:
-        return KVCache(self.store(cache.keys, k, rows), self.store(cache.values, v, rows))
+        return KVCache(cache.keys.write(k, rows), cache.values.write(v, rows))
 
     def attend(
         self,

@@ -1,78 +1,161 @@
-"""The quantized array: GGUF blocks as they lie in the file."""
+"""The quantized array, which is GGUF blocks and their format; and `Matrix`, which is all that a layer knows of one."""
 
-import ctypes
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, Int
 
 from pallas_kernels.quant import layouts
 from pallas_kernels.quant.decoders import QUADS, RUN
-from pallas_kernels.quant.formats import Format
+from pallas_kernels.quant.formats import FORMATS, Format
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 
-_ALIGNMENT = 64  # on a CPU, `device_put` copies whatever is not aligned to this
+ALIGNMENT = 64  # on a CPU, `device_put` copies whatever is not aligned to this many bytes
+
+_FLOAT_FORMATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
-class Span(NamedTuple):
-    """Where matrices lie within a flat buffer, in words."""
+def static(**options: Any) -> Any:
+    """Declare a field that is part of a program, and not of its operands."""
+    return struct.field(pytree_node=False, **options)
 
-    shape: tuple[int, ...]
-    offset: int
-    stride: int
-    slot: int | None = None  # if given, `data` is a table that has the flat buffer's address here
+
+def named(name: str, **options: Any) -> Any:
+    """Declare the word that a field adds to a weight's public name, where that is not the field's own."""
+    return struct.field(metadata={"name": name}, **options)
+
+
+def inline(**options: Any) -> Any:
+    """Declare a field that adds nothing to a weight's public name, as `weight` does not in `mixer.q`."""
+    return named("", **options)
 
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def _stretches(flat: Array, starts: Int[Array | np.ndarray, "*starts"], size: int) -> Array:
+def slices(flat: Array, starts: Int[Array, "*starts"], size: int) -> Array:
+    """Gather `size` consecutive items from each start."""
     each = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, size))(jnp.ravel(starts))
     return each.reshape(*starts.shape, size)
 
 
-class QuantizedArray(struct.PyTreeNode):
-    """An array whose last axis is stored as blocks.
+class Matrix:
+    """A matrix of shape (outputs, inputs), or a stack of them, in whatever form its kernel set keeps it.
 
-    Public are `shape`, `dtype`, `storage`, `nbytes`, `sharding`, `dequantize`, and indexing its leading axes.
-
-    `data` has the array's leading axes and then a row's words. With a `span`, it is instead a flat
-    stretch of a mapped file that holds them. With `planes_of`, matrices of that height and width lie
-    in the planes that the GPU kernels read.
+    A model is read with `QuantizedArray`s, and a kernel set may turn those into pytrees of its own. Layers only
+    hand them to `Kernels`.
     """
 
-    data: Any  # NumPy on the host, JAX on a device
-    format: Format = struct.field(pytree_node=False)
-    span: Span | None = struct.field(pytree_node=False, default=None)
-    planes_of: tuple[int, int] | None = struct.field(pytree_node=False, default=None)
-
-    @property
-    def word_shape(self) -> tuple[int, ...]:
-        if self.planes_of:
-            height, width = self.planes_of
-            return (*self.data.shape[:-3], height, self.format.row_bytes(width) // self.format.word.itemsize)
-        return self.span.shape if self.span else tuple(self.data.shape)
-
-    @property
-    def row_bytes(self) -> int:
-        return self.word_shape[-1] * self.format.word.itemsize
+    format: Format
+    holds_blocks: ClassVar[bool] = True  # if not, it only points to them, and XLA cannot read it
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.word_shape[:-1], self.row_bytes // self.format.block_bytes * self.format.block_size)
+        raise NotImplementedError
+
+    @classmethod
+    def of(cls, weight: "QuantizedArray") -> "Matrix":
+        """Bring blocks on the host into this form."""
+        raise NotImplementedError
+
+    def as_blocks(self) -> "QuantizedArray":
+        """Return the same weights in the order of a GGUF file."""
+        raise NotImplementedError
+
+    def take(self, index: Int[Array, "*index"]) -> "Matrix":
+        """Gather rows of a matrix, or matrices of a stack, without reading the others. Indices are clipped."""
+        raise NotImplementedError
+
+    def dequantize(self) -> Float[Array, "..."]:
+        return self.as_blocks().dequantize()
+
+    def transposed(self) -> Float[Array, "K N"]:
+        """Return a single matrix as floats, with inputs before outputs."""
+        return self.as_blocks().transposed()
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.row_bytes(self.shape[-1])
+
+    @property
+    def word_shape(self) -> tuple[int, ...]:
+        """The shape of its blocks, as words of `format.word`."""
+        return *self.shape[:-1], self.row_bytes // self.format.word.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedArray(Matrix):
+    """An array whose last axis is stored as blocks, just as in a GGUF file.
+
+    Public are `shape`, `dtype`, `storage`, `nbytes`, `sharding`, `dequantize`, and indexing its leading axes.
+
+    It is a pytree with one leaf, `data`: a NumPy or JAX array with the leading axes, and then a row's words. The
+    leaf's key is the storage type, so a checkpoint says how its words are to be read.
+    """
+
+    data: Any
+    format: Format
+    # What an engine made of these blocks on its devices. It is no part of the value, and no copy inherits it.
+    placed: Matrix | None = dataclasses.field(default=None, init=False)
+
+    @classmethod
+    def of(cls, weight: "QuantizedArray") -> "QuantizedArray":
+        return weight
+
+    @classmethod
+    def of_floats(cls, floats: np.ndarray) -> Self:
+        """Store floats as F16 or BF16 if that is their type, and otherwise as F32."""
+        if floats.dtype.name not in _FLOAT_FORMATS:
+            floats = floats.astype(np.float32)
+        format = FORMATS[_FLOAT_FORMATS[floats.dtype.name]]
+        return cls(np.ascontiguousarray(floats).view(format.word), format)
+
+    def replace(self, *, data: Any) -> Self:
+        return type(self)(data, self.format)
+
+    def placed_as(self, placed: Matrix) -> Self:
+        """Return the same blocks, with a note of where and in what form an engine has them."""
+        noted = self.replace(data=self.data)
+        object.__setattr__(noted, "placed", placed)
+        return noted
+
+    def tree_flatten(self) -> tuple[tuple[Any], Format]:
+        return (self.data,), self.format
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Format]:
+        return [(jax.tree_util.DictKey(self.storage), self.data)], self.format
+
+    @classmethod
+    def tree_unflatten(cls, format: Format, children: Any) -> Self:
+        (data,) = children
+        return cls(data, format)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.data, self.format)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *lead, words = self.data.shape
+        return *lead, words * self.format.word.itemsize // self.format.block_bytes * self.format.block_size
 
     @property
     def dtype(self) -> np.dtype:
-        """Of what `dequantize` gives."""
+        """The type that `dequantize` gives."""
         return np.dtype(np.float32)
 
     @property
@@ -82,103 +165,47 @@ class QuantizedArray(struct.PyTreeNode):
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
-        return self.data.sharding
+        """Where it is computed with. For blocks that stay on the host, that is the first CPU device."""
+        (array,) = jax.tree.leaves(self.placed or self)
+        if isinstance(array, np.ndarray):
+            return jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+        return array.sharding
 
     def __repr__(self) -> str:
-        if not hasattr(self.data, "shape"):  # `jax.tree.map` can put anything there
+        if not getattr(self.data, "shape", None):  # `jax.tree.map` can put anything there
             return f"QuantizedArray({self.storage}, data={self.data!r})"
         return f"QuantizedArray({self.storage}{list(self.shape)})"
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.word_shape[:-1]) * self.row_bytes
-
-    @property
-    def words(self) -> Any:
-        if self.planes_of:
-            return layouts.from_planes(self.format, self.data, *self.planes_of)
-        if not self.span:
-            return self.data
-        shape, offset, stride, slot = self.span
-        assert slot is None, "only the native kernels can follow an address"
-        size = math.prod(shape[-2:])
-        padded = jnp.pad(self.data[offset:], (0, stride - size))
-        return padded.reshape(-1, stride)[:, :size].reshape(shape)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.dequantize(), dtype)
+        return np.array(self.dequantize(), dtype, copy=copy or None)
 
-    def __getitem__(self, index: Any) -> "QuantizedArray":
+    def __getitem__(self, index: Any) -> Self:
         """Index the leading axes."""
-        words, parts = self.words, self._index_parts(index)
-        if not isinstance(words, np.ndarray) and not is_traced(parts):
-            np.broadcast_to(0, (*words.shape[:-1], 1))[parts]  # raises past an end, where JAX would clip
-        return QuantizedArray(words[parts], self.format)
-
-    def _index_parts(self, index: Any) -> tuple[Any, ...]:
         parts = index if isinstance(index, tuple) else (index,)
-        named = [part for part in parts if part is not None]
-        if len(named) >= len(self.word_shape) or any(part is ... for part in parts):
+        if sum(part is not None for part in parts) >= self.data.ndim or any(part is ... for part in parts):
             last = parts[-1]
             if not (last is ... or (isinstance(last, slice) and last == slice(None))):
                 raise StrataError(
                     "the last axis of a QuantizedArray is stored in blocks; dequantize it first"
                 )
-        return tuple(np.array(part) if isinstance(part, list) else part for part in parts)
+        parts = tuple(np.array(part) if isinstance(part, list) else part for part in parts)
+        if is_traced(parts):
+            return self.replace(data=jnp.asarray(self.data)[parts])
+        if not isinstance(self.data, np.ndarray):
+            np.broadcast_to(0, (*self.shape[:-1], 1))[parts]  # raises past an end, where JAX would clip
+        return self.replace(data=self.data[parts])
 
-    def take(self, index: Int[Array, "*index"]) -> "QuantizedArray":
-        """Rows of a matrix, or matrices of a stack, without touching the others. An index is clipped to the ends."""
-        index = jnp.clip(index, 0, self.shape[0] - 1)
-        if self.span:
-            _, *item = self.span.shape
-            size = math.prod(item)
-            starts = self.span.offset + index * (self.span.stride if len(item) > 1 else size)
-            words = _stretches(self.data, starts, size)
-            return QuantizedArray(words.reshape(*index.shape, *item), self.format)
-        if self.planes_of:
-            return self._take_planes(index)
-        return QuantizedArray(jnp.asarray(self.data)[index], self.format)
+    def as_blocks(self) -> Self:
+        return self
 
-    def _take_planes(self, index: Int[Array, "*index"]) -> "QuantizedArray":
-        """From flat words, or XLA would transpose the whole array to suit what reads the piece."""
-        flat, item = jnp.ravel(self.data), self.data.shape[1:]
-        if len(self.shape) > 2:
-            words = _stretches(flat, index * math.prod(item), math.prod(item))
-            return self.replace(data=words.reshape(*index.shape, *item))
-        length, panel = item
-        places = (index[..., None] // panel * length + jnp.arange(length)) * panel + index[..., None] % panel
-        panels_of_one = jnp.take(flat, places, mode="clip").reshape(-1, length, 1)
-        words = layouts.from_planes(self.format, panels_of_one, index.size, self.shape[-1])
-        return QuantizedArray(words.reshape(*index.shape, -1), self.format)
-
-    def in_place(self) -> Self:
-        """The same host matrices in a form that a CPU device takes without a copy."""
-        host: np.ndarray = self.data
-        word, before = host.itemsize, host.ctypes.data % _ALIGNMENT
-        size = math.prod(host.shape[-2:])
-        stride = host.strides[0] // word if host.ndim == 3 and len(host) > 1 else size
-        length = before + ((host.size // size - 1) * stride + size) * word
-        # The bytes before the start are in the same cache line, and so in the same page.
-        memory: Any = (ctypes.c_char * length).from_address(host.ctypes.data - before)
-        memory.owner = host
-        span = Span(host.shape, offset=before // word, stride=stride)
-        return type(self)(np.frombuffer(memory, host.dtype), self.format, span)
-
-    @property
-    def planes_shape(self) -> tuple[int, ...]:
-        """Of the 32-bit words of `in_planes`."""
-        return *self.shape[:-2], *layouts.planes_shape(self.format, *self.shape[-2:])
-
-    def in_planes(self) -> Self:
-        """A copy of host matrices."""
-        height, width = self.shape[-2:]
-        return type(self)(layouts.to_planes(self.format, self.data), self.format, planes_of=(height, width))
+    def take(self, index: Int[Array, "*index"]) -> Self:
+        return self.replace(data=jnp.take(self.data, index, axis=0, mode="clip"))
 
     def _quads(self, load: Callable[[Any], Array], *, rows_last: bool = False) -> list[Float[Array, "..."]]:
-        """Every fourth weight of a block type, from each of the first four: `(runs, 8)` of them for each row."""
+        """Decode four arrays of `(runs, 8)` weights for each row. Array i has weights i, i + 4 and so on."""
         codebook = jnp.asarray(self.format.codebook)
 
         def entry(index: Array) -> Array:
@@ -193,8 +220,8 @@ class QuantizedArray(struct.PyTreeNode):
         return layouts.gguf_group(self.format, load, layouts.Codebook(entry, levels), run, j >> 2).floats(j)
 
     def quads(self, rows: Int[Array, "*rows"]) -> list[Float[Array, "*rows runs 8"]]:
-        """`_quads` of these rows, through one flat index: a gather along an axis makes XLA transpose the words."""
-        words, starts = jnp.ravel(self.words), rows[..., None, None] * self.word_shape[-1]
+        """Decode these rows through one flat index, since a gather along an axis makes XLA transpose the words."""
+        words, starts = jnp.ravel(self.data), rows[..., None, None] * self.word_shape[-1]
         return self._quads(lambda i: jnp.take(words, starts + i, mode="clip"))
 
     def dequantize(self) -> Float[Array, "..."]:
@@ -203,37 +230,40 @@ class QuantizedArray(struct.PyTreeNode):
 
     @functools.partial(jax.jit, inline=True)  # step by step, it would take many times the result's memory
     def _decoded(self) -> Float[Array, "..."]:
-        words, name = jnp.asarray(self.words), self.format.name
-        if name == "F32":
-            return lax.bitcast_convert_type(words.reshape(*self.shape, 2), jnp.float32)
+        if self.format.name == "F32":
+            return lax.bitcast_convert_type(self.data.reshape(*self.shape, 2), jnp.float32)
         if self.format.is_float:  # one weight in the low bits of each word
-            return self.format.decode(words.astype(jnp.int32))[0]
+            return self.format.decode(self.data.astype(jnp.int32))[0]
         # XLA folds a bitcast of constants without regard to their layout, and this gather's is transposed:
         # constant words would get the scales of other blocks. Nothing is folded through a barrier.
-        words = lax.optimization_barrier(words)
+        words = lax.optimization_barrier(self.data)
         quads = self._quads(lambda i: jnp.take(words, i, axis=-1, mode="clip"))
         return jnp.stack(quads, axis=-1).reshape(self.shape)
 
     def transposed(self) -> Float[Array, "K N"]:
-        """A matrix's floats. A CPU makes them three times as fast this way round, with a row in each lane."""
+        """A CPU decodes three times as fast this way round, with a row in each lane."""
         if self.format.is_float:
             return self.dequantize().T
         # By a gather, since XLA would repeat a transpose for each load.
         height, length = self.word_shape
         places = jnp.arange(length)[:, None] + length * jnp.arange(height)
-        words = jnp.take(lax.optimization_barrier(jnp.ravel(self.words)), places, mode="clip")
+        words = jnp.take(lax.optimization_barrier(jnp.ravel(self.data)), places, mode="clip")
         quads = self._quads(lambda i: jnp.take(words, i[..., 0], axis=0, mode="clip"), rows_last=True)
         return jnp.stack(quads, axis=2).reshape(self.shape[::-1])
 
 
-def address_table(weights: Sequence[QuantizedArray]) -> UInt32[np.ndarray, " 2*n"]:
-    """Where each host array starts. The table keeps them alive, on a CPU device too, which takes it without a copy."""
-    memory: Any = (ctypes.c_uint64 * (len(weights) + _ALIGNMENT // 8))()
-    memory.owner = weights
-    table = np.frombuffer(memory, np.uint64, len(weights), -ctypes.addressof(memory) % _ALIGNMENT)
-    table[:] = [weight.data.ctypes.data for weight in weights]
-    return table.view(np.uint32)
-
-
 def is_quantized(node: object) -> bool:
     return isinstance(node, QuantizedArray)
+
+
+def is_matrix(node: object) -> bool:
+    return isinstance(node, Matrix)
+
+
+def stride_of(words: np.ndarray) -> int:
+    """Return the bytes from one matrix of a stack to the next. In a merged tensor, others lie between them."""
+    return (
+        words.strides[0]
+        if words.ndim == 3 and len(words) > 1
+        else math.prod(words.shape[-2:]) * words.itemsize
+    )

@@ -34,7 +34,7 @@ class AttentionSpec(Spec):
     operation = "attention"
     width: int  # of a head's cached keys
     latent: int = 0  # if set, the width of the values, which are then the rest of each key too
-    window: int = 0  # if set, a row sees only this many positions, its own included
+    sliding_window: int = 0  # if set, a row sees only this many positions, its own included
     sinks: bool = False  # each head has one more score, which has no value
 
     @property

@@ -4,7 +4,7 @@ from gguf import ExpertGatingFuncType as Gating
 
 from strata_jax.models.layers.basic import FeedForward, Norm, PreNorm
 from strata_jax.models.layers.block import Block, Embedding
-from strata_jax.models.layers.feed_forward import BalancedRouter, Dense, MixtureOfExperts
+from strata_jax.models.layers.feed_forward import Dense, MixtureOfExperts, read_balanced
 from strata_jax.models.layers.latent_attention import LatentAttention
 from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.model import Model, assemble, main_layers
@@ -25,7 +25,7 @@ def _usual_gating(source: TensorReader) -> Gating:
 def _feed_forward(source: TensorReader, layer: int) -> FeedForward:
     if layer < source.count("leading_dense_block_count", 0):
         return Dense.read(source)
-    return MixtureOfExperts.read(source, router=BalancedRouter.read(source, _usual_gating(source)))
+    return MixtureOfExperts.read(source, balanced=read_balanced(source, _usual_gating(source)))
 
 
 def _block(source: TensorReader, layer: int) -> Block:

@@ -27,7 +27,7 @@ class NearAttention(Attention):
 
     @property
     def _unbounded(self) -> Attention:
-        fields: dict[str, Any] = vars(self) | {"spec": dataclasses.replace(self.spec, window=0)}
+        fields: dict[str, Any] = vars(self) | {"spec": dataclasses.replace(self.spec, sliding_window=0)}
         return Attention(**fields)
 
     @property

@@ -1,7 +1,6 @@
 """The rows of the output matrix that a draft scores. A window scores them all, so this changes no output."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -33,14 +32,9 @@ def _output(model: Model) -> Linear:
     return model.mtp.output or model.head.output
 
 
-def _rows(output: Linear, index: Any) -> Linear:
-    bias = output.affine.bias
-    return Linear(output.weight[index], output.affine._replace(bias=None if bias is None else bias[index]))
-
-
 def _padded_rows(output: Linear, ids: Ids, height: int) -> Linear:
     """Always of one shape, so that it is an operand. A bias rules out the rows that stand for no token."""
-    rows = _rows(output, np.pad(ids, (0, height - len(ids))))
+    rows = output.rows(np.pad(ids, (0, height - len(ids))))
     bias = np.where(np.arange(height) < len(ids), 0, -np.inf).astype(np.float32)
     if rows.affine.bias is not None:
         bias += rows.affine.bias
@@ -54,8 +48,8 @@ def _context_height(model: Model, count: int) -> int:
 def shapes(model: Model, count: int) -> tuple[Linear, Linear]:
     """Views with the shapes of the common rows and of one sequence's, for which nothing is read."""
     output, height = _output(model), _context_height(model, count)
-    context = _rows(output, slice(height))
-    return _rows(output, slice(count)), context.replace(
+    context = output.rows(slice(height))
+    return output.rows(slice(count)), context.replace(
         affine=context.affine._replace(bias=np.zeros(height, np.float32))
     )
 
@@ -70,7 +64,7 @@ class Shortlist:
         # Where nothing was counted, the ids tell: BPE makes its tokens in the order of their frequency.
         ranked = np.concatenate([special[: -(-count // 2)], counted, np.arange(count)]).astype(np.int32)
         self.common_ids = np.sort(_first_distinct(ranked, count))
-        self.common = _rows(self._output, self.common_ids)
+        self.common = self._output.rows(self.common_ids)
         self.context_height = _context_height(model, count)
         self._is_rare = np.ones(vocabulary, bool)
         self._is_rare[self.common_ids] = False

@@ -8,7 +8,7 @@ from strata_jax.kernels.specs import GELU
 from strata_jax.models.layers.attention import Attention, head_width
 from strata_jax.models.layers.basic import Norm, PreNorm, Sandwich
 from strata_jax.models.layers.block import Block, Embedding
-from strata_jax.models.layers.feed_forward import Dense, MixtureOfExperts, SideBySide
+from strata_jax.models.layers.feed_forward import Dense, MixtureOfExperts, Norms, SideBySide
 from strata_jax.models.layers.rope import plain_rotation, read_base, turned_channels
 from strata_jax.models.model import Model, assemble, window_of
 from strata_jax.models.reader import TensorReader
@@ -36,9 +36,9 @@ def _beside_experts(source: TensorReader, dense: Dense) -> SideBySide:
     d = source.size("embedding_length")
     return SideBySide(
         dense=dense,
-        dense_norms=(Norm.read(source, "ffn_norm"), Norm.read(source, "post_ffw_norm_1")),
+        dense_norms=Norms(Norm.read(source, "ffn_norm"), Norm.read(source, "post_ffw_norm_1")),
         mixture=MixtureOfExperts.read(source, GELU),
-        mixture_norms=(Norm.read(source, "pre_ffw_norm_2"), Norm.read(source, "post_ffw_norm_2")),
+        expert_norms=Norms(Norm.read(source, "pre_ffw_norm_2"), Norm.read(source, "post_ffw_norm_2")),
         router_norm=Norm.of(source, source.floats("ffn_gate_inp.scale", d) / math.sqrt(d)),
     )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from strata_jax.config import MAX_LAYERS, Config
 from strata_jax.kernels.interface import Kernels, Needs
-from strata_jax.kernels.quantized import QuantizedArray, is_quantized
+from strata_jax.kernels.quantized import Matrix, QuantizedArray, is_quantized, static
 from strata_jax.kernels.reference.rowwise import ExpertChoice
 from strata_jax.kernels.reference.sampling import Drawn
 from strata_jax.kernels.rows import PAGE, Rows
@@ -42,6 +42,7 @@ class ModelSlice(struct.PyTreeNode):
     embedding: Embedding | None
     blocks: tuple[Block, ...]
     head: Head | None
+    first: int = static(default=0)  # the number of its first layer, which labels a profile
 
     def new_state(self, capacity: Capacity) -> list[BlockState]:
         return [block.new_state(capacity) for block in self.blocks]
@@ -49,7 +50,7 @@ class ModelSlice(struct.PyTreeNode):
     def __call__(
         self,
         x: Residual | QuantizedArray,
-        ngrams: QuantizedArray | None,
+        ngrams: Matrix | None,
         states: list[BlockState],
         rows: Rows,
         kernels: Kernels,
@@ -60,7 +61,8 @@ class ModelSlice(struct.PyTreeNode):
         after, routings, residuals = [], [], []
         for layer, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
             edit = LayerEdit(edits.shift[layer], edits.muted[layer]) if edits else None
-            h, state, routing = block(h, state, rows, kernels, ngrams if block.ple else None, edit)
+            with jax.named_scope(f"layer{self.first + layer}"):
+                h, state, routing = block(h, state, rows, kernels, ngrams if block.ple else None, edit)
             after.append(state)
             residuals.append(h)
             if routing:
@@ -85,6 +87,9 @@ class Model:
     common_tokens: Int[np.ndarray, " n"] | None = None  # the commonest first, as a fitted head counted them
     mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
     settings_digest: str = ""  # of the keys that it was read with
+    changed: Mapping[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # digests of weights that are not the file's
     sidecar: ModelFile | None = None  # the file of its MTP block, if that is not its own
     notes: tuple[str, ...] = ()  # for its user
 
@@ -114,6 +119,7 @@ class Model:
             self.embedding if first else None,
             self.blocks[layers.start : layers.stop],
             self.head if last else None,
+            layers.start,
         )
 
 
@@ -121,7 +127,8 @@ def needs_of(model: Model, config: Config, capacity: Capacity) -> Needs:
     """The capacity counts, since a pool can be too large for a GPU's kernels."""
     leaves = jax.tree.leaves((model.blocks, model.head, model.mtp), is_leaf=is_quantized)
     specs = [spec for block in model.all_blocks for spec in block.specs(capacity)] + [SamplerSpec()]
-    return Needs(weights=list(filter(is_quantized, leaves)), kv=config.kv, specs=list(dict.fromkeys(specs)))
+    weights = list(filter(is_quantized, leaves))
+    return Needs(weights=weights, kv=config.kv, specs=list(dict.fromkeys(specs)), window=capacity.window)
 
 
 _USUAL_INTERVAL = 4  # layers of a hybrid for each one with attention

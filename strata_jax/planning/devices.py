@@ -115,11 +115,14 @@ def choose_devices(config: Config, notes: Notices) -> list[list[Device]]:
     return stages
 
 
-def sharding(devices: Sequence[Device], *axes: str) -> jax.sharding.Sharding:
-    """Over one stage's row of the (stage, expert) mesh. Stages run different programs, so each has its own."""
-    if len(devices) == 1:
-        return jax.sharding.make_single_device_sharding(devices[0])
-    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (AXIS,)), jax.P(*axes))
+def mesh_of(stages: Sequence[Sequence[Device]]) -> jax.sharding.Mesh:
+    """Return the (stage, expert) mesh that has a row for each stage."""
+    return jax.sharding.Mesh(np.array(stages), ("stage", AXIS))
+
+
+def sharding(devices: Sequence[Device], *axes: str) -> jax.NamedSharding:
+    """Shard over one stage's row of the mesh. Stages run different programs, so no array spans two rows."""
+    return jax.NamedSharding(mesh_of([devices]), jax.P(*axes))
 
 
 def copies_work(source: Device, target: Device) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pallas_kernels.quant.layouts import planes_shape
 from strata_jax.config import Config
 from strata_jax.kernels.experts import FETCH_ROWS
 from strata_jax.kernels.quantized import is_quantized
 from strata_jax.kernels.reference import linear
 from strata_jax.kernels.reference.linear import GLU
-from strata_jax.kernels.rows import WINDOW
 from strata_jax.models import draft_vocabulary
 from strata_jax.models.layers.basic import FLOAT
 from strata_jax.models.layers.block import Block
@@ -39,11 +39,9 @@ def nbytes(tree: Any) -> int:
     """Matrices count as they lie on a card, where a few rows may be added to fill a panel."""
 
     def size(leaf: Any) -> int:
-        return (
-            4 * math.prod(leaf.planes_shape)
-            if is_quantized(leaf)
-            else math.prod(leaf.shape) * leaf.dtype.itemsize
-        )
+        if is_quantized(leaf):
+            return 4 * math.prod((*leaf.shape[:-2], *planes_shape(leaf.format, *leaf.shape[-2:])))
+        return math.prod(leaf.shape) * leaf.dtype.itemsize
 
     return sum(map(size, jax.tree.leaves(tree, is_leaf=is_quantized)))
 
@@ -87,7 +85,7 @@ def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> Laye
     leaves, structure = jax.tree.flatten(block, is_leaf=is_quantized)
     kv, recurrent = _state_bytes(structure, tuple(leaf.shape for leaf in leaves), capacity)
     experts, expert = expert_sizes(block)
-    scratch = _scratch(block, capacity, max(rows, WINDOW), width)
+    scratch = _scratch(block, capacity, max(rows, capacity.window), width)
     # Scales and biases stay for every expert, as well as going with those that have slots.
     dense = nbytes(block) - nbytes(list(_stack(block) or ()))
     return LayerSizes(dense, kv, recurrent, scratch, experts, expert, block.ffn.used)
@@ -99,8 +97,8 @@ def active_bytes(block: Block) -> int:
     return nbytes(block) - (experts - block.ffn.used) * expert
 
 
-_LOGIT_ROWS = 3 * WINDOW  # two windows, and the penalties' counts for each sequence of one
-_SAMPLER_ROWS = 2 * WINDOW  # its copy of a window's, padded to a power of two
+_LOGIT_COPIES = 3  # of a window's logits: two windows, and the penalties' counts for each sequence of one
+_SAMPLER_COPIES = 2  # its own, padded to a power of two
 _NO_LAYER = LayerSizes(dense=0, kv=0, recurrent=0, scratch=0, experts=0, expert=0, used=0)
 
 
@@ -111,9 +109,9 @@ class Footprint:
         rows, width = config.prefill_chunk, residual_width(model)
         self.layers = [layer_sizes(block, one_slot, rows, width) for block in model.blocks]
         self._config, self._pages = config, one_slot.pages
-        self._handovers = (stages + 2) * FLOAT * max(rows, WINDOW) * width
+        self._handovers = (stages + 2) * FLOAT * max(rows, one_slot.window) * width
         self._head = nbytes(model.head)
-        self._logit_row = FLOAT * model.tokens.shape[0]
+        self._logits = FLOAT * one_slot.window * model.tokens.shape[0]
         # Reserved even with drafts off, or turning them on would move the resident experts.
         self._drafter = _NO_LAYER
         self._context_rows = 0  # bytes of one sequence's part of the shortlist
@@ -149,8 +147,8 @@ class Footprint:
         }
         if span.stop == len(self.layers):
             sizes["dense"] += self._head
-            sizes["scratch"] = max(sizes["scratch"], self._drafter.scratch, _SAMPLER_ROWS * self._logit_row)
-            sizes["buffers"] += _LOGIT_ROWS * self._logit_row
+            sizes["scratch"] = max(sizes["scratch"], self._drafter.scratch, _SAMPLER_COPIES * self._logits)
+            sizes["buffers"] += _LOGIT_COPIES * self._logits
             sizes["drafter"] = self._drafter_bytes(capacity)
         return sizes
 

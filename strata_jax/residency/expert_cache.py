@@ -12,6 +12,7 @@ from jaxtyping import Int
 from strata_jax.base import jax_settings
 from strata_jax.base.notices import Notices
 from strata_jax.kernels.experts import Experts
+from strata_jax.kernels.quantized import is_quantized
 from strata_jax.models.model import ModelSlice
 from strata_jax.residency.placement import expert_layers, with_experts
 
@@ -48,7 +49,7 @@ class ExpertCache:
     def __init__(self, host: ModelSlice, placed: ModelSlice, adapt: str, notes: Notices) -> None:
         self._host, self._notes = expert_layers(host), notes
         layers = expert_layers(placed).items()
-        self._in_planes = {i for i, layer in layers if layer.resident and layer.resident.gate.planes_of}
+        self._forms = {i: type(layer.resident.gate) for i, layer in layers if layer.resident}
         self._tables = {i: np.array(layer.slots) for i, layer in layers if layer.slots is not None}
         self._heat = {
             i: np.zeros(len(table))
@@ -91,8 +92,8 @@ class ExpertCache:
     def _as_placed(self, layer: int, expert: int) -> tuple[np.ndarray, ...]:
         stack = self._host[layer].resident
         assert stack
-        network = stack.take(expert)
-        return tuple(jax.tree.leaves(network.in_planes() if layer in self._in_planes else network))
+        leaves = jax.tree.leaves(stack.take(expert), is_leaf=is_quantized)
+        return tuple(jax.tree.leaves([self._forms[layer].of(x) if is_quantized(x) else x for x in leaves]))
 
     def _upload(self, swaps: list[_Swap], where: Any) -> list[tuple[_Swap, Any]]:
         """A failure costs only these swaps. No request needs them, and the one that came next is not to blame."""

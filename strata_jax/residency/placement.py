@@ -1,6 +1,5 @@
-"""Putting a stage's weights on its devices."""
+"""Putting a stage's weights on its row of the mesh, and showing where they are."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,9 @@ from strata_jax.kernels.experts import AXIS, Experts, HostExperts, Route, hand_o
 from strata_jax.kernels.interface import Kernels, Tree
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import NativeKernels
-from strata_jax.kernels.quantized import QuantizedArray, address_table, is_quantized
+from strata_jax.kernels.quantized import ALIGNMENT, is_matrix, is_quantized
 from strata_jax.kernels.reference.linear import GLU, is_matrices
+from strata_jax.models.layers.block import Block
 from strata_jax.models.model import ModelSlice
 from strata_jax.planning.devices import Device, sharding
 
@@ -32,7 +32,7 @@ def with_experts(part: ModelSlice, layers: dict[int, Any]) -> ModelSlice:
 
 
 def shard_specs(part: ModelSlice) -> Any:
-    """Slots are sharded, and everything else is replicated."""
+    """Return a stage's partition specs: slots are sharded, and everything else is replicated."""
     specs = jax.tree.map(lambda _: jax.P(), part)
     layers = expert_layers(specs).items()
     return with_experts(
@@ -41,35 +41,21 @@ def shard_specs(part: ModelSlice) -> Any:
 
 
 def place(tree: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
-    """A copy on each device, in the kernels' order; for native kernels, the mapped file itself."""
+    """Put a copy on each device, in the kernels' form. Kernels that map weights get no copy of any matrix."""
+    where = sharding(devices)
+    if kernels.maps_weights:
+        return _upload(kernels.in_place(tree), where)
+    return jax.tree.map(lambda node: _upload(kernels.arrange(node), where), tree, is_leaf=is_matrices)
 
-    def placed(node: Any) -> Any:
-        if is_matrices(node) and isinstance(kernels, NativeKernels):
-            node = jax.tree.map(QuantizedArray.in_place, node, is_leaf=is_quantized)
-        return _upload(kernels.arrange(node), sharding(devices))
 
-    return jax.tree.map(placed, tree, is_leaf=is_matrices)
+place_layer = place
 
 
 def _upload(tree: Tree, where: jax.sharding.Sharding) -> Tree:
-    """One array at a time: XLA stages each upload in pinned memory, and never gives that back."""
-    return jax.tree.map(lambda array: jax.device_put(array, where).block_until_ready(), tree)
-
-
-def place_layer(layer: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
-    """For native kernels, one table stands for a layer's matrices: each operand costs microseconds in every step."""
-    if not isinstance(kernels, NativeKernels):
-        return place(layer, devices, kernels)
-    leaves, structure = jax.tree.flatten(layer, is_leaf=is_quantized)
-    table = jax.device_put(address_table(list(filter(is_quantized, leaves))), sharding(devices))
-    slots = itertools.count()
-
-    def placed(leaf: Any) -> Any:
-        if not is_quantized(leaf):
-            return jax.device_put(leaf, sharding(devices))
-        return QuantizedArray(table, leaf.format, leaf.in_place().span._replace(offset=0, slot=next(slots)))
-
-    return jax.tree.unflatten(structure, map(placed, leaves))
+    """Upload each distinct array, one at a time: XLA stages it in pinned memory, and never gives that back."""
+    distinct = {id(array): array for array in jax.tree.leaves(tree)}
+    placed = {key: jax.device_put(array, where).block_until_ready() for key, array in distinct.items()}
+    return jax.tree.map(lambda array: placed[id(array)], tree)
 
 
 def _slots(stack: GLU, resident: Sequence[int], devices: Sequence[Device], kernels: Kernels) -> GLU:
@@ -78,7 +64,7 @@ def _slots(stack: GLU, resident: Sequence[int], devices: Sequence[Device], kerne
 
 
 def choose_route(device: Device, native: NativeKernels, notes: Notices) -> Route:
-    """How a device hands its missed experts to the CPU."""
+    """Choose how a device hands its missed experts to the CPU."""
     if device.platform == "cpu":
         return "direct"
     if not library.open_driver():
@@ -106,7 +92,7 @@ def place_part(
     kernels: Kernels,
     host: tuple[NativeKernels, Route] | None,
 ) -> ModelSlice:
-    """`resident` has each layer's experts. The caller keeps `part` alive, for the CPU reads the others from it."""
+    """Place a stage, with each layer's `resident` experts. Keep `part` alive: the CPU reads the others from it."""
 
     def experts(stack: GLU, held: Sequence[int]) -> Experts:
         count, sharded = stack.gate.shape[0], len(devices) > 1
@@ -129,6 +115,41 @@ def place_part(
         if layer.resident and (len(devices) > 1 or len(resident[i]) < layer.resident.gate.shape[0])
     }
     rest = with_experts(part, dict.fromkeys(in_slots))
-    blocks = tuple(place_layer(block, devices, kernels) for block in rest.blocks)
+    blocks = tuple(place(block, devices, kernels) for block in rest.blocks)
     rest = place(rest.replace(blocks=()), devices, kernels).replace(blocks=blocks)
     return with_experts(rest, {i: experts(stack, resident[i]) for i, stack in in_slots.items()})
+
+
+def shown(host: Tree, placed: Tree) -> Tree:
+    """Return `host` as `engine.params` shows it, copying nothing: in JAX arrays wherever a device has the values.
+
+    A matrix that the kernels have in a form of their own keeps the file's blocks, with a note of that form.
+    """
+
+    def one(original: Any, own: Any) -> Any:
+        if not is_matrix(own) or is_quantized(own):
+            return own
+        noted, words = original.placed_as(own), original.data
+        if not own.holds_blocks and words.flags.c_contiguous and words.ctypes.data % ALIGNMENT == 0:
+            return jax.device_put(original, noted.sharding)  # a CPU device shares the mapped file's memory
+        return noted
+
+    return jax.tree.map(one, host, placed, is_leaf=is_quantized)
+
+
+def left_on_host(tree: Tree, where: jax.sharding.Sharding) -> Tree:
+    """Return the tree with its small arrays on devices, and its matrices where they are."""
+    return jax.tree.map(
+        lambda leaf: leaf if is_quantized(leaf) else jax.device_put(leaf, where), tree, is_leaf=is_quantized
+    )
+
+
+def shown_block(host: Block, placed: Block, where: jax.sharding.Sharding) -> Block:
+    """Do what `shown` does. Experts are shown on the host unless slot e holds expert e for good."""
+    original, experts = host.ffn.experts, placed.ffn.experts
+    if original and original.resident and experts:
+        stack = experts.resident if experts.slots is None else None
+        if not stack or stack.gate.shape != original.resident.gate.shape:  # shards may have been padded
+            stack = left_on_host(original.resident, where)
+        placed = placed.replace(ffn=placed.ffn.with_experts(Experts(stack)))
+    return shown(host, placed)

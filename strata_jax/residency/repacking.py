@@ -23,7 +23,6 @@ from strata_jax.config import Config
 from strata_jax.kernels.experts import Experts
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
-from strata_jax.kernels.native.kernels import NativeKernels
 from strata_jax.kernels.native.repacked import Copies
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized
 from strata_jax.kernels.reference.linear import GLU
@@ -70,18 +69,17 @@ def host_weights(
     other_bytes = model.tokens.nbytes + (model.ngrams.table.nbytes if model.ngrams else 0)
     for plan, kernels in stages:
         part = model.part(plan.layers)
-        native = isinstance(kernels, NativeKernels)
         for i, experts in expert_layers(part).items():
             assert experts.resident
             count = experts.resident.gate.shape[0]
             on_cpu = np.isin(np.arange(count), plan.resident[i], invert=True)
-            if native and config.expert_shards == 1 and not on_cpu.any():
+            if kernels.maps_weights and config.expert_shards == 1 and not on_cpu.any():
                 on_cpu[:] = True  # with no slots, a stage on the CPU reads them all from the mapping
             if on_cpu.any():
                 row = model.expert_layers.index(plan.layers[i])
                 counts = np.zeros(count) if profile is None else profile[row, :count]
                 layers.append(HostLayer(experts.resident, on_cpu, counts))
-        if native:
+        if kernels.maps_weights:
             drafter = _nodes(mtp) if part.head else []
             dense += filter(is_quantized, _nodes(part) + drafter)
             for stack in (node.resident for node in drafter if isinstance(node, Experts) and node.resident):

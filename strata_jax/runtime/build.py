@@ -21,10 +21,11 @@ from strata_jax.kernels.native.kernels import NativeKernels
 from strata_jax.kernels.rows import PAGE
 from strata_jax.models.draft_vocabulary import Shortlist, common_count
 from strata_jax.models.model import Model, needs_of
+from strata_jax.models.params import Params, Weights, params_of, with_params
 from strata_jax.models.reader import KeyReader
 from strata_jax.planning.devices import copies_work, reserve
 from strata_jax.planning.plan import Plan, StagePlan
-from strata_jax.planning.planner import Devices, Layout
+from strata_jax.planning.planner import Devices, Layout, read_weights
 from strata_jax.residency import placement
 from strata_jax.residency.expert_cache import ExpertCache
 from strata_jax.residency.repacking import Repacker, host_weights
@@ -58,6 +59,7 @@ class Fingerprint(StoredModel):
     def of(cls, file: ModelFile, model: Model, effective: Mapping[str, Any]) -> Self:
         main = {key: str(effective[key]) for key in _EFFECTIVE}
         main |= {"weights": file.weights_digest(), "model settings": model.settings_digest}
+        main |= {f"weight {name}": digest for name, digest in model.changed.items()}
         main["JAX version"] = jax.__version__
         if effective["platform"] != "cpu":  # a card and the CPU round an expert differently
             main["resident experts"] = effective["resident_hash"]
@@ -74,6 +76,33 @@ class Fingerprint(StoredModel):
 class Assembly(NamedTuple):
     loop: Loop
     effective: dict[str, Any]
+
+
+def open_model(config: Config, params: Mapping[str, Any] | None) -> tuple[ModelFile, Model]:
+    """Read the model that a config names. `params`, if given, take the place of the file's weights."""
+    file, model = read_weights(config)
+    return file, model if params is None else with_params(model, params)
+
+
+def placed_params(model: Model, stages: Sequence[Stage]) -> Params:
+    """Show the weights that this process's stages were built from. The layers of other hosts stay in the file."""
+    home, last = stages[0].sharding, stages[-1]
+    own = {
+        layer: placement.shown_block(model.blocks[layer], block, stage.sharding)
+        for stage in stages
+        for layer, block in zip(stage.layers, stage.part.blocks, strict=True)
+    }
+    layers = tuple(own.get(i) or placement.left_on_host(block, home) for i, block in enumerate(model.blocks))
+    head = (
+        placement.shown(model.head, last.part.head)
+        if last.part.head
+        else placement.left_on_host(model.head, home)
+    )
+    return params_of(model, Weights.of(model).replace(layers=layers, head=head))
+
+
+def engine_params(pipeline: Pipeline) -> Params:
+    return placed_params(pipeline.model, [post.stage for post in pipeline.posts if post])
 
 
 def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> tuple[list[str], dict[str, Any]]:
@@ -157,17 +186,17 @@ def cache_budget(config: Config, plan: Plan, *, can_cut_back: bool) -> CacheBudg
     return CacheBudget(total, plan.page_bytes, checkpoint, checkpoints)
 
 
-def programs_of(config: Config, plan: Plan, widths: Sequence[int], *, is_native: bool) -> Programs:
+def programs_of(config: Config, plan: Plan, widths: Sequence[int], *, rounds_alike: bool) -> Programs:
     """Describe the stages to the scheduler. Native kernels round every row alike, however a prompt is cut.
 
     Other kernels take a delta net's rows in groups. They also round an expert that a long chunk fetches
     differently from one that the CPU computes for a short chunk.
     """
     lengths = set(widths)
-    if not is_native and plan.resident_experts < plan.experts and config.prefill_chunk >= FETCH_ROWS:
+    if not rounds_alike and plan.resident_experts < plan.experts and config.prefill_chunk >= FETCH_ROWS:
         lengths.add(FETCH_ROWS - 1)
     depth = len(plan.stages) if config.pipeline else 1
-    return Programs(depth, plan.capacity.window, tuple(sorted(lengths)), grain=1 if is_native else PAGE)
+    return Programs(depth, plan.capacity.window, tuple(sorted(lengths)), grain=1 if rounds_alike else PAGE)
 
 
 def _posts(stages: Sequence[Stage | None], mtp: MtpDrafter | None, plan: Plan) -> list[Post | None]:
@@ -256,8 +285,8 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
     }
     if not stages[-1]:
         return Assembly(Follower(pipeline), effective)
-    is_native = all(stage and choice.all_native(stage.kernels, needs) for stage in stages)
-    programs = programs_of(config, plan, widths, is_native=is_native)
+    rounds_alike = all(stage and choice.rounds_alike(stage.kernels, needs) for stage in stages)
+    programs = programs_of(config, plan, widths, rounds_alike=rounds_alike)
     guess = "never" if decoding["guess"] == "never" else config.guess
     sources = [DraftSource("suffix")] if "suffix" in drafters else []
     sources += [mtp.source] if mtp else []

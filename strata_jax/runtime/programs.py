@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import serialize_executable
 from jaxtyping import Int32
 
 from pallas_kernels.backend import nvrtc
@@ -156,6 +155,10 @@ class KeptProgram:
     def _find(
         self, args: Any, given: Sequence[Any], structure: Any, forms: Any, devices: Sequence[Any]
     ) -> jax.stages.Compiled:
+        from jax.experimental import (
+            serialize_executable,
+        )  # only here, so that a CPU run does not depend on it
+
         ids, identity = [device.id for device in devices], (self._function, self._donated, self._options)
         key = card_key(devices[0], "program", ids, identity, structure, forms, nvrtc.version())
         # Keeping only saves time, so a JAX that cannot do it compiles. No JAX can store a callback into Python.

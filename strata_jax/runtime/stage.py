@@ -19,7 +19,6 @@ from strata_jax.kernels.native import library
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.kernels.reference.sampling import Draw
 from strata_jax.kernels.rows import WINDOW, Rows
-from strata_jax.kernels.specs import SamplerSpec
 from strata_jax.models.layers.block import BlockState, LayerEdit, Residual
 from strata_jax.models.model import ModelSlice, Output
 from strata_jax.planning.devices import Device, sharding
@@ -67,7 +66,8 @@ def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> A
             )
         output, after = run(flat.tree, state.tree, x, ngrams, rows, edits)
         if draw is not None:
-            output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
+            with jax.named_scope("sampler"):
+                output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
         return output, Flat.of(after)
 
     return jit_for(kernels, stage, donate_argnums=1)
@@ -103,7 +103,7 @@ class Stage:
     ) -> None:
         self.layers, self.kernels, self.cache, self.device = layers, kernels, cache, devices[0]
         self.sharding = sharding(devices)
-        self._mesh = getattr(self.sharding, "mesh", None)
+        self._mesh = self.sharding.mesh if len(devices) > 1 else None  # for `shard_map`
         self._has_pool = bool(library.available())
         with self.running():  # the default device is part of a compiled program's key
             self.weights = Flat.sharing(cache.warm_up(part, self.sharding))
@@ -111,9 +111,7 @@ class Stage:
         self.state = DeviceState(named, devices, kernels)
         self._read = CardReader(self.device) if choice.capability_of(self.device) else _read_in_place
         self.takes_ngrams = any(block.ple for block in part.blocks)
-        # XLA's sampler is a loop, which inside a stage's program would end its CUDA graph.
-        has_sampler = kernels.name != "xla" and kernels.supports(SamplerSpec())
-        self.samples = has_sampler and part.head is not None and self._mesh is None
+        self.samples = kernels.fuses_sampling and part.head is not None and self._mesh is None
         self._placed_edits: dict[str, LayerEdit] = {}  # the latest alone, by their digest
         self._no_draw = None
         if self.samples and part.head:

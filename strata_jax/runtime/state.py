@@ -131,7 +131,7 @@ class DeviceState:
         self._layers = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), list(layers.values()))
         self._device, self._where = devices[0], sharding(devices)
         self._moves = _Moves(tuple(layers), kernels)
-        self._programs = _programs(self._moves, getattr(self._where, "mesh", None))
+        self._programs = _programs(self._moves, self._where.mesh if len(devices) > 1 else None)
         self._page: Shapes = {}
         self._slot: Shapes = {}
         self.arrays: States = Flat.of([])

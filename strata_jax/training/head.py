@@ -12,8 +12,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.autodiff.forward import whole
-from strata_jax.autodiff.kernels import Differentiable
-from strata_jax.autodiff.matrices import FloatMatrix
+from strata_jax.autodiff.kernels import Differentiable, FloatMatrix
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.kernels.reference.rowwise import Floats
 from strata_jax.models import draft_head
@@ -89,13 +88,14 @@ class _Unwritten(TensorReader):
     """Its tensors are floats that JAX may be tracing."""
 
     def floats(self, name: str, *shape: int) -> np.ndarray:
-        return self.matrix(name, *shape).data
+        tensor: Any = self.matrix(name, *shape)
+        return tensor.values
 
 
 def as_mtp(params: Params, recipe: Recipe) -> Mtp:
     own = settings(recipe, len(params["join.bias"]))
     keys = {f"{draft_head.ARCHITECTURE}.{key}": value for key, value in own.items()}
-    tensors: dict[str, QuantizedArray] = {name: FloatMatrix.of(array) for name, array in params.items()}
+    tensors: dict[str, Any] = {name: FloatMatrix(array) for name, array in params.items()}
     file = ModelFile(Path("the new head"), keys | {"general.architecture": draft_head.ARCHITECTURE}, tensors)
     return draft_head.read_mtp(_Unwritten(file))
 

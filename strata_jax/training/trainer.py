@@ -15,15 +15,13 @@ from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from strata_jax.autodiff.forward import whole
-from strata_jax.autodiff.kernels import Differentiable
-from strata_jax.autodiff.matrices import FloatMatrix
+from strata_jax.autodiff.kernels import Differentiable, FloatMatrix
 from strata_jax.base.errors import StrataError
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, QuantizedArray
 from strata_jax.kernels.reference.attention import KVCache, Sparsity
 from strata_jax.kernels.reference.rowwise import Floats
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec
-from strata_jax.models.layers.basic import Linear
 from strata_jax.models.layers.block import Head
 from strata_jax.models.model import Model
 from strata_jax.training import head as student
@@ -61,7 +59,7 @@ class Batched(Differentiable):
     """
 
     def dense(
-        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
+        self, x: Float[Array, "T K"], weights: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
         """With BF16 operands, which are twice as fast where the processor has them."""
         return [_product(x, weight.dequantize()) for weight in weights]
@@ -76,11 +74,11 @@ class Batched(Differentiable):
         sinks: Float[Floats, " H"] | None = None,
     ) -> Float[Array, "T H Dv"]:
         def sequence(q: Float[Array, "window H D"], cache: KVCache) -> Float[Array, "window H Dv"]:
-            own_rows, _ = whole(spec.window)
+            own_rows, _ = whole(spec.sliding_window)
             return Differentiable().attend(spec, q, cache, own_rows, sparsity, sinks)
 
-        queries = q.reshape(-1, spec.window, *q.shape[1:])
-        caches = jax.tree.map(lambda x: x.reshape(*x.shape[:2], len(queries), spec.window, -1), cache)
+        queries = q.reshape(-1, spec.sliding_window, *q.shape[1:])
+        caches = jax.tree.map(lambda x: x.reshape(*x.shape[:2], len(queries), spec.sliding_window, -1), cache)
         by_sequence = jax.vmap(sequence, in_axes=(0, 2))(queries, caches)
         return jax.lax.collapse(by_sequence, 0, 2)
 
@@ -105,9 +103,7 @@ class TrainingBatch(struct.PyTreeNode):
 
 def head_for(model: Model, tokens: Int[np.ndarray, " n"]) -> Head:
     """The model's head, with only these tokens' rows."""
-    weight, affine = model.head.output.weight, model.head.output.affine
-    bias = None if affine.bias is None else affine.bias[tokens]
-    return model.head.replace(connection=None, output=Linear(weight[tokens], affine._replace(bias=bias)))
+    return model.head.replace(connection=None, output=model.head.output.rows(tokens))
 
 
 class Objective(struct.PyTreeNode):
@@ -118,7 +114,7 @@ class Objective(struct.PyTreeNode):
     @classmethod
     def of(cls, model: Model, data: Trace, recipe: Recipe) -> Self:
         head = head_for(model, data.ranked_tokens()[: recipe.scored_tokens])
-        floats = FloatMatrix.of(jax.jit(QuantizedArray.dequantize)(head.output.weight))
+        floats = FloatMatrix(head.output.weight.dequantize())
         spread = data.hidden[: student.SAMPLE].astype(np.float32).std(axis=0)
         return cls(head.replace(output=head.output.replace(weight=floats)), spread, recipe)
 
@@ -167,7 +163,7 @@ def predictions(
 @functools.partial(jax.jit, static_argnames="totals")
 def _with_slab(best: _Best, slab: Head, first: int, size: int, x: Float[Array, "T d"], totals: bool) -> _Best:
     """The slab scores the tokens from `first` on, of a vocabulary of this `size`."""
-    output = slab.output.replace(weight=FloatMatrix.of(slab.output.weight.dequantize()))
+    output = slab.output.replace(weight=FloatMatrix(slab.output.weight.dequantize()))
     rows, _ = whole(len(x))
     logits = slab.replace(output=output).score(x, rows, Differentiable())
     logits = jnp.where(first + jnp.arange(logits.shape[1]) < size, logits, -jnp.inf)

@@ -36,6 +36,11 @@ class MappedFile:
             self._handle = os.dup(descriptor)
             weakref.finalize(self, os.close, self._handle)
 
+    @property
+    def identity(self) -> tuple[int, ...]:
+        """Equal for two mappings of one file, unless it was written between them."""
+        return self._then.st_dev, self._then.st_ino, self._then.st_size, self._then.st_mtime_ns
+
     def check(self) -> None:
         try:
             now, then = os.stat(self._handle), self._then

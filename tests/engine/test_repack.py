@@ -66,6 +66,7 @@ def test_none_some_and_all_give_the_same_bits(load, sizes, keys):
     assert ran[2].counters.products_in_place == 0 < ran[1].counters.products_in_place
 
 
+@pytest.mark.sanitized
 def test_matrices_may_change_form_during_an_answer(load):
     want, _ = run(load("quantized", repack=0), PROMPT, **OPTIONS)
     engine = load("quantized", repack=0)

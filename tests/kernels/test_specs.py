@@ -17,8 +17,9 @@ from strata_jax import Config, StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.kernels import choice
 from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import Matrix, is_matrix, static
 from strata_jax.kernels.reference.attention import CachedRows, KVCache
-from strata_jax.kernels.rows import PAGE, Rows
+from strata_jax.kernels.rows import PAGE, Rows, Run
 from strata_jax.kernels.specs import AttentionSpec, IndexerSpec, Spec
 from strata_jax.models.layers.basic import Scratch
 from strata_jax.models.model import needs_of
@@ -27,6 +28,7 @@ from strata_jax.models.state import Capacity, RecentRows
 from strata_jax.planning.footprint import layer_sizes
 from strata_jax.runtime.state import DeviceState
 from strata_jax.weights.model_file import open_gguf
+from tests.support import tiny
 from tests.support.common import ROOT, SMALL
 
 NATIVE, PALLAS = choice.native_kernels(1, 1), choice.pallas_kernels(None)
@@ -66,7 +68,7 @@ def test_every_fallback_is_reported(tmp_path, sizes, native, pallas):
     for asked, want in [("auto", native), ("pallas", pallas), ("xla", [])]:
         got = fallbacks(asked, needs)
         assert len(got) == len(want) and all(word in line for word, line in zip(want, got, strict=True)), got
-    assert choice.all_native(NATIVE, needs) == (not native) and not choice.all_native(Kernels(), needs)
+    assert choice.rounds_alike(NATIVE, needs) == (not native) and not choice.rounds_alike(Kernels(), needs)
 
 
 @pytest.mark.parametrize(("pages", "too_large"), [(2**19 - 1, False), (2**19, True)])
@@ -85,6 +87,63 @@ def test_a_pool_too_large_for_pallas_is_reported_just_when_it_falls_back(tmp_pat
 
     for function in (attend, select):
         assert any(grids(jax.make_jaxpr(function)())) != too_large
+
+
+@pytest.mark.parametrize(
+    ("declared", "cause"),
+    [({"kv_formats": ("f32",)}, "kv: f32, not int8"), ({"widest_window": 4}, "up to 4 rows, not 8")],
+)
+def test_a_set_is_held_to_what_it_declares(model, declared, cause):
+    needs = needs_of(read_model(open_gguf(model("llama"))), Config(**SMALL), CAPACITY)
+    with pytest.raises(StrataError, match=cause):
+        choice.check_needs(type("Limited", (Kernels,), declared)(), needs, Notices(False))
+
+
+def run_slice(model, kernels):
+    """Returns a function of the weights that runs one window, and those weights."""
+    tokens, rows = np.arange(CAPACITY.window), Rows.of([Run(0, 2, 0)], pages=np.zeros((1, 2)))
+    ngrams = model.ngrams and model.ngrams.table[model.ngrams.rows(tokens, 0)]
+
+    def run(part):
+        return part(model.tokens[tokens], ngrams, part.new_state(CAPACITY), rows, kernels)
+
+    return run, model.part(range(len(model.blocks)))
+
+
+class Opaque(Matrix, struct.PyTreeNode):
+    """A kind of matrix that nothing else knows, and that has nothing to read."""
+
+    dims: tuple = static()
+
+    @property
+    def shape(self):
+        return self.dims
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreeProducts(Kernels):
+    def dense(self, x, weights, rows):
+        return [jnp.zeros((len(x), weight.shape[0])) for weight in weights]
+
+    def by_head(self, x, stack, rows):
+        return jnp.zeros((len(x), *stack.shape[:2]))
+
+    def experts(self, x, ids, stack, rows):
+        return jnp.zeros((*ids.shape, x.shape[1]))
+
+
+@pytest.mark.parametrize("name", ["qwen4exp", "deepseek2", "gemma4"])
+def test_a_new_kind_of_matrix_needs_only_three_products(model, name):
+    run, part = run_slice(read_model(open_gguf(model(name))), ThreeProducts())
+    part = jax.tree.map(lambda x: Opaque(x.shape) if is_matrix(x) else x, part, is_leaf=is_matrix)
+    assert jax.eval_shape(run, part)[0].logits.shape == (CAPACITY.window, tiny.VOCABULARY)
+
+
+def test_a_profile_is_labelled_by_the_models_parts(model):
+    run, part = run_slice(read_model(open_gguf(model("granitemoe"))), NATIVE)
+    text = jax.jit(run).lower(part).as_text(debug_info=True)
+    scopes = {word for name in re.findall(r'loc\("([^"]*/[^"]*)"', text) for word in name.split("/")}
+    assert {"embedding", "layer0", "layer3", "mixer", "ffn", "router", "experts", "head"} <= scopes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,8 +186,12 @@ def test_a_new_mixer_answers_for_itself(model):
 
 
 def test_nothing_outside_the_models_knows_a_kind_of_layer():
-    modules = "attention|caches|delta_net|feed_forward|indexer|latent_attention|routers"
-    kinds = re.compile(rf"models(\.| import .*\b)({modules})\b|\.mixer\.indexer")
+    modules = "attention|delta_net|feed_forward|indexer|latent_attention"
+    kinds = re.compile(rf"models\.layers(\.| import .*\b)({modules})\b|\.mixer\.indexer")
     files = [*(ROOT / "strata_jax").rglob("*.py"), *(ROOT / "bench").rglob("*.py")]
-    knowing = {file.name for file in files if file.parent.name != "models" and kinds.search(file.read_text())}
+    knowing = {
+        file.name
+        for file in files
+        if "models" not in file.relative_to(ROOT).parts and kinds.search(file.read_text())
+    }
     assert files and not knowing

@@ -6,7 +6,8 @@ import numpy as np
 from strata_jax import Config
 from strata_jax.base.notices import Notices
 from strata_jax.kernels import choice
-from strata_jax.kernels.quantized import is_quantized
+from strata_jax.kernels.gpu.kernels import Planes
+from strata_jax.kernels.quantized import is_matrix
 from strata_jax.planning.footprint import nbytes
 from strata_jax.planning.planner import read_weights
 from strata_jax.residency import placement
@@ -39,9 +40,9 @@ def test_each_upload_arrives_before_the_next_begins(model, monkeypatch):
 
     monkeypatch.setattr(jax, "device_put", watched_put)
     _, placed = place(model, [1, 4])
-    matrices = list(filter(is_quantized, jax.tree.leaves(placed, is_leaf=is_quantized)))
+    matrices = list(filter(is_matrix, jax.tree.leaves(placed, is_leaf=is_matrix)))
     assert len(events) > 2 * len(matrices) > 20 and events == ["begun", "arrived"] * (len(events) // 2)
-    assert all(weight.planes_of for weight in matrices)
+    assert all(isinstance(weight, Planes) for weight in matrices)
 
 
 def test_the_plan_counts_the_rows_that_fill_a_panel(model):
@@ -58,4 +59,4 @@ def test_a_swapped_expert_arrives_in_planes(model):
     experts = parts[0].blocks[0].ffn.experts
     assert cache.swaps == 1 and experts.slots[6] == 0
     for got, host in zip(experts.resident, part.blocks[0].ffn.experts.resident, strict=True):
-        np.testing.assert_array_equal(got.data, host[[6, 4]].in_planes().data)
+        np.testing.assert_array_equal(got.words, Planes.of(host[[6, 4]]).words)

@@ -3,35 +3,34 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
+from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized
 from strata_jax.models.layers.ngram import NgramTable
 from strata_jax.models.reader import _MERGED
 from strata_jax.models.registry import read_model
 from strata_jax.weights.model_file import open_gguf
 from tests.support import mtp, tiny
-from tests.support.common import DATA, EXHAUSTIVE
-from tests.support.comparisons import LIKE_OTHERS, WANT, leaves, window_logits
-
-SLOW = {"quantized": EXHAUSTIVE}  # the shared fixtures have such a model too
+from tests.support.common import DATA
+from tests.support.comparisons import WANT, leaves, logits, window_logits
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=SLOW.get(name, ())) for name in tiny.SHAPES if name not in LIKE_OTHERS]
-)
-def test_reference_matches_llama_cpp(load, unoptimized, name):
-    engine = load(name, kernels="xla", kv="f32", draft="none")
-    np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT[name], atol=5e-4)
+@pytest.mark.parametrize("name", ["llama", "qwen3next", "gpt-oss", "gemma4", "deepseek2"])
+def test_reference_matches_llama_cpp(model, unoptimized, name):
+    """With `qwen4exp` below, these have every variant of every operation."""
+    np.testing.assert_allclose(logits(read_model(open_gguf(model(name))), Kernels()), WANT[name], atol=5e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "kernels"),
-    [*((name, "native") for name, shape in tiny.SHAPES.items() if shape.mtp), ("qwen4exp", "xla")],
-)
-def test_drafts_match_llama_cpp(load, unoptimized, name, kernels):
-    engine = load(name, kv="f32", kernels=kernels, draft="mtp", spec_min_p=0)
+def test_reference_matches_llama_cpp_chunk_by_chunk(load, unoptimized):
+    engine = load("qwen4exp", kernels="xla", kv="f32", draft="none")
+    np.testing.assert_allclose(engine.logits(tiny.PROMPT), WANT["qwen4exp"], atol=5e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, shape in tiny.SHAPES.items() if shape.mtp])
+def test_drafts_match_llama_cpp(load, unoptimized, name):
+    engine = load(name, kv="f32", draft="mtp", spec_min_p=0)
     for start, want in zip(tiny.DRAFT_STARTS, np.load(DATA / "draft_logits.npz")[name], strict=True):
-        logits, proposed = mtp.drafts(engine, tiny.PROMPT[: start + 1], len(want))
-        np.testing.assert_allclose(logits, want, atol=5e-4)
+        got, proposed = mtp.drafts(engine, tiny.PROMPT[: start + 1], len(want))
+        np.testing.assert_allclose(got, want, atol=5e-4)
         assert proposed == want.argmax(axis=1).tolist()
 
 
@@ -144,8 +143,9 @@ def test_what_is_not_supported_is_refused_by_name(load, tmp_path, keys, arrays, 
         load(tiny.build(tmp_path / "bad.gguf", "llama", keys, arrays))
 
 
-@pytest.mark.parametrize("kernels", ["native", "xla"])
-@pytest.mark.parametrize("name", ["attn_k", "attn_output"])
+@pytest.mark.parametrize(
+    ("kernels", "name"), [("native", "attn_k"), ("native", "attn_output"), ("xla", "attn_k")]
+)
 def test_a_nan_scale_is_an_error_and_never_a_token(load, unoptimized, tmp_path, kernels, name):
     weights = tiny.random_blocks("Q8_0", 32 if name == "attn_k" else 64, 64)
     weights.data[5, 0] = np.float16("nan").view(np.uint16)

@@ -6,16 +6,28 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import treescope
 
+from pallas_kernels.quant.formats import FORMATS
 from strata_jax import Params, QuantizedArray, StrataError, forward
-from strata_jax.autodiff.params import name_of
+from strata_jax.kernels.checks import random_weights
 from strata_jax.kernels.quantized import is_quantized
+from strata_jax.models import params as params_module
+from strata_jax.models.params import params_of, with_params
 from strata_jax.models.registry import read_model
+from strata_jax.planning.devices import mesh_of
 from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
-from tests.support.common import DATA, runner_of
+from tests.support.common import DATA, runner_of, stages_of
 
 QUERY = "layers.0.mixer.q"
+STACK = "layers.3.ffn.experts.up"
+THREE_STAGES = {"devices": 3, "expert_cache": 5}
+
+
+def answer(engine):
+    result = engine.generate(tiny.PROMPT, max_tokens=12, ignore_eos=True)
+    return result.token_ids, result.logprobs
 
 
 def test_names_are_distinct_and_stay(model):
@@ -23,10 +35,11 @@ def test_names_are_distinct_and_stay(model):
     seen = set()
     for shape in tiny.SHAPES:
         host = read_model(open_gguf(model(shape)))
-        found = jax.tree.leaves_with_path({"layers": host.blocks, "head": host.head}, is_leaf=is_quantized)
-        names = [name_of(path) for path, _ in found]
-        assert len(set(names)) == len(names), shape
-        seen |= {re.sub(r"^layers\.\d+", "layers.*", name) for name in names}
+        names = list(params_of(host))
+        tables = 2 if host.ngrams else 1
+        assert names[:tables] == ["embedding", "ngram_embedding"][:tables]
+        assert len(names) - tables == len(jax.tree.leaves((host.blocks, host.head))), shape
+        seen |= {re.sub(r"^layers\.\d+", "layers.*", name) for name in names[tables:]}
     assert sorted(seen) == (DATA / "param_names.txt").read_text().split()
 
 
@@ -38,8 +51,14 @@ def test_leaves_are_the_engines_weights_where_they_are(load):
     original = host.blocks[-1].ffn.experts.resident.up
     assert isinstance(stack, QuantizedArray) and stack.storage == original.format.name != "F32"
     assert (stack.shape, stack.dtype, stack.nbytes) == (original.shape, np.float32, original.data.nbytes)
-    assert stack.sharding.device_set == {jax.devices()[1]}
-    assert 0 <= original.data.ctypes.data - stack.data.unsafe_buffer_pointer() < 64  # the mapping, not a copy
+    assert np.shares_memory(np.asarray(stack.data), original.data)
+    for stage, row in zip(
+        stages_of(engine), mesh_of([[device] for device in jax.devices()[:2]]).devices, strict=True
+    ):
+        own = [value for name, value in params.items() if name.startswith(f"layers.{stage.layers[0]}.")]
+        for array in own + jax.tree.leaves((stage.weights, stage.state.arrays)):
+            mesh = array.sharding.mesh
+            assert mesh.axis_names == ("stage", "expert") and mesh.devices.tolist() == [row.tolist()]
     np.testing.assert_array_equal(stack.dequantize(), original.dequantize())
     np.testing.assert_array_equal(params["embedding"][3:5, :].dequantize(), host.tokens[3:5].dequantize())
     paths = [
@@ -48,7 +67,17 @@ def test_leaves_are_the_engines_weights_where_they_are(load):
     assert paths == [f"[{name!r}]" for name in params]
 
 
-@pytest.mark.parametrize("keys", [{}, {"devices": 2, "expert_shards": 2, "expert_cache": 4}], ids=str)
+@pytest.mark.parametrize("shift", [0, 32])
+def test_blocks_are_the_mapped_files_own_however_it_aligns_them(load, tmp_path, shift):
+    """A CPU device can share only memory that is aligned to 64 bytes, and GGUF promises 32."""
+    engine = load(tiny.build(tmp_path / "m.gguf", "granitemoe", {"general.name": "x" * (1 + shift)}))
+    query, original = engine.params[QUERY], runner_of(engine).pipeline.model.blocks[0].mixer.q.weight.data
+    assert np.shares_memory(np.asarray(query.data), original) and query.data.shape == original.shape
+    assert isinstance(query.data, jax.Array) == (original.ctypes.data % 64 == 0)
+    assert query.sharding == stages_of(engine)[0].sharding
+
+
+@pytest.mark.parametrize("keys", [{"devices": 2, "expert_shards": 2}, {"expert_cache": 5}], ids=str)
 def test_indexing_gives_what_the_floats_would(load, keys):
     engine = load("granitemoe", **keys)
     stack = engine.params["layers.0.ffn.experts.up"]
@@ -66,24 +95,97 @@ def test_indexing_gives_what_the_floats_would(load, keys):
         jax.jit(engine.logits)(tiny.PROMPT)
 
 
-def test_orbax_saves_what_is_on_the_host_whole(load, tmp_path, unoptimized):
-    params, ids = load("granitemoe", expert_cache=5).params, tiny.PROMPT[:8]
-    blank = jax.tree.map(np.zeros_like, params)  # so that nothing can come from the model's file
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+@pytest.mark.parametrize("keys", [{}, {"expert_cache": 5}, THREE_STAGES], ids=str)
+def test_a_changed_tree_generates_as_a_file_with_those_changes_does(load, tmp_path, keys):
+    """A dense matrix and a stack of experts as blocks, and another of each as floats. Any that was lost would show."""
+    engine, rng = load("granitemoe", **keys), np.random.default_rng(0)
+    arrays, tensors = {}, {}
+    for name, tensor, kind in [
+        (QUERY, "blk.0.attn_q", "Q8_0"),
+        (STACK, "blk.3.ffn_up_exps", "Q4_0"),
+        ("layers.2.mixer.output", "blk.2.attn_output", "F32"),
+        ("layers.1.ffn.experts.down", "blk.1.ffn_down_exps", "F16"),
+    ]:
+        blocks = tensors[f"{tensor}.weight"] = random_weights(rng, FORMATS[kind], *engine.params[name].shape)
+        floats = {"F32": jax.numpy.float32, "F16": np.float16}.get(kind)
+        arrays[name] = blocks.dequantize().astype(floats) if floats else blocks
+    changed = load("granitemoe", params=engine.params.replace(arrays), **keys)
+    from_file = load(tiny.build(tmp_path / "changed.gguf", "granitemoe", arrays=tensors), **keys)
+    assert answer(changed) == answer(from_file)
+    jax.tree.map(np.testing.assert_array_equal, changed.params, from_file.params)
+    assert changed.params[STACK].storage == "Q4_0" != engine.params[STACK].storage
+
+
+@pytest.mark.parametrize("name", ["embedding", "layers.1.to_ffn.norm", "head.output"])
+def test_a_load_copies_only_what_was_changed_and_reads_nothing_else(load, monkeypatch, name):
+    engine, compared = load("granitemoe"), []
+    mine = 2 * np.asarray(engine.params[name])
+    monkeypatch.setattr(params_module, "_are_equal", lambda *pair: compared.append(pair))
+    changed = load("granitemoe", params=engine.params.replace({name: mine}))
+    before = answer(changed)
+    mine[:] = 0
+    assert answer(changed) == before != answer(engine)
+    assert len(compared) == 1 and list(runner_of(changed).pipeline.model.changed) == [name]
+
+
+def test_a_saved_conversation_tells_changed_weights_apart(load):
+    def fingerprint(params):
+        return load("granitemoe", params=params)._runtime.fingerprint()
+
+    params = load("granitemoe").params
+    floats = np.array(params[STACK])
+    assert fingerprint(params.replace({STACK: floats})) == fingerprint(None)
+    prints = []
+    for number in (1.0, 1.0, 2.0):
+        floats[5, 3, 2] = number
+        prints.append(fingerprint(params.replace({STACK: floats})))
+    assert prints[0] == prints[1]
+    assert prints[0].differences(prints[2]) == fingerprint(None).differences(prints[0]) == [f"weight {STACK}"]
+
+
+def test_params_survive_orbax_onto_another_mesh_and_then_generate(load, tmp_path, unoptimized):
+    original = load("granitemoe", **THREE_STAGES).params
+    params = original.replace({QUERY: original[QUERY][::-1]})
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[::-1], (2, 2)), ("x", "y"))
+    target = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P("y"))), params
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "params", params)
-        plain, restored = (checkpointer.restore(tmp_path / "params", target) for target in (None, blank))
-    for name in ("embedding", "layers.1.ffn.experts.up"):
-        assert plain[name]["data"].nbytes == params[name].nbytes
+        checkpointer.wait_until_finished()
+        restored, plain = (checkpointer.restore(tmp_path / "params", like) for like in (target, None))
+    assert all(leaf.sharding.mesh == mesh for leaf in jax.tree.leaves(restored))
     jax.tree.map(np.testing.assert_array_equal, restored, params)
-    np.testing.assert_array_equal(forward(restored, ids), forward(params, ids))
+    want = answer(load("granitemoe", params=params))
+    for tree in restored, plain:
+        engine = load("granitemoe", params=tree)
+        assert answer(engine) == want and list(runner_of(engine).pipeline.model.changed) == [QUERY]
+    np.testing.assert_allclose(forward(restored, [1, 2]), forward(params, [1, 2]), atol=1e-4)
 
 
-def test_a_program_reads_the_host_weights_that_it_is_given_and_copies_none(load):
-    table = load("granitemoe").params["embedding"]
-    row = jax.jit(lambda table: table[3].dequantize())
-    np.testing.assert_array_equal(row(table), table.dequantize()[3])
-    assert not row(jax.tree.map(np.zeros_like, table)).any()
-    assert row.lower(table).compile().memory_analysis().argument_size_in_bytes == 0
+def test_every_placement_gives_the_same_tree(load):
+    placements = THREE_STAGES, {"devices": 3, "expert_shards": 3}, {"kernels": "pallas"}, {"kernels": "xla"}
+    params = load("granitemoe").params
+    for keys in placements:
+        jax.tree.map(np.testing.assert_array_equal, load("granitemoe", **keys).params, params)
+    jax.tree.map(np.testing.assert_array_equal, pickle.loads(pickle.dumps(dict(params))), dict(params))
+    assert f"'{QUERY}': " in treescope.render_to_text(params)
+
+
+def test_a_wrong_tree_is_refused_by_name(load, model):
+    params, host = load("granitemoe").params, read_model(open_gguf(model("granitemoe")))
+    for tree, cause in [
+        (load("qwen4exp").params, "the model has no weight 'ngram_embedding'"),
+        ({name: params[name] for name in params if name != STACK}, f"params lack {STACK}"),
+        (
+            dict(params) | {QUERY: params[QUERY][:8]},
+            rf"{QUERY} must have the shape \(64, 64\), not \(8, 64\)",
+        ),
+        (jax.eval_shape(lambda: params), "embedding has no values to load"),
+        ([params], "params must map names to arrays"),
+    ]:
+        with pytest.raises(StrataError, match=cause):
+            with_params(host, tree)
 
 
 def test_the_display_joins_layers_that_are_alike(load):

@@ -3,26 +3,23 @@
 import dataclasses
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 from bench.synthetic import matrices
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax import Config, StrataError
-from strata_jax.kernels.choice import native_kernels
-from strata_jax.kernels.rows import Rows, Run
 from strata_jax.models.registry import read_model
-from strata_jax.planning.planner import capacity_of, read_weights
+from strata_jax.planning.planner import read_weights
 from strata_jax.weights.model_file import ModelFile
 from tests.support import tiny
 from tests.support.common import DATA
-from tests.support.comparisons import LIKE_OTHERS, WANT, leaves
+from tests.support.comparisons import WANT, leaves, logits
 from tests.support.variants import LAST, VARIANTS, start, values
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
-NATIVE = native_kernels(1, 1)
+RUN_BY_ENGINES = "granitemoe", "qwen35", "qwen4exp", "quantized"  # in `test_models.py`
 
 
 def read(keys, arrays, **options):
@@ -30,22 +27,7 @@ def read(keys, arrays, **options):
     return read_model(ModelFile(Path("model.gguf"), present, arrays), **options)
 
 
-def logits(model):
-    """Of the prompt, in one program on the native kernels: an engine would compile several."""
-    capacity = capacity_of(Config(kv="f32", context=64, prefill_chunk=64), 1, model.page, 1)
-
-    @jax.jit
-    def run(part, tokens, ngrams, rows):
-        output, _ = part(tokens, ngrams, part.new_state(capacity), rows, NATIVE)
-        return part.head(output.hidden, rows, NATIVE)
-
-    rows = Rows.of([Run(0, len(tiny.PROMPT), 0)], len(tiny.PROMPT), prefill=True, pages=np.zeros((1, 1)))
-    part = jax.tree.map(np.ascontiguousarray, model.part(range(len(model.blocks))))
-    ngrams = model.ngrams and model.ngrams.table[model.ngrams.rows(tiny.PROMPT, 0)]
-    return np.asarray(run(part, model.tokens[tiny.PROMPT], ngrams, rows))
-
-
-@pytest.mark.parametrize("name", [*LIKE_OTHERS, "qwen3next", "gemma4", "deepseek2"])
+@pytest.mark.parametrize("name", [name for name in tiny.SHAPES if name not in RUN_BY_ENGINES])
 def test_native_kernels_match_llama_cpp(name):
     np.testing.assert_allclose(logits(read(*start(name))), WANT[name], atol=5e-4)
 
@@ -140,8 +122,8 @@ def test_a_plain_query_projection_is_the_two_of_low_rank_in_one():
     """Were the norm between them left out. With a huge epsilon it only divides."""
     keys, arrays = start("deepseek2")
     full = read(keys, arrays).blocks[0]
-    norm = full.mixer.query.norm.replace(epsilon=1e8, weight=np.full(48, 1e4, np.float32))
-    low = full.replace(mixer=full.mixer.replace(query=full.mixer.query.replace(norm=norm)))
+    norm = full.mixer.q_norm.replace(epsilon=1e8, weight=np.full(48, 1e4, np.float32))
+    low = full.replace(mixer=full.mixer.replace(q_norm=norm))
     down, _, up = (values(arrays.pop(f"blk.0.attn_q_{part}.weight")) for part in ("a", "a_norm", "b"))
     lite = read(keys, arrays | {"blk.0.attn_q.weight": tiny.as_f32(up @ down)})
     want = logits(dataclasses.replace(lite, blocks=(low, *lite.blocks[1:])))

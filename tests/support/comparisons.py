@@ -3,17 +3,35 @@
 import jax
 import numpy as np
 
+from strata_jax import Config
+from strata_jax.kernels.choice import native_kernels
+from strata_jax.kernels.rows import Rows, Run
+from strata_jax.planning.planner import capacity_of
 from tests.support import tiny
 from tests.support.common import DATA
 
 WANT = np.load(DATA / "logits.npz")
 
-# They differ from the others only in how they are read, which `test_variants.py` checks at less cost.
-LIKE_OTHERS = "qwen2", "qwen3", "granite"
+NATIVE = native_kernels(1, 1)
+
+
+def logits(model, kernels=NATIVE):
+    """Return the prompt's logits from one program, where an engine would compile several."""
+    capacity = capacity_of(Config(kv="f32", context=64, prefill_chunk=64), 1, model.page, 1)
+
+    @jax.jit
+    def run(part, tokens, ngrams, rows):
+        output, _ = part(tokens, ngrams, part.new_state(capacity), rows, kernels)
+        return part.head(output.hidden, rows, kernels)
+
+    rows = Rows.of([Run(0, len(tiny.PROMPT), 0)], len(tiny.PROMPT), prefill=True, pages=np.zeros((1, 1)))
+    part = jax.tree.map(np.ascontiguousarray, model.part(range(len(model.blocks))))
+    ngrams = model.ngrams and model.ngrams.table[model.ngrams.rows(tiny.PROMPT, 0)]
+    return np.asarray(run(part, model.tokens[tiny.PROMPT], ngrams, rows))
 
 
 def window_logits(engine):
-    """Of positions 19 to 58: the prompt is forced through decode windows, past the point where QSA drops blocks."""
+    """Force the prompt through decode windows, past where QSA drops blocks. Returns the logits at 19 to 58."""
     seen = {}
 
     def follow_prompt(tokens, logits):

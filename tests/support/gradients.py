@@ -4,10 +4,12 @@ import jax
 import numpy as np
 
 import strata_jax
+from tests.support import tiny
+from tests.support.comparisons import WANT
 
 
 def slopes(function):
-    """At zero, over the longest step in which no router changes its mind: that would show as a jump to one side."""
+    """Return the slope at zero, over the longest step in which no router flips: that would show as a jump."""
     middle = np.asarray(function(0), float)
     for step in 2.0 ** -np.arange(8, 15):
         ahead, behind = np.asarray(function(step)) - middle, middle - np.asarray(function(-step))
@@ -17,7 +19,7 @@ def slopes(function):
 
 
 def check(params, tokens, matrix):
-    """For a vector that a hook adds after every layer, and for a float array in place of `matrix`."""
+    """Check the gradients of a vector that a hook adds after every layer, and of floats in place of `matrix`."""
     rng = np.random.default_rng(0)
 
     def logits(vector, floats):
@@ -40,3 +42,11 @@ def check(params, tokens, matrix):
         slopes(lambda step: logits(vector, floats + np.float32(step) * change)),
     ]
     np.testing.assert_allclose(got, [(each * probe).sum() for each in want], rtol=5e-3)
+
+
+def check_engine(engine):
+    """Check `forward` and its gradients on an engine of the tiny `granitemoe`, with one norm on another device."""
+    params, name = engine.params, "layers.3.to_mixer.norm"
+    np.testing.assert_allclose(strata_jax.forward(params, tiny.PROMPT), WANT["granitemoe"], atol=5e-4)
+    norm = jax.device_put(np.asarray(params[name]), jax.devices()[0])
+    check(params.replace({name: norm}), tiny.PROMPT, "layers.0.ffn.experts.up")

@@ -16,7 +16,7 @@ from strata_jax.base.notices import Notices
 from strata_jax.kernels import cases, checks, choice
 from strata_jax.kernels.checks import first_rows
 from strata_jax.kernels.gpu import cache
-from strata_jax.kernels.gpu.kernels import PallasKernels
+from strata_jax.kernels.gpu.kernels import PallasKernels, Planes
 from strata_jax.kernels.interface import Kernels, Needs
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.specs import GateSpec, RouterSpec
@@ -78,8 +78,8 @@ def test_a_kernel_that_fails_its_start_up_check_is_turned_off(monkeypatch):
     kernels = PallasKernels(tuning, faulty.failed)
     assert kernels.failed == {"BF16", "F16", "routing"}
     assert len(lines) == 3 and "relative error 0.1" in lines[0] and "(ptxas exited)" in lines[1]
-    assert [bool(weight.planes_of) for weight in kernels.arrange(weights)] == [False, False, True]
-    assert not any(weight.planes_of for weight in kernels.arrange(GLU(*weights)))
+    assert [isinstance(weight, Planes) for weight in kernels.arrange(weights)] == [False, False, True]
+    assert not any(isinstance(weight, Planes) for weight in kernels.arrange(GLU(*weights)))
     assert not launches(next(cases.routing_cases()), kernels)
     args = np.ones((1, 512), np.float32), weights, first_rows(1, 1)
     mixed = checks.Case(lambda kernels, *args: kernels.dense(*args), args, 1)

@@ -1,12 +1,17 @@
-"""The Pallas kernel set, for NVIDIA cards of compute capability 6.1 and up."""
+"""The Pallas kernel set, for NVIDIA cards of compute capability 6.1 and up.
+
+A launch costs about as much as a small step's work, so a window's steps are fused. In a chunk, XLA runs them,
+but for those that would be loops or sorts there.
+"""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -25,12 +30,14 @@ from pallas_kernels import (
 from pallas_kernels.backend import MAX_ELEMENTS
 from pallas_kernels.launch import Tuning
 from pallas_kernels.products import Inputs
+from pallas_kernels.quant import layouts
 from pallas_kernels.quant.decoders import RUN
+from pallas_kernels.quant.formats import Format
 from pallas_kernels.rounding import round_rows
 from pallas_kernels.stack import Stack
 from strata_jax.kernels.gpu.cache import CardCache
 from strata_jax.kernels.interface import Kernels, Tree
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, QuantizedArray, is_matrix, slices, static
 from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
 from strata_jax.kernels.reference.delta import Intake, Logged, Memory, Projected, Replay, Steps, runs
 from strata_jax.kernels.reference.linear import GLU, Affine, group_by_expert, is_matrices
@@ -54,14 +61,51 @@ from strata_jax.kernels.specs import (
 )
 
 _DENSE_GROUP = 64  # rows of a prefill chunk that share one decoding of the weights on the tensor cores
+_NARROWEST = 16  # head
+_STREAMS = (1, 2, 4)  # that `matvec.gated_mean` takes
 
 
-def stack_of(weight: QuantizedArray) -> Stack:
-    data = weight.data if weight.planes_of else weight.words
-    return Stack.of(weight.format, data, *weight.shape[-2:], in_planes=bool(weight.planes_of))
+class Planes(Matrix, struct.PyTreeNode):
+    """Matrices whose words are reordered so that a warp's loads coalesce. See `pallas_kernels.quant.layouts`."""
+
+    words: Int[Any, "*stack panels length panel"]
+    format: Format = static()
+    height: int = static()
+    width: int = static()
+
+    @classmethod
+    def of(cls, weight: QuantizedArray) -> Self:
+        return cls(layouts.to_planes(weight.format, weight.data), weight.format, *weight.shape[-2:])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.words.shape[:-3], self.height, self.width
+
+    def as_blocks(self) -> QuantizedArray:
+        return QuantizedArray(
+            layouts.from_planes(self.format, self.words, self.height, self.width), self.format
+        )
+
+    def take(self, index: Int[Array, "*index"]) -> Matrix:
+        """Gather from flat words, or XLA would transpose the whole array to suit what reads the piece."""
+        index = jnp.clip(index, 0, self.shape[0] - 1)
+        flat, item = jnp.ravel(self.words), self.words.shape[1:]
+        if len(self.shape) > 2:
+            words = slices(flat, index * math.prod(item), math.prod(item))
+            return self.replace(words=words.reshape(*index.shape, *item))
+        length, panel = item
+        places = (index[..., None] // panel * length + jnp.arange(length)) * panel + index[..., None] % panel
+        panels_of_one = jnp.take(flat, places, mode="clip").reshape(-1, length, 1)
+        words = layouts.from_planes(self.format, panels_of_one, index.size, self.width)
+        return QuantizedArray(words.reshape(*index.shape, -1), self.format)
 
 
-def _stacked(affine: Affine, weight: QuantizedArray) -> matvec.Affine:
+def stack_of(weight: Matrix) -> Stack:
+    words = weight.words if isinstance(weight, Planes) else weight.as_blocks().data
+    return Stack.of(weight.format, words, *weight.shape[-2:], in_planes=isinstance(weight, Planes))
+
+
+def _stacked(affine: Affine, weight: Matrix) -> matvec.Affine:
     """The kernels take a single matrix as a stack of one."""
     return matvec.Affine(*(affine if len(weight.shape) == 3 else affine.take(None)))
 
@@ -81,7 +125,7 @@ class PallasProducts(Kernels):
     failed: frozenset[str] = frozenset()
     cache: CardCache | None = None
 
-    def handles(self, weight: QuantizedArray) -> bool:
+    def handles(self, weight: Matrix) -> bool:
         fits = weight.row_bytes % 4 == 0 or not weight.format.is_float
         return fits and math.prod(weight.word_shape) < MAX_ELEMENTS and weight.format.name not in self.failed
 
@@ -90,27 +134,30 @@ class PallasProducts(Kernels):
         return all(map(self.handles, network)) and ActivationSpec.operation not in self.failed
 
     def arrange(self, tree: Tree) -> Tree:
+        def in_planes(leaf: Any) -> Any:
+            return Planes.of(leaf) if is_matrix(leaf) else leaf
+
         def arranged(node: Any) -> Any:
             if not is_matrices(node):
                 return node
             is_ours = self._runs(node) if isinstance(node, GLU) else self.handles(node)
-            return node.in_planes() if is_ours else node
+            return jax.tree.map(in_planes, node, is_leaf=is_matrix) if is_ours else node
 
         return jax.tree.map(arranged, tree, is_leaf=is_matrices)
 
-    def _on_tensor_cores(self, weights: Iterable[QuantizedArray], rows: Rows) -> bool:
+    def _on_tensor_cores(self, weights: Iterable[Matrix], rows: Rows) -> bool:
         return rows.prefill and self.tuning.tensor_cores and all(w.format.name != "F32" for w in weights)
 
-    def rounds_to_int8(self, weight: QuantizedArray, rows: Rows) -> bool:
+    def rounds_to_int8(self, weight: Matrix, rows: Rows) -> bool:
         return not (weight.format.is_float or self._on_tensor_cores([weight], rows))
 
-    def _inputs(self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], live: work.Dense) -> Inputs:
+    def _inputs(self, x: Float[Array, "T K"], weights: Sequence[Matrix], live: work.Dense) -> Inputs:
         is_float = [weight.format.is_float for weight in weights]
         rounded = None if all(is_float) else round_rows(x, live, tuning=self.tuning)
         return Inputs(x if any(is_float) else None, rounded)
 
     def dense(
-        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
+        self, x: Float[Array, "T K"], weights: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
         if not all(map(self.handles, weights)):
             on_xla = super().dense
@@ -126,13 +173,13 @@ class PallasProducts(Kernels):
         return [matmul.matmul(halves, stack, groups, tuning=self.tuning)[: len(x)] for stack in stacks]
 
     def score(
-        self, x: Float[Array, "T d"], routers: Sequence[QuantizedArray], rows: Rows
+        self, x: Float[Array, "T d"], routers: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
         if not all(map(self.handles, routers)):
             return super().dense(x, routers, rows)
         return matvec.matvec(Inputs(x), list(map(stack_of, routers)), live_rows(rows), tuning=self.tuning)
 
-    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
+    def by_head(self, x: Float[Array, "T H K"], stack: Matrix, rows: Rows) -> Float[Array, "T H N"]:
         if not self.handles(stack) or ByHeadSpec.operation in self.failed:
             return super().by_head(x, stack, rows)
         width, heads, _ = x.shape
@@ -149,7 +196,7 @@ class PallasProducts(Kernels):
         return out.reshape(heads, -1, out.shape[1])[:, :width].swapaxes(0, 1)
 
     def _network(self, x: Array, network: GLU, job: work.Work, rows: Rows) -> Float[Array, "outputs d"]:
-        """Up to the bare products with `down`."""
+        """Run a network as far as the bare products with `down`."""
         gate, up, down = map(stack_of, network)
         inputs = self._inputs(x, [network.gate, network.up], live_rows(rows))
         affines = [_stacked(network.affines.gate, network.gate), _stacked(network.affines.up, network.up)]
@@ -185,7 +232,7 @@ class PallasProducts(Kernels):
         if not tensor_cores:
             return sorted_slots.collect(self._network(x, stack, groups, rows))
 
-        def product(x: matmul.Halves, weight: QuantizedArray, groups: work.Groups) -> Array:
+        def product(x: matmul.Halves, weight: Matrix, groups: work.Groups) -> Array:
             return matmul.matmul(x, stack_of(weight), groups, tuning=self.tuning)
 
         halves = matmul.Halves.of(x)
@@ -193,15 +240,6 @@ class PallasProducts(Kernels):
         expert = jnp.repeat(groups.ids, groups.members.shape[1])
         hidden = matmul.Halves.of(stack.hidden(gated, lifted, expert))
         return sorted_slots.collect(product(hidden, stack.down, groups.onward))
-
-
-# The Pallas kernels, for NVIDIA cards of compute capability 6.1 and up.
-#
-# A launch costs about as much as a small step's work, so a window's steps are fused. In a chunk, XLA runs them,
-# but for those that would be loops or sorts there.
-
-_NARROWEST = 16  # head
-_STREAMS = (1, 2, 4)  # that `matvec.gated_mean` takes
 
 
 def _norm(norm: Normalizer | None) -> rowwise.Norm | None:
@@ -214,9 +252,15 @@ def _pools(cache: KVCache) -> list[attention.Cached]:
 
 @dataclasses.dataclass(frozen=True)
 class PallasKernels(PallasProducts):
+    """The products, and the kernels for the steps between them."""
+
     @property
     def name(self) -> str:
         return "pallas" if self.tuning.tensor_cores else "ptx"
+
+    @property
+    def fuses_sampling(self) -> bool:
+        return self.supports(SamplerSpec())
 
     def supports(self, spec: Spec) -> bool:
         if spec.operation in self.failed:
@@ -243,7 +287,7 @@ class PallasKernels(PallasProducts):
         return self.supports(spec) and self.supports(PoolSpec(size=largest))
 
     def mix_streams(
-        self, x: Float[Array, "T C d"], inward: Sequence[QuantizedArray], up: QuantizedArray, rows: Rows
+        self, x: Float[Array, "T C d"], inward: Sequence[Matrix], up: Matrix, rows: Rows
     ) -> tuple[Float[Array, "T d"], list[Float[Array, "T N"]]]:
         _, streams, width = x.shape
         spec = StreamsSpec(streams=streams, width=width)
@@ -261,7 +305,7 @@ class PallasKernels(PallasProducts):
         spec: GateSpec,
         x: Float[Array, "T heads D"],
         gate: Float[Array, "T heads D"],
-        weight: QuantizedArray,
+        weight: Matrix,
         rows: Rows,
         *,
         norm: Normalizer | None = None,
@@ -300,16 +344,16 @@ class PallasKernels(PallasProducts):
         rule = routing.Balanced(bias, least_total=LEAST_TOTAL, **dataclasses.asdict(spec))
         return ExpertChoice(*routing.route(rule, logits, rows.count[None], tuning=self.tuning))
 
-    def enter(
+    def write_kv(
         self,
         spec: AttentionSpec,
         cache: KVCache,
         k: Float[Array, "T G D"],
-        v: Float[Array, "T G D"],
+        v: Float[Array, "T G Dv"],
         rows: Rows,
     ) -> KVCache:
         if rows.prefill or cache.keys.scales is None or not self._reaches(spec, cache):
-            return super().enter(spec, cache, k, v, rows)
+            return super().write_kv(spec, cache, k, v, rows)
         place = rows.pages, rows.sequence, rows.position
         keys, values = rowwise.store(_pools(cache), [k, v], *place, live_rows(rows), tuning=self.tuning)
         return KVCache(CachedRows(*keys), CachedRows(*values))
@@ -334,7 +378,7 @@ class PallasKernels(PallasProducts):
             pages=rows.pages,
             chosen=sparsity.chosen if sparsity else None,
             block=sparsity.block if sparsity else 0,
-            window=spec.window,
+            window=spec.sliding_window,
         )
         return attention.attend(q, *_pools(cache), sight, sinks, many=rows.prefill, tuning=self.tuning)
 

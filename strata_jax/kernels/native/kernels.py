@@ -1,24 +1,27 @@
 """The native CPU kernels, called through `jax.ffi`."""
 
+import ctypes
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
 
-from strata_jax.kernels.interface import Kernels
+from pallas_kernels.quant.formats import Format
+from strata_jax.kernels.interface import Kernels, Tree
 from strata_jax.kernels.native import library
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import ALIGNMENT, Matrix, QuantizedArray, is_quantized, static, stride_of
 from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
 from strata_jax.kernels.reference.delta import Memory, Replay, Steps
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats, Rope, soft_cap
 from strata_jax.kernels.reference.sampling import Draw, Drawn
-from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import (
     ActivationSpec,
     AttentionSpec,
@@ -43,7 +46,7 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def _optional(values: Floats | None) -> Floats:
-    """`optional` in bindings.h."""
+    """Pass None as an empty array, as `optional` in bindings.h expects."""
     return np.zeros(0, np.float32) if values is None else values
 
 
@@ -52,27 +55,71 @@ def _routing(rows: Rows, used: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtyp
 
 
 def _paged(rows: Rows) -> tuple[Array, ...]:
-    """`PagedRows` in bindings.h."""
+    """Return the operands of `PagedRows` in bindings.h."""
     return rows.count, rows.position, rows.sequence, rows.pages
 
 
 def coefficients(spec: ActivationSpec) -> Float[np.ndarray, " 4"]:
-    """`Activation` in kernels.h."""
+    """Return the fields of `Activation` in kernels.h."""
     return np.array([spec.slope, spec.cubic, spec.limit, spec.lift], np.float32)
 
 
-def layouts(weights: Iterable[QuantizedArray]) -> np.ndarray:
-    """The numbers by which the C++ side finds each weight's matrices: `Layout` in bindings.h."""
+class Layout(NamedTuple):
+    """How the C++ side finds a weight's matrices in a buffer. It mirrors `Layout` in bindings.h."""
 
-    def numbers(weight: QuantizedArray) -> list[int]:
+    type: int
+    rows: int
+    cols: int
+    row_bytes: int
+    offset: int
+    stride: int  # bytes from one matrix of a stack to the next
+    slot: int = -1  # unless it is negative, the buffer is a table that has the real one's address here
+
+    @classmethod
+    def of(cls, weight: Matrix) -> Self:
+        """Describe matrices that follow each other from the buffer's start."""
         height, width = weight.shape[-2:]
-        span, word = weight.span, weight.format.word.itemsize
-        offset = span.offset * word if span else 0
-        stride = span.stride * word if span else height * weight.row_bytes
-        slot = -1 if span is None or span.slot is None else span.slot
-        return [weight.format.type_id, height, width, weight.row_bytes, offset, stride, slot]
+        return cls(weight.format.type_id, height, width, weight.row_bytes, 0, height * weight.row_bytes)
 
-    return np.array([numbers(weight) for weight in weights], np.int64).ravel()
+    @classmethod
+    def on_host(cls, weight: QuantizedArray) -> Self:
+        """Describe a NumPy array's matrices as they lie at its address."""
+        return cls.of(weight)._replace(stride=stride_of(weight.data))
+
+
+def address_table(weights: Sequence[QuantizedArray]) -> UInt32[np.ndarray, " words"]:
+    """Return where each host array starts. The table keeps them alive, and a CPU device takes it without a copy."""
+    memory: Any = (ctypes.c_uint64 * (len(weights) + ALIGNMENT // 8))()
+    memory.owner = weights
+    table = np.frombuffer(memory, np.uint64, len(weights), -ctypes.addressof(memory) % ALIGNMENT)
+    table[:] = [weight.data.ctypes.data for weight in weights]
+    return table.view(np.uint32)
+
+
+class Mapped(Matrix, struct.PyTreeNode):
+    """A matrix that stays where it is in RAM, and is found through a table of addresses.
+
+    A layer's matrices share one table, since each operand of a program costs a microsecond in every step.
+    """
+
+    table: UInt32[Array | np.ndarray, " words"]
+    format: Format = static()
+    lead: tuple[int, ...] = static()  # the axes of a stack
+    layout: Layout = static()
+    holds_blocks: ClassVar[bool] = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.lead, self.layout.rows, self.layout.cols
+
+
+def _buffer(weight: Matrix) -> Any:
+    return weight.table if isinstance(weight, Mapped) else weight.as_blocks().data
+
+
+def _layouts(weights: Iterable[Matrix]) -> Int[np.ndarray, " fields"]:
+    layouts = [weight.layout if isinstance(weight, Mapped) else Layout.of(weight) for weight in weights]
+    return np.array(layouts, np.int64).ravel()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +131,20 @@ class NativeKernels(Kernels):
     stage_threads: int
     streams: int = 1  # places of a matrix that a thread reads at once
 
+    maps_weights: ClassVar[bool] = True
+    rounds_alike: ClassVar[bool] = True
+
     @property
     def name(self) -> str:
         return "native"
 
     @property
+    def fuses_sampling(self) -> bool:
+        return True
+
+    @property
     def how(self) -> np.ndarray:
-        """`How` in bindings.h."""
+        """The fields of `How` in bindings.h."""
         index = library.INSTRUCTION_SETS.index(self.instruction_set)
         return np.array([index, self.pool_threads, self.stage_threads, self.streams], np.int64)
 
@@ -114,6 +168,15 @@ class NativeKernels(Kernels):
             case _:
                 return isinstance(spec, PoolSpec | RopeSpec | GateSpec | StreamsSpec)
 
+    def in_place(self, tree: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten(tree, is_leaf=is_quantized)
+        weights = {at: leaf for at, leaf in enumerate(leaves) if is_quantized(leaf)}
+        table = address_table(list(weights.values()))
+        for slot, (at, weight) in enumerate(weights.items()):
+            layout = Layout.on_host(weight)._replace(slot=slot)
+            leaves[at] = Mapped(table, weight.format, weight.shape[:-2], layout)
+        return jax.tree.unflatten(structure, leaves)
+
     def _call(
         self, name: str, results: Any, *args: Any, aliases: dict[int, int] | None = None, **attrs: Any
     ) -> Any:
@@ -121,26 +184,26 @@ class NativeKernels(Kernels):
         return jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(*args, how=self.how, **attrs)
 
     def dense(
-        self, x: Float[Array, "T K"], weights: Sequence[QuantizedArray], rows: Rows
+        self, x: Float[Array, "T K"], weights: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
         results = [_floats(len(x), weight.shape[0]) for weight in weights]
-        buffers = [weight.data for weight in weights]
-        return list(self._call("strata_dense", results, rows.count, x, *buffers, layouts=layouts(weights)))
+        buffers = map(_buffer, weights)
+        return list(self._call("strata_dense", results, rows.count, x, *buffers, layouts=_layouts(weights)))
 
     def glu(self, x: Float[Array, "T d"], network: GLU, rows: Rows) -> Float[Array, "T d"]:
         return self.experts(x, jnp.zeros((len(x), 1), jnp.int32), network, rows)[:, 0]
 
-    def by_head(self, x: Float[Array, "T H K"], stack: QuantizedArray, rows: Rows) -> Float[Array, "T H N"]:
+    def by_head(self, x: Float[Array, "T H K"], stack: Matrix, rows: Rows) -> Float[Array, "T H N"]:
         result = _floats(len(x), *stack.shape[:2])
-        return self._call("strata_by_head", result, rows.count, x, stack.data, layouts=layouts([stack]))
+        return self._call("strata_by_head", result, rows.count, x, _buffer(stack), layouts=_layouts([stack]))
 
     def experts(
         self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows
     ) -> Float[Array, "T k d"]:
         parts = []
         for weight, affine in zip(stack, stack.affines, strict=True):
-            parts += [weight.data, _optional(affine.scale), _optional(affine.bias)]
-        attrs: dict[str, Any] = {"layouts": layouts(stack), "activation": coefficients(stack.activation)}
+            parts += [_buffer(weight), _optional(affine.scale), _optional(affine.bias)]
+        attrs: dict[str, Any] = {"layouts": _layouts(stack), "activation": coefficients(stack.activation)}
         result = _floats(*ids.shape, x.shape[1])
         return self._call("strata_experts", result, rows.count, x, ids, *parts, **attrs)
 
@@ -188,7 +251,7 @@ class NativeKernels(Kernels):
         return ExpertChoice(*self._call("strata_route_balanced", results, rows.count, logits, bias, **attrs))
 
     def soft_cap(self, logits: Float[Array, "T V"], cap: float, rows: Rows) -> Float[Array, "T V"]:
-        """The live rows alone: a window's other seven would take as long as a layer."""
+        """Cap the live rows alone: a window's other seven would take as long as a layer."""
         return lax.fori_loop(0, rows.count, lambda t, x: x.at[t].set(soft_cap(x[t], cap)), logits)
 
     def weighted_sum(
@@ -196,13 +259,24 @@ class NativeKernels(Kernels):
     ) -> Float[Array, "T d"]:
         return self._call("strata_weighted_sum", _floats(len(each), each.shape[2]), rows.count, each, weights)
 
-    def store(self, cached: CachedRows, x: Float[Array, "T G D"], rows: Rows) -> CachedRows:
-        if cached.scales is None:
-            return super().store(cached, x, rows)
-        inputs, updated = [*_paged(rows), x], [cached.items, cached.scales]
-        aliases = {len(inputs) + i: i for i in range(len(updated))}
-        results = [jax.typeof(array) for array in updated]
-        return CachedRows(*self._call("strata_store", results, *inputs, *updated, aliases=aliases))
+    def write_kv(
+        self,
+        spec: AttentionSpec,
+        cache: KVCache,
+        k: Float[Array, "T G D"],
+        v: Float[Array, "T G Dv"],
+        rows: Rows,
+    ) -> KVCache:
+        if cache.keys.scales is None:  # floats need no rounding
+            return super().write_kv(spec, cache, k, v, rows)
+
+        def write(cached: CachedRows, x: Float[Array, "T G D"]) -> CachedRows:
+            inputs, updated = [*_paged(rows), x], [cached.items, cached.scales]
+            aliases = {len(inputs) + i: i for i in range(len(updated))}
+            results = [jax.typeof(array) for array in updated]
+            return CachedRows(*self._call("strata_store", results, *inputs, *updated, aliases=aliases))
+
+        return KVCache(write(cache.keys, k), write(cache.values, v))
 
     def attend(
         self,
@@ -224,7 +298,7 @@ class NativeKernels(Kernels):
         args = *_paged(rows), q, *buffers(cache.keys), *buffers(cache.values), chosen, _optional(sinks)
         attrs: dict[str, Any] = {
             "block": np.int64(block),
-            "window": np.int64(spec.window),
+            "window": np.int64(spec.sliding_window),
             "latent": bool(spec.latent),
         }
         return self._call("strata_attend", _floats(*q.shape[:2], spec.value_width), *args, **attrs)
@@ -270,4 +344,4 @@ class NativeKernels(Kernels):
 
     def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
         operands = raw, logits, draw.table, draw.seen, draw.allowed
-        return self._call("strata_sample", _floats(2, WINDOW), *operands)
+        return self._call("strata_sample", _floats(2, self.widest_window), *operands)

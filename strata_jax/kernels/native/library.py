@@ -56,7 +56,7 @@ def _folders() -> Iterator[Path]:
     for installed in importlib.metadata.distributions(name="strata-jax"):
         record = json.loads(installed.read_text("direct_url.json") or "{}")
         origin = urllib.parse.urlparse(record.get("url", ""))
-        if origin.scheme == "file" and Path(urllib.parse.unquote(origin.path)).resolve() == here.parents[1]:
+        if origin.scheme == "file" and Path(urllib.parse.unquote(origin.path)).resolve() == here.parents[2]:
             yield Path(str(installed.locate_file("strata_jax/kernels/native")))
 
 

@@ -18,7 +18,7 @@ from jaxtyping import Int
 
 from strata_jax.base import jax_settings
 from strata_jax.kernels.native import library
-from strata_jax.kernels.native.kernels import layouts
+from strata_jax.kernels.native.kernels import Layout
 from strata_jax.kernels.quantized import QuantizedArray
 
 # The table has a line for each matrix, `Tracked` in copies.h: its copy's address, and two counts of products.
@@ -30,7 +30,7 @@ _CACHE_LINE = 64
 
 
 class _Stack(NamedTuple):
-    weight: QuantizedArray  # in place
+    weight: QuantizedArray
     layout: np.ndarray
     first_entry: int
     copy_bytes: int  # of one matrix
@@ -65,12 +65,11 @@ class Copies:
         self.held = np.zeros(len(self._units), bool)
 
     def _track(self, weight: QuantizedArray, entry: int) -> _Stack:
-        flat = weight.in_place()
-        layout = layouts([flat])
+        layout = np.array(Layout.on_host(weight), np.int64)
         size = self._core.strata_repacked_bytes(self._set, weight.format.type_id, *weight.shape[-2:])
         if size:
-            self._core.strata_track(self._set, flat.data.ctypes, layout.ctypes, self._table[entry].ctypes)
-        return _Stack(flat, layout, entry, copy_bytes=math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
+            self._core.strata_track(self._set, weight.data.ctypes, layout.ctypes, self._table[entry].ctypes)
+        return _Stack(weight, layout, entry, copy_bytes=math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
 
     @property
     def nbytes(self) -> int:

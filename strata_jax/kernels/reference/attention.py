@@ -85,7 +85,7 @@ def _attend_spans(
 ) -> Float[Array, "T H Dv"]:
     """Row t sees the positions `locate(0)` to `locate(visible[t] - 1)`, or those of them in its window."""
     heads = q.reshape(len(q), cache.keys.items.shape[1], -1, q.shape[-1])
-    oldest = jnp.maximum(visible - spec.window, 0) if spec.window else jnp.zeros_like(visible)
+    oldest = jnp.maximum(visible - spec.sliding_window, 0) if spec.sliding_window else jnp.zeros_like(visible)
 
     def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from pallas_kernels.quant.decoders import QUADS
-from strata_jax.kernels.quantized import QuantizedArray, is_quantized
+from strata_jax.kernels.quantized import Matrix, QuantizedArray, inline, is_matrix
 from strata_jax.kernels.reference.rowwise import Floats
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import SILU, ActivationSpec
@@ -45,37 +45,34 @@ class Affines(NamedTuple):
 class GLU(struct.PyTreeNode):
     """`down(activation(gate(x), up(x)))`: one network, or a stack of experts. Iterating gives the matrices."""
 
-    gate: QuantizedArray
-    up: QuantizedArray
-    down: QuantizedArray
-    affines: Affines = Affines()
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    affines: Affines = inline(default=Affines())
     activation: ActivationSpec = SILU
 
-    def __iter__(self) -> Iterator[QuantizedArray]:
+    def __iter__(self) -> Iterator[Matrix]:
         return iter((self.gate, self.up, self.down))
 
     def take(self, index: Any) -> Self:
-        """Some experts of a stack."""
-        return jax.tree.map(lambda leaf: leaf[index], self, is_leaf=is_quantized)
-
-    def in_planes(self) -> Self:
-        return self.replace(gate=self.gate.in_planes(), up=self.up.in_planes(), down=self.down.in_planes())
+        """Return some experts of a stack that is on the host."""
+        return jax.tree.map(lambda leaf: leaf[index], self, is_leaf=is_matrix)
 
     def hidden(
         self, gated: Float[Array, "... F"], lifted: Float[Array, "... F"], expert: Any = ...
     ) -> Float[Array, "... F"]:
-        """From the bare products with `gate` and `up`. Of a stack, `expert` says whose they are."""
+        """Activate the bare products with `gate` and `up`. In a stack, `expert` says whose they are."""
         return self.activation(self.affines.gate.take(expert)(gated), self.affines.up.take(expert)(lifted))
 
     def finish(self, each: Float[Array, "T k d"], ids: Int[Array, "T k"]) -> Float[Array, "T k d"]:
-        """From the bare products with a stack's `down`, which are zero where the id is negative, and stay so."""
+        """Scale and shift the bare products with a stack's `down`. They stay zero where the id is negative."""
         if not jax.tree.leaves(self.affines.down):
             return each
         return jnp.where(ids[..., None] < 0, 0, self.affines.down.take(ids)(each))
 
 
 def is_matrices(node: object) -> bool:
-    return isinstance(node, QuantizedArray | GLU)
+    return isinstance(node, Matrix | GLU)
 
 
 class Groups(NamedTuple):
@@ -91,7 +88,7 @@ class Groups(NamedTuple):
 
 
 def group_shape(slots: int, experts: int, size: int | None = None) -> tuple[int, int]:
-    """Enough groups for any routing, and their size."""
+    """Return a count of groups that is enough for any routing, and their size."""
     if not size:
         size = _LARGE_GROUP if slots >= _LARGE_GROUP * experts else _SMALL_GROUP
     return slots // size + min(experts, slots), size
@@ -112,14 +109,14 @@ def group_by_expert(ids: Int[Array, "T k"], experts: int, size: int | None = Non
 
 
 def _blank(x: Array, *shape: int) -> Array:
-    """A loop's output, before it is filled. XLA would make every layer's zeros at once, and hold them all."""
+    """Make a loop's output out of `x`. XLA would make every layer's zeros at once."""
     return jnp.broadcast_to(x[0, 0], shape)
 
 
 def _matvec(
     x: Float[Array, "... K"], weight: QuantizedArray, chosen: Int[Array, " k"] | None = None
 ) -> Float[Array, "... N"]:
-    """One matrix, or the chosen ones of a stack. XLA fuses the decoder with a sum, but not with a dot."""
+    """Multiply by a matrix, or the chosen ones of a stack. XLA fuses the decoder with a sum, but not with a dot."""
     if weight.format.is_float or math.prod(weight.word_shape) >= _INDEXABLE:
         matrices = weight if chosen is None else weight[chosen]
         return (matrices.dequantize() * x[..., None, :]).sum(axis=-1)
@@ -135,26 +132,27 @@ def _matmul(x: Float[Array, "T K"], weight: QuantizedArray) -> Float[Array, "T N
         return jnp.einsum("tk,nk->tn", x, weight.dequantize(), precision="highest")
 
     def add_slab(i: Array, out: Array) -> Array:  # the last slab overlaps the one before it
-        part = QuantizedArray(lax.dynamic_slice_in_dim(weight.words, i * slab, slab), weight.format)
+        part = weight.replace(data=lax.dynamic_slice_in_dim(weight.data, i * slab, slab))
         return lax.dynamic_update_slice_in_dim(out, _matmul(x, part), i * slab, axis=1)
 
     return lax.fori_loop(0, -(-height // slab), add_slab, _blank(x, len(x), height))
 
 
-def dense(x: Float[Array, "T K"], weight: QuantizedArray, rows: Rows) -> Float[Array, "T N"]:
+def dense(x: Float[Array, "T K"], matrix: Matrix, rows: Rows) -> Float[Array, "T N"]:
+    weight = matrix.as_blocks()
     if rows.prefill or weight.format.name == "F32":
         return _matmul(x, weight)
     blank = _blank(x, len(x), weight.shape[0])
     return lax.fori_loop(0, rows.count, lambda t, out: out.at[t].set(_matvec(x[t], weight)), blank)
 
 
-def by_head(x: Float[Array, "T H K"], stack: QuantizedArray) -> Float[Array, "T H N"]:
+def by_head(x: Float[Array, "T H K"], stack: Matrix) -> Float[Array, "T H N"]:
     return jnp.einsum("thk,hnk->thn", x, stack.dequantize(), precision="highest")
 
 
 def experts(x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows) -> Float[Array, "T k d"]:
-    """Each slot's expert on its row; zero where the id is negative."""
-    gate, up, down = stack
+    """Run each row through each of its experts. The result is zero where the id is negative."""
+    gate, up, down = (matrix.as_blocks() for matrix in stack)
     if rows.prefill:
         groups = group_by_expert(ids, gate.shape[0])
 

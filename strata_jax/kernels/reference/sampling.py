@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int, Int32
 from strata_jax.kernels.rows import WINDOW
 
 Drawn = Float[Array, "2 W"]  # each row's token, or -1 if its logits are not finite, and its log-probability
-Masks = Int32[Array | np.ndarray, "W V/32"]  # a row allows token t if bit t % 32 of its word t // 32 is set
+Masks = Int32[Array | np.ndarray, "W words"]  # a row allows token t if bit t % 32 of its word t // 32 is set
 
 # What a token adds to `Draw.seen`: once if the prompt has it, and for each time that the answer has it.
 IN_PROMPT, IN_ANSWER = 1, 2
@@ -27,7 +27,7 @@ _WINDOW_AT = 6  # in `Draw.table`
 _TOP_BIT = 29  # of the float 1, the greatest chance
 
 
-def open_masks(vocabulary: int) -> Int32[np.ndarray, "W V/32"]:
+def open_masks(vocabulary: int) -> Int32[np.ndarray, "W words"]:
     """Masks that allow every token."""
     return np.full((WINDOW, -(-vocabulary // _WORD_BITS)), -1, np.int32)
 

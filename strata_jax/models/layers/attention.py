@@ -10,11 +10,12 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import static
 from strata_jax.kernels.reference.attention import SPAN, CachedRows, KVCache
 from strata_jax.kernels.reference.rowwise import Floats, Heads, Rope
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec, GateSpec, PoolSpec, RopeSpec, Spec
-from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project, static
+from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project
 from strata_jax.models.layers.indexer import Indexer, IndexerState
 from strata_jax.models.layers.rope import read_rotation
 from strata_jax.models.reader import TensorReader
@@ -82,12 +83,12 @@ class SlidingState(StateNode):
 
 def _ring(spec: AttentionSpec, capacity: Capacity) -> int:
     """Rows are entered before any of them attends, so the ring holds them as well as the first one's window."""
-    positions = min(spec.window + max(capacity.chunk, capacity.pending), capacity.context)
+    positions = min(spec.sliding_window + max(capacity.chunk, capacity.pending), capacity.context)
     return capacity.pages_for(positions)
 
 
 def _pages(spec: AttentionSpec, capacity: Capacity) -> int:
-    return capacity.slots * _ring(spec, capacity) if spec.window else capacity.pages
+    return capacity.slots * _ring(spec, capacity) if spec.sliding_window else capacity.pages
 
 
 def pool_spec(spec: AttentionSpec, heads: int, capacity: Capacity) -> PoolSpec:
@@ -100,9 +101,9 @@ def new_cache(spec: AttentionSpec, heads: int, capacity: Capacity) -> PagedState
         for width in (spec.width, spec.value_width)
     )
     cache = KVCache(keys, values)
-    if not spec.window:
+    if not spec.sliding_window:
         return PagedState(cache)
-    return SlidingState(cache, min(spec.window, capacity.context), _ring(spec, capacity))
+    return SlidingState(cache, min(spec.sliding_window, capacity.context), _ring(spec, capacity))
 
 
 State = PagedState | SlidingState
@@ -120,14 +121,13 @@ def head_width(source: TensorReader) -> int:
     return source.size("attention.key_length", usual)
 
 
-def _read_head_norms(source: TensorReader, width: int) -> tuple[Norm, Norm]:
-    return Norm.read(source, "attn_q_norm", width), Norm.read(source, "attn_k_norm", width)
-
-
 class Attention(struct.PyTreeNode):
-    qkv: list[Linear]  # without a third, the keys' projection gives the values too
+    q: Linear
+    k: Linear
+    v: Linear | None  # if None, the keys' projection gives the values too
     output: Linear
-    norms: tuple[Norm, Norm] | None  # of each query and key head
+    q_norm: Norm | None  # of each head
+    k_norm: Norm | None
     rotation: Rope = static()
     spec: AttentionSpec = static()
     scale: float = static()
@@ -157,12 +157,16 @@ class Attention(struct.PyTreeNode):
         heights = {"attn_q": heads * query_width, "attn_k": kv_heads * width}
         if not keys_are_values:
             heights["attn_v"] = kv_heads * width
+        q, k, *v = Linear.read_all(source, heights, d)
         return cls(
-            qkv=Linear.read_all(source, heights, d),
+            q=q,
+            k=k,
+            v=v[0] if v else None,
             output=Linear.read(source, "attn_output", d, heads * width),
-            norms=_read_head_norms(source, width) if normed else None,
+            q_norm=Norm.read(source, "attn_q_norm", width) if normed else None,
+            k_norm=Norm.read(source, "attn_k_norm", width) if normed else None,
             rotation=rotation or read_rotation(source, width, adjacent=False),
-            spec=AttentionSpec(width=width, window=window, sinks=sinks),
+            spec=AttentionSpec(width=width, sliding_window=window, sinks=sinks),
             scale=source.number("attention.scale", 0) or width**-0.5,
             gated=gated,
             sinks=source.floats("attn_sinks", heads) if sinks else None,
@@ -170,7 +174,7 @@ class Attention(struct.PyTreeNode):
 
     @property
     def can_cut_back(self) -> bool:
-        return self.indexer is None and not self.spec.window
+        return self.indexer is None and not self.spec.sliding_window
 
     @property
     def page_unit(self) -> int:
@@ -182,7 +186,7 @@ class Attention(struct.PyTreeNode):
 
     @property
     def _kv_heads(self) -> int:
-        return self.qkv[1].shape[0] // self.spec.width
+        return self.k.shape[0] // self.spec.width
 
     def specs(self, capacity: Capacity) -> list[Spec]:
         specs = [
@@ -199,8 +203,8 @@ class Attention(struct.PyTreeNode):
     def scratch(self, capacity: Capacity, rows: int) -> Scratch:
         floats = scratch_floats(rows, self.output.shape[1] // self.spec.width, self.spec.width)
         if self.indexer:
-            floats += self.indexer.scratch_floats(capacity, rows, self.qkv[1].shape[0])
-        return Scratch(FLOAT * floats, FLOAT * max(math.prod(w.shape) for w in [*self.qkv, self.output]))
+            floats += self.indexer.scratch_floats(capacity, rows, self.k.shape[0])
+        return Scratch(FLOAT * floats, FLOAT * max(math.prod(w.shape) for w in (self.q, self.output)))
 
     def new_state(self, capacity: Capacity) -> State:
         state = new_cache(self.spec, self._kv_heads, capacity)
@@ -209,18 +213,18 @@ class Attention(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], state: State, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], State]:
-        q, *kv = (y.reshape(len(x), -1, self.spec.width) for y in project(x, self.qkv, rows, kernels))
+        projections = [self.q, self.k, self.v] if self.v else [self.q, self.k]
+        q, *kv = (y.reshape(len(x), -1, self.spec.width) for y in project(x, projections, rows, kernels))
         k, v = kv[0], kv[-1]  # one array, if the keys' projection gives the values
         gate = None
         if self.gated:
             q, gate = q[:, 0::2], q[:, 1::2]
         if self.value_norm:
             v = self.value_norm(v, rows, kernels)
-        q_norm, k_norm = self.norms or (None, None)
-        parts = Heads(q, q_norm, rows.rotary, self.scale), Heads(k, k_norm, rows.rotary)
+        parts = Heads(q, self.q_norm, rows.rotary, self.scale), Heads(k, self.k_norm, rows.rotary)
         q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
         rows = state.address(rows)
-        state = state.replace(cache=kernels.enter(self.spec, state.cache, k, v, rows))
+        state = state.replace(cache=kernels.write_kv(self.spec, state.cache, k, v, rows))
         sparsity = None
         if self.indexer and isinstance(state, PagedState) and state.indexer:
             sparsity, indexed = self.indexer(x, state.indexer, self.rotation, rows, kernels)

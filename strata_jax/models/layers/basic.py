@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from strata_jax.kernels.experts import Experts
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, inline, static
 from strata_jax.kernels.reference.linear import Affine
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
 from strata_jax.kernels.rows import Rows
@@ -80,15 +80,10 @@ class FeedForward(Protocol):
 WriteBack = Callable[[Float[Array, "T d"]], Float[Array, "T *C d"]]
 
 
-def static(**options: Any) -> Any:
-    """A field that is part of the program, not of its inputs."""
-    return struct.field(pytree_node=False, **options)
-
-
 class Norm(struct.PyTreeNode):
     """RMS norm over the last axis. Weights with two axes norm each residual stream alone."""
 
-    weight: Float[Floats, "*streams d"]
+    weight: Float[Floats, "*streams d"] = inline()
     epsilon: float = static()
 
     @classmethod
@@ -97,7 +92,7 @@ class Norm(struct.PyTreeNode):
 
     @classmethod
     def read(cls, source: TensorReader, name: str, *shape: int) -> Self:
-        """Of the model's width, unless a shape is given."""
+        """Read a norm of the model's width, unless a shape is given."""
         shape = shape or (source.size("embedding_length"),)
         return cls.of(source, source.floats(name, int(np.prod(shape))).reshape(shape))
 
@@ -108,12 +103,12 @@ class Norm(struct.PyTreeNode):
 class Linear(struct.PyTreeNode):
     """A matrix, with the scale and the bias that the file may have for it."""
 
-    weight: QuantizedArray
-    affine: Affine = Affine()
+    weight: Matrix = inline()
+    affine: Affine = inline(default=Affine())
 
     @classmethod
     def read_all(cls, source: TensorReader, heights: dict[str, int], width: int) -> list[Self]:
-        """Those on one input."""
+        """Read matrices that take the same input, which the file may hold merged."""
         return list(map(cls, source.matrices(heights, width), source.affines(heights)))
 
     @classmethod
@@ -124,6 +119,11 @@ class Linear(struct.PyTreeNode):
     def shape(self) -> tuple[int, ...]:
         return self.weight.shape
 
+    def rows(self, index: Any) -> Self:
+        """Return the projection to only these outputs. The matrix must be on the host."""
+        bias = None if self.affine.bias is None else self.affine.bias[index]
+        return self.replace(weight=self.weight.as_blocks()[index], affine=self.affine._replace(bias=bias))
+
     def __call__(self, x: Float[Array, "T K"], rows: Rows, kernels: Kernels) -> Float[Array, "T N"]:
         return project(x, [self], rows, kernels)[0]
 
@@ -131,7 +131,7 @@ class Linear(struct.PyTreeNode):
 def project(
     x: Float[Array, "T K"], linears: Sequence[Linear], rows: Rows, kernels: Kernels
 ) -> list[Float[Array, "T N"]]:
-    """Several on one input, in one kernel."""
+    """Apply several projections to one input, in one kernel."""
     products = kernels.dense(x, [linear.weight for linear in linears], rows)
     return [linear.affine(y) for linear, y in zip(linears, products, strict=True)]
 
@@ -155,7 +155,7 @@ class Sandwich(struct.PyTreeNode):
     """A sublayer's output is normed too, before it is added back."""
 
     norm: Norm | None  # None: the sublayer has norms of its own
-    after: Norm
+    after_norm: Norm
     scale: Float[Floats, " 1"] | None = None  # of the whole sum
 
     def specs(self) -> list[Spec]:
@@ -166,9 +166,9 @@ class Sandwich(struct.PyTreeNode):
     ) -> tuple[Float[Array, "T d"], WriteBack]:
         def write_back(out: Float[Array, "T d"]) -> Float[Array, "T d"]:
             if self.scale is None:
-                return h + self.after(out, rows, kernels)
+                return h + self.after_norm(out, rows, kernels)
             # It must end in a sum. A CPU would fuse a last product into the next layer, unless a stage ends here.
-            after = self.after.replace(weight=self.scale * self.after.weight)
+            after = self.after_norm.replace(weight=self.scale * self.after_norm.weight)
             return self.scale * h + after(out, rows, kernels)
 
         x = self.norm(h, rows, kernels) if self.norm else h
@@ -176,9 +176,12 @@ class Sandwich(struct.PyTreeNode):
 
 
 class HyperConnection(struct.PyTreeNode):
+    """A sublayer reads a gated mean of several residual streams, and its output is added to each with a weight."""
+
     norm: Norm
-    inward: list[QuantizedArray]  # `down`, then `inject` unless nothing is written back
-    up: QuantizedArray
+    up: Matrix
+    down: Matrix
+    inject: Matrix | None = None  # None where nothing is written back, as before the head
 
     @classmethod
     def read(cls, source: TensorReader, name: str, *, writes: bool = True) -> Self:
@@ -189,8 +192,8 @@ class HyperConnection(struct.PyTreeNode):
             heights[f"{name}_inject"] = streams
         return cls(
             Norm.read(source, f"{name}_norm", streams, width),
-            source.matrices(heights, streams * width),
             source.matrix(f"{name}_up", streams * width, rank),
+            *source.matrices(heights, streams * width),
         )
 
     def specs(self) -> list[Spec]:
@@ -200,7 +203,8 @@ class HyperConnection(struct.PyTreeNode):
     def __call__(
         self, h: Float[Array, "T C d"], rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], WriteBack]:
-        x, inject = kernels.mix_streams(self.norm(h, rows, kernels), self.inward, self.up, rows)
+        inward = [self.down, self.inject] if self.inject else [self.down]
+        x, inject = kernels.mix_streams(self.norm(h, rows, kernels), inward, self.up, rows)
 
         def write_back(out: Float[Array, "T d"]) -> Float[Array, "T C d"]:
             weights = 2 * jax.nn.sigmoid(inject[0] / h.shape[1])

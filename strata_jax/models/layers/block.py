@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, inline, static
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import Spec
@@ -22,7 +22,6 @@ from strata_jax.models.layers.basic import (
     Muted,
     PreNorm,
     Sandwich,
-    static,
 )
 from strata_jax.models.layers.ngram import NgramInjection
 from strata_jax.models.state import Capacity, RecentRows
@@ -44,6 +43,8 @@ class LayerEdit(NamedTuple):
 
 
 class Block(struct.PyTreeNode):
+    """One layer: a mixer and a feed-forward, each joined to the residual by a connection."""
+
     to_mixer: Connection
     mixer: Mixer
     to_ffn: Connection
@@ -63,17 +64,21 @@ class Block(struct.PyTreeNode):
         state: BlockState,
         rows: Rows,
         kernels: Kernels,
-        ngrams: QuantizedArray | None = None,
+        ngrams: Matrix | None = None,
         edit: LayerEdit | None = None,
     ) -> tuple[Residual, BlockState, ExpertChoice | None]:
         history = state.ple
         if self.ple and history and ngrams:
-            h, history = self.ple(h, ngrams, history, rows, kernels)
-        x, write_back = self.to_mixer(h, rows, kernels)
-        out, mixer_state = self.mixer(x, state.mixer, rows, kernels)
-        x, write_back = self.to_ffn(write_back(out), rows, kernels)
-        out, routing = self.ffn(x, rows, kernels, muted=edit.muted if edit else None)
-        h = write_back(out)
+            with jax.named_scope("ple"):
+                h, history = self.ple(h, ngrams, history, rows, kernels)
+        with jax.named_scope("mixer"):
+            x, write_back = self.to_mixer(h, rows, kernels)
+            out, mixer_state = self.mixer(x, state.mixer, rows, kernels)
+            h = write_back(out)
+        with jax.named_scope("ffn"):
+            x, write_back = self.to_ffn(h, rows, kernels)
+            out, routing = self.ffn(x, rows, kernels, muted=edit.muted if edit else None)
+            h = write_back(out)
         if edit:
             h = h + edit.shift
         # A stage may end here. Were XLA to fuse across layers, the split could change the rounding.
@@ -82,27 +87,31 @@ class Block(struct.PyTreeNode):
 
 
 class Embedding(struct.PyTreeNode):
-    """From rows of the token table, which stays on the host, to the first residual."""
+    """Turns rows of the token table, which stays on the host, into the first residual."""
 
     scale: float = static(default=1.0)
     streams: int | None = static(default=None)
 
-    def __call__(self, table_rows: QuantizedArray) -> Residual:
+    @jax.named_scope("embedding")
+    def __call__(self, table_rows: Matrix) -> Residual:
         x = self.scale * table_rows.dequantize()
         return x if self.streams is None else jnp.repeat(x[:, None], self.streams, axis=1)
 
 
 class Head(struct.PyTreeNode):
-    connection: Connection
+    """Turns the last residual into logits."""
+
+    connection: Connection = inline()
     output: Linear
     divisor: float = static(default=1.0)
     cap: float = static(default=0.0)  # if set, a tanh holds the logits within it
 
+    @jax.named_scope("head")
     def __call__(self, h: Residual, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
         x, _ = self.connection(h, rows, kernels)
         return self.score(x, rows, kernels)
 
     def score(self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
-        """Of rows that have passed the connection."""
+        """Return the logits of rows that have already passed the connection."""
         logits = self.output(x / self.divisor, rows, kernels)  # cheaper than dividing the logits
         return kernels.soft_cap(logits, self.cap, rows) if self.cap else logits

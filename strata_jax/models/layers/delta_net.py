@@ -14,10 +14,11 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import inline, static
 from strata_jax.kernels.reference.delta import Intake, Logged, Memory, Projected, Replay, Steps
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import DeltaSpec, GateSpec, Spec
-from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project, static
+from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Arrays, Capacity, Index, RecentRows, StateNode
 
@@ -72,7 +73,7 @@ def _chunk(
 
 
 def _by_key_head(source: TensorReader, name: str, heights: list[list[int]], key_heads: int) -> list[Linear]:
-    """Copies out of a matrix that has each part's rows for one key head, and then for the next.
+    """Copy matrices out of one that has each part's rows for one key head, and then for the next.
 
     Each list in `heights` gives one matrix, of those parts one after another.
     """
@@ -82,7 +83,7 @@ def _by_key_head(source: TensorReader, name: str, heights: list[list[int]], key_
         raise source.error(f"has a bias for {name}, which is not supported")
     rows = iter(np.split(np.arange(whole.shape[0]).reshape(key_heads, -1), np.cumsum(sizes)[:-1], axis=1))
     orders = [np.concatenate([next(rows).ravel() for _ in parts]) for parts in heights]
-    return [whole.replace(weight=whole.weight[order]) for order in orders]
+    return [whole.rows(order) for order in orders]
 
 
 def _read_projections(
@@ -99,12 +100,15 @@ def _read_projections(
 
 
 class DeltaNet(struct.PyTreeNode):
-    projections: list[Linear]  # qkv, output gate, beta, alpha
-    intake: Intake
-    norm: Norm
+    qkv: Linear
+    gate: Linear  # of the output
+    beta: Linear
+    alpha: Linear
     output: Linear
+    norm: Norm
+    intake: Intake = inline()
     spec: DeltaSpec = static()
-    gate: GateSpec = static()
+    gate_spec: GateSpec = static()
 
     @classmethod
     def read(cls, source: TensorReader, *, silu_gate: bool, grouped: bool = False) -> Self:
@@ -116,8 +120,12 @@ class DeltaNet(struct.PyTreeNode):
             )
         channels = (2 * key_heads + heads) * width
         norm = Norm.read(source, "ssm_norm", width)
+        qkv, gate, beta, alpha = _read_projections(source, key_heads, heads, width, grouped=grouped)
         return cls(
-            projections=_read_projections(source, key_heads, heads, width, grouped=grouped),
+            qkv,
+            gate,
+            beta,
+            alpha,
             intake=Intake(
                 taps=source.floats("ssm_conv1d", channels, source.size("ssm.conv_kernel")).T.copy(),
                 rate=source.floats("ssm_a", heads),
@@ -128,7 +136,7 @@ class DeltaNet(struct.PyTreeNode):
             norm=norm,
             output=Linear.read(source, "ssm_out", d, heads * width),
             spec=DeltaSpec(width=width, grouped=grouped),
-            gate=GateSpec(width=width, silu=silu_gate),  # no key in the file says which
+            gate_spec=GateSpec(width=width, silu=silu_gate),  # no key in the file says which
         )
 
     @property
@@ -140,7 +148,7 @@ class DeltaNet(struct.PyTreeNode):
         return 1
 
     def specs(self, capacity: Capacity) -> list[Spec]:
-        return [self.spec, self.gate]
+        return [self.spec, self.gate_spec]
 
     def scratch(self, capacity: Capacity, rows: int) -> Scratch:
         channels = self.intake.taps.shape[1]
@@ -164,9 +172,9 @@ class DeltaNet(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], state: DeltaState, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], DeltaState]:
-        mixed, gate, beta, alpha = project(x, self.projections, rows, kernels)
+        mixed, gate, beta, alpha = project(x, [self.qkv, self.gate, self.beta, self.alpha], rows, kernels)
         advance = _chunk if rows.prefill else _window
         out, state = advance(Projected(mixed, beta, alpha), self.intake, state, rows, kernels)
         gate = gate.reshape(out.shape)
-        out = kernels.gated_dense(self.gate, out, gate, self.output.weight, rows, norm=self.norm)
+        out = kernels.gated_dense(self.gate_spec, out, gate, self.output.weight, rows, norm=self.norm)
         return self.output.affine(out), state

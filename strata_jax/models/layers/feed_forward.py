@@ -13,14 +13,16 @@ from jaxtyping import Float
 
 from strata_jax.kernels.experts import Experts
 from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.quantized import Matrix, inline, named, static
 from strata_jax.kernels.reference.linear import GLU, Affine, Affines, group_shape
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import SILU, ActivationSpec, BalancedRouterSpec, RouterSpec, Spec
-from strata_jax.models.layers.basic import FLOAT, FeedForward, Linear, Muted, Norm, Scratch, static
+from strata_jax.models.layers.basic import FLOAT, FeedForward, Linear, Muted, Norm, Scratch
 from strata_jax.models.reader import TensorReader
 
 _MOST_GROUPS = 64  # a GPU's kernel holds every group's view of the experts at once
+_HIDDEN_COPIES = 4  # gate, up, activation and product
 
 
 def _used_and_scale(source: TensorReader) -> tuple[int, float]:
@@ -30,59 +32,59 @@ def _used_and_scale(source: TensorReader) -> tuple[int, float]:
     return used, source.number("expert_weights_scale", 0) or 1.0
 
 
-class SoftmaxRouter(struct.PyTreeNode):
-    spec: RouterSpec = static()
-
-    @classmethod
-    def read(cls, source: TensorReader) -> Self:
-        used, scale = _used_and_scale(source)
-        return cls(RouterSpec(used=used, scale=scale))
-
-    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
-        return kernels.route(self.spec, logits, rows)
-
-
-class BalancedRouter(struct.PyTreeNode):
-    bias: Float[Floats, " E"]
-    spec: BalancedRouterSpec = static()
-
-    @classmethod
-    def read(cls, source: TensorReader, usual: Gating) -> Self:
-        """`usual` is for a file that names no gating function."""
-        count = source.size("expert_count")
-        used, scale = _used_and_scale(source)
-        gating = source.count("expert_gating_func", 0) or usual
-        if gating not in (Gating.SOFTMAX, Gating.SIGMOID):
-            raise source.error(
-                f"has the expert_gating_func {gating}; supported are 1 (softmax) and 2 (sigmoid)"
-            )
-        groups = source.count("expert_group_count", 1, most=_MOST_GROUPS) or 1
-        used_groups = source.size("expert_group_used_count", most=groups) if groups > 1 else 1
-        size, left_over = divmod(count, groups)
-        if groups > 1 and (left_over or size < 2 or used > used_groups * size):
-            raise source.error(
-                f"cannot use {used} of {count} experts from {used_groups} of {groups} equal groups"
-            )
-        spec = BalancedRouterSpec(
-            used=used,
-            scale=scale,
-            sigmoid=gating == Gating.SIGMOID,
-            normalized=source.flag("expert_weights_norm", False),
-            groups=groups,
-            used_groups=used_groups,
+def read_balanced(source: TensorReader, usual: Gating) -> BalancedRouterSpec:
+    """Read the settings of a balanced router. `usual` is for a file that names no gating function."""
+    count = source.size("expert_count")
+    used, scale = _used_and_scale(source)
+    gating = source.count("expert_gating_func", 0) or usual
+    if gating not in (Gating.SOFTMAX, Gating.SIGMOID):
+        raise source.error(f"has the expert_gating_func {gating}; supported are 1 (softmax) and 2 (sigmoid)")
+    groups = source.count("expert_group_count", 1, most=_MOST_GROUPS) or 1
+    used_groups = source.size("expert_group_used_count", most=groups) if groups > 1 else 1
+    size, left_over = divmod(count, groups)
+    if groups > 1 and (left_over or size < 2 or used > used_groups * size):
+        raise source.error(
+            f"cannot use {used} of {count} experts from {used_groups} of {groups} equal groups"
         )
-        has_bias = source.has("exp_probs_b.bias")
-        bias = source.floats("exp_probs_b.bias", count) if has_bias else np.zeros(count, np.float32)
-        return cls(bias, spec)
+    return BalancedRouterSpec(
+        used=used,
+        scale=scale,
+        sigmoid=gating == Gating.SIGMOID,
+        normalized=source.flag("expert_weights_norm", False),
+        groups=groups,
+        used_groups=used_groups,
+    )
 
-    def __call__(self, logits: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
-        return kernels.route_balanced(self.spec, logits, self.bias, rows)
 
+class Router(struct.PyTreeNode):
+    """Chooses each row's experts, and their weights."""
 
-Router = SoftmaxRouter | BalancedRouter
+    linear: Linear = inline()  # to the experts' logits
+    spec: RouterSpec | BalancedRouterSpec = static()
+    balance: Float[Floats, " E"] | None = (
+        None  # a balanced router adds it to the scores, for the choice alone
+    )
 
+    @classmethod
+    def read(cls, source: TensorReader, balanced: BalancedRouterSpec | None) -> Self:
+        used, scale = _used_and_scale(source)
+        d, count = source.size("embedding_length"), source.size("expert_count")
+        bias = source.floats("ffn_gate_inp.bias", count) if source.has("ffn_gate_inp.bias") else None
+        linear = Linear(source.matrix("ffn_gate_inp", count, d), Affine(bias=bias))
+        if not balanced:
+            return cls(linear, RouterSpec(used=used, scale=scale))
+        name = "exp_probs_b.bias"
+        return cls(
+            linear, balanced, source.floats(name, count) if source.has(name) else np.zeros(count, np.float32)
+        )
 
-_HIDDEN_COPIES = 4  # gate, up, activation and product
+    def choose(self, product: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
+        """Route by the bare product with its matrix."""
+        logits = self.linear.affine(product)
+        if isinstance(self.spec, RouterSpec):
+            return kernels.route(self.spec, logits, rows)
+        assert self.balance is not None
+        return kernels.route_balanced(self.spec, logits, self.balance, rows)
 
 
 def _read_network(source: TensorReader, activation: ActivationSpec, suffix: str, *lead: int) -> GLU:
@@ -100,7 +102,9 @@ def _network_specs(network: GLU) -> list[Spec]:
 
 
 class Dense(struct.PyTreeNode):
-    network: GLU
+    """One network for every row."""
+
+    network: GLU = inline()
 
     @classmethod
     def read(cls, source: TensorReader, activation: ActivationSpec = SILU) -> Self:
@@ -131,25 +135,26 @@ class Dense(struct.PyTreeNode):
 
 
 class MixtureOfExperts(struct.PyTreeNode):
-    gates: list[Linear]  # to the experts' logits, then to the shared expert's if it is gated
+    """Routed experts, and in some models a shared one that every row takes."""
+
     router: Router
     experts: Experts
     shared: GLU | None
+    shared_gate: Matrix | None  # to one logit, whose sigmoid scales the shared expert
 
     @classmethod
     def read(
-        cls, source: TensorReader, activation: ActivationSpec = SILU, router: Router | None = None
+        cls,
+        source: TensorReader,
+        activation: ActivationSpec = SILU,
+        balanced: BalancedRouterSpec | None = None,
     ) -> Self:
-        d, count = source.size("embedding_length"), source.size("expert_count")
-        router = router or SoftmaxRouter.read(source)
-        bias = source.floats("ffn_gate_inp.bias", count) if source.has("ffn_gate_inp.bias") else None
-        gates = [Linear(source.matrix("ffn_gate_inp", count, d), Affine(bias=bias))]
-        shared = None
-        if source.has("ffn_down_shexp"):
-            shared = _read_network(source, activation, "_shexp")
-            if source.has("ffn_gate_inp_shexp"):
-                gates.append(Linear(source.matrix("ffn_gate_inp_shexp", 1, d)))
-        return cls(gates, router, Experts(_read_network(source, activation, "_exps", count)), shared)
+        router = Router.read(source, balanced)
+        count, d = router.linear.shape
+        shared = _read_network(source, activation, "_shexp") if source.has("ffn_down_shexp") else None
+        is_gated = shared and source.has("ffn_gate_inp_shexp")
+        gate = source.matrix("ffn_gate_inp_shexp", 1, d) if is_gated else None
+        return cls(router, Experts(_read_network(source, activation, "_exps", count)), shared, gate)
 
     @property
     def used(self) -> int:
@@ -181,13 +186,17 @@ class MixtureOfExperts(struct.PyTreeNode):
         muted: Muted | None = None,
     ) -> tuple[Float[Array, "T d"], ExpertChoice]:
         routed_by = x if routed_by is None else routed_by
-        products = kernels.score(routed_by, [gate.weight for gate in self.gates], rows)
-        logits, *gate = (linear.affine(y) for linear, y in zip(self.gates, products, strict=True))
-        routing = self.router(logits, rows, kernels)
+        scored = (
+            [self.router.linear.weight, self.shared_gate] if self.shared_gate else [self.router.linear.weight]
+        )
+        with jax.named_scope("router"):
+            product, *gate = kernels.score(routed_by, scored, rows)
+            routing = self.router.choose(product, rows, kernels)
         ids = routing.experts
         if muted is not None:  # as in a dead row, -1 is computed nowhere, and gives zeros with no bias
             ids = jnp.where(jnp.asarray(muted)[ids], -1, ids)
-        out = self.experts(x, ids, routing.weights, rows, kernels)
+        with jax.named_scope("experts"):
+            out = self.experts(x, ids, routing.weights, rows, kernels)
         if self.shared:
             shared = kernels.glu(x, self.shared, rows)
             if gate:
@@ -196,14 +205,21 @@ class MixtureOfExperts(struct.PyTreeNode):
         return out, routing
 
 
+class Norms(struct.PyTreeNode):
+    """The norms before and after one branch of `SideBySide`."""
+
+    norm: Norm
+    after_norm: Norm
+
+
 class SideBySide(struct.PyTreeNode):
     """A dense network and experts, each between norms of its own. It takes the residual as it is."""
 
     dense: Dense
-    dense_norms: tuple[Norm, Norm]
-    mixture: MixtureOfExperts
-    mixture_norms: tuple[Norm, Norm]
     router_norm: Norm
+    mixture: MixtureOfExperts = inline()
+    dense_norms: Norms = named("dense")
+    expert_norms: Norms = named("experts")
 
     @property
     def experts(self) -> Experts:
@@ -226,12 +242,12 @@ class SideBySide(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], rows: Rows, kernels: Kernels, *, muted: Muted | None = None
     ) -> tuple[Float[Array, "T d"], ExpertChoice]:
-        to_dense, from_dense = self.dense_norms
-        to_mixture, from_mixture = self.mixture_norms
-        dense, _ = self.dense(to_dense(x, rows, kernels), rows, kernels)
+        dense, _ = self.dense(self.dense_norms.norm(x, rows, kernels), rows, kernels)
         routed_by = self.router_norm(x, rows, kernels)
-        mixed, routing = self.mixture(to_mixture(x, rows, kernels), rows, kernels, routed_by, muted=muted)
-        return from_dense(dense, rows, kernels) + from_mixture(mixed, rows, kernels), routing
+        x = self.expert_norms.norm(x, rows, kernels)
+        mixed, routing = self.mixture(x, rows, kernels, routed_by, muted=muted)
+        dense = self.dense_norms.after_norm(dense, rows, kernels)
+        return dense + self.expert_norms.after_norm(mixed, rows, kernels), routing
 
 
 def read_feed_forward(source: TensorReader) -> FeedForward:

@@ -9,12 +9,12 @@ from jaxtyping import Float
 
 from pallas_kernels import SCORED_ROWS
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, static
 from strata_jax.kernels.reference.attention import BATCH, SPAN, Sparsity
 from strata_jax.kernels.reference.rowwise import Heads, Rope
-from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import IndexerSpec, PoolSpec, RopeSpec, Spec
-from strata_jax.models.layers.basic import Norm, static
+from strata_jax.models.layers.basic import Norm
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import GROWING, Arrays, Capacity, Index, RecentRows, StateNode
 
@@ -42,7 +42,8 @@ class IndexerState(StateNode):
 
 
 class Indexer(struct.PyTreeNode):
-    projections: list[QuantizedArray]  # queries, key
+    q: Matrix
+    k: Matrix
     q_norm: Norm
     k_norm: Norm
     spec: IndexerSpec = static()
@@ -53,8 +54,10 @@ class Indexer(struct.PyTreeNode):
         width = source.size("attention.indexer.key_length")
         budget = max(1, source.size("attention.indexer.top_k") // block)
         heights = {"indexer.q_proj": heads * width, "indexer.k_proj": width}
+        q, k = source.matrices(heights, source.size("embedding_length"))
         return cls(
-            projections=source.matrices(heights, source.size("embedding_length")),
+            q=q,
+            k=k,
             q_norm=Norm.read(source, "indexer.q_norm", width),
             k_norm=Norm.read(source, "indexer.k_norm", width),
             spec=IndexerSpec(width=width, block=block, budget=budget),
@@ -67,7 +70,7 @@ class Indexer(struct.PyTreeNode):
     def scratch_floats(self, capacity: Capacity, rows: int, keys: int) -> int:
         """What sparsity adds to an attention that caches `keys` key values for each position."""
         each_row = _SPAN_COPIES * SPAN * keys + _RANKING_FLOATS * capacity.context
-        gathered_keys = WINDOW * capacity.context // self.spec.block * self.spec.width
+        gathered_keys = capacity.window * capacity.context // self.spec.block * self.spec.width
         scores = min(rows, SCORED_ROWS) * capacity.context // self.spec.block  # of a card's kernels
         return max(min(rows, BATCH) * each_row + gathered_keys, scores)
 
@@ -80,7 +83,7 @@ class Indexer(struct.PyTreeNode):
         self, x: Float[Array, "T d"], state: IndexerState, rotation: Rope, rows: Rows, kernels: Kernels
     ) -> tuple[Sparsity | None, IndexerState]:
         block, per_page = self.spec.block, state.keys.shape[1]
-        q, k = kernels.dense(x, self.projections, rows)
+        q, k = kernels.dense(x, [self.q, self.k], rows)
         members, raw = state.raw.extend(k, rows, range(block - 1, -1, -1))
         mean = sum(members[1:], members[0]) / block
         begin = rows.rotary - (block - 1)

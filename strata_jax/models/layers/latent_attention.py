@@ -10,14 +10,13 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.quant.formats import FORMATS
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, QuantizedArray, static
 from strata_jax.kernels.reference.rowwise import Heads, Rope
-from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec, ByHeadSpec, RopeSpec, Spec
 from strata_jax.models.layers.attention import State, head_width, new_cache, pool_spec, scratch_floats
-from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project, static
+from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project
 from strata_jax.models.layers.rope import Scaling, read_rotation, turned_channels
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity
@@ -26,21 +25,20 @@ _PARTIALS = 4096  # the most results that a GPU makes for one row of a window, o
 
 
 def _transposed(source: TensorReader, stack: QuantizedArray) -> QuantizedArray:
-    """Blocks run along rows, so this is a copy in floats."""
+    """Transpose each matrix of a stack. Blocks run along rows, so the result is a copy in floats."""
     name = stack.format.name
     if name not in gguf.GGMLQuantizationType.__members__:
         raise source.error(
             f"is an early file with attn_kv_b in {name}, which cannot be split; convert it again"
         )
     floats = gguf.dequantize(np.ascontiguousarray(stack.data).view(np.uint8), gguf.GGMLQuantizationType[name])
-    format, dtype = (FORMATS["F32"], np.float32) if name == "F32" else (FORMATS["F16"], np.float16)
-    return QuantizedArray(np.ascontiguousarray(floats.swapaxes(1, 2), dtype).view(format.word), format)
+    return QuantizedArray.of_floats(floats.swapaxes(1, 2).astype(np.float32 if name == "F32" else np.float16))
 
 
 def _read_heads(
     source: TensorReader, heads: int, rank: int, plain: int
 ) -> tuple[QuantizedArray, QuantizedArray]:
-    """Each head's matrices: from its query to the latent row, and from there to its value."""
+    """Read each head's matrices: from its query to the latent row, and from there to its value."""
     value = source.size("attention.value_length")
     if not source.has("attn_kv_b") or source.has("attn_k_b"):
         source.ignore("attn_kv_b")  # some files have both forms
@@ -50,19 +48,14 @@ def _read_heads(
     return _transposed(source, both[:, :plain]), both[:, plain:]
 
 
-class QueryUp(struct.PyTreeNode):
-    """The second half of a query projection of low rank."""
-
-    norm: Norm
-    up: Linear
-
-
 class LatentAttention(struct.PyTreeNode):
-    inward: list[Linear]  # to the queries or their low rank; to the latent row and the turned key
-    query: QueryUp | None
+    q: Linear  # to the queries, or to their low rank
+    q_norm: Norm | None  # of that low rank
+    q_up: Linear | None  # from there to the queries
+    kv: Linear  # to the latent row and the rotated key
     latent_norm: Norm
-    to_latent: QuantizedArray  # (H, latent, unturned channels of a query)
-    to_value: QuantizedArray  # (H, Dv, latent)
+    to_latent: Matrix  # (H, latent, unrotated channels of a query)
+    to_value: Matrix  # (H, Dv, latent)
     output: Linear
     rotation: Rope = static()
     spec: AttentionSpec = static()
@@ -76,21 +69,23 @@ class LatentAttention(struct.PyTreeNode):
         turned = turned_channels(source, width)
         to_latent, to_value = _read_heads(source, heads, rank, width - turned)
         first = {"attn_q": heads * width}
-        query = None
+        q_norm = q_up = None
         if source.has("attn_q_a"):
             low = source.size("attention.q_lora_rank")
             first = {"attn_q_a": low}
-            query = QueryUp(
-                Norm.read(source, "attn_q_a_norm", low), Linear.read(source, "attn_q_b", heads * width, low)
-            )
+            q_norm = Norm.read(source, "attn_q_a_norm", low)
+            q_up = Linear.read(source, "attn_q_b", heads * width, low)
+        q, kv = Linear.read_all(source, first | {"attn_kv_a_mqa": rank + turned}, d)
 
         # With this key, YaRN sharpens the whole score in place of the turned channels. Without, it does both.
         scaling, rate = Scaling.read(source), source.number("rope.scaling.yarn_log_multiplier", 0)
         rotation = read_rotation(source, width, adjacent=True)
         sharpening = scaling.gain * (scaling.sharpening(rate) if rate else scaling.sharpening())
         return cls(
-            inward=Linear.read_all(source, first | {"attn_kv_a_mqa": rank + turned}, d),
-            query=query,
+            q=q,
+            q_norm=q_norm,
+            q_up=q_up,
+            kv=kv,
             latent_norm=Norm.read(source, "attn_kv_a_norm", rank),
             to_latent=to_latent,
             to_value=to_value,
@@ -118,8 +113,8 @@ class LatentAttention(struct.PyTreeNode):
 
     def scratch(self, capacity: Capacity, rows: int) -> Scratch:
         floats = scratch_floats(rows, self.to_latent.shape[0], self.spec.width + self.spec.latent)
-        floats = max(floats, WINDOW * _PARTIALS * self.spec.latent)
-        matrices = self.inward[0], self.to_latent, self.to_value, self.output
+        floats = max(floats, capacity.window * _PARTIALS * self.spec.latent)
+        matrices = self.q, self.to_latent, self.to_value, self.output
         return Scratch(FLOAT * floats, FLOAT * max(math.prod(each.shape) for each in matrices))
 
     def new_state(self, capacity: Capacity) -> State:
@@ -128,15 +123,15 @@ class LatentAttention(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "T d"], state: State, rows: Rows, kernels: Kernels
     ) -> tuple[Float[Array, "T d"], State]:
-        q, shared = project(x, self.inward, rows, kernels)
-        if self.query:
-            q = self.query.up(self.query.norm(q, rows, kernels), rows, kernels)
+        q, shared = project(x, [self.q, self.kv], rows, kernels)
+        if self.q_up and self.q_norm:
+            q = self.q_up(self.q_norm(q, rows, kernels), rows, kernels)
         heads, rank, plain = self.to_latent.shape
         q, q_turned = jnp.split(q.reshape(len(x), heads, -1), [plain], axis=-1)
         latent, k = jnp.split(shared[:, None], [rank], axis=-1)
         parts = Heads(q_turned, None, rows.rotary, self.scale), Heads(k, None, rows.rotary)
         q_turned, k = kernels.norm_and_rotate(parts, self.rotation, rows)
-        cache = kernels.enter(self.spec, state.cache, k, self.latent_norm(latent, rows, kernels), rows)
+        cache = kernels.write_kv(self.spec, state.cache, k, self.latent_norm(latent, rows, kernels), rows)
         q = jnp.concatenate([q_turned, self.scale * kernels.by_head(q, self.to_latent, rows)], axis=-1)
         values = kernels.by_head(kernels.attend(self.spec, q, cache, rows), self.to_value, rows)
         return self.output(values.reshape(len(x), -1), rows, kernels), state.replace(cache=cache)

@@ -9,9 +9,9 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import QuantizedArray, static
 from strata_jax.kernels.rows import Rows
-from strata_jax.models.layers.basic import Linear, Norm, PreNorm, static
+from strata_jax.models.layers.basic import Linear, Norm, PreNorm
 from strata_jax.models.layers.block import Block, BlockState, Connection, Head, Residual
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity, RecentRows

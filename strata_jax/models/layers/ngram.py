@@ -1,6 +1,5 @@
 """PLE: hashed n-gram embeddings, looked up on the host and injected into one layer's residual."""
 
-import dataclasses
 import math
 from typing import Self
 
@@ -9,29 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float, Int
 
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, QuantizedArray, inline, static
 from strata_jax.kernels.reference import delta
 from strata_jax.kernels.reference.rowwise import Floats
 from strata_jax.kernels.rows import Rows
-from strata_jax.models.layers.basic import Norm, static
+from strata_jax.models.layers.basic import Norm
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity, RecentRows
 
 _LEAST_MATCH = 1e-6  # whose square root is taken
 
 
-@dataclasses.dataclass(frozen=True)
-class NgramTable:
-    """Stays mapped on the host: a token reads one short row for each head."""
+class NgramTable(struct.PyTreeNode):
+    """The table of n-gram embeddings, and the hash into it. It stays on the host: a token reads a few short rows."""
 
-    table: QuantizedArray
-    multipliers: UInt64[np.ndarray, " n"]
-    sizes: UInt64[np.ndarray, " heads"]
-    offsets: UInt64[np.ndarray, " heads"]
-    reset: int  # the token that cuts the history
+    table: QuantizedArray = inline()
+    multipliers: tuple[int, ...] = static()  # for each token of an n-gram
+    sizes: tuple[int, ...] = static()  # of each head's part of the table
+    offsets: tuple[int, ...] = static()
+    reset: int = static()  # the token that cuts the history
 
     @classmethod
     def read(cls, source: TensorReader, vocabulary: int) -> Self:
@@ -50,29 +48,29 @@ class NgramTable:
         if not fits:
             raise source.error("has ple.* keys that do not fit each other or per_layer_token_embd")
         reset = source.count("ple.eos_token_id", most=vocabulary - 1)
-        return cls(
-            table,
-            np.array(multipliers, np.uint64),
-            np.array(sizes, np.uint64),
-            np.array(offsets, np.uint64),
-            reset,
-        )
+        return cls(table, tuple(multipliers), tuple(sizes), tuple(offsets), reset)
 
     def rows(self, tokens: Int[np.ndarray, " length"], start: int) -> Int[np.ndarray, "T heads"]:
-        """The table's rows for `tokens[start:]`. The hashes need all 64 bits, which JAX lacks by default."""
+        """Return the table's rows for `tokens[start:]`. The hashes need all 64 bits, which JAX lacks by default."""
+        multipliers, sizes, offsets = (
+            np.array(numbers, np.uint64) for numbers in (self.multipliers, self.sizes, self.offsets)
+        )
         at = np.arange(start, len(tokens))
-        hashes = [tokens[at].astype(np.uint64) * self.multipliers[0]]
+        hashes = [tokens[at].astype(np.uint64) * multipliers[0]]
         cut = np.zeros(len(at), bool)
-        for lag, multiplier in enumerate(self.multipliers[1:], 1):
+        for lag, multiplier in enumerate(multipliers[1:], 1):
             earlier = tokens[np.maximum(at - lag, 0)]
             cut |= (at < lag) | (earlier == self.reset)
             hashes.append(hashes[-1] ^ np.where(cut, self.reset, earlier).astype(np.uint64) * multiplier)
-        by_head = np.stack(hashes[1:], axis=1).repeat(len(self.sizes) // len(hashes[1:]), axis=1)
-        return (self.offsets + by_head % self.sizes).astype(np.int64)
+        by_head = np.stack(hashes[1:], axis=1).repeat(len(sizes) // len(hashes[1:]), axis=1)
+        return (offsets + by_head % sizes).astype(np.int64)
 
 
 class NgramInjection(struct.PyTreeNode):
-    projections: list[QuantizedArray]  # key, value
+    """Adds a token's n-gram embeddings to the residual, gated by how well they match it."""
+
+    key: Matrix
+    value: Matrix
     key_norm: Norm
     query_norm: Norm
     conv_norm: Norm
@@ -83,14 +81,14 @@ class NgramInjection(struct.PyTreeNode):
     @classmethod
     def read(cls, source: TensorReader) -> Self:
         streams, d = source.size("hyper_connection.count"), source.size("embedding_length")
-        key, query, conv = (
+        key_norm, query_norm, conv_norm = (
             Norm.read(source, f"ple_norm_{name}", streams, d) for name in ("key", "query", "conv")
         )
         taps = source.floats("ple_conv1d", streams * d, source.size("ple.conv_kernel")).T.copy()
-        projections = source.matrices({"ple_key": streams * d, "ple_value": d}, d)
+        key, value = source.matrices({"ple_key": streams * d, "ple_value": d}, d)
         model, name = source.block(None), "per_layer_token_embd.scale"
         scale = float(model.floats(name, 1)[0]) if model.has(name) else 1.0
-        return cls(projections, key, query, conv, taps, source.size("ple.ngram_size"), scale)
+        return cls(key, value, key_norm, query_norm, conv_norm, taps, source.size("ple.ngram_size"), scale)
 
     def new_state(self, capacity: Capacity) -> RecentRows:
         taps, width = self.taps.shape
@@ -99,13 +97,13 @@ class NgramInjection(struct.PyTreeNode):
     def __call__(
         self,
         h: Float[Array, "T C d"],
-        ngrams: QuantizedArray,
+        ngrams: Matrix,
         history: RecentRows,
         rows: Rows,
         kernels: Kernels,
     ) -> tuple[Float[Array, "T C d"], RecentRows]:
         embedded = self.table_scale * ngrams.dequantize().reshape(len(h), -1)
-        key, value = kernels.dense(embedded, self.projections, rows)
+        key, value = kernels.dense(embedded, [self.key, self.value], rows)
         key, query = self.key_norm(key.reshape(h.shape), rows, kernels), self.query_norm(h, rows, kernels)
         match = (key * query).sum(axis=-1) / math.sqrt(h.shape[-1])
         gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), _LEAST_MATCH)))
