@@ -48,9 +48,6 @@ def place(tree: Tree, devices: Sequence[Device], kernels: Kernels) -> Tree:
     return jax.tree.map(lambda node: _upload(kernels.arrange(node), where), tree, is_leaf=is_matrices)
 
 
-place_layer = place
-
-
 def _upload(tree: Tree, where: jax.sharding.Sharding) -> Tree:
     """Upload each distinct array, one at a time: XLA stages it in pinned memory, and never gives that back."""
     distinct = {id(array): array for array in jax.tree.leaves(tree)}

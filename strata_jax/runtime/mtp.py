@@ -241,7 +241,7 @@ class MtpDrafter:
         """`width` is a window's. It stops at a draft to which it gives a chance below `floor`."""
         assert model.mtp
         self.on_host = model.mtp.replace(output=shortlist.common) if shortlist else model.mtp
-        mtp = placement.place_layer(self.on_host, [stage.device], stage.kernels)
+        mtp = placement.place(self.on_host, [stage.device], stage.kernels)
         self._weights: _Weights = Flat.sharing((mtp, first_copy(stage.part.head)))
         self._table = model.mtp_tokens or model.tokens
         self._scored = ScoredTokens(shortlist, model.tokens.shape[0], stage)
