@@ -35,6 +35,7 @@ _ANSWER_TOKENS = 224  # many short answers vary more than a few long ones
 _SAMPLING = Options(max_tokens=_ANSWER_TOKENS, temperature=0.7, min_p=0.05)
 _GREEDY = Options(max_tokens=_ANSWER_TOKENS)
 _QUEUED_PER_SLOT = 3  # answers end out of order, and only the oldest is waited for
+_GATHERING_SHARE = 0.6  # of the time
 
 
 class Teacher:
@@ -47,7 +48,7 @@ class Teacher:
         self._check_prompts()
 
     def _check_prompts(self) -> None:
-        """The longest is the likeliest not to fit."""
+        """Try the longest prompt now, since it is the likeliest not to fit."""
         longest = max(self._material.held_out + self._material.training, key=len)
         try:
             self._ticket(longest, _GREEDY)
@@ -55,11 +56,11 @@ class Teacher:
             raise StrataError(f"cannot use the prompt {longest[:40]!r}: {error}") from None
 
     def run_held_out(self) -> Traces:
-        """Greedily, as a request is answered by default."""
+        """The rows of the held-out material, answered greedily, as a request is by default."""
         return self._run(self._ticket(item, _GREEDY) for item in self._material.held_out)
 
     def run_training(self, start: int) -> Traces:
-        """With sampling, since greedy answers repeat themselves and each other."""
+        """The rows of the training material from `start` on, sampled, since greedy answers repeat themselves."""
         items = enumerate(self._material.training[start:], start)
         return self._run(self._ticket(item, _SAMPLING.replace(seed=seed)) for seed, item in items)
 
@@ -104,9 +105,6 @@ def _trace(prompt: np.ndarray, last: Update) -> Trace:
     return Trace(tokens, hidden, roles)
 
 
-_GATHERING_SHARE = 0.6  # of the time
-
-
 def _is_a_head(path: Path) -> bool:
     try:
         return (
@@ -118,7 +116,7 @@ def _is_a_head(path: Path) -> bool:
 
 
 def _check_replaceable(output: Path) -> None:
-    """Only an earlier head is, which rules out the model and every input."""
+    """Let only an earlier head be replaced, which rules out the model and every input."""
     if output.exists() and not _is_a_head(output):
         raise StrataError(
             f"{output} exists and is not a fitted head, so it is not replaced; choose another output"
@@ -126,7 +124,7 @@ def _check_replaceable(output: Path) -> None:
 
 
 def fit(config: Config, material: Material, output: Pathlike, seconds: float, recipe: Recipe) -> Assessment:
-    """`seconds` are for gathering and training, with those of the runs that this one resumes."""
+    """Fit a head and write it. `seconds` are for gathering and training, in this run and those it resumes."""
     _check_replaceable(user_path(output))
     config = config.replace(mtp=None)  # a config file may already name the head that is to be made
     with writing.workroom(output) as room:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata_jax.api.options import Options, format_of, has_set_start, toolbox_of, wants_thinking
+from strata_jax.api.options import Options
 from strata_jax.api.prompts import TextSide, check_length, template_for
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
@@ -26,13 +26,20 @@ from strata_jax.text.guide import Bounds, Guide
 from strata_jax.text.messages import Toolbox
 from strata_jax.text.stream import CallSigns, TextStream
 from strata_jax.text.thinking import ANSWERING, Phase, Thinking, channels_after, thinking_after
-from strata_jax.text.tokenizer import checked_ids, message_end_ids, suppressed_ids
+from strata_jax.text.tokenizer import checked_ids
+
+_AHEAD = 32  # tokens that a stream makes before they are read; then it pauses, and gives way to others
+_MARK_GAP = 64  # tokens. A checkpoint that saves fewer costs more than it gains
+_COLDEST = 1e-6  # a temperature by which logits can still be divided
+_FRESH_BITS = 53  # of a seed, so that JavaScript can read it and send it back
 
 # A notice may be logged, so it quotes nothing of the request.
 _LOOSE = "a schema has rules that cannot be enforced, so an answer may break them; its warnings name them"
 
 
 class Rules(NamedTuple):
+    """How one answer is constrained, and how its thinking and its calls are told from the rest."""
+
     thinking: Thinking
     guide: Guide | None
     reader: CallReader | None
@@ -42,10 +49,10 @@ class Rules(NamedTuple):
 
 
 def _between_tags(text: TextSide, prompt: list[int], options: Options, call: str | None) -> Thinking:
-    """Where a grammar says how the answer starts, thinking is let in only if it is the model's habit."""
-    is_expected = not options.raw and wants_thinking(options) is not False
+    """Thinking between tags. If a grammar says how the answer starts, it may open only by the model's habit."""
+    is_expected = not options.raw and options.wants_thinking is not False
     is_habit = is_expected and template_for(text, options).dialect.leaves_thinking_to_the_model
-    may_open = is_habit or not has_set_start(options)
+    may_open = is_habit or not options.has_set_start
     return thinking_after(
         text.tokenizer, prompt, may_open=may_open, call=call, is_continued=options.continue_final_message
     )
@@ -54,10 +61,10 @@ def _between_tags(text: TextSide, prompt: list[int], options: Options, call: str
 def _guide(
     text: TextSide, start: int, options: Options, thinking: Thinking, request: int, *, has_channels: bool
 ) -> tuple[Guide | None, list[str]]:
-    """With the warnings of its grammar."""
-    wanted, toolbox, tokenizer = format_of(options), toolbox_of(options), text.tokenizer
+    """The guide that masks an answer's tokens, if it needs one, and the warnings of its grammar."""
+    wanted, toolbox, tokenizer = options.response_format, options.toolbox, text.tokenizer
     # Harmony's template cannot turn thinking off, but a thought can be empty.
-    budget = 0 if has_channels and wants_thinking(options) is False else options.thinking_budget
+    budget = 0 if has_channels and options.wants_thinking is False else options.thinking_budget
     if thinking.first.phase is Phase.ANSWER:
         budget = None
     if has_channels and budget is not None and not options.ignore_eos:
@@ -65,17 +72,17 @@ def _guide(
     ends = {*tokenizer.stop_ids, *(options.stop_ids or ())}
     bounds = Bounds(text.vocabulary, budget, options.min_tokens, ends)
     if not (wanted.name or toolbox):
-        is_bounded = budget is not None or options.min_tokens or suppressed_ids(tokenizer)
+        is_bounded = budget is not None or options.min_tokens or tokenizer.vocabulary.suppressed_ids
         return Guide(None, thinking, bounds, start) if is_bounded else None, []
     constraint = text.constraints.acquire((request, options.digest, toolbox is None), wanted, toolbox)
     return Guide(constraint, thinking, bounds, start), list(constraint.warnings.result())
 
 
 def rules_of(text: TextSide, prompt: list[int], options: Options, request: int = 0) -> Rules:
-    """Answers with equal options and one number as their `request` share a constraint's worker."""
+    """The rules of an answer. Those with equal options and the same `request` share a grammar's worker."""
     checked_ids(options.stop_ids or (), text.vocabulary)
-    dialect, toolbox = template_for(text, options).dialect, toolbox_of(options)
-    syntax, has_format = dialect.call_syntax() if toolbox else None, bool(format_of(options).name)
+    dialect, toolbox = template_for(text, options).dialect, options.toolbox
+    syntax, has_format = dialect.call_syntax() if toolbox else None, bool(options.response_format.name)
     reader = signs = call = None
     if syntax and toolbox and toolbox.tools:
         reader, call = CallReader(syntax, toolbox.tools, has_format=has_format), syntax.tags[0]
@@ -162,6 +169,8 @@ class Answer:
 
 
 class Transcript:
+    """Collects an answer's texts, on its caller's side, as fragments of thinking, answer and calls."""
+
     def __init__(self, reader: CallReader | None, prompt: bytes) -> None:
         """A call's id follows from the prompt, so it is new in each turn and the same in each run."""
         self._reader = reader
@@ -169,11 +178,11 @@ class Transcript:
         self._ids = (f"call_{digest}{number:04x}" for number in itertools.count())
         self._texts: list[str] = []
         self._parts: list[Fragment] = []
-        self._newlines = (
-            ""  # at the end of the thinking so far. If it ends there, they belong to the template
-        )
+        # Those at the end of the thinking so far. If it ends there, they belong to the template.
+        self._newlines = ""
 
     def add(self, texts: Texts, *, is_last: bool = False) -> tuple[Fragment, ...]:
+        """Take a token's texts, and return the fragments that they add."""
         pending = self._newlines + texts.thinking
         thought = pending.rstrip("\n")
         self._newlines = pending[len(thought) :]
@@ -196,7 +205,7 @@ class Transcript:
         return "".join(part.text for part in self._parts if part.kind == kind)
 
     def calls(self) -> list[Record]:
-        """Those that are whole."""
+        """The tool calls whose arguments are whole."""
         begun: list[tuple[Fragment, list[str]]] = []
         for part in self._parts:
             if part.kind == "call":
@@ -207,12 +216,6 @@ class Transcript:
         return [
             Record(id=call.id, name=call.text, arguments=given) for call, given in parsed if given is not None
         ]
-
-
-_AHEAD = 32  # tokens that a stream makes before they are read; then it pauses, and gives way to others
-_MARK_GAP = 64  # tokens. A checkpoint that saves fewer costs more than it gains
-_COLDEST = 1e-6  # a temperature by which logits can still be divided
-_FRESH_BITS = 53  # of a seed, so that JavaScript can read it and send it back
 
 
 class Ending(NamedTuple):
@@ -233,9 +236,9 @@ class Past(NamedTuple):
 def _marks(
     prompt: Sequence[int], message_ends: Collection[int], past: Past | None, unit: int
 ) -> tuple[int, ...]:
-    """After the first turn, which is the system prompt if there is one; and before the prompt's own ending.
+    """The positions, as multiples of `unit`, at which a prompt's state is worth a checkpoint.
 
-    They are multiples of `unit`.
+    They are after the first turn, which is the system prompt if there is one, and before the prompt's own ending.
     """
     first = next((i + 1 for i in range(_MARK_GAP, len(prompt)) if prompt[i] in message_ends), 0)
     if past:
@@ -276,6 +279,8 @@ def _sampling(
 
 
 class Generation:
+    """One request for an answer, from its ticket to its result. `streams` submits it and waits for it."""
+
     def __init__(
         self,
         text: TextSide,
@@ -309,7 +314,9 @@ class Generation:
             edits=edits,
             label=f"{options.digest} {options.seed}",
             ahead=ahead if streamed else None,
-            marks=_marks(prompt, message_end_ids(text.tokenizer), past, unit=TENANT_BLOCK if tenant else 1),
+            marks=_marks(
+                prompt, text.tokenizer.vocabulary.message_end_ids, past, unit=TENANT_BLOCK if tenant else 1
+            ),
             decoded=past.decoded if past else (),
             origin=past.origin if past and not edits else None,  # saved state was made without edits
             keeps_answer=past is not None,
@@ -332,7 +339,7 @@ class Generation:
         return Ending(self._finish.stop_string if self._finish else None, end_token)
 
     def _allowance(self) -> float:
-        """The tokens that it may have. A stream goes on in bursts, so that it is not preempted for every token."""
+        """How many tokens it may have by now. A stream goes on in bursts, so as not to be preempted for each."""
         ahead = self.ticket.request.ahead
         if self._is_held or not ahead:
             return 0 if self._is_held else math.inf
@@ -350,7 +357,7 @@ class Generation:
             self._tell_loop()
 
     def hold(self, is_held: bool) -> None:
-        """While it is held it makes no tokens, and gives its slot to whoever needs one."""
+        """Pause or resume the answer. While held it makes no tokens, and gives its slot to whoever needs one."""
         was_held, self._is_held = self._is_held, is_held
         if self._is_submitted and is_held != was_held:
             self._tell_loop()
@@ -361,14 +368,14 @@ class Generation:
         return self.ticket.get()
 
     async def wait_async(self, gather_s: float) -> Update:
-        """The first token never waits for others."""
+        """Wait for the updates of about `gather_s` seconds. The first token never waits for others."""
         self._ask_for_more()
         if gather_s and self._tokens:
             return await self.ticket.agather(gather_s)
         return await self.ticket.aget()
 
     def cancel(self) -> None:
-        """Call it in the end, even if the answer is complete. It is safe in a finalizer."""
+        """Free the request and its grammar. Call it even if the answer is complete; it is safe in a finalizer."""
         if not self.result:
             self.runtime.cancel(self.ticket)
         if self._guide:

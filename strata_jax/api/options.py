@@ -148,16 +148,40 @@ class Options:
         for name, copied in _COPIERS.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, copied(value))
-        formats, toolbox = format_of(self).names, toolbox_of(self)
+        formats, toolbox = self.response_format.names, self.toolbox
         if len(formats) > 1:
             raise StrataError(f"give only one of {' and '.join(formats)}")
         if self.ignore_eos and (formats or toolbox):
             constraint = formats[0] if formats else "tools"
             raise StrataError(f"ignore_eos excludes {constraint}, since a grammar ends the answer")
-        if self.continue_final_message and has_set_start(self):
+        if self.continue_final_message and self.has_set_start:
             raise StrataError(
                 "a last message of the assistant's cannot be continued under a format or a forced tool"
             )
+
+    @property
+    def response_format(self) -> ResponseFormat:
+        return ResponseFormat(self.json_schema, self.regex, self.grammar)
+
+    @functools.cached_property
+    def toolbox(self) -> messages.Toolbox | None:
+        """The tools that may be called, and whether one must be; None if there are no tools."""
+        choice = "auto" if self.tool_choice is None else self.tool_choice
+        return messages.toolbox_of(self.tools or (), choice, parallel=self.parallel_tool_calls)
+
+    @property
+    def has_set_start(self) -> bool:
+        """Whether a grammar says how the answer begins."""
+        return bool(self.response_format.names or (self.toolbox and self.toolbox.must_call))
+
+    @property
+    def wants_thinking(self) -> Any:
+        """Whether thinking is turned on or off. None leaves it to the template."""
+        if self.thinking is not None:
+            return self.thinking
+        if "enable_thinking" in (self.template_args or {}):
+            return self.template_args["enable_thinking"]
+        return False if self.reasoning_effort == "none" else None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -180,27 +204,3 @@ def with_seed(options: Options, seed: int) -> Options:
     other = copy.copy(options)
     vars(other).update(seed=seed % SEEDS, digest=options.digest)
     return other
-
-
-def format_of(options: Options) -> ResponseFormat:
-    return ResponseFormat(options.json_schema, options.regex, options.grammar)
-
-
-def toolbox_of(options: Options) -> messages.Toolbox | None:
-    choice = "auto" if options.tool_choice is None else options.tool_choice
-    return messages.toolbox_of(options.tools or (), choice, parallel=options.parallel_tool_calls)
-
-
-def has_set_start(options: Options) -> bool:
-    """Whether a grammar says how the answer begins."""
-    toolbox = toolbox_of(options)
-    return bool(format_of(options).names or (toolbox and toolbox.must_call))
-
-
-def wants_thinking(options: Options) -> Any:
-    """Whether the options turn thinking on or off. None leaves it to the template."""
-    if options.thinking is not None:
-        return options.thinking
-    if "enable_thinking" in (options.template_args or {}):
-        return options.template_args["enable_thinking"]
-    return False if options.reasoning_effort == "none" else None

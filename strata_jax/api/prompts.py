@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from strata_jax.api.options import Options, wants_thinking
+from strata_jax.api.options import Options
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.notices import Notices
 from strata_jax.base.settings import MAX_ITEMS
@@ -111,7 +111,7 @@ def template_for(text: TextSide, options: Options) -> ChatTemplate:
 def _variables(text: TextSide, options: Options) -> dict[str, Any]:
     """The variables that the options give to the chat template."""
     dialect, variables = template_for(text, options).dialect, dict(options.template_args or {})
-    if (thinking := wants_thinking(options)) is not None:
+    if (thinking := options.wants_thinking) is not None:
         variables["enable_thinking"] = thinking
     if options.reasoning_effort not in (None, "none"):
         if not dialect.uses("reasoning_effort"):

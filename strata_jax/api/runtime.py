@@ -70,7 +70,6 @@ class Runtime:
         self._repacker, self._mapped = self.loop.pipeline.repacker, model.mapped
         self._params: Params | None = None
         self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
-        self.text = text  # only for the earlier call of `Generation`; it goes with that
         self.load_s = time.perf_counter() - began
 
     def check_open(self) -> None:

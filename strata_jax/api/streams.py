@@ -22,6 +22,7 @@ def _start(runtime: Runtime, generations: Sequence[Generation]) -> None:
 
 
 def _updates(generation: Generation) -> Iterator[Update]:
+    """An answer's updates, but for those of its prefill, which move a progress bar."""
     runtime, length = generation.runtime, len(generation.ticket.request.prompt)
     show = length > _LONG_PROMPT * runtime.config.prefill_chunk
     update = generation.wait()
@@ -38,6 +39,7 @@ def _updates(generation: Generation) -> Iterator[Update]:
 
 
 def results(runtime: Runtime, generations: Sequence[Generation]) -> list[Result]:
+    """Submit the answers together, and wait for them all."""
     found = []
     try:
         _start(runtime, generations)

@@ -24,7 +24,7 @@ NOTES = "my notes"
 
 
 def listing(folder):
-    return tuple((path, path.is_file() and path.stat().st_size) for path in sorted(folder.rglob("*")))
+    return tuple((path, path.is_file() and hash(path.read_bytes())) for path in sorted(folder.rglob("*")))
 
 
 def hidden(folder):
