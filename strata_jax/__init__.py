@@ -16,7 +16,7 @@ _MODULE_OF = {
     "Drafter": "drafting.drafters",
     "Engine": "engine",
     "ExpertProfile": "planning.profile",
-    "Params": "autodiff.params",
+    "Params": "models.params",
     "Plan": "planning.plan",
     "ProfileComparison": "planning.profile",
     "QuantizedArray": "kernels.quantized",
@@ -39,13 +39,13 @@ if TYPE_CHECKING:
     from strata_jax.api.result import Result as Result
     from strata_jax.api.result import Step as Step
     from strata_jax.autodiff.forward import forward as forward
-    from strata_jax.autodiff.params import Params as Params
     from strata_jax.base.errors import StrataError as StrataError
     from strata_jax.config import Config as Config
     from strata_jax.drafting.drafters import Drafter as Drafter
     from strata_jax.engine import Engine as Engine
     from strata_jax.engine import load as load
     from strata_jax.kernels.quantized import QuantizedArray as QuantizedArray
+    from strata_jax.models.params import Params as Params
     from strata_jax.planning.plan import Plan as Plan
     from strata_jax.planning.profile import ExpertProfile as ExpertProfile
     from strata_jax.planning.profile import ProfileComparison as ProfileComparison
