@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import types
+from unittest import mock
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -96,6 +97,15 @@ def test_ctrl_c_waits_for_orbax(source, tmp_path, monkeypatch):
     assert had_its_folder == [True] and not list(tmp_path.iterdir())
 
 
+def test_an_orbax_that_fails_or_writes_other_files_leaves_nothing(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_save_with_orbax", mock.Mock(side_effect=[ValueError("its own"), None]))
+    with pytest.raises(ValueError, match="its own"):
+        write_checkpoint(source, tmp_path / "c")
+    with pytest.raises(StrataError, match="does not store arrays as plain bytes"):
+        write_checkpoint(source, tmp_path / "c")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_disk_that_reports_no_sizes_is_not_taken_for_full(source, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=0, free=0))
     write_checkpoint(source, tmp_path / "c")
@@ -108,6 +118,9 @@ def test_damage_and_later_versions_are_named(source, load, tmp_path):
         write_checkpoint(source, path)
     (path / "parts/0/piece0/0").write_bytes(b"short")
     with pytest.raises(StrataError, match=r"damaged.*has 5 bytes"):
+        load(path)
+    (path / "parts/0/piece0/0").unlink()
+    with pytest.raises(StrataError, match=r"cannot read .*piece0/0: No such file"):
         load(path)
     (path / "model.json").write_text(json.dumps({"format": "strata-jax checkpoint", "version": 2}))
     with pytest.raises(StrataError, match="version 2"):
