@@ -30,7 +30,7 @@ from strata_jax.cli.output import Screen
 from strata_jax.engine import Engine
 
 
-class Interrupts:
+class _Interrupts:
     """Handles Ctrl-C. People press it many times, and only the first may raise, or the rest would break the tidying."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Interrupts:
             raise KeyboardInterrupt
 
 
-class Editor:
+class _Editor:
     """The line editor. Its history is kept in memory only: messages reach the disk when the user saves them."""
 
     def __init__(self, output: Output) -> None:
@@ -101,7 +101,7 @@ class _DumbOutput(PlainTextOutput):
 
 
 @contextlib.contextmanager
-def open_editor() -> Iterator[Editor]:
+def open_editor() -> Iterator[_Editor]:
     """Yield an editor, with the terminal set to keep what is typed or pasted between prompts as it is.
 
     In its usual mode it would cut a line at 4,095 bytes, and make a pasted line end look like Enter.
@@ -112,7 +112,7 @@ def open_editor() -> Iterator[Editor]:
         tty.setcbreak(sys.stdin, termios.TCSANOW)
         _mark_pastes(output)
         with create_app_session(output=output):
-            yield Editor(output)
+            yield _Editor(output)
     finally:
         output.disable_bracketed_paste()
         output.flush()
@@ -149,7 +149,7 @@ class Session:
     """A conversation with a person at a terminal, and its slash commands."""
 
     def __init__(
-        self, engine: Engine, editor: Editor, screen: Screen, system: str | None, options: Mapping[str, Any]
+        self, engine: Engine, editor: _Editor, screen: Screen, system: str | None, options: Mapping[str, Any]
     ) -> None:
         self._engine, self._editor, self._screen = engine, editor, screen
         self._chat = engine.chat(system, **options)
@@ -168,7 +168,7 @@ class Session:
 
     def run(self, first: str | None) -> None:
         say("type a message, or /help")
-        interrupts = Interrupts()
+        interrupts = _Interrupts()
         with interrupts.held(), contextlib.suppress(EOFError):
             for act in self._actions(first):
                 try:
