@@ -309,10 +309,6 @@ def splice(tokenizer: Tokenizer, old: Sequence[int], new: Sequence[int]) -> tupl
 
 
 # The former spellings, until their callers have switched.
-def encode_plain(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.codec.encode_plain(text)
-
-
 def special_ids(tokenizer: Tokenizer) -> list[int]:
     return tokenizer.vocabulary.special_ids
 

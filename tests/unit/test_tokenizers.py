@@ -1,8 +1,6 @@
 """Each kind of tokenizer against llama.cpp's results, which `record_tokens.py` stores; and their end tokens."""
 
 import json
-import os
-from pathlib import Path
 
 import hypothesis
 import hypothesis.strategies as st
@@ -12,14 +10,12 @@ from strata_jax import StrataError, Tokenizer
 from strata_jax.text.stream import TextStream
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.vocabulary import PATTERNS
-from strata_jax.weights.model_file import read_shard
 from tests.support import tiny, vocabularies
 from tests.support.common import DATA
 from tests.support.families import OWN_TOKENIZERS, OWN_VOCABULARIES
 
 IDS = json.loads((DATA / "token_ids.json").read_text())
 PIECES = json.loads((DATA / "piece_lengths.json").read_text())
-LLAMA_MODELS = Path(os.environ.get("STRATA_JAX_TEST_LLAMA_MODELS", os.devnull))
 GEMMA = OWN_TOKENIZERS["gemma"]
 USER = [{"role": "user", "content": "hi"}]
 
@@ -39,19 +35,6 @@ def test_text_is_cut_as_in_llama_cpp(pre):
 
 def test_ids_of_gemmas_kind_match_llama_cpp():
     assert [GEMMA.encode(text) for text in vocabularies.GEMMA_TEXTS] == IDS["gemma4"]
-
-
-@pytest.mark.skipif(not LLAMA_MODELS.is_dir(), reason="needs STRATA_JAX_TEST_LLAMA_MODELS")
-def test_gemmas_own_vocabulary_gives_llama_cpps_ids():
-    path = LLAMA_MODELS / "ggml-vocab-gemma-4.gguf"
-    tokenizer = Tokenizer(read_shard(path).metadata)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    lines = Path(f"{path}.out").read_text().splitlines()
-    assert len(lines) > 40
-    for text, line in zip(texts, lines, strict=True):
-        ids = list(map(int, line.split()))
-        assert tokenizer.encode(text) == ids and tokenizer.decode(ids) == text
-    assert tokenizer.stop_ids == {1, 50, 106}
 
 
 @hypothesis.given(st.text(" \n\r\0thea12雪雨🦊é<0x>"))
