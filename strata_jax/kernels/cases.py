@@ -63,7 +63,7 @@ def linear_cases(
     *,
     experts: bool = True,
 ) -> Iterator[Case]:
-    """A window and a prefill chunk, each through matrices of these heights and `experts` with an empty slot.
+    """Check a window and a prefill chunk, each through matrices of these heights and `experts` with an empty slot.
 
     `int8` says where the expected values take a hidden row as rounded.
     """
@@ -98,7 +98,7 @@ def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack
 
 
 def activation_cases(spec: ActivationSpec, name: str = "F16") -> Iterator[Case]:
-    """One network and experts, with scales and biases, and with values on both sides of any limit."""
+    """Check one network and experts, with scales and biases, and with values on both sides of any limit."""
     rng, format = np.random.default_rng(0), FORMATS[name]
     experts, hidden, width = 3, 40, 64
 
@@ -122,7 +122,7 @@ _LONGEST_WINDOW = 100  # so that it slides within a case's sequence
 
 
 def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8) -> Iterator[Case]:
-    """Dense and sparse, for a window over two sequences and for a chunk. Unseen positions hold NaN.
+    """Check dense and sparse attention, in a window of two sequences and in a chunk. Unseen positions hold NaN.
 
     Only plain attention is ever sparse. The size of the pool changes where the pages lie, and nothing else.
     """
@@ -170,7 +170,7 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
 
 
 def by_head_cases(heads: int = 3) -> Iterator[Case]:
-    """A window, and a chunk whose rows fill more than one group."""
+    """Check a window, and a chunk whose rows fill more than one group."""
     rng = np.random.default_rng(0)
     stack = random_weights(rng, FORMATS["Q8_0"], heads, 40, 96)
     for size, count in [(WINDOW, 3), (72, 67)]:
@@ -180,7 +180,7 @@ def by_head_cases(heads: int = 3) -> Iterator[Case]:
 
 
 def delta_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator[Case]:
-    """A window that replays a log which has wrapped round, and a prefill chunk."""
+    """Check a window that replays a log which has wrapped round, and a prefill chunk."""
     rng, size = np.random.default_rng(0), spec.width
 
     def steps(*shape: int) -> Steps:
@@ -190,7 +190,7 @@ def delta_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> Iterator
         return Steps._make([k, normal(rng, *shape, heads, size), beta, -0.2 * decay])
 
     def by_row(wrapped: int, fresh: int) -> Any:
-        """A run of three rows, and then one of two."""
+        """Lay out values for a run of three rows, and then one of two."""
         return np.array([wrapped, 0, 0, fresh, 0, 0, 0, 0], np.int32)
 
     replay = Replay(
@@ -220,21 +220,21 @@ class _Norm(NamedTuple):
 
 
 def rotation_cases(width: int = 32) -> Iterator[Case]:
-    """Normed and plain heads; a few of their channels turned, and all of them in adjacent pairs."""
+    """Check RoPE on normed and plain heads: on a few of their channels, and on all in adjacent pairs."""
     rng = np.random.default_rng(0)
 
-    def run(rotation: Rope, kernels: Kernels, q: Any, k: Any, weight: Any, rows: Rows) -> Any:
+    def run(rope: Rope, kernels: Kernels, q: Any, k: Any, weight: Any, rows: Rows) -> Any:
         parts = Heads(q, _Norm(weight), rows.position, 0.3), Heads(k, None, rows.position - 3)
-        return kernels.norm_and_rotate(parts, rotation, rows)
+        return kernels.norm_and_rotate(parts, rope, rows)
 
     for pairs, adjacent in [(3, False), (width // 2, True)]:
-        rotation = Rope(tuple(0.7 ** np.arange(pairs)), adjacent, magnitude=1.2)
+        rope = Rope(tuple(0.7 ** np.arange(pairs)), adjacent, magnitude=1.2)
         args = normal(rng, WINDOW, 3, width), normal(rng, WINDOW, 2, width), normal(rng, width), _ROWS
-        yield Case(functools.partial(run, rotation), args, _LIVE)
+        yield Case(functools.partial(run, rope), args, _LIVE)
 
 
 def routing_cases() -> Iterator[Case]:
-    """With ties, and with dead rows, whose experts must be -1."""
+    """Check routing with ties, and with dead rows, whose experts must be -1."""
 
     def run(kernels: Kernels, logits: Any, rows: Rows) -> Any:
         experts, weights = kernels.route(RouterSpec(used=5, scale=1.5), logits, rows)
@@ -245,7 +245,7 @@ def routing_cases() -> Iterator[Case]:
 
 
 def balanced_routing_cases(spec: BalancedRouterSpec) -> Iterator[Case]:
-    """Many merits are negative, so an expert of an unused group would win with a merit of zero."""
+    """Check routing with negative merits, where an expert of an unused group would win with a merit of zero."""
 
     def run(kernels: Kernels, logits: Any, bias: Any, rows: Rows) -> Any:
         experts, weights = kernels.route_balanced(spec, logits, bias, rows)
@@ -280,7 +280,7 @@ def stream_cases(name: str = "BF16") -> Iterator[Case]:
 
 
 def kv_write_cases(spec: AttentionSpec) -> Iterator[Case]:
-    """Into an int8 cache and across the edge of a page. Its other positions must stay as they are."""
+    """Check writes to an int8 cache across the edge of a page. Its other positions must stay as they are."""
     rng, pool = np.random.default_rng(0), 4
     pages = scrambled_pages(rng, [PAGE + 2, 2], 3, pool)
     keys, values = (
@@ -314,7 +314,7 @@ def delta_window_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> I
 
 
 def sampling_cases() -> Iterator[Case]:
-    """Greedy, and with every setting. Each draw is of one row, so that the choices need no right drafts."""
+    """Check greedy draws, and draws with every setting. Each is of one row, so that no draft need be right."""
     rng, size = np.random.default_rng(0), 1000
 
     def run(kernels: Kernels, logits: Any, draws: Draw) -> Any:

@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
 
 def relative_error(got: Any, want: Any) -> float:
-    """The worst error in any array, against that array's largest value. NaN if either has one."""
+    """Return the worst error in any array, against that array's largest value, or NaN if either has one."""
     pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
     return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
@@ -58,7 +58,7 @@ def cause_of(problem: Exception) -> str:
 
 
 def failure(measure: Callable[[], float]) -> str | None:
-    """Why a start-up check failed, if it did."""
+    """Say why a start-up check failed, if it did."""
     try:
         error = measure()
     except Exception as problem:  # lowering, compiling and launching raise many types
@@ -67,7 +67,7 @@ def failure(measure: Callable[[], float]) -> str | None:
 
 
 def side_by_side(checks: Iterable[Callable[[], str | None]], device: Any) -> Iterator[str | None]:
-    """The result of each, in order. The compilers let other threads run."""
+    """Run checks in threads, which the compilers allow, and yield their results in order."""
 
     def run(check: Callable[[], str | None]) -> str | None:
         with jax.default_device(device):
@@ -96,7 +96,7 @@ _SPREAD = {
 
 
 def random_weights(rng: np.random.Generator, format: Format, *shape: int) -> QuantizedArray:
-    """Valid blocks with every code equally likely, scaled so that products stay of order one."""
+    """Make valid blocks with every code equally likely, scaled so that products stay of order one."""
     size = 1 / math.sqrt(shape[-1])
     if format.name in ("F32", "F16", "BF16"):
         dtype = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}[format.name]
@@ -121,7 +121,7 @@ def normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 
 def exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
-    """Rows that lose nothing as int8 with a scale for each 32. Those scales differ."""
+    """Make rows that lose nothing as int8 with a scale for each 32. Those scales differ."""
     codes = np.round(40 * normal(rng, rows, width // 32, 32)).clip(-127, 127)
     codes[..., 0] = 127
     scales = 2.0 ** rng.integers(-6, -4, (rows, width // 32, 1))
@@ -129,12 +129,12 @@ def exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
 
 
 def first_rows(count: int, size: int) -> Rows:
-    """A sequence's first `count` positions in `size` rows: a window, or a chunk if they are more."""
+    """Lay out a sequence's first `count` positions in `size` rows: a window, or a chunk if they are more."""
     return Rows.of([Run(0, count, 0)], size, prefill=size > WINDOW)
 
 
 def scrambled_pages(rng: np.random.Generator, lengths: Sequence[int], width: int, pool: int) -> np.ndarray:
-    """A page table for sequences of these lengths. Entries past a sequence's end name a page that none has."""
+    """Make a page table for sequences of these lengths. Entries past a sequence's end name a page that none has."""
     spare, *free = rng.permutation(pool)
     table = np.full((len(lengths), width), spare, np.int32)
     for entries, length in zip(table, lengths, strict=True):

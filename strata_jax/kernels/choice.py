@@ -74,7 +74,7 @@ def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
 
 
 def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
-    """By the names that `PallasKernels.failed` knows."""
+    """Return the start-up checks for a model, by the names that `PallasKernels.failed` knows."""
     products = functools.partial(cases.linear_cases, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8)
     in_stacks = {weight.format for weight in needs.weights if len(weight.shape) > 2}
     suites: dict[str, Suite] = {
@@ -89,7 +89,7 @@ def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
 
 
 def failures(kernels: "PallasKernels", needs: Needs, device: Any) -> dict[str, str]:
-    """The suites that fail, each with its cause. One runs once for each kind of card, driver and version."""
+    """Return the suites that fail, each with its cause. One runs once for each kind of card, driver and version."""
 
     def error(suite: Suite) -> float:
         key = card_key(device, "check", kernels, suite, nvrtc.version())
@@ -157,7 +157,7 @@ def rounds_alike(kernels: Kernels, needs: Needs) -> bool:
 
 
 def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKernels":
-    """For a card, or with None for the interpreter. `ptx` gives a new card what an old one gets."""
+    """Make the set for a card, or with None for the interpreter. `ptx` gives a new card what an old one gets."""
     # Only here, so that a CPU run neither waits for Pallas nor depends on it.
     from pallas_kernels.backend.card import Card
     from pallas_kernels.launch import Tuning, interpreter
@@ -170,13 +170,13 @@ def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKerne
 
 
 def capability_of(device: Any) -> int | None:
-    """Such as 86, if the device is a card that the Pallas kernels run on."""
+    """Return a compute capability such as 86, or None if the Pallas kernels do not run on the device."""
     digits = str(getattr(device, "compute_capability", "")).replace(".", "")
     return int(digits) if digits.isdigit() and int(digits) >= backend.OLDEST_CARD else None
 
 
 def tested_jax(device: Any) -> str | None:
-    """How to install a JAX that the back end works with, if this one is later than any that it was tested with."""
+    """Say how to install a JAX that the back end works with, if this one is later than any that it was tested with."""
     if jax.__version_info__ <= backend.NEWEST_JAX:
         return None
     is_cuda_12 = "cuda 12" in device.client.platform_version
@@ -234,7 +234,7 @@ def _for_gpu(device: Any, needs: Needs, notes: Notices, *, ptx: bool) -> Kernels
 
 
 def _checked(kernels: "PallasKernels", device: Any, needs: Needs, notes: Notices) -> Kernels:
-    """Without those that fail their start-up check."""
+    """Return the kernels without those that fail their start-up check."""
     causes = failures(kernels, needs, device)
     if causes and tested_jax(device):
         _blame_jax(device, next(iter(causes.values())), notes)

@@ -26,6 +26,12 @@ Route = Literal["direct", "driver", "callback"]
 Ids = Int[Array, "T k"]
 Slots = Float[Array, "T k d"]
 
+AXIS = "expert"  # of the mesh
+# From this many rows on, missed experts are copied to the device: each then serves enough rows to be
+# worth its trip over the bus.
+FETCH_ROWS = 256
+_EXPERTS, _USED, _WIDTH = 4, 3, 64  # of the start-up check
+
 
 def _address(values: Floats | None) -> int:
     assert values is None or (isinstance(values, np.ndarray) and values.flags.c_contiguous)
@@ -65,7 +71,7 @@ class HostExperts(struct.PyTreeNode):
     def compute(
         self, x: Float[Array, "T d"], missed: Ids, on_device: Callable[[Ids], Slots], slots: Ids
     ) -> Slots:
-        """`on_device(slots)`, with the CPU's result wherever `missed` names an expert."""
+        """Return `on_device(slots)`, with the CPU's result wherever `missed` names an expert."""
         if self.route == "callback":
             y = on_device(slots)
             computed = jax.pure_callback(self._now, jax.typeof(y), x, self._numbers(missed))
@@ -81,7 +87,7 @@ class HostExperts(struct.PyTreeNode):
         on_device: Callable[[Ids], Slots],
         slots: Ids,
     ) -> tuple[Slots, GLU]:
-        """Also a stack on the device, in GGUF byte order, of the experts in `wanted` up to its first -1."""
+        """Do what `compute` does, and upload a stack of the experts in `wanted`, up to its first -1."""
         slots, ticket, *stacks = self._start(slots, x, missed, wanted)
         y, *stacks = self._finish(ticket, on_device(slots), *stacks)
         formats = [format for format, _ in self.matrices]
@@ -93,7 +99,7 @@ class HostExperts(struct.PyTreeNode):
         return jnp.where(experts < 0, -1, self.first + experts)
 
     def _start(self, slots: Ids, x: Array, missed: Array, wanted: Array | None = None) -> Sequence[Array]:
-        """Gives `slots` back, to order the device's work. Were it `x`, XLA would copy it for its other readers."""
+        """Start the CPU's work. It gives `slots` back to order the device's; were it `x`, XLA would copy that."""
         operands = [slots, x, self._numbers(missed)]
         results = [jax.typeof(slots), jax.ShapeDtypeStruct((1,), jnp.int32)]
         if wanted is not None:
@@ -103,7 +109,7 @@ class HostExperts(struct.PyTreeNode):
         return call(*operands, driver=self.route == "driver")
 
     def _finish(self, ticket: Array, *written: Array) -> Sequence[Array]:
-        """Writes in place to the device's result, and to the stacks if there are any."""
+        """Wait for the CPU, which writes in place to the device's result, and to the stacks if there are any."""
         results = list(map(jax.typeof, written))
         aliases = {i + 1: i for i in range(len(written))}
         call = jax.ffi.ffi_call("strata_experts_finish", results, input_output_aliases=aliases)
@@ -115,12 +121,6 @@ class HostExperts(struct.PyTreeNode):
         if not library.core().strata_host_experts(*inputs, *numbers.shape, out.ctypes):
             raise RuntimeError("the CPU could not compute the host experts")
         return out
-
-
-AXIS = "expert"
-# From this many rows on, missed experts are copied to the device: each then serves enough rows to be
-# worth its trip over the bus.
-FETCH_ROWS = 256
 
 
 class Experts(struct.PyTreeNode):
@@ -140,7 +140,7 @@ class Experts(struct.PyTreeNode):
         rows: Rows,
         kernels: Kernels,
     ) -> Float[Array, "T d"]:
-        """The weighted sum, added last and in slot order so that placement cannot change its rounding."""
+        """Return the weighted sum, added last and in slot order so that placement cannot change its rounding."""
         each = self._each(x, ids, rows, kernels)
         if self.sharded:
             each = lax.psum(each, AXIS)  # exact: all terms but one are zero
@@ -173,20 +173,17 @@ class Experts(struct.PyTreeNode):
 
 
 def _distinct(ids: Ids, experts: int, most: int) -> tuple[Int[Array, " most"], Ids]:
-    """The experts that `ids` names, padded with -1, and each id's place among them."""
+    """Return the experts that `ids` names, padded with -1, and each id's place among them."""
     named = jnp.zeros(experts, bool).at[ids].set(True, mode="drop", wrap_negative_indices=False)
     (distinct,) = jnp.nonzero(named, size=most, fill_value=-1)
     return distinct, jnp.where(ids < 0, -1, named.cumsum()[ids] - 1)
-
-
-_EXPERTS, _USED, _WIDTH = 4, 3, 64
 
 
 @jax.jit
 def _hand_over(
     host: HostExperts, x: Float[Array, "T d"], missed: Ids, wanted: Int[Array, " places"]
 ) -> tuple[list[Slots], GLU | None]:
-    """As a window does it, and as a prefill chunk does. The device's own experts give their input back."""
+    """Hand experts over as a window does, and as a chunk does. The device's own experts give their input back."""
 
     def on_device(own: Ids) -> Slots:
         return own[..., None] * x[:, None]
@@ -217,7 +214,7 @@ def _error_on_random_experts(rng: np.random.Generator, native: NativeKernels, ro
 
 
 def hand_over_error(native: NativeKernels, route: Route) -> float:
-    """The relative error of missed experts that the CPU computes; infinite if a fetched one differs at all.
+    """Return the relative error of missed experts that the CPU computes; infinite if a fetched one differs at all.
 
     There are two rounds, so that what the first leaves in the staging buffers is wrong for the second.
     """

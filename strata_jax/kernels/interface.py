@@ -75,8 +75,9 @@ class Kernels:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """On a card XLA would time several kernels for a sum or a product, so two compiles could round differently.
+        """The options that XLA compiles with.
 
+        On a card XLA would time several kernels for a sum or a product, so two compiles could round differently.
         XLA's own products rely on that timing for their tiles, so cuBLAS takes them.
         """
         return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -156,20 +157,20 @@ class Kernels:
         self,
         x: Float[Array, "T heads D"],
         position: Int[Array, " T"],
-        rotation: rowwise.Rope,
+        rope: rowwise.Rope,
         rows: Rows,
         scale: float = 1.0,
     ) -> Float[Array, "T heads D"]:
-        return rowwise.rotate(x, position, rotation) * scale
+        return rowwise.rotate(x, position, rope) * scale
 
     def norm_and_rotate(
-        self, parts: Sequence[rowwise.Heads], rotation: rowwise.Rope, rows: Rows
+        self, parts: Sequence[rowwise.Heads], rope: rowwise.Rope, rows: Rows
     ) -> list[Float[Array, "T heads D"]]:
         """Apply each part's norm, RoPE and scale. All parts have heads of one width."""
         rotated = []
         for x, norm, position, scale in parts:
             normed = self.norm(x, norm.weight, norm.epsilon, rows) if norm else x
-            rotated.append(self.rotate(normed, position, rotation, rows, scale))
+            rotated.append(self.rotate(normed, position, rope, rows, scale))
         return rotated
 
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> rowwise.ExpertChoice:

@@ -241,7 +241,7 @@ class QuantizedArray(Matrix):
         return jnp.stack(quads, axis=-1).reshape(self.shape)
 
     def transposed(self) -> Float[Array, "K N"]:
-        """A CPU decodes three times as fast this way round, with a row in each lane."""
+        """Decode a matrix with a row in each lane, which on a CPU is three times as fast as `dequantize`."""
         if self.format.is_float:
             return self.dequantize().T
         # By a gather, since XLA would repeat a transpose for each load.

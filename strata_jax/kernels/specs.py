@@ -18,7 +18,7 @@ Class = TypeVar("Class", bound=type)
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def _spec(cls: Class) -> Class:
-    """Frozen, and part of a program rather than of its inputs."""
+    """Make a frozen dataclass that is part of a program, and not of its operands."""
     jax.tree_util.register_static(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
     return cls
 
@@ -147,7 +147,7 @@ class ActivationSpec(Spec):
     lift: float = 0.0
 
     def __call__(self, gate: Array, up: Array) -> Array:
-        """For XLA and Pallas alike."""
+        """Apply the activation, in XLA or inside a Pallas kernel."""
         if self.limit < math.inf:
             gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
         slope = self.slope + self.cubic * gate * gate if self.cubic else self.slope

@@ -15,7 +15,7 @@ _GLM_VOCABULARY = 154_880
 
 
 def _usual_gating(source: TensorReader) -> Gating:
-    """GLM's files name no function, and are known by their sizes alone."""
+    """Choose the gating for a file that names none. GLM's files are known by their sizes alone."""
     tokens = source.file.metadata.get("tokenizer.ggml.tokens")
     vocabulary = source.count("vocab_size", len(tokens) if isinstance(tokens, list) else 0)
     is_glm = main_layers(source) in _GLM_LAYERS and vocabulary == _GLM_VOCABULARY

@@ -2,48 +2,25 @@
 
 import dataclasses
 import hashlib
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from strata_jax.base.errors import brief
-from strata_jax.kernels.specs import Spec
-from strata_jax.models.layers.attention import Attention, State
+from strata_jax.models.layers.attention import Attention
 from strata_jax.models.layers.basic import Linear, Norm, PreNorm
 from strata_jax.models.layers.block import Block
 from strata_jax.models.layers.feed_forward import Dense
 from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.model import Model
 from strata_jax.models.reader import TensorReader
-from strata_jax.models.state import Capacity
 
 ARCHITECTURE = "strata-jax-draft"
 VERSION = 1  # that we write; every earlier one is read
 
 
-class NearAttention(Attention):
-    """It sees no further back than it did in training, but keeps pages and not a ring, so prefixes can be shared."""
-
-    @property
-    def _unbounded(self) -> Attention:
-        fields: dict[str, Any] = vars(self) | {"spec": dataclasses.replace(self.spec, sliding_window=0)}
-        return Attention(**fields)
-
-    @property
-    def can_cut_back(self) -> bool:
-        return True
-
-    def specs(self, capacity: Capacity) -> list[Spec]:
-        unbounded = self._unbounded
-        return [self.spec if spec == unbounded.spec else spec for spec in unbounded.specs(capacity)]
-
-    def new_state(self, capacity: Capacity) -> State:
-        return self._unbounded.new_state(capacity)
-
-
 def identity(model: Model) -> str:
-    """The same for every quantization of a model: its sizes, and norms, which files keep as exact floats."""
+    """Hash what every quantization of a model shares: its sizes, and norms, which files keep as exact floats."""
     connections = [*(block.to_mixer for block in model.blocks), model.head.connection]
     digest = hashlib.sha256(np.array([*model.tokens.shape, len(model.blocks)], "<i8").tobytes())
     for norm in filter(None, (connection.norm for connection in connections)):
@@ -52,15 +29,16 @@ def identity(model: Model) -> str:
 
 
 def read_mtp(source: TensorReader) -> Mtp:
-    """It takes hidden rows that have passed the connection of the model's head."""
+    """Read a draft head. It takes hidden rows that have passed the connection of the model's head."""
     d = source.size("embedding_length")
+    attention = Attention.read(source, normed=True, sliding_window=source.size("attention.sliding_window"))
     return Mtp(
         token_norm=Norm.read(source, "token_norm"),
         hidden_norm=Norm.read(source, "hidden_norm"),
         join=Linear.read(source, "join", d, 2 * d),
         block=Block(
             PreNorm(Norm.read(source, "attn_norm")),
-            NearAttention.read(source, normed=True, window=source.size("attention.sliding_window")),
+            attention.replace(paged=True),
             PreNorm(Norm.read(source, "ffn_norm")),
             Dense.read(source),
         ),
@@ -78,7 +56,7 @@ def _common_tokens(source: TensorReader, vocabulary: int) -> Int[np.ndarray, " n
 
 
 def attach(model: Model, source: TensorReader, *, has_weights: bool = True) -> Model:
-    """The model with the file's head, in place of any MTP block of its own. Only weights have an identity."""
+    """Return the model with the file's head, in place of any MTP block of its own. Only weights have an identity."""
     version = source.size("version")
     if version > VERSION:
         raise source.error(f"is a draft head of version {version}; upgrade strata-jax to read it")

@@ -18,7 +18,7 @@ _AUTO_PART, _AUTO_LEAST = 8, 8192
 
 
 def common_count(config: Config, model: Model) -> int | None:
-    """How many common tokens a draft scores, or None if it scores all."""
+    """Return how many common tokens a draft scores, or None if it scores all."""
     vocabulary, asked = model.tokens.shape[0], config.draft_vocabulary
     if not model.mtp or asked == "all":
         return None
@@ -33,7 +33,7 @@ def _output(model: Model) -> Linear:
 
 
 def _padded_rows(output: Linear, ids: Ids, height: int) -> Linear:
-    """Always of one shape, so that it is an operand. A bias rules out the rows that stand for no token."""
+    """Gather rows and pad them to one shape, so that they can be an operand. A bias rules out the padding."""
     rows = output.rows(np.pad(ids, (0, height - len(ids))))
     bias = np.where(np.arange(height) < len(ids), 0, -np.inf).astype(np.float32)
     if rows.affine.bias is not None:
@@ -46,7 +46,7 @@ def _context_height(model: Model, count: int) -> int:
 
 
 def shapes(model: Model, count: int) -> tuple[Linear, Linear]:
-    """Views with the shapes of the common rows and of one sequence's, for which nothing is read."""
+    """Return views with the shapes of the common rows and of one sequence's, for which nothing is read."""
     output, height = _output(model), _context_height(model, count)
     context = output.rows(slice(height))
     return output.rows(slice(count)), context.replace(
@@ -58,7 +58,10 @@ class Shortlist:
     """The common tokens, and for each sequence the latest of its others."""
 
     def __init__(self, model: Model, count: int, special: Sequence[int]) -> None:
-        """`special` tokens come first, up to half of the count: some vocabularies reserve thousands."""
+        """Choose the `count` common tokens.
+
+        `special` tokens come first, up to half of the count: some vocabularies reserve thousands.
+        """
         self._output, vocabulary = _output(model), model.tokens.shape[0]
         counted = () if model.common_tokens is None else model.common_tokens
         # Where nothing was counted, the ids tell: BPE makes its tokens in the order of their frequency.
@@ -70,14 +73,14 @@ class Shortlist:
         self._is_rare[self.common_ids] = False
 
     def rare(self, tokens: Ids) -> Ids:
-        """The last of these that are not common, in their order."""
+        """Return the last few thousand of these tokens that are not common, in their order."""
         return tokens[self._is_rare[tokens]][-_REACH:]
 
     def context_ids(self, rare: Ids) -> Ids:
         return np.sort(_first_distinct(rare[::-1], self.context_height))
 
     def ids(self, context_ids: Ids) -> Ids:
-        """The token of each row: the common ones, and then `context`'s."""
+        """Return the token of each row: the common ones, and then `context`'s."""
         padding = 0, self.context_height - len(context_ids)
         return np.concatenate([self.common_ids, np.pad(context_ids, padding)])
 

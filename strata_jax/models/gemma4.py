@@ -9,25 +9,28 @@ from strata_jax.models.layers.attention import Attention, head_width
 from strata_jax.models.layers.basic import Norm, PreNorm, Sandwich
 from strata_jax.models.layers.block import Block, Embedding
 from strata_jax.models.layers.feed_forward import Dense, MixtureOfExperts, Norms, SideBySide
-from strata_jax.models.layers.rope import plain_rotation, read_base, turned_channels
-from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.layers.rope import plain_rope, read_base, rotary_channels
+from strata_jax.models.model import Model, assemble, sliding_window_of
 from strata_jax.models.reader import TensorReader
 
 _USUAL_CAP = 30.0  # of the logits
 
 
 def _attention(source: TensorReader, layer: int) -> Attention:
-    """Sliding layers have heads of their own width, and neither the scaling nor the `rope_freqs` of the others."""
-    window = window_of(source, layer)
-    rotation = None
+    """Read a layer's attention.
+
+    Sliding layers have heads of their own width, and neither the scaling nor the `rope_freqs` of the others.
+    """
+    window = sliding_window_of(source, layer)
+    rope = None
     if window:
         source = source.preferring("_swa")
-        turned = turned_channels(source, head_width(source))
-        rotation = plain_rotation(read_base(source, "rope.freq_base_swa"), turned, adjacent=False)
+        turned = rotary_channels(source, head_width(source))
+        rope = plain_rope(read_base(source, "rope.freq_base_swa"), turned, adjacent=False)
     elif not source.block(None).has("rope_freqs"):
         raise source.error("lacks the tensor rope_freqs.weight")
     attention = Attention.read(
-        source, normed=True, rotation=rotation, window=window, keys_are_values=not source.has("attn_v")
+        source, normed=True, rope=rope, sliding_window=window, keys_are_values=not source.has("attn_v")
     )
     return attention.replace(scale=1.0, value_norm=Norm.of(source, np.ones(head_width(source), np.float32)))
 

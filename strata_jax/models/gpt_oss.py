@@ -5,18 +5,18 @@ from strata_jax.models.layers.attention import Attention
 from strata_jax.models.layers.basic import Norm, PreNorm
 from strata_jax.models.layers.block import Block, Embedding
 from strata_jax.models.layers.feed_forward import MixtureOfExperts
-from strata_jax.models.model import Model, assemble, window_of
+from strata_jax.models.model import Model, assemble, sliding_window_of
 from strata_jax.models.reader import TensorReader
 
 _ACTIVATION = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)  # no key in the file has these
 
 
 def _block(source: TensorReader, layer: int) -> Block:
-    window = window_of(source, layer, period=2)
+    window = sliding_window_of(source, layer, period=2)
     return Block(
         PreNorm(Norm.read(source, "attn_norm")),
         Attention.read(
-            source.preferring("_swa") if window else source, normed=False, window=window, sinks=True
+            source.preferring("_swa") if window else source, normed=False, sliding_window=window, sinks=True
         ),
         PreNorm(Norm.read(source, "post_attention_norm")),
         MixtureOfExperts.read(source, _ACTIVATION),

@@ -27,6 +27,8 @@ from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity
 from strata_jax.weights.model_file import MappedFile, ModelFile
 
+_USUAL_INTERVAL = 4  # layers of a hybrid for each one with attention
+
 
 class Output(NamedTuple):
     hidden: Residual
@@ -95,17 +97,17 @@ class Model:
 
     @property
     def all_blocks(self) -> tuple[Block, ...]:
-        """With the MTP block."""
+        """The layers, and then the MTP block if there is one."""
         return (*self.blocks, self.mtp.block) if self.mtp else self.blocks
 
     @property
     def expert_layers(self) -> list[int]:
-        """Those that route. Routings and profiles have a line for each."""
+        """The layers that route. Routings and profiles have a line for each."""
         return [layer for layer, block in enumerate(self.blocks) if block.ffn.experts]
 
     @property
     def page(self) -> int:
-        """Positions in a page."""
+        """How many positions a KV page holds."""
         return math.lcm(PAGE, *(block.mixer.page_unit for block in self.all_blocks))
 
     @property
@@ -124,18 +126,15 @@ class Model:
 
 
 def needs_of(model: Model, config: Config, capacity: Capacity) -> Needs:
-    """The capacity counts, since a pool can be too large for a GPU's kernels."""
+    """List what a model asks of its kernels. The capacity counts, since a pool can be too large for a GPU's."""
     leaves = jax.tree.leaves((model.blocks, model.head, model.mtp), is_leaf=is_quantized)
     specs = [spec for block in model.all_blocks for spec in block.specs(capacity)] + [SamplerSpec()]
     weights = list(filter(is_quantized, leaves))
     return Needs(weights=weights, kv=config.kv, specs=list(dict.fromkeys(specs)), window=capacity.window)
 
 
-_USUAL_INTERVAL = 4  # layers of a hybrid for each one with attention
-
-
 def main_layers(source: TensorReader) -> int:
-    """`block_count` includes the MTP blocks."""
+    """Count the layers without the MTP blocks, which `block_count` includes."""
     layers = source.size("block_count", most=MAX_LAYERS) - source.count("nextn_predict_layers", 0)
     if layers < 1:
         raise source.error("has no layers but MTP blocks")
@@ -143,7 +142,7 @@ def main_layers(source: TensorReader) -> int:
 
 
 def is_attention(source: TensorReader, layer: int) -> bool:
-    """In a hybrid, whether a layer has attention or a delta net."""
+    """Whether a hybrid's layer has attention, and not a delta net."""
     if layer >= main_layers(source):
         return True
     if source.setting("attention.recurrent_layers", None) is not None:
@@ -151,8 +150,8 @@ def is_attention(source: TensorReader, layer: int) -> bool:
     return (layer + 1) % source.size("full_attention_interval", _USUAL_INTERVAL) == 0
 
 
-def window_of(source: TensorReader, layer: int, period: int | None = None) -> int:
-    """How many positions a layer sees, or 0 for all. With a period, the last layer of each sees all."""
+def sliding_window_of(source: TensorReader, layer: int, period: int | None = None) -> int:
+    """Return how many positions a layer sees, or 0 for all. With a period, the last layer of each sees all."""
     key = "attention.sliding_window_pattern"
     if period is None or isinstance(source.setting(key, None), list):
         slides = source.block(layer).flag(key)
@@ -172,7 +171,7 @@ def assemble(
     cap: float = 0.0,
     may_tie: bool = True,
 ) -> Model:
-    """A model of the blocks that `read_block` gives, between the token table and the head."""
+    """Make a model of the blocks that `read_block` gives, between the token table and the head."""
     tokens = source.matrix("token_embd", None, source.size("embedding_length"))
     is_tied = may_tie and not source.has("output")
     output = Linear(tokens) if is_tied else Linear.read(source, "output", *tokens.shape)

@@ -97,7 +97,7 @@ class _Layout:
     slots: tuple[_Slot, ...]
 
     def __repr__(self) -> str:
-        """JAX prints it when two trees differ."""
+        """Be brief, since JAX prints it when two trees differ."""
         return f"<{len(self.slots)} names>"
 
 
@@ -231,7 +231,7 @@ def with_params(model: Model, params: Mapping[str, Any]) -> Model:
 
 
 def _from_checkpoint(value: Any) -> Any:
-    """Without a target, Orbax restores a `QuantizedArray` as a dict from its storage type to its words."""
+    """Rebuild a `QuantizedArray` from the dict that Orbax restores it as, when it is given no target."""
     if isinstance(value, dict) and len(value) == 1:
         ((storage, words),) = value.items()
         if storage in FORMATS:

@@ -17,6 +17,18 @@ _REQUIRED: Any = object()
 _LARGEST_COUNT = (1 << 32) - 1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
+# A merged tensor stacks its parts along the output axis, so each part is a slice of whole rows.
+_MERGED = {
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+}
+_NOT_WEIGHTS = (".bias", ".scale")
+_FOR_FP8_INPUTS = ("input_scale", "k_scale", "v_scale")  # we make none, so these cannot change the output
+
 
 class KeyReader:
     """A view of a file's keys for the whole model or, after `block`, for one layer."""
@@ -33,13 +45,13 @@ class KeyReader:
         return view
 
     def preferring(self, suffix: str) -> Self:
-        """A view in which a key with this suffix, if there is one, stands for the plain key."""
+        """Return a view in which a key with this suffix, if there is one, stands for the plain key."""
         view = copy.copy(self)
         view.preferred = suffix
         return view
 
     def digest(self) -> str:
-        """Equal for files that are read with the same settings. It covers all of the architecture's keys."""
+        """Hash all of the architecture's keys, so that files read with the same settings are equal."""
         prefix = f"{self.architecture}."
         keys = {key: value for key, value in self.file.metadata.items() if key.startswith(prefix)}
         if not self.obeys_yarn_truncate:
@@ -58,7 +70,7 @@ class KeyReader:
         return value
 
     def _for_layer(self, key: str, default: Any) -> Any:
-        """The file may give a value for each layer."""
+        """Read a key for this layer, since the file may give a value for each."""
         value, layer = self.setting(key, default), self.layer or 0
         return value[layer] if isinstance(value, list) and layer < len(value) else value
 
@@ -87,7 +99,7 @@ class KeyReader:
         return bool(value)
 
     def integers(self, key: str, default: Any = _REQUIRED) -> list[int]:
-        """A list of integers from 0 up, for the whole model. A bare integer is a list of one."""
+        """Read a list of integers from 0 up, for the whole model. A bare integer is a list of one."""
         value = self.setting(key, default)
         items = value.tolist() if isinstance(value, np.ndarray) else value
         items = items if isinstance(items, list) else [items]
@@ -96,21 +108,8 @@ class KeyReader:
         return items
 
 
-# A merged tensor stacks its parts along the output axis, so each part is a slice of whole rows.
-_MERGED = {
-    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
-    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-}
-_NOT_WEIGHTS = (".bias", ".scale")
-_FOR_FP8_INPUTS = ("input_scale", "k_scale", "v_scale")  # we make none, so these cannot change the output
-
-
 def _matched(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> tuple[int, ...] | None:
-    """`wanted` with its open sizes filled in, if `actual` differs from that by no more than axes of length 1."""
+    """Fill in the open sizes of `wanted`, if `actual` differs from it by no more than axes of length 1."""
     if len(actual) != len(wanted) or None not in wanted:
         actual = tuple(size for size in actual if size != 1)
         if len(actual) != len(wanted) - wanted.count(1):
@@ -139,7 +138,7 @@ class TensorReader(KeyReader):
         return self._full(name) in self.file.tensors or self._merged(name) is not None
 
     def matrix(self, name: str, *shape: int | None) -> QuantizedArray:
-        """The tensor, still on the host and unread. None stands for any size."""
+        """Return the tensor, still on the host and unread. None stands for any size."""
         full = self._full(name)
         if full not in self.file.tensors:
             raise self.error(f"lacks the tensor {full}")
@@ -153,12 +152,12 @@ class TensorReader(KeyReader):
         return tensor.replace(data=tensor.data.reshape(*matched[:-1], -1))
 
     def _holder(self, heights: dict[str, int]) -> str | None:
-        """The merged tensor that has just these parts, if the file has it."""
+        """Name the merged tensor that has just these parts, if the file has it."""
         merged = self._merged(next(iter(heights)))
         return merged if merged and _MERGED[merged] == tuple(heights) else None
 
     def matrices(self, heights: dict[str, int], width: int, *lead: int) -> list[QuantizedArray]:
-        """Matrices on one input, which the file may hold apart or merged."""
+        """Return matrices that take the same input, which the file may hold apart or merged."""
         merged = self._holder(heights)
         if not merged:
             return [self.matrix(name, *lead, height, width) for name, height in heights.items()]
@@ -167,7 +166,7 @@ class TensorReader(KeyReader):
         return [whole[..., end - height : end, :] for end, height in zip(ends, heights.values(), strict=True)]
 
     def affine(self, name: str, height: int, *lead: int) -> Affine:
-        """A matrix's scale, as NVFP4 and FP8 files have, and its bias."""
+        """Read a matrix's scale, as NVFP4 and FP8 files have, and its bias."""
         stem = self._full(name).removesuffix(".weight")
         self._unused -= {f"{stem}.{ending}" for ending in _FOR_FP8_INPUTS}
         scale, bias = f"{name}.scale", f"{name}.bias"
@@ -177,7 +176,7 @@ class TensorReader(KeyReader):
         )
 
     def affines(self, heights: dict[str, int], *lead: int) -> list[Affine]:
-        """Of `matrices`."""
+        """Read the scales and biases that go with `matrices`."""
         apart = [self.affine(name, height, *lead) for name, height in heights.items()]
         merged = self._holder(heights)
         if not merged:
@@ -193,7 +192,7 @@ class TensorReader(KeyReader):
         return [Affine(scale, np.ascontiguousarray(part)) for part in np.split(bias, ends, axis=-1)]
 
     def floats(self, name: str, *shape: int) -> np.ndarray:
-        """A small tensor, read as F32."""
+        """Read a small tensor as F32."""
         tensor = self.matrix(name, *shape)
         if tensor.format.name not in ("F32", "F16", "BF16"):
             raise self.error(f"stores {self._full(name)} as {tensor.format.name}, where floats are expected")
@@ -210,7 +209,7 @@ class TensorReader(KeyReader):
         return len(ignored)
 
     def finish(self) -> None:
-        """To ignore a tensor would give wrong output silently."""
+        """Refuse the file if a tensor went unused: to ignore one would give wrong output silently."""
         if self._unused:
             raise self.error(
                 f"has the tensor {min(self._unused)}, which {self.architecture} here does not use"

@@ -11,49 +11,6 @@ from strata_jax.models.model import Model, main_layers
 from strata_jax.models.reader import TensorReader
 from strata_jax.weights.model_file import ModelFile
 
-_SENSES = ("v.", "a.", "mm.")  # a vision or audio encoder, and its projector
-# What other architectures use, and none here.
-_OTHERS_SETTINGS = (
-    "rope.scaling.alpha",
-    "attention.clamp_kqv",
-    "attention.max_alibi_bias",
-    "attn_logit_softcapping",
-    "router_logit_softcapping",
-)
-_OLLAMAS_ARCHITECTURES = ("gptoss", "glm4moelite")
-_OLLAMAS_TENSORS = re.compile(r"mtp\..*|blk\.\d+\.ssm_dt")
-
-
-def refuse_ollamas(source: TensorReader) -> None:
-    """Its converter orders and shifts some weights in its own way, and nothing in the file lets that be checked."""
-    signs = [f"the tensor {name}" for name in source.file.tensors if _OLLAMAS_TENSORS.fullmatch(name)]
-    if source.architecture in _OLLAMAS_ARCHITECTURES:
-        signs.append(f"the architecture {source.architecture}")
-    if signs:
-        raise source.error(
-            f"is in Ollama's own layout (it has {signs[0]}), which is not supported; use a GGUF made for llama.cpp"
-        )
-
-
-def refuse_other_arithmetic(source: TensorReader) -> None:
-    """These keys change what the tensors mean, so to pass over them would give wrong output silently."""
-    if "prism.hadamard.version" in source.file.metadata:
-        raise source.error("has weights that are rotated (prism.hadamard), which is not supported")
-    if not source.flag("attention.causal", True):
-        raise source.error("has attention that is not causal, so it cannot generate")
-    for key in _OTHERS_SETTINGS:
-        if source.number(key, 0):
-            raise source.error(f"sets {source.architecture}.{key}, which is not supported")
-
-
-def pass_over(source: TensorReader) -> tuple[str, ...]:
-    """Accept what is no part of the text model. Returns the notes about it."""
-    notes = []
-    if count := sum(source.ignore(prefix) for prefix in _SENSES):
-        notes.append(f"{count} vision or audio tensors of the model are skipped, since only text is read")
-    return tuple(notes)
-
-
 ARCHITECTURES: dict[str, ModuleType] = {
     "deepseek2": deepseek2,
     "gemma4": gemma4,
@@ -70,20 +27,65 @@ ARCHITECTURES: dict[str, ModuleType] = {
     "qwen4exp": qwen4exp,
 }
 
+_SENSES = ("v.", "a.", "mm.")  # a vision or audio encoder, and its projector
+# What other architectures use, and none here.
+_OTHERS_SETTINGS = (
+    "rope.scaling.alpha",
+    "attention.clamp_kqv",
+    "attention.max_alibi_bias",
+    "attn_logit_softcapping",
+    "router_logit_softcapping",
+)
+_OLLAMAS_ARCHITECTURES = ("gptoss", "glm4moelite")
+_OLLAMAS_TENSORS = re.compile(r"mtp\..*|blk\.\d+\.ssm_dt")
+
+
+def _refuse_ollamas(source: TensorReader) -> None:
+    """Refuse a file in Ollama's own layout.
+
+    Its converter orders and shifts some weights in its own way, and nothing in the file lets that be checked.
+    """
+    signs = [f"the tensor {name}" for name in source.file.tensors if _OLLAMAS_TENSORS.fullmatch(name)]
+    if source.architecture in _OLLAMAS_ARCHITECTURES:
+        signs.append(f"the architecture {source.architecture}")
+    if signs:
+        raise source.error(
+            f"is in Ollama's own layout (it has {signs[0]}), which is not supported; use a GGUF made for llama.cpp"
+        )
+
+
+def _refuse_other_arithmetic(source: TensorReader) -> None:
+    """Refuse keys that change what the tensors mean: to pass over them would give wrong output silently."""
+    if "prism.hadamard.version" in source.file.metadata:
+        raise source.error("has weights that are rotated (prism.hadamard), which is not supported")
+    if not source.flag("attention.causal", True):
+        raise source.error("has attention that is not causal, so it cannot generate")
+    for key in _OTHERS_SETTINGS:
+        if source.number(key, 0):
+            raise source.error(f"sets {source.architecture}.{key}, which is not supported")
+
+
+def _pass_over(source: TensorReader) -> tuple[str, ...]:
+    """Accept what is no part of the text model. Returns the notes about it."""
+    notes = []
+    if count := sum(source.ignore(prefix) for prefix in _SENSES):
+        notes.append(f"{count} vision or audio tensors of the model are skipped, since only text is read")
+    return tuple(notes)
+
 
 def read_model(
     file: ModelFile, sidecar: ModelFile | None = None, *, obeys_yarn_truncate: bool = True
 ) -> Model:
-    """Reads only the small tensors. A sidecar's MTP block replaces an embedded one."""
+    """Build a model, reading only its small tensors. A sidecar's MTP block replaces an embedded one."""
     source = TensorReader(file, obeys_yarn_truncate=obeys_yarn_truncate)
-    refuse_ollamas(source)
+    _refuse_ollamas(source)
     if source.architecture == draft_head.ARCHITECTURE:
         raise source.error("holds only a draft head; give it as `mtp`, beside the main model")
     if source.architecture not in ARCHITECTURES:
         raise source.error(
             f"has the architecture {source.architecture!r}; supported are {', '.join(ARCHITECTURES)}"
         )
-    refuse_other_arithmetic(source)
+    _refuse_other_arithmetic(source)
     mtp_layer = _mtp_layer(source)
     if mtp_layer is not None and not any(name.startswith("blk.0.") for name in file.tensors):
         raise source.error("holds only an MTP block; give it as `mtp`, beside the main model")
@@ -91,7 +93,7 @@ def read_model(
     if mtp_layer is not None:
         model = _with_mtp(model, source, mtp_layer)
     model = dataclasses.replace(
-        model, notes=pass_over(source), settings_digest=source.digest(), sidecar=sidecar
+        model, notes=_pass_over(source), settings_digest=source.digest(), sidecar=sidecar
     )
     source.finish()
     return _with_sidecar(model, source, sidecar) if sidecar else model

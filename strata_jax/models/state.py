@@ -31,7 +31,7 @@ RECENT = "rows"  # ends the key of a saved array that has the last few positions
 
 
 def recent(key: str, array: np.ndarray, length: int) -> np.ndarray:
-    """A saved array without its rows from before position zero, if it has any."""
+    """Return a saved array without its rows from before position zero, if it has any."""
     return array[max(0, len(array) - length) :] if key.endswith(RECENT) else array
 
 
@@ -71,7 +71,7 @@ class StateNode(struct.PyTreeNode):
         return self
 
     def read_slot(self, slot: Index, length: Index) -> Arrays:
-        """After `commit`."""
+        """Return a slot's state after `length` positions, which must have been committed."""
         return {}
 
     def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
@@ -79,7 +79,7 @@ class StateNode(struct.PyTreeNode):
 
 
 def nodes_of(state: Any) -> tuple[list[StateNode], Any]:
-    """The outermost nodes, and the structure that puts them together again."""
+    """Return the outermost nodes, and the structure that puts them together again."""
     return jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, StateNode))
 
 

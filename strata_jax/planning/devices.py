@@ -4,6 +4,7 @@ import collections
 import gc
 import itertools
 import os
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,15 +29,68 @@ _USUAL_CORES = 40  # for a card that does not say
 HOST_GB_S = 40.0
 
 
+class CardKind(NamedTuple):
+    title: str
+    memory: int  # that CUDA has to give; 0 if it is not known
+    bandwidth: float  # GB/s
+    capability: str = ""  # as JAX gives it; empty if it is not known
+
+
+# MiB, GB/s and compute capability. The memory is the total that CUDA reports on Linux, with ECC as the card is
+# shipped: the driver and ECC take up to 9% of what the maker states.
+# The 3080's and 4080's are inferred from like cards.
+_KINDS = {
+    "p4": ("Tesla P4", 7611, 192, "6.1"),
+    "p40": ("Tesla P40", 22905, 346, "6.1"),
+    "p100": ("Tesla P100", 16276, 732, "6.0"),
+    "v100": ("Tesla V100", 16130, 900, "7.0"),
+    "t4": ("Tesla T4", 14912, 320, "7.5"),
+    "1070": ("GTX 1070", 8111, 256, "6.1"),
+    "1080": ("GTX 1080", 8098, 320, "6.1"),
+    "1080ti": ("GTX 1080 Ti", 11169, 484, "6.1"),
+    "2080ti": ("RTX 2080 Ti", 10825, 616, "7.5"),
+    "3060": ("RTX 3060", 11906, 360, "8.6"),
+    "3070": ("RTX 3070", 7819, 448, "8.6"),
+    "3080": ("RTX 3080", 9860, 760, "8.6"),
+    "3090": ("RTX 3090", 24121, 936, "8.6"),
+    "4060": ("RTX 4060", 7782, 272, "8.9"),
+    "4060ti": ("RTX 4060 Ti", 15944, 288, "8.9"),
+    "4070": ("RTX 4070", 11866, 504, "8.9"),
+    "4080": ("RTX 4080", 15937, 717, "8.9"),
+    "4080s": ("RTX 4080 Super", 15937, 736, "8.9"),
+    "4090": ("RTX 4090", 24080, 1008, "8.9"),
+    "5060ti": ("RTX 5060 Ti", 15825, 448, "12.0"),
+    "5070": ("RTX 5070", 11765, 672, "12.0"),
+    "5070ti": ("RTX 5070 Ti", 15808, 896, "12.0"),
+    "5080": ("RTX 5080", 15801, 960, "12.0"),
+    "5090": ("RTX 5090", 32109, 1792, "12.0"),
+    "a6000": ("RTX A6000", 48539, 768, "8.6"),
+    "l4": ("L4", 22565, 300, "8.9"),
+    "l40s": ("L40S", 45467, 864, "8.9"),
+    "a100": ("A100 SXM", 81151, 2039, "8.0"),
+    "h100": ("H100 SXM", 81081, 3350, "9.0"),
+}
+KNOWN = {name: CardKind(title, mib << 20, gb_s, sm) for name, (title, mib, gb_s, sm) in _KINDS.items()}
+
+_BRANDS = re.compile(r"nvidia|geforce|tesla|[gr]tx|[\s_-]")
+
+
+def listed_card(name: str) -> CardKind | None:
+    """Look a card up by its short name or its full one, such as `NVIDIA GeForce RTX 4080 SUPER`."""
+    return KNOWN.get(_BRANDS.sub("", name.lower()).replace("super", "s"))
+
+
 def bandwidth(device: Device) -> float:
-    """In GB/s. Estimated, not timed: the split and the resident experts must be the same in every run."""
+    """Return a device's GB/s. It is looked up or estimated, since a timing would vary the split from run to run."""
     if device.platform == "cpu":
         return HOST_GB_S
+    if listed := listed_card(device.device_kind):
+        return listed.bandwidth
     return _GB_S_PER_CORE * getattr(device, "core_count", _USUAL_CORES)
 
 
 def _start(config: Config) -> str | None:
-    """Returns why the CUDA plugin failed."""
+    """Start JAX with enough CPU devices. If the CUDA plugin failed, return why."""
     if isinstance(config.devices, tuple):
         needed = max(config.devices) + 1
     else:
@@ -52,7 +106,7 @@ def _gpus() -> list[Device]:
 
 
 def has_gpu(config: Config) -> bool:
-    """Starts JAX as a load would."""
+    """Whether JAX finds a GPU, once it is started as a load would start it."""
     if failure := _start(config):
         say(f"JAX's CUDA plugin failed to start: {failure}")
     return bool(_gpus())
@@ -83,7 +137,7 @@ def _present(config: Config, notes: Notices) -> list[Device]:
 
 
 def choose_devices(config: Config, notes: Notices) -> list[list[Device]]:
-    """The devices of each stage, first to last. Several stages may have the same one."""
+    """Choose the devices of each stage, first to last. Several stages may have the same one."""
     present = _present(config, notes)
     shards = config.expert_shards
     on_gpu = present[0].platform != "cpu"
@@ -126,7 +180,7 @@ def sharding(devices: Sequence[Device], *axes: str) -> jax.NamedSharding:
 
 
 def copies_work(source: Device, target: Device) -> bool:
-    """Some boards let a copy between two cards succeed and deliver zeros."""
+    """Whether a copy between two devices arrives. Some boards let it succeed and deliver zeros."""
     pattern = np.arange(1, 1 << 16, dtype=np.float32)
     there = jax.device_put(jax.device_put(pattern, source), target)
     return np.array_equal(there, pattern) and np.array_equal(jax.device_put(there, source), pattern)
@@ -160,7 +214,7 @@ def check_shards(stages: Sequence[Sequence[Device]]) -> None:
 
 
 def check_generation(device: Device, first: Device) -> None:
-    """Refuses a card for which this JAX would compile as for its process's first."""
+    """Refuse a card for which this JAX would compile as for its process's first."""
     is_other_generation = device.compute_capability != first.compute_capability
     if is_other_generation and _FOR_THE_FIRST_CARD <= jax.__version_info__ <= NEWEST_JAX:
         raise StrataError(
@@ -205,7 +259,7 @@ def reserve(owner: object, devices: Sequence[Device], size: int) -> None:
 
 
 def _touch(device: Device) -> None:
-    """The pool is taken at the first allocation, in steps of 10% less until it fits beside other programs."""
+    """Make JAX take its pool, which it does in steps of 10% less until it fits beside other programs."""
     jax.device_put(np.zeros(1, np.float32), device).block_until_ready()
 
 
@@ -219,7 +273,7 @@ def _room_to_grow(device: Device) -> int | None:
 
 
 def pool(device: Device) -> CardMemory | None:
-    """Of one of this process's cards. None if neither JAX nor the driver says."""
+    """Measure the memory of one of this process's cards. Return None if neither JAX nor the driver says."""
     _touch(device)
     stats = device.memory_stats() or {}
     limit, held = stats.get("bytes_limit"), stats.get("pool_bytes")
@@ -243,7 +297,7 @@ def _share(free: int, stages: int) -> int:
 
 
 def idle_pool(memory: int) -> CardMemory:
-    """What JAX would have on an idle card with this much."""
+    """Return what JAX would have on an idle card with this much memory."""
     limit = int(min(pool_fraction(), 1) * memory)
     return CardMemory(limit, limit)
 
@@ -282,7 +336,7 @@ def divide(
     pool_of: Callable[[Device], CardMemory | None],
     notes: Notices,
 ) -> list[int]:
-    """Each card's budget: the one asked for, if it is there, or for None an equal share of what is free.
+    """Return each card's budget: the one asked for, if it is there, or for None an equal share of what is free.
 
     A card is listed once for each stage that uses it.
     """
@@ -300,7 +354,7 @@ def _own_pool(device: Device) -> CardMemory | None:
 
 
 def settle(devices: Sequence[Device], asked: Sequence[int | None], notes: Notices) -> Sequence[int | None]:
-    """The budgets of this machine's devices. On a CPU, None stays: weights are used where they are mapped."""
+    """Return the budgets of this machine's devices. On a CPU, None stays: weights are used where they are mapped."""
     if devices[0].platform == "cpu":
         return asked
     if None in asked and jax.process_count() > 1:

@@ -36,7 +36,7 @@ class LayerSizes(NamedTuple):
 
 
 def nbytes(tree: Any) -> int:
-    """Matrices count as they lie on a card, where a few rows may be added to fill a panel."""
+    """Count a tree's bytes as it lies on a card, where a matrix may gain a few rows to fill a panel."""
 
     def size(leaf: Any) -> int:
         if is_quantized(leaf):
@@ -51,7 +51,7 @@ def residual_width(model: Model) -> int:
 
 
 def _scratch(block: Block, capacity: Capacity, rows: int, width: int) -> int:
-    """A bound on a layer's temporaries, for Pallas and XLA alike. A test holds it to XLA's own figure."""
+    """Bound a layer's temporaries, for Pallas and XLA alike. A test holds it to XLA's own figure."""
     sublayers = block.mixer.scratch(capacity, rows), block.ffn.scratch(rows)  # one runs at a time
     matrix = max(FLOAT * (width * width // _LEAST_MATRIX_SHARE), *(each.matrix for each in sublayers))
     needed = max(each.activations for each in sublayers) + _RESIDUAL_COPIES * FLOAT * rows * width
@@ -64,7 +64,7 @@ def _stack(block: Block) -> GLU | None:
 
 
 def expert_sizes(block: Block) -> tuple[int, int]:
-    """How many there are, and the bytes of one."""
+    """Return how many routed experts a layer has, and the bytes of one."""
     if (stack := _stack(block)) is None:
         return 0, 0
     count = stack.gate.shape[0]
@@ -73,7 +73,7 @@ def expert_sizes(block: Block) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=64)
 def _state_bytes(structure: Any, shapes: tuple[tuple[int, ...], ...], capacity: Capacity) -> tuple[int, int]:
-    """In pages and in slots. It takes a block without its weights, so that layers of one kind are traced once."""
+    """Count a layer's state in pages and in slots. It takes no weights, so layers of one kind are traced once."""
     block = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes])
     state = jax.eval_shape(lambda: block.new_state(capacity))
     page = jax.eval_shape(lambda nodes, at: [node.read_page(at) for node in nodes], nodes_of(state)[0], 0)
@@ -92,7 +92,7 @@ def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> Laye
 
 
 def active_bytes(block: Block) -> int:
-    """The weights that one token reads."""
+    """Count the bytes of a layer's weights that one token reads."""
     experts, expert = expert_sizes(block)
     return nbytes(block) - (experts - block.ffn.used) * expert
 
@@ -125,7 +125,7 @@ class Footprint:
 
     @property
     def page_bytes(self) -> int:
-        """In all the stages together, as is `slot_bytes`."""
+        """The bytes of a page in all the stages together. `slot_bytes` is the same for a slot."""
         return self._page_bytes([*self.layers, self._drafter])
 
     @property
@@ -136,7 +136,7 @@ class Footprint:
         return self.layers[span.start : span.stop]
 
     def fixed(self, span: range, capacity: Capacity) -> dict[str, int]:
-        """By kind, before any expert is placed."""
+        """Return a stage's bytes by kind, before any expert is placed."""
         layers = self.layers_of(span)
         sizes = {
             "dense": sum(layer.dense for layer in layers),
@@ -162,7 +162,7 @@ class Footprint:
         return sizes
 
     def fetch_bytes(self, span: range, held: Sequence[int]) -> int:
-        """Scratch slots for the layer whose missed experts take the most room."""
+        """Size scratch slots for the layer whose missed experts take the most room."""
         if self._config.prefill_chunk < FETCH_ROWS:
             return 0
         pairs = zip(self.layers_of(span), held, strict=True)

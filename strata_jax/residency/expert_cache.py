@@ -14,10 +14,9 @@ from strata_jax.base.notices import Notices
 from strata_jax.kernels.experts import Experts
 from strata_jax.kernels.quantized import is_quantized
 from strata_jax.models.model import ModelSlice
-from strata_jax.residency.placement import expert_layers, with_experts
+from strata_jax.residency.placement import expert_layers, heat_to_beat, with_experts
 
 _DECAY = 0.995  # for each row: a count halves in about 140 tokens
-_FACTOR, _MARGIN = 1.5, 2.0  # a newcomer must win clearly, or two experts would keep trading places
 _PERIOD = 8  # rows between two rounds of swaps
 _SWAPS = 2  # in one layer and round
 
@@ -85,7 +84,7 @@ class ExpertCache:
             order = np.argsort(heat, kind="stable")
             held = self._tables[layer][order] >= 0
             for cold, hot in zip(order[held][:_SWAPS], order[~held][::-1], strict=False):
-                if heat[hot] > _FACTOR * heat[cold] + _MARGIN:
+                if heat[hot] > heat_to_beat(heat[cold]):
                     swaps.append(_Swap(layer, int(cold), int(hot)))
         return swaps
 
@@ -96,7 +95,7 @@ class ExpertCache:
         return tuple(jax.tree.leaves([self._forms[layer].of(x) if is_quantized(x) else x for x in leaves]))
 
     def _upload(self, swaps: list[_Swap], where: Any) -> list[tuple[_Swap, Any]]:
-        """A failure costs only these swaps. No request needs them, and the one that came next is not to blame."""
+        """Upload the newcomers. A failure only drops these swaps, since no request needs them."""
         try:
             experts = [self._as_placed(swap.layer, swap.admitted) for swap in swaps]
             return list(zip(swaps, jax.block_until_ready(jax.device_put(experts, where)), strict=True))
@@ -105,7 +104,7 @@ class ExpertCache:
             return []
 
     def _swapped(self, experts: Experts, swap: _Swap, newcomer: Any, where: Any) -> Experts:
-        """The old slots are donated last, so that a failure before that changes nothing."""
+        """Return the experts with one swap made. The old slots are donated last, so an earlier failure is harmless."""
         table = self._tables[swap.layer].copy()
         old, structure = jax.tree.flatten(experts.resident)
         slot = table[swap.evicted]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
@@ -18,6 +19,14 @@ from strata_jax.kernels.reference.linear import GLU, is_matrices
 from strata_jax.models.layers.block import Block
 from strata_jax.models.model import ModelSlice
 from strata_jax.planning.devices import Device, sharding
+
+
+def heat_to_beat(heat: Float[np.ndarray, "*experts"]) -> Float[np.ndarray, "*experts"]:
+    """Return how hot an expert must be to take a slot or a repacked copy from one that is this hot.
+
+    It must win clearly, or the two would keep trading places.
+    """
+    return 1.5 * heat + 2.0
 
 
 def expert_layers(part: ModelSlice) -> dict[int, Experts]:

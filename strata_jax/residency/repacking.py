@@ -30,8 +30,14 @@ from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.model import Model
 from strata_jax.planning.plan import StagePlan
 from strata_jax.planning.profile import ExpertProfile
-from strata_jax.residency.placement import expert_layers
+from strata_jax.residency.placement import expert_layers, heat_to_beat
 from strata_jax.weights.model_file import MappedFile, check_unchanged
+
+_RESERVE = 1 << 30  # `auto` leaves this much to compiles, prompts and other programs,
+_SHARE = 0.8  # and takes this share of the rest
+_PERIOD_S = 2.0  # between two looks at the counts, while requests run
+_IDLE_S = 2.0  # after a window, until no answer is taken to be under way
+_ROUND_BYTES = 256 << 20  # of copies, between two looks at the free memory
 
 
 class HostLayer(NamedTuple):
@@ -62,7 +68,7 @@ def _nodes(tree: Any) -> list[Any]:
 def host_weights(
     model: Model, stages: Sequence[tuple[StagePlan, Kernels]], config: Config, mtp: Mtp | None
 ) -> HostWeights:
-    """`stages` are this process's. The last of them also runs `mtp`."""
+    """List what the CPU multiplies for this process's `stages`. The last of them also runs `mtp`."""
     profile = ExpertProfile.read(config.expert_profile).counts if config.expert_profile else None
     dense: list[QuantizedArray] = []
     layers: list[HostLayer] = []
@@ -89,18 +95,13 @@ def host_weights(
     return HostWeights(dense, layers, other_bytes)
 
 
-_RESERVE = 1 << 30  # `auto` leaves this much to compiles, prompts and other programs,
-_SHARE = 0.8  # and takes this share of the rest
-_FACTOR, _MARGIN = 1.5, 2.0  # an expert must clearly beat a copied one, or the two would keep trading places
-_PERIOD_S = 2.0  # between two looks at the counts, while requests run
-_IDLE_S = 2.0  # after a window, until no answer is taken to be under way
-_ROUND_BYTES = 256 << 20  # of copies, between two looks at the free memory
-
-
 def best_that_fit(
     scores: Float[np.ndarray, " units"], sizes: Int[np.ndarray, " units"], budget: int
 ) -> Int[np.ndarray, " chosen"]:
-    """Units from the highest score down, passing over any that would not fit. A negative score is never taken."""
+    """Choose units from the highest score down, passing over any that would not fit.
+
+    A negative score is never taken.
+    """
     order = np.argsort(-scores, kind="stable")
     waiting = order[(scores[order] >= 0) & (sizes[order] > 0)]
     chosen = np.zeros(0, order.dtype)
@@ -159,7 +160,7 @@ class Repacker:
         copies, dense = self.copies, self._dense_units
         uses = copies.uses()[dense:]
         counts = uses + self._profile
-        counts = np.where(copies.held[dense:], _FACTOR * counts + _MARGIN, counts)
+        counts = np.where(copies.held[dense:], heat_to_beat(counts), counts)
         experts = np.where(self._on_cpu | (uses > 0), counts, -1)
         top = experts.max(initial=0)  # dense weights rank above it, the codebook types first
         scores = np.concatenate([np.where(copies.has_grid[:dense], top + 2, top + 1), experts])
@@ -169,7 +170,7 @@ class Repacker:
         return wanted[~copies.held[wanted]]
 
     def _missing(self) -> Iterator[int]:
-        """Each unit that is due, once. The budget is read again and again, since others take memory too."""
+        """Yield each unit that is due, once. The budget is read again and again, since others take memory too."""
         offered = np.zeros_like(self.copies.held)
         while len(missing := [unit for unit in self._rebalance().tolist() if not offered[unit]]):
             check_unchanged(self._mapped)
@@ -191,7 +192,7 @@ class Repacker:
                     step()
 
     def _wait_until(self, ready: Callable[[], bool]) -> bool:
-        """Returns whether to go on."""
+        """Wait until `ready`, and return whether to go on."""
         while not self._stopped and not ready():
             self._changes.get()
         return not self._stopped
@@ -203,11 +204,11 @@ class Repacker:
                 self._changes.get(timeout=max(0, end - time.monotonic()))
 
     def _is_worth_a_core(self, unit: int) -> bool:
-        """Only a codebook type gains enough for that while an answer could use the core."""
+        """Whether to copy a unit now. Only a codebook type gains enough while an answer could use the core."""
         return bool(self.copies.has_grid[unit]) or time.monotonic() - self._last_active > _IDLE_S
 
     def _copy(self, unit: int) -> bool:
-        """Returns whether the copy was made."""
+        """Copy a unit unless that gets in an answer's way, and return whether it was done."""
         if not self._is_worth_a_core(unit):
             return False
         for step in self.copies.make(unit):
@@ -231,11 +232,11 @@ class Repacker:
             self._sleep(_PERIOD_S)
 
     def pause(self) -> None:
-        """Someone is waiting for a first token."""
+        """Hold off copying, because someone is waiting for a first token."""
         self._paused = True
 
     def resume(self) -> None:
-        """Products have run, and may have changed which experts are the most used."""
+        """Go on copying. Products have run, and may have changed which experts are the most used."""
         self._last_active = time.monotonic()
         if self._paused or not self._due:
             self._paused = False

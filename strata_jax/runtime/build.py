@@ -69,7 +69,7 @@ class Fingerprint(StoredModel):
         return cls(main=main, drafts=drafts)
 
     def differences(self, saved: "Fingerprint") -> list[str]:
-        """The names of what would make this engine's main layers give other state than the saved one."""
+        """Name what would make this engine's main layers give other state than the saved one."""
         return [name for name in self.main | saved.main if self.main.get(name) != saved.main.get(name)]
 
 
@@ -106,7 +106,7 @@ def engine_params(pipeline: Pipeline) -> Params:
 
 
 def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> tuple[list[str], dict[str, Any]]:
-    """The names of the drafters, and the keys about drafts, guesses and swaps as they will run."""
+    """Return the names of the drafters, and the keys about drafts, guesses and swaps as they will run."""
     draft = config.to_dict()["draft"]
     drafters = [] if draft == "none" else [draft]
     if draft == "auto":
@@ -200,7 +200,7 @@ def programs_of(config: Config, plan: Plan, widths: Sequence[int], *, rounds_ali
 
 
 def _posts(stages: Sequence[Stage | None], mtp: MtpDrafter | None, plan: Plan) -> list[Post | None]:
-    """Allocates the state. The MTP block's goes with the last stage's."""
+    """Allocate each stage's state. The MTP block's goes with the last stage's."""
     posts: list[Post | None] = []
     for stage in stages:
         if stage is None:
@@ -223,7 +223,7 @@ def _start_repacking(config: Config, repacker: Repacker | None, notes: Notices) 
 def _stages(
     layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, adapt: str, notes: Notices
 ) -> list[Stage | None]:
-    """None for those of other processes."""
+    """Build this process's stages. The list has None for those of other processes."""
     local = [own[0] for own in layout.devices if own[0].process_index == jax.process_index()]
     kernels = {device: choice.choose(layout.config.kernels, device, native, needs, notes) for device in local}
     stages: list[Stage | None] = []

@@ -58,7 +58,7 @@ class Flat(Generic[Tree]):
 
     @classmethod
     def sharing(cls, tree: Tree) -> Self:
-        """An array that is in several places of the tree is one operand. Not for a tree that is donated."""
+        """Flatten a tree so that an array in several places of it is one operand. It must not be donated."""
         leaves, structure = jax.tree.flatten(tree)
         distinct = {id(leaf): leaf for leaf in leaves}
         places = {key: place for place, key in enumerate(distinct)}
@@ -85,7 +85,7 @@ def _is_flat(node: Any) -> bool:
 
 
 def _devices(operands: Sequence[Any]) -> tuple[Any, ...]:
-    """Those of the first array that is on any. The others are there too, or on the host."""
+    """Return the devices of the first array that is on any. The others are there too, or on the host."""
     arrays = (x for operand in operands for x in (operand.leaves if _is_flat(operand) else [operand]))
     where = next(x.sharding for x in arrays if isinstance(x, jax.Array))
     return tuple(where.mesh.devices.flat if isinstance(where, jax.NamedSharding) else where.device_set)
@@ -137,7 +137,7 @@ class KeptProgram:
         return compiled(*given)
 
     def _jitted(self, args: Any, given: Sequence[Any]) -> Any:
-        """The function, of what `__call__` gives it. What it donates is a `Flat`."""
+        """Jit the function for the operands that `__call__` gives it. What it donates is a `Flat`."""
         operands, structure = jax.tree.flatten(args, is_leaf=_is_flat)
         likes = [x if _is_packed(x) else None for x in operands]
         function = self._function

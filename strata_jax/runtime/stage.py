@@ -18,7 +18,7 @@ from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.kernels.reference.sampling import Draw
-from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.rows import Rows
 from strata_jax.models.layers.block import BlockState, LayerEdit, Residual
 from strata_jax.models.model import ModelSlice, Output
 from strata_jax.planning.devices import Device, sharding
@@ -30,44 +30,39 @@ from strata_jax.runtime.state import DeviceState
 from strata_jax.scheduling.batch import Edits
 
 
+def run_slice(
+    kernels: Kernels,
+    part: ModelSlice,
+    state: list[BlockState],
+    x: Residual | QuantizedArray,
+    ngrams: QuantizedArray | None,
+    rows: Rows,
+    draw: Draw | None = None,
+    edits: LayerEdit | None = None,
+    keep: tuple[int, ...] = (),
+) -> tuple[Output, list[BlockState]]:
+    """Run a stage's layers and, given a draw, sample from their logits."""
+    output, state = part(x, ngrams, state, rows, kernels, keep, edits)
+    if draw is None:
+        return output, state
+    assert output.logits is not None
+    with jax.named_scope("sampler"):
+        return output._replace(drawn=kernels.sample(output.logits, output.logits, draw)), state
+
+
 @functools.cache
 def program(kernels: Kernels, mesh: Any = None, keep: tuple[int, ...] = ()) -> Any:
-    """A stage's one function. It is compiled for a window, and for each width of a prefill chunk.
+    """Return a stage's one function. It is compiled for a window, and for each width of a prefill chunk.
 
     Those with edits are programs of their own, so that other requests pay nothing for them.
     """
 
-    def stage(
-        flat: Flat[ModelSlice],
-        state: Flat[list[BlockState]],
-        x: Any,
-        ngrams: Any,
-        rows: Rows,
-        draw: Draw | None = None,
-        edits: LayerEdit | None = None,
-    ) -> Any:
-        def run(
-            part: ModelSlice,
-            state: list[BlockState],
-            x: Any,
-            ngrams: Any,
-            rows: Rows,
-            edits: LayerEdit | None,
-        ) -> Any:
-            return part(x, ngrams, state, rows, kernels, keep, edits)
-
+    def stage(weights: Flat[ModelSlice], state: Flat[list[BlockState]], *operands: Any) -> Any:
+        run: Any = functools.partial(run_slice, kernels, keep=keep)
         if mesh is not None:
-            run = jax.shard_map(
-                run,
-                mesh=mesh,
-                in_specs=(shard_specs(flat.tree), *[jax.P()] * 5),
-                out_specs=jax.P(),
-                check_vma=False,
-            )
-        output, after = run(flat.tree, state.tree, x, ngrams, rows, edits)
-        if draw is not None:
-            with jax.named_scope("sampler"):
-                output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
+            specs = shard_specs(weights.tree), jax.P(), *[jax.P()] * len(operands)
+            run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)
+        output, after = run(weights.tree, state.tree, *operands)
         return output, Flat.of(after)
 
     return jit_for(kernels, stage, donate_argnums=1)
@@ -80,6 +75,7 @@ def _head_program(kernels: Kernels) -> Any:
 
 @functools.cache
 def _sample_program(kernels: Kernels) -> Any:
+    @jax.named_scope("sampler")
     def sample(raw: Array, logits: Array, draws: Sequence[Draw]) -> Float[Array, "draws 2 W"]:
         return jnp.stack([kernels.sample(raw, logits, draw) for draw in draws])
 
@@ -87,7 +83,7 @@ def _sample_program(kernels: Kernels) -> Any:
 
 
 def first_copy(tree: Any) -> Any:
-    """Of replicated arrays, the copies on the first device."""
+    """Return the first device's copy of each replicated array."""
     return jax.tree.map(lambda x: x if len(x.sharding.device_set) == 1 else x.addressable_data(0), tree)
 
 
@@ -125,7 +121,10 @@ class Stage:
 
     @contextlib.contextmanager
     def running(self) -> Any:
-        """A GPU's stage takes a core too, to launch kernels, compute host experts and spin on its stream."""
+        """Make this stage's device the default, and take a core from the pool.
+
+        A GPU's stage takes a core too, to launch kernels, compute host experts and spin on its stream.
+        """
         on_cpu = library.taking_a_core() if self._has_pool else contextlib.nullcontext()
         with jax.default_device(self.device), on_cpu:
             try:
@@ -144,7 +143,7 @@ class Stage:
         draw: Draw | None = None,
         edits: Edits | None = None,
     ) -> Output:
-        """Returns once the program has run. `keep` has layers of the whole model."""
+        """Run the layers on some rows, and wait for that. `keep` numbers layers as the whole model does."""
         if not isinstance(x, QuantizedArray):
             x = jax.device_put(x, self.sharding)
         own = tuple(layer - self.layers.start for layer in keep if layer in self.layers)
@@ -170,11 +169,11 @@ class Stage:
         return output._replace(drawn=drawn, routing=routing)
 
     def fetch(self, tree: Any) -> Any:
-        """Small results of a window's programs, as NumPy arrays."""
+        """Read small results of a window's programs into NumPy arrays."""
         return self._read(tree if self._mesh is None else first_copy(tree))
 
     def _placed(self, edits: Edits) -> LayerEdit:
-        """They stay on the devices from one window to the next."""
+        """Put a request's edits on the devices, where they stay from one window to the next."""
         if edits.digest not in self._placed_edits:
             self._placed_edits = {
                 edits.digest: jax.device_put(LayerEdit(*edits.for_layers(self.layers)), self.sharding)
@@ -182,7 +181,7 @@ class Stage:
         return self._placed_edits[edits.digest]
 
     def count_experts(self, output: Output, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The hits and misses of each live row. Swaps that are due are made now."""
+        """Count the hits and misses of each live row. Swaps that are due are made now."""
         misses = np.zeros(count, int)
         if output.routing is None:
             return misses, misses
@@ -201,8 +200,11 @@ class Stage:
     def sample(
         self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draws: Sequence[Draw]
     ) -> list[Float[np.ndarray, "2 W"]]:
-        """If the stage `samples`, in one program, padded with draws of no row. Eight of XLA's would compile slowly."""
+        """Sample for each draw, in one padded program where the kernels fuse sampling.
+
+        XLA's sampler gets a call for each draw, since eight in one program would compile slowly.
+        """
         run = functools.partial(_sample_program(self.kernels), raw, logits)
         if not self.samples:
             return [self.fetch(run([draw]))[0] for draw in draws]
-        return list(self.fetch(run([*draws, *[self._no_draw] * (WINDOW - len(draws))]))[: len(draws)])
+        return list(self.fetch(run([*draws, *[self._no_draw] * (len(raw) - len(draws))]))[: len(draws)])

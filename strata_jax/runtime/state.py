@@ -90,7 +90,7 @@ def _programs(moves: _Moves, mesh: Any) -> _Programs:
 
 
 def _zeros(shapes: Any, where: jax.sharding.Sharding) -> Any:
-    """Buffers of the device's own, which can be donated, made without compiling a program for each."""
+    """Make buffers of the device's own, which can be donated, without compiling a program for each."""
     leaves, structure = jax.tree.flatten(shapes)
     make = _zeros_program(tuple((leaf.shape, leaf.dtype) for leaf in leaves), where)
     return jax.tree.unflatten(structure, make())
@@ -102,12 +102,12 @@ def _zeros_program(leaves: tuple[Any, ...], where: jax.sharding.Sharding) -> Any
 
 
 def _to_host(arrays: Arrays) -> Saved:
-    """Copies, since on a CPU a fetched array is a view of the device's buffer."""
+    """Copy arrays to the host. On a CPU, a fetched array would be a view of the device's buffer."""
     return {key: np.array(array) for key, array in jax.device_get(arrays).items()}
 
 
 def _filled(saved: Saved, shapes: Shapes) -> Saved:
-    """The arrays that `shapes` names, with zeros for the positions that they lack. Nothing, if it has none."""
+    """Pad the saved arrays that `shapes` names with zeros for missing positions. The result is empty if it has none."""
     if saved.keys().isdisjoint(shapes):
         return {}
 
@@ -145,12 +145,12 @@ class DeviceState:
 
     @property
     def is_intact(self) -> bool:
-        """False once a program has taken the arrays and failed to give them back."""
+        """Whether the arrays exist. They do not once a program has taken them and failed."""
         leaves = self.arrays.leaves
         return bool(leaves) and not any(leaf.is_deleted() for leaf in leaves)
 
     def saved_shapes(self, since: int, length: int, page: int) -> Shapes:
-        """Of the slot after `length` positions, and of the pages' rows from `since` up to there."""
+        """Return the shapes of a slot after `length` positions, and of the pages' rows from `since` up to there."""
 
         def with_rows(like: jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
@@ -169,23 +169,23 @@ class DeviceState:
             return program(self.arrays, *operands)
 
     def read_page(self, page: int) -> Saved:
-        """All its positions, whether or not they have been written."""
+        """Read all of a page's positions, whether or not they have been written."""
         return _to_host(self._run(self._programs.read_page, np.int32(page))) if self._page else {}
 
     def write_page(self, page: int, saved: Saved) -> None:
-        """`saved` may be short of a page, and may have other keys. Without any of ours, nothing happens."""
+        """Write a page, unless `saved` has none of our keys. It may be short of a page, and may have other keys."""
         if arrays := _filled(saved, self._page):
             self.arrays = self._run(self._programs.write_page, np.int32(page), arrays)
 
     def read_slot(self, slot: int, length: int) -> Saved:
-        """What is not in pages, after `length` positions. Those can no longer be rolled back."""
+        """Read what is not in pages, after `length` positions. Those can no longer be rolled back."""
         if not self._slot:
             return {}
         self.arrays, arrays = self._run(self._programs.read_slot, np.int32(slot), np.int32(length))
         return {key: recent(key, array, length) for key, array in _to_host(arrays).items()}
 
     def write_slot(self, slot: int, saved: Saved, length: int) -> None:
-        """`saved` may have other keys. Without any of ours, nothing happens."""
+        """Write a slot, unless `saved` has none of our keys. It may have other keys too."""
         if arrays := _filled(saved, self._slot):
             self.arrays = self._run(self._programs.write_slot, np.int32(slot), arrays, np.int32(length))
 
@@ -211,7 +211,7 @@ class HostCache:
         return {key: like for shapes in each for key, like in shapes.items()}
 
     def apply(self, moves: Iterable[Move]) -> list[tuple[int, Saved]]:
-        """Returns what is exported, with the sequence that it is for."""
+        """Carry out the moves. Return what is exported, with the sequence that it is for."""
         exports = []
         for move in moves:
             if move.action == Action.RESET:
@@ -232,7 +232,7 @@ class HostCache:
         return exports
 
     def _reset(self) -> None:
-        """State needs no clearing between sequences, so what is there is kept."""
+        """Empty the cache, and allocate any state that was lost. The rest needs no clearing between sequences."""
         self.items.clear()
         for state in self._states:
             if not state.is_intact:
@@ -245,7 +245,7 @@ class HostCache:
         return {key: array for state in self._states for key, array in state.read_slot(slot, length).items()}
 
     def _read(self, move: Move) -> Saved:
-        """One page, or the slot."""
+        """Read the page or the slot that a move names."""
         return self._page(move.pages[0]) if move.slot is None else self._slot(move.slot, move.length)
 
     def _write(self, move: Move, saved: Saved) -> None:

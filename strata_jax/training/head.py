@@ -48,7 +48,7 @@ _EPSILON = 1e-10  # some models' embeddings are so small that a usual one would 
 
 
 def settings(recipe: Recipe, width: int) -> dict[str, Any]:
-    """The file's keys that describe the block."""
+    """Return the file's keys that describe the block."""
     return {
         "embedding_length": width,
         "attention.head_count": recipe.heads,
@@ -60,7 +60,7 @@ def settings(recipe: Recipe, width: int) -> dict[str, Any]:
 
 
 def initial(recipe: Recipe, hidden: Float[np.ndarray, "T d"]) -> Params:
-    """Scaled to the model's rows, of which some channels are far larger than the rest."""
+    """Make random weights, scaled to the model's rows, of which some channels are far larger than the rest."""
     rng, d = np.random.default_rng(0), hidden.shape[1]
     sample = hidden[:SAMPLE].astype(np.float32)
     size = np.sqrt(np.mean(sample**2, axis=0) + _EPSILON)
@@ -103,7 +103,7 @@ def as_mtp(params: Params, recipe: Recipe) -> Mtp:
 def predict(
     mtp: Mtp, tokens: QuantizedArray, hidden: Float[Array, "T d"], kernels: Differentiable
 ) -> Float[Array, "T d"]:
-    """Each hidden row, from its token and the rows before it."""
+    """Predict each hidden row, from its token and the rows before it."""
     rows, capacity = whole(len(hidden))
     h, _ = mtp.follow(tokens, hidden, mtp.new_state(capacity), rows, kernels)
     return mtp.connection(h, rows, kernels)[0]

@@ -145,7 +145,7 @@ def _filled(template: str, rng: random.Random) -> str:
 
 
 def built_in() -> list[str]:
-    """Thousands, all different, and the same in every run."""
+    """Make thousands of prompts, all different, and the same in every run."""
     rng = random.Random(0)
     kinds = rng.choices([_PROSE, _QUESTIONS, _CODE, _NUMBERS], weights=[30, 28, 30, 12], k=_COUNT)
     return list(dict.fromkeys(_filled(rng.choice(kind.splitlines()), rng) for kind in kinds))
@@ -171,7 +171,7 @@ class Material(NamedTuple):
 
     @classmethod
     def of_prompts(cls, path: Pathlike) -> Self:
-        """One to a line."""
+        """Read a file that has one prompt on each line."""
         lines = _distinct(line.strip() for line in _read(path).split("\n"))
         if len(lines) < 2:
             raise StrataError(f"{path} has only one prompt; give one to a line, as some are held out")
@@ -198,7 +198,7 @@ class Material(NamedTuple):
 
 
 def _distinct(texts: Iterable[str]) -> list[str]:
-    """In order, and without the blank ones."""
+    """Return the texts in order, without repeats or blank ones."""
     return list(dict.fromkeys(text for text in texts if text.strip()))
 
 

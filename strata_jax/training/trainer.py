@@ -61,7 +61,7 @@ class Batched(Differentiable):
     def dense(
         self, x: Float[Array, "T K"], weights: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
-        """With BF16 operands, which are twice as fast where the processor has them."""
+        """Multiply with BF16 operands, which are twice as fast where the processor has them."""
         return [_product(x, weight.dequantize()) for weight in weights]
 
     def attend(
@@ -102,7 +102,7 @@ class TrainingBatch(struct.PyTreeNode):
 
 
 def head_for(model: Model, tokens: Int[np.ndarray, " n"]) -> Head:
-    """The model's head, with only these tokens' rows."""
+    """Return the model's head, with only these tokens' rows."""
     return model.head.replace(connection=None, output=model.head.output.rows(tokens))
 
 
@@ -162,7 +162,7 @@ def predictions(
 
 @functools.partial(jax.jit, static_argnames="totals")
 def _with_slab(best: _Best, slab: Head, first: int, size: int, x: Float[Array, "T d"], totals: bool) -> _Best:
-    """The slab scores the tokens from `first` on, of a vocabulary of this `size`."""
+    """Update `best` with a slab that scores the tokens from `first` on, of a vocabulary of this `size`."""
     output = slab.output.replace(weight=FloatMatrix(slab.output.weight.dequantize()))
     rows, _ = whole(len(x))
     logits = slab.replace(output=output).score(x, rows, Differentiable())
@@ -188,7 +188,7 @@ def _best(model: Model, x: Float[np.ndarray, "T d"], *, totals: bool) -> _Best:
 
 
 def assess(params: student.Params, recipe: Recipe, model: Model, held_out: Trace, role: Role) -> Assessment:
-    """Over the rows of one role."""
+    """Measure how often the head's drafts would be accepted, over the held-out rows of one role."""
     counted = held_out.roles == role
     drafts = _best(model, predictions(params, recipe, model, held_out)[counted], totals=True)
     chosen = _best(model, held_out.hidden[counted], totals=False)
@@ -206,10 +206,13 @@ class State(NamedTuple):
 
 
 def _direction(recipe: Recipe) -> optax.GradientTransformation:
-    """Of an update. Its length is the schedule's. Muon learns more from a token than Adam, and tokens are scarce."""
+    """Return the optimizer, which gives an update's direction and leaves its length to the schedule.
+
+    Muon learns more from a token than Adam, and tokens are scarce.
+    """
 
     def relative(updates: Any, params: Any) -> Any:
-        """A norm's weights have the model's scale, which may be 1 or 100."""
+        """Scale a norm's update by its weights, which have the model's scale: 1, or 100."""
         return {name: u * abs(params[name]) if "norm" in name else u for name, u in updates.items()}
 
     return optax.chain(
@@ -229,13 +232,13 @@ def _step(
 
 
 def _sample(data: Trace, recipe: Recipe, step: int) -> Trace:
-    """Stretches that start anywhere, so that no two passes over the data see the same contexts."""
+    """Draw stretches that start anywhere, so that no two passes over the data see the same contexts."""
     starts = np.random.default_rng(step).integers(data.length, size=(recipe.batch, 1))
     return data.take((starts + np.arange(recipe.window)) % data.length)
 
 
 def train(model: Model, data: Trace, recipe: Recipe, workspace: Workspace, budget_s: float) -> State:
-    """Goes on from the workspace's state, on JAX's default device."""
+    """Train a head on JAX's default device, going on from the workspace's state if it has one."""
     params = student.initial(recipe, data.hidden)
     state = State(params, _direction(recipe).init(params))
     if workspace.has_state:

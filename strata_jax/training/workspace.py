@@ -35,11 +35,11 @@ class StepClock:
 
     @property
     def seconds(self) -> float:
-        """With those of earlier runs."""
+        """The time spent so far, including that of earlier runs."""
         return time.monotonic() - self._began
 
     def reach(self, share: float, detail: str) -> bool:
-        """Shows the share that is done, and says whether it is time to save."""
+        """Show the share that is done, and return whether it is time to save."""
         self._advance(share - self._shown)
         self._shown = share
         if time.monotonic() - self._saved < SAVE_EVERY_S:
@@ -81,7 +81,7 @@ class Trace(NamedTuple):
         return type(self)(*(array[index] for array in self))
 
     def ranked_tokens(self) -> Int[np.ndarray, " n"]:
-        """Those that occur, the commonest first."""
+        """Return the tokens that occur, the commonest first."""
         tokens, counts = np.unique(self.tokens, return_counts=True)
         return tokens[np.argsort(-counts, kind="stable")]
 
@@ -102,7 +102,7 @@ class FitManifest(StoredModel):
     seconds: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0  # spent on them
 
     def difference(self, new: "FitManifest") -> str | None:
-        """Why the rows that were recorded are not those that the new fit would record."""
+        """Say why the rows that were recorded are not those that the new fit would record."""
         if self.model != new.model:
             return "another model"
         if self.settings not in (None, new.settings):
@@ -139,7 +139,7 @@ class Workspace:
         self.manifest = manifest
 
     def add(self, trace: Trace, items: int, seconds: float) -> None:
-        """`items` and `seconds` are the totals so far."""
+        """Save one more file of rows. `items` and `seconds` are the totals so far."""
         parts = self.manifest.parts
         if not parts:
             self._write_manifest(self.manifest)  # which marks the folder as ours
@@ -183,7 +183,7 @@ class Workspace:
         return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
     def remove(self) -> None:
-        """Only what a fit writes. The manifest first forgets it, so that a kill here leaves a fresh start."""
+        """Delete only what a fit writes. The manifest first forgets it, so that a kill here leaves a fresh start."""
         (self.folder / _STATE).unlink(missing_ok=True)
         self._write_manifest(self.manifest.model_copy(update={"parts": 0, "items": 0, "seconds": 0.0}))
         for path in list(self.folder.iterdir()):

@@ -29,7 +29,7 @@ class MappedFile:
     """What a file was like when it was mapped. One that is renamed over it, or removed, leaves the mapping alone."""
 
     def __init__(self, path: Path, descriptor: int, *, hold: bool) -> None:
-        """With `hold` it is followed when it is moved. A checkpoint has too many files to keep them open."""
+        """With `hold`, follow the file when it is moved. A checkpoint has too many files to keep them open."""
         self._path, self._then = path, os.fstat(descriptor)
         self._handle: Path | int = path.resolve()
         if hold:
@@ -38,7 +38,7 @@ class MappedFile:
 
     @property
     def identity(self) -> tuple[int, ...]:
-        """Equal for two mappings of one file, unless it was written between them."""
+        """A value that is equal for two mappings of one file, unless it was written between them."""
         return self._then.st_dev, self._then.st_ino, self._then.st_size, self._then.st_mtime_ns
 
     def check(self) -> None:
@@ -75,7 +75,7 @@ class Shard:
 
 @contextlib.contextmanager
 def about(name: object) -> Iterator[None]:
-    """Gives the errors of one file their subject."""
+    """Begin the message of any error within with this file's name."""
     try:
         yield
     except OSError as error:
@@ -104,7 +104,7 @@ def map_shard(path: Path, file: io.BufferedReader, header: Header) -> Shard:
 
 
 def hollow_shard(path: Path, header: Header) -> Shard:
-    """Tensors of the right shapes and types, which take no memory."""
+    """Make tensors of the right shapes and types, which take no memory."""
     if header.file_bytes > MAX_HOLLOW_FILE_BYTES:
         raise StrataError(
             f"is damaged: its tensors are larger than the limit of {MAX_HOLLOW_FILE_BYTES >> 40} TiB"
@@ -115,7 +115,7 @@ def hollow_shard(path: Path, header: Header) -> Shard:
 
 
 def check_whole(path: Path, header: Header, size: int) -> None:
-    """That a file of `size` bytes has just what its header lists."""
+    """Check that a file of `size` bytes has just what its header lists."""
     for name, entry in header.entries.items():
         if (end := header.end_of(entry)) > size:
             raise StrataError(f"is cut short: {name} ends at byte {end:,} of {size:,}; download it again")
@@ -127,7 +127,7 @@ def check_whole(path: Path, header: Header, size: int) -> None:
 
 
 def _check_tiling(header: Header) -> None:
-    """Tensors follow each other with only padding between, so a wrong offset, type or shape shows as a seam."""
+    """Check that only padding lies between tensors. A wrong offset, type or shape shows as a seam."""
     due, before = 0, "the header"
     for name, entry in sorted(header.entries.items(), key=lambda item: item[1].offset):
         if (start := header.nbytes + entry.offset) % entry.format.word.itemsize:
@@ -141,7 +141,7 @@ def _check_tiling(header: Header) -> None:
 
 
 def _check_last_type(header: Header, size: int) -> None:
-    """Bytes after the last tensor do no harm, unless they are the rest of it."""
+    """Refuse bytes after the last tensor if they are the rest of it. Any others do no harm."""
     name, last = max(header.entries.items(), key=lambda item: item[1].offset)
     room = size - header.nbytes - last.offset
     for format in FORMATS_BY_ID.values():
@@ -185,7 +185,7 @@ class ModelFile:
     has_weights: bool = True  # if not, only the tensors' shapes and types are the model's
 
     def fingerprint(self) -> str:
-        """Every tensor's name, type, shape and first bytes. Checkpoints store it, so it must never change."""
+        """Hash every tensor's name, type, shape and first bytes. Checkpoints store it, so it must never change."""
         check_unchanged(self.mapped)
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
@@ -194,7 +194,7 @@ class ModelFile:
         return digest.hexdigest()[:16]
 
     def weights_digest(self) -> str:
-        """Tells weights apart without reading them all: each vector whole, and rows from all over each other tensor."""
+        """Tell weights apart without reading them all: hash each vector whole, and some rows of each matrix."""
         digest = hashlib.sha256(self.fingerprint().encode())
         for _, tensor in sorted(self.tensors.items()):
             words = np.atleast_2d(tensor.data)
@@ -204,7 +204,7 @@ class ModelFile:
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all the shards that go with one, first to last."""
+    """Return the names of all the shards that go with one, first to last."""
     match = _SHARD.fullmatch(name)
     if not match or not 1 <= int(match["number"]) <= int(match["count"]):
         return [name]
@@ -224,7 +224,7 @@ def open_gguf(path: Path) -> ModelFile:
 
 
 def join_shards(shards: Sequence[Shard]) -> ModelFile:
-    """All the shards of one model, first to last."""
+    """Join all the shards of one model, given first to last."""
     first = shards[0]
     tensors: dict[str, QuantizedArray] = {}
     for number, shard in enumerate(shards):

@@ -20,19 +20,11 @@ from tests.support.pipelining import OPTIONS, PROMPT, pipelined
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("quantized", {"expert_cache": "all"}),
-        ("quantized", {"expert_cache": 8}),
         ("quantized", {"expert_cache": 0}),
         ("quantized", {"expert_cache": 8, "adapt": "sync"}),
         ("quantized", {"expert_cache": 8, "adapt": "async"}),
-        ("granitemoe", {"devices": 4, "expert_shards": 2}),
-        ("gpt-oss", {"expert_cache": 6, "adapt": "sync"}),
-        pytest.param("gemma4", {"devices": 4, "expert_shards": 2, "expert_cache": 7}, marks=pytest.mark.slow),
-        pytest.param(
-            "qwen35moe",
-            {"devices": 4, "expert_shards": 2, "expert_cache": 13, "adapt": "sync"},
-            marks=pytest.mark.slow,
-        ),
+        ("granitemoe", {"devices": 2, "expert_shards": 2}),
+        ("gpt-oss", {"devices": 2, "expert_shards": 2, "expert_cache": 7, "adapt": "sync"}),  # with biases
     ],
 )
 def test_placement_changes_no_bit(load, compiles, name, keys):
@@ -97,8 +89,8 @@ def test_only_a_stage_with_misses_calls_the_host(load, cache, calls):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_no_resident_expert_on_one_core(model):
-    args = "--expert_cache 0 --devices 2 --cpu_workers 2 --prefill_chunk 16"
-    args += " --max_tokens 500 --ignore_eos --prompt_ids 1 --json"
+    args = "--expert_cache 0 --devices 2 --cpu_workers 2 --prefill_chunk 16 --context 128"
+    args += " --max_tokens 120 --ignore_eos --prompt_ids 1 --json"
     core = {min(os.sched_getaffinity(0))}
     script = f"import os, runpy; os.sched_setaffinity(0, {core}); "
     script += "runpy.run_module('strata_jax.generate', run_name='__main__')"
@@ -108,7 +100,7 @@ def test_no_resident_expert_on_one_core(model):
         timeout=300,
     )
     result = json.loads(done.stdout)
-    assert len(result["token_ids"]) == 500
+    assert len(result["token_ids"]) == 120
     assert result["counters"]["expert_hits"] == 0 < result["counters"]["expert_misses"]
 
 

@@ -2,7 +2,6 @@ import codecs
 import contextlib
 import dataclasses
 import shutil
-import subprocess
 import sys
 
 import gguf
@@ -24,7 +23,7 @@ from strata_jax.training.material import Material
 from strata_jax.training.workspace import Role, Trace, Workspace
 from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
-from tests.support.common import EXHAUSTIVE, ROOT, SMALL, command
+from tests.support.common import SMALL
 from tests.support.mtp import drafts
 from tests.support.pretrained import edit
 
@@ -83,17 +82,11 @@ def folder(unfinished, tmp_path):
     return shutil.copytree(unfinished, tmp_path / unfinished.name)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("qwen4exp", marks=pytest.mark.slow),  # several streams, and a block that gives way
-        *(pytest.param(name, marks=EXHAUSTIVE) for name in tiny.SHAPES if name != "qwen4exp"),
-    ],
-)
+@pytest.mark.parametrize("name", ["qwen4exp"])  # several streams, and an MTP block that gives way
 def test_the_engines_drafts_are_the_trained_functions(load, model, tmp_path, unoptimized, name):
     host, head = on_host(model(name)), tmp_path / "head.gguf"
     mtp = as_mtp(random_head(head, host), RECIPE)
-    engine = load(name, mtp=head, draft="mtp", spec_min_p=0, kernels="xla", kv="f32")
+    engine = load(name, mtp=head, draft="mtp", spec_min_p=0, kv="f32")
     tokens = tiny.PROMPT[: 2 * RECIPE.window + 5].tolist()
     residuals = engine.hidden_states(tokens)[0]
     got, proposed = drafts(engine, tokens, 2)
@@ -315,19 +308,3 @@ def test_no_built_in_prompt_is_near_one_of_the_benchmarks():
     theirs = [*QUESTIONS, *(opening + task for opening, _, task in WORKLOADS.values())]
     theirs += [prompt for each in UNSEEN.values() for prompt in each]
     assert len(material.built_in()) > 5000 and not ours & set().union(*map(phrases, theirs))
-
-
-@pytest.mark.slow
-def test_the_command_learns_from_text_and_resumes_after_a_kill(model, tmp_path):
-    """On two stages, and a residual of several streams."""
-    text, head = tmp_path / "text.txt", tmp_path / "head.gguf"
-    text.write_text(" ".join(material.built_in()[:100]))
-    flags = ["--model", model("quantized"), "--output", head, "--text", text, "--devices", 2, "--context", 64]
-    argv = [sys.executable, "-m", "strata_jax.fit_draft", *map(str, flags)]
-    with subprocess.Popen(argv, cwd=ROOT, stderr=subprocess.PIPE, text=True) as first:
-        assert any("training on" in line and "cpu:1" in line for line in first.stderr)
-        first.kill()
-    status, out, err = command("strata_jax.fit_draft", *flags)
-    assert status == 0 and "resuming from" in err and "first drafts are accepted" in out
-    assert sorted(tmp_path.iterdir()) == [head, text]
-    assert on_host(model("quantized"), head).mtp

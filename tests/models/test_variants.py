@@ -41,7 +41,7 @@ def test_a_variant_matches_llama_cpp(name):
 
 def test_the_ramp_of_yarn_is_unrounded_where_the_file_asks_unless_the_config_forbids(tmp_path, model):
     def frequencies(path, **keys):
-        return read_weights(Config(model=path, **keys))[1].blocks[0].mixer.rotation.frequencies
+        return read_weights(Config(model=path, **keys))[1].blocks[0].mixer.rope.frequencies
 
     asking = tiny.write(tmp_path / "asking.gguf", *VARIANTS["unrounded_yarn"]())
     rounded = frequencies(model("gpt-oss"))
@@ -52,9 +52,9 @@ def test_the_ramp_of_yarn_is_unrounded_where_the_file_asks_unless_the_config_for
     np.testing.assert_allclose(slowing, 1 - 7 / 8 * np.minimum(np.arange(16) / end, 1), rtol=1e-5)
 
 
-def yarn_rotation(name, **keys):
+def yarn_rope(name, **keys):
     own = {f"rope.scaling.yarn_{key}": value for key, value in keys.items()}
-    return read(*start(name, **own)).blocks[0].mixer.rotation
+    return read(*start(name, **own)).blocks[0].mixer.rope
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def yarn_rotation(name, **keys):
     ],
 )
 def test_the_ramp_of_yarn_is_the_files(keys, first, last, spared):
-    slowing = np.divide(yarn_rotation("gpt-oss", **keys).frequencies, 500 ** -(np.arange(16) / 16))
+    slowing = np.divide(yarn_rope("gpt-oss", **keys).frequencies, 500 ** -(np.arange(16) / 16))
     kept = spared * np.interp(np.arange(16), [first, last], [1, 0])
     np.testing.assert_allclose(slowing, kept + (1 - kept) / 8, rtol=1e-3)
 
@@ -83,7 +83,7 @@ def test_the_ramp_of_yarn_is_the_files(keys, first, last, spared):
     ],
 )
 def test_the_magnitude_of_yarn_is_the_files(name, stated, magnitude):
-    assert yarn_rotation(name, attn_factor=stated).magnitude == pytest.approx(magnitude)
+    assert yarn_rope(name, attn_factor=stated).magnitude == pytest.approx(magnitude)
 
 
 @pytest.mark.parametrize("key", ["rope.scaling.alpha", "attention.clamp_kqv", "attn_logit_softcapping"])

@@ -106,7 +106,7 @@ def stack_of(weight: Matrix) -> Stack:
 
 
 def _stacked(affine: Affine, weight: Matrix) -> matvec.Affine:
-    """The kernels take a single matrix as a stack of one."""
+    """Give a single matrix's scale and bias a leading axis, since the kernels take it as a stack of one."""
     return matvec.Affine(*(affine if len(weight.shape) == 3 else affine.take(None)))
 
 
@@ -130,7 +130,7 @@ class PallasProducts(Kernels):
         return fits and math.prod(weight.word_shape) < MAX_ELEMENTS and weight.format.name not in self.failed
 
     def _runs(self, network: GLU) -> bool:
-        """XLA runs all of a network if it runs a part."""
+        """Whether these kernels run a network. XLA runs all of one if it runs a part."""
         return all(map(self.handles, network)) and ActivationSpec.operation not in self.failed
 
     def arrange(self, tree: Tree) -> Tree:
@@ -319,15 +319,13 @@ class PallasKernels(PallasProducts):
         return matvec.matvec(Inputs(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
 
     def norm_and_rotate(
-        self, parts: Sequence[Heads], rotation: Rope, rows: Rows
+        self, parts: Sequence[Heads], rope: Rope, rows: Rows
     ) -> list[Float[Array, "T heads D"]]:
         width = parts[0].x.shape[-1]
         if not self._fuses(RopeSpec(width=width), rows):
-            return super().norm_and_rotate(parts, rotation, rows)
-        pairing = rowwise.Pairing.of(len(rotation.frequencies), width, adjacent=rotation.adjacent)
-        heads = [
-            rowwise.Heads(x, _norm(norm), *rotation.cos_and_sin(at), scale) for x, norm, at, scale in parts
-        ]
+            return super().norm_and_rotate(parts, rope, rows)
+        pairing = rowwise.Pairing.of(len(rope.frequencies), width, adjacent=rope.adjacent)
+        heads = [rowwise.Heads(x, _norm(norm), *rope.cos_and_sin(at), scale) for x, norm, at, scale in parts]
         return rowwise.norm_and_rotate(heads, pairing, live_rows(rows), tuning=self.tuning)
 
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> ExpertChoice:

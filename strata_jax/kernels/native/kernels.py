@@ -150,7 +150,7 @@ class NativeKernels(Kernels):
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """XLA's own threads would fight the pool for the cores."""
+        """Options that turn off XLA's own threads, which would fight the pool for the cores."""
         return {
             "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
             "xla_cpu_multi_thread_eigen": False,
@@ -218,14 +218,14 @@ class NativeKernels(Kernels):
         self,
         x: Float[Array, "T heads D"],
         position: Int[Array, " T"],
-        rotation: Rope,
+        rope: Rope,
         rows: Rows,
         scale: float = 1.0,
     ) -> Float[Array, "T heads D"]:
         attrs: dict[str, Any] = {
-            "frequencies": np.array(rotation.frequencies, np.float32),
-            "adjacent": rotation.adjacent,
-            "magnitude": np.float32(rotation.magnitude),
+            "frequencies": np.array(rope.frequencies, np.float32),
+            "adjacent": rope.adjacent,
+            "magnitude": np.float32(rope.magnitude),
         }
         return self._call(
             "strata_rotate", _floats(*x.shape), rows.count, position, x, scale=np.float32(scale), **attrs
@@ -328,7 +328,7 @@ class NativeKernels(Kernels):
     def delta_chunks(
         self, spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
     ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
-        """On a CPU the plain recurrence is the faster form: a strip of memory stays in the first-level cache."""
+        """Take a chunk step by step. On a CPU that is faster, as a strip of memory stays in the first-level cache."""
         if not self.supports(spec):
             return super().delta_chunks(spec, memory, q, steps, rows)
         zero, count = jnp.zeros(1, jnp.int32), rows.count[None]

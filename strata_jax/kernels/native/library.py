@@ -50,7 +50,10 @@ NOT_BUILT = (
 
 
 def _folders() -> Iterator[Path]:
-    """After `pip install .`, a run in the clone imports its source, but only the installed copy is built."""
+    """Yield the folders that may hold the built libraries.
+
+    After `pip install .`, a run in the clone imports its source, but only the installed copy is built.
+    """
     here = Path(__file__).resolve().parent
     yield here
     for installed in importlib.metadata.distributions(name="strata-jax"):
@@ -87,7 +90,7 @@ def open_driver(path: str = "libcuda.so.1") -> bool:
 
 
 def available() -> list[str]:
-    """The instruction sets that were built and that this CPU runs, best last. STRATA_JAX_ISA caps them."""
+    """List the instruction sets that were built and that this CPU runs, best last. STRATA_JAX_ISA caps them."""
     if not _path("core"):
         return []
     cap = os.environ.get("STRATA_JAX_ISA", "").lower() or INSTRUCTION_SETS[-1]
@@ -98,7 +101,10 @@ def available() -> list[str]:
 
 
 def best_streams() -> int:
-    """An Intel core reads memory a third faster from several places at once than from one; an AMD core does not."""
+    """Return how many places of a matrix a thread should read at once.
+
+    An Intel core reads memory a third faster from several places at once than from one; an AMD core does not.
+    """
     return 4 if core().strata_cpu_is_intel() else 1
 
 
@@ -118,12 +124,12 @@ def prepare(instruction_set: str) -> int:
 
 
 def calls() -> dict[str, int]:
-    """How often each handler has run in this process."""
+    """Count how often each handler has run in this process."""
     return {name: core().strata_calls(i) for i, name in enumerate([*_KERNELS, "rowwise"])}
 
 
 def host_work() -> tuple[int, int]:
-    """The missed slots that the CPU has computed in this process, and the experts that it has uploaded."""
+    """Count the missed slots that the CPU has computed in this process, and the experts that it has uploaded."""
     return core().strata_host_slots_computed(), core().strata_host_experts_uploaded()
 
 

@@ -76,15 +76,15 @@ class Copies:
         return int(self.sizes[self.held].sum())
 
     def uses(self) -> Int[np.ndarray, " units"]:
-        """How many products each unit has been in."""
+        """Count how many products each unit has been in."""
         return self._table[self._counted, _IN_PLACE] + self._table[self._counted, _REPACKED]
 
     def products(self) -> tuple[int, int]:
-        """How many have read a matrix in place, and how many a copy."""
+        """Count the products that have read a matrix in place, and those that have read a copy."""
         return int(self._table[:, _IN_PLACE].sum()), int(self._table[:, _REPACKED].sum())
 
     def make(self, unit: int) -> Iterator[Callable[[], None]]:
-        """Steps of a few milliseconds, each to be called. Once they run out, products use the unit's copy."""
+        """Yield steps of a few milliseconds, each to be called. Once they run out, products use the unit's copy."""
         stacks, index = self._units[unit]
         memory = _allocate(self.sizes[unit])
         starts = itertools.accumulate((stack.copy_bytes for stack in stacks), initial=memory.ctypes.data)
@@ -113,7 +113,7 @@ class Copies:
 
 
 def _allocate(size: int) -> np.ndarray:
-    """A mapping of its own, which goes back to the system when it is dropped."""
+    """Allocate in a mapping of its own, which goes back to the system when it is dropped."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)  # in a virtual machine, small ones cost a third of the speed
@@ -121,7 +121,7 @@ def _allocate(size: int) -> np.ndarray:
 
 
 def _release(table: np.ndarray, units: list[Any], memory: dict[int, np.ndarray]) -> None:
-    """Until now the originals stayed mapped, so that no other weights could come to their addresses."""
+    """Forget the copies. Until now the originals stayed mapped, so no other weights could take their addresses."""
     if (
         jax_settings.is_inherited()
     ):  # a product that was under way at the fork holds the registry's lock for ever

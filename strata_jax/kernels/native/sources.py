@@ -13,7 +13,7 @@ def headers() -> list[Path]:
 
 
 def sources(library: str) -> list[Path]:
-    """Each instruction set has one file, and `core` has the rest."""
+    """List a library's source files. Each instruction set has one, and `core` has the rest."""
 
     def library_of(path: Path) -> str:
         return path.stem if path.stem in INSTRUCTION_SETS else "core"
@@ -23,7 +23,7 @@ def sources(library: str) -> list[Path]:
 
 @functools.cache
 def module_name(library: str) -> str:
-    """It has a digest of the sources, so a library that was built from others is never found."""
+    """Name a library with a digest of the sources, so that one built from others is never found."""
     digest = hashlib.sha256()
     for path in headers() + sources(library):
         digest.update(path.read_bytes())

@@ -14,6 +14,9 @@ from strata_jax.kernels.reference.rowwise import Floats
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec
 
+SPAN = 256  # positions in one step of the running softmax
+BATCH = 32  # prefill rows that gather their own positions at one time
+_NOTHING = -1e30  # not -inf, whose difference from itself is NaN
 _GROUP = 32  # int8 values that share a scale
 _LEAST_SCALE = 1e-30  # so that a group of zeros is not divided by zero
 _DTYPES = {"int8": jnp.int8, "f16": jnp.float16, "f32": jnp.float32}
@@ -47,7 +50,7 @@ class CachedRows(struct.PyTreeNode):
         return type(self)(self.items.at[at].set(items.astype(self.items.dtype), mode="drop"), scales)
 
     def read(self, pages: Int[Array, " pages"], positions: Int[Array, " n"]) -> Float[Array, "G n D"]:
-        """Of the sequence that has these pages."""
+        """Return these positions, as floats, of the sequence that has these pages."""
         _, heads, size, _ = self.items.shape
         at = pages.at[positions // size].get(mode="clip"), jnp.arange(heads)[:, None], positions % size
         items = self.items.at[at].get(mode="clip").astype(jnp.float32)
@@ -60,11 +63,6 @@ class CachedRows(struct.PyTreeNode):
 class KVCache(struct.PyTreeNode):
     keys: CachedRows
     values: CachedRows
-
-
-SPAN = 256  # positions in one step of the running softmax
-BATCH = 32  # prefill rows that gather their own positions at one time
-_NOTHING = -1e30  # not -inf, whose difference from itself is NaN
 
 
 class Sparsity(NamedTuple):
@@ -83,7 +81,7 @@ def _attend_spans(
     visible: Int[Array, " T"],
     locate: Callable[[Array], Array],
 ) -> Float[Array, "T H Dv"]:
-    """Row t sees the positions `locate(0)` to `locate(visible[t] - 1)`, or those of them in its window."""
+    """Attend with a running softmax. Row t sees `locate(0)` to `locate(visible[t] - 1)`, within its window."""
     heads = q.reshape(len(q), cache.keys.items.shape[1], -1, q.shape[-1])
     oldest = jnp.maximum(visible - spec.sliding_window, 0) if spec.sliding_window else jnp.zeros_like(visible)
 
@@ -118,7 +116,7 @@ def attend(
     sparsity: Sparsity | None,
     sinks: Float[Floats, " H"] | None,
 ) -> Float[Array, "T H Dv"]:
-    """`q` is already scaled, and the rows' own keys are already in the cache."""
+    """Attend over the cache. `q` is already scaled, and the rows' own keys are already written."""
     attend_spans = functools.partial(_attend_spans, spec, cache, sinks)
     if rows.prefill and sparsity is None:
         return attend_spans(q, rows.pages[rows.sequence[0]], rows.length, lambda at: at)
@@ -144,7 +142,7 @@ def attend(
 def select_blocks(
     q: Float[Array, "T heads D"], keys: Float[Array, "P blocks D"], rows: Rows, block: int, budget: int
 ) -> Int[Array, "T budget"]:
-    """Each row's best complete blocks. The earlier block wins a tie."""
+    """Choose each row's best complete blocks. The earlier block wins a tie."""
     blocks = rows.pages.shape[1] * keys.shape[1]
 
     def keys_of(sequence: Array) -> Float[Array, "... blocks D"]:

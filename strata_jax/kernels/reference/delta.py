@@ -1,4 +1,8 @@
-"""The reference gated delta rule, and the ring buffers and log through which a window can be rolled back."""
+"""The reference gated delta rule, and the ring buffers and log through which a window can be rolled back.
+
+One step is `M = exp(decay) * M; M += outer(k, beta * (v - k @ M)); out = q @ M`. Windows take their steps one by
+one, and prefill takes them in chunks.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -15,17 +19,20 @@ from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import DeltaSpec
 
 Ring = Float[Array, "B L ..."]
+Memory = Float[Array, "B Hv Ds Ds"]
+
+_CHUNK = 64  # steps
 
 
 def write(ring: Ring, x: Float[Array, "T ..."], rows: Rows) -> Ring:
-    """Of a long chunk, only the last L rows stay."""
+    """Write the live rows to their places in the ring. Of a long chunk, only the last L stay."""
     size = ring.shape[1]
     keep = rows.live & (jnp.arange(len(x)) >= rows.count - size)
     return ring.at[rows.sequence, jnp.where(keep, rows.position % size, size)].set(x, mode="drop")
 
 
 def read(ring: Ring, sequence: Array, position: Array) -> Float[Array, "... X"]:
-    """Zero before the start."""
+    """Read these positions from the ring. Those before a sequence's start are zero."""
     return jnp.where(position[..., None] < 0, 0, ring[sequence, position % ring.shape[1]])
 
 
@@ -43,18 +50,9 @@ def extend(
 def convolve(
     ring: Ring, x: Float[Array, "T X"], taps: Float[Floats, "taps X"], rows: Rows, dilation: int = 1
 ) -> tuple[Float[Array, "T X"], Ring]:
-    """SiLU of a causal depthwise convolution."""
+    """Return the SiLU of a causal depthwise convolution, and the ring with `x` recorded."""
     earlier, ring = extend(ring, x, rows, [dilation * i for i in reversed(range(len(taps)))])
     return jax.nn.silu(sum(taps[i] * row for i, row in enumerate(earlier))), ring
-
-
-# The reference gated delta rule: step by step for windows, in chunks for prefill.
-#
-# One step is `M = exp(decay) * M; M += outer(k, beta * (v - k @ M)); out = q @ M`.
-
-_CHUNK = 64
-
-Memory = Float[Array, "B Hv Ds Ds"]
 
 
 class Steps(NamedTuple):
@@ -91,7 +89,10 @@ def _for_value_heads(spec: DeltaSpec, x: Float[Array, "Hk ..."], heads: int) -> 
 def delta_steps(
     spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], log: Steps, replay: Replay
 ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
-    """Replayed and new steps share one loop body, so they round alike."""
+    """Take the steps that `replay` lists, one by one.
+
+    Replayed and new steps share one loop body, so they round alike.
+    """
 
     def one_run(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         run = Replay(*(column[row] for column in replay))
@@ -120,7 +121,7 @@ def delta_steps(
 def delta_chunks(
     spec: DeltaSpec, memory: Memory, q: Float[Array, "T Hk Ds"], steps: Steps, rows: Rows
 ) -> tuple[Memory, Float[Array, "T Hv Ds"]]:
-    """All the live rows of a prefill chunk. Within 64 of them, the corrections solve one triangular system."""
+    """Take all the live rows of a prefill chunk. Within 64 of them, the corrections solve one triangular system."""
     size = min(_CHUNK, len(q))
     einsum = functools.partial(jnp.einsum, precision="highest")
     causal = jnp.tri(size, dtype=bool)

@@ -62,16 +62,14 @@ def norm(
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
 
 
-def rotate(
-    x: Float[Array, "T heads D"], position: Int[Array, " T"], rotation: Rope
-) -> Float[Array, "T heads D"]:
-    half = len(rotation.frequencies)
-    cos, sin = rotation.cos_and_sin(position[:, None])
-    if rotation.adjacent:
+def rotate(x: Float[Array, "T heads D"], position: Int[Array, " T"], rope: Rope) -> Float[Array, "T heads D"]:
+    half = len(rope.frequencies)
+    cos, sin = rope.cos_and_sin(position[:, None])
+    if rope.adjacent:
         u, v = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
     else:
         u, v = x[..., :half], x[..., half : 2 * half]
-    turned = jnp.stack([u * cos - v * sin, u * sin + v * cos], axis=-1 if rotation.adjacent else -2)
+    turned = jnp.stack([u * cos - v * sin, u * sin + v * cos], axis=-1 if rope.adjacent else -2)
     return jnp.concatenate([turned.reshape(*x.shape[:-1], -1), x[..., 2 * half :]], axis=-1)
 
 

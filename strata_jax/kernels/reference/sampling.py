@@ -23,12 +23,11 @@ Masks = Int32[Array | np.ndarray, "W words"]  # a row allows token t if bit t % 
 IN_PROMPT, IN_ANSWER = 1, 2
 
 _WORD_BITS = 32
-_WINDOW_AT = 6  # in `Draw.table`
 _TOP_BIT = 29  # of the float 1, the greatest chance
 
 
 def open_masks(vocabulary: int) -> Int32[np.ndarray, "W words"]:
-    """Masks that allow every token."""
+    """Return masks that allow every token."""
     return np.full((WINDOW, -(-vocabulary // _WORD_BITS)), -1, np.int32)
 
 
@@ -46,10 +45,25 @@ class SamplerSettings(NamedTuple):
         return (self.repetition != 1) | (self.presence != 0) | (self.frequency != 0)
 
 
+# The layout of `Draw.table`, which is `Draw` in sample.cc.
+_TABLE = np.dtype(
+    [
+        ("seed", np.uint32, 2),
+        ("first", np.int32),  # the row of the logits at which the draw begins
+        ("length", np.int32),  # of `window`, without its padding
+        ("start", np.int32),  # the position of its first token
+        ("is_masked", np.int32),
+        ("window", np.int32, WINDOW),
+        ("settings", np.float32, len(SamplerSettings._fields)),
+    ]
+)
+_AT = {name: field[1] // 4 for name, field in (_TABLE.fields or {}).items()}  # in words
+
+
 class _Fields(NamedTuple):
     seed: tuple[Array, Array]
     first: Array
-    length: Array  # of the window
+    length: Array
     start: Array
     is_masked: Array
     settings: SamplerSettings
@@ -68,7 +82,7 @@ class Draw(struct.PyTreeNode):
     Its methods serve XLA, and a Pallas kernel, in which its arrays are refs.
     """
 
-    table: Int[Array | np.ndarray, " 21"]  # one array, for one transfer: `Draw` in sample.cc
+    table: Int[Array | np.ndarray, " fields"]  # see `_TABLE`: one array, for one transfer
     seen: Int[Array | np.ndarray, " V"]  # see `IN_PROMPT`
     allowed: Masks  # for each of its own rows
 
@@ -85,14 +99,13 @@ class Draw(struct.PyTreeNode):
         window: Sequence[int],
         is_masked: bool = False,
     ) -> Self:
-        """`window` has the tokens from position `start` on, whose logits begin at row `first`.
+        """Pack a draw. `window` has the tokens from position `start` on, whose logits begin at row `first`.
 
         `allowed` is read only if `is_masked`.
         """
         padded = [*window, *[0] * (WINDOW - len(window))]
-        numbers = [*divmod(seed, 1 << 32), first, len(window), start, is_masked, *padded]
-        parts = np.array(numbers, np.uint32), np.array(settings, np.float32)
-        return cls(np.concatenate([part.view(np.int32) for part in parts]), seen, allowed)
+        record = divmod(seed, 1 << 32), first, len(window), start, is_masked, padded, tuple(settings)
+        return cls(np.array([record], _TABLE).view(np.int32), seen, allowed)
 
     @classmethod
     def of_no_row(cls, vocabulary: int) -> Self:
@@ -100,18 +113,21 @@ class Draw(struct.PyTreeNode):
         return cls.of(SamplerSettings(), seen, allowed, seed=0, first=0, start=0, window=())
 
     def fields(self) -> _Fields:
-        """The inverse of `of`."""
-        high, low, first, length, start, is_masked = (self.table[i] for i in range(_WINDOW_AT))
-        floats = (self.table[i] for i in range(_WINDOW_AT + WINDOW, len(self.table)))
+        """Read back what `of` put in the table."""
+        high, low = self.table[_AT["seed"]], self.table[_AT["seed"] + 1]
+        first, length, start, is_masked = (
+            self.table[_AT[name]] for name in ("first", "length", "start", "is_masked")
+        )
+        floats = (self.table[i] for i in range(_AT["settings"], len(self.table)))
         settings = SamplerSettings(*(lax.bitcast_convert_type(bits, jnp.float32) for bits in floats))
         return _Fields((high, low), first, length, start, is_masked != 0, settings)
 
     def draft(self, row: Array | int) -> Array:
-        """The token that a row was run on."""
-        return self.table[_WINDOW_AT + jnp.minimum(row, WINDOW - 1)]
+        """Return the token that a row was run on."""
+        return self.table[_AT["window"] + jnp.minimum(row, WINDOW - 1)]
 
     def adjust(self, logits: Float[Array, "*tokens"], token: Int[Array, "*tokens"], row: Array) -> Array:
-        """These tokens' logits after the penalties, which count the drafts up to this row, and after its mask."""
+        """Apply the penalties, which count the drafts up to this row, and the row's mask to these tokens' logits."""
         fields = self.fields()
 
         def penalized(logits: Array) -> Array:
@@ -129,7 +145,7 @@ class Draw(struct.PyTreeNode):
 
 
 def _floor(chances: Float[Array, " V"], weights: Float[Array, " V"], target: Array) -> Array:
-    """The greatest chance such that the weights at or above it reach `target`.
+    """Find the greatest chance such that the weights at or above it reach `target`.
 
     Bits of a positive float rise with its value, so thirty passes find it, where a sort would cost far more.
     """
@@ -144,7 +160,7 @@ def _floor(chances: Float[Array, " V"], weights: Float[Array, " V"], target: Arr
 
 
 def _argmax(x: Float[Array, " V"]) -> Int[Array, ""]:
-    """The first greatest, or V if there is a NaN. Two plain reductions are faster than one over pairs."""
+    """Return the first maximum's index, or V for a NaN. Two plain reductions are faster than one over pairs."""
     return jnp.where(x == x.max(), jnp.arange(len(x)), len(x)).min()
 
 
@@ -170,7 +186,7 @@ class _Progress(NamedTuple):
 
 
 def sample(raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
-    """Row by row, up to the first choice that is not the next draft. Log-probabilities are of `raw`."""
+    """Sample row by row, up to the first choice that is not the next draft. Log-probabilities are of `raw`."""
     draw = jax.tree.map(jnp.asarray, draw)
     fields = draw.fields()
     first, settings, vocabulary = fields.first, fields.settings, raw.shape[1]

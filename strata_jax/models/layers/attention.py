@@ -1,5 +1,6 @@
 """Grouped-query attention and its KV cache, paged or sliding, with optional norms, gate, sinks and sparsity."""
 
+import dataclasses
 import math
 from typing import Self
 
@@ -17,9 +18,12 @@ from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec, GateSpec, PoolSpec, RopeSpec, Spec
 from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project
 from strata_jax.models.layers.indexer import Indexer, IndexerState
-from strata_jax.models.layers.rope import read_rotation
+from strata_jax.models.layers.rope import read_rope
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import GROWING, RECENT, Arrays, Capacity, Index, StateNode
+
+# Arrays of each size that can be alive at once: queries on their way to outputs, and one span's scores.
+_QUERY_COPIES, _SCORE_COPIES = 8, 3
 
 
 class PagedState(StateNode):
@@ -27,7 +31,7 @@ class PagedState(StateNode):
     indexer: IndexerState | None = None
 
     def address(self, rows: Rows) -> Rows:
-        """The rows, with the page table that finds their positions in this cache."""
+        """Return the rows, with the page table that finds their positions in this cache."""
         return rows
 
     def read_page(self, page: Index) -> Arrays:
@@ -82,7 +86,7 @@ class SlidingState(StateNode):
 
 
 def _ring(spec: AttentionSpec, capacity: Capacity) -> int:
-    """Rows are entered before any of them attends, so the ring holds them as well as the first one's window."""
+    """Count a ring's pages. Rows are written before any attends, so it holds them and the first one's window."""
     positions = min(spec.sliding_window + max(capacity.chunk, capacity.pending), capacity.context)
     return capacity.pages_for(positions)
 
@@ -108,9 +112,6 @@ def new_cache(spec: AttentionSpec, heads: int, capacity: Capacity) -> PagedState
 
 State = PagedState | SlidingState
 
-# Arrays of each size that can be alive at once: queries on their way to outputs, and one span's scores.
-_QUERY_COPIES, _SCORE_COPIES = 8, 3
-
 
 def scratch_floats(rows: int, heads: int, width: int) -> int:
     return rows * heads * (_QUERY_COPIES * width + _SCORE_COPIES * SPAN)
@@ -128,13 +129,14 @@ class Attention(struct.PyTreeNode):
     output: Linear
     q_norm: Norm | None  # of each head
     k_norm: Norm | None
-    rotation: Rope = static()
+    rope: Rope = static()
     spec: AttentionSpec = static()
     scale: float = static()
     gated: bool = static()  # each head's query is followed by a gate for its output
     sinks: Float[Floats, " H"] | None = None
     value_norm: Norm | None = None
     indexer: Indexer | None = None
+    paged: bool = static(default=False)  # a sliding window keeps pages and no ring, so prefixes can be shared
 
     @classmethod
     def read(
@@ -142,13 +144,13 @@ class Attention(struct.PyTreeNode):
         source: TensorReader,
         *,
         normed: bool,
-        rotation: Rope | None = None,
+        rope: Rope | None = None,
         gated: bool = False,
-        window: int = 0,
+        sliding_window: int = 0,
         sinks: bool = False,
         keys_are_values: bool = False,
     ) -> Self:
-        """The usual rotation pairs the two halves of the turned channels."""
+        """Read a layer's attention. The usual RoPE pairs the two halves of the rotary channels."""
         d, heads = source.size("embedding_length"), source.size("attention.head_count")
         kv_heads, width = source.size("attention.head_count_kv", heads), head_width(source)
         if heads % kv_heads:
@@ -165,16 +167,20 @@ class Attention(struct.PyTreeNode):
             output=Linear.read(source, "attn_output", d, heads * width),
             q_norm=Norm.read(source, "attn_q_norm", width) if normed else None,
             k_norm=Norm.read(source, "attn_k_norm", width) if normed else None,
-            rotation=rotation or read_rotation(source, width, adjacent=False),
-            spec=AttentionSpec(width=width, sliding_window=window, sinks=sinks),
+            rope=rope or read_rope(source, width, adjacent=False),
+            spec=AttentionSpec(width=width, sliding_window=sliding_window, sinks=sinks),
             scale=source.number("attention.scale", 0) or width**-0.5,
             gated=gated,
             sinks=source.floats("attn_sinks", heads) if sinks else None,
         )
 
     @property
+    def _cache_spec(self) -> AttentionSpec:
+        return dataclasses.replace(self.spec, sliding_window=0) if self.paged else self.spec
+
+    @property
     def can_cut_back(self) -> bool:
-        return self.indexer is None and not self.spec.sliding_window
+        return self.indexer is None and not self._cache_spec.sliding_window
 
     @property
     def page_unit(self) -> int:
@@ -191,7 +197,7 @@ class Attention(struct.PyTreeNode):
     def specs(self, capacity: Capacity) -> list[Spec]:
         specs = [
             self.spec,
-            pool_spec(self.spec, self._kv_heads, capacity),
+            pool_spec(self._cache_spec, self._kv_heads, capacity),
             RopeSpec(width=self.spec.width),
         ]
         if self.gated:
@@ -207,7 +213,7 @@ class Attention(struct.PyTreeNode):
         return Scratch(FLOAT * floats, FLOAT * max(math.prod(w.shape) for w in (self.q, self.output)))
 
     def new_state(self, capacity: Capacity) -> State:
-        state = new_cache(self.spec, self._kv_heads, capacity)
+        state = new_cache(self._cache_spec, self._kv_heads, capacity)
         return state.replace(indexer=self.indexer.new_state(capacity)) if self.indexer else state
 
     def __call__(
@@ -222,12 +228,12 @@ class Attention(struct.PyTreeNode):
         if self.value_norm:
             v = self.value_norm(v, rows, kernels)
         parts = Heads(q, self.q_norm, rows.rotary, self.scale), Heads(k, self.k_norm, rows.rotary)
-        q, k = kernels.norm_and_rotate(parts, self.rotation, rows)
+        q, k = kernels.norm_and_rotate(parts, self.rope, rows)
         rows = state.address(rows)
         state = state.replace(cache=kernels.write_kv(self.spec, state.cache, k, v, rows))
         sparsity = None
         if self.indexer and isinstance(state, PagedState) and state.indexer:
-            sparsity, indexed = self.indexer(x, state.indexer, self.rotation, rows, kernels)
+            sparsity, indexed = self.indexer(x, state.indexer, self.rope, rows, kernels)
             state = state.replace(indexer=indexed)
         mixed = kernels.attend(self.spec, q, state.cache, rows, sparsity, self.sinks)
         if gate is None:

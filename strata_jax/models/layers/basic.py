@@ -43,7 +43,7 @@ class Mixer(Protocol):
         """A page must hold a multiple of this many positions."""
 
     def new_state(self, capacity: Capacity) -> Any:
-        """A pytree of `StateNode`s."""
+        """Make its empty state, a pytree of `StateNode`s."""
 
     def specs(self, capacity: Capacity) -> list[Spec]: ...
 

@@ -5,7 +5,7 @@ folds in the steps that have been committed since the window before it.
 """
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -110,6 +110,9 @@ class DeltaNet(struct.PyTreeNode):
     spec: DeltaSpec = static()
     gate_spec: GateSpec = static()
 
+    can_cut_back: ClassVar[bool] = False
+    page_unit: ClassVar[int] = 1
+
     @classmethod
     def read(cls, source: TensorReader, *, silu_gate: bool, grouped: bool = False) -> Self:
         d, width = source.size("embedding_length"), source.size("ssm.state_size")
@@ -138,14 +141,6 @@ class DeltaNet(struct.PyTreeNode):
             spec=DeltaSpec(width=width, grouped=grouped),
             gate_spec=GateSpec(width=width, silu=silu_gate),  # no key in the file says which
         )
-
-    @property
-    def can_cut_back(self) -> bool:
-        return False
-
-    @property
-    def page_unit(self) -> int:
-        return 1
 
     def specs(self, capacity: Capacity) -> list[Spec]:
         return [self.spec, self.gate_spec]

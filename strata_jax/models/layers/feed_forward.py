@@ -97,7 +97,7 @@ def _read_network(source: TensorReader, activation: ActivationSpec, suffix: str,
 
 
 def _network_specs(network: GLU) -> list[Spec]:
-    """The plain network is checked with each storage type."""
+    """List what a network asks for beyond a plain one, which is checked with each storage type."""
     return [network.activation] if network.activation != SILU or jax.tree.leaves(network.affines) else []
 
 

@@ -68,7 +68,7 @@ class Indexer(struct.PyTreeNode):
         return [self.spec, PoolSpec(size=blocks * self.spec.width), RopeSpec(width=self.spec.width)]
 
     def scratch_floats(self, capacity: Capacity, rows: int, keys: int) -> int:
-        """What sparsity adds to an attention that caches `keys` key values for each position."""
+        """Count what sparsity adds to an attention that caches `keys` key values for each position."""
         each_row = _SPAN_COPIES * SPAN * keys + _RANKING_FLOATS * capacity.context
         gathered_keys = capacity.window * capacity.context // self.spec.block * self.spec.width
         scores = min(rows, SCORED_ROWS) * capacity.context // self.spec.block  # of a card's kernels
@@ -80,7 +80,7 @@ class Indexer(struct.PyTreeNode):
         return IndexerState(keys, RecentRows.zeros(capacity, block - 1, width))
 
     def __call__(
-        self, x: Float[Array, "T d"], state: IndexerState, rotation: Rope, rows: Rows, kernels: Kernels
+        self, x: Float[Array, "T d"], state: IndexerState, rope: Rope, rows: Rows, kernels: Kernels
     ) -> tuple[Sparsity | None, IndexerState]:
         block, per_page = self.spec.block, state.keys.shape[1]
         q, k = kernels.dense(x, [self.q, self.k], rows)
@@ -90,7 +90,7 @@ class Indexer(struct.PyTreeNode):
         parts = [Heads(mean[:, None], self.k_norm, begin)]
         if rows.pages.shape[1] * per_page > self.spec.budget:  # or the context is too short to drop any block
             parts.append(Heads(q.reshape(len(x), -1, k.shape[1]), self.q_norm, rows.rotary))
-        pooled, *queries = kernels.norm_and_rotate(parts, rotation, rows)
+        pooled, *queries = kernels.norm_and_rotate(parts, rope, rows)
         page, offset = rows.place(per_page * block)
         completes = rows.length % block == 0
         at = page, jnp.where(completes, offset // block, per_page)

@@ -1,7 +1,7 @@
 """Latent attention: all heads share one short row for each position, and their own matrices move to the queries."""
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import gguf
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec, ByHeadSpec, RopeSpec, Spec
 from strata_jax.models.layers.attention import State, head_width, new_cache, pool_spec, scratch_floats
 from strata_jax.models.layers.basic import FLOAT, Linear, Norm, Scratch, project
-from strata_jax.models.layers.rope import Scaling, read_rotation, turned_channels
+from strata_jax.models.layers.rope import Scaling, read_rope, rotary_channels
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity
 
@@ -57,16 +57,19 @@ class LatentAttention(struct.PyTreeNode):
     to_latent: Matrix  # (H, latent, unrotated channels of a query)
     to_value: Matrix  # (H, Dv, latent)
     output: Linear
-    rotation: Rope = static()
+    rope: Rope = static()
     spec: AttentionSpec = static()
     scale: float = static()
+
+    can_cut_back: ClassVar[bool] = True
+    page_unit: ClassVar[int] = 1
 
     @classmethod
     def read(cls, source: TensorReader) -> Self:
         source = source.preferring("_mla")  # the plain keys then describe the cache, and not the heads
         d, heads = source.size("embedding_length"), source.size("attention.head_count")
         width, rank = head_width(source), source.size("attention.kv_lora_rank")
-        turned = turned_channels(source, width)
+        turned = rotary_channels(source, width)
         to_latent, to_value = _read_heads(source, heads, rank, width - turned)
         first = {"attn_q": heads * width}
         q_norm = q_up = None
@@ -79,7 +82,7 @@ class LatentAttention(struct.PyTreeNode):
 
         # With this key, YaRN sharpens the whole score in place of the turned channels. Without, it does both.
         scaling, rate = Scaling.read(source), source.number("rope.scaling.yarn_log_multiplier", 0)
-        rotation = read_rotation(source, width, adjacent=True)
+        rope = read_rope(source, width, adjacent=True)
         sharpening = scaling.gain * (scaling.sharpening(rate) if rate else scaling.sharpening())
         return cls(
             q=q,
@@ -90,26 +93,13 @@ class LatentAttention(struct.PyTreeNode):
             to_latent=to_latent,
             to_value=to_value,
             output=Linear.read(source, "attn_output", d, heads * to_value.shape[1]),
-            rotation=rotation._replace(magnitude=scaling.magnitude(1.0)) if rate else rotation,
+            rope=rope._replace(magnitude=scaling.magnitude(1.0)) if rate else rope,
             spec=AttentionSpec(width=turned, latent=rank),
             scale=sharpening**2 * width**-0.5,
         )
 
-    @property
-    def can_cut_back(self) -> bool:
-        return True
-
-    @property
-    def page_unit(self) -> int:
-        return 1
-
     def specs(self, capacity: Capacity) -> list[Spec]:
-        return [
-            self.spec,
-            pool_spec(self.spec, 1, capacity),
-            RopeSpec(width=self.spec.width),
-            ByHeadSpec(),
-        ]
+        return [self.spec, pool_spec(self.spec, 1, capacity), RopeSpec(width=self.spec.width), ByHeadSpec()]
 
     def scratch(self, capacity: Capacity, rows: int) -> Scratch:
         floats = scratch_floats(rows, self.to_latent.shape[0], self.spec.width + self.spec.latent)
@@ -130,7 +120,7 @@ class LatentAttention(struct.PyTreeNode):
         q, q_turned = jnp.split(q.reshape(len(x), heads, -1), [plain], axis=-1)
         latent, k = jnp.split(shared[:, None], [rank], axis=-1)
         parts = Heads(q_turned, None, rows.rotary, self.scale), Heads(k, None, rows.rotary)
-        q_turned, k = kernels.norm_and_rotate(parts, self.rotation, rows)
+        q_turned, k = kernels.norm_and_rotate(parts, self.rope, rows)
         cache = kernels.write_kv(self.spec, state.cache, k, self.latent_norm(latent, rows, kernels), rows)
         q = jnp.concatenate([q_turned, self.scale * kernels.by_head(q, self.to_latent, rows)], axis=-1)
         values = kernels.by_head(kernels.attend(self.spec, q, cache, rows), self.to_value, rows)

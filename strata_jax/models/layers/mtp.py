@@ -34,7 +34,7 @@ class Mtp(struct.PyTreeNode):
 
     @classmethod
     def read(cls, source: TensorReader, block: Block, main: Head) -> Self:
-        """For a model whose residual is a single stream."""
+        """Read the block of a model whose residual is a single stream."""
         d, main_norm = source.size("embedding_length"), main.connection.norm
         assert main_norm
         has_own_norm = source.has("nextn.shared_head_norm")
@@ -102,5 +102,5 @@ class Mtp(struct.PyTreeNode):
         return h, MtpState(block, state.hidden)
 
     def logits(self, h: Residual, main: Head, rows: Rows, kernels: Kernels) -> Float[Array, "T V"]:
-        """With the main head's scale and cap, so that a draft's chance means what the model's does."""
+        """Score rows with the main head's scale and cap, so that a draft's chance means what the model's does."""
         return main.replace(connection=self.connection, output=self.output or main.output)(h, rows, kernels)

@@ -47,22 +47,22 @@ class Scaling(NamedTuple):
         return cls(factor, original, rounded, gain, turns, extrapolation, stated_magnitude)
 
     def magnitude(self, usual: float) -> float:
-        """What the turned channels are multiplied by, where YaRN alone would multiply them by `usual`.
+        """Return what the turned channels are multiplied by, where YaRN alone would multiply them by `usual`.
 
         llama.cpp's converter writes two things as `yarn_attn_factor`: Transformers' `attention_factor`, which
-        replaces the usual magnitude, and `attn_factor`, which corrects it. YaRN never flattens a softmax, so a
-        value below 1 is a correction.
+        replaces the usual magnitude, and `attn_factor`, which corrects it. YaRN never flattens a softmax, so a value
+        below 1 is a correction.
         """
         if self.stated_magnitude >= 1:
             return self.gain * self.stated_magnitude
         return self.gain * usual * (self.stated_magnitude or 1)
 
     def sharpening(self, rate: float = 0.1) -> float:
-        """What YaRN multiplies queries and keys by, since more positions flatten a softmax."""
+        """Return what YaRN multiplies queries and keys by, since more positions flatten a softmax."""
         return 1 + rate * math.log(self.factor) if self.original and self.factor > 1 else 1.0
 
     def slowing(self, base: float, turned: int) -> Float[np.ndarray, " pairs"] | float:
-        """What each pair's frequency is multiplied by."""
+        """Return what each pair's frequency is multiplied by."""
         if not self.original:
             return 1 / self.factor
         low, high = (
@@ -78,7 +78,7 @@ class Scaling(NamedTuple):
         return 1 - ramp + ramp / self.factor
 
 
-def turned_channels(source: TensorReader, width: int) -> int:
+def rotary_channels(source: TensorReader, width: int) -> int:
     turned = source.size("rope.dimension_count", width)
     if turned % 2 or turned > width:
         raise source.error(f"turns {turned} channels of heads that have {width}")
@@ -89,16 +89,16 @@ def read_base(source: TensorReader, key: str = "rope.freq_base") -> float:
     return source.number(key, 0) or _USUAL_BASE
 
 
-def plain_rotation(base: float, turned: int, *, adjacent: bool) -> Rope:
+def plain_rope(base: float, turned: int, *, adjacent: bool) -> Rope:
     return Rope(tuple((base ** (-np.arange(0, turned, 2) / turned)).tolist()), adjacent)
 
 
-def read_rotation(source: TensorReader, width: int, *, adjacent: bool) -> Rope:
-    turned, scaling = turned_channels(source, width), Scaling.read(source)
+def read_rope(source: TensorReader, width: int, *, adjacent: bool) -> Rope:
+    turned, scaling = rotary_channels(source, width), Scaling.read(source)
     base = read_base(source)
     if scaling.original and base <= 1:
         raise source.error(f"uses YaRN with a rope.freq_base of {base}, which must be above 1")
-    frequencies = np.array(plain_rotation(base, turned, adjacent=adjacent).frequencies)
+    frequencies = np.array(plain_rope(base, turned, adjacent=adjacent).frequencies)
     frequencies *= scaling.slowing(base, turned)
     model = source.block(None)
     if model.has("rope_freqs"):
