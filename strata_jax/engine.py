@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Float
 
 from strata_jax.api import chat_store, inspection, streams
@@ -21,12 +22,13 @@ from strata_jax.api.prompts import listed, prompt_ids
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import start
 from strata_jax.autodiff.forward import head_logits
-from strata_jax.autodiff.params import Params
 from strata_jax.base import display
 from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike
 from strata_jax.config import Config, as_config
 from strata_jax.kernels.rows import WINDOW
+from strata_jax.models.params import Params
+from strata_jax.planning.devices import mesh_of
 from strata_jax.planning.plan import Plan
 from strata_jax.planning.profile import ExpertProfile
 from strata_jax.text.messages import Message
@@ -44,7 +46,7 @@ def load(
     model: Pathlike | None = None,
     config: Config | Mapping[str, Any] | Pathlike | None = None,
     *,
-    params: Params | None = None,
+    params: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> "Engine":
     """Load a model. `config` is a YAML file or the name of a shipped one; keywords override it.
@@ -72,7 +74,7 @@ def _options_for_each(keywords: Mapping[str, Any], count: int) -> list[Options]:
 class Engine:
     """A loaded model. Requests from any threads and tasks run together, and none changes the tokens of another."""
 
-    def __init__(self, config: Config, params: Params | None = None) -> None:
+    def __init__(self, config: Config, params: Mapping[str, Any] | None = None) -> None:
         self._text, self._runtime = start(config, params)
 
     @property
@@ -88,6 +90,11 @@ class Engine:
     @property
     def plan(self) -> Plan:
         return self._runtime.plan
+
+    @property
+    def mesh(self) -> Mesh:
+        """The devices as a (stage, expert) mesh, with a row for each stage."""
+        return mesh_of(self._runtime.devices)
 
     @property
     def params(self) -> Params:

@@ -44,7 +44,7 @@ class Teacher:
     def __init__(self, config: Config, material: Material) -> None:
         # A readout takes nothing from the prefix cache, and a window's rows are better spent on more sequences.
         self._text, self._runtime = start(config.replace(draft="none", prefix_cache=0))
-        self._material, self.device = material, self._runtime.last_device
+        self._material, self.device = material, self._runtime.devices[-1][0]
         self._check_prompts()
 
     def _check_prompts(self) -> None:

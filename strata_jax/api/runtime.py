@@ -10,16 +10,16 @@ from typing import Any
 
 from strata_jax.api.interventions import Intervention, ModelShape
 from strata_jax.api.prompts import TextSide
-from strata_jax.autodiff.params import Params, engine_params, open_model
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.config import Config
 from strata_jax.drafting.drafters import Propose, users_drafts
 from strata_jax.models.model import Model
+from strata_jax.models.params import Params
 from strata_jax.planning import plan
 from strata_jax.planning.planner import Layout, lay_out
-from strata_jax.runtime.build import Fingerprint, assemble
+from strata_jax.runtime.build import Fingerprint, assemble, engine_params, open_model
 from strata_jax.runtime.loop import CLOSED, Leader, Ticket
 from strata_jax.runtime.state import Shapes
 from strata_jax.scheduling.batch import Edits
@@ -32,7 +32,7 @@ from strata_jax.weights.model_file import ModelFile, check_unchanged
 
 
 @jax_settings.pinned()
-def start(config: Config, params: Params | None = None) -> tuple[TextSide, "Runtime"]:
+def start(config: Config, params: Mapping[str, Any] | None = None) -> tuple[TextSide, "Runtime"]:
     """Load a model, and start its loop. Closing the runtime also ends the text side's grammar workers."""
     jax_settings.refuse_inherited()
     began, notes = time.perf_counter(), Notices(config.strict)
@@ -58,7 +58,7 @@ class Runtime:
     ) -> None:
         """`began` is the `perf_counter` at which the load began."""
         self.config, self.plan, self.can_cut_back = config, layout.plan, model.can_cut_back
-        self.last_device = layout.devices[-1][0]
+        self.devices = layout.devices  # of each stage
         self.general = {key: value for key, value in file.metadata.items() if key.startswith("general.")}
         self._file, self._shape, self._constraints = file, ModelShape.of(model), text.constraints
         with plan.explained(config, self.plan):

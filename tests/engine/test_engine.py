@@ -210,6 +210,12 @@ def test_looking_inside(load, unoptimized):
         load("llama").routing([1])
 
 
+def test_the_mesh_has_a_row_for_each_stage(load):
+    engine = load("granitemoe", devices=2)
+    assert dict(engine.mesh.shape) == {"stage": 2, "expert": 1}
+    assert [row[0] for row in engine.mesh.devices] == [stage.device for stage in stages_of(engine)]
+
+
 def test_notebook_display(load):
     engine = load("granitemoe", devices=2)
     result = engine.generate([1], max_tokens=3, logits_processor=scripted(b"<b>", start=1))
