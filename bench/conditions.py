@@ -22,9 +22,11 @@ def _watched(cache: str | None, *words: str) -> Json:
     env = os.environ | ({"STRATA_JAX_CACHE": cache} if cache else {})
     peaks = {"VmHWM": 0, "RssAnon": 0}
     first_s = None
-    with tempfile.TemporaryFile() as out:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *words], stdin=subprocess.DEVNULL, stdout=out, env=env)
+        process = subprocess.Popen(
+            [sys.executable, *words], stdin=subprocess.DEVNULL, stdout=out, stderr=log, env=env
+        )
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             for key, kib in re.findall(r"(VmHWM|RssAnon):\s*(\d+)", status):
@@ -33,7 +35,8 @@ def _watched(cache: str | None, *words: str) -> Json:
                 first_s = time.perf_counter() - began
             time.sleep(0.02)
         if process.returncode:
-            raise strata_jax.StrataError(f"the measured process ended with status {process.returncode}")
+            log.seek(0)
+            raise strata_jax.StrataError(f"a run ended with status {process.returncode}: {log.read()[-300:]}")
         out.seek(0)
         return dict(json.load(out)) | peaks | {"seconds": first_s or time.perf_counter() - began}
 
