@@ -69,7 +69,7 @@ class Runtime:
             self.drafters["user"] = functools.partial(users_drafts, config.draft, text.vocabulary)
         self._repacker, self._mapped = self.loop.pipeline.repacker, model.mapped
         self._params: Params | None = None
-        self._close = weakref.finalize(self, self.loop.close)  # which also runs at exit
+        self._close = weakref.finalize(self, self.loop.finalize)  # which also runs at exit
         self.load_s = time.perf_counter() - began
 
     def check_open(self) -> None:
@@ -86,8 +86,8 @@ class Runtime:
             return
         self.loop.refuse_reentry()
         self._repacker, self._mapped, self._params = None, (), None
-        if self._close.alive:
-            self._close()
+        if self._close.detach():
+            self.loop.close()
             self._constraints.close()
             del self._file
 

@@ -32,7 +32,7 @@ from strata_jax.residency.repacking import Repacker, host_weights
 from strata_jax.runtime.follower import Follower
 from strata_jax.runtime.loop import Leader, Loop
 from strata_jax.runtime.mtp import MtpDrafter
-from strata_jax.runtime.pipeline import Pipeline, Post
+from strata_jax.runtime.pipeline import Pipeline
 from strata_jax.runtime.runner import Runner, prefill_widths
 from strata_jax.runtime.stage import Stage
 from strata_jax.runtime.state import HostCache
@@ -102,7 +102,7 @@ def placed_params(model: Model, stages: Sequence[Stage]) -> Params:
 
 
 def engine_params(pipeline: Pipeline) -> Params:
-    return placed_params(pipeline.model, [post.stage for post in pipeline.posts if post])
+    return placed_params(pipeline.model, [stage for stage in pipeline.stages if stage])
 
 
 def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> tuple[list[str], dict[str, Any]]:
@@ -199,18 +199,12 @@ def programs_of(config: Config, plan: Plan, widths: Sequence[int], *, rounds_ali
     return Programs(depth, plan.capacity.window, tuple(sorted(lengths)), grain=1 if rounds_alike else PAGE)
 
 
-def _posts(stages: Sequence[Stage | None], mtp: MtpDrafter | None, plan: Plan) -> list[Post | None]:
-    """Allocate each stage's state. The MTP block's goes with the last stage's."""
-    posts: list[Post | None] = []
-    for stage in stages:
-        if stage is None:
-            posts.append(None)
-            continue
-        states = [stage.state]
-        if stage is stages[-1] and mtp:
-            states.append(mtp.state)
-        posts.append(Post(stage, HostCache(states, plan.capacity)))
-    return posts
+def _host_caches(stages: Sequence[Stage | None], mtp: MtpDrafter | None, plan: Plan) -> dict[int, HostCache]:
+    """Allocate each local stage's state. The MTP block's goes with the last stage's."""
+    states = {index: [stage.state] for index, stage in enumerate(stages) if stage}
+    if mtp:
+        states[len(stages) - 1].append(mtp.state)
+    return {index: HostCache(own, plan.capacity) for index, own in states.items()}
 
 
 def _start_repacking(config: Config, repacker: Repacker | None, notes: Notices) -> None:
@@ -260,9 +254,8 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
         on_host = host_weights(model, local, config, mtp.on_host if mtp else None)
         repacker = Repacker(native.instruction_set, on_host, config.repack, model.mapped) if native else None
-        pipeline = Pipeline(
-            model, _posts(stages, mtp, plan), processes, peers, repacker, through_host=through_host
-        )
+        host_caches = _host_caches(stages, mtp, plan)
+        pipeline = Pipeline(model, stages, host_caches, processes, peers, repacker, through_host=through_host)
         budget = cache_budget(config, plan, can_cut_back=model.can_cut_back)
         _start_repacking(config, repacker, notes)
         on_failure.pop_all()

@@ -112,9 +112,8 @@ class _Masks:
         self, scheduler: Scheduler, samplings: Mapping[int, Sampling], wake: Callable[[], None]
     ) -> None:
         self._scheduler, self._samplings, self._wake = scheduler, samplings, wake
-        self.pending: dict[
-            Future[Any], tuple[int, float]
-        ] = {}  # each with its sequence, and when it was asked for
+        # Each with its sequence, and when it was asked for.
+        self.pending: dict[Future[Any], tuple[int, float]] = {}
         self._awaited: dict[int, Future[Any] | None] = {}  # by the sequence that has no window until it comes
 
     def _ask(self, now: float) -> None:
@@ -152,7 +151,7 @@ class _Masks:
 class Loop(abc.ABC):
     """The thread that serves an engine's requests.
 
-    Every method may be called from any thread. `allow`, `cancel` and `close` are safe in a finalizer.
+    Every method may be called from any thread. `allow`, `cancel` and `finalize` are safe in a finalizer.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -214,11 +213,16 @@ class Loop(abc.ABC):
         del self.pipeline
 
     def close(self) -> None:
-        """Waits for the batch under way, unless called by a thread of an engine's own, which that may need."""
+        """End the loop, and wait for the batch under way."""
+        self._stop()
+        self._thread.join()
+
+    def finalize(self) -> None:
+        """End a loop that nobody refers to. The collector may call it on a thread that the loop is waiting for."""
         if jax_settings.is_inherited():
             return
         self._stop()
-        if not threading.current_thread().name.startswith("strata-"):
+        if threading.current_thread() is threading.main_thread():
             self._thread.join()
 
 

@@ -81,7 +81,7 @@ def _only_run(rows: Rows) -> Run | None:
 _NONE = np.zeros(0, np.int32)
 
 
-class Scored(NamedTuple):
+class Candidates(NamedTuple):
     """The tokens that one sequence's drafts are chosen from."""
 
     ids: Ids  # of each logit
@@ -89,28 +89,28 @@ class Scored(NamedTuple):
     rare: Ids = _NONE  # the sequence's tokens that they were chosen from
 
 
-class ScoredTokens:
-    """Each slot's `Scored`. Rows are gathered and uploaded only when it has gained or lost a token."""
+class SlotCandidates:
+    """Each slot's `Candidates`. Rows are gathered and uploaded only when it has gained or lost a token."""
 
     def __init__(self, shortlist: Shortlist | None, vocabulary: int, stage: Stage) -> None:
         self._shortlist, self._stage = shortlist, stage
-        self._by_slot: dict[int, Scored] = {}
-        self.common = Scored(np.arange(vocabulary), None)  # for a sequence with no other tokens
+        self._by_slot: dict[int, Candidates] = {}
+        self.common = Candidates(np.arange(vocabulary), None)  # for a sequence with no other tokens
         if shortlist:
-            self.common = Scored(shortlist.ids(_NONE), self._upload(shortlist.context(_NONE)))
+            self.common = Candidates(shortlist.ids(_NONE), self._upload(shortlist.context(_NONE)))
 
     def _upload(self, rows: Linear) -> Linear:
         placed: Linear = jax.device_put(self._stage.kernels.arrange(rows), sharding([self._stage.device]))
         return placed
 
-    def of(self, entry: DraftEntry) -> Scored:
+    def of(self, entry: DraftEntry) -> Candidates:
         if not self._shortlist:
             return self.common
         rare, held = self._shortlist.rare(entry.tokens), self._by_slot.get(entry.slot, self.common)
         if not np.array_equal(rare, held.rare):
             own = self._shortlist.context_ids(rare)
             if not np.array_equal(own, self._shortlist.context_ids(held.rare)):
-                held = Scored(self._shortlist.ids(own), self._upload(self._shortlist.context(own)))
+                held = Candidates(self._shortlist.ids(own), self._upload(self._shortlist.context(own)))
             held = held._replace(rare=rare)
             self._by_slot[entry.slot] = held
         return held
@@ -143,7 +143,7 @@ class _Ahead(NamedTuple):
 
 class _Drafted(NamedTuple):
     own: Sequence[Residual]
-    logits: Float[Array, "T scored"]
+    logits: Float[Array, "T candidates"]
     best: Float[Array, "T 2"]  # its index among the logits, and its chance: one array, for one transfer
 
 
@@ -158,11 +158,9 @@ class _Step(NamedTuple):
 class _Chain:
     """One sequence's drafts, each made from the one before. It reuses the `steps` of an earlier proposal."""
 
-    def __init__(self, entry: DraftEntry, scored: Scored, steps: list[_Step]) -> None:
-        self.entry, self.scored, self.steps = entry, scored, steps
-        self.tokens: list[int] = entry.tokens[
-            entry.committed :
-        ].tolist()  # those in flight, and then the drafts
+    def __init__(self, entry: DraftEntry, candidates: Candidates, steps: list[_Step]) -> None:
+        self.entry, self.candidates, self.steps = entry, candidates, steps
+        self.tokens: list[int] = entry.tokens[entry.committed :].tolist()  # those in flight, then the drafts
         self._given = len(self.tokens)
         self.index = 0  # of the next token to run
 
@@ -244,9 +242,9 @@ class MtpDrafter:
         mtp = placement.place(self.on_host, [stage.device], stage.kernels)
         self._weights: _Weights = Flat.sharing((mtp, first_copy(stage.part.head)))
         self._table = model.mtp_tokens or model.tokens
-        self._scored = ScoredTokens(shortlist, model.tokens.shape[0], stage)
+        self._candidates = SlotCandidates(shortlist, model.tokens.shape[0], stage)
         self._stage, self._width, self._floor = stage, width, floor
-        cost = _cost(model, self.on_host, self._scored.common.context, stage.device)
+        cost = _cost(model, self.on_host, self._candidates.common.context, stage.device)
         self.source = DraftSource("mtp", cost, has_state=True)
         self._follow, self._draft = _programs(stage.kernels)
         self.state = DeviceState({DRAFTING: mtp}, [stage.device], stage.kernels)
@@ -296,9 +294,9 @@ class MtpDrafter:
         else:
             window = _Followed(self._no_tokens, self._no_hidden, Rows.of([], self._width, pages=pages))
         tokens, chained = np.zeros(width, np.int32), np.zeros(width, bool)
-        own, scored, runs = [self._no_own] * width, [self._scored.common] * width, []
+        own, candidates, runs = [self._no_own] * width, [self._candidates.common] * width, []
         for row, chain in enumerate(chains):
-            tokens[row], scored[row] = chain.tokens[chain.index], chain.scored
+            tokens[row], candidates[row] = chain.tokens[chain.index], chain.candidates
             if chain.index:
                 own[row], chained[row] = chain.steps[chain.index - 1].own, True
             position = chain.entry.committed + chain.index
@@ -309,7 +307,7 @@ class MtpDrafter:
             chained=chained,
             rows=Rows.of(runs, width, pages=pages),
             wanted=Rows.of(runs[: sum(chain.wants_draft for chain in chains)], width),
-            contexts=[each.context for each in scored if each.context],
+            contexts=[each.context for each in candidates if each.context],
         )
         drafted: _Drafted
         self.state.arrays, drafted = self._draft(self._weights, self.state.arrays, window, ahead)
@@ -326,7 +324,10 @@ class MtpDrafter:
         )
         best = self._stage.fetch(drafted.best) if chains[0].wants_draft else []
         for row, chain in enumerate(chains):
-            draft = (int(chain.scored.ids[int(best[row][0])]), best[row][1]) if chain.wants_draft else None
+            draft = None
+            if chain.wants_draft:
+                index, chance = best[row]
+                draft = int(chain.candidates.ids[int(index)]), chance
             chain.steps[chain.index :] = [_Step(chain.tokens[chain.index], drafted.own[row], draft)]
 
     def propose(self, entries: Sequence[DraftEntry], pages: PageTable) -> dict[int, Proposal]:
@@ -334,12 +335,10 @@ class MtpDrafter:
         if not self.state.is_intact:
             return {}
         with self._stage.running():
-            chains = [
-                _Chain(
-                    entry, self._scored.of(entry), self._steps.setdefault((entry.slot, entry.committed), [])
-                )
-                for entry in entries
-            ]
+            chains = []
+            for entry in entries:
+                steps = self._steps.setdefault((entry.slot, entry.committed), [])
+                chains.append(_Chain(entry, self._candidates.of(entry), steps))
             while unfinished := [chain for chain in chains if chain.advance(self._floor)]:
                 self._extend(unfinished, pages)
         return {chain.entry.sequence: Proposal(chain.drafts, "mtp") for chain in chains}

@@ -63,9 +63,7 @@ class Handover(NamedTuple):
     stats: Stats
     exports: Mapping[int, Saved] = {}  # by sequence
     kept: tuple[np.ndarray, ...] = ()  # the residual after each watched layer
-    routing: tuple[
-        tuple[np.ndarray, ...], ...
-    ] = ()  # each stage's experts and weights, if layers are watched
+    routing: tuple[tuple[np.ndarray, ...], ...] = ()  # each stage's experts and weights, if watched
 
 
 class _Delivery(NamedTuple):
@@ -89,36 +87,33 @@ class Flight:
     intervals: list[Interval] = dataclasses.field(default_factory=list)
 
 
-class Post(NamedTuple):
-    """A stage of this process."""
-
-    stage: Stage
-    shelf: HostCache
-
-
 class Pipeline:
+    """This process's stages, their threads, and the links to the stages of other processes."""
+
     def __init__(
         self,
         model: Model,
-        posts: Sequence[Post | None],
+        stages: Sequence[Stage | None],
+        host_caches: Mapping[int, HostCache],
         processes: Sequence[int],
         peers: Peers | None,
         repacker: Repacker | None,
         *,
         through_host: bool,
     ) -> None:
-        """`posts` has None for the stages of other processes. `through_host` avoids copies between devices."""
-        self.model, self.posts, self.peers, self.repacker = model, list(posts), peers, repacker
+        """`stages` has None for the stages of other processes. `through_host` avoids copies between devices."""
+        self.model, self.peers, self.repacker = model, peers, repacker
+        self.stages, self.host_caches = list(stages), host_caches  # both by the index of the stage
         self._processes, self._through_host = processes, through_host
         self._threads = [
-            ThreadPoolExecutor(1, f"strata-stage{i}", jax_settings.pin_thread) for i in range(len(posts) - 1)
+            ThreadPoolExecutor(1, f"strata-stage{i}", jax_settings.pin_thread) for i in range(len(stages) - 1)
         ]
         self._intervals: dict[int, dict[int, list[Interval]]] = {}  # by sequence, then by batch
         self._broadcasts = map("message {}".format, itertools.count())
 
     def saved_shapes(self, since: int, length: int) -> Shapes:
         """The shapes of what this process's stages export for these positions."""
-        each = (post.shelf.saved_shapes(since, length) for post in self.posts if post)
+        each = (cache.saved_shapes(since, length) for cache in self.host_caches.values())
         return {key: like for shapes in each for key, like in shapes.items()}
 
     def take_timeline(self, sequence: int, work: Iterable[Work]) -> Timeline:
@@ -127,7 +122,7 @@ class Pipeline:
 
     def broadcast(self, message: Broadcast) -> None:
         """Send a message to the other hosts, if there are any and this one leads."""
-        if self.peers and self.posts[-1]:
+        if self.peers and self.stages[-1]:
             name = next(self._broadcasts)
             for process in set(range(jax.process_count())) - {self._processes[-1]}:
                 self.peers.send(name, process, message)
@@ -151,7 +146,7 @@ class Pipeline:
         )
         flight = Flight(orders, rows, sum(run.length for run in orders.runs), on_stage)
         for index, thread in enumerate(self._threads):
-            if self.posts[index]:
+            if self.stages[index]:
                 flight.latest = thread.submit(self._run_front, index, flight, flight.latest)
         for sequence in orders.sequences:
             self._intervals.setdefault(sequence, {})[orders.number] = flight.intervals
@@ -161,7 +156,7 @@ class Pipeline:
         """Wait for a stage's input. It is None if the flight was discarded."""
         if index == 0:
             return Handover(flight.orders.embeddings, Stats.zeros(flight.count))
-        if self.posts[index - 1]:
+        if self.stages[index - 1]:
             assert before
             return before.result()
         assert self.peers
@@ -173,22 +168,22 @@ class Pipeline:
         return delivery.handover
 
     def _send(self, index: int, flight: Flight, delivery: _Delivery) -> None:
-        if self.peers and not self.posts[index + 1]:
+        if self.peers and not self.stages[index + 1]:
             self.peers.send(f"{flight.orders.number}.{index + 1}", self._processes[index + 1], delivery)
 
     def _run(
         self, index: int, flight: Flight, handover: Handover, draw: Draw | None = None
     ) -> tuple[Handover, Output | None]:
         """Make a batch's moves on one stage, or run its rows there."""
-        post, orders, model = self.posts[index], flight.orders, self.model
-        assert post
-        stage, shelf = post
-        for sequence, saved in shelf.apply(orders.moves):
+        stage, host_cache = self.stages[index], self.host_caches[index]
+        orders, model = flight.orders, self.model
+        assert stage
+        for sequence, saved in host_cache.apply(orders.moves):
             exports = {**handover.exports, sequence: handover.exports.get(sequence, {}) | saved}
             handover = handover._replace(exports=exports)
         if not orders.runs:
             return handover, None
-        shelf.check()
+        host_cache.check()
         x = model.tokens[orders.tokens] if handover.hidden is None else handover.hidden
         ngrams = model.ngrams.table[orders.ngrams] if model.ngrams and stage.takes_ngrams else None
         begin, swaps = time.perf_counter(), stage.cache.swaps
@@ -207,12 +202,12 @@ class Pipeline:
     def _run_front(
         self, index: int, flight: Flight, before: Future[Handover | None] | None
     ) -> Handover | None:
-        post, after = self.posts[index], None
-        assert post
+        stage, after = self.stages[index], None
+        assert stage
         try:
             handover = self._receive(index, flight, before)
             if handover and not flight.is_discarded:
-                with post.stage.running():
+                with stage.running():
                     after, _ = self._run(index, flight, handover)
         except BaseException as error:
             failure = f"process {self._processes[index]} failed: {str(error) or type(error).__name__}"
@@ -222,30 +217,30 @@ class Pipeline:
         return after
 
     def wait_for_front(self, flight: Flight) -> Handover:
-        handover = self._receive(len(self.posts) - 1, flight, flight.latest)
+        handover = self._receive(len(self.stages) - 1, flight, flight.latest)
         assert handover
         return handover
 
     def run_last(
         self, flight: Flight, handover: Handover, draw: Draw | None
     ) -> tuple[Handover, Output | None]:
-        return self._run(len(self.posts) - 1, flight, handover, draw)
+        return self._run(len(self.stages) - 1, flight, handover, draw)
 
     def discard(self, flight: Flight) -> None:
         """Stages that have not begun a flight skip it. What the others wrote is overwritten by what comes next."""
         flight.is_discarded = True
         self.broadcast(Broadcast(discard=flight.orders.number))
-        comes_from_a_peer = self._threads and self.posts[-1] and not self.posts[-2]
+        comes_from_a_peer = self._threads and self.stages[-1] and not self.stages[-2]
         if comes_from_a_peer:  # its delivery must still be taken
-            self._threads[-1].submit(self._receive, len(self.posts) - 1, flight, None)
+            self._threads[-1].submit(self._receive, len(self.stages) - 1, flight, None)
 
     def close(self) -> None:
         if self.peers:
             self.peers.close()  # first, since it ends the stages' waits for other hosts
         for thread in self._threads:
             thread.shutdown(cancel_futures=True)
-        for post in filter(None, self.posts):
-            post.stage.cache.close()
+        for stage in filter(None, self.stages):
+            stage.cache.close()
         if self.repacker:
             self.repacker.close()
 

@@ -155,9 +155,8 @@ class KeptProgram:
     def _find(
         self, args: Any, given: Sequence[Any], structure: Any, forms: Any, devices: Sequence[Any]
     ) -> jax.stages.Compiled:
-        from jax.experimental import (
-            serialize_executable,
-        )  # only here, so that a CPU run does not depend on it
+        # Only here, so that a CPU run does not depend on it.
+        from jax.experimental import serialize_executable
 
         ids, identity = [device.id for device in devices], (self._function, self._donated, self._options)
         key = card_key(devices[0], "program", ids, identity, structure, forms, nvrtc.version())

@@ -50,11 +50,11 @@ class Runner:
     def __init__(
         self, pipeline: Pipeline, mtp: MtpDrafter | None, capacity: Capacity, widths: Sequence[int]
     ) -> None:
-        last = pipeline.posts[-1]
+        last = pipeline.stages[-1]
         assert last
-        self.pipeline, self.mtp, self._last = pipeline, mtp, last.stage
+        self.pipeline, self.mtp, self._last = pipeline, mtp, last
         self._capacity, self._widths = capacity, widths
-        self._sampler = Sampler(last.stage, pipeline.model.tokens.shape[0])
+        self._sampler = Sampler(last, pipeline.model.tokens.shape[0])
         self.samplings = {NO_SEQUENCE: _WARM_UP}  # of each sequence that generates, for as long as it does
         self._flights: dict[int, Flight] = {}
         self._warm_ups = itertools.count(-1, -1)  # the numbers of batches that the scheduler did not make
@@ -153,7 +153,7 @@ class Runner:
             of_a_slot = Move(Action.SAVE, slot=0), Move(Action.LOAD, slot=0)
             plans.append({"moves": (*of_a_page, *of_a_slot, Move(Action.FORGET))})
         batches = [Batch(number=next(self._warm_ups), pages=pages, **plan) for plan in plans]
-        programs = sum(bool(batch.entries) for batch in batches) * sum(map(bool, self.pipeline.posts))
+        programs = sum(bool(batch.entries) for batch in batches) * sum(map(bool, self.pipeline.stages))
         with progress("compiling", programs + bool(self.mtp)) as advance:
             try:
                 for batch in batches:

@@ -33,9 +33,7 @@ class Sampling(NamedTuple):
     settings: SamplerSettings
     seed: int
     prompt_length: int
-    detokenize: Callable[
-        [int], tuple[Texts | None, Finish | None]
-    ]  # is given each final token once, in order
+    detokenize: Callable[[int], tuple[Texts | None, Finish | None]]  # gets each final token once, in order
     top: int = 0  # how many of the likeliest tokens to give at each step
     processor: Callable[[list[int], Array], Array] | None = None
     guide: Guide | None = None

@@ -195,6 +195,8 @@ class StateLost(Exception):
 
 
 class HostCache:
+    """Allocates one stage's state, and holds the pages and slots that are offloaded from it, by name."""
+
     def __init__(self, states: Sequence[DeviceState], capacity: Capacity) -> None:
         self._states, self._capacity = states, capacity
         self.items: dict[int, Saved] = {}

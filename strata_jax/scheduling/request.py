@@ -57,9 +57,7 @@ class Tenant(NamedTuple):
     """A server's client. It shares state with no other, and with its own earlier requests only in whole blocks."""
 
     name: str
-    request: (
-        int  # from `positions.new_number`. The answers of one request share their prompt's last tokens too
-    )
+    request: int  # from `new_number`. The answers of one request share their prompt's last tokens too
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -147,9 +147,8 @@ class Scheduler:
         """Work for the runner, or None if a batch must be settled first, or there is nothing to do."""
         if window := self._open:
             work = self._gather_drafts(window) or self._close_window(window)
-            if work or not any(
-                s.is_over for s in window.members
-            ):  # else a drafter's failure has freed a slot
+            has_freed_a_slot = any(s.is_over for s in window.members)  # through a drafter's failure
+            if work or not has_freed_a_slot:
                 return work
         self._prepare()
         return self._moves() or self._warm_up() or self._rows()

@@ -78,10 +78,10 @@ def test_a_date_in_the_template_gives_one_answer_with_or_without_another_request
 
 def test_a_long_chat_on_a_hybrid_keeps_a_fixed_number_of_states_and_still_rewinds(load):
     engine = load("qwen4exp")
-    chat, shelf = engine.chat(**OPTIONS), runner_of(engine).pipeline.posts[0].shelf
+    chat, offloaded = engine.chat(**OPTIONS), runner_of(engine).pipeline.host_caches[0]
     answers = [said(chat.send("a", max_tokens=1)) for _ in range(10)]
     engine.generate([1], max_tokens=1)  # which comes after the last turn's copies
-    states = sum(any(key.endswith("memory") for key in saved) for saved in shelf.items.values())
+    states = sum(any(key.endswith("memory") for key in saved) for saved in offloaded.items.values())
     assert states == 14  # of the 20 that were made: two for each slot, and eight to spare
     chat.rewind(9)
     again = chat.send("a", max_tokens=1)

@@ -45,7 +45,7 @@ def runner_of(engine):
 
 
 def stages_of(engine):
-    return [post.stage for post in runner_of(engine).pipeline.posts]
+    return runner_of(engine).pipeline.stages
 
 
 def command(module, *args, stdin=b"", **options):

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from strata_jax.runtime.pipeline import Orders, Pipeline, Post
+from strata_jax.runtime.pipeline import Orders, Pipeline
 from tests.support import storm
 from tests.support.common import ROOT, SMALL
 from tests.support.exactness import intervened
@@ -21,7 +21,7 @@ KEYS = SMALL | {"context": storm.CONTEXT, "slots": 3, "guess": "always", "spec_m
 )
 def test_the_next_host_hears_why_a_stage_failed(error, cause):
     stage, peers = mock.Mock(**{"running.side_effect": error}), mock.Mock()
-    pipeline = Pipeline(None, [Post(stage, None), None], [0, 1], peers, None, through_host=False)
+    pipeline = Pipeline(None, [stage, None], {}, [0, 1], peers, None, through_host=False)
     orders = Orders(
         number=7,
         moves=[],
