@@ -41,7 +41,7 @@ def _main(args: Any) -> None:
     with Listener(settings) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         text, runtime = start(config)
-        text.constraints.start()  # so that the first client with tools need not wait for that
+        text.constraints.server.warm_up()  # or the first client with tools would wait for its tables
         listener.serve(text, runtime, defaults)
         gc.freeze()  # a full collection stops every stream, and would spend half a second on JAX's own objects
         with contextlib.suppress(KeyboardInterrupt):

@@ -40,7 +40,7 @@ from strata_jax.scheduling.batch import Programs
 from strata_jax.scheduling.memory import Memory, Pool
 from strata_jax.scheduling.prefix_cache import CacheBudget
 from strata_jax.scheduling.scheduler import Scheduler
-from strata_jax.text.tokenizer import Tokenizer, special_ids
+from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.model_file import ModelFile
 
 # `docs/exactness.md` says why each of these changes the bits.
@@ -172,7 +172,7 @@ def _stage(
 
 def _mtp_drafter(config: Config, model: Model, tokenizer: Tokenizer, last: Stage, width: int) -> MtpDrafter:
     count = common_count(config, model)
-    shortlist = Shortlist(model, count, special_ids(tokenizer)) if count else None
+    shortlist = Shortlist(model, count, tokenizer.vocabulary.special_ids) if count else None
     return MtpDrafter(model, shortlist, last, width, config.spec_min_p)
 
 

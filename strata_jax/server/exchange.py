@@ -20,6 +20,7 @@ from strata_jax.base.errors import ConstraintError, PromptTooLong, StrataError, 
 from strata_jax.scheduling.batch import TopLogprobs
 from strata_jax.text.calls.syntax import Kind, whole_arguments
 from strata_jax.text.tokenizer import Tokenizer
+from strata_jax.text.worker import WorkerUnavailable
 
 _log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def of_request(error: Exception) -> Failure:
             return Failure(400, message, "context_length_exceeded")
         case TemplateError():
             return Failure(400, error.cause)
-        case StrataError():
+        case StrataError() if not isinstance(error, WorkerUnavailable):
             return Failure(400, str(error))
         case pydantic.ValidationError():
             deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))

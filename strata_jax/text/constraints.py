@@ -53,12 +53,11 @@ class Constraint:
         assert self._worker
         try:
             return self._worker.ask(request, _MAX_SECONDS)
-        except StrataError:
+        except (StrataError, WorkerDied) as error:
             self._give_up()
+            if self._is_closed or isinstance(error, WorkerDied):
+                raise ConstraintError(_CLOSED if self._is_closed else _TOO_COSTLY) from None
             raise
-        except WorkerDied:
-            self._give_up()
-            raise ConstraintError(_CLOSED if self._is_closed else _TOO_COSTLY) from None
 
     def _give_up(self) -> None:
         if worker := self._worker:
@@ -125,10 +124,6 @@ class Constraints:
         self._pid = os.getpid()
         self._in_use: dict[Hashable, Constraint] = {}
         self._counting = threading.RLock()  # a finalizer may release while this thread holds it
-
-    def start(self) -> None:
-        """Begin to build the vocabulary's tables, which the first constraint would otherwise wait for."""
-        self.server.start()
 
     def acquire(self, key: Hashable, wanted: ResponseFormat, toolbox: Toolbox | None) -> Constraint:
         """Return a constraint, once it is compiled. Those with one `key` are the same for as long as any is in use."""

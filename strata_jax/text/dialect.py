@@ -196,8 +196,10 @@ class Dialect:
     @functools.cached_property
     def leaves_thinking_to_the_model(self) -> bool:
         """Whether the model writes the tag that opens thinking, as with Qwen3 and Gemma, and not the template."""
-        tags, text = thinking.tags_in(self._source), self._probe(_USER, enable_thinking=True) or ""
-        return tags is not None and not (tags.opened_by(text) or tags.closed_by(text))
+        if (tags := thinking.tags_in(self._source)) is None:  # which covers a model with no template
+            return False
+        text = self._probe(_USER, enable_thinking=True) or ""
+        return not (tags.opened_by(text) or tags.closed_by(text))
 
     def uses(self, variable: str) -> bool:
         return variable in self._source

@@ -183,7 +183,7 @@ class Guide:
                     self.missing = Missing(first + row, None)
                 else:
                     self._fill(state, self._settled + row, mask)
-            except (StrataError, OSError) as error:
+            except StrataError as error:
                 self.missing = Missing(first + row, error)
             if self.missing:
                 masks[row:] = 0

@@ -20,11 +20,11 @@ from strata_jax.text.worker import NICENESS
 
 _MAX_OUTPUT = 1 << 25  # characters
 _LONGEST_CAUSE = 1000
-_PROMPT_S = (
-    0.5  # of a processor's time. A worker that renders for longer gives way to the engine from then on
-)
+_SLOW_S = 0.5  # of CPU time, after which a render gives way to the engine
 
-Request = tuple[str, dict[str, Any], datetime.datetime]  # a template's source, its variables and its clock
+RenderRequest = tuple[
+    str, dict[str, Any], datetime.datetime
+]  # a template's source, its variables and its clock
 
 
 class _Generation(jinja2.ext.Extension):
@@ -55,6 +55,7 @@ def _compiled(source: str) -> jinja2.Template:
         optimized=False,  # which would cost more than it saves
     )
     environment.filters["tojson"] = _to_json
+    del environment.filters["random"], environment.globals["lipsum"]  # a prompt must follow from its request
     return environment.from_string(source, globals={"raise_exception": _raise})
 
 
@@ -71,13 +72,12 @@ def render(source: str, variables: dict[str, Any], now: datetime.datetime) -> tu
     return text, ""
 
 
-def prepare() -> Callable[[Request], tuple[str, str]]:
+def prepare() -> Callable[[RenderRequest], tuple[str, str]]:
     """Return the function with which a worker answers."""
 
-    def answer(request: Request) -> tuple[str, str]:
-        signal.setitimer(signal.ITIMER_VIRTUAL, _PROMPT_S)
+    def answer(request: RenderRequest) -> tuple[str, str]:
+        signal.setitimer(signal.ITIMER_VIRTUAL, _SLOW_S)
         return render(*request)
 
-    niceness = os.nice(0) + NICENESS
-    signal.signal(signal.SIGVTALRM, lambda *_: os.setpriority(os.PRIO_PROCESS, 0, niceness))
+    signal.signal(signal.SIGVTALRM, lambda *_: os.nice(NICENESS))
     return answer

@@ -1,6 +1,5 @@
 """The chat template of a GGUF file, rendered so that a user's text never becomes special tokens."""
 
-import contextlib
 import datetime
 import functools
 import numbers
@@ -20,7 +19,7 @@ from strata_jax.text.tokenizer import Tokenizer, too_long
 from strata_jax.text.vocabulary import TEMPLATE_KEY, TOOL_TEMPLATE_KEY
 from strata_jax.text.worker import MAX_BYTES, WorkerDied, WorkerPool
 
-# A render's seconds of a processor. Real templates search a conversation for each message, so a long one earns more.
+# A render's CPU time. Real templates search a conversation for each message, so a long one earns more.
 _LEAST_SECONDS, _MOST_SECONDS = 2, 60
 _CHARACTERS_PER_SECOND = 25_000
 
@@ -154,8 +153,7 @@ class ChatTemplate:
         if for_tools:
             template.for_tools = cls(for_tools, tokenizer, mention)
         if template.source:
-            with contextlib.suppress(OSError):  # the first render reports it
-                _renderers(os.getpid()).server.start()  # which gets ready while the weights load
+            _renderers(os.getpid()).server.warm_up()  # which gets ready while the weights load
         return template
 
     def _failure(self, cause: str) -> TemplateError:
@@ -178,9 +176,7 @@ class ChatTemplate:
             return _renderers(os.getpid()).ask((self.source, names, now), seconds)
         except WorkerDied:
             cause = f"it needs more than the limit of {seconds} seconds or {MAX_BYTES >> 20} MiB"
-        except OSError as error:
-            cause = f"its process cannot be started: {error.strerror}"
-        raise self._failure(cause)
+            raise self._failure(cause) from None
 
     def _probe(self, *messages: Message, **variables: Any) -> str | None:
         """Return the text of a trial conversation, or None if the template refuses it."""

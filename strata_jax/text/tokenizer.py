@@ -306,16 +306,3 @@ def splice(tokenizer: Tokenizer, old: Sequence[int], new: Sequence[int]) -> tupl
         else:
             break
     return [*old[:old_shared], *new[new_shared:]], old_shared
-
-
-# The former spellings, until their callers have switched.
-def special_ids(tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.vocabulary.special_ids
-
-
-def message_end_ids(tokenizer: Tokenizer) -> frozenset[int]:
-    return tokenizer.vocabulary.message_end_ids
-
-
-def suppressed_ids(tokenizer: Tokenizer) -> frozenset[int]:
-    return tokenizer.vocabulary.suppressed_ids

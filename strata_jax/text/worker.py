@@ -59,6 +59,17 @@ class WorkerDied(Exception):
     """A worker passed one of its limits, or was ended."""
 
 
+class WorkerUnavailable(StrataError):
+    """No worker could be started, which is no fault of a request's."""
+
+
+def _unavailable(cause: str | None) -> WorkerUnavailable:
+    return WorkerUnavailable(
+        f"chat templates and grammars run in a child process, which cannot be started: {cause}; "
+        "sys.executable must be a Python that can import strata_jax"
+    )
+
+
 class ForkServer:
     """The engine's end of a fork server for `module`. Any thread may use it.
 
@@ -71,7 +82,12 @@ class ForkServer:
         self.process: subprocess.Popen[bytes] | None = None
         self.close: Callable[[], object] = lambda: None  # which ends the process and its workers
 
-    def start(self) -> socket.socket:
+    def warm_up(self) -> None:
+        """Start the process ahead of its first worker, which reports any failure."""
+        with contextlib.suppress(OSError):
+            self.connect()
+
+    def connect(self) -> socket.socket:
         """Start the process unless it is running, and return its socket. This does not wait for `prepare`."""
         with self._starting:
             if self.process is None or self.process.poll() is not None:
@@ -110,19 +126,26 @@ class Worker:
     """The engine's end of a new worker. One thread at a time asks it."""
 
     def __init__(self, server: ForkServer) -> None:
-        self._control, self._message = server.start(), _NUMBER.pack(next(_numbers))
-        ours, theirs = _socket_pair()
-        self.connection = Connection(ours.detach())
-        with theirs:
-            socket.send_fds(self._control, [self._message], [theirs.fileno()])
+        self._message = _NUMBER.pack(next(_numbers))
+        self._has_started = False
+        self.is_deprioritized = False  # it has raised its own niceness, which cannot be undone
+        try:
+            self._control = server.connect()
+            ours, theirs = _socket_pair()
+            self.connection = Connection(ours.detach())
+            with theirs:
+                socket.send_fds(self._control, [self._message], [theirs.fileno()])
+        except OSError as error:
+            raise _unavailable(error.strerror) from None
 
     def ask(self, request: object, seconds: float) -> Any:
-        """Return its reply, for which it has `seconds` of a processor's time. A StrataError of its own is raised."""
+        """Return its reply, for which it has `seconds` of CPU time. A StrataError of its own is raised."""
         try:
+            self._has_started = self._has_started or self.connection.recv()
             self.connection.send((request, seconds))
-            reply = self.connection.recv()
+            reply, self.is_deprioritized = self.connection.recv()
         except (EOFError, OSError):
-            raise WorkerDied from None
+            raise WorkerDied if self._has_started else _unavailable("it exited at once") from None
         if isinstance(reply, StrataError):
             raise reply
         return reply
@@ -161,7 +184,7 @@ class WorkerPool:
                     reply = worker.ask(request, seconds)
             finally:
                 pacing.checkpoint()  # a cancel that comes after this no longer reaches the worker
-            if len(self._idle) < _MOST_IDLE:
+            if len(self._idle) < _MOST_IDLE and not worker.is_deprioritized:
                 on_error.pop_all()
                 self._idle.append(worker)
         return reply
@@ -171,7 +194,7 @@ class WorkerPool:
 
 
 def _confine() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust's last words could quote a prompt
+    """Limit this worker's memory, and keep it from dumping core."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         # llguidance's compiler recurses as deep as a grammar leads it, so the stack may have all of that memory.
@@ -186,20 +209,27 @@ def _confine() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")  # if the machine runs out, it goes first
 
 
-def _work(connection: Connection, answer: Callable[[Any], object]) -> NoReturn:
-    """Answer requests until the connection ends, memory runs out, or the timer's signal ends the process."""
+def _reply(answer: Callable[[Any], object], request: object, seconds: float) -> object:
+    """Answer one request. After `seconds` of CPU time, the timer's signal ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        return answer(request)
+    except StrataError as error:
+        return error
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _work(connection: Connection, answer: Callable[[Any], object], null: int) -> NoReturn:
+    """Be a worker: say that it has started, and answer requests until the connection ends or a limit is passed."""
     try:
         os.close(0)
+        os.dup2(null, 2)  # a panic in llguidance could quote a prompt
         _confine()
+        niceness = os.nice(0)
+        connection.send(True)
         while True:
-            request, seconds = connection.recv()
-            signal.setitimer(signal.ITIMER_PROF, seconds)
-            try:
-                reply = answer(request)
-            except StrataError as error:
-                reply = error
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            connection.send(reply)
+            connection.send((_reply(answer, *connection.recv()), os.nice(0) > niceness))
     finally:
         os._exit(0)
 
@@ -228,6 +258,7 @@ def main(module: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    null = os.open(os.devnull, os.O_WRONLY)  # first, so that no socket takes the number of a closed stderr
     control = socket.socket(fileno=0)
     with Connection(os.dup(0)) as first:
         args, watches_memory = first.recv()
@@ -247,7 +278,7 @@ def main(module: str) -> None:
             if descriptors:
                 with Connection(descriptors[0]) as connection:
                     if (pid := os.fork()) == 0:
-                        _work(connection, answer)
+                        _work(connection, answer, null)
                 workers[number] = psutil.Process(pid)
             elif number in workers:
                 _end(workers.pop(number))

@@ -194,3 +194,11 @@ def test_load_and_convert_refuse_a_damaged_tokenizer(load, tmp_path):
         load(path)
     with pytest.raises(StrataError, match=r"odd\.gguf is damaged"):
         convert._main(convert._parser().parse_args(["--model", str(path), "--output", str(tmp_path / "out")]))
+
+
+def test_a_model_with_no_template_takes_text_and_ids_as_they_are(load, tmp_path):
+    engine = load(tiny.build(tmp_path / "base.gguf", "llama", {"tokenizer.chat_template": None}))
+    want = engine.generate("hi", raw=True, max_tokens=3).token_ids
+    assert [engine.generate(prompt, max_tokens=3).token_ids for prompt in ("hi", [*b"hi"])] == [want] * 2
+    with pytest.raises(StrataError, match="has no chat template"):
+        engine.generate(user("hi"))

@@ -4,6 +4,7 @@ import concurrent.futures
 import datetime
 import enum
 import os
+import shutil
 import sys
 import types
 
@@ -16,6 +17,8 @@ import pytest
 from strata_jax import StrataError, Tokenizer
 from strata_jax.base import pacing
 from strata_jax.text import sandbox, template
+from strata_jax.text.constraints import Constraints
+from strata_jax.text.grammar import ResponseFormat
 from strata_jax.text.template import ChatTemplate
 from strata_jax.text.worker import NICENESS, WorkerPool
 from tests.support import tiny
@@ -48,6 +51,8 @@ HOSTILE = {
     "recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "maximum recursion depth exceeded"),
     "another file": ("{% include 'other' %}", "no loader"),
     "Python's internals": ("{{ cycler.__init__.__globals__.os }}", "'__init__' .* is unsafe"),
+    "chance": ("{{ [1, 2] | random }}", "No filter named 'random'"),
+    "random words": ("{{ lipsum() }}", "'lipsum' is undefined"),
     "a change to the messages": ("{{ messages.append(1) }}", "'append' .* is unsafe"),
 }
 
@@ -123,12 +128,49 @@ def test_a_worker_is_used_again_and_one_that_is_killed_is_replaced():
     assert render(ECHO) == "hi"
 
 
-def test_a_process_that_cannot_start_stops_only_rendering(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+def test_a_worker_that_has_given_way_renders_no_other_prompt(monkeypatch):
+    pool, turns = WorkerPool(sandbox.__name__), 64
+    monkeypatch.setattr(template, "_renderers", lambda _: pool)
+    assert render(ECHO) == "hi"
+    while pool._idle:  # if it were kept, the limit on time would end this
+        render("{% for _ in range(messages[0].turns) %}" + often("") + "{% endfor %}", [{"turns": turns}])
+        turns *= 2
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"), [("missing", "No such file"), ("true", "(it exited|Broken pipe)")]
+)
+def test_a_process_that_cannot_start_is_not_blamed_on_a_limit(monkeypatch, tmp_path, program, cause):
+    monkeypatch.setattr(sys, "executable", shutil.which(program) or str(tmp_path / program))
     monkeypatch.setattr(template, "_renderers", lambda _: WorkerPool(sandbox.__name__))
     broken = ChatTemplate.of({"tokenizer.chat_template": ECHO}, TOKENIZER, print)
-    with pytest.raises(StrataError, match="its process cannot be started: No such file"):
+    with pytest.raises(StrataError, match=f"cannot be started: {cause}.*sys.executable"):
         broken.encode(USER)
+    with pytest.raises(StrataError, match=f"cannot be started: {cause}.*sys.executable"):
+        Constraints(TOKENIZER, None).acquire(0, ResponseFormat(regex="a"), None)
+
+
+def test_a_program_with_no_stderr_renders(monkeypatch):
+    pool = WorkerPool(sandbox.__name__)
+    monkeypatch.setattr(template, "_renderers", lambda _: pool)
+    os.set_inheritable(2, False)
+    try:
+        assert render(ECHO) == "hi"
+    finally:
+        os.set_inheritable(2, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_has_workers_of_its_own():
+    assert render(ECHO) == "hi"
+    ours = set(workers())
+    if (child := os.fork()) == 0:
+        is_right = False
+        try:
+            is_right = render(ECHO) == "hi" and ours.isdisjoint(workers())
+        finally:
+            os._exit(not is_right)
+    assert os.waitpid(child, 0)[1] == 0 and render(ECHO) == "hi" and set(workers()) == ours
 
 
 def test_a_callers_own_objects_reach_the_template_as_plain_data():
