@@ -20,8 +20,7 @@ Name = TypeVar("Name")
 
 def settle(engine: Engine) -> Engine:
     """Let `repack` finish its copies, so that it does not run beside a measurement."""
-    if repacker := engine._runtime.loop.pipeline.repacker:
-        repacker.settle()
+    engine._runtime.finish_repacking()
     return engine
 
 

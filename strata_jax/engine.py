@@ -12,9 +12,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from strata_jax.api import chat_store, inspection, streams
+from strata_jax.api import chat_store, inspection
 from strata_jax.api.chat import Chat, kept_messages
-from strata_jax.api.generation import Generation
+from strata_jax.api.generation import Generation, Stream, results
 from strata_jax.api.history import Turn, TurnHistory
 from strata_jax.api.interventions import Intervention
 from strata_jax.api.options import MAX_COUNT, Options
@@ -118,16 +118,16 @@ class Engine:
         `tool_choice`, `parallel_tool_calls`, `json_schema`, `regex`, `grammar`, `top_logprobs`, `ignore_eos`,
         `logits_processor` and `intervene`.
         """
-        return streams.results(self._runtime, [self._generation(prompt, _options(options))])[0]
+        return results(self._runtime, [self._generation(prompt, _options(options))])[0]
 
     def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Step]:
         """As `generate`, token by token. The last step has the result. It starts when it is first read."""
-        return streams.Stream(self._generation(prompt, _options(options), streamed=True))
+        return Stream(self._generation(prompt, _options(options), streamed=True))
 
     async def agenerate(self, prompt: _Prompt, **options: Any) -> Result:
         """`generate`, for asyncio. Cancelling the task cancels the request."""
         generation = await asyncio.to_thread(self._generation, prompt, _options(options))
-        async for _ in streams.async_steps(generation):
+        async for _ in generation.bursts():
             pass
         assert generation.result
         return generation.result
@@ -135,9 +135,10 @@ class Engine:
     async def astream(self, prompt: _Prompt, **options: Any) -> AsyncIterator[Step]:
         """`stream`, for asyncio."""
         generation = await asyncio.to_thread(self._generation, prompt, _options(options), streamed=True)
-        async with contextlib.aclosing(streams.async_steps(generation)) as steps:
-            async for step in steps:
-                yield step
+        async with contextlib.aclosing(generation.bursts()) as bursts:
+            async for steps in bursts:
+                for step in steps:
+                    yield step
 
     def generate_batch(self, prompts: Iterable[_Prompt], **options: Any) -> list[Result]:
         """Submit the prompts together. Each gets the tokens that `generate` would give it.
@@ -150,7 +151,7 @@ class Engine:
             self._text.notes.differs(
                 f"memory cuts slots to {slots}, so the other prompts of a batch wait; set slots to choose"
             )
-        return streams.results(self._runtime, generations)
+        return results(self._runtime, generations)
 
     def render(self, prompt: _Prompt, **options: Any) -> list[int]:
         """The token ids that `generate` would read."""
@@ -162,7 +163,7 @@ class Engine:
             raise StrataError("system must be text")
         first = () if system is None else ({"role": "system", "content": system},)
         defaults = _options(options)
-        self._runtime.edits(defaults.intervene)  # so that a mistake shows here, and not in a turn
+        self._runtime.shape.edits(defaults.intervene)  # so that a mistake shows here, and not in a turn
         return Chat(
             self._text, self._runtime, TurnHistory.of([Turn((*first, *kept_messages(messages)))]), defaults
         )
@@ -177,7 +178,7 @@ class Engine:
         Of the options of `generate`, those that affect `render` count, and `intervene`.
         """
         asked = _options(options)
-        ids, edits = prompt_ids(self._text, prompt, asked), self._runtime.edits(asked.intervene)
+        ids, edits = prompt_ids(self._text, prompt, asked), self._runtime.shape.edits(asked.intervene)
         return inspection.score(self._text, self._runtime, ids, continuations, edits)
 
     # A list of prompts gives a list. `Any` stands for it, so that a caller with one prompt needs no cast.

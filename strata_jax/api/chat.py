@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
-from strata_jax.api import chat_store, streams
-from strata_jax.api.generation import Generation, Past
+from strata_jax.api import chat_store
+from strata_jax.api.generation import Generation, Past, Stream, results
 from strata_jax.api.history import Turn, TurnHistory
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import TextSide, message_ids, prompt_ids
@@ -77,13 +77,13 @@ class Chat:
 
         In place of a user's text, give a message or a list of them, such as the results of tools.
         """
-        return streams.Stream(*self._begin(text, self._options.replace(**options), streamed=True))
+        return Stream(*self._begin(text, self._options.replace(**options), streamed=True))
 
     def send(self, text: _Said, **options: Any) -> Result:
         self._runtime.refuse_reentry()
         with self._sending:
             generation, finish = self._begin(text, self._options.replace(**options), streamed=False)
-            (result,) = streams.results(self._runtime, [generation])
+            (result,) = results(self._runtime, [generation])
             finish(result)
         return result
 

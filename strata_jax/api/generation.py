@@ -1,221 +1,38 @@
-"""One answer, on its caller's side: the request for it, and the steps and result that its updates make."""
+"""One request for an answer: building it, waiting for it, and the steps and result that its updates make.
 
+However a caller stops waiting, the request is cancelled.
+"""
+
+import contextlib
 import contextvars
 import functools
-import hashlib
-import itertools
 import math
 import secrets
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from strata_jax.api.answer import Detokenizer, Transcript, rules_of
 from strata_jax.api.options import Options
-from strata_jax.api.prompts import TextSide, check_length, template_for
+from strata_jax.api.prompts import TextSide, check_length
 from strata_jax.api.result import Record, Result, Step
 from strata_jax.api.runtime import Runtime
+from strata_jax.base.notices import progress
 from strata_jax.drafting.drafters import Propose, forced_drafts
 from strata_jax.kernels.reference.sampling import SamplerSettings
 from strata_jax.runtime.loop import Ticket
 from strata_jax.runtime.sampler import Sampling
-from strata_jax.scheduling.batch import Finish, Readout, Texts, Token
+from strata_jax.scheduling.batch import Readout, Token
 from strata_jax.scheduling.request import TENANT_BLOCK, Generate, Origin, Request, Summary, Tenant, Update
-from strata_jax.text.calls.syntax import CallReader, Fragment, Kind, whole_arguments
-from strata_jax.text.guide import Bounds, Guide
-from strata_jax.text.messages import Toolbox
-from strata_jax.text.stream import CallSigns, TextStream
-from strata_jax.text.thinking import ANSWERING, Phase, Thinking, channels_after, thinking_after
-from strata_jax.text.tokenizer import checked_ids
+from strata_jax.text.guide import Guide
 
 _AHEAD = 32  # tokens that a stream makes before they are read; then it pauses, and gives way to others
 _MARK_GAP = 64  # tokens. A checkpoint that saves fewer costs more than it gains
 _COLDEST = 1e-6  # a temperature by which logits can still be divided
 _FRESH_BITS = 53  # of a seed, so that JavaScript can read it and send it back
-
-# A notice may be logged, so it quotes nothing of the request.
-_LOOSE = "a schema has rules that cannot be enforced, so an answer may break them; its warnings name them"
-
-
-class Rules(NamedTuple):
-    """How one answer is constrained, and how its thinking and its calls are told from the rest."""
-
-    thinking: Thinking
-    guide: Guide | None
-    reader: CallReader | None
-    call_signs: CallSigns | None
-    has_format: bool
-    warnings: list[str]
-
-
-def _between_tags(text: TextSide, prompt: list[int], options: Options, call: str | None) -> Thinking:
-    """Thinking between tags. If a grammar says how the answer starts, it may open only by the model's habit."""
-    is_expected = not options.raw and options.wants_thinking is not False
-    is_habit = is_expected and template_for(text, options).dialect.leaves_thinking_to_the_model
-    may_open = is_habit or not options.has_set_start
-    return thinking_after(
-        text.tokenizer, prompt, may_open=may_open, call=call, is_continued=options.continue_final_message
-    )
-
-
-def _guide(
-    text: TextSide, start: int, options: Options, thinking: Thinking, request: int, *, has_channels: bool
-) -> tuple[Guide | None, list[str]]:
-    """The guide that masks an answer's tokens, if it needs one, and the warnings of its grammar."""
-    wanted, toolbox, tokenizer = options.response_format, options.toolbox, text.tokenizer
-    # Harmony's template cannot turn thinking off, but a thought can be empty.
-    budget = 0 if has_channels and options.wants_thinking is False else options.thinking_budget
-    if thinking.first.phase is Phase.ANSWER:
-        budget = None
-    if has_channels and budget is not None and not options.ignore_eos:
-        toolbox = toolbox or Toolbox({})  # only a grammar keeps the model from opening thought after thought
-    ends = {*tokenizer.stop_ids, *(options.stop_ids or ())}
-    bounds = Bounds(text.vocabulary, budget, options.min_tokens, ends)
-    if not (wanted.name or toolbox):
-        is_bounded = budget is not None or options.min_tokens or tokenizer.vocabulary.suppressed_ids
-        return Guide(None, thinking, bounds, start) if is_bounded else None, []
-    constraint = text.constraints.acquire((request, options.digest, toolbox is None), wanted, toolbox)
-    return Guide(constraint, thinking, bounds, start), list(constraint.warnings.result())
-
-
-def rules_of(text: TextSide, prompt: list[int], options: Options, request: int = 0) -> Rules:
-    """The rules of an answer. Those with equal options and the same `request` share a grammar's worker."""
-    checked_ids(options.stop_ids or (), text.vocabulary)
-    dialect, toolbox = template_for(text, options).dialect, options.toolbox
-    syntax, has_format = dialect.call_syntax() if toolbox else None, bool(options.response_format.name)
-    reader = signs = call = None
-    if syntax and toolbox and toolbox.tools:
-        reader, call = CallReader(syntax, toolbox.tools, has_format=has_format), syntax.tags[0]
-        signs = CallSigns((*syntax.tags, *syntax.untagged_openings(toolbox.tools)), only_at_start=has_format)
-    is_framed = dialect.syntax is not None and dialect.syntax.frames_answers
-    channels = channels_after(text.tokenizer, prompt) if is_framed else None
-    thinking = channels or _between_tags(text, prompt, options, call)
-    guide, warnings = _guide(text, len(prompt), options, thinking, request, has_channels=channels is not None)
-    if warnings:
-        text.notes.differs(_LOOSE)
-    return Rules(thinking, guide, reader, signs, has_format, warnings)
-
-
-class Answer:
-    """Turns an answer's tokens into text, and finds where it ends. Only the loop's thread gives it tokens."""
-
-    def __init__(self, rules: Rules, options: Options, room: int, *, hides_thinking: bool) -> None:
-        """With `hides_thinking`, thinking is no part of the text, and a stop string in it ends nothing."""
-        thinking, tokenizer = rules.thinking, rules.thinking.tokenizer
-        self._thinking, self._hides_thinking = thinking, hides_thinking
-        self._place = thinking.first
-        self._least, self._most, self._room = options.min_tokens, options.max_tokens, room
-        self._has_format = rules.has_format
-        self._ends = set(options.stop_ids or ())
-        if not options.ignore_eos:
-            self._ends |= tokenizer.stop_ids
-        self._rest = TextStream(tokenizer, options.stop, rules.call_signs)
-        self._thoughts = TextStream(tokenizer, () if hides_thinking else options.stop)
-        self._text = self._rest if hides_thinking else TextStream(tokenizer, options.stop)
-        self._thoughts.skips_newlines = True
-        self.length = 0  # in tokens, without an end token
-        self.finish_reason = self._limit()
-
-    def _limit(self) -> str | None:
-        if self.length >= self._most:
-            return "length"
-        return "context" if self.length >= self._room else None
-
-    def _split(self, token: int) -> tuple[str, str]:
-        """Split a token's text into thinking and the rest. The newlines after a tag belong to the template."""
-        before = self._place.phase
-        self._place = self._thinking.after(self._place, token)
-        phase, heading = self._place
-        if phase is Phase.THINKING:
-            goes_on = before is Phase.THINKING
-            thought = self._thoughts.push(token) if goes_on else self._thoughts.begin_passage(heading)
-            return thought, ""
-        if phase is Phase.CLOSED:
-            self._rest.skips_newlines = not self._has_format  # which may ask for them
-        held = self._thoughts.flush() if before is Phase.THINKING else ""
-        if phase not in ANSWERING:
-            return held, ""
-        rest = self._rest.begin_passage(heading) if before is Phase.HEADER else self._rest.push(token)
-        return held, rest
-
-    def take(self, token: int) -> Texts | None:
-        """What a token adds, or None for an end token."""
-        if token in self._ends:
-            self.finish_reason = "stop"
-            return None
-        self.length += 1
-        for stream in (self._text, self._rest, self._thoughts):
-            stream.may_stop = self.length > self._least
-        thought, rest = self._split(token)
-        self._text.stops = self._rest.stops  # none, once a call has opened
-        text = rest if self._hides_thinking else self._text.push(token)
-        self.finish_reason = "stop" if self._text.stopped else self._limit()
-        return Texts(text, thought, rest)
-
-    def close(self) -> Texts:
-        """The text that was held back, in case it began a stop string or a character."""
-        thought, rest = self._thoughts.flush(), self._rest.flush()
-        text = rest if self._hides_thinking else self._text.flush()
-        return Texts(text, thought, rest)
-
-    def finish(self) -> Finish:
-        assert self.finish_reason
-        return Finish(self.finish_reason, self._text.stopped, self.close())
-
-    def detokenize(self, token: int) -> tuple[Texts | None, Finish | None]:
-        """What a token adds, and how the answer ends if it is the last."""
-        texts = self.take(token)
-        return texts, self.finish() if self.finish_reason else None
-
-
-class Transcript:
-    """Collects an answer's texts, on its caller's side, as fragments of thinking, answer and calls."""
-
-    def __init__(self, reader: CallReader | None, prompt: bytes) -> None:
-        """A call's id follows from the prompt, so it is new in each turn and the same in each run."""
-        self._reader = reader
-        digest = hashlib.blake2b(prompt, digest_size=10).hexdigest() if reader else ""
-        self._ids = (f"call_{digest}{number:04x}" for number in itertools.count())
-        self._texts: list[str] = []
-        self._parts: list[Fragment] = []
-        # Those at the end of the thinking so far. If it ends there, they belong to the template.
-        self._newlines = ""
-
-    def add(self, texts: Texts, *, is_last: bool = False) -> tuple[Fragment, ...]:
-        """Take a token's texts, and return the fragments that they add."""
-        pending = self._newlines + texts.thinking
-        thought = pending.rstrip("\n")
-        self._newlines = pending[len(thought) :]
-        rest = (
-            self._reader.feed(texts.rest, is_last=is_last)
-            if self._reader
-            else [Fragment("answer", texts.rest)]
-        )
-        named = (part._replace(id=next(self._ids)) if part.kind == "call" else part for part in rest)
-        parts = tuple(part for part in (Fragment("thinking", thought), *named) if part.text)
-        self._texts.append(texts.text)
-        self._parts += parts
-        return parts
-
-    @property
-    def text(self) -> str:
-        return "".join(self._texts)
-
-    def joined(self, kind: Kind) -> str:
-        return "".join(part.text for part in self._parts if part.kind == kind)
-
-    def calls(self) -> list[Record]:
-        """The tool calls whose arguments are whole."""
-        begun: list[tuple[Fragment, list[str]]] = []
-        for part in self._parts:
-            if part.kind == "call":
-                begun.append((part, []))
-            elif part.kind == "arguments":
-                begun[-1][1].append(part.text)
-        parsed = ((call, whole_arguments("".join(pieces))) for call, pieces in begun)
-        return [
-            Record(id=call.id, name=call.text, arguments=given) for call, given in parsed if given is not None
-        ]
+_LONG_PROMPT = 2  # chunks, beyond which there is a progress bar
+_CLOSING = Update()  # wakes the reader of a stream that another thread has closed
 
 
 class Ending(NamedTuple):
@@ -226,10 +43,10 @@ class Ending(NamedTuple):
 
 
 class Past(NamedTuple):
-    """What a conversation adds to a request."""
+    """What a conversation's earlier turns add to a request."""
 
-    decoded: tuple[range, ...]
-    origin: Origin | None
+    decoded: tuple[range, ...]  # the positions of earlier answers
+    origin: Origin | None  # state from a saved file
     boundary: int  # from here on, the template may write this prompt differently in the next turn
 
 
@@ -262,7 +79,11 @@ def sampler_settings(options: Options) -> SamplerSettings:
 
 
 def _sampling(
-    options: Options, prompt_length: int, answer: Answer, guide: Guide | None, drafters: dict[str, Propose]
+    options: Options,
+    prompt_length: int,
+    answer: Detokenizer,
+    guide: Guide | None,
+    drafters: dict[str, Propose],
 ) -> Sampling:
     settings = sampler_settings(options)
     seed = secrets.randbits(_FRESH_BITS) if options.seed is None else options.seed
@@ -279,7 +100,7 @@ def _sampling(
 
 
 class Generation:
-    """One request for an answer, from its ticket to its result. `streams` submits it and waits for it."""
+    """One request for an answer, from its ticket to its result. It is submitted when it is first waited for."""
 
     def __init__(
         self,
@@ -296,16 +117,16 @@ class Generation:
         readout: Readout | None = None,
     ) -> None:
         check_length(text, prompt)
-        self.runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
+        self._runtime, self.prompt, self._hides_thinking = runtime, prompt, hides_thinking
+        edits = runtime.shape.edits(options.intervene)
         rules = rules_of(text, prompt, options, tenant.request if tenant else 0)
         guide, room = rules.guide, text.context - len(prompt)
         self._guide, self.warnings = guide, rules.warnings
-        answer = Answer(rules, options, room, hides_thinking=hides_thinking)
+        answer = Detokenizer(rules, options, room, hides_thinking=hides_thinking)
         self._finish = answer.finish() if answer.finish_reason else None  # it may have no room for a token
         sampling = _sampling(options, len(prompt), answer, guide, runtime.drafters)
         end = len(prompt) + min(options.max_tokens, room)
         ahead = 1 if options.logits_processor else _AHEAD  # a reader may steer its processor between steps
-        edits = runtime.edits(options.intervene)
         request = Request(
             prompt=np.array(prompt, np.int32),
             task=Generate(
@@ -328,7 +149,7 @@ class Generation:
         self._tokens: list[Token] = []  # with any end token
         self._is_submitted = self._is_held = False
         self._allowed = self._allowance()
-        self.products_before: dict[str, int] = {}
+        self._products_before: dict[str, int] = {}
         self.result: Result | None = None
         self.length = 0  # of the state that it ends with
 
@@ -337,6 +158,59 @@ class Generation:
         """What stopped the answer. Both fields are None until it has ended."""
         end_token = next((token for token in self._tokens[-1:] if token.texts is None), None)
         return Ending(self._finish.stop_string if self._finish else None, end_token)
+
+    def begin(self) -> Ticket:
+        """Return the ticket, which the caller must submit at once. The result's counters start from here."""
+        self._is_submitted, self._products_before = True, self._runtime.products()
+        return self.ticket
+
+    def wait(self) -> Result:
+        """Wait for the result of a request that has been submitted."""
+        for update in self._updates():
+            self._take(self._runtime.check(update))
+        assert self.result
+        return self.result
+
+    def steps(self, finish: Callable[[Result], None]) -> Generator[Step, None, None]:
+        """Submit the request, and yield its steps. `finish` is called just before the last."""
+        try:
+            self._runtime.submit([self.begin()])
+            for update in self._updates():
+                if update is _CLOSING:
+                    return
+                for step in self._take(update):
+                    if step.result:
+                        finish(step.result)
+                    yield step
+                self._runtime.check(update)
+        finally:
+            self.cancel()
+
+    async def bursts(self, gather_s: float = 0) -> AsyncGenerator[list[Step], None]:
+        """Submit the request, and yield the steps of each window, or of about `gather_s` seconds."""
+        try:
+            self._runtime.submit([self.begin()])
+            while not self.result:
+                self._ask_for_more()
+                may_wait = gather_s and self._tokens  # the first token never waits for others
+                update = await (self.ticket.agather(gather_s) if may_wait else self.ticket.aget())
+                yield self._take(update)
+                self._runtime.check(update)
+        finally:
+            self.cancel()
+
+    def hold(self, is_held: bool) -> None:
+        """Pause or resume the answer. While held it makes no tokens, and gives its slot to whoever needs one."""
+        was_held, self._is_held = self._is_held, is_held
+        if self._is_submitted and is_held != was_held:
+            self._tell_loop()
+
+    def cancel(self) -> None:
+        """Free the request and its grammar. Call it even if the answer is complete; it is safe in a finalizer."""
+        if not self.result:
+            self._runtime.cancel(self.ticket)
+        if self._guide:
+            self._guide.close()
 
     def _allowance(self) -> float:
         """How many tokens it may have by now. A stream goes on in bursts, so as not to be preempted for each."""
@@ -348,40 +222,33 @@ class Generation:
 
     def _tell_loop(self) -> None:
         self._allowed = self._allowance()
-        self.runtime.allow(self.ticket, self._allowed)
+        self._runtime.allow(self.ticket, self._allowed)
 
     def _ask_for_more(self) -> None:
-        self._is_submitted = True
+        self._runtime.check_open()
         if self._allowance() != self._allowed:
-            self.runtime.check_files()
+            self._runtime.check_files()
             self._tell_loop()
 
-    def hold(self, is_held: bool) -> None:
-        """Pause or resume the answer. While held it makes no tokens, and gives its slot to whoever needs one."""
-        was_held, self._is_held = self._is_held, is_held
-        if self._is_submitted and is_held != was_held:
-            self._tell_loop()
-
-    def wait(self) -> Update:
-        self.runtime.refuse_reentry()
+    def _next_update(self) -> Update:
+        self._runtime.refuse_reentry()
         self._ask_for_more()
         return self.ticket.get()
 
-    async def wait_async(self, gather_s: float) -> Update:
-        """Wait for the updates of about `gather_s` seconds. The first token never waits for others."""
-        self._ask_for_more()
-        if gather_s and self._tokens:
-            return await self.ticket.agather(gather_s)
-        return await self.ticket.aget()
+    def _updates(self) -> Iterator[Update]:
+        """Yield the request's updates, but for those of its prefill, which move a progress bar."""
+        update, length = self._next_update(), len(self.prompt)
+        if update.prefilled:
+            show = length > _LONG_PROMPT * self._runtime.config.prefill_chunk
+            with progress("reading the prompt", length, show=show) as advance:
+                while update.prefilled:
+                    advance(update.prefilled)
+                    update = self._next_update()
+        yield update
+        while not update.is_last:
+            yield (update := self._next_update())
 
-    def cancel(self) -> None:
-        """Free the request and its grammar. Call it even if the answer is complete; it is safe in a finalizer."""
-        if not self.result:
-            self.runtime.cancel(self.ticket)
-        if self._guide:
-            self._guide.close()
-
-    def take(self, update: Update) -> list[Step]:
+    def _take(self, update: Update) -> list[Step]:
         """The steps of an update's tokens. Its error, if any, is left to the caller to check after them."""
         self._tokens += update.tokens
         if update.tokens:
@@ -401,7 +268,7 @@ class Generation:
         ]
         if update.summary:
             assert self._finish
-            self.runtime.check_files()
+            self._runtime.check_files()
             held = self._finish.held_back
             parts = self._transcript.add(held, is_last=True)
             self.length = update.summary.length
@@ -410,7 +277,7 @@ class Generation:
         return steps
 
     def _result(self, summary: Summary, reason: str) -> Result:
-        runtime, seconds, transcript = self.runtime, summary.seconds, self._transcript
+        runtime, seconds, transcript = self._runtime, summary.seconds, self._transcript
         tokens = [token for token in self._tokens if token.texts]
         calls = transcript.calls()
         prefilled = len(self.prompt) - 1 - summary.reused
@@ -431,9 +298,37 @@ class Generation:
             timings=Record(load_s=runtime.load_s, **seconds, total_s=sum(seconds.values()), **rates),
             requested=Record(runtime.config.to_dict()),
             effective=Record(runtime.effective()),
-            counters=Record(**summary.counters, **runtime.products(self.products_before)),
+            counters=Record(**summary.counters, **runtime.products(self._products_before)),
             logprobs=[token.logprob for token in tokens],
             top_logprobs=[token.top_logprobs for token in tokens if token.top_logprobs],
             timeline=self.ticket.timeline,
             warnings=self.warnings,
         )
+
+
+def results(runtime: Runtime, generations: Sequence[Generation]) -> list[Result]:
+    """Submit the requests together, and wait for them all."""
+    try:
+        runtime.submit([generation.begin() for generation in generations])
+        return [generation.wait() for generation in generations]
+    finally:
+        for generation in generations:
+            generation.cancel()
+
+
+class Stream(Generator[Step, None, None]):
+    """A generator that starts its request when it is first read, and that any thread may close."""
+
+    def __init__(self, generation: Generation, finish: Callable[[Result], None] = lambda _: None) -> None:
+        self._ticket, self._steps = generation.ticket, generation.steps(finish)
+
+    def send(self, value: None) -> Step:
+        return self._steps.send(value)
+
+    def throw(self, *error: Any) -> Step:
+        return self._steps.throw(*error)
+
+    def close(self) -> None:
+        self._ticket.put(_CLOSING)
+        with contextlib.suppress(ValueError):  # another thread is reading, and ends at that update
+            self._steps.close()

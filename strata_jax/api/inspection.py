@@ -83,7 +83,7 @@ class Inputs(NamedTuple):
         if not prompts:
             raise StrataError("the batch is empty")
         ids = [prompt_ids(text, p, options) if are_messages(p) else plain_ids(text, p) for p in prompts]
-        edits = runtime.edits(options.intervene)
+        edits = runtime.shape.edits(options.intervene)
         return cls(runtime, ids, edits, is_batch, is_matrix=is_batch and hasattr(given, "ndim"))
 
     def chunks(self, readout: Readout) -> list[list[Any]]:
@@ -117,7 +117,7 @@ async def prompt_scores(runtime: Runtime, ids: list[int], top: int) -> list[tupl
 def hidden_states(
     inputs: Inputs, layers: list[int]
 ) -> Float[Array, "..."] | list[Float[Array, "layers T *C d"]]:
-    depth = inputs.runtime.plan.stages[-1].layers.stop
+    depth = inputs.runtime.shape.depth
     are_known = all(isinstance(layer, int | np.integer) and -depth <= layer < depth for layer in layers)
     if not (layers and are_known):
         raise StrataError(

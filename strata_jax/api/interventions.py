@@ -90,8 +90,8 @@ Intervention = Steer | Ablate
 class ModelShape(NamedTuple):
     """The sizes of a model that interventions must fit."""
 
-    residual: tuple[int, ...]  # the shape of one row's
-    experts: tuple[int, ...]  # of each layer; 0 for a dense one
+    residual: tuple[int, ...]  # the shape of one token's residual
+    experts: tuple[int, ...]  # how many each layer has; 0 for a dense one
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -100,12 +100,16 @@ class ModelShape(NamedTuple):
         experts = tuple(stack.gate.shape[0] if stack else 0 for stack in stacks)
         return cls((width,) if streams is None else (streams, width), experts)
 
+    @property
+    def depth(self) -> int:
+        return len(self.experts)
+
     def edits(self, interventions: Sequence[Intervention]) -> Edits | None:
         """Check interventions, and combine them. One layer's vectors are summed in their order."""
         if not interventions:
             return None
         shifts: dict[int, np.ndarray] = {}
-        muted = np.zeros((len(self.experts), max(self.experts)), bool)
+        muted = np.zeros((self.depth, max(self.experts)), bool)
         for intervention in interventions:
             layer = self._layer(intervention)
             if isinstance(intervention, Steer):
@@ -118,7 +122,7 @@ class ModelShape(NamedTuple):
         return Edits.of(shifts, muted, self.residual)
 
     def _layer(self, intervention: Intervention) -> int:
-        depth = len(self.experts)
+        depth = self.depth
         if not -depth <= intervention.layer < depth:
             raise StrataError(
                 f"{type(intervention).__name__}'s layer must be from 0 to {depth - 1} (or from the end, -1 on), "

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from strata_jax.api.interventions import Intervention, ModelShape
+from strata_jax.api.interventions import ModelShape
 from strata_jax.api.prompts import TextSide
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
@@ -22,7 +22,6 @@ from strata_jax.planning.planner import Layout, lay_out
 from strata_jax.runtime.build import Fingerprint, assemble, engine_params, open_model
 from strata_jax.runtime.loop import CLOSED, Leader, Ticket
 from strata_jax.runtime.state import Shapes
-from strata_jax.scheduling.batch import Edits
 from strata_jax.scheduling.request import Request, Summary, Update
 from strata_jax.scheduling.scheduler import Load
 from strata_jax.text.constraints import Constraints
@@ -50,6 +49,7 @@ def start(config: Config, params: Mapping[str, Any] | None = None) -> tuple[Text
 class Runtime:
     """The callers' handle on a running loop: it submits requests, and tells what they ran on.
 
+    The loop, the stages and the weights are reached only through its methods.
     The loop does not refer to it, so the loop ends when the last engine, chat or stream that does is dropped.
     """
 
@@ -60,16 +60,17 @@ class Runtime:
         self.config, self.plan, self.can_cut_back = config, layout.plan, model.can_cut_back
         self.devices = layout.devices  # of each stage
         self.general = {key: value for key, value in file.metadata.items() if key.startswith("general.")}
-        self._file, self._shape, self._constraints = file, ModelShape.of(model), text.constraints
+        self.shape = ModelShape.of(model)
+        self._file, self._constraints = file, text.constraints
         with plan.explained(config, self.plan):
-            self.loop, self._effective = assemble(layout, model, text.tokenizer, text.notes)
+            self._loop, self._effective = assemble(layout, model, text.tokenizer, text.notes)
         # The user's drafter goes with each request. It may refer to this engine, which the loop must not keep alive.
         self.drafters: dict[str, Propose] = {}
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
             self.drafters["user"] = functools.partial(users_drafts, config.draft, text.vocabulary)
-        self._repacker, self._mapped = self.loop.pipeline.repacker, model.mapped
+        self._repacker, self._mapped = self._loop.pipeline.repacker, model.mapped
         self._params: Params | None = None
-        self._close = weakref.finalize(self, self.loop.finalize)  # which also runs at exit
+        self._close = weakref.finalize(self, self._loop.finalize)  # which also runs at exit
         self.load_s = time.perf_counter() - began
 
     def check_open(self) -> None:
@@ -84,24 +85,24 @@ class Runtime:
     def close(self) -> None:
         if jax_settings.is_inherited():
             return
-        self.loop.refuse_reentry()
+        self._loop.refuse_reentry()
         self._repacker, self._mapped, self._params = None, (), None
         if self._close.detach():
-            self.loop.close()
+            self._loop.close()
             self._constraints.close()
             del self._file
 
     def fingerprint(self) -> Fingerprint:
         self.check_open()
         self.check_files()
-        return Fingerprint.of(self._file, self.loop.pipeline.model, self._effective)
+        return Fingerprint.of(self._file, self._loop.pipeline.model, self._effective)
 
     def params(self) -> Params:
         self.check_open()
         self.check_files()
         if self._params is None:
             with jax_settings.pinned():
-                self._params = engine_params(self.loop.pipeline)
+                self._params = engine_params(self._loop.pipeline)
         return self._params
 
     def effective(self) -> dict[str, Any]:
@@ -118,35 +119,36 @@ class Runtime:
             return counts
         return {name: max(0, count - since[name]) for name, count in counts.items()}
 
-    def edits(self, interventions: Sequence[Intervention]) -> Edits | None:
-        """Check interventions against the model, and return them as a request carries them."""
-        return self._shape.edits(interventions)
+    def finish_repacking(self) -> None:
+        """Wait until `repack` has made its copies, so that it does not run beside a measurement."""
+        if self._repacker:
+            self._repacker.settle()
 
     def state_shapes(self, since: int, length: int) -> Shapes:
         """The arrays in which the state of the positions from `since` to `length` is exported."""
-        return self.loop.pipeline.saved_shapes(since, length)
+        return self._loop.pipeline.saved_shapes(since, length)
 
     def load(self) -> Load:
         """How busy the scheduler is. Only the process that leads has one."""
-        assert isinstance(self.loop, Leader)
-        return self.loop.scheduler.load()
+        assert isinstance(self._loop, Leader)
+        return self._loop.scheduler.load()
 
     def refuse_reentry(self) -> None:
         """Call it before any wait for the loop, which cannot answer its own thread."""
-        self.loop.refuse_reentry()
+        self._loop.refuse_reentry()
 
     def allow(self, ticket: Ticket, tokens: float) -> None:
         """Let a stream run until it has this many tokens."""
-        self.loop.allow(ticket, tokens)
+        self._loop.allow(ticket, tokens)
 
     def cancel(self, ticket: Ticket) -> None:
-        self.loop.cancel(ticket)
+        self._loop.cancel(ticket)
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
-        self.loop.refuse_reentry()
+        self._loop.refuse_reentry()
         self.check_open()
         self.check_files()
-        self.loop.submit(tickets)
+        self._loop.submit(tickets)
 
     def check(self, update: Update) -> Update:
         """Raise an update's error, if it has one, in the caller's thread."""
@@ -164,7 +166,7 @@ class Runtime:
             self.check_files()
         finally:
             for ticket in tickets:
-                self.loop.cancel(ticket)
+                self._loop.cancel(ticket)
 
     def last_update(self, ticket: Ticket) -> Update:
         """Wait for the end of a request that is no stream, so that its last update has all its tokens."""

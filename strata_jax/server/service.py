@@ -9,8 +9,8 @@ from typing import Any
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
 
-from strata_jax.api import inspection, streams
-from strata_jax.api.generation import Generation
+from strata_jax.api import inspection
+from strata_jax.api.generation import Generation, results
 from strata_jax.api.options import Options, with_seed
 from strata_jax.api.prompts import TextSide, prompt_ids
 from strata_jax.api.result import Result
@@ -234,7 +234,7 @@ class Service:
                 generation.cancel()
 
     async def _relay(self, exchange: Exchange, index: int, generation: Generation, emit: Emit) -> None:
-        async with contextlib.aclosing(streams.async_bursts(generation, _GATHER_S)) as bursts:
+        async with contextlib.aclosing(generation.bursts(_GATHER_S)) as bursts:
             async for steps in bursts:
                 if generation.result:
                     self.metrics.count_result(generation.result)
@@ -245,7 +245,7 @@ class Service:
         """Compile the programs and build the tokenizer, so that no client waits for that or finds it damaged."""
         job = Job(prompts=[[0]], options={"max_tokens": 1, "raw": True})
         self.text.tokenizer.encode("a")
-        streams.results(self.runtime, self._generations(job, self.options(job)))
+        results(self.runtime, self._generations(job, self.options(job)))
 
     def check_health(self) -> None:
         """Fail if the engine cannot answer. Anyone may ask, so the failure does not name the file."""

@@ -81,7 +81,7 @@ def test_a_stalled_grammar_holds_up_no_other_answer(load, keys):
     with ThreadPoolExecutor(1) as thread:
         stalled = thread.submit(list, stream)
         try:
-            wait_until(lambda: engine._runtime.loop.scheduler.load().running)
+            wait_until(lambda: engine._runtime._loop.scheduler.load().running)
             assert len(engine.generate("hi", max_tokens=50, ignore_eos=True).token_ids) == 50
             assert engine.generate("hi", regex="yes").text == "yes" and not stalled.done()
         finally:

@@ -209,11 +209,11 @@ def test_a_large_n_gives_way_and_keeps_its_answers(engine):
     def noting(tokens, logits):
         if load().running == engine.plan.slots and not is_full.is_set():
             is_full.set()
-            wait_until(lambda: engine._runtime.loop._arrivals)  # the lone request
+            wait_until(lambda: engine._runtime._loop._arrivals)  # the lone request
         order.append(chr(tokens[0]))
         return logits
 
-    load, is_full, order = engine._runtime.loop.scheduler.load, threading.Event(), []
+    load, is_full, order = engine._runtime._loop.scheduler.load, threading.Event(), []
     many = {"prompt": "m", "n": engine.plan.slots, "max_tokens": 40, "ignore_eos": True, "seed": 0}
     with serving(engine, {"logits_processor": noting}) as server, ThreadPoolExecutor(1) as thread:
         crowd = thread.submit(server.http.post, COMPLETIONS, json=many)

@@ -2,7 +2,8 @@
 
 import functools
 
-from strata_jax.api.generation import Texts, Transcript
+from strata_jax.api.answer import Transcript
+from strata_jax.scheduling.batch import Texts
 from strata_jax.text.calls.syntax import CallReader
 from strata_jax.text.dialect import syntax_of
 from strata_jax.text.grammar import Grammars, ResponseFormat

@@ -37,7 +37,7 @@ def allocates_under(limit, call):
 
 
 def loop_of(engine):
-    return engine._runtime.loop
+    return engine._runtime._loop
 
 
 def runner_of(engine):

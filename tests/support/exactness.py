@@ -8,8 +8,7 @@ import hypothesis.strategies as st
 import numpy as np
 
 from strata_jax import Ablate, Steer
-from strata_jax.api import streams
-from strata_jax.api.generation import Generation, Past
+from strata_jax.api.generation import Generation, Past, results
 from strata_jax.api.options import Options
 from strata_jax.scheduling.request import Export, Request
 from tests.support import tiny
@@ -39,7 +38,7 @@ def run_and_export(engine, prompt, **options):
     generation = Generation(
         engine._text, runtime, prompt, Options(**options), streamed=False, past=Past((), None, 0)
     )
-    (result,) = streams.results(runtime, [generation])
+    (result,) = results(runtime, [generation])
     tokens, length = np.int32(prompt + result.token_ids), generation.length
     summary = runtime.run(
         Request(prompt=tokens, task=Export(length), decoded=(range(len(prompt) - 1, length),))

@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 
-from strata_jax.api.generation import Answer, Transcript, rules_of
+from strata_jax.api.answer import Detokenizer, Transcript, rules_of
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import TextSide, message_ids
 from strata_jax.base.notices import Notices
@@ -73,7 +73,7 @@ class Turn:
         self.tokens = self.tokenizer.encode(prompt) if prompt else message_ids(runtime, [USER], options)
         rules = rules_of(runtime, self.tokens, options)
         self.guide, self.transcript = rules.guide, Transcript(rules.reader, b"")
-        self.growing = Answer(rules, options, 5000, hides_thinking=True)
+        self.growing = Detokenizer(rules, options, 5000, hides_thinking=True)
 
     def wait(self):
         if mask := self.guide.look_ahead(np.array(self.tokens), 1):

@@ -100,7 +100,7 @@ def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog, en
         with contextlib.closing(Clients(server.url)) as clients, ThreadPoolExecutor(8) as threads:
             statuses = set(threads.map(lambda seed: mixed_request(clients, seed), seeds))
         wait_until(lambda: not (server.listener._server.server_state.connections or service.queue.answers))
-        wait_until(lambda: not service.runtime.loop._tickets)
+        wait_until(lambda: not service.runtime._loop._tickets)
         gc.collect()
         assert statuses == {None, 200, 400}
         return types.SimpleNamespace(
