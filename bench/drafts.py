@@ -1,5 +1,6 @@
 """What drafts and the pipeline gain on two cores, and that they change no token."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ from bench.harness import Command, Table
 from bench.measure import Replay, right_at
 from strata_jax import Engine, Result, StrataError
 
-_PIPELINE = ["Stages in turn, tok/s", "Pipelined", "Ratio", "One stage, two threads"]
 _HEAD_TOKENS = 128  # of each answer; fewer if it ends, since what follows an end token is no fair test
 
 
@@ -60,31 +60,6 @@ def suffix(model: str, repeats: int) -> Table:
             yield [name, draft, *speed, _accepted(results[-1:])]
 
 
-def _two_stages(model: str, **keys: Any) -> dict[str, Engine]:
-    return {
-        "in turn": measure.load(model, devices=2, stage_workers=1, pipeline=False, **keys),
-        "pipelined": measure.load(model, devices=2, stage_workers=1, **keys),
-        "one stage": measure.load(model, cpu_workers=2, **keys | {"split": "auto"}),
-    }
-
-
-def _rates(runs: dict[str, list[Result]], phase: str) -> list[object]:
-    in_turn, pipelined, single = (np.median(measure.rates(results, phase)) for results in runs.values())
-    return [f"{in_turn:.1f}", f"{pipelined:.1f}", f"{pipelined / in_turn:.2f}", f"{single:.1f}"]
-
-
-def pipeline(model: str, repeats: int) -> Table:
-    yield ["Replayed drafts that are right", *_PIPELINE]
-    prompt, replay = workloads.QUESTIONS[0], Replay()
-    serial = measure.load(model, draft="none").generate(prompt, max_tokens=192, ignore_eos=True)
-    replay.follow(serial)
-    engines = _two_stages(model, draft=replay)
-    for accuracy in (1.0, 0.95, 0.85, 0.5, 0.0):
-        replay.right = right_at(accuracy)
-        tokens = 192 if accuracy > 0.6 else 64
-        yield [f"{accuracy:.0%}", *_rates(_race(engines, prompt, tokens, repeats), "decode")]
-
-
 def guess(model: str, repeats: int) -> Table:
     """Measure the median gain of guessing over `guess: never`, on two stages of one core each.
 
@@ -107,14 +82,21 @@ def guess(model: str, repeats: int) -> Table:
 
 def prefill(model: str, repeats: int) -> Table:
     """Time prefill on two stages. They fill and drain in a chunk's time, and `split: auto` allows for the head."""
-    yield ["4,096 prompt tokens", *_PIPELINE]
+    yield ["4,096 prompt tokens", "Stages in turn, tok/s", "Pipelined", "Ratio", "One stage, two threads"]
     with measure.load(model, repack=0) as engine:
         prompt = measure.random_ids(engine, 4096)
         layers = engine.plan.stages[-1].layers.stop
     even = {"split": layers // 2, "prefill_chunk": 256}
     for name, keys in [("defaults", {}), ("even split, chunks of 256", even)]:
-        runs = _race(_two_stages(model, draft="none", **keys), prompt, tokens=2, repeats=repeats)
-        yield [name, *_rates(runs, "prefill")]
+        load = functools.partial(measure.load, model, draft="none", **keys)
+        engines = {
+            "in turn": load(devices=2, stage_workers=1, pipeline=False),
+            "pipelined": load(devices=2, stage_workers=1),
+            "one stage": load(cpu_workers=2, split="auto"),
+        }
+        runs = _race(engines, prompt, tokens=2, repeats=repeats).values()
+        in_turn, pipelined, single = (np.median(measure.rates(results, "prefill")) for results in runs)
+        yield [name, f"{in_turn:.1f}", f"{pipelined:.1f}", f"{pipelined / in_turn:.2f}", f"{single:.1f}"]
 
 
 def window(model: str, repeats: int) -> Table:
@@ -175,4 +157,4 @@ def gain(model: str, repeats: int, mtp: str) -> Table:
 
 if __name__ == "__main__":
     command = Command("bench.drafts", __doc__, repeats=3)
-    command.run_sections(equality, suffix, pipeline, guess, prefill, window, with_mtp=[acceptance, gain])
+    command.run_sections(equality, suffix, guess, prefill, window, with_mtp=[acceptance, gain])

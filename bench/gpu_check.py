@@ -20,8 +20,8 @@ import numpy as np
 
 import strata_jax
 from bench import measure
-from bench.gpu import engine, jobs, kernel_times
-from bench.harness import Command, Report, Table
+from bench.gpu import engine, jobs
+from bench.harness import Command, Json, Report, Table
 from bench.synthetic import files
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.quant.formats import FORMATS
@@ -80,7 +80,7 @@ def every_spec(head: int, delta: int) -> list[specs.Spec]:
 
 # What gpt-oss, Gemma 4, DeepSeek-V3 and Qwen3-Next add, at their real sizes.
 VARIANTS: list[specs.Spec] = [
-    specs.AttentionSpec(width=64, window=128, sinks=True),
+    specs.AttentionSpec(width=64, sliding_window=128, sinks=True),
     specs.AttentionSpec(width=512),
     specs.AttentionSpec(width=64, latent=512),
     specs.ByHeadSpec(),
@@ -169,23 +169,23 @@ class _Run:
 
     def show_engine(self, scale: engine.Scale, bandwidth: float) -> None:
         """Show every arm, and then the longest kernels of each layout's first. The record has them for all."""
-        firsts: dict[str, tuple[str, engine.Figures]] = {}
+        firsts: dict[str, Json] = {}
 
         def arms() -> Table:
             yield engine.COLUMNS
             for outcome in engine.outcomes(scale, self.deadline):
-                self.has_failed |= outcome.error is not None
-                if outcome.figures:
-                    firsts.setdefault(outcome.layout, (outcome.arm, outcome.figures))
-                fields = dataclasses.asdict(outcome).items()
-                self.report.record["engine"].append({key: item for key, item in fields if item is not None})
-                yield outcome.row(bandwidth)
+                self.has_failed |= "error" in outcome
+                if "figures" in outcome:
+                    firsts.setdefault(outcome["layout"], outcome)
+                self.report.record["engine"].append(outcome)
+                yield engine.row(outcome, bandwidth)
 
         self.report.show(arms())
-        for layout, (arm, figures) in firsts.items():
-            title, windows = f"Random weights, {layout}: {arm}", figures.traced_windows
-            self.report.show(kernel_times.table(f"{title}; a window", figures.decode_kernels, windows))
-            self.report.show(kernel_times.table(f"{title}; the prompt", figures.prefill_kernels, 1))
+        for outcome in firsts.values():
+            title, figures = "Random weights, {layout}: {arm}".format(**outcome), outcome["figures"]
+            windows = figures["traced_windows"]
+            self.report.show(engine.kernel_table(f"{title}; a window", figures["decode_kernels"], windows))
+            self.report.show(engine.kernel_table(f"{title}; the prompt", figures["prefill_kernels"], 1))
 
 
 def _main(args: Any, report: Report) -> int:

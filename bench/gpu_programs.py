@@ -10,14 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bench.gpu.compiler import (
-    CARDS,
-    Compiled,
-    can_compile_for,
-    compile_for,
-    in_planes,
-    use_plugin_as_compiler,
-)
+from bench.gpu import compiler
+from bench.gpu.compiler import Compiled
 from bench.harness import Command, Report, Table
 from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
@@ -33,21 +27,17 @@ from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.reference.sampling import Draw
 from strata_jax.kernels.rows import WINDOW, Rows
 from strata_jax.models.model import Model, ModelSlice
+from strata_jax.planning import planner
 from strata_jax.planning.plan import Plan, StagePlan
-from strata_jax.planning.planner import (
-    StageResources,
-    budgets,
-    capacity_of,
-    fit_config,
-    make_plan,
-    read_weights,
-)
 from strata_jax.residency.placement import expert_layers, with_experts
+from strata_jax.runtime.stage import run_slice
 
 
 def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
-    config = fit_config(asked, model, device_count(asked), Notices(False))
-    plan = make_plan(model, config, [StageResources(memory, 1) for memory in budgets(config)])
+    config = planner.fit_config(asked, model, device_count(asked), Notices(False))
+    plan = planner.make_plan(
+        model, config, [planner.StageResources(memory, 1) for memory in planner.budgets(config)]
+    )
     return config.replace(slots=plan.slots), plan
 
 
@@ -72,8 +62,8 @@ def _with_slots(part: ModelSlice, resident: Sequence[Sequence[int]]) -> ModelSli
 
 
 def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool) -> tuple[Any, ...]:
-    part = in_planes(_with_slots(model.part(stage.layers), stage.resident))
-    capacity = capacity_of(config, device_count(config), model.page, int(config.slots))
+    part = compiler.in_planes(_with_slots(model.part(stage.layers), stage.resident))
+    capacity = planner.capacity_of(config, device_count(config), model.page, int(config.slots))
     state = jax.eval_shape(functools.partial(part.new_state, capacity))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
     x = tokens if part.embedding else jax.eval_shape(model.embedding, tokens)
@@ -83,15 +73,6 @@ def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, pref
     return part, state, x, ngrams, Rows.of([], rows, prefill=prefill, pages=pages)
 
 
-def _run(
-    kernels: Kernels, part: ModelSlice, state: Any, x: Any, ngrams: Any, rows: Rows, draw: Any = None
-) -> Any:
-    output, after = part(x, ngrams, state, rows, kernels)
-    if draw is not None and output.logits is not None:
-        output = output._replace(drawn=kernels.sample(output.logits, output.logits, draw))
-    return output, after
-
-
 def compile_stage(
     capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
 ) -> Compiled:
@@ -99,10 +80,10 @@ def compile_stage(
         Kernels() if config.kernels == "xla" else pallas_kernels(capability, ptx=config.kernels == "ptx")
     )
     args = _operands(model, config, stage, config.prefill_chunk if prefill else WINDOW, prefill=prefill)
-    if args[0].head and not prefill and kernels.name != "xla":
+    if args[0].head and not prefill and kernels.fuses_sampling:
         args += (Draw.of_no_row(model.tokens.shape[0]),)
-    return compile_for(
-        capability, functools.partial(_run, kernels), *args, inspect=not prefill, donate_argnums=1
+    return compiler.compile_for(
+        capability, functools.partial(run_slice, kernels), *args, inspect=not prefill, donate_argnums=1
     )
 
 
@@ -125,7 +106,7 @@ def idle_share(model: Model, config: Config, stage: StagePlan) -> float:
 
     def programs(rows: int) -> list[tuple[str, int]]:
         args = _operands(model, config, stage, rows, prefill=False)
-        return list(grids(jax.make_jaxpr(functools.partial(_run, pallas_kernels(86)))(*args)))
+        return list(grids(jax.make_jaxpr(functools.partial(run_slice, pallas_kernels(86)))(*args)))
 
     working = sum(count for name, count in programs(1) if name not in ("attend", "score_blocks"))
     return 1 - working / sum(count for _, count in programs(WINDOW))
@@ -190,9 +171,9 @@ def _figures(
 
 
 def _main(args: Any, report: Report) -> None:
-    use_plugin_as_compiler()
+    compiler.use_plugin_as_compiler()
     asked = flags.config_from(args)
-    model = flash_next.hollow_model() if args.flash_next else read_weights(asked)[1]
+    model = flash_next.hollow_model() if args.flash_next else planner.read_weights(asked)[1]
     config, plan = plan_for(asked, model)
     wanted = args.stages or range(len(plan.stages))
     stages = [(index, stage) for index, stage in enumerate(plan.stages) if index in wanted]
@@ -212,8 +193,10 @@ def _main(args: Any, report: Report) -> None:
 
 if __name__ == "__main__":
     command = Command("bench.gpu_programs", __doc__)
-    cards = list(filter(can_compile_for, [86, 90, 75, 61]))
-    command.add_argument("--cards", type=int, nargs="+", default=cards, choices=CARDS, help="capabilities")
+    cards = list(filter(compiler.can_compile_for, [86, 90, 75, 61]))
+    command.add_argument(
+        "--cards", type=int, nargs="+", default=cards, choices=compiler.CARDS, help="capabilities"
+    )
     command.add_argument("--stages", type=int, nargs="+", help="their numbers (default: all)")
     command.add_switch("prefill", "also compile the prefill programs, which need the most memory")
     command.add_switch("flash_next", "in place of a file, the shapes and types of Flash-Next's IQ3_XXS")

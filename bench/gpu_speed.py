@@ -49,6 +49,6 @@ def _main(args: Any, report: Report) -> None:
 if __name__ == "__main__":
     command = Command("bench.gpu_speed", __doc__, threads=usable_cores(), prompt=512, decode=128, repeats=5)
     command.add_argument("models", nargs="+", help="GGUF files")
-    command.add_argument("--llama_bench", metavar="PATH", default="llama-bench", help="llama.cpp's program")
+    command.add_argument("--llama-bench", metavar="PATH", default="llama-bench", help="llama.cpp's program")
     command.add_switch("host_experts", "both engines keep every expert in RAM")
     command.run(_main)

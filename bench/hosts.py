@@ -18,6 +18,7 @@ import numpy as np
 from bench import measure
 from bench.cpu.servers import HOST, free_port
 from bench.harness import Command, Report, Table
+from strata_jax import StrataError
 from strata_jax.distributed.peers import Peers
 
 _WIDTH = 10240
@@ -69,6 +70,8 @@ def _main(args: Any, report: Report) -> int:
     if args.rank is None:
         words = [sys.executable, "-m", "bench.hosts", *sys.argv[1:], f"--coordinator={free_address()}"]
         return int(any(run_together([[*words, f"--rank={rank}"] for rank in range(2)], seconds=600)))
+    if not args.coordinator:
+        raise StrataError("--rank needs --coordinator HOST:PORT")
     jax.distributed.initialize(args.coordinator, 2, args.rank, coordinator_bind_address=args.coordinator)
     table = list(_table(args.repeats))
     if args.rank == 0:

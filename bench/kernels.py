@@ -4,32 +4,63 @@ Rates count the bytes of the file, also where a larger, repacked copy is read.
 """
 
 import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
 from bench import measure
-from bench.cpu import bandwidth
 from bench.harness import Command, Table
+from bench.synthetic.matrices import as_f32
 from pallas_kernels.quant.formats import FORMATS
-from strata_jax.base.errors import unknown
+from strata_jax.base.errors import StrataError, unknown
 from strata_jax.kernels.checks import random_weights
+from strata_jax.kernels.choice import native_kernels
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.repacked import Copies
 from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.rows import WINDOW, Rows, Run
 
 _WIDTH, _COUNTS = 2560, (1, 4, 8)
+
+
+def _product_rate(weights: QuantizedArray, count: int, threads: int) -> Callable[[], float]:
+    """A call that multiplies `count` rows by the weights, natively, and gives the weights' GB/s."""
+    kernels = native_kernels(threads, threads)
+    if kernels is None:
+        raise StrataError(library.NOT_BUILT)
+    x = np.random.default_rng(0).standard_normal((WINDOW, weights.shape[1]), np.float32)
+    args = jax.device_put(
+        (x, kernels.in_place([weights]), Rows.of([Run(0, count, 0)])), jax.devices("cpu")[0]
+    )
+    dense = jax.jit(kernels.dense)
+    return lambda: weights.nbytes / measure.seconds(lambda: jax.block_until_ready(dense(*args))) / 1e9
+
+
+def memory_rate(threads: int) -> Callable[[], float]:
+    """A call that gives the GB/s of reading 1 GiB: with NumPy or with our F32 product, whichever is faster."""
+    data = np.ones((1 << 17, 1 << 11), np.float32)
+    parts = np.array_split(data.view(np.int32), threads)
+    ours = _product_rate(as_f32(data), 1, threads)
+
+    def rate() -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            return max(data.nbytes / measure.seconds(lambda: list(pool.map(np.max, parts))) / 1e9, ours())
+
+    return rate
 
 
 def _table(args: Any) -> Table:
     names = [name.upper() for name in args.types or FORMATS]
     if strange := [name for name in names if name not in FORMATS]:
         raise unknown("type", strange[0], FORMATS)
-    read_rate = bandwidth.read_rate(args.threads)
+    read_rate = memory_rate(args.threads)
 
     def rates(weights: QuantizedArray) -> list[str]:
         """The rate for each row count, and one row's share of the bandwidth, measured in turns with them."""
-        arms = {str(count): bandwidth.product_rate(weights, count, args.threads) for count in _COUNTS}
+        arms = {str(count): _product_rate(weights, count, args.threads) for count in _COUNTS}
         runs = measure.alternate(arms | {"memory": read_rate}, args.repeats)
         limit = max(runs.pop("memory"))
         medians = list(map(np.median, runs.values()))

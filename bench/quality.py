@@ -1,6 +1,6 @@
 """Perplexity of a model on a text, and its mean KL divergence from a reference file.
 
-The reference runs with an F32 cache. With --llama_python, llama.cpp computes the reference instead, and
+The reference runs with an F32 cache. With --llama-python, llama.cpp computes the reference instead, and
 its own figures for the model are given too.
 """
 
@@ -73,6 +73,6 @@ if __name__ == "__main__":
     command.add_argument("--reference", required=True, help="the same model at a higher precision")
     command.add_argument("--text", metavar="FILE", help="default: built-in prose and code")
     command.add_argument("--tokens", type=int, default=500, help="how many tokens of the text to use")
-    command.add_argument("--llama_python", help="a Python with llama-cpp-python")
+    command.add_argument("--llama-python", help="a Python with llama-cpp-python")
     command.add_config()
     command.run(lambda args, report: report.show(_table(args)))

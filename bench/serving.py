@@ -134,5 +134,5 @@ def _main(args: Any, report: Report) -> None:
 if __name__ == "__main__":
     command = Command("bench.serving", __doc__, repeats=3)
     command.add_argument("--model", required=True, help="a GGUF file")
-    command.add_argument("--llama_server", help="the path of llama-server, built for this CPU")
+    command.add_argument("--llama-server", help="the path of llama-server, built for this CPU")
     command.run(_main)

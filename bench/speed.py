@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from bench import measure, peers
-from bench.cpu import bandwidth
 from bench.cpu.llama_peer import started
 from bench.harness import Command, Report
+from bench.kernels import memory_rate
 from bench.peers import Arm, Rates
 from strata_jax import StrataError
 from strata_jax.base.notices import say
@@ -77,14 +77,14 @@ def _race(path: str, args: Any) -> tuple[peers.Runs, int]:
 
 def _main(args: Any, report: Report) -> None:
     if args.ik_bench and not shutil.which(args.ik_bench):
-        raise StrataError(f"{args.ik_bench} is not a program; --ik_bench takes ik_llama.cpp's llama-bench")
+        raise StrataError(f"{args.ik_bench} is not a program; --ik-bench takes ik_llama.cpp's llama-bench")
     with started(args.llama_python, args.models[0], n_ctx=64) as ask:
         report.show([["llama.cpp was built with"], [ask(features=True)]])
     summary = [[*peers.SUMMARY, "Weights read"]]
     for path in args.models:
         runs, token_bytes = _race(path, args)
         report.show(peers.table(f"{Path(path).name}, {args.threads} threads", runs))
-        limit = max(measure.alternate({"memory": bandwidth.read_rate(args.threads)}, 5)["memory"])
+        limit = max(measure.alternate({"memory": memory_rate(args.threads)}, 5)["memory"])
         read = statistics.median(run.decode for run in runs[_OURS]) * token_bytes / 1e9
         share = f"{read / limit:.0%} of {limit:.0f} GB/s"
         summary.append([Path(path).name, *peers.against_the_fastest(runs, _OURS), share])
@@ -94,6 +94,6 @@ def _main(args: Any, report: Report) -> None:
 if __name__ == "__main__":
     command = Command("bench.speed", __doc__, threads=2, prompt=512, decode=64, repeats=5)
     command.add_argument("models", nargs="+", help="GGUF files")
-    command.add_argument("--llama_python", default=sys.executable, help="a Python with llama-cpp-python")
-    command.add_argument("--ik_bench", metavar="PATH", help="ik_llama.cpp's llama-bench")
+    command.add_argument("--llama-python", default=sys.executable, help="a Python with llama-cpp-python")
+    command.add_argument("--ik-bench", metavar="PATH", help="ik_llama.cpp's llama-bench")
     command.run(_main)

@@ -1,1 +1,1 @@
-"""What the CPU benchmarks share: memory bandwidth, the peers, and servers on loopback."""
+"""What the CPU benchmarks share: llama.cpp in a process of its own, and servers on loopback."""

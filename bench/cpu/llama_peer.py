@@ -22,7 +22,7 @@ def started(python: str, model: str, **settings: Any) -> Iterator[Callable[..., 
         print(json.dumps(request), file=process.stdin, flush=True)
         if process.stdout and (line := process.stdout.readline()):
             return json.loads(line)
-        sys.exit("llama.cpp stopped; does --llama_python have llama-cpp-python?")
+        sys.exit("llama.cpp stopped; does --llama-python have llama-cpp-python?")
 
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield ask

@@ -4,18 +4,20 @@ import bisect
 import collections
 import dataclasses
 import functools
+import operator
+import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.profiler import ProfileData
 
 from bench import measure
-from bench.gpu import kernel_times
-from bench.gpu.kernel_times import KernelTime
+from bench.harness import Json, Table
 from bench.synthetic import files, flash_next
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from bench.synthetic.tensors import tensors
@@ -35,6 +37,9 @@ _SECONDS_A_LAYER = 5.0  # two to write it, and a guess at compiling, loading and
 _TRACED_TOKENS = 12
 _EFFECTIVE = ("kernels", "split", "expert_cache", "resident_hash", "draft", "spec", "guess", "notes")
 _LONGEST_CELL = 200
+_LISTED = 12  # kernels in a table
+# XLA numbers the copies of a kernel. The digit that ends a storage type's name, as in Q2_0, is no such number.
+_COPY = re.compile(r"(?:(?<![Qq]\d)[._]+\d+)+$")
 COLUMNS = [
     "Engine, random weights",
     "Result",
@@ -146,116 +151,97 @@ def deepest(scale: Scale, layout: Layout, seconds: float) -> int:
     return counts[fitting - 1]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Figures:
-    """What one arm measured. Rates and times are medians."""
-
-    layers: int
-    prefill_tok_s: float
-    decode_tok_s: float
-    window_ms: float
-    weights_gb_s: float | None  # known only for one-row windows, since rows may share experts
-    load_s: float
-    compile_s: float
-    counters: dict[str, int]
-    effective: dict[str, Any]
-    token_ids: list[int]
-    prefill_kernels: list[KernelTime]  # of the whole prompt
-    decode_kernels: list[KernelTime]  # of `traced_windows`
-    traced_windows: int
+def _events(profile: ProfileData) -> Iterator[Any]:
+    """What ran on the cards' streams, copies too; with no card, XLA's operations on the host."""
+    cards = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
+    for plane in cards or profile.planes:
+        for line in plane.lines:
+            if not cards:
+                yield from (event for event in line.events if "hlo_op" in dict(event.stats))
+            elif line.name.startswith("Stream"):
+                yield from line.events
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    layout: str
-    arm: str
-    figures: Figures | None = None
-    error: str | None = None
-    skipped: str | None = None  # why it did not run
-
-    def row(self, bandwidth: float) -> list[object]:
-        """The outcome's cells under `COLUMNS`. `bandwidth` is the card's, in GB/s."""
-        name, figures = f"{self.layout}: {self.arm}", self.figures
-        result = f"FAILED: {self.error}"[:_LONGEST_CELL] if self.error else "ok"
-        if figures is None:
-            return [name, f"not run: {self.skipped}" if self.skipped else result, *[""] * len(COLUMNS[2:])]
-        counters = figures.counters
-        return [
-            name,
-            result,
-            figures.layers,
-            f"{figures.prefill_tok_s:.0f}",
-            f"{figures.decode_tok_s:.1f}",
-            f"{figures.window_ms:.2f}",
-            "" if figures.weights_gb_s is None else f"{figures.weights_gb_s / bandwidth:.0%}",
-            f"{counters['accepted']} of {counters['drafted']}",
-            f"{counters['expert_hits'] / (counters['expert_hits'] + counters['expert_misses']):.0%}",
-        ]
+def kernel_times(profile: ProfileData) -> list[Json]:
+    """Each kernel's launches and time, the longest first."""
+    durations = collections.defaultdict(list)
+    for event in _events(profile):
+        durations[_COPY.sub("", event.name)].append(event.duration_ns)
+    times = [{"name": name, "launches": len(ns), "seconds": sum(ns) / 1e9} for name, ns in durations.items()]
+    return sorted(times, key=operator.itemgetter("seconds"), reverse=True)
 
 
-def _trace_decoding(engine: Engine, prompt: list[int]) -> tuple[list[KernelTime], int]:
-    """Profile the windows after the first, which comes with the prompt. Returns their number too."""
-    stream = engine.stream(prompt, max_tokens=_TRACED_TOKENS, ignore_eos=True)
-    steps = [next(stream)]
-    times = kernel_times.of(lambda: steps.extend(stream))
-    assert steps[-1].result
-    return times, steps[-1].result.counters.windows - 1
+def _profile(work: Callable[[], object]) -> list[Json]:
+    """Time the kernels of `work`, which must wait for its results.
+
+    Under the profiler XLA launches kernels one by one, not as CUDA graphs, so the gaps between them mean nothing.
+    """
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    options.enable_hlo_proto = False  # a stage's program is large, and only names are needed
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            work()
+        return kernel_times(ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))))
 
 
-def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Figures:
+def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Json:
+    """One arm's figures, as the record holds them. Rates and times are medians."""
     generate = functools.partial(engine.generate, prompt, ignore_eos=True)
     first = generate(max_tokens=2)
     results = [generate(max_tokens=scale.tokens) for _ in range(scale.repeats)]
     last, rate = results[-1], float(np.median(measure.rates(results)))
-    decode_kernels, traced_windows = _trace_decoding(engine, prompt)
-    return Figures(
-        layers=engine.plan.stages[-1].layers.stop,
-        prefill_tok_s=float(np.median(measure.rates(results, "prefill"))),
-        decode_tok_s=rate,
-        window_ms=measure.window_ms(results),
-        weights_gb_s=None if last.counters.drafted else rate * measure.bytes_per_token(engine) / 1e9,
-        load_s=first.timings.load_s,
-        compile_s=first.timings.compile_s,
-        counters=dict(last.counters),
-        effective={key: last.effective[key] for key in _EFFECTIVE},
-        token_ids=last.token_ids,
-        prefill_kernels=kernel_times.of(lambda: generate(max_tokens=0)),
-        decode_kernels=decode_kernels,
-        traced_windows=traced_windows,
-    )
+    stream = engine.stream(prompt, max_tokens=_TRACED_TOKENS, ignore_eos=True)
+    steps = [next(stream)]  # the first window comes with the prompt, so it is not profiled
+    decode_kernels = _profile(lambda: steps.extend(stream))
+    assert steps[-1].result
+    return {
+        "layers": engine.plan.stages[-1].layers.stop,
+        "prefill_tok_s": float(np.median(measure.rates(results, "prefill"))),
+        "decode_tok_s": rate,
+        "window_ms": measure.window_ms(results),
+        # Known only for one-row windows, since rows may share experts.
+        "weights_gb_s": None if last.counters.drafted else rate * measure.bytes_per_token(engine) / 1e9,
+        "load_s": first.timings.load_s,
+        "compile_s": first.timings.compile_s,
+        "counters": dict(last.counters),
+        "effective": {key: last.effective[key] for key in _EFFECTIVE},
+        "token_ids": last.token_ids,
+        "prefill_kernels": _profile(lambda: generate(max_tokens=0)),
+        "decode_kernels": decode_kernels,
+        "traced_windows": steps[-1].result.counters.windows - 1,
+    }
 
 
-def _run_arm(path: Path, scale: Scale, layout: Layout, arm: Arm, want: list[int] | None) -> Outcome:
-    """Run one arm. `want` has the tokens of an earlier one, if any ran."""
+def _run_arm(path: Path, scale: Scale, keys: Json, replayed: float | None, want: list[int] | None) -> Json:
+    """Return an arm's `figures`, its `error`, or why it was `skipped`. `want` has an earlier arm's tokens."""
     prompt = np.random.default_rng(0).integers(0, 256, scale.prompt).tolist()
-    keys = layout.keys | arm.keys
-    if arm.replayed is not None:
+    if replayed is not None:
         if want is None:
-            return Outcome(layout.name, arm.name, skipped="no tokens to replay")
-        keys["draft"] = measure.Replay(prompt + want, measure.right_at(arm.replayed))
+            return {"skipped": "no tokens to replay"}
+        keys = keys | {"draft": measure.Replay(prompt + want, measure.right_at(replayed))}
     try:
         with measure.load(str(path), **keys) as engine:
             figures = _measure(engine, prompt, scale)
     except Exception as error:  # whatever a card does is a finding, and the other arms may still run
-        return Outcome(layout.name, arm.name, error=f"{type(error).__name__}: {error}")
-    if want is not None and figures.token_ids != want:
-        return Outcome(layout.name, arm.name, figures, error="its tokens differ from the first arm's")
-    return Outcome(layout.name, arm.name, figures)
+        return {"error": f"{type(error).__name__}: {error}"}
+    if want is not None and figures["token_ids"] != want:
+        return {"figures": figures, "error": "its tokens differ from the first arm's"}
+    return {"figures": figures}
 
 
-def _run_layout(path: Path, scale: Scale, layout: Layout, deadline: float) -> Iterator[Outcome]:
+def _run_layout(path: Path, scale: Scale, layout: Layout, deadline: float) -> Iterator[Json]:
     want = None
     for arm in layout.arms:
-        if time.monotonic() >= deadline:
-            yield Outcome(layout.name, arm.name, skipped="out of time")
-            continue
-        outcome = _run_arm(path, scale, layout, arm, want)
-        if want is None and outcome.figures:
-            want = outcome.figures.token_ids
-        yield outcome
+        outcome: Json = {"skipped": "out of time"}
+        if time.monotonic() < deadline:
+            outcome = _run_arm(path, scale, layout.keys | arm.keys, arm.replayed, want)
+        if want is None and "figures" in outcome:
+            want = outcome["figures"]["token_ids"]
+        yield {"layout": layout.name, "arm": arm.name} | outcome
 
 
-def outcomes(scale: Scale, deadline: float) -> Iterator[Outcome]:
+def outcomes(scale: Scale, deadline: float) -> Iterator[Json]:
     """Run each arm of each layout. The layouts share the time up to `deadline`, on the monotonic clock."""
     wanted, by_depth = layouts(scale), collections.defaultdict(list)
     seconds = (deadline - time.monotonic()) / len(wanted)
@@ -263,7 +249,7 @@ def outcomes(scale: Scale, deadline: float) -> Iterator[Outcome]:
         try:
             depth = deepest(scale, layout, seconds)
         except StrataError as obstacle:
-            yield from (Outcome(layout.name, arm.name, skipped=str(obstacle)) for arm in layout.arms)
+            yield from ({"layout": layout.name, "arm": a.name, "skipped": str(obstacle)} for a in layout.arms)
         else:
             by_depth[depth].append(layout)
     for depth, sharing in by_depth.items():
@@ -273,3 +259,38 @@ def outcomes(scale: Scale, deadline: float) -> Iterator[Outcome]:
                 files.build(path, scale.shape(depth))
             for layout in sharing:
                 yield from _run_layout(path, scale, layout, deadline)
+
+
+def row(outcome: Json, bandwidth: float) -> list[object]:
+    """An outcome's cells under `COLUMNS`. `bandwidth` is the card's, in GB/s."""
+    name, figures = "{layout}: {arm}".format(**outcome), outcome.get("figures")
+    result = f"FAILED: {outcome['error']}"[:_LONGEST_CELL] if "error" in outcome else "ok"
+    if "skipped" in outcome:
+        result = f"not run: {outcome['skipped']}"
+    if not figures:
+        return [name, result, *[""] * len(COLUMNS[2:])]
+    counters, read = figures["counters"], figures["weights_gb_s"]
+    return [
+        name,
+        result,
+        figures["layers"],
+        f"{figures['prefill_tok_s']:.0f}",
+        f"{figures['decode_tok_s']:.1f}",
+        f"{figures['window_ms']:.2f}",
+        "" if read is None else f"{read / bandwidth:.0%}",
+        "{accepted} of {drafted}".format(**counters),
+        f"{counters['expert_hits'] / (counters['expert_hits'] + counters['expert_misses']):.0%}",
+    ]
+
+
+def kernel_table(title: str, times: Sequence[Json], repeats: int) -> Table:
+    """The longest kernels, and then all together, for each of `repeats`."""
+    yield [title, "Launches", "ms", "Share"]
+    total: Json = {key: sum(kernel[key] for kernel in times) for key in ("launches", "seconds")}
+    if not total["seconds"]:
+        yield ["the profiler saw no kernel", "", "", ""]
+        return
+    for kernel in [*times[:_LISTED], total | {"name": "all kernels"}]:
+        launches, ms = kernel["launches"] / repeats, 1e3 * kernel["seconds"] / repeats
+        share = kernel["seconds"] / total["seconds"]
+        yield [kernel["name"][:_LONGEST_CELL], f"{launches:.0f}", f"{ms:.3f}", f"{share:.0%}"]

@@ -56,5 +56,5 @@ def build(path: Path, shape: Shape) -> Path:
 
 
 def unwritten(shape: Shape) -> Model:
-    """Hollow tensors stay hollow."""
+    """The model that the engine would read from this shape's file. Hollow tensors stay hollow."""
     return read_model(ModelFile(Path(shape.arch), metadata(shape), tensors(shape)))

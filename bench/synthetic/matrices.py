@@ -1,4 +1,4 @@
-"""Ways to fill a matrix."""
+"""Ways to fill a matrix. A hollow one has a shape and a type, and gets its weights only as it is written."""
 
 import math
 import zlib

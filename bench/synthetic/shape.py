@@ -186,4 +186,4 @@ def metadata(s: Shape) -> dict[str, Any]:
     if s.arch in _OWN_KEYS:
         keys |= _OWN_KEYS[s.arch](s)
     own = {f"{s.arch}.{key}": value for key, value in keys.items() if value is not None}
-    return {"general.architecture": s.arch} | own | vocabulary.tokenizer_metadata()
+    return {"general.architecture": s.arch} | own | vocabulary.tokenizer_metadata(size=s.vocabulary)

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from bench.synthetic import files, flash_next, matrices
-from bench.synthetic.shape import Shape, metadata
-from bench.synthetic.tensors import tensors
+from bench.synthetic.shape import Shape
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax.base.errors import StrataError
 from strata_jax.base.writing import staged
@@ -144,15 +142,6 @@ STAND_INS = {
 }
 
 
-def build(path: Path, shape: Shape) -> Path:
-    keys = metadata(shape)
-    tokens, kinds = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
-    padding = range(len(tokens), shape.vocabulary)
-    keys["tokenizer.ggml.tokens"] = tokens + [f"[PAD{i}]" for i in padding]
-    keys["tokenizer.ggml.token_type"] = kinds + [TokenType.UNUSED.value] * len(padding)
-    return files.write(path, keys, tensors(shape))
-
-
 def _main(args: Any) -> None:
     shape, output = STAND_INS[args.name], Path(args.output)
     if args.layers is not None and not 2 <= args.layers <= shape.layers:
@@ -160,7 +149,7 @@ def _main(args: Any) -> None:
     if output.exists():
         raise StrataError(f"{output} exists already")
     with staged(output) as temporary:
-        build(temporary, dataclasses.replace(shape, layers=args.layers or shape.layers))
+        files.build(temporary, dataclasses.replace(shape, layers=args.layers or shape.layers))
 
 
 if __name__ == "__main__":

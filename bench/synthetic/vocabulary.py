@@ -24,13 +24,14 @@ TEMPLATE = (
 )
 
 
-def tokenizer_metadata(pre: str = "qwen2") -> dict[str, Any]:
+def tokenizer_metadata(pre: str = "qwen2", size: int = SIZE) -> dict[str, Any]:
+    """The tokenizer's GGUF keys, with unused tokens up to `size`."""
     kinds = [TokenType.NORMAL] * END_OF_TEXT + [TokenType.CONTROL] * len(CONTROL)
-    kinds += [TokenType.USER_DEFINED] * 2 + [TokenType.UNUSED] * (SIZE - len(TOKENS))
+    kinds += [TokenType.USER_DEFINED] * 2 + [TokenType.UNUSED] * (size - len(TOKENS))
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": pre,
-        "tokenizer.ggml.tokens": TOKENS + [f"[PAD{i}]" for i in range(len(TOKENS), SIZE)],
+        "tokenizer.ggml.tokens": TOKENS + [f"[PAD{i}]" for i in range(len(TOKENS), size)],
         "tokenizer.ggml.token_type": [kind.value for kind in kinds],
         "tokenizer.ggml.merges": MERGES,
         "tokenizer.ggml.bos_token_id": BOS,

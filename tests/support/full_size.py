@@ -9,6 +9,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, TokenType
 from bench.synthetic import files, flash_next
 from bench.synthetic.shape import metadata
 from bench.synthetic.tensors import tensors
+from bench.synthetic.vocabulary import tokenizer_metadata
 from strata_jax.weights.gguf_header import padded
 
 
@@ -36,7 +37,7 @@ def write_flash_next(folder):
     halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
     folder.mkdir(parents=True, exist_ok=True)
     for i, half in enumerate(halves):
-        keys = _with_vocabulary(metadata(shape), shape.vocabulary) if i == 0 else {}
+        keys = _with_vocabulary(metadata(shape) | tokenizer_metadata(), shape.vocabulary) if i == 0 else {}
         keys |= {"split.no": i, "split.count": 2, "split.tensors.count": len(arrays)}
         path = folder / f"flash-next-IQ3_XXS-{i + 1:05}-of-00002.gguf"
         files.write(path, keys, dict(half), only_header=True)

@@ -9,7 +9,7 @@ import types
 import pytest
 from jax.profiler import ProfileData
 
-from bench.gpu import engine, kernel_times
+from bench.gpu import engine
 from bench.synthetic import flash_next
 from strata_jax import Config, StrataError
 from strata_jax.base.notices import Notices
@@ -28,8 +28,8 @@ def test_a_card_is_timed_by_its_streams_alone():
     planes = " ".join(
         f'planes {{ name: "{name}" {lines} {known} }}' for name in ("/device:GPU:0", "/host:CPU")
     )
-    times = kernel_times.summarize(ProfileData.from_text_proto(planes))
-    assert list(map(dataclasses.astuple, times)) == [
+    times = engine.kernel_times(ProfileData.from_text_proto(planes))
+    assert [(each["name"], each["launches"], each["seconds"]) for each in times] == [
         ("loop_add_fusion", 2, 9e-6),
         ("matvec_Q2_0", 2, 3e-6),
         ("matvec_Q4_1", 1, 3e-6),
@@ -77,10 +77,10 @@ def test_a_run_that_breaks_or_differs_fails_and_the_rest_go_on(monkeypatch):
     def measure(*_):
         if isinstance(tokens := next(said), Exception):
             raise tokens
-        return types.SimpleNamespace(token_ids=tokens)
+        return {"token_ids": tokens}
 
     monkeypatch.setattr(engine, "_measure", measure)
     monkeypatch.setattr("bench.measure.load", lambda *_, **__: contextlib.nullcontext())
     outcomes = list(engine.outcomes(engine.TOY, time.monotonic() + 600))
-    assert [i for i, outcome in enumerate(outcomes) if outcome.error] == [1, 2, 6]
-    assert outcomes[1].row(1)[1] == "FAILED: RuntimeError: no kernel image"
+    assert [i for i, outcome in enumerate(outcomes) if "error" in outcome] == [1, 2, 6]
+    assert engine.row(outcomes[1], 1)[1] == "FAILED: RuntimeError: no kernel image"

@@ -1,1 +1,0 @@
-from bench.gpu.compiler import lower  # noqa: F401

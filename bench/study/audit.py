@@ -1,3 +1,0 @@
-from bench.study.record import Record
-
-verify = Record.verify
