@@ -1,6 +1,6 @@
 """A Pallas back end for NVIDIA cards: a kernel's jaxpr becomes CUDA C++, which NVRTC compiles and XLA launches.
 
-`docs/gpu.md` follows a kernel through these modules. This one imports nothing, so a run on a CPU needs no Pallas.
+`docs/architecture.md` follows a kernel through these modules. This one imports nothing, so a CPU needs no Pallas.
 """
 
 OLDEST_CARD = 61  # the first with dp4a

@@ -188,7 +188,7 @@ def copies_work(source: Device, target: Device) -> bool:
 
 # From this JAX on, as far as we have tried, XLA compiles every program for the first card.
 _FOR_THE_FIRST_CARD = (0, 11)
-_WAY_OUT = "give each kind of card a process of its own, with CUDA_VISIBLE_DEVICES (docs/configuration.md)"
+_WAY_OUT = "give each kind of card a process of its own, with CUDA_VISIBLE_DEVICES (docs/placement.md)"
 
 
 def _computes(device: Device) -> bool:

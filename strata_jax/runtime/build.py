@@ -43,7 +43,7 @@ from strata_jax.scheduling.scheduler import Scheduler
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.model_file import ModelFile
 
-# `docs/exactness.md` says why each of these changes the bits.
+# `docs/scheduling.md` says why each of these changes the bits.
 _EFFECTIVE = ("kv", "prefill_chunk", "platform", "kernels", "instruction_set")
 # `prefix_cache: auto` holds this many times the pool, within this share of the free RAM.
 _CACHED_POOLS = 4

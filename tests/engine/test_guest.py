@@ -20,7 +20,7 @@ from tests.support.starts import FORKS
 pytestmark = pytest.mark.newest
 
 LEFT_ALONE = {
-    "jax_disable_most_optimizations",  # a flag of the compiler's, which docs/exactness.md lists
+    "jax_disable_most_optimizations",  # a flag of the compiler's, which docs/scheduling.md lists
     "jax_use_simplified_jaxpr_constants",  # JAX reads it as it is imported, and fails if it changes
     "jax_transfer_guard",  # it stands for the other three
     # JAX's experiments and internals, and its checks that have no public context manager.

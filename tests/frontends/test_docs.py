@@ -6,6 +6,7 @@ import runpy
 import shlex
 import sys
 
+import numpy as np
 import pytest
 
 import strata_jax
@@ -20,7 +21,7 @@ from tests.support import manual
 from tests.support.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SOURCES = "strata_jax", "pallas_kernels", "tests"
+SOURCES = "strata_jax", "pallas_kernels", "tests", "bench", "examples", "configs"
 LONGEST_CELL = 125  # characters, without the targets of links
 
 
@@ -63,8 +64,8 @@ def test_every_key_and_flag_is_documented():
     rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert rows[: len(settings)] == settings
     shown = [action for action in generate._parser()._actions if action.help != argparse.SUPPRESS]
-    own = [action.dest for action in shown if action.option_strings and action.dest not in settings]
-    assert own and not missing("cli.md", [f"--{name.replace('_', '-')}" for name in own])
+    own = [flag for action in shown if action.dest not in settings for flag in action.option_strings]
+    assert "--helpfull" in own and not missing("cli.md", [flag for flag in own if "--no-" not in flag])
 
 
 def test_every_flag_of_llama_cpp_that_we_take_is_documented():
@@ -116,10 +117,31 @@ def test_the_commands_have_flags_that_exist_and_all_that_are_required(page, monk
     assert len(parsed) == len(commands_of(page))
 
 
-def test_the_source_files_in_the_architecture_exist():
-    paths = [path for folder in SOURCES for path in (ROOT / folder).rglob("*")]
-    names = re.findall(r"`([a-z_/]+\.(?:py|h|cc|txt))`", (ROOT / "docs/architecture.md").read_text())
-    assert names and not [name for name in names if not any(path.match(name) for path in paths)]
+def sources():
+    return [
+        path for folder in SOURCES for path in (ROOT / folder).rglob("*") if "__pycache__" not in path.parts
+    ]
+
+
+def test_the_source_files_that_pages_name_exist():
+    paths, text = sources(), "".join(page.read_text() for page in PAGES)
+    names = re.findall(r"`([a-z_/]+(?:\.py|\.h|\.cc|\.txt|[a-z]/))`", text)
+    assert names and not [
+        name for name in names if not any(path.match(name) for path in [*paths, *ROOT.iterdir()])
+    ]
+
+
+def test_the_pages_that_source_files_name_exist():
+    files = [path for path in sources() if path.suffix in (".py", ".h", ".cc", ".yaml", ".ipynb")]
+    files.remove(ROOT / "tests/system/test_examples.py")  # it names the last release's pages
+    named = {(name, file.name) for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named and not [(name, file) for name, file in named if not (ROOT / name).exists()]
+
+
+def test_the_variables_that_pages_name_are_read():
+    code = "".join(path.read_text() for path in sources() if path.suffix == ".py")
+    names = set(re.findall(r"STRATA_JAX_\w+", "".join(page.read_text() for page in PAGES)))
+    assert names and not [name for name in names if f'"{name}"' not in code]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +157,17 @@ def test_the_python_blocks_run(talker, tmp_path, name, check):
     page = (ROOT / name).read_text().partition("## Weights and gradients")[0]
     with manual.running(page, talker("granite"), tmp_path) as (names, printed):
         check(names, printed)
+
+
+def test_the_example_of_changed_weights_runs(talker, tmp_path):
+    page = (ROOT / "docs/python.md").read_text()
+    page = page.partition("## Generating")[0] + page.partition(manual.CHANGED_WEIGHTS)[2]
+    with manual.running(page, talker("granite"), tmp_path) as (names, printed):
+        _, (storage, mesh), (result,) = printed
+        assert storage == "F32" and mesh == {"stage": 1, "expert": 1}
+        halved, whole = (np.asarray(engine.params[names.name]) for engine in (names.halved, names.engine))
+        np.testing.assert_array_equal(2 * halved, whole)
+        assert result.logprobs[0] != names.engine.generate("Name a river.", max_tokens=1).logprobs[0]
 
 
 def test_no_other_page_has_python_blocks():

@@ -10,6 +10,7 @@ import pytest
 import strata_jax
 from tests.support.common import ROOMY, scripted
 
+CHANGED_WEIGHTS = "### Generating with changed weights"  # the last section of python.md that has a block
 _CALL = '<|tool_call|>[{"name": "get_weather", "arguments": {"city": "Paris"}}]<|im_end|>'
 
 

@@ -85,7 +85,7 @@ def test_several_hosts(model):
 
 def test_the_manuals_gradient(talker, tmp_path):
     """tests/frontends/test_docs.py runs the other blocks."""
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/python.md").read_text().partition(manual.CHANGED_WEIGHTS)[0]
     with manual.running(page, talker("granite"), tmp_path) as (names, printed):
         manual.check_gradients(names, printed)
 
