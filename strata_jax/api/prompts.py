@@ -118,7 +118,7 @@ def _variables(text: TextSide, options: Options) -> dict[str, Any]:
             text.notes.mention("the chat template has no use for reasoning_effort")
         variables["reasoning_effort"] = dialect.effort(options.reasoning_effort)
     if options.tools:
-        variables["tools"] = dialect.habits.fitted_tools(options.tools)
+        variables["tools"] = dialect.quirks.fitted_tools(options.tools)
     return variables
 
 

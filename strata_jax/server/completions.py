@@ -60,10 +60,6 @@ class _ChoicesExchange(Exchange):
     def choice(self, index: int) -> Json:
         """A whole choice, but for its index and its reason to finish."""
 
-    def spelling(self, token: int) -> bytes:
-        """A token's bytes. A row of the model beyond the tokenizer's tokens has none."""
-        return self.served.tokenizer.codec.token_bytes(token) if token < len(self.served.tokenizer) else b""
-
     def _framed(self, kind: str, choices: list[Json]) -> Json:
         frame = {"id": self.id, "object": kind, "created": self.created, "model": self.served.name}
         return frame | {"choices": choices}
@@ -161,7 +157,7 @@ class ChatCompletion(_ChoicesExchange):
     def _entry(self, token: int, logprob: float) -> Json:
         pacing.checkpoint()
         if token not in self._spelt:
-            spelling = self.spelling(token)
+            spelling = self.served.tokenizer.codec.token_bytes(token)
             self._spelt[token] = {"token": spelling.decode(errors="replace"), "bytes": list(spelling)}
         return self._spelt[token] | {"logprob": logprob}
 
@@ -261,14 +257,16 @@ class Completion(_ChoicesExchange):
         if isinstance(prompt, str):
             return prompt
         ids = checked_ids(prompt, self.served.vocabulary)
-        return b"".join(map(self.spelling, ids)).decode(errors="replace")
+        return b"".join(map(self.served.tokenizer.codec.token_bytes, ids)).decode(errors="replace")
 
     def _label(self, token: int) -> str:
         """A token's key in the table. Parts of a character are spelt as OpenAI does, or they would share one."""
         try:
-            return self.spelling(token).decode()
+            return self.served.tokenizer.codec.token_bytes(token).decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spelling(token))
+            return "bytes:" + "".join(
+                f"\\x{byte:02x}" for byte in self.served.tokenizer.codec.token_bytes(token)
+            )
 
     def _logprobs(self, rows: list[_Row], offset: int) -> tuple[Json | None, int]:
         """The table of these tokens, and the offset in the text after them."""
@@ -281,7 +279,7 @@ class Completion(_ChoicesExchange):
             table["token_logprobs"].append(logprob)
             table["top_logprobs"].append(None if logprob is None else top)
             table["text_offset"].append(offset)
-            offset += _characters_begun(self.spelling(token))
+            offset += _characters_begun(self.served.tokenizer.codec.token_bytes(token))
         return table, offset
 
     def _added(self, index: int, text: str, rows: list[_Row], **fields: str) -> Iterator[Event]:

@@ -12,14 +12,14 @@ from strata_jax.base import pacing
 from strata_jax.base.errors import ConstraintError, StrataError
 from strata_jax.text import grammar
 from strata_jax.text.calls.syntax import Syntax
-from strata_jax.text.grammar import Outlook, Question, Recipe, ResponseFormat
+from strata_jax.text.grammar import GrammarSpec, MaskRequest, NextTokens, ResponseFormat
 from strata_jax.text.messages import Toolbox
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.text.worker import MAX_BYTES, ForkServer, Worker, WorkerDied
 
 T = TypeVar("T")
 
-_MAX_SECONDS = 10  # of a processor's time, to compile a grammar or for one mask
+_MAX_SECONDS = 10  # of CPU time, to compile a grammar or for one mask
 _TOO_COSTLY = (
     f"it needs more than the limit of {_MAX_SECONDS} seconds for a step or {MAX_BYTES >> 20} MiB, "
     "or more memory than other large grammars leave"
@@ -39,16 +39,16 @@ def waited(future: Future[T]) -> T:
 class Constraint:
     """One compiled grammar, for all the answers that are held to it. A thread of its own talks to its worker."""
 
-    def __init__(self, owner: "Constraints", key: Hashable, recipe: Recipe) -> None:
-        self._owner, self.key, self._recipe = owner, key, recipe
+    def __init__(self, owner: "Constraints", key: Hashable, spec: GrammarSpec) -> None:
+        self._owner, self.key, self._spec = owner, key, spec
         self.users = 0
         self._is_closed = False
         self._worker: Worker | None = None
-        self._is_fresh = True  # its worker has had no question
+        self._is_fresh = True  # its worker has computed no mask
         self._thread = ThreadPoolExecutor(1, "strata-constraint")
         self.warnings = self._thread.submit(self._compile)
 
-    def _exchange(self, request: Recipe | Question) -> Any:
+    def _exchange(self, request: GrammarSpec | MaskRequest) -> Any:
         """Return the worker's reply. A worker that fails is given up."""
         assert self._worker
         try:
@@ -71,29 +71,29 @@ class Constraint:
         if self._is_closed:  # perhaps before there was a worker to end
             raise StrataError(_CLOSED)
         try:
-            return self._exchange(self._recipe)
+            return self._exchange(self._spec)
         except ConstraintError as error:
-            raise StrataError(f"{self._recipe[0].name or 'tools'} cannot be used: {error}") from None
+            raise StrataError(f"{self._spec[0].name or 'tools'} cannot be used: {error}") from None
 
-    def _answer(self, question: Question) -> Outlook:
+    def _answer(self, request: MaskRequest) -> NextTokens:
         # Only a fresh worker's failure counts. So it follows from the tokens, and not from drafts or neighbours.
         if self._worker and not self._is_fresh:
             with contextlib.suppress(StrataError):
-                return self._exchange(question)
+                return self._exchange(request)
         try:
             if self._worker is None:
                 self._compile()
             self._is_fresh = False
-            return self._exchange(question)
+            return self._exchange(request)
         except StrataError as error:
             raise ConstraintError(f"the constraint failed: {error}") from None
 
-    def ask(self, question: Question) -> Future[Outlook]:
-        """Ask the worker without waiting. Questions are answered in order."""
+    def ask(self, request: MaskRequest) -> Future[NextTokens]:
+        """Ask the worker without waiting. Requests are answered in order."""
         try:
-            return self._thread.submit(self._answer, question)
+            return self._thread.submit(self._answer, request)
         except RuntimeError:  # the engine has yet to hear that the request was cancelled
-            ended: Future[Outlook] = Future()
+            ended: Future[NextTokens] = Future()
             ended.set_exception(StrataError(_CLOSED))
             return ended
 

@@ -14,7 +14,8 @@ from strata_jax.text.calls.harmony import FINAL, HarmonyCalls
 from strata_jax.text.calls.json_calls import GraniteCalls, HermesCalls
 from strata_jax.text.calls.qwen_xml import QwenXmlCalls
 from strata_jax.text.calls.syntax import Syntax
-from strata_jax.text.messages import Definition, Message
+from strata_jax.text.json_values import map_objects
+from strata_jax.text.messages import Definition, Message, Schema
 
 # A template has the first of these that fits it.
 _SYNTAXES = QwenXmlCalls(), GraniteCalls(), HermesCalls(), GlmCalls(), GemmaCalls(), HarmonyCalls()
@@ -36,10 +37,11 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": _PROBE, 
 
 
 def syntax_of(template: str) -> Syntax | None:
+    """Return the syntax of the tool calls that a chat template's source asks for, if it is a known one."""
     return next((syntax for syntax in _SYNTAXES if syntax.fits(template)), None)
 
 
-class Habits:
+class Quirks:
     """What a family's template needs that no trial conversation can find. Most need nothing."""
 
     efforts: tuple[str, ...] | None = None  # that the model knows, if its template takes any word
@@ -92,17 +94,12 @@ def _one_call_each(message: Message, results: Sequence[Message]) -> list[Message
     return [each for turn in turns for each in turn]
 
 
-def _with_defaults_as_text(node: Any) -> Any:
+def _with_default_as_text(schema: Schema) -> Schema:
     """Write the default of an `enum` or a `oneOf` as JSON, since Harmony's template adds it to a string."""
-    if isinstance(node, list):
-        return list(map(_with_defaults_as_text, node))
-    if not isinstance(node, dict):
-        return node
-    fitted = {key: _with_defaults_as_text(value) for key, value in node.items()}
-    has_choices = any(isinstance(node.get(key), list) for key in ("enum", "oneOf"))
-    if has_choices and not isinstance(node.get("default", ""), str):
-        fitted["default"] = json.dumps(node["default"], ensure_ascii=False)
-    return fitted
+    has_choices = any(isinstance(schema.get(key), list) for key in ("enum", "oneOf"))
+    if has_choices and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
 
 
 def _with_description(tool: Definition) -> Definition:
@@ -111,7 +108,7 @@ def _with_description(tool: Definition) -> Definition:
     return tool | {"function": function | {"description": function.get("description") or ""}}
 
 
-class _HarmonyHabits(Habits):
+class _HarmonyQuirks(Quirks):
     efforts = ("low", "medium", "high")
     answer_opening = FINAL
 
@@ -120,10 +117,10 @@ class _HarmonyHabits(Habits):
         return [each for exchange in exchanges for each in _one_call_each(*exchange)]
 
     def fitted_tools(self, tools: Sequence[Definition]) -> list[Definition]:
-        return [_with_description(_with_defaults_as_text(tool)) for tool in tools]
+        return [_with_description(map_objects(tool, _with_default_as_text)) for tool in tools]
 
 
-class _GemmaHabits(Habits):
+class _GemmaQuirks(Quirks):
     def fitted_messages(self, messages: Sequence[Message]) -> list[Message]:
         if any(message["role"] == "tool" for message, _ in _exchanges(messages)):
             raise StrataError("the chat template has no place for a tool's result that follows no tool_calls")
@@ -138,10 +135,7 @@ class _GemmaHabits(Habits):
         return prompt + opening
 
 
-def habits_of(syntax: Syntax | None) -> Habits:
-    if isinstance(syntax, HarmonyCalls):
-        return _HarmonyHabits()
-    return _GemmaHabits() if isinstance(syntax, GemmaCalls) else Habits()
+_QUIRKS: dict[type, type[Quirks]] = {HarmonyCalls: _HarmonyQuirks, GemmaCalls: _GemmaQuirks}
 
 
 class Dialect:
@@ -150,7 +144,7 @@ class Dialect:
     def __init__(self, source: str, probe: Callable[..., str | None]) -> None:
         self._source, self._probe = source, probe
         self.syntax = syntax_of(source)
-        self.habits = habits_of(self.syntax)
+        self.quirks = _QUIRKS.get(type(self.syntax), Quirks)()
         self._shows_role = functools.lru_cache(maxsize=32)(self._probe_role)
         self.effort = functools.cache(self._nearest_effort)
 
@@ -202,13 +196,14 @@ class Dialect:
         return not (tags.opened_by(text) or tags.closed_by(text))
 
     def uses(self, variable: str) -> bool:
+        """Whether the template's source mentions a variable."""
         return variable in self._source
 
     def _nearest_effort(self, effort: str) -> str:
         """Return the nearest effort that the template accepts; of two as near, the greater."""
         wanted = _EFFORTS.index(effort)
         order = sorted(range(1, len(_EFFORTS)), key=lambda level: (abs(level - wanted), -level))
-        known = self.habits.efforts or _EFFORTS
+        known = self.quirks.efforts or _EFFORTS
         for level in order:
             near = _EFFORTS[level]
             if near in known and self._probe(_USER, reasoning_effort=near) is not None:
@@ -229,7 +224,7 @@ class Dialect:
             raise StrataError("tools cannot be used with this model: its chat template does not show them")
 
     def with_systems_placed(self, messages: Sequence[Message]) -> list[Message]:
-        """Make a user's of each system message that cannot be shown: moved up, it would spoil the prefix cache."""
+        """Give the user any later system message that cannot be shown: moved up, it would spoil the prefix cache."""
         if all(message["role"] != "system" for message in messages[1:]) or self._shows_later_systems:
             return list(messages)
         leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))

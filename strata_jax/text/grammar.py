@@ -1,4 +1,4 @@
-"""Compiling what an answer must match (a format, tool calls, or either) with llguidance, and walking it in a worker."""
+"""What runs in a grammar's worker: compiling a format, tool calls or both with llguidance, and computing masks."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ Matcher = llguidance.LLMatcher
 Grammar = dict[str, Any]  # as llguidance lists them
 
 _MAX_FORCED = 1 << 16  # bytes in a row that leave no choice. Each mask among them tokenizes all the rest
-_MOST_WALKERS = 32  # one that is forgotten starts again
+_MOST_MATCHERS = 32  # of answers that share a worker. One that is forgotten starts again
 _MOST_DRAFTS = 16
 
 _LIMITS = llguidance.LLParserLimits(
@@ -56,15 +56,15 @@ class ResponseFormat(NamedTuple):
         return next(iter(self.names), None)
 
 
-class Question(NamedTuple):
-    """A request for the outlook after an answer's tokens so far."""
+class MaskRequest(NamedTuple):
+    """Asks a worker which tokens may follow an answer's tokens so far."""
 
-    walker: int  # equal for the questions of one answer
+    answer: int  # equal for the requests of one answer
     tokens: bytes  # all that the grammar has taken, as int32
 
 
-class Outlook(NamedTuple):
-    """What may follow some tokens. It is empty if the grammar does not allow them."""
+class NextTokens(NamedTuple):
+    """The bitmask of what may follow some tokens, and any that must. Both are empty if the grammar rejects them."""
 
     mask: bytes = b""
     forced: tuple[int, ...] = ()
@@ -125,11 +125,12 @@ def _of_format(wanted: ResponseFormat, call_opening: str | None = None) -> Gramm
     return {"lark_grammar": lark_of(wanted.grammar or "")}
 
 
-class Grammars:
-    """The compiler of one model's grammars. `warn` is told of each rule that is left out."""
+class GrammarCompiler:
+    """The compiler of one model's grammars. `warnings` names each rule that it has left out."""
 
-    def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None, warn: Callable[[str], None]) -> None:
-        self._tokenizer, self._syntax, self._warn = tokenizer, syntax, warn
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax | None) -> None:
+        self._tokenizer, self._syntax = tokenizer, syntax
+        self.warnings: list[str] = []
 
     @functools.cached_property
     def ll_tokenizer(self) -> llguidance.LLTokenizer:
@@ -154,7 +155,7 @@ class Grammars:
             with contextlib.suppress(StrataError):
                 self._compiled("a pattern", {"json_schema": {"type": "string", "pattern": pattern}})
                 return False
-            self._warn(f"the pattern {brief(pattern)} of {owner} cannot be enforced")
+            self.warnings.append(f"the pattern {brief(pattern)} of {owner} cannot be enforced")
             return True
 
         return _without_patterns(schema, is_unusable)
@@ -186,20 +187,22 @@ class Grammars:
             loose = self._loosened(tool.parameters, f"the tool {tool.name}")
             if loose != tool.parameters:
                 return self._usable(tool._replace(parameters=loose))
-            self._warn(f"the schema of the tool {tool.name} cannot be enforced, so any arguments pass")
+            self.warnings.append(
+                f"the schema of the tool {tool.name} cannot be enforced, so any arguments pass"
+            )
             return tool._replace(parameters={})
         return tool
 
-    def _check_relations(self, toolbox: Toolbox) -> None:
+    def _check_keywords(self, toolbox: Toolbox) -> None:
         assert self._syntax
         for tool in toolbox.tools.values():
-            rule = self._syntax.unheld_rule(tool)
+            rule = self._syntax.unenforced_keyword(tool)
             if rule and tool.is_strict:
                 raise StrataError(
                     f"the schema of the tool {tool.name} cannot be used: {rule} cannot be enforced"
                 )
             if rule:
-                self._warn(f"the rule {rule} of the tool {tool.name} cannot be enforced")
+                self.warnings.append(f"the rule {rule} of the tool {tool.name} cannot be enforced")
 
     def _check_apart(self, alone: Matcher, call_opening: str) -> None:
         """Refuse a format that can begin as a call: it would be read as one, though no tool's schema had held it."""
@@ -209,7 +212,7 @@ class Grammars:
                 f"grammar cannot be used with tools: it allows {call_opening!r}, which opens a call"
             )
 
-    def matcher(self, wanted: ResponseFormat, toolbox: Toolbox | None) -> Matcher | None:
+    def matcher(self, wanted: ResponseFormat, toolbox: Toolbox | None) -> Matcher:
         """Compile a format, tools or both. With both, the model either answers in the format or calls."""
         syntax, formats = self._syntax, []
         if wanted.name:
@@ -220,32 +223,31 @@ class Grammars:
                 return self._for_calls(wanted.name, Toolbox({}), grammar) if is_framed else alone
             self._check_apart(alone, call_opening)
             formats.append(grammar)
-        if toolbox is None:
-            return None
-        self._check_relations(toolbox)
-        with contextlib.suppress(StrataError):
-            return self._noted(self._for_calls("tools", toolbox, *formats))
-        usable = {name: self._usable(tool) for name, tool in toolbox.tools.items()}
-        return self._noted(self._for_calls("tools", toolbox._replace(tools=usable), *formats))
-
-    def _noted(self, matcher: Matcher) -> Matcher:
-        for warning in matcher.get_grammar_warnings():
-            self._warn(f"a rule of a tool cannot be enforced: {warning}")
+        assert toolbox
+        self._check_keywords(toolbox)
+        try:
+            matcher = self._for_calls("tools", toolbox, *formats)
+        except StrataError:
+            usable = {name: self._usable(tool) for name, tool in toolbox.tools.items()}
+            matcher = self._for_calls("tools", toolbox._replace(tools=usable), *formats)
+        self.warnings += [
+            f"a rule of a tool cannot be enforced: {each}" for each in matcher.get_grammar_warnings()
+        ]
         return matcher
 
 
-def _outlook(matcher: Matcher) -> Outlook:
+def _next_tokens(matcher: Matcher) -> NextTokens:
     if len(matcher.compute_ff_bytes()) > _MAX_FORCED:
         raise StrataError(f"it leaves no choice for more than the limit of {_MAX_FORCED:,} bytes in a row")
     forced = tuple(matcher.compute_ff_tokens()[:_MOST_DRAFTS])
     mask = matcher.compute_bitmask()
     if matcher.is_error():
         raise StrataError(_cause(matcher))
-    return Outlook(mask, forced)
+    return NextTokens(mask, forced)
 
 
-class _Walker:
-    """A matcher that rolls back to where each question's tokens part from the last's."""
+class _RollbackMatcher:
+    """A matcher that rolls back to where each request's tokens part from the last's, as after a rejected draft."""
 
     def __init__(self, matcher: Matcher, tokenizer: Tokenizer) -> None:
         self._matcher, self._tokenizer = matcher, tokenizer
@@ -255,7 +257,7 @@ class _Walker:
         is_known = token < len(self._tokenizer) and token not in self._tokenizer.stop_ids
         return is_known and bool(self._matcher.try_consume_tokens([token]))
 
-    def after(self, tokens: np.ndarray) -> Outlook:
+    def after(self, tokens: np.ndarray) -> NextTokens:
         length = min(len(tokens), len(self._taken))
         length = int(np.flatnonzero(np.append(tokens[:length] != self._taken[:length], True))[0])
         if length < len(self._taken):
@@ -263,42 +265,39 @@ class _Walker:
         while length < len(tokens) and self._takes(int(tokens[length])):
             length += 1
         self._taken = tokens[:length]
-        return _outlook(self._matcher) if length == len(tokens) or self._matcher.is_error() else Outlook()
+        return (
+            _next_tokens(self._matcher) if length == len(tokens) or self._matcher.is_error() else NextTokens()
+        )
 
 
-Recipe = tuple[ResponseFormat, Toolbox | None]
+GrammarSpec = tuple[ResponseFormat, Toolbox | None]
 
 
-def prepare(
-    tokenizer: Tokenizer, syntax: Syntax | None
-) -> Callable[[Recipe | Question], list[str] | Outlook]:
+def prepare(tokenizer: Tokenizer, syntax: Syntax | None) -> Callable[[Any], list[str] | NextTokens]:
     """Build a model's tables in its fork server, and return the function with which a worker answers.
 
-    A worker is first sent a recipe, and replies with its warnings. Then each question gets an outlook.
+    A worker is first sent a `GrammarSpec`, and replies with its warnings. Then each `MaskRequest` gets `NextTokens`.
     """
-    warnings: list[str] = []
-    grammars = Grammars(tokenizer, syntax, warnings.append)
+    compiler = GrammarCompiler(tokenizer, syntax)
     with contextlib.suppress(StrataError):  # each worker reports that
-        grammars.ll_tokenizer.tokenize_str("a")
-    fresh: Matcher | None = None
+        compiler.ll_tokenizer.tokenize_str("a")
+    fresh: Matcher
 
-    @functools.lru_cache(_MOST_WALKERS)
-    def walker(number: int) -> _Walker:
-        assert fresh
-        return _Walker(fresh.deep_copy(), tokenizer)
+    @functools.lru_cache(_MOST_MATCHERS)
+    def matcher_of(answer: int) -> _RollbackMatcher:
+        return _RollbackMatcher(fresh.deep_copy(), tokenizer)
 
-    def answer(request: Recipe | Question) -> list[str] | Outlook:
+    def reply(request: GrammarSpec | MaskRequest) -> list[str] | NextTokens:
         nonlocal fresh
-        if isinstance(request, Question):
-            return walker(request.walker).after(np.frombuffer(request.tokens, np.int32))
+        if isinstance(request, MaskRequest):
+            return matcher_of(request.answer).after(np.frombuffer(request.tokens, np.int32))
         os.nice(NICENESS)
         wanted, toolbox = request
-        fresh = grammars.matcher(wanted, toolbox)
-        assert fresh
+        fresh = compiler.matcher(wanted, toolbox)
         try:
-            _outlook(fresh)  # every copy gains by this
+            _next_tokens(fresh)  # every copy gains by this
         except StrataError as error:
             raise StrataError(f"{wanted.name or 'tools'} cannot be used: {error}") from None
-        return warnings
+        return compiler.warnings
 
-    return answer
+    return reply

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from typing import Any, NoReturn
 
 import pydantic_core
@@ -85,6 +85,7 @@ def from_json(text: str, *, may_be_cut: bool = False) -> Any:
 
 
 def check_size(size: int) -> None:
+    """Refuse a prompt of too many characters."""
     if size > _MAX_PROMPT:
         raise PromptTooLong(f"the prompt has more than the limit of {_MAX_PROMPT:,} characters; shorten it")
 
@@ -146,7 +147,13 @@ def as_json(value: Any, name: str, *, may_be_cut: bool = False) -> Any:
 
 
 def as_object(value: Any, name: str, *, may_be_cut: bool = False) -> dict[str, Any]:
+    """Do as `as_json`, for a value that must be an object."""
     plain = as_json(value, name, may_be_cut=may_be_cut)
     if not isinstance(plain, dict):
         raise StrataError(f"{name} must be a JSON object, not {type(plain).__name__}")
     return plain
+
+
+def map_objects(value: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
+    """Return a copy of plain JSON data, in which `change` has replaced each object, the innermost first."""
+    return json.loads(json.dumps(value), object_hook=change)

@@ -134,6 +134,8 @@ def normalized(messages: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 class Tool(NamedTuple):
+    """A function that the model may call, as grammars and parsers need it."""
+
     name: str
     parameters: Schema
     is_strict: bool = False  # a rule of its schema that cannot be enforced is an error

@@ -52,7 +52,7 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Take a token, and return the text that is now certain."""
-        if token in self._tokenizer.stop_ids or token >= len(self._tokenizer):
+        if token in self._tokenizer.stop_ids:
             return ""
         return self._add(self._tokenizer.codec.token_bytes(token))
 

@@ -71,6 +71,12 @@ def _unused_marker(given: Any) -> str:
     raise StrataError("the messages use all of U+FDD0 to U+FDEF, which are not characters")
 
 
+def _inline_thinking(message: Message, tokenizer: Tokenizer) -> Tags | None:
+    """Return the thinking tags if an assistant's content opens with one, and it has no `reasoning_content`."""
+    tags, may_have = tags_of(tokenizer), message["role"] == "assistant" and "reasoning_content" not in message
+    return tags if tags and may_have and message["content"].lstrip().startswith(tags.open) else None
+
+
 class Marks:
     """Keeps the user's text in one prompt from becoming special tokens. `given` is all that the user wrote.
 
@@ -95,22 +101,9 @@ class Marks:
         """Return a marked copy. With `keys_become_tags`, the template writes a key such as `think` as `<think>`."""
         return _with_strings(value, self._text, self._tag_name if keys_become_tags else self._text)
 
-    def has_thinking(self, message: Message) -> bool:
-        """Whether an assistant's message has thinking, in its own key or at the start of its content."""
-        tags = tags_of(self._tokenizer)
-        opens_with_it = tags is not None and message["content"].lstrip().startswith(tags.open)
-        return message["role"] == "assistant" and ("reasoning_content" in message or opens_with_it)
-
-    def unfinished_thought(self, message: Message) -> Tags | None:
-        """Return the thinking tags, if an assistant's content opens thinking and does not close it."""
-        tags = tags_of(self._tokenizer)
-        is_open = tags and "reasoning_content" not in message and tags.close not in message["content"]
-        return tags if is_open and self.has_thinking(message) else None
-
     def message(self, message: Message) -> Message:
         """Return a marked copy, in which the two tags round an assistant's opening thinking stay tokens."""
-        tags = tags_of(self._tokenizer)
-        if not (tags and self.has_thinking(message)) or "reasoning_content" in message:
+        if not (tags := _inline_thinking(message, self._tokenizer)):
             return self.value(message)
         space, opening, rest = message["content"].partition(tags.open)
         thought, closing, answer = rest.partition(tags.close)
@@ -206,7 +199,7 @@ class ChatTemplate:
         plain = dialect.with_systems_placed(normalized(messages))
         if context is not None and len(plain) > context:  # each has a token at least
             raise too_long(f"more than {context}", context)
-        fitted = dialect.habits.fitted_messages(plain)
+        fitted = dialect.quirks.fitted_messages(plain)
         size = checked_size((fitted, variables), "the messages")
         self._check(fitted, variables)
         marks = Marks(tokenizer, (fitted, variables))
@@ -224,12 +217,9 @@ class ChatTemplate:
             text = self._opened(marked, render) if wants_reply else render(marked)
         elif len(plain) < 2 or plain[-1]["role"] != "assistant" or "tool_calls" in plain[-1]:
             raise StrataError("continue_final_message needs a last message of the assistant's, with no calls")
-        elif variables.get("enable_thinking") is False and not marks.has_thinking(plain[-1]):
-            text = self._opened(marked[:-1], render) + dialect.habits.answer_opening + marked[-1]["content"]
-        elif tags := marks.unfinished_thought(plain[-1]):
-            text = tags.without_opening(self._opened(marked[:-1], render)) + marked[-1]["content"].lstrip()
         else:
-            text = _cut_in_last(marked, render, marks.sentinel)
+            may_think = variables.get("enable_thinking") is not False or "reasoning_content" in plain[-1]
+            text = self._continued(marked, render, marks.sentinel, may_think=may_think)
         return with_bos(tokenizer, tokenizer.codec.encode(text, marks.marker, context))
 
     def _check(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
@@ -248,17 +238,23 @@ class ChatTemplate:
     def _opened(self, messages: Sequence[Message], render: _Render) -> str:
         """Return the text of the messages, with the start of the assistant's turn."""
         question = [{"role": "user", "content": "?"}]
-        return self.dialect.habits.with_turn_opened(render(messages), lambda: render(question))
+        return self.dialect.quirks.with_turn_opened(render(messages), lambda: render(question))
 
-
-def _cut_in_last(messages: Sequence[Message], render: _Render, sentinel: str) -> str:
-    """Return the text of the messages, up to the end of the last one's content."""
-    *before, last = messages
-    whole = render([*before, {**last, "content": last["content"] + sentinel}], add_generation_prompt=False)
-    text, found, _ = whole.partition(sentinel)
-    if not found:
-        raise StrataError("continue_final_message cannot be used: the chat template leaves that text out")
-    return text
+    def _continued(
+        self, messages: Sequence[Message], render: _Render, sentinel: str, *, may_think: bool
+    ) -> str:
+        """Return the text of the messages, up to the end of the last one's content."""
+        *before, last = messages
+        content, tags = last["content"], _inline_thinking(last, self._tokenizer)
+        if not (may_think or tags):
+            return self._opened(before, render) + self.dialect.quirks.answer_opening + content
+        if tags and tags.close not in content:
+            return tags.without_opening(self._opened(before, render)) + content.lstrip()
+        whole = render([*before, {**last, "content": content + sentinel}], add_generation_prompt=False)
+        text, found, _ = whole.partition(sentinel)
+        if not found:
+            raise StrataError("continue_final_message cannot be used: the chat template leaves that text out")
+        return text
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:

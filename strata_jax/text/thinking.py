@@ -15,10 +15,12 @@ _LONGEST_HEADER = 2048  # bytes; more than any with a tool's name
 
 
 class Phase(enum.Enum):
+    """The part of an answer that a token belongs to."""
+
     START = enum.auto()  # only white space so far, so thinking may still open
     LABEL = enum.auto()  # in the word that Gemma writes after its opening tag
     THINKING = enum.auto()
-    CLOSED = enum.auto()
+    CLOSED = enum.auto()  # just after the closing tag
     ONE_NEWLINE = enum.auto()
     TWO_NEWLINES = enum.auto()
     HEADER = enum.auto()  # before the text of one of Harmony's messages
@@ -48,13 +50,9 @@ class Thinking:
     exits: tuple[int, ...] = ()  # they end thinking that the model forgot to close
     begun: tuple[int, ...] = ()  # what the grammar has a place for, and the prompt has already written
 
-    def after(self, place: ThinkingState, token: int) -> ThinkingState:
+    def after(self, state: ThinkingState, token: int) -> ThinkingState:
         """Return the state that follows a token. For a model that never thinks, it stays as it is."""
-        return place
-
-    def _spelling(self, token: int) -> bytes:
-        """Return a token's bytes, or none for the padding that a model may have past its tokenizer."""
-        return self.tokenizer.codec.token_bytes(token) if token < len(self.tokenizer) else b""
+        return state
 
 
 class Tags(NamedTuple):
@@ -81,6 +79,7 @@ _TAGS = (Tags("<|channel>", "<channel|>", label="thought", recur=True), Tags("<t
 
 
 def tags_in(template: str) -> Tags | None:
+    """Return the thinking tags that a chat template's source mentions, if any."""
     return next((tags for tags in _TAGS if tags.open in template), None)
 
 
@@ -92,33 +91,35 @@ def tags_of(tokenizer: Tokenizer) -> Tags | None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _BetweenTags(Thinking):
+    """Thinking between an opening and a closing token, as in `<think>Hm.</think>`."""
+
     tags: Tags
 
-    def after(self, place: ThinkingState, token: int) -> ThinkingState:
-        phase = place.phase
+    def after(self, state: ThinkingState, token: int) -> ThinkingState:
+        phase = state.phase
         if phase in (Phase.LABEL, Phase.THINKING):
-            return self._in_thinking(place, token)
+            return self._in_thinking(state, token)
         if token == self.open and (phase is Phase.START or self.tags.recur):
             return ThinkingState(Phase.LABEL if self.tags.label else Phase.THINKING)
         if token == self.close and self.tags.recur:
             return ThinkingState(Phase.CLOSED)
         if phase is Phase.ANSWER or token >= len(self.tokenizer):
             return ThinkingState(Phase.ANSWER)
-        spelling = self._spelling(token)
+        spelling = self.tokenizer.codec.token_bytes(token)
         if phase is Phase.START:
             return ThinkingState(Phase.ANSWER if spelling.strip() else phase)
         newlines = GAP.index(phase) + len(spelling)
         is_in_gap = newlines < len(GAP) and not spelling.strip(b"\n")
         return ThinkingState(GAP[newlines] if is_in_gap else Phase.ANSWER)
 
-    def _in_thinking(self, place: ThinkingState, token: int) -> ThinkingState:
+    def _in_thinking(self, state: ThinkingState, token: int) -> ThinkingState:
         if token == self.close:
             return ThinkingState(Phase.CLOSED)
         if token in self.exits:
             return ThinkingState(Phase.ANSWER)
-        if place.phase is Phase.THINKING:
+        if state.phase is Phase.THINKING:
             return ThinkingState(Phase.THINKING)
-        label, written = self.tags.label.encode(), place.heading + self._spelling(token)
+        label, written = self.tags.label.encode(), state.heading + self.tokenizer.codec.token_bytes(token)
         if label.startswith(written):
             return ThinkingState(Phase.LABEL, written)
         return ThinkingState(Phase.THINKING, written.removeprefix(label))
@@ -175,18 +176,18 @@ class _Channels(Thinking):
 
     message: int
 
-    def after(self, place: ThinkingState, token: int) -> ThinkingState:
+    def after(self, state: ThinkingState, token: int) -> ThinkingState:
         if token == self.close:
             return ThinkingState(Phase.HEADER)
-        if place.phase is not Phase.HEADER:
+        if state.phase is not Phase.HEADER:
             if token in self.exits:
-                return ThinkingState(Phase.HEADER, self._spelling(token))
-            return ThinkingState(place.phase)
+                return ThinkingState(Phase.HEADER, self.tokenizer.codec.token_bytes(token))
+            return ThinkingState(state.phase)
         if token == self.message:
-            return _message_after(place.heading.decode(errors="replace"))
-        spelling, role = self._spelling(token), ROLE.encode()
-        header = place.heading + spelling
-        has_no_header = place.heading == role and not spelling.startswith((b" ", b"<"))
+            return _message_after(state.heading.decode(errors="replace"))
+        spelling, role = self.tokenizer.codec.token_bytes(token), ROLE.encode()
+        header = state.heading + spelling
+        has_no_header = state.heading == role and not spelling.startswith((b" ", b"<"))
         if has_no_header or len(header) > _LONGEST_HEADER:  # then it was the answer all along
             return ThinkingState(Phase.ANSWER, header.removeprefix(role))
         return ThinkingState(Phase.HEADER, header)
@@ -197,15 +198,15 @@ def channels_after(tokenizer: Tokenizer, prompt: list[int]) -> Thinking | None:
     start, channel, message, end = map(tokenizer.vocabulary.special.get, (START, CHANNEL, MESSAGE, END))
     if start is None or channel is None or message is None or end is None:
         return None
-    place = ThinkingState(Phase.HEADER)
-    channels = _Channels(tokenizer=tokenizer, first=place, close=end, exits=(start, channel), message=message)
+    state = ThinkingState(Phase.HEADER)
+    channels = _Channels(tokenizer=tokenizer, first=state, close=end, exits=(start, channel), message=message)
     last = next((i for i in reversed(range(len(prompt))) if prompt[i] == start), None)
     last_message = tokenizer.encode(ROLE + FINAL) if last is None else prompt[last:]
     begun: list[int] = []
     for token in last_message:
-        before, place = place, channels.after(place, token)
+        before, state = state, channels.after(state, token)
         if token == end:
             begun.clear()
-        elif Phase.HEADER in (before.phase, place.phase):
+        elif Phase.HEADER in (before.phase, state.phase):
             begun.append(token)
-    return dataclasses.replace(channels, first=place, begun=tuple(begun))
+    return dataclasses.replace(channels, first=state, begun=tuple(begun))

@@ -74,9 +74,9 @@ class Codec:
         return type(self), (self._vocabulary,)  # a copy builds its own tables
 
     def token_bytes(self, token: int) -> bytes:
-        """Return the bytes that a token stands for, which may be only part of a character."""
+        """Return a token's bytes, which may be only part of a character. Padding past the end has none."""
         pacing.checkpoint()
-        text = self._vocabulary.tokens[token]
+        text = self._vocabulary.tokens[token] if token < len(self._vocabulary.tokens) else ""
         return text.encode() if text in self._vocabulary.special else self._ordinary_bytes(text)
 
     def encode(self, text: str, marker: str = "", context: int | None = None) -> list[int]:
@@ -106,6 +106,7 @@ class Codec:
         return ids
 
     def has_tag(self, text: str) -> bool:
+        """Whether the text spells a tag: a special token that a user's text must not become."""
         return self._tag_pattern.search(text) is not None
 
     def mark_tags(self, text: str, marker: str) -> str:
@@ -169,7 +170,7 @@ class Codec:
         return self._build_bpe(normalizer={"type": "NFC"}) if self._vocabulary.has_nfc else self._exact_bpe
 
     def _build_bpe(self, normalizer: _Json | None) -> Any:
-        vocabulary, (steps, options) = self._vocabulary, self._recipe()
+        vocabulary, (steps, options) = self._vocabulary, self._pipeline()
         # No merge or lookup may lead to a tag, so each gets a name with a space, which no piece of text has.
         tags, pairs = vocabulary.tags, (merge.split(" ") for merge in vocabulary.merges)
         model = {
@@ -186,7 +187,7 @@ class Codec:
         except Exception as error:  # the library raises plain Exception
             raise StrataError(f"{vocabulary.file_name} has a damaged tokenizer: {error}") from None
 
-    def _recipe(self) -> tuple[list[_Json], dict[str, bool]]:
+    def _pipeline(self) -> tuple[list[_Json], dict[str, bool]]:
         """Return the pre-tokenizer's steps and the options of the BPE model, as `tokenizers` takes them."""
         pre = self._vocabulary.pre
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -209,7 +210,7 @@ class Codec:
 class _GemmaCodec(Codec):
     """BPE over characters. Only newlines cut the text, and a character that is no token is spelled in byte tokens."""
 
-    def _recipe(self) -> tuple[list[_Json], dict[str, bool]]:
+    def _pipeline(self) -> tuple[list[_Json], dict[str, bool]]:
         return [_split(r"\n+")], {"byte_fallback": True}
 
     @functools.cached_property
@@ -260,6 +261,7 @@ def _check_unicode(text: str) -> None:
 
 
 def too_long(tokens: int | str, context: int) -> PromptTooLong:
+    """Return the error for a prompt of so many tokens."""
     return PromptTooLong(
         f"the prompt has {tokens} tokens, but context is {context}; shorten it or raise context"
     )

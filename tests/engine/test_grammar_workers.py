@@ -50,9 +50,9 @@ def test_a_grammar_fails_at_the_same_token_with_drafts(load):
 
 @pytest.mark.parametrize("keys", [{}, {"devices": 2, "guess": "always"}], ids=["one stage", "guesses"])
 def test_masks_that_come_late_change_no_token(load, monkeypatch, keys):
-    def slowly(self, question):
+    def slowly(self, request):
         time.sleep(rng.choice([0, 0, 0.01]))
-        return answer(self, question)
+        return answer(self, request)
 
     def counting(guide, tokens, masks):
         is_narrowed = restrict(guide, tokens, masks)

@@ -11,8 +11,6 @@ import strata_jax
 from strata_jax import StrataError
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import message_ids
-from strata_jax.text.calls.harmony import HarmonyCalls
-from strata_jax.text.dialect import habits_of
 from tests.support import tiny
 from tests.support.common import ROOMY, scripted
 from tests.support.families import OWN_TOKENIZERS, WEATHER, function
@@ -237,7 +235,7 @@ def test_harmony_gets_the_default_of_a_choice_as_text():
         "b": {"oneOf": [{}], "default": None},
         "c": {"default": 3},
     }
-    (tool,) = habits_of(HarmonyCalls()).fitted_tools([function("f", **schemas)])
+    (tool,) = text_side("harmony").template.dialect.quirks.fitted_tools([function("f", **schemas)])
     fitted = tool["function"]["parameters"]["properties"]
     assert [schema["default"] for schema in fitted.values()] == ["1", "null", 3]
     assert schemas["a"]["default"] == 1  # the caller's own is not changed

@@ -6,7 +6,7 @@ from strata_jax.api.answer import Transcript
 from strata_jax.scheduling.batch import Texts
 from strata_jax.text.calls.syntax import CallReader
 from strata_jax.text.dialect import syntax_of
-from strata_jax.text.grammar import Grammars, ResponseFormat
+from strata_jax.text.grammar import GrammarCompiler, ResponseFormat
 from strata_jax.text.messages import definitions, toolbox_of
 from tests.support import families
 from tests.support.families import TOKENIZER, WEATHER, function
@@ -52,19 +52,16 @@ def read_under_every_cut(syntax, text, box=None):
     return whole[:2]
 
 
-_NOTES = []
-
-
 @functools.cache
 def _grammars(family):
-    return Grammars(TOKENIZER, SYNTAXES[family], _NOTES.append)
+    return GrammarCompiler(TOKENIZER, SYNTAXES[family])
 
 
 def matcher(family, box, notes=None):
-    _NOTES.clear()
+    _grammars(family).warnings.clear()
     fresh = _grammars(family).matcher(ResponseFormat(), box)
     if notes is not None:
-        notes += _NOTES
+        notes += _grammars(family).warnings
     return fresh
 
 

@@ -10,7 +10,7 @@ from gguf import TokenType
 from strata_jax import StrataError
 from strata_jax.text.constraints import Constraints
 from strata_jax.text.gbnf import lexemes, parser
-from strata_jax.text.grammar import Grammars, Question, ResponseFormat
+from strata_jax.text.grammar import GrammarCompiler, MaskRequest, ResponseFormat
 from strata_jax.text.tokenizer import BYTES, Tokenizer
 from tests.support import recognizer
 from tests.support.recognizer import ALPHABET, LONGEST
@@ -29,7 +29,7 @@ TOKENIZER = Tokenizer(
         "tokenizer.ggml.eos_token_id": END,
     }
 )
-GRAMMARS = Grammars(TOKENIZER, None, [].append)
+GRAMMARS = GrammarCompiler(TOKENIZER, None)
 PIECES = {token: TOKENIZER.codec.token_bytes(token) for token in [*set(ALPHABET.encode()), *range(256, END)]}
 
 
@@ -176,8 +176,8 @@ def constraints():
 def test_large_grammars_convert_within_a_workers_limits(constraints, name):
     source, text = LARGE[name]
     constraint = constraints.acquire(name, ResponseFormat(grammar=source), None)
-    outlook = constraint.ask(Question(0, np.int32(TOKENIZER.encode(text)).tobytes())).result()
-    assert np.unpackbits(np.frombuffer(outlook.mask, np.uint8), bitorder="little")[END]
+    following = constraint.ask(MaskRequest(0, np.int32(TOKENIZER.encode(text)).tobytes())).result()
+    assert np.unpackbits(np.frombuffer(following.mask, np.uint8), bitorder="little")[END]
 
 
 JSON = r"""

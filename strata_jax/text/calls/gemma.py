@@ -23,11 +23,11 @@ _CLOSERS = {"{": "}", "[": "]"}
 _MOST_RULES = 2_000  # for the values of one tool
 _MOST_COUNTED = 256  # items of an array
 _OF_NUMBERS = {"type", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_UNHELD = {
+_UNENFORCED = {
     "object": schemas.ACROSS_MEMBERS,
     "array": {"uniqueItems", "contains", "prefixItems", "unevaluatedItems", "not", "if"},
 }
-_UNHELD_OF_SCALARS = {"not", "if"}
+_UNENFORCED_OF_SCALARS = {"not", "if"}
 _COMMON = f"""
 QUOTE: {literal(_QUOTE)}
 ANY: /(?s:.*)/
@@ -58,14 +58,14 @@ def _key_terminal(key: str) -> str:
 _NOTATION = notation.Notation(first="", separator='","', key=_key_terminal, any_key="ANY_KEY", end='"}"')
 
 
-class _Values:
-    """The rules of one tool. Equal schemas share a rule, which is also how a recursive one ends."""
+class _ToolRules:
+    """The Lark rules of one tool's arguments. Equal schemas share a rule, which is also how a recursive one ends."""
 
     def __init__(self, name: str, tool: Tool) -> None:
         self._name, self._tool = name, tool
         self._names: dict[str, str] = {}
         self._waiting: list[tuple[str, Any]] = []
-        self.unheld = schemas.across_members(tool)
+        self.unenforced = schemas.across_members(tool)
         self.lines = notation.member_rules(name, schemas.outermost(tool), _NOTATION, self._rule_for)
         while self._waiting:
             self._define(*self._waiting.pop())
@@ -81,19 +81,19 @@ class _Values:
         return self._names[key]
 
     def _define(self, name: str, schema: Schema) -> None:
-        self.unheld |= schemas.inexact_keywords(schema, self._tool.parameters)
+        self.unenforced |= schemas.inexact_keywords(schema, self._tool.parameters)
         choices = list(schemas.alternatives(schema, self._tool.parameters))
         if not choices:
             raise StrataError(f"the tool {self._tool.name} has a schema that no value fits")
-        ways = [self._way(f"{name}_{i}", choice) for i, choice in enumerate(choices)]
-        self.lines.append(f"{name}: {' | '.join(ways)}")
+        bodies = [self._alternative(f"{name}_{i}", choice) for i, choice in enumerate(choices)]
+        self.lines.append(f"{name}: {' | '.join(bodies)}")
 
-    def _way(self, name: str, choice: Schema) -> str:
+    def _alternative(self, name: str, choice: Schema) -> str:
         kind = str(choice["type"])
         if isinstance(choice.get("enum"), list):
             return " | ".join(literal(_written(value)) for value in choice["enum"])
-        unheld = _UNHELD.get(kind, _UNHELD_OF_SCALARS)
-        self.unheld |= {key for key in unheld if choice.get(key, False) is not False}
+        unenforced = _UNENFORCED.get(kind, _UNENFORCED_OF_SCALARS)
+        self.unenforced |= {key for key in unenforced if choice.get(key, False) is not False}
         if kind == "string":
             text = schemas.text_terminal(choice, "NO_QUOTE") or "NO_QUOTE"
             self.lines.append(f"{name.upper()}: QUOTE ({text}) QUOTE")
@@ -111,7 +111,7 @@ class _Values:
         if key not in array:
             return None
         if type(array[key]) is not int or not 0 <= array[key] <= _MOST_COUNTED:
-            self.unheld.add(key)
+            self.unenforced.add(key)
             return None
         return array[key]
 
@@ -196,12 +196,12 @@ class GemmaCalls(Syntax):
     def rules(self, toolbox: Toolbox) -> str:
         tools = list(enumerate(toolbox.tools.values()))
         heads = [literal(f"{tool.name}{{") + f" tool{i}" for i, tool in tools]
-        bodies = [line for i, tool in tools for line in _Values(f"tool{i}", tool).lines]
+        bodies = [line for i, tool in tools for line in _ToolRules(f"tool{i}", tool).lines]
         return "\n".join([f"call: ({' | '.join(heads)}) {literal(_CLOSE)}", *bodies, _COMMON])
 
-    def unheld_rule(self, tool: Tool) -> str | None:
+    def unenforced_keyword(self, tool: Tool) -> str | None:
         with contextlib.suppress(StrataError):  # `rules` reports that
-            return min(_Values("tool", tool).unheld, default=None)
+            return min(_ToolRules("tool", tool).unenforced, default=None)
         return None
 
     def written(self, calls: Sequence[Function]) -> str:

@@ -107,7 +107,7 @@ class GlmCalls(Syntax):
         bodies = [line for i, tool in tools for line in _parameter_rules(f"tool{i}", tool)]
         return "\n".join([f"call: {' | '.join(heads)}", *bodies, _COMMON])
 
-    def unheld_rule(self, tool: Tool) -> str | None:
+    def unenforced_keyword(self, tool: Tool) -> str | None:
         return min(schemas.across_members(tool), default=None)
 
     def written(self, calls: Sequence[Function]) -> str:

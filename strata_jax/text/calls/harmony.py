@@ -32,6 +32,7 @@ ANY: /(?s:.*)/
 
 
 def short_header(recipient: str) -> str:
+    """Return the one form in which the parser sees the header of a call."""
     return f"to={recipient}{MESSAGE}"
 
 
@@ -49,7 +50,7 @@ class HarmonyCalls(Syntax):
         if not header:
             raise Mismatch
         cursor.emit("call", header.removesuffix(MESSAGE))
-        yield from json_calls.read_arguments(cursor, emit=True)
+        yield from json_calls.read_arguments(cursor)
 
     def rules(self, toolbox: Toolbox) -> str:
         # The recipient comes either before the channel or after it.

@@ -11,18 +11,15 @@ from strata_jax.text.messages import Tool, Toolbox
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
-def read_arguments(cursor: Cursor, *, emit: bool) -> Reading[str]:
-    """Read a JSON object, and emit it as it comes or else return its text."""
-    held = []
+def read_arguments(cursor: Cursor, *, emit: bool = True) -> Reading[None]:
+    """Read a JSON object, and with `emit` pass it on as it comes."""
     piece = yield from cursor.expect("{")
     depth, in_string = 1, False
     while True:
         if emit:
             cursor.emit("arguments", piece)
-        else:
-            held.append(piece)
         if depth == 0:
-            return "".join(held)
+            return
         piece = yield from cursor.take()
         if piece == "\\":
             piece += yield from cursor.take()
@@ -49,7 +46,9 @@ def _key(cursor: Cursor, *keys: str) -> Reading[str]:
 def _read_call(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
     """Read a call from after its opening brace. Arguments that come before the name are held back."""
     if (yield from _key(cursor, "name", "arguments")) == "arguments":
-        arguments = yield from read_arguments(cursor, emit=False)
+        start = cursor.at
+        yield from read_arguments(cursor, emit=False)
+        arguments = cursor.text[start : cursor.at].lstrip()
         yield from cursor.expect(",")
         yield from _key(cursor, "name")
         yield from _name(cursor, tools)
@@ -60,7 +59,7 @@ def _read_call(cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[None]:
             cursor.emit("arguments", "{}")
             return
         yield from _key(cursor, "arguments")
-        yield from read_arguments(cursor, emit=True)
+        yield from read_arguments(cursor)
     yield from cursor.expect("}")
     cursor.commit()
 
@@ -90,6 +89,8 @@ def _written_call(call: Function) -> str:
 
 
 class HermesCalls(Syntax):
+    """`<tool_call>{"name": "f", "arguments": {}}</tool_call>`, once for each call."""
+
     tags = ("<tool_call>",)
     lead = "{"
     opening = "<tool_call>\n{"
@@ -110,6 +111,8 @@ class HermesCalls(Syntax):
 
 
 class GraniteCalls(Syntax):
+    """`<|tool_call|>[{"name": "f", "arguments": {}}]`, with all the calls in one list."""
+
     tags = ("<|tool_call|>", "<tool_call>")
     lead = "["
     opening = "<|tool_call|>["

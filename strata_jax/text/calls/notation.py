@@ -73,6 +73,7 @@ def member_rules(name: str, schema: Schema, notation: Notation, value: Callable[
 
 
 def raw_text(value: Any) -> str:
+    """Write a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else dumps(value)
 
 
@@ -87,7 +88,7 @@ def choices_of(tool: Tool, key: str) -> list[Schema]:
 def _fits(value: Any, choices: Sequence[Schema]) -> bool:
     """Whether a value has the type of one of the schemas, and is in any `enum` of it."""
     return any(
-        schemas.has_type(value, [choice["type"]]) and value in schemas.listed_or(choice, [value])
+        schemas.has_type(value, choice["type"]) and value in schemas.listed_or(choice, [value])
         for choice in choices
     )
 

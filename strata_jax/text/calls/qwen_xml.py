@@ -7,7 +7,7 @@ grammar has two repairs, which the parser reads: a parameter after `</function>`
 A call with no `<tool_call>` may lack `</tool_call>` too, so there `</function>` ends it, whatever follows.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from strata_jax.base.errors import StrataError
@@ -36,18 +36,20 @@ def _key_terminal(key: str) -> str:
     return literal(f"{key}>\n")
 
 
-def _ways(name: str, number: int | None, start: str, schema: Any, tool: Tool) -> tuple[list[str], list[str]]:
-    """Return the ways to write a parameter and go on, and the rules that they need. An unlisted one has no number."""
+def _ways(
+    name: str, number: int | None, start: str, schema: Any, tool: Tool
+) -> Generator[str, None, list[str]]:
+    """Yield a parameter's rules, and return the ways to write it and go on. An unlisted one has no number."""
     own = f"{name}_{'other' if number is None else number}"
     given, is_new = ("_", "true") if number is None else (f"set_bit({number})", f"bit_clear({number})")
     if value := notation.value_rules(own, schema, tool):
-        return [f"{start} {own} {name}_next::{given} %if {is_new}"], value
-    ways = [
+        yield from value
+        return [f"{start} {own} {name}_next::{given} %if {is_new}"]
+    return [
         f"{start} text_then_more {name}_key::{given} %if {is_new}",
         f"{start} text_then_last {name}_closed::{given} %if and({is_new}, bit_clear({_UNTAGGED}))",
         f"{start} text_then_end {name}_closed::{given} %if and({is_new}, bit_set({_UNTAGGED}))",
     ]
-    return ways, []
 
 
 def _parameters(name: str, tool: Tool) -> Iterator[str]:
@@ -70,13 +72,9 @@ def _parameters(name: str, tool: Tool) -> Iterator[str]:
     yield f"{name}_closed::_ : {' | '.join(closings)}"
     keys = [rf'">\n<" last::_ %if {is_full}']
     for i, (key, own) in enumerate(members.listed.items()):
-        ways, needed = _ways(name, i, _key_terminal(key), own, tool)
-        keys += ways
-        yield from needed
+        keys += yield from _ways(name, i, _key_terminal(key), own, tool)
     if not members.is_closed:
-        ways, needed = _ways(name, None, f"{name.upper()}_OTHER", members.others, tool)
-        keys += ways
-        yield from needed
+        keys += yield from _ways(name, None, f"{name.upper()}_OTHER", members.others, tool)
         yield f"{name.upper()}_OTHER: {members.other_key('ANY_KEY', _key_terminal)}"
     yield f"{name}_key::_ : {' | '.join(keys)}"
 
@@ -154,7 +152,7 @@ class QwenXmlCalls(Syntax):
         ]
         return "\n".join([*calls, *lines, _COMMON])
 
-    def unheld_rule(self, tool: Tool) -> str | None:
+    def unenforced_keyword(self, tool: Tool) -> str | None:
         return min(schemas.across_members(tool), default=None)
 
     def written(self, calls: Sequence[Function]) -> str:

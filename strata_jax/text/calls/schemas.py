@@ -7,6 +7,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from strata_jax.text.json_values import map_objects
 from strata_jax.text.messages import Schema, Tool
 
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
@@ -112,25 +113,17 @@ def arguments_rule(tool: Tool) -> str:
     return json_rule(schema, tool)
 
 
+def _with_reference_moved(node: Schema) -> Schema:
+    reference = node.get("$ref")
+    is_local = isinstance(reference, str) and reference.startswith("#")
+    return node | {"$ref": f"#/$defs/root{node['$ref'][1:]}"} if is_local else node
+
+
 def standing_alone(schema: Any, root: Schema) -> Schema:
     """Return a copy of a part of `root` that takes along whatever it refers to."""
-    has_references = False
-
-    def moved(value: Any) -> Any:
-        nonlocal has_references
-        if isinstance(value, list):
-            return list(map(moved, value))
-        if not isinstance(value, dict):
-            return value
-        copy = {key: moved(item) for key, item in value.items()}
-        reference = value.get("$ref")
-        if isinstance(reference, str) and reference.startswith("#"):
-            copy["$ref"] = f"#/$defs/root{reference[1:]}"
-            has_references = True
-        return copy
-
-    alone: Schema = {"allOf": [moved(schema)]}
-    return alone | {"$defs": {"root": moved(root)}} if has_references else alone
+    moved = map_objects(schema, _with_reference_moved)
+    definitions = {} if moved == schema else {"$defs": {"root": map_objects(root, _with_reference_moved)}}
+    return {"allOf": [moved]} | definitions
 
 
 def _referred(reference: Any, root: Schema) -> Any:
@@ -169,7 +162,7 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
     for kind in kinds:
         if not isinstance(values, list):
             yield schema | {"type": kind}
-        elif fitting := [value for value in values if has_type(value, [kind])]:
+        elif fitting := [value for value in values if has_type(value, kind)]:
             yield {"type": kind, "enum": fitting}
 
 
@@ -204,7 +197,8 @@ def listed_or(schema: Schema, default: list[Any]) -> list[Any]:
     return schema["enum"] if isinstance(schema.get("enum"), list) else default
 
 
-def has_type(value: Any, types: list[Any]) -> bool:
+def has_type(value: Any, kind: Any) -> bool:
+    """Whether a value is of a JSON schema's type. An integer is a number too, and 1.0 an integer."""
     own = _TYPE_NAMES[type(value)]
     is_whole = own == "number" and value.is_integer()
-    return own in types or (own == "integer" and "number" in types) or (is_whole and "integer" in types)
+    return kind == own or (own, kind) == ("integer", "number") or (is_whole and kind == "integer")

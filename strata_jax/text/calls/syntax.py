@@ -159,7 +159,7 @@ class Syntax(abc.ABC):
         """Read what follows a lead that had no tag."""
         return self.read(cursor, tools)
 
-    def unheld_rule(self, tool: Tool) -> str | None:
+    def unenforced_keyword(self, tool: Tool) -> str | None:
         """Return a keyword of a tool's schema that `rules` leaves out, and that llguidance is not there to report."""
         return None
 

@@ -30,7 +30,7 @@ def _operator(repeat: Repeat) -> str:
     return {"{0,}": "*", "{1,}": "+", "{0,1}": "?", "{1,1}": ""}.get(counts, counts)
 
 
-class _Writer:
+class _LarkWriter:
     def __init__(self, division: Division | None) -> None:
         self._division = division
         self._numbers = itertools.count()
@@ -109,4 +109,4 @@ class _Writer:
 
 def written(root: Node, division: Division | None) -> str:
     """Return the Lark of a grammar. With no division, each character is a lexeme."""
-    return _Writer(division).lark(root)
+    return _LarkWriter(division).lark(root)

@@ -220,7 +220,7 @@ def _first_bytes(ranges: Ranges) -> int:
     return bits
 
 
-class _Search:
+class _CutSearch:
     """A search, of at most `steps`, for the places at which lexemes must be cut."""
 
     def __init__(self, automaton: _Automaton, recursive: set[Node], steps: int) -> None:
@@ -364,7 +364,7 @@ class _Search:
         return self._division
 
 
-_WAYS = (_Search.exact_readings, _Search.merged_readings)
+_WAYS = (_CutSearch.exact_readings, _CutSearch.merged_readings)
 
 
 def divide(root: Node) -> Division | None:
@@ -381,6 +381,6 @@ def divide(root: Node) -> Division | None:
     automaton, recursive = _Automaton(order), set(order) - regular(order)
     for readings in _WAYS:
         with contextlib.suppress(_TooHard):
-            search = _Search(automaton, recursive, min(_STEPS_PER_PART * parts, _MAX_STEPS))
+            search = _CutSearch(automaton, recursive, min(_STEPS_PER_PART * parts, _MAX_STEPS))
             return search.division(readings(search))
     return None

@@ -31,6 +31,8 @@ _NOT_CHARACTERS = [(0xD800, 0xDFFF), (sys.maxunicode + 1, 1 << 32)]
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
+    """An expression of a grammar. Nodes are equal only to themselves, since the graph has cycles."""
+
     parts: list["Node"]
 
 
@@ -110,7 +112,7 @@ def _sequence(parts: list[Node]) -> Node:
     return parts[0] if len(parts) == 1 else Concatenation(parts)
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, source: str) -> None:
         self._source, self._at, self._elements = source, 0, 0
         self._rules: dict[str, Rule] = {}
@@ -252,4 +254,4 @@ class _Parser:
 
 def parse(source: str) -> Rule:
     """Return the rule `root`, or refuse the source with the line at fault."""
-    return _Parser(source).root()
+    return _GbnfParser(source).root()
