@@ -89,9 +89,8 @@ class Model:
     common_tokens: Int[np.ndarray, " n"] | None = None  # the commonest first, as a fitted head counted them
     mapped: tuple[MappedFile, ...] = ()  # the files that its tensors are views of
     settings_digest: str = ""  # of the keys that it was read with
-    changed: Mapping[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # digests of weights that are not the file's
+    # A digest of each weight that is not the file's, by its public name.
+    changed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     sidecar: ModelFile | None = None  # the file of its MTP block, if that is not its own
     notes: tuple[str, ...] = ()  # for its user
 
@@ -99,6 +98,11 @@ class Model:
     def all_blocks(self) -> tuple[Block, ...]:
         """The layers, and then the MTP block if there is one."""
         return (*self.blocks, self.mtp.block) if self.mtp else self.blocks
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the token table is also the output matrix."""
+        return self.head.output.weight is self.tokens
 
     @property
     def expert_layers(self) -> list[int]:

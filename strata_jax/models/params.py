@@ -24,11 +24,13 @@ from strata_jax.base import display
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized, is_traced, static
 from strata_jax.models.layers.block import Block, Embedding, Head
+from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.layers.ngram import NgramTable
 from strata_jax.models.model import Model
 from strata_jax.weights.model_file import MappedFile
 
 _COMPARED_BYTES = 64 << 20  # at a time
+_UNTIED = "the file ties embedding to head.output, but in params they differ; replace both to keep them tied"
 _LAYER = re.compile(r"(?<=^layers\.)\d+")
 
 
@@ -68,7 +70,9 @@ class _Slot(NamedTuple):
     is_matrix: bool
 
     def check(self, value: Any) -> None:
-        is_float = hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+        """Refuse a value of the wrong type or shape."""
+        dtype = getattr(value, "dtype", None)
+        is_float = isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)
         if not is_float or (is_quantized(value) and not self.is_matrix):
             got = value if is_quantized(value) else getattr(value, "dtype", brief(value))
             raise StrataError(f"{self.name} must be an array of floats, not {got}")
@@ -106,6 +110,14 @@ class _Origin(NamedTuple):
 
     files: tuple[MappedFile, ...] = ()
     arrays: Mapping[str, Any] = {}
+
+    def vouches_for(self, name: str, value: Any, model: Model) -> bool:
+        """Whether `value` is what the model's files hold. One that NumPy can write to may have been changed."""
+        return (
+            value is self.arrays.get(name)
+            and [file.identity for file in self.files] == [file.identity for file in model.mapped]
+            and not any(isinstance(x, np.ndarray) and x.flags.writeable for x in jax.tree.leaves(value))
+        )
 
 
 _UNKNOWN = _Origin()
@@ -162,6 +174,10 @@ class Params(Mapping[str, Any]):
     def tree_unflatten(cls, layout: _Layout, values: Any) -> Self:
         return cls(layout, values)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the origin out of a pickle or a copy: it has open files, and the weights that were replaced."""
+        return type(self), (self._layout, list(self._values.values()))
+
     def __repr__(self) -> str:
         table = _table(self)
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -188,7 +204,7 @@ def params_of(model: Model, placed: Weights | None = None) -> Params:
 
 
 def weights_of(params: Params, make: Callable[[Any, bool], Any]) -> Weights:
-    """Build the layers, of what `make(array, is_matrix)` gives for each array."""
+    """Check the params, and build the layers from what `make(array, is_matrix)` returns for each array."""
     if not isinstance(params, Params):
         raise StrataError(f"params must be an engine's `params`, not {type(params).__name__}")
     slots = params._layout.slots
@@ -209,25 +225,32 @@ def with_params(model: Model, params: Mapping[str, Any]) -> Model:
             "start from `engine.params.replace(...)` on this model"
         )
     origin = params._origin if isinstance(params, Params) else _UNKNOWN
-    is_same_file = [file.identity for file in origin.files] == [file.identity for file in model.mapped]
     changed = {}
     for slot in own._layout.slots:
-        value = given[slot.name]
-        if not (is_same_file and value is origin.arrays.get(slot.name)):
-            value = _on_host(slot, value)
+        if not origin.vouches_for(slot.name, given[slot.name], model):
+            value = _on_host(slot, given[slot.name])
             if not _are_equal(value, own[slot.name]):
-                changed[slot.name] = jax.tree.map(
-                    np.ndarray.copy, value
-                )  # since the caller may write to theirs
+                changed[slot.name] = jax.tree.map(_frozen_copy, value)
     weights = weights_of(own.replace(changed), lambda array, _: array)
+    digests = {name: _digest(value) for name, value in changed.items()}
+    is_untied = model.is_tied and digests.get("embedding") != digests.get("head.output")
     return dataclasses.replace(
         model,
         tokens=weights.embedding,
         ngrams=weights.ngram_embedding,
         blocks=weights.layers,
         head=weights.head,
-        changed={name: _digest(value) for name, value in changed.items()},
+        mtp=_sharing(model.mtp, model.head, weights.head),
+        changed=digests,
+        notes=(*model.notes, _UNTIED) if is_untied else model.notes,
     )
+
+
+def _sharing(mtp: Mtp | None, old: Head, new: Head) -> Mtp | None:
+    """Return the MTP block with the new head's weights wherever it shared the old head's."""
+    old_leaves, new_leaves = (jax.tree.leaves(head, is_leaf=is_quantized) for head in (old, new))
+    successors = dict(zip(map(id, old_leaves), new_leaves, strict=True))
+    return jax.tree.map(lambda leaf: successors.get(id(leaf), leaf), mtp, is_leaf=is_quantized)
 
 
 def _from_checkpoint(value: Any) -> Any:
@@ -251,6 +274,13 @@ def _on_host(slot: _Slot, value: Any) -> Any:
     return QuantizedArray.of_floats(np.asarray(array)) if slot.is_matrix else np.asarray(array, np.float32)
 
 
+def _frozen_copy(array: np.ndarray) -> np.ndarray:
+    """Copy an array that the caller may write to. `engine.params` shows the copy, so that is made read-only."""
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
+
+
 def _are_equal(first: Any, second: Any) -> bool:
     if jax.tree.structure(first) != jax.tree.structure(second):
         return False
@@ -267,7 +297,7 @@ def _digest(value: Any) -> str:
 
 
 class _Look(NamedTuple):
-    """What the table says of an array."""
+    """The cells of one array in the table that `Params` prints."""
 
     kind: str
     nbytes: int = 0

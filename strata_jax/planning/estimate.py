@@ -49,7 +49,7 @@ class WeightUse(NamedTuple):
             expert,
             chance,
             tables=sum(table.nbytes for table in tables if table is not None),
-            tied=model.tokens.nbytes if model.head.output.weight is model.tokens else 0,
+            tied=model.tokens.nbytes if model.is_tied else 0,
         )
 
     def resident(self, plan: Plan) -> Bool[np.ndarray, "L E"]:

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import pickle
 import re
@@ -15,10 +16,10 @@ from strata_jax.kernels.quantized import is_quantized
 from strata_jax.models import params as params_module
 from strata_jax.models.params import params_of, with_params
 from strata_jax.models.registry import read_model
-from strata_jax.planning.devices import mesh_of
 from strata_jax.weights.model_file import open_gguf
-from tests.support import tiny
+from tests.support import mtp, tiny
 from tests.support.common import DATA, runner_of, stages_of
+from tests.support.storm import letters_only
 
 QUERY = "layers.0.mixer.q"
 STACK = "layers.3.ffn.experts.up"
@@ -52,9 +53,8 @@ def test_leaves_are_the_engines_weights_where_they_are(load):
     assert isinstance(stack, QuantizedArray) and stack.storage == original.format.name != "F32"
     assert (stack.shape, stack.dtype, stack.nbytes) == (original.shape, np.float32, original.data.nbytes)
     assert np.shares_memory(np.asarray(stack.data), original.data)
-    for stage, row in zip(
-        stages_of(engine), mesh_of([[device] for device in jax.devices()[:2]]).devices, strict=True
-    ):
+    assert engine.mesh.shape == {"stage": 2, "expert": 1}
+    for stage, row in zip(stages_of(engine), engine.mesh.devices, strict=True):
         own = [value for name, value in params.items() if name.startswith(f"layers.{stage.layers[0]}.")]
         for array in own + jax.tree.leaves((stage.weights, stage.state.arrays)):
             mesh = array.sharding.mesh
@@ -116,6 +116,54 @@ def test_a_changed_tree_generates_as_a_file_with_those_changes_does(load, tmp_pa
     assert changed.params[STACK].storage == "Q4_0" != engine.params[STACK].storage
 
 
+def retrained(folder, name):
+    """Write a model in which every tensor has other values, but for those of an MTP block."""
+    shape = tiny.SHAPES[name]
+    tensors = tiny.tensors(shape, seed=1)
+    main = {key: value for key, value in tensors.items() if not key.startswith(f"blk.{shape.layers}.")}
+    return tiny.build(folder / "retrained.gguf", name, arrays=main)
+
+
+def test_new_blocks_everywhere_reach_repacked_copies_and_swapped_experts(load, tmp_path):
+    keys = {"expert_cache": 8, "adapt": "sync", "repack": 1 << 30}
+    from_file = load(retrained(tmp_path, "quantized"), **keys)
+    changed = load("quantized", params=from_file.params, **keys)
+    got, want = (each.generate(tiny.PROMPT, max_tokens=30, ignore_eos=True) for each in (changed, from_file))
+    assert (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs)
+    assert got.counters.expert_swaps and got.counters.expert_misses and got.counters.products_repacked
+
+
+def test_the_mtp_block_takes_the_changed_embedding_and_head(load, tmp_path):
+    from_file = load(retrained(tmp_path, "qwen35"), spec_min_p=0)
+    changed = load("qwen35", params=from_file.params, spec_min_p=0)
+    got, want = (mtp.drafts(engine, tiny.PROMPT[:19], 2)[0] for engine in (changed, from_file))
+    np.testing.assert_array_equal(got, want)
+
+
+def test_a_tied_matrix_is_two_leaves_and_a_notice_says_when_they_part(load, tmp_path):
+    params = load("granitemoe").params
+    table = np.asarray(params["embedding"])[::-1]
+    both = load("granitemoe", params=params.replace({"embedding": table, "head.output": table}))
+    tensors = {"token_embd.weight": tiny.as_f32(table)}
+    assert answer(both) == answer(load(tiny.build(tmp_path / "tied.gguf", "granitemoe", arrays=tensors)))
+    one = load("granitemoe", params=params.replace({"embedding": table}))
+    tensors["output.weight"] = params["head.output"].replace(data=np.asarray(params["head.output"].data))
+    assert answer(one) == answer(load(tiny.build(tmp_path / "untied.gguf", "granitemoe", arrays=tensors)))
+    assert not both.effective.notes and "replace both to keep them tied" in one.effective.notes[0]
+
+
+def test_a_write_in_place_is_never_lost(model):
+    """Most blocks are read-only views of the file. Those that were reordered as it was read are not."""
+    name, path = "layers.0.mixer.beta", model("qwen3next")
+    params = params_of(read_model(open_gguf(path)))
+    for tree, written in [(copy.deepcopy(params), "layers.1.mixer.q"), (params, name)]:
+        tree[written].data[0] = 0
+        changed = with_params(read_model(open_gguf(path)), tree)
+        assert list(changed.changed) == [written]
+    with pytest.raises(ValueError, match="read-only"):
+        params_of(changed)[name].data[0] = 1
+
+
 @pytest.mark.parametrize("name", ["embedding", "layers.1.to_ffn.norm", "head.output"])
 def test_a_load_copies_only_what_was_changed_and_reads_nothing_else(load, monkeypatch, name):
     engine, compared = load("granitemoe"), []
@@ -143,6 +191,16 @@ def test_a_saved_conversation_tells_changed_weights_apart(load):
     assert prints[0].differences(prints[2]) == fingerprint(None).differences(prints[0]) == [f"weight {STACK}"]
 
 
+def test_a_chat_saved_on_the_files_weights_goes_on_with_the_changed_ones(load, tmp_path):
+    engine, options = load("granitemoe"), {"max_tokens": 3, "logits_processor": letters_only}
+    (chat := engine.chat(**options)).send("one")
+    chat.save(tmp_path / "saved")
+    changed = load("granitemoe", params=engine.params.replace({QUERY: engine.params[QUERY][::-1]}))
+    got = changed.load_chat(tmp_path / "saved").send("two", **options)
+    want = changed.chat(messages=chat.messages).send("two", **options)
+    assert (got.logprobs, got.reused_tokens) == (want.logprobs, 0)
+
+
 def test_params_survive_orbax_onto_another_mesh_and_then_generate(load, tmp_path, unoptimized):
     original = load("granitemoe", **THREE_STAGES).params
     params = original.replace({QUERY: original[QUERY][::-1]})
@@ -168,7 +226,7 @@ def test_every_placement_gives_the_same_tree(load):
     params = load("granitemoe").params
     for keys in placements:
         jax.tree.map(np.testing.assert_array_equal, load("granitemoe", **keys).params, params)
-    jax.tree.map(np.testing.assert_array_equal, pickle.loads(pickle.dumps(dict(params))), dict(params))
+    jax.tree.map(np.testing.assert_array_equal, pickle.loads(pickle.dumps(params)), params)
     assert f"'{QUERY}': " in treescope.render_to_text(params)
 
 
