@@ -20,9 +20,8 @@ from pallas_kernels.backend import nvrtc
 from pallas_kernels.backend.translate import Call, generalized, translate
 from pallas_kernels.fingerprint import fingerprint
 
-_CALL = (
-    "__gpu$xla.gpu.ptx"  # internal to XLA; `tests/system/test_gpu_compile.py` holds it to each supported JAX
-)
+# It is internal to XLA, so `tests/system/test_gpu_compile.py` holds it to each supported JAX.
+_CALL = "__gpu$xla.gpu.ptx"
 
 _compiled: dict[str, Future[str]] = {}
 _translating = threading.Lock()  # so that two stages do not both translate a kernel that they share

@@ -50,9 +50,8 @@ def _moved(tree: Tree, where: Sharding | None, source: Sharding | None = None) -
     """Put a tree on other devices. `source` is for leaves that cannot say where they are."""
 
     def one(leaf: Any) -> Any:
-        if where and isinstance(
-            leaf, np.generic
-        ):  # the number of a `Fetched`, which decides where a step runs
+        # A NumPy scalar is the number of a `Fetched`, which decides where a step runs.
+        if where and isinstance(leaf, np.generic):
             return jax.device_put(leaf, where)
         array = _known(leaf)
         origin = source if array is None else array.sharding

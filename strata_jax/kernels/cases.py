@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,11 +25,19 @@ from strata_jax.kernels.specs import (
     ActivationSpec,
     AttentionSpec,
     BalancedRouterSpec,
+    ByHeadSpec,
     DeltaSpec,
     GateSpec,
     IndexerSpec,
+    PoolSpec,
+    RopeSpec,
     RouterSpec,
+    SamplerSpec,
+    Spec,
+    StreamsSpec,
 )
+
+Suite = Callable[[], Iterable[Case]]
 
 _WINDOW_AND_CHUNK = [(WINDOW, 3), (24, 21)]  # their rows, and how many of those are live
 
@@ -332,3 +340,31 @@ def sampling_cases() -> Iterator[Case]:
         )
     ]
     yield Case(run, (3 * normal(rng, WINDOW, size), jax.tree.map(lambda *x: np.stack(x), *draws)), len(draws))
+
+
+def suites_of(spec: Spec, kv: str) -> list[Suite]:
+    """Return the suites that check a spec's kernels."""
+    match spec:
+        case AttentionSpec():
+            return [lambda: attention_cases(spec, kv), lambda: kv_write_cases(spec)]
+        case ByHeadSpec():
+            return [by_head_cases]
+        case IndexerSpec() | PoolSpec():
+            return []  # attention's cases choose blocks too
+        case RopeSpec(width=width):
+            return [lambda: rotation_cases(width)]
+        case DeltaSpec():
+            return [lambda: delta_cases(spec), lambda: delta_window_cases(spec)]
+        case GateSpec(width=width):
+            return [lambda: gating_cases(width)]
+        case RouterSpec():
+            return [routing_cases]
+        case BalancedRouterSpec():
+            return [lambda: balanced_routing_cases(spec)]
+        case ActivationSpec():
+            return [lambda: activation_cases(spec)]
+        case StreamsSpec():
+            return [stream_cases]
+        case SamplerSpec():
+            return [sampling_cases]
+    raise NotImplementedError(f"{spec} has no start-up check")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,60 +13,17 @@ from pallas_kernels.fingerprint import fingerprint
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices, progress
 from strata_jax.kernels import cases, checks
+from strata_jax.kernels.cases import Suite
 from strata_jax.kernels.gpu.cache import card_key, measured_once, open_cache
 from strata_jax.kernels.interface import Kernels, Needs
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import NativeKernels
-from strata_jax.kernels.specs import (
-    ActivationSpec,
-    AttentionSpec,
-    BalancedRouterSpec,
-    ByHeadSpec,
-    DeltaSpec,
-    GateSpec,
-    IndexerSpec,
-    PoolSpec,
-    RopeSpec,
-    RouterSpec,
-    SamplerSpec,
-    Spec,
-    StreamsSpec,
-)
 
 if TYPE_CHECKING:
     from strata_jax.kernels.gpu.kernels import PallasKernels
 
 
-Suite = Callable[[], Iterable[checks.Case]]
-
 _WIDE = 2560  # so that the start-up check splits K among several warps, as real matrices do
-
-
-def _suites_of(spec: Spec, kv: str) -> list[Suite]:
-    match spec:
-        case AttentionSpec():
-            return [lambda: cases.attention_cases(spec, kv), lambda: cases.kv_write_cases(spec)]
-        case ByHeadSpec():
-            return [cases.by_head_cases]
-        case IndexerSpec() | PoolSpec():
-            return []  # attention's cases choose blocks too
-        case RopeSpec(width=width):
-            return [lambda: cases.rotation_cases(width)]
-        case DeltaSpec():
-            return [lambda: cases.delta_cases(spec), lambda: cases.delta_window_cases(spec)]
-        case GateSpec(width=width):
-            return [lambda: cases.gating_cases(width)]
-        case RouterSpec():
-            return [cases.routing_cases]
-        case BalancedRouterSpec():
-            return [lambda: cases.balanced_routing_cases(spec)]
-        case ActivationSpec():
-            return [lambda: cases.activation_cases(spec)]
-        case StreamsSpec():
-            return [cases.stream_cases]
-        case SamplerSpec():
-            return [cases.sampling_cases]
-    raise NotImplementedError(f"{spec} has no start-up check")
 
 
 def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
@@ -83,7 +40,7 @@ def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
     }
     parts: dict[str, dict[str, Suite]] = {}
     for spec in filter(kernels.supports, needs.specs):
-        for suite in _suites_of(spec, needs.kv):  # several specs may ask for the same
+        for suite in cases.suites_of(spec, needs.kv):  # several specs may ask for the same
             parts.setdefault(spec.operation, {})[fingerprint(suite)] = suite
     return suites | {name: functools.partial(_joined, list(own.values())) for name, own in parts.items()}
 
@@ -186,13 +143,6 @@ def tested_jax(device: Any) -> str | None:
     return f"pip install 'jax[{extra}]=={'.'.join(map(str, version))}'"
 
 
-def _blame_jax(device: Any, cause: str, notes: Notices) -> None:
-    notes.differs(
-        f"GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
-        f"{tested_jax(device)}"
-    )
-
-
 def wants_gpu_kernels(asked: str) -> bool:
     """Whether a card is to get our kernels, and not XLA's. The CPU's are refused."""
     if asked == "native":
@@ -222,22 +172,25 @@ def gets_gpu_kernels(asked: str, card: Any, notes: Notices) -> bool:
 
 
 def _for_gpu(device: Any, needs: Needs, notes: Notices, *, ptx: bool) -> Kernels:
+    """Return a card's kernels, with XLA in place of those that fail their start-up check."""
+
+    def blame_jax(cause: str) -> None:
+        notes.differs(
+            f"GPU kernels fail with jax {jax.__version__} ({cause}), so XLA's slow ones take their place; "
+            f"{tested_jax(device)}"
+        )
+
     try:
         kernels = pallas_kernels(capability_of(device), ptx=ptx)
     except Exception as error:  # importing what a later JAX has changed can raise anything
         if not tested_jax(device):
             raise
-        _blame_jax(device, checks.cause_of(error), notes)
+        blame_jax(checks.cause_of(error))
         return Kernels()
     check_needs(kernels, needs, notes)
-    return _checked(kernels, device, needs, notes)
-
-
-def _checked(kernels: "PallasKernels", device: Any, needs: Needs, notes: Notices) -> Kernels:
-    """Return the kernels without those that fail their start-up check."""
     causes = failures(kernels, needs, device)
     if causes and tested_jax(device):
-        _blame_jax(device, next(iter(causes.values())), notes)
+        blame_jax(next(iter(causes.values())))
     else:
         for name, cause in causes.items():
             notes.differs(

@@ -111,7 +111,7 @@ class QuantizedArray(Matrix):
     data: Any
     format: Format
     # What an engine made of these blocks on its devices. It is no part of the value, and no copy inherits it.
-    placed: Matrix | None = dataclasses.field(default=None, init=False)
+    placed: Matrix | None = dataclasses.field(default=None, init=False, repr=False)
 
     @classmethod
     def of(cls, weight: "QuantizedArray") -> "QuantizedArray":
@@ -262,8 +262,6 @@ def is_matrix(node: object) -> bool:
 
 def stride_of(words: np.ndarray) -> int:
     """Return the bytes from one matrix of a stack to the next. In a merged tensor, others lie between them."""
-    return (
-        words.strides[0]
-        if words.ndim == 3 and len(words) > 1
-        else math.prod(words.shape[-2:]) * words.itemsize
-    )
+    if words.ndim == 3 and len(words) > 1:
+        return words.strides[0]
+    return math.prod(words.shape[-2:]) * words.itemsize

@@ -43,8 +43,6 @@ def read_mtp(source: TensorReader) -> Mtp:
             Dense.read(source),
         ),
         connection=PreNorm(Norm.read(source, "output_norm")),
-        output=None,
-        main_connection=None,
     )
 
 

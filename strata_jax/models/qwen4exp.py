@@ -60,6 +60,4 @@ def read_mtp(source: TensorReader, layer: int, model: Model) -> Mtp:
         join=Linear.read(source, "nextn.eh_proj", d, 2 * d),
         block=_block(source, layer),
         connection=connection,
-        output=None,
-        main_connection=None,
     )

@@ -65,14 +65,6 @@ def _refuse_other_arithmetic(source: TensorReader) -> None:
             raise source.error(f"sets {source.architecture}.{key}, which is not supported")
 
 
-def _pass_over(source: TensorReader) -> tuple[str, ...]:
-    """Accept what is no part of the text model. Returns the notes about it."""
-    notes = []
-    if count := sum(source.ignore(prefix) for prefix in _SENSES):
-        notes.append(f"{count} vision or audio tensors of the model are skipped, since only text is read")
-    return tuple(notes)
-
-
 def read_model(
     file: ModelFile, sidecar: ModelFile | None = None, *, obeys_yarn_truncate: bool = True
 ) -> Model:
@@ -92,9 +84,10 @@ def read_model(
     model: Model = ARCHITECTURES[source.architecture].read_model(source)
     if mtp_layer is not None:
         model = _with_mtp(model, source, mtp_layer)
-    model = dataclasses.replace(
-        model, notes=_pass_over(source), settings_digest=source.digest(), sidecar=sidecar
-    )
+    if count := sum(map(source.ignore, _SENSES)):
+        note = f"{count} vision or audio tensors of the model are skipped, since only text is read"
+        model = dataclasses.replace(model, notes=(note,))
+    model = dataclasses.replace(model, settings_digest=source.digest(), sidecar=sidecar)
     source.finish()
     return _with_sidecar(model, source, sidecar) if sidecar else model
 

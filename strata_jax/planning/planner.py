@@ -173,6 +173,8 @@ def capacity_of(config: Config, stages: int, page: int, slots: int) -> Capacity:
         kv=config.kv,
         context=config.context,
         chunk=config.prefill_chunk,
+        window=WINDOW,
+        drafts=WINDOW - 1,
         pending=WINDOW * (stages + 1),
         slots=slots,
         pages=math.ceil(config.context / page) + (slots - 1) * further,
@@ -193,7 +195,7 @@ def make_plan(model: Model, config: Config, resources: Sequence[StageResources])
         except DoesNotFit:
             return True
 
-    counts = range(2, WINDOW * len(resources) + 1)  # up to a full window in every stage
+    counts = range(2, alone.capacity.window * len(resources) + 1)  # up to a full window in every stage
     return planner.plan(1 + bisect.bisect(counts, False, key=costs_too_much), alone.split)
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import itertools
 import math
@@ -5,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from strata_jax.planning import planner
 from tests.support import tiny
 from tests.support.common import runner_of, scripted
 from tests.support.exactness import SAMPLING, Replay, assert_same, explore, run, run_and_export
@@ -47,6 +49,20 @@ def test_a_row_has_the_same_logits_with_one_to_eight_live_rows(load, name, kerne
         result, got = logits(draft=Replay(PROMPT + serial.token_ids), spec=spec)
         assert result.counters.windows == math.ceil(24 / spec)
         np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows"), [({"drafts": 2}, 3), ({"window": 4, "drafts": 3, "pending": 11}, 4)], ids=str
+)
+def test_a_windows_width_its_drafts_and_a_rings_length_are_set_apart(load, monkeypatch, sizes, rows):
+    options, usual = {"max_tokens": 24, "ignore_eos": True} | SAMPLING[1], planner.capacity_of
+    want = run(load("qwen35", draft="none"), PROMPT, **options)
+    monkeypatch.setattr(
+        planner, "capacity_of", lambda *args, **keys: dataclasses.replace(usual(*args, **keys), **sizes)
+    )
+    got = run(load("qwen35", draft=Replay(PROMPT + want[0].token_ids), spec=8), PROMPT, **options)
+    assert_same(got, want)
+    assert got[0].counters.windows == 24 // rows
 
 
 def test_a_full_window_then_a_single_row(load):

@@ -299,7 +299,7 @@ def test_cards_change_nothing_that_a_run_sees():
 def test_the_manual_lists_every_card():
     page = (ROOT / "docs/placement.md").read_text()
     rows = [
-        f"`{name}` | {card.memory >> 20:,} | {card.bandwidth:,} |" for name, card in hardware.KNOWN.items()
+        f"`{name}` | {card.memory >> 20:,} | {card.bandwidth:,} |" for name, card in devices.KNOWN.items()
     ]
     assert not [row for row in rows if row not in page]
 

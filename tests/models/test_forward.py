@@ -7,7 +7,6 @@ import pytest
 
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax import QuantizedArray, Steer, StrataError, forward
-from strata_jax.autodiff import kernels
 from strata_jax.autodiff.forward import whole
 from strata_jax.autodiff.kernels import Differentiable, Fetched, Span
 from strata_jax.kernels.gpu.kernels import Planes
@@ -81,7 +80,9 @@ def test_only_a_piece_of_a_matrix_exists_as_floats():
 
     def loss(x, matrix, stack):
         ids = jnp.arange(16).reshape(8, 2)
-        return (kernels.dense(x, matrix) ** 2).sum() + (kernels.experts(x, ids, stack) ** 2).sum()
+        kernels, (rows, _) = Differentiable(), whole(len(x))
+        products = *kernels.dense(x, [matrix], rows), kernels.experts(x, ids, stack, rows)
+        return sum((product**2).sum() for product in products)
 
     weights = blocks(32768, 1024), GLU(*[blocks(32, 1024, 1024)] * 3)
     program = jax.jit(jax.grad(loss)).lower(jnp.zeros((8, 1024)), *weights).compile()

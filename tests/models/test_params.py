@@ -227,7 +227,8 @@ def test_every_placement_gives_the_same_tree(load):
     for keys in placements:
         jax.tree.map(np.testing.assert_array_equal, load("granitemoe", **keys).params, params)
     jax.tree.map(np.testing.assert_array_equal, pickle.loads(pickle.dumps(params)), params)
-    assert f"'{QUERY}': " in treescope.render_to_text(params)
+    text = treescope.render_to_text(params)
+    assert f"'{QUERY}': " in text and "placed" not in text
 
 
 def test_a_wrong_tree_is_refused_by_name(load, model):

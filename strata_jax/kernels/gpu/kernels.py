@@ -114,8 +114,16 @@ def live_rows(rows: Rows) -> work.Dense:
     return work.Dense(rows.count[None], rows.width)
 
 
+def _norm(norm: Normalizer | None) -> rowwise.Norm | None:
+    return rowwise.Norm(norm.weight, norm.epsilon) if norm else None
+
+
+def _pools(cache: KVCache) -> list[attention.Cached]:
+    return [attention.Cached(cached.items, cached.scales) for cached in (cache.keys, cache.values)]
+
+
 @dataclasses.dataclass(frozen=True)
-class PallasProducts(Kernels):
+class PallasKernels(Kernels):
     """Block types multiply int8 activations, or F16 ones on the tensor cores. F32 matrices and routers are exact.
 
     `failed` names the storage types and operations that fall back to XLA.
@@ -124,6 +132,31 @@ class PallasProducts(Kernels):
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
     failed: frozenset[str] = frozenset()
     cache: CardCache | None = None
+
+    @property
+    def name(self) -> str:
+        return "pallas" if self.tuning.tensor_cores else "ptx"
+
+    @property
+    def fuses_sampling(self) -> bool:
+        return self.supports(SamplerSpec())
+
+    def supports(self, spec: Spec) -> bool:
+        if spec.operation in self.failed:
+            return False
+        match spec:
+            case AttentionSpec():
+                return spec.width % attention.GRAIN == spec.latent % attention.GRAIN == 0
+            case IndexerSpec() | RopeSpec() | DeltaSpec() | GateSpec():
+                return spec.width >= _NARROWEST and spec.width.bit_count() == 1
+            case PoolSpec():
+                return spec.size < MAX_ELEMENTS
+            case StreamsSpec():
+                return spec.streams in _STREAMS and spec.width % RUN == 0
+            case _:
+                return isinstance(
+                    spec, RouterSpec | BalancedRouterSpec | ActivationSpec | ByHeadSpec | SamplerSpec
+                )
 
     def handles(self, weight: Matrix) -> bool:
         fits = weight.row_bytes % 4 == 0 or not weight.format.is_float
@@ -240,44 +273,6 @@ class PallasProducts(Kernels):
         expert = jnp.repeat(groups.ids, groups.members.shape[1])
         hidden = matmul.Halves.of(stack.hidden(gated, lifted, expert))
         return sorted_slots.collect(product(hidden, stack.down, groups.onward))
-
-
-def _norm(norm: Normalizer | None) -> rowwise.Norm | None:
-    return rowwise.Norm(norm.weight, norm.epsilon) if norm else None
-
-
-def _pools(cache: KVCache) -> list[attention.Cached]:
-    return [attention.Cached(cached.items, cached.scales) for cached in (cache.keys, cache.values)]
-
-
-@dataclasses.dataclass(frozen=True)
-class PallasKernels(PallasProducts):
-    """The products, and the kernels for the steps between them."""
-
-    @property
-    def name(self) -> str:
-        return "pallas" if self.tuning.tensor_cores else "ptx"
-
-    @property
-    def fuses_sampling(self) -> bool:
-        return self.supports(SamplerSpec())
-
-    def supports(self, spec: Spec) -> bool:
-        if spec.operation in self.failed:
-            return False
-        match spec:
-            case AttentionSpec():
-                return spec.width % attention.GRAIN == spec.latent % attention.GRAIN == 0
-            case IndexerSpec() | RopeSpec() | DeltaSpec() | GateSpec():
-                return spec.width >= _NARROWEST and spec.width.bit_count() == 1
-            case PoolSpec():
-                return spec.size < MAX_ELEMENTS
-            case StreamsSpec():
-                return spec.streams in _STREAMS and spec.width % RUN == 0
-            case _:
-                return isinstance(
-                    spec, RouterSpec | BalancedRouterSpec | ActivationSpec | ByHeadSpec | SamplerSpec
-                )
 
     def _fuses(self, spec: Spec, rows: Rows) -> bool:
         return not rows.prefill and self.supports(spec)

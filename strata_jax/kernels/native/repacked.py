@@ -122,9 +122,8 @@ def _allocate(size: int) -> np.ndarray:
 
 def _release(table: np.ndarray, units: list[Any], memory: dict[int, np.ndarray]) -> None:
     """Forget the copies. Until now the originals stayed mapped, so no other weights could take their addresses."""
-    if (
-        jax_settings.is_inherited()
-    ):  # a product that was under way at the fork holds the registry's lock for ever
+    # In a forked child, a product that was under way at the fork holds the registry's lock for ever.
+    if jax_settings.is_inherited():
         return
     library.core().strata_untrack(table.ctypes, len(table))
     units.clear()

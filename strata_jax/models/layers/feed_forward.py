@@ -61,9 +61,8 @@ class Router(struct.PyTreeNode):
 
     linear: Linear = inline()  # to the experts' logits
     spec: RouterSpec | BalancedRouterSpec = static()
-    balance: Float[Floats, " E"] | None = (
-        None  # a balanced router adds it to the scores, for the choice alone
-    )
+    # A balanced router adds it to the scores, for the choice alone.
+    balance: Float[Floats, " E"] | None = None
 
     @classmethod
     def read(cls, source: TensorReader, balanced: BalancedRouterSpec | None) -> Self:
@@ -186,9 +185,8 @@ class MixtureOfExperts(struct.PyTreeNode):
         muted: Muted | None = None,
     ) -> tuple[Float[Array, "T d"], ExpertChoice]:
         routed_by = x if routed_by is None else routed_by
-        scored = (
-            [self.router.linear.weight, self.shared_gate] if self.shared_gate else [self.router.linear.weight]
-        )
+        router = self.router.linear.weight
+        scored = [router, self.shared_gate] if self.shared_gate else [router]
         with jax.named_scope("router"):
             product, *gate = kernels.score(routed_by, scored, rows)
             routing = self.router.choose(product, rows, kernels)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -28,8 +29,8 @@ class Mtp(struct.PyTreeNode):
     join: Linear
     block: Block
     connection: Connection  # to the output matrix
-    output: Linear | None  # None: the main model's
-    main_connection: Connection | None  # if set, hidden rows are taken on their way to the output matrix
+    output: Linear | None = None  # None: the main model's
+    main_connection: Connection | None = None  # if set, hidden rows pass it first, as they do before the head
     joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
 
     @classmethod
@@ -44,7 +45,6 @@ class Mtp(struct.PyTreeNode):
             join=Linear.read(source, "nextn.eh_proj", d, 2 * d),
             block=block,
             connection=PreNorm(Norm.read(source, "nextn.shared_head_norm") if has_own_norm else main_norm),
-            output=None,
             main_connection=PreNorm(main_norm),
         )
 
@@ -53,6 +53,7 @@ class Mtp(struct.PyTreeNode):
             self.block.new_state(capacity), RecentRows.zeros(capacity, 1, self.hidden_norm.weight.size)
         )
 
+    @jax.named_scope("mtp")
     def _run(
         self,
         tokens: QuantizedArray,
