@@ -59,7 +59,7 @@ def as_cached(name: HubName) -> HubName:
     if snapshot(name):
         return name
     try:
-        repos = huggingface_hub.scan_cache_dir().repos
+        repos = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
     except (errors.CacheNotFound, OSError, RuntimeError, ValueError):  # there is no cache to read
         return name
     alike = [r.repo_id for r in repos if r.repo_type == "model" and r.repo_id.lower() == name.repo.lower()]
@@ -106,7 +106,10 @@ class Commit:
             return
         files = huggingface_hub.HfFileSystem(skip_instance_cache=True)
         with _explained("cannot be fetched", " (check the network and HF_TOKEN)"):
-            remote = files.open(f"{self.name.repo}@{self.sha}/{path}", cache_type="none")
+            # Given the size, it does not list the file's folder, which it would do with no backoff.
+            remote = files.open(
+                f"{self.name.repo}@{self.sha}/{path}", cache_type="none", size=self.sizes[path]
+            )
             with io.BufferedReader(remote, _RANGE_BYTES) as file:
                 yield file
 
@@ -138,28 +141,36 @@ def list_commit(name: HubName, *, is_patient: bool) -> Commit:
         raise StrataError(f"cannot fetch {name.root}, since HF_HUB_OFFLINE is set")
     with _explained(f"cannot fetch {name.root}", " (check the name, the network and HF_TOKEN)"):
         sha = _commit_hash(name, _BUSY_STATUSES if is_patient else ())
-        entries = huggingface_hub.HfApi().list_repo_tree(name.repo, revision=sha, recursive=True)
-        sizes = {
-            file.path: file.size for file in entries if isinstance(file, huggingface_hub.hf_api.RepoFile)
-        }
+        sizes = {entry["path"]: entry["size"] for entry in _tree(name, sha) if entry["type"] == "file"}
     return Commit(name.root, sha, sizes)
 
 
 def _commit_hash(name: HubName, retried: tuple[int, ...]) -> str:
-    """Ask what `HfApi.model_info` does, but with the client's backoff, which that lacks."""
-    response = utils.http_backoff(
-        "GET",
-        f"{constants.ENDPOINT}/api/models/{name.repo}/revision/{quote(name.revision, safe='')}",
-        headers=utils.build_hf_headers(),
-        timeout=constants.HF_HUB_ETAG_TIMEOUT,  # so that a silent network does not hide the cache
-        retry_on_exceptions=(),
-        retry_on_status_codes=retried,
-    )
-    utils.hf_raise_for_status(response)
-    sha = str(response.json().get("sha"))
+    url = f"{constants.ENDPOINT}/api/models/{name.repo}/revision/{quote(name.revision, safe='')}"
+    # The time limit keeps a silent network from hiding the cache.
+    sha = str(_get(url, retried, timeout=constants.HF_HUB_ETAG_TIMEOUT).json().get("sha"))
     if not re.fullmatch(r"[0-9a-f]{40}", sha):
         raise ValueError("the hub named no commit")
     return sha
+
+
+def _tree(name: HubName, sha: str) -> Iterator[dict[str, Any]]:
+    """Yield the commit's files and folders, from all the pages of its listing."""
+    url = f"{constants.ENDPOINT}/api/models/{name.repo}/tree/{sha}?recursive=true"
+    while url:
+        page = _get(url, _BUSY_STATUSES)
+        yield from page.json()
+        url = page.links.get("next", {}).get("url")
+
+
+def _get(url: str, retried: tuple[int, ...], **options: Any) -> Any:
+    """Ask with the client's backoff, which its `model_info` lacks, as does `list_repo_tree` in 2.0 and before."""
+    headers = utils.build_hf_headers()
+    response = utils.http_backoff(
+        "GET", url, headers=headers, retry_on_exceptions=(), retry_on_status_codes=retried, **options
+    )
+    utils.hf_raise_for_status(response)
+    return response
 
 
 @contextlib.contextmanager
