@@ -1,6 +1,8 @@
 """Users' paths and text files, and our cache folder."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import webencodings
@@ -51,12 +53,18 @@ def text_from(data: bytes, source: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+@contextlib.contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turn an OSError into one line about its file, or else about `name`."""
+    try:
+        yield
+    except OSError as error:
+        raise StrataError(f"cannot read {error.filename or name}: {error.strerror or error}") from None
+
+
 def read_text(path: Pathlike, max_bytes: int = MAX_TEXT_BYTES) -> str:
     data = bytearray()
-    try:
-        with user_path(path).open("rb") as file:  # it may be a pipe, which has no size
-            while len(data) <= max_bytes and (more := file.read(_READ_BYTES)):
-                data += more
-    except OSError as error:
-        raise StrataError(f"cannot read {path}: {error.strerror}") from None
+    with reading(path), user_path(path).open("rb") as file:  # it may be a pipe, which has no size
+        while len(data) <= max_bytes and (more := file.read(_READ_BYTES)):
+            data += more
     return text_from(bytes(data), str(path), max_bytes)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from strata_jax.models import draft_head
 from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.model import Model
 from strata_jax.models.reader import TensorReader
+from strata_jax.weights.gguf_header import add_keys
 from strata_jax.weights.model_file import ModelFile
 
 
@@ -128,14 +128,7 @@ def write(
         "common_tokens": common_tokens.tolist(),
     }
     with contextlib.closing(gguf.GGUFWriter(path, draft_head.ARCHITECTURE)) as writer:
-        adders: dict[type, Callable[..., None]] = {
-            int: writer.add_uint32,
-            float: writer.add_float32,
-            str: writer.add_string,
-            list: writer.add_array,
-        }
-        for key, value in keys.items():
-            adders[type(value)](f"{draft_head.ARCHITECTURE}.{key}", value)
+        add_keys(writer, draft_head.ARCHITECTURE, keys)
         for name, floats in params.items():
             array = np.asarray(floats, np.float32)
             if array.ndim == 2 and array.shape[1] % _BLOCK == 0:

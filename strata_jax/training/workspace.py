@@ -20,6 +20,7 @@ from jaxtyping import Float16, Int
 
 from strata_jax.base import notices, writing
 from strata_jax.base.errors import StrataError
+from strata_jax.base.files import reading
 from strata_jax.base.stored import Count, StoredFormat, StoredModel, damaged
 from strata_jax.models import draft_head
 from strata_jax.models.model import Model
@@ -206,9 +207,8 @@ def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
 def _read(path: Path) -> dict[str, np.ndarray]:
     try:
-        return safetensors.numpy.load(path.read_bytes())
-    except OSError as error:
-        raise StrataError(f"cannot read {path}: {error.strerror}") from None
+        with reading(path):
+            return safetensors.numpy.load(path.read_bytes())
     except (safetensors.SafetensorError, KeyError) as error:  # a KeyError names a type that NumPy lacks
         raise damaged(path, str(error)) from None
 

@@ -28,7 +28,7 @@ from pallas_kernels.quant.formats import FORMATS
 from strata_jax.base import stored
 from strata_jax.base.display import format_gb
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike, user_path
+from strata_jax.base.files import Pathlike, reading, user_path
 from strata_jax.base.notices import progress
 from strata_jax.base.settings import such_that
 from strata_jax.base.writing import free_bytes, staged
@@ -49,7 +49,7 @@ _Piece = Annotated[tuple[stored.Count, Annotated[str, Field(pattern=r"^piece[0-9
 
 
 def _is_of_gguf(value: Any) -> bool:
-    """Whether GGUF could hold it. Those who read metadata expect nothing else."""
+    """Whether a GGUF's metadata could hold this value. Its readers expect no other kind."""
     items = value if isinstance(value, list) else [value]
     kinds = set(map(type, items))
     if kinds == {int}:
@@ -59,7 +59,7 @@ def _is_of_gguf(value: Any) -> bool:
     return kinds in (set(), {bool}, {float})
 
 
-class _Tensor(stored.StoredModel):
+class _StoredTensor(stored.StoredModel):
     type: Literal[*FORMATS]  # type: ignore[valid-type]
     shape: Annotated[list[_Size], Field(min_length=1, max_length=MAX_AXES)]
     pieces: stored.Items[_Piece]  # each a part, and an array of it
@@ -69,10 +69,10 @@ class _Tensor(stored.StoredModel):
         return math.prod(self.shape[:-1]) * FORMATS[self.type].row_bytes(self.shape[-1])
 
 
-class _Manifest(stored.StoredModel):
+class _CheckpointManifest(stored.StoredModel):
     metadata: dict[str, Annotated[Any, such_that(_is_of_gguf, "not a value that GGUF can hold")]]
     piece_bytes: Annotated[_Size, Field(multiple_of=mmap.PAGESIZE)]
-    tensors: dict[str, _Tensor]
+    tensors: dict[str, _StoredTensor]
     fingerprint: str | None = None  # the first release wrote none
 
     @pydantic.model_validator(mode="after")
@@ -216,15 +216,13 @@ def _map(files: Sequence[Path], size: int, piece_bytes: int) -> tuple[np.ndarray
 
 
 def open_checkpoint(folder: Path) -> ModelFile:
-    manifest = _FORMAT.read(folder / _MANIFEST, _Manifest)
+    manifest = _FORMAT.read(folder / _MANIFEST, _CheckpointManifest)
     tensors: dict[str, QuantizedArray] = {}
     mapped: list[MappedFile] = []
     for name, entry in manifest.tensors.items():
         files = [_piece_file(folder / "parts" / str(part), key) for part, key in entry.pieces]
-        try:
+        with reading(folder):
             raw, pieces = _map(files, entry.nbytes, manifest.piece_bytes)
-        except OSError as error:
-            raise StrataError(f"cannot read {error.filename or folder}: {error.strerror}") from None
         format = FORMATS[entry.type]
         tensors[name] = QuantizedArray(raw.view(format.word).reshape(*entry.shape[:-1], -1), format)
         mapped += pieces

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 import struct
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import gguf
 import numpy as np
 
 from pallas_kernels.quant.formats import FORMATS_BY_ID, Format
 from strata_jax.base.errors import StrataError
+
+T = TypeVar("T")
 
 MAX_ENTRIES = 1 << 20  # tensors or keys
 MAX_ITEMS = 1 << 22  # of all lists together; the largest vocabularies take a third of it
@@ -25,7 +28,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class TensorInfo(NamedTuple):
-    """Where a tensor lies."""
+    """A tensor's entry in the header: its storage type, its shape and where it lies."""
 
     format: Format
     shape: tuple[int, ...]
@@ -88,7 +91,7 @@ class _Cursor:
         return self.strings(1)[0]
 
     def strings(self, count: int) -> list[str]:
-        """A vocabulary has half a million, so each takes one read: its own bytes and the next one's length."""
+        """Read strings with one call each, for its bytes and the next one's length: there can be half a million."""
         texts: list[str] = []
         length = self.take(_LENGTH.size) if count else b""
         for later in reversed(range(count)):
@@ -144,22 +147,14 @@ def _read_entry(cursor: _Cursor, name: str) -> TensorInfo:
     return TensorInfo(format, shape, offset)
 
 
-def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
-    metadata: dict[str, Any] = {}
+def _read_named(cursor: _Cursor, count: int, what: str, read: Callable[[str], T]) -> dict[str, T]:
+    """Read a section whose items each start with a name. `read` is given the name, and reads the rest."""
+    items: dict[str, T] = {}
     for _ in range(count):
-        if (key := cursor.string()) in metadata:
-            raise StrataError(f"is damaged: it has two keys named {key!r:.80}")
-        metadata[key] = cursor.value(cursor.scalar("I"))
-    return metadata
-
-
-def _read_entries(cursor: _Cursor, count: int) -> dict[str, TensorInfo]:
-    entries: dict[str, TensorInfo] = {}
-    for _ in range(count):
-        if (name := cursor.string()) in entries:
-            raise StrataError(f"is damaged: it has two tensors named {name!r:.80}")
-        entries[name] = _read_entry(cursor, name)
-    return entries
+        if (name := cursor.string()) in items:
+            raise StrataError(f"is damaged: it has two {what} named {name!r:.80}")
+        items[name] = read(name)
+    return items
 
 
 def padded(size: int, alignment: int) -> int:
@@ -173,10 +168,18 @@ def read_header(stream: BinaryIO, size: int) -> Header:
         raise _not_gguf(start + stream.read(_TELLING_BYTES))
     if (version := cursor.scalar("I")) not in (2, 3):
         raise StrataError(f"has GGUF version {version}; only little-endian versions 2 and 3 are read")
-    tensor_count = cursor.count("tensors", MAX_ENTRIES)
-    metadata = _read_metadata(cursor, cursor.count("keys", MAX_ENTRIES))
-    entries = _read_entries(cursor, tensor_count)
+    tensor_count, key_count = cursor.count("tensors", MAX_ENTRIES), cursor.count("keys", MAX_ENTRIES)
+    metadata = _read_named(cursor, key_count, "keys", lambda _: cursor.value(cursor.scalar("I")))
+    entries = _read_named(cursor, tensor_count, "tensors", lambda name: _read_entry(cursor, name))
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise StrataError(f"is damaged: general.alignment is {alignment!r:.40}")
     return Header(metadata, entries, alignment, padded(cursor.at, alignment))
+
+
+def add_keys(writer: gguf.GGUFWriter, prefix: str, keys: Mapping[str, Any]) -> None:
+    """Add metadata under a prefix. Integers are unsigned, as llama.cpp expects, and not the writer's default."""
+    for key, value in keys.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        if value != []:  # the writer refuses an empty list
+            writer.add_key_value(f"{prefix}.{key}", value, kind)

@@ -1,9 +1,8 @@
 """From the name that a user gave to a mapped model: on the disk or the hub, GGUF or safetensors.
 
-The importer and the hub's client are imported where they are used, since most runs need neither.
+The hub's client is imported where it is used, since it is slow to import and a model on the disk does without.
 """
 
-import dataclasses
 import fnmatch
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -11,13 +10,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import CACHE_VARIABLE
+from strata_jax.base.files import CACHE_VARIABLE, reading
 from strata_jax.base.notices import say
 from strata_jax.base.writing import check_room
 from strata_jax.weights import names
 from strata_jax.weights.checkpoint import is_checkpoint, open_checkpoint
 from strata_jax.weights.gguf_header import read_header
 from strata_jax.weights.importer.cache import folder_import_path, import_path, kept_import
+from strata_jax.weights.importer.tensors import (
+    SIDE_FILES,
+    check_side_files,
+    import_model,
+    outline_import,
+    weight_files,
+)
 from strata_jax.weights.model_file import (
     ModelFile,
     about,
@@ -28,7 +34,7 @@ from strata_jax.weights.model_file import (
     shard_names,
 )
 from strata_jax.weights.names import HUB, DiskName, HubName, Kind, Name, Wanted
-from strata_jax.weights.outline import Found, Outline, not_a_model, outline_gguf, reading
+from strata_jax.weights.outline import Found, Outline, not_a_model, outline_gguf
 
 if TYPE_CHECKING:
     from strata_jax.weights.hub import Commit
@@ -56,48 +62,16 @@ def _find(text: str, wanted: Wanted) -> Found:
         return _find_on_disk(name, wanted) if isinstance(name, DiskName) else _find_in_hub(name, wanted)
 
 
-@dataclasses.dataclass(frozen=True)
-class _GgufOnDisk(Found):
-    path: Path  # of any of its shards
-    find_mtp: Callable[[], Name | None] = lambda: None
+def _gguf_on_disk(path: Path, mtp_beside: Callable[[], Name | None] = lambda: None) -> Found:
+    """A GGUF on the disk, given any of its shards."""
 
-    def mtp_beside(self) -> Name | None:
-        return self.find_mtp()
-
-    def _open(self) -> ModelFile:
-        return open_gguf(self.path)
-
-    def _outline(self) -> Outline:
-        outline = outline_gguf(self.path)
+    def outline() -> Outline:
+        outline = outline_gguf(path)
         for need in outline.disk:
-            say(f"{self.path} lacks {need.size:,} bytes; it is taken to be downloading, and cannot run yet")
+            say(f"{path} lacks {need.size:,} bytes; it is taken to be downloading, and cannot run yet")
         return outline
 
-
-@dataclasses.dataclass(frozen=True)
-class _Checkpoint(Found):
-    folder: Path
-
-    def _open(self) -> ModelFile:
-        return open_checkpoint(self.folder)
-
-
-@dataclasses.dataclass(frozen=True)
-class _SafetensorsOnDisk(Found):
-    folder: Path
-    files: list[str]
-    target: Path  # where its import will be kept
-
-    def _open(self) -> ModelFile:
-        from strata_jax.weights.importer.tensors import import_model
-
-        import_model(self.folder, self.files, self.target)
-        return open_gguf(self.target)
-
-    def _outline(self) -> Outline:
-        from strata_jax.weights.importer.tensors import outline_import
-
-        return outline_import(self.folder, self.files, self.target, lambda n: (self.folder / n).open("rb"))
+    return Found(lambda: open_gguf(path), outline, mtp_beside)
 
 
 def _find_on_disk(name: DiskName, wanted: Wanted) -> Found:
@@ -106,14 +80,14 @@ def _find_on_disk(name: DiskName, wanted: Wanted) -> Found:
         raise StrataError(f"there is no file {path}; a model is a path, or {HUB}org/repo")
     if path.is_dir():
         if not name.tag and is_checkpoint(path):
-            return _Checkpoint(path)
+            return Found(lambda: open_checkpoint(path), lambda: Outline(open_checkpoint(path)))
         if not name.tag and wanted is Kind.MODEL and names.is_safetensors(_sizes(path, path.iterdir())):
             return _safetensors_in(path)
         path /= _gguf_in_folder(name, wanted)
     elif path.suffix == ".safetensors":
         _check_part_of_folder(path)
         return _safetensors_in(path.parent)
-    return _GgufOnDisk(path, lambda: _mtp_near(path))
+    return _gguf_on_disk(path, lambda: _mtp_near(path))
 
 
 def _sizes(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
@@ -151,14 +125,16 @@ def _mtp_near(model: Path) -> DiskName | None:
 def _safetensors_in(folder: Path) -> Found:
     """The folder's import if that has been made, and else the folder."""
     if os.path.isfile(target := folder_import_path(folder)):
-        return _GgufOnDisk(target)
-    return _SafetensorsOnDisk(folder, sorted(_sizes(folder, folder.iterdir())), target)
+        return _gguf_on_disk(target)
+    files = sorted(_sizes(folder, folder.iterdir()))
+    return Found(
+        lambda: import_model(folder, files, target),
+        lambda: outline_import(folder, files, target, lambda name: (folder / name).open("rb")),
+    )
 
 
 def _check_part_of_folder(file: Path) -> None:
-    """A file of a model stands for its folder. Any other would silently name weights that are not its own."""
-    from strata_jax.weights.importer.tensors import weight_files
-
+    """Refuse a safetensors file that is no part of its folder's model, since that is what would be loaded."""
     beside = _sizes(file.parent, file.parent.iterdir())
     if "config.json" not in beside:
         raise StrataError(f"cannot import {file}: there is no config.json beside it")
@@ -166,59 +142,42 @@ def _check_part_of_folder(file: Path) -> None:
         raise StrataError(f"cannot import {file}: the model of its folder is in {files[0]}")
 
 
-@dataclasses.dataclass(frozen=True)
-class _GgufInHub(Found):
-    commit: "Commit"
-    shards: list[str]
+def _gguf_in_hub(commit: "Commit", shards: list[str]) -> Found:
+    def read_hollow(shard: str) -> ModelFile:
+        path, size = Path(commit.name.repo, shard), commit.sizes[shard]
+        with about(path), commit.open(shard) as stream:
+            header = read_header(stream, size)
+            check_whole(path, header, size)
+            return hollow_shard(path, header)
 
-    def mtp_beside(self) -> HubName | None:
-        return _mtp_in_repository(self.commit.name, self.shards[0], self.commit.sizes)
-
-    def _open(self) -> ModelFile:
-        return open_gguf(self.commit.download(self.shards) / self.shards[0])
-
-    def _outline(self) -> Outline:
-        hollow = []
-        for shard in self.shards:
-            path, size = Path(self.commit.name.repo, shard), self.commit.sizes[shard]
-            with about(path), self.commit.open(shard) as stream:
-                header = read_header(stream, size)
-                check_whole(path, header, size)
-                hollow.append(hollow_shard(path, header))
-        return Outline(join_shards(hollow), self.commit.disk_needs(self.shards))
+    return Found(
+        lambda: open_gguf(commit.download(shards) / shards[0]),
+        lambda: Outline(join_shards(list(map(read_hollow, shards))), commit.disk_needs(shards)),
+        lambda: _mtp_in_repository(commit.name, shards[0], commit.sizes),
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class _SafetensorsInHub(Found):
-    commit: "Commit"
+def _safetensors_in_hub(commit: "Commit") -> Found:
+    files, target = commit.sizes, import_path(commit.name)
+    side_files = [path for pattern in SIDE_FILES for path in fnmatch.filter(files, pattern)]
 
-    def _open(self) -> ModelFile:
-        from strata_jax.weights.importer.tensors import check_side_files, import_model
-
-        target, files = import_path(self.commit.name), self.commit.sizes
+    def download_and_import() -> ModelFile:
         check_room(target.parent, 0, CACHE_VARIABLE)
-        weights = check_side_files(self._side_files(), files)  # so that a refusal costs no large download
-        import_model(self.commit.download(weights), files, target)
-        return open_gguf(target)
+        # The config and the tokenizer come first, so that a refusal costs no large download.
+        weights = check_side_files(commit.download(side_files, quiet=True), files)
+        return import_model(commit.download(weights), files, target)
 
-    def _outline(self) -> Outline:
-        from strata_jax.weights.importer.tensors import outline_import, weight_files
+    def outline() -> Outline:
+        folder = commit.download(side_files, quiet=True)
+        file, disk = outline_import(folder, files, target, commit.open)
+        return Outline(file, commit.disk_needs(weight_files(folder, files)) + disk)
 
-        commit, folder = self.commit, self._side_files()
-        file, disk = outline_import(folder, commit.sizes, import_path(commit.name), commit.open)
-        return Outline(file, commit.disk_needs(weight_files(folder, commit.sizes)) + disk)
-
-    def _side_files(self) -> Path:
-        """Download the config and the tokenizer, and return their folder."""
-        from strata_jax.weights.importer.tensors import SIDE_FILES
-
-        paths = [path for pattern in SIDE_FILES for path in fnmatch.filter(self.commit.sizes, pattern)]
-        return self.commit.download(paths, quiet=True)
+    return Found(download_and_import, outline)
 
 
 def _find_in_hub(name: HubName, wanted: Wanted) -> Found:
     if _may_import(name, wanted) and (kept := kept_import(name)):
-        return _GgufOnDisk(kept)
+        return _gguf_on_disk(kept)
     if names.is_gguf(name.path) and names.certain_kind(name.path) is Kind.PROJECTOR:
         raise not_a_model(name, Kind.PROJECTOR)
     from strata_jax.weights import hub
@@ -241,10 +200,10 @@ def _find_in_hub(name: HubName, wanted: Wanted) -> Found:
             say(f"{failure}; using the copy in {hub.snapshot(name)}")
         return cached
     if _may_import(name, wanted) and names.is_safetensors(commit.sizes):
-        return _SafetensorsInHub(commit)
+        return _safetensors_in_hub(commit)
     shards = _shards(name, commit.sizes, wanted)
     _require(shards, commit.sizes, f"{name.root} has no file")
-    return _GgufInHub(commit, shards)
+    return _gguf_in_hub(commit, shards)
 
 
 def _find_in_cache(name: HubName, wanted: Wanted) -> Found:
@@ -255,8 +214,6 @@ def _find_in_cache(name: HubName, wanted: Wanted) -> Found:
         raise StrataError("it is not in the hub's cache")
     held = _sizes(snapshot, snapshot.rglob("*"))
     if _may_import(name, wanted) and (names.is_safetensors(held) or not any(map(names.is_gguf, held))):
-        from strata_jax.weights.importer.tensors import SIDE_FILES, weight_files
-
         _require(["config.json"], held, "the hub's cache has neither a GGUF file of it nor its")
         _require(["tokenizer.json"], held, "the hub's cache lacks")
         weight_files(snapshot, held)  # refuses if one is missing
@@ -268,7 +225,7 @@ def _find_in_cache(name: HubName, wanted: Wanted) -> Found:
     except StrataError as lack:
         raise StrataError(f"in the hub's cache, {lack}") from None
     _require(shards, held, "the hub's cache lacks")
-    return _GgufOnDisk(snapshot / shards[0], lambda: _mtp_in_repository(name, shards[0], held))
+    return _gguf_on_disk(snapshot / shards[0], lambda: _mtp_in_repository(name, shards[0], held))
 
 
 def _may_import(name: HubName, wanted: Wanted) -> bool:

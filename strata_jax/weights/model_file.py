@@ -20,13 +20,14 @@ import numpy as np
 
 from pallas_kernels.quant.formats import FORMATS_BY_ID
 from strata_jax.base.errors import StrataError
+from strata_jax.base.files import reading
 from strata_jax.base.notices import say
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.weights.gguf_header import Header, TensorInfo, padded, read_header
 
 
 class MappedFile:
-    """What a file was like when it was mapped. One that is renamed over it, or removed, leaves the mapping alone."""
+    """Detects writes to a memory-mapped file. Removing it, or renaming another over it, does no harm."""
 
     def __init__(self, path: Path, descriptor: int, *, hold: bool) -> None:
         """With `hold`, follow the file when it is moved. A checkpoint has too many files to keep them open."""
@@ -63,25 +64,47 @@ def check_unchanged(files: Iterable[MappedFile]) -> None:
 MAX_HOLLOW_ROW_BYTES = 1 << 22
 MAX_HOLLOW_FILE_BYTES = 1 << 46
 _FILLER = 0x3C  # a small positive number in every float type; some tensors are divisors
+_SAMPLE_BYTES = 256
+_SAMPLE_ROWS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Shard:
+class ModelFile:
+    """A model, or one shard of it. Its tensors are views of the file, so nothing has been read."""
+
     path: Path
     metadata: dict[str, Any]
-    tensors: dict[str, QuantizedArray]  # nothing has been read
-    mapped: MappedFile | None  # None: the tensors are hollow
+    tensors: dict[str, QuantizedArray]
+    mapped: tuple[MappedFile, ...] = ()
+    has_weights: bool = True  # if not, only the tensors' shapes and types are the model's
+
+    def fingerprint(self) -> str:
+        """Hash every tensor's name, type, shape and first bytes. Checkpoints store it, so it must never change."""
+        check_unchanged(self.mapped)
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(json.dumps([name, tensor.format.name, tensor.shape]).encode())
+            digest.update(tensor.data[(0,) * (tensor.data.ndim - 1)].tobytes()[:_SAMPLE_BYTES])
+        return digest.hexdigest()[:16]
+
+    def weights_digest(self) -> str:
+        """Tell weights apart without reading them all: hash each vector whole, and some rows of each matrix."""
+        digest = hashlib.sha256(self.fingerprint().encode())
+        for _, tensor in sorted(self.tensors.items()):
+            words = np.atleast_2d(tensor.data)
+            rows = np.linspace(0, math.prod(words.shape[:-1]) - 1, _SAMPLE_ROWS, dtype=np.int64)
+            digest.update(words[np.unravel_index(np.unique(rows), words.shape[:-1])].tobytes())
+        return digest.hexdigest()[:16]
 
 
 @contextlib.contextmanager
 def about(name: object) -> Iterator[None]:
     """Begin the message of any error within with this file's name."""
-    try:
-        yield
-    except OSError as error:
-        raise StrataError(f"cannot read {name}: {error.strerror}") from None
-    except StrataError as error:
-        raise type(error)(f"{name} {error}") from None
+    with reading(name):
+        try:
+            yield
+        except StrataError as error:
+            raise type(error)(f"{name} {error}") from None
 
 
 def open_plain(path: Path) -> io.BufferedReader:
@@ -90,28 +113,28 @@ def open_plain(path: Path) -> io.BufferedReader:
     return path.open("rb")
 
 
-def read_shard(path: Path) -> Shard:
+def read_shard(path: Path) -> ModelFile:
     with about(path), open_plain(path) as file:
         return map_shard(path, file, read_header(file, os.fstat(file.fileno()).st_size))
 
 
-def map_shard(path: Path, file: io.BufferedReader, header: Header) -> Shard:
+def map_shard(path: Path, file: io.BufferedReader, header: Header) -> ModelFile:
     mapped = MappedFile(path, file.fileno(), hold=True)
     data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     check_whole(path, header, len(data))
     tensors = {name: _view(data, header, entry) for name, entry in header.entries.items()}
-    return Shard(path, header.metadata, tensors, mapped)
+    return ModelFile(path, header.metadata, tensors, (mapped,))
 
 
-def hollow_shard(path: Path, header: Header) -> Shard:
-    """Make tensors of the right shapes and types, which take no memory."""
+def hollow_shard(path: Path, header: Header) -> ModelFile:
+    """Make hollow tensors: placeholders of the header's shapes and types, which take no memory."""
     if header.file_bytes > MAX_HOLLOW_FILE_BYTES:
         raise StrataError(
             f"is damaged: its tensors are larger than the limit of {MAX_HOLLOW_FILE_BYTES >> 40} TiB"
         )
     _check_tiling(header)
     tensors = {name: _hollow(name, entry) for name, entry in header.entries.items()}
-    return Shard(path, header.metadata, tensors, mapped=None)
+    return ModelFile(path, header.metadata, tensors, has_weights=False)
 
 
 def check_whole(path: Path, header: Header, size: int) -> None:
@@ -172,35 +195,6 @@ def _hollow(name: str, entry: TensorInfo) -> QuantizedArray:
 
 
 _SHARD = re.compile(r"(?P<stem>.*-)(?P<number>\d{5})(?P<ending>-of-(?P<count>\d{5})\.gguf)", re.IGNORECASE)
-_SAMPLE_BYTES = 256
-_SAMPLE_ROWS = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class ModelFile:
-    path: Path
-    metadata: dict[str, Any]
-    tensors: dict[str, QuantizedArray]
-    mapped: tuple[MappedFile, ...] = ()
-    has_weights: bool = True  # if not, only the tensors' shapes and types are the model's
-
-    def fingerprint(self) -> str:
-        """Hash every tensor's name, type, shape and first bytes. Checkpoints store it, so it must never change."""
-        check_unchanged(self.mapped)
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(json.dumps([name, tensor.format.name, tensor.shape]).encode())
-            digest.update(tensor.data[(0,) * (tensor.data.ndim - 1)].tobytes()[:_SAMPLE_BYTES])
-        return digest.hexdigest()[:16]
-
-    def weights_digest(self) -> str:
-        """Tell weights apart without reading them all: hash each vector whole, and some rows of each matrix."""
-        digest = hashlib.sha256(self.fingerprint().encode())
-        for _, tensor in sorted(self.tensors.items()):
-            words = np.atleast_2d(tensor.data)
-            rows = np.linspace(0, math.prod(words.shape[:-1]) - 1, _SAMPLE_ROWS, dtype=np.int64)
-            digest.update(words[np.unravel_index(np.unique(rows), words.shape[:-1])].tobytes())
-        return digest.hexdigest()[:16]
 
 
 def shard_names(name: str) -> list[str]:
@@ -223,7 +217,7 @@ def open_gguf(path: Path) -> ModelFile:
     return join_shards([read_shard(shard) for shard in paths])
 
 
-def join_shards(shards: Sequence[Shard]) -> ModelFile:
+def join_shards(shards: Sequence[ModelFile]) -> ModelFile:
     """Join all the shards of one model, given first to last."""
     first = shards[0]
     tensors: dict[str, QuantizedArray] = {}
@@ -242,5 +236,5 @@ def join_shards(shards: Sequence[Shard]) -> ModelFile:
         raise StrataError(
             f"the shards of {first.path} have {len(tensors)} tensors, not {total}; are they of one model?"
         )
-    mapped = tuple(shard.mapped for shard in shards if shard.mapped)
-    return ModelFile(first.path, first.metadata, tensors, mapped, has_weights=len(mapped) == len(shards))
+    mapped = tuple(file for shard in shards for file in shard.mapped)
+    return ModelFile(first.path, first.metadata, tensors, mapped, all(shard.has_weights for shard in shards))

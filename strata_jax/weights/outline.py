@@ -1,13 +1,13 @@
 """A model that has been found but not opened, and its outline: its headers, and the disk space that it needs."""
 
-import abc
-import contextlib
+import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from strata_jax.base.errors import StrataError
+from strata_jax.base.files import reading
 from strata_jax.weights.gguf_header import read_header
 from strata_jax.weights.model_file import (
     ModelFile,
@@ -36,8 +36,13 @@ class Outline(NamedTuple):
     disk: tuple[DiskNeed, ...] = ()
 
 
-class Found(abc.ABC):
+@dataclasses.dataclass(frozen=True)
+class Found:
     """A model whose place is known, and of which nothing large has been read or fetched."""
+
+    _open: Callable[[], ModelFile]
+    _outline: Callable[[], Outline]
+    mtp_beside: Callable[[], Name | None] = lambda: None  # names an MTP file that seems to belong to it
 
     def open(self) -> ModelFile:
         """Map the model, after downloading and importing what is not here yet."""
@@ -49,16 +54,6 @@ class Found(abc.ABC):
         with reading("the model"):
             file, disk = self._outline()
         return Outline(_runnable(file), disk)
-
-    def mtp_beside(self) -> Name | None:
-        """The name of an MTP file that seems to belong to the model, if there is one."""
-        return None
-
-    @abc.abstractmethod
-    def _open(self) -> ModelFile: ...
-
-    def _outline(self) -> Outline:
-        return Outline(self._open())
 
 
 def outline_gguf(path: Path) -> Outline:
@@ -77,15 +72,6 @@ def outline_gguf(path: Path) -> Outline:
             shards.append(hollow_shard(shard, header) if lacking else map_shard(shard, file, header))
         missing += lacking
     return Outline(join_shards(shards), (DiskNeed("download", path.parent, missing),) if missing else ())
-
-
-@contextlib.contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turn an OSError into one line about its file, or else about `name`."""
-    try:
-        yield
-    except OSError as error:
-        raise StrataError(f"cannot read {error.filename or name}: {error.strerror}") from None
 
 
 def not_a_model(name: Name | Path, kind: Kind) -> StrataError:

@@ -159,13 +159,13 @@ def test_mtp_takes_the_smallest_size_of_one_block_and_never_guesses_among_models
 def test_a_folder_is_chosen_from_as_a_repository_is():
     folder, mtp = write_ggufs(Path("all"), SIZES), Path("all/MTP/mtp-m-Q8_0.gguf")
     found = find_model("all:bf16")
-    assert (found.path, found.mtp_beside()) == (folder / "BF16/m-BF16.gguf", DiskName(mtp))
+    assert (found.open().path, found.mtp_beside()) == (folder / "BF16/m-BF16.gguf", DiskName(mtp))
     assert files_of("mtp", "all") == [open_mtp("all/MTP:Q8_0").path] == [mtp]
     with pytest.raises(StrataError, match=r"all has 3 GGUF models; .* as in all:"):
         open_model("all")
     (folder / "m-UD-Q4_K_XL.gguf").unlink()
-    assert find_model("all").path.name == "m-Q4_K_M.gguf"
-    assert find_model(str(write_ggufs(Path("one"), ["vocab-tuned.gguf"]))).path.name == "vocab-tuned.gguf"
+    assert open_model("all").path.name == "m-Q4_K_M.gguf"
+    assert open_model(str(write_ggufs(Path("one"), ["vocab-tuned.gguf"]))).path.name == "vocab-tuned.gguf"
 
 
 @pytest.mark.parametrize(

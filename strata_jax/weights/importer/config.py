@@ -205,12 +205,12 @@ _HARMLESS = {
 }  # fmt: skip
 
 
-class _Generation(JsonObject):
+class _SpecialIds(JsonObject):
     bos_token_id: Several[int] = []
     eos_token_id: Several[int] = []
 
 
-class _Llama(_Generation):
+class _Llama(_SpecialIds):
     model_type: str
     architectures: Several[str] = []
     auto_map: dict[str, Any] | None = None
@@ -305,7 +305,7 @@ def read_config(folder: Path) -> ModelConfig:
     keys = read_object(path)
     model = parse(_choose(path, "model_type", keys.get("model_type"), _ARCHITECTURES), keys, path)
     generation_keys = read_optional(generation_path)
-    generation = parse(_Generation, generation_keys, generation_path)
+    generation = parse(_SpecialIds, generation_keys, generation_path)
     applied = _HARMLESS | _Decoding.model_fields.keys()
     # As in Transformers, config.json says how to decode only if the other file is absent.
     if is_there(generation_path):

@@ -34,7 +34,8 @@ Several = Annotated[Items[T], BeforeValidator(_as_list)]  # null, one, or a list
 class JsonObject(pydantic.BaseModel):
     """A JSON object. Its fields are the keys that an import applies."""
 
-    model_config = pydantic.ConfigDict(strict=True, extra="allow", frozen=True)
+    # Validators are built on first use, since most runs import no safetensors.
+    model_config = pydantic.ConfigDict(strict=True, extra="allow", frozen=True, defer_build=True)
 
     def check_other_keys(
         self, path: Path, *, only: Mapping[str, Any], harmless: Collection[str]

@@ -40,7 +40,7 @@ from strata_jax.weights.importer.tokenizer import (
     add_tokenizer,
     read_tokenizer,
 )
-from strata_jax.weights.model_file import about
+from strata_jax.weights.model_file import ModelFile, about, open_gguf
 from strata_jax.weights.outline import DiskNeed, Outline, outline_gguf
 
 _INDEX = "model.safetensors.index.json"
@@ -188,12 +188,6 @@ def _read(file: Path, key: str, head_width: int | None) -> np.ndarray:
     return x
 
 
-def _listed(file: Path) -> _Listing:
-    with _opened(file) as tensors:
-        slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
-        return [(key, part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()]
-
-
 def _read_listing(stream: BinaryIO) -> _Listing:
     """List the tensors from a file's start. The `safetensors` package opens only a whole file on the disk."""
     size = int.from_bytes(stream.read(8), "little")
@@ -204,7 +198,7 @@ def _read_listing(stream: BinaryIO) -> _Listing:
     except pydantic.ValidationError:
         raise StrataError("has a header that is damaged or cut short") from None
     entries.pop("__metadata__", None)
-    return [(name, entry.dtype, entry.shape) for name, entry in entries.items() if entry]
+    return sorted((name, entry.dtype, entry.shape) for name, entry in entries.items() if entry)
 
 
 def _checked(source: str, place: _Place | None, dtype: str, shape: tuple[int, ...]) -> _Place:
@@ -219,15 +213,15 @@ def _checked(source: str, place: _Place | None, dtype: str, shape: tuple[int, ..
     return place
 
 
-def _list_tensors(
-    folder: Path, files: list[str], config: ModelConfig, listed: Callable[[Path], _Listing] = _listed
-) -> list[Tensor]:
+def _list_tensors(folder: Path, files: list[str], config: ModelConfig, opener: _Opener) -> list[Tensor]:
     """The tensors to write, each checked against the config. Only the files' headers are read."""
     places, width = _places(config), config.model.head_width
     reordered = not isinstance(config.model, Qwen)  # Qwen's GGUFs, too, turn a head's two halves
     found: dict[str, Tensor] = {}
     for file in (folder / name for name in files):
-        for key, dtype, shape in listed(file):
+        with about(file.name), opener(file.name) as stream:
+            listing = _read_listing(stream)
+        for key, dtype, shape in listing:
             if key.endswith("rotary_emb.inv_freq"):  # Transformers, too, makes it from rope_theta
                 continue
             source = f"{file}: the tensor {key}"
@@ -255,12 +249,15 @@ def check_side_files(folder: Path, names: Collection[str]) -> list[str]:
     return weight_files(folder, names)
 
 
-def import_model(folder: Path, names: Collection[str], target: Path) -> None:
-    """Write the model as a GGUF. `names` are all the files of the folder, or of its repository."""
+def import_model(folder: Path, names: Collection[str], target: Path) -> ModelFile:
+    """Write the model as a GGUF, and map that. `names` are all the files of the folder, or of its repository."""
     config = read_config(folder)
     files = weight_files(folder, names)
     tokenizer = read_tokenizer(folder, config)
-    tensors = _list_tensors(folder, files, config)
+    for name in files:
+        with _opened(folder / name):  # which finds a file that is cut short, before any long work
+            pass
+    tensors = _list_tensors(folder, files, config, lambda name: (folder / name).open("rb"))
     clear_leftovers(target.parent)  # a killed import's gigabytes count as room
     check_room(target.parent, sum(map(_stored_bytes, tensors)), CACHE_VARIABLE)
     notices = config.notices + tokenizer.notices
@@ -278,17 +275,13 @@ def import_model(folder: Path, names: Collection[str], target: Path) -> None:
             _append_tensors(partial, tensors)
         except OSError as error:
             raise no_room(target.parent, error.strerror, CACHE_VARIABLE) from None
+    return open_gguf(target)
 
 
 def outline_import(folder: Path, names: Collection[str], target: Path, opener: _Opener) -> Outline:
     """Outline what `import_model` would write. Only the start of each weight file is read, through `opener`."""
-
-    def listed(file: Path) -> _Listing:
-        with about(file.name), opener(file.name) as stream:
-            return _read_listing(stream)
-
     config = read_config(folder)
-    tensors = _list_tensors(folder, weight_files(folder, names), config, listed)
+    tensors = _list_tensors(folder, weight_files(folder, names), config, opener)
     with tempfile.TemporaryDirectory() as scratch:
         header = Path(scratch, target.name)
         _write_header(header, config, read_tokenizer(folder, config), tensors)

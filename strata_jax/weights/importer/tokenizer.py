@@ -19,6 +19,7 @@ from strata_jax.base.files import read_text
 from strata_jax.base.stored import Items
 from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.text.vocabulary import NORMALIZER_KEY, PATTERNS, WHOLE_PIECES
+from strata_jax.weights.gguf_header import add_keys
 from strata_jax.weights.importer.cache import NAMED_TEMPLATES
 from strata_jax.weights.importer.config import ModelConfig
 from strata_jax.weights.importer.records import (
@@ -94,14 +95,14 @@ class _Named(JsonObject):
     id: str
 
 
-class _Step(JsonObject):
-    """A step of any part of the tokenizer's pipeline, with the defaults of the `tokenizers` library."""
+class _Component(JsonObject):
+    """A normalizer, pre-tokenizer, post-processor or decoder, with the defaults of the `tokenizers` library."""
 
     type: str
-    normalizers: list["_Step"] = []
-    pretokenizers: list["_Step"] = []
-    processors: list["_Step"] = []
-    decoders: list["_Step"] = []
+    normalizers: list["_Component"] = []
+    pretokenizers: list["_Component"] = []
+    processors: list["_Component"] = []
+    decoders: list["_Component"] = []
     add_prefix_space: bool = False
     use_regex: bool = True
     individual_digits: bool = False
@@ -115,13 +116,13 @@ class _Step(JsonObject):
 class _TokenizerJson(JsonObject):
     model: _Bpe
     added_tokens: Items[_NumberedToken] = []
-    normalizer: _Step | None = None
-    pre_tokenizer: _Step | None = None
-    post_processor: _Step | None = None
-    decoder: _Step | None = None
+    normalizer: _Component | None = None
+    pre_tokenizer: _Component | None = None
+    post_processor: _Component | None = None
+    decoder: _Component | None = None
 
 
-def _flattened(step: _Step | None) -> list[_Step]:
+def _flattened(step: _Component | None) -> list[_Component]:
     if step is None:
         return []
     if step.type != "Sequence":
@@ -172,15 +173,18 @@ def _pattern_name(spec: _TokenizerJson, path: Path) -> str:
     return name
 
 
-def _same_cuts(steps: list[_Step], path: Path) -> str:
+def _same_cuts(steps: list[_Component], path: Path) -> str:
     if any(step.add_prefix_space for step in steps):
         raise unsupported(path, "a pre_tokenizer with add_prefix_space")
     match steps:
-        case [_Step(type="ByteLevel", use_regex=True)]:
+        case [_Component(type="ByteLevel", use_regex=True)]:
             return "gpt-2"
-        case [_Step(type="Digits", individual_digits=True), _Step(type="ByteLevel", use_regex=True)]:
+        case [
+            _Component(type="Digits", individual_digits=True),
+            _Component(type="ByteLevel", use_regex=True),
+        ]:
             return "smollm"
-        case [_Step(type="Split") as split, _Step(type="ByteLevel", use_regex=False)]:
+        case [_Component(type="Split") as split, _Component(type="ByteLevel", use_regex=False)]:
             for name, patterns in PATTERNS.items():
                 # To keep only the matches loses nothing if they cover the text, as all but GPT-2's do.
                 keeps_all = (split.behavior, split.invert) == ("Removed", True) and name != "gpt-2"
@@ -401,14 +405,7 @@ def _with_special_tokens(template: str, settings: _Settings, keys: dict[str, Any
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: ImportedTokenizer) -> None:
-    adders: dict[type, Any] = {
-        str: writer.add_string,
-        list: writer.add_array,
-        int: writer.add_uint32,
-        bool: writer.add_bool,
-    }
-    for key, value in tokenizer.keys.items():
-        adders[type(value)](f"tokenizer.ggml.{key}", value)
+    add_keys(writer, "tokenizer.ggml", tokenizer.keys)
     if tokenizer.has_nfc:
         writer.add_string(NORMALIZER_KEY, "NFC")
     # Given a list, the writer would put the names in a set's order, which differs from run to run.
