@@ -4,7 +4,6 @@ import dataclasses
 import shutil
 import sys
 
-import gguf
 import jax
 import numpy as np
 import pytest
@@ -18,16 +17,15 @@ from strata_jax.autodiff.kernels import Differentiable
 from strata_jax.models import draft_head
 from strata_jax.models.registry import read_model
 from strata_jax.training import material, recording, trainer
-from strata_jax.training.head import Recipe, as_mtp, initial, predict, write
 from strata_jax.training.material import Material
 from strata_jax.training.workspace import Role, Trace, Workspace
 from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
 from tests.support.common import SMALL
+from tests.support.heads import RECIPE, on_host, random_head
 from tests.support.mtp import drafts
 from tests.support.pretrained import edit
 
-RECIPE = Recipe(heads=2, kv_heads=1, head_width=16, window=16, batch=16, learning_rate=1e-2, epochs=16)
 PROMPTS = [f"{word} {number}" for word in ("the", "other") for number in range(5)]
 MATERIAL = Material(held_out=["in 12", "it's 7"], training=PROMPTS * 2, is_text=False)
 FOR_EVER = 1e9  # seconds, so that the data and the epochs end each step, and not the clock
@@ -35,23 +33,6 @@ FOR_EVER = 1e9  # seconds, so that the data and the epochs end each step, and no
 
 def fit(model, output, given=MATERIAL):
     return fitting.fit(Config(model=model, **SMALL), given, output, FOR_EVER, RECIPE)
-
-
-def on_host(path, head=None):
-    return read_model(open_gguf(path), head and open_gguf(head))
-
-
-def random_head(path, model, common=(5, 3, 9)):
-    """Returns its weights, which Q8_0 holds exactly."""
-    rng, q8 = np.random.default_rng(1), gguf.GGMLQuantizationType.Q8_0
-    params = initial(RECIPE, rng.normal(size=(9, model.tokens.shape[1])))
-    for name, array in params.items():
-        if array.ndim == 1:
-            params[name] = array + rng.normal(0, 0.3, array.shape).astype(np.float32)
-        else:
-            params[name] = gguf.dequantize(gguf.quantize(2 * array, q8), q8)
-    write(path, params, RECIPE, np.array(common), model, "the model")
-    return params
 
 
 @pytest.fixture(scope="module")
@@ -80,29 +61,6 @@ def unfinished(model, tmp_path_factory):
 @pytest.fixture
 def folder(unfinished, tmp_path):
     return shutil.copytree(unfinished, tmp_path / unfinished.name)
-
-
-@pytest.mark.parametrize("name", ["qwen4exp"])  # several streams, and an MTP block that gives way
-def test_the_engines_drafts_are_the_trained_functions(load, model, tmp_path, unoptimized, name):
-    host, head = on_host(model(name)), tmp_path / "head.gguf"
-    mtp = as_mtp(random_head(head, host), RECIPE)
-    engine = load(name, mtp=head, draft="mtp", spec_min_p=0, kv="f32")
-    tokens = tiny.PROMPT[: 2 * RECIPE.window + 5].tolist()
-    residuals = engine.hidden_states(tokens)[0]
-    got, proposed = drafts(engine, tokens, 2)
-
-    @jax.jit
-    def trained(table_rows, residuals):
-        rows, kernels, length = whole(len(residuals))[0], Differentiable(), len(residuals)
-        hidden = host.head.connection(residuals, rows, kernels)[0]
-        first = predict(mtp, table_rows[:length], hidden, kernels)[-1]
-        chained = jax.numpy.concatenate([hidden[:-1], first[None], first[None]])
-        both = predict(mtp, table_rows, chained, kernels)[-2:]
-        return host.head.score(both, whole(2)[0], kernels)
-
-    want = trained(host.tokens[[*tokens, proposed[0]]], residuals)
-    np.testing.assert_allclose(got, want, atol=5e-4)
-    assert proposed == want.argmax(axis=1).tolist()
 
 
 def test_a_fitted_head_drafts_as_well_as_it_reported_and_changes_no_token(load, fitted_head):

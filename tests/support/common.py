@@ -5,8 +5,6 @@ import sys
 import tracemalloc
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 
@@ -18,8 +16,6 @@ CROWDED = {
     "prefill_chunk": 16,
     "slots": 3,
 }  # for more requests than slots, and prefixes of pages
-
-EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def allocates_under(limit, call):
