@@ -96,7 +96,7 @@ def norm_and_rotate(
 @functools.partial(jax.jit, static_argnames="tuning")
 def store(
     caches: list[Cached],
-    xs: list[Float[Array, "T G D"]],
+    xs: list[Float[Array, "T G _width"]],
     pages: Int[Array, "B pages"],
     sequence: Int[Array, " T"],
     position: Int[Array, " T"],

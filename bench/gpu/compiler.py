@@ -15,7 +15,9 @@ from jax.experimental import topologies
 from jax.extend.mlir import ir
 
 from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12, OLDEST_FOR_CUDA_13
+from pallas_kernels.quant.layouts import planes_shape
 from strata_jax.base.errors import StrataError
+from strata_jax.kernels.gpu.kernels import Planes
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized
 
@@ -101,11 +103,10 @@ def lower(capability: int, function: Any, *args: Any, **jit_options: Any) -> jax
 def in_planes(tree: Any) -> Any:
     """The tree with the shapes that its matrices have on a card."""
 
-    def shaped(weight: QuantizedArray) -> QuantizedArray:
-        height, width = weight.shape[-2:]
-        return QuantizedArray(
-            jax.ShapeDtypeStruct(weight.planes_shape, "int32"), weight.format, planes_of=(height, width)
-        )
+    def shaped(weight: QuantizedArray) -> Planes:
+        *lead, height, width = weight.shape
+        words = jax.ShapeDtypeStruct((*lead, *planes_shape(weight.format, height, width)), "int32")
+        return Planes(words, weight.format, height, width)
 
     return jax.tree.map(lambda leaf: shaped(leaf) if is_quantized(leaf) else leaf, tree, is_leaf=is_quantized)
 

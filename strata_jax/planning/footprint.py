@@ -10,7 +10,7 @@ import jax
 from pallas_kernels.quant.layouts import planes_shape
 from strata_jax.config import Config
 from strata_jax.kernels.experts import FETCH_ROWS
-from strata_jax.kernels.quantized import is_quantized
+from strata_jax.kernels.quantized import is_matrix
 from strata_jax.kernels.reference import linear
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.models import draft_vocabulary
@@ -39,11 +39,11 @@ def nbytes(tree: Any) -> int:
     """Count a tree's bytes as it lies on a card, where a matrix may gain a few rows to fill a panel."""
 
     def size(leaf: Any) -> int:
-        if is_quantized(leaf):
+        if is_matrix(leaf):
             return 4 * math.prod((*leaf.shape[:-2], *planes_shape(leaf.format, *leaf.shape[-2:])))
         return math.prod(leaf.shape) * leaf.dtype.itemsize
 
-    return sum(map(size, jax.tree.leaves(tree, is_leaf=is_quantized)))
+    return sum(map(size, jax.tree.leaves(tree, is_leaf=is_matrix)))
 
 
 def residual_width(model: Model) -> int:
@@ -82,7 +82,7 @@ def _state_bytes(structure: Any, shapes: tuple[tuple[int, ...], ...], capacity: 
 
 
 def layer_sizes(block: Block, capacity: Capacity, rows: int, width: int) -> LayerSizes:
-    leaves, structure = jax.tree.flatten(block, is_leaf=is_quantized)
+    leaves, structure = jax.tree.flatten(block, is_leaf=is_matrix)
     kv, recurrent = _state_bytes(structure, tuple(leaf.shape for leaf in leaves), capacity)
     experts, expert = expert_sizes(block)
     scratch = _scratch(block, capacity, max(rows, capacity.window), width)

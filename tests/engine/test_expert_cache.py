@@ -23,8 +23,8 @@ from tests.support.pipelining import OPTIONS, PROMPT, pipelined
         ("quantized", {"expert_cache": 0}),
         ("quantized", {"expert_cache": 8, "adapt": "sync"}),
         ("quantized", {"expert_cache": 8, "adapt": "async"}),
-        ("granitemoe", {"devices": 2, "expert_shards": 2}),
-        ("gpt-oss", {"devices": 2, "expert_shards": 2, "expert_cache": 7, "adapt": "sync"}),  # with biases
+        ("granitemoe", {"devices": 4, "expert_shards": 2}),
+        ("gpt-oss", {"devices": 4, "expert_shards": 2, "expert_cache": 7, "adapt": "sync"}),  # with biases
     ],
 )
 def test_placement_changes_no_bit(load, compiles, name, keys):

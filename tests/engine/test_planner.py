@@ -122,7 +122,7 @@ def test_weights_may_be_larger_than_ram(deep):
 
 def test_the_faster_card_goes_last_unless_ids_are_given(monkeypatch):
     cards = [
-        types.SimpleNamespace(id=i, platform="gpu", core_count=n, process_index=0)
+        types.SimpleNamespace(id=i, platform="gpu", device_kind="unlisted", core_count=n, process_index=0)
         for i, n in enumerate([80, 20])
     ]
     monkeypatch.setattr(jax, "devices", lambda *_: cards)

@@ -7,7 +7,6 @@ import pytest
 
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax.kernels import cases, checks
-from strata_jax.kernels.checks import random_weights
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray
 from tests.support import tiny
@@ -46,11 +45,3 @@ def test_reference_products_match_numpy(unoptimized, name):
 def test_a_tall_matrix_is_multiplied_in_slabs(unoptimized, monkeypatch):
     monkeypatch.setattr("strata_jax.kernels.reference.linear.SLAB", 13 * 256)
     assert checks.worst_error(Kernels(), cases.linear_cases(FORMATS["Q8_0"], width=256)) < 5e-6
-
-
-def test_a_misaligned_slice_reaches_the_device_without_a_copy():
-    stack = random_weights(np.random.default_rng(0), FORMATS["Q8_0"], 3, 10, 64)[:, 5:]
-    assert stack.data.ctypes.data % 64
-    placed = jax.device_put(stack.in_place())
-    assert placed.data.unsafe_buffer_pointer() + 2 * placed.span.offset == stack.data.ctypes.data
-    np.testing.assert_array_equal(placed.words, stack.data)

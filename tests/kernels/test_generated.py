@@ -58,7 +58,7 @@ def test_each_start_up_check(spec, kernels):
 
 @pytest.mark.parametrize("window", [0, 21])
 def test_a_row_attends_with_the_same_bits_wherever_its_chunk_began(window):
-    rng, spec = np.random.default_rng(0), AttentionSpec(width=32, window=window)
+    rng, spec = np.random.default_rng(0), AttentionSpec(width=32, sliding_window=window)
     cache = KVCache(*(CachedRows(normal(rng, 2, 1, PAGE, 32), None) for _ in "kv"))
     q = normal(rng, 120, 3, 32)
 

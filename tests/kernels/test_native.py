@@ -1,5 +1,6 @@
 """The native kernels other than the products, on every instruction set here, against the reference."""
 
+import dataclasses
 import functools
 import time
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from bench.synthetic import files
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.kernels import checks
@@ -17,8 +19,8 @@ from strata_jax.kernels.cases import (
     balanced_routing_cases,
     by_head_cases,
     delta_cases,
+    kv_write_cases,
     linear_cases,
-    store_cases,
 )
 from strata_jax.kernels.checks import first_rows, random_weights
 from strata_jax.kernels.interface import Kernels
@@ -30,6 +32,11 @@ from strata_jax.kernels.specs import GELU, AttentionSpec, DeltaSpec, RouterSpec
 from tests.support import tiny
 from tests.support.native_sets import SETS, dense
 from tests.support.rare_specs import ATTENTIONS, BALANCED, CLAMPED
+
+
+def written(kernels, empty, x, rows):
+    """Return a cache that has `x` as its keys and as its values."""
+    return kernels.write_kv(AttentionSpec(width=x.shape[-1]), KVCache(empty, empty), x, x, rows)
 
 
 def test_the_kernels_were_built():
@@ -69,7 +76,7 @@ def with_constants(function, operands, kernels, *_):
 
 
 def test_a_store_follows_the_page_table_and_stops_at_its_end(unoptimized):
-    (case,) = store_cases(AttentionSpec(width=64))
+    (case,) = kv_write_cases(AttentionSpec(width=64))
     assert case.error(SETS[-1]) < 5e-6
     past = Rows.of([Run(PAGE, 1, 0)], pages=np.int32([[0]]))
     with pytest.raises(jax.errors.JaxRuntimeError, match="past its page table"):
@@ -105,7 +112,7 @@ def test_a_lone_row_attends_as_it_does_in_a_window(unoptimized, heads, width, wi
     cache = KVCache(*(empty.write(rng.standard_normal((100, 2, width), np.float32), filled) for _ in "kv"))
     q = rng.standard_normal((8, 2 * heads, width), np.float32) / 4
     for kernels in SETS:
-        attend = jax.jit(functools.partial(kernels.attend, AttentionSpec(width=width, window=window)))
+        attend = jax.jit(functools.partial(kernels.attend, AttentionSpec(width=width, sliding_window=window)))
         together = np.asarray(attend(q, cache, Rows.of([Run(91, 8, 0)], pages=pages), None))
         for row in range(8):
             alone = attend(np.roll(q, -row, axis=0), cache, Rows.of([Run(91 + row, 1, 0)], pages=pages), None)
@@ -133,7 +140,7 @@ def test_rowwise_steps(unoptimized):
             for pairs in (False, True)
         ]
         norms = [kernels.norm(x, w, 1e-5, rows) for w in (weight, weight[0])]
-        cached = kernels.store(CachedRows.zeros((2, 3, 8, 40), "int8"), x, rows)
+        cached = written(kernels, CachedRows.zeros((2, 3, 8, 40), "int8"), x, rows).keys
         stored = cached.read(rows.pages[0], rows.position).swapaxes(0, 1)
         routed = kernels.route(RouterSpec(used=5, scale=2.0), jnp.round(x[:, 0]), rows)
         return turns, norms, stored, routed, kernels.weighted_sum(x, x[..., 0], rows)
@@ -149,8 +156,8 @@ def test_rowwise_steps(unoptimized):
 def test_extreme_rows_stay_finite_in_the_cache(unoptimized, kernels, kv):
     x, rows = np.ones((8, 1, 32), np.float32), Rows.of([Run(0, 3, 0)], pages=np.int32([[0]]))
     x[:3] *= np.float32([0, 1e-9, 1e7])[:, None, None]
-    cached = kernels.store(CachedRows.zeros((1, 1, PAGE, 32), kv), x, rows)
-    out = kernels.attend(AttentionSpec(width=32), np.ones_like(x), KVCache(cached, cached), rows, None)
+    cache = written(kernels, CachedRows.zeros((1, 1, PAGE, 32), kv), x, rows)
+    out = kernels.attend(AttentionSpec(width=32), np.ones_like(x), cache, rows, None)
     want = [0, 5e-10, 1e7] if kv == "int8" else [0, 0, 65504]
     np.testing.assert_allclose(np.asarray(out)[:3, 0, 0], want, rtol=1e-5)
 
@@ -195,7 +202,8 @@ def test_experts_of_any_type_can_be_offloaded(load, tmp_path):
     for name, type in types.items():
         shape = (8, 256, 192) if "down" in name else (8, 192, 256)
         arrays[f"blk.{name}_exps.weight"] = random_weights(rng, FORMATS[type], *shape)
-    path = tiny.build(tmp_path / "odd.gguf", "quantized", arrays=arrays)
+    model = dataclasses.replace(tiny.SHAPES["qwen3moe"], d=256, ff=192)
+    path = files.write(tmp_path / "odd.gguf", tiny.metadata(model), tiny.tensors(model) | arrays)
     offloaded, resident = (
         load(path, expert_cache=cache, strict=True).generate(tiny.PROMPT[:1], max_tokens=8)
         for cache in (0, "all")

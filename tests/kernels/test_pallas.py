@@ -20,13 +20,14 @@ from strata_jax.kernels.cases import (
     delta_window_cases,
     dequantize,
     gating_cases,
+    kv_write_cases,
     linear_cases,
     rotation_cases,
     routing_cases,
-    store_cases,
     stream_cases,
 )
 from strata_jax.kernels.checks import exact_rows, normal, random_weights
+from strata_jax.kernels.gpu.kernels import Planes
 from strata_jax.kernels.reference.attention import CachedRows, KVCache
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.rows import PAGE, Rows, Run
@@ -68,9 +69,11 @@ def test_each_kind_of_type_is_decoded_from_its_planes(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_planes_give_back_the_words_of_the_file(name):
     weight = tiny.random_blocks(name, 43, 3 * max(FORMATS[name].block_size, 32))
-    planes = weight.in_planes()
-    assert planes.shape == weight.shape and planes.data.shape == weight.planes_shape
-    np.testing.assert_array_equal(jax.jit(lambda planes: planes.words)(planes), weight.data)
+    planes = Planes.of(weight)
+    assert planes.shape == weight.shape and planes.words.shape == layouts.planes_shape(
+        weight.format, *weight.shape
+    )
+    np.testing.assert_array_equal(jax.jit(lambda planes: planes.as_blocks().data)(planes), weight.data)
 
 
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if not format.is_float])
@@ -87,7 +90,7 @@ def test_every_scale_times_the_bias_is_exact(name):
 def test_planes_take_the_bytes_of_the_file():
     for name in FORMATS:
         weight = tiny.random_blocks(name, 32, 2560)
-        assert weight.in_planes().data.nbytes == weight.nbytes, name
+        assert Planes.of(weight).words.nbytes == weight.nbytes, name
 
 
 @pytest.mark.parametrize("name", ["Q2_K", "F32"])
@@ -133,7 +136,7 @@ def test_a_row_past_the_page_table_is_dropped():
     x[1] = 5
     rows = Rows.of([Run(3, 2, 3)], pages=np.int32([[1]]))
     spec = AttentionSpec(width=32)
-    case = checks.Case(lambda kernels, *args: kernels.enter(spec, *args), (cache, x, x, rows), 2)
+    case = checks.Case(lambda kernels, *args: kernels.write_kv(spec, *args), (cache, x, x, rows), 2)
     assert launches(case, KERNELS) == ["store_rows"] and case.error(KERNELS) == 0
     assert np.count_nonzero(case.run(KERNELS).keys.scales) == 1
 
@@ -240,7 +243,7 @@ def test_delta_rule():
     [
         (rotation_cases, "norm_and_rotate", 5e-6),
         (routing_cases, "route", 5e-6),
-        (lambda: store_cases(AttentionSpec(width=16, latent=64)), "store_rows", 5e-6),
+        (lambda: kv_write_cases(AttentionSpec(width=16, latent=64)), "store_rows", 5e-6),
         *((functools.partial(balanced_routing_cases, spec), "route", 5e-6) for spec in BALANCED),
         (stream_cases, "gated_mean_bf16", 5e-6),
         (gating_cases, "gate_and_round", 1 / 127),

@@ -71,7 +71,7 @@ def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
     x = rng.standard_normal((24, 1280), np.float32)
 
     def products(kernels):
-        placed = jax.device_put(weights.in_place())
+        placed = jax.device_put(kernels.in_place(weights))
         return [np.asarray(dense(kernels, x, placed, first_rows(count, 24)))[:count] for count in (1, 2, 23)]
 
     with_fma = []

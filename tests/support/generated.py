@@ -119,5 +119,5 @@ def check_start_up(spec, kernels):
     assert checks.worst_error(kernels, suite()) < tolerance
     assert LAUNCHED[name] <= set(ran)
     assert ("attend_together" in ran) == (name == "attention" and kernels is NEW)
-    if name == "attention" and not (spec.window or spec.latent):
+    if name == "attention" and not (spec.sliding_window or spec.latent):
         assert {"score_blocks", "choose_blocks"} <= set(ran)

@@ -2,7 +2,7 @@
 
 from strata_jax.kernels.specs import ActivationSpec, AttentionSpec, BalancedRouterSpec
 
-ATTENTIONS = [AttentionSpec(width=32, window=70, sinks=True), AttentionSpec(width=16, latent=64)]
+ATTENTIONS = [AttentionSpec(width=32, sliding_window=70, sinks=True), AttentionSpec(width=16, latent=64)]
 BALANCED = [
     BalancedRouterSpec(used=4, scale=2.5, sigmoid=True, normalized=True, groups=7, used_groups=2),
     BalancedRouterSpec(used=3, scale=1.0, sigmoid=False, normalized=False),
