@@ -89,7 +89,7 @@ class Peers:
         return transport.decode(data, kind)
 
     def close(self) -> None:
-        """Waits until the living peers have what was sent. Also the way to tell them that this process has failed."""
+        """Say goodbye, also after a failure, and wait until the living peers have what was sent."""
         if jax_settings.is_inherited():
             return
         self._stop("the engine is closed")

@@ -76,7 +76,7 @@ class Store:
         self._client.key_value_set_bytes(key, value)
 
     def get(self, key: str, seconds: float) -> bytes:
-        """Also raises RuntimeError if the key does not appear in time."""
+        """Wait for a key's value, and raise RuntimeError if it does not appear in time."""
         return bytes(self._client.blocking_key_value_get_bytes(key, round(seconds * 1000)))
 
     def delete(self, key: str) -> None:
@@ -95,7 +95,7 @@ class PullToken(NamedTuple):
 
 
 class DataPath:
-    """Bytes go from CPU device to CPU device, so the stages' own devices need not be of one kind."""
+    """Moves bulk data between hosts, from CPU device to CPU device, so that their GPUs may differ."""
 
     def __init__(self) -> None:
         try:
@@ -125,7 +125,7 @@ class DataPath:
         return token
 
     def pull(self, token: PullToken) -> list[Any]:
-        """JAX arrays on their way. Those from a dead process raise RuntimeError when read, or never become ready."""
+        """Start to fetch a token's pieces. Those from a dead process raise when read, or never become ready."""
         shapes = [
             jax.ShapeDtypeStruct((min(_PIECE, token.size - at),), np.uint8, sharding=self._sharding)
             for at in range(0, token.size, _PIECE)
@@ -135,7 +135,7 @@ class DataPath:
 
 @functools.cache
 def data_path() -> DataPath:
-    """One for the process: what an engine has offered can still be pulled after that engine has closed."""
+    """Return the process's one data path. What an engine has offered can still be pulled after it has closed."""
     return DataPath()
 
 

@@ -52,6 +52,8 @@ _SPARE_CHECKPOINTS = 8  # beside two for each slot: for system prompts, and conv
 
 
 class Fingerprint(StoredModel):
+    """All that decides the bits of an engine's KV state. Saved state is reused only where these are equal."""
+
     main: dict[str, str]  # by the name that a user is told of
     drafts: dict[str, str]  # what only the MTP block's state depends on
 
@@ -234,9 +236,9 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
     drafters, decoding = _decoding(config, model, plan, notes)
     needs = needs_of(model, config, plan.capacity)
     through_host = _copies_fail(devices, notes)
-    pool = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
-    per_stage = pool if config.stage_workers == "auto" else min(pool, config.stage_workers)
-    native = choice.native_kernels(pool, per_stage)
+    workers = machine.usable_cores() if config.cpu_workers == "auto" else config.cpu_workers
+    per_stage = workers if config.stage_workers == "auto" else min(workers, config.stage_workers)
+    native = choice.native_kernels(workers, per_stage)
     widths = prefill_widths(config.prefill_chunk, devices[0][0].platform)
     processes = [own[0].process_index for own in devices]
 
@@ -269,7 +271,7 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         "expert_cache": "all" if plan.resident_experts == plan.experts else plan.resident_experts,
         "slots": plan.slots,
         "prefix_cache": budget.total,
-        "cpu_workers": pool,
+        "cpu_workers": workers,
         "stage_workers": per_stage,
         "kernels": "+".join(dict.fromkeys(stage.kernels.name for stage in stages if stage)),
         "instruction_set": native.instruction_set if native else None,
@@ -285,6 +287,6 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
     sources += [mtp.source] if mtp else []
     drafting = Drafting(sources, decoding["spec"], selective=config.draft == "auto", guess=guess)
     capacity = plan.capacity
-    room = Pool(capacity.slots, capacity.pages, capacity.page, capacity.context, headroom=programs.width)
-    scheduler = Scheduler(Memory(room, budget), programs, drafting)
+    pool = Pool(capacity.slots, capacity.pages, capacity.page, capacity.context, headroom=programs.width)
+    scheduler = Scheduler(Memory(pool, budget), programs, drafting)
     return Assembly(Leader(Runner(pipeline, mtp, capacity, widths), scheduler), effective)

@@ -162,7 +162,7 @@ class Loop(abc.ABC):
         self._thread.start()
 
     def refuse_reentry(self) -> None:
-        """Call it before any wait for the loop, which cannot answer its own thread or another process."""
+        """Raise where a wait for the loop would never end: on its own thread, or in a forked child."""
         jax_settings.refuse_inherited()
         if threading.current_thread() is self._thread:
             raise StrataError(
@@ -182,7 +182,7 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def _run(self) -> None:
-        """Returns, or raises, when the loop is to end."""
+        """Serve requests until the loop is stopped or fails."""
 
     @abc.abstractmethod
     def _stop(self) -> None: ...
@@ -299,7 +299,7 @@ class Leader(Loop):
             timeout = self._step()
 
     def _read_inbox(self, timeout: float | None) -> bool:
-        """Waits so long for the first message. Returns whether to go on."""
+        """Handle the callers' messages, waiting up to `timeout` for the first. Return False once told to stop."""
         with contextlib.suppress(queue.Empty):
             message = self._inbox.get(timeout=timeout)
             if timeout is None and not self._masks.pending:

@@ -59,7 +59,7 @@ class Backlog(NamedTuple):
 
 
 def join(windows: Iterable[Backlog]) -> list[Backlog]:
-    """As few backlogs as have the same effect, in the same order."""
+    """Merge consecutive windows into as few backlogs as write the same state."""
     backlogs: list[Backlog] = []
     for window in windows:
         if backlogs and (joined := backlogs[-1].joined(window)):
@@ -228,7 +228,7 @@ def _cost(model: Model, mtp: Mtp, context: Linear | None, device: Device) -> flo
 
 
 class MtpDrafter:
-    """Its state has pages and slots as a stage's does, and they are shared, kept and restored with those.
+    """Drafts with the MTP block. Its KV has pages and slots, which are shared and restored with the last stage's.
 
     Drafts write to it ahead of the main model, and `follow` overwrites them as that gets there.
     """
@@ -236,7 +236,7 @@ class MtpDrafter:
     def __init__(
         self, model: Model, shortlist: Shortlist | None, stage: Stage, width: int, floor: float
     ) -> None:
-        """`width` is a window's. It stops at a draft to which it gives a chance below `floor`."""
+        """`width` is a window's rows. A sequence's drafts end before one whose probability is below `floor`."""
         assert model.mtp
         self.on_host = model.mtp.replace(output=shortlist.common) if shortlist else model.mtp
         mtp = placement.place(self.on_host, [stage.device], stage.kernels)

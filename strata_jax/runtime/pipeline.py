@@ -1,7 +1,7 @@
 """Moving batches through the stages.
 
 Each front stage has a thread, and takes its work in the order given. The thread that launches runs the last
-stage. On several hosts, the process with the last stage leads: it sends its orders to the others, and every
+stage. On several hosts, the process with the last stage leads: it sends each batch to the others, and every
 process runs the stages that it has.
 """
 
@@ -31,7 +31,7 @@ from strata_jax.scheduling.batch import Edits, Move, PageTable, Stats
 from strata_jax.scheduling.request import Update, Work
 
 
-class Orders(NamedTuple):
+class StageInput(NamedTuple):
     """As much of a batch as a stage needs: its own rows, and not its sequences' whole histories."""
 
     number: int
@@ -50,7 +50,7 @@ class Orders(NamedTuple):
 class Broadcast(NamedTuple):
     """One message from the leader to the other hosts."""
 
-    launch: Orders | None = None
+    launch: StageInput | None = None
     discard: int | None = None  # a batch's number
     arrivals: Mapping[int, str] = {}  # the digest of each new sequence's request
     updates: Sequence[tuple[int, Update]] = ()
@@ -78,7 +78,7 @@ class _Delivery(NamedTuple):
 class Flight:
     """A batch on its way through this process's stages."""
 
-    orders: Orders
+    batch: StageInput
     rows: Rows
     count: int  # of live rows
     on_stage: Callable[[], object] | None  # is called each time that a stage has run the rows
@@ -132,64 +132,62 @@ class Pipeline:
         assert self.peers
         return self.peers.receive(next(self._broadcasts), self._processes[-1], Broadcast)
 
-    def launch(self, orders: Orders, on_stage: Callable[[], object] | None = None) -> Flight:
+    def launch(self, batch: StageInput, on_stage: Callable[[], object] | None = None) -> Flight:
         """Queue a batch on the front stages. Where the last stage is, it must be finished or discarded."""
-        self.broadcast(Broadcast(launch=orders))
-        if orders.chunk and self.repacker:
+        self.broadcast(Broadcast(launch=batch))
+        if batch.chunk and self.repacker:
             self.repacker.pause()  # someone is waiting for a first token
         rows = Rows.of(
-            orders.runs,
-            len(orders.tokens),
-            prefill=orders.chunk > 0,
-            pages=orders.pages,
-            planned=orders.chunk or None,
+            batch.runs,
+            len(batch.tokens),
+            prefill=batch.chunk > 0,
+            pages=batch.pages,
+            planned=batch.chunk or None,
         )
-        flight = Flight(orders, rows, sum(run.length for run in orders.runs), on_stage)
+        flight = Flight(batch, rows, sum(run.length for run in batch.runs), on_stage)
         for index, thread in enumerate(self._threads):
             if self.stages[index]:
                 flight.latest = thread.submit(self._run_front, index, flight, flight.latest)
-        for sequence in orders.sequences:
-            self._intervals.setdefault(sequence, {})[orders.number] = flight.intervals
+        for sequence in batch.sequences:
+            self._intervals.setdefault(sequence, {})[batch.number] = flight.intervals
         return flight
 
     def _receive(self, index: int, flight: Flight, before: Future[Handover | None] | None) -> Handover | None:
         """Wait for a stage's input. It is None if the flight was discarded."""
         if index == 0:
-            return Handover(flight.orders.embeddings, Stats.zeros(flight.count))
+            return Handover(flight.batch.embeddings, Stats.zeros(flight.count))
         if self.stages[index - 1]:
             assert before
             return before.result()
         assert self.peers
-        delivery = self.peers.receive(
-            f"{flight.orders.number}.{index}", self._processes[index - 1], _Delivery
-        )
+        delivery = self.peers.receive(f"{flight.batch.number}.{index}", self._processes[index - 1], _Delivery)
         if delivery.failure:
             raise StateLost if delivery.state_is_lost else StrataError(delivery.failure)
         return delivery.handover
 
     def _send(self, index: int, flight: Flight, delivery: _Delivery) -> None:
         if self.peers and not self.stages[index + 1]:
-            self.peers.send(f"{flight.orders.number}.{index + 1}", self._processes[index + 1], delivery)
+            self.peers.send(f"{flight.batch.number}.{index + 1}", self._processes[index + 1], delivery)
 
     def _run(
         self, index: int, flight: Flight, handover: Handover, draw: Draw | None = None
     ) -> tuple[Handover, Output | None]:
         """Make a batch's moves on one stage, or run its rows there."""
         stage, host_cache = self.stages[index], self.host_caches[index]
-        orders, model = flight.orders, self.model
+        batch, model = flight.batch, self.model
         assert stage
-        for sequence, saved in host_cache.apply(orders.moves):
+        for sequence, saved in host_cache.apply(batch.moves):
             exports = {**handover.exports, sequence: handover.exports.get(sequence, {}) | saved}
             handover = handover._replace(exports=exports)
-        if not orders.runs:
+        if not batch.runs:
             return handover, None
         host_cache.check()
-        x = model.tokens[orders.tokens] if handover.hidden is None else handover.hidden
-        ngrams = model.ngrams.table[orders.ngrams] if model.ngrams and stage.takes_ngrams else None
+        x = model.tokens[batch.tokens] if handover.hidden is None else handover.hidden
+        ngrams = model.ngrams.table[batch.ngrams] if model.ngrams and stage.takes_ngrams else None
         begin, swaps = time.perf_counter(), stage.cache.swaps
         if self._through_host and index:
             x = jax.device_get(x)
-        output = stage.run(x, ngrams, flight.rows, tuple(orders.watch or ()), draw, orders.edits)
+        output = stage.run(x, ngrams, flight.rows, tuple(batch.watch or ()), draw, batch.edits)
         hits, misses = stage.count_experts(output, flight.count)
         end = time.perf_counter()
         flight.intervals.append(Interval(index, begin, end))
@@ -197,7 +195,7 @@ class Pipeline:
             flight.on_stage()
         stats = Stats(end - begin, hits, misses, stage.cache.swaps - swaps)
         handover = handover._replace(hidden=output.hidden, stats=handover.stats.plus(stats))
-        return handover if orders.watch is None else _with_watched(handover, output, flight.count), output
+        return handover if batch.watch is None else _with_watched(handover, output, flight.count), output
 
     def _run_front(
         self, index: int, flight: Flight, before: Future[Handover | None] | None
@@ -229,7 +227,7 @@ class Pipeline:
     def discard(self, flight: Flight) -> None:
         """Stages that have not begun a flight skip it. What the others wrote is overwritten by what comes next."""
         flight.is_discarded = True
-        self.broadcast(Broadcast(discard=flight.orders.number))
+        self.broadcast(Broadcast(discard=flight.batch.number))
         comes_from_a_peer = self._threads and self.stages[-1] and not self.stages[-2]
         if comes_from_a_peer:  # its delivery must still be taken
             self._threads[-1].submit(self._receive, len(self.stages) - 1, flight, None)

@@ -41,7 +41,7 @@ def _form(structure: Any, places: tuple[int, ...], shapes: tuple[Any, ...]) -> F
 
 @jax.tree_util.register_pytree_node_class
 class Flat(Generic[Tree]):
-    """Walking a stage's hundreds of nodes, and comparing their settings, would take a twentieth of a step."""
+    """A tree that stays flattened between calls. Walking a stage's hundreds of nodes would take 5% of a step."""
 
     def __init__(self, form: Form, leaves: Any) -> None:
         self.form, self.leaves = form, leaves

@@ -20,7 +20,7 @@ _NON_BLOCKING = 1
 
 
 class CardReader:
-    """For arrays on one card. One thread at a time uses it, and that spins while it waits."""
+    """Copies arrays from one card to the host. One thread at a time uses it, and spins while it waits."""
 
     def __init__(self, device: Any) -> None:
         self._card, self._stream = cuda_driver.CudaDevice(device.local_hardware_id), ctypes.c_void_p()
@@ -29,7 +29,7 @@ class CardReader:
         weakref.finalize(self, _destroy, self._card, self._stream).atexit = False
 
     def __call__(self, tree: Tree) -> Tree:
-        """As `jax.device_get`."""
+        """Return the tree with NumPy arrays, as `jax.device_get` does."""
         arrays, structure = jax.tree.flatten(tree)
         copies = [np.empty(array.shape, array.dtype) for array in arrays]
         try:
@@ -47,7 +47,7 @@ class CardReader:
 
 
 def _destroy(card: cuda_driver.CudaDevice, stream: ctypes.c_void_p) -> None:
-    """After a fault of the card's, every call fails."""
+    """Free a stream. Errors are ignored, since every call fails after a fault of the card's."""
     if not jax_settings.is_inherited():
         with contextlib.suppress(cuda_driver.DriverError), card.current() as call:
             call("cuStreamDestroy_v2", stream)

@@ -14,7 +14,7 @@ from strata_jax.kernels.reference.sampling import SamplerSettings
 from strata_jax.kernels.rows import Run
 from strata_jax.models.state import Capacity
 from strata_jax.runtime.mtp import MtpDrafter
-from strata_jax.runtime.pipeline import Flight, Handover, Orders, Pipeline
+from strata_jax.runtime.pipeline import Flight, Handover, Pipeline, StageInput
 from strata_jax.runtime.sampler import Sampler, Sampling, first_rows, read_chunk, read_features
 from strata_jax.scheduling.batch import (
     NO_SEQUENCE,
@@ -45,7 +45,7 @@ def _padded(parts: Sequence[np.ndarray], width: int) -> np.ndarray:
 
 
 class Runner:
-    """It lives in the process that has the last stage, so that what the sampler and drafters make need not travel."""
+    """Runs batches, samples and drafts. It is in the last stage's process, so that logits need not travel."""
 
     def __init__(
         self, pipeline: Pipeline, mtp: MtpDrafter | None, capacity: Capacity, widths: Sequence[int]
@@ -60,7 +60,7 @@ class Runner:
         self._warm_ups = itertools.count(-1, -1)  # the numbers of batches that the scheduler did not make
 
     def draft(self, batch: DraftBatch) -> dict[int, Proposal]:
-        """One drafter's proposals for the sequences of a window. A failure is that of its sequence alone."""
+        """Make one drafter's proposals for a window's sequences. Its failure ends only those that it was for."""
         if self.mtp and batch.source == self.mtp.source.name:
             try:
                 return self.mtp.propose(batch.entries, batch.pages)
@@ -75,7 +75,7 @@ class Runner:
         except BaseException as error:  # it may be the user's code
             return Proposal([], error=error)
 
-    def _orders(self, batch: Batch) -> Orders:
+    def _stage_input(self, batch: Batch) -> StageInput:
         entries, table = batch.entries, self.pipeline.model.ngrams
         width = (
             self._widths[bisect.bisect_left(self._widths, batch.chunk)]
@@ -85,7 +85,7 @@ class Runner:
         ngrams = [table.rows(e.tokens[: e.stop], e.start) for e in entries] if table else []
         embeddings = [e.embeddings for e in entries if e.embeddings is not None]
         readout = entries[0].readout if entries else None
-        return Orders(
+        return StageInput(
             number=batch.number,
             moves=batch.moves,
             runs=[Run(e.start, e.length, e.committed, e.slot, e.rotary_shift) for e in entries],
@@ -101,7 +101,7 @@ class Runner:
 
     def launch(self, batch: Batch, on_stage: Callable[[], object] | None = None) -> None:
         """Start a batch on the front stages. Batches are finished in the order of their launch, or discarded."""
-        self._flights[batch.number] = self.pipeline.launch(self._orders(batch), on_stage)
+        self._flights[batch.number] = self.pipeline.launch(self._stage_input(batch), on_stage)
 
     def discard(self, number: int) -> None:
         if flight := self._flights.pop(number, None):
@@ -118,7 +118,7 @@ class Runner:
             draw = self._sampler.fused(entries[0], self.samplings) if entries else None
             handover, output = self.pipeline.run_last(flight, handover, draw)
             if output is not None and self.mtp:
-                self.mtp.follow(flight.orders.tokens, output.hidden, flight.rows)
+                self.mtp.follow(flight.batch.tokens, output.hidden, flight.rows)
             if output is not None and output.logits is not None:
                 sampled = self._sampler.sample(entries, self.samplings, output)
             readouts = self._read_out(entries, sampled, flight, handover)

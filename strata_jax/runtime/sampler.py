@@ -41,7 +41,7 @@ class Sampling(NamedTuple):
 
 
 def first_rows(entries: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
-    """Each entry, after the index of its first row in the batch."""
+    """Pair the index of each entry's first row in the batch with that entry."""
     return zip(itertools.accumulate((entry.length for entry in entries), initial=0), entries, strict=False)
 
 

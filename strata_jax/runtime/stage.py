@@ -92,7 +92,7 @@ def _read_in_place(tree: Any) -> Any:
 
 
 class Stage:
-    """One thread at a time uses a stage."""
+    """Consecutive layers on their devices, with their state. One thread at a time uses it."""
 
     def __init__(
         self, layers: range, part: ModelSlice, devices: list[Device], kernels: Kernels, cache: ExpertCache

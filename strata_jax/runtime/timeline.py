@@ -74,7 +74,7 @@ class Timeline:
         write_text(path, json.dumps({"traceEvents": names + events}))
 
     def plot(self, ax: Any = None) -> Any:
-        """One lane for each stage, on `ax` if given. Returns the Matplotlib figure."""
+        """Draw one lane for each stage, on `ax` if given, and return the Matplotlib figure."""
         from strata_jax.base import plots
 
         return plots.lanes([(span.stage, span.kind, span.begin_s, span.end_s) for span in self.spans], ax)

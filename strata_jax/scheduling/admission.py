@@ -18,8 +18,10 @@ _CANDIDATES_PER_SLOT = 2  # so that admission takes no longer with a long queue
 
 
 class Admission:
+    """The waiting and the running sequences. It admits and preempts them."""
+
     def __init__(self, memory: Memory, recall: Callable[[Sequence], None]) -> None:
-        """`recall` gives up a sequence's windows in flight."""
+        """`recall` is called to discard a sequence's windows in flight, before it loses its slot."""
         self._memory, self._recall = memory, recall
         self.waiting: list[Sequence] = []  # the oldest first
         self.running: list[Sequence] = []  # the one that was served longest ago first

@@ -51,7 +51,7 @@ class Edits(NamedTuple):
         muted: Bool[np.ndarray, "layers E"],
         residual: tuple[int, ...],
     ) -> Self:
-        """`shifts` is by layer, and `residual` is the shape of each."""
+        """Make edits from steering vectors by layer, each of the shape `residual`, and a mask of ablated experts."""
         steered = sorted(shifts)
         stacked = np.array([shifts[layer] for layer in steered], np.float32).reshape(-1, *residual)
         digest = hashlib.sha256(repr(steered).encode() + stacked.tobytes() + muted.tobytes()).hexdigest()

@@ -60,6 +60,8 @@ class Pages:
 
 
 class Memory:
+    """The slots, the page table and the prefix cache, with the copies that their changes still need."""
+
     def __init__(self, pool: Pool, budget: CacheBudget) -> None:
         self.pool, self._budget = pool, budget
         self.table = np.zeros((pool.slots, pool.pages_for(pool.context)), np.int32)
@@ -179,7 +181,7 @@ class Memory:
         return self.room(sequence) >= rows
 
     def publish(self, sequence: Sequence, *, checkpoint: bool, once: bool = False) -> None:
-        """Offer its committed positions to later requests. With `once`, the checkpoint is dropped when it is used."""
+        """Add a sequence's committed positions to the prefix cache. With `once`, its checkpoint serves one use."""
         if not (self.caches(sequence) and sequence.committed):
             return
         keys = sequence.keys(sequence.committed)

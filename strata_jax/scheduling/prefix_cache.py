@@ -26,7 +26,7 @@ class CacheBudget(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class CacheNode:
-    """Only a full page has children, and no child's keys begin with another's."""
+    """One page of a cached prefix. Only a full page has children, and no child's keys begin with another's."""
 
     parent: "CacheNode | None"
     keys: bytes
@@ -47,6 +47,8 @@ class CacheNode:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """A copy of a slot's recurrent state, as it stood after `keys`."""
+
     keys: Keys
     on_host: int
     once: bool  # it is only for a sequence that was preempted
@@ -63,7 +65,7 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    """The least recently used goes first. Parents are used after their children, so that is always a leaf."""
+    """A tree of cached pages, with LRU eviction. Parents are used after their children, so only leaves are evicted."""
 
     def __init__(self, budget: CacheBudget, page: int) -> None:
         self.budget, self._page = budget, page

@@ -62,6 +62,8 @@ class Tenant(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
+    """A prompt, what is wanted of it, and what it may share with other requests."""
+
     prompt: Tokens
     task: Generate | Readout | Export
     embedded: tuple[Embedded, ...] = ()  # in their order, and all before the last token

@@ -51,12 +51,14 @@ class Load(NamedTuple):
     cached_bytes: int
 
 
-def _like_the_first(sequences: list[Sequence]) -> list[Sequence]:
-    """Those that may share a window with the first. A program with edits could round a plain row differently."""
+def _of_one_variant(sequences: list[Sequence]) -> list[Sequence]:
+    """Keep the sequences that have the first one's edits. A program with edits could round a plain row differently."""
     return [s for s in sequences if s.request.variant == sequences[0].request.variant]
 
 
 class Scheduler:
+    """Forms batches from the sequences, with `next`, and takes their outcomes, with `settle`."""
+
     def __init__(self, memory: Memory, programs: Programs, drafting: Drafting) -> None:
         self.memory, self._programs, self._drafting = memory, programs, drafting
         self._costs = Costs(programs.depth)
@@ -117,7 +119,7 @@ class Scheduler:
         return [request for request in requests if request.sequence in self._sequences]
 
     def mask_is_overdue(self, number: int) -> None:
-        """Until its mask comes, the sequence gives its slot to whoever needs one."""
+        """Note that a sequence's grammar is slow. It may be preempted until its mask comes."""
         if (sequence := self._sequences.get(number)) and not sequence.mask_is_overdue:
             sequence.mask_is_overdue = self._can_admit = True
 
@@ -195,7 +197,7 @@ class Scheduler:
         return batch
 
     def _rows(self) -> Batch | DraftBatch | None:
-        """One token for each answer comes first, then prompts, and then guesses for stages that would idle."""
+        """Form a batch: first a token for each answer, then prefill, then guesses for stages that would idle."""
         with_rows = [launched for launched in self._launched if launched.batch.entries]
         only_moves = self._launched and not with_rows  # they are soon over, and so are worth waiting for
         if len(with_rows) >= self._programs.depth or only_moves:
@@ -210,8 +212,8 @@ class Scheduler:
         if confirmed:
             self._windows_owed = max(0, self._windows_owed - 1)
             share = min(width, math.ceil(len(active) / self._programs.depth))  # so every stage has a window
-            return self._open_window(_like_the_first(confirmed)[:share])
-        return self._open_window(_like_the_first([s for s in decoding if s.speculation.has_room])[:width])
+            return self._open_window(_of_one_variant(confirmed)[:share])
+        return self._open_window(_of_one_variant([s for s in decoding if s.speculation.has_room])[:width])
 
     @staticmethod
     def _wants_rows(sequence: Sequence) -> bool:
@@ -278,7 +280,7 @@ class Scheduler:
                     )
 
     def _close_window(self, window: _OpenWindow) -> Batch | None:
-        """Each member has one row, and they share the rest for their drafts."""
+        """Launch a window in which each member has one row, and the other rows are shared among their drafts."""
         self._open, members = None, [s for s in window.members if not s.is_over]
         number, used = next(self._batches), 0
         entries: list[Entry] = []

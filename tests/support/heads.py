@@ -1,6 +1,5 @@
 """A small recipe for a draft head, and a head with random weights."""
 
-
 import gguf
 import numpy as np
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from strata_jax.runtime.pipeline import Orders, Pipeline
+from strata_jax.runtime.pipeline import Pipeline, StageInput
 from tests.support import storm
 from tests.support.common import ROOT, SMALL
 from tests.support.exactness import intervened
@@ -22,7 +22,7 @@ KEYS = SMALL | {"context": storm.CONTEXT, "slots": 3, "guess": "always", "spec_m
 def test_the_next_host_hears_why_a_stage_failed(error, cause):
     stage, peers = mock.Mock(**{"running.side_effect": error}), mock.Mock()
     pipeline = Pipeline(None, [stage, None], {}, [0, 1], peers, None, through_host=False)
-    orders = Orders(
+    batch = StageInput(
         number=7,
         moves=[],
         runs=[],
@@ -34,7 +34,7 @@ def test_the_next_host_hears_why_a_stage_failed(error, cause):
         watch=None,
         edits=None,
     )
-    assert pipeline.launch(orders).latest.exception() is error
+    assert pipeline.launch(batch).latest.exception() is error
     pipeline.close()
     peers.send.assert_called_once_with("7.1", 1, (None, f"process 0 failed: {cause}", False))
 
