@@ -50,6 +50,11 @@ def _turn_starts(messages: Sequence[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message["role"] == "user"]
 
 
+def _check_count(name: str, count: object, most: int) -> None:
+    if not isinstance(count, int) or not 0 <= count <= most:
+        raise StrataError(f"{name} must be from 0 to {most}, not {brief(count)}")
+
+
 class Chat:
     """Made by `Engine.chat` or `Engine.load_chat`. A turn that fails or is left unfinished changes nothing."""
 
@@ -129,8 +134,7 @@ class Chat:
 
     def rewind(self, turns: int = 1) -> None:
         """Forget the last turns."""
-        if not isinstance(turns, int) or not 0 <= turns <= len(self):
-            raise StrataError(f"turns must be from 0 to {len(self)}, not {brief(turns)}")
+        _check_count("turns", turns, len(self))
         self._turns = self._turns.first(len(self._turns) - turns)
 
     def save(self, path: Pathlike) -> None:
@@ -148,11 +152,12 @@ class Chat:
     def add_turn(self, text: str, answer: str) -> None:
         """Append a question with a given answer, such as one that was stopped. The next turn prefills both."""
         before = self._turns.last
-        said = {"role": "user", "content": text}, {"role": "assistant", "content": answer}
+        said = kept_messages([{"role": "user", "content": text}, {"role": "assistant", "content": answer}])
         self._turns = self._turns.then(before._replace(messages=(*before.messages, *said)))
 
     def without_oldest(self, count: int) -> Self:
         """A fork with the system prompt, but not the first turns. The others move, so their state is not kept."""
+        _check_count("count", count, self.count_turns())
         messages = self._turns.last.messages
         edges = [*_turn_starts(messages), len(messages)]
         start, stop = edges[0], edges[count]

@@ -25,10 +25,10 @@ from strata_jax.api.options import Options, plain_data
 from strata_jax.api.prompts import TextSide
 from strata_jax.api.runtime import Runtime
 from strata_jax.base.errors import StrataError
-from strata_jax.base.files import Pathlike, user_path
+from strata_jax.base.files import Pathlike, reading, user_path
 from strata_jax.base.notices import say
 from strata_jax.base.stored import Count, Item, Items, StoredFormat, StoredModel, checked, damaged
-from strata_jax.base.writing import publish, workroom
+from strata_jax.base.writing import keep_mode, publish, workroom
 from strata_jax.models.state import DRAFTING, GROWING, Saved
 from strata_jax.runtime.build import Fingerprint
 from strata_jax.scheduling.request import Export, Request
@@ -125,13 +125,11 @@ def _checksum(arrays: Saved) -> str:
 def _opened(file: Path) -> Iterator[tuple[dict[str, Any], safetensors.safe_open]]:
     """Open a save, and give its manifest's JSON and its arrays. They stay those of one save if another replaces it."""
     try:
-        file.open("rb").close()  # for the cause, since safetensors reports any failure as a missing file
-        with safetensors.safe_open(file, "np") as tensors:
+        # Python opens it first, for the cause: safetensors reports any failure as a missing file.
+        with reading(file), file.open("rb"), safetensors.safe_open(file, "np") as tensors:
             if "manifest" not in (metadata := tensors.metadata() or {}):
                 raise StrataError(f"{file} is not a conversation that strata-jax wrote")
             yield _FORMAT.parse(file, metadata["manifest"]), tensors
-    except OSError as error:
-        raise StrataError(f"cannot read {file}: {error.strerror or error}") from None
     except safetensors.SafetensorError as error:
         raise StrataError(f"{file} is damaged, or is not a conversation: {error}") from None
 
@@ -216,8 +214,10 @@ def write(path: Pathlike, runtime: Runtime, history: TurnHistory, options: Optio
     with workroom(path) as room:
         _check_replaceable(path, room.target)
         (new := room.folder / "unfinished").write_bytes(content)
+        replaced = room.target / _FOLDER_MANIFEST
+        keep_mode(replaced, new)
         publish(new, room.target / _IN_FOLDER if room.target.is_dir() else room.target)
-        if (replaced := room.target / _FOLDER_MANIFEST).is_file():
+        if replaced.is_file():
             replaced.unlink()
             say(f"{path} was saved by an earlier release; any subfolder named state* there is no longer used")
 

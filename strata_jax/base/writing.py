@@ -11,7 +11,6 @@ import hashlib
 import os
 import re
 import shutil
-import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -74,11 +73,16 @@ def publish(new: Path, target: Path) -> None:
     """Rename, with the bytes on the disk first, so that a power cut too leaves the old or the new."""
     for path in [*new.rglob("*"), new]:
         _sync(path)
-    if target.is_file() and new.is_file():
-        with contextlib.suppress(OSError):  # not every file system has modes
-            new.chmod(stat.S_IMODE(target.stat().st_mode))
+    keep_mode(target, new)
     new.replace(target)
     _sync(target.parent)
+
+
+def keep_mode(old: Path, new: Path) -> None:
+    """Give a new file the permissions of the one that it replaces, if there is one."""
+    if old.is_file() and new.is_file():
+        with contextlib.suppress(OSError):  # not every file system has modes
+            shutil.copymode(old, new)
 
 
 def _sync(path: Path) -> None:

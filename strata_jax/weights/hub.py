@@ -119,7 +119,7 @@ class Commit:
         return sum(self.sizes[file.filename] for file in files if file.will_download)
 
     def _follow_branch(self, paths: Sequence[str]) -> None:
-        """Make the cache find these files, and earlier ones that have not changed, by the branch's name.
+        """Point the cache's branch at this commit, with these files and any earlier ones that have not changed.
 
         The client notes where a branch is only when a file is asked for by that name. This comes last and
         fetches nothing, so an update that is interrupted leaves the earlier model usable offline.
@@ -130,8 +130,8 @@ class Commit:
         for path in self.sizes:
             if path in paths or (earlier and (earlier / path).is_file()):
                 file = hf_hub_download(repo, path, revision=branch, dry_run=True)
-                is_stale = earlier and file.commit_hash == earlier.name  # the hub did not answer
-                if file.is_cached and not is_stale:
+                # The commit is another if the hub did not answer, or if the branch has moved on again.
+                if file.is_cached and file.commit_hash == self.sha:
                     hf_hub_download(repo, path, revision=branch)
 
 

@@ -108,3 +108,11 @@ def test_what_cannot_be_restored_is_refused(load, tmp_path):
     for other in (tmp_path, tmp_path / "absent"):
         with pytest.raises(StrataError, match="is not a saved conversation"):
             load("qwen4exp").load_chat(other)
+
+
+@pytest.mark.parametrize("count", [-1, 2, "1"])
+def test_only_turns_that_there_are_can_be_dropped(load, count):
+    (chat := load("llama").chat("a")).add_turn("b", "c")
+    assert chat.without_oldest(1).messages == chat.messages[:1]
+    with pytest.raises(StrataError, match="count must be from 0 to 1"):
+        chat.without_oldest(count)

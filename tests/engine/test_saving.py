@@ -223,3 +223,20 @@ def test_another_users_lock_is_no_obstacle(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "open", as_a_stranger)
     PROFILE.save(tmp_path / "p.json")
     assert os.listdir(tmp_path) == ["p.json"]
+
+
+def test_a_private_conversation_stays_private_when_its_folder_is_saved_over(engine, tmp_path):
+    path = shutil.copytree(DATA / "version2/conversation", tmp_path / "saved")
+    (path / "conversation.json").chmod(0o600)
+    engine.load_chat(path).save(path)
+    assert [stat.S_IMODE(file.stat().st_mode) for file in path.glob("*.safetensors")] == [0o600]
+
+
+def test_a_turn_that_could_not_be_loaded_again_is_not_added(engine, tmp_path):
+    chat = engine.chat()
+    for text, answer in [(1, "a"), ("a", object())]:
+        with pytest.raises(StrataError):
+            chat.add_turn(text, answer)
+    chat.add_turn("b", None)
+    chat.save(tmp_path / "saved")
+    assert said_in(engine, tmp_path / "saved") == "b"

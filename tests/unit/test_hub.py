@@ -364,3 +364,19 @@ def test_the_mtp_file_is_offered_and_is_fetched_only_when_asked_for(sizes, publi
     assert open_mtp("org/repo@v1:shared-Q8_0").path.name == "mtp-m-shared-Q8_0.gguf"
     go_offline(monkeypatch)
     assert open_mtp("org/repo@v1:Q8_0").path.name == "mtp-m-Q8_0.gguf"
+
+
+def test_a_branch_that_moves_during_an_update_leaves_a_whole_model_offline(
+    tmp_path, publish, hub_server, monkeypatch
+):
+    (folder := tmp_path / "repo").mkdir()
+    tiny.build_shards(folder, "llama")
+    publish(folder)
+    earlier = open_model(REPO).path
+    shards = tiny.build_shards(folder, "qwen3moe")
+    publish(folder)
+    shards[-1].write_bytes(b"the next commit has only this shard anew")
+    hub_server.after_request = lambda path: "/tree/" in path and hub_server.commit(folder)
+    assert open_model(REPO).path != earlier
+    go_offline(monkeypatch)
+    assert open_model(REPO).path == earlier
