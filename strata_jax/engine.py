@@ -89,6 +89,7 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
+        """Which layers and experts lie on each device, and the memory that they take."""
         return self._runtime.plan
 
     @property
@@ -98,7 +99,7 @@ class Engine:
 
     @property
     def params(self) -> Params:
-        """The weights where they are, as a pytree for `forward`."""
+        """The weights as a pytree, on the devices that hold them. `forward` and `load` take it."""
         return self._runtime.params()
 
     def head(self, hidden: Float[Array | np.ndarray, "... d"]) -> Float[Array, "... V"]:

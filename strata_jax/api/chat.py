@@ -56,7 +56,7 @@ def _check_count(name: str, count: object, most: int) -> None:
 
 
 class Chat:
-    """Made by `Engine.chat` or `Engine.load_chat`. A turn that fails or is left unfinished changes nothing."""
+    """A conversation, from `Engine.chat` or `load_chat`. A turn that fails or is left unfinished changes nothing."""
 
     def __init__(self, text: TextSide, runtime: Runtime, turns: TurnHistory, options: Options) -> None:
         self._text, self._runtime = text, runtime
@@ -85,6 +85,7 @@ class Chat:
         return Stream(*self._begin(text, self._options.replace(**options), streamed=True))
 
     def send(self, text: _Said, **options: Any) -> Result:
+        """As `stream`, but wait for the whole answer."""
         self._runtime.refuse_reentry()
         with self._sending:
             generation, finish = self._begin(text, self._options.replace(**options), streamed=False)

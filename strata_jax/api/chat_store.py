@@ -28,7 +28,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.files import Pathlike, reading, user_path
 from strata_jax.base.notices import say
 from strata_jax.base.stored import Count, Item, Items, StoredFormat, StoredModel, checked, damaged
-from strata_jax.base.writing import keep_mode, publish, workroom
+from strata_jax.base.writing import keep_mode, publish, staging
 from strata_jax.models.state import DRAFTING, GROWING, Saved
 from strata_jax.runtime.build import Fingerprint
 from strata_jax.scheduling.request import Export, Request
@@ -51,7 +51,7 @@ def _whole_message(message: dict[str, Any]) -> dict[str, Any]:
 _Message = Annotated[dict[str, Any], pydantic.AfterValidator(_whole_message)]
 
 
-class _Delta(StoredModel, Generic[Item]):
+class _StoredDelta(StoredModel, Generic[Item]):
     """A list, given as the first `kept` items of the turn before, and those that follow them."""
 
     kept: Count
@@ -61,17 +61,17 @@ class _Delta(StoredModel, Generic[Item]):
         return Delta(self.kept, self.added)
 
 
-class _Turn(StoredModel):
-    messages: _Delta[_Message]
-    tokens: _Delta[Count]
-    decoded: _Delta[_Span]
+class _StoredTurn(StoredModel):
+    messages: _StoredDelta[_Message]
+    tokens: _StoredDelta[Count]
+    decoded: _StoredDelta[_Span]
     snapshots: Items[Count]
 
 
-class _Manifest(StoredModel):
+class _ChatManifest(StoredModel):
     fingerprint: Fingerprint
     options: dict[str, Any]
-    turns: Annotated[Items[_Turn], Field(min_length=1)]
+    turns: Annotated[Items[_StoredTurn], Field(min_length=1)]
     snapshots: Items[Count]  # their lengths; each goes on from the one before
     checksum: str  # of the arrays
 
@@ -211,12 +211,12 @@ def write(path: Pathlike, runtime: Runtime, history: TurnHistory, options: Optio
         "checksum": _checksum(arrays),
     }
     content = safetensors.numpy.save(arrays, {"manifest": _FORMAT.dumps(manifest)})
-    with workroom(path) as room:
-        _check_replaceable(path, room.target)
-        (new := room.folder / "unfinished").write_bytes(content)
-        replaced = room.target / _FOLDER_MANIFEST
+    with staging(path) as area:
+        _check_replaceable(path, area.target)
+        (new := area.folder / "unfinished").write_bytes(content)
+        replaced = area.target / _FOLDER_MANIFEST
         keep_mode(replaced, new)
-        publish(new, room.target / _IN_FOLDER if room.target.is_dir() else room.target)
+        publish(new, area.target / _IN_FOLDER if area.target.is_dir() else area.target)
         if replaced.is_file():
             replaced.unlink()
             say(f"{path} was saved by an earlier release; any subfolder named state* there is no longer used")
@@ -239,11 +239,11 @@ def read(path: Pathlike, text: TextSide, runtime: Runtime) -> tuple[TurnHistory,
 
 def _read_folder(file: Path) -> tuple[TurnHistory, Options]:
     content = _FOLDER_FORMAT.read_json(file)
-    manifest: _Manifest | _FolderManifest
+    manifest: _ChatManifest | _FolderManifest
     if content["version"] < 3:
         manifest = checked(file, _FolderManifest, content)
     else:
-        manifest = checked(file, _Manifest, content | {"checksum": ""})
+        manifest = checked(file, _ChatManifest, content | {"checksum": ""})
     options = _options(file, manifest.options)
     say(f"{file.parent} was saved by an earlier release, so its state is computed again")
     return manifest.history(), options
@@ -252,7 +252,7 @@ def _read_folder(file: Path) -> tuple[TurnHistory, Options]:
 def _read_file(file: Path, text: TextSide, runtime: Runtime) -> tuple[TurnHistory, Options]:
     fingerprint = runtime.fingerprint()
     with _opened(file) as (content, tensors):
-        manifest = checked(file, _Manifest, content)
+        manifest = checked(file, _ChatManifest, content)
         options = _options(file, manifest.options)
         if differences := ", ".join(fingerprint.differences(manifest.fingerprint)):
             say(f"{file} differs from this engine in {differences}, so its state is computed again")
@@ -301,7 +301,7 @@ def _snapshots(
 
 
 def _changes(
-    turns: Sequence[_Turn], snapshots: Sequence[Snapshot], text: TextSide, runtime: Runtime
+    turns: Sequence[_StoredTurn], snapshots: Sequence[Snapshot], text: TextSide, runtime: Runtime
 ) -> Iterator[Change]:
     spans: list[range] = []
     for turn in turns:

@@ -26,9 +26,9 @@ from strata_jax.scheduling.request import Update
 from strata_jax.training import head, trainer
 from strata_jax.training.head import Recipe
 from strata_jax.training.material import Material
-from strata_jax.training.recording import Traces, gather
+from strata_jax.training.recording import Recordings, gather
 from strata_jax.training.trainer import Assessment, assess
-from strata_jax.training.workspace import Role, Trace, Workspace
+from strata_jax.training.workspace import Recording, Role, Workspace
 from strata_jax.weights.model_file import read_shard
 
 _ANSWER_TOKENS = 224  # many short answers vary more than a few long ones
@@ -55,11 +55,11 @@ class Teacher:
         except StrataError as error:
             raise StrataError(f"cannot use the prompt {longest[:40]!r}: {error}") from None
 
-    def run_held_out(self) -> Traces:
+    def run_held_out(self) -> Recordings:
         """The rows of the held-out material, answered greedily, as a request is by default."""
         return self._run(self._ticket(item, _GREEDY) for item in self._material.held_out)
 
-    def run_training(self, start: int) -> Traces:
+    def run_training(self, start: int) -> Recordings:
         """The rows of the training material from `start` on, sampled, since greedy answers repeat themselves."""
         items = enumerate(self._material.training[start:], start)
         return self._run(self._ticket(item, _SAMPLING.replace(seed=seed)) for seed, item in items)
@@ -75,7 +75,7 @@ class Teacher:
             text, self._runtime, ids, options, streamed=False, readout=Readout("features")
         ).ticket
 
-    def _run(self, tickets: Iterable[Ticket]) -> Traces:
+    def _run(self, tickets: Iterable[Ticket]) -> Recordings:
         """Yield each ticket's rows as it ends. Enough are queued behind it that no slot stands empty."""
         runtime, tickets = self._runtime, iter(tickets)
         queued: collections.deque[Ticket] = collections.deque()
@@ -87,7 +87,7 @@ class Teacher:
                 if not queued:
                     return
                 last = runtime.last_update(queued[0])
-                yield _trace(queued.popleft().request.prompt, last)
+                yield _recording(queued.popleft().request.prompt, last)
         finally:
             for ticket in queued:
                 runtime.cancel(ticket)
@@ -96,13 +96,13 @@ class Teacher:
         self._runtime.close()
 
 
-def _trace(prompt: np.ndarray, last: Update) -> Trace:
+def _recording(prompt: np.ndarray, last: Update) -> Recording:
     """The rows of a finished request. A prompt's last token runs in a window, and an answer's last is never run."""
     assert last.summary
     hidden = np.concatenate(last.summary.arrays)
     tokens = np.array([*prompt, *(token.id for token in last.tokens)], np.int32)[: len(hidden)]
-    roles = np.where(np.arange(len(hidden)) < len(prompt) - 1, Role.READ, Role.WRITTEN).astype(np.int8)
-    return Trace(tokens, hidden, roles)
+    roles = np.where(np.arange(len(hidden)) < len(prompt) - 1, Role.PROMPT, Role.GENERATED).astype(np.int8)
+    return Recording(tokens, hidden, roles)
 
 
 def _is_a_head(path: Path) -> bool:
@@ -127,18 +127,18 @@ def fit(config: Config, material: Material, output: Pathlike, seconds: float, re
     """Fit a head and write it. `seconds` are for gathering and training, in this run and those it resumes."""
     _check_replaceable(user_path(output))
     config = config.replace(mtp=None)  # a config file may already name the head that is to be made
-    with writing.workroom(output) as room:
+    with writing.staging(output) as area:
         file, model = read_weights(config)
         if model.mtp:
             raise StrataError(f"{file.path} has an MTP block of its own, so it needs no fitted head")
-        workspace = Workspace(room.target, model, material.digest())
+        workspace = Workspace(area.target, model, material.digest())
         if workspace.manifest.parts:
             say(f"resuming from {workspace.folder}")
         with contextlib.closing(Teacher(config, material)) as teacher:
             if not workspace.has_state:
                 gather(teacher, workspace, _GATHERING_SHARE * seconds)
-        data, held_out = Trace.joined(workspace.training()), workspace.held_out()
-        role = Role.READ if material.is_text else Role.WRITTEN
+        data, held_out = Recording.joined(workspace.training()), workspace.held_out()
+        role = Role.PROMPT if material.is_text else Role.GENERATED
         if not (held_out.roles == role).any():
             raise StrataError(
                 f"what is held out has too few tokens; remove {workspace.folder} and raise context"
@@ -150,8 +150,8 @@ def fit(config: Config, material: Material, output: Pathlike, seconds: float, re
             with progress("assessing", None):
                 found = assess(params, recipe, model, held_out, role)
         params["output_norm.weight"] = found.sharpening * params["output_norm.weight"]
-        _check_replaceable(room.target)  # much time has passed
-        head.write(room.folder / "head", params, recipe, data.ranked_tokens(), model, file.path.name)
-        writing.publish(room.folder / "head", room.target)
+        _check_replaceable(area.target)  # much time has passed
+        head.write(area.folder / "head", params, recipe, data.ranked_tokens(), model, file.path.name)
+        writing.publish(area.folder / "head", area.target)
         workspace.remove()
     return found

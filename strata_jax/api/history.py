@@ -49,15 +49,15 @@ class Turn(NamedTuple):
 
     messages: tuple[dict[str, Any], ...]
     tokens: tuple[int, ...] = ()
-    decoded: tuple[range, ...] = ()  # the positions that windows ran
-    marks: tuple[int, ...] = ()  # from where a next turn can go on; the last is the end of the state
-    # From a file, each with how many of `tokens` it stands for. The longest is last.
+    decoded: tuple[range, ...] = ()  # the positions of answers, which decoding computed and not prefill
+    marks: tuple[int, ...] = ()  # positions from which the next turn can resume; the last ends the state
+    # State from a saved file, each with how many of `tokens` it covers. The longest is last.
     snapshots: tuple[tuple[Snapshot, int], ...] = ()
 
     def cut(self, length: int, *, can_cut_back: bool) -> "Turn":
-        """What is left of the turn for a prompt that shares only the first tokens.
+        """Return the part of the turn's state that a prompt can reuse if it shares only `length` tokens.
 
-        Recurrent state is known only where it was saved, and an answer that is not kept whole is read as a prompt.
+        Recurrent state is known only where it was saved, and an answer that is not kept whole is prefilled.
         """
         if can_cut_back:
             decoded = [range(span.start, min(span.stop, length)) for span in self.decoded]
@@ -69,6 +69,7 @@ class Turn(NamedTuple):
 
     @property
     def origin(self) -> Origin | None:
+        """The saved state from which a request for the next turn starts, if there is any."""
         if not self.snapshots:
             return None
         snapshot, length = self.snapshots[-1]

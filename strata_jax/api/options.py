@@ -185,7 +185,7 @@ class Options:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of its plain data but the seed. Tools can be megabytes, so it is computed once for a request."""
+        """A hash of the options, without the seed and any code. It is cached, since tools can be megabytes."""
         return hashlib.sha256(ascii(plain_data(self) | {"seed": None}).encode()).hexdigest()
 
     def replace(self, /, **keywords: Any) -> Self:

@@ -38,7 +38,7 @@ class Result:
     timeline: Timeline = dataclasses.field(repr=False)
     answer: str = dataclasses.field(default="", repr=False)  # the text without thinking and calls
     tool_calls: list[Record] = dataclasses.field(default_factory=list, repr=False)  # id, name and arguments
-    seed: int = dataclasses.field(default=0, repr=False)  # that was used
+    seed: int = dataclasses.field(default=0, repr=False)  # the one that was used, even if it was drawn fresh
     top_logprobs: list[TopLogprobs] = dataclasses.field(default_factory=list, repr=False)  # for each token
     warnings: list[str] = dataclasses.field(default_factory=list, repr=False)  # rules that were not enforced
 

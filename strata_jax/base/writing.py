@@ -25,7 +25,7 @@ _TEMPORARY = re.compile(r"(?P<stem>\.strata-jax-[0-9a-f]{16})(\.lock|-\w+\.parti
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
 
 
-class Workroom(NamedTuple):
+class Staging(NamedTuple):
     folder: Path  # on the target's file system; it is removed with all that is left in it
     target: Path  # with links followed, so that a link stays a link
 
@@ -42,14 +42,14 @@ def staged(path: Pathlike) -> Iterator[Path]:
     A file is replaced, but never a folder that holds anything. The block may read `path`, and nobody will have
     written it in between.
     """
-    with workroom(path) as room:
-        yield room.folder / "unfinished"
-        publish(room.folder / "unfinished", room.target)
+    with staging(path) as area:
+        yield area.folder / "unfinished"
+        publish(area.folder / "unfinished", area.target)
 
 
 @contextlib.contextmanager
-def workroom(path: Pathlike) -> Iterator[Workroom]:
-    """Take the sole right to write `path`. An OSError in the block is reported as a failure to write it."""
+def staging(path: Pathlike) -> Iterator[Staging]:
+    """Lock `path`, and yield a folder to work in. An OSError in the block is reported as a failure to write it."""
     given = user_path(path)
     if given.exists() and not (given.is_file() or given.is_dir()):
         raise StrataError(f"cannot write {path}: it is a device or a pipe, not a file")
@@ -62,7 +62,7 @@ def workroom(path: Pathlike) -> Iterator[Workroom]:
         with _locked(target.parent / f"{stem}.lock", waiting_for=path):
             folder = tempfile.mkdtemp(prefix=f"{stem}-", suffix=".partial", dir=target.parent)
             try:
-                yield Workroom(Path(folder), target)
+                yield Staging(Path(folder), target)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:

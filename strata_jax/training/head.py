@@ -24,6 +24,8 @@ from strata_jax.weights.model_file import ModelFile
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """A draft head's sizes, and the hyperparameters of its training."""
+
     heads: int = 8
     kv_heads: int = 4
     head_width: int = 64
@@ -41,7 +43,7 @@ class Recipe:
     epochs: float = 20  # at most; a head that sees its data more often learns it by heart
 
 
-Params = dict[str, Floats]
+HeadParams = dict[str, Floats]
 
 SAMPLE = 8192  # rows, from which the channels' sizes are taken
 _EPSILON = 1e-10  # some models' embeddings are so small that a usual one would outweigh them
@@ -59,7 +61,7 @@ def settings(recipe: Recipe, width: int) -> dict[str, Any]:
     }
 
 
-def initial(recipe: Recipe, hidden: Float[np.ndarray, "T d"]) -> Params:
+def initial(recipe: Recipe, hidden: Float[np.ndarray, "T d"]) -> HeadParams:
     """Make random weights, scaled to the model's rows, of which some channels are far larger than the rest."""
     rng, d = np.random.default_rng(0), hidden.shape[1]
     sample = hidden[:SAMPLE].astype(np.float32)
@@ -80,19 +82,19 @@ def initial(recipe: Recipe, hidden: Float[np.ndarray, "T d"]) -> Params:
     weights |= {name: np.ones(recipe.head_width) for name in ("attn_q_norm", "attn_k_norm")}
     weights["hidden_norm"] = np.sqrt(np.mean(size**2)) / size.clip(np.median(size))
     weights["output_norm"] = 0.5 * size  # a guess is shorter than what it guesses
-    params: Params = {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
+    params: HeadParams = {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
     return params | {"join.bias": np.zeros(d, np.float32)}
 
 
 class _Unwritten(TensorReader):
-    """Its tensors are floats that JAX may be tracing."""
+    """Reads a head from its parameters in memory, which JAX may be tracing, as if from its file."""
 
     def floats(self, name: str, *shape: int) -> np.ndarray:
         tensor: Any = self.matrix(name, *shape)
         return tensor.values
 
 
-def as_mtp(params: Params, recipe: Recipe) -> Mtp:
+def as_mtp(params: HeadParams, recipe: Recipe) -> Mtp:
     own = settings(recipe, len(params["join.bias"]))
     keys = {f"{draft_head.ARCHITECTURE}.{key}": value for key, value in own.items()}
     tensors: dict[str, Any] = {name: FloatMatrix(array) for name, array in params.items()}
@@ -115,7 +117,7 @@ _BLOCK, _ = gguf.GGML_QUANT_SIZES[_STORAGE]
 
 def write(
     path: Path,
-    params: Params,
+    params: HeadParams,
     recipe: Recipe,
     common_tokens: Int[np.ndarray, " n"],
     model: Model,

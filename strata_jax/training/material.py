@@ -159,7 +159,7 @@ _ANSWERS = 4  # to each prompt at most; more of them would differ too little
 
 
 class Material(NamedTuple):
-    """Shuffled, so that any first part is a fair sample."""
+    """A fit's prompts or passages of text. They are shuffled, so that any first part is a fair sample."""
 
     held_out: list[str]
     training: list[str]

@@ -24,9 +24,9 @@ from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec
 from strata_jax.models.layers.block import Head
 from strata_jax.models.model import Model
-from strata_jax.training import head as student
+from strata_jax.training import head
 from strata_jax.training.head import Recipe
-from strata_jax.training.workspace import Role, Trace, Workspace, paced
+from strata_jax.training.workspace import Recording, Role, Workspace, paced
 
 
 def _einsum(subscripts: str, *operands: Array) -> Array:
@@ -52,8 +52,8 @@ _product.defvjp(_product_forward, _product_backward)
 
 
 @dataclasses.dataclass(frozen=True)
-class Batched(Differentiable):
-    """The rows are sequences end to end, each as long as the attention's window.
+class TrainingKernels(Differentiable):
+    """Kernels for a packed batch: sequences end to end, each as long as the sliding window.
 
     Under `vmap`, each sequence would get a gradient of every matrix, and summing those doubles a step's time.
     """
@@ -83,50 +83,55 @@ class Batched(Differentiable):
         return jax.lax.collapse(by_sequence, 0, 2)
 
 
-_WEIGHTS = {Role.FIRST: 0.0, Role.READ: 0.5, Role.WRITTEN: 1.0}  # only answers are ever drafted
+_WEIGHTS = {Role.FIRST: 0.0, Role.PROMPT: 0.5, Role.GENERATED: 1.0}  # only answers are ever drafted
 _NOISE_BOUND = 3**0.5  # at which uniform noise has a variance of 1
 
 
 class TrainingBatch(struct.PyTreeNode):
-    """Sequences end to end."""
+    """One step's sequences, packed end to end, with each row's weight in the loss."""
 
-    tokens: QuantizedArray  # their rows of the table
+    tokens: QuantizedArray  # their embeddings
     hidden: Float[Floats, "T d"]
     weights: Float[Floats, " T"]
 
     @classmethod
-    def of(cls, model: Model, trace: Trace) -> Self:
-        weights = np.array([_WEIGHTS[role] for role in Role], np.float32)[trace.roles]
+    def of(cls, model: Model, recording: Recording) -> Self:
+        weights = np.array([_WEIGHTS[role] for role in Role], np.float32)[recording.roles]
         weights[:, 0] = 0  # it has lost the row before it
-        return cls(model.tokens[trace.tokens.ravel()], np.concatenate(trace.hidden), weights.ravel())
+        return cls(model.tokens[recording.tokens.ravel()], np.concatenate(recording.hidden), weights.ravel())
 
 
-def head_for(model: Model, tokens: Int[np.ndarray, " n"]) -> Head:
-    """Return the model's head, with only these tokens' rows."""
+def _output_for(model: Model, tokens: Int[np.ndarray, " n"]) -> Head:
+    """Return the model's output head, with only these tokens' rows of its matrix."""
     return model.head.replace(connection=None, output=model.head.output.rows(tokens))
 
 
+def _in_floats(scorer: Head) -> Head:
+    return scorer.replace(output=scorer.output.replace(weight=FloatMatrix(scorer.output.weight.dequantize())))
+
+
 class Objective(struct.PyTreeNode):
-    head: Head  # of the commonest tokens, as floats
+    """The loss: cross-entropy against the model's own distribution, plus the error in its hidden row."""
+
+    output: Head  # the model's, for the commonest tokens only
     spread: Float[Floats, " d"]  # of each channel of the hidden rows
     recipe: Recipe = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, model: Model, data: Trace, recipe: Recipe) -> Self:
-        head = head_for(model, data.ranked_tokens()[: recipe.scored_tokens])
-        floats = FloatMatrix(head.output.weight.dequantize())
-        spread = data.hidden[: student.SAMPLE].astype(np.float32).std(axis=0)
-        return cls(head.replace(output=head.output.replace(weight=floats)), spread, recipe)
+    def of(cls, model: Model, data: Recording, recipe: Recipe) -> Self:
+        scorer = _in_floats(_output_for(model, data.ranked_tokens()[: recipe.scored_tokens]))
+        spread = data.hidden[: head.SAMPLE].astype(np.float32).std(axis=0)
+        return cls(scorer, spread, recipe)
 
-    def __call__(self, params: student.Params, batch: TrainingBatch, key: PRNGKeyArray) -> Float[Array, ""]:
-        recipe, kernels = self.recipe, Batched()
+    def __call__(self, params: head.HeadParams, batch: TrainingBatch, key: PRNGKeyArray) -> Float[Array, ""]:
+        recipe, kernels = self.recipe, TrainingKernels()
         hidden = jnp.asarray(batch.hidden, jnp.float32)
         unit_noise = jax.random.uniform(key, hidden.shape, minval=-_NOISE_BOUND, maxval=_NOISE_BOUND)
         noise = recipe.noise * self.spread * unit_noise
-        predicted = student.predict(student.as_mtp(params, recipe), batch.tokens, hidden + noise, kernels)
+        predicted = head.predict(head.as_mtp(params, recipe), batch.tokens, hidden + noise, kernels)
         rows, _ = whole(len(hidden))
-        wanted = jax.nn.softmax(self.head.score(hidden, rows, kernels) / recipe.temperature)
-        logprobs = jax.nn.log_softmax(self.head.score(predicted, rows, kernels) / recipe.temperature)
+        wanted = jax.nn.softmax(self.output.score(hidden, rows, kernels) / recipe.temperature)
+        logprobs = jax.nn.log_softmax(self.output.score(predicted, rows, kernels) / recipe.temperature)
         cross_entropy = -(wanted * logprobs).sum(axis=1)
         # The row is what a chained draft starts from, and all that teaches the head about rarer tokens.
         error = jnp.square(predicted - hidden).sum(axis=1) / jnp.square(self.spread).sum()
@@ -139,13 +144,15 @@ _SHARPENINGS = np.geomspace(0.7, 22, 11, dtype=np.float32)
 
 
 class Assessment(NamedTuple):
+    """How a head drafts on held-out data."""
+
     drafts: int
-    accepted: float  # their share
-    sharpening: float  # of the logits, at which the drafts' mean chance is nearest to that share
+    accepted: float  # the share of them that the model would accept
+    sharpening: float  # the factor on the logits at which the drafts' mean probability equals that share
 
 
 class _Best(NamedTuple):
-    """Among the tokens so far."""
+    """Each row's likeliest token, among the slabs of the vocabulary that have been scored so far."""
 
     token: Int[Array, " T"]
     logit: Float[Array, " T"]
@@ -153,19 +160,18 @@ class _Best(NamedTuple):
 
 
 def predictions(
-    params: student.Params, recipe: Recipe, model: Model, trace: Trace
+    params: head.HeadParams, recipe: Recipe, model: Model, recording: Recording
 ) -> Float[np.ndarray, "T d"]:
-    predict = jax.jit(student.predict, static_argnames="kernels")
-    tokens, hidden = model.tokens[trace.tokens], trace.hidden.astype(np.float32)
-    return np.asarray(predict(student.as_mtp(params, recipe), tokens, hidden, Differentiable()))
+    predict = jax.jit(head.predict, static_argnames="kernels")
+    tokens, hidden = model.tokens[recording.tokens], recording.hidden.astype(np.float32)
+    return np.asarray(predict(head.as_mtp(params, recipe), tokens, hidden, Differentiable()))
 
 
 @functools.partial(jax.jit, static_argnames="totals")
 def _with_slab(best: _Best, slab: Head, first: int, size: int, x: Float[Array, "T d"], totals: bool) -> _Best:
     """Update `best` with a slab that scores the tokens from `first` on, of a vocabulary of this `size`."""
-    output = slab.output.replace(weight=FloatMatrix(slab.output.weight.dequantize()))
     rows, _ = whole(len(x))
-    logits = slab.replace(output=output).score(x, rows, Differentiable())
+    logits = _in_floats(slab).score(x, rows, Differentiable())
     logits = jnp.where(first + jnp.arange(logits.shape[1]) < size, logits, -jnp.inf)
     token = jnp.where(logits.max(axis=1) > best.logit, first + logits.argmax(axis=1), best.token)
     log_total = best.log_total
@@ -183,11 +189,15 @@ def _best(model: Model, x: Float[np.ndarray, "T d"], *, totals: bool) -> _Best:
     slab = min(_SLAB, size)
     for first in range(0, size, slab):
         tokens = np.arange(first, first + slab).clip(max=size - 1)
-        best = jax.block_until_ready(_with_slab(best, head_for(model, tokens), first, size, hidden, totals))
+        best = jax.block_until_ready(
+            _with_slab(best, _output_for(model, tokens), first, size, hidden, totals)
+        )
     return jax.device_get(best)
 
 
-def assess(params: student.Params, recipe: Recipe, model: Model, held_out: Trace, role: Role) -> Assessment:
+def assess(
+    params: head.HeadParams, recipe: Recipe, model: Model, held_out: Recording, role: Role
+) -> Assessment:
     """Measure how often the head's drafts would be accepted, over the held-out rows of one role."""
     counted = held_out.roles == role
     drafts = _best(model, predictions(params, recipe, model, held_out)[counted], totals=True)
@@ -198,8 +208,8 @@ def assess(params: student.Params, recipe: Recipe, model: Model, held_out: Trace
     return Assessment(drafts=int(counted.sum()), accepted=float(accepted), sharpening=float(sharpening))
 
 
-class State(NamedTuple):
-    params: student.Params
+class TrainState(NamedTuple):
+    params: head.HeadParams
     optimizer: Any
     steps: int = 0
     seconds: float = 0.0
@@ -224,26 +234,31 @@ def _direction(recipe: Recipe) -> optax.GradientTransformation:
 
 @jax.jit
 def _step(
-    objective: Objective, params: student.Params, optimizer: Any, batch: TrainingBatch, step: int, rate: float
-) -> tuple[student.Params, Any, Float[Array, ""]]:
+    objective: Objective,
+    params: head.HeadParams,
+    optimizer: Any,
+    batch: TrainingBatch,
+    step: int,
+    rate: float,
+) -> tuple[head.HeadParams, Any, Float[Array, ""]]:
     loss, gradients = jax.value_and_grad(objective)(params, batch, jax.random.key(step))
     direction, optimizer = _direction(objective.recipe).update(gradients, optimizer, params)
     return jax.tree.map(lambda p, d: p + rate * d, params, direction), optimizer, loss
 
 
-def _sample(data: Trace, recipe: Recipe, step: int) -> Trace:
+def _sample(data: Recording, recipe: Recipe, step: int) -> Recording:
     """Draw stretches that start anywhere, so that no two passes over the data see the same contexts."""
     starts = np.random.default_rng(step).integers(data.length, size=(recipe.batch, 1))
     return data.take((starts + np.arange(recipe.window)) % data.length)
 
 
-def train(model: Model, data: Trace, recipe: Recipe, workspace: Workspace, budget_s: float) -> State:
+def train(model: Model, data: Recording, recipe: Recipe, workspace: Workspace, budget_s: float) -> TrainState:
     """Train a head on JAX's default device, going on from the workspace's state if it has one."""
-    params = student.initial(recipe, data.hidden)
-    state = State(params, _direction(recipe).init(params))
+    params = head.initial(recipe, data.hidden)
+    state = TrainState(params, _direction(recipe).init(params))
     if workspace.has_state:
         params, optimizer, steps, seconds = workspace.read_state(state)
-        state = State(params, optimizer, int(steps), float(seconds))
+        state = TrainState(params, optimizer, int(steps), float(seconds))
     objective = jax.device_put(Objective.of(model, data, recipe))
     most_steps = math.ceil(recipe.epochs * data.length / (recipe.batch * recipe.window))
     with paced("training", state.seconds) as pace:
@@ -257,7 +272,7 @@ def train(model: Model, data: Trace, recipe: Recipe, workspace: Workspace, budge
                 )
                 if not math.isfinite(loss):
                     raise StrataError(f"training diverged at step {state.steps}: the loss is {float(loss)}")
-                state = State(params, optimizer, state.steps + 1, pace.seconds)
+                state = TrainState(params, optimizer, state.steps + 1, pace.seconds)
                 if pace.reach(share, f"step {state.steps}, loss {float(loss):.2f}"):
                     workspace.write_state(state)
         finally:  # after Ctrl-C too

@@ -29,6 +29,8 @@ SAVE_EVERY_S = 60.0
 
 
 class StepClock:
+    """Times one phase of a fit, shows its progress, and says when to save."""
+
     def __init__(self, label: str, spent_s: float, advance: Callable[[float], None]) -> None:
         self._label, self._advance, self._shown = label, advance, 0.0
         self._saved = time.monotonic()
@@ -58,21 +60,23 @@ def paced(label: str, spent_s: float) -> Iterator[StepClock]:
 
 
 class Role(enum.IntEnum):
+    """Where a recorded row's token came from. The numbers are stored."""
+
     FIRST = 0  # the row before it is another sequence's, so it cannot be predicted
-    READ = 1
-    WRITTEN = 2  # by the model itself
+    PROMPT = 1
+    GENERATED = 2
 
 
-class Trace(NamedTuple):
-    """Sequences end to end. A hidden row is the input of the output matrix, so it has one stream."""
+class Recording(NamedTuple):
+    """Tokens with the model's final hidden rows, which the output matrix reads. Sequences lie end to end."""
 
     tokens: Int[np.ndarray, "*B T"]
     hidden: Float16[np.ndarray, "*B T d"]
     roles: Int[np.ndarray, "*B T"]
 
     @classmethod
-    def joined(cls, traces: Sequence[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*traces, strict=True)))
+    def joined(cls, recordings: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*recordings, strict=True)))
 
     @property
     def length(self) -> int:
@@ -112,7 +116,7 @@ class FitManifest(StoredModel):
 
 
 class Workspace:
-    """Its user must hold the right to write the output, which keeps other fits out."""
+    """An unfinished fit's folder. The caller must hold the output's lock, which keeps other fits out."""
 
     def __init__(self, output: Path, model: Model, material: str) -> None:
         self.folder = output.with_name(f"{output.name}.fit")
@@ -139,37 +143,37 @@ class Workspace:
         writing.write_text(self.folder / _MANIFEST, FORMAT.dumps(manifest.model_dump()))
         self.manifest = manifest
 
-    def add(self, trace: Trace, items: int, seconds: float) -> None:
+    def add(self, recording: Recording, items: int, seconds: float) -> None:
         """Save one more file of rows. `items` and `seconds` are the totals so far."""
         parts = self.manifest.parts
         if not parts:
             self._write_manifest(self.manifest)  # which marks the folder as ours
-        _write(self._part(parts), trace._asdict())
+        _write(self._part(parts), recording._asdict())
         self._write_manifest(
             self.manifest.model_copy(update={"parts": parts + 1, "items": items, "seconds": seconds})
         )
 
-    def _trace(self, number: int) -> Trace:
+    def _recording(self, number: int) -> Recording:
         path = self._part(number)
         arrays = _read(path)
         length = max(1, arrays.get("tokens", np.zeros(0)).size)
-        like = Trace(
+        like = Recording(
             tokens=np.empty(length, np.int32),
             hidden=np.empty((length, self._width), np.float16),
             roles=np.empty(length, np.int8),
         )
         _check_like(path, arrays, like._asdict())
-        trace = Trace(**arrays)
-        is_token = (trace.tokens >= 0) & (trace.tokens < self._vocabulary)
-        if not (is_token.all() and np.isin(trace.roles, list(Role)).all()):
+        recording = Recording(**arrays)
+        is_token = (recording.tokens >= 0) & (recording.tokens < self._vocabulary)
+        if not (is_token.all() and np.isin(recording.roles, list(Role)).all()):
             raise damaged(path, "it has a token or a role that does not exist")
-        return trace
+        return recording
 
-    def held_out(self) -> Trace:
-        return self._trace(0)
+    def held_out(self) -> Recording:
+        return self._recording(0)
 
-    def training(self) -> list[Trace]:
-        return [self._trace(number) for number in range(1, self.manifest.parts)]
+    def training(self) -> list[Recording]:
+        return [self._recording(number) for number in range(1, self.manifest.parts)]
 
     @property
     def has_state(self) -> bool:

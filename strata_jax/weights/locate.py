@@ -33,7 +33,7 @@ from strata_jax.weights.model_file import (
     open_gguf,
     shard_names,
 )
-from strata_jax.weights.names import HUB, DiskName, HubName, Kind, Name, Wanted
+from strata_jax.weights.names import HUB, DiskName, GgufKind, HubName, Name, Wanted
 from strata_jax.weights.outline import Found, Outline, not_a_model, outline_gguf
 
 if TYPE_CHECKING:
@@ -49,11 +49,11 @@ def open_mtp(text: str) -> ModelFile:
 
 
 def find_model(text: str) -> Found:
-    return _find(text, Kind.MODEL)
+    return _find(text, GgufKind.MODEL)
 
 
 def find_mtp(text: str) -> Found:
-    return _find(text, Kind.MTP)
+    return _find(text, GgufKind.MTP)
 
 
 def _find(text: str, wanted: Wanted) -> Found:
@@ -81,7 +81,7 @@ def _find_on_disk(name: DiskName, wanted: Wanted) -> Found:
     if path.is_dir():
         if not name.tag and is_checkpoint(path):
             return Found(lambda: open_checkpoint(path), lambda: Outline(open_checkpoint(path)))
-        if not name.tag and wanted is Kind.MODEL and names.is_safetensors(_sizes(path, path.iterdir())):
+        if not name.tag and wanted is GgufKind.MODEL and names.is_safetensors(_sizes(path, path.iterdir())):
             return _safetensors_in(path)
         path /= _gguf_in_folder(name, wanted)
     elif path.suffix == ".safetensors":
@@ -178,8 +178,8 @@ def _safetensors_in_hub(commit: "Commit") -> Found:
 def _find_in_hub(name: HubName, wanted: Wanted) -> Found:
     if _may_import(name, wanted) and (kept := kept_import(name)):
         return _gguf_on_disk(kept)
-    if names.is_gguf(name.path) and names.certain_kind(name.path) is Kind.PROJECTOR:
-        raise not_a_model(name, Kind.PROJECTOR)
+    if names.is_gguf(name.path) and names.certain_kind(name.path) is GgufKind.PROJECTOR:
+        raise not_a_model(name, GgufKind.PROJECTOR)
     from strata_jax.weights import hub
 
     name = hub.as_cached(name)
@@ -230,7 +230,7 @@ def _find_in_cache(name: HubName, wanted: Wanted) -> Found:
 
 def _may_import(name: HubName, wanted: Wanted) -> bool:
     """Only a whole repository, named with no tag, can stand for its safetensors."""
-    return wanted is Kind.MODEL and name == name.root
+    return wanted is GgufKind.MODEL and name == name.root
 
 
 def _shards(name: HubName, sizes: Mapping[str, int], wanted: Wanted) -> list[str]:

@@ -142,7 +142,7 @@ def _malformed(text: str) -> StrataError:
     return StrataError(f"{text!r:.200} is not of the form {_FORMS}")
 
 
-class Kind(enum.Enum):
+class GgufKind(enum.Enum):
     """What a GGUF file holds."""
 
     MODEL = "a model"
@@ -155,16 +155,16 @@ class Kind(enum.Enum):
 
 
 _KIND_OF_WORD = {
-    "mtp": Kind.MTP,
-    "dflash": Kind.DRAFT,
-    "draft": Kind.DRAFT,
-    "dspark": Kind.DRAFT,
-    "eagle": Kind.DRAFT,
-    "eagle3": Kind.DRAFT,
-    "adapter": Kind.ADAPTER,
-    "lora": Kind.ADAPTER,
-    "imatrix": Kind.IMATRIX,
-    "vocab": Kind.VOCABULARY,
+    "mtp": GgufKind.MTP,
+    "dflash": GgufKind.DRAFT,
+    "draft": GgufKind.DRAFT,
+    "dspark": GgufKind.DRAFT,
+    "eagle": GgufKind.DRAFT,
+    "eagle3": GgufKind.DRAFT,
+    "adapter": GgufKind.ADAPTER,
+    "lora": GgufKind.ADAPTER,
+    "imatrix": GgufKind.IMATRIX,
+    "vocab": GgufKind.VOCABULARY,
 }
 # Converters start only a companion's name with one of these. A model's may have any of the words further on.
 _PREFIX = re.compile(r"(?:ggml-)?(mtp|dflash|dspark|eagle3|imatrix|vocab)[-_.]")
@@ -182,7 +182,7 @@ class Gguf:
 
     path: str  # of the first shard
     size: int
-    kind: Kind
+    kind: GgufKind
 
     @property
     def tag(self) -> str:
@@ -213,24 +213,24 @@ def list_ggufs(sizes: Mapping[str, int]) -> list[Gguf]:
     plain = [path for path in totals if not (certain_kind(path) or _hinted_kind(path))]
     smallest_model = min((_weights(path, totals[path]) for path in plain), default=0)
 
-    def kind(path: str, size: int) -> Kind:
+    def kind(path: str, size: int) -> GgufKind:
         # `NAME-MTP-Q8_0.gguf` may be a whole model or its MTP block alone. A companion has far fewer weights.
         hinted = _hinted_kind(path) if _weights(path, size) < smallest_model / 2 else None
-        return certain_kind(path) or hinted or Kind.MODEL
+        return certain_kind(path) or hinted or GgufKind.MODEL
 
     files = [Gguf(path, size, kind(path, size)) for path, size in totals.items()]
     return sorted(files, key=lambda file: (file.size, file.path))
 
 
-def certain_kind(path: str) -> Kind | None:
+def certain_kind(path: str) -> GgufKind | None:
     """The kind of companion that this must be, whatever lies beside it."""
     file = PurePosixPath(path.lower())
     if "mmproj" in file.name:
-        return Kind.PROJECTOR
+        return GgufKind.PROJECTOR
     if prefix := _PREFIX.match(file.name):
         return _KIND_OF_WORD[prefix[1]]
     if "imatrix" in _words(file.name) and not _tag(path):
-        return Kind.IMATRIX
+        return GgufKind.IMATRIX
     return None
 
 
@@ -246,7 +246,7 @@ def _tag(path: str) -> str:
     return tags[-1] if tags else ""
 
 
-def _hinted_kind(path: str) -> Kind | None:
+def _hinted_kind(path: str) -> GgufKind | None:
     return next((_KIND_OF_WORD[word] for word in _words(path) if word in _KIND_OF_WORD), None)
 
 
@@ -254,9 +254,9 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", text.lower())
 
 
-Wanted = Literal[Kind.MODEL, Kind.MTP]
+Wanted = Literal[GgufKind.MODEL, GgufKind.MTP]
 
-_PLURALS = {Kind.MODEL: "GGUF models", Kind.MTP: "MTP files"}
+_PLURALS = {GgufKind.MODEL: "GGUF models", GgufKind.MTP: "MTP files"}
 
 
 def is_safetensors(paths: Iterable[str]) -> bool:
@@ -268,7 +268,7 @@ def choose(name: Name, sizes: Mapping[str, int], wanted: Wanted) -> str:
     """The first shard of the one GGUF that fits, among the files within `name`."""
     files = list_ggufs(sizes)
     folder = dataclasses.replace(name, tag="")
-    offered = _mtp_files(files) if wanted is Kind.MTP else _models(files)
+    offered = _mtp_files(files) if wanted is GgufKind.MTP else _models(files)
     if not offered:
         raise StrataError(f"{folder} has {_instead(files, wanted)}")
     fitting = _with_tag(offered, name.tag) if name.tag else offered
@@ -278,7 +278,7 @@ def choose(name: Name, sizes: Mapping[str, int], wanted: Wanted) -> str:
         )
     if len(fitting) > 1:
         # Sizes of one MTP block give the same answers, since the model checks every draft.
-        if wanted is Kind.MODEL or len({file.family for file in fitting}) > 1:
+        if wanted is GgufKind.MODEL or len({file.family for file in fitting}) > 1:
             raise StrataError(
                 f"{name} has {len(fitting)} {_PLURALS[wanted]}; {_menu(folder, fitting, offered)}"
             )
@@ -291,18 +291,18 @@ def mtp_beside(model: str, sizes: Mapping[str, int]) -> str | None:
     files = list_ggufs(sizes)
     families = {file.family for file in files if file.path == shard_names(model)[0]}
     is_alone = {file.family for file in _models(files)} == families
-    ours = (file for file in files if file.kind is Kind.MTP and (is_alone or file.family in families))
+    ours = (file for file in files if file.kind is GgufKind.MTP and (is_alone or file.family in families))
     return next((file.path for file in ours), None)
 
 
 def _models(files: list[Gguf]) -> list[Gguf]:
-    return [file for file in files if file.kind is Kind.MODEL]
+    return [file for file in files if file.kind is GgufKind.MODEL]
 
 
 def _mtp_files(files: list[Gguf]) -> list[Gguf]:
-    """The files that may be MTP blocks. Kept apart from any model, their names need not tell them from one."""
+    """The files that may be MTP blocks. In a folder with no model beside them, they may be named like models."""
     return (
-        [file for file in files if file.kind is Kind.MTP]
+        [file for file in files if file.kind is GgufKind.MTP]
         or [file for file in _models(files) if file.mentions("mtp")]
         or (_models(files) if len(files) == 1 else [])
     )
@@ -315,7 +315,7 @@ def _with_tag(files: list[Gguf], tag: str) -> list[Gguf]:
 
 
 def _instead(files: list[Gguf], wanted: Wanted) -> str:
-    if wanted is Kind.MTP:
+    if wanted is GgufKind.MTP:
         return "no MTP file, such as mtp-NAME.gguf"
     if files:
         return f"no GGUF model: {files[0].path} is {files[0].kind.value}"

@@ -18,9 +18,9 @@ from strata_jax.weights.model_file import (
     open_plain,
     shard_paths,
 )
-from strata_jax.weights.names import HUB, Kind, Name
+from strata_jax.weights.names import HUB, GgufKind, Name
 
-_KIND_OF_TYPE = {"adapter": Kind.ADAPTER, "imatrix": Kind.IMATRIX, "mmproj": Kind.PROJECTOR}
+_KIND_OF_TYPE = {"adapter": GgufKind.ADAPTER, "imatrix": GgufKind.IMATRIX, "mmproj": GgufKind.PROJECTOR}
 
 
 class DiskNeed(NamedTuple):
@@ -32,7 +32,9 @@ class DiskNeed(NamedTuple):
 
 
 class Outline(NamedTuple):
-    file: ModelFile  # with hollow tensors, where the weights are not here
+    """A model as its headers describe it, which is enough to plan for it."""
+
+    file: ModelFile  # its tensors are placeholders, where the weights are not here
     disk: tuple[DiskNeed, ...] = ()
 
 
@@ -74,16 +76,16 @@ def outline_gguf(path: Path) -> Outline:
     return Outline(join_shards(shards), (DiskNeed("download", path.parent, missing),) if missing else ())
 
 
-def not_a_model(name: Name | Path, kind: Kind) -> StrataError:
+def not_a_model(name: Name | Path, kind: GgufKind) -> StrataError:
     return StrataError(f"{name} is {kind.value}, which cannot be run; name the model that it goes with")
 
 
 def _runnable(file: ModelFile) -> ModelFile:
     """Return the file, unless its header shows that it is only a model's companion."""
     if str(file.metadata.get("general.architecture")) == "clip":  # older projectors have no type
-        raise not_a_model(file.path, Kind.PROJECTOR)
+        raise not_a_model(file.path, GgufKind.PROJECTOR)
     if not file.tensors and "tokenizer.ggml.tokens" in file.metadata:
-        raise not_a_model(file.path, Kind.VOCABULARY)
+        raise not_a_model(file.path, GgufKind.VOCABULARY)
     if kind := _KIND_OF_TYPE.get(str(file.metadata.get("general.type"))):
         raise not_a_model(file.path, kind)
     return file

@@ -18,7 +18,7 @@ from strata_jax.models import draft_head
 from strata_jax.models.registry import read_model
 from strata_jax.training import material, recording, trainer
 from strata_jax.training.material import Material
-from strata_jax.training.workspace import Role, Trace, Workspace
+from strata_jax.training.workspace import Recording, Role, Workspace
 from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
 from tests.support.common import SMALL
@@ -85,7 +85,7 @@ def test_the_file_is_quantized_and_ranks_the_tokens(model, fitted_head, unfinish
     host = on_host(model("granitemoe"), fitted_head[0])
     tensors = open_gguf(fitted_head[0]).tensors.values()
     assert {tensor.format.name for tensor in tensors if len(tensor.shape) == 2} == {"Q8_0"}
-    data = Trace.joined(Workspace(unfinished.with_suffix(""), host, MATERIAL.digest()).training())
+    data = Recording.joined(Workspace(unfinished.with_suffix(""), host, MATERIAL.digest()).training())
     counts = np.bincount(data.tokens)
     assert counts[host.common_tokens].tolist() == sorted(counts[counts > 0], reverse=True)
 
@@ -97,7 +97,7 @@ def test_the_recorded_rows_are_each_sequences_own(load, model, unfinished):
     parts = held_out.take(slice(cut)), held_out.take(slice(cut, None))
     for prompt, part in zip(MATERIAL.held_out, parts, strict=True):
         ids, answer = engine.render(prompt), engine.generate(prompt).token_ids
-        written = part.take(np.flatnonzero(part.roles == Role.WRITTEN)[: len(answer)])
+        written = part.take(np.flatnonzero(part.roles == Role.GENERATED)[: len(answer)])
         assert written.tokens.tolist() == [ids[-1], *answer[:-1]]
         residuals = engine.hidden_states(ids + answer[:-1])[0, len(ids) - 1 :]
         want = host.head.connection(residuals, whole(len(answer))[0], Differentiable())[0]

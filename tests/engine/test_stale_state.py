@@ -8,7 +8,7 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.models.registry import read_model
 from strata_jax.models.state import DRAFTING
-from strata_jax.training.workspace import Trace, Workspace
+from strata_jax.training.workspace import Recording, Workspace
 from strata_jax.weights.model_file import open_gguf
 from tests.support import tiny
 from tests.support.common import DATA
@@ -90,7 +90,7 @@ def test_a_fit_does_not_go_on_from_rows_of_other_settings(model, tmp_path):
     def workspace(path):
         return Workspace(tmp_path / "head.gguf", read_model(open_gguf(path)), "material")
 
-    rows = Trace(np.ones(1, np.int32), np.ones((1, 64), np.float16), np.zeros(1, np.int8))
+    rows = Recording(np.ones(1, np.int32), np.ones((1, 64), np.float16), np.zeros(1, np.int8))
     workspace(model("llama")).add(rows, 1, 1.0)
     with pytest.raises(StrataError, match="holds a fit for this model with other settings"):
         workspace(tiny.build(tmp_path / "yarn.gguf", "llama", YARN))

@@ -8,7 +8,7 @@ from bench.study.inputs import files_of
 from strata_jax import Config, StrataError
 from strata_jax.planning.planner import read_weights
 from strata_jax.weights.locate import find_model, open_model, open_mtp
-from strata_jax.weights.names import DiskName, HubName, Kind, choose, mtp_beside, parse_name, short_name
+from strata_jax.weights.names import DiskName, GgufKind, HubName, choose, mtp_beside, parse_name, short_name
 from tests.support import tiny
 from tests.support.gguf_folders import SIZES, WEIGHT, write_ggufs, write_with_mtp_apart
 
@@ -77,7 +77,7 @@ def test_short_names():
     assert list(map(short_name, names)) == ["m", "repo:Q8_0", "m"]
 
 
-def chosen(tag, sizes, wanted=Kind.MODEL):
+def chosen(tag, sizes, wanted=GgufKind.MODEL):
     return choose(HubName("org/repo", tag=tag), sizes, wanted)
 
 
@@ -144,16 +144,16 @@ def test_a_whole_model_in_fewer_bits_is_no_companion(whole):
 
 def test_mtp_takes_the_smallest_size_of_one_block_and_never_guesses_among_models(capsys):
     sizes = {"a-Q8_0.gguf": 9, "b-Q8_0.gguf": 9, "mtp-a-Q8_0.gguf": 3, "mtp-a-shared-Q4_K_M.gguf": 2}
-    assert chosen("", sizes, Kind.MTP) == mtp_beside("a-Q8_0.gguf", sizes) == "mtp-a-shared-Q4_K_M.gguf"
+    assert chosen("", sizes, GgufKind.MTP) == mtp_beside("a-Q8_0.gguf", sizes) == "mtp-a-shared-Q4_K_M.gguf"
     assert "using the smallest" in capsys.readouterr().err
     assert mtp_beside("b-Q8_0.gguf", sizes) is None
     assert mtp_beside("b-Q8_0.gguf", {"b-Q8_0.gguf": 9, "mtp-head.gguf": 1}) == "mtp-head.gguf"
-    assert chosen("Q8_0", {"a-MTP-Q8_0.gguf": 2, "a-MTP-Q4_0.gguf": 1}, Kind.MTP) == "a-MTP-Q8_0.gguf"
-    assert chosen("", {"head.gguf": 1}, Kind.MTP) == "head.gguf"
+    assert chosen("Q8_0", {"a-MTP-Q8_0.gguf": 2, "a-MTP-Q4_0.gguf": 1}, GgufKind.MTP) == "a-MTP-Q8_0.gguf"
+    assert chosen("", {"head.gguf": 1}, GgufKind.MTP) == "head.gguf"
     with pytest.raises(StrataError, match="has 3 MTP files; name one"):
-        chosen("", sizes | {"mtp-b-Q8_0.gguf": 1}, Kind.MTP)
+        chosen("", sizes | {"mtp-b-Q8_0.gguf": 1}, GgufKind.MTP)
     with pytest.raises(StrataError, match="has no MTP file"):
-        chosen("Q8_0", {"a-Q8_0.gguf": 9, "a-Q4_0.gguf": 5}, Kind.MTP)
+        chosen("Q8_0", {"a-Q8_0.gguf": 9, "a-Q4_0.gguf": 5}, GgufKind.MTP)
 
 
 def test_a_folder_is_chosen_from_as_a_repository_is():

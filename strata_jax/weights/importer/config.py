@@ -13,10 +13,10 @@ from pydantic import Field
 from strata_jax.base.errors import StrataError
 from strata_jax.weights.importer.records import (
     LARGEST_SIZE,
+    Dimension,
     JsonObject,
     Positive,
     Several,
-    Size,
     is_there,
     parse,
     read_object,
@@ -74,7 +74,7 @@ class _RopeScaling(JsonObject, extra="forbid"):
     rope_theta: Positive
     partial_rotary_factor: _One | None = None
     factor: _One | None = None
-    original_max_position_embeddings: Size | None = None
+    original_max_position_embeddings: Dimension | None = None
 
     def flaw(self, width: int) -> str | None:
         """Name what GGUF cannot express of these settings, if anything, beyond what their types refuse."""
@@ -93,7 +93,7 @@ class Llama3Rope(_RopeScaling):
     factor: Positive
     low_freq_factor: Positive
     high_freq_factor: Positive
-    original_max_position_embeddings: Size
+    original_max_position_embeddings: Dimension
 
     def flaw(self, width: int) -> str | None:
         is_reversed = self.high_freq_factor < self.low_freq_factor
@@ -119,7 +119,7 @@ class _LinearRope(_RopeScaling):
 class _YarnRope(_RopeScaling):
     rope_theta: Annotated[float, Field(gt=1, le=1e30)]
     factor: _Stretch
-    original_max_position_embeddings: Size
+    original_max_position_embeddings: Dimension
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     truncate: bool = True
@@ -216,12 +216,12 @@ class _Llama(_SpecialIds):
     auto_map: dict[str, Any] | None = None
     num_hidden_layers: Annotated[int, Field(ge=1, le=2**12)]
     vocab_size: Annotated[int, Field(ge=1, le=2**21)]
-    max_position_embeddings: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
+    max_position_embeddings: Dimension
+    hidden_size: Dimension
+    intermediate_size: Dimension
+    num_attention_heads: Dimension
+    num_key_value_heads: Dimension | None = None
+    head_dim: Dimension | None = None
     rms_norm_eps: Annotated[float, Field(ge=0, le=1e30)]
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool | None = None
@@ -232,7 +232,7 @@ class _Llama(_SpecialIds):
     rope_theta: Positive = 10000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
-    original_max_position_embeddings: Size | None = None
+    original_max_position_embeddings: Dimension | None = None
 
     @property
     def key_heads(self) -> int:
@@ -255,8 +255,8 @@ class _Granite(_Llama):
 
 
 class GraniteMoe(_Granite):
-    num_local_experts: Size
-    num_experts_per_tok: Size
+    num_local_experts: Dimension
+    num_experts_per_tok: Dimension
 
 
 class Qwen(_Llama):
@@ -277,7 +277,7 @@ class Qwen2(Qwen):
 class Qwen3(Qwen):
     """Qwen3 norms each head of the queries and keys."""
 
-    head_dim: Size | None = 128
+    head_dim: Dimension | None = 128
 
 
 _ARCHITECTURES: dict[str, type[_Llama]] = {

@@ -12,10 +12,10 @@ from strata_jax.base.files import read_text
 from strata_jax.base.stored import Items
 
 T = TypeVar("T")
-Kind = TypeVar("Kind", bound="JsonObject")
+Parsed = TypeVar("Parsed", bound="JsonObject")
 
 LARGEST_SIZE = 2**31
-Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
+Dimension = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
 Positive = Annotated[float, Field(ge=1e-30, le=1e30)]  # GGUF stores it as F32, and takes 0 to mean 1
 
 _EMPTY: tuple[Any, ...] = ([], {}, "")
@@ -74,7 +74,7 @@ def read_optional(path: Path) -> dict[str, Any]:
     return read_object(path) if is_there(path) else {}
 
 
-def parse(kind: type[Kind], keys: Any, path: Path) -> Kind:
+def parse(kind: type[Parsed], keys: Any, path: Path) -> Parsed:
     try:
         return kind.model_validate(keys)
     except pydantic.ValidationError as failure:
