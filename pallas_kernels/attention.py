@@ -36,7 +36,7 @@ _NOTHING = -1e30  # not -inf, whose difference from itself is NaN
 
 
 def channels(width: int) -> Int[Array, " padded"]:
-    """Of a head, up to a power of two. The padding repeats the last `GRAIN` whole, so that loads stay wide."""
+    """Index a head's channels, padded to a power of two. Padding repeats the last `GRAIN`, so loads stay wide."""
     each = lax.iota(jnp.int32, pl.next_power_of_2(width))
     if len(each) == width:
         return each
@@ -44,7 +44,7 @@ def channels(width: int) -> Int[Array, " padded"]:
 
 
 class Cached(NamedTuple):
-    """Keys or values."""
+    """One layer's paged keys or values, with their scales if they are int8."""
 
     items: Any  # (P, G, S, D)
     scales: Any  # (P, G, S, groups), or None
@@ -73,7 +73,7 @@ class Sight:
     window: int = static(default=0)
 
     def _in_blocks(self, row: Array) -> Array:
-        """The positions in chosen blocks."""
+        """Count the positions in a row's chosen blocks."""
         return jnp.minimum(lax.div(self.length[row], self.block), self.chosen.shape[1]) * self.block
 
     def visible(self, row: Array) -> Array:
@@ -83,7 +83,7 @@ class Sight:
         return length if self.chosen is None else self._in_blocks(row) + lax.rem(length, self.block)
 
     def locator(self, row: Array, page_size: int) -> Callable[[Array, int], tuple[Array, Array]]:
-        """A function that gives the pages and offsets of a span of the row's visible positions, from its first.
+        """Return a function from a span of the row's visible positions to their pages and offsets.
 
         Those past the last repeat it.
         """
@@ -116,7 +116,7 @@ class _Partial(NamedTuple):
 
     @classmethod
     def shapes(cls, *sizes: int) -> "_Partial":
-        """With the channels last."""
+        """Return the shapes of a kernel's partial results. The last of `sizes` is the channels."""
         return cls(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [sizes[:-1], sizes[:-1], sizes]))
 
     @classmethod
@@ -155,7 +155,7 @@ def _chunk_method(width: int, tuning: Tuning) -> _Method:
 def _reader(
     q: Any, row: Array, head: Int[Array, " queries"], keys: Cached, values: Cached, g: Array
 ) -> Callable[[Array, Array], tuple[Float[Array, "queries span"], Float[Array, "span padded"]]]:
-    """A function of a span's pages and offsets, which gives these queries' scores there, and the values."""
+    """Return a function from a span's pages and offsets to these queries' scores there, and the values."""
     key_width, value_width = keys.items.shape[3], values.items.shape[3]
 
     def query(first: int, width: int) -> Float[Array, "queries padded"]:
@@ -265,7 +265,7 @@ def _merge(partials: _Partial, sight: Sight, sinks: Array | None, tuning: Tuning
 
 
 def _together(q: Array, keys: Cached, values: Cached, sight: Sight, tuning: Tuning) -> _Partial:
-    """The rows are of one sequence and choose no blocks, so a program's queries may be of several.
+    """Attend for a dense prefill chunk. Its rows are of one sequence, so a program takes queries of several rows.
 
     Spans begin at multiples of their length, and one that a query cannot see changes no bit of it. So a row's result
     does not depend on where its chunk began.
@@ -330,7 +330,7 @@ def attend(
     many: bool,
     tuning: Tuning,
 ) -> Float[Array, "T H Dv"]:
-    """A query that is wider than the keys multiplies the values with its rest. A sink is a score with no value.
+    """Attend over the cache. In latent attention, a query's channels past the keys' width multiply the values.
 
     With `many`, the rows are a prefill chunk, and are enough to fill the card.
     """

@@ -43,7 +43,7 @@ def delta_steps(
     grouped: bool,
     tuning: Tuning,
 ) -> tuple[Float[Array, "B Hv S S"], Float[Array, "T Hv S"]]:
-    """Each run is (sequence, folded, settled, start, stop, empty); `log` is k, v, beta and log-decay.
+    """Replay logged steps. A run is (sequence, folded, settled, start, stop, empty); `log` is k, v, beta, decay.
 
     A run's memory goes from step `folded` to `stop`, and is stored as it stands at `settled`. Steps
     from `start` on give outputs, from the run's own row on. Other rows are zero.
@@ -112,7 +112,7 @@ def delta_chunk(
     grouped: bool,
     tuning: Tuning,
 ) -> tuple[Float[Array, "B Hv S S"], Float[Array, "T Hv S"]]:
-    """The run is a prefill chunk's sequence, first position and live rows; `steps` is k, v, beta and log-decay."""
+    """Take a prefill chunk's steps (k, v, beta, log-decay). `run` is its slot, first position and live rows."""
     _, heads, size, _ = memory.shape
     key_heads, bands = q.shape[1], size // _BAND
 

@@ -16,7 +16,7 @@ from pallas_kernels.intrinsics import fma
 from pallas_kernels.launch import Tuning, launch
 
 
-class State(NamedTuple):
+class Rings(NamedTuple):
     inputs: Any  # (B, L, X), of the convolution
     k: Any  # (B, L, Hk, S)
     v: Any  # (B, L, Hv, S)
@@ -25,7 +25,7 @@ class State(NamedTuple):
     folded: Any  # (B,)
 
 
-class Window(NamedTuple):
+class WindowRows(NamedTuple):
     count: Any  # (1,)
     sequence: Any  # (T,), as are the others
     position: Any
@@ -34,8 +34,8 @@ class Window(NamedTuple):
     stop: Any  # of its run
 
 
-def _convolve(mixed: Any, taps: Any, inputs: Any, window: Window, row: Array, channels: Any) -> Array:
-    """A row of this window is read from `mixed`, since another thread may have been the one to record it."""
+def _convolve(mixed: Any, taps: Any, inputs: Any, window: WindowRows, row: Array, channels: Any) -> Array:
+    """Convolve one row. Rows of this window are read from `mixed`, since another thread may record them."""
     own, position, size = window.sequence[row], window.position[row], inputs.shape[1]
     total = jnp.float32(0)
     for tap, lag in enumerate(reversed(range(len(taps)))):
@@ -46,7 +46,7 @@ def _convolve(mixed: Any, taps: Any, inputs: Any, window: Window, row: Array, ch
     return jax.nn.silu(total)
 
 
-def _plan_replay(window: Window, folded: Any, runs: Any) -> None:
+def _plan_replay(window: WindowRows, folded: Any, runs: Any) -> None:
     @pl.loop(0, len(runs))
     def _(row: Array) -> None:
         own, start, settled = window.sequence[row], window.position[row], window.settled[row]
@@ -62,19 +62,19 @@ def _plan_replay(window: Window, folded: Any, runs: Any) -> None:
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "tuning"))
 def record(
-    state: State,
+    state: Rings,
     projected: tuple[Float[Array, "T X"], Float[Array, "T Hv"], Float[Array, "T Hv"]],
     weights: tuple[Float[Array, "taps X"], Float[Array, " Hv"], Float[Array, " Hv"]],
-    window: Window,
+    window: WindowRows,
     *,
     epsilon: float,
     tuning: Tuning,
-) -> tuple[State, Float[Array, "T Hk S"], Int[Array, "T 6"]]:
-    """Of mixed, beta and alpha, with taps, rate and bias. Also gives the queries and runs for `delta_steps`."""
+) -> tuple[Rings, Float[Array, "T Hk S"], Int[Array, "T 6"]]:
+    """Log a window's steps, made of `Projected` and `Intake`'s arrays. Also return `delta_steps`'s queries and runs."""
     _, capacity, key_heads, size = state.k.shape
     heads, rows = state.v.shape[2], len(projected[0])
 
-    def kernel(aliased: State, projected: Any, weights: Any, window: Window, outs: Any) -> None:
+    def kernel(aliased: Rings, projected: Any, weights: Any, window: WindowRows, outs: Any) -> None:
         mixed, beta, alpha = projected
         taps, rate, bias = weights
         state, q, runs = outs

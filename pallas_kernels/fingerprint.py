@@ -32,7 +32,7 @@ _PLAIN = (
 
 
 def _content(x: Any) -> Any:
-    """Nothing is left out in silence: a type that is not known here is an error."""
+    """Describe a value's parts. An unknown type is an error, so that nothing is left out in silence."""
     match x:
         case tuple() | list():
             return list(map(_describe, x))

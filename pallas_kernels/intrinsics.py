@@ -37,7 +37,7 @@ _unbiased = instruction(
 
 
 def scaled_dot(codes: Sequence[Array], scale: Array) -> Callable[[Sequence[Array]], Array]:
-    """A function of other words: their dot product with `codes`, as a float, times `scale`.
+    """Return a function that gives the dot product of other int8 words with `codes`, as a float, times `scale`.
 
     Converting an integer takes four times as long as a product on most cards. So the sum starts from the bits of
     `BIAS`, whose last place is one, and a fused product takes `BIAS * scale` away again. That is exact for a scale

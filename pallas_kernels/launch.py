@@ -25,7 +25,7 @@ class Tuning:
 
     @classmethod
     def of(cls, target: Target, *, tensor_cores: bool) -> "Tuning":
-        """The cards that use no tensor cores also hold fewer threads."""
+        """Return the settings for a card. Those without tensor cores also hold fewer threads."""
         return cls(target=target) if tensor_cores else cls(threads=24576, tensor_cores=False, target=target)
 
 

@@ -36,7 +36,7 @@ class Halves(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="tuning")
 def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[Array, "members N"]:
-    """Members past a group's size, and unused groups, give unspecified rows."""
+    """Multiply each group of rows by its matrix. Rows past a group's size, and unused groups, are unspecified."""
     size, units = groups.members.shape[1], _COLUMNS // stack.unit
     rows = min(tuning.matmul_rows, max(_FEWEST_ROWS, pl.next_power_of_2(stack.height)))
     blocks, steps = pl.cdiv(stack.height, rows), pl.cdiv(stack.units, units)

@@ -12,16 +12,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from pallas_kernels.launch import Tuning, launch
-from pallas_kernels.products import Inputs, accumulate, choose_tiling
+from pallas_kernels.products import Activations, accumulate, choose_tiling
 from pallas_kernels.quant.decoders import RUN, Index
 from pallas_kernels.rounding import Rounded
 from pallas_kernels.stack import Stack, kernel_name
-from pallas_kernels.work import Dense, Share, Slots, Work, of_any_length, rows_of
+from pallas_kernels.work import LiveRows, Share, Slots, Work, of_any_length, rows_of
 
 _REGISTERS = 128  # of a thread; with more, a multiprocessor would hold fewer than 512 threads
 
 
-class Affine(NamedTuple):
+class Epilogue(NamedTuple):
     """What follows the product with each matrix of a stack."""
 
     scale: Any  # (E,), or None
@@ -51,16 +51,16 @@ def _each_result(share: Share, use: Callable[..., None], totals: list[list[Array
 
 @functools.partial(jax.jit, static_argnames=("silu_of", "tuning"))
 def matvec(
-    x: Inputs, stacks: Sequence[Stack], work: Work, *, silu_of: float | None = None, tuning: Tuning
+    x: Activations, stacks: Sequence[Stack], work: Work, *, silu_of: float | None = None, tuning: Tuning
 ) -> list[Float[Array, "outputs N"]]:
-    """Each stack on the same inputs, in one launch. With `silu_of`, the first gives the SiLU of that multiple."""
+    """Multiply by several stacks in one launch. With `silu_of`, the first product y becomes `silu(silu_of * y)`."""
     choose = functools.partial(choose_tiling, tuning=tuning, copies=work.busy)
     warps = choose(max(stacks, key=lambda stack: stack.format.row_bytes(stack.width) * stack.height)).warps
     tilings = [choose(stack, warps=warps) for stack in stacks]
     blocks = [pl.cdiv(stack.height, tiling.rows) for stack, tiling in zip(stacks, tilings, strict=True)]
     edges = [0, *itertools.accumulate(blocks)]
 
-    def kernel(x: Inputs, stacks: Sequence[Stack], work: Work, outs: Sequence[Any]) -> None:
+    def kernel(x: Activations, stacks: Sequence[Stack], work: Work, outs: Sequence[Any]) -> None:
         program, block = pl.program_id(0), pl.program_id(1)
 
         def run(part: int, share: Share) -> None:
@@ -96,20 +96,22 @@ def matvec(
 
 @functools.partial(jax.jit, static_argnames=("activation", "rounded", "tuning"))
 def glu(
-    x: Inputs,
+    x: Activations,
     gate: Stack,
     up: Stack,
-    affines: Sequence[Affine],
+    affines: Sequence[Epilogue],
     work: Work,
     *,
     activation: Callable[[Array, Array], Array],
     rounded: bool,
     tuning: Tuning,
-) -> Inputs:
-    """`activation(gate(x), up(x))`, as floats or rounded. A program's tile is one run of it."""
+) -> Activations:
+    """Compute `activation(gate(x), up(x))`, as floats or as int8. Each program makes one run of 32 outputs."""
     tiling, runs = choose_tiling(gate, tuning, copies=work.busy, rows=RUN), pl.cdiv(gate.height, RUN)
 
-    def kernel(x: Inputs, gate: Stack, up: Stack, affines: Sequence[Affine], work: Work, out: Any) -> None:
+    def kernel(
+        x: Activations, gate: Stack, up: Stack, affines: Sequence[Epilogue], work: Work, out: Any
+    ) -> None:
         run = pl.program_id(1)
         row = rows_of(run, RUN)
 
@@ -143,18 +145,18 @@ def glu(
         registers=_REGISTERS if isinstance(work, Slots) else None,  # eight rows of two matrices need more
         any_length=True,
     )
-    return Inputs(None, out) if rounded else Inputs(out)
+    return Activations(None, out) if rounded else Activations(out)
 
 
 @functools.partial(jax.jit, static_argnames="tuning")
 def gated_mean(
-    x: Inputs, gates: Stack, streams: Float[Array, "T C d"], work: Dense, *, tuning: Tuning
+    x: Activations, gates: Stack, streams: Float[Array, "T C d"], work: LiveRows, *, tuning: Tuning
 ) -> Float[Array, "T d"]:
     """The mean over C of `sigmoid(gates(x)) * streams`. A program's tile has the same few channels of each stream."""
     rows, count, width = streams.shape
     tiling, channels = choose_tiling(gates, tuning, rows=RUN), RUN // count
 
-    def kernel(x: Inputs, gates: Stack, streams: Any, work: Dense, out: Any) -> None:
+    def kernel(x: Activations, gates: Stack, streams: Any, work: LiveRows, out: Any) -> None:
         block, index = pl.program_id(1), lax.iota(jnp.int32, RUN)
         row = lax.div(index, channels) * width + block * channels + lax.rem(index, channels)
 

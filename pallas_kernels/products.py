@@ -29,8 +29,8 @@ _PROGRAMS = 128  # about one for each multiprocessor of a large card
 Terms = Callable[[Index], Iterable[tuple[Array, Array]]]  # for a row of x, the factors of what a step adds
 
 
-class Inputs(NamedTuple):
-    """Block types multiply the rounded rows, if there are any. Float types never do."""
+class Activations(NamedTuple):
+    """The left side of a product: block types multiply the int8 rows if there are any, and float types never do."""
 
     floats: Any  # (T, K)
     rounded: Rounded | None = None
@@ -55,7 +55,7 @@ def units_in_step(stack: Stack) -> int:
 def choose_tiling(
     stack: Stack, tuning: Tuning, *, copies: int = 1, rows: int | None = None, warps: int | None = None
 ) -> Tiling:
-    """For `copies` such products in a launch. It does not depend on the card, so every card rounds alike."""
+    """Tile a product, of which a launch has `copies`. The card plays no part, so every card rounds alike."""
 
     def cost(tiling: Tiling) -> tuple[int, ...]:
         programs = copies * pl.cdiv(stack.height, tiling.rows)
@@ -100,7 +100,7 @@ def _float_terms(tile: Tile, x: Any, unit: Array, inside: Callable[[Array], Arra
 
 
 def _for_each_live(share: Share, add: Callable[[Index, Any], Any], totals: list[Any]) -> list[Any]:
-    """Unrolled, so that each row has a branch and registers of its own."""
+    """Add to each live row's totals. The loop is unrolled, so that a row has a branch and registers of its own."""
     if isinstance(share.live, int):
         return [add(share.input(0), totals[0])]
 
@@ -112,7 +112,7 @@ def _for_each_live(share: Share, add: Callable[[Index, Any], Any], totals: list[
 
 
 def accumulate(
-    stacks: Sequence[Stack], row: Int[Array, " tile"], x: Inputs, share: Share, tiling: Tiling
+    stacks: Sequence[Stack], row: Int[Array, " tile"], x: Activations, share: Share, tiling: Tiling
 ) -> list[list[Float[Array, "lanes tile"]]]:
     """For each input of the share, its product with these rows of each stack. The caller sums the lanes.
 

@@ -11,20 +11,20 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.quant.decoders import QUADS, RUN, Index
-from pallas_kernels.work import Dense, of_any_length, rows_of
+from pallas_kernels.work import LiveRows, of_any_length, rows_of
 
 LEAST_SCALE = 1e-30  # so that a row of zeros is not divided by zero
 _RUNS = 16  # for one program
-_WORDS = QUADS + 4  # of a `Run`
+_WORDS = QUADS + 4  # of a `RoundedRun`
 
 
 def to_int8(x: Float[Array, "groups n"]) -> tuple[Float[Array, "groups n"], Float[Array, " groups"]]:
-    """The codes, still as floats, and each group's scale."""
+    """Quantize each group to int8. Returns the codes, still as floats, and the scales."""
     scale = jnp.abs(x).max(axis=1) / 127
     return jnp.floor(x / jnp.maximum(scale, LEAST_SCALE)[:, None] + 0.5), scale
 
 
-class Run(NamedTuple):
+class RoundedRun(NamedTuple):
     quads: list[Array]
     scale: Array
     total: Array  # of its values as rounded, which the types that have an offset multiply it by
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """Each run is twelve words, in the order of `Run`. A thread loads up to four at a time, next to its neighbour's."""
+    """Rows in int8. A run is the twelve words of `RoundedRun`; a thread loads up to four, next to its neighbour's."""
 
     words: Any  # (T, 3, runs, 4)
 
@@ -40,14 +40,14 @@ class Rounded(NamedTuple):
     def shape(cls, rows: int, width: int) -> Self:
         return cls(jax.ShapeDtypeStruct((rows, _WORDS // 4, width // RUN, 4), jnp.int32))
 
-    def read(self, row: Index, run: Int[Array, "lanes 1"]) -> Run:
+    def read(self, row: Index, run: Int[Array, "lanes 1"]) -> RoundedRun:
         def load(first: int, count: int) -> tuple[Array, ...]:
             each = first % 4 + lax.broadcasted_iota(jnp.int32, (1, 1, count), 2)
             return jnp.unstack(self.words[row, first // 4, run[..., None], each], axis=-1)
 
         words = [*load(0, 4), *load(4, 4), *load(8, 2), *load(10, 2)]  # most types do not need the last two
         scale, total, *halves = (lax.bitcast_convert_type(word, jnp.float32) for word in words[QUADS:])
-        return Run(words[:QUADS], scale, total, halves)
+        return RoundedRun(words[:QUADS], scale, total, halves)
 
     def store(self, row: Index, run: Int[Array, " runs"], x: Float[Array, "runs 32"]) -> None:
         """Round `x` into the ref."""
@@ -63,10 +63,10 @@ class Rounded(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="tuning")
-def round_rows(x: Float[Array, "T K"], rows: Dense, *, tuning: Tuning) -> Rounded:
+def round_rows(x: Float[Array, "T K"], rows: LiveRows, *, tuning: Tuning) -> Rounded:
     runs = x.shape[1] // RUN
 
-    def kernel(x_ref: Any, rows: Dense, out: Rounded) -> None:
+    def kernel(x_ref: Any, rows: LiveRows, out: Rounded) -> None:
         run = jnp.minimum(rows_of(pl.program_id(1), _RUNS), runs - 1)
         at = run[:, None] * RUN + lax.iota(jnp.int32, RUN)[None]
         rows.each_row()(lambda row: out.store(row, run, x_ref[row, at]))

@@ -38,7 +38,7 @@ class Softmax:
     scale: float = static()
 
     def rate(self, logits: Experts, experts: int) -> tuple[Experts, Score]:
-        """The merits by which experts are chosen, and what makes the scores that `weigh` gets."""
+        """Return the merits by which experts are chosen, and the function from logits to the scores for `weigh`."""
         return logits, lambda some: some
 
     def weigh(self, scores: Chosen) -> Chosen:
@@ -91,7 +91,7 @@ class Balanced:
 def route(
     rule: Softmax | Balanced, logits: Float[Array, "T E"], count: Int[Array, " 1"], *, tuning: Tuning
 ) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
-    """The best experts, of which the earlier wins a tie, and their weights. A dead row's experts are -1."""
+    """Return each row's best experts and their weights. The earlier wins a tie, and a dead row's are -1."""
     rows, experts = logits.shape
     used = rule.used
 

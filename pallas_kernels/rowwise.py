@@ -18,7 +18,7 @@ from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.quant.decoders import RUN
 from pallas_kernels.rounding import Rounded, to_int8
 from pallas_kernels.stack import static
-from pallas_kernels.work import Dense, rows_of
+from pallas_kernels.work import LiveRows, rows_of
 
 
 class Pairing(NamedTuple):
@@ -41,7 +41,7 @@ class Pairing(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Norm:
+class HeadNorm:
     weight: Any  # (D,)
     epsilon: float = static()
 
@@ -51,9 +51,9 @@ class Norm:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Heads:
+class RopeInput:
     x: Any  # (T, heads, D)
-    norm: Norm | None
+    norm: HeadNorm | None
     cos: Any  # (T, pairs)
     sin: Any
     scale: float = static()
@@ -61,15 +61,15 @@ class Heads:
 
 @functools.partial(jax.jit, static_argnames="tuning")
 def norm_and_rotate(
-    parts: list[Heads], pairing: Pairing, rows: Dense, *, tuning: Tuning
+    parts: list[RopeInput], pairing: Pairing, rows: LiveRows, *, tuning: Tuning
 ) -> list[Float[Array, "T heads D"]]:
     edges = [0, *itertools.accumulate(part.x.shape[1] for part in parts)]
 
-    def kernel(parts: list[Heads], pairing: Pairing, rows: Dense, outs: list[Any]) -> None:
+    def kernel(parts: list[RopeInput], pairing: Pairing, rows: LiveRows, outs: list[Any]) -> None:
         program, each_row = pl.program_id(1), rows.each_row()
         partner, pair, sign = (ref[:] for ref in pairing)
 
-        def turn(part: Heads, out: Any, head: Array) -> None:
+        def turn(part: RopeInput, out: Any, head: Array) -> None:
             norm = part.norm
             weights = norm and (norm.weight[:], norm.weight[partner])
 
@@ -100,15 +100,15 @@ def store(
     pages: Int[Array, "B pages"],
     sequence: Int[Array, " T"],
     position: Int[Array, " T"],
-    rows: Dense,
+    rows: LiveRows,
     *,
     tuning: Tuning,
 ) -> list[Cached]:
-    """Each x into its int8 cache, in place. A row past the end of the page table is dropped."""
+    """Quantize keys and values into their int8 caches, in place. A row past the page table's end is dropped."""
     size = caches[0].items.shape[2]
 
     def kernel(
-        aliased: Any, xs: Any, pages: Any, sequence: Any, position: Any, rows: Dense, outs: list[Cached]
+        aliased: Any, xs: Any, pages: Any, sequence: Any, position: Any, rows: LiveRows, outs: list[Cached]
     ) -> None:
         head = pl.program_id(1)
 
@@ -142,17 +142,17 @@ def store(
 def gate_and_round(
     x: Float[Array, "T heads D"],
     gate: Float[Array, "T heads D"],
-    norm: Norm | None,
-    rows: Dense,
+    norm: HeadNorm | None,
+    rows: LiveRows,
     *,
     silu: bool,
     tuning: Tuning,
 ) -> Rounded:
-    """Each head, after its norm if any, times the sigmoid or SiLU of its gate."""
+    """Norm each head if there is a norm, multiply it by the sigmoid or SiLU of its gate, and round it to int8."""
     count, heads, width = x.shape
     together = pl.cdiv(RUN, width)  # heads of one program, which rounds whole runs
 
-    def kernel(x: Any, gate: Any, norm: Norm | None, rows: Dense, out: Rounded) -> None:
+    def kernel(x: Any, gate: Any, norm: HeadNorm | None, rows: LiveRows, out: Rounded) -> None:
         program = pl.program_id(1)
         head = pl.ds(program * together, together)
 

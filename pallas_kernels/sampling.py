@@ -29,7 +29,7 @@ _HALF = int(np.float32(0.5).view(np.int32))
 _LOWEST = float(np.finfo(np.float32).min)  # stands for a peak of -inf, whose difference from itself is NaN
 
 
-class Draw(Protocol):
+class DrawRefs(Protocol):
     """A pytree that says how to draw. Inside a kernel its leaves are refs."""
 
     def fields(self) -> Any:
@@ -68,12 +68,12 @@ def _shape(*sizes: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
 
 
 def _bits(chance: Array) -> Array:
-    """They rise with it."""
+    """Return the bits of a positive float, which rise with its value."""
     return lax.bitcast_convert_type(chance, jnp.int32)
 
 
-def _survey(raw: Array, logits: Array, draw: Draw, cells: _Cells, tuning: Tuning) -> _Survey:
-    def kernel(raw: Any, logits: Any, draw: Draw, out: _Survey) -> None:
+def _survey(raw: Array, logits: Array, draw: DrawRefs, cells: _Cells, tuning: Tuning) -> _Survey:
+    def kernel(raw: Any, logits: Any, draw: DrawRefs, out: _Survey) -> None:
         row, cell, fields = pl.program_id(0), rows_of(pl.program_id(1), _TOGETHER), draw.fields()
 
         @pl.when(row < fields.length)
@@ -96,7 +96,7 @@ def _survey(raw: Array, logits: Array, draw: Draw, cells: _Cells, tuning: Tuning
 
 
 def _search(reaching: Callable[[Array], Array], target: Array) -> Int[Array, ""]:
-    """The bits of the greatest floor that reaches `target`. It looks from the top down, where few cells count."""
+    """Find the bits of the greatest floor that reaches `target`, from the top down, where few cells count."""
 
     def descend(before: tuple[Array, Array]) -> tuple[Array, Array]:
         floor = before[0] - _OCTAVES
@@ -110,10 +110,10 @@ def _search(reaching: Callable[[Array], Array], target: Array) -> Int[Array, ""]
     return lax.fori_loop(0, _DIGITS, refine, coarse)
 
 
-def _limits(survey: _Survey, draw: Draw, cells: _Cells, tuning: Tuning) -> Float[Array, "W 2"]:
-    """Each row's greatest logit, and its floor."""
+def _limits(survey: _Survey, draw: DrawRefs, cells: _Cells, tuning: Tuning) -> Float[Array, "W 2"]:
+    """Find each row's greatest logit, and the floor that top-k, top-p and min-p give it."""
 
-    def kernel(logits: Any, peaks: Any, draw: Draw, outs: Any) -> None:
+    def kernel(logits: Any, peaks: Any, draw: DrawRefs, outs: Any) -> None:
         out, listed = outs
         row, fields = pl.program_id(0), draw.fields()
         settings = fields.settings
@@ -164,11 +164,11 @@ def _limits(survey: _Survey, draw: Draw, cells: _Cells, tuning: Tuning) -> Float
 
 
 def _contest(
-    survey: _Survey, limits: Array, draw: Draw, cells: _Cells, tuning: Tuning
+    survey: _Survey, limits: Array, draw: DrawRefs, cells: _Cells, tuning: Tuning
 ) -> tuple[Float[Array, "W cells"], Int[Array, "W cells"]]:
-    """Each cell's best score, and the first token that has it."""
+    """Find each cell's best score after Gumbel noise, and the first token that has it."""
 
-    def kernel(logits: Any, limits: Any, draw: Draw, outs: Any) -> None:
+    def kernel(logits: Any, limits: Any, draw: DrawRefs, outs: Any) -> None:
         row, cell, fields = pl.program_id(0), rows_of(pl.program_id(1), _TOGETHER), draw.fields()
         temperature = fields.settings.temperature
 
@@ -203,9 +203,9 @@ def _is_finite(x: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames="tuning")
 def sample(
-    raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw, *, tuning: Tuning
+    raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: DrawRefs, *, tuning: Tuning
 ) -> Float[Array, "2 W"]:
-    """Tokens and their log-probabilities under `raw`, up to the first that is not the next draft; then zeros.
+    """Draw tokens, with their log-probabilities under `raw`, up to the first that is not the next draft; then zeros.
 
     A row whose logits are not finite gets the token -1.
     """
@@ -213,7 +213,7 @@ def sample(
     survey = _survey(raw, logits, draw, cells, tuning)
     winners = _contest(survey, _limits(survey, draw, cells, tuning), draw, cells, tuning)
 
-    def kernel(raw: Any, survey: _Survey, winners: Any, draw: Draw, out: Any) -> None:
+    def kernel(raw: Any, survey: _Survey, winners: Any, draw: DrawRefs, out: Any) -> None:
         scores, tokens = winners
         fields = draw.fields()
         out[...] = jnp.zeros(out.shape, jnp.float32)

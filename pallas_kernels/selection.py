@@ -34,7 +34,7 @@ def _score(
     budget: int,
     tuning: Tuning,
 ) -> Array:
-    """The scores' bits, which rise with their values. A row that keeps all its blocks gets none."""
+    """Score each row's blocks, as bits that rise with the scores. A row that keeps all its blocks is skipped."""
     rows, heads, width = q.shape
     per_page = keys.shape[1]
     blocks = pages.shape[1] * per_page
@@ -65,7 +65,7 @@ def _score(
 
 
 def _tally(before: tuple[Array, Array], marks: Array) -> tuple[Array, Array]:
-    """The blocks that beat the lowest winning score, and those that tie with it, after a sum of more marks."""
+    """Add a sum of marks to the counts of blocks that beat the lowest winning score, and that tie with it."""
     better, ties = before
     return better + (marks & (_TIE - 1)), ties + (marks >> log2(_TIE))
 
@@ -133,7 +133,7 @@ def select_blocks(
     budget: int,
     tuning: Tuning,
 ) -> Int[Array, "T budget"]:
-    """Of each row's `complete` blocks the best, in rising order and then -1. The earlier block wins a tie."""
+    """Choose the best of each row's `complete` blocks, in rising order and then -1. The earlier wins a tie."""
 
     def piece(first: int) -> Array:
         own = slice(first, first + SCORED_ROWS)

@@ -65,7 +65,7 @@ class Tile:
     row: Array
 
     def _loader(self) -> layouts.Load:
-        """Rows past the matrix repeat earlier ones, and the caller cuts their results off."""
+        """Return a loader of the rows' words. Rows past the matrix repeat others, and the caller drops them."""
         format, height, width = self.stack.format, self.stack.height, self.stack.width
         if self.stack.in_planes:
             panels, items, panel = layouts.planes_shape(format, height, width)
@@ -76,7 +76,7 @@ class Tile:
         return lambda index: self.stack.data[start + index * panel]
 
     def _levels(self, word: Array, high: Index) -> Array:
-        """The sixteen levels are four constant words, from which `permute` picks eight bytes at a time."""
+        """Look nibbles up in a codebook of sixteen levels: four constant words, from which `permute` picks bytes."""
         a, b, c, d = self.stack.format.codebook.astype(np.int8).view(np.int32).tolist()
         within = word & each_byte(0x77)  # each nibble's place among eight levels
         which = ((word >> 1) & each_byte(0x44)) | 0x32103210  # its top bit: the lower eight, or the upper
@@ -87,7 +87,7 @@ class Tile:
         return permute(first, second, 0x6420 + 0x1111 * high)  # the even bytes, or the odd
 
     def groups(self, run: Array) -> list[tuple[range, Group]]:
-        """Each with its quads."""
+        """Decode the groups of a run that share a scale. Each comes with the numbers of its quads."""
         stack, size = self.stack, self.stack.format.group // 4
         read = (
             functools.partial(layouts.planes_group, width=stack.width)

@@ -24,7 +24,7 @@ def rows_of(block: Index, size: int) -> Array:
 
 
 class Share(NamedTuple):
-    """Inputs 0 to `live` go through `matrix` to the rows from `output` on."""
+    """One program's work: its first `live` inputs go through `matrix`, to the output rows from `output` on."""
 
     matrix: Index  # negative: the outputs are zero
     input: Callable[[Index], Index]  # its row
@@ -35,7 +35,7 @@ class Share(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Dense:
+class LiveRows:
     """The first `count` rows meet the only matrix."""
 
     count: Any  # (1,)
@@ -48,7 +48,7 @@ class Dense:
     busy = programs
 
     @property
-    def onward(self) -> "Dense":
+    def onward(self) -> "LiveRows":
         """The work of a product that follows, on this one's outputs."""
         return self
 
@@ -120,14 +120,14 @@ class Groups:
         run(Share(self.ids[group], lambda i: self.members[group, i], group * size, self.sizes[group], size))
 
 
-Work = Dense | Slots | Groups
+Work = LiveRows | Slots | Groups
 
 
 def of_any_length(work: Work) -> Work:
-    """As the operand of a kernel that serves any number of rows, which must then show only in its shapes."""
+    """Hide the number of rows from a work's static fields, so that one compiled kernel serves any number."""
     match work:
-        case Dense():
-            return Dense(work.count, min(work.outputs, GROUP))
+        case LiveRows():
+            return LiveRows(work.count, min(work.outputs, GROUP))
         case Groups():
             return dataclasses.replace(work, busy=0)
     return work

@@ -106,7 +106,7 @@ def layouts(scale: Scale) -> list[Layout]:
     """Both layouts. On random weights MTP must be made to draft, and replayed drafts stand in for good ones."""
     mtp = {"draft": "mtp", "spec_min_p": 0}
     serial, pipelined = {"pipeline": False}, {"pipeline": True, "guess": "always"}
-    share = devices.settle([jax.devices()[0]] * 3, [None] * 3, Notices(False))[0]
+    share = devices.budget_devices([jax.devices()[0]] * 3, [None] * 3, Notices(False))[0]
     memory = min(_STAGE_MEMORY, share or _STAGE_MEMORY)
     resident = Layout(
         "all resident",

@@ -28,7 +28,7 @@ _translating = threading.Lock()  # so that two stages do not both translate a ke
 
 
 class Cache(Protocol):
-    """What outlasts the process. It must forget all when the kernels' source changes."""
+    """A store of compiled kernels that outlasts the process. It must forget all when their source changes."""
 
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, value: bytes) -> None: ...

@@ -14,10 +14,10 @@ from jax import Array, lax
 from pallas_kernels.backend import Unsupported
 from pallas_kernels.backend.elementwise import EXPRESSIONS, operate, transposed
 from pallas_kernels.backend.indices import LANES, Index, Layout, join, log2, mask, owned, put, split
-from pallas_kernels.backend.statements import Block, Term, held_as
+from pallas_kernels.backend.statements import Lines, Term, held_as
 from pallas_kernels.backend.values import INT32, Kernel, Value, best_layout
 
-Fold = Callable[[Block, Sequence[Index]], Term]  # of the elements that one thread holds
+Fold = Callable[[Lines, Sequence[Index]], Term]  # of the elements that one thread holds
 
 # The shape of the tensor cores' instruction, in bits. In a warp, four neighbouring lanes are a quad.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 4, 3, 4
@@ -25,7 +25,7 @@ _IN_QUAD, _QUAD = LANES[:2], LANES[2:]
 
 
 def _reduce(name: str, x: Value, axes: Sequence[int], in_thread: Fold | None = None) -> Value:
-    """In a thread, then in a warp, then between warps."""
+    """Reduce some axes: within a thread, then within a warp, then between warps."""
     if name not in EXPRESSIONS.get(x.dtype.name, ()):
         raise Unsupported(f"it takes no {x.dtype.name}")
     kernel, kind = x.kernel, held_as(x.dtype)
@@ -42,7 +42,7 @@ def _reduce(name: str, x: Value, axes: Sequence[int], in_thread: Fold | None = N
     halved = dict(zip(lanes, free, strict=False)) if warps or len(lanes) > 2 else {}
     spread = put(layout, list(halved.values()), list(halved))
 
-    def fold(block: Block, terms: Sequence[Term]) -> Term:
+    def fold(block: Lines, terms: Sequence[Term]) -> Term:
         return functools.reduce(functools.partial(operate, name, x.dtype, block), terms)
 
     @functools.cache
@@ -76,7 +76,7 @@ def _reduction(name: str, kernel: Kernel, out: Any, x: Value, axes: Sequence[int
 
 
 def _plain_dot(a: Value, b: Value, axis: int) -> Value:
-    """Of the last axis of `a` with that of `b`, by fused products. The threads follow the order of `b` in memory."""
+    """Contract `a`'s last axis with `b`'s `axis` by fused products. The threads follow `b`'s order in memory."""
     kernel, outer = a.kernel, len(a.shape) - 1
     shape = a.shape[:-1] + b.shape
 
@@ -85,7 +85,7 @@ def _plain_dot(a: Value, b: Value, axis: int) -> Value:
         terms = a.at(join([*axes[:outer], axes[outer + axis]])), b.at(join(axes[outer:]))
         return [f"from_half({term})" if a.dtype == np.float16 else str(term) for term in terms]
 
-    def in_thread(block: Block, indices: Sequence[Index]) -> Term:
+    def in_thread(block: Lines, indices: Sequence[Index]) -> Term:
         total = block.let("float", str(products.at(indices[0])))
         for left, right in map(factors, indices[1:]):
             total = block.let("float", f"fmaf({left}, {right}, {total})")
@@ -125,8 +125,8 @@ class _TensorDot:
         least = (1 << _TILE_ROWS, 1 << _TILE_DEPTH, 1 << _TILE_COLUMNS)
         return len(a.shape) == len(b.shape) == 2 and all(np.greater_equal((*a.shape, b.shape[1]), least))
 
-    def _word(self, block: Block, x: Value, index: Callable[[Index], Index]) -> Term:
-        """`index` gets the bit of K within the word, if there is one."""
+    def _word(self, block: Lines, x: Value, index: Callable[[Index], Index]) -> Term:
+        """Pack one register of an operand. `index` gets the bit of K within the word, if there is one."""
         if self._is_half:
             return block.let("unsigned", f"pair({x.at(index((0,)))}, {x.at(index((1,)))})")
         return block.let("unsigned", f"__float_as_uint({x.at(index(()))})")
@@ -196,7 +196,7 @@ class _TensorDot:
 def _dot_general(
     kernel: Kernel, out: Any, a: Value, b: Value, dimension_numbers: Any, precision: Any, **_: Any
 ) -> Value:
-    """On the tensor cores, unless there are none, the shapes are too small, or a precision is asked for."""
+    """Translate a dot for the tensor cores, unless there are none, it is too small, or it asks for a precision."""
     contracted, batch = dimension_numbers
     if any(batch) or len(contracted[0]) != 1:
         raise Unsupported("it takes one contracted axis and no batch")
@@ -211,7 +211,7 @@ def _dot_general(
 
 
 def cumsum(x: Array, axis: int, reverse: bool) -> Array:
-    """By doubling: for each bit of the index, the elements of an upper half gain the total of the lower one."""
+    """Sum by doubling: for each bit of the index, the elements of an upper half gain the total of the lower one."""
     if x.ndim != 1 or reverse:
         raise Unsupported("it only runs forward along a vector")
     totals, is_upper = x, lax.broadcasted_iota(jnp.int32, (1, 2, 1), 1) == 1
@@ -223,7 +223,7 @@ def cumsum(x: Array, axis: int, reverse: bool) -> Array:
 
 
 def argmax(x: Array, axes: Sequence[int], **_: Any) -> Array:
-    """The first of the greatest, or the first NaN."""
+    """Return the index of the first greatest element, or of the first NaN."""
     (axis,) = axes
     is_best = (x == x.max(axis, keepdims=True)) | (x != x)
     return jnp.where(is_best, lax.broadcasted_iota(jnp.int32, x.shape, axis), x.shape[axis]).min(axis)

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from pallas_kernels.backend import Unsupported
 from pallas_kernels.backend.indices import Index, constant_part, join, log2, owned, put, split
-from pallas_kernels.backend.statements import STORED_AS, Block, Term, held_as
+from pallas_kernels.backend.statements import STORED_AS, Lines, Term, held_as
 from pallas_kernels.backend.values import Kernel, Value, best_layout
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -57,7 +57,7 @@ def instruction(name: str, dtype: str, expression: str, twin: Callable[..., Arra
     return lambda *operands: primitive.bind(*jnp.broadcast_arrays(*operands))
 
 
-def _on_indices(block: Block, name: str, a: Term, b: Term) -> Term | None:
+def _on_indices(block: Lines, name: str, a: Term, b: Term) -> Term | None:
     """Integer arithmetic that keeps the constant part apart, where it can."""
     if name in ("add", "sub"):
         return block.add(a, b if name == "add" else block.times(b, -1))
@@ -75,8 +75,8 @@ def _on_indices(block: Block, name: str, a: Term, b: Term) -> Term | None:
     return None
 
 
-def operate(name: str, dtype: Any, block: Block, *terms: Term) -> Term:
-    """On operands of that type."""
+def operate(name: str, dtype: Any, block: Lines, *terms: Term) -> Term:
+    """Write one elementwise operation on terms of this type."""
     if dtype == np.int32 and len(terms) == 2 and (term := _on_indices(block, name, *terms)):
         return term
     kind = "bool" if name in _COMPARISONS else held_as(dtype)

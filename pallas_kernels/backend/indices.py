@@ -25,12 +25,12 @@ def log2(size: int) -> int:
 
 
 def mask(bit: int) -> int:
-    """Of a bit in the thread's number."""
+    """Return the mask that picks this bit out of the thread's number."""
     return 1 << (bit - THREAD)
 
 
 def split(index: Index, shape: Sequence[int]) -> list[Index]:
-    """The bits of each axis."""
+    """Split a flat index into the bits of each axis."""
     edges = [0, *itertools.accumulate(map(log2, reversed(shape)))]
     return [index[low:high] for low, high in itertools.pairwise(edges)][::-1]
 

@@ -21,7 +21,7 @@ _OPTIONS = [
 ]
 
 
-class Missing(ImportError):
+class NotInstalled(ImportError):
     """There is no NVRTC that will do. The message says what to install."""
 
 
@@ -33,7 +33,7 @@ def _version_of(library: ctypes.CDLL) -> tuple[int, int]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """CUDA 12's comes first, since CUDA 13 has dropped the cards before Turing."""
+    """Load NVRTC, preferring CUDA 12's, since CUDA 13 has dropped the cards before Turing."""
     wheels = importlib.util.find_spec("nvidia")
     roots = list(wheels.submodule_search_locations or []) if wheels else []
     for path in (
@@ -44,7 +44,7 @@ def _library() -> ctypes.CDLL:
             for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
                 ctypes.CDLL(str(builtins))  # NVRTC asks for it by name
             return library
-    raise Missing("NVRTC 12.9 or later was not found: pip install 'nvidia-cuda-nvrtc-cu12>=12.9'")
+    raise NotInstalled("NVRTC 12.9 or later was not found: pip install 'nvidia-cuda-nvrtc-cu12>=12.9'")
 
 
 def version() -> tuple[int, int]:
@@ -52,7 +52,7 @@ def version() -> tuple[int, int]:
 
 
 def to_ptx(source: str, *, tensor_cores: bool) -> str:
-    """For the oldest card that can run it. The driver compiles that for whichever card it finds."""
+    """Compile to PTX for the oldest card that can run it. The driver compiles that for whichever card it finds."""
     library, program = _library(), ctypes.c_void_p()
     oldest, ptx_version = _OLDEST[version()[0]]
 

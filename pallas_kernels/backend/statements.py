@@ -63,7 +63,7 @@ class Term(NamedTuple):
         return constant if self.is_constant else f"({self.base} + {constant})"
 
 
-class Block:
+class Lines:
     """The statements of one equation. They are added as elements are asked for, and keep its place in the source."""
 
     def __init__(self, names: Iterator[str], *lines: str) -> None:
@@ -115,7 +115,7 @@ class Block:
         )
 
     def number(self, index: Index) -> Term:
-        """What the bits spell in the running thread."""
+        """Return the number that an index's bits spell in the running thread."""
         total = Term.of(constant_part(index))
         shifts = {place: bit - THREAD - place for place, bit in enumerate(index) if bit >= THREAD}
         for shift in sorted(set(shifts.values())):
@@ -125,7 +125,7 @@ class Block:
         return total
 
     def select(self, kind: str, bit: int, no: Term, yes: Term) -> Term:
-        """By a bit of the thread's number."""
+        """Choose between two terms by a bit of the thread's number."""
         return self.let(kind, f"thread & {mask(bit)}u ? {yes} : {no}")
 
     def pick(self, kind: str, index: Index, element: Callable[[Index], Term]) -> Term:
@@ -137,14 +137,14 @@ class Block:
         return element(index)
 
     def unpack(self, dtype: Any, words: Term, number: int) -> Term:
-        """An element of `Words`."""
+        """Extract an element from a `Words` of `prelude.h`."""
         word, byte = divmod(number * dtype.itemsize, 4)
         cast = "__uint_as_float" if dtype.name == "float32" else f"({STORED_AS[dtype.name]})"
         return self.let(held_as(dtype), f"{cast}({words}.word[{word}] >> {8 * byte})")
 
 
 def packed(dtype: Any, terms: list[Term]) -> str:
-    """`Words` with these elements."""
+    """Return the C++ for a `Words` of `prelude.h` that has these elements."""
     bits, in_word = 8 * dtype.itemsize, 4 // dtype.itemsize
 
     def field(place: int, term: Term) -> str:

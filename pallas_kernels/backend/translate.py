@@ -48,7 +48,7 @@ class Call(NamedTuple):
         return WARP * self.warps
 
     def in_pallas(self, *args: Any) -> Any:
-        """In Pallas's interpreter."""
+        """Run the kernel in Pallas's interpreter."""
         options: dict[str, Any] = {"grid": self.grid, "input_output_aliases": self.aliases, "name": self.name}
         return pl.pallas_call(self.kernel, [self.out_shape], interpret=True, **options)(*args)[0]
 
@@ -63,7 +63,7 @@ def _check(aval: Any) -> None:
 def _composite(
     function: Callable[..., Any], kernel: Kernel, out: Any, *operands: Value, **params: Any
 ) -> Any:
-    """A primitive that is written in others."""
+    """Translate a primitive by tracing a function that writes it in other primitives."""
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
     return _run(kernel, jax.make_jaxpr(functools.partial(function, **params))(*shapes), *operands)
 
@@ -103,7 +103,7 @@ def _run(kernel: Kernel, jaxpr: Any, *args: Any) -> list[Value]:
 
 
 def _variables(kernel: Kernel, likes: Sequence[Any]) -> list[Value]:
-    """Their layouts are set once it is known what is assigned to them."""
+    """Declare mutable variables. Their layouts are set once it is known what is assigned to them."""
     block = kernel.block()
 
     def declare(dtype: Any, _: Index) -> Term:
@@ -178,7 +178,7 @@ def _while(
 def _scan(
     kernel: Kernel, outs: Any, *operands: Any, jaxpr: Any, length: int, unroll: int, **_: Any
 ) -> list[Value]:
-    """As `fori_loop` makes it, of a known length. It is unrolled whole or not at all."""
+    """Translate the scan that `fori_loop` makes for a known length. It is unrolled whole or not at all."""
     if [x.shape for x in (*operands, *outs)] != [x.shape for x in (*jaxpr.in_avals, *jaxpr.out_avals)]:
         raise Unsupported("the primitive scan: it can carry values, but not scan over an array or stack one")
     fixed = operands[: len(operands) - len(outs)]
@@ -292,7 +292,7 @@ def generalized(call: Call, args: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """A translation's objects all live until its end. Looking for cycles among them would take a third of its time."""
+    """Pause the garbage collector, which would take a third of a translation's time and find nothing to free."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -303,6 +303,6 @@ def _without_collections() -> Iterator[None]:
 
 
 def translate(call: Call, shapes: Sequence[Any]) -> str:
-    """Of what `generalized` gives: the kernel as a function that follows `prelude.h`."""
+    """Return the CUDA C++ of a launch that `generalized` gave, as a function that follows `prelude.h`."""
     with _naming(call), _without_collections():
         return _source(call, shapes)

@@ -25,7 +25,7 @@ from pallas_kernels.backend.indices import (
     put,
     split,
 )
-from pallas_kernels.backend.statements import Block, Term, held_as, packed
+from pallas_kernels.backend.statements import Lines, Term, held_as, packed
 
 Shape = tuple[int, ...]
 INT32 = np.dtype(np.int32)
@@ -77,7 +77,7 @@ class Ref:
 
 
 def best_layout(values: Sequence[Value], shape: Shape) -> Layout | None:
-    """Of those that values of this size have, the one that gives each thread least to do."""
+    """Among the layouts of the values that have this size, return the one that gives each thread least to do."""
     size = math.prod(shape)
     layouts = [
         value.layout for value in values if value.layout is not None and math.prod(value.shape) == size
@@ -93,12 +93,12 @@ class Kernel:
         self.tensor_cores = tensor_cores
         self.shared_words = 1
         self.depth = 0
-        self._blocks: list[Block] = []
+        self._blocks: list[Lines] = []
         self._effects: list[Callable[[], object]] = []
         self._names = map("v{}".format, itertools.count())
 
-    def block(self, *lines: str) -> Block:
-        self._blocks.append(Block(self._names, *lines))
+    def block(self, *lines: str) -> Lines:
+        self._blocks.append(Lines(self._names, *lines))
         return self._blocks[-1]
 
     def effect(self, text: Callable[[], str]) -> None:
@@ -127,7 +127,7 @@ class Kernel:
         return Value(self, (), dtype, lambda _: term)
 
     def layout_of(self, *values: Value) -> Layout:
-        """For values of one shape. Failing a better one, a thread holds a few neighbours and the next thread the next.
+        """Choose a layout for values of one shape. If none has its own, each thread gets a few neighbours.
 
         That is up to four, or eight where the last axis has as many for every thread.
         """
@@ -140,11 +140,11 @@ class Kernel:
         return ((None,) * together + self.threads + (None,) * bits)[:bits]
 
     def is_first(self, layout: Layout) -> str:
-        """Of the threads that hold the same elements."""
+        """Return a C++ test that holds in just one of the threads that have the same elements."""
         return f"!(thread & {sum(mask(bit) for bit in self.threads if bit not in layout)}u)"
 
     def exchanged(self, value: Value) -> Value:
-        """For a value that exists only in its layout. Another thread's elements come through shared memory."""
+        """Make a value that exists only in its layout readable by any thread, through shared memory."""
         block, kind = self.block(), held_as(value.dtype)
         word = value.dtype if kind == "float" else INT32
         is_shared = False

@@ -4,7 +4,7 @@ A block type's decoder gives one group of a run of 32 weights: all of the run or
 `half`. Quad j of a run is the weights from `4 * j` on, as four signed bytes in a word, which is what `dp4a`
 multiplies. A float type's decoder gives the weights in a word.
 
-Decoders read memory only through `Block`, and use only operations that the back end takes: no slicing, stacking
+Decoders read memory only through `BlockReader`, and use only operations that the back end takes: no slicing, stacking
 or gathers from values, and no bitcast that changes width.
 """
 
@@ -24,7 +24,7 @@ Codes = Callable[[Index], Array]  # of a quad, counted from the start of its run
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class BlockReader:
     """Reads one block: its whole words, and the one or two bytes of scale that some types have beside them."""
 
     word: Callable[[Index], Array]
@@ -73,22 +73,22 @@ def _half(word: Array, index: Index) -> Array:
 
 
 def _fields(word: Array, shift: Index, mask: int) -> Array:
-    """The same bits of each byte."""
+    """Extract the same bit field from each byte of a word."""
     return (word >> shift) & each_byte(mask)
 
 
 def _spread(bits: Array) -> Array:
-    """The four lowest bits, one in each byte."""
+    """Spread the four lowest bits over the four bytes of a word."""
     return ((bits & 15) * 0x00204081) & each_byte(1)
 
 
 def _minus(codes: Codes, centre: int) -> Codes:
-    """Subtracts from each byte. The top bit is lent to it, so that none borrows from its neighbour."""
+    """Subtract `centre` from each code. A byte is lent its top bit, so that none borrows from its neighbour."""
     return lambda j: (codes(j) + each_byte(128 - centre)) ^ each_byte(128)
 
 
 def _negated(levels: Array, signs: Array) -> Array:
-    """No level is zero, so the two's complement carries nothing into the next byte."""
+    """Negate the bytes whose sign bit is set. No level is zero, so nothing carries into the next byte."""
     ones = _spread(signs)
     return (levels ^ (ones * 255)) + ones
 
@@ -113,22 +113,22 @@ def _from_e4m3(byte: Array) -> Array:
     return jnp.where(byte & 120 == 0, _float(byte & 7) * 2.0**-9, normal)
 
 
-def _nibbles(block: Block, at: int) -> Codes:
+def _nibbles(block: BlockReader, at: int) -> Codes:
     """Of 32 weights in four words, the low nibbles come first."""
     return lambda j: _fields(block.word(at + (j & 3)), 4 * (j >> 2), 15)
 
 
-def _levels(block: Block, at: Index) -> Codes:
-    """`_nibbles`, through the codebook."""
+def _levels(block: BlockReader, at: Index) -> Codes:
+    """Read codes as `_nibbles` does, and look them up in the codebook."""
     return lambda j: block.levels(block.word(at + (j & 3)), j >> 2)
 
 
-def _columns(block: Block, at: Index, shift: Index, mask: int) -> Codes:
-    """Where runs share eight words, and each has its own bits of every byte."""
+def _columns(block: BlockReader, at: Index, shift: Index, mask: int) -> Codes:
+    """Read codes from eight words that several runs share, each having its own bits of every byte."""
     return lambda j: _fields(block.word(at + j), shift, mask)
 
 
-def _crumbs(block: Block, at: int, run: Index) -> Codes:
+def _crumbs(block: BlockReader, at: int, run: Index) -> Codes:
     return _columns(block, at + 8 * (run >> 2), 2 * (run & 3), 3)
 
 
@@ -136,13 +136,13 @@ def _joined(low: Codes, high: Codes, shift: int) -> Codes:
     return lambda j: low(j) | (high(j) << shift)
 
 
-def _with_fifth_bit(block: Block, at: int) -> Codes:
+def _with_fifth_bit(block: BlockReader, at: int) -> Codes:
     bits = block.word(at)
     return _joined(_nibbles(block, at + 1), lambda j: _spread(bits >> (4 * j)), 4)
 
 
-def _two_words(block: Block, at: Index) -> Codes:
-    """A byte for each quad."""
+def _two_words(block: BlockReader, at: Index) -> Codes:
+    """Read two words that have a byte for each quad."""
     return lambda j: _byte(block.word(at + (j >> 2)), j & 3)
 
 
@@ -166,7 +166,7 @@ def f8_e4m3(word: Array) -> list[Array]:
     return [value(_byte(word, i)) for i in range(4)]
 
 
-def q2_0(block: Block, run: Index, half: Index) -> Group:
+def q2_0(block: BlockReader, run: Index, half: Index) -> Group:
     crumbs = _two_words(block, 2 * run)
 
     def codes(j: Index) -> Array:
@@ -176,40 +176,40 @@ def q2_0(block: Block, run: Index, half: Index) -> Group:
     return Group(_minus(codes, 1), block.d)
 
 
-def q4_0(block: Block, run: Index, half: Index) -> Group:
+def q4_0(block: BlockReader, run: Index, half: Index) -> Group:
     return Group(_minus(_nibbles(block, 0), 8), block.d)
 
 
-def q4_1(block: Block, run: Index, half: Index) -> Group:
+def q4_1(block: BlockReader, run: Index, half: Index) -> Group:
     return Group(_nibbles(block, 1), *f16(block.word(0)))
 
 
-def q5_0(block: Block, run: Index, half: Index) -> Group:
+def q5_0(block: BlockReader, run: Index, half: Index) -> Group:
     return Group(_minus(_with_fifth_bit(block, 0), 16), block.d)
 
 
-def q5_1(block: Block, run: Index, half: Index) -> Group:
+def q5_1(block: BlockReader, run: Index, half: Index) -> Group:
     return Group(_with_fifth_bit(block, 1), *f16(block.word(0)))
 
 
-def q8_0(block: Block, run: Index, half: Index) -> Group:
+def q8_0(block: BlockReader, run: Index, half: Index) -> Group:
     return Group(block.word, block.d)
 
 
-def q2_k(block: Block, run: Index, half: Index) -> Group:
+def q2_k(block: BlockReader, run: Index, half: Index) -> Group:
     packed = _byte(block.u16(run), half)
     d, least = f16(block.word(20))
     return Group(_crumbs(block, 4, run), d * _float(packed & 15), -least * _float(packed >> 4))
 
 
-def q3_k(block: Block, run: Index, half: Index) -> Group:
+def q3_k(block: BlockReader, run: Index, half: Index) -> Group:
     low = (_byte(block.u16(48 + (run & 3)), half) >> (run & 4)) & 15
     high = (_byte(block.u16(52 + (run & 1)), half) >> (run & 6)) & 3
     codes = _joined(_crumbs(block, 8, run), _columns(block, 0, run, 1), 2)
     return Group(_minus(codes, 4), block.d * _float((low | (high << 4)) - 32))
 
 
-def _k_group(block: Block, run: Index, codes: Codes) -> Group:
+def _k_group(block: BlockReader, run: Index, codes: Codes) -> Group:
     scale, low, rest = (_byte(block.word(at), run & 3) for at in (1, 2, 3))
     scale = jnp.where(run < 4, scale & 63, (rest & 15) | (scale >> 6 << 4))
     low = jnp.where(run < 4, low & 63, (rest >> 4) | (low >> 6 << 4))
@@ -217,25 +217,25 @@ def _k_group(block: Block, run: Index, codes: Codes) -> Group:
     return Group(codes, d * _float(scale), -least * _float(low))
 
 
-def _k_nibbles(block: Block, at: int, run: Index) -> Codes:
+def _k_nibbles(block: BlockReader, at: int, run: Index) -> Codes:
     return _columns(block, at + 8 * (run >> 1), 4 * (run & 1), 15)
 
 
-def q4_k(block: Block, run: Index, half: Index) -> Group:
+def q4_k(block: BlockReader, run: Index, half: Index) -> Group:
     return _k_group(block, run, _k_nibbles(block, 4, run))
 
 
-def q5_k(block: Block, run: Index, half: Index) -> Group:
+def q5_k(block: BlockReader, run: Index, half: Index) -> Group:
     return _k_group(block, run, _joined(_k_nibbles(block, 12, run), _columns(block, 4, run, 1), 4))
 
 
-def q6_k(block: Block, run: Index, half: Index) -> Group:
+def q6_k(block: BlockReader, run: Index, half: Index) -> Group:
     step = (_byte(block.u16(96 + run), half) << 24) >> 24
     low = _columns(block, 16 * (run >> 2) + 8 * (run & 1), 2 * (run & 2), 15)
     return Group(_minus(_joined(low, _crumbs(block, 32, run), 4), 32), block.d * _float(step))
 
 
-def _iq1(block: Block, run: Index, high: Codes, negative: Codes, scale: Array) -> Group:
+def _iq1(block: BlockReader, run: Index, high: Codes, negative: Codes, scale: Array) -> Group:
     """A weight is -1, 0 or 1, moved up or down by an eighth. The codes count eighths."""
     low = block.word(run)
 
@@ -247,13 +247,13 @@ def _iq1(block: Block, run: Index, high: Codes, negative: Codes, scale: Array) -
     return Group(codes, scale * 0.125)
 
 
-def iq1_s(block: Block, run: Index, half: Index) -> Group:
+def iq1_s(block: BlockReader, run: Index, half: Index) -> Group:
     extra = block.u16(16 + run)
     scale = block.d * _float(2 * ((extra >> 12) & 7) + 1)
     return _iq1(block, run, lambda j: extra >> (3 * (j >> 1)), lambda j: extra >> 15, scale)
 
 
-def iq1_m(block: Block, run: Index, half: Index) -> Group:
+def iq1_m(block: BlockReader, run: Index, half: Index) -> Group:
     a, b, c, d = (block.u16(24 + i) >> 12 for i in range(4))
     step = (block.u16(24 + (run >> 1)) >> (6 * (run & 1) + 3 * half)) & 7
     extra = block.u16(16 + run)
@@ -261,7 +261,7 @@ def iq1_m(block: Block, run: Index, half: Index) -> Group:
     return _iq1(block, run, lambda j: extra >> (2 * (j & 6)), lambda j: extra >> (2 * (j & 6) + 3), scale)
 
 
-def _iq2(block: Block, entry: Codes, signs: Codes, step: Array) -> Group:
+def _iq2(block: BlockReader, entry: Codes, signs: Codes, step: Array) -> Group:
     """`entry` and `signs` are of eight weights, so they count pairs of quads."""
 
     def codes(j: Index) -> Array:
@@ -270,19 +270,19 @@ def _iq2(block: Block, entry: Codes, signs: Codes, step: Array) -> Group:
     return Group(codes, block.d * (0.125 + 0.25 * _float(step & 15)))
 
 
-def iq2_xxs(block: Block, run: Index, half: Index) -> Group:
+def iq2_xxs(block: BlockReader, run: Index, half: Index) -> Group:
     entries, extra = block.word(2 * run), block.word(2 * run + 1)
     return _iq2(block, lambda i: _byte(entries, i), lambda i: _with_parity(extra >> (7 * i)), extra >> 28)
 
 
-def iq2_xs(block: Block, run: Index, half: Index) -> Group:
+def iq2_xs(block: BlockReader, run: Index, half: Index) -> Group:
     pair, step = block.word(2 * run + half), block.u8(64 + run) >> (4 * half)
     return _iq2(
         block, lambda i: _half(pair, i & 1) & 511, lambda i: _with_parity(_half(pair, i & 1) >> 9), step
     )
 
 
-def iq2_s(block: Block, run: Index, half: Index) -> Group:
+def iq2_s(block: BlockReader, run: Index, half: Index) -> Group:
     low, high, signs = block.word(run), block.u8(64 + run), block.word(8 + run)
 
     def entry(i: Index) -> Array:
@@ -291,7 +291,7 @@ def iq2_s(block: Block, run: Index, half: Index) -> Group:
     return _iq2(block, entry, lambda i: signs >> (8 * i), block.u8(72 + run) >> (4 * half))
 
 
-def iq3_xxs(block: Block, run: Index, half: Index) -> Group:
+def iq3_xxs(block: BlockReader, run: Index, half: Index) -> Group:
     entry, extra = _two_words(block, 2 * run), block.word(16 + run)
 
     def codes(j: Index) -> Array:
@@ -300,7 +300,7 @@ def iq3_xxs(block: Block, run: Index, half: Index) -> Group:
     return Group(codes, block.d * (0.25 + 0.5 * _float((extra >> 28) & 15)))
 
 
-def iq3_s(block: Block, run: Index, half: Index) -> Group:
+def iq3_s(block: BlockReader, run: Index, half: Index) -> Group:
     low, high, signs = _two_words(block, 2 * run), block.u8(64 + run), block.word(18 + run)
 
     def codes(j: Index) -> Array:
@@ -309,23 +309,23 @@ def iq3_s(block: Block, run: Index, half: Index) -> Group:
     return Group(codes, block.d * _float(2 * ((block.word(26) >> (4 * run)) & 15) + 1))
 
 
-def iq4_nl(block: Block, run: Index, half: Index) -> Group:
+def iq4_nl(block: BlockReader, run: Index, half: Index) -> Group:
     return Group(_levels(block, 0), block.d)
 
 
-def iq4_xs(block: Block, run: Index, half: Index) -> Group:
+def iq4_xs(block: BlockReader, run: Index, half: Index) -> Group:
     head = block.word(0)
     low, high = (block.word(1) >> (4 * run)) & 15, (head >> (16 + 2 * run)) & 3
     return Group(_levels(block, 2 + 4 * run), _from_f16(head) * _float((low | (high << 4)) - 32))
 
 
-def mxfp4(block: Block, run: Index, half: Index) -> Group:
+def mxfp4(block: BlockReader, run: Index, half: Index) -> Group:
     exponent = block.loose() & 255
     scale = _from_bits(jnp.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23))
     return Group(_levels(block, 0), scale)
 
 
-def nvfp4(block: Block, run: Index, half: Index) -> Group:
+def nvfp4(block: BlockReader, run: Index, half: Index) -> Group:
     byte, at = _byte(block.word(0), 2 * run + half), 1 + 4 * run + 2 * half
     scale = jnp.where(byte == 127, 0.0, 0.5 * _from_e4m3(byte))
     return Group(lambda j: block.levels(block.word(at + (j & 1)), (j >> 1) & 1), scale)

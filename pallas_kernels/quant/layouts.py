@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int32, Integer
 
-from pallas_kernels.quant.decoders import RUN, Block, Group, Index
+from pallas_kernels.quant.decoders import RUN, BlockReader, Group, Index
 from pallas_kernels.quant.formats import Format
 
 _SLAB = 1024  # rows
@@ -25,14 +25,14 @@ Load = Callable[[Index], Array]  # an item of a row
 
 
 class Codebook(NamedTuple):
-    """`Block.grid` and `Block.levels`."""
+    """The two ways to look up a codebook, which a block's reader is given."""
 
     grid: Callable[[Array], Array]
     levels: Callable[[Array, Index], Array]
 
 
 def panel_rows(format: Format) -> int:
-    """Threads that share a row read neighbouring words of a float type, and distant ones of a block type."""
+    """Return a panel's height. Threads that share a row read near words of floats, and distant ones of blocks."""
     return 4 if format.is_float else 32
 
 
@@ -63,7 +63,7 @@ def _arrange_panels(
 def to_planes(
     format: Format, rows: Integer[np.ndarray, "... N W"]
 ) -> Int32[np.ndarray, "... panels words P"]:
-    """On all cores, in slabs that stay in their caches."""
+    """Reorder GGUF rows into planes, on all cores, in slabs that stay in their caches."""
     *lead, height, items = rows.shape
     width = items * rows.itemsize // format.block_bytes * format.block_size
     planes = np.empty((*lead, *planes_shape(format, height, width)), np.int32)
@@ -114,7 +114,7 @@ def gguf_group(format: Format, load: Load, codebook: Codebook, run: Index, half:
     size = format.word.itemsize
     block, run = _split(format, run)
     start = block * (format.block_bytes // size)
-    reader = Block(
+    reader = BlockReader(
         lambda i: gguf_word(format, load, start + (format.body.start // size + 4 // size * i)),
         lambda: load(start + format.loose.start // size).astype(jnp.int32),
         *codebook,
@@ -130,5 +130,5 @@ def planes_group(
     block, run = _split(format, run)
     at = width // format.block_size * words * 4 + block * loose
     start = block * words
-    reader = Block(lambda i: load(start + i), lambda: load(at >> 2) >> (8 * (at & 3)), *codebook)
+    reader = BlockReader(lambda i: load(start + i), lambda: load(at >> 2) >> (8 * (at & 3)), *codebook)
     return format.decode(reader, run, half)

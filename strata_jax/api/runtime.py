@@ -122,7 +122,7 @@ class Runtime:
     def finish_repacking(self) -> None:
         """Wait until `repack` has made its copies, so that it does not run beside a measurement."""
         if self._repacker:
-            self._repacker.settle()
+            self._repacker.repack_now()
 
     def state_shapes(self, since: int, length: int) -> Shapes:
         """The arrays in which the state of the positions from `since` to `length` is exported."""

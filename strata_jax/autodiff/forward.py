@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.autodiff.kernels import Differentiable, Fetched, FloatMatrix, Span, as_matrix
+from strata_jax.autodiff.kernels import Differentiable, Fetched, FlatBlocks, FloatMatrix, as_matrix
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.kernels.experts import AXIS
@@ -111,7 +111,8 @@ def _ngrams(tables: Weights, ids: Int[Array, " T"]) -> Matrix:
 def _can_shard(stack: GLU, shards: int) -> bool:
     """Whether a stack's arrays have an axis of experts, which divides evenly."""
     return (
-        not any(isinstance(matrix, Span | Fetched) for matrix in stack) and stack.gate.shape[0] % shards == 0
+        not any(isinstance(matrix, FlatBlocks | Fetched) for matrix in stack)
+        and stack.gate.shape[0] % shards == 0
     )
 
 

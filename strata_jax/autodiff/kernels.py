@@ -69,7 +69,7 @@ class FloatMatrix(Matrix, struct.PyTreeNode):
         return self.dequantize().T
 
 
-class Span(Matrix, struct.PyTreeNode):
+class FlatBlocks(Matrix, struct.PyTreeNode):
     """Blocks within a flat stretch of a mapped file. It starts at an aligned address, so a CPU device shares it."""
 
     flat: Any
@@ -148,8 +148,8 @@ def as_matrix(weight: Any, *, under_jit: bool) -> Matrix:
         return Fetched.of(weight)
     if weight.placed.holds_blocks:
         return weight.placed
-    span = Span.of(weight)
-    return jax.device_put(span, weight.sharding) if span.flat.size < _MOST_WORDS else Fetched.of(weight)
+    shared = FlatBlocks.of(weight)
+    return jax.device_put(shared, weight.sharding) if shared.flat.size < _MOST_WORDS else Fetched.of(weight)
 
 
 def _each(body: Callable[..., Array], *operands: Any) -> Array:

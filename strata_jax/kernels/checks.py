@@ -21,6 +21,8 @@ _THREADS = 4  # a few, since tracing holds the GIL
 
 
 class Case(NamedTuple):
+    """One call of a kernel set, and what it should give."""
+
     function: Callable[..., Any]  # of the kernels and `args`
     args: tuple[Any, ...]
     live: int  # rows

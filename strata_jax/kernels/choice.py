@@ -165,7 +165,7 @@ def gets_gpu_kernels(asked: str, card: Any, notes: Notices) -> bool:
         return False
     try:
         nvrtc.version()
-    except nvrtc.Missing as missing:
+    except nvrtc.NotInstalled as missing:
         notes.differs(f"the card runs on XLA, slowly, since {missing}")
         return False
     return True

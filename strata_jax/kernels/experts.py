@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.quant.formats import Format
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
-from strata_jax.kernels.native.kernels import Layout, NativeKernels, address_table, coefficients
+from strata_jax.kernels.native.kernels import MatrixLayout, NativeKernels, address_table, coefficients
 from strata_jax.kernels.quantized import QuantizedArray, inline, static
 from strata_jax.kernels.reference.linear import GLU, Affines
 from strata_jax.kernels.reference.rowwise import Floats
@@ -39,7 +39,7 @@ def _address(values: Floats | None) -> int:
 
 
 class HostExperts(struct.PyTreeNode):
-    """Whoever makes one keeps the host arrays alive.
+    """A layer's experts in RAM, which the CPU computes. Whoever makes one keeps the host arrays alive.
 
     The CPU knows each expert by a number. The first one's is an operand, so a program serves any stack.
     """
@@ -57,7 +57,7 @@ class HostExperts(struct.PyTreeNode):
         weights = [matrix.as_blocks() for matrix in stack]
         affines = [_address(values) for affine in stack.affines for values in affine]
         tables = (
-            np.array(list(map(Layout.on_host, weights)), np.int64),
+            np.array(list(map(MatrixLayout.on_host, weights)), np.int64),
             address_table(weights),
             np.array(affines, np.uintp),
             coefficients(stack.activation),

@@ -60,7 +60,7 @@ class Kernels:
 
     @property
     def name(self) -> str:
-        """What users call it."""
+        """The set's name in the config and in notices."""
         return "xla"
 
     @property

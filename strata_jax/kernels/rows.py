@@ -52,7 +52,7 @@ class RowLayout:
 
 
 class Rows(struct.PyTreeNode):
-    """The live rows come first, run by run. A prefill chunk is one run, and is final."""
+    """The token rows of one program. Live rows come first, run by run. A prefill chunk is one run, and is final."""
 
     table: Int[Array | np.ndarray, "6 T"]
     page_table: PageTable | None
@@ -68,7 +68,7 @@ class Rows(struct.PyTreeNode):
         pages: PageTable | None = None,
         planned: int | None = None,
     ) -> Self:
-        """`pages[run.sequence, position // page]` is the page of the pool that holds a position.
+        """Lay out runs in `width` rows. `pages[run.sequence, position // page]` is the KV page of a position.
 
         Entries past a run's end may name other sequences' pages. Callers that touch no cache give no table.
         `planned` is how many rows the chunk would have, had it not resumed after a cached prefix.
@@ -93,7 +93,7 @@ class Rows(struct.PyTreeNode):
 
     @property
     def on_host(self) -> RowLayout:
-        """As NumPy values, for use outside a program."""
+        """The rows' numbers as NumPy values, for use outside a program."""
         return RowLayout.unpack(np.asarray(self.table))
 
     @property

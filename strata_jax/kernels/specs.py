@@ -24,7 +24,7 @@ def _spec(cls: Class) -> Class:
 
 
 class Spec:
-    """Its string names it to a user."""
+    """A variant of an operation. `str` of it names it to a user."""
 
     operation: ClassVar[str]  # the start-up check that covers it
 
@@ -49,6 +49,8 @@ class AttentionSpec(Spec):
 
 @_spec
 class ByHeadSpec(Spec):
+    """The product of each head with a matrix of its own, as in latent attention."""
+
     operation = "product by head"
 
     def __str__(self) -> str:
@@ -57,6 +59,8 @@ class ByHeadSpec(Spec):
 
 @_spec
 class IndexerSpec(Spec):
+    """The choice of the blocks that sparse attention reads."""
+
     operation = "attention"
     width: int  # of a head
     block: int  # positions that share a key
@@ -68,7 +72,7 @@ class IndexerSpec(Spec):
 
 @_spec
 class PoolSpec(Spec):
-    """One layer's keys or values, in all pages."""
+    """The size of one layer's keys or values in all pages, which a GPU kernel must be able to index."""
 
     operation = "attention"
     size: int
@@ -164,6 +168,8 @@ GELU = ActivationSpec(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8
 
 @_spec
 class StreamsSpec(Spec):
+    """The mixing of residual streams in a hyper-connection."""
+
     operation = "stream mixing"
     streams: int
     width: int

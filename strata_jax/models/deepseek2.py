@@ -14,34 +14,34 @@ _GLM_LAYERS = (47, 48)
 _GLM_VOCABULARY = 154_880
 
 
-def _usual_gating(source: TensorReader) -> Gating:
+def _usual_gating(reader: TensorReader) -> Gating:
     """Choose the gating for a file that names none. GLM's files are known by their sizes alone."""
-    tokens = source.file.metadata.get("tokenizer.ggml.tokens")
-    vocabulary = source.count("vocab_size", len(tokens) if isinstance(tokens, list) else 0)
-    is_glm = main_layers(source) in _GLM_LAYERS and vocabulary == _GLM_VOCABULARY
+    tokens = reader.file.metadata.get("tokenizer.ggml.tokens")
+    vocabulary = reader.count("vocab_size", len(tokens) if isinstance(tokens, list) else 0)
+    is_glm = main_layers(reader) in _GLM_LAYERS and vocabulary == _GLM_VOCABULARY
     return Gating.SIGMOID if is_glm else Gating.SOFTMAX
 
 
-def _feed_forward(source: TensorReader, layer: int) -> FeedForward:
-    if layer < source.count("leading_dense_block_count", 0):
-        return Dense.read(source)
-    return MixtureOfExperts.read(source, balanced=read_balanced(source, _usual_gating(source)))
+def _feed_forward(reader: TensorReader, layer: int) -> FeedForward:
+    if layer < reader.count("leading_dense_block_count", 0):
+        return Dense.read(reader)
+    return MixtureOfExperts.read(reader, balanced=read_balanced(reader, _usual_gating(reader)))
 
 
-def _block(source: TensorReader, layer: int) -> Block:
+def _block(reader: TensorReader, layer: int) -> Block:
     return Block(
-        PreNorm(Norm.read(source, "attn_norm")),
-        LatentAttention.read(source),
-        PreNorm(Norm.read(source, "ffn_norm")),
-        _feed_forward(source, layer),
+        PreNorm(Norm.read(reader, "attn_norm")),
+        LatentAttention.read(reader),
+        PreNorm(Norm.read(reader, "ffn_norm")),
+        _feed_forward(reader, layer),
     )
 
 
-def read_model(source: TensorReader) -> Model:
-    if source.number("attention.temperature_scale", 0):
-        raise source.error("sets attention.temperature_scale, as Mistral's models do, which is not supported")
-    return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding())
+def read_model(reader: TensorReader) -> Model:
+    if reader.number("attention.temperature_scale", 0):
+        raise reader.error("sets attention.temperature_scale, as Mistral's models do, which is not supported")
+    return assemble(reader, _block, PreNorm(Norm.read(reader, "output_norm")), Embedding())
 
 
-def read_mtp(source: TensorReader, layer: int, model: Model) -> Mtp:
-    return Mtp.read(source, _block(source, layer), model.head)
+def read_mtp(reader: TensorReader, layer: int, model: Model) -> Mtp:
+    return Mtp.read(reader, _block(reader, layer), model.head)

@@ -28,47 +28,47 @@ def identity(model: Model) -> str:
     return digest.hexdigest()[:16]
 
 
-def read_mtp(source: TensorReader) -> Mtp:
+def read_mtp(reader: TensorReader) -> Mtp:
     """Read a draft head. It takes hidden rows that have passed the connection of the model's head."""
-    d = source.size("embedding_length")
-    attention = Attention.read(source, normed=True, sliding_window=source.size("attention.sliding_window"))
+    d = reader.size("embedding_length")
+    attention = Attention.read(reader, normed=True, sliding_window=reader.size("attention.sliding_window"))
     return Mtp(
-        token_norm=Norm.read(source, "token_norm"),
-        hidden_norm=Norm.read(source, "hidden_norm"),
-        join=Linear.read(source, "join", d, 2 * d),
+        token_norm=Norm.read(reader, "token_norm"),
+        hidden_norm=Norm.read(reader, "hidden_norm"),
+        join=Linear.read(reader, "join", d, 2 * d),
         block=Block(
-            PreNorm(Norm.read(source, "attn_norm")),
+            PreNorm(Norm.read(reader, "attn_norm")),
             attention.replace(paged=True),
-            PreNorm(Norm.read(source, "ffn_norm")),
-            Dense.read(source),
+            PreNorm(Norm.read(reader, "ffn_norm")),
+            Dense.read(reader),
         ),
-        connection=PreNorm(Norm.read(source, "output_norm")),
+        connection=PreNorm(Norm.read(reader, "output_norm")),
     )
 
 
-def _common_tokens(source: TensorReader, vocabulary: int) -> Int[np.ndarray, " n"]:
-    tokens = source.integers("common_tokens")
+def _common_tokens(reader: TensorReader, vocabulary: int) -> Int[np.ndarray, " n"]:
+    tokens = reader.integers("common_tokens")
     if not tokens or max(tokens) >= vocabulary or len(set(tokens)) < len(tokens):
-        raise source.error(f"has common_tokens that are not different ids below {vocabulary}")
+        raise reader.error(f"has common_tokens that are not different ids below {vocabulary}")
     return np.array(tokens, np.int32)
 
 
-def attach(model: Model, source: TensorReader, *, has_weights: bool = True) -> Model:
+def attach(model: Model, reader: TensorReader, *, has_weights: bool = True) -> Model:
     """Return the model with the file's head, in place of any MTP block of its own. Only weights have an identity."""
-    version = source.size("version")
+    version = reader.size("version")
     if version > VERSION:
-        raise source.error(f"is a draft head of version {version}; upgrade strata-jax to read it")
+        raise reader.error(f"is a draft head of version {version}; upgrade strata-jax to read it")
     vocabulary, d = model.tokens.shape
-    is_for_another = source.setting("model.identity") != identity(model) and has_weights
-    if is_for_another or source.size("embedding_length") != d:
-        name = brief(source.setting("model.name"))
-        raise source.error(f"was fitted to another model, {name}; fit_draft makes a head for this one")
-    mtp = read_mtp(source).replace(main_connection=model.head.connection)
-    source.finish()
+    is_for_another = reader.setting("model.identity") != identity(model) and has_weights
+    if is_for_another or reader.size("embedding_length") != d:
+        name = brief(reader.setting("model.name"))
+        raise reader.error(f"was fitted to another model, {name}; fit_draft makes a head for this one")
+    mtp = read_mtp(reader).replace(main_connection=model.head.connection)
+    reader.finish()
     return dataclasses.replace(
         model,
         mtp=mtp,
         mtp_tokens=None,
-        common_tokens=_common_tokens(source, vocabulary),
-        mapped=model.mapped + source.file.mapped,
+        common_tokens=_common_tokens(reader, vocabulary),
+        mapped=model.mapped + reader.file.mapped,
     )

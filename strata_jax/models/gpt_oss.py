@@ -11,17 +11,17 @@ from strata_jax.models.reader import TensorReader
 _ACTIVATION = ActivationSpec(slope=1.702, limit=7.0, lift=1.0)  # no key in the file has these
 
 
-def _block(source: TensorReader, layer: int) -> Block:
-    window = sliding_window_of(source, layer, period=2)
+def _block(reader: TensorReader, layer: int) -> Block:
+    window = sliding_window_of(reader, layer, period=2)
     return Block(
-        PreNorm(Norm.read(source, "attn_norm")),
+        PreNorm(Norm.read(reader, "attn_norm")),
         Attention.read(
-            source.preferring("_swa") if window else source, normed=False, sliding_window=window, sinks=True
+            reader.preferring("_swa") if window else reader, normed=False, sliding_window=window, sinks=True
         ),
-        PreNorm(Norm.read(source, "post_attention_norm")),
-        MixtureOfExperts.read(source, _ACTIVATION),
+        PreNorm(Norm.read(reader, "post_attention_norm")),
+        MixtureOfExperts.read(reader, _ACTIVATION),
     )
 
 
-def read_model(source: TensorReader) -> Model:
-    return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding(), may_tie=False)
+def read_model(reader: TensorReader) -> Model:
+    return assemble(reader, _block, PreNorm(Norm.read(reader, "output_norm")), Embedding(), may_tie=False)

@@ -12,28 +12,28 @@ from strata_jax.models.reader import TensorReader
 _STILL = Rope(frequencies=(0.0,), adjacent=True)
 
 
-def _scale(source: TensorReader, key: str) -> float:
+def _scale(reader: TensorReader, key: str) -> float:
     """Read a scale that only Granite sets. It is 1 in the others."""
-    return float(source.number(key, 0)) or 1.0
+    return float(reader.number(key, 0)) or 1.0
 
 
-def _rope(source: TensorReader) -> Rope:
-    if source.architecture == "granite" and not source.flag("rope.scaling.finetuned", True):
+def _rope(reader: TensorReader) -> Rope:
+    if reader.architecture == "granite" and not reader.flag("rope.scaling.finetuned", True):
         return _STILL  # the converter's way of saying that the model has no positions
-    return read_rope(source, head_width(source), adjacent=not source.architecture.startswith("qwen"))
+    return read_rope(reader, head_width(reader), adjacent=not reader.architecture.startswith("qwen"))
 
 
-def _block(source: TensorReader, layer: int) -> Block:
-    scale = _scale(source, "residual_scale")
+def _block(reader: TensorReader, layer: int) -> Block:
+    scale = _scale(reader, "residual_scale")
     return Block(
-        PreNorm(Norm.read(source, "attn_norm"), scale),
-        Attention.read(source, normed=source.architecture.startswith("qwen3"), rope=_rope(source)),
-        PreNorm(Norm.read(source, "ffn_norm"), scale),
-        read_feed_forward(source),
+        PreNorm(Norm.read(reader, "attn_norm"), scale),
+        Attention.read(reader, normed=reader.architecture.startswith("qwen3"), rope=_rope(reader)),
+        PreNorm(Norm.read(reader, "ffn_norm"), scale),
+        read_feed_forward(reader),
     )
 
 
-def read_model(source: TensorReader) -> Model:
-    final = PreNorm(Norm.read(source, "output_norm"))
-    embedding = Embedding(_scale(source, "embedding_scale"))
-    return assemble(source, _block, final, embedding, divisor=_scale(source, "logit_scale"))
+def read_model(reader: TensorReader) -> Model:
+    final = PreNorm(Norm.read(reader, "output_norm"))
+    embedding = Embedding(_scale(reader, "embedding_scale"))
+    return assemble(reader, _block, final, embedding, divisor=_scale(reader, "logit_scale"))

@@ -31,6 +31,8 @@ _USUAL_INTERVAL = 4  # layers of a hybrid for each one with attention
 
 
 class Output(NamedTuple):
+    """What a stage gives for some rows."""
+
     hidden: Residual
     logits: Float[Array, "T V"] | None  # of a window, on the last stage
     routing: ExpertChoice | None  # of the part's expert layers, stacked
@@ -76,7 +78,7 @@ class ModelSlice(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
-    """The token tables are never placed on a device: stages are given the rows they need."""
+    """A whole model, on the host. Its token tables are never placed: stages are given the rows that they need."""
 
     tokens: QuantizedArray
     embedding: Embedding
@@ -137,36 +139,36 @@ def needs_of(model: Model, config: Config, capacity: Capacity) -> Needs:
     return Needs(weights=weights, kv=config.kv, specs=list(dict.fromkeys(specs)), window=capacity.window)
 
 
-def main_layers(source: TensorReader) -> int:
+def main_layers(reader: TensorReader) -> int:
     """Count the layers without the MTP blocks, which `block_count` includes."""
-    layers = source.size("block_count", most=MAX_LAYERS) - source.count("nextn_predict_layers", 0)
+    layers = reader.size("block_count", most=MAX_LAYERS) - reader.count("nextn_predict_layers", 0)
     if layers < 1:
-        raise source.error("has no layers but MTP blocks")
+        raise reader.error("has no layers but MTP blocks")
     return layers
 
 
-def is_attention(source: TensorReader, layer: int) -> bool:
+def is_attention(reader: TensorReader, layer: int) -> bool:
     """Whether a hybrid's layer has attention, and not a delta net."""
-    if layer >= main_layers(source):
+    if layer >= main_layers(reader):
         return True
-    if source.setting("attention.recurrent_layers", None) is not None:
-        return not source.block(layer).flag("attention.recurrent_layers")
-    return (layer + 1) % source.size("full_attention_interval", _USUAL_INTERVAL) == 0
+    if reader.setting("attention.recurrent_layers", None) is not None:
+        return not reader.block(layer).flag("attention.recurrent_layers")
+    return (layer + 1) % reader.size("full_attention_interval", _USUAL_INTERVAL) == 0
 
 
-def sliding_window_of(source: TensorReader, layer: int, period: int | None = None) -> int:
+def sliding_window_of(reader: TensorReader, layer: int, period: int | None = None) -> int:
     """Return how many positions a layer sees, or 0 for all. With a period, the last layer of each sees all."""
     key = "attention.sliding_window_pattern"
-    if period is None or isinstance(source.setting(key, None), list):
-        slides = source.block(layer).flag(key)
+    if period is None or isinstance(reader.setting(key, None), list):
+        slides = reader.block(layer).flag(key)
     else:
-        period = source.count(key, period)
+        period = reader.count(key, period)
         slides = not period or (layer + 1) % period != 0
-    return source.size("attention.sliding_window") if slides else 0
+    return reader.size("attention.sliding_window") if slides else 0
 
 
 def assemble(
-    source: TensorReader,
+    reader: TensorReader,
     read_block: Callable[[TensorReader, int], Block],
     final: Connection,
     embedding: Embedding,
@@ -176,14 +178,14 @@ def assemble(
     may_tie: bool = True,
 ) -> Model:
     """Make a model of the blocks that `read_block` gives, between the token table and the head."""
-    tokens = source.matrix("token_embd", None, source.size("embedding_length"))
-    is_tied = may_tie and not source.has("output")
-    output = Linear(tokens) if is_tied else Linear.read(source, "output", *tokens.shape)
+    tokens = reader.matrix("token_embd", None, reader.size("embedding_length"))
+    is_tied = may_tie and not reader.has("output")
+    output = Linear(tokens) if is_tied else Linear.read(reader, "output", *tokens.shape)
     return Model(
         tokens=tokens,
         embedding=embedding,
-        blocks=tuple(read_block(source.block(layer), layer) for layer in range(main_layers(source))),
+        blocks=tuple(read_block(reader.block(layer), layer) for layer in range(main_layers(reader))),
         head=Head(final, output, divisor, cap),
-        context=source.size("context_length"),
-        mapped=source.file.mapped,
+        context=reader.size("context_length"),
+        mapped=reader.file.mapped,
     )

@@ -10,24 +10,24 @@ from strata_jax.models.model import Model, assemble, is_attention
 from strata_jax.models.reader import TensorReader
 
 
-def _mixer(source: TensorReader, layer: int) -> Mixer:
-    if is_attention(source, layer):
-        return Attention.read(source, normed=True, gated=True)
-    return DeltaNet.read(source, silu_gate=True, grouped=source.architecture == "qwen3next")
+def _mixer(reader: TensorReader, layer: int) -> Mixer:
+    if is_attention(reader, layer):
+        return Attention.read(reader, normed=True, gated=True)
+    return DeltaNet.read(reader, silu_gate=True, grouped=reader.architecture == "qwen3next")
 
 
-def _block(source: TensorReader, layer: int) -> Block:
+def _block(reader: TensorReader, layer: int) -> Block:
     return Block(
-        PreNorm(Norm.read(source, "attn_norm")),
-        _mixer(source, layer),
-        PreNorm(Norm.read(source, "post_attention_norm")),
-        read_feed_forward(source),
+        PreNorm(Norm.read(reader, "attn_norm")),
+        _mixer(reader, layer),
+        PreNorm(Norm.read(reader, "post_attention_norm")),
+        read_feed_forward(reader),
     )
 
 
-def read_model(source: TensorReader) -> Model:
-    return assemble(source, _block, PreNorm(Norm.read(source, "output_norm")), Embedding())
+def read_model(reader: TensorReader) -> Model:
+    return assemble(reader, _block, PreNorm(Norm.read(reader, "output_norm")), Embedding())
 
 
-def read_mtp(source: TensorReader, layer: int, model: Model) -> Mtp:
-    return Mtp.read(source, _block(source, layer), model.head)
+def read_mtp(reader: TensorReader, layer: int, model: Model) -> Mtp:
+    return Mtp.read(reader, _block(reader, layer), model.head)

@@ -16,48 +16,48 @@ from strata_jax.models.reader import TensorReader
 _LARGEST_BLOCK = 1024  # of the indexer; a page holds whole blocks
 
 
-def _attention(source: TensorReader) -> Attention:
-    block = source.count("attention.compress_ratios", 0, most=_LARGEST_BLOCK)
+def _attention(reader: TensorReader) -> Attention:
+    block = reader.count("attention.compress_ratios", 0, most=_LARGEST_BLOCK)
     if not block:
-        source.ignore("indexer.")  # published MTP files carry an indexer that they turn off
-    attention = Attention.read(source, normed=True, gated=True)
-    return attention.replace(indexer=Indexer.read(source, block)) if block else attention
+        reader.ignore("indexer.")  # published MTP files carry an indexer that they turn off
+    attention = Attention.read(reader, normed=True, gated=True)
+    return attention.replace(indexer=Indexer.read(reader, block)) if block else attention
 
 
-def _ple_layers(source: TensorReader) -> list[int]:
-    layers, depth = source.integers("ple.layers", []), source.size("block_count")
+def _ple_layers(reader: TensorReader) -> list[int]:
+    layers, depth = reader.integers("ple.layers", []), reader.size("block_count")
     if max(layers, default=0) >= depth:
-        raise source.error(f"has the layer {max(layers)} in ple.layers, but only {depth} layers")
+        raise reader.error(f"has the layer {max(layers)} in ple.layers, but only {depth} layers")
     return layers
 
 
-def _block(source: TensorReader, layer: int) -> Block:
+def _block(reader: TensorReader, layer: int) -> Block:
     return Block(
-        HyperConnection.read(source, "hc_attn"),
-        _attention(source) if is_attention(source, layer) else DeltaNet.read(source, silu_gate=False),
-        HyperConnection.read(source, "hc_ffn"),
-        read_feed_forward(source),
-        NgramInjection.read(source) if layer in _ple_layers(source) else None,
+        HyperConnection.read(reader, "hc_attn"),
+        _attention(reader) if is_attention(reader, layer) else DeltaNet.read(reader, silu_gate=False),
+        HyperConnection.read(reader, "hc_ffn"),
+        read_feed_forward(reader),
+        NgramInjection.read(reader) if layer in _ple_layers(reader) else None,
     )
 
 
-def read_model(source: TensorReader) -> Model:
-    final = HyperConnection.read(source, "output_hc", writes=False)
-    model = assemble(source, _block, final, Embedding(streams=source.size("hyper_connection.count")))
-    ngrams = NgramTable.read(source, vocabulary=model.tokens.shape[0]) if _ple_layers(source) else None
+def read_model(reader: TensorReader) -> Model:
+    final = HyperConnection.read(reader, "output_hc", writes=False)
+    model = assemble(reader, _block, final, Embedding(streams=reader.size("hyper_connection.count")))
+    ngrams = NgramTable.read(reader, vocabulary=model.tokens.shape[0]) if _ple_layers(reader) else None
     return dataclasses.replace(model, ngrams=ngrams)
 
 
-def read_mtp(source: TensorReader, layer: int, model: Model) -> Mtp:
-    d = source.size("embedding_length")
-    if source.has("nextn.hc_head_norm"):
-        connection = HyperConnection.read(source, "nextn.hc_head", writes=False)
+def read_mtp(reader: TensorReader, layer: int, model: Model) -> Mtp:
+    d = reader.size("embedding_length")
+    if reader.has("nextn.hc_head_norm"):
+        connection = HyperConnection.read(reader, "nextn.hc_head", writes=False)
     else:  # some sidecars give it the main model's name
-        connection = HyperConnection.read(source.block(None), "output_hc", writes=False)
+        connection = HyperConnection.read(reader.block(None), "output_hc", writes=False)
     return Mtp(
-        token_norm=Norm.read(source, "nextn.enorm", d),
-        hidden_norm=Norm.read(source, "nextn.hnorm", source.size("hyper_connection.count"), d),
-        join=Linear.read(source, "nextn.eh_proj", d, 2 * d),
-        block=_block(source, layer),
+        token_norm=Norm.read(reader, "nextn.enorm", d),
+        hidden_norm=Norm.read(reader, "nextn.hnorm", reader.size("hyper_connection.count"), d),
+        join=Linear.read(reader, "nextn.eh_proj", d, 2 * d),
+        block=_block(reader, layer),
         connection=connection,
     )

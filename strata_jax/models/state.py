@@ -58,7 +58,7 @@ class Capacity:
 
 
 class StateNode(struct.PyTreeNode):
-    """A node overrides the methods for what it has: pages, slots or both. They run inside programs."""
+    """A piece of a layer's state. It overrides the methods for pages, slots or both, which run inside programs."""
 
     def read_page(self, page: Index) -> Arrays:
         return {}

@@ -223,7 +223,7 @@ def check_generation(device: Device, first: Device) -> None:
         )
 
 
-def admit(stages: Sequence[Sequence[Device]]) -> None:
+def check_mixed_gpus(stages: Sequence[Sequence[Device]]) -> None:
     """Prepare for the cards that are unlike this process's first, or refuse them. Call it before any compile."""
     check_shards(stages)
     if stages[0][0].platform == "cpu":
@@ -249,6 +249,8 @@ _reserved: weakref.WeakKeyDictionary[object, dict[Device, int]] = weakref.WeakKe
 
 
 class CardMemory(NamedTuple):
+    """The bytes of a card that JAX's allocator can give."""
+
     free: int
     limit: int | None  # what JAX would have had on an idle card
 
@@ -272,7 +274,7 @@ def _room_to_grow(device: Device) -> int | None:
     return None if free is None else max(0, free - _HEADROOM) // _COARSE_GRAIN * _COARSE_GRAIN
 
 
-def pool(device: Device) -> CardMemory | None:
+def card_memory(device: Device) -> CardMemory | None:
     """Measure the memory of one of this process's cards. Return None if neither JAX nor the driver says."""
     _touch(device)
     stats = device.memory_stats() or {}
@@ -296,7 +298,7 @@ def _share(free: int, stages: int) -> int:
     return free // stages // _GRAIN * _GRAIN
 
 
-def idle_pool(memory: int) -> CardMemory:
+def idle_memory(memory: int) -> CardMemory:
     """Return what JAX would have on an idle card with this much memory."""
     limit = int(min(pool_fraction(), 1) * memory)
     return CardMemory(limit, limit)
@@ -333,7 +335,7 @@ def _check(device: Device, found: CardMemory | None, sizes: list[int]) -> None:
 def divide(
     cards: Sequence[Device],
     asked: Sequence[int | None],
-    pool_of: Callable[[Device], CardMemory | None],
+    memory_of: Callable[[Device], CardMemory | None],
     notes: Notices,
 ) -> list[int]:
     """Return each card's budget: the one asked for, if it is there, or for None an equal share of what is free.
@@ -342,22 +344,26 @@ def divide(
     """
     stages, sizes = collections.Counter(cards), list(filter(None, asked))
     if None in asked:
-        shares = {card: _automatic(card, pool_of(card), count, notes) for card, count in stages.items()}
+        shares = {card: _automatic(card, memory_of(card), count, notes) for card, count in stages.items()}
         return [shares[card] for card in cards]
     for card in stages:
-        _check(card, pool_of(card), [size for other, size in zip(cards, sizes, strict=True) if other == card])
+        _check(
+            card, memory_of(card), [size for other, size in zip(cards, sizes, strict=True) if other == card]
+        )
     return sizes
 
 
-def _own_pool(device: Device) -> CardMemory | None:
-    return pool(device) if device.process_index == jax.process_index() else None
+def _own_memory(device: Device) -> CardMemory | None:
+    return card_memory(device) if device.process_index == jax.process_index() else None
 
 
-def settle(devices: Sequence[Device], asked: Sequence[int | None], notes: Notices) -> Sequence[int | None]:
+def budget_devices(
+    devices: Sequence[Device], asked: Sequence[int | None], notes: Notices
+) -> Sequence[int | None]:
     """Return the budgets of this machine's devices. On a CPU, None stays: weights are used where they are mapped."""
     if devices[0].platform == "cpu":
         return asked
     if None in asked and jax.process_count() > 1:
         raise StrataError("on several hosts, set device_memory, so that every process makes the same plan")
     gc.collect()  # an engine that was dropped may still hold its arrays
-    return divide(devices, asked, _own_pool, notes)
+    return divide(devices, asked, _own_memory, notes)

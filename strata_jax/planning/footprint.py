@@ -26,6 +26,8 @@ _WORKSPACE = 32 << 20  # the most that XLA gives to cuBLAS
 
 
 class LayerSizes(NamedTuple):
+    """One layer's bytes on a device by kind, and how many experts it has and uses."""
+
     dense: int  # every weight but the routed experts
     kv: int  # all that lies in pages
     recurrent: int  # all that lies in slots
@@ -103,7 +105,7 @@ _NO_LAYER = LayerSizes(dense=0, kv=0, recurrent=0, scratch=0, experts=0, expert=
 
 
 class Footprint:
-    """A `span` is a stage's layers, and `held` the number of resident experts in each."""
+    """A model's bytes in any stage. A `span` is a stage's layers, and `held` the count of resident experts in each."""
 
     def __init__(self, model: Model, config: Config, stages: int, one_slot: Capacity) -> None:
         rows, width = config.prefill_chunk, residual_width(model)

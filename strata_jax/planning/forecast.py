@@ -49,6 +49,8 @@ class Advice(NamedTuple):
 
 
 class Forecast(NamedTuple):
+    """All that `strata-jax plan` reports."""
+
     hardware: Hardware
     host: Host
     disks: list[Disk]

@@ -68,8 +68,8 @@ class _AbsentCard(NamedTuple):
     def compute_capability(self) -> str:
         return self.kind.capability
 
-    def pool(self) -> devices.CardMemory | None:
-        return devices.idle_pool(self.kind.memory) if self.kind.memory else None
+    def memory(self) -> devices.CardMemory | None:
+        return devices.idle_memory(self.kind.memory) if self.kind.memory else None
 
 
 class Hardware(NamedTuple):
@@ -141,7 +141,7 @@ def absent(
     for card in chosen:
         if card.compute_capability and first.compute_capability:
             devices.check_generation(card, first)
-    shares = devices.divide(chosen, sizes, _AbsentCard.pool, notes)
+    shares = devices.divide(chosen, sizes, _AbsentCard.memory, notes)
     gpus = [
         Gpu(card.kind.title, share, speed, _on_xla(card, config, notes))
         for card, share, speed in zip(chosen, shares, speeds, strict=False)
@@ -154,7 +154,7 @@ def absent(
 
 
 def _is_too_small(card: _AbsentCard, size: int | None) -> bool:
-    return bool(size and (pool := card.pool()) and size > pool.free)
+    return bool(size and (memory := card.memory()) and size > memory.free)
 
 
 def _on_xla(card: _AbsentCard, config: Config, notes: Notices) -> bool:

@@ -94,12 +94,14 @@ def survey(
     stages = devices.choose_devices(asked, notes)
     config = fit_config(asked, model, len(stages), notes)
     stages = stages[: device_count(config) // config.expert_shards]
-    devices.admit(stages)
+    devices.check_mixed_gpus(stages)
     return config, stages, _resources(config, stages, notes)
 
 
 def _resources(config: Config, stages: Sequence[Devices], notes: Notices) -> list[StageResources]:
-    sizes = iter(devices.settle([device for stage in stages for device in stage], budgets(config), notes))
+    sizes = iter(
+        devices.budget_devices([device for stage in stages for device in stage], budgets(config), notes)
+    )
     resources = []
     for stage in stages:
         memory = min(filter(None, itertools.islice(sizes, len(stage))), default=None)

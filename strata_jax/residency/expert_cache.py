@@ -40,7 +40,7 @@ def _writer(shardings: tuple[Any, ...]) -> Any:
 
 
 class ExpertCache:
-    """Only its stage's thread calls it, between programs, so no window is reading a slot that it writes.
+    """A stage's expert slots. Only its thread calls it, between programs, so none reads a slot that it writes.
 
     With `async`, another thread uploads the newcomers, and they take their slots once they have arrived.
     """

@@ -145,7 +145,7 @@ class Repacker:
                 self._asked = free
                 notes.differs(f"repack is cut to {format_size(free)}, since no more memory is free")
             with progress("repacking", None):
-                self.settle()
+                self.repack_now()
         if self._asked and self.copies.sizes.any():
             self._thread.start()
 
@@ -183,7 +183,7 @@ class Repacker:
                 if copied >= _ROUND_BYTES:
                     break
 
-    def settle(self) -> None:
+    def repack_now(self) -> None:
         """Make all the copies that are due, now."""
         self.resume()
         with self._working:

@@ -125,13 +125,13 @@ def test_auto_takes_only_memory_that_the_model_does_not_need(load, model, free):
     everything = load("quantized", repack=PLENTY).effective.repack
     free(repacking._RESERVE + model("quantized").stat().st_size // 2)
     engine = load("quantized")
-    repacker(engine).settle()
+    repacker(engine).repack_now()
     assert engine.effective.repack == 0
     free(4 * PLENTY)
     engine.generate(PROMPT, max_tokens=1)
     wait_until(lambda: engine.effective.repack == everything)
     free(0)  # another program has taken it
-    repacker(engine).settle()
+    repacker(engine).repack_now()
     assert engine.effective.repack == 0
 
 
@@ -145,7 +145,7 @@ def test_auto_looks_at_the_memory_again_as_it_copies(load, free, monkeypatch):
         return 4 * PLENTY if max(seen) < 3 else 0
 
     monkeypatch.setattr(machine, "available_memory", shrinking)
-    own.settle()
+    own.repack_now()
     assert max(seen) == 3 and not own.copies.held.any()
 
 

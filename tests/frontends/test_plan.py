@@ -225,12 +225,12 @@ def test_a_gpu_that_is_here_comes_before_the_configs_cards(granite, planned, mon
     monkeypatch.setattr(nvrtc, "version", lambda: (12, 9))
     monkeypatch.setattr(devices, "has_gpu", lambda config: True)
     monkeypatch.setattr(devices, "choose_devices", lambda *_: [[gpu]])
-    monkeypatch.setattr(devices, "admit", lambda *_: None)
+    monkeypatch.setattr(devices, "check_mixed_gpus", lambda *_: None)
     monkeypatch.setattr(planner, "_resources", lambda *_: [StageResources(GIB, 1)])
     answer = planned(granite, "--config", "single-gpu.yaml", *SMALL)
     assert answer["cards"] == [{"title": gpu.device_kind, "budget": GIB, "bandwidth": 736, "on_xla": False}]
     assert not answer["cards_absent"] and planned(granite, "--cards", "p4", *SMALL)["cards_absent"]
-    monkeypatch.setattr(nvrtc, "version", mock.Mock(side_effect=nvrtc.Missing("there is no NVRTC")))
+    monkeypatch.setattr(nvrtc, "version", mock.Mock(side_effect=nvrtc.NotInstalled("there is no NVRTC")))
     assert "XLA's slow kernels" in planned(granite, *SMALL)["verdict"]
 
 

@@ -209,7 +209,7 @@ def test_nothing_is_repacked_from_a_model_that_has_changed(model, load, tmp_path
     repacker._asked = 1 << 30
     truncate(path)
     with refused(path, "cut short"):
-        repacker.settle()
+        repacker.repack_now()
 
 
 @pytest.mark.parametrize("name", ["x" * 300 + ".json", "~models/x.json", "a\0b.json", "two\nlines/x.json/"])

@@ -8,7 +8,7 @@ import pytest
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax import QuantizedArray, Steer, StrataError, forward
 from strata_jax.autodiff.forward import whole
-from strata_jax.autodiff.kernels import Differentiable, Fetched, Span
+from strata_jax.autodiff.kernels import Differentiable, Fetched, FlatBlocks
 from strata_jax.kernels.gpu.kernels import Planes
 from strata_jax.kernels.reference import attention
 from strata_jax.kernels.reference.attention import CachedRows, KVCache
@@ -93,17 +93,17 @@ def test_only_a_piece_of_a_matrix_exists_as_floats():
 @pytest.mark.parametrize("name", ["Q6_K", "F16"])
 def test_every_form_of_a_matrix_gives_its_floats(name):
     weights, rows = tiny.random_blocks(name, rows=41)[1:], jnp.array([37, 1])
-    forms = [form.of(weights) for form in (QuantizedArray, Span, Planes, Fetched)]
+    forms = [form.of(weights) for form in (QuantizedArray, FlatBlocks, Planes, Fetched)]
     for got in jax.jit(lambda forms: [form.take(rows).transposed() for form in forms])(forms):
         np.testing.assert_array_equal(got, np.asarray(weights)[rows].T)
 
 
-def test_a_span_shares_the_memory_of_a_stack_that_is_neither_aligned_nor_whole():
+def test_flat_blocks_share_the_memory_of_a_stack_that_is_neither_aligned_nor_whole():
     whole = tiny.random_blocks("Q8_0", rows=24, width=64)
     stack = whole.replace(data=whole.data.reshape(3, 8, -1))[:, 1:5]
-    span = jax.device_put(Span.of(stack))
-    assert span.offset and span.flat.unsafe_buffer_pointer() + 2 * span.offset == stack.data.ctypes.data
-    np.testing.assert_array_equal(span.take(jnp.arange(3)).data, stack.data)
+    shared = jax.device_put(FlatBlocks.of(stack))
+    assert shared.offset and shared.flat.unsafe_buffer_pointer() + 2 * shared.offset == stack.data.ctypes.data
+    np.testing.assert_array_equal(shared.take(jnp.arange(3)).data, stack.data)
 
 
 def test_long_attention_in_batches_equals_the_reference():

@@ -18,8 +18,7 @@ from pallas_kernels import backend
 from strata_jax import Config, StrataError
 from strata_jax.base import cuda_driver, jax_settings
 from strata_jax.base.notices import Notices
-from strata_jax.planning import devices as pools
-from strata_jax.planning import devices as unlike
+from strata_jax.planning import devices as card_devices
 from strata_jax.planning import startup
 from strata_jax.planning.devices import choose_devices
 from strata_jax.planning.planner import lay_out, read_weights
@@ -67,8 +66,8 @@ def plan_on(model, monkeypatch):
     def plan_on(*cards, **keys):
         monkeypatch.setattr(jax, "devices", lambda *_: list(cards))
         monkeypatch.setattr(jax, "local_devices", lambda **_: list(cards))
-        monkeypatch.setattr(pools, "_touch", lambda card: setattr(card, "touched", True))
-        monkeypatch.setattr(pools.gc, "collect", lambda: 0)  # slow, among so many tests' objects
+        monkeypatch.setattr(card_devices, "_touch", lambda card: setattr(card, "touched", True))
+        monkeypatch.setattr(card_devices.gc, "collect", lambda: 0)  # slow, among so many tests' objects
         monkeypatch.setattr(cuda_driver, "free_bytes", lambda ordinal: cards[ordinal].untaken)
         notes = Notices(False)
         plan = lay_out(Config(context=64, **keys), granite, notes).plan
@@ -131,11 +130,11 @@ def test_stages_on_one_device_give_the_same_tokens(load):
 def test_an_idle_engine_keeps_the_room_for_its_temporaries(load, monkeypatch):
     device = jax.devices()[3]
     monkeypatch.setattr(type(device), "memory_stats", lambda _: {"bytes_limit": GIB, "pool_bytes": GIB})
-    monkeypatch.setattr(pools, "_reserved", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(card_devices, "_reserved", weakref.WeakKeyDictionary())
     with load("llama", devices=[3]) as engine:
         sizes = engine.plan.stages[0].bytes
-        assert pools.pool(device).free == GIB - sizes["scratch"] - sizes["buffers"]
-    assert pools.pool(device).free == GIB
+        assert card_devices.card_memory(device).free == GIB - sizes["scratch"] - sizes["buffers"]
+    assert card_devices.card_memory(device).free == GIB
 
 
 @pytest.mark.parametrize("failing", [None, "cuDeviceGet", "cuCtxPushCurrent_v2", "cuMemGetInfo_v2"])
@@ -274,7 +273,7 @@ def test_cards_that_the_user_hid_are_no_failure(start_with, monkeypatch):
 @pytest.fixture
 def caching(monkeypatch):
     """Whether JAX would use its compile cache now. Mock cards pass the trial program."""
-    monkeypatch.setattr(unlike, "_computes", lambda _: True)
+    monkeypatch.setattr(card_devices, "_computes", lambda _: True)
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     monkeypatch.setattr(jax_settings, "_turned_off_by_us", False)
     client = jax.devices()[0].client
@@ -310,15 +309,15 @@ def test_unlike_cards_that_cannot_work_are_refused(plan_on, caching, monkeypatch
     ):
         plan_on(*MIXED, devices="[1]")
     assert len(plan_on(*MIXED, devices="0,2")[0]) == 2  # a P40 is of the P4's generation
-    monkeypatch.setattr(unlike, "_computes", lambda _: False)
+    monkeypatch.setattr(card_devices, "_computes", lambda _: False)
     with pytest.raises(StrataError, match=r"programs fail on it; .*CUDA_VISIBLE_DEVICES"):
         plan_on(*MIXED, devices="0,2")
 
 
 def test_the_trial_program_notices_a_card_that_cannot_run_it(monkeypatch):
-    assert unlike._computes(jax.devices()[1])
+    assert card_devices._computes(jax.devices()[1])
     monkeypatch.setattr(jax, "jit", lambda _: raising("INTERNAL: CUDA_ERROR_NO_BINARY_FOR_GPU"))
-    assert not unlike._computes(jax.devices()[1])
+    assert not card_devices._computes(jax.devices()[1])
 
 
 def test_only_the_extra_for_old_cards_caps_jax():

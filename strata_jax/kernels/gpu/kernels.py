@@ -29,7 +29,7 @@ from pallas_kernels import (
 )
 from pallas_kernels.backend import MAX_ELEMENTS
 from pallas_kernels.launch import Tuning
-from pallas_kernels.products import Inputs
+from pallas_kernels.products import Activations
 from pallas_kernels.quant import layouts
 from pallas_kernels.quant.decoders import RUN
 from pallas_kernels.quant.formats import Format
@@ -105,17 +105,17 @@ def stack_of(weight: Matrix) -> Stack:
     return Stack.of(weight.format, words, *weight.shape[-2:], in_planes=isinstance(weight, Planes))
 
 
-def _stacked(affine: Affine, weight: Matrix) -> matvec.Affine:
+def _stacked(affine: Affine, weight: Matrix) -> matvec.Epilogue:
     """Give a single matrix's scale and bias a leading axis, since the kernels take it as a stack of one."""
-    return matvec.Affine(*(affine if len(weight.shape) == 3 else affine.take(None)))
+    return matvec.Epilogue(*(affine if len(weight.shape) == 3 else affine.take(None)))
 
 
-def live_rows(rows: Rows) -> work.Dense:
-    return work.Dense(rows.count[None], rows.width)
+def live_rows(rows: Rows) -> work.LiveRows:
+    return work.LiveRows(rows.count[None], rows.width)
 
 
-def _norm(norm: Normalizer | None) -> rowwise.Norm | None:
-    return rowwise.Norm(norm.weight, norm.epsilon) if norm else None
+def _norm(norm: Normalizer | None) -> rowwise.HeadNorm | None:
+    return rowwise.HeadNorm(norm.weight, norm.epsilon) if norm else None
 
 
 def _pools(cache: KVCache) -> list[attention.Cached]:
@@ -124,7 +124,7 @@ def _pools(cache: KVCache) -> list[attention.Cached]:
 
 @dataclasses.dataclass(frozen=True)
 class PallasKernels(Kernels):
-    """Block types multiply int8 activations, or F16 ones on the tensor cores. F32 matrices and routers are exact.
+    """The GPU kernels. Blocks multiply int8 activations, or F16 on the tensor cores. F32 and routers are exact.
 
     `failed` names the storage types and operations that fall back to XLA.
     """
@@ -184,10 +184,10 @@ class PallasKernels(Kernels):
     def rounds_to_int8(self, weight: Matrix, rows: Rows) -> bool:
         return not (weight.format.is_float or self._on_tensor_cores([weight], rows))
 
-    def _inputs(self, x: Float[Array, "T K"], weights: Sequence[Matrix], live: work.Dense) -> Inputs:
+    def _inputs(self, x: Float[Array, "T K"], weights: Sequence[Matrix], live: work.LiveRows) -> Activations:
         is_float = [weight.format.is_float for weight in weights]
         rounded = None if all(is_float) else round_rows(x, live, tuning=self.tuning)
-        return Inputs(x if any(is_float) else None, rounded)
+        return Activations(x if any(is_float) else None, rounded)
 
     def dense(
         self, x: Float[Array, "T K"], weights: Sequence[Matrix], rows: Rows
@@ -210,7 +210,9 @@ class PallasKernels(Kernels):
     ) -> list[Float[Array, "T N"]]:
         if not all(map(self.handles, routers)):
             return super().dense(x, routers, rows)
-        return matvec.matvec(Inputs(x), list(map(stack_of, routers)), live_rows(rows), tuning=self.tuning)
+        return matvec.matvec(
+            Activations(x), list(map(stack_of, routers)), live_rows(rows), tuning=self.tuning
+        )
 
     def by_head(self, x: Float[Array, "T H K"], stack: Matrix, rows: Rows) -> Float[Array, "T H N"]:
         if not self.handles(stack) or ByHeadSpec.operation in self.failed:
@@ -224,7 +226,7 @@ class PallasKernels(Kernels):
         if tensor_cores:
             out = matmul.matmul(matmul.Halves.of(flat), stack_of(stack), groups, tuning=self.tuning)
         else:
-            inputs = self._inputs(flat, [stack], work.Dense(heads * rows.count[None], len(flat)))
+            inputs = self._inputs(flat, [stack], work.LiveRows(heads * rows.count[None], len(flat)))
             (out,) = matvec.matvec(inputs, [stack_of(stack)], groups, tuning=self.tuning)
         return out.reshape(heads, -1, out.shape[1])[:, :width].swapaxes(0, 1)
 
@@ -311,7 +313,7 @@ class PallasKernels(Kernels):
             return super().gated_dense(spec, x, gate, weight, rows, norm=norm)
         live = live_rows(rows)
         rounded = rowwise.gate_and_round(x, gate, _norm(norm), live, silu=spec.silu, tuning=self.tuning)
-        return matvec.matvec(Inputs(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
+        return matvec.matvec(Activations(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
 
     def norm_and_rotate(
         self, parts: Sequence[Heads], rope: Rope, rows: Rows
@@ -320,7 +322,9 @@ class PallasKernels(Kernels):
         if not self._fuses(RopeSpec(width=width), rows):
             return super().norm_and_rotate(parts, rope, rows)
         pairing = rowwise.Pairing.of(len(rope.frequencies), width, adjacent=rope.adjacent)
-        heads = [rowwise.Heads(x, _norm(norm), *rope.cos_and_sin(at), scale) for x, norm, at, scale in parts]
+        heads = [
+            rowwise.RopeInput(x, _norm(norm), *rope.cos_and_sin(at), scale) for x, norm, at, scale in parts
+        ]
         return rowwise.norm_and_rotate(heads, pairing, live_rows(rows), tuning=self.tuning)
 
     def route(self, spec: RouterSpec, logits: Float[Array, "T E"], rows: Rows) -> ExpertChoice:
@@ -393,7 +397,7 @@ class PallasKernels(Kernels):
         if not self._fuses(spec, rows):
             return super().delta_window(spec, x, intake, state, rows)
         first, stop = runs(rows)
-        window = delta_log.Window(
+        window = delta_log.WindowRows(
             count=rows.count[None],
             sequence=rows.sequence,
             position=rows.position,
@@ -402,7 +406,7 @@ class PallasKernels(Kernels):
             stop=stop,
         )
         after, q, table = delta_log.record(
-            delta_log.State(state.inputs, *state.log, state.folded),
+            delta_log.Rings(state.inputs, *state.log, state.folded),
             x,
             (intake.taps, intake.rate, intake.bias),
             window,

@@ -64,7 +64,7 @@ def coefficients(spec: ActivationSpec) -> Float[np.ndarray, " 4"]:
     return np.array([spec.slope, spec.cubic, spec.limit, spec.lift], np.float32)
 
 
-class Layout(NamedTuple):
+class MatrixLayout(NamedTuple):
     """How the C++ side finds a weight's matrices in a buffer. It mirrors `Layout` in bindings.h."""
 
     type: int
@@ -105,7 +105,7 @@ class Mapped(Matrix, struct.PyTreeNode):
     table: UInt32[Array | np.ndarray, " words"]
     format: Format = static()
     lead: tuple[int, ...] = static()  # the axes of a stack
-    layout: Layout = static()
+    layout: MatrixLayout = static()
     holds_blocks: ClassVar[bool] = False
 
     @property
@@ -118,13 +118,13 @@ def _buffer(weight: Matrix) -> Any:
 
 
 def _layouts(weights: Iterable[Matrix]) -> Int[np.ndarray, " fields"]:
-    layouts = [weight.layout if isinstance(weight, Mapped) else Layout.of(weight) for weight in weights]
+    layouts = [weight.layout if isinstance(weight, Mapped) else MatrixLayout.of(weight) for weight in weights]
     return np.array(layouts, np.int64).ravel()
 
 
 @dataclasses.dataclass(frozen=True)
 class NativeKernels(Kernels):
-    """Block types multiply int8 activations, with a scale for each block. Only the instruction set changes a bit."""
+    """The C++ kernels. Block types multiply int8 activations. Only the instruction set can change a bit."""
 
     instruction_set: str
     pool_threads: int
@@ -173,7 +173,7 @@ class NativeKernels(Kernels):
         weights = {at: leaf for at, leaf in enumerate(leaves) if is_quantized(leaf)}
         table = address_table(list(weights.values()))
         for slot, (at, weight) in enumerate(weights.items()):
-            layout = Layout.on_host(weight)._replace(slot=slot)
+            layout = MatrixLayout.on_host(weight)._replace(slot=slot)
             leaves[at] = Mapped(table, weight.format, weight.shape[:-2], layout)
         return jax.tree.unflatten(structure, leaves)
 

@@ -18,7 +18,7 @@ from jaxtyping import Int
 
 from strata_jax.base import jax_settings
 from strata_jax.kernels.native import library
-from strata_jax.kernels.native.kernels import Layout
+from strata_jax.kernels.native.kernels import MatrixLayout
 from strata_jax.kernels.quantized import QuantizedArray
 
 # The table has a line for each matrix, `Tracked` in copies.h: its copy's address, and two counts of products.
@@ -37,9 +37,10 @@ class _Stack(NamedTuple):
 
 
 class Copies:
-    """A unit is copied whole: a dense matrix, or the three of an expert. One thread at a time changes them.
+    """The repacked copies of some weights. One thread at a time changes them.
 
-    Each group has one dense matrix, or stacks of equal length. Units are numbered group by group.
+    A unit is copied whole: a dense matrix, or the three of an expert. Each group has one dense matrix, or stacks of
+    equal length. Units are numbered group by group.
     """
 
     def __init__(self, instruction_set: str, groups: Sequence[Sequence[QuantizedArray]]) -> None:
@@ -65,7 +66,7 @@ class Copies:
         self.held = np.zeros(len(self._units), bool)
 
     def _track(self, weight: QuantizedArray, entry: int) -> _Stack:
-        layout = np.array(Layout.on_host(weight), np.int64)
+        layout = np.array(MatrixLayout.on_host(weight), np.int64)
         size = self._core.strata_repacked_bytes(self._set, weight.format.type_id, *weight.shape[-2:])
         if size:
             self._core.strata_track(self._set, weight.data.ctypes, layout.ctypes, self._table[entry].ctypes)

@@ -23,7 +23,7 @@ _DTYPES = {"int8": jnp.int8, "f16": jnp.float16, "f32": jnp.float32}
 
 
 class CachedRows(struct.PyTreeNode):
-    """Keys or values. Scales are F32, since F16 would overflow or vanish on extreme rows."""
+    """One layer's paged keys or values. Scales are F32, since F16 would overflow or vanish on extreme rows."""
 
     items: Shaped[Array, "P G S D"]
     scales: Float[Array, "P G S groups"] | None

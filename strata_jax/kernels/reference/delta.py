@@ -150,13 +150,15 @@ def delta_chunks(
 
 
 class Projected(NamedTuple):
+    """What a delta net's input matrices give for some rows."""
+
     mixed: Float[Array, "T X"]  # queries, keys and values, before the convolution
     beta: Float[Array, "T Hv"]
     alpha: Float[Array, "T Hv"]
 
 
 class Intake(struct.PyTreeNode):
-    """The weights that make steps of projections."""
+    """The weights that turn a delta net's projections into the inputs of its steps."""
 
     taps: Float[Floats, "taps X"]
     rate: Float[Floats, " Hv"]  # negative
@@ -177,7 +179,7 @@ class Intake(struct.PyTreeNode):
 
 
 class Logged(NamedTuple):
-    """A layer's state, as a window sees it."""
+    """A delta net's state, with the log through which a window reads it."""
 
     memory: Memory
     folded: Int[Array, " B"]  # steps that the memory has taken

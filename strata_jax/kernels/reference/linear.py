@@ -75,7 +75,7 @@ def is_matrices(node: object) -> bool:
     return isinstance(node, Matrix | GLU)
 
 
-class Groups(NamedTuple):
+class SortedSlots(NamedTuple):
     """Slots sorted into groups of one size, each for a single expert. Unused groups come last."""
 
     expert: Int[Array, " groups"]  # -1 if unused
@@ -94,7 +94,7 @@ def group_shape(slots: int, experts: int, size: int | None = None) -> tuple[int,
     return slots // size + min(experts, slots), size
 
 
-def group_by_expert(ids: Int[Array, "T k"], experts: int, size: int | None = None) -> Groups:
+def group_by_expert(ids: Int[Array, "T k"], experts: int, size: int | None = None) -> SortedSlots:
     groups, size = group_shape(ids.size, experts, size)
     flat = ids.ravel()
     picks = flat[:, None] == jnp.arange(experts)
@@ -105,7 +105,7 @@ def group_by_expert(ids: Int[Array, "T k"], experts: int, size: int | None = Non
     members = members.at[place].set(jnp.arange(ids.size) // ids.shape[1], mode="drop")
     expert = jnp.full(groups, -1, jnp.int32).at[place // size].set(flat, mode="drop")
     sizes = jnp.zeros(groups, jnp.int32).at[place // size].add(1, mode="drop")
-    return Groups(expert, sizes, members.reshape(groups, size), place.reshape(ids.shape))
+    return SortedSlots(expert, sizes, members.reshape(groups, size), place.reshape(ids.shape))
 
 
 def _blank(x: Array, *shape: int) -> Array:

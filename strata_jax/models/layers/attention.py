@@ -27,6 +27,8 @@ _QUERY_COPIES, _SCORE_COPIES = 8, 3
 
 
 class PagedState(StateNode):
+    """A KV cache in the pages that all sequences share."""
+
     cache: KVCache
     indexer: IndexerState | None = None
 
@@ -55,7 +57,7 @@ class PagedState(StateNode):
 
 
 class SlidingState(StateNode):
-    """Each slot has a few pages of its own, which its positions go round. To a kernel they are a pool like any."""
+    """A sliding window's KV cache: each slot has a ring of pages. To a kernel they are a pool like any other."""
 
     cache: KVCache
     window: int = static()
@@ -117,9 +119,9 @@ def scratch_floats(rows: int, heads: int, width: int) -> int:
     return rows * heads * (_QUERY_COPIES * width + _SCORE_COPIES * SPAN)
 
 
-def head_width(source: TensorReader) -> int:
-    usual = source.size("embedding_length") // source.size("attention.head_count")
-    return source.size("attention.key_length", usual)
+def head_width(reader: TensorReader) -> int:
+    usual = reader.size("embedding_length") // reader.size("attention.head_count")
+    return reader.size("attention.key_length", usual)
 
 
 class Attention(struct.PyTreeNode):
@@ -141,7 +143,7 @@ class Attention(struct.PyTreeNode):
     @classmethod
     def read(
         cls,
-        source: TensorReader,
+        reader: TensorReader,
         *,
         normed: bool,
         rope: Rope | None = None,
@@ -151,27 +153,27 @@ class Attention(struct.PyTreeNode):
         keys_are_values: bool = False,
     ) -> Self:
         """Read a layer's attention. The usual RoPE pairs the two halves of the rotary channels."""
-        d, heads = source.size("embedding_length"), source.size("attention.head_count")
-        kv_heads, width = source.size("attention.head_count_kv", heads), head_width(source)
+        d, heads = reader.size("embedding_length"), reader.size("attention.head_count")
+        kv_heads, width = reader.size("attention.head_count_kv", heads), head_width(reader)
         if heads % kv_heads:
-            raise source.error(f"has {heads} query heads, which {kv_heads} key heads do not divide")
+            raise reader.error(f"has {heads} query heads, which {kv_heads} key heads do not divide")
         query_width = 2 * width if gated else width
         heights = {"attn_q": heads * query_width, "attn_k": kv_heads * width}
         if not keys_are_values:
             heights["attn_v"] = kv_heads * width
-        q, k, *v = Linear.read_all(source, heights, d)
+        q, k, *v = Linear.read_all(reader, heights, d)
         return cls(
             q=q,
             k=k,
             v=v[0] if v else None,
-            output=Linear.read(source, "attn_output", d, heads * width),
-            q_norm=Norm.read(source, "attn_q_norm", width) if normed else None,
-            k_norm=Norm.read(source, "attn_k_norm", width) if normed else None,
-            rope=rope or read_rope(source, width, adjacent=False),
+            output=Linear.read(reader, "attn_output", d, heads * width),
+            q_norm=Norm.read(reader, "attn_q_norm", width) if normed else None,
+            k_norm=Norm.read(reader, "attn_k_norm", width) if normed else None,
+            rope=rope or read_rope(reader, width, adjacent=False),
             spec=AttentionSpec(width=width, sliding_window=sliding_window, sinks=sinks),
-            scale=source.number("attention.scale", 0) or width**-0.5,
+            scale=reader.number("attention.scale", 0) or width**-0.5,
             gated=gated,
-            sinks=source.floats("attn_sinks", heads) if sinks else None,
+            sinks=reader.floats("attn_sinks", heads) if sinks else None,
         )
 
     @property

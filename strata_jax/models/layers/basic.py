@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
 
 
 class Mixer(Protocol):
-    """Lets a row see those before it. It is a pytree of its weights."""
+    """The sublayer that lets a token see earlier ones, such as attention. It is a pytree of its weights."""
 
     @property
     def can_cut_back(self) -> bool:
@@ -55,15 +55,15 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
-    """Works on each row alone. It is a pytree of its weights."""
+    """The sublayer that works on each token alone. It is a pytree of its weights."""
 
     @property
     def experts(self) -> Experts | None:
-        """The routed ones, which are placed apart from the other weights."""
+        """The routed experts, if any, which are placed apart from the other weights."""
 
     @property
     def used(self) -> int:
-        """How many of them a row takes."""
+        """How many routed experts a token takes."""
 
     def with_experts(self, experts: Experts) -> Self: ...
 
@@ -87,14 +87,14 @@ class Norm(struct.PyTreeNode):
     epsilon: float = static()
 
     @classmethod
-    def of(cls, source: TensorReader, weight: Float[np.ndarray, "*streams d"]) -> Self:
-        return cls(weight, source.number("attention.layer_norm_rms_epsilon"))
+    def of(cls, reader: TensorReader, weight: Float[np.ndarray, "*streams d"]) -> Self:
+        return cls(weight, reader.number("attention.layer_norm_rms_epsilon"))
 
     @classmethod
-    def read(cls, source: TensorReader, name: str, *shape: int) -> Self:
+    def read(cls, reader: TensorReader, name: str, *shape: int) -> Self:
         """Read a norm of the model's width, unless a shape is given."""
-        shape = shape or (source.size("embedding_length"),)
-        return cls.of(source, source.floats(name, int(np.prod(shape))).reshape(shape))
+        shape = shape or (reader.size("embedding_length"),)
+        return cls.of(reader, reader.floats(name, int(np.prod(shape))).reshape(shape))
 
     def __call__(self, x: Float[Array, "T ... d"], rows: Rows, kernels: Kernels) -> Float[Array, "T ... d"]:
         return kernels.norm(x, self.weight, self.epsilon, rows)
@@ -107,13 +107,13 @@ class Linear(struct.PyTreeNode):
     affine: Affine = inline(default=Affine())
 
     @classmethod
-    def read_all(cls, source: TensorReader, heights: dict[str, int], width: int) -> list[Self]:
+    def read_all(cls, reader: TensorReader, heights: dict[str, int], width: int) -> list[Self]:
         """Read matrices that take the same input, which the file may hold merged."""
-        return list(map(cls, source.matrices(heights, width), source.affines(heights)))
+        return list(map(cls, reader.matrices(heights, width), reader.affines(heights)))
 
     @classmethod
-    def read(cls, source: TensorReader, name: str, height: int, width: int) -> Self:
-        return cls.read_all(source, {name: height}, width)[0]
+    def read(cls, reader: TensorReader, name: str, height: int, width: int) -> Self:
+        return cls.read_all(reader, {name: height}, width)[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -184,16 +184,16 @@ class HyperConnection(struct.PyTreeNode):
     inject: Matrix | None = None  # None where nothing is written back, as before the head
 
     @classmethod
-    def read(cls, source: TensorReader, name: str, *, writes: bool = True) -> Self:
-        streams, width = source.size("hyper_connection.count"), source.size("embedding_length")
-        rank = source.size("hyper_connection.low_rank")
+    def read(cls, reader: TensorReader, name: str, *, writes: bool = True) -> Self:
+        streams, width = reader.size("hyper_connection.count"), reader.size("embedding_length")
+        rank = reader.size("hyper_connection.low_rank")
         heights = {f"{name}_down": rank}
         if writes:
             heights[f"{name}_inject"] = streams
         return cls(
-            Norm.read(source, f"{name}_norm", streams, width),
-            source.matrix(f"{name}_up", streams * width, rank),
-            *source.matrices(heights, streams * width),
+            Norm.read(reader, f"{name}_norm", streams, width),
+            reader.matrix(f"{name}_up", streams * width, rank),
+            *reader.matrices(heights, streams * width),
         )
 
     def specs(self) -> list[Spec]:

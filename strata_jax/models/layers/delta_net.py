@@ -72,31 +72,31 @@ def _chunk(
     return out, state.replace(memory=memory, folded=folded, inputs=state.inputs.replace(ring=inputs))
 
 
-def _by_key_head(source: TensorReader, name: str, heights: list[list[int]], key_heads: int) -> list[Linear]:
+def _by_key_head(reader: TensorReader, name: str, heights: list[list[int]], key_heads: int) -> list[Linear]:
     """Copy matrices out of one that has each part's rows for one key head, and then for the next.
 
     Each list in `heights` gives one matrix, of those parts one after another.
     """
     sizes = [size // key_heads for parts in heights for size in parts]
-    whole = Linear.read(source, name, sum(sizes) * key_heads, source.size("embedding_length"))
+    whole = Linear.read(reader, name, sum(sizes) * key_heads, reader.size("embedding_length"))
     if whole.affine.bias is not None:
-        raise source.error(f"has a bias for {name}, which is not supported")
+        raise reader.error(f"has a bias for {name}, which is not supported")
     rows = iter(np.split(np.arange(whole.shape[0]).reshape(key_heads, -1), np.cumsum(sizes)[:-1], axis=1))
     orders = [np.concatenate([next(rows).ravel() for _ in parts]) for parts in heights]
     return [whole.rows(order) for order in orders]
 
 
 def _read_projections(
-    source: TensorReader, key_heads: int, heads: int, width: int, *, grouped: bool
+    reader: TensorReader, key_heads: int, heads: int, width: int, *, grouped: bool
 ) -> list[Linear]:
-    d, keys, values = source.size("embedding_length"), key_heads * width, heads * width
-    if grouped and source.has("ssm_in"):  # of early files
-        large = _by_key_head(source, "ssm_in", [[keys, keys, values], [values]], key_heads)
+    d, keys, values = reader.size("embedding_length"), key_heads * width, heads * width
+    if grouped and reader.has("ssm_in"):  # of early files
+        large = _by_key_head(reader, "ssm_in", [[keys, keys, values], [values]], key_heads)
     else:
-        large = Linear.read_all(source, {"attn_qkv": 2 * keys + values, "attn_gate": values}, d)
+        large = Linear.read_all(reader, {"attn_qkv": 2 * keys + values, "attn_gate": values}, d)
     if grouped:
-        return large + _by_key_head(source, "ssm_ba", [[heads], [heads]], key_heads)
-    return large + Linear.read_all(source, {"ssm_beta": heads, "ssm_alpha": heads}, d)
+        return large + _by_key_head(reader, "ssm_ba", [[heads], [heads]], key_heads)
+    return large + Linear.read_all(reader, {"ssm_beta": heads, "ssm_alpha": heads}, d)
 
 
 class DeltaNet(struct.PyTreeNode):
@@ -114,30 +114,30 @@ class DeltaNet(struct.PyTreeNode):
     page_unit: ClassVar[int] = 1
 
     @classmethod
-    def read(cls, source: TensorReader, *, silu_gate: bool, grouped: bool = False) -> Self:
-        d, width = source.size("embedding_length"), source.size("ssm.state_size")
-        key_heads, heads = source.size("ssm.group_count"), source.size("ssm.time_step_rank")
+    def read(cls, reader: TensorReader, *, silu_gate: bool, grouped: bool = False) -> Self:
+        d, width = reader.size("embedding_length"), reader.size("ssm.state_size")
+        key_heads, heads = reader.size("ssm.group_count"), reader.size("ssm.time_step_rank")
         if heads % key_heads:
-            raise source.error(
+            raise reader.error(
                 f"has {heads} delta-net value heads, which {key_heads} key heads do not divide"
             )
         channels = (2 * key_heads + heads) * width
-        norm = Norm.read(source, "ssm_norm", width)
-        qkv, gate, beta, alpha = _read_projections(source, key_heads, heads, width, grouped=grouped)
+        norm = Norm.read(reader, "ssm_norm", width)
+        qkv, gate, beta, alpha = _read_projections(reader, key_heads, heads, width, grouped=grouped)
         return cls(
             qkv,
             gate,
             beta,
             alpha,
             intake=Intake(
-                taps=source.floats("ssm_conv1d", channels, source.size("ssm.conv_kernel")).T.copy(),
-                rate=source.floats("ssm_a", heads),
-                bias=source.floats("ssm_dt.bias", heads),
+                taps=reader.floats("ssm_conv1d", channels, reader.size("ssm.conv_kernel")).T.copy(),
+                rate=reader.floats("ssm_a", heads),
+                bias=reader.floats("ssm_dt.bias", heads),
                 key_heads=key_heads,
                 epsilon=norm.epsilon,
             ),
             norm=norm,
-            output=Linear.read(source, "ssm_out", d, heads * width),
+            output=Linear.read(reader, "ssm_out", d, heads * width),
             spec=DeltaSpec(width=width, grouped=grouped),
             gate_spec=GateSpec(width=width, silu=silu_gate),  # no key in the file says which
         )

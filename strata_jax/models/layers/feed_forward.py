@@ -25,32 +25,32 @@ _MOST_GROUPS = 64  # a GPU's kernel holds every group's view of the experts at o
 _HIDDEN_COPIES = 4  # gate, up, activation and product
 
 
-def _used_and_scale(source: TensorReader) -> tuple[int, float]:
-    count, used = source.size("expert_count"), source.size("expert_used_count")
+def _used_and_scale(reader: TensorReader) -> tuple[int, float]:
+    count, used = reader.size("expert_count"), reader.size("expert_used_count")
     if used > count:
-        raise source.error(f"uses {used} of its {count} experts")
-    return used, source.number("expert_weights_scale", 0) or 1.0
+        raise reader.error(f"uses {used} of its {count} experts")
+    return used, reader.number("expert_weights_scale", 0) or 1.0
 
 
-def read_balanced(source: TensorReader, usual: Gating) -> BalancedRouterSpec:
+def read_balanced(reader: TensorReader, usual: Gating) -> BalancedRouterSpec:
     """Read the settings of a balanced router. `usual` is for a file that names no gating function."""
-    count = source.size("expert_count")
-    used, scale = _used_and_scale(source)
-    gating = source.count("expert_gating_func", 0) or usual
+    count = reader.size("expert_count")
+    used, scale = _used_and_scale(reader)
+    gating = reader.count("expert_gating_func", 0) or usual
     if gating not in (Gating.SOFTMAX, Gating.SIGMOID):
-        raise source.error(f"has the expert_gating_func {gating}; supported are 1 (softmax) and 2 (sigmoid)")
-    groups = source.count("expert_group_count", 1, most=_MOST_GROUPS) or 1
-    used_groups = source.size("expert_group_used_count", most=groups) if groups > 1 else 1
+        raise reader.error(f"has the expert_gating_func {gating}; supported are 1 (softmax) and 2 (sigmoid)")
+    groups = reader.count("expert_group_count", 1, most=_MOST_GROUPS) or 1
+    used_groups = reader.size("expert_group_used_count", most=groups) if groups > 1 else 1
     size, left_over = divmod(count, groups)
     if groups > 1 and (left_over or size < 2 or used > used_groups * size):
-        raise source.error(
+        raise reader.error(
             f"cannot use {used} of {count} experts from {used_groups} of {groups} equal groups"
         )
     return BalancedRouterSpec(
         used=used,
         scale=scale,
         sigmoid=gating == Gating.SIGMOID,
-        normalized=source.flag("expert_weights_norm", False),
+        normalized=reader.flag("expert_weights_norm", False),
         groups=groups,
         used_groups=used_groups,
     )
@@ -65,16 +65,16 @@ class Router(struct.PyTreeNode):
     balance: Float[Floats, " E"] | None = None
 
     @classmethod
-    def read(cls, source: TensorReader, balanced: BalancedRouterSpec | None) -> Self:
-        used, scale = _used_and_scale(source)
-        d, count = source.size("embedding_length"), source.size("expert_count")
-        bias = source.floats("ffn_gate_inp.bias", count) if source.has("ffn_gate_inp.bias") else None
-        linear = Linear(source.matrix("ffn_gate_inp", count, d), Affine(bias=bias))
+    def read(cls, reader: TensorReader, balanced: BalancedRouterSpec | None) -> Self:
+        used, scale = _used_and_scale(reader)
+        d, count = reader.size("embedding_length"), reader.size("expert_count")
+        bias = reader.floats("ffn_gate_inp.bias", count) if reader.has("ffn_gate_inp.bias") else None
+        linear = Linear(reader.matrix("ffn_gate_inp", count, d), Affine(bias=bias))
         if not balanced:
             return cls(linear, RouterSpec(used=used, scale=scale))
         name = "exp_probs_b.bias"
         return cls(
-            linear, balanced, source.floats(name, count) if source.has(name) else np.zeros(count, np.float32)
+            linear, balanced, reader.floats(name, count) if reader.has(name) else np.zeros(count, np.float32)
         )
 
     def choose(self, product: Float[Array, "T E"], rows: Rows, kernels: Kernels) -> ExpertChoice:
@@ -86,12 +86,12 @@ class Router(struct.PyTreeNode):
         return kernels.route_balanced(self.spec, logits, self.balance, rows)
 
 
-def _read_network(source: TensorReader, activation: ActivationSpec, suffix: str, *lead: int) -> GLU:
-    d = source.size("embedding_length")
-    down = source.matrix(f"ffn_down{suffix}", *lead, d, None)
+def _read_network(reader: TensorReader, activation: ActivationSpec, suffix: str, *lead: int) -> GLU:
+    d = reader.size("embedding_length")
+    down = reader.matrix(f"ffn_down{suffix}", *lead, d, None)
     heights = dict.fromkeys([f"ffn_gate{suffix}", f"ffn_up{suffix}"], down.shape[-1])
-    gate, up = source.matrices(heights, d, *lead)
-    affines = Affines(*source.affines(heights, *lead), *source.affines({f"ffn_down{suffix}": d}, *lead))
+    gate, up = reader.matrices(heights, d, *lead)
+    affines = Affines(*reader.affines(heights, *lead), *reader.affines({f"ffn_down{suffix}": d}, *lead))
     return GLU(gate, up, down, affines, activation)
 
 
@@ -106,8 +106,8 @@ class Dense(struct.PyTreeNode):
     network: GLU = inline()
 
     @classmethod
-    def read(cls, source: TensorReader, activation: ActivationSpec = SILU) -> Self:
-        return cls(_read_network(source, activation, ""))
+    def read(cls, reader: TensorReader, activation: ActivationSpec = SILU) -> Self:
+        return cls(_read_network(reader, activation, ""))
 
     @property
     def experts(self) -> None:
@@ -144,16 +144,16 @@ class MixtureOfExperts(struct.PyTreeNode):
     @classmethod
     def read(
         cls,
-        source: TensorReader,
+        reader: TensorReader,
         activation: ActivationSpec = SILU,
         balanced: BalancedRouterSpec | None = None,
     ) -> Self:
-        router = Router.read(source, balanced)
+        router = Router.read(reader, balanced)
         count, d = router.linear.shape
-        shared = _read_network(source, activation, "_shexp") if source.has("ffn_down_shexp") else None
-        is_gated = shared and source.has("ffn_gate_inp_shexp")
-        gate = source.matrix("ffn_gate_inp_shexp", 1, d) if is_gated else None
-        return cls(router, Experts(_read_network(source, activation, "_exps", count)), shared, gate)
+        shared = _read_network(reader, activation, "_shexp") if reader.has("ffn_down_shexp") else None
+        is_gated = shared and reader.has("ffn_gate_inp_shexp")
+        gate = reader.matrix("ffn_gate_inp_shexp", 1, d) if is_gated else None
+        return cls(router, Experts(_read_network(reader, activation, "_exps", count)), shared, gate)
 
     @property
     def used(self) -> int:
@@ -248,5 +248,5 @@ class SideBySide(struct.PyTreeNode):
         return dense + self.expert_norms.after_norm(mixed, rows, kernels), routing
 
 
-def read_feed_forward(source: TensorReader) -> FeedForward:
-    return MixtureOfExperts.read(source) if source.count("expert_count", 0) else Dense.read(source)
+def read_feed_forward(reader: TensorReader) -> FeedForward:
+    return MixtureOfExperts.read(reader) if reader.count("expert_count", 0) else Dense.read(reader)

@@ -23,7 +23,7 @@ _RANKING_FLOATS = 16  # for each position, while a row scores and sorts the bloc
 
 
 class IndexerState(StateNode):
-    """A block's key is written by the row that completes it, so again after a rollback reopens it."""
+    """The pooled key of each block. The row that completes a block writes it, and again after a rollback."""
 
     keys: Float[Array, "P blocks Di"]
     raw: RecentRows
@@ -49,17 +49,17 @@ class Indexer(struct.PyTreeNode):
     spec: IndexerSpec = static()
 
     @classmethod
-    def read(cls, source: TensorReader, block: int) -> Self:
-        heads = source.size("attention.indexer.head_count")
-        width = source.size("attention.indexer.key_length")
-        budget = max(1, source.size("attention.indexer.top_k") // block)
+    def read(cls, reader: TensorReader, block: int) -> Self:
+        heads = reader.size("attention.indexer.head_count")
+        width = reader.size("attention.indexer.key_length")
+        budget = max(1, reader.size("attention.indexer.top_k") // block)
         heights = {"indexer.q_proj": heads * width, "indexer.k_proj": width}
-        q, k = source.matrices(heights, source.size("embedding_length"))
+        q, k = reader.matrices(heights, reader.size("embedding_length"))
         return cls(
             q=q,
             k=k,
-            q_norm=Norm.read(source, "indexer.q_norm", width),
-            k_norm=Norm.read(source, "indexer.k_norm", width),
+            q_norm=Norm.read(reader, "indexer.q_norm", width),
+            k_norm=Norm.read(reader, "indexer.k_norm", width),
             spec=IndexerSpec(width=width, block=block, budget=budget),
         )
 

@@ -24,11 +24,11 @@ from strata_jax.models.state import Capacity
 _PARTIALS = 4096  # the most results that a GPU makes for one row of a window, over all heads, and then merges
 
 
-def _transposed(source: TensorReader, stack: QuantizedArray) -> QuantizedArray:
+def _transposed(reader: TensorReader, stack: QuantizedArray) -> QuantizedArray:
     """Transpose each matrix of a stack. Blocks run along rows, so the result is a copy in floats."""
     name = stack.format.name
     if name not in gguf.GGMLQuantizationType.__members__:
-        raise source.error(
+        raise reader.error(
             f"is an early file with attn_kv_b in {name}, which cannot be split; convert it again"
         )
     floats = gguf.dequantize(np.ascontiguousarray(stack.data).view(np.uint8), gguf.GGMLQuantizationType[name])
@@ -36,16 +36,16 @@ def _transposed(source: TensorReader, stack: QuantizedArray) -> QuantizedArray:
 
 
 def _read_heads(
-    source: TensorReader, heads: int, rank: int, plain: int
+    reader: TensorReader, heads: int, rank: int, plain: int
 ) -> tuple[QuantizedArray, QuantizedArray]:
     """Read each head's matrices: from its query to the latent row, and from there to its value."""
-    value = source.size("attention.value_length")
-    if not source.has("attn_kv_b") or source.has("attn_k_b"):
-        source.ignore("attn_kv_b")  # some files have both forms
-        return source.matrix("attn_k_b", heads, rank, plain), source.matrix("attn_v_b", heads, value, rank)
-    whole = source.matrix("attn_kv_b", heads * (plain + value), rank)
+    value = reader.size("attention.value_length")
+    if not reader.has("attn_kv_b") or reader.has("attn_k_b"):
+        reader.ignore("attn_kv_b")  # some files have both forms
+        return reader.matrix("attn_k_b", heads, rank, plain), reader.matrix("attn_v_b", heads, value, rank)
+    whole = reader.matrix("attn_kv_b", heads * (plain + value), rank)
     both = whole.replace(data=whole.data.reshape(heads, plain + value, -1))
-    return _transposed(source, both[:, :plain]), both[:, plain:]
+    return _transposed(reader, both[:, :plain]), both[:, plain:]
 
 
 class LatentAttention(struct.PyTreeNode):
@@ -65,34 +65,34 @@ class LatentAttention(struct.PyTreeNode):
     page_unit: ClassVar[int] = 1
 
     @classmethod
-    def read(cls, source: TensorReader) -> Self:
-        source = source.preferring("_mla")  # the plain keys then describe the cache, and not the heads
-        d, heads = source.size("embedding_length"), source.size("attention.head_count")
-        width, rank = head_width(source), source.size("attention.kv_lora_rank")
-        turned = rotary_channels(source, width)
-        to_latent, to_value = _read_heads(source, heads, rank, width - turned)
+    def read(cls, reader: TensorReader) -> Self:
+        reader = reader.preferring("_mla")  # the plain keys then describe the cache, and not the heads
+        d, heads = reader.size("embedding_length"), reader.size("attention.head_count")
+        width, rank = head_width(reader), reader.size("attention.kv_lora_rank")
+        turned = rotary_channels(reader, width)
+        to_latent, to_value = _read_heads(reader, heads, rank, width - turned)
         first = {"attn_q": heads * width}
         q_norm = q_up = None
-        if source.has("attn_q_a"):
-            low = source.size("attention.q_lora_rank")
+        if reader.has("attn_q_a"):
+            low = reader.size("attention.q_lora_rank")
             first = {"attn_q_a": low}
-            q_norm = Norm.read(source, "attn_q_a_norm", low)
-            q_up = Linear.read(source, "attn_q_b", heads * width, low)
-        q, kv = Linear.read_all(source, first | {"attn_kv_a_mqa": rank + turned}, d)
+            q_norm = Norm.read(reader, "attn_q_a_norm", low)
+            q_up = Linear.read(reader, "attn_q_b", heads * width, low)
+        q, kv = Linear.read_all(reader, first | {"attn_kv_a_mqa": rank + turned}, d)
 
         # With this key, YaRN sharpens the whole score in place of the turned channels. Without, it does both.
-        scaling, rate = Scaling.read(source), source.number("rope.scaling.yarn_log_multiplier", 0)
-        rope = read_rope(source, width, adjacent=True)
+        scaling, rate = Scaling.read(reader), reader.number("rope.scaling.yarn_log_multiplier", 0)
+        rope = read_rope(reader, width, adjacent=True)
         sharpening = scaling.gain * (scaling.sharpening(rate) if rate else scaling.sharpening())
         return cls(
             q=q,
             q_norm=q_norm,
             q_up=q_up,
             kv=kv,
-            latent_norm=Norm.read(source, "attn_kv_a_norm", rank),
+            latent_norm=Norm.read(reader, "attn_kv_a_norm", rank),
             to_latent=to_latent,
             to_value=to_value,
-            output=Linear.read(source, "attn_output", d, heads * to_value.shape[1]),
+            output=Linear.read(reader, "attn_output", d, heads * to_value.shape[1]),
             rope=rope._replace(magnitude=scaling.magnitude(1.0)) if rate else rope,
             spec=AttentionSpec(width=turned, latent=rank),
             scale=sharpening**2 * width**-0.5,

@@ -34,17 +34,17 @@ class Mtp(struct.PyTreeNode):
     joint_norm: bool = static(default=False)  # `hidden_norm` takes one RMS over all streams
 
     @classmethod
-    def read(cls, source: TensorReader, block: Block, main: Head) -> Self:
+    def read(cls, reader: TensorReader, block: Block, main: Head) -> Self:
         """Read the block of a model whose residual is a single stream."""
-        d, main_norm = source.size("embedding_length"), main.connection.norm
+        d, main_norm = reader.size("embedding_length"), main.connection.norm
         assert main_norm
-        has_own_norm = source.has("nextn.shared_head_norm")
+        has_own_norm = reader.has("nextn.shared_head_norm")
         return cls(
-            token_norm=Norm.read(source, "nextn.enorm"),
-            hidden_norm=Norm.read(source, "nextn.hnorm"),
-            join=Linear.read(source, "nextn.eh_proj", d, 2 * d),
+            token_norm=Norm.read(reader, "nextn.enorm"),
+            hidden_norm=Norm.read(reader, "nextn.hnorm"),
+            join=Linear.read(reader, "nextn.eh_proj", d, 2 * d),
             block=block,
-            connection=PreNorm(Norm.read(source, "nextn.shared_head_norm") if has_own_norm else main_norm),
+            connection=PreNorm(Norm.read(reader, "nextn.shared_head_norm") if has_own_norm else main_norm),
             main_connection=PreNorm(main_norm),
         )
 
@@ -77,7 +77,7 @@ class Mtp(struct.PyTreeNode):
     def follow(
         self, tokens: QuantizedArray, main: Residual, state: MtpState, rows: Rows, kernels: Kernels
     ) -> tuple[Residual, MtpState]:
-        """Enter rows that the main model has run. If only the state is used, XLA drops most of the block."""
+        """Write the block's state for rows that the main model has run. If only that is used, XLA drops the rest."""
         if self.main_connection:
             main, _ = self.main_connection(main, rows, kernels)
         (before,), hidden = state.hidden.extend(main.reshape(len(main), -1), rows, [1])

@@ -32,22 +32,22 @@ class NgramTable(struct.PyTreeNode):
     reset: int = static()  # the token that cuts the history
 
     @classmethod
-    def read(cls, source: TensorReader, vocabulary: int) -> Self:
-        order = source.size("ple.ngram_size")
-        heads = (order - 1) * source.size("ple.heads_per_ngram")
-        width = source.size("embedding_length_per_layer_input")
+    def read(cls, reader: TensorReader, vocabulary: int) -> Self:
+        order = reader.size("ple.ngram_size")
+        heads = (order - 1) * reader.size("ple.heads_per_ngram")
+        width = reader.size("embedding_length_per_layer_input")
         keys = "layer_multipliers", "head_vocab_sizes", "head_offsets"
-        multipliers, sizes, offsets = (source.integers(f"ple.{key}") for key in keys)
-        table = source.matrix("per_layer_token_embd", None, width)
+        multipliers, sizes, offsets = (reader.integers(f"ple.{key}") for key in keys)
+        table = reader.matrix("per_layer_token_embd", None, width)
         fits = (
-            heads * width == source.size("embedding_length")
+            heads * width == reader.size("embedding_length")
             and len(multipliers) == order
             and len(sizes) == len(offsets) == heads
             and all(0 < size <= table.shape[0] - offset for size, offset in zip(sizes, offsets, strict=True))
         )
         if not fits:
-            raise source.error("has ple.* keys that do not fit each other or per_layer_token_embd")
-        reset = source.count("ple.eos_token_id", most=vocabulary - 1)
+            raise reader.error("has ple.* keys that do not fit each other or per_layer_token_embd")
+        reset = reader.count("ple.eos_token_id", most=vocabulary - 1)
         return cls(table, tuple(multipliers), tuple(sizes), tuple(offsets), reset)
 
     def rows(self, tokens: Int[np.ndarray, " length"], start: int) -> Int[np.ndarray, "T heads"]:
@@ -79,16 +79,16 @@ class NgramInjection(struct.PyTreeNode):
     table_scale: float = static(default=1.0)  # a table in FP8 has one
 
     @classmethod
-    def read(cls, source: TensorReader) -> Self:
-        streams, d = source.size("hyper_connection.count"), source.size("embedding_length")
+    def read(cls, reader: TensorReader) -> Self:
+        streams, d = reader.size("hyper_connection.count"), reader.size("embedding_length")
         key_norm, query_norm, conv_norm = (
-            Norm.read(source, f"ple_norm_{name}", streams, d) for name in ("key", "query", "conv")
+            Norm.read(reader, f"ple_norm_{name}", streams, d) for name in ("key", "query", "conv")
         )
-        taps = source.floats("ple_conv1d", streams * d, source.size("ple.conv_kernel")).T.copy()
-        key, value = source.matrices({"ple_key": streams * d, "ple_value": d}, d)
-        model, name = source.block(None), "per_layer_token_embd.scale"
+        taps = reader.floats("ple_conv1d", streams * d, reader.size("ple.conv_kernel")).T.copy()
+        key, value = reader.matrices({"ple_key": streams * d, "ple_value": d}, d)
+        model, name = reader.block(None), "per_layer_token_embd.scale"
         scale = float(model.floats(name, 1)[0]) if model.has(name) else 1.0
-        return cls(key, value, key_norm, query_norm, conv_norm, taps, source.size("ple.ngram_size"), scale)
+        return cls(key, value, key_norm, query_norm, conv_norm, taps, reader.size("ple.ngram_size"), scale)
 
     def new_state(self, capacity: Capacity) -> RecentRows:
         taps, width = self.taps.shape

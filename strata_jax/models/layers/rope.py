@@ -16,6 +16,8 @@ _USUAL_BASE = 10000.0
 
 
 class Scaling(NamedTuple):
+    """A file's settings for linear or YaRN scaling of RoPE."""
+
     factor: float = 1.0
     original: int | None = None  # the context before YaRN; None if the scaling is linear
     rounded: bool = True  # YaRN's ramp begins and ends at whole pairs
@@ -25,25 +27,25 @@ class Scaling(NamedTuple):
     stated_magnitude: float = 0.0  # the file's `yarn_attn_factor`, if it has one
 
     @classmethod
-    def read(cls, source: TensorReader) -> Self:
-        kind = source.setting("rope.scaling.type", "linear")
-        gain = source.number("rope.scaling.attn_factor", 1)
+    def read(cls, reader: TensorReader) -> Self:
+        kind = reader.setting("rope.scaling.type", "linear")
+        gain = reader.number("rope.scaling.attn_factor", 1)
         if kind not in ("none", "linear", "yarn"):
-            raise source.error(f"uses the rope scaling {brief(kind)}; supported are linear and yarn")
-        factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 0))
+            raise reader.error(f"uses the rope scaling {brief(kind)}; supported are linear and yarn")
+        factor = reader.number("rope.scaling.factor", reader.number("rope.scale_linear", 0))
         if kind == "none" or not factor:
             return cls(gain=gain)
         if kind == "linear":
             return cls(factor, gain=gain)
-        original = source.size("rope.scaling.original_context_length", source.size("context_length"))
-        rounded = not source.obeys_yarn_truncate or source.flag("rope.scaling.yarn_truncate", True)
+        original = reader.size("rope.scaling.original_context_length", reader.size("context_length"))
+        rounded = not reader.obeys_yarn_truncate or reader.flag("rope.scaling.yarn_truncate", True)
         turns = (
-            source.number("rope.scaling.yarn_beta_fast", 0) or FAST_TURNS,
-            source.number("rope.scaling.yarn_beta_slow", 0) or SLOW_TURNS,
+            reader.number("rope.scaling.yarn_beta_fast", 0) or FAST_TURNS,
+            reader.number("rope.scaling.yarn_beta_slow", 0) or SLOW_TURNS,
         )
-        is_unset = source.setting("rope.scaling.yarn_ext_factor", -1) == -1  # as llama.cpp spells it
-        extrapolation = 1.0 if is_unset else source.number("rope.scaling.yarn_ext_factor")
-        stated_magnitude = source.number("rope.scaling.yarn_attn_factor", 0)
+        is_unset = reader.setting("rope.scaling.yarn_ext_factor", -1) == -1  # as llama.cpp spells it
+        extrapolation = 1.0 if is_unset else reader.number("rope.scaling.yarn_ext_factor")
+        stated_magnitude = reader.number("rope.scaling.yarn_attn_factor", 0)
         return cls(factor, original, rounded, gain, turns, extrapolation, stated_magnitude)
 
     def magnitude(self, usual: float) -> float:
@@ -78,29 +80,29 @@ class Scaling(NamedTuple):
         return 1 - ramp + ramp / self.factor
 
 
-def rotary_channels(source: TensorReader, width: int) -> int:
-    turned = source.size("rope.dimension_count", width)
+def rotary_channels(reader: TensorReader, width: int) -> int:
+    turned = reader.size("rope.dimension_count", width)
     if turned % 2 or turned > width:
-        raise source.error(f"turns {turned} channels of heads that have {width}")
+        raise reader.error(f"turns {turned} channels of heads that have {width}")
     return turned
 
 
-def read_base(source: TensorReader, key: str = "rope.freq_base") -> float:
-    return source.number(key, 0) or _USUAL_BASE
+def read_base(reader: TensorReader, key: str = "rope.freq_base") -> float:
+    return reader.number(key, 0) or _USUAL_BASE
 
 
 def plain_rope(base: float, turned: int, *, adjacent: bool) -> Rope:
     return Rope(tuple((base ** (-np.arange(0, turned, 2) / turned)).tolist()), adjacent)
 
 
-def read_rope(source: TensorReader, width: int, *, adjacent: bool) -> Rope:
-    turned, scaling = rotary_channels(source, width), Scaling.read(source)
-    base = read_base(source)
+def read_rope(reader: TensorReader, width: int, *, adjacent: bool) -> Rope:
+    turned, scaling = rotary_channels(reader, width), Scaling.read(reader)
+    base = read_base(reader)
     if scaling.original and base <= 1:
-        raise source.error(f"uses YaRN with a rope.freq_base of {base}, which must be above 1")
+        raise reader.error(f"uses YaRN with a rope.freq_base of {base}, which must be above 1")
     frequencies = np.array(plain_rope(base, turned, adjacent=adjacent).frequencies)
     frequencies *= scaling.slowing(base, turned)
-    model = source.block(None)
+    model = reader.block(None)
     if model.has("rope_freqs"):
         frequencies /= model.floats("rope_freqs", turned // 2)
     return Rope(tuple(frequencies.tolist()), adjacent, scaling.magnitude(scaling.sharpening()))
