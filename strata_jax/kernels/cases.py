@@ -14,7 +14,7 @@ from jax import lax
 from pallas_kernels.quant.formats import FORMATS, Format
 from strata_jax.kernels.checks import Case, exact_rows, first_rows, normal, random_weights, scrambled_pages
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.quantized import Matrix, QuantizedArray
 from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
 from strata_jax.kernels.reference.delta import Intake, Logged, Projected, Replay, Steps
 from strata_jax.kernels.reference.linear import GLU, Affine, Affines
@@ -67,7 +67,7 @@ def linear_cases(
     format: Format,
     width: int = 512,
     heights: Sequence[int] = (44, 3),
-    int8: Callable[[QuantizedArray, Rows], bool] = lambda *_: False,
+    int8: Callable[[Matrix, Rows], bool] = lambda *_: False,
     *,
     experts: bool = True,
 ) -> Iterator[Case]:
@@ -78,7 +78,7 @@ def linear_cases(
     rng = np.random.default_rng(format.type_id)
     stack = _random_experts(rng, format, width)
     floats = [np.asarray(dequantize(weight)) for weight in stack]
-    matrices = [stack.gate[i, :height] for i, height in enumerate(heights)]
+    matrices = [stack.gate.as_blocks()[i, :height] for i, height in enumerate(heights)]
     for size, count in _WINDOW_AND_CHUNK:
         x, ids = exact_rows(rng, size, width), np.full((size, 2), -1, np.int32)
         ids[:count] = rng.integers(0, 3, (count, 2))

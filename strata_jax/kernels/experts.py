@@ -198,7 +198,7 @@ def _hand_over(
 
 def _error_on_random_experts(rng: np.random.Generator, native: NativeKernels, route: Route) -> float:
     gate, up, down = rng.normal(0, _WIDTH**-0.5, (3, _EXPERTS, _WIDTH, _WIDTH)).astype(np.float16)
-    stack = GLU(*map(QuantizedArray.of_floats, (gate, up, down)))
+    stack = GLU(QuantizedArray.of_floats(gate), QuantizedArray.of_floats(up), QuantizedArray.of_floats(down))
     x = rng.standard_normal((WINDOW, _WIDTH), np.float32)
     missed = rng.integers(-1, _EXPERTS, (WINDOW, _USED), np.int32)
     wanted = rng.permutation(_EXPERTS).astype(np.int32)

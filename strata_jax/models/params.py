@@ -282,7 +282,8 @@ def _frozen_copy(array: np.ndarray) -> np.ndarray:
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    if jax.tree.structure(first) != jax.tree.structure(second):
+    """Compare two weights of one shape, in pieces. Blocks of different storage types are never equal."""
+    if is_quantized(first) and first.format != second.format:
         return False
     arrays = list(map(np.atleast_1d, jax.tree.leaves((first, second))))
     pieces = math.ceil(first.nbytes / _COMPARED_BYTES)

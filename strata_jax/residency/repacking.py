@@ -121,7 +121,8 @@ class Repacker:
     def __init__(
         self, instruction_set: str, weights: HostWeights, asked: int | str, mapped: Sequence[MappedFile]
     ) -> None:
-        groups = [[weight] for weight in weights.dense] + [list(layer.stack) for layer in weights.layers]
+        groups = [[weight] for weight in weights.dense]
+        groups += [[matrix.as_blocks() for matrix in layer.stack] for layer in weights.layers]
         self.copies = Copies(instruction_set, groups)
         self._asked, self._mapped = asked, mapped
         self._needed_bytes = weights.needed_bytes

@@ -102,7 +102,7 @@ class Head(struct.PyTreeNode):
     """Turns the last residual into logits."""
 
     connection: Connection = inline()
-    output: Linear
+    output: Linear  # type: ignore[misc]  # mypy takes `inline()` for a default
     divisor: float = static(default=1.0)
     cap: float = static(default=0.0)  # if set, a tanh holds the logits within it
 
