@@ -19,12 +19,12 @@ from strata_jax.api.prompts import message_ids
 from strata_jax.base.errors import PromptTooLong, StrataError
 from strata_jax.base.stored import Items
 from strata_jax.server import queueing
+from strata_jax.server.anthropic import AnthropicMessage, job_of
 from strata_jax.server.completions import ChatCompletion, ChatRequest, Completion
-from strata_jax.server.exchange import Exchange, Failure, Job, Json
+from strata_jax.server.exchange import Exchange, Failure, Job, Json, Served
 from strata_jax.server.fields import RequestModel, named
 from strata_jax.server.guard import KEY, Guard, allowed_origins
-from strata_jax.server.messages import AnthropicMessage, job_of
-from strata_jax.server.reply import Bodies, Reply, as_failure, as_json, json_text
+from strata_jax.server.reply import Bodies, answered, error_response, json_response, json_text
 from strata_jax.server.responses import OpenAiResponse
 from strata_jax.server.service import Service
 from strata_jax.server.settings import ServerSettings
@@ -35,7 +35,8 @@ from strata_jax.text.tokenizer import Tokenizer
 _MAX_TOKENS = 1 << 18  # or twice the context, if that is more
 _CLIENT_LEFT = 499
 
-_Handler = Callable[[Service, Request, bytearray], Awaitable[Response]]
+# It takes a request's API key and body, and returns the response unless it has streamed that.
+_Handler = Callable[[Service, str, bytearray, Send], Awaitable[Response | None]]
 
 
 class _Tokenize(RequestModel):
@@ -174,29 +175,29 @@ def _count_tokens(service: Service, body: str) -> Json:
     return {"input_tokens": len(_message_ids(service, job_of(body, service.served)))}
 
 
-def _answering(kind: type[Exchange]) -> tuple[str, _Handler]:
-    async def handle(service: Service, request: Request, body: bytearray) -> Response:
-        key = request.scope["state"][KEY]
-        return Reply(service, await service.helpers.run(lambda: kind(json_text(body), service.served, key)))
+def _answering(kind: Callable[[str, Served], Exchange]) -> tuple[str, _Handler]:
+    async def handle(service: Service, key: str, body: bytearray, send: Send) -> Response | None:
+        exchange = await service.threads.run(lambda: kind(json_text(body), service.served))
+        return await answered(service, exchange, key, send)
 
     return "POST", handle
 
 
 def _looking_up(lookup: Callable[[Service, str], Json]) -> tuple[str, _Handler]:
-    async def handle(service: Service, request: Request, body: bytearray) -> Response:
-        return await service.helpers.run(lambda: as_json(lookup(service, json_text(body))))
+    async def handle(service: Service, key: str, body: bytearray, send: Send) -> Response:
+        return await service.threads.run(lambda: json_response(lookup(service, json_text(body))))
 
     return "POST", handle
 
 
 def _showing(facts: Callable[[Service], Json]) -> tuple[str, _Handler]:
-    async def handle(service: Service, request: Request, body: bytearray) -> Response:
-        return as_json(facts(service))
+    async def handle(service: Service, key: str, body: bytearray, send: Send) -> Response:
+        return json_response(facts(service))
 
     return "GET", handle
 
 
-async def _metrics(service: Service, request: Request, body: bytearray) -> Response:
+async def _metrics(service: Service, key: str, body: bytearray, send: Send) -> Response:
     return Response(service.metrics.exposition(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
@@ -233,7 +234,7 @@ class _Endpoint:
         request = Request(scope, receive)
         service: Service | None = request.app.state.service
         if service is None:
-            response = as_failure(request, Failure(503, "the model is loading"))
+            response = error_response(request, Failure(503, "the model is loading"))
             return await response(scope, receive, send)
         status = _CLIENT_LEFT  # until the last of the reply is sent
 
@@ -247,23 +248,24 @@ class _Endpoint:
 
         async def respond(body: bytearray) -> None:
             try:
-                response = await self._handler(service, request, body)
+                response = await self._handler(service, scope["state"].get(KEY, ""), body, noting_status)
             except Exception as error:
-                response = as_failure(request, error)
-            await response(scope, receive, noting_status)
+                response = error_response(request, error)
+            if response:
+                await response(scope, receive, noting_status)
 
         try:
             async with self._bodies.of(request) as body:
                 await queueing.first_of(respond(body), _until_gone(receive))
         except Failure as failure:
-            await as_failure(request, failure)(scope, receive, noting_status)
+            await error_response(request, failure)(scope, receive, noting_status)
         service.metrics.requests.labels(self._path, status).inc()
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     failure = Failure(error.status_code, f"there is no {request.method} {request.scope['path']}")
-    return as_failure(request, failure)
+    return error_response(request, failure)
 
 
 def application(settings: ServerSettings) -> Starlette:

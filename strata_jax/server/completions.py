@@ -23,6 +23,7 @@ from strata_jax.server.fields import (
     schema_of,
     unsupported,
     with_verbosity,
+    without_nulls,
 )
 from strata_jax.text.calls.syntax import Fragment
 from strata_jax.text.tokenizer import checked_ids
@@ -40,6 +41,14 @@ class _ChoicesRequest(GenerationRequest):
     response_format: Json | None = None
 
 
+class _Scored(NamedTuple):
+    """A token with its log-probability, and the likeliest tokens in its place."""
+
+    token: int
+    logprob: float | None  # a prompt's first token has none
+    top: TopLogprobs
+
+
 def _finish_reason(result: Result) -> str:
     return "length" if result.finish_reason == "context" else result.finish_reason
 
@@ -49,10 +58,12 @@ class _ChoicesExchange(Exchange):
 
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
-    request: _ChoicesRequest
 
-    def __init__(self, body: str, served: Served, key: str) -> None:
-        super().__init__(body, served, key)
+    def __init__(self, request: _ChoicesRequest, job: Job, served: Served) -> None:
+        super().__init__(job._replace(copies=request.n), served)
+        self.wants_logprobs = "top_logprobs" in job.options
+        self._includes_usage = request.stream_options.include_usage
+        self.spelling = served.tokenizer.codec.token_bytes
         self.results: dict[int, Result] = {}
         self._has_begun = False
 
@@ -67,7 +78,7 @@ class _ChoicesExchange(Exchange):
     def chunk(self, index: int, fields: Json) -> Event:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | fields
         noted, self._has_begun = {} if self._has_begun else self.noted, True
-        usage = {"usage": None} if self.request.stream_options.include_usage else {}
+        usage = {"usage": None} if self._includes_usage else {}
         return Event(self._framed(self.chunk_kind, [choice]) | usage | noted)
 
     def _usage(self) -> Json:
@@ -83,7 +94,7 @@ class _ChoicesExchange(Exchange):
         }
 
     def on_end(self) -> Iterator[Event]:
-        if self.request.stream_options.include_usage:
+        if self._includes_usage:
             yield Event(self._framed(self.chunk_kind, []) | {"usage": self._usage()})
         yield Event("[DONE]")
 
@@ -114,18 +125,10 @@ class ChatRequest(_ChoicesRequest):
     echo: bool = False
     verbosity: Verbosity = "medium"
 
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs or bool(self.top_logprobs)
-
     def chat_job(self, served: Served) -> Job:
         if self.echo and self.continue_final_message:
             raise unsupported("echo")
-        asked = [
-            self.reasoning.options(),
-            self.thinking.options(),
-            {"reasoning_effort": self.reasoning_effort},
-        ]
+        effort = {"reasoning_effort": self.reasoning_effort}
         return self.job(
             [with_verbosity(self.messages, self.verbosity)],
             served,
@@ -133,8 +136,8 @@ class ChatRequest(_ChoicesRequest):
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            top_logprobs=self.top_logprobs if self.wants_logprobs else None,
-            **{name: value for options in asked for name, value in options.items() if value is not None},
+            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            **without_nulls(self.reasoning.options(), self.thinking.options(), effort),
         )
 
 
@@ -143,27 +146,28 @@ def _call(identity: str, name: str, arguments: str) -> Json:
 
 
 class ChatCompletion(_ChoicesExchange):
+    """A request to /v1/chat/completions, and its reply."""
+
     prefix = "chatcmpl-"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    request: ChatRequest
 
-    def read(self, body: str) -> Job:
-        self.request = ChatRequest.model_validate_json(body)
+    def __init__(self, body: str, served: Served) -> None:
+        request = ChatRequest.model_validate_json(body)
+        super().__init__(request, request.chat_job(served), served)
         self._calls: collections.Counter[int] = collections.Counter()  # begun so far, by choice
-        self._spelt: dict[int, Json] = {}
-        return self.request.chat_job(self.served)._replace(copies=self.request.n)
+        self._spelt: dict[int, Json] = {}  # by token, so that a long reply holds each spelling once
 
-    def _entry(self, token: int, logprob: float) -> Json:
+    def _entry(self, token: int, logprob: float | None) -> Json:
         pacing.checkpoint()
         if token not in self._spelt:
-            spelling = self.served.tokenizer.codec.token_bytes(token)
+            spelling = self.spelling(token)
             self._spelt[token] = {"token": spelling.decode(errors="replace"), "bytes": list(spelling)}
         return self._spelt[token] | {"logprob": logprob}
 
-    def _logprobs(self, rows: Iterable[tuple[int, float, TopLogprobs]]) -> Json | None:
+    def _logprobs(self, rows: Iterable[_Scored]) -> Json | None:
         """The `logprobs` of a choice, which has the tokens of thinking and calls too."""
-        if not self.request.wants_logprobs:
+        if not self.wants_logprobs:
             return None
         entries = [
             self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in likeliest]}
@@ -188,14 +192,9 @@ class ChatCompletion(_ChoicesExchange):
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         chunks: list[Json] = [{"delta": self._delta(index, part)} for part in step.parts]
-        if (
-            self.job.stream
-            and self.request.wants_logprobs
-            and step.token_id is not None
-            and step.logprob is not None
-        ):
+        if self.job.stream and self.wants_logprobs and step.token_id is not None:
             chunks = chunks or [{"delta": {}}]
-            chunks[0]["logprobs"] = self._logprobs([(step.token_id, step.logprob, step.top_logprobs)])
+            chunks[0]["logprobs"] = self._logprobs([_Scored(step.token_id, step.logprob, step.top_logprobs)])
         yield from (self.chunk(index, fields) for fields in chunks)
         if step.result:
             self.results[index] = step.result
@@ -210,7 +209,7 @@ class ChatCompletion(_ChoicesExchange):
         if calls:
             message |= {"content": result.answer or None, "tool_calls": calls}
         likeliest = result.top_logprobs or [()] * len(result.token_ids)
-        rows = zip(result.token_ids, result.logprobs, likeliest, strict=True)
+        rows = map(_Scored, result.token_ids, result.logprobs, likeliest)
         return {"message": message, "logprobs": self._logprobs(rows)}
 
 
@@ -221,56 +220,49 @@ class _CompletionRequest(_ChoicesRequest):
     best_of: int = 1
 
 
-class _Row(NamedTuple):
-    """A token in a completion's table of log-probabilities."""
-
-    token: int
-    logprob: float | None  # a prompt's first token has none
-    likeliest: TopLogprobs
-
-
 def _characters_begun(spelling: bytes) -> int:
     """How many characters begin in these bytes. In UTF-8, only the later bytes of one start with the bits 10."""
     return sum(byte >> 6 != 0b10 for byte in spelling)
 
 
 class Completion(_ChoicesExchange):
+    """A request to /v1/completions, whose prompts get no chat template, and its reply."""
+
     prefix = "cmpl-"
     kind = chunk_kind = "text_completion"
-    request: _CompletionRequest
 
-    def read(self, body: str) -> Job:
-        request = self.request = _CompletionRequest.model_validate_json(body)
+    def __init__(self, body: str, served: Served) -> None:
+        request = _CompletionRequest.model_validate_json(body)
         if request.best_of > request.n:
             raise unsupported("best_of")
         prompt: Any = request.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        self._texts: dict[int, list[str]] = collections.defaultdict(list)
-        self._rows: dict[int, list[_Row]] = collections.defaultdict(list)
-        self._offsets: collections.Counter[int] = collections.Counter()  # how much text its chunks have had
         prompts, schema = prompt if is_batch else [prompt], schema_of(request.response_format)
-        job = request.job(prompts, self.served, schema, raw=True, top_logprobs=request.logprobs)
+        job = request.job(prompts, served, schema, raw=True, top_logprobs=request.logprobs)
+        super().__init__(
+            request, job._replace(scores_prompt=request.echo and request.logprobs is not None), served
+        )
         self._echoes = list(map(self._text_of, prompts)) if request.echo else []
-        return job._replace(copies=request.n, scores_prompt=request.echo and request.logprobs is not None)
+        self._texts: dict[int, list[str]] = collections.defaultdict(list)
+        self._rows: dict[int, list[_Scored]] = collections.defaultdict(list)
+        self._offsets: collections.Counter[int] = collections.Counter()  # how much text its chunks have had
 
     def _text_of(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
         ids = checked_ids(prompt, self.served.vocabulary)
-        return b"".join(map(self.served.tokenizer.codec.token_bytes, ids)).decode(errors="replace")
+        return b"".join(map(self.spelling, ids)).decode(errors="replace")
 
     def _label(self, token: int) -> str:
         """A token's key in the table. Parts of a character are spelt as OpenAI does, or they would share one."""
         try:
-            return self.served.tokenizer.codec.token_bytes(token).decode()
+            return self.spelling(token).decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(
-                f"\\x{byte:02x}" for byte in self.served.tokenizer.codec.token_bytes(token)
-            )
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spelling(token))
 
-    def _logprobs(self, rows: list[_Row], offset: int) -> tuple[Json | None, int]:
+    def _logprobs(self, rows: list[_Scored], offset: int) -> tuple[Json | None, int]:
         """The table of these tokens, and the offset in the text after them."""
-        if self.request.logprobs is None:
+        if not self.wants_logprobs:
             return None, offset
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, logprob, likeliest in rows:
@@ -279,10 +271,10 @@ class Completion(_ChoicesExchange):
             table["token_logprobs"].append(logprob)
             table["top_logprobs"].append(None if logprob is None else top)
             table["text_offset"].append(offset)
-            offset += _characters_begun(self.served.tokenizer.codec.token_bytes(token))
+            offset += _characters_begun(self.spelling(token))
         return table, offset
 
-    def _added(self, index: int, text: str, rows: list[_Row], **fields: str) -> Iterator[Event]:
+    def _added(self, index: int, text: str, rows: list[_Scored], **fields: str) -> Iterator[Event]:
         self._texts[index].append(text)
         self._rows[index] += rows
         if self.job.stream:
@@ -291,9 +283,9 @@ class Completion(_ChoicesExchange):
                 yield self.chunk(index, {"text": text, "logprobs": logprobs} | fields)
 
     def on_start(self, index: int, start: Start) -> Iterator[Event]:
-        if self.request.echo:
-            scored = (_Row(start.prompt[i], *score) for i, score in enumerate(start.scores, 1))
-            rows = [_Row(start.prompt[0], None, ()), *scored]
+        if self._echoes:
+            scored = (_Scored(start.prompt[i], *score) for i, score in enumerate(start.scores, 1))
+            rows = [_Scored(start.prompt[0], None, ()), *scored]
             yield from self._added(index, self._echoes[index // self.job.copies], rows)
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
@@ -301,10 +293,10 @@ class Completion(_ChoicesExchange):
             self.results[index] = step.result
             # An end token has a row too: lm-eval takes the last row to be the one that was generated.
             token = ending.token
-            rows = [_Row(token.id, token.logprob, token.top_logprobs)] if token else []
+            rows = [_Scored(token.id, token.logprob, token.top_logprobs)] if token else []
             return self._added(index, step.text, rows, finish_reason=_finish_reason(step.result))
         assert step.token_id is not None
-        return self._added(index, step.text, [_Row(step.token_id, step.logprob, step.top_logprobs)])
+        return self._added(index, step.text, [_Scored(step.token_id, step.logprob, step.top_logprobs)])
 
     def choice(self, index: int) -> Json:
         logprobs, _ = self._logprobs(self._rows[index], offset=0)

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import hashlib
 import logging
 import secrets
 import time
@@ -11,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import pydantic
-from starlette.requests import Request
 
 from strata_jax.api.generation import Ending
 from strata_jax.api.options import Options
@@ -59,14 +57,6 @@ class Failure(Exception):
     def for_anthropic(self) -> Json:
         return {"type": "error", "error": self._fields, "request_id": None}
 
-    def for_client_of(self, request: Request) -> Json:
-        is_messages = request.scope["path"].removeprefix("/v1").startswith("/messages")
-        return (
-            self.for_anthropic()
-            if is_messages or "anthropic-version" in request.headers
-            else self.for_openai()
-        )
-
 
 def _fault(error: Exception) -> Failure:
     """Log an error that is the server's own, and make a 500 of it.
@@ -80,6 +70,7 @@ def _fault(error: Exception) -> Failure:
 
 
 def stopping() -> Failure:
+    """The failure of work that the server's shutdown has ended."""
     return Failure(503, "the server is stopping")
 
 
@@ -114,7 +105,7 @@ class Job(NamedTuple):
     """What a request of any protocol asks of the engine."""
 
     prompts: Sequence[Any]  # as the engine takes them
-    options: Mapping[str, Any]  # None leaves one to the server
+    options: Mapping[str, Any]  # those that the client has given
     stream: bool = False
     copies: int = 1  # answers to each prompt
     scores_prompt: bool = False
@@ -149,26 +140,18 @@ class Exchange(abc.ABC):
     """One request and its reply. It hears of every step whether or not it is streamed, so both forms agree."""
 
     prefix: ClassVar[str]  # of its id
-    job: Job
     options: Options  # as they run, once the job has been prepared
 
-    def __init__(self, body: str, served: Served, key: str) -> None:
-        """`key` is the API key that the request came with."""
-        self.served = served
+    def __init__(self, job: Job, served: Served) -> None:
+        """A protocol's own constructor takes the request's body in place of the job."""
+        self.job, self.served, self.warnings = job, served, list(job.warnings)
         self.id = self.prefix + secrets.token_hex(12)
         self.created = int(time.time())
-        job = self.read(body)
-        self.job = job._replace(tenant=hashlib.sha256(f"{key} {job.tenant}".encode()).hexdigest())
-        self.warnings = list(job.warnings)
 
     @property
     def noted(self) -> Json:
         """The warnings, as fields to add to a reply or to the first event of a stream."""
         return {"warnings": self.warnings} if self.warnings else {}
-
-    @abc.abstractmethod
-    def read(self, body: str) -> Job:
-        """Parse and check the request's body."""
 
     @abc.abstractmethod
     def on_start(self, index: int, start: Start) -> Iterable[Event]:
@@ -224,33 +207,32 @@ class BlockExchange(Exchange):
     result: Result
     stop_string: str | None
 
-    def __init__(self, body: str, served: Served, key: str) -> None:
-        super().__init__(body, served, key)
+    def __init__(self, job: Job, served: Served) -> None:
+        super().__init__(job, served)
         self.blocks: list[ContentBlock] = []
         self.thinking_tokens = 0
 
     @abc.abstractmethod
-    def on_open(self, block: ContentBlock) -> Iterable[Event]: ...
+    def on_open(self, block: ContentBlock) -> Iterable[Event]:
+        """The events that open a block, which is still empty."""
 
     @abc.abstractmethod
-    def on_piece(self, block: ContentBlock, text: str) -> Iterable[Event]: ...
+    def on_piece(self, block: ContentBlock, text: str) -> Iterable[Event]:
+        """The events of more text in a block."""
 
     @abc.abstractmethod
-    def on_close(self, block: ContentBlock) -> Iterable[Event]: ...
+    def on_close(self, block: ContentBlock) -> Iterable[Event]:
+        """The events that close a block."""
 
     def _close_last(self) -> Iterable[Event]:
         return self.on_close(self.blocks[-1]) if self.blocks else ()
-
-    def _opens_a_block(self, kind: Kind) -> bool:
-        if kind == "arguments":
-            return False
-        return kind == "call" or not self.blocks or self.blocks[-1].kind != kind
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
         if step.thinking:
             self.thinking_tokens += 1
         for kind, text, call_id in step.parts:
-            if self._opens_a_block(kind):
+            goes_on = kind == "arguments" or (kind != "call" and self.blocks and self.blocks[-1].kind == kind)
+            if not goes_on:
                 yield from self._close_last()
                 name = text if kind == "call" else ""
                 self.blocks.append(ContentBlock(len(self.blocks), kind, name, call_id))

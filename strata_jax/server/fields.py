@@ -17,32 +17,32 @@ from strata_jax.server.exchange import Job, Json, Served
 from strata_jax.text.calls.schemas import literal
 from strata_jax.text.tokenizer import checked_ids
 
-_OFF: tuple[Any, ...] = (0, "", [], {})  # false equals 0
+OFF: tuple[Any, ...] = (0, "", [], {})  # false equals 0
 _SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 
 # The fields that are refused, each with the values that are still taken: its own server's default, and any that
 # ask for what is done here.
 _OF_OPENAI = {
-    **dict.fromkeys(["audio", "moderation", "suffix", "functions"], _OFF),
+    **dict.fromkeys(["audio", "moderation", "suffix", "functions"], OFF),
     "function_call": ("none", "auto"),
     "modalities": (["text"], []),
     "web_search_options": (),
 }
-_OF_ANTHROPIC = {**dict.fromkeys(["container", "mcp_servers", "thread"], _OFF), "compaction": ()}
+_OF_ANTHROPIC = {**dict.fromkeys(["container", "mcp_servers", "thread"], OFF), "compaction": ()}
 _OF_VLLM = {
-    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "truncate_prompt_tokens"], _OFF),
-    **dict.fromkeys(["allowed_token_ids", "bad_words", "logits_processors", "repetition_detection"], _OFF),
-    **dict.fromkeys(["chat_template", "prompt_embeds", "structural_tag", "guided_whitespace_pattern"], _OFF),
-    **dict.fromkeys(["logprob_token_ids", "return_token_ids", "return_tokens_as_token_ids"], _OFF),
-    **dict.fromkeys(["return_prompt_text", "watermarking", "vllm_xargs"], _OFF),
+    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "truncate_prompt_tokens"], OFF),
+    **dict.fromkeys(["allowed_token_ids", "bad_words", "logits_processors", "repetition_detection"], OFF),
+    **dict.fromkeys(["chat_template", "prompt_embeds", "structural_tag", "guided_whitespace_pattern"], OFF),
+    **dict.fromkeys(["logprob_token_ids", "return_token_ids", "return_tokens_as_token_ids"], OFF),
+    **dict.fromkeys(["return_prompt_text", "watermarking", "vllm_xargs"], OFF),
     "prompt_logprobs": (),
     "length_penalty": (1,),
     "include_reasoning": (True,),
 }
 _OF_LLAMA_CPP = {
-    **dict.fromkeys(["xtc_probability", "dynatemp_range", "dry_multiplier", "mirostat", "n_indent"], _OFF),
-    **dict.fromkeys(["n_probs", "post_sampling_probs", "return_tokens", "lora", "generation_prompt"], _OFF),
-    **dict.fromkeys(["grammar_lazy", "grammar_triggers", "reasoning_budget_message"], _OFF),
+    **dict.fromkeys(["xtc_probability", "dynatemp_range", "dry_multiplier", "mirostat", "n_indent"], OFF),
+    **dict.fromkeys(["n_probs", "post_sampling_probs", "return_tokens", "lora", "generation_prompt"], OFF),
+    **dict.fromkeys(["grammar_lazy", "grammar_triggers", "reasoning_budget_message"], OFF),
     **dict.fromkeys(["typical_p", "typ_p", "tfs_z", "parse_tool_calls"], (1,)),
     **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], (-1, 0)),
     "adaptive_target": (-1,),
@@ -50,17 +50,15 @@ _OF_LLAMA_CPP = {
     "samplers": (_SAMPLERS,),
     "reasoning_format": ("auto", "deepseek"),
 }
-UNSUPPORTED: Mapping[str, tuple[Any, ...]] = _OF_OPENAI | _OF_ANTHROPIC | _OF_VLLM | _OF_LLAMA_CPP
+UNSUPPORTED: dict[str, tuple[Any, ...]] = _OF_OPENAI | _OF_ANTHROPIC | _OF_VLLM | _OF_LLAMA_CPP
 
+STATEFUL = ("previous_response_id", "conversation", "prompt", "background")  # fields of /v1/responses
 _ADVICE = {"functions": "send them as tools", "function_call": "send it as tool_choice"}
+_ADVICE |= dict.fromkeys(STATEFUL, "nothing is stored, so send the whole input")
 
 _MOST_TOKENS = 1 << 31
 _MOST_BIASES = 1 << 18
 _BARRED = -1e9  # finite, so that a constraint that allows nothing else still has a token
-_AS_THEY_ARE = {
-    "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
-    "ignore_eos", "stop_ids", "min_tokens", "continue_final_message",
-}  # fmt: skip
 
 # Without these, Qwen3.6 and GLM drop a tool loop's thinking at the next question, and the whole loop is read again.
 TEMPLATE_ARGS = {"preserve_thinking": True, "clear_thinking": False}
@@ -72,6 +70,7 @@ _WISHES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed a
 
 
 def unsupported(name: str, advice: str | None = None) -> StrataError:
+    """The error for a field that would change the answer in a way that is not done here."""
     return StrataError(f"{name} is not supported; {advice or _ADVICE.get(name, 'leave it out')}")
 
 
@@ -80,11 +79,16 @@ def left_out(tool_type: str) -> str:
     return f"the tool {brief(tool_type)} is not offered to the model, since this server runs no tools"
 
 
+def without_nulls(*layers: Mapping[str, Any]) -> Json:
+    """The values that are not None. Those of a later mapping replace those of an earlier one."""
+    return {name: value for layer in layers for name, value in layer.items() if value is not None}
+
+
 def tool_function(name: str, description: str, parameters: Json | None, *, strict: bool) -> Json:
     """A tool as the engine takes it."""
     schema = parameters or {"type": "object", "properties": {}}
-    return {"name": name, "description": description, "parameters": schema} | (
-        {"strict": True} if strict else {}
+    return without_nulls(
+        {"name": name, "description": description, "parameters": schema, "strict": strict or None}
     )
 
 
@@ -100,14 +104,14 @@ class RequestModel(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _check_supported(cls, given: Any) -> Any:
         pacing.checkpoint()
         if not isinstance(given, dict):
             return given
         for name, harmless in cls.unsupported.items():
             if given.get(name) is not None and given[name] not in harmless:
                 raise unsupported(name)
-        return {name: value for name, value in given.items() if value is not None}
+        return without_nulls(given)
 
 
 def _as_pairs(bias: Any) -> Any:
@@ -125,14 +129,10 @@ _Bias = Annotated[
 
 def _biased(bias: list[tuple[int | str, bool | float]], served: Served) -> LogitsProcessor:
     """The logits processor that applies a `logit_bias`."""
-    added = np.zeros(served.vocabulary, np.float32)
+    tokenizer, added = served.tokenizer, np.zeros(served.vocabulary, np.float32)
     for token, amount in bias:
         pacing.checkpoint()
-        ids = (
-            served.tokenizer.encode(token)
-            if isinstance(token, str)
-            else checked_ids([token], served.vocabulary)
-        )
+        ids = tokenizer.encode(token) if isinstance(token, str) else checked_ids([token], len(added))
         added[ids] += _BARRED if amount is False else amount
     return lambda _, logits: jnp.add(logits, added)
 
@@ -188,31 +188,36 @@ class _Structured(_Format):
         return super().formats() + [("json_schema", {"type": "object"})] * self.json_object
 
 
-class GenerationRequest(_Format):
-    """The fields of every request that generates. The engine checks the values that are passed on to it."""
+class _PlainOptions(RequestModel):
+    """The fields that become the engine's options as they are. It checks their values."""
 
-    unsupported: ClassVar = UNSUPPORTED
-    stream: bool = False
-    max_tokens: Annotated[int, Field(ge=-1)] | None = named(
-        "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens"
-    )
-    min_tokens: Any = None
-    seed: int | None = None
-    stop: str | Items[str] | None = named("stop", "stop_sequences")
-    top_k: int | None = None
-    logit_bias: _Bias | None = None
     temperature: Any = None
     top_p: Any = None
     min_p: Any = None
     presence_penalty: Any = None
     frequency_penalty: Any = None
     repetition_penalty: Any = named("repetition_penalty", "repeat_penalty")
-    repeat_last_n: StrictInt = -1
     ignore_eos: Any = None
     stop_ids: Any = named("stop_ids", "stop_token_ids")
+    min_tokens: Any = None
+    continue_final_message: Any = None
+
+
+class GenerationRequest(_Format, _PlainOptions):
+    """The fields of every request that generates."""
+
+    unsupported: ClassVar = UNSUPPORTED
+    stream: bool = False
+    max_tokens: Annotated[int, Field(ge=-1)] | None = named(
+        "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens"
+    )
+    seed: int | None = None
+    stop: str | Items[str] | None = named("stop", "stop_sequences")
+    top_k: int | None = None
+    logit_bias: _Bias | None = None
+    repeat_last_n: StrictInt = -1
     template_args: Json | None = named("chat_template_kwargs", "template_args")
     documents: Items[Json] | None = None
-    continue_final_message: Any = None
     add_generation_prompt: bool = True
     add_special_tokens: bool | None = None
     thinking_budget: Any = named(
@@ -240,11 +245,12 @@ class GenerationRequest(_Format):
             raise unsupported("add_special_tokens: false", "send token ids, which get no BOS")
 
     def _tenant(self) -> str:
-        anthropics = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
-        return json.dumps([self.cache_salt, self.user, self.safety_identifier, anthropics])
+        """All that says on whose behalf the request is made."""
+        user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        return json.dumps([self.cache_salt, self.user, self.safety_identifier, user_id])
 
     def job(self, prompts: list[Any], served: Served, schema: Any = None, **options: Any) -> Job:
-        """The job of these fields, and of those of the protocol's own schema and options that are not None."""
+        """The job of these fields, with a protocol's own JSON schema and options, where those are not None."""
         self._check(served, is_raw=bool(options.get("raw")))
         formats = self.formats() + self.structured_outputs.formats()
         formats += [] if schema is None else [("json_schema", schema)]
@@ -252,7 +258,7 @@ class GenerationRequest(_Format):
             raise StrataError(f"give only one format, not {' and '.join(name for name, _ in formats)}")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         documents = {"documents": self.documents} if self.documents else {}
-        common = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
+        common = {name: getattr(self, name) for name in _PlainOptions.model_fields} | {
             "max_tokens": min(self.max_tokens, _MOST_TOKENS) if _is_set(self.max_tokens) else None,
             "thinking_budget": self.thinking_budget if _is_set(self.thinking_budget) else None,
             "seed": self.seed % SEEDS if _is_set(self.seed) else None,
@@ -261,14 +267,8 @@ class GenerationRequest(_Format):
             "logits_processor": _biased(self.logit_bias, served) if self.logit_bias else None,
             "template_args": (self.template_args or {}) | documents,
         }
-        own = {name: value for name, value in options.items() if value is not None}
-        return Job(
-            prompts,
-            common | dict(formats) | own,
-            stream=self.stream,
-            uses_cache=self.cache_prompt,
-            tenant=self._tenant(),
-        )
+        given = without_nulls(common, dict(formats), options)
+        return Job(prompts, given, stream=self.stream, uses_cache=self.cache_prompt, tenant=self._tenant())
 
 
 class ReasoningField(RequestModel):

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata_jax.base.errors import brief
 from strata_jax.server.exchange import Failure
-from strata_jax.server.reply import as_failure
+from strata_jax.server.reply import error_response
 from strata_jax.server.settings import ServerSettings
 
 KEY = "strata_key"  # in the state of a request that was let in: its API key, which is empty if none is needed
@@ -80,5 +80,5 @@ class Guard:
             elif scope["path"].removeprefix("/v1") != "/health":
                 scope["state"][KEY] = self._check_key(request)
         except Failure as failure:
-            app = as_failure(request, failure)
+            app = error_response(request, failure)
         await app(scope, receive, send)

@@ -158,7 +158,7 @@ class Listener:
             self._server.force_exit = True
             self._thread.join()
             if self.service:
-                self.service.helpers.close()
+                self.service.threads.close()
 
     def __enter__(self) -> Self:
         return self

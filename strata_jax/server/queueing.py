@@ -15,7 +15,7 @@ from strata_jax.server.exchange import Failure
 T = TypeVar("T")
 _Work = Coroutine[Any, Any, None]
 
-_MOST_IDLE = 2  # helper threads
+_MOST_IDLE = 2  # threads
 _UNREAD_S = 0.2  # for which a write may wait before its client counts as not reading
 
 
@@ -51,8 +51,8 @@ def _attempt(function: Callable[[], T]) -> T | Failure:
         return exchange.of_request(error)
 
 
-class Helpers:
-    """The threads that parse and render, off the event loop.
+class ThrottledThreads:
+    """The threads that parse and render, off the event loop, at a pace that leaves the engine most of the GIL.
 
     Each piece of work has one to itself, since those of a pool could all be taken by other requests. The last to
     finish is the next to be used: malloc keeps what a thread has freed for that thread.
@@ -61,21 +61,21 @@ class Helpers:
     def __init__(self, others_wait: Callable[[], object]) -> None:
         self._others_wait = others_wait
         self._idle: list[ThreadPoolExecutor] = []
-        self._paces: set[Throttle] = set()
+        self._throttles: set[Throttle] = set()
 
     async def run(self, function: Callable[[], T]) -> T:
         """Call a function on a thread. It raises only `Failure`. Cancelling it cancels the work."""
-        thread = self._idle.pop() if self._idle else ThreadPoolExecutor(1, "strata-http-helper")
-        pace = Throttle(self._others_wait)
-        self._paces.add(pace)
+        thread = self._idle.pop() if self._idle else ThreadPoolExecutor(1, "strata-http-work")
+        throttle = Throttle(self._others_wait)
+        self._throttles.add(throttle)
         try:
-            outcome = await asyncio.wrap_future(thread.submit(pace.run, _attempt, function))
+            outcome = await asyncio.wrap_future(thread.submit(throttle.run, _attempt, function))
         except BaseException:
-            pace.cancel()
+            throttle.cancel()
             thread.shutdown(wait=False)
             raise
         finally:
-            self._paces.remove(pace)
+            self._throttles.remove(throttle)
         self._idle.append(thread)
         if len(self._idle) > _MOST_IDLE:
             self._idle.pop(0).shutdown(wait=False)
@@ -85,8 +85,8 @@ class Helpers:
 
     def stop(self) -> None:
         """Fail the work that is under way. Any thread may call it."""
-        for pace in list(self._paces):
-            pace.cancel()
+        for throttle in list(self._throttles):
+            throttle.cancel()
 
     def close(self) -> None:
         """End the idle threads, once the event loop has ended."""
@@ -104,7 +104,7 @@ class Reservation:
     unread: int = 0  # answers whose client is not reading them
 
     @property
-    def wants_rows(self) -> bool:
+    def wants_slots(self) -> bool:
         return self.has_begun and self.left > 0 and not self.unread
 
 
@@ -127,7 +127,7 @@ class Queue:
         return sum(bool(place.begun) for place in list(self._places))
 
     @contextlib.contextmanager
-    def place_for(self, count: int) -> Iterator[Reservation]:
+    def reserve(self, count: int) -> Iterator[Reservation]:
         """Reserve room for a request's answers, or refuse it."""
         if count > self._capacity:
             raise Failure(
@@ -147,7 +147,7 @@ class Queue:
 
     def _share(self) -> int:
         """How many answers of one request may run: as many as the smallest has, so that a large `n` crowds out none."""
-        return min([self._slots, *(place.left for place in self._places if place.wants_rows)])
+        return min([self._slots, *(place.left for place in self._places if place.wants_slots)])
 
     def _share_out(self) -> None:
         share = self._share()

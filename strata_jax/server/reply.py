@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from strata_jax.base.errors import StrataError
 from strata_jax.server import queueing
@@ -70,6 +70,7 @@ class Bodies:
 
 
 def json_text(body: bytearray) -> str:
+    """A body as text that is safe to parse as JSON."""
     try:
         return fit_to_parse(body.decode("utf-8-sig"))  # PowerShell's files begin with a BOM
     except ValueError as error:
@@ -81,15 +82,16 @@ def _dumps(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"))
 
 
-def as_json(data: Any, status: int = 200) -> Response:
-    return Response(_dumps(data), status, media_type="application/json")
+def json_response(data: Any) -> Response:
+    return Response(_dumps(data), media_type="application/json")
 
 
-def as_failure(request: Request, error: Exception) -> Response:
-    failure = of_request(error)
-    response = as_json(failure.for_client_of(request), failure.status)
-    response.headers.update(failure.headers)
-    return response
+def error_response(request: Request, error: Exception) -> Response:
+    """An error as a response, in the form of the client's protocol."""
+    failure, path = of_request(error), request.scope["path"].removeprefix("/v1")
+    is_anthropic = path.startswith("/messages") or "anthropic-version" in request.headers
+    body = failure.for_anthropic() if is_anthropic else failure.for_openai()
+    return Response(_dumps(body), failure.status, failure.headers, "application/json")
 
 
 def _encoded(event: Event) -> str:
@@ -105,59 +107,45 @@ async def _exhaust(events: Iterable[Event]) -> None:
         pass
 
 
-class _Stream:
-    """Writes server-sent events."""
+async def _stream(
+    exchange: Exchange, run: Callable[[Emit], Awaitable[None]], send: Send, silence_s: float
+) -> None:
+    """Send an exchange as server-sent events, with a sign of life after each silence of `silence_s` seconds."""
+    sent_at = time.monotonic()
 
-    def __init__(self, send: Send) -> None:
-        self._send, self._sent_at = send, time.monotonic()
-
-    async def emit(self, events: Iterable[Event]) -> None:
+    async def emit(events: Iterable[Event]) -> None:
+        nonlocal sent_at
         if body := "".join(map(_encoded, events)):
-            await self._send({"type": "http.response.body", "body": body.encode(), "more_body": True})
-            self._sent_at = time.monotonic()
+            await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
+            sent_at = time.monotonic()
 
-    async def keep_alive(self, exchange: Exchange, seconds: float) -> None:
-        """Break each silence of so many seconds. It returns only if the client has stopped reading."""
-        while True:
-            await asyncio.sleep(self._sent_at + seconds - time.monotonic())
-            if time.monotonic() >= self._sent_at + seconds:
-                try:
-                    async with asyncio.timeout(_STALL_S):
-                        await self.emit([exchange.on_silence()])
-                except TimeoutError:
-                    return
-
-
-class Reply(Response):
-    """The response to an exchange, which queues, runs and sends its answers."""
-
-    def __init__(self, service: Service, exchange: Exchange) -> None:
-        super().__init__()
-        self._service, self._exchange = service, exchange
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, exchange, job = self._service, self._exchange, self._exchange.job
+    async def answer() -> None:
         try:
-            with service.queue.place_for(len(job.prompts) * job.copies) as place:
-                generations = await service.prepare(exchange)
-                run = functools.partial(service.run, exchange, generations, place)
-                if job.stream:
-                    return await self._stream(run, send)
-                await run(_exhaust)
-            response = await service.helpers.run(lambda: as_json(exchange.whole()))
-        except Exception as error:
-            response = as_failure(Request(scope), error)
-        await response(scope, receive, send)
+            await run(emit)
+        except Failure as failure:
+            await emit([exchange.on_failure(failure)])
+        await send({"type": "http.response.body", "body": b""})
 
-    async def _stream(self, run: Callable[[Emit], Awaitable[None]], send: Send) -> None:
-        exchange, stream = self._exchange, _Stream(send)
+    async def keep_alive() -> None:
+        with contextlib.suppress(TimeoutError):  # the client has stopped reading
+            while True:
+                await asyncio.sleep(sent_at + silence_s - time.monotonic())
+                if time.monotonic() >= sent_at + silence_s:
+                    async with asyncio.timeout(_STALL_S):
+                        await emit([exchange.on_silence()])
 
-        async def answer() -> None:
-            try:
-                await run(stream.emit)
-            except Failure as failure:
-                await stream.emit([exchange.on_failure(failure)])
-            await send({"type": "http.response.body", "body": b""})
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    await queueing.first_of(answer(), keep_alive())
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await queueing.first_of(answer(), stream.keep_alive(exchange, self._service.settings.keep_alive))
+
+async def answered(service: Service, exchange: Exchange, key: str, send: Send) -> Response | None:
+    """Queue and run an exchange. Return its whole reply, or None if that has been sent as a stream."""
+    job = exchange.job
+    with service.queue.reserve(len(job.prompts) * job.copies) as place:
+        generations = await service.threads.run(lambda: service.prepare(exchange, key))
+        run = functools.partial(service.run, exchange, generations, place)
+        if job.stream:
+            await _stream(exchange, run, send, service.settings.keep_alive)
+            return None
+        await run(_exhaust)
+    return await service.threads.run(lambda: json_response(exchange.whole()))

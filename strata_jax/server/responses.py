@@ -14,6 +14,8 @@ from strata_jax.base.stored import Items
 from strata_jax.server.exchange import BlockExchange, ContentBlock, Event, Failure, Job, Json, Served, Start
 from strata_jax.server.fields import (
     BETWEEN_PARTS,
+    OFF,
+    STATEFUL,
     UNSUPPORTED,
     GenerationRequest,
     ReasoningField,
@@ -32,19 +34,18 @@ from strata_jax.text.messages import result_text, text_of
 _INPUT = "input"
 _FREE_TEXT = {"type": "object", "properties": {_INPUT: {"type": "string"}}, "required": [_INPUT]}
 _LOGPROBS = "message.output_text.logprobs"
-_STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 # OpenAI would run these itself.
 _HOSTED = re.compile(r"web_search\w*|file_search|code_interpreter|image_generation|mcp")
 
 
-class _Tool(RequestModel):
+class _ResponsesTool(RequestModel):
     type: str
     name: str = ""
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
     format: Json = Field(default_factory=dict)  # of a custom tool's text
-    tools: Items["_Tool"] = Field(default_factory=list)  # of a namespace
+    tools: Items["_ResponsesTool"] = Field(default_factory=list)  # of a namespace
 
     @property
     def is_hosted(self) -> bool:
@@ -60,12 +61,12 @@ class _Tool(RequestModel):
         )
 
 
-class _Text(RequestModel):
+class _TextConfig(RequestModel):
     verbosity: Verbosity = "medium"
     format: Json | None = None
 
 
-class _Item(RequestModel):
+class _InputItem(RequestModel):
     type: str = "message"
     role: str = "user"
     content: str | Items[Json] = ""
@@ -78,27 +79,25 @@ class _Item(RequestModel):
     output: Any = ""
 
 
-class _Request(GenerationRequest):
-    unsupported: ClassVar = {**UNSUPPORTED, "top_logprobs": (0,), "context_management": ([],)}
+class _ResponsesRequest(GenerationRequest):
+    unsupported: ClassVar = UNSUPPORTED | dict.fromkeys(
+        [*STATEFUL, "top_logprobs", "context_management"], OFF
+    )
     include: Items[str] = Field(default_factory=list)
-    input: str | Items[_Item]
+    input: str | Items[_InputItem]
     instructions: str = ""
-    tools: Items[_Tool] = Field(default_factory=list)
+    tools: Items[_ResponsesTool] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningField = ReasoningField()
-    text: _Text = _Text()
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    background: Any = None
+    text: _TextConfig = _TextConfig()
 
 
 class _Callee(NamedTuple):
     """A tool, as the client knows it."""
 
     namespace: str
-    tool: _Tool
+    tool: _ResponsesTool
 
     @property
     def is_custom(self) -> bool:
@@ -116,7 +115,7 @@ def _full_name(namespace: Any, name: Any) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def _callees(request: _Request) -> dict[str, _Callee]:
+def _callees(request: _ResponsesRequest) -> dict[str, _Callee]:
     """The tools that are offered, by the names that the model sees."""
     named: dict[str, _Callee] = {}
     for outer in request.tools:
@@ -130,7 +129,7 @@ def _callees(request: _Request) -> dict[str, _Callee]:
     return named
 
 
-def _message(item: _Item) -> Json:
+def _message(item: _InputItem) -> Json:
     pacing.checkpoint()
     match item.type:
         case "message":
@@ -153,6 +152,7 @@ def _message(item: _Item) -> Json:
 
 
 def _merged(messages: list[Json]) -> Json:
+    """One message with all the text, thinking and calls of an assistant's messages."""
     texts = {
         key: BETWEEN_PARTS.join(filter(None, (message.get(key) for message in messages)))
         for key in ("content", "reasoning_content")
@@ -161,11 +161,11 @@ def _merged(messages: list[Json]) -> Json:
     return {"role": "assistant", **texts, "tool_calls": calls}
 
 
-def _messages(request: _Request) -> Iterator[Json]:
+def _messages(request: _ResponsesRequest) -> Iterator[Json]:
     """The messages of a request, in which the items of one answer are merged."""
     if request.instructions:
         yield {"role": "system", "content": request.instructions}
-    items = [_Item(content=request.input)] if isinstance(request.input, str) else request.input
+    items = [_InputItem(content=request.input)] if isinstance(request.input, str) else request.input
     for role, run in itertools.groupby(map(_message, items), lambda message: message["role"]):
         messages = list(run)
         yield from [_merged(messages)] if role == "assistant" else messages
@@ -181,10 +181,7 @@ def _choice(choice: Any) -> Any:
     return choice
 
 
-def _job(request: _Request, callees: dict[str, _Callee], served: Served) -> Job:
-    for name in _STATEFUL:
-        if getattr(request, name):
-            raise StrataError(f"{name} is not supported, since nothing is stored; send the whole input")
+def _job(request: _ResponsesRequest, callees: dict[str, _Callee], served: Served) -> Job:
     if _LOGPROBS in request.include:
         raise unsupported(f"include with {_LOGPROBS}", "/v1/chat/completions has log-probabilities")
     messages = with_verbosity(list(_messages(request)), request.text.verbosity)
@@ -223,13 +220,15 @@ def _part(block: ContentBlock) -> Json:
 
 
 class OpenAiResponse(BlockExchange):
+    """A request to /v1/responses, and its reply."""
+
     prefix = "resp_"
 
-    def read(self, body: str) -> Job:
-        self._request = _Request.model_validate_json(body)
+    def __init__(self, body: str, served: Served) -> None:
+        self._request = _ResponsesRequest.model_validate_json(body)
         self._callees = _callees(self._request)
         self._numbers = itertools.count()  # of events
-        return _job(self._request, self._callees, self.served)
+        super().__init__(_job(self._request, self._callees, served), served)
 
     def _event(self, name: str, /, **fields: Any) -> Event:
         name = f"response.{name}"
@@ -276,7 +275,7 @@ class OpenAiResponse(BlockExchange):
             "top_p": options.top_p,
             "presence_penalty": options.presence_penalty,
             "frequency_penalty": options.frequency_penalty,
-            "max_output_tokens": self.job.options["max_tokens"],
+            "max_output_tokens": self.job.options.get("max_tokens"),
             "reasoning": {"effort": options.reasoning_effort, "summary": None},
             "text": {"format": request.text.format or {"type": "text"}},
             "metadata": request.metadata or {},

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import datetime
+import hashlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +22,7 @@ from strata_jax.scheduling.positions import new_number
 from strata_jax.scheduling.request import Tenant
 from strata_jax.server import fields, queueing
 from strata_jax.server.exchange import Event, Exchange, Failure, Job, Served, Start, of_work, stopping
-from strata_jax.server.queueing import Helpers, Queue, Reservation
+from strata_jax.server.queueing import Queue, Reservation, ThrottledThreads
 from strata_jax.server.settings import ServerSettings, default_options
 from strata_jax.text.tokenizer import too_long
 from strata_jax.weights.names import short_name
@@ -35,8 +35,11 @@ MAX_LOGPROBS = 1 << 19  # of a reply. Each takes some hundred bytes until it is 
 
 _GATHER_S = 0.06  # of tokens in one write, since each write takes a core from the model for a moment
 
-# The engine's counters, each with its meaning.
+# A result's counts of tokens and the engine's counters, each with its meaning.
 _COUNTERS = {
+    "prompt_tokens": "Tokens of prompts",
+    "cached_tokens": "Tokens of prompts that came from the prefix cache",
+    "generated_tokens": "Tokens of answers",
     "windows": "Decode windows that answers were in",
     "drafted": "Draft tokens proposed",
     "accepted": "Draft tokens accepted",
@@ -56,47 +59,32 @@ class Metrics:
 
     def __init__(self, runtime: Runtime) -> None:
         self._registry = prometheus_client.CollectorRegistry()
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, namespace="strata", registry=self._registry)
-
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            Gauge(name, meaning, namespace="strata", registry=self._registry).set_function(read)
-
-        self.requests = counter(
-            "requests", "Requests by status; 499 if the client left first", "route", "status"
+        ours: dict[str, Any] = {"namespace": "strata", "registry": self._registry}
+        self.requests = Counter(
+            "requests", "Requests by status; 499 if the client left first", ["route", "status"], **ours
         )
-        self._prompt = counter("prompt_tokens", "Tokens of prompts")
-        self._cached = counter("cached_tokens", "Tokens of prompts that came from the prefix cache")
-        self._generated = counter("generated_tokens", "Tokens of answers")
-        self._counters = {name: counter(name, meaning) for name, meaning in _COUNTERS.items()}
+        self._counters = {name: Counter(name, meaning, **ours) for name, meaning in _COUNTERS.items()}
         self._seconds = Histogram(
-            "strata_phase_seconds",
-            "An answer's time in each phase",
-            ["phase"],
-            registry=self._registry,
-            buckets=_SECONDS,
+            "phase_seconds", "An answer's time in each phase", ["phase"], buckets=_SECONDS, **ours
         )
         load, plan, pages = runtime.load, runtime.plan, runtime.plan.capacity.pages
-        gauge("answers_running", "Answers that have a slot", lambda: load().running)
-        gauge("answers_waiting", "Answers that wait for one", lambda: load().waiting)
-        gauge("slots", "Answers that can run at once", lambda: plan.slots)
-        gauge(
-            "kv_pool_used_ratio",
-            "The share of pages that running answers hold",
-            lambda: 1 - load().free_pages / pages,
-        )
-        gauge("prefix_cache_bytes", "State that is kept for later requests", lambda: load().cached_bytes)
-        gauge("experts", "Experts in all layers", lambda: plan.experts)
-        gauge("experts_resident", "Those of them that are on a device", lambda: plan.resident_experts)
+        for name, meaning, read in [
+            ("answers_running", "Answers that have a slot", lambda: load().running),
+            ("answers_waiting", "Answers that wait for one", lambda: load().waiting),
+            ("slots", "Answers that can run at once", lambda: plan.slots),
+            ("kv_pool_used_ratio", "Pages in use, as a share of all", lambda: 1 - load().free_pages / pages),
+            ("prefix_cache_bytes", "State that is kept for later requests", lambda: load().cached_bytes),
+            ("experts", "Experts in all layers", lambda: plan.experts),
+            ("experts_resident", "Those of them that are on a device", lambda: plan.resident_experts),
+        ]:
+            Gauge(name, meaning, **ours).set_function(read)
         prometheus_client.ProcessCollector(registry=self._registry)
 
     def count_result(self, result: Result) -> None:
-        self._prompt.inc(result.prompt_tokens)
-        self._cached.inc(result.reused_tokens)
-        self._generated.inc(len(result.token_ids))
+        counts = dict(result.counters, prompt_tokens=result.prompt_tokens, cached_tokens=result.reused_tokens)
+        counts["generated_tokens"] = len(result.token_ids)
         for name, counter in self._counters.items():
-            counter.inc(result.counters[name])
+            counter.inc(counts[name])
         for phase in _PHASES:
             self._seconds.labels(phase).observe(result.timings[f"{phase}_s"])
 
@@ -129,7 +117,7 @@ def _within_logprobs(job: Job, options: Options, prompts: Sequence[list[int]], c
 
 
 class Service:
-    """Runs jobs on a loaded model. Only the event loop's thread uses it, but for what its helpers run."""
+    """Runs jobs on a loaded model. Only the event loop's thread uses it, but for what `threads` run."""
 
     def __init__(
         self, text: TextSide, runtime: Runtime, settings: ServerSettings, defaults: Mapping[str, Any]
@@ -141,15 +129,12 @@ class Service:
         self.queue = Queue(runtime.plan.slots, settings.max_queue)
         self.metrics = Metrics(runtime)
         self._is_stopping = False
-        self.helpers = Helpers(others_wait=lambda: self.queue.running)
+        self.threads = ThrottledThreads(others_wait=lambda: self.queue.running)
 
     def options(self, job: Job) -> Options:
         """The job's options, over the server's defaults."""
-        given = {name: value for name, value in job.options.items() if value is not None}
-        variables: dict[str, Any] = {"date": datetime.datetime.now().isoformat(timespec="minutes")}
-        if given.get("tools"):
-            variables |= fields.TEMPLATE_ARGS
-        variables |= self.defaults.template_args or {}
+        given = dict(job.options)
+        variables = (fields.TEMPLATE_ARGS if given.get("tools") else {}) | (self.defaults.template_args or {})
         asked = given.get("template_args", {})
         if "reasoning_effort" in given or "enable_thinking" in asked:
             given.setdefault("thinking", None)  # the client's wish comes before the server's default
@@ -171,14 +156,15 @@ class Service:
                 )
         return prompts
 
-    def _generations(self, job: Job, options: Options) -> list[Generation]:
+    def _generations(self, job: Job, options: Options, key: str) -> list[Generation]:
+        tenant = hashlib.sha256(f"{key} {job.tenant}".encode()).hexdigest()
         prompts, generations = self._prompts(job, options), []
         copies = _copies(_within_logprobs(job, options, prompts, self.text.context), job.copies)
         how: dict[str, Any] = {
             "streamed": job.stream,
             "hides_thinking": not options.raw,
             "uses_cache": job.uses_cache,
-            "tenant": Tenant(job.tenant, new_number()),
+            "tenant": Tenant(tenant, new_number()),
         }
         for ids in prompts:
             for own in copies:
@@ -186,14 +172,13 @@ class Service:
                 generations.append(Generation(self.text, self.runtime, ids, own, **how))
         return generations
 
-    async def prepare(self, exchange: Exchange) -> list[Generation]:
-        """Make a job's answers ready, and so find what is wrong with it while its reply can still have a status."""
+    def prepare(self, exchange: Exchange, key: str) -> list[Generation]:
+        """Make the answers ready, and so find a job's faults while its reply can still have a status.
 
-        def prepared() -> list[Generation]:
-            exchange.options = self.options(exchange.job)
-            return self._generations(exchange.job, exchange.options)
-
-        generations = await self.helpers.run(prepared)
+        It runs on one of `threads`. `key` is the request's API key; no cached state is shared across keys.
+        """
+        exchange.options = self.options(exchange.job)
+        generations = self._generations(exchange.job, exchange.options, key)
         exchange.warnings += generations[0].warnings
         return generations
 
@@ -221,8 +206,13 @@ class Service:
             async with self.queue.turn(place, generation):
                 own = await scores_of(index // job.copies, generation.prompt) if job.scores_prompt else []
                 events = exchange.on_start(index, Start(generation.prompt, own))
-                await send(await self.helpers.run(lambda: list(events)) if own else events)
-                await self._relay(exchange, index, generation, send)
+                await send(await self.threads.run(lambda: list(events)) if own else events)
+                async with contextlib.aclosing(generation.bursts(_GATHER_S)) as bursts:
+                    async for steps in bursts:
+                        if generation.result:
+                            self.metrics.count_result(generation.result)
+                        ending = generation.ending
+                        await send(event for step in steps for event in exchange.on_step(index, step, ending))
 
         try:
             await queueing.all_of(answer(*each) for each in enumerate(generations))
@@ -233,19 +223,11 @@ class Service:
             for generation in generations:
                 generation.cancel()
 
-    async def _relay(self, exchange: Exchange, index: int, generation: Generation, emit: Emit) -> None:
-        async with contextlib.aclosing(generation.bursts(_GATHER_S)) as bursts:
-            async for steps in bursts:
-                if generation.result:
-                    self.metrics.count_result(generation.result)
-                ending = generation.ending
-                await emit(event for step in steps for event in exchange.on_step(index, step, ending))
-
     def warm_up(self) -> None:
         """Compile the programs and build the tokenizer, so that no client waits for that or finds it damaged."""
         job = Job(prompts=[[0]], options={"max_tokens": 1, "raw": True})
         self.text.tokenizer.encode("a")
-        results(self.runtime, self._generations(job, self.options(job)))
+        results(self.runtime, self._generations(job, self.options(job), key=""))
 
     def check_health(self) -> None:
         """Fail if the engine cannot answer. Anyone may ask, so the failure does not name the file."""
@@ -258,5 +240,5 @@ class Service:
     def stop(self) -> None:
         """Close the engine, which fails the requests that are still under way. Any thread may call it."""
         self._is_stopping = True
-        self.helpers.stop()
+        self.threads.stop()
         self.runtime.close()

@@ -133,8 +133,11 @@ def test_large_grammars_share_a_limit_of_memory(load):
     large = {"regex": "[ab]" + r"\w" * 18_000}  # about 100 MiB
     streams = []
     with pytest.raises(StrataError, match="other large grammars"):
-        for most in range(1, 12):
+        for most in range(1, 8):
             streams.append(engine.stream("hi", max_tokens=most, **large))
+        wait_until(lambda: len(workers_of(engine)) < len(streams))  # each compiled between two of the checks
+        for stream in streams:
+            list(stream)
     assert len(streams) > 1 and engine.generate("hi", regex="a").text == "a"
 
 

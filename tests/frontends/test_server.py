@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -164,7 +165,7 @@ def test_agents_keep_their_prompt_cache(load, talker, unoptimized):
 def test_the_date_follows_the_clock_however_busy_the_server_is(load, talker, monkeypatch):
     def date_at(moment):
         clock = types.SimpleNamespace(datetime=types.SimpleNamespace(now=lambda: moment))
-        monkeypatch.setattr("strata_jax.server.service.datetime", clock)
+        monkeypatch.setattr("strata_jax.text.template.datetime", clock)
         server.http.post(CHAT, json=ANY).raise_for_status()
         return prompts[-1][:10]
 
@@ -191,6 +192,13 @@ def test_errors_show_no_path_and_no_flag_of_a_command(load, tmp_path):
         replies = [refusal, server.http.get("/health"), server.http.post(COMPLETIONS, json={"prompt": "a"})]
     assert [reply.status_code for reply in replies] == [400, 503, 500] and "failed: no" in refusal.text
     assert not any(word in reply.text for reply in replies for word in ("m.gguf", "--raw"))
+
+
+def test_a_worker_that_cannot_start_is_the_servers_fault(load, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    with serving(load("llama")) as server:
+        reply = server.http.post(COMPLETIONS, json={"prompt": "a", "regex": "a"})
+    assert reply.status_code == 500 and "sys.executable" in caplog.text
 
 
 def test_defaults_come_from_the_request_the_flags_and_the_file(load, tmp_path, capsys):

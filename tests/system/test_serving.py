@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import operator
 import os
 import random
 import signal
@@ -17,7 +18,7 @@ import psutil
 import pytest
 
 from strata_jax.server.settings import KEY_VARIABLE
-from strata_jax.text import tokenizer
+from strata_jax.text import template, tokenizer
 from tests.support.common import ROOMY, ROOT
 from tests.support.schemas import SCHEMA
 from tests.support.served import (
@@ -103,18 +104,19 @@ def test_a_thousand_mixed_requests_leave_nothing_behind(load, talker, caplog, en
         wait_until(lambda: not service.runtime._loop._tickets)
         gc.collect()
         assert statuses == {None, 200, 400}
-        return types.SimpleNamespace(
-            threads=process.num_threads(),
-            descriptors=process.num_fds(),
-            objects=len(gc.get_objects()),
-            bytes=allocated_bytes(),
-        )
+        return types.SimpleNamespace(held=held(), objects=len(gc.get_objects()), bytes=allocated_bytes())
+
+    def held():
+        """Threads and descriptors, but for the few idle ones that are kept, whose number depends on timing."""
+        idle_threads, idle_workers = len(service.threads._idle), len(template._renderers(process.pid)._idle)
+        assert idle_threads <= 2 and idle_workers <= 4
+        return process.num_threads() - idle_threads, process.num_fds() - idle_workers
 
     process = psutil.Process()
     with serving(load(talker("xml"), **ROOMY, prefix_cache="1MB")) as server:
         service = server.listener.service
         before, now = after(range(1000, 1300)), after(range(1000))
-        assert now.threads <= before.threads and now.descriptors <= before.descriptors
+        wait_until(lambda: all(map(operator.le, held(), before.held)))  # a grammar's thread may be ending
         assert now.objects < before.objects + 500  # under one for each request
         assert now.bytes < before.bytes + (2 << 20)
         assert not server.metric("requests_total", status="500") and not caplog.records

@@ -67,7 +67,7 @@ class _Message(RequestModel):
     content: str | Items[Json]
 
 
-class _Tool(RequestModel):
+class _MessagesTool(RequestModel):
     type: str = "custom"
     name: str = ""
     description: str = ""
@@ -91,19 +91,19 @@ class _Tool(RequestModel):
         return tool_function(self.name, description, parameters, strict=self.strict)
 
 
-class _Choice(RequestModel):
+class _ToolChoice(RequestModel):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Output(RequestModel):
+class _OutputConfig(RequestModel):
     unsupported: ClassVar = {"task_budget": ()}
     effort: str | None = None
     format: Json | None = None
 
 
-class _Context(RequestModel):
+class _ContextManagement(RequestModel):
     edits: Items[Json] = Field(default_factory=list)
 
     def applied(self, messages: list[Json]) -> list[Json]:
@@ -118,18 +118,19 @@ class _Context(RequestModel):
         return without_thinking(messages, but=min(kept)) if kept else messages
 
 
-class _Request(GenerationRequest):
+class _MessagesRequest(GenerationRequest):
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: str | Items[Json] = ""
-    tools: Items[_Tool] = Field(default_factory=list)
-    tool_choice: _Choice = _Choice()
+    tools: Items[_MessagesTool] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice()
     thinking: ThinkingField = ThinkingField()
-    output_config: _Output = _Output()
+    output_config: _OutputConfig = _OutputConfig()
     output_format: Json | None = None
-    context_management: _Context = _Context()
+    context_management: _ContextManagement = _ContextManagement()
 
 
 def _assistant(blocks: list[Json]) -> Json:
+    """The message of an assistant's blocks."""
     said, thoughts, calls = [], [], []
     for block in blocks:
         match block.get("type"):
@@ -143,11 +144,8 @@ def _assistant(blocks: list[Json]) -> Json:
                 )
             case _:
                 said.append(block)
-    texts = {
-        "content": text_of(said, BETWEEN_PARTS),
-        "reasoning_content": text_of(thoughts, BETWEEN_PARTS),
-    }
-    return {"role": "assistant", **texts, "tool_calls": calls}
+    content, reasoning = text_of(said, BETWEEN_PARTS), text_of(thoughts, BETWEEN_PARTS)
+    return {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": calls}
 
 
 def _others(role: str, blocks: list[Json]) -> Iterator[Json]:
@@ -165,7 +163,7 @@ def _others(role: str, blocks: list[Json]) -> Iterator[Json]:
         yield {"role": role, "content": text_of(said, BETWEEN_PARTS)}
 
 
-def _messages(request: _Request) -> Iterator[Json]:
+def _messages(request: _MessagesRequest) -> Iterator[Json]:
     if system := _BILLING_HEADER.sub("", text_of(request.system, BETWEEN_PARTS)):
         yield {"role": "system", "content": system}
     for message in request.messages:
@@ -179,7 +177,8 @@ def _messages(request: _Request) -> Iterator[Json]:
 
 
 def job_of(body: str, served: Served) -> Job:
-    request = _Request.model_validate_json(body)
+    """The job of a request's body."""
+    request = _MessagesRequest.model_validate_json(body)
     messages, choice = request.context_management.applied(list(_messages(request))), request.tool_choice
     options: dict[str, Any] = request.thinking.options()
     # In this protocol, the model goes on from a last message of its own.
@@ -244,10 +243,12 @@ def _usage(prompt: int, cached: int, output: int) -> Json:
 
 
 class AnthropicMessage(BlockExchange):
+    """A request to /v1/messages, and its reply."""
+
     prefix = "msg_"
 
-    def read(self, body: str) -> Job:
-        return job_of(body, self.served)
+    def __init__(self, body: str, served: Served) -> None:
+        super().__init__(job_of(body, served), served)
 
     def _framed(self, **fields: Any) -> Json:
         frame = {"id": self.id, "type": "message", "role": "assistant", "model": self.served.name}
