@@ -58,7 +58,8 @@ def progress(label: str, total: float | None, *, show: bool = True) -> Iterator[
         from tqdm.auto import tqdm
 
     layout = "{l_bar}{bar}| {elapsed}<{remaining}" if total else "{desc}..."
-    with tqdm(desc=label, total=total, leave=False, bar_format=layout) as bar:
+    stream = sys.stderr if sys.stderr.isatty() else sys.stdout  # a notebook shows standard error in red
+    with tqdm(desc=label, total=total, leave=False, bar_format=layout, file=stream) as bar:
 
         def advance(amount: float) -> None:
             # tqdm warns of a count past the total, which shares and estimates can reach.

@@ -43,7 +43,8 @@ def test_notebooks_run_in_a_kernel(model, name, expected):
         return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
     def kinds(notebook):
-        return [set(output.get("data", ())) for output in outputs(notebook)]
+        """A progress bar that has been erased leaves only spaces."""
+        return [set(each.get("data", ())) for each in outputs(notebook) if not each.get("text", "").isspace()]
 
     kept, run = (nbformat.read(EXAMPLES / f"{name}.ipynb", 4) for _ in range(2))
     env = os.environ | {"MODEL": str(model("granitemoe"))}
