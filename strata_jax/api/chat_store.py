@@ -7,6 +7,7 @@ Versions 1 to 3 were folders, of which the messages and options are read. No ren
 a save over such a folder goes inside it.
 """
 
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -20,7 +21,7 @@ import pydantic
 import safetensors.numpy
 from pydantic import Field, Strict
 
-from strata_jax.api.history import Change, Delta, Snapshot, Turn, TurnHistory, without_drafts
+from strata_jax.api.history import Change, Delta, Turn, TurnHistory, new_origin, shortened
 from strata_jax.api.options import Options, plain_data
 from strata_jax.api.prompts import TextSide
 from strata_jax.api.runtime import Runtime
@@ -31,7 +32,7 @@ from strata_jax.base.stored import Count, Item, Items, StoredFormat, StoredModel
 from strata_jax.base.writing import keep_mode, publish, staging
 from strata_jax.models.state import DRAFTING, GROWING, Saved
 from strata_jax.runtime.build import Fingerprint
-from strata_jax.scheduling.request import Export, Request
+from strata_jax.scheduling.request import Export, Origin, Request
 
 # A safetensors header holds 100 MB, and escapes may double the manifest there.
 _FORMAT = StoredFormat("conversation", version=4, max_bytes=40 << 20)
@@ -134,26 +135,30 @@ def _opened(file: Path) -> Iterator[tuple[dict[str, Any], safetensors.safe_open]
         raise StrataError(f"{file} is damaged, or is not a conversation: {error}") from None
 
 
-def _export(runtime: Runtime, turn: Turn) -> list[Snapshot]:
-    """Snapshots of the state at the turn's marks, each the parent of the next.
+def _export(runtime: Runtime, turn: Turn) -> tuple[list[int], Saved]:
+    """Export the state at the turn's marks. Returns the snapshots' lengths, and their arrays as the file names them.
 
-    After a turn with interventions, the state is computed again without them.
+    Each snapshot has only the keys and values that the one before lacks. After a turn with interventions, the state
+    is computed again without them.
     """
-    snapshots: list[Snapshot] = []
+    lengths: list[int] = []
+    arrays: Saved = {}
+    stored: dict[str, int] = {}  # rows so far, of each array that grows
     for mark in turn.marks:
         origin = turn.cut(mark, can_cut_back=runtime.can_cut_back).origin
         prompt = np.array(turn.tokens, np.int32)
         summary = runtime.run(Request(prompt=prompt, task=Export(mark), decoded=turn.decoded, origin=origin))
-        (saved,), parent = summary.arrays, snapshots[-1] if snapshots else None
-        if summary.length > (parent.length if parent else 0):
-            if parent:
-                before = {key: len(array) for key, array in parent.whole.items() if key.endswith(GROWING)}
-                saved = {key: array[before.get(key, 0) :] for key, array in saved.items()}
-            snapshots.append(Snapshot(parent, summary.length, saved))
-    return snapshots
+        if summary.length > max(lengths, default=0):
+            for key, array in summary.arrays[0].items():
+                if key.endswith(GROWING):
+                    array, stored[key] = array[stored.get(key, 0) :], len(array)
+                # safetensors takes no notice of strides.
+                arrays[f"{len(lengths)}_{key}"] = np.asarray(array, order="C")
+            lengths.append(summary.length)
+    return lengths, arrays
 
 
-def _described(history: TurnHistory, snapshots: Sequence[Snapshot], runtime: Runtime) -> list[dict[str, Any]]:
+def _described(history: TurnHistory, lengths: Sequence[int], runtime: Runtime) -> list[dict[str, Any]]:
     """The manifest's turns.
 
     The snapshots are of the last turn, so they serve an earlier one only if all its tokens are still there.
@@ -161,7 +166,7 @@ def _described(history: TurnHistory, snapshots: Sequence[Snapshot], runtime: Run
     described, surviving = [], len(history.last.tokens)
     for change in reversed(history.changes):
         length = change.tokens.length
-        usable = [i for i, s in enumerate(snapshots) if runtime.can_cut_back or s.length <= length]
+        usable = [i for i, end in enumerate(lengths) if runtime.can_cut_back or end <= length]
         spans = [[span.start, span.stop] for span in change.decoded.added]
         described.append(
             {
@@ -197,17 +202,12 @@ def write(path: Pathlike, runtime: Runtime, history: TurnHistory, options: Optio
         raise StrataError(
             "a conversation cannot be saved from several hosts, each of which has part of its state"
         )
-    fingerprint, snapshots = runtime.fingerprint(), _export(runtime, history.last)
-    arrays = {
-        f"{number}_{key}": np.asarray(array, order="C")  # safetensors takes no notice of strides
-        for number, snapshot in enumerate(snapshots)
-        for key, array in snapshot.saved.items()
-    }
+    fingerprint, (lengths, arrays) = runtime.fingerprint(), _export(runtime, history.last)
     manifest = {
         "fingerprint": fingerprint.model_dump(),
         "options": plain_data(options),
-        "turns": _described(history, snapshots, runtime),
-        "snapshots": [snapshot.length for snapshot in snapshots],
+        "turns": _described(history, lengths, runtime),
+        "snapshots": lengths,
         "checksum": _checksum(arrays),
     }
     content = safetensors.numpy.save(arrays, {"manifest": _FORMAT.dumps(manifest)})
@@ -281,27 +281,28 @@ def _options(file: Path, stored: Mapping[str, Any]) -> Options:
         raise damaged(file, str(error)) from None
 
 
-def _snapshots(
-    lengths: Sequence[int], arrays: Saved, runtime: Runtime, *, with_drafts: bool
-) -> list[Snapshot]:
+def _snapshots(lengths: Sequence[int], arrays: Saved, runtime: Runtime, *, with_drafts: bool) -> list[Origin]:
     """Take from the arrays those that this engine needs. MTP's only serve drafts, so it can do without them."""
-    snapshots: list[Snapshot] = []
+    pieces: dict[str, list[np.ndarray]] = collections.defaultdict(list)  # by key, one from each snapshot
     for number, (since, length) in enumerate(itertools.pairwise([0, *lengths])):
-        due, saved = runtime.state_shapes(since, length), {}
-        for key, like in due.items():
+        for key, like in runtime.state_shapes(since, length).items():
             array = arrays.get(f"{number}_{key}")
             if array is not None and (array.shape, array.dtype) == (like.shape, like.dtype):
-                saved[key] = array
-            elif not key.startswith(DRAFTING):
+                pieces[key].append(array)
+            elif key.startswith(DRAFTING):
+                with_drafts = False
+            else:
                 raise StrataError(f"{key} is not the state of positions {since} to {length}")
-        if not with_drafts or len(saved) < len(due):
-            saved = without_drafts(saved)
-        snapshots.append(Snapshot(snapshots[-1] if snapshots else None, length, saved))
-    return snapshots
+    for key, own in pieces.items():
+        if key.endswith(GROWING):  # each snapshot gets a view of the keys and values up to its length
+            whole = np.concatenate(own)
+            own[:] = [whole[:rows] for rows in itertools.accumulate(map(len, own))]
+    kept = [key for key in pieces if with_drafts or not key.startswith(DRAFTING)]
+    return [new_origin(length, {key: pieces[key][i] for key in kept}) for i, length in enumerate(lengths)]
 
 
 def _changes(
-    turns: Sequence[_StoredTurn], snapshots: Sequence[Snapshot], text: TextSide, runtime: Runtime
+    turns: Sequence[_StoredTurn], snapshots: Sequence[Origin], text: TextSide, runtime: Runtime
 ) -> Iterator[Change]:
     spans: list[range] = []
     for turn in turns:
@@ -310,8 +311,8 @@ def _changes(
             raise StrataError(f"it has the token {last}, and the model has only {text.vocabulary}")
         if not runtime.can_cut_back and any(snapshot.length > tokens.length for snapshot in own):
             raise StrataError("a turn has fewer tokens than its state stands for")
-        used = tuple((snapshot, min(snapshot.length, tokens.length)) for snapshot in own)
+        used = tuple(shortened(snapshot, tokens.length) for snapshot in own)
         decoded = Delta(turn.decoded.kept, [range(*span) for span in turn.decoded.added])
         decoded.apply(spans)
-        marks = [length for _, length in used[-2:]] or [span.stop for span in spans[-1:]]
+        marks = [snapshot.length for snapshot in used[-2:]] or [span.stop for span in spans[-1:]]
         yield Change(turn.messages.delta(), tokens, decoded, tuple(marks), used)

@@ -1,47 +1,25 @@
 """A conversation's turns. Each repeats most of the one before, so only what it changes is kept."""
 
 import dataclasses
-import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from strata_jax.models.state import DRAFTING, GROWING, Saved
+from strata_jax.models.state import Saved
 from strata_jax.scheduling.request import Origin
 
 _numbers = itertools.count()
 
 
-def without_drafts(saved: Saved) -> Saved:
-    return {key: array for key, array in saved.items() if not key.startswith(DRAFTING)}
+def new_origin(length: int, saved: Saved) -> Origin:
+    """Wrap exported state under a number of its own, so that the prefix cache takes it for no other."""
+    return Origin(next(_numbers), length, saved)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Snapshot:
-    """The state after `length` tokens. The keys and values of its parent's tokens are only in the parent."""
-
-    parent: "Snapshot | None"
-    length: int
-    saved: Saved
-    number: int = dataclasses.field(default_factory=_numbers.__next__)
-
-    @functools.cached_property
-    def whole(self) -> Saved:
-        """The state with the keys and values of all its ancestors joined in."""
-        chain = [self]
-        while chain[-1].parent:
-            chain.append(chain[-1].parent)
-        saved = self.saved
-        if not all(saved.keys() <= link.saved.keys() for link in chain):  # MTP was on for only some turns
-            saved = without_drafts(saved)
-
-        def joined(key: str) -> np.ndarray:
-            return np.concatenate([link.saved[key] for link in reversed(chain)])
-
-        return {key: joined(key) if key.endswith(GROWING) else array for key, array in saved.items()}
+def shortened(snapshot: Origin, length: int) -> Origin:
+    """Let saved state stand for no more than `length` tokens."""
+    return snapshot._replace(length=min(snapshot.length, length))
 
 
 class Turn(NamedTuple):
@@ -51,8 +29,7 @@ class Turn(NamedTuple):
     tokens: tuple[int, ...] = ()
     decoded: tuple[range, ...] = ()  # the positions of answers, which decoding computed and not prefill
     marks: tuple[int, ...] = ()  # positions from which the next turn can resume; the last ends the state
-    # State from a saved file, each with how many of `tokens` it covers. The longest is last.
-    snapshots: tuple[tuple[Snapshot, int], ...] = ()
+    snapshots: tuple[Origin, ...] = ()  # state from a saved file, for the first tokens; the longest is last
 
     def cut(self, length: int, *, can_cut_back: bool) -> "Turn":
         """Return the part of the turn's state that a prompt can reuse if it shares only `length` tokens.
@@ -61,19 +38,16 @@ class Turn(NamedTuple):
         """
         if can_cut_back:
             decoded = [range(span.start, min(span.stop, length)) for span in self.decoded]
-            snapshots = [(snapshot, min(used, length)) for snapshot, used in self.snapshots[-1:]]
+            snapshots = [shortened(snapshot, length) for snapshot in self.snapshots[-1:]]
         else:
             decoded = [span for span in self.decoded if span.stop <= length]
-            snapshots = [(snapshot, used) for snapshot, used in self.snapshots if used <= length]
+            snapshots = [snapshot for snapshot in self.snapshots if snapshot.length <= length]
         return self._replace(decoded=tuple(filter(None, decoded)), snapshots=tuple(snapshots))
 
     @property
     def origin(self) -> Origin | None:
         """The saved state from which a request for the next turn starts, if there is any."""
-        if not self.snapshots:
-            return None
-        snapshot, length = self.snapshots[-1]
-        return Origin(snapshot.number, length, snapshot.whole) if length else None
+        return self.snapshots[-1] if self.snapshots and self.snapshots[-1].length else None
 
 
 class Delta(NamedTuple):
@@ -104,7 +78,7 @@ class Change(NamedTuple):
     tokens: Delta = Delta()
     decoded: Delta = Delta()
     marks: tuple[int, ...] = ()
-    snapshots: tuple[tuple[Snapshot, int], ...] = ()
+    snapshots: tuple[Origin, ...] = ()
 
     @classmethod
     def between(cls, old: Turn, new: Turn) -> Self:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from strata_jax.api.history import Snapshot
+from strata_jax.api.history import new_origin
 from strata_jax.api.options import Options
 from strata_jax.api.prompts import TextSide, are_messages, continuation_ids, listed, plain_ids, prompt_ids
 from strata_jax.api.runtime import Runtime
@@ -166,8 +166,7 @@ def _state_of(runtime: Runtime, prompt: list[int], edits: Edits | None) -> Origi
     if length == 0:
         return None
     summary = runtime.run(Request(prompt=np.array(prompt, np.int32), task=Export(length), edits=edits))
-    snapshot = Snapshot(parent=None, length=length, saved=summary.arrays[0])
-    return Origin(snapshot.number, length, snapshot.whole)
+    return new_origin(length, summary.arrays[0])
 
 
 def score(
