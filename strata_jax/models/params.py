@@ -221,7 +221,7 @@ def with_params(model: Model, params: Mapping[str, Any]) -> Model:
     given = own.replace({name: _from_checkpoint(value) for name, value in params.items()})
     if missing := [name for name in own if name not in params]:
         raise StrataError(
-            f"params lack {missing[0]} and {len(missing) - 1} more of the model's weights; "
+            f"params lack {missing[0]}, and {len(missing)} of the model's weights in all; "
             "start from `engine.params.replace(...)` on this model"
         )
     origin = params._origin if isinstance(params, Params) else _UNKNOWN

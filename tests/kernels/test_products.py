@@ -31,6 +31,16 @@ def exact_inputs(rng, rows, width):
     return scaled.reshape(rows, -1)[:, :width].astype(np.float32)
 
 
+@jax.jit
+def products_by_threads(x, weights, rows):
+    """Multiply with each instruction set: on two threads, on one, and on one that reads four places at once."""
+    alone = {"pool_threads": 1, "stage_threads": 1}
+    return [
+        [dataclasses.replace(kernels, **way).dense(x, [weights], rows)[0] for kernels in SETS]
+        for way in ({}, alone, alone | {"streams": 4})
+    ]
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_weight_matches_ggml_and_the_reference(name):
     many = tiny.random_blocks(name, 1024, 512)  # 65,536 draws from at most 2,048 codebook entries
@@ -52,13 +62,12 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_threads(name):
     for width in [w for w in (20, 160, 320, 1280) if w % format.block_size == 0]:
         weights, x = random_weights(rng, format, 150, width), exact_inputs(rng, 8, width)
         want = x.astype(np.float64) @ every_weight(SETS[-1], weights).T
-        for kernels in SETS:
-            together = np.asarray(dense(kernels, x, weights, first_rows(8, 8)))
-            assert checks.relative_error(together, want) < 5e-6
-            for count, streams in [(1, 1), *((count, 4) for count in range(1, 8))]:
-                alone = dataclasses.replace(kernels, pool_threads=1, stage_threads=1, streams=streams)
-                part = dense(alone, np.roll(x, count, axis=0), weights, first_rows(count, 8))
-                np.testing.assert_array_equal(np.asarray(part)[:count], together[-count:])
+        together, *_ = products_by_threads(x, weights, first_rows(8, 8))
+        assert max(checks.relative_error(np.asarray(each), want) for each in together) < 5e-6
+        for count in range(1, 8):
+            parts = products_by_threads(np.roll(x, count, axis=0), weights, first_rows(count, 8))
+            for part in parts:
+                np.testing.assert_array_equal(np.array(part)[:, :count], np.array(together)[:, -count:])
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)

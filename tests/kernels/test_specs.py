@@ -146,6 +146,16 @@ def test_a_profile_is_labelled_by_the_models_parts(model):
     assert {"embedding", "layer0", "layer3", "mixer", "ffn", "router", "experts", "head"} <= scopes
 
 
+def test_a_profile_tells_the_mtp_block_from_the_layers(model):
+    host, rows = read_model(open_gguf(model("qwen35"))), Rows.of([Run(0, 2, 0)], pages=np.zeros((1, 2)))
+    tokens = host.tokens[np.arange(CAPACITY.window)]
+
+    def run(mtp):
+        return mtp.follow(tokens, tokens.dequantize(), mtp.new_state(CAPACITY), rows, NATIVE)
+
+    assert "/mtp/" in jax.jit(run).lower(host.mtp).as_text(debug_info=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Novel(Spec):
     operation = "novel"

@@ -111,7 +111,9 @@ def test_a_changed_tree_generates_as_a_file_with_those_changes_does(load, tmp_pa
         arrays[name] = blocks.dequantize().astype(floats) if floats else blocks
     changed = load("granitemoe", params=engine.params.replace(arrays), **keys)
     from_file = load(tiny.build(tmp_path / "changed.gguf", "granitemoe", arrays=tensors), **keys)
-    assert answer(changed) == answer(from_file)
+    assert answer(changed) == answer(from_file) != answer(engine)
+    assert len(changed.plan.stages) == keys.get("devices", 1)
+    assert bool(changed.generate([1], max_tokens=4).counters.expert_misses) == ("expert_cache" in keys)
     jax.tree.map(np.testing.assert_array_equal, changed.params, from_file.params)
     assert changed.params[STACK].storage == "Q4_0" != engine.params[STACK].storage
 
