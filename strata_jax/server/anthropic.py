@@ -9,7 +9,7 @@ from pydantic import Field
 from strata_jax.base import pacing
 from strata_jax.base.errors import brief
 from strata_jax.base.stored import Items
-from strata_jax.server.exchange import BlockExchange, ContentBlock, Event, Failure, Job, Json, Served, Start
+from strata_jax.server.exchange import BlockExchange, ContentBlock, Event, Failure, Job, Json, Scores, Served
 from strata_jax.server.fields import (
     BETWEEN_PARTS,
     GenerationRequest,
@@ -262,8 +262,8 @@ class AnthropicMessage(BlockExchange):
     def _last_usage(self) -> Json:
         return _usage(self.result.prompt_tokens, self.result.reused_tokens, len(self.result.token_ids))
 
-    def on_start(self, index: int, start: Start) -> Iterator[Event]:
-        usage = _usage(len(start.prompt), cached=0, output=0)  # the last event says how much was cached
+    def on_start(self, index: int, prompt: list[int], scores: Scores) -> Iterator[Event]:
+        usage = _usage(len(prompt), cached=0, output=0)  # the last event says how much was cached
         message = self._framed(content=[], stop_reason=None, stop_sequence=None, usage=usage)
         yield _event("message_start", message=message)
 

@@ -13,7 +13,7 @@ from strata_jax.api.result import Result, Step
 from strata_jax.base import pacing
 from strata_jax.base.stored import Items
 from strata_jax.scheduling.batch import TopLogprobs
-from strata_jax.server.exchange import Event, Exchange, Failure, Job, Json, Served, Start
+from strata_jax.server.exchange import Event, Exchange, Failure, Job, Json, Scores, Served
 from strata_jax.server.fields import (
     GenerationRequest,
     ReasoningField,
@@ -42,7 +42,7 @@ class _ChoicesRequest(GenerationRequest):
 
 
 class _Scored(NamedTuple):
-    """A token with its log-probability, and the likeliest tokens in its place."""
+    """A token with its log-probability, and the most probable tokens in its place."""
 
     token: int
     logprob: float | None  # a prompt's first token has none
@@ -170,8 +170,8 @@ class ChatCompletion(_ChoicesExchange):
         if not self.wants_logprobs:
             return None
         entries = [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in likeliest]}
-            for token, logprob, likeliest in rows
+            self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in top]}
+            for token, logprob, top in rows
         ]
         return {"content": entries, "refusal": None}
 
@@ -187,7 +187,7 @@ class ChatCompletion(_ChoicesExchange):
             call = {"function": {"arguments": part.text}}
         return {"tool_calls": [{"index": self._calls[index] - 1} | call]}
 
-    def on_start(self, index: int, start: Start) -> Iterator[Event]:
+    def on_start(self, index: int, prompt: list[int], scores: Scores) -> Iterator[Event]:
         yield self.chunk(index, {"delta": {"role": "assistant", "content": ""}})
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:
@@ -208,8 +208,8 @@ class ChatCompletion(_ChoicesExchange):
             message["reasoning_content"] = result.thinking
         if calls:
             message |= {"content": result.answer or None, "tool_calls": calls}
-        likeliest = result.top_logprobs or [()] * len(result.token_ids)
-        rows = map(_Scored, result.token_ids, result.logprobs, likeliest)
+        top = result.top_logprobs or [()] * len(result.token_ids)
+        rows = map(_Scored, result.token_ids, result.logprobs, top)
         return {"message": message, "logprobs": self._logprobs(rows)}
 
 
@@ -265,11 +265,11 @@ class Completion(_ChoicesExchange):
         if not self.wants_logprobs:
             return None, offset
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, likeliest in rows:
-            top = {self._label(other): chance for other, chance in (*likeliest, (token, logprob))}
+        for token, logprob, top in rows:
+            by_label = {self._label(other): chance for other, chance in (*top, (token, logprob))}
             table["tokens"].append(self._label(token))
             table["token_logprobs"].append(logprob)
-            table["top_logprobs"].append(None if logprob is None else top)
+            table["top_logprobs"].append(None if logprob is None else by_label)
             table["text_offset"].append(offset)
             offset += _characters_begun(self.spelling(token))
         return table, offset
@@ -282,10 +282,10 @@ class Completion(_ChoicesExchange):
             if text or logprobs or fields:
                 yield self.chunk(index, {"text": text, "logprobs": logprobs} | fields)
 
-    def on_start(self, index: int, start: Start) -> Iterator[Event]:
+    def on_start(self, index: int, prompt: list[int], scores: Scores) -> Iterator[Event]:
         if self._echoes:
-            scored = (_Scored(start.prompt[i], *score) for i, score in enumerate(start.scores, 1))
-            rows = [_Scored(start.prompt[0], None, ()), *scored]
+            scored = (_Scored(prompt[i], *score) for i, score in enumerate(scores, 1))
+            rows = [_Scored(prompt[0], None, ()), *scored]
             yield from self._added(index, self._echoes[index // self.job.copies], rows)
 
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterator[Event]:

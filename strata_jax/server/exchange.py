@@ -23,6 +23,7 @@ from strata_jax.text.worker import WorkerUnavailable
 _log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
+Scores = Sequence[tuple[float, TopLogprobs]]  # the log-probabilities of a prompt's tokens after the first
 
 _ERROR_TYPES = {  # Anthropic's, which OpenAI's clients take as well
     401: "authentication_error",
@@ -122,13 +123,6 @@ class Served(NamedTuple):
     vocabulary: int
 
 
-class Start(NamedTuple):
-    """What is known of an answer before its first token."""
-
-    prompt: list[int]
-    scores: Sequence[tuple[float, TopLogprobs]]  # of its tokens after the first, if the job wants them
-
-
 class Event(NamedTuple):
     """A server-sent event."""
 
@@ -154,8 +148,8 @@ class Exchange(abc.ABC):
         return {"warnings": self.warnings} if self.warnings else {}
 
     @abc.abstractmethod
-    def on_start(self, index: int, start: Start) -> Iterable[Event]:
-        """The events that open an answer. Answers are numbered prompt by prompt."""
+    def on_start(self, index: int, prompt: list[int], scores: Scores) -> Iterable[Event]:
+        """The events that open an answer. Answers are numbered prompt by prompt. Few jobs want `scores`."""
 
     @abc.abstractmethod
     def on_step(self, index: int, step: Step, ending: Ending) -> Iterable[Event]:

@@ -105,6 +105,7 @@ class Reservation:
 
     @property
     def wants_slots(self) -> bool:
+        """Whether it is under way and being read, and so counts when the slots are shared out."""
         return self.has_begun and self.left > 0 and not self.unread
 
 
@@ -113,18 +114,18 @@ class Queue:
 
     def __init__(self, slots: int, waiting: int) -> None:
         self._slots, self._capacity = slots, slots + waiting
-        self._places: set[Reservation] = set()
+        self._reservations: set[Reservation] = set()
         self._changed = asyncio.Event()
 
     @property
     def answers(self) -> int:
         """How many answers run or wait. Any thread may ask."""
-        return sum(place.left for place in list(self._places))
+        return sum(reservation.left for reservation in list(self._reservations))
 
     @property
     def running(self) -> int:
         """How many requests have an answer in the engine. Any thread may ask."""
-        return sum(bool(place.begun) for place in list(self._places))
+        return sum(bool(reservation.begun) for reservation in list(self._reservations))
 
     @contextlib.contextmanager
     def reserve(self, count: int) -> Iterator[Reservation]:
@@ -137,35 +138,36 @@ class Queue:
             raise Failure(
                 429, f"the queue is full, with {self.answers} answers; try again, or raise --max_queue"
             )
-        place = Reservation(count)
-        self._places.add(place)
+        reservation = Reservation(count)
+        self._reservations.add(reservation)
         try:
-            yield place
+            yield reservation
         finally:
-            self._places.remove(place)
+            self._reservations.remove(reservation)
             self._share_out()
 
     def _share(self) -> int:
         """How many answers of one request may run: as many as the smallest has, so that a large `n` crowds out none."""
-        return min([self._slots, *(place.left for place in self._places if place.wants_slots)])
+        return min([self._slots, *(each.left for each in self._reservations if each.wants_slots)])
 
     def _share_out(self) -> None:
+        """Pause each request's answers beyond its share, resume the others, and wake those that wait."""
         share = self._share()
-        for place in self._places:
-            for number, generation in enumerate(place.begun):
+        for reservation in self._reservations:
+            for number, generation in enumerate(reservation.begun):
                 generation.hold(number >= share)
         self._changed.set()
         self._changed.clear()
 
     @contextlib.contextmanager
-    def sending(self, place: Reservation) -> Iterator[None]:
+    def sending(self, reservation: Reservation) -> Iterator[None]:
         """Mark a write to a client. If it takes long, the request limits no other meanwhile."""
         is_stalled = False
 
         def stall() -> None:
             nonlocal is_stalled
             is_stalled = True
-            place.unread += 1
+            reservation.unread += 1
             self._share_out()
 
         timer = asyncio.get_running_loop().call_later(_UNREAD_S, stall)
@@ -174,20 +176,20 @@ class Queue:
         finally:
             timer.cancel()
             if is_stalled:
-                place.unread -= 1
+                reservation.unread -= 1
                 self._share_out()
 
     @contextlib.asynccontextmanager
-    async def turn(self, place: Reservation, generation: Generation) -> AsyncIterator[None]:
+    async def turn(self, reservation: Reservation, generation: Generation) -> AsyncIterator[None]:
         """Wait until one more of a request's answers may run, and count it while the block lasts."""
-        while len(place.begun) >= self._share():
+        while len(reservation.begun) >= self._share():
             await self._changed.wait()
-        place.begun.append(generation)
-        place.has_begun = True
+        reservation.begun.append(generation)
+        reservation.has_begun = True
         self._share_out()
         try:
             yield
         finally:
-            place.begun.remove(generation)
-            place.left -= 1
+            reservation.begun.remove(generation)
+            reservation.left -= 1
             self._share_out()

@@ -16,7 +16,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.server import queueing
 from strata_jax.server.exchange import Event, Exchange, Failure, of_request
 from strata_jax.server.service import Emit, Service
-from strata_jax.text.json_values import fit_to_parse
+from strata_jax.text.json_values import safe_to_parse
 
 _STALL_S = 300  # for which a client may leave a request unsent, or a stream unread
 
@@ -72,7 +72,7 @@ class Bodies:
 def json_text(body: bytearray) -> str:
     """A body as text that is safe to parse as JSON."""
     try:
-        return fit_to_parse(body.decode("utf-8-sig"))  # PowerShell's files begin with a BOM
+        return safe_to_parse(body.decode("utf-8-sig"))  # PowerShell's files begin with a BOM
     except ValueError as error:
         raise StrataError(f"the request cannot be read: {error}") from None
 
@@ -141,9 +141,9 @@ async def _stream(
 async def answered(service: Service, exchange: Exchange, key: str, send: Send) -> Response | None:
     """Queue and run an exchange. Return its whole reply, or None if that has been sent as a stream."""
     job = exchange.job
-    with service.queue.reserve(len(job.prompts) * job.copies) as place:
+    with service.queue.reserve(len(job.prompts) * job.copies) as reservation:
         generations = await service.threads.run(lambda: service.prepare(exchange, key))
-        run = functools.partial(service.run, exchange, generations, place)
+        run = functools.partial(service.run, exchange, generations, reservation)
         if job.stream:
             await _stream(exchange, run, send, service.settings.keep_alive)
             return None

@@ -11,7 +11,7 @@ from pydantic import Field
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError, brief
 from strata_jax.base.stored import Items
-from strata_jax.server.exchange import BlockExchange, ContentBlock, Event, Failure, Job, Json, Served, Start
+from strata_jax.server.exchange import BlockExchange, ContentBlock, Event, Failure, Job, Json, Scores, Served
 from strata_jax.server.fields import (
     BETWEEN_PARTS,
     OFF,
@@ -283,7 +283,7 @@ class OpenAiResponse(BlockExchange):
         }
         return frame | asked | _AT_FIRST | {"status": status, **fields} | self.noted
 
-    def on_start(self, index: int, start: Start) -> Iterator[Event]:
+    def on_start(self, index: int, prompt: list[int], scores: Scores) -> Iterator[Event]:
         yield self._event("created", response=self._framed("in_progress"))
         yield self.on_silence()
 

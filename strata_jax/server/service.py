@@ -17,18 +17,16 @@ from strata_jax.api.result import Result
 from strata_jax.api.runtime import Runtime
 from strata_jax.base import pacing
 from strata_jax.base.errors import StrataError
-from strata_jax.scheduling.batch import TopLogprobs
 from strata_jax.scheduling.positions import new_number
 from strata_jax.scheduling.request import Tenant
 from strata_jax.server import fields, queueing
-from strata_jax.server.exchange import Event, Exchange, Failure, Job, Served, Start, of_work, stopping
+from strata_jax.server.exchange import Event, Exchange, Failure, Job, Scores, Served, of_work, stopping
 from strata_jax.server.queueing import Queue, Reservation, ThrottledThreads
 from strata_jax.server.settings import ServerSettings, default_options
 from strata_jax.text.tokenizer import too_long
 from strata_jax.weights.names import short_name
 
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
-_Scores = list[tuple[float, TopLogprobs]]
 
 MAX_PROMPT_TOKENS = 1 << 22  # of a request, counting each prompt once for each of its answers
 MAX_LOGPROBS = 1 << 19  # of a reply. Each takes some hundred bytes until it is sent
@@ -183,18 +181,18 @@ class Service:
         return generations
 
     async def run(
-        self, exchange: Exchange, generations: list[Generation], place: Reservation, emit: Emit
+        self, exchange: Exchange, generations: list[Generation], reservation: Reservation, emit: Emit
     ) -> None:
         """Generate the answers, and emit their events. It raises only `Failure`. Cancelling it cancels the work."""
         job = exchange.job
-        scores: dict[int, _Scores] = {}  # by prompt
+        scores: dict[int, Scores] = {}  # by prompt
         scoring = [asyncio.Lock() for _ in job.prompts]
 
         async def send(events: Iterable[Event]) -> None:
-            with self.queue.sending(place):
+            with self.queue.sending(reservation):
                 await emit(events)
 
-        async def scores_of(number: int, prompt: list[int]) -> _Scores:
+        async def scores_of(number: int, prompt: list[int]) -> Scores:
             async with scoring[number]:
                 if number not in scores:
                     scores[number] = await inspection.prompt_scores(
@@ -203,9 +201,9 @@ class Service:
             return scores[number]
 
         async def answer(index: int, generation: Generation) -> None:
-            async with self.queue.turn(place, generation):
+            async with self.queue.turn(reservation, generation):
                 own = await scores_of(index // job.copies, generation.prompt) if job.scores_prompt else []
-                events = exchange.on_start(index, Start(generation.prompt, own))
+                events = exchange.on_start(index, generation.prompt, own)
                 await send(await self.threads.run(lambda: list(events)) if own else events)
                 async with contextlib.aclosing(generation.bursts(_GATHER_S)) as bursts:
                     async for steps in bursts:

@@ -139,6 +139,7 @@ class Constraints:
         return constraint
 
     def release(self, constraint: Constraint) -> None:
+        """Count one user fewer, and close the constraint after its last."""
         if os.getpid() != self._pid:  # in a forked process, the workers are the parent's
             return
         with self._counting:
@@ -148,6 +149,7 @@ class Constraints:
                 constraint.close()
 
     def close(self) -> None:
+        """End every worker, and the fork server."""
         for constraint in list(self._in_use.values()):
             constraint.close()
         self.server.close()

@@ -141,7 +141,7 @@ class Guide:
         budget = self._bounds.thinking_budget
         return state.phase is Phase.THINKING and budget is not None and state.spent >= budget
 
-    def _hold_to_grammar(self, state: _GuideState, mask: _Mask) -> None:
+    def _apply_grammar(self, state: _GuideState, mask: _Mask) -> None:
         thinking = self._thinking
         words = np.frombuffer(self._next_tokens(state).result().mask, np.uint32)[: len(mask)]
         if state.phase in (Phase.LABEL, Phase.THINKING):  # an end here would leave no answer
@@ -162,7 +162,7 @@ class Guide:
             mask[:] = _mask_of([self._thinking.close], len(mask))
             return
         if self._constraint:
-            self._hold_to_grammar(state, mask)
+            self._apply_grammar(state, mask)
         if not mask.any():
             raise ConstraintError("the constraint failed: it allows no token here")
         wanted = mask & ~self._suppressed

@@ -40,7 +40,7 @@ def _check_counts(text: str) -> None:
         raise ValueError(f"it has more than the limit of {_MAX_CONTAINERS:,} lists and objects")
 
 
-def fit_to_parse(text: str) -> str:
+def safe_to_parse(text: str) -> str:
     """Replace each half of an emoji, as JavaScript's `slice` leaves it, by U+FFFD. Raises ValueError past a limit."""
     text = text.replace("\\\\", r"\u005c")  # so that no backslash is escaped
     pacing.checkpoint()
@@ -73,7 +73,7 @@ def from_json(text: str, *, may_be_cut: bool = False) -> Any:
 
     With `may_be_cut`, the start of an object gives what it has so far.
     """
-    text = fit_to_parse(text)
+    text = safe_to_parse(text)
     try:
         return json.loads(text, parse_float=_finite, parse_constant=_refuse)
     except RecursionError:

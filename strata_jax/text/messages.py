@@ -1,4 +1,4 @@
-"""Messages and tools as clients send them, in the one form that templates expect."""
+"""Messages and tools as clients send them, checked and put into the one form that chat templates expect."""
 
 import json
 import re

@@ -1,6 +1,6 @@
 """Rendering a chat template, in a worker process.
 
-A template comes from a model file, so it is a stranger's program. Jinja's sandbox keeps it from Python's internals,
+A template comes from a model file, so it is untrusted code. Jinja's sandbox keeps it from Python's internals,
 and the worker's limits bound its time and memory.
 """
 

@@ -1,6 +1,6 @@
 """Child processes with limits on time and memory, in which chat templates and grammars run.
 
-Both are strangers' programs, and neither Jinja nor llguidance can be interrupted or held to a time or a size.
+Both are untrusted code, and neither Jinja nor llguidance can be interrupted or held to a time or a size.
 
 A fork server is a new interpreter, which imports one module and calls its `prepare` to get a function that answers
 requests. Each worker is a fork of that server, so it starts at once and shares what was prepared. The server's
@@ -156,6 +156,7 @@ class Worker:
             self._control.sendall(self._message)
 
     def close(self) -> None:
+        """End it and free its socket. Only the thread that asks it may call this."""
         self.kill()
         self.connection.close()
 
@@ -175,7 +176,7 @@ class WorkerPool:
         return Worker(self.server)
 
     def ask(self, request: object, seconds: float) -> Any:
-        """Do as `Worker.ask`. Cancelling the caller's work ends the worker."""
+        """Ask an idle or a new worker, as `Worker.ask` does. Cancelling the caller's work ends the worker."""
         with contextlib.ExitStack() as on_error:
             worker = self._take()
             on_error.callback(worker.close)
@@ -240,7 +241,7 @@ def _end(worker: psutil.Process) -> None:
     os.waitpid(worker.pid, 0)
 
 
-def _thin_out(workers: dict[bytes, psutil.Process]) -> None:
+def _limit_total_memory(workers: dict[bytes, psutil.Process]) -> None:
     """End the newest of the large workers, until the others fit."""
     inherited, total = psutil.Process().memory_info().rss, 0
     for number, worker in list(workers.items()):
@@ -269,7 +270,7 @@ def main(module: str) -> None:
         while True:
             is_watching = watches_memory and len(workers) > 1
             if is_watching:
-                _thin_out(workers)
+                _limit_total_memory(workers)
             if not select.select([control], [], [], _WATCH_S if is_watching else None)[0]:
                 continue
             number, descriptors, *_ = socket.recv_fds(control, _NUMBER.size, 1)

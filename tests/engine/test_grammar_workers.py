@@ -166,8 +166,8 @@ def _is_alive(process):
 def test_the_collector_can_drop_a_grammar_while_its_thread_is_inside_an_executor(load):
     """Every executor's `submit` takes one lock, and a collection can begin while that is held."""
     engine = load("llama")
-    stream = engine.stream("hi", regex="[0-9]{40}", max_tokens=50)
-    dropping = threading.Thread(target=stream._steps.gi_frame.f_locals["generation"]._guide.close)
+    streams = [engine.stream("hi", regex="[0-9]{40}", max_tokens=50)]
+    dropping = threading.Thread(target=streams.clear)
     assert len(workers_of(engine)) == 1
     with concurrent.futures.thread._global_shutdown_lock:
         dropping.start()

@@ -234,7 +234,7 @@ def test_a_stream_that_is_not_read_limits_no_other(engine):
         (listening,) = server.listener._server.servers[0].sockets
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that it fills soon
         with server.post_and_stay(COMPLETIONS, body):
-            wait_until(lambda: any(place.unread for place in list(queue._places)))
+            wait_until(lambda: any(place.unread for place in list(queue._reservations)))
             assert queue._share() == engine.plan.slots
         wait_until(lambda: not queue.answers)
 
