@@ -15,6 +15,13 @@ from tests.support.comparisons import WANT
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
+@pytest.mark.parametrize(
+    "name", ["llama", "granite", "qwen2", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"]
+)
+def test_forward_matches_llama_cpp_on_the_other_architectures(load, name):
+    np.testing.assert_allclose(forward(load(name).params, tiny.PROMPT), WANT[name], atol=5e-4)
+
+
 def test_gradients_through_planes_on_sharded_experts(load):
     engine = load("granitemoe", devices=4, expert_shards=2, kernels="pallas")
     assert engine.params["layers.3.ffn.experts.up"].sharding.spec == jax.P("expert")

@@ -1,7 +1,7 @@
 """The feed-forward sublayer: one network, routed experts with an optional shared one, or both side by side."""
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -105,17 +105,12 @@ class Dense(struct.PyTreeNode):
 
     network: GLU = inline()
 
+    experts: ClassVar[None] = None
+    used: ClassVar[int] = 0
+
     @classmethod
     def read(cls, reader: TensorReader, activation: ActivationSpec = SILU) -> Self:
         return cls(_read_network(reader, activation, ""))
-
-    @property
-    def experts(self) -> None:
-        return None
-
-    @property
-    def used(self) -> int:
-        return 0
 
     def with_experts(self, experts: Experts) -> Self:
         raise TypeError("a dense layer has no experts")
