@@ -36,8 +36,9 @@ def _between_tags(text: TextSide, prompt: list[int], options: Options, call: str
     If a grammar says how the answer starts, thinking may open only in a model that usually opens it itself.
     """
     is_expected = not options.raw and options.wants_thinking is not False
-    is_usual = is_expected and template_for(text, options).dialect.leaves_thinking_to_the_model
-    may_open = is_usual or not options.has_set_start
+    may_open = not options.has_set_start or (
+        is_expected and template_for(text, options).dialect.leaves_thinking_to_the_model
+    )
     return thinking_after(
         text.tokenizer, prompt, may_open=may_open, call=call, is_continued=options.continue_final_message
     )

@@ -259,7 +259,7 @@ class Leader(Loop):
         self._inbox.put(None)
 
     def _abandon(self, update: Update) -> None:
-        del self.scheduler, self.runner, self._masks
+        del self.runner, self._masks  # they hold the weights and the state
         for ticket in [*self._tickets.values(), *self._arrivals]:
             ticket.put(update)
 

@@ -148,7 +148,7 @@ class DraftBatch(NamedTuple):
     pages: PageTable
 
 
-class MaskRequest(NamedTuple):
+class WantedMasks(NamedTuple):
     """A sequence's grammar should work out what may follow each of the last `rows` of `tokens`."""
 
     sequence: int

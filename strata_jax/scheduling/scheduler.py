@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from strata_jax.drafting.policy import Costs, Drafting, DraftSource, Policy, Proposal, WindowKind
 from strata_jax.drafting.speculation import Verdict
 from strata_jax.scheduling.admission import Admission
-from strata_jax.scheduling.batch import Batch, DraftBatch, Entry, MaskRequest, Outcome, Programs
+from strata_jax.scheduling.batch import Batch, DraftBatch, Entry, Outcome, Programs, WantedMasks
 from strata_jax.scheduling.memory import Memory
 from strata_jax.scheduling.request import Export, Generate, Request, Update
 from strata_jax.scheduling.sequence import Sequence
@@ -74,7 +74,7 @@ class Scheduler:
         self._clock = 0.0  # all the seconds that it has been told of
         self._updates: list[tuple[int, Update]] = []
         self._discarded: list[Batch] = []
-        self._mask_requests: list[MaskRequest] = []
+        self._mask_requests: list[WantedMasks] = []
 
     def add(self, number: int, request: Request) -> None:
         """Queue a request. Numbers rise with arrival."""
@@ -114,7 +114,7 @@ class Scheduler:
         discarded, self._discarded = self._discarded, []
         return discarded
 
-    def take_mask_requests(self) -> list[MaskRequest]:
+    def take_mask_requests(self) -> list[WantedMasks]:
         requests, self._mask_requests = self._mask_requests, []
         return [request for request in requests if request.sequence in self._sequences]
 
@@ -131,7 +131,7 @@ class Scheduler:
     def _request_masks(self, sequence: Sequence, length: int, rows: int = 1, *, blocks: bool) -> None:
         task = sequence.request.task
         if isinstance(task, Generate) and task.has_grammar:
-            self._mask_requests.append(MaskRequest(sequence.number, sequence.tokens[:length], rows, blocks))
+            self._mask_requests.append(WantedMasks(sequence.number, sequence.tokens[:length], rows, blocks))
             sequence.awaits_mask |= blocks
 
     @property

@@ -194,6 +194,14 @@ def test_errors_show_no_path_and_no_flag_of_a_command(load, tmp_path):
     assert not any(word in reply.text for reply in replies for word in ("m.gguf", "--raw"))
 
 
+def test_metrics_outlast_the_engine(load):
+    engine = load("llama")
+    with serving(engine) as server:
+        engine.close()
+        assert server.http.get("/health").status_code == 503
+        assert server.metric("slots") == engine.plan.slots
+
+
 def test_a_worker_that_cannot_start_is_the_servers_fault(load, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     with serving(load("llama")) as server:
