@@ -18,7 +18,11 @@ def _peer(path: str, args: Any) -> Runs:
     """llama.cpp's runs with flash attention and without. Its decoding follows the prompt, as ours does."""
     sizes = {"-p": args.prompt, "-n": args.decode, "-d": f"0,{args.prompt}", "-r": args.repeats}
     places = {"-ngl": _EVERY_LAYER, "-ncmoe": _EVERY_LAYER if args.host_experts else 0, "-t": args.threads}
-    tests = peers.llama_bench(args.llama_bench, {"-m": path, "-sm": "none", "-fa": "0,1"} | sizes | places)
+    flags = {"-m": path, "-sm": "none", "-fa": "0,1"} | sizes | places
+    try:
+        tests = peers.llama_bench(args.llama_bench, flags)
+    except peers.CannotRun as cause:  # under `-sm none`, a build with no card blames the model
+        raise StrataError(f"{cause}; it needs a card, and must be a build for CUDA") from None
     if not tests[0]["gpu_info"]:
         raise StrataError(f"{args.llama_bench} found no card; it must be a build for CUDA")
     rates = {(bool(test["flash_attn"]), test["n_gen"], test["n_depth"]): test["samples_ts"] for test in tests}

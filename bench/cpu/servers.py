@@ -83,6 +83,8 @@ def chat(port: int, **body: Any) -> Timing:
             if not line.startswith(b"data: {"):
                 continue
             last = line.removeprefix(b"data: ")
+            if last.startswith(b'{"error"'):
+                raise StrataError(f"the server on port {port} broke off with {last.decode().strip()}")
             if not first_s and _has_token(json.loads(last)):
                 first_s = time.perf_counter() - began
     return Timing(first_s, time.perf_counter() - began, json.loads(last)["usage"]["completion_tokens"])

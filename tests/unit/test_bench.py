@@ -1,5 +1,6 @@
 """What the benchmarks are made of: prompts, scores, the simulation and tables."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from bench import gpu_speed, harness, peers, quality, simulate, workloads
+from bench.cpu import servers
 from bench.gpu import compiler
 from strata_jax import StrataError, Tokenizer
 from strata_jax.text.template import ChatTemplate
@@ -107,3 +109,16 @@ def test_llama_cpps_prefill_is_from_no_context_and_its_decoding_follows_the_prom
     else:
         with pytest.raises(StrataError, match="found no card"):
             gpu_speed._peer("model", args)
+    program.write_text("#!/bin/sh\necho failed to load model >&2; exit 1")
+    with pytest.raises(StrataError, match=r"failed to load model; .* CUDA"):
+        gpu_speed._peer("model", args)
+
+
+def test_an_error_within_a_stream_is_quoted(monkeypatch):
+    class Reply(list):
+        status = 200
+
+    reply = Reply([b'data: {"error": {"message": "no slot"}}\n'])
+    monkeypatch.setattr(servers, "request", lambda *_: contextlib.nullcontext(reply))
+    with pytest.raises(StrataError, match="no slot"):
+        servers.chat(0)
