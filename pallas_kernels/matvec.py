@@ -71,7 +71,8 @@ def matvec(
 
             _each_result(share, store, accumulate([stacks[part]], row, x, share, tilings[part]))
 
-        for part, (begin, end) in enumerate(itertools.pairwise(edges)):
+        # Any order gives the same results. In this one, ptxas fits a launch of four in its registers on Pascal.
+        for part, (begin, end) in reversed(list(enumerate(itertools.pairwise(edges)))):
             own = functools.partial(work.each, program, functools.partial(run, part))
             pl.when((block >= begin) & (block < end))(own)
 
