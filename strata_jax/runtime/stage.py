@@ -75,9 +75,9 @@ def _head_program(kernels: Kernels) -> Any:
 
 @functools.cache
 def _sample_program(kernels: Kernels) -> Any:
-    @jax.named_scope("sampler")
     def sample(raw: Array, logits: Array, draws: Sequence[Draw]) -> Float[Array, "draws 2 W"]:
-        return jnp.stack([kernels.sample(raw, logits, draw) for draw in draws])
+        with jax.named_scope("sampler"):
+            return jnp.stack([kernels.sample(raw, logits, draw) for draw in draws])
 
     return jit_for(kernels, sample)
 
