@@ -276,6 +276,7 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         "kernels": "+".join(dict.fromkeys(stage.kernels.name for stage in stages if stage)),
         "instruction_set": native.instruction_set if native else None,
         "resident_hash": plan.resident_hash,
+        "changed_weights": list(model.changed),
         "notes": notes.lines,
     }
     if not stages[-1]:

@@ -112,6 +112,7 @@ def test_a_changed_tree_generates_as_a_file_with_those_changes_does(load, tmp_pa
     changed = load("granitemoe", params=engine.params.replace(arrays), **keys)
     from_file = load(tiny.build(tmp_path / "changed.gguf", "granitemoe", arrays=tensors), **keys)
     assert answer(changed) == answer(from_file) != answer(engine)
+    assert set(changed.effective.changed_weights) == set(arrays) and not from_file.effective.changed_weights
     assert len(changed.plan.stages) == keys.get("devices", 1)
     assert bool(changed.generate([1], max_tokens=4).counters.expert_misses) == ("expert_cache" in keys)
     jax.tree.map(np.testing.assert_array_equal, changed.params, from_file.params)
