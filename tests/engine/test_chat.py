@@ -116,3 +116,22 @@ def test_only_turns_that_there_are_can_be_dropped(load, count):
     assert chat.without_oldest(1).messages == chat.messages[:1]
     with pytest.raises(StrataError, match="count must be from 0 to 1"):
         chat.without_oldest(count)
+
+
+def test_dropping_turns_frees_half_of_the_context_and_no_more(load):
+    def length_without(count):
+        return len(engine.render([*chat.without_oldest(count).messages, {"role": "user", "content": "next"}]))
+
+    engine = load("granitemoe")
+    chat, context = engine.chat("be brief"), engine.config.context
+    for turn in range(context // 20):
+        chat.add_turn(f"question {turn}", "yes")
+    count = chat.turns_to_drop("next")
+    assert length_without(count) <= context / 2 < length_without(count - 1)
+    assert chat.turns_to_drop("x" * context) == 0
+
+
+def test_a_fork_with_other_options_leaves_the_original_alone(load):
+    chat = load("granitemoe").chat(max_tokens=3, ignore_eos=True)
+    assert len(chat.with_options({"max_tokens": 5}).send("one").token_ids) == 5
+    assert len(chat) == 0 and len(chat.send("one").token_ids) == 3

@@ -130,7 +130,7 @@ def test_a_worker_that_is_killed_is_replaced(load):
 
 def test_large_grammars_share_a_limit_of_memory(load):
     engine = load("llama")
-    large = {"regex": "[ab]" + r"\w" * 18_000}  # about 100 MiB
+    large = {"regex": "[ab]" + r"\w" * 30_000}  # it keeps 90 or 190 MiB, by what malloc gives back
     streams = []
     with pytest.raises(StrataError, match="other large grammars"):
         for most in range(1, 8):
