@@ -19,7 +19,7 @@ using Numbers = ffi::Span<const int64_t>;
 enum InstructionSet { kPortable, kAvx2, kAvxVnni, kAvx512, kInstructionSets };
 inline const Kernels* instruction_sets[kInstructionSets];
 
-// NativeKernels.how in native.py.
+// NativeKernels.how in kernels.py.
 struct How {
   int64_t instruction_set, pool_threads, stage_threads, streams;
 
@@ -32,7 +32,7 @@ struct How {
   }
 };
 
-// Where a weight's matrices lie in its buffer: `layouts` in native.py.
+// Where a weight's matrices lie in its buffer: `layouts` in kernels.py.
 struct Layout {
   int64_t type, rows, cols, row_bytes, offset, stride;
   int64_t slot;  // unless it is negative, the buffer is a table that has the real one's address here

@@ -1,6 +1,6 @@
 // Finds the repacked copies of weights by the address of the original, so that a program needs no operand
 // for them, and a matrix can change form between any two calls. Python decides what is copied, and owns the
-// memory (ops/copies.py).
+// memory (native/repacked.py).
 #pragma once
 
 #include <atomic>

@@ -9,10 +9,10 @@
 namespace strata {
 namespace {
 
-constexpr int kWindow = 8;  // WINDOW in ops/rows.py
+constexpr int kWindow = 8;  // WINDOW in kernels/rows.py
 constexpr int kWordBits = 32;
 
-// Draw.table in ops/sampling.py.
+// Draw.table in reference/sampling.py.
 struct Draw {
   uint32_t seed[2];
   int32_t first, count, start, is_masked;

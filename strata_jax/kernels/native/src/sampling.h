@@ -1,4 +1,4 @@
-// Choosing a token from a row of logits, by the rules and with the noise of ops/sampling.py.
+// Choosing a token from a row of logits, by the rules and with the noise of reference/sampling.py.
 #pragma once
 
 #include <algorithm>
