@@ -32,6 +32,7 @@ _OTHER_DEFAULTS = {
     "jax_optimization_level": "UNKNOWN",
     "jax_exec_time_optimization_effort": 0.0,
     "jax_use_shardy_partitioner": True,
+    "jax_partitioning": False,  # it refuses a mesh with automatic axes, as ours has
     "jax_high_dynamic_range_gumbel": False,
     "jax_legacy_random_uniform": True,
     "jax_enable_pgle": False,  # two stages cannot take its profiles at once
