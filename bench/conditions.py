@@ -147,24 +147,7 @@ def slots(model: str, repeats: int) -> Table:
         yield [name, run["VmHWM"], run["RssAnon"]]
 
 
-def hit_rate(model: str, repeats: int) -> Table:
-    """Make an expert profile from four prompts, and try it on four others."""
-    yield ["A quarter of the experts resident", "Hit rate", "Swaps"]
-    seen, unseen = workloads.QUESTIONS[::2], workloads.QUESTIONS[1::2]
-    options = {"max_tokens": 192}
-    with strata_jax.load(model) as engine, tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/profile.json"
-        engine.profile(seen, **options).save(path)
-        arms: dict[str, Json] = {"no profile": {}, "profile": {"expert_profile": path}}
-        arms |= {f"{name}, adapt: sync": keys | {"adapt": "sync"} for name, keys in arms.items()}
-        for name, keys in arms.items():
-            with measure.load(model, draft="none", expert_cache=engine.plan.experts // 4, **keys) as partial:
-                results = [partial.generate(prompt, **options) for prompt in unseen]
-            hits, misses, swaps = measure.totals(results, "expert_hits", "expert_misses", "expert_swaps")
-            yield [name, f"{hits / (hits + misses):.1%}", swaps]
-
-
 if __name__ == "__main__":
     command = Command("bench.conditions", __doc__, repeats=3)
     command.add_argument("--llama-python", help="a Python with llama-cpp-python, which `start` compares with")
-    command.run_sections(start, memory, large, busy, context, slots, hit_rate)
+    command.run_sections(start, memory, large, busy, context, slots)

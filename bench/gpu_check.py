@@ -26,11 +26,14 @@ from bench.synthetic import files
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax import StrataError
+from strata_jax.base import cuda_driver
 from strata_jax.kernels import cases, checks, choice, specs
 from strata_jax.kernels.checks import random_weights
-from strata_jax.kernels.experts import Route, hand_over_error
+from strata_jax.kernels.experts import Route
 from strata_jax.kernels.gpu.kernels import PallasKernels
+from strata_jax.kernels.hand_over_checks import hand_over_error, mailbox_error
 from strata_jax.kernels.interface import Needs
+from strata_jax.kernels.mailbox import Mailbox
 from strata_jax.kernels.native import library
 from strata_jax.planning import startup
 
@@ -48,8 +51,17 @@ def _hand_over(route: Route) -> float:
     return hand_over_error(native, route)
 
 
+def _mailbox(kernels: PallasKernels) -> float:
+    native, card = choice.native_kernels(1, 1), jax.devices()[0].local_hardware_id
+    if native is None:
+        raise StrataError(library.why_unavailable())
+    return mailbox_error(
+        kernels, native, lambda words: Mailbox(cuda_driver.pinned_zeros(card, words), native)
+    )
+
+
 def _token_equality(kernels: str, shape: Shape, toy: bool) -> float:
-    """Zero if drafts, guesses and the split change no bit of a small random model's output."""
+    """Zero if drafts, guesses, the split and, on a card, swaps of offloaded experts change no bit of the output."""
     keys: dict[str, Any] = {"kernels": kernels, "context": 128, "prefill_chunk": 16, "strict": True}
     prompt = np.random.default_rng(0).integers(0, 256, 21).tolist()
     options = {"max_tokens": 12 if toy else 96, "ignore_eos": True}
@@ -58,6 +70,7 @@ def _token_equality(kernels: str, shape: Shape, toy: bool) -> float:
         with strata_jax.load(path, devices=1, draft="none", **keys) as serial:
             want = serial.generate(prompt, **options)
         keys |= {"draft": measure.Replay(prompt + want.token_ids, measure.right_at(0.8)), "guess": "always"}
+        keys |= {"expert_cache": 8} if choice.capability_of(jax.devices()[0]) else {}
         with strata_jax.load(path, devices=[0, 0], **keys) as split:
             got = split.generate(prompt, **options)
     if not 0 < got.counters.accepted < got.counters.drafted:
@@ -74,6 +87,7 @@ def every_spec(head: int, delta: int) -> list[specs.Spec]:
         specs.GateSpec(width=head),
         specs.RouterSpec(used=2, scale=1.0),
         specs.StreamsSpec(streams=4, width=head),
+        specs.SumSpec(),
         specs.SamplerSpec(),
     ]
 
@@ -110,6 +124,7 @@ def _checks(kernels: PallasKernels, *, on_card: bool, toy: bool) -> dict[str, Ch
     return {
         **{name: functools.partial(worst_error, name) for name in suites},
         **{f"host experts, {route}": functools.partial(_hand_over, route) for route in routes},
+        **({"host experts, mailbox": functools.partial(_mailbox, kernels)} if on_card else {}),
         "same tokens with drafts": functools.partial(_token_equality, kernels.name, shape, toy),
     }
 
@@ -160,9 +175,8 @@ class _Run:
         yield ["Kernel", "Tuning", "GB/s"]
         sizes = self.sizes
         for name, job, field in [
-            ("experts, one row", jobs.experts(sizes, sizes.types[0]), "threads"),
             ("dense, one row", jobs.dense(sizes, sizes.dense_types[0]), "threads"),
-            ("experts, a chunk", jobs.experts(sizes, sizes.types[0], sizes.chunk), "matmul_rows"),
+            ("dense, a chunk", jobs.dense(sizes, sizes.dense_types[0], sizes.chunk), "matmul_rows"),
         ]:
             for value in getattr(sizes, field):
                 yield [name, f"{field}={value}", _figure(self._rate(job, **{field: value}), ".1f")]

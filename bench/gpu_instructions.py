@@ -25,7 +25,7 @@ TYPES = (
     *("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q2_0"),
     *("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q5_1", "Q8_0", "BF16"),
 )
-_WIDTH, _HIDDEN, _USED, _CHUNK = 2560, 640, 10, 512
+_WIDTH, _HIDDEN, _EXPERTS, _USED, _CHUNK = 2560, 640, 512, 10, 512
 _FLOATS_IN_STEP = 8  # of BF16, in a row
 
 
@@ -94,7 +94,7 @@ class Counts(NamedTuple):
     """The instructions that a window's products take for each weight, and their use of registers."""
 
     dense: dict[int, float]  # by live rows
-    experts: float  # for one row: the dearest of their products
+    experts: dict[int, float]  # by the rows that chose one: the dearest of their products
     registers: int
     spilled: int
 
@@ -113,7 +113,7 @@ def count(format: Format, capability: int = 86) -> Counts:
         product, weights = "FFMA", THREAD_ROWS * _FLOATS_IN_STEP
         products = weights
     else:
-        product, weights = "IDP", THREAD_ROWS * RUN
+        product, weights = "IDP", THREAD_ROWS * max(RUN, format.group)
         products = weights // 4  # each takes four bytes
     used: list[Usage] = []
 
@@ -124,10 +124,10 @@ def count(format: Format, capability: int = 86) -> Counts:
                 yield loop_lengths(disassemble(usage), product)
 
     (dense,) = lengths(kernels.dense, x, [matrix], rows)
-    experts = [item for each in lengths(kernels.experts, x, ids, stack, rows) for item in each.items()]
+    experts = list(lengths(kernels.experts, x, ids, stack, rows))
     return Counts(
         dense={live: dense[live * products] / weights for live in range(1, WINDOW + 1)},
-        experts=max(length / weights * products / found for found, length in experts),
+        experts={live: max(each[live * products] for each in experts) / weights for live in (1, 4)},
         registers=max(usage.registers for usage in used),
         spilled=max(usage.spilled for usage in used),
     )
@@ -144,17 +144,40 @@ def prefill(format: Format, capability: int = 86) -> tuple[float, Usage]:
     return 32 * length / products, usage
 
 
+def expert_prefill(format: Format, capability: int = 86) -> tuple[float, Usage]:
+    """The instructions for each weight in a chunk's expert products, for sixteen rows, and that kernel's registers."""
+    down = format if _HIDDEN % format.block_size == 0 else FORMATS["Q8_0"]
+    gate = hollow(format, (_EXPERTS, _HIDDEN, _WIDTH))
+    stack = in_planes(GLU(gate, gate, hollow(down, (_EXPERTS, _WIDTH, _HIDDEN))))
+    x, ids = np.zeros((_CHUNK, _WIDTH), np.float32), np.zeros((_CHUNK, _USED), np.int32)
+    compiled = compile_for(
+        capability, pallas_kernels(capability).experts, x, ids, stack, Rows.of([], _CHUNK, prefill=True)
+    )
+    usage = dict(compiled.kernels)[f"expert_matmul_{format.name.lower()}"]
+    code = _parse(disassemble(usage))
+    (loop,) = (each for each in _innermost(code) if any("IMMA" in step.opcode for step in code[slice(*each)]))
+    plain, *_, decoding = sorted(map(len, _paths(code, *loop)))
+    # A turn multiplies a unit of a thread's weights, and one turn in a few first decodes four runs.
+    unit = max(RUN, format.group)
+    return plain / unit + (decoding - plain) / (THREAD_ROWS * RUN), usage
+
+
 def _table(args: Any) -> Table:
     use_plugin_as_compiler()
-    header = ["Experts", "Dense: 1 row", "4", "8", "4 rows over 1", "Registers", "Spilled bytes"]
-    yield [f"Instructions a weight, sm_{args.card}", *header, "Prefill, for 32 mma", "Its registers"]
+    header = ["Experts: 1 row", "4", "Dense: 1 row", "4", "8", "4 rows over 1", "Registers", "Spilled bytes"]
+    of_chunk = ["Prefill, for 32 mma", "Its registers", "Experts' prefill, 16 rows", "Its registers"]
+    yield [f"Instructions a weight, sm_{args.card}", *header, *of_chunk]
     for name in args.types:
-        dense, experts, *usage = count(FORMATS[name], args.card)
-        figures = experts, dense[1], dense[4], dense[8], dense[4] / dense[1]
-        chunk: list[object] = ["", ""]
+        format = FORMATS[name]
+        dense, experts, *usage = count(format, args.card)
+        figures = experts[1], experts[4], dense[1], dense[4], dense[8], dense[4] / dense[1]
+        chunk: list[object] = [""] * len(of_chunk)
         if args.card >= OLDEST_WITH_TENSOR_CORES:
-            length, used = prefill(FORMATS[name], args.card)
-            chunk = [f"{length:.0f}", used.registers]
+            length, used = prefill(format, args.card)
+            chunk[:2] = f"{length:.0f}", used.registers
+            if not format.is_float:
+                length, used = expert_prefill(format, args.card)
+                chunk[2:] = f"{length:.2f}", used.registers
         yield [name, *(f"{figure:.2f}" for figure in figures), *usage, *chunk]
 
 

@@ -18,7 +18,7 @@ from strata_jax import Config, StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.cli import flags
 from strata_jax.config import device_count
-from strata_jax.kernels.choice import native_kernels, pallas_kernels
+from strata_jax.kernels.choice import gpu_windows, native_kernels, pallas_kernels
 from strata_jax.kernels.experts import Experts, HostExperts
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
@@ -29,20 +29,22 @@ from strata_jax.kernels.rows import WINDOW, Rows
 from strata_jax.models.model import Model, ModelSlice
 from strata_jax.planning import planner
 from strata_jax.planning.plan import Plan, StagePlan
-from strata_jax.residency.placement import expert_layers, with_experts
+from strata_jax.residency.placement import expert_stacks, with_experts
 from strata_jax.runtime.stage import run_slice
 
 
 def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
     config = planner.fit_config(asked, model, device_count(asked), Notices(False))
+    needs = planner.needs_of_one_slot(model, config, device_count(config))
+    windows = Kernels.windows if config.kernels == "xla" else gpu_windows(needs)
     plan = planner.make_plan(
-        model, config, [planner.StageResources(memory, 1) for memory in planner.budgets(config)]
+        model, config, [planner.StageResources(memory, 1, windows) for memory in planner.budgets(config)]
     )
     return config.replace(slots=plan.slots), plan
 
 
-def _with_slots(part: ModelSlice, resident: Sequence[Sequence[int]]) -> ModelSlice:
-    """The part with the shapes that placing it would give."""
+def _with_slots(part: ModelSlice, resident: Sequence[Sequence[int]], kernels: Kernels) -> ModelSlice:
+    """The part with the shapes that placing it would give, but that each layer has its planned slots to itself."""
 
     def experts(stack: GLU, held: int) -> Experts:
         count, native = stack.gate.shape[0], native_kernels(1, 1)
@@ -50,19 +52,21 @@ def _with_slots(part: ModelSlice, resident: Sequence[Sequence[int]]) -> ModelSli
             return Experts(stack)
         if native is None:
             raise StrataError(library.why_unavailable())
-        slots = stack.take(slice(held)) if held else None
+        host = HostExperts.of(stack, native, "driver", is_exact=kernels.has_exact_experts(stack))
+        host = host.replace(mailbox=np.zeros(3, np.int32) if kernels.posts_misses(stack) else None)
         return Experts(
-            slots, np.zeros(count, np.int32), HostExperts.of(stack, native, "driver"), count - held
+            stack.take(slice(held)) if held else None, np.zeros(count, np.int32), host, count - held
         )
 
-    layers = expert_layers(part).items()
     return with_experts(
-        part, {i: experts(layer.resident, len(resident[i])) for i, layer in layers if layer.resident}
+        part, {i: experts(stack, len(resident[i])) for i, stack in expert_stacks(part).items()}
     )
 
 
-def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool) -> tuple[Any, ...]:
-    part = compiler.in_planes(_with_slots(model.part(stage.layers), stage.resident))
+def _operands(
+    kernels: Kernels, model: Model, config: Config, stage: StagePlan, rows: int, *, prefill: bool
+) -> tuple[Any, ...]:
+    part = compiler.in_planes(_with_slots(model.part(stage.layers), stage.resident, kernels))
     capacity = planner.capacity_of(config, device_count(config), model.page, int(config.slots))
     state = jax.eval_shape(functools.partial(part.new_state, capacity))
     tokens, table = model.tokens[np.zeros(rows, int)], model.ngrams
@@ -74,14 +78,16 @@ def _operands(model: Model, config: Config, stage: StagePlan, rows: int, *, pref
 
 
 def compile_stage(
-    capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool
+    capability: int, model: Model, config: Config, stage: StagePlan, *, prefill: bool, window: int = WINDOW
 ) -> Compiled:
     kernels = (
         Kernels() if config.kernels == "xla" else pallas_kernels(capability, ptx=config.kernels == "ptx")
     )
-    args = _operands(model, config, stage, config.prefill_chunk if prefill else WINDOW, prefill=prefill)
+    args = _operands(
+        kernels, model, config, stage, config.prefill_chunk if prefill else window, prefill=prefill
+    )
     if args[0].head and not prefill and kernels.fuses_sampling:
-        args += (Draw.of_no_row(model.tokens.shape[0]),)
+        args += (jax.tree.map(lambda x: np.stack(window * [x]), Draw.of_no_row(model.tokens.shape[0])),)
     return compiler.compile_for(
         capability, functools.partial(run_slice, kernels), *args, inspect=not prefill, donate_argnums=1
     )
@@ -105,7 +111,7 @@ def idle_share(model: Model, config: Config, stage: StagePlan) -> float:
     """
 
     def programs(rows: int) -> list[tuple[str, int]]:
-        args = _operands(model, config, stage, rows, prefill=False)
+        args = _operands(pallas_kernels(86), model, config, stage, rows, prefill=False)
         return list(grids(jax.make_jaxpr(functools.partial(run_slice, pallas_kernels(86)))(*args)))
 
     working = sum(count for name, count in programs(1) if name not in ("attend", "score_blocks"))

@@ -11,4 +11,3 @@ split_of: 48
 kv: int8
 spec: 2
 pipeline: true
-adapt: off

@@ -22,7 +22,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.backend.indices import log2
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.stack import static
-from pallas_kernels.work import rows_of
+from pallas_kernels.work import GROUP, rows_of
 
 GRAIN = 16  # channels: the shortest side that the tensor cores take. A head has a whole number of these
 _LEAST = 32  # positions that are worth a program
@@ -71,6 +71,13 @@ class Sight:
     chosen: Any = None  # (T, budget)
     block: int = static(default=0)
     window: int = static(default=0)
+
+    def of_rows(self, first: int, most: int) -> "Sight":
+        length, sequence, chosen = jax.tree.map(
+            lambda x: x[first : first + most], (self.length, self.sequence, self.chosen)
+        )
+        count = jnp.clip(self.count - first, 0, most)
+        return dataclasses.replace(self, count=count, length=length, sequence=sequence, chosen=chosen)
 
     def _in_blocks(self, row: Array) -> Array:
         """Count the positions in a row's chosen blocks."""
@@ -343,4 +350,12 @@ def attend(
             total += jnp.exp(sinks[:, None] - peak)
         return mixed[:, :, 0] / total
     splits = max(1, _PROGRAMS // max(keys.items.shape[1], pl.cdiv(q.shape[1], _HEADS)))
-    return _merge(_partials(q, keys, values, sight, 1, splits, tuning), sight, sinks, tuning)
+
+    def some_rows(first: int) -> Array:
+        own = sight.of_rows(first, GROUP) if len(q) > GROUP else sight
+        return _merge(
+            _partials(q[first : first + GROUP], keys, values, own, 1, splits, tuning), own, sinks, tuning
+        )
+
+    # A row has a partial sum for each split, which is megabytes, so a wide window's rows take turns.
+    return jnp.concatenate(list(map(some_rows, range(0, len(q), GROUP))))

@@ -1,14 +1,14 @@
 """A card's instructions that JAX has no primitive for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.backend.elementwise import instruction
+from pallas_kernels.arithmetic import ROUNDER, ROUNDER_BITS, Instructions
+from pallas_kernels.backend.elementwise import instruction, primitive_with
 
-BIAS = 1.5 * 2**23
+BIAS, BIAS_BITS = ROUNDER, ROUNDER_BITS  # its last place is one
 
 
 def _plain_dp4a(a: Array, b: Array, total: Array) -> Array:
@@ -24,6 +24,9 @@ def _plain_permute(low: Array, high: Array, picks: Array) -> Array:
 
 # `a * b + total`. The back end fuses no product with a sum by itself.
 fma = instruction("fma", "float32", "fmaf({}, {}, {})", lambda a, b, total: a * b + total)
+# `a / b`, correctly rounded, where the back end's own is within two ulp.
+divide = instruction("divide", "float32", "__fdiv_rn({}, {})", jnp.divide)
+EXACT = Instructions(fma, divide, jnp)
 # `total` plus the dot product of the four signed bytes of `a` and of `b`.
 dp4a = instruction("dp4a", "int32", "dp4a({}, {}, {})", _plain_dp4a)
 # Each of the four lowest nibbles of `picks` takes one of the eight bytes or, from 8 on, only its sign.
@@ -34,21 +37,21 @@ kept = instruction("kept", "int32", "kept({})", lambda x: x)
 _unbiased = instruction(
     "unbiased", "float32", "fmaf({}, {}, {})", lambda biased, scale, _: (biased - BIAS) * scale
 )
+# On the tensor cores: `total[m, n]` plus the dot product of the signed bytes of `a[m]` and `b[n]`, four or eight words.
+dot_quads = primitive_with(
+    "dot_quads", lambda a, b, total: total + _plain_dp4a(a[:, None], b, jnp.int32(0)).sum(axis=2), like=2
+).bind
 
 
-def scaled_dot(codes: Sequence[Array], scale: Array) -> Callable[[Sequence[Array]], Array]:
-    """Return a function that gives the dot product of other int8 words with `codes`, as a float, times `scale`.
+def as_float(total: Array) -> Array:
+    """Convert an integer sum that started from `BIAS_BITS`. A plain conversion is four times as slow on most cards."""
+    return lax.bitcast_convert_type(total, jnp.float32) - BIAS
 
-    Converting an integer takes four times as long as a product on most cards. So the sum starts from the bits of
-    `BIAS`, whose last place is one, and a fused product takes `BIAS * scale` away again. That is exact for a scale
-    of at most 22 significant bits.
+
+def scaling(scale: Array) -> Callable[[Array], Array]:
+    """Return a function that gives `as_float` times `scale` in one instruction.
+
+    A fused product takes `BIAS * scale` away again. That is exact for a scale of at most 22 significant bits.
     """
     excess = -BIAS * scale
-
-    def dot(others: Sequence[Array]) -> Array:
-        total = jnp.int32(np.float32(BIAS).view(np.int32))
-        for a, b in zip(codes, others, strict=True):
-            total = dp4a(a, b, total)
-        return _unbiased(lax.bitcast_convert_type(total, jnp.float32), scale, excess)
-
-    return dot
+    return lambda total: _unbiased(lax.bitcast_convert_type(total, jnp.float32), scale, excess)

@@ -40,9 +40,19 @@ def launch(
     aliases: Mapping[int, int] | None = None,
     registers: int | None = None,
     any_length: bool = False,
+    scratch: Sequence[Any] = (),
 ) -> Any:
-    """Run `kernel` on refs of the whole arguments, and then of the result. `Call` explains the settings."""
+    """Run `kernel` on refs of the whole arguments, of the result, and of any scratch. `Call` explains the settings."""
     call = Call(
-        kernel, name, grid, out_shape, warps, dict(aliases or {}), tuning.tensor_cores, registers, any_length
+        kernel,
+        name,
+        grid,
+        out_shape,
+        warps,
+        dict(aliases or {}),
+        tuning.tensor_cores,
+        registers,
+        any_length,
+        tuple(scratch),
     )
     return tuning.target(call, args)

@@ -1,4 +1,4 @@
-"""Products of many rows with quantized matrices, on the tensor cores: F16 operands, summed in F32."""
+"""Products of many rows with dense matrices, on the tensor cores: F16 operands, summed in F32."""
 
 import functools
 from typing import Any, NamedTuple, Self
@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float
 
 from pallas_kernels.launch import Tuning, launch
+from pallas_kernels.quant.decoders import RUN
 from pallas_kernels.rounding import LEAST_SCALE
 from pallas_kernels.stack import Stack, kernel_name
 from pallas_kernels.work import Groups, of_any_length
@@ -37,9 +38,10 @@ class Halves(NamedTuple):
 @functools.partial(jax.jit, static_argnames="tuning")
 def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[Array, "members N"]:
     """Multiply each group of rows by its matrix. Rows past a group's size, and unused groups, are unspecified."""
-    size, units = groups.members.shape[1], _COLUMNS // stack.unit
+    size, unit = groups.members.shape[1], min(stack.unit, RUN)
+    units, in_row = _COLUMNS // unit, stack.width // unit
     rows = min(tuning.matmul_rows, max(_FEWEST_ROWS, pl.next_power_of_2(stack.height)))
-    blocks, steps = pl.cdiv(stack.height, rows), pl.cdiv(stack.units, units)
+    blocks, steps = pl.cdiv(stack.height, rows), pl.cdiv(in_row, units)
     parts = max(1, min(_PROGRAMS // (max(groups.busy, _USUAL_GROUPS) * blocks), steps // _FEWEST_STEPS))
 
     def kernel(x: Halves, stack: Stack, groups: Groups, out: Any) -> None:
@@ -49,7 +51,7 @@ def matmul(x: Halves, stack: Stack, groups: Groups, *, tuning: Tuning) -> Float[
         tile = stack.tile(groups.ids[group], row)
 
         def step(i: Array, total: Array) -> Array:
-            unit = jnp.minimum(i * units + lax.broadcasted_iota(jnp.int32, (units, 1), 0), stack.units - 1)
+            unit = jnp.minimum(i * units + lax.broadcasted_iota(jnp.int32, (units, 1), 0), in_row - 1)
             weights = jnp.stack(tile.floats(unit), axis=1).astype(jnp.float16).reshape(_COLUMNS, rows)
             inputs = x.values[
                 member[:, None], i * _COLUMNS + lax.broadcasted_iota(jnp.int32, (1, _COLUMNS), 1)

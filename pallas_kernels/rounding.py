@@ -1,6 +1,8 @@
-"""Activations as int8, with a scale for each run of 32."""
+"""Activations as int8, with a scale for as many as share one in the weights that they meet."""
 
+import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,75 +11,109 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from pallas_kernels import arithmetic
+from pallas_kernels.arithmetic import Activation
+from pallas_kernels.intrinsics import EXACT
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.quant.decoders import QUADS, RUN, Index
+from pallas_kernels.stack import static
 from pallas_kernels.work import LiveRows, of_any_length, rows_of
 
 LEAST_SCALE = 1e-30  # so that a row of zeros is not divided by zero
-_RUNS = 16  # for one program
-_WORDS = QUADS + 4  # of a `RoundedRun`
+RUNS = 16  # for one program
+_WORDS = QUADS + 4  # of a run: its quads, and then a scale and a total for each of up to two groups
 
 
 def to_int8(x: Float[Array, "groups n"]) -> tuple[Float[Array, "groups n"], Float[Array, " groups"]]:
-    """Quantize each group to int8. Returns the codes, still as floats, and the scales."""
+    """Quantize keys or values to int8. Returns the codes, still as floats, and each group's scale."""
     scale = jnp.abs(x).max(axis=1) / 127
     return jnp.floor(x / jnp.maximum(scale, LEAST_SCALE)[:, None] + 0.5), scale
 
 
-class RoundedRun(NamedTuple):
-    quads: list[Array]
+class Step(NamedTuple):
+    """What the codes of a group of activations stand for."""
+
     scale: Array
     total: Array  # of its values as rounded, which the types that have an offset multiply it by
-    halves: list[Array]  # the totals of each
 
 
-class Rounded(NamedTuple):
-    """Rows in int8. A run is the twelve words of `RoundedRun`; a thread loads up to four, next to its neighbour's."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rounded:
+    """Rows in int8. A thread loads up to four words of a run, next to its neighbour's."""
 
     words: Any  # (T, 3, runs, 4)
+    group: int = static()  # values that share a scale
 
     @classmethod
-    def shape(cls, rows: int, width: int) -> Self:
-        return cls(jax.ShapeDtypeStruct((rows, _WORDS // 4, width // RUN, 4), jnp.int32))
+    def shape(cls, rows: int, width: int, group: int) -> Self:
+        return cls(jax.ShapeDtypeStruct((rows, _WORDS // 4, width // RUN, 4), jnp.int32), group)
 
-    def read(self, row: Index, run: Int[Array, "lanes 1"]) -> RoundedRun:
-        def load(first: int, count: int) -> tuple[Array, ...]:
-            each = first % 4 + lax.broadcasted_iota(jnp.int32, (1, 1, count), 2)
-            return jnp.unstack(self.words[row, first // 4, run[..., None], each], axis=-1)
+    def _load(self, row: Index, run: Index, first: int, count: int) -> tuple[Array, ...]:
+        row, run = (jnp.expand_dims(index, -1) for index in (row, run))
+        return jnp.unstack(self.words[row, first // 4, run, lax.iota(jnp.int32, count)], axis=-1)
 
-        words = [*load(0, 4), *load(4, 4), *load(8, 2), *load(10, 2)]  # most types do not need the last two
-        scale, total, *halves = (lax.bitcast_convert_type(word, jnp.float32) for word in words[QUADS:])
-        return RoundedRun(words[:QUADS], scale, total, halves)
+    def quads(self, row: Index, run: Index) -> list[Array]:
+        return [quad for first in range(0, QUADS, 4) for quad in self._load(row, run, first, 4)]
+
+    def quad(self, row: Index, run: Index, j: Array) -> Array:
+        return self.words[row, j >> 2, run, j & 3]
+
+    def steps(self, row: Index, run: Index) -> list[Step]:
+        """Read those of each group that has a part in the run."""
+        words = self._load(row, run, QUADS, 2 * pl.cdiv(RUN, self.group))
+        floats = [lax.bitcast_convert_type(word, jnp.float32) for word in words]
+        return list(map(Step, floats[::2], floats[1::2]))
 
     def store(self, row: Index, run: Int[Array, " runs"], x: Float[Array, "runs 32"]) -> None:
-        """Round `x` into the ref."""
-        codes, scale = to_int8(x)
-        shifted = (codes.astype(jnp.int32).reshape(-1, QUADS, 4) & 255) << (8 * lax.iota(jnp.int32, 4))
-        halves = codes.reshape(-1, 2, RUN // 2).sum(axis=2)
-        floats = [scale[:, None] * each for each in (1, halves.sum(axis=1, keepdims=True), halves)]
-        at = 0
-        for words in [shifted.sum(axis=2), *(lax.bitcast_convert_type(each, jnp.int32) for each in floats)]:
-            word = at + lax.iota(jnp.int32, words.shape[1])[None]
+        """Round `x`, which is whole groups, into the ref. Runs past the row's end are dropped."""
+        codes, scale = arithmetic.round_groups(EXACT, x.reshape(-1, self.group))
+        quads = ((codes.reshape(-1, QUADS, 4) & 255) << (8 * lax.iota(jnp.int32, 4))).sum(axis=2)
+        step = jnp.stack([scale, scale * codes.sum(axis=1).astype(jnp.float32)], axis=1)
+        steps = jnp.broadcast_to(step[:, None], (len(step), pl.cdiv(self.group, RUN), 2)).reshape(
+            len(run), -1
+        )
+        for first, words in [(0, quads), (QUADS, lax.bitcast_convert_type(steps, jnp.int32))]:
+            word = first + lax.iota(jnp.int32, words.shape[1])[None]
             self.words[row, word >> 2, run[:, None], word & 3] = words
-            at += words.shape[1]
 
 
-@functools.partial(jax.jit, static_argnames="tuning")
-def round_rows(x: Float[Array, "T K"], rows: LiveRows, *, tuning: Tuning) -> Rounded:
-    runs = x.shape[1] // RUN
+def round_part(outs: Sequence[Rounded], row: Array, part: Array, values: Callable[[Array], Array]) -> None:
+    """Round one program's part of a row into each ref. `values` reads the row's columns."""
+    run = rows_of(part, RUNS)
+    x = values(jnp.minimum(run, outs[0].words.shape[2] - 1)[:, None] * RUN + lax.iota(jnp.int32, RUN)[None])
+    for out in outs:
+        out.store(row, run, x)
 
-    def kernel(x_ref: Any, rows: LiveRows, out: Rounded) -> None:
-        run = jnp.minimum(rows_of(pl.program_id(1), _RUNS), runs - 1)
-        at = run[:, None] * RUN + lax.iota(jnp.int32, RUN)[None]
-        rows.each_row()(lambda row: out.store(row, run, x_ref[row, at]))
 
-    grid = rows.programs, pl.cdiv(runs, _RUNS)
+@functools.partial(jax.jit, static_argnames=("groups", "activation", "tuning"))
+def round_rows(
+    x: Float[Array, "T K"],
+    rows: LiveRows,
+    up: Float[Array, "T K"] | None = None,
+    *,
+    groups: tuple[int, ...],
+    activation: Activation | None = None,
+    tuning: Tuning,
+) -> list[Rounded]:
+    """Round `x`, or with an activation that of `x` and `up`, once for each size of group."""
+
+    def kernel(x: Any, up: Any, rows: LiveRows, outs: list[Rounded]) -> None:
+        part = pl.program_id(1)
+
+        def values(row: Array, at: Array) -> Array:
+            return (
+                arithmetic.activate(EXACT, activation, x[row, at], up[row, at]) if activation else x[row, at]
+            )
+
+        rows.each_row()(lambda row: round_part(outs, row, part, functools.partial(values, row)))
+
     return launch(
         kernel,
-        *(x, of_any_length(rows)),
-        name="round_rows",
-        grid=grid,
-        out_shape=Rounded.shape(*x.shape),
+        *(x, up, of_any_length(rows)),
+        name="activate_rows" if activation else "round_rows",
+        grid=(rows.programs, pl.cdiv(x.shape[1], RUNS * RUN)),
+        out_shape=[Rounded.shape(len(x), x.shape[1], group) for group in groups],
         tuning=tuning,
         any_length=True,
     )

@@ -49,6 +49,51 @@ class HeadNorm:
         return lax.rsqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + self.epsilon)
 
 
+@functools.partial(jax.jit, static_argnames=("epsilon", "tuning"))
+def sum_products(
+    a: Float[Array, "T C d"],
+    b: Float[Array, "T C d"] | None,
+    weight: Float[Array, "streams d"] | None,
+    rows: LiveRows,
+    *,
+    epsilon: float = 0.0,
+    tuning: Tuning,
+) -> Float[Array, "T C ..."]:
+    """Return the inner products of `a` and `b`, or else the RMS norm of `a`. XLA's sums would depend on T."""
+    width = a.shape[2]
+    size = pl.next_power_of_2(width)
+
+    def kernel(a: Any, b: Any, weight: Any, rows: LiveRows, out: Any) -> None:
+        stream, wanted = pl.program_id(1), lax.iota(jnp.int32, size)
+        # Whole quads are held inside, so that a thread still loads four at once.
+        is_in_quads = width % 4 == 0
+        column = (
+            jnp.minimum(wanted >> 2, width // 4 - 1) * 4 + (wanted & 3)
+            if is_in_quads
+            else jnp.minimum(wanted, width - 1)
+        )
+
+        @rows.each_row()
+        def _(row: Array) -> None:
+            own = a[row, stream, column]
+            total = jnp.where(wanted < width, own * (own if b is None else b[row, stream, column]), 0).sum()
+            if weight is None:
+                out[row, stream] = total
+            else:
+                scale = lax.rsqrt(total / width + epsilon)
+                out[row, stream, wanted] = own * scale * weight[lax.rem(stream, len(weight)), column]
+
+    return launch(
+        kernel,
+        *(a, b, weight, rows),
+        name="inner_rows" if weight is None else "norm_rows",
+        grid=(rows.programs, a.shape[1]),
+        out_shape=jax.ShapeDtypeStruct(a.shape[:2] if weight is None else a.shape, jnp.float32),
+        tuning=tuning,
+        warps=min(max(size // 512, 1), 8),
+    )
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RopeInput:
@@ -138,7 +183,7 @@ def store(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("silu", "tuning"))
+@functools.partial(jax.jit, static_argnames=("silu", "group", "tuning"))
 def gate_and_round(
     x: Float[Array, "T heads D"],
     gate: Float[Array, "T heads D"],
@@ -146,11 +191,12 @@ def gate_and_round(
     rows: LiveRows,
     *,
     silu: bool,
+    group: int,
     tuning: Tuning,
 ) -> Rounded:
     """Norm each head if there is a norm, multiply it by the sigmoid or SiLU of its gate, and round it to int8."""
     count, heads, width = x.shape
-    together = pl.cdiv(RUN, width)  # heads of one program, which rounds whole runs
+    together = pl.cdiv(max(RUN, group), width)  # heads of one program, which rounds whole runs and groups
 
     def kernel(x: Any, gate: Any, norm: HeadNorm | None, rows: LiveRows, out: Rounded) -> None:
         program = pl.program_id(1)
@@ -169,7 +215,7 @@ def gate_and_round(
         *(x, gate, norm, rows),
         name="gate_and_round",
         grid=(rows.programs, heads // together),
-        out_shape=Rounded.shape(count, heads * width),
+        out_shape=Rounded.shape(count, heads * width, group),
         tuning=tuning,
         warps=1,
     )

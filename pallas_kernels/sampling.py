@@ -1,4 +1,4 @@
-"""Choosing a window's tokens in four launches, with every loop and branch on the card.
+"""Choosing the tokens of all a window's sequences in four launches, with every loop and branch on the card.
 
 The vocabulary is cut into cells. The first launch finds each cell's greatest logit, so the search for a floor
 reads only the cells that have a candidate. A chance here is relative to the likeliest token's,
@@ -7,7 +7,7 @@ and a floor is the least chance that a token needs.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,12 @@ _LOWEST = float(np.finfo(np.float32).min)  # stands for a peak of -inf, whose di
 
 
 class DrawRefs(Protocol):
-    """A pytree that says how to draw. Inside a kernel its leaves are refs."""
+    """A pytree that says how to draw for each of some sequences. Inside a kernel its leaves are refs."""
+
+    def __len__(self) -> int: ...
+
+    def at(self, index: Array) -> Self:
+        """Some of the draws. The methods below are theirs, and count a draw's rows from its first."""
 
     def fields(self) -> Any:
         """With `seed`, `first`, `length`, `start` and `settings`."""
@@ -57,10 +62,11 @@ class _Cells(NamedTuple):
 
 
 class _Survey(NamedTuple):
-    logits: Any  # (W, cells * size), adjusted and padded with -inf
-    peaks: Any  # (W, cells)
+    logits: Any  # (T, cells * size), adjusted and padded with -inf
+    peaks: Any  # (T, cells)
     raw_peaks: Any
     raw_totals: Any  # of exp(raw - raw_peak)
+    owners: Any  # (T,): the draw that has each row, or -1
 
 
 def _shape(*sizes: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
@@ -72,17 +78,25 @@ def _bits(chance: Array) -> Array:
     return lax.bitcast_convert_type(chance, jnp.int32)
 
 
-def _survey(raw: Array, logits: Array, draw: DrawRefs, cells: _Cells, tuning: Tuning) -> _Survey:
-    def kernel(raw: Any, logits: Any, draw: DrawRefs, out: _Survey) -> None:
-        row, cell, fields = pl.program_id(0), rows_of(pl.program_id(1), _TOGETHER), draw.fields()
+def _survey(raw: Array, logits: Array, draws: DrawRefs, cells: _Cells, tuning: Tuning) -> _Survey:
+    def kernel(raw: Any, logits: Any, draws: DrawRefs, out: _Survey) -> None:
+        row, block = pl.program_id(0), pl.program_id(1)
+        index = jnp.minimum(rows_of(0, pl.next_power_of_2(len(draws))), len(draws) - 1)
+        each = draws.at(index).fields()
+        owner = jnp.where((each.first <= row) & (row < each.first + each.length), index, -1).max()
 
-        @pl.when(row < fields.length)
+        @pl.when(block == 0)
         def _() -> None:
+            out.owners[row] = owner
+
+        @pl.when(owner >= 0)
+        def _() -> None:
+            draw, cell = draws.at(owner), rows_of(block, _TOGETHER)
             place = cells.tokens(cell)
             token, is_token = jnp.minimum(place, cells.vocabulary - 1), place < cells.vocabulary
-            own = jnp.where(is_token, raw[fields.first + row, token], -jnp.inf)
+            own = jnp.where(is_token, raw[row, token], -jnp.inf)
             adjusted = jnp.where(
-                is_token, draw.adjust(logits[fields.first + row, token], token, row), -jnp.inf
+                is_token, draw.adjust(logits[row, token], token, row - draw.fields().first), -jnp.inf
             )
             raw_peak = jnp.maximum(own.max(axis=1), _LOWEST)
             out.logits[row, place] = adjusted
@@ -90,9 +104,12 @@ def _survey(raw: Array, logits: Array, draw: DrawRefs, cells: _Cells, tuning: Tu
             out.raw_peaks[row, cell] = raw_peak
             out.raw_totals[row, cell] = jnp.exp(own - raw_peak[:, None]).sum(axis=1)
 
-    shapes = _Survey(_shape(len(raw), cells.number * cells.size), *[_shape(len(raw), cells.number)] * 3)
+    of_cells, owners = _shape(len(raw), cells.number), _shape(len(raw), dtype=jnp.int32)
+    shapes = _Survey(_shape(len(raw), cells.number * cells.size), of_cells, of_cells, of_cells, owners)
     grid = len(raw), cells.number // _TOGETHER
-    return launch(kernel, raw, logits, draw, name="survey_logits", grid=grid, out_shape=shapes, tuning=tuning)
+    return launch(
+        kernel, raw, logits, draws, name="survey_logits", grid=grid, out_shape=shapes, tuning=tuning
+    )
 
 
 def _search(reaching: Callable[[Array], Array], target: Array) -> Int[Array, ""]:
@@ -110,15 +127,15 @@ def _search(reaching: Callable[[Array], Array], target: Array) -> Int[Array, ""]
     return lax.fori_loop(0, _DIGITS, refine, coarse)
 
 
-def _limits(survey: _Survey, draw: DrawRefs, cells: _Cells, tuning: Tuning) -> Float[Array, "W 2"]:
+def _limits(survey: _Survey, draws: DrawRefs, cells: _Cells, tuning: Tuning) -> Float[Array, "T 2"]:
     """Find each row's greatest logit, and the floor that top-k, top-p and min-p give it."""
 
-    def kernel(logits: Any, peaks: Any, draw: DrawRefs, outs: Any) -> None:
+    def kernel(logits: Any, peaks: Any, owners: Any, draws: DrawRefs, outs: Any) -> None:
         out, listed = outs
-        row, fields = pl.program_id(0), draw.fields()
-        settings = fields.settings
+        row = pl.program_id(0)
+        settings = draws.at(jnp.maximum(owners[row], 0)).fields().settings
 
-        @pl.when((row < fields.length) & (settings.temperature > 0))
+        @pl.when((owners[row] >= 0) & (settings.temperature > 0))
         def _() -> None:
             own = peaks[row, :]
             peak = own.max()
@@ -159,27 +176,28 @@ def _limits(survey: _Survey, draw: DrawRefs, cells: _Cells, tuning: Tuning) -> F
 
     rows = len(survey.peaks)
     shapes = _shape(rows, 2), _shape(rows, cells.number, dtype=jnp.int32)
-    args = survey.logits, survey.peaks, draw
+    args = survey.logits, survey.peaks, survey.owners, draws
     return launch(kernel, *args, name="find_floor", grid=(rows,), out_shape=shapes, tuning=tuning, warps=8)[0]
 
 
 def _contest(
-    survey: _Survey, limits: Array, draw: DrawRefs, cells: _Cells, tuning: Tuning
-) -> tuple[Float[Array, "W cells"], Int[Array, "W cells"]]:
+    survey: _Survey, limits: Array, draws: DrawRefs, cells: _Cells, tuning: Tuning
+) -> tuple[Float[Array, "T cells"], Int[Array, "T cells"]]:
     """Find each cell's best score after Gumbel noise, and the first token that has it."""
 
-    def kernel(logits: Any, limits: Any, draw: DrawRefs, outs: Any) -> None:
-        row, cell, fields = pl.program_id(0), rows_of(pl.program_id(1), _TOGETHER), draw.fields()
+    def kernel(logits: Any, limits: Any, owners: Any, draws: DrawRefs, outs: Any) -> None:
+        row, cell = pl.program_id(0), rows_of(pl.program_id(1), _TOGETHER)
+        fields = draws.at(jnp.maximum(owners[row], 0)).fields()
         temperature = fields.settings.temperature
 
-        @pl.when(row < fields.length)
+        @pl.when(owners[row] >= 0)
         def _() -> None:
             token = cells.tokens(cell)
 
             def noisy(own: Array) -> Array:
                 scaled = (own - limits[row, 0]) / temperature
                 scaled = jnp.where(jnp.exp(scaled) < limits[row, 1], -jnp.inf, scaled)
-                key = Key(*fields.seed).fold_in(fields.start + row + 1)
+                key = Key(*fields.seed).fold_in(fields.start + row - fields.first + 1)
                 return lax.cond(scaled.max() > -jnp.inf, lambda: scaled + key.gumbel(token), lambda: scaled)
 
             scores = lax.cond(temperature > 0, noisy, lambda own: own, logits[row, token])
@@ -189,7 +207,7 @@ def _contest(
     shape = survey.peaks.shape
     return launch(
         kernel,
-        *(survey.logits, limits, draw),
+        *(survey.logits, limits, survey.owners, draws),
         name="score_tokens",
         grid=(shape[0], cells.number // _TOGETHER),
         out_shape=(_shape(*shape), _shape(*shape, dtype=jnp.int32)),
@@ -201,35 +219,36 @@ def _is_finite(x: Array) -> Array:
     return jnp.abs(x) < jnp.inf
 
 
-@functools.partial(jax.jit, static_argnames="tuning")
+@functools.partial(jax.jit, static_argnames=("longest", "tuning"))
 def sample(
-    raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: DrawRefs, *, tuning: Tuning
-) -> Float[Array, "2 W"]:
+    raw: Float[Array, "T V"], logits: Float[Array, "T V"], draws: DrawRefs, *, longest: int, tuning: Tuning
+) -> Float[Array, "draws 2 W"]:
     """Draw tokens, with their log-probabilities under `raw`, up to the first that is not the next draft; then zeros.
 
-    A row whose logits are not finite gets the token -1.
+    No two draws share a row, and each has at most `longest`. A row whose logits are not finite gets the token -1.
     """
-    rows, cells = len(raw), _Cells.of(raw.shape[1])
-    survey = _survey(raw, logits, draw, cells, tuning)
-    winners = _contest(survey, _limits(survey, draw, cells, tuning), draw, cells, tuning)
+    cells = _Cells.of(raw.shape[1])
+    survey = _survey(raw, logits, draws, cells, tuning)
+    winners = _contest(survey, _limits(survey, draws, cells, tuning), draws, cells, tuning)
 
-    def kernel(raw: Any, survey: _Survey, winners: Any, draw: DrawRefs, out: Any) -> None:
-        scores, tokens = winners
+    def kernel(raw: Any, survey: _Survey, winners: Any, draws: DrawRefs, out: Any) -> None:
+        (scores, tokens), number = winners, pl.program_id(0)
+        draw = draws.at(number)
         fields = draw.fields()
-        out[...] = jnp.zeros(out.shape, jnp.float32)
+        out[number] = jnp.zeros(out.shape[1:], jnp.float32)
 
         def choose(now: tuple[Array, Array]) -> tuple[Array, Array]:
-            row, _ = now
+            step, row = now[0], fields.first + now[0]
             raw_peaks, own = survey.raw_peaks[row, :], scores[row, :]
             peak = raw_peaks.max()
             total = peak + jnp.log((survey.raw_totals[row, :] * jnp.exp(raw_peaks - peak)).sum())
             token = jnp.minimum(tokens[row, own.argmax()], cells.vocabulary - 1)
-            out[1, row] = raw[fields.first + row, token] - total
+            out[number, 1, step] = raw[row, token] - total
             token = jnp.where(_is_finite(total) & _is_finite(own.max()), token, -1)
-            out[0, row] = token.astype(jnp.float32)
-            return row + 1, token == draw.draft(row + 1)
+            out[number, 0, step] = token.astype(jnp.float32)
+            return step + 1, token == draw.draft(step + 1)
 
         lax.while_loop(lambda now: (now[0] < fields.length) & now[1], choose, (jnp.int32(0), jnp.bool_(True)))
 
-    args = raw, survey, winners, draw
-    return launch(kernel, *args, name="choose_tokens", grid=(1,), out_shape=_shape(2, rows), tuning=tuning)
+    args, shape = (raw, survey, winners, draws), _shape(len(draws), 2, longest)
+    return launch(kernel, *args, name="choose_tokens", grid=(len(draws),), out_shape=shape, tuning=tuning)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.backend.indices import log2
 from pallas_kernels.intrinsics import permute
@@ -41,8 +41,8 @@ class Stack:
 
     @property
     def unit(self) -> int:
-        """The weights of a row that a thread decodes at a time: a run, or one word of floats."""
-        return 4 // self.format.block_bytes if self.format.is_float else RUN
+        """The weights of a row that a thread decodes at a time: whole runs and groups, or one word of floats."""
+        return 4 // self.format.block_bytes if self.format.is_float else max(RUN, self.format.group)
 
     @property
     def units(self) -> int:
@@ -88,7 +88,7 @@ class Tile:
 
     def groups(self, run: Array) -> list[tuple[range, Group]]:
         """Decode the groups of a run that share a scale. Each comes with the numbers of its quads."""
-        stack, size = self.stack, self.stack.format.group // 4
+        stack, size = self.stack, min(self.stack.format.group // 4, QUADS)
         read = (
             functools.partial(layouts.planes_group, width=stack.width)
             if stack.in_planes
@@ -100,12 +100,37 @@ class Tile:
             for first in range(0, QUADS, size)
         ]
 
-    def floats(self, unit: Array, masked: Callable[[Array], Array] = lambda x: x) -> list[Array]:
-        """The weights of a unit, in order. `masked` may make them zero, and gets as few values as will do."""
+    def runs(self, unit: Array) -> list[Array]:
+        """List the runs of a unit. A float type's word stands for itself."""
+        count = max(1, self.stack.unit // RUN)
+        return [unit * count + i for i in range(count)]
+
+    def groups_of_unit(self, unit: Array) -> list[list[tuple[Array, range, Group]]]:
+        """Decode a unit. Each of its groups comes as its part of each run: the run, and what `groups` gives."""
+        parts = [(run, *each) for run in self.runs(unit) for each in self.groups(run)]
+        return [parts] if self.stack.unit > RUN else [[part] for part in parts]
+
+    def _word(self, index: Array) -> Array:
         format, load = self.stack.format, self._loader()
-        if not format.is_float:
-            groups = self.groups(unit)
-            return [masked(weight) for quads, group in groups for j in quads for weight in group.floats(j)]
-        if self.stack.in_planes:
-            return format.decode(masked(load(unit)))
-        return format.decode(masked(layouts.gguf_word(format, load, unit * (4 // format.word.itemsize))))
+        return (
+            load(index)
+            if self.stack.in_planes
+            else layouts.gguf_word(format, load, index * (4 // format.word.itemsize))
+        )
+
+    def floats(self, run: Array, masked: Callable[[Array], Array] = lambda x: x) -> list[Array]:
+        """The weights of a run or a word, in order. `masked` may make them zero, and gets as few values as will do."""
+        if self.stack.format.is_float:
+            return self.stack.format.decode(masked(self._word(run)))
+        return [
+            masked(weight) for quads, group in self.groups(run) for j in quads for weight in group.floats(j)
+        ]
+
+    def weight(self, word: Array, place: Array) -> Array:
+        """One of the weights in a float type's word."""
+        format = self.stack.format
+        if format.name == "BF16":  # one instruction, in place of two shifts
+            return lax.bitcast_convert_type(
+                permute(self._word(word), 0, 0x1044 + 0x2200 * place), jnp.float32
+            )
+        return format.decode(self._word(word) >> place * (8 * format.block_bytes))[0]

@@ -1,7 +1,8 @@
 """Which rows meet which matrix of a stack. These are operands; inside a kernel, `each` runs a program's share.
 
-Each kind has `programs` on the grid's first axis, and gives `outputs` rows. Dead rows are not written. Tiles, and so
-the order of sums, follow from `busy`: how many of the programs have work when all rows are live.
+Each kind has `programs` on the grid's first axis, and gives `outputs` rows. Dead rows are not written. An expert's sums
+have one order. The others' follow from `busy`: how many programs have work when a chunk, or the narrowest window, is
+full.
 """
 
 import dataclasses
@@ -24,11 +25,11 @@ def rows_of(block: Index, size: int) -> Array:
 
 
 class Share(NamedTuple):
-    """One program's work: its first `live` inputs go through `matrix`, to the output rows from `output` on."""
+    """One program's work: its first `live` inputs go through `matrix`, each to its output."""
 
-    matrix: Index  # negative: the outputs are zero
+    matrix: Index
     input: Callable[[Index], Index]  # its row
-    output: Index
+    output: Callable[[Index], Index]
     live: Index
     size: int  # the most that can be live
 
@@ -40,12 +41,11 @@ class LiveRows:
 
     count: Any  # (1,)
     outputs: int = static()
+    busy: int = static(default=1)
 
     @property
     def programs(self) -> int:
         return pl.cdiv(self.outputs, GROUP)
-
-    busy = programs
 
     @property
     def onward(self) -> "LiveRows":
@@ -54,7 +54,11 @@ class LiveRows:
 
     def each(self, program: Array, run: Callable[[Share], None]) -> None:
         first = program * GROUP
-        run(Share(0, lambda i: first + i, first, self.count[0] - first, min(GROUP, self.outputs)))
+        run(
+            Share(
+                0, lambda i: first + i, lambda i: first + i, self.count[0] - first, min(GROUP, self.outputs)
+            )
+        )
 
     def each_row(self) -> Callable[[Callable[[Array], None]], None]:
         """Decorates a loop over the program's live rows. The interpreter knows the program only outside any branch."""
@@ -62,35 +66,44 @@ class LiveRows:
         return pl.loop(first, jnp.minimum(self.count[0], first + GROUP))
 
 
+class SortedSlots(NamedTuple):
+    """In group g, matrix `ids[g]` meets the `sizes[g]` slots of `order` from `starts[g]` on."""
+
+    count: Any  # (2,): of the groups, and of the programs that take them in turn
+    ids: Any  # (groups,)
+    starts: Any
+    sizes: Any
+    order: Any  # slot s of row t is `t * used + s`
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Slots:
-    """Slot s of row t meets matrix `ids[t, s]`. A program takes one slot of every live row, so none is idle."""
+    """The slots of each expert meet it together. Each has an output row of its own."""
 
-    count: Any  # (1,)
-    ids: Any  # (T, k)
-    input_for_each: bool = static(default=False)  # else a row's slots share one
-
-    @property
-    def outputs(self) -> int:
-        return self.ids.shape[0] * self.programs
-
-    @property
-    def programs(self) -> int:
-        return self.ids.shape[1]
-
-    busy = programs
+    sorted: SortedSlots
+    outputs: int = static()
+    used: int = static()  # slots that share an input row
+    size: int = static()  # the most slots of a group
+    programs: int = static()
 
     @property
     def onward(self) -> "Slots":
-        return dataclasses.replace(self, input_for_each=True)
+        return dataclasses.replace(self, used=1)
 
     def each(self, program: Array, run: Callable[[Share], None]) -> None:
-        @pl.loop(0, self.count[0])
-        def _(row: Array) -> None:
-            output = row * self.programs + program
-            own = output if self.input_for_each else row
-            run(Share(self.ids[row, program], lambda _: own, output, live=1, size=1))
+        count, ids, starts, sizes, order = self.sorted
+
+        def take(group: Array) -> Array:
+            start = starts[group]
+
+            def slot(i: Index) -> Array:
+                return order[start + i]
+
+            run(Share(ids[group], lambda i: lax.div(slot(i), self.used), slot, sizes[group], self.size))
+            return group + count[1]
+
+        lax.while_loop(lambda group: group < count[0], take, program)
 
 
 @jax.tree_util.register_dataclass
@@ -101,7 +114,7 @@ class Groups:
     ids: Any  # (groups,)
     sizes: Any
     members: Any  # (groups, M)
-    busy: int = static()  # not `programs`, which would tie the rounding to the number of experts on this card
+    busy: int = static()
 
     @property
     def outputs(self) -> int:
@@ -111,13 +124,17 @@ class Groups:
     def programs(self) -> int:
         return self.members.shape[0]
 
-    @property
-    def onward(self) -> "Groups":
-        return dataclasses.replace(self, members=jnp.arange(self.outputs).reshape(self.members.shape))
-
     def each(self, program: Array, run: Callable[[Share], None]) -> None:
         group, size = program, self.members.shape[1]
-        run(Share(self.ids[group], lambda i: self.members[group, i], group * size, self.sizes[group], size))
+        run(
+            Share(
+                self.ids[group],
+                lambda i: self.members[group, i],
+                lambda i: group * size + i,
+                self.sizes[group],
+                size,
+            )
+        )
 
 
 Work = LiveRows | Slots | Groups
@@ -130,4 +147,5 @@ def of_any_length(work: Work) -> Work:
             return LiveRows(work.count, min(work.outputs, GROUP))
         case Groups():
             return dataclasses.replace(work, busy=0)
-    return work
+        case Slots():
+            return dataclasses.replace(work, outputs=0, programs=0)

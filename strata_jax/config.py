@@ -60,7 +60,7 @@ _Draft = Annotated[
     Field(union_mode="left_to_right"),
     settings.expecting("auto, mtp, suffix or none"),
 ]
-_Adapt = Annotated[Choice[Literal["off", "sync", "async"]], settings.off_as("off")]
+_Adapt = Annotated[Choice[Literal["auto", "off", "sync", "async"]], settings.off_as("off")]
 
 
 @settings.validated
@@ -103,7 +103,7 @@ class Config:
         "auto", "experts resident on the devices"
     )
     expert_profile: Maybe[PathText] = key(None, "picks the experts that start resident")
-    adapt: _Adapt = key("off", "swap experts while running: off, sync or async")
+    adapt: _Adapt = key("auto", "swap experts while running: auto, off, sync or async")
     cpu_workers: _Threads = key("auto", "threads in the pool that all stages share")
     stage_workers: _Threads = key("auto", "most threads for one stage")
     repack: _Budget = key("auto", "RAM for faster copies of the CPU's weights: auto, 0 or a size")

@@ -17,6 +17,7 @@ from jax._src import compiler
 
 import strata_jax
 from strata_jax.kernels import choice
+from strata_jax.residency import remembered
 from tests.support import families, tiny
 from tests.support.common import ROOT, SMALL
 from tests.support.mock_hub import MockHub
@@ -44,6 +45,14 @@ def room_for_programs():
     if may_have_compiled and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def remembered_folder(tmp_path_factory, monkeypatch):
+    """Where an engine of this test leaves its hot experts, so that no test starts with another's."""
+    folder = functools.cache(lambda: tmp_path_factory.mktemp("experts"))
+    monkeypatch.setattr(remembered, "cache_folder", lambda _: folder())
+    return folder
 
 
 @pytest.fixture(scope="session")

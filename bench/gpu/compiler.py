@@ -17,7 +17,7 @@ from jax.extend.mlir import ir
 from pallas_kernels.backend import NEWEST_JAX_FOR_CUDA_12, OLDEST_FOR_CUDA_13
 from pallas_kernels.quant.layouts import planes_shape
 from strata_jax.base.errors import StrataError
-from strata_jax.kernels.gpu.kernels import Planes
+from strata_jax.kernels.gpu.operands import Planes
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized
 

@@ -157,7 +157,12 @@ def dense(sizes: Sizes, name: str, rows: int = 1) -> Job:
 
     matrix = _weights(name, 4 * sizes.width, sizes.width)
     return _job(
-        sizes, apply, matrix, _ones(WINDOW, sizes.width), _rows(rows), weights=math.prod(matrix.shape)
+        sizes,
+        apply,
+        matrix,
+        _ones(max(rows, WINDOW), sizes.width),
+        _rows(rows),
+        weights=math.prod(matrix.shape),
     )
 
 

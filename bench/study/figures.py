@@ -98,7 +98,7 @@ def _not_run(given: Json, asked: Json, ran: Json, counters: collections.Counter[
         "draft": asked["draft"] != "none" and asked["spec"] > 1 and not counters["drafted"],
         "pipeline": guessing and not counters["guesses"],
         "guess": asked["guess"] == "wrong" and not counters["rollbacks"],
-        "adapt": asked["adapt"] != "off" and not counters["expert_swaps"],
+        "adapt": asked["adapt"] in ("sync", "async") and not counters["expert_swaps"],
     }
     return [f"{key}: {str(asked[key]).lower()}" for key, flagged in idle.items() if flagged]
 

@@ -210,6 +210,42 @@ def _dot_general(
     return _plain_dot(a, b, of_b)
 
 
+def _dot_quads(kernel: Kernel, out: Any, a: Value, b: Value, start: Value) -> Value:
+    """(M, K) by (N, K) words of int8, with `mma`. The warps share M, and a thread holds neighbours of it.
+
+    From the lowest bit, the three axes are:
+
+        M: the upper or lower half of a tile; the tile; the quad; the warp
+        K: with eight words, the first or second; the lane in its quad
+        N: the quad, or in a result its odd column and lane in the quad; the tile
+    """
+    (m, k), n, warps = map(log2, a.shape), log2(b.shape[0]), kernel.threads[len(LANES) :]
+    own_rows, block = m - len(_QUAD) - len(warps), kernel.block()
+    if not kernel.tensor_cores or own_rows < 1 or n < _TILE_COLUMNS or a.shape[1] not in (4, 8):
+        raise Unsupported("it takes tensor cores, 16 rows for each warp, 8 columns, and 4 or 8 words")
+    depths = [second + _IN_QUAD for second in owned((None,) * (k - len(_IN_QUAD)))]
+
+    def result(rows: Index, columns: Index, register: Index) -> Index:
+        odd, lower = register
+        return (odd, *_IN_QUAD, *columns, lower, *rows, *_QUAD, *warps)
+
+    @functools.cache
+    def sums(rows: Index, columns: Index) -> str:
+        left = [a.at((*depth, lower, *rows, *_QUAD, *warps)) for depth in depths for lower in (0, 1)]
+        right = [b.at(depth + _QUAD + columns) for depth in depths]
+        first = [start.at(result(rows, columns, register)) for register in owned((None, None))]
+        name = block.declare("unsigned", "[4]")
+        block.lines.append(f"mma_s8({name}, {', '.join(map(str, left + right + first))});")
+        return name
+
+    def element(index: Index) -> Term:
+        row, column = split(index, out.shape)
+        return Term(f"{sums(row[1:own_rows], column[_TILE_COLUMNS:])}[{2 * row[0] + column[0]}]")
+
+    layout = (None, *_IN_QUAD) + (None,) * (n - _TILE_COLUMNS + own_rows) + _QUAD + warps
+    return kernel.exchanged(Value(kernel, out.shape, INT32, element, layout))
+
+
 def cumsum(x: Array, axis: int, reverse: bool) -> Array:
     """Sum by doubling: for each bit of the index, the elements of an upper half gain the total of the lower one."""
     if x.ndim != 1 or reverse:
@@ -234,5 +270,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "reduce_max": functools.partial(_reduction, "max"),
     "reduce_min": functools.partial(_reduction, "min"),
     "dot_general": _dot_general,
+    "dot_quads": _dot_quads,
 }
 COMPOSITES: dict[str, Callable[..., Array]] = {"argmax": argmax, "cumsum": cumsum}

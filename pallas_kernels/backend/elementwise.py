@@ -47,12 +47,18 @@ EXPRESSIONS = {
 }
 
 
-def instruction(name: str, dtype: str, expression: str, twin: Callable[..., Array]) -> Callable[..., Array]:
-    """An elementwise operation that JAX lacks. The interpreter runs its `twin`, so no kernel asks where it runs."""
+def primitive_with(name: str, twin: Callable[..., Array], like: int = 0) -> Primitive:
+    """An operation that JAX lacks, with the type of its operand `like`. The interpreter runs its `twin`."""
     primitive = Primitive(name)
     primitive.def_impl(twin)
-    primitive.def_abstract_eval(lambda first, *_: first.update(weak_type=False))
+    primitive.def_abstract_eval(lambda *operands: operands[like].update(weak_type=False))
     mlir.register_lowering(primitive, mlir.lower_fun(twin, multiple_results=False))
+    return primitive
+
+
+def instruction(name: str, dtype: str, expression: str, twin: Callable[..., Array]) -> Callable[..., Array]:
+    """An elementwise operation that JAX lacks. It has a twin, so no kernel asks where it runs."""
+    primitive = primitive_with(name, twin)
     EXPRESSIONS[dtype][name] = expression
     return lambda *operands: primitive.bind(*jnp.broadcast_arrays(*operands))
 

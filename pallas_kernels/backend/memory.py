@@ -1,5 +1,6 @@
 """Loads and stores. Neighbouring elements of one thread move together, up to 16 bytes at a time."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +16,19 @@ from pallas_kernels.backend.values import Kernel, Ref, Shape, Value
 
 _WIDEST = 16  # bytes
 _WORD = 4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class InHostMemory:
+    """An operand that lies in the host's pinned memory, where a thread there may use it while the kernel runs.
+
+    Outside a kernel `words` begins with its address, low word first. Inside, it is a ref of int32 that may also be
+    written. A scalar is a signal: to store one releases the program's earlier stores, and to load one acquires.
+    """
+
+    words: Any
+    shape: Shape = dataclasses.field(metadata={"static": True})
 
 
 class _Access:
@@ -72,17 +86,26 @@ class _Access:
         dtype = self._ref.dtype
         return STORED_AS[dtype.name] if len(run) == 1 else f"Words<{len(run) * dtype.itemsize // _WORD}>"
 
-    def target(self, run: list[Index]) -> str:
+    def target(self, run: list[Index], qualifier: str = "") -> str:
         """The constant part goes into the instruction. A negative one could leave a rest too large for an int."""
         address = self.address(run[0])
         rest, offset = (address.base, address.offset) if address.offset >= 0 else (str(address), 0)
         cast = "(int)" if address.is_constant else "opaque"
-        return f"AT({self.kind(run)}, {self._ref.name}, {cast}({rest}), {offset})"
+        macro = "APART" if self._ref.is_on_host or self._ref.is_scratch else "AT"
+        return f"{macro}({qualifier}{self.kind(run)}, {self._ref.name}, {cast}({rest}), {offset})"
 
 
 def _get(kernel: Kernel, out: Any, ref: Ref, *leaves: Value, tree: Any) -> Value:
     access = _Access(kernel, ref, out.shape, tree, leaves)
     ref.is_read = True
+
+    def from_host(index: Index) -> Term:
+        load = access.target([index], "volatile ")
+        if index:
+            return access.block.let("unsigned", load)
+        # One thread asks, so that all see the same value and the bus is spared.
+        access.block.lines += ["SYNC;", f"if (!thread) shared[0] = {load}, FENCE;", "SYNC;"]
+        return access.block.let("unsigned", "shared[0]")
 
     def element(index: Index) -> Term:
         run = access.run(index)
@@ -91,7 +114,7 @@ def _get(kernel: Kernel, out: Any, ref: Ref, *leaves: Value, tree: Any) -> Value
         words = access.block.let(access.kind(run), access.target(run))
         return access.block.unpack(ref.dtype, words, run.index(index))
 
-    return Value(kernel, out.shape, ref.dtype, element)
+    return Value(kernel, out.shape, ref.dtype, from_host if ref.is_on_host else element)
 
 
 def _no_old_value(_: Index) -> Term:
@@ -100,7 +123,7 @@ def _no_old_value(_: Index) -> Term:
 
 def _swap(kernel: Kernel, out: Any, ref: Ref, x: Value, *leaves: Value, tree: Any) -> Value:
     """An element past the end of an axis is dropped. For an index array the interpreter agrees, so that is a mask."""
-    if not ref.is_output:
+    if not (ref.is_output or ref.is_on_host):
         raise Unsupported("it writes to an input")
     access, layout = _Access(kernel, ref, x.shape, tree, leaves), kernel.layout_of(x)
 
@@ -120,7 +143,11 @@ def _swap(kernel: Kernel, out: Any, ref: Ref, x: Value, *leaves: Value, tree: An
         # The barriers keep a program's accesses in order, whichever threads make them.
         return "\n".join(["SYNC;", *(write(list(run)) for run in runs), "SYNC;" if ref.is_read else ""])
 
-    kernel.effect(writes)
+    def signal() -> str:
+        store = f"{access.target([()], 'volatile ')} = {x.at(())}"
+        return f"FENCE;\nSYNC;\nif (!thread) FENCE, {store}, FENCE;"
+
+    kernel.effect(signal if ref.is_on_host and not x.shape else writes)
     return Value(kernel, x.shape, x.dtype, _no_old_value)
 
 

@@ -1,5 +1,6 @@
 """From CUDA C++ to PTX, with the NVRTC that JAX's CUDA wheels bring. It needs neither a driver nor a card."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.resources
@@ -49,6 +50,12 @@ def _library() -> ctypes.CDLL:
 
 def version() -> tuple[int, int]:
     return _version_of(_library())
+
+
+def is_installed() -> bool:
+    with contextlib.suppress(NotInstalled):
+        return bool(version())
+    return False
 
 
 def to_ptx(source: str, *, tensor_cores: bool) -> str:

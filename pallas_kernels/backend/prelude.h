@@ -5,11 +5,15 @@ struct alignas(4 * N) Words {
   unsigned word[N];
 };
 
+// An element of what is no operand in the card's memory: of the host's, or of scratch.
+#define APART(type, ref, index, offset) (*(type*)(ref + index + offset))
+
 // The card's own instructions. To run a kernel on a CPU, the tests define these in plain C++.
 #ifdef __CUDACC_RTC__
 #define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 #define INLINE static __device__ __forceinline__
 #define SYNC __syncthreads()
+#define FENCE __threadfence_system()
 #define EXCHANGE(x, lanes) __shfl_xor_sync(~0u, x, lanes)
 #define AT(type, ref, index, offset) (*(type*)(ref + index + offset))
 
@@ -63,6 +67,22 @@ INLINE unsigned kept(unsigned x) {
   }
 MMA(mma_f16, "m16n8k16", "f16")
 MMA(mma_tf32, "m16n8k8", "tf32")
+
+// In int8, 32 or 16 deep. The sums start from registers of their own, so that a constant is not copied.
+INLINE void mma_s8(unsigned* d, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1,
+                   unsigned c0, unsigned c1, unsigned c2, unsigned c3) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"
+      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(c0), "r"(c1), "r"(c2), "r"(c3));
+}
+
+INLINE void mma_s8(unsigned* d, unsigned a0, unsigned a1, unsigned b, unsigned c0, unsigned c1, unsigned c2,
+                   unsigned c3) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %8, %9, %10};"
+      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+      : "r"(a0), "r"(a1), "r"(b), "r"(c0), "r"(c1), "r"(c2), "r"(c3));
+}
 #endif
 
 // As in XLA, a NaN wins. From sm_80 on, that is one instruction.

@@ -37,6 +37,9 @@ class Call(NamedTuple):
     tensor_cores: bool
     registers: int | None = None  # the most for one thread
     any_length: bool = False  # the kernel relies on no first axis: of its operands, its result or its grid
+    scratch: tuple[
+        Any, ...
+    ] = ()  # the shapes of words that each program has in shared memory, as its last refs
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -48,9 +51,11 @@ class Call(NamedTuple):
         return WARP * self.warps
 
     def in_pallas(self, *args: Any) -> Any:
-        """Run the kernel in Pallas's interpreter."""
+        """Run the kernel in Pallas's interpreter. Its programs take turns, so they can share a result as scratch."""
         options: dict[str, Any] = {"grid": self.grid, "input_output_aliases": self.aliases, "name": self.name}
-        return pl.pallas_call(self.kernel, [self.out_shape], interpret=True, **options)(*args)[0]
+        return pl.pallas_call(self.kernel, [self.out_shape, *self.scratch], interpret=True, **options)(*args)[
+            0
+        ]
 
 
 def _check(aval: Any) -> None:
@@ -237,29 +242,42 @@ def _check_limits(call: Call, args: Sequence[Any]) -> None:
         raise Unsupported(f"{call.warps} warps, which is none of {WARPS}")
 
 
+def _is_on_host(node: Any) -> bool:
+    return isinstance(node, memory.InHostMemory)
+
+
 def _source(call: Call, args: Sequence[Any]) -> str:
     inputs, kernel = jax.tree.leaves(args), Kernel(call.warps, tensor_cores=call.tensor_cores)
+    on_host = {i for i, node in enumerate(jax.tree.leaves(args, is_leaf=_is_on_host)) if _is_on_host(node)}
     refs = [
-        Ref(f"ref{i}", leaf.shape, np.dtype(leaf.dtype), is_output=i >= len(inputs))
+        Ref(f"ref{i}", leaf.shape, np.dtype(leaf.dtype), is_output=i >= len(inputs), is_on_host=i in on_host)
         for i, leaf in enumerate(inputs + jax.tree.leaves(call.out_shape))
     ]
     outputs = [ref for ref in refs if ref.is_output]
     seen = [outputs[call.aliases[i]] if i in call.aliases else ref for i, ref in enumerate(refs)]
-    _run(kernel, _traced(call, args), *seen)
+    scratch = [
+        Ref(f"scratch{i}", x.shape, INT32, is_output=True, is_scratch=True)
+        for i, x in enumerate(call.scratch)
+    ]
+    _run(kernel, _traced(call, args), *seen, *scratch)
     body = kernel.finish()
-    if 4 * kernel.shared_words > _SHARED_BYTES:
-        raise Unsupported(f"an exchange of {4 * kernel.shared_words} bytes between threads")
+    if (size := 4 * (kernel.shared_words + sum(math.prod(ref.shape) for ref in scratch))) > _SHARED_BYTES:
+        raise Unsupported(f"an exchange of {size} bytes between threads")
 
     def parameter(ref: Ref) -> str:
         """Inputs are constant, which lets Pascal cache them. An output is not `restrict`: barriers must order it."""
         kind = STORED_AS[ref.dtype.name]
+        if ref.is_on_host:
+            return f"{kind}* const* address_of_{ref.name}"
         return f"{kind}* {ref.name}" if ref.is_output else f"const {kind}* __restrict__ {ref.name}"
 
     resident = _REGISTERS // (call.registers * call.threads) if call.registers else 1
     head = [
         f"KERNEL({call.threads}, {resident}) {call.name}({', '.join(map(parameter, refs))}) {{",
         f"__shared__ __align__(16) unsigned shared[{kernel.shared_words}];",
+        *(f"__shared__ __align__(16) unsigned {ref.name}[{math.prod(ref.shape)}];" for ref in scratch),
         "const unsigned thread = threadIdx.x;",
+        *(f"unsigned* {ref.name} = *address_of_{ref.name};" for ref in refs if ref.is_on_host),
     ]
     return "\n".join([*head, *body, "}\n"])
 
@@ -279,7 +297,9 @@ def generalized(call: Call, args: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     number of rows.
     """
 
-    def shape(x: Any) -> jax.ShapeDtypeStruct:
+    def shape(x: Any) -> Any:
+        if _is_on_host(x):
+            return memory.InHostMemory(jax.ShapeDtypeStruct(x.shape, np.int32), x.shape)
         rest = x.shape[1:]
         sizes = ((MAX_ELEMENTS - 1) // math.prod(rest), *rest) if call.any_length else x.shape
         return jax.ShapeDtypeStruct(sizes, x.dtype)
@@ -287,7 +307,8 @@ def generalized(call: Call, args: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     with _naming(call):
         _check_limits(call, args)
     grid = (_LONGEST_AXES[0], *call.grid[1:]) if call.any_length else call.grid
-    return call._replace(grid=grid, out_shape=jax.tree.map(shape, call.out_shape)), jax.tree.map(shape, args)
+    out_shape, shapes = jax.tree.map(shape, (call.out_shape, args), is_leaf=_is_on_host)
+    return call._replace(grid=grid, out_shape=out_shape), shapes
 
 
 @contextlib.contextmanager

@@ -73,6 +73,8 @@ class Ref:
     shape: Shape
     dtype: Any
     is_output: bool
+    is_on_host: bool = False
+    is_scratch: bool = False
     is_read: bool = False
 
 

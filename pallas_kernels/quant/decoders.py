@@ -297,7 +297,7 @@ def iq3_xxs(block: BlockReader, run: Index, half: Index) -> Group:
     def codes(j: Index) -> Array:
         return _negated(block.grid(entry(j)), _with_parity(extra >> (7 * (j >> 1))) >> (4 * (j & 1)))
 
-    return Group(codes, block.d * (0.25 + 0.5 * _float((extra >> 28) & 15)))
+    return Group(codes, block.d * (0.5 + _float((extra >> 28) & 15)))
 
 
 def iq3_s(block: BlockReader, run: Index, half: Index) -> Group:

@@ -40,7 +40,9 @@ class Format:
 
     @property
     def group(self) -> int:
-        """How many weights of a run share a scale."""
+        """How many weights share a scale. As many of the activations that they meet share one too."""
+        if self.name == "Q2_0":
+            return 64
         return 16 if self.name in ("Q2_K", "Q3_K", "Q6_K", "IQ1_M", "IQ2_XS", "IQ2_S", "NVFP4") else 32
 
     @property
@@ -68,7 +70,9 @@ class Format:
             return np.array(source.kvalues, np.int32)
         if source is not None and source.grid_hex:
             source.init_grid()
-            return source.grid.astype(np.int8).ravel().view(np.int32)
+            # IQ3_XXS's levels are all even. At half their size, twice as many products fit in AVX2's 16-bit sums.
+            levels = source.grid / 2 if self.name == "IQ3_XXS" else source.grid
+            return levels.astype(np.int8).ravel().view(np.int32)
         return np.zeros(1, np.int32)
 
 

@@ -19,7 +19,7 @@ from pallas_kernels.quant.decoders import RUN, BlockReader, Group, Index
 from pallas_kernels.quant.formats import Format
 
 _SLAB = 1024  # rows
-_FEW_SLABS = 4  # as of an expert that is swapped in: not worth threads
+_FEW_SLABS = 4  # not worth threads
 
 Load = Callable[[Index], Array]  # an item of a row
 
@@ -79,6 +79,22 @@ def to_planes(
         each = threads.map if len(slabs) > _FEW_SLABS else map
         list(each(arrange, slabs))
     return planes
+
+
+def to_planes_on_device(
+    format: Format, rows: Integer[Array, "... N W"]
+) -> Int32[Array, "... panels words P"]:
+    """Do what `to_planes` does in XLA, which spares the host a swapped expert's copy."""
+    *lead, height, items = rows.shape
+    ordered = rows.view(jnp.uint8)
+    if not format.is_float and format.block_bytes % 4:
+        blocks = ordered.reshape(*lead, height, -1, format.block_bytes)
+        parts = (blocks[..., part].reshape(*lead, height, -1) for part in (format.body, format.loose))
+        ordered = jnp.concatenate(list(parts), axis=-1)
+    panel = panel_rows(format)
+    padding = [(0, 0)] * len(lead) + [(0, -height % panel), (0, -items * rows.itemsize % 4)]
+    words = jnp.pad(ordered, padding).view(jnp.int32)
+    return words.reshape(*lead, -1, panel, words.shape[-1]).swapaxes(-1, -2)
 
 
 def from_planes(format: Format, planes: Any, height: int, width: int) -> Integer[Array, "... N W"]:

@@ -14,7 +14,8 @@ from jax import lax
 from pallas_kernels.quant.formats import FORMATS, Format
 from strata_jax.kernels.checks import Case, exact_rows, first_rows, normal, random_weights, scrambled_pages
 from strata_jax.kernels.interface import Kernels
-from strata_jax.kernels.quantized import Matrix, QuantizedArray
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference import expert
 from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
 from strata_jax.kernels.reference.delta import Intake, Logged, Projected, Replay, Steps
 from strata_jax.kernels.reference.linear import GLU, Affine, Affines
@@ -35,6 +36,7 @@ from strata_jax.kernels.specs import (
     SamplerSpec,
     Spec,
     StreamsSpec,
+    SumSpec,
 )
 
 Suite = Callable[[], Iterable[Case]]
@@ -44,65 +46,39 @@ _WINDOW_AND_CHUNK = [(WINDOW, 3), (24, 21)]  # their rows, and how many of those
 dequantize = jax.jit(QuantizedArray.dequantize)
 
 
-def _random_experts(rng: np.random.Generator, format: Format, width: int) -> GLU:
-    hidden = max(format.block_size, 160 // format.block_size * format.block_size)
-    gate, up = (random_weights(rng, format, 3, hidden, width) for _ in range(2))
-    return GLU(gate, up, random_weights(rng, format, 3, width, hidden))
-
-
-def _as_int8(x: np.ndarray) -> np.ndarray:
-    runs = x.reshape(*x.shape[:-1], -1, 32)
-    step = np.abs(runs).max(axis=-1, keepdims=True) / 127
-    return (np.round(runs / step) * step).reshape(x.shape)
-
-
-def _expert_outputs(x: np.ndarray, ids: np.ndarray, stack: Sequence[np.ndarray], *, int8: bool) -> np.ndarray:
-    gate, up, down = (weight[ids] for weight in stack)
-    gated, lifted = (np.einsum("td,tkfd->tkf", x.astype(np.float64), w) for w in (gate, up))
-    hidden = gated / (1 + np.exp(-gated)) * lifted
-    return np.einsum("tkf,tkdf->tkd", _as_int8(hidden) if int8 else hidden, down) * (ids >= 0)[..., None]
-
-
-def linear_cases(
-    format: Format,
-    width: int = 512,
-    heights: Sequence[int] = (44, 3),
-    int8: Callable[[Matrix, Rows], bool] = lambda *_: False,
-    *,
-    experts: bool = True,
-) -> Iterator[Case]:
-    """Check a window and a prefill chunk, each through matrices of these heights and `experts` with an empty slot.
-
-    `int8` says where the expected values take a hidden row as rounded.
-    """
+def linear_cases(format: Format, width: int = 512, heights: Sequence[int] = (44, 3)) -> Iterator[Case]:
+    """Check a window and a prefill chunk, each through matrices of these heights."""
     rng = np.random.default_rng(format.type_id)
-    stack = _random_experts(rng, format, width)
-    floats = [np.asarray(dequantize(weight)) for weight in stack]
-    matrices = [stack.gate.as_blocks()[i, :height] for i, height in enumerate(heights)]
+    matrices = [random_weights(rng, format, height, width) for height in heights]
+    floats = [np.asarray(dequantize(weight), float) for weight in matrices]
     for size, count in _WINDOW_AND_CHUNK:
-        x, ids = exact_rows(rng, size, width), np.full((size, 2), -1, np.int32)
-        ids[:count] = rng.integers(0, 3, (count, 2))
-        ids[1, 0] = -1
-        rows = first_rows(count, size)
-        dense = [
-            np.einsum("td,nd->tn", x, floats[0][i, :height], dtype=float) for i, height in enumerate(heights)
-        ]
-        if not experts:
-            yield Case(_dense, (x, rows, matrices), count, dense)
-            continue
-        want = dense, _expert_outputs(x, ids, floats, int8=int8(stack.down, rows))
-        if rows.prefill:
-            yield Case(_linear, (x, ids, rows, matrices), count, want, fetched=(stack,))
-        else:
-            yield Case(_linear, (x, ids, rows, matrices, stack), count, want)
+        x = exact_rows(rng, size, width)
+        yield Case(_dense, (x, first_rows(count, size), matrices), count, [x @ weight.T for weight in floats])
 
 
 def _dense(kernels: Kernels, x: Any, rows: Rows, matrices: Any) -> Any:
     return kernels.dense(x, matrices, rows)
 
 
-def _linear(kernels: Kernels, x: Any, ids: Any, rows: Rows, matrices: Any, stack: GLU) -> Any:
-    return _dense(kernels, x, rows, matrices), kernels.experts(x, ids, stack, rows)
+def _experts(kernels: Kernels, x: Any, ids: Any, rows: Rows, stack: GLU) -> Any:
+    return kernels.experts(x, ids, stack, rows)
+
+
+def expert_cases(format: Format, width: int = 512) -> Iterator[Case]:
+    """Hold experts to the bits of their one arithmetic: resident in a window, and fetched in a chunk."""
+    rng = np.random.default_rng(format.type_id)
+    hidden = max(format.block_size, 160 // format.block_size * format.block_size)
+    gate, up = (random_weights(rng, format, 3, hidden, width) for _ in range(2))
+    stack = GLU(gate, up, random_weights(rng, format, 3, width, hidden))
+    for size, count in _WINDOW_AND_CHUNK:
+        x, ids = normal(rng, size, width), np.full((size, 2), -1, np.int32)
+        ids[:count] = rng.integers(0, 3, (count, 2))
+        ids[1, 0] = -1
+        args, want = (x, ids, first_rows(count, size)), expert.experts(x, ids, stack)
+        if size > WINDOW:
+            yield Case(_experts, args, count, want, fetched=(stack,), is_exact=True)
+        else:
+            yield Case(_experts, (*args, stack), count, want, is_exact=True)
 
 
 def activation_cases(spec: ActivationSpec, name: str = "F16") -> Iterator[Case]:
@@ -321,14 +297,30 @@ def delta_window_cases(spec: DeltaSpec, key_heads: int = 2, heads: int = 4) -> I
     yield Case(lambda kernels, *args: kernels.delta_window(spec, *args), (x, intake, state, _ROWS), _LIVE)
 
 
+def sum_cases() -> Iterator[Case]:
+    """Check a window's norms, with one weight and with one for each stream, its inner products and its weighted sum."""
+    rng, streams, width = np.random.default_rng(0), 3, 200
+
+    def run(kernels: Kernels, a: Any, b: Any, weight: Any, shares: Any, rows: Rows) -> Any:
+        normed = [kernels.norm(a, own, 0.1, rows) for own in (weight, weight[0])]
+        return normed, kernels.inner(a, b, rows), kernels.weighted_sum(a, shares, rows)
+
+    a, b = normal(rng, 2, WINDOW, streams, width)
+    yield Case(
+        run, (a, b, normal(rng, streams, width), normal(rng, WINDOW, streams), first_rows(3, WINDOW)), 3
+    )
+
+
 def sampling_cases() -> Iterator[Case]:
     """Check greedy draws, and draws with every setting. Each is of one row, so that no draft need be right."""
     rng, size = np.random.default_rng(0), 1000
 
     def run(kernels: Kernels, logits: Any, draws: Draw) -> Any:
-        tokens, logprobs = jnp.unstack(
-            lax.map(lambda draw: kernels.sample(logits, logits, draw), draws), axis=1
-        )
+        if kernels.fuses_sampling:
+            drawn = kernels.sample_each(logits, logits, draws)
+        else:
+            drawn = lax.map(lambda draw: kernels.sample(logits, logits, draw), draws)
+        tokens, logprobs = jnp.unstack(drawn, axis=1)
         return [jnp.cos(tokens), logprobs]  # so that a neighbouring token is no small error
 
     seen = rng.integers(0, 4, size, np.int32)
@@ -365,6 +357,8 @@ def suites_of(spec: Spec, kv: str) -> list[Suite]:
             return [lambda: activation_cases(spec)]
         case StreamsSpec():
             return [stream_cases]
+        case SumSpec():
+            return [sum_cases]
         case SamplerSpec():
             return [sampling_cases]
     raise NotImplementedError(f"{spec} has no start-up check")

@@ -28,6 +28,7 @@ class Case(NamedTuple):
     live: int  # rows
     want: Any = None  # None: what the XLA reference gives
     fetched: tuple[Any, ...] = ()  # further arguments, whose matrices stay in GGUF order
+    is_exact: bool = False  # one other bit is an infinite error
 
     def _live(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: np.asarray(x)[: self.live], tree)
@@ -42,7 +43,8 @@ class Case(NamedTuple):
     def error(self, kernels: Kernels) -> float:
         got = self.run(kernels)
         want = self.run(Kernels()) if self.want is None else self._live(self.want)
-        return relative_error(got, want)
+        error = relative_error(got, want)
+        return math.inf if self.is_exact and error > 0 else error
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -123,11 +125,11 @@ def normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 
 def exact_rows(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
-    """Make rows that lose nothing as int8 with a scale for each 32. Those scales differ."""
-    codes = np.round(40 * normal(rng, rows, width // 32, 32)).clip(-127, 127)
+    """Make rows that lose nothing as int8, whether 16, 32 or 64 values share a scale. Those scales differ."""
+    codes = np.round(40 * normal(rng, rows, -(-width // 64), 4, 16)).clip(-127, 127)
     codes[..., 0] = 127
-    scales = 2.0 ** rng.integers(-6, -4, (rows, width // 32, 1))
-    return (codes * scales).reshape(rows, width).astype(np.float32)
+    scales = 2.0 ** rng.integers(-6, -4, (*codes.shape[:2], 1, 1))
+    return (codes * scales).reshape(rows, -1)[:, :width].astype(np.float32)
 
 
 def first_rows(count: int, size: int) -> Rows:

@@ -1,8 +1,9 @@
 """Which kernel set a device gets, after checking a GPU's kernels against the reference."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,6 +11,7 @@ import jax
 from pallas_kernels import backend
 from pallas_kernels.backend import nvrtc
 from pallas_kernels.fingerprint import fingerprint
+from pallas_kernels.quant.formats import Format
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices, progress
 from strata_jax.kernels import cases, checks
@@ -30,12 +32,19 @@ def _joined(suites: Iterable[Suite]) -> Iterable[checks.Case]:
     return (case for suite in suites for case in suite())
 
 
+def _products(format: Format, *, experts: bool, is_exact: bool) -> Iterable[checks.Case]:
+    yield from cases.linear_cases(format, _WIDE, heights=[44])
+    if experts:
+        yield from (case._replace(is_exact=is_exact) for case in cases.expert_cases(format, _WIDE))
+
+
 def suites_for(kernels: "PallasKernels", needs: Needs) -> dict[str, Suite]:
     """Return the start-up checks for a model, by the names that `PallasKernels.failed` knows."""
-    products = functools.partial(cases.linear_cases, width=_WIDE, heights=[44], int8=kernels.rounds_to_int8)
     in_stacks = {weight.format for weight in needs.weights if len(weight.shape) > 2}
     suites: dict[str, Suite] = {
-        weight.format.name: functools.partial(products, weight.format, experts=weight.format in in_stacks)
+        weight.format.name: functools.partial(
+            _products, weight.format, experts=weight.format in in_stacks, is_exact=kernels.is_compiled
+        )
         for weight in needs.weights
     }
     parts: dict[str, dict[str, Suite]] = {}
@@ -110,23 +119,39 @@ def check_needs(kernels: Kernels, needs: Needs, notes: Notices) -> None:
             notes.differs(f"{spec} has no {kernels.name} kernel, and runs slowly on XLA")
 
 
+def is_complete(kernels: Kernels, needs: Needs) -> bool:
+    """Whether nothing falls back to XLA, whose rounding depends on shapes."""
+    return all(map(kernels.supports, needs.specs)) and all(map(kernels.handles, needs.weights))
+
+
 def rounds_alike(kernels: Kernels, needs: Needs) -> bool:
-    """Whether a row gets the same bits at any width: the set says so, and nothing falls back to XLA."""
-    return (
-        kernels.rounds_alike
-        and all(map(kernels.supports, needs.specs))
-        and all(map(kernels.handles, needs.weights))
-    )
+    """Whether a row gets the same bits in a window and in a chunk of any width."""
+    return kernels.rounds_alike and is_complete(kernels, needs)
 
 
-def windows_for(asked: str, device: Any, needs: Needs) -> tuple[int, ...]:
-    """The widths of the windows that give a model equal bits, with the kernels that `choose` will give the device."""
+def _windows(kernels: Kernels, needs: Needs) -> tuple[int, ...]:
+    return kernels.windows if is_complete(kernels, needs) else Kernels.windows
+
+
+def gpu_windows(needs: Needs) -> tuple[int, ...]:
+    """The widths of the windows that give a model equal bits on cards that get our kernels."""
+    with contextlib.suppress(Exception):  # `choose` reports a Pallas that a later JAX has broken
+        return _windows(pallas_kernels(None), needs)
+    return Kernels.windows
+
+
+def windows_for(asked: str, devices: Sequence[Any], needs: Needs) -> tuple[int, ...]:
+    """The same, with the kernels that `choose` will give these devices."""
+    is_alone = jax.process_count() == 1
+    if devices[0].platform != "cpu":
+        # The host that schedules cannot know whether another's card has passed its checks.
+        has_ours = is_alone and asked != "xla" and all(map(capability_of, devices)) and nvrtc.is_installed()
+        return gpu_windows(needs) if has_ours else Kernels.windows
     # Hosts must agree on them, so there `check_needs` refuses one that lacks the library.
-    is_built = jax.process_count() > 1 or library.available()
-    is_native = device.platform == "cpu" and asked in ("auto", "native") and is_built
+    is_native = asked in ("auto", "native") and (not is_alone or library.available())
     # Every instruction set declares the same.
     native = NativeKernels(library.INSTRUCTION_SETS[0], pool_threads=1, stage_threads=1)
-    return native.windows if is_native and rounds_alike(native, needs) else Kernels.windows
+    return _windows(native, needs) if is_native else Kernels.windows
 
 
 def pallas_kernels(capability: int | None, *, ptx: bool = False) -> "PallasKernels":

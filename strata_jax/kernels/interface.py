@@ -53,14 +53,13 @@ class Kernels:
     The engine decides by what a set declares here, and never by its name or class.
     """
 
-    # The widths of its decode windows. XLA's rounding depends on shapes, so only a set that `rounds_alike` has two.
+    # The widths of its decode windows. XLA's rounding depends on shapes, so only a set that leaves it no sum has two.
     windows: ClassVar[tuple[int, ...]] = (WINDOW,)
     kv_formats: ClassVar[tuple[str, ...]] = ("int8", "f16", "f32")
     maps_weights: ClassVar[bool] = False  # it multiplies weights where they lie in RAM, through `in_place`
     packs_operands: ClassVar[bool] = False  # each transfer to its device is slow, so small ones share one
     rounds_alike: ClassVar[bool] = False  # a row gets the same bits in a window and in a chunk of any width
     shares_state: ClassVar[bool] = False  # like layers may keep their state in one array: see `LayerStates`
-    samples_together: ClassVar[bool] = False  # one call serves all of a window's sequences: `sample_each`
 
     @property
     def name(self) -> str:
@@ -69,7 +68,7 @@ class Kernels:
 
     @property
     def fuses_sampling(self) -> bool:
-        """Whether `sample` belongs in a stage's program. XLA's is a loop, which would end a CUDA graph."""
+        """Whether a stage's program samples, with `sample_each`. XLA's sampler is a loop, which ends a CUDA graph."""
         return False
 
     @property
@@ -94,8 +93,20 @@ class Kernels:
         """Whether this set runs the variant as it was made to. If not, it falls back to the reference."""
         return True
 
+    def has_exact_experts(self, stack: linear.GLU) -> bool:
+        """Whether it gives these experts the bits of `reference/expert.py`, so that they may run anywhere."""
+        return False
+
+    def posts_misses(self, stack: linear.GLU) -> bool:
+        """Whether it has `mixture_by_mail` for these experts."""
+        return False
+
+    def mailbox_words(self, rows: int, used: int, width: int) -> int:
+        """Size the mailbox for windows of up to this shape. Only a set that `posts_misses` has one."""
+        raise NotImplementedError
+
     def arrange(self, tree: Tree) -> Tree:
-        """Return the tree with its host matrices in the form in which a device should hold copies of them."""
+        """Return the tree with its matrices, on the host or traced, in the form in which a device should hold them."""
         return tree
 
     def in_place(self, tree: Tree) -> Tree:
@@ -156,6 +167,34 @@ class Kernels:
         self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: linear.GLU, rows: Rows
     ) -> Float[Array, "T k d"]:
         return linear.experts(x, ids, stack, rows)
+
+    def experts_in_slots(
+        self,
+        x: Float[Array, "T d"],
+        ids: Int[Array, "T k"],
+        table: Int[Array, " E"] | None,
+        stack: linear.GLU,
+        rows: Rows,
+    ) -> Float[Array, "T k d"]:
+        """Do what `experts` does where `table` has each expert's place in the stack. One with none gives zeros."""
+        return self.experts(x, linear.look_up(table, ids), stack, rows)
+
+    def mixture_by_mail(
+        self,
+        x: Float[Array, "T d"],
+        choice: rowwise.ExpertChoice,
+        table: Int[Array, " E"],
+        stack: linear.GLU | None,
+        rows: Rows,
+        *,
+        door: Int[Array, " 3"],
+        first: Int[Array, ""],
+    ) -> Float[Array, "T d"]:
+        """Do what `mixture` does in a window, with those experts that have no place posted to the CPU.
+
+        `door` is the mailbox's, and `first` the number by which the CPU knows expert 0.
+        """
+        raise NotImplementedError
 
     def mixture(
         self, x: Float[Array, "T d"], choice: rowwise.ExpertChoice, stack: linear.GLU, rows: Rows
@@ -297,7 +336,7 @@ class Kernels:
     def sample_each(
         self, raw: Float[Array, "T V"], logits: Float[Array, "T V"], draws: sampling.Draw
     ) -> Float[Array, "draws 2 W"]:
-        """Do what `sample` does for draws that are stacked. Only a set that `samples_together` has it."""
+        """Do what `sample` does for draws that are stacked. Only a set that `fuses_sampling` has it."""
         raise NotImplementedError
 
     def advance(self, indices: Int[Array, "*shape"], step: int) -> Int[Array, "*shape"]:

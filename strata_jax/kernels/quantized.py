@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from pallas_kernels.quant import layouts
-from pallas_kernels.quant.decoders import QUADS, RUN
+from pallas_kernels.quant.decoders import QUADS, RUN, Group
 from pallas_kernels.quant.formats import FORMATS, Format
 from strata_jax.base import jax_settings, struct
 from strata_jax.base.errors import StrataError
@@ -207,8 +207,8 @@ class QuantizedArray(Matrix):
     def take(self, index: Int[Array, "*index"]) -> Self:
         return self.replace(data=jnp.take(self.data, index, axis=0, mode="clip"))
 
-    def _quads(self, load: Callable[[Any], Array], *, rows_last: bool = False) -> list[Float[Array, "..."]]:
-        """Decode four arrays of `(runs, 8)` weights for each row. Array i has weights i, i + 4 and so on."""
+    def _group(self, load: Callable[[Any], Array], *, rows_last: bool = False) -> tuple[Group, np.ndarray]:
+        """Decode the group of each of a row's `(runs, 8)` quads. Returns those, and the quads' numbers."""
         codebook = jnp.asarray(self.format.codebook)
 
         def entry(index: Array) -> Array:
@@ -220,7 +220,27 @@ class QuantizedArray(Matrix):
         run, j = np.arange(self.shape[-1] // RUN)[:, None], np.arange(QUADS)
         if rows_last:
             run, j = run[..., None], j[..., None]
-        return layouts.gguf_group(self.format, load, layouts.Codebook(entry, levels), run, j >> 2).floats(j)
+        return layouts.gguf_group(self.format, load, layouts.Codebook(entry, levels), run, j >> 2), j
+
+    def _quads(self, load: Callable[[Any], Array], *, rows_last: bool = False) -> list[Float[Array, "..."]]:
+        """Decode four arrays of `(runs, 8)` weights for each row. Array i has weights i, i + 4 and so on."""
+        group, j = self._group(load, rows_last=rows_last)
+        return group.floats(j)
+
+    @jax.jit
+    def groups(
+        self,
+    ) -> tuple[Int[Array, "... groups size"], Float[Array, "... groups"], Float[Array, "... groups"] | None]:
+        """Decode a block type to each group's codes, scale and offset. A weight is `scale * code + offset`."""
+        words = lax.optimization_barrier(self.data)
+        group, j = self._group(lambda i: jnp.take(words, i, axis=-1, mode="clip"))
+        quads, shape = group.codes(j), (*self.shape[:-1], -1, self.format.group)
+
+        def of_groups(values: Array) -> Array:
+            return jnp.broadcast_to(values, quads.shape).reshape(*shape[:-1], shape[-1] // 4)[..., 0]
+
+        scales, offsets = jax.tree.map(of_groups, (group.scale, group.offset))
+        return quads.view(jnp.int8).reshape(shape), scales, offsets
 
     def quads(self, rows: Int[Array, "*rows"]) -> list[Float[Array, "*rows runs 8"]]:
         """Decode these rows through one flat index, since a gather along an axis makes XLA transpose the words."""

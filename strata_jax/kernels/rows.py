@@ -14,6 +14,7 @@ from strata_jax.base import struct
 
 # The narrowest decode window, and so the most rows that one sequence has in any. A window has a count of live rows.
 WINDOW = 8
+WIDE_WINDOW = 64  # for more sequences, with kernels that give both the same bits
 # A page holds a multiple of this many positions: a delta net's chunk, so a prefill can resume at any page.
 PAGE = 64
 
@@ -41,24 +42,21 @@ class RowLayout:
     sequence: Any  # (T,)
     settled: Any  # (T,)
     count: Any  # of live rows
-    planned: Any
     read: Any  # how many rows' last residual somebody reads
 
-    def pack(self) -> Int[np.ndarray, "7 T"]:
-        counts = ([count] * len(self.position) for count in (self.count, self.planned, self.read))
+    def pack(self) -> Int[np.ndarray, "6 T"]:
+        counts = ([count] * len(self.position) for count in (self.count, self.read))
         return np.array([self.position, self.rotary, self.sequence, self.settled, *counts], np.int32)
 
     @classmethod
-    def unpack(cls, table: Int[Array | np.ndarray, "7 T"]) -> Self:
-        return cls(
-            table[0], table[1], table[2], table[3], count=table[4, 0], planned=table[5, 0], read=table[6, 0]
-        )
+    def unpack(cls, table: Int[Array | np.ndarray, "6 T"]) -> Self:
+        return cls(table[0], table[1], table[2], table[3], count=table[4, 0], read=table[5, 0])
 
 
 class Rows(struct.PyTreeNode):
     """The token rows of one program. Live rows come first, run by run. A prefill chunk is one run, and is final."""
 
-    table: Int[Array | np.ndarray, "7 T"]
+    table: Int[Array | np.ndarray, "6 T"]
     page_table: PageTable | None
     prefill: bool = struct.field(pytree_node=False)
 
@@ -70,20 +68,16 @@ class Rows(struct.PyTreeNode):
         *,
         prefill: bool = False,
         pages: PageTable | None = None,
-        planned: int | None = None,
         is_read: bool = True,
     ) -> Self:
         """Lay out runs in `width` rows. `pages[run.sequence, position // page]` is the KV page of a position.
 
         Entries past a run's end may name other sequences' pages. Callers that touch no cache give no table.
         It is not copied, so it must not change while these rows are in use.
-        `planned` is how many rows the chunk would have, had it not resumed after a cached prefix.
         Unless `is_read`, the rows are run only for the state that they leave.
         """
         count = sum(run.length for run in runs)
-        planned = count if planned is None else planned
-        assert planned >= count
-        layout, runs = RowLayout([], [], [], [], count, planned, count * is_read), runs or [Run(0, 0, 0)]
+        layout, runs = RowLayout([], [], [], [], count, count * is_read), runs or [Run(0, 0, 0)]
         for index, (start, length, settled, sequence, shift) in enumerate(runs, 1):
             length += width - count if index == len(runs) else 0  # dead rows go on from the last run
             layout.position.extend(range(start, start + length))
@@ -141,10 +135,6 @@ class Rows(struct.PyTreeNode):
         return self._fields.count
 
     @property
-    def planned(self) -> Int[Array, ""]:
-        return self._fields.planned
-
-    @property
     def pages(self) -> Int[Array, "B pages"]:
         assert self.page_table is not None, "rows that touch a cache need a page table"
         return jnp.asarray(self.page_table)
@@ -166,13 +156,13 @@ class Rows(struct.PyTreeNode):
             for line in (fields.position, fields.rotary, fields.sequence, fields.settled)
         )
         count = self.live[index : index + 1].astype(jnp.int32)
-        return self.replace(table=jnp.stack([*one, count, count, count]))
+        return self.replace(table=jnp.stack([*one, count, count]))
 
     def those_read(self) -> Self:
         """The same rows, of which those are live whose last residual somebody reads."""
         fields = self._fields
-        counts = (jnp.full(self.width, count) for count in (fields.read, fields.planned, fields.read))
-        lines = fields.position, fields.rotary, fields.sequence, fields.settled, *counts
+        read = jnp.full(self.width, fields.read)
+        lines = fields.position, fields.rotary, fields.sequence, fields.settled, read, read
         return self.replace(table=jnp.stack(lines))
 
     def readdressed(self, slots: Int[Array, " T"], pages: PageTable | None) -> Self:

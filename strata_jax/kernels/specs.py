@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.arithmetic import Activation
+
 Class = TypeVar("Class", bound=type)
 
 
@@ -150,8 +152,12 @@ class ActivationSpec(Spec):
     limit: float = math.inf  # first g is held below this, and u within it
     lift: float = 0.0
 
+    @property
+    def numbers(self) -> Activation:
+        return Activation(self.slope, self.cubic, self.limit, self.lift)
+
     def __call__(self, gate: Array, up: Array) -> Array:
-        """Apply the activation, in XLA or inside a Pallas kernel."""
+        """Apply the activation in XLA. The other kernels take the polynomial of `pallas_kernels.arithmetic`."""
         if self.limit < math.inf:
             gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
         slope = self.slope + self.cubic * gate * gate if self.cubic else self.slope
@@ -176,6 +182,16 @@ class StreamsSpec(Spec):
 
     def __str__(self) -> str:
         return f"the mixing of {self.streams} streams of width {self.width}"
+
+
+@_spec
+class SumSpec(Spec):
+    """The small sums within a row: norms, inner products, and the weighted sum of its experts."""
+
+    operation = "row sums"
+
+    def __str__(self) -> str:
+        return "norms and weighted sums"
 
 
 @_spec

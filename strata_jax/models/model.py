@@ -18,7 +18,7 @@ from strata_jax.kernels.quantized import Matrix, QuantizedArray, is_quantized, s
 from strata_jax.kernels.reference.rowwise import ExpertChoice
 from strata_jax.kernels.reference.sampling import Drawn
 from strata_jax.kernels.rows import PAGE, Rows
-from strata_jax.kernels.specs import SamplerSpec
+from strata_jax.kernels.specs import SamplerSpec, SumSpec
 from strata_jax.models.layers.basic import Linear
 from strata_jax.models.layers.block import Block, Connection, Embedding, Head, LayerEdit, Residual
 from strata_jax.models.layers.mtp import Mtp
@@ -138,7 +138,10 @@ class Model:
 def needs_of(model: Model, config: Config, capacity: Capacity) -> Needs:
     """List what a model asks of its kernels. The capacity counts, since a pool can be too large for a GPU's."""
     leaves = jax.tree.leaves((model.blocks, model.head, model.mtp), is_leaf=is_quantized)
-    specs = [spec for block in model.all_blocks for spec in block.specs(capacity)] + [SamplerSpec()]
+    specs = [spec for block in model.all_blocks for spec in block.specs(capacity)] + [
+        SumSpec(),
+        SamplerSpec(),
+    ]
     weights = list(filter(is_quantized, leaves))
     return Needs(weights=weights, kv=config.kv, specs=list(dict.fromkeys(specs)), window=capacity.window)
 

@@ -23,6 +23,8 @@ _RESIDUAL_COPIES = 6  # that can be alive at once
 _MATRIX_COPIES = 3  # of a slab, while XLA dequantizes it
 _LEAST_MATRIX_SHARE = 4  # the matrices outside the sublayers have at most this part of the residual's square
 _WORKSPACE = 32 << 20  # the most that XLA gives to cuBLAS
+SWAPS_IN_ROUND = 16  # at most. Their experts wait on the device together for their slots
+_ROUND_BYTES = 32 << 20
 
 
 class LayerSizes(NamedTuple):
@@ -73,6 +75,11 @@ def expert_sizes(block: Block) -> tuple[int, int]:
     return count, nbytes(stack) // count
 
 
+def swaps_in_round(expert_bytes: int, slots: int) -> int:
+    """Count the swaps of a round in a stage, by its largest expert. Their room is a small part of the slots'."""
+    return max(min(SWAPS_IN_ROUND, _ROUND_BYTES // expert_bytes, slots // SWAPS_IN_ROUND), 1)
+
+
 @functools.lru_cache(maxsize=64)
 def _state_bytes(structure: Any, shapes: tuple[tuple[int, ...], ...], capacity: Capacity) -> tuple[int, int]:
     """Count a layer's state in pages and in slots. It takes no weights, so layers of one kind are traced once."""
@@ -98,7 +105,10 @@ def active_bytes(block: Block) -> int:
     return nbytes(block) - (experts - block.ffn.used) * expert
 
 
-_LOGIT_COPIES = 3  # of a window's logits: two windows, and the penalties' counts for each sequence of one
+_LOGIT_COPIES = 2  # of a window's logits, since two windows' can be alive
+_DRAW_BYTES = (
+    5  # for each row of each width of window, and each token: a penalty's count, and eight masks' bits
+)
 _SAMPLER_COPIES = 2  # its own, padded to a power of two
 _NO_LAYER = LayerSizes(dense=0, kv=0, recurrent=0, experts=0, expert=0, used=0)
 
@@ -149,13 +159,15 @@ class Footprint:
             logits = FLOAT * capacity.window * self._model.tokens.shape[0]
             sizes["dense"] += self._head
             sizes["scratch"] = max(sizes["scratch"], *scratch[span.stop :], _SAMPLER_COPIES * logits)
-            sizes["buffers"] += _LOGIT_COPIES * logits
+            sizes["buffers"] += (
+                _LOGIT_COPIES * logits + _DRAW_BYTES * sum(capacity.windows) * self._model.tokens.shape[0]
+            )
             sizes["drafter"] = self._drafter_bytes(capacity)
         return sizes
 
     def with_experts(self, span: range, capacity: Capacity, held: Sequence[int]) -> dict[str, int]:
         sizes, shards = self.fixed(span, capacity), self._config.expert_shards
-        sizes["scratch"] += self.fetch_bytes(span, held)
+        sizes["scratch"] += max(self.fetch_bytes(span, held), self._swap_bytes(span, held))  # they take turns
         sizes["experts"] = sum(
             math.ceil(count / shards) * layer.expert
             for layer, count in zip(self.layers_of(span), held, strict=True)
@@ -168,6 +180,15 @@ class Footprint:
             return 0
         pairs = zip(self.layers_of(span), held, strict=True)
         return max((layer.experts - count) * layer.expert for layer, count in pairs)
+
+    def _swap_bytes(self, span: range, held: Sequence[int]) -> int:
+        """Size a round of swaps, and the copy that reorders one. It is reserved even with `adapt: off`."""
+        layers = self.layers_of(span)
+        absent, largest = (
+            sum(layer.experts for layer in layers) - sum(held),
+            max(layer.expert for layer in layers),
+        )
+        return (min(swaps_in_round(largest, sum(held)), absent) + 1) * largest if absent and any(held) else 0
 
     def _scratch(self, capacity: Capacity) -> list[int]:
         """The scratch of each layer, and then of the MTP block if there is one."""

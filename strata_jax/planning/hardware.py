@@ -9,10 +9,11 @@ from strata_jax.base.notices import Notices
 from strata_jax.base.settings import Size, between, parse
 from strata_jax.config import Config, device_count
 from strata_jax.kernels import choice
+from strata_jax.kernels.interface import Kernels
 from strata_jax.models.model import Model
 from strata_jax.planning import devices
 from strata_jax.planning.devices import KNOWN, CardKind, listed_card
-from strata_jax.planning.planner import StageResources, budgets, fit_config, survey
+from strata_jax.planning.planner import StageResources, budgets, fit_config, needs_of_one_slot, survey
 
 Bandwidth = Annotated[float, between(0.001, 1e6)]  # GB/s
 _LEAST_MEMORY = 70 << 20  # less would leave a budget that is rounded down to nothing
@@ -146,8 +147,12 @@ def absent(
         Gpu(card.kind.title, share, speed, _on_xla(card, config, notes))
         for card, share, speed in zip(chosen, shares, speeds, strict=False)
     ]
+    on_xla = any(gpu.on_xla for gpu in gpus)
+    windows = Kernels.windows if on_xla else choice.gpu_windows(needs_of_one_slot(model, config, len(stages)))
     resources = [
-        StageResources(min(gpu.budget for gpu in gpus[stage]), min(gpu.bandwidth for gpu in gpus[stage]))
+        StageResources(
+            min(gpu.budget for gpu in gpus[stage]), min(gpu.bandwidth for gpu in gpus[stage]), windows
+        )
         for stage in stages
     ]
     return Hardware(config, resources, gpus, is_present=False)

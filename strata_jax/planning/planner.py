@@ -17,6 +17,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices, say
 from strata_jax.config import MAX_TOKENS, Config, device_count
 from strata_jax.kernels import choice
+from strata_jax.kernels.interface import Needs
 from strata_jax.kernels.rows import WINDOW
 from strata_jax.models.model import Model, needs_of
 from strata_jax.models.registry import read_model, takes_mtp
@@ -100,14 +101,18 @@ def survey(
     return config, stages, _resources(config, model, stages, notes)
 
 
+def needs_of_one_slot(model: Model, config: Config, stages: int) -> Needs:
+    return needs_of(model, config, capacity_of(config, stages, model.page, slots=1))
+
+
 def _resources(
     config: Config, model: Model, stages: Sequence[Devices], notes: Notices
 ) -> list[StageResources]:
     sizes = iter(
         devices.budget_devices([device for stage in stages for device in stage], budgets(config), notes)
     )
-    needs = needs_of(model, config, capacity_of(config, len(stages), model.page, slots=1))
-    windows, resources = choice.windows_for(config.kernels, stages[0][0], needs), []
+    needs = needs_of_one_slot(model, config, len(stages))
+    windows, resources = choice.windows_for(config.kernels, [own[0] for own in stages], needs), []
     for stage in stages:
         memory = min(filter(None, itertools.islice(sizes, len(stage))), default=None)
         resources.append(StageResources(memory, min(map(devices.bandwidth, stage)), windows))

@@ -136,14 +136,14 @@ class ExpertProfile:
 
     def save(self, path: Pathlike) -> None:
         with staged(path) as partial:
-            partial.write_text(_text(self))
+            partial.write_text(as_text(self))
 
     @classmethod
     def read(cls, path: Pathlike) -> Self:
         return cls(np.array(_FORMAT.read(path, _Stored).counts, np.int64))
 
 
-def _text(profile: ExpertProfile) -> str:
+def as_text(profile: ExpertProfile) -> str:
     fields = {"counts": np.asarray(profile.counts).tolist()}
     stored.checked("this expert profile", _Stored, fields)  # what cannot be read must not replace what can
     return _FORMAT.dumps(fields)
@@ -157,7 +157,7 @@ def add_to_file(path: Pathlike, profile: ExpertProfile) -> None:
     """Add the counts to those in the file. Runs that do this at once take turns, so that each is counted."""
     with staged(path) as partial:
         earlier = read_if_there(path)
-        partial.write_text(_text(earlier + profile if earlier else profile))
+        partial.write_text(as_text(earlier + profile if earlier else profile))
 
 
 def counts_by_layer(model: Model, path: str | None) -> Float[np.ndarray, "L E"]:

@@ -1,17 +1,20 @@
 """Putting a stage's weights on its row of the mesh, and showing where they are."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
+from strata_jax.base import cuda_driver
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
-from strata_jax.kernels import checks
-from strata_jax.kernels.experts import AXIS, Experts, HostExperts, Route, hand_over_error
+from strata_jax.kernels import checks, choice
+from strata_jax.kernels.cache import device_key, measured_once
+from strata_jax.kernels.experts import AXIS, Experts, HostExperts, Route
+from strata_jax.kernels.hand_over_checks import hand_over_error, mailbox_error
 from strata_jax.kernels.interface import Kernels, Tree
+from strata_jax.kernels.mailbox import Mailbox, door_to
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import NativeKernels
 from strata_jax.kernels.quantized import ALIGNMENT, is_matrix, is_quantized
@@ -19,18 +22,17 @@ from strata_jax.kernels.reference.linear import GLU, is_matrices
 from strata_jax.models.layers.block import Block
 from strata_jax.models.model import ModelSlice
 from strata_jax.planning.devices import Device, sharding
-
-
-def heat_to_beat(heat: Float[np.ndarray, "*experts"]) -> Float[np.ndarray, "*experts"]:
-    """Return how hot an expert must be to take a slot or a repacked copy from one that is this hot.
-
-    It must win clearly, or the two would keep trading places.
-    """
-    return 1.5 * heat + 2.0
+from strata_jax.planning.footprint import nbytes
+from strata_jax.residency.slots import Slots
 
 
 def expert_layers(part: ModelSlice) -> dict[int, Experts]:
     return {i: block.ffn.experts for i, block in enumerate(part.blocks) if block.ffn.experts}
+
+
+def expert_stacks(part: ModelSlice) -> dict[int, GLU]:
+    """Return each routing layer's experts, of a part that is on the host."""
+    return {i: layer.resident for i, layer in expert_layers(part).items() if layer.resident}
 
 
 def with_experts(part: ModelSlice, layers: dict[int, Any]) -> ModelSlice:
@@ -91,39 +93,89 @@ def _fall_back(cause: str, notes: Notices) -> Route:
     return "callback"
 
 
+def open_mailbox(
+    part: ModelSlice,
+    window: int,
+    devices: Sequence[Device],
+    kernels: Kernels,
+    native: NativeKernels,
+    notes: Notices,
+) -> Mailbox | None:
+    """Open a mailbox for a stage's windows, if they run on one card with kernels that can post to it."""
+    stacks, device = expert_stacks(part), devices[0]
+    is_one_card = len(devices) == 1 and choice.capability_of(device)
+    if not (is_one_card and all(map(kernels.posts_misses, stacks.values()))):
+        return None
+
+    def of_size(words: int) -> Mailbox:
+        return Mailbox(cuda_driver.pinned_zeros(device.local_hardware_id, words), native)
+
+    def error() -> float:
+        key = device_key(device, "mailbox", kernels)
+        return measured_once(kernels.cache, key, lambda: mailbox_error(kernels, native, of_size))
+
+    with jax.default_device(device):
+        if cause := checks.failure(error):
+            notes.differs(f"the mailbox failed its start-up check ({cause}); each layer waits for the host")
+            return None
+    used, width = max(block.ffn.used for block in part.blocks), next(iter(stacks.values())).gate.shape[-1]
+    return of_size(kernels.mailbox_words(window, used, width))
+
+
+class Offload(NamedTuple):
+    """How a stage reaches the experts that it does not hold."""
+
+    native: NativeKernels
+    route: Route
+    mailbox: Mailbox | None = None
+
+
 def place_part(
     part: ModelSlice,
     resident: Sequence[Sequence[int]],
     devices: Sequence[Device],
     kernels: Kernels,
-    host: tuple[NativeKernels, Route] | None,
+    offload: Offload | None,
+    shared: Slots | None = None,
 ) -> ModelSlice:
-    """Place a stage, with each layer's `resident` experts. Keep `part` alive: the CPU reads the others from it."""
+    """Place a stage, with each layer's `resident` experts, or in the `shared` slots if it has a part in them.
 
-    def experts(stack: GLU, held: Sequence[int]) -> Experts:
-        count, sharded = stack.gate.shape[0], len(devices) > 1
+    Keep `part` alive: the CPU reads the other experts from it.
+    """
+    stacks, where, sharded = expert_stacks(part), sharding(devices), len(devices) > 1
+    sizes = {i: nbytes(stack.take(0)) for i, stack in stacks.items()}
+    # What the plan has reserved for a chunk's uploads.
+    room = max(((stacks[i].gate.shape[0] - len(resident[i])) * size for i, size in sizes.items()), default=0)
+    door = jax.device_put(door_to(offload.mailbox.memory), where) if offload and offload.mailbox else None
+    pooled = {i: own for i in stacks if shared and (own := shared.of_layer(i))}
+
+    def own_slots(layer: int) -> tuple[GLU | None, Any]:
+        stack, held = stacks[layer], resident[layer]
         slots = _slots(stack, held, devices, kernels) if held else None
-        if len(held) == count:
+        table = np.full(stack.gate.shape[0], -1, np.int32)
+        table[list(held)] = range(len(held))
+        return slots, jax.device_put(table, where) if len(held) < len(table) else None
+
+    def experts(layer: int) -> Experts:
+        stack, (slots, table) = stacks[layer], pooled.get(layer) or own_slots(layer)
+        if table is None:
             return Experts(slots, sharded=sharded)
-        if host is None:
+        if offload is None:
             raise StrataError(
                 "not every expert is resident, and the native CPU kernels were not built; "
                 "install g++ and reinstall"
             )
-        table = np.full(count, -1, np.int32)
-        table[list(held)] = range(len(held))
-        placed_table, on_host = jax.device_put((table, HostExperts.of(stack, *host)), sharding(devices))
-        return Experts(slots, placed_table, on_host, count - len(held), sharded)
+        host = HostExperts.of(stack, offload.native, offload.route, is_exact=kernels.has_exact_experts(stack))
+        host = jax.device_put(host, where).replace(mailbox=door)
+        return Experts(slots, table, host, min(room // sizes[layer], len(table)), sharded)
 
-    in_slots = {
-        i: layer.resident
-        for i, layer in expert_layers(part).items()
-        if layer.resident and (len(devices) > 1 or len(resident[i]) < layer.resident.gate.shape[0])
-    }
+    in_slots = [
+        i for i, stack in stacks.items() if sharded or i in pooled or len(resident[i]) < stack.gate.shape[0]
+    ]
     rest = with_experts(part, dict.fromkeys(in_slots))
     blocks = tuple(place(block, devices, kernels) for block in rest.blocks)
     rest = place(rest.replace(blocks=()), devices, kernels).replace(blocks=blocks)
-    return with_experts(rest, {i: experts(stack, resident[i]) for i, stack in in_slots.items()})
+    return with_experts(rest, {i: experts(i) for i in in_slots})
 
 
 def shown(host: Tree, placed: Tree) -> Tree:

@@ -33,7 +33,7 @@ from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.model import Model
 from strata_jax.planning.plan import StagePlan
 from strata_jax.planning.profile import ExpertProfile
-from strata_jax.residency.placement import expert_layers, heat_to_beat
+from strata_jax.residency.placement import expert_layers
 from strata_jax.weights.model_file import MappedFile, check_unchanged
 
 _RESERVE = 1 << 30  # `auto` leaves this much to compiles, prompts and other programs,
@@ -182,7 +182,8 @@ class Repacker:
         copies, dense = self.copies, self._dense_units
         uses = copies.uses()[dense:]
         counts = uses + self._profile
-        counts = np.where(copies.held[dense:], heat_to_beat(counts), counts)
+        # A newcomer must win clearly, or two would keep trading places.
+        counts = np.where(copies.held[dense:], 1.5 * counts + 2, counts)
         experts = np.where(self._on_cpu | (uses > 0), counts, -1)
         top = experts.max(initial=0)  # dense weights rank above it, the codebook types first
         scores = np.concatenate([np.where(copies.has_grid[:dense], top + 2, top + 1), experts])

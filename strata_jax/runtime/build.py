@@ -1,6 +1,8 @@
 """From a config to a running loop, and the record of what that came to."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -16,7 +18,6 @@ from strata_jax.distributed.peers import Peers
 from strata_jax.drafting.policy import Drafting, DraftSource
 from strata_jax.kernels import choice
 from strata_jax.kernels.cache import arithmetic
-from strata_jax.kernels.experts import FETCH_ROWS
 from strata_jax.kernels.interface import Kernels, Needs
 from strata_jax.kernels.native.kernels import NativeKernels
 from strata_jax.kernels.rows import PAGE
@@ -27,9 +28,13 @@ from strata_jax.models.reader import KeyReader
 from strata_jax.planning.devices import copies_work, reserve
 from strata_jax.planning.plan import Plan, StagePlan
 from strata_jax.planning.planner import Devices, Layout, read_weights
+from strata_jax.planning.profile import counts_by_layer
 from strata_jax.residency import placement
-from strata_jax.residency.expert_cache import ExpertCache
+from strata_jax.residency.expert_cache import Adaptation, ExpertCache
+from strata_jax.residency.policy import Heat
+from strata_jax.residency.remembered import Remembered
 from strata_jax.residency.repacking import Repacker, host_weights
+from strata_jax.residency.slots import Slots, pools_of
 from strata_jax.runtime.follower import Follower
 from strata_jax.runtime.loop import Leader, Loop
 from strata_jax.runtime.mtp import MtpDrafter
@@ -64,7 +69,7 @@ class Fingerprint(StoredModel):
         main |= {"weights": file.weights_digest(), "model settings": model.settings_digest}
         main |= {f"weight {name}": digest for name, digest in model.changed.items()}
         main |= {"JAX version": jax.__version__, "strata-jax's kernels": arithmetic()}
-        if effective["platform"] != "cpu":  # a card and the CPU round an expert differently
+        if not effective["exact_experts"]:
             main["resident experts"] = effective["resident_hash"]
         drafts = {"mtp_norm": effective["mtp_norm"]}
         if sidecar := model.sidecar:
@@ -109,7 +114,7 @@ def engine_params(pipeline: Pipeline) -> Params:
 
 
 def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> tuple[list[str], dict[str, Any]]:
-    """Return the names of the drafters, and the keys about drafts, guesses and swaps as they will run."""
+    """Return the names of the drafters, and the keys about drafts and guesses as they will run."""
     draft = config.to_dict()["draft"]
     drafters = [] if draft == "none" else [draft]
     if draft == "auto":
@@ -126,18 +131,12 @@ def _decoding(config: Config, model: Model, plan: Plan, notes: Notices) -> tuple
         if guess in ("always", "wrong"):
             notes.differs("nothing is guessed: that takes a drafter, and the pipeline on two or more stages")
         guess = "never"
-    adapt = config.adapt
-    if adapt != "off" and plan.resident_experts in (0, plan.experts):
-        which = "every" if plan.resident_experts else "no"
-        notes.differs(f"adaptation is off, since {which} expert is resident")
-        adapt = "off"
     return drafters, {
         "draft": "+".join(drafters) or "none",
         "draft_vocabulary": common_count(config, model) or "all",
         "spec": min(config.spec, 1 + plan.capacity.drafts) if drafters else 1,
         "pipeline": pipelined,
         "guess": guess,
-        "adapt": adapt,
     }
 
 
@@ -154,23 +153,76 @@ def _copies_fail(stages: Sequence[Devices], notes: Notices) -> bool:
     return False
 
 
+def _expert_cache(
+    layout: Layout, model: Model, plan: StagePlan, devices: Devices, kernels: Kernels, notes: Notices
+) -> ExpertCache:
+    """Make a stage's cache. `adapt: auto` swaps wherever that can change no bit."""
+    config, stacks = layout.config, placement.expert_stacks(model.part(plan.layers))
+    is_exact = all(map(kernels.has_exact_experts, stacks.values()))
+    adapts = is_exact if config.adapt == "auto" else config.adapt != "off"
+    pools = pools_of(stacks, plan.resident, kernels) if adapts else []
+    layers, counts = [plan.layers[i] for i in stacks], counts_by_layer(model, config.expert_profile)
+    if not pools:
+        return ExpertCache(Slots(stacks, plan.resident, [], counts[layers], devices, kernels), notes)
+    remembered = Remembered(model, notes)
+    # Where a swap can change the tokens, one run must not decide the next.
+    if is_exact and not config.expert_profile:
+        counts = remembered.counts()
+    heat = Heat(model.blocks[layers[0]].ffn.used, counts[layers])
+    remember = functools.partial(remembered.save, layers)
+    slots = Slots(stacks, plan.resident, pools, counts[layers], devices, kernels)
+    return ExpertCache(slots, notes, Adaptation(heat, config.adapt != "sync", remember))
+
+
 def _stage(
+    layout: Layout,
     model: Model,
     plan: StagePlan,
     devices: Devices,
     kernels: Kernels,
     native: NativeKernels | None,
-    adapt: str,
     notes: Notices,
 ) -> Stage:
-    host = None
+    part, offload, mailbox = model.part(plan.layers), None, None
     if native and plan.resident_experts < plan.experts:
-        host = native, placement.choose_route(devices[0], native, notes)
-    part = model.part(plan.layers)
-    placed = placement.place_part(part, plan.resident, devices, kernels, host)
-    stage = Stage(plan.layers, placed, list(devices), kernels, ExpertCache(part, placed, adapt, notes))
+        mailbox = placement.open_mailbox(part, layout.plan.capacity.window, devices, kernels, native, notes)
+        offload = placement.Offload(native, placement.choose_route(devices[0], native, notes), mailbox)
+    cache = _expert_cache(layout, model, plan, devices, kernels, notes)
+    placed = placement.place_part(part, plan.resident, devices, kernels, offload, cache.slots)
+    stage = Stage(plan.layers, placed, list(devices), kernels, cache, mailbox)
     reserve(stage, devices, plan.bytes["scratch"] + plan.bytes["buffers"])
     return stage
+
+
+def _as_placed(plan: StagePlan, stage: Stage) -> StagePlan:
+    """The plan with the resident experts that the stage really starts with, which may be the last run's."""
+    return dataclasses.replace(plan, resident=tuple(map(stage.cache.slots.resident, range(len(plan.layers)))))
+
+
+def _placement(
+    config: Config, model: Model, plan: Plan, stages: Sequence[Stage], notes: Notices
+) -> dict[str, Any]:
+    """Return the keys about where experts run, as this process's stages came to have them."""
+    stacks = [
+        (stage, stack)
+        for stage in stages
+        for stack in placement.expert_stacks(model.part(stage.layers)).values()
+    ]
+    is_exact = all(stage.kernels.has_exact_experts(stack) for stage, stack in stacks)
+    adapts = any(stage.cache.adaptation for stage in stages)
+    if config.adapt in ("sync", "async") and plan.resident_experts in (0, plan.experts):
+        notes.differs(
+            f"adaptation is off, since {'every' if plan.resident_experts else 'no'} expert is resident"
+        )
+    elif adapts and not is_exact:
+        notes.mention(
+            "some experts run on XLA, which does not round as the CPU does, so swaps can change the tokens"
+        )
+    return {
+        "adapt": ("sync" if config.adapt == "sync" else "async") if adapts else "off",
+        "exact_experts": is_exact,
+        "resident_hash": plan.resident_hash,
+    }
 
 
 def _mtp_drafter(config: Config, model: Model, tokenizer: Tokenizer, last: Stage, width: int) -> MtpDrafter:
@@ -189,17 +241,20 @@ def cache_budget(config: Config, plan: Plan, *, can_cut_back: bool) -> CacheBudg
     return CacheBudget(total, plan.page_bytes, checkpoint, checkpoints)
 
 
-def programs_of(config: Config, plan: Plan, widths: Sequence[int], *, rounds_alike: bool) -> Programs:
+def programs_of(
+    config: Config, plan: Plan, widths: Sequence[int], *, rounds_alike: bool, windows_alike: bool = True
+) -> Programs:
     """Describe the stages to the scheduler. Native kernels round every row alike, however a prompt is cut.
 
-    Other kernels take a delta net's rows in groups. They also round an expert that a long chunk fetches
-    differently from one that the CPU computes for a short chunk.
+    Other kernels take a delta net's rows in groups. A card whose check left a kernel to XLA has one width of window.
     """
-    lengths = set(widths)
-    if not rounds_alike and plan.resident_experts < plan.experts and config.prefill_chunk >= FETCH_ROWS:
-        lengths.add(FETCH_ROWS - 1)
-    depth = len(plan.stages) if config.pipeline else 1
-    return Programs(depth, plan.capacity.windows, tuple(sorted(lengths)), grain=1 if rounds_alike else PAGE)
+    depth, windows = len(plan.stages) if config.pipeline else 1, plan.capacity.windows
+    return Programs(
+        depth,
+        windows if windows_alike else windows[:1],
+        tuple(sorted(widths)),
+        grain=1 if rounds_alike else PAGE,
+    )
 
 
 def _host_caches(stages: Sequence[Stage | None], mtp: MtpDrafter | None, plan: Plan) -> dict[int, HostCache]:
@@ -218,7 +273,7 @@ def _start_repacking(config: Config, repacker: Repacker | None, notes: Notices) 
 
 
 def _stages(
-    layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, adapt: str, notes: Notices
+    layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, notes: Notices
 ) -> list[Stage | None]:
     """Build this process's stages. The list has None for those of other processes."""
     local = [own[0] for own in layout.devices if own[0].process_index == jax.process_index()]
@@ -227,7 +282,7 @@ def _stages(
     with progress("placing the weights", len(layout.devices)) as advance:
         for plan, devices in zip(layout.plan.stages, layout.devices, strict=True):
             own = kernels.get(devices[0])
-            stages.append(_stage(model, plan, devices, own, native, adapt, notes) if own else None)
+            stages.append(_stage(layout, model, plan, devices, own, native, notes) if own else None)
             advance(1)
     return stages
 
@@ -248,13 +303,18 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         peers = Peers() if jax.process_count() > 1 else None
         if peers:
             on_failure.callback(peers.close)
-        stages = _stages(layout, model, native, needs, decoding["adapt"], notes)
+        stages = _stages(layout, model, native, needs, notes)
+        placed = _placement(config, model, plan, list(filter(None, stages)), notes)
         mtp = (
             _mtp_drafter(config, model, tokenizer, stages[-1], plan.capacity.windows[0])
             if stages[-1] and "mtp" in drafters
             else None
         )
-        local = [(own, stage.kernels) for own, stage in zip(plan.stages, stages, strict=True) if stage]
+        local = [
+            (_as_placed(own, stage), stage.kernels)
+            for own, stage in zip(plan.stages, stages, strict=True)
+            if stage
+        ]
         on_host = host_weights(model, local, config, mtp.on_host if mtp else None)
         repacker = Repacker(native, on_host, config.repack, model.mapped) if native else None
         host_caches = _host_caches(stages, mtp, plan)
@@ -263,7 +323,7 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         _start_repacking(config, repacker, notes)
         on_failure.pop_all()
 
-    effective = config.to_dict() | decoding
+    effective = config.to_dict() | decoding | placed
     effective |= {
         "platform": "cpu" if devices[0][0].platform == "cpu" else "gpu",
         "devices": [device.id for own in devices for device in own],
@@ -276,14 +336,14 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         "stage_workers": per_stage,
         "kernels": "+".join(dict.fromkeys(stage.kernels.name for stage in stages if stage)),
         "instruction_set": native.instruction_set if native else None,
-        "resident_hash": plan.resident_hash,
         "changed_weights": list(model.changed),
         "notes": notes.lines,
     }
     if not stages[-1]:
         return Assembly(Follower(pipeline), effective)
     rounds_alike = all(stage and choice.rounds_alike(stage.kernels, needs) for stage in stages)
-    programs = programs_of(config, plan, widths, rounds_alike=rounds_alike)
+    windows_alike = all(choice.is_complete(stage.kernels, needs) for stage in filter(None, stages))
+    programs = programs_of(config, plan, widths, rounds_alike=rounds_alike, windows_alike=windows_alike)
     guess = "never" if decoding["guess"] == "never" else config.guess
     sources = [DraftSource("suffix")] if "suffix" in drafters else []
     sources += [mtp.source] if mtp else []

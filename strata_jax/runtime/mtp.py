@@ -258,7 +258,7 @@ class MtpDrafter:
         assert model.mtp
         self.on_host = model.mtp.replace(output=shortlist.common) if shortlist else model.mtp
         mtp = placement.place(self.on_host, [stage.device], stage.kernels)
-        self._weights: _Weights = Flat.sharing((mtp, first_copy(stage.part.head)))
+        self._weights: _Weights = Flat.sharing((mtp, first_copy(stage.head)))
         self._table = model.mtp_tokens or model.tokens
         self._candidates = SlotCandidates(shortlist, model.tokens.shape[0], stage)
         self._stage, self._width, self._floor = stage, width, floor

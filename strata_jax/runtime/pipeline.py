@@ -143,7 +143,6 @@ class Pipeline:
             len(batch.tokens),
             prefill=batch.chunk > 0,
             pages=batch.pages,
-            planned=batch.chunk or None,
             is_read=batch.is_read,
         )
         flight = Flight(batch, rows, sum(run.length for run in batch.runs), on_stage)
@@ -186,16 +185,16 @@ class Pipeline:
         host_cache.check()
         x = model.tokens[batch.tokens] if handover.hidden is None else handover.hidden
         ngrams = model.ngrams.table[batch.ngrams] if model.ngrams and stage.takes_ngrams else None
-        begin, swaps = time.perf_counter(), stage.cache.swaps
+        begin = time.perf_counter()
         if self._through_host and index:
             x = jax.device_get(x)
         output = stage.run(x, ngrams, flight.rows, tuple(batch.watch or ()), draws, batch.edits)
-        chosen, misses = stage.count_experts(output, flight.count)
+        counts = stage.count_experts(output, flight.count, time.perf_counter() - begin if batch.chunk else 0)
         end = time.perf_counter()
         flight.intervals.append(Interval(index, begin, end))
         if flight.on_stage:
             flight.on_stage()
-        stats = Stats(end - begin, chosen, misses, stage.cache.swaps - swaps)
+        stats = Stats(end - begin, *counts)
         handover = handover._replace(hidden=output.hidden, stats=handover.stats.plus(stats))
         return handover if batch.watch is None else _with_watched(handover, output, flight.count), output
 
@@ -240,7 +239,7 @@ class Pipeline:
         for thread in self._threads:
             thread.shutdown(cancel_futures=True)
         for stage in filter(None, self.stages):
-            stage.cache.close()
+            stage.close()
         if self.repacker:
             self.repacker.close()
 

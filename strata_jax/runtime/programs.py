@@ -68,6 +68,11 @@ class Flat(Generic[Tree]):
         places = {key: place for place, key in enumerate(distinct)}
         return cls._with(structure, [places[id(leaf)] for leaf in leaves], list(distinct.values()))
 
+    def replacing(self, old: Sequence[Any], new: Sequence[Any]) -> Self:
+        """Put other arrays of the same shapes in the places of some."""
+        changes = dict(zip(map(id, old), new, strict=True))
+        return type(self)(self.form, tuple(changes.get(id(leaf), leaf) for leaf in self.leaves))
+
     @functools.cached_property
     def tree(self) -> Tree:
         return jax.tree.unflatten(self.form.structure, [self.leaves[place] for place in self.form.places])

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from strata_jax.base import cuda_driver, jax_settings
+from strata_jax.kernels.mailbox import Mailbox
 
 Tree = TypeVar("Tree")
 
@@ -20,9 +21,13 @@ _NON_BLOCKING = 1
 
 
 class CardReader:
-    """Copies arrays from one card to the host. One thread at a time uses it, and spins while it waits."""
+    """Copies arrays from one card to the host. One thread at a time uses it, and spins while it waits.
 
-    def __init__(self, device: Any) -> None:
+    Meanwhile that thread answers the stage's mailbox, if there is one.
+    """
+
+    def __init__(self, device: Any, mailbox: Mailbox | None = None) -> None:
+        self._mailbox = mailbox
         self._card, self._stream = cuda_driver.CudaDevice(device.local_hardware_id), ctypes.c_void_p()
         with self._card.current() as call:
             call("cuStreamCreate", ctypes.byref(self._stream), _NON_BLOCKING)
@@ -36,7 +41,11 @@ class CardReader:
             with self._card.current() as call:
                 for array in arrays:
                     array.__dlpack__(stream=self._stream.value)
-                call("cuStreamSynchronize", self._stream)
+                # After a fault, the wait that follows names it.
+                if not self._mailbox or self._mailbox.attend(
+                    self._card.function("cuStreamQuery"), self._stream
+                ):
+                    call("cuStreamSynchronize", self._stream)
                 for array, copy in zip(arrays, copies, strict=True):  # to pageable memory, so each waits
                     source = ctypes.c_uint64(array.unsafe_buffer_pointer())
                     size = ctypes.c_size_t(copy.nbytes)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -79,7 +79,7 @@ def _features_program(kernels: Kernels) -> Any:
 
 def read_features(hidden: Residual, rows: Rows, last: Stage) -> Float16[np.ndarray, "T d"]:
     """What the output matrix takes for each row of a batch."""
-    head, hidden = first_copy((last.part.head, hidden))
+    head, hidden = first_copy((last.head, hidden))
     return np.asarray(_features_program(last.kernels)(head.connection, hidden, rows))
 
 
@@ -132,19 +132,16 @@ class Sampler:
         return HostDraw(table, seen, allowed)
 
     def _draws(
-        self, entries: Sequence[Entry], samplings: Mapping[int, Sampling], done: Container[int] = ()
+        self, entries: Sequence[Entry], samplings: Mapping[int, Sampling]
     ) -> Iterator[tuple[int, HostDraw]]:
-        """The index and the draw of each entry that samples with no logits processor, and is not `done`."""
+        """The index and the draw of each entry that samples with no logits processor."""
         for index, (row, entry) in enumerate(first_rows(entries)):
-            if entry.samples and index not in done and not samplings[entry.sequence].processor:
+            if entry.samples and not samplings[entry.sequence].processor:
                 yield index, self._draw(samplings[entry.sequence], entry.tokens, entry.start, row)
 
     def fused(self, entries: Sequence[Entry], samplings: Mapping[int, Sampling]) -> dict[int, HostDraw]:
         """The draws that the stage's own program takes, by the index of their entry."""
-        if not self._stage.samples:
-            return {}
-        most = None if self._stage.kernels.samples_together else 1
-        return dict(itertools.islice(self._draws(entries, samplings), most))
+        return dict(self._draws(entries, samplings)) if self._stage.samples else {}
 
     def sample(
         self,
@@ -157,8 +154,10 @@ class Sampler:
         assert output.logits is not None
         logits = self._stage.own_copy(output.logits)
         drawn: dict[int, Any] = {} if output.drawn is None else dict(zip(fused, output.drawn, strict=False))
-        if draws := dict(self._draws(entries, samplings, done=drawn)):
-            drawn |= zip(draws, self._stage.sample(logits, logits, list(draws.values())), strict=True)
+        if not self._stage.samples:
+            drawn = {
+                i: self._stage.sample(logits, logits, draw) for i, draw in self._draws(entries, samplings)
+            }
         sampled = {}
         for index, (row, entry) in enumerate(first_rows(entries)):
             if not entry.samples:
@@ -182,7 +181,7 @@ class Sampler:
         for row, position in enumerate(range(entry.start, entry.stop), first):
             tokens = entry.tokens[: position + 1]
             logits = raw.at[row].set(_processed(sampling, tokens, raw[row]))
-            (drawn,) = self._stage.sample(raw, logits, [self._draw(sampling, tokens, position, row)])
+            drawn = self._stage.sample(raw, logits, self._draw(sampling, tokens, position, row))
             yield drawn[:, 0].tolist()
 
 

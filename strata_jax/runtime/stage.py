@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -16,6 +15,7 @@ from strata_jax.base.errors import StrataError
 from strata_jax.kernels import choice
 from strata_jax.kernels.cache import device_key
 from strata_jax.kernels.interface import Kernels
+from strata_jax.kernels.mailbox import Mailbox
 from strata_jax.kernels.native import library
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.kernels.reference.sampling import Draw
@@ -46,16 +46,15 @@ def run_slice(
     *,
     routes: bool = True,
 ) -> tuple[Output, LayerStates]:
-    """Run a stage's layers and, given a draw, sample from their logits. A window has a routing only with `routes`."""
+    """Run a stage's layers and, given draws, sample from their logits. A window has a routing only with `routes`."""
     output, state = part(x, ngrams, state, rows, kernels, keep, edits)
     if not (routes or rows.prefill):
         output = output._replace(routing=None)
     if draw is None:
         return output, state
     assert output.logits is not None
-    sample = kernels.sample_each if kernels.samples_together else kernels.sample
     with jax.named_scope("sampler"):
-        return output._replace(drawn=sample(output.logits, output.logits, draw)), state
+        return output._replace(drawn=kernels.sample_each(output.logits, output.logits, draw)), state
 
 
 @functools.cache
@@ -83,9 +82,9 @@ def _head_program(kernels: Kernels) -> Any:
 
 @functools.cache
 def _sample_program(kernels: Kernels) -> Any:
-    def sample(raw: Array, logits: Array, draws: Sequence[Draw]) -> Float[Array, "draws 2 W"]:
+    def sample(raw: Array, logits: Array, draw: Draw) -> Float[Array, "2 W"]:
         with jax.named_scope("sampler"):
-            return jnp.stack([kernels.sample(raw, logits, draw) for draw in draws])
+            return kernels.sample(raw, logits, draw)
 
     return jit_for(kernels, sample)
 
@@ -99,17 +98,23 @@ class Stage:
     """Consecutive layers on their devices, with their state. One thread at a time uses it."""
 
     def __init__(
-        self, layers: range, part: ModelSlice, devices: list[Device], kernels: Kernels, cache: ExpertCache
+        self,
+        layers: range,
+        part: ModelSlice,
+        devices: list[Device],
+        kernels: Kernels,
+        cache: ExpertCache,
+        mailbox: Mailbox | None = None,
     ) -> None:
         self.layers, self.kernels, self.cache, self.device = layers, kernels, cache, devices[0]
         self.sharding = sharding(devices)
         self._mesh = self.sharding.mesh if len(devices) > 1 else None  # for `shard_map`
         self._has_pool = bool(library.available())
-        with self.running():  # the default device is part of a compiled program's key
-            self.weights = Flat.sharing(cache.warm_up(part, self.sharding))
+        self.weights, self._slots = Flat.sharing(part), cache.slots.arrays  # the second are among the first
+        self.head, self._mailbox = part.head, mailbox
         named = {f"layer{layer}": block for layer, block in zip(layers, self.part.blocks, strict=True)}
         self.state = DeviceState(named, devices, kernels)
-        self._read = CardReader(self.device) if choice.capability_of(self.device) else None
+        self._read = CardReader(self.device, mailbox) if choice.capability_of(self.device) else None
         self.takes_ngrams = any(block.ple for block in part.blocks)
         self.samples = kernels.fuses_sampling and part.head is not None and self._mesh is None
         self._placed_edits: dict[str, LayerEdit] = {}  # the latest alone, by their digest
@@ -161,7 +166,7 @@ class Stage:
     ) -> Output:
         """Run the layers on some rows, and wait for that. `keep` numbers layers as the whole model does.
 
-        A stage that `samples` takes one draw or, if its kernels sample together, many. `drawn` has a line for each.
+        A stage that `samples` takes the draws, and `drawn` has a line for each.
         """
         if not isinstance(x, QuantizedArray):
             x = jax.device_put(x, self.sharding)
@@ -170,14 +175,19 @@ class Stage:
         operands = x, ngrams, rows, self._draw(draws, rows), self._placed(edits) if edits else None
         is_partial = self.cache.is_partial
         run = program(self.kernels, self._mesh, own, routes=is_partial)
-        output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
+        with self.cache.steady(prefill=rows.prefill):
+            if (slots := self.cache.slots.arrays) is not self._slots:
+                self.weights, self._slots = self.weights.replacing(self._slots, slots), slots
+            output, self.state.arrays = run(self.weights, self.state.arrays, *operands)
+            if rows.prefill:
+                output.hidden.block_until_ready()
         routing = None if rows.prefill else output.routing
         if not (draws or routing):
             output.hidden.block_until_ready()
             return output._replace(drawn=None)
         drawn, experts = self.fetch((output.drawn if draws else None, routing.experts if routing else None))
         return output._replace(
-            drawn=drawn.reshape(-1, *drawn.shape[-2:]) if draws else None,
+            drawn=drawn,
             routing=routing and routing._replace(experts=experts),
         )
 
@@ -185,9 +195,7 @@ class Stage:
         """The operand with which the program samples. All windows have one, so that they share the program."""
         if rows.prefill or not (self.samples and self._draws):
             return None
-        if self.kernels.samples_together:
-            return self._draws.stacked(draws, rows.width)
-        return self._draws.one(draws[0] if draws else None)
+        return self._draws.stacked(draws, rows.width)
 
     def fetch(self, tree: Any) -> Any:
         """Read small results of a window's programs into NumPy arrays."""
@@ -206,33 +214,30 @@ class Stage:
             }
         return self._placed_edits[edits.digest]
 
-    def count_experts(self, output: Output, count: int) -> tuple[int, Sequence[int]]:
-        """Count the experts that a row chooses, and each live row's misses. Swaps that are due are made now."""
-        if output.routing is None or not self.cache.is_partial:
-            return self._chosen, ()
-        misses = self.cache.observe(np.asarray(output.routing.experts)[:, :count])
-        self.cache.adapt(self.part, self.sharding, self._replace_part)
-        return self._chosen, misses.tolist()
+    def count_experts(self, output: Output, count: int, prefill_s: float) -> tuple[int, Sequence[int], int]:
+        """Count the experts that a row chooses, each live row's misses, and the swaps since the last call.
 
-    def _replace_part(self, part: ModelSlice) -> None:
-        self.weights = Flat.sharing(part)
+        `prefill_s` is the time that the rows took, or 0 for a window.
+        """
+        if output.routing is None or not self.cache.is_partial:
+            return self._chosen, (), 0
+        misses = self.cache.observe(np.asarray(output.routing.experts)[:, :count], prefill_s)
+        return self._chosen, misses.tolist(), self.cache.take_swaps()
 
     def logits(self, hidden: Residual, rows: Rows) -> Float[Array, "T V"]:
-        return _head_program(self.kernels)(*first_copy((self.part.head, hidden)), rows)
+        return _head_program(self.kernels)(*first_copy((self.head, hidden)), rows)
 
     def sample(
-        self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draws: Sequence[HostDraw]
-    ) -> list[Float[np.ndarray, "2 W"]]:
-        """Sample for draws that the stage's own program did not take. A card's kernels do so in one padded program.
-
-        XLA's sampler gets a call for each draw, since eight in one program would compile slowly.
-        """
+        self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: HostDraw
+    ) -> Float[np.ndarray, "2 W"]:
+        """Sample for a draw that the stage's own program did not take."""
         assert self._draws
-        run, operands = (
-            functools.partial(_sample_program(self.kernels), raw, logits),
-            list(map(self._draws.one, draws)),
-        )
-        if self.kernels.samples_together or not self.samples:
-            return [self.fetch(run([draw]))[0] for draw in operands]
-        padding = [self._draws.one(None)] * (len(raw) - len(draws))
-        return list(self.fetch(run(operands + padding))[: len(draws)])
+        return self.fetch(_sample_program(self.kernels)(raw, logits, self._draws.one(draw)))
+
+    def close(self) -> None:
+        """End the stage's threads. Its mailbox is answered until no program is running."""
+        self.cache.close()
+        if self._mailbox:
+            with contextlib.suppress(Exception):  # a program that has failed is not running
+                jax.block_until_ready(self.state.arrays)
+            self._mailbox.close()

@@ -2,7 +2,12 @@ import pytest
 
 from tests.support import fuzz
 
-CASES = dict.fromkeys(fuzz.TARGETS, 30) | {"gguf_header": 100, "conversation": 15, "study_record": 10}
+CASES = dict.fromkeys(fuzz.TARGETS, 30) | {
+    "gguf_header": 100,
+    "conversation": 15,
+    "study_plan": 100,
+    "study_record": 10,
+}
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)

@@ -56,7 +56,9 @@ def test_a_budget_is_filled_and_kept(deep, chunk):
     stage = planned(deep, [StageResources(budget, 100)], **keys).stages[0]
     assert budget - expert < stage.total <= budget
     assert max(map(len, stage.resident)) - min(map(len, stage.resident)) <= 1
-    assert (stage.bytes["scratch"] > whole.bytes["scratch"]) == (chunk == 256)
+    # There is room for a layer's misses in a wide chunk, and otherwise for a round of swaps and a copy.
+    room = (stage.bytes["scratch"] - whole.bytes["scratch"]) // expert
+    assert room == max(stage.resident_experts // 16 + 1, (8 - min(map(len, stage.resident))) * (chunk == 256))
 
 
 def test_auto_slots_take_spare_memory_or_a_small_share_of_the_experts(deep):
@@ -74,7 +76,7 @@ def test_auto_slots_take_spare_memory_or_a_small_share_of_the_experts(deep):
 def test_drafts_and_the_pipeline_do_not_move_the_resident_set(load):
     budget = load("qwen4exp", slots=1).plan.stages[0].total - 200_000
     engines = [
-        load("qwen4exp", device_memory=budget, **keys)
+        load("qwen4exp", device_memory=budget, slots=2, **keys)
         for keys in ({}, {"draft": "none", "pipeline": False, "spec": 1})
     ]
     assert 0 < engines[0].effective.expert_cache < 32

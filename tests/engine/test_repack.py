@@ -54,7 +54,9 @@ def free(monkeypatch):
     return lambda size: monkeypatch.setattr(machine, "available_memory", lambda: size)
 
 
-@pytest.mark.parametrize("keys", [{}, {"devices": 2, "expert_cache": 5}], ids=["in place", "host experts"])
+@pytest.mark.parametrize(
+    "keys", [{}, {"devices": 2, "expert_cache": 5, "adapt": "off"}], ids=["in place", "host experts"]
+)
 def test_none_some_and_all_give_the_same_bits(load, sizes, keys):
     dense, expert = sizes
     options = OPTIONS | SAMPLING[1]

@@ -75,7 +75,7 @@ def test_flash_next_is_planned_from_its_headers_alone(tmp_path, publish, hub_ser
     answer = planned(REPO, "--config", "p4x3.yaml", "--device_memory", "7488MiB")  # as with ECC off
     assert 10e6 < hub_server.bytes_sent < 16e6
     assert to_download(answer) == sum(path.stat().st_size for path in folder.iterdir()) > 75e9
-    assert (answer["resident_experts"], answer["experts"]) == (8132, 24576)
+    assert (answer["resident_experts"], answer["experts"]) == (8131, 24576)
     assert answer["ram"]["tables"] == pytest.approx(29.1e9, rel=0.01)
     assert (answer["advice"]["setting"], answer["advice"]["value"]) == ("prefill_chunk", 128)
     assert not list(tmp_path.glob("hub/**/*.gguf"))
@@ -214,6 +214,10 @@ def test_absent_cards(granite, planned, flags, expected):
     assert answer["stages"][0]["budget"] == (expected[0][0] << 20 if expected else None)
 
 
+def test_absent_cards_have_the_slots_of_wide_windows_unless_they_run_on_xla(granite, planned):
+    assert [planned(granite, "--cards", card)["slots"] for card in ("3090", "p100")] == [64, 8]
+
+
 def test_the_split_follows_the_bandwidths_or_the_config(granite, planned):
     assert planned(granite, "--device_memory", "1GB,1GB", "--bandwidth", "100,900")["split"] == [1]
     assert planned(granite, "--config", "p4x3.yaml")["split"] == [2, 3]
@@ -293,7 +297,10 @@ def test_cards_change_nothing_that_a_run_sees():
     config = Config.read("p4x3.yaml")
     assert config.cards == ("p4",) and config.to_dict() == config.replace(cards=None).to_dict()
     model = flash_next.hollow_model(3)
-    assert hardware.absent(config, model, Notices(True)).resources == [StageResources(6976 << 20, 192)] * 3
+    assert (
+        hardware.absent(config, model, Notices(True)).resources
+        == [StageResources(6976 << 20, 192, (8, 64))] * 3
+    )
 
 
 def test_the_manual_lists_every_card():

@@ -17,6 +17,7 @@ from strata_jax.models.state import GROWING, Capacity
 from strata_jax.planning.footprint import layer_sizes, nbytes
 from strata_jax.residency import placement
 from strata_jax.residency.expert_cache import ExpertCache
+from strata_jax.residency.slots import Slots
 from strata_jax.runtime.stage import Stage, run_slice
 from strata_jax.runtime.state import DeviceState
 from strata_jax.weights.model_file import open_gguf
@@ -51,9 +52,8 @@ def test_a_sequence_goes_on_in_other_pages_and_another_slot(read, unoptimized, n
     model, devices = read(name), jax.devices()[:1]
     part = model.part(range(len(model.blocks)))
     placed = placement.place(part, devices, NATIVE)
-    stage = Stage(
-        range(len(model.blocks)), placed, devices, NATIVE, ExpertCache(part, placed, "off", Notices(True))
-    )
+    cache = ExpertCache(Slots({}, [], [], np.zeros((0, 0)), devices, NATIVE), Notices(True))
+    stage = Stage(range(len(model.blocks)), placed, devices, NATIVE, cache)
     state, tokens = stage.state, np.random.default_rng(0).integers(0, 256, 10 * WINDOW)
 
     def window(start, slot, own):

@@ -68,7 +68,7 @@ def driver(opened):
 
 def test_a_window_waits_once_after_the_devices_kernels_are_queued(driver):
     layer = Layer()
-    layer.check(WINDOW, 0)
+    layer.check(WINDOW, WINDOW, among=range(HELD, EXPERTS))  # so that its buffers are there
     driver.trace()
     for count in (1, 8, 3):
         misses, computed, uploaded = layer.check(WINDOW, count)
@@ -76,31 +76,39 @@ def test_a_window_waits_once_after_the_devices_kernels_are_queued(driver):
         assert re.fullmatch("down down record kernels spin (up )+kernels ", driver.trace())
 
 
-@pytest.mark.parametrize(("among", "copies"), [(range(HELD), ""), (range(HELD, EXPERTS), "up ")])
+@pytest.mark.parametrize(("among", "copies"), [(range(HELD), ""), (range(HELD, EXPERTS), "pin up ")])
 def test_only_missed_slots_go_back_and_neighbours_go_together(driver, among, copies):
     Layer().check(WINDOW, 5, among)
-    assert driver.trace().endswith(f"spin pin {copies}kernels ")
+    assert driver.trace().endswith(f"spin {copies}kernels ")
 
 
-@pytest.mark.parametrize("count", [20, FETCH_ROWS - 1])
-def test_a_short_prompt_in_a_wide_chunk_is_computed(driver, count):
-    misses, computed, uploaded = Layer().check(CHUNK, count)
+def test_a_narrow_chunk_has_no_room_for_uploads(driver):
+    misses, computed, uploaded = Layer().check(FETCH_ROWS - 1, 200)
     assert (computed, uploaded) == (misses, 0) and "up2" not in driver.trace()
 
 
-def test_the_rest_of_a_long_chunk_is_fetched_as_the_whole_would_be(driver):
-    _, computed, uploaded = Layer().check(CHUNK, 20, planned=FETCH_ROWS)
-    assert computed == 0 < uploaded
+def test_the_cpu_computes_the_experts_that_have_no_room(driver):
+    misses, computed, uploaded = Layer(room=2).check(CHUNK, CHUNK)
+    assert uploaded == 2 and misses / 2 < computed < 3 / 5 * misses  # the busiest two of five went up
 
 
-@pytest.mark.parametrize("count", [FETCH_ROWS, CHUNK])
-def test_a_long_prompt_uploads_the_experts_that_it_wants_beside_the_devices_kernels(driver, count):
+def test_misses_go_where_they_were_measured_to_cost_least(driver):
+    layer = Layer(is_exact=True)
+    driver.upload_microseconds = 2000
+    slow = [layer.check(CHUNK, CHUNK)[2] for _ in range(2)]
+    driver.upload_microseconds = 0
+    assert slow[0] > 0 == slow[1]
+    assert any(layer.check(CHUNK, CHUNK)[2] for _ in range(50))  # the bus is tried again
+
+
+@pytest.mark.parametrize("count", [20, CHUNK])
+def test_a_wide_chunk_uploads_the_experts_that_it_wants_beside_the_devices_kernels(driver, count):
     layer = Layer()
     assert layer.check(CHUNK, count)[1:] == (0, EXPERTS - HELD)
     driver.trace()
     assert layer.check(CHUNK, count, among=[0, 4, 7])[1:] == (0, 2)
-    stack = "(sleep2 up2 record2 ){5,}hold "  # more pieces than buffers
-    assert re.fullmatch(f"down down down record kernels spin ({stack}){{3}}kernels ", driver.trace())
+    pieces = "(sleep2 up2 record2 ){15,}"  # of each of three stacks, more than there are buffers
+    assert re.fullmatch(f"down down record kernels spin {pieces}sleep2 up kernels ", driver.trace())
 
 
 def test_pinned_memory_is_reused_and_does_not_grow_with_the_experts(driver):
@@ -109,22 +117,27 @@ def test_pinned_memory_is_reused_and_does_not_grow_with_the_experts(driver):
         rng.integers(0, 1 << 16, (EXPERTS, 2500, 1000), np.uint16).view(format.word), format
     )
     stack = GLU(gate, gate[:, :1], gate[:, :3])
-    host, wanted = HostExperts.of(stack, NATIVE, "driver"), rng.permutation(EXPERTS).astype(np.int32)
-    x, none = np.zeros((1, 1000), np.float32), np.full((1, 1), -1, np.int32)
-    fetch = jax.jit(lambda host: host.compute_and_fetch(x, none, wanted, lambda _: x[None], none)[1])
+    host = HostExperts.of(stack, NATIVE, "driver", is_exact=False)
+    x, every = np.zeros((1, 1000), np.float32), np.arange(EXPERTS, dtype=np.int32)[None]
+    sizes, y = {"experts": EXPERTS, "room": EXPERTS}, np.zeros((1, EXPERTS, 1000), np.float32)
+    fetch = jax.jit(lambda host: host.compute_or_fetch(x, every, lambda _: y, every, **sizes)[1])
     for _ in range(2):
         driver.trace()
         for got, weight in zip(fetch(host), stack, strict=True):
-            assert np.array_equal(got.data, weight.data[wanted])
+            assert np.array_equal(got.data, weight.data)
     assert "pin" not in driver.trace().split() and driver.pinned_bytes < 17 << 20 < gate.nbytes / 2
 
 
 def test_stacks_that_xla_moved_are_written_after_all_queued_kernels(driver):
-    layer, wanted = Layer(), np.array([5, 2], np.int32)
-    host, x, none = layer.experts.host, np.zeros((1, WIDTH), np.float32), np.full((1, 1), -1, np.int32)
-    _, ticket, *stacks = jax.block_until_ready(jax.jit(host._start)(none, x, none, wanted))
+    layer, wanted = Layer(), np.array([2, 5], np.int32)
+    host, x, y = layer.experts.host, np.zeros((1, WIDTH), np.float32), np.zeros((1, 2, WIDTH), np.float32)
+    _, ticket, *stacks = jax.block_until_ready(
+        jax.jit(lambda ids: host._start(ids, x, ids, room=2))(wanted[None])
+    )
     driver.trace()
-    _, *copies = jax.jit(host._finish)(ticket, x[None], *stacks)  # not donated, so copied
+    _, *copies, _ = jax.jit(lambda *args: host._finish(*args, experts=EXPERTS))(
+        ticket, y, *stacks
+    )  # not donated, so copied
     for got, weight in zip(copies, layer.stack, strict=True):
         np.testing.assert_array_equal(got, weight.data[wanted])
     assert driver.trace().startswith("record spin ")

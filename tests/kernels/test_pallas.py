@@ -19,6 +19,7 @@ from strata_jax.kernels.cases import (
     delta_cases,
     delta_window_cases,
     dequantize,
+    expert_cases,
     gating_cases,
     kv_write_cases,
     linear_cases,
@@ -27,7 +28,7 @@ from strata_jax.kernels.cases import (
     stream_cases,
 )
 from strata_jax.kernels.checks import exact_rows, normal, random_weights
-from strata_jax.kernels.gpu.kernels import Planes
+from strata_jax.kernels.gpu.operands import Planes
 from strata_jax.kernels.reference.attention import CachedRows, KVCache
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.rows import PAGE, Rows, Run
@@ -95,10 +96,13 @@ def test_planes_take_the_bytes_of_the_file():
 
 @pytest.mark.parametrize("name", ["Q2_K", "F32"])
 def test_windows_and_chunks(name):
-    window, chunk = linear_cases(FORMATS[name], heights=[44], int8=KERNELS.rounds_to_int8)
+    window, chunk = linear_cases(FORMATS[name], heights=[44])
     for case, on_tensor_cores in [(window, False), (chunk, name != "F32")]:
-        assert kinds(case) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec", "glu"})
+        assert kinds(case) - {"round"} == ({"matmul"} if on_tensor_cores else {"matvec"})
         assert case.error(KERNELS) < (F16_STEP if on_tensor_cores else 5e-6)
+    for case in expert_cases(FORMATS[name]):  # XLA runs their products and sums, so the last bits are its own
+        assert ("expert" in kinds(case)) == (name != "F32" and bool(case.fetched))
+        assert case._replace(is_exact=False).error(KERNELS) < 5e-6
 
 
 def test_a_row_is_bit_equal_with_any_count_of_live_rows():
@@ -124,7 +128,7 @@ def test_a_row_is_bit_equal_with_any_count_of_live_rows():
         own_ids = np.roll(ids, -first, axis=0)
         return checks.Case(three_ways, (own, own_ids, network, stack, window(count)), count)
 
-    assert kinds(case(0, 8)) == {"round", "matvec", "glu"} and case(0, 8).error(KERNELS) < 2e-2
+    assert kinds(case(0, 8)) == {"round", "dispatch", "matvec", "glu"} and case(0, 8).error(KERNELS) < 2e-2
     together = jax.tree.leaves(case(0, 8).run(KERNELS))
     for count in range(1, 8):
         for got, want in zip(jax.tree.leaves(case(8 - count, count).run(KERNELS)), together, strict=True):
@@ -186,8 +190,8 @@ def test_each_head_meets_its_own_matrix():
 
 def test_scales_biases_and_limits():
     window, chunk = activation_cases(CLAMPED)
-    assert kinds(window) == {"glu", "matvec"} and window.error(KERNELS) < 5e-6
-    assert kinds(chunk) == {"matmul"} and chunk.error(KERNELS) < 2 * F16_STEP
+    assert kinds(window) == {"dispatch", "glu", "matvec"} and window.error(KERNELS) < 5e-6
+    assert kinds(chunk) == {"matmul", "glu", "matvec"} and chunk.error(KERNELS) < 2 * F16_STEP
 
 
 def test_attention_with_more_spans_than_programs_is_the_same_in_any_pages():

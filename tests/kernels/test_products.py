@@ -9,7 +9,7 @@ import pytest
 
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax.kernels import checks
-from strata_jax.kernels.cases import linear_cases
+from strata_jax.kernels.cases import expert_cases
 from strata_jax.kernels.checks import _SCALES, first_rows, random_weights
 from strata_jax.kernels.native import library, repacked
 from strata_jax.kernels.native.repacked import Copies
@@ -93,7 +93,7 @@ def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
         placed = jax.device_put(kernels.in_place(weights))
         return [np.asarray(dense(kernels, x, placed, first_rows(count, 24)))[:count] for count in (1, 2, 23)]
 
-    with_fma = []
+    of_each_set = []
     for kernels in SETS:
         with contextlib.closing(Copies(kernels.instruction_set, [[weights]])) as copies:
             want = products(kernels)
@@ -103,10 +103,9 @@ def test_a_repacked_matrix_gives_the_same_bits(name, monkeypatch):
             copies.drop(0)
             np.testing.assert_equal(products(kernels), want)
             assert copies.products() == (6, 6)
-        if kernels.instruction_set != "portable":
-            with_fma.append(want)
-    for other in with_fma[1:]:
-        np.testing.assert_equal(other, with_fma[0])
+        of_each_set.append(want)
+    for other in of_each_set[1:]:
+        np.testing.assert_equal(other, of_each_set[0])
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
@@ -127,13 +126,12 @@ def test_the_largest_sums_do_not_overflow(name):
         assert error.max() < 5e-6 * 127 * np.abs(floats).sum(axis=1).max()
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("F16", 5e-6), ("IQ3_XXS", 2e-2), ("Q5_1", 2e-2)])
+@pytest.mark.parametrize("name", ["F16", "IQ3_XXS", "Q5_1"])
 @pytest.mark.sanitized
-def test_experts(name, tolerance):
-    """Block types round their inputs to int8 twice, by up to 0.4% of a group's largest each time."""
+def test_experts(name):
     before = library.calls()["experts"]
     for kernels in SETS:
-        assert checks.worst_error(kernels, linear_cases(FORMATS[name])) < tolerance
+        assert checks.worst_error(kernels, expert_cases(FORMATS[name])) == 0
     assert library.calls()["experts"] == before + 2 * len(SETS)
 
 

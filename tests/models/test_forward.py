@@ -9,7 +9,7 @@ from pallas_kernels.quant.formats import FORMATS
 from strata_jax import QuantizedArray, Steer, StrataError, forward
 from strata_jax.autodiff.forward import whole
 from strata_jax.autodiff.kernels import Differentiable, Fetched, FlatBlocks
-from strata_jax.kernels.gpu.kernels import Planes
+from strata_jax.kernels.gpu.operands import Planes
 from strata_jax.kernels.reference import attention
 from strata_jax.kernels.reference.attention import CachedRows, KVCache
 from strata_jax.kernels.reference.linear import GLU

@@ -59,7 +59,14 @@ void products(const Kernels& kernels, Matrix w, size_t codebook_bytes) {
       Floats y(count * w.rows);
       float* out[kRows];
       for (int64_t r = 0; r < count; ++r) out[r] = &y[r * w.rows];
-      type.multiply({.w = w, .first = 0, .last = w.rows, .x = in, .out = out, .count = count, .streams = 1});
+      type.multiply({.w = w,
+                     .first = 0,
+                     .last = w.rows,
+                     .x = in,
+                     .out = out,
+                     .count = count,
+                     .streams = 1,
+                     .stretches = 16});
       write(y);
     }
   };

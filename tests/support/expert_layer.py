@@ -29,19 +29,21 @@ def apply(experts, x, ids, rows):
 
 
 class Layer:
-    """Its first `HELD` experts are resident."""
+    """Its first `HELD` experts are resident. Unless `is_exact`, a chunk uploads all its misses that have room."""
 
-    def __init__(self, seed=0, route="driver"):
+    def __init__(self, seed=0, route="driver", *, is_exact=False, room=EXPERTS - HELD):
         self.stack, self.rng = random_stack(seed), np.random.default_rng(seed)
         table = np.where(np.arange(EXPERTS) < HELD, np.arange(EXPERTS), -1).astype(np.int32)
         resident = GLU(*(weight[:HELD] for weight in self.stack))
-        self.experts = Experts(resident, table, HostExperts.of(self.stack, NATIVE, route), EXPERTS - HELD)
+        self.experts = Experts(
+            resident, table, HostExperts.of(self.stack, NATIVE, route, is_exact=is_exact), room
+        )
 
-    def check(self, width, count, among=range(EXPERTS), planned=None):
+    def check(self, width, count, among=range(EXPERTS)):
         """Holds new rows to the bits of resident experts. Returns the misses, and what the CPU did."""
         x, ids = self.rng.standard_normal((width, WIDTH), np.float32), np.full((width, USED), -1, np.int32)
         ids[:count] = self.rng.choice(among, (count, USED))
-        rows = Rows.of([Run(0, count, 0)], width, prefill=width > WINDOW, planned=planned)
+        rows = Rows.of([Run(0, count, 0)], width, prefill=width > WINDOW)
         before = library.host_work()
         got, want = (np.asarray(apply(e, x, ids, rows))[:count] for e in (self.experts, Experts(self.stack)))
         np.testing.assert_array_equal(got, want)

@@ -4,6 +4,8 @@
 // - A copy to the host spoils its target at once, and arrives when the host has waited for it.
 // - A copy to the device reads pinned memory when it runs. It is an error to change that memory before the
 //   host has waited for the copy, even if it happens to have run.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -14,10 +16,11 @@
 #include <vector>
 
 extern "C" {
-int card = 0;            // whose context XLA's stream has
-int fail_in = 0;         // the call that counts this down to zero fails
-int spoiled_stream = 0;  // copies to the device deliver zeros on XLA's stream (1), or on any other (2)
-int contexts = 0;        // pushed and not popped, on all threads
+int card = 0;                 // whose context XLA's stream has
+int fail_in = 0;              // the call that counts this down to zero fails
+int spoiled_stream = 0;       // copies to the device deliver zeros on XLA's stream (1), or on any other (2)
+int contexts = 0;             // pushed and not popped, on all threads
+int upload_microseconds = 0;  // that each copy on another stream takes
 size_t pinned_bytes = 0;
 }
 
@@ -33,14 +36,13 @@ struct Mark {
   size_t count = 0;
 };
 
-// A copy, or else a wait for a mark.
+// A copy.
 struct Step {
   char* to = nullptr;
   const char* from = nullptr;
   size_t bytes = 0;
   bool to_host = false;
   std::string data;  // what `from` held: on the device when the step ran, on the host when it was queued
-  Mark after;
 };
 
 struct Stream {
@@ -67,9 +69,7 @@ thread_local Stream* current = nullptr;
 void run(Mark mark) {
   for (Stream* stream = mark.stream; stream && stream->ran < mark.count; ++stream->ran) {
     Step& step = stream->steps[stream->ran];
-    if (!step.to) {
-      run(step.after);
-    } else if (step.to_host) {
+    if (step.to_host) {
       step.data.assign(step.from, step.bytes);
     } else if (spoiled_stream == (stream == stream->context ? 1 : 2)) {
       std::memset(step.to, 0, step.bytes);
@@ -84,9 +84,7 @@ Status wait_for(Mark mark) {
   Status status = kSuccess;
   for (Stream* stream = mark.stream; stream && stream->seen < mark.count; ++stream->seen) {
     Step step = std::move(stream->steps[stream->seen]);
-    if (!step.to) {
-      status = std::max(status, wait_for(step.after));
-    } else if (step.to_host) {
+    if (step.to_host) {
       std::memcpy(step.to, step.data.data(), step.bytes);
     } else if (std::memcmp(step.from, step.data.data(), step.bytes)) {
       status = kRace;
@@ -198,13 +196,6 @@ int cuStreamSynchronize(Stream* stream) {
   return call("spin", stream, [&](Stream& on) { return wait_for(on.end()); });
 }
 
-int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
-  return call("hold", stream, [&](Stream& on) {
-    on.steps.push_back({.after = event->mark});
-    return kSuccess;
-  });
-}
-
 // With pageable memory, either copy makes the caller wait for the stream.
 
 int cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
@@ -218,6 +209,7 @@ int cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, Stream* strea
 }
 
 int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+  if (stream) usleep(upload_microseconds);
   return call("up", stream, [&](Stream& on) {
     on.steps.push_back({.to = to, .from = from, .bytes = bytes, .data = std::string(from, bytes)});
     if (is_pinned(from, bytes)) return kSuccess;

@@ -1,11 +1,13 @@
 // CUDA's functions and the first half of `prelude.h` in plain C++, so that a generated kernel runs on a CPU.
 // Each thread is a coroutine, and they take turns at each barrier.
+#include <fenv.h>
 #include <stddef.h>
 #include <ucontext.h>
 
 #define KERNEL(threads, resident) static void
 #define INLINE static inline
 #define SYNC barrier()
+#define FENCE __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define EXCHANGE exchange
 #define AT(type, ref, index, offset) (*(type*)checked(ref, ref + index + offset, sizeof(type)))
 #define __shared__ static
@@ -33,6 +35,13 @@ struct Buffer {
   operator T*() const {
     return (T*)start;
   }
+};
+
+// XLA's thread, which calls a kernel, flushes them.
+struct KeepingDenormals {
+  fenv_t before;
+  KeepingDenormals() { fegetenv(&before), fesetenv(FE_DFL_ENV); }
+  ~KeepingDenormals() { fesetenv(&before); }
 };
 
 static struct {
@@ -86,6 +95,7 @@ INLINE int __float2int_rz(float x) {
 INLINE float from_half(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
 INLINE unsigned to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
 INLINE unsigned pair(unsigned short low, unsigned short high) { return low | (unsigned)high << 16; }
+INLINE float __fdiv_rn(float a, float b) { return a / b; }
 INLINE float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -128,4 +138,26 @@ static void mma(float* sums, Word... words) {
     }
   }
   barrier();
+}
+
+// So do those of m16n8k32 in int8. The sums start from the last four words.
+static void mma_s8(unsigned* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                   unsigned b1, auto... starts) {
+  unsigned own[] = {a0, a1, a2, a3, b0, b1}, first[] = {starts...}, warp = threadIdx.x & ~31,
+           lane = threadIdx.x & 31;
+  __builtin_memcpy(board[threadIdx.x], own, sizeof own);
+  barrier();
+  for (int i = 0; i < 4; i++) {
+    sums[i] = first[i];
+    for (int k = 0; k < 8; k++) {
+      sums[i] = dp4a(board[warp + lane / 4 * 4 + k % 4][i / 2 + k / 4 * 2],
+                     board[warp + (lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4], sums[i]);
+    }
+  }
+  barrier();
+}
+
+static void mma_s8(unsigned* sums, unsigned a0, unsigned a1, unsigned b, unsigned c0, unsigned c1,
+                   unsigned c2, unsigned c3) {
+  mma_s8(sums, a0, a1, 0, 0, b, 0, c0, c1, c2, c3);
 }

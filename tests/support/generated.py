@@ -16,7 +16,7 @@ from pallas_kernels.backend.translate import generalized, translate
 from pallas_kernels.launch import Tuning
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax.kernels import checks, choice
-from strata_jax.kernels.cases import linear_cases
+from strata_jax.kernels.cases import expert_cases, linear_cases
 from strata_jax.kernels.gpu.kernels import PallasKernels
 from strata_jax.kernels.interface import Needs
 
@@ -35,6 +35,7 @@ def _compiled(source, name, buffers, blocks, threads):
     x, y, _ = blocks
     entry = f"""
       extern "C" int run(const Buffer* given) {{
+        const KeepingDenormals as_on_a_card;
         buffers = given;
         run_threads({threads}, [] {{
           for (unsigned i = 0; i < {math.prod(blocks)}; i++) {{
@@ -88,6 +89,7 @@ LAUNCHED = {
     "stream mixing": {"gated_mean_bf16"},
     "product by head": {"matvec_q8_0"},
     "activation": {"glu_f16_f16"},
+    "row sums": {"norm_rows", "inner_rows", "combine"},
     "sampling": {"survey_logits", "find_floor", "score_tokens", "choose_tokens"},
 }
 ON_TENSOR_CORES = {"attention": 4 * F16_STEP, "product by head": F16_STEP, "activation": 2 * F16_STEP}
@@ -99,14 +101,15 @@ def label(parameter):
 
 
 def check_products(name, kernels):
-    """Holds dense products and experts of one storage type to NumPy's, in a window and in a chunk."""
+    """Holds dense products of one storage type to NumPy's, and experts to their bits, in a window and in a chunk."""
     ran.clear()
-    window, chunk = linear_cases(FORMATS[name], 1280, [44], kernels.rounds_to_int8)
-    assert window.error(kernels) < EXACT
-    assert {f"matvec_{name}".lower(), f"glu_{name}_{name}".lower()} <= set(ran)
+    window, chunk = linear_cases(FORMATS[name], 1280, [44])
+    assert window.error(kernels) < EXACT and f"matvec_{name}".lower() in ran
     on_tensor_cores = kernels is NEW and name != "F32"
     assert chunk.error(kernels) < (F16_STEP if on_tensor_cores else EXACT)
     assert (f"matmul_{name.lower()}" in ran) == on_tensor_cores
+    assert checks.worst_error(kernels, expert_cases(FORMATS[name], 1280)) == 0
+    assert f"glu_{name}_{name}".lower() in ran
 
 
 def check_start_up(spec, kernels):

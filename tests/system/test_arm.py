@@ -1,5 +1,6 @@
 """The Arm kernels, cross-compiled as an install would build them, against AVX2's under `qemu-user`."""
 
+import re
 import runpy
 import shutil
 import subprocess
@@ -68,18 +69,16 @@ def test_the_products_use_the_dot_instructions(neon):
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_products(on_both, format):
-    """Block types give the same bits. A float type's partial sums follow the width of the vectors."""
+    """They give the same bits, also on a row of denormals, of zeros, and of huge values."""
     rng, height, width = np.random.default_rng(0), 45, 2304  # a ragged last panel, and several stretches
     weights, book = random_weights(rng, format, height, width), library.codebook_levels(format)
     x = rng.standard_normal((7, width), np.float32) * rng.lognormal(0, 1, width).astype(np.float32)
+    x[2:6] *= np.float32([1e-39, 1e-29, 0, 1e30])[:, None]
     sizes = format.type_id, height, width, format.row_bytes(width), len(book)
     got, want = on_both("products", *sizes, given=book + weights.data.tobytes() + x.tobytes())
-    exact = x @ np.asarray(weights.dequantize()).T
-    assert np.abs(got[-exact.size :] - exact.ravel()).max() < 0.03 * np.abs(exact).max()
-    if format.is_float:
-        np.testing.assert_allclose(got, want, rtol=0, atol=5e-6 * np.abs(want).max())
-    else:
-        assert got.tobytes() == want.tobytes()
+    exact = x[-1] @ np.asarray(weights.dequantize()).T
+    assert np.abs(got[-height:] - exact).max() < 0.03 * np.abs(exact).max()
+    assert got.tobytes() == want.tobytes()
 
 
 @pytest.mark.parametrize("kernels", ["attention", "latent", "delta", "rest"])
@@ -87,11 +86,12 @@ def test_the_other_kernels(on_both, kernels):
     got, want = on_both(kernels)
     assert len(np.unique(want)) > 1000
     np.testing.assert_allclose(got, want, rtol=5e-6, atol=5e-6)
+    assert kernels != "rest" or got[:1008].tobytes() == want[:1008].tobytes()  # an expert's activation
 
 
 def test_the_core_compiles(setup):
-    """Only these files have code for one kind of processor."""
-    special = [path for path in sources("core") if "__aarch64__" in path.read_text()]
+    """Only these files have code for one kind of processor, or wait with its instruction."""
+    special = [path for path in sources("core") if re.search(r"__aarch64__|relax\(", path.read_text())]
     assert special
     flags = *setup["FLAGS"], "-O0", "-isystem", jax.ffi.include_dir(), "-S", "-o", "-"
     for path in special:

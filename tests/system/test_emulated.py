@@ -51,12 +51,18 @@ def test_three_p4_draft_and_batch_with_the_same_bits_and_start_again_without_tra
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="its XLA compiles for the first card alone")
 def test_unlike_cards_in_one_process_and_a_server(on_cards):
-    on_cards("p4,3090", "unlike", "server", "products IQ3_XXS")
+    on_cards("p4,3090", "unlike", "server", "products IQ3_XXS", "bits Q6_K BF16")
 
 
 def test_random_kernels_as_ptx_and_products_and_latent_attention_on_tensor_cores(on_cards):
-    on_cards("3090", "kernels", "products IQ4_NL", "architectures more/deepseek2-v3-f32")
+    on_cards(
+        "3090", "kernels", "products IQ4_NL", "bits Q2_K Q2_0 IQ3_XXS", "architectures more/deepseek2-v3-f32"
+    )
 
 
-def test_expert_shards_and_swaps(on_cards):
-    on_cards("3090,3090", "shards", "swaps")
+def test_expert_shards_and_wide_windows(on_cards):
+    on_cards("3090,3090", "shards", "wide")
+
+
+def test_where_an_expert_runs_changes_no_bit(on_cards):
+    on_cards("3090,3090", "placements quantized 1 256")

@@ -4,7 +4,7 @@ import json
 
 from tests.support.common import command
 
-TOY_CHECKS, ENGINE_RUNS = 11, 7
+TOY_CHECKS, ENGINE_RUNS = 12, 7
 
 
 def test_gpu_check_at_toy_size(monkeypatch, tmp_path):

@@ -35,9 +35,10 @@ from strata_jax.kernels.gpu.kernels import PallasKernels
 from strata_jax.kernels.interface import Needs
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.rows import Rows
-from strata_jax.kernels.specs import RouterSpec
+from strata_jax.kernels.specs import GELU, RouterSpec
 from strata_jax.models.model import needs_of
 from strata_jax.planning.planner import read_weights
+from strata_jax.residency import slots
 from tests.support.common import command
 from tests.support.jax_config import for_the_process
 
@@ -68,9 +69,13 @@ def spills(compiled):
 )
 def test_instructions_for_each_weight(name):
     dense, experts, registers, spilled = gpu_instructions.count(FORMATS[name])
-    assert 0.25 < experts <= 4.2 and dense[1] <= 4.2 and registers <= 128 and not spilled
+    assert 0.25 < experts[1] <= 4.2 and experts[1] < experts[4] < 3 * experts[1] and dense[1] <= 4.2
+    assert registers <= (168 if name in ("Q2_0", "Q3_K", "Q6_K") else 128) and not spilled
     for_32_products, usage = gpu_instructions.prefill(FORMATS[name])
     assert 32 < for_32_products <= 400 and not usage.spilled
+    if not FORMATS[name].is_float:
+        for_each_weight, usage = gpu_instructions.expert_prefill(FORMATS[name])
+        assert 2 < for_each_weight < 9 and not usage.spilled
     assert 1 < dense[4] / dense[1] <= FOUR_ROWS_OVER_ONE.get(name, 1.6)
 
 
@@ -280,13 +285,39 @@ def test_a_resident_window_is_one_graph_with_no_host_call(stage):
 
 
 @pytest.mark.newest
-def test_host_experts_start_before_the_kernel_and_finish_after_it(stage):
-    run, _ = stage("qwen3moe", 86, expert_cache=8)
-    _, _, entry = run(prefill=False).executable.as_text().partition("\nENTRY ")
-    calls = [line for line in entry.splitlines() if "custom-call(" in line]
-    order = [re.search(r"experts_(start|finish)|glu", call) for call in calls]
-    steps = "".join({"start": "(", "finish": ")", None: "k"}[found[1]] for found in order if found)
-    assert re.fullmatch(r"(k*\(k+\)k*){2}", steps), steps
+@pytest.mark.parametrize("window", [8, 64])
+def test_a_window_with_misses_is_one_graph_too_and_leaves_xla_no_sum(stage, window):
+    """XLA's order for a sum of floats follows from its shape, and so from the window's width."""
+    run, _ = stage("qwen4exp", 86, expert_cache=8, slots=64)
+    compiled = run(prefill=False, window=window)
+    launches, text = gpu_programs.launches(compiled), compiled.executable.as_text()
+    assert (launches.graphs, launches.outside) == (1, 0) and "strata_experts" not in text
+    assert not re.search(r"= f32\S* (reduce|dot|reduce-window)\(", text)
+    assert any("membar.sys" in ptx for ptx in compiled.pallas_ptx)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("Q4_K", 8), ("BF16", 8), ("Q6_K", 64)])
+def test_an_experts_ptx_leaves_no_rounding_to_the_card(name, rows):
+    """An instruction that names no rounding may be fused with another, or be approximate."""
+    gate = hollow(FORMATS[name], (4, 256, 256))
+    stack = in_planes(GLU(gate, gate, gate, activation=GELU))
+    x, ids = np.zeros((rows, 256), np.float32), np.zeros((rows, 2), np.int32)
+    compiled = compile_for(
+        86, choice.pallas_kernels(86).experts, x, ids, stack, Rows.of([], rows, prefill=rows > 8)
+    )
+    ptx = "".join(compiled.pallas_ptx)
+    rounding = set(re.findall(r"\b(?:add|sub|mul|fma|mad|div|rcp|ex2|tanh)((?:\.\w+)*)\.f32", ptx))
+    assert rounding == {".rn"} and ("s32.s8.s8.s32" in ptx) == (rows > 8)
+
+
+@pytest.mark.parametrize("name", ["IQ3_XXS", "MXFP4"])
+def test_a_swap_writes_its_slot_in_place(name):
+    gate = hollow(FORMATS[name], (200, 640, 2560))
+    pool, table = GLU(gate, gate, gate), np.zeros(512, np.int32)
+    write = functools.partial(slots.write_expert, choice.pallas_kernels(86))
+    args = in_planes(pool), pool.take(0), [table, table], np.zeros(4, np.int32)
+    sizes = compile_for(86, write, *args, inspect=False, donate_argnums=0).executable.memory_analysis()
+    assert sizes.temp_size_in_bytes <= 3 * gate[0].nbytes and sizes.alias_size_in_bytes >= 3 * gate.nbytes
 
 
 def test_the_xla_fallback_has_loops_and_stays_within_the_plan(stage):

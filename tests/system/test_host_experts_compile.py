@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from bench.gpu.compiler import compile_for, cuda_version
-from strata_jax.kernels.experts import Experts
 from strata_jax.kernels.gpu.kernels import PallasKernels
 from strata_jax.kernels.rows import WINDOW, Rows
 from tests.support.expert_layer import CHUNK, USED, WIDTH, Layer
@@ -31,10 +30,9 @@ def steps(experts, width):
     return "".join(LETTERS.get(target, "f") for target in launches), text
 
 
-def test_a_window_gains_the_two_calls_and_one_fusion():
-    layer = Layer()
-    (resident, _), (partial, text) = steps(Experts(layer.stack), WINDOW), steps(layer.experts, WINDOW)
-    assert len(partial) <= len(resident) + 3 and re.fullmatch(r"[fk]*\([fk]*k[fk]*\)f*", partial), partial
+def test_a_window_with_no_mailbox_runs_its_kernels_between_the_two_calls():
+    order, text = steps(Layer().experts, WINDOW)
+    assert re.fullmatch(r"f*\(f*kkkf*\)f*kf*", order), order
     assert not re.search(r" (while|conditional)\(", text)
 
 
@@ -42,7 +40,7 @@ def test_a_chunk_reserves_its_stacks_before_the_devices_kernels_and_never_moves_
     layer = Layer()
     order, text = steps(layer.experts, CHUNK)
     assert re.search(r"\([fk]*k[fk]*\)f*k", order), order
-    stack = rf"u16\[{layer.experts.absent},{WIDTH},{WIDTH}\]"
+    stack = rf"u16\[{layer.experts.room},{WIDTH},{WIDTH}\]"
     makers = re.findall(
         rf"= [^=]*{stack}[^=]* (?:fusion\(|copy\(|custom-call\(.*?target=\"(\w+))",
         re.sub(r"/\*.*?\*/", "", text),

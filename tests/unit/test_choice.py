@@ -15,7 +15,8 @@ from strata_jax.base import cuda_driver
 from strata_jax.base.notices import Notices
 from strata_jax.kernels import cache, cases, checks, choice
 from strata_jax.kernels.checks import first_rows
-from strata_jax.kernels.gpu.kernels import PallasKernels, Planes
+from strata_jax.kernels.gpu.kernels import PallasKernels
+from strata_jax.kernels.gpu.operands import Planes
 from strata_jax.kernels.interface import Kernels, Needs
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.specs import GateSpec, RouterSpec

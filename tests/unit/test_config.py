@@ -6,7 +6,7 @@ import pytest
 from strata_jax import Config, StrataError
 
 CLEAN = "devices: 3\nsplit: 19,37\nkv: f16\npipeline: false\nadapt: off\ndevice_memory: 8GiB\n"
-WANT = Config(devices=3, split=(19, 37), kv="f16", pipeline=False, device_memory=8 << 30)
+WANT = Config(devices=3, split=(19, 37), kv="f16", pipeline=False, adapt="off", device_memory=8 << 30)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ but for those that would be loops or sorts there.
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,23 +27,22 @@ from pallas_kernels import (
     work,
 )
 from pallas_kernels.backend import MAX_ELEMENTS
-from pallas_kernels.launch import Tuning
+from pallas_kernels.launch import Tuning, interpreter
+from pallas_kernels.mailbox import LINE, Layout, Mailbox
+from pallas_kernels.mixture import combine
 from pallas_kernels.products import Activations
-from pallas_kernels.quant import layouts
 from pallas_kernels.quant.decoders import RUN
-from pallas_kernels.quant.formats import Format
-from pallas_kernels.rounding import round_rows
-from pallas_kernels.stack import Stack
-from strata_jax.base import struct
 from strata_jax.kernels.cache import ProgramCache
+from strata_jax.kernels.gpu.experts import Computed, Table, of_chunk, of_window, run_network
+from strata_jax.kernels.gpu.operands import Planes, inputs_for, live_rows, stack_of
 from strata_jax.kernels.interface import Kernels, Tree
-from strata_jax.kernels.quantized import Matrix, QuantizedArray, is_matrix, slices, static
+from strata_jax.kernels.quantized import Matrix, is_matrix
 from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
 from strata_jax.kernels.reference.delta import Intake, Logged, Memory, Projected, Replay, Steps, runs
-from strata_jax.kernels.reference.linear import GLU, Affine, group_by_expert, is_matrices
+from strata_jax.kernels.reference.linear import GLU, is_matrices
 from strata_jax.kernels.reference.rowwise import LEAST_TOTAL, ExpertChoice, Floats, Heads, Normalizer, Rope
 from strata_jax.kernels.reference.sampling import Draw, Drawn
-from strata_jax.kernels.rows import Rows
+from strata_jax.kernels.rows import WIDE_WINDOW, WINDOW, Rows
 from strata_jax.kernels.specs import (
     ActivationSpec,
     AttentionSpec,
@@ -58,60 +57,12 @@ from strata_jax.kernels.specs import (
     SamplerSpec,
     Spec,
     StreamsSpec,
+    SumSpec,
 )
 
 _DENSE_GROUP = 64  # rows of a prefill chunk that share one decoding of the weights on the tensor cores
 _NARROWEST = 16  # head
 _STREAMS = (1, 2, 4)  # that `matvec.gated_mean` takes
-
-
-class Planes(Matrix, struct.PyTreeNode):
-    """Matrices whose words are reordered so that a warp's loads coalesce. See `pallas_kernels.quant.layouts`."""
-
-    words: Int[Any, "*stack panels length panel"]
-    format: Format = static()
-    height: int = static()
-    width: int = static()
-
-    @classmethod
-    def of(cls, weight: QuantizedArray) -> Self:
-        return cls(layouts.to_planes(weight.format, weight.data), weight.format, *weight.shape[-2:])
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.words.shape[:-3], self.height, self.width
-
-    def as_blocks(self) -> QuantizedArray:
-        return QuantizedArray(
-            layouts.from_planes(self.format, self.words, self.height, self.width), self.format
-        )
-
-    def take(self, index: Int[Array, "*index"]) -> Matrix:
-        """Gather from flat words, or XLA would transpose the whole array to suit what reads the piece."""
-        index = jnp.clip(index, 0, self.shape[0] - 1)
-        flat, item = jnp.ravel(self.words), self.words.shape[1:]
-        if len(self.shape) > 2:
-            words = slices(flat, index * math.prod(item), math.prod(item))
-            return self.replace(words=words.reshape(*index.shape, *item))
-        length, panel = item
-        places = (index[..., None] // panel * length + jnp.arange(length)) * panel + index[..., None] % panel
-        panels_of_one = jnp.take(flat, places, mode="clip").reshape(-1, length, 1)
-        words = layouts.from_planes(self.format, panels_of_one, index.size, self.width)
-        return QuantizedArray(words.reshape(*index.shape, -1), self.format)
-
-
-def stack_of(weight: Matrix) -> Stack:
-    words = weight.words if isinstance(weight, Planes) else weight.as_blocks().data
-    return Stack.of(weight.format, words, *weight.shape[-2:], in_planes=isinstance(weight, Planes))
-
-
-def _stacked(affine: Affine, weight: Matrix) -> matvec.Epilogue:
-    """Give a single matrix's scale and bias a leading axis, since the kernels take it as a stack of one."""
-    return matvec.Epilogue(*(affine if len(weight.shape) == 3 else affine.take(None)))
-
-
-def live_rows(rows: Rows) -> work.LiveRows:
-    return work.LiveRows(rows.count[None], rows.width)
 
 
 def _norm(norm: Normalizer | None) -> rowwise.HeadNorm | None:
@@ -124,15 +75,16 @@ def _pools(cache: KVCache) -> list[attention.Cached]:
 
 @dataclasses.dataclass(frozen=True)
 class PallasKernels(Kernels):
-    """The GPU kernels. Blocks multiply int8 activations, or F16 on the tensor cores. F32 and routers are exact.
+    """The GPU kernels. Blocks multiply int8 activations; on the tensor cores, a dense matrix takes F16.
 
-    `failed` names the storage types and operations that fall back to XLA.
+    F32 and routers are exact. `failed` names the storage types and operations that fall back to XLA.
     """
 
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
     failed: frozenset[str] = frozenset()
     cache: ProgramCache | None = None
 
+    windows: ClassVar[tuple[int, ...]] = WINDOW, WIDE_WINDOW
     packs_operands: ClassVar[bool] = True
 
     @property
@@ -157,7 +109,8 @@ class PallasKernels(Kernels):
                 return spec.streams in _STREAMS and spec.width % RUN == 0
             case _:
                 return isinstance(
-                    spec, RouterSpec | BalancedRouterSpec | ActivationSpec | ByHeadSpec | SamplerSpec
+                    spec,
+                    RouterSpec | BalancedRouterSpec | ActivationSpec | ByHeadSpec | SamplerSpec | SumSpec,
                 )
 
     def handles(self, weight: Matrix) -> bool:
@@ -167,6 +120,20 @@ class PallasKernels(Kernels):
     def _runs(self, network: GLU) -> bool:
         """Whether these kernels run a network. XLA runs all of one if it runs a part."""
         return all(map(self.handles, network)) and ActivationSpec.operation not in self.failed
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether our back end makes the kernels. In the interpreter, XLA runs their products and sums."""
+        return self.tuning.target is not interpreter
+
+    def has_exact_experts(self, stack: GLU) -> bool:
+        return self.is_compiled and self._runs(stack)
+
+    def posts_misses(self, stack: GLU) -> bool:
+        return self.has_exact_experts(stack) and self.supports(SumSpec()) and stack.gate.shape[-1] % LINE == 0
+
+    def mailbox_words(self, rows: int, used: int, width: int) -> int:
+        return LINE * Layout.of(rows, used, width).lines
 
     def arrange(self, tree: Tree) -> Tree:
         def in_planes(leaf: Any) -> Any:
@@ -183,14 +150,6 @@ class PallasKernels(Kernels):
     def _on_tensor_cores(self, weights: Iterable[Matrix], rows: Rows) -> bool:
         return rows.prefill and self.tuning.tensor_cores and all(w.format.name != "F32" for w in weights)
 
-    def rounds_to_int8(self, weight: Matrix, rows: Rows) -> bool:
-        return not (weight.format.is_float or self._on_tensor_cores([weight], rows))
-
-    def _inputs(self, x: Float[Array, "T K"], weights: Sequence[Matrix], live: work.LiveRows) -> Activations:
-        is_float = [weight.format.is_float for weight in weights]
-        rounded = None if all(is_float) else round_rows(x, live, tuning=self.tuning)
-        return Activations(x if any(is_float) else None, rounded)
-
     def dense(
         self, x: Float[Array, "T K"], weights: Sequence[Matrix], rows: Rows
     ) -> list[Float[Array, "T N"]]:
@@ -201,7 +160,7 @@ class PallasKernels(Kernels):
         stacks = list(map(stack_of, weights))
         if not self._on_tensor_cores(weights, rows):
             live = live_rows(rows)
-            return matvec.matvec(self._inputs(x, weights, live), stacks, live, tuning=self.tuning)
+            return matvec.matvec(inputs_for(x, weights, live, self.tuning), stacks, live, tuning=self.tuning)
         first, halves = jnp.arange(0, len(x), _DENSE_GROUP), matmul.Halves.of(x)
         members = jnp.minimum(first[:, None] + jnp.arange(_DENSE_GROUP), len(x) - 1)
         groups = work.Groups(jnp.zeros_like(first), rows.count - first, members, len(first))
@@ -224,59 +183,94 @@ class PallasKernels(Kernels):
         size = _DENSE_GROUP if tensor_cores else work.GROUP
         head, first = (grid.ravel() for grid in jnp.mgrid[:heads, :width:size].astype(jnp.int32))
         members = jnp.minimum(first[:, None] + jnp.arange(size), width - 1) * heads + head[:, None]
-        groups, flat = work.Groups(head, rows.count - first, members, len(head)), x.reshape(width * heads, -1)
+        busy = len(head) if rows.prefill else heads
+        groups, flat = work.Groups(head, rows.count - first, members, busy), x.reshape(width * heads, -1)
         if tensor_cores:
             out = matmul.matmul(matmul.Halves.of(flat), stack_of(stack), groups, tuning=self.tuning)
         else:
-            inputs = self._inputs(flat, [stack], work.LiveRows(heads * rows.count[None], len(flat)))
+            inputs = inputs_for(
+                flat, [stack], work.LiveRows(heads * rows.count[None], len(flat)), self.tuning
+            )
             (out,) = matvec.matvec(inputs, [stack_of(stack)], groups, tuning=self.tuning)
         return out.reshape(heads, -1, out.shape[1])[:, :width].swapaxes(0, 1)
-
-    def _network(self, x: Array, network: GLU, job: work.Work, rows: Rows) -> Float[Array, "outputs d"]:
-        """Run a network as far as the bare products with `down`."""
-        gate, up, down = map(stack_of, network)
-        inputs = self._inputs(x, [network.gate, network.up], live_rows(rows))
-        affines = [_stacked(network.affines.gate, network.gate), _stacked(network.affines.up, network.up)]
-        hidden = matvec.glu(
-            *(inputs, gate, up, affines, job),
-            activation=network.activation,
-            rounded=not down.format.is_float,
-            tuning=self.tuning,
-        )
-        return matvec.matvec(hidden, [down], job.onward, tuning=self.tuning)[0]
 
     def glu(self, x: Float[Array, "T d"], network: GLU, rows: Rows) -> Float[Array, "T d"]:
         if self._on_tensor_cores(network, rows) or not self._runs(network):
             return super().glu(x, network, rows)
-        return network.affines.down(self._network(x, network, live_rows(rows), rows))
+        live = live_rows(rows)
+        return run_network(
+            inputs_for(x, [network.gate, network.up], live, self.tuning), network, live, self.tuning
+        )
+
+    def _compute(self, x: Array, ids: Array, table: Table, stack: GLU, rows: Rows) -> Computed:
+        return (of_chunk if rows.prefill else of_window)(x, ids, table, stack, rows, self.tuning)
 
     def experts(
         self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows
     ) -> Float[Array, "T k d"]:
         if not self._runs(stack):
             return super().experts(x, ids, stack, rows)
-        return stack.finish(self._experts(x, ids, stack, rows), ids)
+        return self.experts_in_slots(x, ids, None, stack, rows)
 
-    def _experts(
-        self, x: Float[Array, "T d"], ids: Int[Array, "T k"], stack: GLU, rows: Rows
+    def experts_in_slots(
+        self,
+        x: Float[Array, "T d"],
+        ids: Int[Array, "T k"],
+        table: Int[Array, " E"] | None,
+        stack: GLU,
+        rows: Rows,
     ) -> Float[Array, "T k d"]:
-        if not rows.prefill:
-            return self._network(x, stack, work.Slots(rows.count[None], ids), rows).reshape(*ids.shape, -1)
-        tensor_cores = self._on_tensor_cores(stack, rows)
-        sorted_slots = group_by_expert(ids, stack.gate.shape[0], None if tensor_cores else work.GROUP)
-        busy = -(-ids.size // work.GROUP)
-        groups = work.Groups(sorted_slots.expert, sorted_slots.sizes, sorted_slots.members, busy)
-        if not tensor_cores:
-            return sorted_slots.collect(self._network(x, stack, groups, rows))
+        if not self._runs(stack):
+            return super().experts_in_slots(x, ids, table, stack, rows)
+        each, places, _ = self._compute(x, ids, table, stack, rows)
+        assert each is not None
+        return jnp.where(places[:, None] < 0, 0, each).reshape(*ids.shape, -1)
 
-        def product(x: matmul.Halves, weight: Matrix, groups: work.Groups) -> Array:
-            return matmul.matmul(x, stack_of(weight), groups, tuning=self.tuning)
+    def mixture(
+        self, x: Float[Array, "T d"], choice: ExpertChoice, stack: GLU, rows: Rows
+    ) -> Float[Array, "T d"]:
+        if not (self._runs(stack) and self.supports(SumSpec())):
+            return super().mixture(x, choice, stack, rows)
+        each, places, _ = self._compute(x, choice.experts, None, stack, rows)
+        return combine(each, choice.weights, places, live_rows(rows), tuning=self.tuning)
 
-        halves = matmul.Halves.of(x)
-        gated, lifted = (product(halves, weight, groups) for weight in (stack.gate, stack.up))
-        expert = jnp.repeat(groups.ids, groups.members.shape[1])
-        hidden = matmul.Halves.of(stack.hidden(gated, lifted, expert))
-        return sorted_slots.collect(product(hidden, stack.down, groups.onward))
+    def mixture_by_mail(
+        self,
+        x: Float[Array, "T d"],
+        choice: ExpertChoice,
+        table: Int[Array, " E"],
+        stack: GLU | None,
+        rows: Rows,
+        *,
+        door: Int[Array, " 3"],
+        first: Int[Array, ""],
+    ) -> Float[Array, "T d"]:
+        mailbox = Mailbox.at(door, first, Layout.of(len(x), choice.experts.shape[1], x.shape[1]))
+        each, places, misses = of_window(x, choice.experts, table, stack, rows, self.tuning, mailbox)
+        return combine(each, choice.weights, places, live_rows(rows), (mailbox, misses), tuning=self.tuning)
+
+    def weighted_sum(
+        self, each: Float[Array, "T k d"], weights: Float[Array, "T k"], rows: Rows
+    ) -> Float[Array, "T d"]:
+        if not self.supports(SumSpec()):
+            return super().weighted_sum(each, weights, rows)
+        return combine(each.reshape(weights.size, -1), weights, None, live_rows(rows), tuning=self.tuning)
+
+    def norm(
+        self, x: Float[Array, "T ... d"], weight: Floats, epsilon: float, rows: Rows
+    ) -> Float[Array, "T ... d"]:
+        if not self._fuses(SumSpec(), rows):
+            return super().norm(x, weight, epsilon, rows)
+        streams, weights = x.reshape(len(x), -1, x.shape[-1]), weight.reshape(-1, x.shape[-1])
+        normed = rowwise.sum_products(
+            streams, None, weights, live_rows(rows), epsilon=epsilon, tuning=self.tuning
+        )
+        return normed.reshape(x.shape)
+
+    def inner(self, a: Float[Array, "T C d"], b: Float[Array, "T C d"], rows: Rows) -> Float[Array, "T C"]:
+        if not self._fuses(SumSpec(), rows):
+            return super().inner(a, b, rows)
+        return rowwise.sum_products(a, b, None, live_rows(rows), tuning=self.tuning)
 
     def _fuses(self, spec: Spec, rows: Rows) -> bool:
         return not rows.prefill and self.supports(spec)
@@ -293,10 +287,12 @@ class PallasKernels(Kernels):
         if not (self._fuses(spec, rows) and all(map(self.handles, [*inward, up]))):
             return super().mix_streams(h, norm, inward, up, rows)
         x, live = self.norm(h, norm.weight, norm.epsilon, rows), live_rows(rows)
-        inputs = self._inputs(x.reshape(len(x), -1), inward, live)
+        inputs = inputs_for(x.reshape(len(x), -1), inward, live, self.tuning)
         stacks = list(map(stack_of, inward))
         low, *others = matvec.matvec(inputs, stacks, live, silu_of=1 / streams, tuning=self.tuning)
-        mean = matvec.gated_mean(self._inputs(low, [up], live), stack_of(up), x, live, tuning=self.tuning)
+        mean = matvec.gated_mean(
+            inputs_for(low, [up], live, self.tuning), stack_of(up), x, live, tuning=self.tuning
+        )
         return mean, others
 
     def gated_dense(
@@ -314,8 +310,10 @@ class PallasKernels(Kernels):
         if not (takes_int8 and self._fuses(spec, rows)):
             return super().gated_dense(spec, x, gate, weight, rows, norm=norm)
         live = live_rows(rows)
-        rounded = rowwise.gate_and_round(x, gate, _norm(norm), live, silu=spec.silu, tuning=self.tuning)
-        return matvec.matvec(Activations(None, rounded), [stack_of(weight)], live, tuning=self.tuning)[0]
+        rounded = rowwise.gate_and_round(
+            x, gate, _norm(norm), live, silu=spec.silu, group=weight.format.group, tuning=self.tuning
+        )
+        return matvec.matvec(Activations(None, [rounded]), [stack_of(weight)], live, tuning=self.tuning)[0]
 
     def norm_and_rotate(
         self, parts: Sequence[Heads], rope: Rope, rows: Rows
@@ -437,4 +435,9 @@ class PallasKernels(Kernels):
     def sample(self, raw: Float[Array, "W V"], logits: Float[Array, "W V"], draw: Draw) -> Drawn:
         if not self.supports(SamplerSpec()):
             return super().sample(raw, logits, draw)
-        return sampling.sample(raw, logits, draw, tuning=self.tuning)
+        return self.sample_each(raw, logits, jax.tree.map(lambda x: x[None], draw))[0]
+
+    def sample_each(
+        self, raw: Float[Array, "T V"], logits: Float[Array, "T V"], draws: Draw
+    ) -> Float[Array, "draws 2 W"]:
+        return sampling.sample(raw, logits, draws, longest=WINDOW, tuning=self.tuning)

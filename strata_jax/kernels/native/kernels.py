@@ -22,7 +22,7 @@ from strata_jax.kernels.reference.delta import Intake, Logged, Memory, Projected
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats, Heads, Normalizer, Rope, soft_cap
 from strata_jax.kernels.reference.sampling import Draw, Drawn
-from strata_jax.kernels.rows import WINDOW, Rows
+from strata_jax.kernels.rows import WIDE_WINDOW, WINDOW, Rows
 from strata_jax.kernels.specs import (
     ActivationSpec,
     AttentionSpec,
@@ -37,6 +37,7 @@ from strata_jax.kernels.specs import (
     SamplerSpec,
     Spec,
     StreamsSpec,
+    SumSpec,
 )
 
 _VECTOR = 16  # floats in the widest vector; the kernels take whole ones of a head
@@ -62,7 +63,7 @@ def _paged(rows: Rows) -> tuple[Array, ...]:
 
 def coefficients(spec: ActivationSpec) -> Float[np.ndarray, " 4"]:
     """Return the fields of `Activation` in kernels.h."""
-    return np.array([spec.slope, spec.cubic, spec.limit, spec.lift], np.float32)
+    return np.array(spec.numbers, np.float32)
 
 
 class MatrixLayout(NamedTuple):
@@ -133,11 +134,10 @@ class NativeKernels(Kernels):
     streams: int = 1  # places of a matrix that a thread reads at once
     cache: ProgramCache | None = None
 
-    windows: ClassVar[tuple[int, ...]] = WINDOW, 64
+    windows: ClassVar[tuple[int, ...]] = WINDOW, WIDE_WINDOW
     maps_weights: ClassVar[bool] = True
     rounds_alike: ClassVar[bool] = True
     shares_state: ClassVar[bool] = True
-    samples_together: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -171,7 +171,10 @@ class NativeKernels(Kernels):
             case RouterSpec() | BalancedRouterSpec() | ActivationSpec() | ByHeadSpec() | SamplerSpec():
                 return True
             case _:
-                return isinstance(spec, PoolSpec | RopeSpec | GateSpec | StreamsSpec)
+                return isinstance(spec, PoolSpec | RopeSpec | GateSpec | StreamsSpec | SumSpec)
+
+    def has_exact_experts(self, stack: GLU) -> bool:
+        return True
 
     def in_place(self, tree: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(tree, is_leaf=is_quantized)

@@ -44,6 +44,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "untrack": (None, c_void_p, c_int64),
     "number_host_experts": (c_int64, c_void_p, c_void_p, c_void_p, c_void_p, c_int64),
     "host_experts": (c_bool, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p),
+    "open_mailbox": (c_void_p, c_void_p, c_void_p),
+    "attend_mailbox": (c_int, c_void_p, c_void_p, c_void_p),
+    "close_mailbox": (None, c_void_p),
     "host_slots_computed": (c_int64,),
     "host_experts_uploaded": (c_int64,),
 }

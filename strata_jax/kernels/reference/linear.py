@@ -75,6 +75,11 @@ def is_matrices(node: object) -> bool:
     return isinstance(node, Matrix | GLU)
 
 
+def look_up(table: Int[Array, " E"] | None, ids: Int[Array, "*ids"]) -> Int[Array, "*ids"]:
+    """Find experts' places in a stack. A negative id has none, and with no table, expert e is in place e."""
+    return ids if table is None else jnp.where(ids < 0, -1, jnp.asarray(table)[ids])
+
+
 class SortedSlots(NamedTuple):
     """Slots sorted into groups of one size, each for a single expert. Unused groups come last."""
 

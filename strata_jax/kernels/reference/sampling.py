@@ -101,6 +101,7 @@ class Draw(struct.PyTreeNode):
     table: Int[Array | np.ndarray, " fields"]  # see `_TABLE`: one array, for one transfer
     seen: Int[Array | np.ndarray, " V"]  # see `IN_PROMPT`
     allowed: Masks  # for each of its own rows
+    index: tuple[Array, ...] = ()  # where the arrays are those of stacked draws: which this is
 
     @classmethod
     def of(
@@ -114,19 +115,30 @@ class Draw(struct.PyTreeNode):
         seen, allowed = np.zeros(vocabulary, np.int32), open_masks(vocabulary)
         return cls.of(SamplerSettings(), seen, allowed, seed=0, first=0, start=0, window=())
 
+    def __len__(self) -> int:
+        """Count stacked draws."""
+        return self.table.shape[0]
+
+    def at(self, index: Array) -> Self:
+        """Pick among stacked draws without reading them, since a kernel cannot take a view of a ref."""
+        return self.replace(index=(index,))
+
+    def _word(self, place: Array | int) -> Array:
+        return self.table[*self.index, place]
+
     def fields(self) -> _Fields:
         """Read back what `draw_table` put in the table."""
-        high, low = self.table[_AT["seed"]], self.table[_AT["seed"] + 1]
+        high, low = self._word(_AT["seed"]), self._word(_AT["seed"] + 1)
         first, length, start, is_masked = (
-            self.table[_AT[name]] for name in ("first", "length", "start", "is_masked")
+            self._word(_AT[name]) for name in ("first", "length", "start", "is_masked")
         )
-        floats = (self.table[i] for i in range(_AT["settings"], len(self.table)))
+        floats = map(self._word, range(_AT["settings"], self.table.shape[-1]))
         settings = SamplerSettings(*(lax.bitcast_convert_type(bits, jnp.float32) for bits in floats))
         return _Fields((high, low), first, length, start, is_masked != 0, settings)
 
     def draft(self, row: Array | int) -> Array:
         """Return the token that a row was run on."""
-        return self.table[_AT["window"] + jnp.minimum(row, WINDOW - 1)]
+        return self._word(_AT["window"] + jnp.minimum(row, WINDOW - 1))
 
     def adjust(self, logits: Float[Array, "*tokens"], token: Int[Array, "*tokens"], row: Array) -> Array:
         """Apply the penalties, which count the drafts up to this row, and the row's mask to these tokens' logits."""
@@ -136,10 +148,10 @@ class Draw(struct.PyTreeNode):
             drafted = (
                 jnp.where((i <= row) & (token == self.draft(i)), IN_ANSWER, 0) for i in range(1, WINDOW)
             )
-            return _penalize(logits, sum(drafted, self.seen[token]), fields.settings)
+            return _penalize(logits, sum(drafted, self.seen[*self.index, token]), fields.settings)
 
         def masked(logits: Array) -> Array:
-            word = self.allowed[row, lax.div(token, _WORD_BITS)]
+            word = self.allowed[*self.index, row, lax.div(token, _WORD_BITS)]
             return jnp.where((word >> lax.rem(token, _WORD_BITS)) & 1 == 1, logits, -jnp.inf)
 
         logits = lax.cond(fields.settings.penalize, penalized, lambda same: same, logits)

@@ -24,8 +24,8 @@ struct Activations {
 
   // Adds a group of weights to its outputs, given their integer sums with these values.
   STRATA_INLINE Floats add_to(Floats outputs, Words sums, Floats weight_scale, Floats low) const {
-    if constexpr (A.has_lows) outputs = fma(low, splat(total[0]), outputs);
-    return fma(to_floats(Ints(sums)), weight_scale * scale, outputs);
+    if constexpr (A.has_lows) outputs = fused(low, splat(total[0]), outputs);
+    return fused(to_floats(Ints(sums)), weight_scale * scale, outputs);
   }
 };
 
@@ -107,7 +107,8 @@ void pack(const float* x, int64_t cols, void* packed) {
   auto* groups = static_cast<Activations<A>*>(packed);
   for (int64_t left = cols / A.group; left > 0; left -= kLanes) {
     const Floats peaks = peaks_of<A.group>(x, left);
-    const Floats scales = peaks / INT8_MAX, inverses = peaks > kTiny ? INT8_MAX / peaks : Floats{};
+    const Floats scales = peaks < INFINITY ? peaks / INT8_MAX : splat(NAN);
+    const Floats inverses = peaks > kTiny ? INT8_MAX / peaks : Floats{};
     for (int g = 0; g < std::min<int64_t>(kLanes, left); ++g, x += A.group)
       pack_group<A>(x, scales[g], inverses[g], *groups++);
   }

@@ -4,7 +4,8 @@
 //
 // A code is an unsigned byte, and a quad is four of them. A group of weights has one scale and one low, and
 // meets int8 activations that have one scale too. Within a group the sum is an exact integer, whatever its
-// order. An output then adds each group's low and its scaled sum, in column order.
+// order. A stretch adds each group's low and its scaled sum, and an output its stretches, in column order.
+// docs/exactness.md has every step.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +22,12 @@ struct Arithmetic {
   bool has_lows = false;
   int eighths = 8;     // the factor
   bool dealt = false;  // quad j of each 16 weights has every fourth of them, from j on
+
+  // The groups of each stretch of a row but the last. A stretch has whole runs of 32.
+  constexpr int stretch(int64_t cols, int stretches) const {
+    const int unit = std::max(group, 32);
+    return divide_up(cols / unit, stretches) * (unit / group);
+  }
 };
 
 // A dot multiplies a quad of each lane by four activations. It adds a run of quads into one sum, which

@@ -41,7 +41,6 @@ constexpr Driver kCpu = {
     .create_event = succeed,
     .record_event = succeed,
     .wait_for_event = succeed,
-    .hold_stream_for_event = succeed,
 };
 
 Driver opened;
@@ -68,7 +67,6 @@ STRATA_EXPORT int strata_open_driver(const char* path) {
   find(found.create_event, "cuEventCreate");
   find(found.record_event, "cuEventRecord");
   find(found.wait_for_event, "cuEventSynchronize");
-  find(found.hold_stream_for_event, "cuStreamWaitEvent");
   if (complete) opened = found;
   return complete;
 }

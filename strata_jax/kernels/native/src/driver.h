@@ -22,7 +22,6 @@ struct Driver {
   int (*create_event)(void** event, unsigned flags);
   int (*record_event)(void* event, void* stream);
   int (*wait_for_event)(void* event);
-  int (*hold_stream_for_event)(void* stream, void* event, unsigned flags);
 };
 
 // Throws for a driver's error code.

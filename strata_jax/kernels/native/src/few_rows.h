@@ -25,14 +25,24 @@ STRATA_INLINE void write_panel(const Product& p, int64_t panel, Floats totals, f
   write_some(out + row, totals, p.last - row);
 }
 
+// How far some outputs have come.
+template <int N>
+struct Progress {
+  Floats totals[N];    // of the stretches that are done
+  Floats partials[N];  // of the one that is not
+  int left;            // its groups
+};
+
 template <class Decoder, int N>
-struct FewRows {
+struct FewRows : Progress<N> {
+  using Progress<N>::totals, Progress<N>::partials, Progress<N>::left;
+
   static constexpr Arithmetic A = Decoder::kArithmetic;
   static constexpr int kQuads = Activations<A>::kQuads, kRun = Activations<A>::kRun;
   static constexpr int kGroupBytes = divide_up(kLanes * Decoder::kBytes * A.group, Decoder::kWeights);
 
   const Activations<A>* x[N];
-  Floats totals[N];
+  int stretch;  // in groups
   const uint8_t* panel;
   int64_t ahead;  // what to prefetch next, from the panel's start
 
@@ -49,7 +59,11 @@ struct FewRows {
       }
       STRATA_UNROLL for (int r = 0; r < N; ++r) sums[r] += Dot<A>::finish(runs[r]);
     }
-    STRATA_UNROLL for (int r = 0; r < N; ++r) totals[r] = x[r]++->add_to(totals[r], sums[r], scale, low);
+    STRATA_UNROLL for (int r = 0; r < N; ++r) partials[r] = x[r]++->add_to(partials[r], sums[r], scale, low);
+    if (--left == 0) {
+      STRATA_UNROLL for (int r = 0; r < N; ++r) totals[r] += std::exchange(partials[r], Floats{});
+      left = stretch;
+    }
 #if defined(__AVX2__)
     // Or the compiler would gather a block's prefetches into a burst, of which the processor drops a part.
     asm("" : "+r"(ahead) : "v"(sums[0]));
@@ -57,7 +71,7 @@ struct FewRows {
   }
 };
 
-// The panels are cut into `streams` stretches, which take turns of a few columns each.
+// The panels are cut into `streams` shares, which take turns of a few columns each.
 template <int N, class Form>
 void multiply_few_rows(const Form& w, const Product& p) {
   using Decoder = typename Form::Decoder;
@@ -66,29 +80,33 @@ void multiply_few_rows(const Form& w, const Product& p) {
   constexpr int kTurn = 256;  // columns: a whole number of blocks of any type
   const int64_t first = p.first / kLanes, last = divide_up(p.last, kLanes);
   const int64_t blocks = p.w.cols / Decoder::kWeights;
-  const int64_t streams = std::min(p.streams, kMostStreams), stretch = divide_up(last - first, streams);
+  const int64_t streams = std::min(p.streams, kMostStreams), share = divide_up(last - first, streams);
   const int64_t turn = streams > 1 ? kTurn / Decoder::kWeights : blocks;
   const int64_t lead = std::max(w.lead_bytes() + kPrefetchBytes / 4, kPrefetchBytes / streams);
-  for (int64_t panel = first; panel < last; panel += stretch) {
+  const int stretch = A.stretch(p.w.cols, p.stretches);
+  for (int64_t panel = first; panel < last; panel += share) {
     for (int64_t at = 0; at < std::min(lead, kPrefetchBytes); at += kCacheLine) prefetch(w.start(panel), at);
   }
 
-  for (int64_t leader = first; leader < first + stretch; ++leader) {
-    Floats totals[kMostStreams][N];
+  for (int64_t leader = first; leader < first + share; ++leader) {
+    Progress<N> paused[kMostStreams];
     for (int64_t begin = 0; begin < blocks; begin += turn) {
       const int64_t end = std::min(blocks, begin + turn);
-      for (int64_t stream = 0, panel = leader; panel < last; ++stream, panel += stretch) {
-        FewRows<Decoder, N> rows = {.panel = w.start(panel),
-                                    .ahead = lead + begin * kLanes * Decoder::kBytes};
+      for (int64_t stream = 0, panel = leader; panel < last; ++stream, panel += share) {
+        FewRows<Decoder, N> rows = {begin ? paused[stream] : Progress<N>{.left = stretch}};
+        rows.stretch = stretch;
+        rows.panel = w.start(panel);
+        rows.ahead = lead + begin * kLanes * Decoder::kBytes;
         STRATA_UNROLL for (int r = 0; r < N; ++r) {
           rows.x[r] = static_cast<const Activations<A>*>(p.x[r]) + begin * (Decoder::kWeights / A.group);
-          if (begin) rows.totals[r] = totals[stream][r];
         }
         for (int64_t index = begin; index < end; ++index) Decoder::decode(w.block(rows.panel, index), rows);
-        STRATA_UNROLL for (int r = 0; r < N; ++r) {
-          totals[stream][r] = rows.totals[r];
-          if (end == blocks) write_panel(p, panel, rows.totals[r], p.out[r]);
+        if (end < blocks) {
+          paused[stream] = rows;
+          continue;
         }
+        STRATA_UNROLL for (int r = 0; r < N; ++r)
+            write_panel(p, panel, rows.totals[r] + rows.partials[r], p.out[r]);
       }
     }
   }

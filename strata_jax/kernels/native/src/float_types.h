@@ -1,7 +1,7 @@
 // A matrix of floats times some rows, in F32.
 //
 // The columns are cut into stretches, so that four rows of activations stay in the first-level cache. In
-// each, an output is one vector of partial sums, added to in column order and then summed by `sum_each`.
+// each, an output is kMostLanes partial sums on any processor, added to in column order and then by halves.
 #pragma once
 
 #include <algorithm>
@@ -18,36 +18,61 @@ inline void pad(const float* x, int64_t cols, void* packed) {
   std::fill(std::copy_n(x, cols, out), out + round_up(cols, kLanes), 0.f);
 }
 
+constexpr int kParts = kMostLanes / kLanes;  // the vectors that hold an output's partial sums
+
 // M rows of weights times N of activations. Row r's partial sums go to partial[r * kLanes] and on.
 template <class Item, int M, int N>
 STRATA_INLINE void multiply_tile(const Item* const* w, const float* const* x, int64_t cols, int64_t ahead,
                                  Floats* partial) {
   constexpr int kLine = kCacheLine / sizeof(Item);
-  Floats totals[N][M] = {};
-  auto add = [&](int64_t c, auto weights_of) STRATA_INLINED {
-    Floats weights[M];
-    STRATA_UNROLL for (int i = 0; i < M; ++i) weights[i] = weights_of(i);
-    STRATA_UNROLL for (int r = 0; r < N; ++r) {
-      Floats values = in_register(widen(x[r] + c));
-      STRATA_UNROLL for (int i = 0; i < M; ++i) totals[r][i] = fma(weights[i], values, totals[r][i]);
+  // Parts that the registers do not hold wait for another pass over the columns.
+  constexpr int kTogether = std::bit_floor<unsigned>(std::clamp(kRegisters / 2 / (M * N), 1, kParts));
+  constexpr int kPasses = kParts / kTogether;
+  Floats parts[kParts][N][M];
+  STRATA_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    Floats totals[kTogether][N][M] = {};
+    auto add = [&](int part, int64_t c, auto weights_of) STRATA_INLINED {
+      Floats weights[M];
+      STRATA_UNROLL for (int i = 0; i < M; ++i) weights[i] = weights_of(w[i] + c);
+      STRATA_UNROLL for (int r = 0; r < N; ++r) {
+        Floats values = in_register(widen(x[r] + c));
+        STRATA_UNROLL for (int i = 0; i < M; ++i) totals[part][r][i] =
+            fused(weights[i], values, totals[part][r][i]);
+      }
+    };
+    const int first = pass * kTogether * kLanes;
+    int64_t c = 0;
+    for (; c + kLine <= cols; c += kLine) {
+      // Each pass asks for its share of the lines, so that memory is never idle.
+      STRATA_UNROLL for (int i = 0; i < M; ++i) prefetch(w[i] + (pass * cols + c) / kPasses, ahead);
+      STRATA_UNROLL for (int j = 0; j < kLine; j += kMostLanes) {
+        STRATA_UNROLL for (int part = 0; part < kTogether; ++part) {
+          add(part, c + j + first + part * kLanes,
+              [](const Item* items) STRATA_INLINED { return widen(items); });
+        }
+      }
     }
-  };
-  int64_t c = 0;
-  for (; c + kLine <= cols; c += kLine) {
-    STRATA_UNROLL for (int i = 0; i < M; ++i) prefetch(w[i] + c, ahead);
-    STRATA_UNROLL for (int j = 0; j < kLine; j += kLanes) {
-      add(c + j, [&](int i) STRATA_INLINED { return widen(w[i] + c + j); });
+    for (c += first; c < cols; c += kMostLanes) {
+      STRATA_UNROLL for (int part = 0; part < kTogether; ++part) {
+        const int64_t at = c + part * kLanes;
+        if (at >= cols) break;
+        add(part, at, [&](const Item* items) STRATA_INLINED {
+          Item padded[kLanes] = {};
+          std::memcpy(padded, items, std::min<int64_t>(kLanes, cols - at) * sizeof(Item));
+          return widen(padded);
+        });
+      }
+    }
+    STRATA_UNROLL for (int i = 0; i < kTogether * N * M; ++i) {
+      parts[pass * kTogether + i / (N * M)][i / M % N][i % M] = totals[i / (N * M)][i / M % N][i % M];
     }
   }
-  for (; c < cols; c += kLanes) {
-    add(c, [&](int i) STRATA_INLINED {
-      Item padded[kLanes] = {};
-      std::memcpy(padded, w[i] + c, std::min<int64_t>(kLanes, cols - c) * sizeof(Item));
-      return widen(padded);
-    });
-  }
-  STRATA_UNROLL for (int r = 0; r < N; ++r) {
-    STRATA_UNROLL for (int i = 0; i < M; ++i) partial[r * kLanes + i] = totals[r][i];
+  STRATA_UNROLL for (int i = 0; i < N * M; ++i) {
+    STRATA_UNROLL for (int half = kParts / 2; half > 0; half /= 2) {
+      STRATA_UNROLL for (int part = 0; part < half; ++part) parts[part][i / M][i % M] +=
+          parts[part + half][i / M][i % M];
+    }
+    partial[i / M * kLanes + i % M] = parts[0][i / M][i % M];
   }
 }
 
@@ -69,7 +94,7 @@ void multiply_stretch(const Product& p, int64_t panel, int64_t begin, int64_t r,
     multiply_tile<Item, kHeight, N>(w + i, x, std::min(kStretch, p.w.cols - begin), ahead, partial + i);
   }
   for (int i = 0; i < N; ++i) {
-    Floats totals = sum_each(partial + i * kLanes);
+    Floats totals = sum_by_halves(partial + i * kLanes);
     Floats earlier = {};
     if (begin && live == kLanes) earlier = widen(p.out[r + i] + row);
     if (begin && live < kLanes) std::memcpy(&earlier, p.out[r + i] + row, live * sizeof(float));
@@ -103,7 +128,7 @@ void multiply_in_one_stream(const Product& p) {
       }
     }
     Floats totals = {};
-    for (int64_t s = 0; s < stretches; ++s) totals += sum_each(partial + s * kLanes);
+    for (int64_t s = 0; s < stretches; ++s) totals += sum_by_halves(partial + s * kLanes);
     write_panel(p, row / kLanes, totals, p.out[0]);
   }
 }

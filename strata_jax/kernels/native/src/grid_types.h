@@ -171,9 +171,6 @@ struct IQ3_XXS : GridType<IQ3_XXS> {
   static constexpr int kId = 18, kBytes = 98, kEntries = 256, kWidth = 4;
   static constexpr Arithmetic kArithmetic = grid_arithmetic(32, 31, 4);
 
-  // All of its levels are even, and at half their size a run is twice as long.
-  static int level(int magnitude, bool negative) { return GridType::level(magnitude / 2, negative); }
-
   static STRATA_INLINE Words indices(const Words* words, int p, int i) {
     return byte_pair(words[2 * p + i / 2], i % 2);
   }

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "linear.h"
+#include "miss_costs.h"
 
 namespace strata {
 
@@ -14,6 +15,7 @@ namespace strata {
 struct HostStack {
   int64_t first, count;
   Glu glu;
+  mutable MissCosts costs;  // only its stage's thread uses them
 
   int32_t expert(int64_t number) const {
     if (number < first || number >= first + count) throw std::out_of_range("no such expert");

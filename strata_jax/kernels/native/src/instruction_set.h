@@ -15,7 +15,7 @@ inline void activate(Activation a, float* gate, const float* up, int64_t n) {
   auto capped = [&](Floats x) { return -max(-x, splat(-a.limit)); };
   for (int64_t i = 0; i < n; i += kLanes) {
     Floats g = capped(widen(gate + i)), u = max(capped(widen(up + i)), splat(-a.limit));
-    store(gate + i, g / (1.f + exp(-g * (a.slope + a.cubic * g * g))) * (u + a.lift));
+    store(gate + i, g / (1.f + exp<fused>(-g * (a.slope + a.cubic * g * g))) * (u + a.lift));
   }
 }
 

@@ -37,7 +37,7 @@ constexpr int64_t kRowStep = 32;
 // The most activations that share a scale. Every type's count divides it.
 constexpr int64_t kMostGroup = 64;
 
-// Products take long rows about this many columns at a time.
+// A float type's stretch: the columns whose products are added up before they join the output.
 constexpr int64_t kStretch = 1024;
 
 // out[r][i] = w[i] . x[r] for first <= i < last and r < count.
@@ -47,7 +47,8 @@ struct Product {
   const void* const* x;  // packed
   float* const* out;
   int64_t count;
-  int streams;  // how many places of the matrix to read at once; it changes no bit
+  int streams;        // how many places of the matrix to read at once; it changes no bit
+  int stretches = 1;  // into which a block type's row is cut; see docs/exactness.md
 };
 
 // The kernels of one storage type.

@@ -1,6 +1,8 @@
 #include "linear.h"
 
 #include <algorithm>
+#include <bit>
+#include <cfenv>
 #include <vector>
 
 #include "copies.h"
@@ -56,7 +58,7 @@ class Packed {
 };
 
 template <class In, class Out>
-void multiply(Runner run, const Matrix& w, const Task& task, In in, Out out) {
+void multiply(Runner run, const Matrix& w, const Task& task, In in, Out out, int stretches = 1) {
   const void* x[kBatch];
   float* y[kBatch];
   for (int64_t r = task.begin; r < task.end; ++r) {
@@ -71,6 +73,7 @@ void multiply(Runner run, const Matrix& w, const Task& task, In in, Out out) {
       .out = y,
       .count = task.end - task.begin,
       .streams = run.streams,
+      .stretches = stretches,
   });
 }
 
@@ -85,6 +88,25 @@ void apply(const Affine& affine, int64_t matrix, int64_t height, const Task& tas
     for (int64_t i = task.first; i < task.last; ++i) y[i] += bias[i];
   }
 }
+
+// `stretches` in arithmetic.py.
+int stretches_of_expert(const Matrix& w) {
+  return std::clamp<int>(std::bit_floor<uint64_t>(w.cols / 128), 4, 16);
+}
+
+// XLA's threads flush denormals, and a card does not. The pool's helpers follow their caller.
+class KeepingDenormals {
+ public:
+  KeepingDenormals() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  KeepingDenormals(const KeepingDenormals&) = delete;
+  ~KeepingDenormals() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_;
+};
 
 thread_local Scratch packed_scratch, gated_scratch, hidden_scratch;
 
@@ -124,7 +146,8 @@ void by_head(Runner run, const float* x, int64_t rows, int64_t heads, const Stac
 }
 
 void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64_t slots, const Glu& glu,
-             float* out) {
+             float* out, const int32_t* places) {
+  const KeepingDenormals exactly;
   const Stack &gate = glu.stacks[Glu::kGate], &up = glu.stacks[Glu::kUp], &down = glu.stacks[Glu::kDown];
   std::vector<int32_t> order;  // the slots to fill, grouped by expert so that each is read once
   order.reserve(rows * slots);
@@ -152,7 +175,7 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   const std::vector<Job> inward[] = {jobs_of(gate), jobs_of(up)};
   const std::vector<Job> outward = jobs_of(down);
   auto product = [&](Glu::Part part, const Job& job, const Task& task, auto input, auto output) {
-    multiply(run, job.w, task, input, output);
+    multiply(run, job.w, task, input, output, stretches_of_expert(job.w));
     for (int64_t r = task.begin; r < task.end; ++r) {
       apply(glu.affines[part], ids[order[r]], job.w.rows, task, output(r));
     }
@@ -178,7 +201,8 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   for_each_task(run, outward, kRowStep, [&](const Task& task) {
     const Job& job = outward[task.job];
     auto in = [&](int64_t r) { return gated.row(r, 0); };
-    product(Glu::kDown, job, task, in, [&](int64_t r) { return out + order[r] * job.w.rows; });
+    auto output = [&](int64_t r) { return out + (places ? places[order[r]] : order[r]) * job.w.rows; };
+    product(Glu::kDown, job, task, in, output);
   });
 }
 

@@ -42,7 +42,8 @@ void dense(Runner run, const float* x, int64_t rows, std::span<const Matrix> wei
 void by_head(Runner run, const float* x, int64_t rows, int64_t heads, const Stack& stack, float* out);
 
 // out[r][s] = the network of expert ids[r][s] on x[r]. A slot whose id is negative is not written.
+// Given `places`, that slot goes to line places[r][s] of `out`.
 void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64_t slots, const Glu& glu,
-             float* out);
+             float* out, const int32_t* places = nullptr);
 
 }  // namespace strata

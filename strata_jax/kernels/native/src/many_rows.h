@@ -1,4 +1,4 @@
-// A matrix of blocks times several rows: a band of panels is decoded into the first-level cache, a stretch of
+// A matrix of blocks times several rows: a band of panels is decoded into the first-level cache, some
 // columns at a time, and multiplied by a tile of rows at once.
 #pragma once
 
@@ -51,13 +51,24 @@ struct ToDecodedGroups {
   }
 };
 
+// One row's outputs in a band.
 template <Arithmetic A>
-using BandTotals = Floats[kBandPanels<A>];
+struct BandSums {
+  Floats totals[kBandPanels<A>];    // of the stretches that are done
+  Floats partials[kBandPanels<A>];  // of the one that is not
+};
 
-// Adds `count` decoded groups of a band, times groups `first` and on of N rows, to their totals.
+// Some consecutive groups of a row.
+struct Groups {
+  int64_t first, count;
+  int left;     // before the next stretch begins
+  int stretch;  // the groups of each
+};
+
+// Adds decoded groups of a band, times those of N rows, to their outputs.
 template <Arithmetic A, int N>
-__attribute__((noinline)) void multiply_groups(const DecodedGroup<A>* w, int64_t first, int64_t count,
-                                               const void* const* rows, BandTotals<A>* totals,
+__attribute__((noinline)) void multiply_groups(const DecodedGroup<A>* w, const Groups& groups,
+                                               const void* const* rows, BandSums<A>* out,
                                                Prefetcher& shared) {
   constexpr int kQuads = Activations<A>::kQuads, kRun = Activations<A>::kRun, kBand = kBandPanels<A>;
   // The shorter side of the tile goes round fastest, so that its operands can stay in registers.
@@ -67,8 +78,13 @@ __attribute__((noinline)) void multiply_groups(const DecodedGroup<A>* w, int64_t
   };
   Prefetcher ahead = shared;
   const Activations<A>* x[N];
-  STRATA_UNROLL for (int r = 0; r < N; ++r) x[r] = static_cast<const Activations<A>*>(rows[r]) + first;
-  for (int64_t g = 0; g < count; ++g, w += kBand) {
+  STRATA_UNROLL for (int r = 0; r < N; ++r) x[r] = static_cast<const Activations<A>*>(rows[r]) + groups.first;
+  for (int64_t g = 0, count = groups.count, next = groups.left; g < count; ++g, w += kBand) {
+    if (g == next) {
+      next += groups.stretch;
+      each([&](int r, int panel)
+               STRATA_INLINED { out[r].totals[panel] += std::exchange(out[r].partials[panel], Floats{}); });
+    }
     ahead.advance();
     Words sums[N][kBand] = {};
     STRATA_UNROLL for (int start = 0; start < kQuads; start += kRun) {
@@ -94,9 +110,10 @@ __attribute__((noinline)) void multiply_groups(const DecodedGroup<A>* w, int64_t
     Floats added[N][kBand];
     each([&](int r, int panel) STRATA_INLINED {
       const Floats low = A.has_lows ? w[panel].low[0] : Floats{};
-      added[r][panel] = in_register(x[r][g].add_to(totals[r][panel], sums[r][panel], w[panel].scale, low));
+      added[r][panel] =
+          in_register(x[r][g].add_to(out[r].partials[panel], sums[r][panel], w[panel].scale, low));
     });
-    each([&](int r, int panel) STRATA_INLINED { totals[r][panel] = added[r][panel]; });
+    each([&](int r, int panel) STRATA_INLINED { out[r].partials[panel] = added[r][panel]; });
     asm("" ::: "memory");  // no registers are left for the totals, and GCC would keep a second copy of them
   }
   shared = ahead;
@@ -113,7 +130,8 @@ void multiply_many_rows(const Form w, const Product& p) {
       std::max<int64_t>(1, kCacheBytes / (kBand * kBlockGroups * sizeof(DecodedGroup<A>)));
   thread_local Scratch group_scratch, total_scratch;
   auto* groups = group_scratch.get<DecodedGroup<A>>(kBand * kBlocks * kBlockGroups);
-  auto* totals = total_scratch.get<BandTotals<A>>(p.count);
+  auto* sums = total_scratch.get<BandSums<A>>(p.count);
+  const int stretch = A.stretch(p.w.cols, p.stretches);
   const int64_t last = divide_up(p.last, kLanes), blocks = p.w.cols / Decoder::kWeights;
   const int64_t advances = (kBand + divide_up(p.count, kRows)) * (p.w.cols / A.group);
   const int64_t band_bytes = kBand * w.panel_bytes();
@@ -129,19 +147,26 @@ void multiply_many_rows(const Form w, const Product& p) {
         for (int64_t index = begin; index < end; ++index) Decoder::decode(w.block(start, index), decoded);
         ahead = decoded.ahead;
       }
+      const int first = begin * kBlockGroups;
+      const Groups some = {.first = first,
+                           .count = (end - begin) * kBlockGroups,
+                           .left = int(std::max<int64_t>(round_up(first, stretch), stretch)) - first,
+                           .stretch = stretch};
       for (int64_t r = 0; r < p.count; r += kRows) {
         up_to<kRows>(p.count - r, [&](auto n) {
           constexpr int kSums = decltype(n)::value * kBand;
           STRATA_UNROLL for (int i = 0; i < kSums; ++i) {
-            if (!begin) totals[r + i / kBand][i % kBand] = in_register(Floats{});
+            BandSums<A>& own = sums[r + i / kBand];
+            if (!begin) own.totals[i % kBand] = own.partials[i % kBand] = in_register(Floats{});
             // Or the stores would stall.
             if (end == blocks) __builtin_prefetch(p.out[r + i / kBand] + (band + i % kBand) * kLanes, 1);
           }
-          multiply_groups<A, n>(groups, begin * kBlockGroups, (end - begin) * kBlockGroups, p.x + r,
-                                totals + r, ahead);
+          multiply_groups<A, n>(groups, some, p.x + r, sums + r, ahead);
           if (end < blocks) return;
           STRATA_UNROLL for (int i = 0; i < kSums; ++i) {
-            write_panel(p, band + i % kBand, totals[r + i / kBand][i % kBand], p.out[r + i / kBand]);
+            const BandSums<A>& own = sums[r + i / kBand];
+            write_panel(p, band + i % kBand, own.totals[i % kBand] + own.partials[i % kBand],
+                        p.out[r + i / kBand]);
           }
         });
       }

@@ -24,14 +24,6 @@ constexpr int kSpinsPerCheck = 64;  // the clock costs far more than a spin
 constexpr int kSpinsBeforeNap = 20000;
 constexpr auto kNap = std::chrono::microseconds(20);
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 std::atomic<bool> is_timing = false;
 std::atomic<Clock::rep> shared_ticks = 0;
 

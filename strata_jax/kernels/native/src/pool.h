@@ -5,6 +5,15 @@
 
 namespace strata {
 
+// One turn of a loop that waits.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // How many threads a call may use, the caller among them.
 struct Budget {
   int pool;   // together with every other busy thread

@@ -114,6 +114,26 @@ STRATA_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+#if defined(__AVX2__) || defined(__aarch64__)
+STRATA_INLINE Floats fused(Floats a, Floats b, Floats c) { return fma(a, b, c); }
+#else
+__attribute__((cold, noinline)) inline Floats fused_by_lane(Floats a, Floats b, Floats c) {
+  return generate<Floats>([&](int i) { return std::fma(a[i], b[i], c[i]); });
+}
+
+// `fma` with one rounding on every processor. A double holds the product exactly. To round the sum twice does
+// harm only if the first time leaves it halfway between two floats, or among the denormal ones.
+STRATA_INLINE Floats fused(Floats a, Floats b, Floats c) {
+  auto wide = [](Floats x) STRATA_INLINED { return __builtin_convertvector(x, Vector<double>); };
+  const Vector<double> sum = wide(a) * wide(b) + wide(c);
+  const Floats rounded = __builtin_convertvector(sum, Floats);
+  const Words dropped = __builtin_convertvector(Vector<uint64_t>(sum), Words) << 3;
+  const Words size = Words(rounded) & kMagnitudeBits;
+  const auto doubtful = Vector<uint64_t, 2>((dropped == 1u << 31) | (size - 1 < 1u << 23));
+  return doubtful[0] | doubtful[1] ? fused_by_lane(a, b, c) : rounded;
+}
+#endif
+
 struct Half {
   uint16_t bits;
 };
@@ -198,6 +218,24 @@ STRATA_INLINE Floats sum_each(const Floats* v) {
   return fold_each(v, [](Floats a, Floats b) STRATA_INLINED { return a + b; });
 }
 
+// Of each 2 * Size lanes of a and then of b, the first or the second half.
+template <int Size, int Second>
+constexpr int each_half(int lane) {
+  return lane / Size * 2 * Size + Second * Size + lane % Size;
+}
+
+// Lane i of the result is the sum of v[i], whose upper half is added to its lower until one lane is left.
+// Unlike that of `sum_each`, this order goes on from a sum of several vectors as from one wide vector.
+template <int N = kLanes>
+STRATA_INLINE Floats sum_by_halves(const Floats* v) {
+  if constexpr (N == 1) {
+    return *v;
+  } else {
+    const Floats a = sum_by_halves<N / 2>(v), b = sum_by_halves<N / 2>(v + N / 2);
+    return shuffle<each_half<kLanes / N, 0>>(a, b) + shuffle<each_half<kLanes / N, 1>>(a, b);
+  }
+}
+
 // Every lane of the result is `combine` folded over the lanes of v.
 template <class V, class Combine>
 STRATA_INLINE V across(V v, Combine combine) {
@@ -214,16 +252,17 @@ STRATA_INLINE bool any(Ints mask) {
 }
 
 // Relative error below 3e-7; zero below -87; a NaN stays.
+template <auto Fma = fma>
 STRATA_INLINE Floats exp(Floats x) {
   constexpr float kLeast = -87.f, kMost = 88.f;  // between them the result is a normal float
   constexpr float kLog2E = 1.44269504f;
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n times the first is exact
   Floats clamped = -max(-max(x, splat(kLeast)), splat(-kMost));
-  Floats shifted = fma(clamped, splat(kLog2E), splat(kRounder));
+  Floats shifted = Fma(clamped, splat(kLog2E), splat(kRounder));
   Floats n = shifted - kRounder;
-  Floats r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), clamped));
+  Floats r = Fma(n, splat(-kLn2Low), Fma(n, splat(-kLn2High), clamped));
   Floats p = splat(1.f / 720);
-  for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) p = fma(p, r, splat(c));
+  for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) p = Fma(p, r, splat(c));
   return x < kLeast ? Floats{} : p * Floats((Ints(shifted) + 127) << 23);
 }
 

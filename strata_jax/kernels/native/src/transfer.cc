@@ -106,7 +106,6 @@ void Transfer::upload(uint8_t* device, std::span<const uint8_t* const> matrices,
   if (!total) return;
   if (!second_stream_) check(driver_.create_stream(&second_stream_, Driver::kNonBlocking));
   try {
-    void* last_sent = nullptr;
     for (size_t first = 0; first < total; first += step) {
       Piece& piece = ring_[pieces_sent_++ % ring_.size()];
       if (piece.sent) check(driver_.wait_for_event(piece.sent));
@@ -114,13 +113,17 @@ void Transfer::upload(uint8_t* device, std::span<const uint8_t* const> matrices,
       gather(staged, first, matrices, bytes, budget);
       check(driver_.to_device(device + first, staged.data(), staged.size(), second_stream_));
       record(piece.sent, second_stream_, Waiting::kAsleep);
-      last_sent = piece.sent;
     }
-    check(driver_.hold_stream_for_event(stream_.handle, last_sent, 0));
   } catch (...) {
     driver_.wait_for_stream(second_stream_);  // XLA frees the memory next, and knows nothing of this stream
     throw;
   }
+}
+
+void Transfer::wait_for_uploads() {
+  const int status = driver_.wait_for_event(ring_[(pieces_sent_ - 1) % ring_.size()].sent);
+  if (status) driver_.wait_for_stream(second_stream_);  // as above
+  check(status);
 }
 
 }  // namespace strata

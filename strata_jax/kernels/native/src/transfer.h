@@ -45,8 +45,11 @@ class Transfer {
   void send(uint8_t* device, Bytes part);
 
   // Lays matrices of `bytes` each end to end on the device, on a second stream. The copies run beside what
-  // was queued since `download`, which therefore must not use that memory, and before what is queued next.
+  // was queued since `download`, which therefore must not use that memory.
   void upload(uint8_t* device, std::span<const uint8_t* const> matrices, size_t bytes, Budget budget);
+
+  // Sleeps until they have arrived. Nothing that reads them may be queued before.
+  void wait_for_uploads();
 
  private:
   enum class Waiting { kAsleep, kSpinning };  // how a thread waits for an event
