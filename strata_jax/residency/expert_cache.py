@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import NamedTuple
 
@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from strata_jax.base import jax_settings
+from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.residency.budget import BUS_SHARE
 from strata_jax.residency.policy import Heat, best_swaps
 from strata_jax.residency.slots import Slots
+from strata_jax.weights.model_file import MappedFile, check_unchanged
 
 
 class Adaptation(NamedTuple):
@@ -22,6 +24,7 @@ class Adaptation(NamedTuple):
     heat: Heat
     is_async: bool  # else the stage's own thread swaps, between its programs
     remember: Callable[[Float[np.ndarray, "layers E"]], None]  # keeps chances for the next start
+    mapped: Sequence[MappedFile]  # where the newcomers are read, perhaps long after the last request
 
 
 class ExpertCache:
@@ -59,20 +62,23 @@ class ExpertCache:
             if prefill_s or self._rows >= heat.period:
                 self._rows = 0
                 if not self._thread:
-                    self._swap_while_it_pays(heat)
+                    self._swap_while_it_pays(self.adaptation)
                 elif not self._pending or self._pending.done():
                     with contextlib.suppress(RuntimeError):  # the interpreter is ending
-                        self._pending = self._thread.submit(self._swap_while_it_pays, heat)
+                        self._pending = self._thread.submit(self._swap_while_it_pays, self.adaptation)
         return misses
 
-    def _swap_while_it_pays(self, heat: Heat) -> None:
+    def _swap_while_it_pays(self, adaptation: Adaptation) -> None:
         """Only a thread of its own waits for bus time. A failure is a notice, since no request needs a swap."""
-        slots = self.slots
+        slots, heat = self.slots, adaptation.heat
         try:
             while (self._thread or not slots.budget.delay) and not self._closed.wait(slots.budget.delay):
                 if not (swaps := best_swaps(heat, slots.places >= 0, slots.pools, slots.round)):
                     return
+                check_unchanged(adaptation.mapped)
                 slots.swap(swaps)
+        except StrataError:
+            pass  # of a changed file, the next request tells
         except Exception as error:
             self._notes.mention(f"some swaps of experts failed: {error!s:.200}")
 

@@ -111,29 +111,23 @@ class Slots:
 
         That takes the steps of a swap, so none compiles later, and the bus is measured.
         """
-        self._line_of, self._stacks = (
-            {layer: line for line, layer in enumerate(stacks)},
-            list(stacks.values()),
-        )
+        self._line_of = {layer: line for line, layer in enumerate(stacks)}
+        self._stacks = list(stacks.values())
         self._devices, self._kernels = devices, kernels
         self.lock, self.budget = threading.Lock(), BusBudget()
-        self.room = (
-            threading.Lock()
-        )  # on the device and on the bus, for a round of swaps or for a chunk's uploads
+        self.room = threading.Lock()  # on device and bus, for a round of swaps or for a chunk's uploads
         largest = max((nbytes(stack.take(0)) for stack in self._stacks), default=1)
         self.round = swaps_in_round(largest, sum(map(len, resident)))
         self.swaps = 0
 
-        self.places = np.zeros(
-            counts.shape, np.int32
-        )  # the host's copy of the tables, which is never changed in place
+        # The host's copy of the tables. Once they are filled, it is never changed in place.
+        self.places = np.zeros(counts.shape, np.int32)
         for line, (layer, stack) in enumerate(stacks.items()):
             self.places[line, np.setdiff1d(np.arange(stack.gate.shape[0]), resident[layer])] = -1
         lines = [[self._line_of[layer] for layer in pool.layers] for pool in pools]
         flat, is_absent = np.arange(counts.size).reshape(counts.shape), self.places.ravel() < 0
-        self.pools = [
-            flat[own, : self._stacks[own[0]].gate.shape[0]].ravel() for own in lines
-        ]  # as in `best_swaps`
+        # As `best_swaps` takes them.
+        self.pools = [flat[own, : self._stacks[own[0]].gate.shape[0]].ravel() for own in lines]
         self._pool_of = {line: number for number, own in enumerate(lines) for line in own}
         self._slots = [
             _empty_slots(self._stacks[own[0]], pool.size, devices, kernels)

@@ -171,7 +171,7 @@ def _expert_cache(
     heat = Heat(model.blocks[layers[0]].ffn.used, counts[layers])
     remember = functools.partial(remembered.save, layers)
     slots = Slots(stacks, plan.resident, pools, counts[layers], devices, kernels)
-    return ExpertCache(slots, notes, Adaptation(heat, config.adapt != "sync", remember))
+    return ExpertCache(slots, notes, Adaptation(heat, config.adapt != "sync", remember, model.mapped))
 
 
 def _stage(

@@ -143,7 +143,8 @@ def test_closing_reads_no_weight(model, tmp_path):
     script = "import os, sys, strata_jax; engine = strata_jax.load(sys.argv[1], expert_cache=8, **eval(sys.argv[2]))\n"
     script += "engine.generate([1, 2], max_tokens=4); os.truncate(sys.argv[1], 0); engine.close()"
     path = shutil.copy(model("granitemoe"), tmp_path)
-    subprocess.run([sys.executable, "-c", script, path, repr(SMALL | {"repack": 0})], check=True)
+    nothing_in_the_background = {"repack": 0, "adapt": "sync"}
+    subprocess.run([sys.executable, "-c", script, path, repr(SMALL | nothing_in_the_background)], check=True)
 
 
 def test_where_xla_rounds_the_experts_nothing_is_swapped_unasked(load):

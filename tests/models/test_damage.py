@@ -11,7 +11,7 @@ import pytest
 import strata_jax
 from strata_jax import ExpertProfile, StrataError, convert
 from tests.support import tiny
-from tests.support.common import DATA, SMALL
+from tests.support.common import DATA, SMALL, stages_of
 from tests.support.pretrained import edit
 
 
@@ -210,6 +210,17 @@ def test_nothing_is_repacked_from_a_model_that_has_changed(model, load, tmp_path
     truncate(path)
     with refused(path, "cut short"):
         repacker.repack_now()
+
+
+@pytest.mark.parametrize("has_changed", [False, True])
+def test_nothing_is_swapped_in_from_a_model_that_has_changed(model, load, tmp_path, has_changed):
+    path = aged(shutil.copy(model("granitemoe"), tmp_path / "m.gguf"))
+    cache = stages_of(load(path, expert_cache=8, adapt="sync"))[0].cache
+    if has_changed:
+        overwrite(path)
+    absent = cache.slots.places.argmin(axis=1)
+    cache.observe(np.tile(absent[:, None, None], (1, 100, 1)))
+    assert (cache.take_swaps() == 0) == has_changed
 
 
 @pytest.mark.parametrize("name", ["x" * 300 + ".json", "~models/x.json", "a\0b.json", "two\nlines/x.json/"])
