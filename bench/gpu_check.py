@@ -35,6 +35,7 @@ from strata_jax.kernels.hand_over_checks import hand_over_error, mailbox_error
 from strata_jax.kernels.interface import Needs
 from strata_jax.kernels.mailbox import Mailbox
 from strata_jax.kernels.native import library
+from strata_jax.kernels.native.kernels import NativeKernels
 from strata_jax.planning import startup
 
 _PARTS = ("checks", "rates", "engine", "tiles")
@@ -42,19 +43,21 @@ _PARTS = ("checks", "rates", "engine", "tiles")
 Check = Callable[[], float]  # gives an error, relative to the largest value
 
 
+def _native(threads: int) -> NativeKernels:
+    if native := choice.native_kernels(threads, threads):
+        return native
+    raise StrataError(library.why_unavailable())
+
+
 def _hand_over(route: Route) -> float:
-    native = choice.native_kernels(2, 2)
-    if native is None:
-        raise StrataError(library.why_unavailable())
+    native = _native(2)
     if route == "driver" and not library.open_driver():
         raise StrataError("libcuda.so.1 could not be opened")
     return hand_over_error(native, route)
 
 
 def _mailbox(kernels: PallasKernels) -> float:
-    native, card = choice.native_kernels(1, 1), jax.devices()[0].local_hardware_id
-    if native is None:
-        raise StrataError(library.why_unavailable())
+    native, card = _native(1), jax.devices()[0].local_hardware_id
     return mailbox_error(
         kernels, native, lambda words: Mailbox(cuda_driver.pinned_zeros(card, words), native)
     )

@@ -15,7 +15,7 @@ Floats = Any  # of F32: NumPy's, or a kernel's
 
 FLOAT_STRETCH = 1024  # columns
 FLOAT_SUMS = 16  # partial sums of a float type's stretch: column c goes to sum `c % 16`
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # its last place is one, so adding it leaves the nearest integer in the low bits
 ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 _TINY = 1e-30  # the least divisor, whose inverse is still finite
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a small integer times the first is exact

@@ -59,7 +59,7 @@ def _add_unit(
 
     floats = (lax.bitcast_convert_type(words(line, first), jnp.float32) for line in itertools.count(QUADS))
     for parts, step in zip(tile.groups_of_unit(unit), x.steps(member[None], first), strict=True):
-        sums = jnp.full(partial.shape, intrinsics.BIAS_BITS, jnp.int32)
+        sums = jnp.full(partial.shape, arithmetic.ROUNDER_BITS, jnp.int32)
         for run, quads, _ in parts:
             j = quads.start + lax.broadcasted_iota(jnp.int32, (1, len(quads)), 1)
             sums = intrinsics.dot_quads(words(j, run), x.quad(member[:, None], run, j), sums)

@@ -5,10 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.arithmetic import ROUNDER, ROUNDER_BITS, Instructions
+from pallas_kernels.arithmetic import ROUNDER, Instructions
 from pallas_kernels.backend.elementwise import instruction, primitive_with
-
-BIAS, BIAS_BITS = ROUNDER, ROUNDER_BITS  # its last place is one
 
 
 def _plain_dp4a(a: Array, b: Array, total: Array) -> Array:
@@ -35,7 +33,7 @@ permute = instruction("prmt", "int32", "prmt({}, {}, {})", _plain_permute)
 kept = instruction("kept", "int32", "kept({})", lambda x: x)
 # An `fma` whose product must not be rounded, which the twin of that one does not promise.
 _unbiased = instruction(
-    "unbiased", "float32", "fmaf({}, {}, {})", lambda biased, scale, _: (biased - BIAS) * scale
+    "unbiased", "float32", "fmaf({}, {}, {})", lambda biased, scale, _: (biased - ROUNDER) * scale
 )
 # On the tensor cores: `total[m, n]` plus the dot product of the signed bytes of `a[m]` and `b[n]`, four or eight words.
 dot_quads = primitive_with(
@@ -44,14 +42,14 @@ dot_quads = primitive_with(
 
 
 def as_float(total: Array) -> Array:
-    """Convert an integer sum that started from `BIAS_BITS`. A plain conversion is four times as slow on most cards."""
-    return lax.bitcast_convert_type(total, jnp.float32) - BIAS
+    """Convert an integer sum that began at `ROUNDER_BITS`. A plain conversion is four times as slow on most cards."""
+    return lax.bitcast_convert_type(total, jnp.float32) - ROUNDER
 
 
 def scaling(scale: Array) -> Callable[[Array], Array]:
     """Return a function that gives `as_float` times `scale` in one instruction.
 
-    A fused product takes `BIAS * scale` away again. That is exact for a scale of at most 22 significant bits.
+    A fused product takes `ROUNDER * scale` away again. That is exact for a scale of at most 22 significant bits.
     """
-    excess = -BIAS * scale
+    excess = -ROUNDER * scale
     return lambda total: _unbiased(lax.bitcast_convert_type(total, jnp.float32), scale, excess)

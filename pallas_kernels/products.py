@@ -99,7 +99,7 @@ def _int8_terms(
         for own, group, scaled, step in zip(codes, firsts, scalings, x.steps(row, runs[0]), strict=True):
             if group.offset is not None:
                 yield group.offset, inside(step.total)
-            total = jnp.int32(intrinsics.BIAS_BITS)
+            total = jnp.int32(arithmetic.ROUNDER_BITS)
             for word in own:
                 total = intrinsics.dp4a(word, next(quads), total)
             scale = inside(step.scale)

@@ -9,14 +9,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from pallas_kernels import SCORED_ROWS
+from pallas_kernels import SCORED_ROWS, WIDE_WINDOW
 from pallas_kernels.backend.indices import log2
 from pallas_kernels.launch import Tuning, launch
 from pallas_kernels.work import rows_of
 
 _SCORED = 16  # blocks in one step of scoring
 _PROGRAMS = 128  # that score a window's rows, or a chunk's if it has fewer
-_FEW_ROWS = 64  # those of the widest window
 _COMPARED = 512  # scores in one step of choosing
 _BITS = 31  # of a float, but for its sign
 _MAGNITUDE = (1 << _BITS) - 1
@@ -39,7 +38,8 @@ def _score(
     rows, heads, width = q.shape
     per_page = keys.shape[1]
     blocks = pages.shape[1] * per_page
-    teams = 1 if rows <= _FEW_ROWS else rows  # a window's rows share one, so that a dead row launches nothing
+    # A window's rows share one, so that a dead row launches nothing.
+    teams = 1 if rows <= WIDE_WINDOW else rows
     programs = min(pl.cdiv(_PROGRAMS, teams), pl.cdiv(blocks, _SCORED))
 
     def kernel(q: Any, keys: Any, pages: Any, sequence: Any, complete: Any, count: Any, out: Any) -> None:

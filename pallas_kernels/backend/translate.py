@@ -37,9 +37,7 @@ class Call(NamedTuple):
     tensor_cores: bool
     registers: int | None = None  # the most for one thread
     any_length: bool = False  # the kernel relies on no first axis: of its operands, its result or its grid
-    scratch: tuple[
-        Any, ...
-    ] = ()  # the shapes of words that each program has in shared memory, as its last refs
+    scratch: tuple[Any, ...] = ()  # shapes of the words that a program has in shared memory, as its last refs
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -53,9 +51,8 @@ class Call(NamedTuple):
     def in_pallas(self, *args: Any) -> Any:
         """Run the kernel in Pallas's interpreter. Its programs take turns, so they can share a result as scratch."""
         options: dict[str, Any] = {"grid": self.grid, "input_output_aliases": self.aliases, "name": self.name}
-        return pl.pallas_call(self.kernel, [self.out_shape, *self.scratch], interpret=True, **options)(*args)[
-            0
-        ]
+        shapes = [self.out_shape, *self.scratch]
+        return pl.pallas_call(self.kernel, shapes, interpret=True, **options)(*args)[0]
 
 
 def _check(aval: Any) -> None:

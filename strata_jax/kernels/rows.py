@@ -14,7 +14,6 @@ from strata_jax.base import struct
 
 # The narrowest decode window, and so the most rows that one sequence has in any. A window has a count of live rows.
 WINDOW = 8
-WIDE_WINDOW = 64  # for more sequences, with kernels that give both the same bits
 # A page holds a multiple of this many positions: a delta net's chunk, so a prefill can resume at any page.
 PAGE = 64
 

@@ -138,10 +138,8 @@ class Model:
 def needs_of(model: Model, config: Config, capacity: Capacity) -> Needs:
     """List what a model asks of its kernels. The capacity counts, since a pool can be too large for a GPU's."""
     leaves = jax.tree.leaves((model.blocks, model.head, model.mtp), is_leaf=is_quantized)
-    specs = [spec for block in model.all_blocks for spec in block.specs(capacity)] + [
-        SumSpec(),
-        SamplerSpec(),
-    ]
+    specs = [spec for block in model.all_blocks for spec in block.specs(capacity)]
+    specs += [SumSpec(), SamplerSpec()]
     weights = list(filter(is_quantized, leaves))
     return Needs(weights=weights, kv=config.kv, specs=list(dict.fromkeys(specs)), window=capacity.window)
 

@@ -106,9 +106,8 @@ def active_bytes(block: Block) -> int:
 
 
 _LOGIT_COPIES = 2  # of a window's logits, since two windows' can be alive
-_DRAW_BYTES = (
-    5  # for each row of each width of window, and each token: a penalty's count, and eight masks' bits
-)
+# For each row of each width of window, and each token: a penalty's count, and eight masks' bits.
+_DRAW_BYTES = 5
 _SAMPLER_COPIES = 2  # its own, padded to a power of two
 _NO_LAYER = LayerSizes(dense=0, kv=0, recurrent=0, experts=0, expert=0, used=0)
 

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import mixture
+from pallas_kernels import WIDE_WINDOW, mixture
 from pallas_kernels.work import GROUP, LiveRows
 from strata_jax.kernels.checks import normal
 from strata_jax.kernels.experts import Experts, HostExperts
 from strata_jax.kernels.hand_over_checks import mailbox_error
 from strata_jax.kernels.mailbox import Mailbox, door_to
 from strata_jax.kernels.native import library
-from strata_jax.kernels.rows import WIDE_WINDOW, WINDOW, Rows, Run
+from strata_jax.kernels.rows import WINDOW, Rows, Run
 from strata_jax.kernels.specs import SILU
 from tests.support import generated
 from tests.support.expert_bits import EXPERTS, USED, random_stack

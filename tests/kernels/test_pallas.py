@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import selection
-from pallas_kernels.intrinsics import BIAS
+from pallas_kernels.arithmetic import ROUNDER
 from pallas_kernels.quant import layouts
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax.kernels import checks, choice
@@ -85,7 +85,7 @@ def test_every_scale_times_the_bias_is_exact(name):
     group = layouts.gguf_group(format, items.take, layouts.Codebook(None, None), runs, np.arange(2))
     scales = np.asarray(group.scale)
     assert len(np.unique(scales)) > 2
-    np.testing.assert_array_equal(np.float32(BIAS) * scales, BIAS * scales.astype(np.float64))
+    np.testing.assert_array_equal(np.float32(ROUNDER) * scales, ROUNDER * scales.astype(np.float64))
 
 
 def test_planes_take_the_bytes_of_the_file():

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from pallas_kernels import WIDE_WINDOW
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax.kernels.checks import Case, normal, random_weights
 from strata_jax.kernels.reference import expert
 from strata_jax.kernels.reference.linear import GLU, Affine, Affines
-from strata_jax.kernels.rows import WIDE_WINDOW, WINDOW, Rows, Run
+from strata_jax.kernels.rows import WINDOW, Rows, Run
 from strata_jax.kernels.specs import GELU, SILU
 from tests.support.rare_specs import CLAMPED
 

@@ -15,6 +15,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from pallas_kernels import (
+    WIDE_WINDOW,
     attention,
     delta,
     delta_log,
@@ -42,7 +43,7 @@ from strata_jax.kernels.reference.delta import Intake, Logged, Memory, Projected
 from strata_jax.kernels.reference.linear import GLU, is_matrices
 from strata_jax.kernels.reference.rowwise import LEAST_TOTAL, ExpertChoice, Floats, Heads, Normalizer, Rope
 from strata_jax.kernels.reference.sampling import Draw, Drawn
-from strata_jax.kernels.rows import WIDE_WINDOW, WINDOW, Rows
+from strata_jax.kernels.rows import WINDOW, Rows
 from strata_jax.kernels.specs import (
     ActivationSpec,
     AttentionSpec,

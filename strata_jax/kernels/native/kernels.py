@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
+from pallas_kernels import WIDE_WINDOW
 from pallas_kernels.quant.formats import Format
 from strata_jax.base import struct
 from strata_jax.kernels.cache import ProgramCache
@@ -22,7 +23,7 @@ from strata_jax.kernels.reference.delta import Intake, Logged, Memory, Projected
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats, Heads, Normalizer, Rope, soft_cap
 from strata_jax.kernels.reference.sampling import Draw, Drawn
-from strata_jax.kernels.rows import WIDE_WINDOW, WINDOW, Rows
+from strata_jax.kernels.rows import WINDOW, Rows
 from strata_jax.kernels.specs import (
     ActivationSpec,
     AttentionSpec,
