@@ -85,6 +85,9 @@ class Config:
     split: Auto | _Split = key("auto", "the first layer of each later stage")
     split_of: Maybe[Annotated[int, between(2, MAX_LAYERS)]] = key(None, "the depth that split is for")
     kv: Choice[Literal["int8", "f16", "f32"]] = key("int8", "int8, f16 or f32")
+    kv_resident: Choice[Literal["auto", "all"]] | Annotated[int, between(1, MAX_TOKENS)] = key(
+        "auto", "positions of a sparse layer's KV on its GPU: auto, all or a count"
+    )
     context: Annotated[int, between(2, MAX_TOKENS)] = key(8192, "most tokens of prompt and answer")
     prefill_chunk: Annotated[int, between(1, 32768)] = key(512, "prompt tokens in one pass")
     slots: Auto | Annotated[int, between(1, 256)] = key(
@@ -103,6 +106,9 @@ class Config:
         "auto", "experts resident on the devices"
     )
     expert_profile: Maybe[PathText] = key(None, "picks the experts that start resident")
+    expert_ram: _Budget = key(
+        "auto", "RAM for the CPU's experts, the rest being read from disk: auto or a size"
+    )
     adapt: _Adapt = key("auto", "swap experts while running: auto, off, sync or async")
     cpu_workers: _Threads = key("auto", "threads in the pool that all stages share")
     stage_workers: _Threads = key("auto", "most threads for one stage")
