@@ -50,6 +50,9 @@ class Capacity:
     slots: int  # sequences that run at once
     pages: int  # in the pool
     page: int  # positions in a page
+    resident: int | None = (
+        None  # positions of a sparse layer's KV on its card, if the pool is in the host's RAM
+    )
 
     @property
     def window(self) -> int:

@@ -7,7 +7,7 @@ import json
 import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -30,6 +30,7 @@ class StagePlan:
     bytes: dict[str, int]  # on each of its devices, by kind
     resident: tuple[tuple[int, ...], ...]  # each layer's experts, in slot order
     experts: int
+    host_kv_bytes: int = 0  # of pinned RAM, for its sparse layers' KV
 
     @property
     def total(self) -> int:
@@ -59,6 +60,16 @@ class Plan:
         return self.capacity.pages * self.capacity.page
 
     @property
+    def kv_resident(self) -> int | Literal["all"]:
+        """How many positions of a sparse layer's KV stay on its device."""
+        return self.capacity.resident or "all"
+
+    @property
+    def host_kv_bytes(self) -> int:
+        """The pinned RAM that holds the sparse layers' KV, in all the stages together."""
+        return sum(stage.host_kv_bytes for stage in self.stages)
+
+    @property
     def split(self) -> list[int]:
         return [stage.layers.start for stage in self.stages[1:]]
 
@@ -83,6 +94,7 @@ class Plan:
                 "budget": stage.budget,
                 "total": stage.total,
                 "bytes": stage.bytes,
+                "host_kv_bytes": stage.host_kv_bytes,
                 "resident_experts": stage.resident_experts,
                 "experts": stage.experts,
             }
@@ -92,6 +104,8 @@ class Plan:
             "split": self.split,
             "slots": self.slots,
             "kv_tokens": self.kv_tokens,
+            "kv_resident": self.kv_resident,
+            "host_kv_bytes": self.host_kv_bytes,
             "resident_experts": self.resident_experts,
             "experts": self.experts,
             "resident_hash": self.resident_hash,
@@ -122,12 +136,18 @@ class Plan:
             for i, stage in enumerate(self.stages)
         ]
         names = ["", "layers", *_KINDS, "total", "budget", "resident"]
-        return [list(row) for row in zip(names, *columns, strict=True)]
+        rows = [list(row) for row in zip(names, *columns, strict=True)]
+        if self.host_kv_bytes:
+            rows.append(["kv in RAM", *(format_size(stage.host_kv_bytes) for stage in self.stages)])
+        return rows
 
     def __repr__(self) -> str:
         lines = [f"{name:<10}" + "".join(f"{cell:>16}" for cell in cells) for name, *cells in self._rows()]
         summary = f"{self.resident_experts} of {self.experts} experts are resident (set {self.resident_hash})"
-        return "\n".join([*lines, f"{self.slots} slot(s) share pages for {self.kv_tokens} tokens", summary])
+        pages = f"{self.slots} slot(s) share pages for {self.kv_tokens} tokens"
+        if self.host_kv_bytes:
+            pages += f", of which a sparse layer keeps {self.kv_resident} on its GPU"
+        return "\n".join([*lines, pages, summary])
 
     def _repr_html_(self) -> str:
         return table(self._rows())
