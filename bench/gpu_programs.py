@@ -27,7 +27,7 @@ from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.reference.sampling import Draw
 from strata_jax.kernels.rows import WINDOW, Rows
 from strata_jax.models.model import Model, ModelSlice
-from strata_jax.planning import planner
+from strata_jax.planning import kv_resident, planner
 from strata_jax.planning.plan import Plan, StagePlan
 from strata_jax.residency.placement import expert_stacks, with_experts
 from strata_jax.runtime.stage import run_slice
@@ -37,10 +37,11 @@ def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
     config = planner.fit_config(asked, model, device_count(asked), Notices(False))
     needs = planner.needs_of_one_slot(model, config, device_count(config))
     windows = Kernels.windows if config.kernels == "xla" else gpu_windows(needs)
+    config = kv_resident.fitted(config, model, needs, Notices(False), on_our_kernels=config.kernels != "xla")
     plan = planner.make_plan(
         model, config, [planner.StageResources(memory, 1, windows) for memory in planner.budgets(config)]
     )
-    return config.replace(slots=plan.slots), plan
+    return config.replace(slots=plan.slots, kv_resident=plan.kv_resident), plan
 
 
 def _with_slots(part: ModelSlice, resident: Sequence[Sequence[int]], kernels: Kernels) -> ModelSlice:

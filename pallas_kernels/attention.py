@@ -89,6 +89,12 @@ class Sight:
             return jnp.minimum(length, self.window)
         return length if self.chosen is None else self._in_blocks(row) + lax.rem(length, self.block)
 
+    def block_at(self, row: Array, index: Array) -> Array:
+        """Return the numbers in their sequence of some of the blocks that a row sees."""
+        complete, budget = lax.div(self.length[row], self.block), self.chosen.shape[1]
+        is_chosen = index < jnp.minimum(complete, budget)
+        return jnp.where(is_chosen, self.chosen[row, jnp.minimum(index, budget - 1)], complete)
+
     def locator(self, row: Array, page_size: int) -> Callable[[Array, int], tuple[Array, Array]]:
         """Return a function from a span of the row's visible positions to their pages and offsets.
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Bool, Float, Int
 
-from pallas_kernels.backend.memory import InHostMemory
+from pallas_kernels.backend.host import InHostMemory
 from pallas_kernels.stack import static
 from pallas_kernels.work import rows_of
 
@@ -52,11 +52,11 @@ class Mailbox:
 
     @classmethod
     def at(cls, door: Int[Array, " 3"], first: Int[Array, ""], layout: Layout) -> Self:
-        return cls(InHostMemory(door, (layout.lines, LINE)), door, first[None], layout)
+        return cls(InHostMemory(door, (layout.lines, LINE), is_shared=True), door, first[None], layout)
 
     def _store(self, line: int, words: Int[Array, " n"]) -> None:
         place = lax.iota(jnp.int32, len(words))
-        self.memory.words[line + (place >> 2), place & 3] = words
+        self.memory.ref[line + (place >> 2), place & 3] = words
 
     def post(self, x: Any, missed: Int[Array, " slots"], rows: Array) -> None:
         """Ask for the experts in `missed` that are not negative. `x` is a ref of the rows, as lines."""
@@ -72,20 +72,18 @@ class Mailbox:
         def _(step: Array) -> None:
             line = rows_of(step, _COPIED)[:, None]
             words = lax.bitcast_convert_type(x[jnp.minimum(line, lines - 1), word], jnp.int32)
-            self.memory.words[jnp.where(line < lines, layout.inputs + line, layout.lines), word] = words
+            self.memory.ref[jnp.where(line < lines, layout.inputs + line, layout.lines), word] = words
 
-        self.memory.words[0, 0] = jnp.int32(_POSTED)
+        self.memory.ref[0, 0] = jnp.int32(_POSTED)
 
     def wait(self) -> Bool[Array, ""]:
         """Poll, and return whether the answer has come. Use that, or JAX will drop the loop."""
 
         def poll(before: tuple[Array, Array]) -> tuple[Array, Array]:
-            return self.memory.words[0, 0] == _ANSWERED, jnp.maximum(before[1] - 1, -1)
+            return self.memory.ref[0, 0] == _ANSWERED, jnp.maximum(before[1] - 1, -1)
 
         return lax.while_loop(lambda now: ~now[0] & (now[1] != 0), poll, (jnp.bool_(False), self.door[2]))[0]
 
     def answer(self, slot: Array, column: Int[Array, " n"]) -> Float[Array, " n"]:
         at = slot * self.layout.width + column
-        return lax.bitcast_convert_type(
-            self.memory.words[self.layout.outputs + (at >> 2), at & 3], jnp.float32
-        )
+        return lax.bitcast_convert_type(self.memory.ref[self.layout.outputs + (at >> 2), at & 3], jnp.float32)

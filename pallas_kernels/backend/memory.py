@@ -1,6 +1,5 @@
 """Loads and stores. Neighbouring elements of one thread move together, up to 16 bytes at a time."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,19 +15,6 @@ from pallas_kernels.backend.values import Kernel, Ref, Shape, Value
 
 _WIDEST = 16  # bytes
 _WORD = 4
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class InHostMemory:
-    """An operand that lies in the host's pinned memory, where a thread there may use it while the kernel runs.
-
-    Outside a kernel `words` begins with its address, low word first. Inside, it is a ref of int32 that may also be
-    written. A scalar is a signal: to store one releases the program's earlier stores, and to load one acquires.
-    """
-
-    words: Any
-    shape: Shape = dataclasses.field(metadata={"static": True})
 
 
 class _Access:
@@ -114,7 +100,7 @@ def _get(kernel: Kernel, out: Any, ref: Ref, *leaves: Value, tree: Any) -> Value
         words = access.block.let(access.kind(run), access.target(run))
         return access.block.unpack(ref.dtype, words, run.index(index))
 
-    return Value(kernel, out.shape, ref.dtype, from_host if ref.is_on_host else element)
+    return Value(kernel, out.shape, ref.dtype, from_host if ref.is_shared else element)
 
 
 def _no_old_value(_: Index) -> Term:
@@ -147,7 +133,7 @@ def _swap(kernel: Kernel, out: Any, ref: Ref, x: Value, *leaves: Value, tree: An
         store = f"{access.target([()], 'volatile ')} = {x.at(())}"
         return f"FENCE;\nSYNC;\nif (!thread) FENCE, {store}, FENCE;"
 
-    kernel.effect(signal if ref.is_on_host and not x.shape else writes)
+    kernel.effect(signal if ref.is_shared and not x.shape else writes)
     return Value(kernel, x.shape, x.dtype, _no_old_value)
 
 

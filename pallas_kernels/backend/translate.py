@@ -4,6 +4,7 @@ A scalar is the same in all of a program's threads, so they all take the same br
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import math
@@ -16,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Literal
 
 from pallas_kernels.backend import MAX_ELEMENTS, Unsupported, collectives, elementwise, memory
+from pallas_kernels.backend.host import is_on_host
 from pallas_kernels.backend.indices import WARP, WARPS, Index, owned
 from pallas_kernels.backend.statements import STORED_AS, Term, held_as
 from pallas_kernels.backend.values import INT32, Kernel, Ref, Value
@@ -226,9 +228,9 @@ def _traced(call: Call, args: Sequence[Any]) -> Any:
 
 
 def _check_limits(call: Call, args: Sequence[Any]) -> None:
-    for leaf in jax.tree.leaves((args, call.out_shape)):
-        if leaf.dtype.name not in STORED_AS or leaf.dtype == np.bool_:
-            raise Unsupported(f"an operand of {leaf.dtype.name}")
+    for leaf in jax.tree.leaves((args, call.out_shape), is_leaf=is_on_host):
+        if (dtype := np.dtype(leaf.dtype)).name not in STORED_AS or dtype == np.bool_:
+            raise Unsupported(f"an operand of {dtype.name}")
         if not 0 < math.prod(leaf.shape) < MAX_ELEMENTS:
             raise Unsupported(
                 f"an operand of shape {leaf.shape}, which must have from 1 to 2**31 - 1 elements"
@@ -239,17 +241,15 @@ def _check_limits(call: Call, args: Sequence[Any]) -> None:
         raise Unsupported(f"{call.warps} warps, which is none of {WARPS}")
 
 
-def _is_on_host(node: Any) -> bool:
-    return isinstance(node, memory.InHostMemory)
-
-
 def _source(call: Call, args: Sequence[Any]) -> str:
     inputs, kernel = jax.tree.leaves(args), Kernel(call.warps, tensor_cores=call.tensor_cores)
-    on_host = {i for i, node in enumerate(jax.tree.leaves(args, is_leaf=_is_on_host)) if _is_on_host(node)}
+    on_host = {i: x for i, x in enumerate(jax.tree.leaves(args, is_leaf=is_on_host)) if is_on_host(x)}
     refs = [
         Ref(f"ref{i}", leaf.shape, np.dtype(leaf.dtype), is_output=i >= len(inputs), is_on_host=i in on_host)
         for i, leaf in enumerate(inputs + jax.tree.leaves(call.out_shape))
     ]
+    for i, array in on_host.items():
+        refs[i].is_shared = array.is_shared
     outputs = [ref for ref in refs if ref.is_output]
     seen = [outputs[call.aliases[i]] if i in call.aliases else ref for i, ref in enumerate(refs)]
     scratch = [
@@ -274,7 +274,7 @@ def _source(call: Call, args: Sequence[Any]) -> str:
         f"__shared__ __align__(16) unsigned shared[{kernel.shared_words}];",
         *(f"__shared__ __align__(16) unsigned {ref.name}[{math.prod(ref.shape)}];" for ref in scratch),
         "const unsigned thread = threadIdx.x;",
-        *(f"unsigned* {ref.name} = *address_of_{ref.name};" for ref in refs if ref.is_on_host),
+        *(f"auto* {ref.name} = *address_of_{ref.name};" for ref in refs if ref.is_on_host),
     ]
     return "\n".join([*head, *body, "}\n"])
 
@@ -295,8 +295,8 @@ def generalized(call: Call, args: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """
 
     def shape(x: Any) -> Any:
-        if _is_on_host(x):
-            return memory.InHostMemory(jax.ShapeDtypeStruct(x.shape, np.int32), x.shape)
+        if is_on_host(x):
+            return dataclasses.replace(x, ref=jax.ShapeDtypeStruct(x.shape, x.dtype))
         rest = x.shape[1:]
         sizes = ((MAX_ELEMENTS - 1) // math.prod(rest), *rest) if call.any_length else x.shape
         return jax.ShapeDtypeStruct(sizes, x.dtype)
@@ -304,7 +304,7 @@ def generalized(call: Call, args: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     with _naming(call):
         _check_limits(call, args)
     grid = (_LONGEST_AXES[0], *call.grid[1:]) if call.any_length else call.grid
-    out_shape, shapes = jax.tree.map(shape, (call.out_shape, args), is_leaf=_is_on_host)
+    out_shape, shapes = jax.tree.map(shape, (call.out_shape, args), is_leaf=is_on_host)
     return call._replace(grid=grid, out_shape=out_shape), shapes
 
 

@@ -74,6 +74,7 @@ class Ref:
     dtype: Any
     is_output: bool
     is_on_host: bool = False
+    is_shared: bool = False  # with a thread of the host
     is_scratch: bool = False
     is_read: bool = False
 

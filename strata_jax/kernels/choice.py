@@ -12,14 +12,17 @@ from pallas_kernels import backend
 from pallas_kernels.backend import nvrtc
 from pallas_kernels.fingerprint import fingerprint
 from pallas_kernels.quant.formats import Format
+from strata_jax.base import cuda_driver
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices, progress
 from strata_jax.kernels import cases, checks
 from strata_jax.kernels.cache import ProgramCache, device_key, measured_once, open_cache
 from strata_jax.kernels.cases import Suite
+from strata_jax.kernels.host_kv_check import host_kv_error
 from strata_jax.kernels.interface import Kernels, Needs
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import NativeKernels
+from strata_jax.kernels.specs import AttentionSpec
 
 if TYPE_CHECKING:
     from strata_jax.kernels.gpu.kernels import PallasKernels
@@ -69,6 +72,33 @@ def failures(kernels: "PallasKernels", needs: Needs, device: Any) -> dict[str, s
                 causes[name] = cause
             advance(1)
     return causes
+
+
+def _of_attention(needs: Needs) -> Needs:
+    specs = [spec for spec in needs.specs if spec.operation == AttentionSpec.operation]
+    return dataclasses.replace(needs, weights=[], specs=specs)
+
+
+def has_gpu_attention(needs: Needs) -> bool:
+    """Whether cards that get our kernels leave no part of a model's attention to XLA."""
+    with contextlib.suppress(Exception):  # `choose` reports a Pallas that a later JAX has broken
+        return is_complete(pallas_kernels(None), _of_attention(needs))
+    return False
+
+
+def host_kv_failure(asked: str, card: Any, needs: Needs, sparse: Sequence[AttentionSpec]) -> str | None:
+    """Say why a card fails the checks of attention, or of keeping these layers' KV on the host, if it does."""
+    kernels = pallas_kernels(capability_of(card), ptx=asked == "ptx")
+    allocate = functools.partial(cuda_driver.pinned_zeros, card.local_hardware_id)
+
+    def error(spec: AttentionSpec) -> float:
+        key = device_key(card, "KV on the host", kernels, spec, needs.kv)
+        return measured_once(kernels.cache, key, lambda: host_kv_error(kernels, spec, needs.kv, allocate))
+
+    if causes := failures(kernels, _of_attention(needs), card):
+        return next(iter(causes.values()))
+    with jax.default_device(card):
+        return checks.failure(lambda: max(map(error, sparse)))
 
 
 def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | None:
@@ -140,15 +170,18 @@ def gpu_windows(needs: Needs) -> tuple[int, ...]:
     return Kernels.windows
 
 
+def all_get_gpu_kernels(asked: str, devices: Sequence[Any]) -> bool:
+    """Whether `choose` is known to give them to all these. A host cannot know if another's card passes its checks."""
+    are_cards = devices[0].platform != "cpu" and all(map(capability_of, devices))
+    return are_cards and jax.process_count() == 1 and asked != "xla" and nvrtc.is_installed()
+
+
 def windows_for(asked: str, devices: Sequence[Any], needs: Needs) -> tuple[int, ...]:
-    """The same, with the kernels that `choose` will give these devices."""
-    is_alone = jax.process_count() == 1
+    """The widths of the windows that give a model equal bits, with the kernels that `choose` gives these devices."""
     if devices[0].platform != "cpu":
-        # The host that schedules cannot know whether another's card has passed its checks.
-        has_ours = is_alone and asked != "xla" and all(map(capability_of, devices)) and nvrtc.is_installed()
-        return gpu_windows(needs) if has_ours else Kernels.windows
+        return gpu_windows(needs) if all_get_gpu_kernels(asked, devices) else Kernels.windows
     # Hosts must agree on them, so there `check_needs` refuses one that lacks the library.
-    is_native = asked in ("auto", "native") and (not is_alone or library.available())
+    is_native = asked in ("auto", "native") and (jax.process_count() > 1 or library.available())
     # Every instruction set declares the same.
     native = NativeKernels(library.INSTRUCTION_SETS[0], pool_threads=1, stage_threads=1)
     return _windows(native, needs) if is_native else Kernels.windows

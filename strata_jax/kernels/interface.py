@@ -18,6 +18,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.kernels.cache import ProgramCache
+from strata_jax.kernels.host_kv import HostKV
 from strata_jax.kernels.quantized import Matrix
 from strata_jax.kernels.reference import attention, delta, linear, rowwise, sampling
 from strata_jax.kernels.reference.attention import KVCache
@@ -274,6 +275,36 @@ class Kernels:
         sinks: Float[rowwise.Floats, " H"] | None = None,
     ) -> Float[Array, "T H Dv"]:
         return attention.attend(spec, q, cache, rows, sparsity, sinks)
+
+    def write_host_kv(
+        self, spec: AttentionSpec, kv: HostKV, k: Float[Array, "T G D"], v: Float[Array, "T G Dv"], rows: Rows
+    ) -> HostKV:
+        """Do what `write_kv` does, and by its own rounding, for a pool on the host."""
+        fresh = self.write_kv(spec, kv.blank_page(len(k)), k, v, rows.in_one_page())
+        page, offset = rows.place(kv.page)
+        return self.copy_to_host(kv, fresh, jnp.where(offset < kv.page, page * kv.page + offset, -1))
+
+    def copy_to_host(self, kv: HostKV, page: KVCache, places: Int[Array, " S"]) -> HostKV:
+        """Copy a one-page pool's positions to their places, unless those are negative.
+
+        Only a card's own set has this and the next two.
+        """
+        raise NotImplementedError
+
+    def copy_from_host(self, kv: HostKV, page: Int[Array, ""]) -> KVCache:
+        """Return a page as a pool of its own."""
+        raise NotImplementedError
+
+    def attend_host_kv(
+        self,
+        q: Float[Array, "T H D"],
+        kv: HostKV,
+        rows: Rows,
+        sparsity: attention.Sparsity,
+        sinks: Float[rowwise.Floats, " H"] | None = None,
+    ) -> tuple[Float[Array, "T H Dv"], HostKV]:
+        """Give the bits of `attend`, for a pool on the host."""
+        raise NotImplementedError
 
     def select_blocks(
         self,

@@ -17,7 +17,7 @@ WINDOW = 8
 # A page holds a multiple of this many positions: a delta net's chunk, so a prefill can resume at any page.
 PAGE = 64
 
-_SLOT_LINE = 2  # of a packed `RowLayout`
+_POSITION_LINE, _SLOT_LINE = 0, 2  # of a packed `RowLayout`
 
 PageTable = Int[Array | np.ndarray, "B pages"]
 
@@ -58,6 +58,7 @@ class Rows(struct.PyTreeNode):
     table: Int[Array | np.ndarray, "6 T"]
     page_table: PageTable | None
     prefill: bool = struct.field(pytree_node=False)
+    only_write: bool = struct.field(default=False, pytree_node=False)  # no result but the state is used
 
     @classmethod
     def of(
@@ -169,6 +170,12 @@ class Rows(struct.PyTreeNode):
         lines = list(jnp.unstack(jnp.asarray(self.table)))
         lines[_SLOT_LINE] = slots
         return self.replace(table=jnp.stack(lines), page_table=pages)
+
+    def in_one_page(self) -> Self:
+        """The same rows, which write side by side to a pool of one page that is as long as they are."""
+        zeros = jnp.zeros(self.width, jnp.int32)
+        moved = self.readdressed(zeros, zeros[:1, None])
+        return moved.replace(table=jnp.asarray(moved.table).at[_POSITION_LINE].set(jnp.arange(self.width)))
 
     def own_pages(self) -> tuple[Int[Array, " T"], Int[Array, "lines pages"]]:
         """Each row's line in a page table of these rows alone, and that table. The rows of a run have one line."""

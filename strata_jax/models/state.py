@@ -75,10 +75,10 @@ class StateNode(struct.PyTreeNode):
         """The axis that all its arrays begin with, if there is one and they are found by that alone."""
         return None
 
-    def read_page(self, page: Index) -> Arrays:
+    def read_page(self, page: Index, kernels: Kernels) -> Arrays:
         return {}
 
-    def write_page(self, page: Index, arrays: Arrays) -> Self:
+    def write_page(self, page: Index, arrays: Arrays, kernels: Kernels) -> Self:
         return self
 
     def commit(self, slot: Index, length: Index, kernels: Kernels) -> Self:

@@ -1,5 +1,6 @@
 """The bytes that a model's layers take on a device, from their shapes alone."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pallas_kernels.backend.host import arrays_on_host
 from pallas_kernels.quant.layouts import planes_shape
 from strata_jax.config import Config
 from strata_jax.kernels.experts import FETCH_ROWS
+from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import is_matrix
 from strata_jax.kernels.reference import linear
 from strata_jax.kernels.reference.linear import GLU
@@ -80,19 +83,33 @@ def swaps_in_round(expert_bytes: int, slots: int) -> int:
     return max(min(SWAPS_IN_ROUND, _ROUND_BYTES // expert_bytes, slots // SWAPS_IN_ROUND), 1)
 
 
+class _StateSizes(NamedTuple):
+    kv: int  # on the device
+    recurrent: int
+    host_kv: int = 0
+
+
 @functools.lru_cache(maxsize=64)
-def _state_bytes(structure: Any, shapes: tuple[tuple[int, ...], ...], capacity: Capacity) -> tuple[int, int]:
-    """Count a layer's state in pages and in slots. It takes no weights, so layers of one kind are traced once."""
+def _sizes_of_kind(structure: Any, shapes: tuple[tuple[int, ...], ...], capacity: Capacity) -> _StateSizes:
+    """Count a layer's state. It takes no weights, so layers of one kind are traced once."""
     block = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes])
     state = jax.eval_shape(lambda: block.new_state(capacity))
-    page = jax.eval_shape(lambda nodes, at: [node.read_page(at) for node in nodes], nodes_of(state)[0], 0)
+    if capacity.resident:
+        recurrent = _sizes_of_kind(structure, shapes, dataclasses.replace(capacity, resident=None)).recurrent
+        return _StateSizes(nbytes(state) - recurrent, recurrent, sum(x.nbytes for x in arrays_on_host(state)))
+    nodes, _ = nodes_of(state)
+    page = jax.eval_shape(lambda nodes, at: [node.read_page(at, Kernels()) for node in nodes], nodes, 0)
     in_pages = capacity.pages * nbytes(page)
-    return in_pages, nbytes(state) - in_pages
+    return _StateSizes(in_pages, nbytes(state) - in_pages)
+
+
+def _state_sizes(block: Block, capacity: Capacity) -> _StateSizes:
+    leaves, structure = jax.tree.flatten(block, is_leaf=is_matrix)
+    return _sizes_of_kind(structure, tuple(leaf.shape for leaf in leaves), capacity)
 
 
 def layer_sizes(block: Block, capacity: Capacity) -> LayerSizes:
-    leaves, structure = jax.tree.flatten(block, is_leaf=is_matrix)
-    kv, recurrent = _state_bytes(structure, tuple(leaf.shape for leaf in leaves), capacity)
+    kv, recurrent, _ = _state_sizes(block, capacity)
     experts, expert = expert_sizes(block)
     # Scales and biases stay for every expert, as well as going with those that have slots.
     dense = nbytes(block) - nbytes(list(_stack(block) or ()))
@@ -116,11 +133,13 @@ class Footprint:
     """A model's bytes in any stage. A `span` is a stage's layers, and `held` the count of resident experts in each."""
 
     def __init__(self, model: Model, config: Config, stages: int, one_slot: Capacity) -> None:
+        """`one_slot` keeps all its KV on the device."""
         self.layers = [layer_sizes(block, one_slot) for block in model.blocks]
         self._model, self._config, self._one_slot = model, config, one_slot
         self._handovers = (stages + 2) * FLOAT * residual_width(model)  # for each row
         self._head = nbytes(model.head)
-        self._scratches: dict[int, list[int]] = {}  # by the widest window
+        self._scratches: dict[tuple[int, int | None], list[int]] = {}  # by the widest window and `resident`
+        self._hosted: dict[Capacity, list[_StateSizes]] = {}
         # Reserved even with drafts off, or turning them on would move the resident experts.
         self._drafter = _NO_LAYER
         self._context_rows = 0  # bytes of one sequence's part of the shortlist
@@ -149,7 +168,8 @@ class Footprint:
         layers, scratch = self.layers_of(span), self._scratch(capacity)
         sizes = {
             "dense": sum(layer.dense for layer in layers),
-            **self._state_bytes(layers, capacity),
+            "kv": self._kv_bytes(span, capacity),
+            "recurrent": capacity.slots * sum(layer.recurrent for layer in layers),
             "scratch": max(scratch[span.start : span.stop]),
             "buffers": self._handovers * max(capacity.chunk, capacity.window),
             "drafter": 0,
@@ -162,18 +182,40 @@ class Footprint:
                 _LOGIT_COPIES * logits + _DRAW_BYTES * sum(capacity.windows) * self._model.tokens.shape[0]
             )
             sizes["drafter"] = self._drafter_bytes(capacity)
+        sizes["scratch"] += self._staged_bytes(span, capacity)
         return sizes
+
+    def host_kv_bytes(self, span: range, capacity: Capacity) -> int:
+        """Return the pinned RAM of a stage. The last has the MTP block's too."""
+        stop = None if span.stop == len(self.layers) else span.stop
+        return sum(layer.host_kv for layer in self._on_host(capacity)[span.start : stop])
 
     def with_experts(self, span: range, capacity: Capacity, held: Sequence[int]) -> dict[str, int]:
         sizes, shards = self.fixed(span, capacity), self._config.expert_shards
-        sizes["scratch"] += max(self.fetch_bytes(span, held), self._swap_bytes(span, held))  # they take turns
+        sizes["scratch"] += self.transit_bytes(span, capacity, held)
         sizes["experts"] = sum(
             math.ceil(count / shards) * layer.expert
             for layer, count in zip(self.layers_of(span), held, strict=True)
         )
         return sizes
 
-    def fetch_bytes(self, span: range, held: Sequence[int]) -> int:
+    def transit_bytes(self, span: range, capacity: Capacity, held: Sequence[int]) -> int:
+        """Size the further scratch for experts on their way in. Uploads, swaps and staged KV take turns in it."""
+        needed = max(self._fetch_bytes(span, held), self._swap_bytes(span, held))
+        return max(needed - self._staged_bytes(span, capacity), 0)
+
+    def _staged_bytes(self, span: range, capacity: Capacity) -> int:
+        """Size one layer's KV for a whole context, which a chunk stages from the host."""
+        largest = max((layer.host_kv for layer in self._on_host(capacity)[span.start : span.stop]), default=0)
+        return largest * capacity.pages_per_sequence // capacity.pages
+
+    def _on_host(self, capacity: Capacity) -> list[_StateSizes]:
+        """The state of each layer, and then of any MTP block, if sparse layers keep their KV on the host."""
+        if capacity.resident and capacity not in self._hosted:
+            self._hosted[capacity] = [_state_sizes(block, capacity) for block in self._model.all_blocks]
+        return self._hosted.get(capacity, [])
+
+    def _fetch_bytes(self, span: range, held: Sequence[int]) -> int:
         """Size scratch slots for the layer whose missed experts take the most room."""
         if self._config.prefill_chunk < FETCH_ROWS:
             return 0
@@ -191,21 +233,22 @@ class Footprint:
 
     def _scratch(self, capacity: Capacity) -> list[int]:
         """The scratch of each layer, and then of the MTP block if there is one."""
-        if capacity.window not in self._scratches:
+        if (key := (capacity.window, capacity.resident)) not in self._scratches:
             width, blocks = residual_width(self._model), self._model.all_blocks
-            self._scratches[capacity.window] = [scratch_bytes(block, capacity, width) for block in blocks]
-        return self._scratches[capacity.window]
+            self._scratches[key] = [scratch_bytes(block, capacity, width) for block in blocks]
+        return self._scratches[key]
 
     def _page_bytes(self, layers: Sequence[LayerSizes]) -> int:
         return sum(layer.kv for layer in layers) // self._one_slot.pages
 
-    def _state_bytes(self, layers: Sequence[LayerSizes], capacity: Capacity) -> dict[str, int]:
-        return {
-            "kv": capacity.pages * self._page_bytes(layers),
-            "recurrent": capacity.slots * sum(layer.recurrent for layer in layers),
-        }
+    def _kv_bytes(self, span: range, capacity: Capacity) -> int:
+        """Count what some layers' pages take of their device. The MTP block comes after the last layer."""
+        if capacity.resident:
+            return sum(layer.kv for layer in self._on_host(capacity)[span.start : span.stop])
+        return capacity.pages * self._page_bytes([*self.layers, self._drafter][span.start : span.stop])
 
     def _drafter_bytes(self, capacity: Capacity) -> int:
-        state = sum(self._state_bytes([self._drafter], capacity).values())
+        depth = len(self.layers)
+        state = self._kv_bytes(range(depth, depth + 1), capacity) + capacity.slots * self._drafter.recurrent
         shortlists = (capacity.slots + 1) * self._context_rows  # one is blank
         return self._drafter.dense + state + shortlists

@@ -11,7 +11,7 @@ from strata_jax.config import Config, device_count
 from strata_jax.kernels import choice
 from strata_jax.kernels.interface import Kernels
 from strata_jax.models.model import Model
-from strata_jax.planning import devices
+from strata_jax.planning import devices, kv_resident
 from strata_jax.planning.devices import KNOWN, CardKind, listed_card
 from strata_jax.planning.planner import StageResources, budgets, fit_config, needs_of_one_slot, survey
 
@@ -148,7 +148,9 @@ def absent(
         for card, share, speed in zip(chosen, shares, speeds, strict=False)
     ]
     on_xla = any(gpu.on_xla for gpu in gpus)
-    windows = Kernels.windows if on_xla else choice.gpu_windows(needs_of_one_slot(model, config, len(stages)))
+    needs = needs_of_one_slot(model, config, len(stages))
+    windows = Kernels.windows if on_xla else choice.gpu_windows(needs)
+    config = kv_resident.fitted(config, model, needs, notes, on_our_kernels=not on_xla)
     resources = [
         StageResources(
             min(gpu.budget for gpu in gpus[stage]), min(gpu.bandwidth for gpu in gpus[stage]), windows

@@ -173,6 +173,15 @@ def check_ram(stages: Sequence[StagePlan], slots: int, available: int) -> None:
         raise DoesNotFit(f"the CPU needs {needed} but has {format_size(available)} free; lower {setting}")
 
 
+def check_pinned(plan: Plan, available: int) -> None:
+    """Refuse a plan whose KV on the host exceeds RAM. The system can neither page that out nor grant it lazily."""
+    if plan.host_kv_bytes > available:
+        raise DoesNotFit(
+            f"KV on the host needs {format_size(plan.host_kv_bytes)} of pinned RAM "
+            f"but has {format_size(available)} free; lower context, or set kv_resident: all"
+        )
+
+
 def stage_refusal(index: int, sizes: Mapping[str, int], budget: int, slots: int) -> DoesNotFit:
     """The error for a stage that exceeds its budget, with the setting that could save the most."""
     total, savings = sum(sizes.values()), _savings(sizes, slots)

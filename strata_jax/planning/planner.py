@@ -1,6 +1,7 @@
 """Fitting a model to devices, from its headers alone: the split, the slots, and which experts are resident."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -22,10 +23,10 @@ from strata_jax.kernels.rows import WINDOW
 from strata_jax.models.model import Model, needs_of
 from strata_jax.models.registry import read_model, takes_mtp
 from strata_jax.models.state import Capacity
-from strata_jax.planning import devices
+from strata_jax.planning import devices, kv_resident
 from strata_jax.planning.devices import HOST_GB_S
 from strata_jax.planning.footprint import Footprint
-from strata_jax.planning.plan import DoesNotFit, Plan, StagePlan, check_ram, stage_refusal
+from strata_jax.planning.plan import DoesNotFit, Plan, StagePlan, check_pinned, check_ram, stage_refusal
 from strata_jax.planning.profile import counts_by_layer
 from strata_jax.weights.locate import find_model, open_mtp
 from strata_jax.weights.model_file import ModelFile
@@ -37,6 +38,7 @@ _TOKENS_OF_A_SLOT = 256  # a short question and its answer
 _CARD_FOR_SLOTS = 0.03
 _RAM_FOR_SLOTS = 512 << 20
 _WEIGHTS_FOR_SLOTS = 0.05
+_CONTEXT_FOR_HOST_KV = 2  # times the resident positions: with less, `auto` would gain too few experts
 _NEVER = 1e30  # the time of a stage that does not fit
 
 Devices = Sequence[devices.Device]
@@ -79,6 +81,13 @@ def lay_out(asked: Config, model: Model, notes: Notices) -> Layout:
     """Plan where the model would go on this machine, as it is now."""
     config, stages, resources = survey(asked, model, notes)
     plan = make_plan(model, config, resources)
+    if plan.host_kv_bytes:
+        check_pinned(plan, machine.available_memory())
+        needs, cards = needs_of(model, config, plan.capacity), [own[0] for own in stages]
+        if cause := kv_resident.failure(config, model, needs, cards):
+            notes.differs(f"KV on the host failed its start-up check ({cause}), so kv_resident is all")
+            config = dataclasses.replace(config, kv_resident="all")
+            plan = make_plan(model, config, resources)
     if stages[0][0].platform == "cpu":
         here = jax.process_index()
         local = [
@@ -98,6 +107,9 @@ def survey(
     config = fit_config(asked, model, len(stages), notes)
     stages = stages[: device_count(config) // config.expert_shards]
     devices.check_mixed_gpus(stages)
+    on_our_kernels = choice.all_get_gpu_kernels(config.kernels, [own[0] for own in stages])
+    needs = needs_of_one_slot(model, config, len(stages))
+    config = kv_resident.fitted(config, model, needs, notes, on_our_kernels=on_our_kernels)
     return config, stages, _resources(config, model, stages, notes)
 
 
@@ -176,7 +188,11 @@ def budgets(config: Config) -> list[int | None]:
 
 
 def capacity_of(
-    config: Config, stages: int, page: int, slots: int, windows: tuple[int, ...] = (WINDOW,)
+    config: Config,
+    stages: int,
+    page: int,
+    slots: int,
+    windows: tuple[int, ...] = (WINDOW,),
 ) -> Capacity:
     """Size the state. Sequences share the pages of one context, and each further slot brings a few more.
 
@@ -194,11 +210,29 @@ def capacity_of(
         slots=slots,
         pages=math.ceil(config.context / page) + (slots - 1) * further,
         page=page,
+        resident=config.kv_resident if isinstance(config.kv_resident, int) else None,
     )
 
 
 def make_plan(model: Model, config: Config, resources: Sequence[StageResources]) -> Plan:
-    """Plan a config that `fit_config` gave, choosing the split and the slots where they are `auto`."""
+    """Plan a config that `fit_config` and `kv_resident.fitted` gave, choosing whatever is still `auto`."""
+    count = kv_resident.usual_count(model, config) if config.kv_resident == "auto" else None
+    if count is None or count >= config.context:
+        return _with_best_slots(model, config, resources)
+    on_host = functools.partial(
+        _with_best_slots, model, dataclasses.replace(config, kv_resident=count), resources
+    )
+    try:
+        whole = _with_best_slots(model, config, resources)
+    except DoesNotFit:
+        return on_host()
+    if whole.resident_experts < whole.experts and config.context >= _CONTEXT_FOR_HOST_KV * count:
+        with contextlib.suppress(DoesNotFit):
+            return max(whole, on_host(), key=lambda plan: plan.resident_experts)
+    return whole
+
+
+def _with_best_slots(model: Model, config: Config, resources: Sequence[StageResources]) -> Plan:
     planner = _Planner(model, config, resources)
     if config.slots != "auto":
         return planner.plan(config.slots, config.split)
@@ -251,7 +285,8 @@ class _Planner:
         self._capacity_for = functools.partial(
             capacity_of, config, len(resources), model.page, windows=resources[0].windows
         )
-        self._footprint = Footprint(model, config, len(resources), self._capacity_for(slots=1))
+        one_slot = dataclasses.replace(self._capacity_for(slots=1), resident=None)
+        self._footprint = Footprint(model, config, len(resources), one_slot)
         self._counts = counts_by_layer(model, config.expert_profile)
 
     def plan(self, slots: int, split: Sequence[int] | Literal["auto"]) -> Plan:
@@ -272,7 +307,7 @@ class _Planner:
         room = (card.memory or math.inf) - sum(fixed.values())
         resident_share = 1.0
         if room * shards < experts:
-            room -= self._footprint.fetch_bytes(span, held=[0] * len(span))
+            room -= self._footprint.transit_bytes(span, capacity, held=[0] * len(span))
             if room < 0 or self._config.expert_cache == "all":
                 missing_gb = max(-room, 0) / 1e9
                 return _NEVER * (1 + missing_gb)  # so that the refusal is about the nearest miss
@@ -313,7 +348,12 @@ class _Planner:
             raise stage_refusal(index, sized(count), budget, capacity.slots)
         resident = tuple(tuple(sorted(experts[:count][layers[:count] == layer].tolist())) for layer in span)
         return StagePlan(
-            layers=span, budget=budget, bytes=sized(count), resident=resident, experts=len(experts)
+            layers=span,
+            budget=budget,
+            bytes=sized(count),
+            resident=resident,
+            experts=len(experts),
+            host_kv_bytes=self._footprint.host_kv_bytes(span, capacity),
         )
 
 

@@ -31,7 +31,6 @@ from strata_jax.planning.footprint import active_bytes, nbytes
 from strata_jax.residency import placement
 from strata_jax.runtime.programs import Flat, jit_for
 from strata_jax.runtime.stage import Stage, first_copy
-from strata_jax.runtime.state import DeviceState
 from strata_jax.scheduling.batch import DraftEntry, PageTable
 
 
@@ -209,6 +208,7 @@ def _programs(kernels: Kernels) -> tuple[Any, Any]:
     def follow(weights: _Weights, state: _State, followed: _Followed) -> _State:
         mtp, _ = weights.tree
         tokens, hidden, rows = followed
+        rows = rows.replace(only_write=True)
         _, after = mtp.follow(tokens, jnp.asarray(hidden), state.tree.of(0), rows, kernels)
         return Flat.of(state.tree.with_state(0, after))
 
@@ -265,7 +265,7 @@ class MtpDrafter:
         cost = _cost(model, self.on_host, self._candidates.common.context, stage.device)
         self.source = DraftSource("mtp", cost, has_state=True)
         self._follow, self._draft = _programs(stage.kernels)
-        self.state = DeviceState({DRAFTING: mtp}, [stage.device], stage.kernels)
+        self.state = stage.add_state({DRAFTING: mtp})
 
         # Operands that stand for nothing are made once.
         final = model.head.connection.norm

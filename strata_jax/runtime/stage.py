@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from pallas_kernels.backend import Unsupported
 from strata_jax.base.errors import StrataError
 from strata_jax.kernels import choice
 from strata_jax.kernels.cache import device_key
+from strata_jax.kernels.host_kv import KVCounts
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.mailbox import Mailbox
 from strata_jax.kernels.native import library
@@ -22,7 +23,7 @@ from strata_jax.kernels.reference.sampling import Draw
 from strata_jax.kernels.rows import Rows
 from strata_jax.models.layers.block import LayerEdit, Residual
 from strata_jax.models.model import ModelSlice, Output
-from strata_jax.models.state import LayerStates
+from strata_jax.models.state import Layer, LayerStates
 from strata_jax.planning.devices import Device, sharding
 from strata_jax.residency.expert_cache import ExpertCache
 from strata_jax.residency.placement import shard_specs
@@ -114,6 +115,7 @@ class Stage:
         self.head, self._mailbox = part.head, mailbox
         named = {f"layer{layer}": block for layer, block in zip(layers, self.part.blocks, strict=True)}
         self.state = DeviceState(named, devices, kernels)
+        self._states = [self.state]
         self._read = CardReader(self.device, mailbox) if choice.capability_of(self.device) else None
         self.takes_ngrams = any(block.ple for block in part.blocks)
         self.samples = kernels.fuses_sampling and part.head is not None and self._mesh is None
@@ -125,6 +127,15 @@ class Stage:
     @property
     def part(self) -> ModelSlice:
         return self.weights.tree
+
+    def add_state(self, layers: Mapping[str, Layer]) -> DeviceState:
+        """Make the state of further layers, which run on this stage's first device."""
+        self._states.append(DeviceState(layers, [self.device], self.kernels))
+        return self._states[-1]
+
+    def kv_counts(self) -> KVCounts:
+        """Count the KV blocks that windows have moved since the load. Any thread may, and it takes no transfer."""
+        return KVCounts.total(state.pinned.counts() for state in self._states if state.pinned)
 
     @functools.cached_property
     def _warm_key(self) -> str:
@@ -235,9 +246,11 @@ class Stage:
         return self.fetch(_sample_program(self.kernels)(raw, logits, self._draws.one(draw)))
 
     def close(self) -> None:
-        """End the stage's threads. Its mailbox is answered until no program is running."""
+        """End the stage's threads. Its mailbox is answered, and its pinned KV kept, until no program is running."""
         self.cache.close()
+        for state in self._states:
+            if self._mailbox or state.pinned:
+                with contextlib.suppress(Exception):  # a program that has failed is not running
+                    jax.block_until_ready(state.arrays)
         if self._mailbox:
-            with contextlib.suppress(Exception):  # a program that has failed is not running
-                jax.block_until_ready(self.state.arrays)
             self._mailbox.close()

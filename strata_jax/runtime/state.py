@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pallas_kernels.backend.host import arrays_on_host
+from strata_jax.base import cuda_driver
+from strata_jax.base.display import format_size
+from strata_jax.base.errors import StrataError
+from strata_jax.kernels.host_kv import Pinned
 from strata_jax.kernels.interface import Kernels
 from strata_jax.models.state import (
     RECENT,
@@ -67,11 +72,15 @@ class _Moves(NamedTuple):
         return states, jax.eval_shape(self.read_page, states, 0), jax.eval_shape(self.read_slot, states, 0, 0)
 
     def read_page(self, states: States, page: Index) -> Arrays:
-        return self._read(states, lambda node, home: node.read_page(home.first_of("pages") + page))
+        return self._read(
+            states, lambda node, home: node.read_page(home.first_of("pages") + page, self.kernels)
+        )
 
     def write_page(self, states: States, page: Index, arrays: Arrays) -> States:
         return self._change(
-            states, arrays, lambda node, home, own: node.write_page(home.first_of("pages") + page, own)
+            states,
+            arrays,
+            lambda node, home, own: node.write_page(home.first_of("pages") + page, own, self.kernels),
         )
 
     def read_slot(self, states: States, slot: Index, length: Index) -> Arrays:
@@ -132,6 +141,18 @@ def _zeros_program(
     return jit_for(kernels, lambda: kernels.zeros(likes), out_shardings=where)
 
 
+def _pin(shapes: LayerStates, card: Device) -> Pinned | None:
+    """Allocate what the states keep in the host's memory, if anything."""
+    if not (size := sum(array.nbytes for array in arrays_on_host(shapes))):
+        return None
+    try:
+        return Pinned(shapes, functools.partial(cuda_driver.pinned_zeros, card.local_hardware_id))
+    except cuda_driver.DriverError as error:
+        raise StrataError(
+            f"{format_size(size)} of RAM could not be pinned for KV ({error}); lower context, or set kv_resident: all"
+        ) from None
+
+
 def _to_host(arrays: Arrays) -> Saved:
     """Copy arrays to the host. On a CPU, a fetched array would be a view of the device's buffer."""
     return {key: np.array(array) for key, array in jax.device_get(arrays).items()}
@@ -166,12 +187,18 @@ class DeviceState:
         self._page: Shapes = {}
         self._slot: Shapes = {}
         self.arrays: States = _NO_STATES
+        self.pinned: Pinned | None = None
 
     def allocate(self, capacity: Capacity) -> None:
         self.arrays = _NO_STATES  # first, so that the device never holds two states
         kernels, find = self._moves.kernels, functools.partial(self._moves.shapes, self._layers, capacity)
         shapes, self._page, self._slot = kept_result(kernels, find)
-        self.arrays = _zeros(shapes, self._where, kernels)
+        # A lost state's memory is used again, since a program of its may still be running.
+        self.pinned = self.pinned or _pin(shapes.tree, self._device)
+        arrays = _zeros(shapes, self._where, kernels)
+        if self.pinned:
+            arrays = Flat.of(self.pinned.addressed(arrays.tree, lambda x: jax.device_put(x, self._where)))
+        self.arrays = arrays
 
     @property
     def is_intact(self) -> bool:

@@ -4,6 +4,7 @@ Usage: `python -m tests.support.on_cards FIXTURES SCENARIO WORD...`.
 """
 
 import collections
+import contextlib
 import itertools
 import shutil
 import sys
@@ -21,10 +22,12 @@ from strata_jax.api.generation import results
 from strata_jax.api.options import Options
 from strata_jax.kernels import cases, choice
 from strata_jax.kernels.experts import FETCH_ROWS
+from strata_jax.kernels.host_kv import KVCounts
 from strata_jax.kernels.native import library
 from strata_jax.residency import remembered
 from strata_jax.runtime.stage import Stage
 from tests.support import exactness, expert_bits, random_kernels, served, tiny
+from tests.support.common import stages_of
 
 GREEDY = {"max_tokens": 32, "ignore_eos": True}
 
@@ -153,6 +156,79 @@ def wide(name="qwen4exp-f32"):
     rows = [call.args[3] for call in run.call_args_list]
     assert any(not each.prefill and each.on_host.count > 8 for each in rows)
     assert list(map(exactness.said, together)) == list(map(exactness.said, alone))
+
+
+@contextlib.contextmanager
+def sparse_model(name):
+    """Yields a tiny model whose context exceeds its least `kv_resident`, which is 160."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield tiny.build(Path(folder) / "model.gguf", name)
+
+
+def load_sparse(path, count, **keys):
+    usual = {"platform": "gpu", "context": 320, "prefill_chunk": 64, "expert_cache": "all", "strict": True}
+    return strata_jax.load(path, kv_resident=count, **usual | keys)
+
+
+def check_moved_blocks(engine, count):
+    counts = KVCounts.total(stage.kv_counts() for stage in stages_of(engine))
+    print(f"kv_resident {count}: {counts}", flush=True)
+    assert str(engine.plan.kv_resident) == count and bool(engine.plan.host_kv_bytes) == (count != "all")
+    assert not any(counts) if count == "all" else counts.fetched > counts.evicted >= counts.refetched > 0
+
+
+def host_kv(kv="int8", counts="160", name="qwen4exp"):
+    """No `kv_resident` changes a bit, of answers or of state.
+
+    Drafts are rejected up to the context's end, a second prompt takes the first one's pages, those are loaded back, and
+    a conversation goes on under the next setting.
+    """
+    first, second = np.random.default_rng(0).integers(0, 256, (2, 280)).tolist()
+    sampled = {"ignore_eos": True, "temperature": 1, "seed": 0}
+    keys = {"kv": kv, "slots": 1, "spec": 3, "spec_min_p": 0}
+    keys |= {"draft": "mtp", "guess": "always"} if tiny.SHAPES[name].mtp and jax.device_count() > 1 else {}
+    said, states = [], []
+    with sparse_model(name) as path:
+        saved = path.with_name("chat")
+        for count in [*counts.split(","), "all"]:
+            with load_sparse(path, count, **keys) as engine:
+                answers = [engine.generate(first, max_tokens=40, **sampled)]
+                answers.append(engine.generate(second, max_tokens=8, **sampled))
+                again, state = exactness.run_and_export(engine, first, max_tokens=8, **sampled)
+                assert again.counters.pages_loaded and again.token_ids == answers[0].token_ids[:8]
+                assert "draft" not in keys or answers[0].counters.accepted < answers[0].counters.drafted
+                if not said:
+                    chat = engine.chat(max_tokens=4, **sampled)
+                    chat.send("Who wrote it? " * 6)
+                    chat.save(saved)
+                answers.append(engine.load_chat(saved).send("When?"))
+                assert answers[-1].reused_tokens > 64 and not answers[-1].effective.notes
+                check_moved_blocks(engine, count)
+            said.append(list(map(exactness.said, [again, *answers])))
+            states.append(state)
+    for answers, state in zip(said, states, strict=True):
+        assert answers == said[-1] and len(set(answers[1][0])) > 5
+        np.testing.assert_equal(state, states[-1])
+
+
+def wide_host_kv(kv="int8"):
+    """Ten sequences, which share a prefix and a window of 64 rows, see more together than the least cache holds."""
+    rng, said = np.random.default_rng(0), []
+    prefix = rng.integers(0, 256, 64).tolist()
+    prompts = [prefix + rng.integers(0, 256, 20 + i).tolist() for i in range(10)]
+    with sparse_model("qwen4exp") as path:
+        for count in ("160", "all"):
+            with (
+                load_sparse(path, count, kv=kv, slots=len(prompts), draft="none") as engine,
+                mock.patch.object(Stage, "run", autospec=True, side_effect=Stage.run) as run,
+            ):
+                answers = engine.generate_batch(prompts, max_tokens=14, ignore_eos=True)
+                check_moved_blocks(engine, count)
+            rows = [call.args[3] for call in run.call_args_list]
+            assert any(not each.prefill and each.on_host.count > 8 for each in rows)
+            assert any(answer.reused_tokens for answer in answers)
+            said.append(list(map(exactness.said, answers)))
+    assert said[0] == said[1]
 
 
 def bits(*names):

@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 from pallas_kernels import (
     WIDE_WINDOW,
     attention,
+    block_cache,
     delta,
     delta_log,
     matmul,
@@ -36,6 +37,7 @@ from pallas_kernels.quant.decoders import RUN
 from strata_jax.kernels.cache import ProgramCache
 from strata_jax.kernels.gpu.experts import Computed, Table, of_chunk, of_window, run_network
 from strata_jax.kernels.gpu.operands import Planes, inputs_for, live_rows, stack_of
+from strata_jax.kernels.host_kv import HostKV
 from strata_jax.kernels.interface import Kernels, Tree
 from strata_jax.kernels.quantized import Matrix, is_matrix
 from strata_jax.kernels.reference.attention import CachedRows, KVCache, Sparsity
@@ -72,6 +74,26 @@ def _norm(norm: Normalizer | None) -> rowwise.HeadNorm | None:
 
 def _pools(cache: KVCache) -> list[attention.Cached]:
     return [attention.Cached(cached.items, cached.scales) for cached in (cache.keys, cache.values)]
+
+
+def _cache_of(pools: Sequence[attention.Cached]) -> KVCache:
+    return KVCache(*(CachedRows(*pool) for pool in pools))
+
+
+def _tiers(kv: HostKV) -> block_cache.Tiers:
+    return block_cache.Tiers(_pools(kv.host), _pools(kv.card), kv.directory, kv.counts)
+
+
+def _sight(rows: Rows, sparsity: Sparsity | None, window: int = 0) -> attention.Sight:
+    return attention.Sight(
+        count=rows.count[None],
+        length=rows.length,
+        sequence=rows.sequence,
+        pages=rows.pages,
+        chosen=sparsity.chosen if sparsity else None,
+        block=sparsity.block if sparsity else 0,
+        window=window,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -353,8 +375,7 @@ class PallasKernels(Kernels):
         if rows.prefill or cache.keys.scales is None or not self._reaches(spec, cache):
             return super().write_kv(spec, cache, k, v, rows)
         place = rows.pages, rows.sequence, rows.position
-        keys, values = rowwise.store(_pools(cache), [k, v], *place, live_rows(rows), tuning=self.tuning)
-        return KVCache(CachedRows(*keys), CachedRows(*values))
+        return _cache_of(rowwise.store(_pools(cache), [k, v], *place, live_rows(rows), tuning=self.tuning))
 
     def attend(
         self,
@@ -369,16 +390,29 @@ class PallasKernels(Kernels):
         wants_blas = rows.prefill and sparsity is None and not self.tuning.tensor_cores
         if wants_blas or not self._reaches(spec, cache):
             return super().attend(spec, q, cache, rows, sparsity, sinks)
-        sight = attention.Sight(
-            count=rows.count[None],
-            length=rows.length,
-            sequence=rows.sequence,
-            pages=rows.pages,
-            chosen=sparsity.chosen if sparsity else None,
-            block=sparsity.block if sparsity else 0,
-            window=spec.sliding_window,
-        )
+        sight = _sight(rows, sparsity, spec.sliding_window)
         return attention.attend(q, *_pools(cache), sight, sinks, many=rows.prefill, tuning=self.tuning)
+
+    def copy_to_host(self, kv: HostKV, page: KVCache, places: Int[Array, " S"]) -> HostKV:
+        tiers = block_cache.write(_tiers(kv), _pools(page), places, tuning=self.tuning)
+        return kv.replace(card=_cache_of(tiers.card))
+
+    def copy_from_host(self, kv: HostKV, page: Int[Array, ""]) -> KVCache:
+        return _cache_of(block_cache.read(_tiers(kv), page[None], size=kv.page, tuning=self.tuning))
+
+    def attend_host_kv(
+        self,
+        q: Float[Array, "T H D"],
+        kv: HostKV,
+        rows: Rows,
+        sparsity: Sparsity,
+        sinks: Float[Floats, " H"] | None = None,
+    ) -> tuple[Float[Array, "T H Dv"], HostKV]:
+        args = q, _tiers(kv), _sight(rows, sparsity), sinks
+        if rows.prefill:
+            return block_cache.attend_chunk(*args, page_size=kv.page, tuning=self.tuning), kv
+        mixed, tiers = block_cache.attend_window(*args, page_size=kv.page, tuning=self.tuning)
+        return mixed, kv.replace(card=_cache_of(tiers.card), directory=tiers.directory)
 
     def select_blocks(
         self,

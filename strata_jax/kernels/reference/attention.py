@@ -64,6 +64,11 @@ class KVCache(struct.PyTreeNode):
     keys: CachedRows
     values: CachedRows
 
+    @classmethod
+    def zeros(cls, spec: AttentionSpec, pages: int, heads: int, page: int, kind: str) -> Self:
+        widths = spec.width, spec.value_width
+        return cls(*(CachedRows.zeros((pages, heads, page, width), kind) for width in widths))
+
 
 class Sparsity(NamedTuple):
     """A row sees its chosen blocks and the unfinished block that it is in."""

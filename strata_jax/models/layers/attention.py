@@ -10,9 +10,10 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from strata_jax.base import struct
+from strata_jax.kernels.host_kv import HostKV
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import static
-from strata_jax.kernels.reference.attention import SPAN, CachedRows, KVCache
+from strata_jax.kernels.reference.attention import SPAN, KVCache
 from strata_jax.kernels.reference.rowwise import Floats, Heads, Rope
 from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import AttentionSpec, GateSpec, PoolSpec, RopeSpec, Spec
@@ -24,6 +25,16 @@ from strata_jax.models.state import GROWING, RECENT, Arrays, Axis, Capacity, Ind
 
 # Arrays of each size that can be alive at once: queries on their way to outputs, and one span's scores.
 _QUERY_COPIES, _SCORE_COPIES = 8, 3
+
+
+def _read_page(cache: KVCache, page: Index | int) -> Arrays:
+    return {f"cache{i}{GROWING}": pool[page].swapaxes(0, 1) for i, pool in enumerate(jax.tree.leaves(cache))}
+
+
+def _write_page(cache: KVCache, page: Index | int, arrays: Arrays) -> KVCache:
+    pools, structure = jax.tree.flatten(cache)
+    pools = [pool.at[page].set(arrays[f"cache{i}{GROWING}"].swapaxes(0, 1)) for i, pool in enumerate(pools)]
+    return jax.tree.unflatten(structure, pools)
 
 
 class PagedState(StateNode):
@@ -40,24 +51,40 @@ class PagedState(StateNode):
         """Return the rows, with the page table that finds their positions in this cache."""
         return rows
 
-    def read_page(self, page: Index) -> Arrays:
-        pools = enumerate(jax.tree.leaves(self.cache))
-        arrays = {f"cache{i}{GROWING}": pool[page].swapaxes(0, 1) for i, pool in pools}
-        return arrays | (self.indexer.read_page(page) if self.indexer else {})
+    def read_page(self, page: Index, kernels: Kernels) -> Arrays:
+        return _read_page(self.cache, page) | (self.indexer.read_page(page, kernels) if self.indexer else {})
 
-    def write_page(self, page: Index, arrays: Arrays) -> Self:
-        pools, structure = jax.tree.flatten(self.cache)
-        pools = [
-            pool.at[page].set(arrays[f"cache{i}{GROWING}"].swapaxes(0, 1)) for i, pool in enumerate(pools)
-        ]
-        indexer = self.indexer and self.indexer.write_page(page, arrays)
-        return self.replace(cache=jax.tree.unflatten(structure, pools), indexer=indexer)
+    def write_page(self, page: Index, arrays: Arrays, kernels: Kernels) -> Self:
+        indexer = self.indexer and self.indexer.write_page(page, arrays, kernels)
+        return self.replace(cache=_write_page(self.cache, page, arrays), indexer=indexer)
 
     def read_slot(self, slot: Index, length: Index) -> Arrays:
         return self.indexer.read_slot(slot, length) if self.indexer else {}
 
     def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
         return self.replace(indexer=self.indexer and self.indexer.write_slot(slot, arrays, length))
+
+
+class HostState(StateNode):
+    """A sparse layer's pages on the host. What is read out of them is the same as of a `PagedState`."""
+
+    kv: HostKV
+    indexer: IndexerState
+
+    def read_page(self, page: Index, kernels: Kernels) -> Arrays:
+        return _read_page(kernels.copy_from_host(self.kv, page), 0) | self.indexer.read_page(page, kernels)
+
+    def write_page(self, page: Index, arrays: Arrays, kernels: Kernels) -> Self:
+        size = self.kv.page
+        fresh = _write_page(self.kv.blank_page(size), 0, arrays)
+        kv = kernels.copy_to_host(self.kv, fresh, page * size + jnp.arange(size))
+        return self.replace(kv=kv, indexer=self.indexer.write_page(page, arrays, kernels))
+
+    def read_slot(self, slot: Index, length: Index) -> Arrays:
+        return self.indexer.read_slot(slot, length)
+
+    def write_slot(self, slot: Index, arrays: Arrays, length: Index) -> Self:
+        return self.replace(indexer=self.indexer.write_slot(slot, arrays, length))
 
 
 class SlidingState(StateNode):
@@ -106,17 +133,14 @@ def pool_spec(spec: AttentionSpec, heads: int, capacity: Capacity) -> PoolSpec:
 
 
 def new_cache(spec: AttentionSpec, heads: int, capacity: Capacity) -> PagedState | SlidingState:
-    keys, values = (
-        CachedRows.zeros((_pages(spec, capacity), heads, capacity.page, width), capacity.kv)
-        for width in (spec.width, spec.value_width)
-    )
-    cache = KVCache(keys, values)
+    cache = KVCache.zeros(spec, _pages(spec, capacity), heads, capacity.page, capacity.kv)
     if not spec.sliding_window:
         return PagedState(cache)
     return SlidingState(cache, min(spec.sliding_window, capacity.context), _ring(spec, capacity))
 
 
 State = PagedState | SlidingState
+_Projections = tuple[Float[Array, "T H D"], Float[Array, "T G D"], Float[Array, "T G D"]]  # q, k and v
 
 
 def scratch_floats(rows: int, heads: int, width: int) -> int:
@@ -218,13 +242,19 @@ class Attention(struct.PyTreeNode):
             floats += self.indexer.scratch_floats(capacity, rows, self.k.shape[0])
         return Scratch(FLOAT * floats, FLOAT * max(math.prod(w.shape) for w in (self.q, self.output)))
 
-    def new_state(self, capacity: Capacity) -> State:
+    def new_state(self, capacity: Capacity) -> State | HostState:
+        if self.indexer and capacity.resident:
+            block = self.indexer.spec.block
+            card = KVCache.zeros(self.spec, capacity.resident // block, self._kv_heads, block, capacity.kv)
+            return HostState(
+                HostKV.behind(card, capacity.pages, capacity.page), self.indexer.new_state(capacity)
+            )
         state = new_cache(self._cache_spec, self._kv_heads, capacity)
         return state.replace(indexer=self.indexer.new_state(capacity)) if self.indexer else state
 
     def __call__(
-        self, x: Float[Array, "T d"], state: State, rows: Rows, kernels: Kernels
-    ) -> tuple[Float[Array, "T d"], State]:
+        self, x: Float[Array, "T d"], state: State | HostState, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T d"], State | HostState]:
         projections = [self.q, self.k, self.v] if self.v else [self.q, self.k]
         q, *kv = (y.reshape(len(x), -1, self.spec.width) for y in project(x, projections, rows, kernels))
         k, v = kv[0], kv[-1]  # one array, if the keys' projection gives the values
@@ -235,14 +265,35 @@ class Attention(struct.PyTreeNode):
             v = self.value_norm(v, rows, kernels)
         parts = Heads(q, self.q_norm, rows.rotary, self.scale), Heads(k, self.k_norm, rows.rotary)
         q, k = kernels.norm_and_rotate(parts, self.rope, rows)
-        rows = state.address(rows)
-        state = state.replace(cache=kernels.write_kv(self.spec, state.cache, k, v, rows))
-        sparsity = None
-        if self.indexer and isinstance(state, PagedState) and state.indexer:
-            sparsity, indexed = self.indexer(x, state.indexer, self.rope, rows, kernels)
-            state = state.replace(indexer=indexed)
-        mixed = kernels.attend(self.spec, q, state.cache, rows, sparsity, self.sinks)
+        if self.indexer:  # so that they round alike wherever they are written to
+            k, v = jax.lax.optimization_barrier((k, v))
+        if isinstance(state, HostState):
+            mixed, state = self._attend_on_host(x, (q, k, v), state, rows, kernels)
+        else:
+            mixed, state = self._attend(x, (q, k, v), state, state.address(rows), kernels)
         if gate is None:
             return self.output(mixed.reshape(len(x), -1), rows, kernels), state
         out = kernels.gated_dense(self._gate, mixed, gate, self.output.weight, rows)
         return self.output.affine(out), state
+
+    def _attend(
+        self, x: Float[Array, "T d"], qkv: _Projections, state: State, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T H D"], State]:
+        (q, k, v), sparsity = qkv, None
+        state = state.replace(cache=kernels.write_kv(self.spec, state.cache, k, v, rows))
+        if self.indexer and isinstance(state, PagedState) and state.indexer:
+            sparsity, indexed = self.indexer(x, state.indexer, self.rope, rows, kernels)
+            state = state.replace(indexer=indexed)
+        return kernels.attend(self.spec, q, state.cache, rows, sparsity, self.sinks), state
+
+    def _attend_on_host(
+        self, x: Float[Array, "T d"], qkv: _Projections, state: HostState, rows: Rows, kernels: Kernels
+    ) -> tuple[Float[Array, "T H D"], HostState]:
+        assert self.indexer
+        q, k, v = qkv
+        written = kernels.write_host_kv(self.spec, state.kv, k, v, rows)
+        sparsity, indexed = self.indexer(x, state.indexer, self.rope, rows, kernels)
+        assert sparsity, "a context that drops no block is less than the least cache"
+        mixed, fetched = kernels.attend_host_kv(q, written, rows, sparsity, self.sinks)
+        # Where nothing uses the result, keeping the fetched blocks would stop XLA from dropping the work.
+        return mixed, HostState(written if rows.only_write else fetched, indexed)

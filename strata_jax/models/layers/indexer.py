@@ -28,10 +28,10 @@ class IndexerState(StateNode):
     keys: Float[Array, "P blocks Di"]
     raw: RecentRows
 
-    def read_page(self, page: Index) -> Arrays:
+    def read_page(self, page: Index, kernels: Kernels) -> Arrays:
         return {f"keys{GROWING}": self.keys[page]}
 
-    def write_page(self, page: Index, arrays: Arrays) -> Self:
+    def write_page(self, page: Index, arrays: Arrays, kernels: Kernels) -> Self:
         return self.replace(keys=self.keys.at[page].set(arrays[f"keys{GROWING}"]))
 
     def read_slot(self, slot: Index, length: Index) -> Arrays:
@@ -69,9 +69,11 @@ class Indexer(struct.PyTreeNode):
 
     def scratch_floats(self, capacity: Capacity, rows: int, keys: int) -> int:
         """Count what sparsity adds to an attention that caches `keys` key values for each position."""
+        scores = min(rows, SCORED_ROWS) * capacity.context // self.spec.block  # of a card's kernels
+        if capacity.resident:  # which is planned only where those have passed their checks
+            return scores
         each_row = _SPAN_COPIES * SPAN * keys + _RANKING_FLOATS * capacity.context
         gathered_keys = capacity.window * capacity.context // self.spec.block * self.spec.width
-        scores = min(rows, SCORED_ROWS) * capacity.context // self.spec.block  # of a card's kernels
         return max(min(rows, BATCH) * each_row + gathered_keys, scores)
 
     def new_state(self, capacity: Capacity) -> IndexerState:
