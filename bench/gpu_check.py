@@ -32,6 +32,7 @@ from strata_jax.kernels.checks import random_weights
 from strata_jax.kernels.experts import Route
 from strata_jax.kernels.gpu.kernels import PallasKernels
 from strata_jax.kernels.hand_over_checks import hand_over_error, mailbox_error
+from strata_jax.kernels.host_kv_check import host_kv_error
 from strata_jax.kernels.interface import Needs
 from strata_jax.kernels.mailbox import Mailbox
 from strata_jax.kernels.native import library
@@ -61,6 +62,11 @@ def _mailbox(kernels: PallasKernels) -> float:
     return mailbox_error(
         kernels, native, lambda words: Mailbox(cuda_driver.pinned_zeros(card, words), native)
     )
+
+
+def _host_kv(kernels: PallasKernels, spec: specs.AttentionSpec) -> float:
+    allocate = functools.partial(cuda_driver.pinned_zeros, jax.devices()[0].local_hardware_id)
+    return host_kv_error(kernels, spec, "int8", allocate)
 
 
 def _token_equality(kernels: str, shape: Shape, toy: bool) -> float:
@@ -128,6 +134,7 @@ def _checks(kernels: PallasKernels, *, on_card: bool, toy: bool) -> dict[str, Ch
         **{name: functools.partial(worst_error, name) for name in suites},
         **{f"host experts, {route}": functools.partial(_hand_over, route) for route in routes},
         **({"host experts, mailbox": functools.partial(_mailbox, kernels)} if on_card else {}),
+        **({"KV on the host": functools.partial(_host_kv, kernels, attention)} if on_card else {}),
         "same tokens with drafts": functools.partial(_token_equality, kernels.name, shape, toy),
     }
 

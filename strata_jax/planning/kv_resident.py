@@ -34,7 +34,7 @@ def _obstacle(config: Config, model: Model, needs: Needs, *, on_our_kernels: boo
     if config.expert_shards > 1:
         return "a stage has several devices"
     if not (on_our_kernels and choice.has_gpu_attention(needs)):
-        return "it takes the GPU kernels' attention, on a single host"
+        return "KV on the host needs our GPU kernels for attention, and a single process"
     return None
 
 

@@ -110,7 +110,7 @@ def survey(
     on_our_kernels = choice.all_get_gpu_kernels(config.kernels, [own[0] for own in stages])
     needs = needs_of_one_slot(model, config, len(stages))
     config = kv_resident.fitted(config, model, needs, notes, on_our_kernels=on_our_kernels)
-    return config, stages, _resources(config, model, stages, notes)
+    return config, stages, _resources(config, needs, stages, notes)
 
 
 def needs_of_one_slot(model: Model, config: Config, stages: int) -> Needs:
@@ -118,12 +118,11 @@ def needs_of_one_slot(model: Model, config: Config, stages: int) -> Needs:
 
 
 def _resources(
-    config: Config, model: Model, stages: Sequence[Devices], notes: Notices
+    config: Config, needs: Needs, stages: Sequence[Devices], notes: Notices
 ) -> list[StageResources]:
     sizes = iter(
         devices.budget_devices([device for stage in stages for device in stage], budgets(config), notes)
     )
-    needs = needs_of_one_slot(model, config, len(stages))
     windows, resources = choice.windows_for(config.kernels, [own[0] for own in stages], needs), []
     for stage in stages:
         memory = min(filter(None, itertools.islice(sizes, len(stage))), default=None)
@@ -188,11 +187,7 @@ def budgets(config: Config) -> list[int | None]:
 
 
 def capacity_of(
-    config: Config,
-    stages: int,
-    page: int,
-    slots: int,
-    windows: tuple[int, ...] = (WINDOW,),
+    config: Config, stages: int, page: int, slots: int, windows: tuple[int, ...] = (WINDOW,)
 ) -> Capacity:
     """Size the state. Sequences share the pages of one context, and each further slot brings a few more.
 

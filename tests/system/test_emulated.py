@@ -66,3 +66,7 @@ def test_expert_shards_and_wide_windows(on_cards):
 
 def test_where_an_expert_runs_changes_no_bit(on_cards):
     on_cards("3090,3090", "placements quantized 1 256")
+
+
+def test_kv_on_the_host_changes_no_bit(on_cards):
+    on_cards("p4,p4", "host_kv", switches=["--races", "--lazy"])

@@ -226,6 +226,22 @@ def test_a_chunk_of_flash_next_is_within_a_tenth_of_its_plan_and_leaves_xla_no_l
     assert plan.resident_experts > 7699  # Strata's, on the same cards
 
 
+def test_kv_on_the_host_keeps_a_wide_window_one_graph_and_a_chunk_within_its_plan(p4x3):
+    """The chunk is too short to upload experts, so its staged layer takes the most scratch."""
+    model = dataclasses.replace(p4x3[0], blocks=p4x3[0].blocks[2:8])
+    keys = {"context": 262_144, "kv_resident": 20_000, "prefill_chunk": 128, "slots": 9}
+    config, plan = gpu_programs.plan_for(Config(split=[2], device_memory="7GiB", **keys), model)
+    stage = plan.stages[0]
+    compile = functools.partial(gpu_programs.compile_stage, 86, model, config, stage)
+    window, chunk = compile(prefill=False, window=64), compile(prefill=True)
+    launches = gpu_programs.launches(window)
+    assert (launches.graphs, launches.outside) == (1, 0) and not spills(window)
+    assert {"write_through", "claim_frames", "fetch_blocks"} <= dict(window.kernels).keys()
+    assert not re.search(r"= \w+\[5000,\S* copy\(", window.executable.as_text())  # of the cache
+    scratch = chunk.executable.memory_analysis().temp_size_in_bytes
+    assert 1152 * 262_144 < scratch <= stage.bytes["scratch"] and gpu_programs.memory([chunk]) <= stage.total
+
+
 @pytest.mark.parametrize("layer", [2, 3], ids=["delta net", "attention"])
 def test_the_gradient_of_a_layer_makes_no_float_copy(p4x3, layer):
     model, *_ = p4x3
