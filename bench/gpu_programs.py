@@ -37,7 +37,7 @@ def plan_for(asked: Config, model: Model) -> tuple[Config, Plan]:
     config = planner.fit_config(asked, model, device_count(asked), Notices(False))
     needs = planner.needs_of_one_slot(model, config, device_count(config))
     windows = Kernels.windows if config.kernels == "xla" else gpu_windows(needs)
-    config = kv_resident.fitted(config, model, needs, Notices(False), on_our_kernels=config.kernels != "xla")
+    config = kv_resident.fitted(config, needs, Notices(False), on_our_kernels=config.kernels != "xla")
     plan = planner.make_plan(
         model, config, [planner.StageResources(memory, 1, windows) for memory in planner.budgets(config)]
     )

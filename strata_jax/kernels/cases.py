@@ -149,7 +149,7 @@ def attention_cases(spec: AttentionSpec, kv: str, heads: int = 6, pool: int = 8)
         index = np.round(normal(rng, rows.width, 2, indexer.width)), index_keys()
         args, live = (q, cache, index, sinks, rows), int(rows.on_host.count)
         yield Case(functools.partial(run, False), args, live)
-        if not (spec.sliding_window or spec.latent):
+        if spec.may_be_sparse:
             yield Case(functools.partial(run, True), args, live)
 
 

@@ -86,9 +86,7 @@ def has_gpu_attention(needs: Needs) -> bool:
     return False
 
 
-def host_kv_failure(asked: str, card: Any, needs: Needs, sparse: Sequence[AttentionSpec]) -> str | None:
-    """Say why a card fails the checks of attention, or of keeping these layers' KV on the host, if it does."""
-    kernels = pallas_kernels(capability_of(card), ptx=asked == "ptx")
+def _host_kv_failure(kernels: "PallasKernels", needs: Needs, card: Any) -> str | None:
     allocate = functools.partial(cuda_driver.pinned_zeros, card.local_hardware_id)
 
     def error(spec: AttentionSpec) -> float:
@@ -97,8 +95,17 @@ def host_kv_failure(asked: str, card: Any, needs: Needs, sparse: Sequence[Attent
 
     if causes := failures(kernels, _of_attention(needs), card):
         return next(iter(causes.values()))
+    sparse = [spec for spec in needs.specs if isinstance(spec, AttentionSpec) and spec.may_be_sparse]
     with jax.default_device(card):
         return checks.failure(lambda: max(map(error, sparse)))
+
+
+def host_kv_failure(asked: str, cards: Sequence[Any], needs: Needs) -> str | None:
+    """Say why a card fails the start-up check of attention, or that of KV on the host, if any does."""
+    for card in cards:
+        if cause := _host_kv_failure(pallas_kernels(capability_of(card), ptx=asked == "ptx"), needs, card):
+            return cause
+    return None
 
 
 def native_kernels(pool_threads: int, stage_threads: int) -> NativeKernels | None:

@@ -43,6 +43,10 @@ class AttentionSpec(Spec):
     def value_width(self) -> int:
         return self.latent or self.width
 
+    @property
+    def may_be_sparse(self) -> bool:
+        return not (self.sliding_window or self.latent)
+
     def __str__(self) -> str:
         if self.latent:
             return f"attention over latent rows of width {self.latent} + {self.width}"

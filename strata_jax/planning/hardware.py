@@ -150,7 +150,7 @@ def absent(
     on_xla = any(gpu.on_xla for gpu in gpus)
     needs = needs_of_one_slot(model, config, len(stages))
     windows = Kernels.windows if on_xla else choice.gpu_windows(needs)
-    config = kv_resident.fitted(config, model, needs, notes, on_our_kernels=not on_xla)
+    config = kv_resident.fitted(config, needs, notes, on_our_kernels=not on_xla)
     resources = [
         StageResources(
             min(gpu.budget for gpu in gpus[stage]), min(gpu.bandwidth for gpu in gpus[stage]), windows

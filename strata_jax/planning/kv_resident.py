@@ -1,7 +1,6 @@
 """The rules of `kv_resident`: where sparse layers can keep their KV on the host, and how much stays on the card."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from strata_jax.base.notices import Notices
 from strata_jax.config import Config
@@ -9,27 +8,23 @@ from strata_jax.kernels import choice
 from strata_jax.kernels.host_kv import least_resident
 from strata_jax.kernels.interface import Needs
 from strata_jax.kernels.rows import WINDOW
-from strata_jax.kernels.specs import AttentionSpec, IndexerSpec
-from strata_jax.models.layers.attention import Attention
-from strata_jax.models.model import Model
-from strata_jax.planning.devices import Device
+from strata_jax.kernels.specs import IndexerSpec
 
 _ROOM = 2  # `auto` holds this many times what its rows choose, so that blocks outlast a window
 
 
-def _sparse_layers(model: Model) -> list[tuple[AttentionSpec, IndexerSpec]]:
-    mixers = (block.mixer for block in model.all_blocks)
-    return [(x.spec, x.indexer.spec) for x in mixers if isinstance(x, Attention) and x.indexer]
+def _indexers(needs: Needs) -> list[IndexerSpec]:
+    return [spec for spec in needs.specs if isinstance(spec, IndexerSpec)]
 
 
-def usual_count(model: Model, config: Config) -> int | None:
+def usual_count(config: Config, needs: Needs) -> int | None:
     """Return the count that `auto` tries, if any layer is sparse. It has room for every running sequence's blocks."""
     rows = WINDOW if config.slots == "auto" else max(WINDOW, config.slots)
-    return max((_ROOM * rows * spec.budget * spec.block for _, spec in _sparse_layers(model)), default=None)
+    return max((_ROOM * rows * spec.budget * spec.block for spec in _indexers(needs)), default=None)
 
 
-def _obstacle(config: Config, model: Model, needs: Needs, *, on_our_kernels: bool) -> str | None:
-    if not _sparse_layers(model):
+def _obstacle(config: Config, needs: Needs, *, on_our_kernels: bool) -> str | None:
+    if not _indexers(needs):
         return "the model has no sparse attention"
     if config.expert_shards > 1:
         return "a stage has several devices"
@@ -38,25 +33,18 @@ def _obstacle(config: Config, model: Model, needs: Needs, *, on_our_kernels: boo
     return None
 
 
-def fitted(config: Config, model: Model, needs: Needs, notes: Notices, *, on_our_kernels: bool) -> Config:
+def fitted(config: Config, needs: Needs, notes: Notices, *, on_our_kernels: bool) -> Config:
     """Return the config with a `kv_resident` that can work. Where the pool must be on the device, that is `all`."""
     asked = config.kv_resident
     if asked == "all" or (asked != "auto" and asked >= config.context):
         return dataclasses.replace(config, kv_resident="all")
-    if obstacle := _obstacle(config, model, needs, on_our_kernels=on_our_kernels):
+    if obstacle := _obstacle(config, needs, on_our_kernels=on_our_kernels):
         if asked != "auto":
             notes.differs(f"kv_resident is all, not {asked}, since {obstacle}")
         return dataclasses.replace(config, kv_resident="all")
-    least = max(least_resident(spec) for _, spec in _sparse_layers(model))
+    least = max(least_resident(spec) for spec in _indexers(needs))
     if asked == "auto" or asked >= least:
         return config
     config = dataclasses.replace(config, kv_resident=least if least < config.context else "all")
     notes.differs(f"kv_resident is {config.kv_resident}, not {asked}, since a window can read that much")
     return config
-
-
-def failure(config: Config, model: Model, needs: Needs, cards: Sequence[Device]) -> str | None:
-    """Run the start-up checks that a plan with KV on the host relies on, and say why one failed, if any did."""
-    specs = list(dict.fromkeys(spec for spec, _ in _sparse_layers(model)))
-    causes = (choice.host_kv_failure(config.kernels, card, needs, specs) for card in cards)
-    return next(filter(None, causes), None)

@@ -84,7 +84,7 @@ def lay_out(asked: Config, model: Model, notes: Notices) -> Layout:
     if plan.host_kv_bytes:
         check_pinned(plan, machine.available_memory())
         needs, cards = needs_of(model, config, plan.capacity), [own[0] for own in stages]
-        if cause := kv_resident.failure(config, model, needs, cards):
+        if cause := choice.host_kv_failure(config.kernels, cards, needs):
             notes.differs(f"KV on the host failed its start-up check ({cause}), so kv_resident is all")
             config = dataclasses.replace(config, kv_resident="all")
             plan = make_plan(model, config, resources)
@@ -109,7 +109,7 @@ def survey(
     devices.check_mixed_gpus(stages)
     on_our_kernels = choice.all_get_gpu_kernels(config.kernels, [own[0] for own in stages])
     needs = needs_of_one_slot(model, config, len(stages))
-    config = kv_resident.fitted(config, model, needs, notes, on_our_kernels=on_our_kernels)
+    config = kv_resident.fitted(config, needs, notes, on_our_kernels=on_our_kernels)
     return config, stages, _resources(config, needs, stages, notes)
 
 
@@ -211,7 +211,9 @@ def capacity_of(
 
 def make_plan(model: Model, config: Config, resources: Sequence[StageResources]) -> Plan:
     """Plan a config that `fit_config` and `kv_resident.fitted` gave, choosing whatever is still `auto`."""
-    count = kv_resident.usual_count(model, config) if config.kv_resident == "auto" else None
+    count = None
+    if config.kv_resident == "auto":
+        count = kv_resident.usual_count(config, needs_of_one_slot(model, config, len(resources)))
     if count is None or count >= config.context:
         return _with_best_slots(model, config, resources)
     on_host = functools.partial(
