@@ -17,10 +17,16 @@ def _indexers(needs: Needs) -> list[IndexerSpec]:
     return [spec for spec in needs.specs if isinstance(spec, IndexerSpec)]
 
 
-def usual_count(config: Config, needs: Needs) -> int | None:
-    """Return the count that `auto` tries, if any layer is sparse. It has room for every running sequence's blocks."""
+def _least(needs: Needs) -> int:
+    return max(map(least_resident, _indexers(needs)))
+
+
+def counts_to_try(config: Config, needs: Needs) -> tuple[int, int] | None:
+    """Return the count that `auto` prefers, with room for every running sequence's blocks, and the least that works."""
+    if not (indexers := _indexers(needs)):
+        return None
     rows = WINDOW if config.slots == "auto" else max(WINDOW, config.slots)
-    return max((_ROOM * rows * spec.budget * spec.block for spec in _indexers(needs)), default=None)
+    return _ROOM * rows * max(spec.budget * spec.block for spec in indexers), _least(needs)
 
 
 def _obstacle(config: Config, needs: Needs, *, on_our_kernels: bool) -> str | None:
@@ -42,7 +48,7 @@ def fitted(config: Config, needs: Needs, notes: Notices, *, on_our_kernels: bool
         if asked != "auto":
             notes.differs(f"kv_resident is all, not {asked}, since {obstacle}")
         return dataclasses.replace(config, kv_resident="all")
-    least = max(least_resident(spec) for spec in _indexers(needs))
+    least = _least(needs)
     if asked == "auto" or asked >= least:
         return config
     config = dataclasses.replace(config, kv_resident=least if least < config.context else "all")

@@ -211,21 +211,25 @@ def capacity_of(
 
 def make_plan(model: Model, config: Config, resources: Sequence[StageResources]) -> Plan:
     """Plan a config that `fit_config` and `kv_resident.fitted` gave, choosing whatever is still `auto`."""
-    count = None
-    if config.kv_resident == "auto":
-        count = kv_resident.usual_count(config, needs_of_one_slot(model, config, len(resources)))
-    if count is None or count >= config.context:
+    is_auto = config.kv_resident == "auto"
+    counts = is_auto and kv_resident.counts_to_try(config, needs_of_one_slot(model, config, len(resources)))
+    if not counts:
         return _with_best_slots(model, config, resources)
-    on_host = functools.partial(
-        _with_best_slots, model, dataclasses.replace(config, kv_resident=count), resources
-    )
+    usual, least = counts
+
+    def keeping(count: int) -> Plan:
+        own = dataclasses.replace(config, kv_resident=count if count < config.context else "all")
+        return _with_best_slots(model, own, resources)
+
     try:
-        whole = _with_best_slots(model, config, resources)
+        whole = keeping(config.context)
     except DoesNotFit:
-        return on_host()
-    if whole.resident_experts < whole.experts and config.context >= _CONTEXT_FOR_HOST_KV * count:
         with contextlib.suppress(DoesNotFit):
-            return max(whole, on_host(), key=lambda plan: plan.resident_experts)
+            return keeping(usual)
+        return keeping(least)
+    if whole.resident_experts < whole.experts and config.context >= _CONTEXT_FOR_HOST_KV * usual:
+        with contextlib.suppress(DoesNotFit):
+            return max(whole, keeping(usual), key=lambda plan: plan.resident_experts)
     return whole
 
 

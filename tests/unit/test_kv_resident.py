@@ -49,7 +49,10 @@ def test_auto_lets_a_context_fit_one_small_card():
     model, config = files.unwritten(stand_ins.QWEN4), Config(cards="p4", context=LONG)
     with pytest.raises(DoesNotFit, match="lower context"):
         planned(model, config, kv_resident="all")
-    assert planned(model, config).resident_experts > 2000
+    plan = planned(model, config, slots=1, expert_cache=0)
+    assert plan.kv_resident == 32_768 and planned(model, config).resident_experts > 2000
+    tight = planned(model, config, slots=1, expert_cache=0, device_memory=plan.stages[0].total - 1)
+    assert tight.kv_resident == 16_416
 
 
 @pytest.mark.parametrize(
