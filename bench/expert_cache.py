@@ -25,7 +25,8 @@ from strata_jax import Engine
 from strata_jax.planning.footprint import SWAPS_IN_ROUND, expert_sizes
 from strata_jax.planning.planner import read_weights
 from strata_jax.residency import remembered
-from strata_jax.residency.policy import Heat, best_swaps
+from strata_jax.residency.heat import Heat
+from strata_jax.residency.policy import best_swaps
 
 _TOKENS = 256  # of an answer, at most
 _DUAL_STEPS = 400

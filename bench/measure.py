@@ -25,6 +25,12 @@ def settle(engine: Engine) -> Engine:
     return engine
 
 
+def forget_experts(engine: Engine) -> None:
+    """Empty the slots that hold the CPU's experts, if it has any."""
+    if ram := engine._runtime._loop.pipeline.memory.ram:
+        ram.forget()
+
+
 def load(model: str, **keys: Any) -> Engine:
     """Load with no prefix cache by default, or a repeat would skip its prefill."""
     keys.setdefault("prefix_cache", 0)

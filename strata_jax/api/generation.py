@@ -149,7 +149,7 @@ class Generation:
         self._tokens: list[Token] = []  # with any end token
         self._is_submitted = self._is_held = False
         self._allowed = self._allowance()
-        self._products_before: dict[str, int] = {}
+        self._totals_before: dict[str, float] = {}
         self.result: Result | None = None
         self.length = 0  # of the state that it ends with
 
@@ -161,7 +161,7 @@ class Generation:
 
     def begin(self) -> Ticket:
         """Return the ticket, which the caller must submit at once. The result's counters start from here."""
-        self._is_submitted, self._products_before = True, self._runtime.products()
+        self._is_submitted, self._totals_before = True, self._runtime.totals()
         return self.ticket
 
     def wait(self) -> Result:
@@ -285,6 +285,8 @@ class Generation:
             "prefill_tok_s": prefilled / seconds["prefill_s"] if seconds["prefill_s"] else 0.0,
             "decode_tok_s": len(self._tokens) / seconds["decode_s"] if seconds["decode_s"] else 0.0,
         }
+        totals = {name: total - self._totals_before[name] for name, total in runtime.totals().items()}
+        waited = totals.pop("disk_wait_s")
         return Result(
             text=transcript.text,
             answer=transcript.joined("answer"),
@@ -295,10 +297,12 @@ class Generation:
             reused_tokens=summary.reused,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             seed=summary.seed,
-            timings=Record(load_s=runtime.load_s, **seconds, total_s=sum(seconds.values()), **rates),
+            timings=Record(
+                load_s=runtime.load_s, **seconds, total_s=sum(seconds.values()), disk_wait_s=waited, **rates
+            ),
             requested=Record(runtime.config.to_dict()),
             effective=Record(runtime.effective()),
-            counters=Record(**summary.counters, **runtime.products(self._products_before)),
+            counters=Record(**summary.counters, **totals),
             logprobs=[token.logprob for token in tokens],
             top_logprobs=[token.top_logprobs for token in tokens if token.top_logprobs],
             timeline=self.ticket.timeline,

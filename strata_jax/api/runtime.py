@@ -21,6 +21,7 @@ from strata_jax.planning import plan
 from strata_jax.planning.planner import Layout, lay_out
 from strata_jax.runtime.build import Fingerprint, assemble, engine_params, open_model
 from strata_jax.runtime.loop import CLOSED, Leader, Ticket
+from strata_jax.runtime.pipeline import Pipeline
 from strata_jax.runtime.state import Shapes
 from strata_jax.scheduling.request import Request, Summary, Update
 from strata_jax.scheduling.scheduler import Load
@@ -68,7 +69,12 @@ class Runtime:
         self.drafters: dict[str, Propose] = {}
         if not isinstance(config.draft, str) and self._effective["draft"] != "none":
             self.drafters["user"] = functools.partial(users_drafts, config.draft, text.vocabulary)
-        self._repacker, self._mapped = self._loop.pipeline.repacker, model.mapped
+        self._mapped = model.mapped
+        self._pipeline: Pipeline | None = self._loop.pipeline
+        self._last: tuple[dict[str, Any], dict[str, float]] = (
+            {},
+            {},
+        )  # `effective` and `totals` once it is closed
         self._params: Params | None = None
         self._close = weakref.finalize(self, self._loop.finalize)  # which also runs at exit
         self._load_kept_programs(text.tokenizer)
@@ -97,7 +103,8 @@ class Runtime:
         if jax_settings.is_inherited():
             return
         self._loop.refuse_reentry()
-        self._repacker, self._mapped, self._params = None, (), None
+        self._last = self.effective(), self.totals()
+        self._pipeline, self._mapped, self._params = None, (), None
         if self._close.detach():
             self._loop.close()
             self._constraints.close()
@@ -118,22 +125,18 @@ class Runtime:
 
     def effective(self) -> dict[str, Any]:
         """The configuration's keys as they run."""
-        repacker = self._repacker
-        return copy.deepcopy(self._effective) | {"repack": repacker.copies.nbytes if repacker else 0}
+        pipeline = self._pipeline
+        return copy.deepcopy(self._effective | pipeline.memory.effective() if pipeline else self._last[0])
 
-    def products(self, since: Mapping[str, int] | None = None) -> dict[str, int]:
-        """Count the CPU's products with quantized matrices in each form: all so far, or since an earlier count."""
-        repacker = self._repacker
-        in_place, repacked = repacker.copies.products() if repacker else (0, 0)
-        counts = {"products_in_place": in_place, "products_repacked": repacked}
-        if not since:
-            return counts
-        return {name: max(0, count - since[name]) for name, count in counts.items()}
+    def totals(self) -> dict[str, float]:
+        """Count what is counted for the whole engine and not for each request, since the load."""
+        pipeline = self._pipeline
+        return pipeline.totals() if pipeline else self._last[1]
 
     def finish_repacking(self) -> None:
         """Wait until `repack` has made its copies, so that it does not run beside a measurement."""
-        if self._repacker:
-            self._repacker.repack_now()
+        if self._pipeline and (repacker := self._pipeline.memory.repacker):
+            repacker.repack_now()
 
     def state_shapes(self, since: int, length: int) -> Shapes:
         """The arrays in which the state of the positions from `since` to `length` is exported."""

@@ -56,7 +56,7 @@ _GROUPS = {
     "tools and constraints": "tools tool_choice parallel_tool_calls json_schema regex grammar",
     "model": "config model mtp context kv yarn_truncate strict",
     "devices and memory": "platform devices cards expert_shards device_memory split split_of expert_cache "
-    "expert_profile adapt",
+    "expert_profile adapt expert_ram kv_resident",
     "speed": "prefill_chunk slots prefix_cache cpu_workers stage_workers repack kernels",
     "drafts": "draft spec spec_min_p draft_vocabulary mtp_norm pipeline guess",
 }

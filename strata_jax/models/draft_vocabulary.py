@@ -7,6 +7,7 @@ from jaxtyping import Int
 
 from strata_jax.config import Config
 from strata_jax.models.layers.basic import Linear
+from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.model import Model
 
 Ids = Int[np.ndarray, " n"]
@@ -86,6 +87,12 @@ class Shortlist:
 
     def context(self, ids: Ids) -> Linear:
         return _padded_rows(self._output, ids, self.context_height)
+
+
+def on_host(model: Model, shortlist: Shortlist | None) -> Mtp:
+    """Return the MTP block as it runs: with a shortlist, its output matrix has just the common rows."""
+    assert model.mtp
+    return model.mtp.replace(output=shortlist.common) if shortlist else model.mtp
 
 
 def _first_distinct(ids: Ids, count: int) -> Ids:

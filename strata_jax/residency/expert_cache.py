@@ -2,18 +2,19 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices
 from strata_jax.residency.budget import BUS_SHARE
-from strata_jax.residency.policy import Heat, best_swaps
+from strata_jax.residency.heat import Heat
+from strata_jax.residency.policy import best_swaps
 from strata_jax.residency.slots import Slots
 from strata_jax.weights.model_file import MappedFile, check_unchanged
 
@@ -23,7 +24,6 @@ class Adaptation(NamedTuple):
 
     heat: Heat
     is_async: bool  # else the stage's own thread swaps, between its programs
-    remember: Callable[[Float[np.ndarray, "layers E"]], None]  # keeps chances for the next start
     mapped: Sequence[MappedFile]  # where the newcomers are read, perhaps long after the last request
 
 
@@ -91,5 +91,3 @@ class ExpertCache:
         self._closed.set()
         if self._thread:
             self._thread.shutdown()
-        if self.adaptation and self.adaptation.heat.observed:
-            self.adaptation.remember(self.adaptation.heat.lasting)

@@ -48,11 +48,12 @@ class Remembered:
             return profile.counts_by_layer(self._model, None)
 
     def save(self, layers: Sequence[int], chances: Float[np.ndarray, "layers E"]) -> None:
-        """Replace these layers' lines. Stages and processes that do so at once take turns."""
+        """Replace these layers' lines; an MTP block has none. Processes that do so at once take turns."""
         try:
             with staged(self._path) as partial:
                 counts = self.counts()
-                counts[list(layers)] = np.round(_ROWS * chances)
+                for layer, own in zip(layers, chances, strict=True):
+                    counts[layer : layer + 1] = np.round(_ROWS * own[: counts.shape[1]])
                 partial.write_text(
                     profile.as_text(ExpertProfile(counts[self._model.expert_layers].astype(int)))
                 )

@@ -11,29 +11,20 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from strata_jax.base import machine
 from strata_jax.base.display import format_size
 from strata_jax.base.errors import StrataError
 from strata_jax.base.notices import Notices, progress
-from strata_jax.config import Config
-from strata_jax.kernels.experts import Experts
-from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import NativeKernels
 from strata_jax.kernels.native.repacked import Copies, Round
-from strata_jax.kernels.quantized import QuantizedArray, is_quantized
-from strata_jax.kernels.reference.linear import GLU
-from strata_jax.models.layers.mtp import Mtp
-from strata_jax.models.model import Model
-from strata_jax.planning.plan import StagePlan
-from strata_jax.planning.profile import ExpertProfile
-from strata_jax.residency.placement import expert_layers
+from strata_jax.residency.expert_ram import ExpertRam
+from strata_jax.residency.host import HostWeights
+from strata_jax.residency.policy import MARGIN
 from strata_jax.weights.model_file import MappedFile, check_unchanged
 
 _RESERVE = 1 << 30  # `auto` leaves this much to compiles, prompts and other programs,
@@ -42,64 +33,6 @@ _PERIOD_S = 2.0  # between two looks at the counts, while requests run
 _ROUND_BYTES = 512 << 20  # of copies, between two looks at the free memory
 _BUSY_SHARE = 0.01  # of the cores' time, that copying takes while requests run
 _BUSY_STEPS = 32  # of a round while requests run, so that the next one follows their use
-
-
-class HostLayer(NamedTuple):
-    """A layer's experts in the mapped file."""
-
-    stack: GLU
-    on_cpu: Bool[np.ndarray, " E"]  # the others start in a device's slots
-    profile: Float[np.ndarray, " E"]  # how often each was chosen before, as far as that is known
-
-
-class HostWeights(NamedTuple):
-    """What the CPU of this process multiplies."""
-
-    dense: Sequence[QuantizedArray]
-    layers: Sequence[HostLayer]
-    table_bytes: int  # that are read in place
-    working_bytes: int  # state and scratch, which take their memory only as they are used
-
-    @property
-    def needed_bytes(self) -> int:
-        experts = (sum(w.nbytes for w in layer.stack) * layer.on_cpu.mean() for layer in self.layers)
-        weights = sum(weight.nbytes for weight in self.dense) + sum(experts)
-        return int(self.table_bytes + self.working_bytes + weights)
-
-
-def _nodes(tree: Any) -> list[Any]:
-    return list(jax.tree.leaves(tree, is_leaf=lambda node: is_quantized(node) or isinstance(node, Experts)))
-
-
-def host_weights(
-    model: Model, stages: Sequence[tuple[StagePlan, Kernels]], config: Config, mtp: Mtp | None
-) -> HostWeights:
-    """List what the CPU multiplies for this process's `stages`. The last of them also runs `mtp`."""
-    profile = ExpertProfile.read(config.expert_profile).counts if config.expert_profile else None
-    dense: list[QuantizedArray] = []
-    layers: list[HostLayer] = []
-    table_bytes = model.tokens.nbytes + (model.ngrams.table.nbytes if model.ngrams else 0)
-    working_bytes = 0
-    for plan, kernels in stages:
-        part = model.part(plan.layers)
-        for i, experts in expert_layers(part).items():
-            assert experts.resident
-            count = experts.resident.gate.shape[0]
-            on_cpu = np.isin(np.arange(count), plan.resident[i], invert=True)
-            if kernels.maps_weights and config.expert_shards == 1 and not on_cpu.any():
-                on_cpu[:] = True  # with no slots, a stage on the CPU reads them all from the mapping
-            if on_cpu.any():
-                row = model.expert_layers.index(plan.layers[i])
-                counts = np.zeros(count) if profile is None else profile[row, :count]
-                layers.append(HostLayer(experts.resident, on_cpu, counts))
-        if kernels.maps_weights:
-            drafter = _nodes(mtp) if part.head else []
-            dense += filter(is_quantized, _nodes(part) + drafter)
-            for stack in (node.resident for node in drafter if isinstance(node, Experts) and node.resident):
-                count = stack.gate.shape[0]
-                layers.append(HostLayer(stack, on_cpu=np.ones(count, bool), profile=np.zeros(count)))
-            working_bytes += sum(plan.bytes[kind] for kind in ("kv", "recurrent", "scratch", "buffers"))
-    return HostWeights(dense, layers, table_bytes, working_bytes)
 
 
 def best_that_fit(
@@ -128,18 +61,27 @@ class Repacker:
     """
 
     def __init__(
-        self, kernels: NativeKernels, weights: HostWeights, asked: int | str, mapped: Sequence[MappedFile]
+        self,
+        kernels: NativeKernels,
+        weights: HostWeights,
+        ram: ExpertRam | None,
+        asked: int | str,
+        mapped: Sequence[MappedFile],
     ) -> None:
+        """`ram` is None if the CPU has no experts."""
         groups = [[weight] for weight in weights.dense]
         groups += [[matrix.as_blocks() for matrix in layer.stack] for layer in weights.layers]
         self.copies = Copies(kernels.instruction_set, groups)
         self._cores = kernels.pool_threads
-        self._asked, self._mapped = asked, mapped
+        self._ram, self._asked, self._mapped = ram, asked, mapped
         self._needed_bytes, self._working_bytes = weights.needed_bytes, weights.working_bytes
         # They come before the experts. A matrix for each head is a unit for each.
         self._dense_units = sum(math.prod(weight.shape[:-2]) for weight in weights.dense)
-        self._on_cpu = np.concatenate([np.zeros(0, bool), *(layer.on_cpu for layer in weights.layers)])
-        self._profile = np.concatenate([np.zeros(0), *(layer.profile for layer in weights.layers)])
+        if ram:
+            sizes = [weight.nbytes // math.prod(weight.shape[:-2]) for weight in weights.dense]
+            originals = np.repeat(sizes, [math.prod(weight.shape[:-2]) for weight in weights.dense])
+            held = self.copies.held[: self._dense_units]
+            ram.replaced_bytes = lambda: int(originals[held].sum())
         self._thread: threading.Thread | None = None
         self._working = threading.Lock()
         self._is_busy = ctypes.c_bool(False)  # which the threads that copy read too
@@ -174,20 +116,31 @@ class Repacker:
     def _budget(self) -> int:
         if isinstance(self._asked, int):
             return self._asked
+        if self._ram and self._ram.has_slots:  # which make way
+            return int(_SHARE * (self.copies.nbytes + self._ram.room() - self._ram.replaced_bytes()))
         spare = machine.available_memory() + self.copies.nbytes - self._needed_bytes - _RESERVE
         return int(_SHARE * spare)
 
+    def _wanted_experts(self, budget: int) -> Int[np.ndarray, " chosen"]:
+        if not self._ram:
+            return np.zeros(0, int)
+        usage, experts = self._ram.usage, slice(self._dense_units, None)
+        usage.catch_up()
+        chances = usage.flat(usage.heat.lasting)
+        # A newcomer must win clearly, or two would keep trading places.
+        scores = np.where(self.copies.held[experts], chances + MARGIN * usage.heat.even, chances)
+        budget = int(min(budget, self._ram.left_for_copies))
+        return experts.start + best_that_fit(
+            np.where(usage.on_cpu, scores, -1), self.copies.sizes[experts], budget
+        )
+
     def _rebalance(self) -> Int[np.ndarray, " missing"]:
         """Drop the copies that have lost their place. Returns the units to copy, best first."""
-        copies, dense = self.copies, self._dense_units
-        uses = copies.uses()[dense:]
-        counts = uses + self._profile
-        # A newcomer must win clearly, or two would keep trading places.
-        counts = np.where(copies.held[dense:], 1.5 * counts + 2, counts)
-        experts = np.where(self._on_cpu | (uses > 0), counts, -1)
-        top = experts.max(initial=0)  # dense weights rank above it, the codebook types first
-        scores = np.concatenate([np.where(copies.has_grid[:dense], top + 2, top + 1), experts])
-        wanted = best_that_fit(scores, copies.sizes, self._budget())
+        copies, dense, budget = self.copies, slice(self._dense_units), self._budget()
+        wanted = best_that_fit(
+            1.0 + copies.has_grid[dense], copies.sizes[dense], budget
+        )  # codebook types gain most
+        wanted = np.concatenate([wanted, self._wanted_experts(budget - int(copies.sizes[wanted].sum()))])
         for unit in np.setdiff1d(np.flatnonzero(copies.held), wanted).tolist():
             copies.drop(unit)
         return wanted[~copies.held[wanted]]

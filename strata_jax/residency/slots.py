@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -106,14 +106,15 @@ class Slots:
         counts: Float[np.ndarray, "lines E"],
         devices: Sequence[Device],
         kernels: Kernels,
+        take: Callable[[GLU, int], GLU] = GLU.take,
     ) -> None:
         """Fill each pool with its most counted experts, and then with the `resident`. Other layers stay as they are.
 
-        That takes the steps of a swap, so none compiles later, and the bus is measured.
+        That takes the steps of a swap, so none compiles later, and the bus is measured. `take` reads an expert.
         """
         self._line_of = {layer: line for line, layer in enumerate(stacks)}
         self._stacks = list(stacks.values())
-        self._devices, self._kernels = devices, kernels
+        self._devices, self._kernels, self._take = devices, kernels, take
         self.lock, self.budget = threading.Lock(), BusBudget()
         self.room = threading.Lock()  # on device and bus, for a round of swaps or for a chunk's uploads
         largest = max((nbytes(stack.take(0)) for stack in self._stacks), default=1)
@@ -173,7 +174,8 @@ class Slots:
 
     def _move_in(self, swaps: Sequence[Swap], slots: Sequence[int]) -> None:
         """Upload the newcomers together, since an upload may wait for a running window, and as the file has them."""
-        began, experts = time.perf_counter(), [self._stacks[line].take(expert) for _, (line, expert) in swaps]
+        experts = [self._take(self._stacks[line], expert) for _, (line, expert) in swaps]
+        began = time.perf_counter()
         with jax.default_device(self._devices[0]):
             arrived = jax.block_until_ready(jax.device_put(experts, sharding(self._devices)))
             self.budget.spend(

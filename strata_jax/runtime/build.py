@@ -1,8 +1,6 @@
 """From a config to a running loop, and the record of what that came to."""
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -18,22 +16,18 @@ from strata_jax.distributed.peers import Peers
 from strata_jax.drafting.policy import Drafting, DraftSource
 from strata_jax.kernels import choice
 from strata_jax.kernels.cache import arithmetic
-from strata_jax.kernels.interface import Kernels, Needs
-from strata_jax.kernels.native.kernels import NativeKernels
+from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.rows import PAGE
-from strata_jax.models.draft_vocabulary import Shortlist, common_count
+from strata_jax.models.draft_vocabulary import Shortlist, common_count, on_host
 from strata_jax.models.model import Model, needs_of
 from strata_jax.models.params import Params, Weights, params_of, with_params
 from strata_jax.models.reader import KeyReader
-from strata_jax.planning.devices import copies_work, reserve
+from strata_jax.planning.devices import Device, copies_work, reserve
 from strata_jax.planning.plan import Plan, StagePlan
 from strata_jax.planning.planner import Devices, Layout, read_weights
-from strata_jax.planning.profile import counts_by_layer
 from strata_jax.residency import placement
 from strata_jax.residency.expert_cache import Adaptation, ExpertCache
-from strata_jax.residency.policy import Heat
-from strata_jax.residency.remembered import Remembered
-from strata_jax.residency.repacking import Repacker, host_weights
+from strata_jax.residency.host_memory import HostMemory, adapts, is_exact
 from strata_jax.residency.slots import Slots, pools_of
 from strata_jax.runtime.follower import Follower
 from strata_jax.runtime.loop import Leader, Loop
@@ -154,24 +148,23 @@ def _copies_fail(stages: Sequence[Devices], notes: Notices) -> bool:
 
 
 def _expert_cache(
-    layout: Layout, model: Model, plan: StagePlan, devices: Devices, kernels: Kernels, notes: Notices
+    config: Config,
+    model: Model,
+    plan: StagePlan,
+    devices: Devices,
+    kernels: Kernels,
+    memory: HostMemory,
+    notes: Notices,
 ) -> ExpertCache:
-    """Make a stage's cache. `adapt: auto` swaps wherever that can change no bit."""
-    config, stacks = layout.config, placement.expert_stacks(model.part(plan.layers))
-    is_exact = all(map(kernels.has_exact_experts, stacks.values()))
-    adapts = is_exact if config.adapt == "auto" else config.adapt != "off"
-    pools = pools_of(stacks, plan.resident, kernels) if adapts else []
-    layers, counts = [plan.layers[i] for i in stacks], counts_by_layer(model, config.expert_profile)
-    if not pools:
-        return ExpertCache(Slots(stacks, plan.resident, [], counts[layers], devices, kernels), notes)
-    remembered = Remembered(model, notes)
-    # Where a swap can change the tokens, one run must not decide the next.
-    if is_exact and not config.expert_profile:
-        counts = remembered.counts()
-    heat = Heat(model.blocks[layers[0]].ffn.used, counts[layers])
-    remember = functools.partial(remembered.save, layers)
-    slots = Slots(stacks, plan.resident, pools, counts[layers], devices, kernels)
-    return ExpertCache(slots, notes, Adaptation(heat, config.adapt != "sync", remember, model.mapped))
+    stacks = placement.expert_stacks(model.part(plan.layers))
+    counts, ram = memory.counts[[plan.layers[i] for i in stacks]], memory.ram
+    if not (ram and adapts(config, model, plan, kernels)):
+        return ExpertCache(Slots(stacks, plan.resident, [], counts, devices, kernels), notes)
+    slots = Slots(
+        stacks, plan.resident, pools_of(stacks, plan.resident, kernels), counts, devices, kernels, ram.take
+    )
+    heat = ram.usage.hand_to(plan.layers, slots)
+    return ExpertCache(slots, notes, Adaptation(heat, config.adapt != "sync", model.mapped))
 
 
 def _stage(
@@ -180,55 +173,44 @@ def _stage(
     plan: StagePlan,
     devices: Devices,
     kernels: Kernels,
-    native: NativeKernels | None,
+    memory: HostMemory,
     notes: Notices,
 ) -> Stage:
-    part, offload, mailbox = model.part(plan.layers), None, None
+    part, native, offload, mailbox = model.part(plan.layers), memory.native, None, None
     if native and plan.resident_experts < plan.experts:
         mailbox = placement.open_mailbox(part, layout.plan.capacity.window, devices, kernels, native, notes)
         offload = placement.Offload(native, placement.choose_route(devices[0], native, notes), mailbox)
-    cache = _expert_cache(layout, model, plan, devices, kernels, notes)
+    cache = _expert_cache(layout.config, model, plan, devices, kernels, memory, notes)
     placed = placement.place_part(part, plan.resident, devices, kernels, offload, cache.slots)
     stage = Stage(plan.layers, placed, list(devices), kernels, cache, mailbox)
     reserve(stage, devices, plan.bytes["scratch"] + plan.bytes["buffers"])
     return stage
 
 
-def _as_placed(plan: StagePlan, stage: Stage) -> StagePlan:
-    """The plan with the resident experts that the stage really starts with, which may be the last run's."""
-    return dataclasses.replace(plan, resident=tuple(map(stage.cache.slots.resident, range(len(plan.layers)))))
-
-
 def _placement(
     config: Config, model: Model, plan: Plan, stages: Sequence[Stage], notes: Notices
 ) -> dict[str, Any]:
     """Return the keys about where experts run, as this process's stages came to have them."""
-    stacks = [
-        (stage, stack)
-        for stage in stages
-        for stack in placement.expert_stacks(model.part(stage.layers)).values()
-    ]
-    is_exact = all(stage.kernels.has_exact_experts(stack) for stage, stack in stacks)
-    adapts = any(stage.cache.adaptation for stage in stages)
+    exact = all(is_exact(model, stage.layers, stage.kernels) for stage in stages)
+    swaps = any(stage.cache.adaptation for stage in stages)
     if config.adapt in ("sync", "async") and plan.resident_experts in (0, plan.experts):
         notes.differs(
             f"adaptation is off, since {'every' if plan.resident_experts else 'no'} expert is resident"
         )
-    elif adapts and not is_exact:
+    elif swaps and not exact:
         notes.mention(
             "some experts run on XLA, which does not round as the CPU does, so swaps can change the tokens"
         )
     return {
-        "adapt": ("sync" if config.adapt == "sync" else "async") if adapts else "off",
-        "exact_experts": is_exact,
+        "adapt": ("sync" if config.adapt == "sync" else "async") if swaps else "off",
+        "exact_experts": exact,
         "resident_hash": plan.resident_hash,
     }
 
 
-def _mtp_drafter(config: Config, model: Model, tokenizer: Tokenizer, last: Stage, width: int) -> MtpDrafter:
+def _shortlist(config: Config, model: Model, tokenizer: Tokenizer) -> Shortlist | None:
     count = common_count(config, model)
-    shortlist = Shortlist(model, count, tokenizer.vocabulary.special_ids) if count else None
-    return MtpDrafter(model, shortlist, last, width, config.spec_min_p)
+    return Shortlist(model, count, tokenizer.vocabulary.special_ids) if count else None
 
 
 def cache_budget(config: Config, plan: Plan, *, can_cut_back: bool) -> CacheBudget:
@@ -265,24 +247,15 @@ def _host_caches(stages: Sequence[Stage | None], mtp: MtpDrafter | None, plan: P
     return {index: HostCache(own, plan.capacity) for index, own in states.items()}
 
 
-def _start_repacking(config: Config, repacker: Repacker | None, notes: Notices) -> None:
-    if config.repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
-        notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
-    if repacker:
-        repacker.start(notes)
-
-
 def _stages(
-    layout: Layout, model: Model, native: NativeKernels | None, needs: Needs, notes: Notices
+    layout: Layout, model: Model, kernels: Mapping[Device, Kernels], memory: HostMemory, notes: Notices
 ) -> list[Stage | None]:
-    """Build this process's stages. The list has None for those of other processes."""
-    local = [own[0] for own in layout.devices if own[0].process_index == jax.process_index()]
-    kernels = {device: choice.choose(layout.config.kernels, device, native, needs, notes) for device in local}
+    """Build this process's stages, whose first devices have `kernels`. The list has None for the others."""
     stages: list[Stage | None] = []
     with progress("placing the weights", len(layout.devices)) as advance:
         for plan, devices in zip(layout.plan.stages, layout.devices, strict=True):
             own = kernels.get(devices[0])
-            stages.append(_stage(layout, model, plan, devices, own, native, notes) if own else None)
+            stages.append(_stage(layout, model, plan, devices, own, memory, notes) if own else None)
             advance(1)
     return stages
 
@@ -303,24 +276,31 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         peers = Peers() if jax.process_count() > 1 else None
         if peers:
             on_failure.callback(peers.close)
-        stages = _stages(layout, model, native, needs, notes)
+        firsts = [own[0] for own in devices]
+        kernels = {
+            device: choice.choose(config.kernels, device, native, needs, notes)
+            for device in firsts
+            if device.process_index == jax.process_index()
+        }
+        local = [
+            (own, kernels[first]) for own, first in zip(plan.stages, firsts, strict=True) if first in kernels
+        ]
+        has_mtp = firsts[-1] in kernels and "mtp" in drafters
+        shortlist = _shortlist(config, model, tokenizer) if has_mtp else None
+        drafter = on_host(model, shortlist) if has_mtp else None
+        memory = HostMemory(config, model, local, native, drafter, notes)
+        on_failure.callback(memory.close)
+        stages = _stages(layout, model, kernels, memory, notes)
         placed = _placement(config, model, plan, list(filter(None, stages)), notes)
         mtp = (
-            _mtp_drafter(config, model, tokenizer, stages[-1], plan.capacity.windows[0])
-            if stages[-1] and "mtp" in drafters
+            MtpDrafter(model, shortlist, stages[-1], plan.capacity.windows[0], config.spec_min_p)
+            if stages[-1] and has_mtp
             else None
         )
-        local = [
-            (_as_placed(own, stage), stage.kernels)
-            for own, stage in zip(plan.stages, stages, strict=True)
-            if stage
-        ]
-        on_host = host_weights(model, local, config, mtp.on_host if mtp else None)
-        repacker = Repacker(native, on_host, config.repack, model.mapped) if native else None
         host_caches = _host_caches(stages, mtp, plan)
-        pipeline = Pipeline(model, stages, host_caches, processes, peers, repacker, through_host=through_host)
+        pipeline = Pipeline(model, stages, host_caches, processes, peers, memory, through_host=through_host)
         budget = cache_budget(config, plan, can_cut_back=model.can_cut_back)
-        _start_repacking(config, repacker, notes)
+        memory.start()
         on_failure.pop_all()
 
     effective = config.to_dict() | decoding | placed
@@ -330,6 +310,7 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
         "device_memory": [stage.budget for stage in plan.stages for _ in range(config.expert_shards)],
         "split": plan.split,
         "expert_cache": "all" if plan.resident_experts == plan.experts else plan.resident_experts,
+        "kv_resident": plan.kv_resident,
         "slots": plan.slots,
         "prefix_cache": budget.total,
         "cpu_workers": workers,

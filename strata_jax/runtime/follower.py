@@ -106,7 +106,7 @@ class Follower(Loop):
                 meeting.timeline = self._timeline(number, update)
             meeting.put(update)
             if not self._running:
-                self._resume_repacking()
+                self.pipeline.memory.work_ends()
 
     def _abandon(self, update: Update) -> None:
         unannounced = [meeting for queue in self._asked.values() for meeting in queue]

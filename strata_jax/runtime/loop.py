@@ -196,11 +196,6 @@ class Loop(abc.ABC):
     def _timeline(self, number: int, last: Update) -> Timeline:
         return self.pipeline.take_timeline(number, last.summary.work if last.summary else ())
 
-    def _resume_repacking(self) -> None:
-        """Let cores be spent on repacking again, since no rows are running."""
-        if self.pipeline.repacker:
-            self.pipeline.repacker.resume()
-
     def _live(self) -> None:
         ended: BaseException = StrataError(CLOSED)
         try:
@@ -364,7 +359,7 @@ class Leader(Loop):
             return patience
         if oldest is None:
             if self._has_served:  # a lone core is kept for the first request
-                self._resume_repacking()
+                self.pipeline.memory.work_ends()
             return _OVERDUE_S if self._masks.pending else None
         try:
             outcome = runner.finish(oldest)

@@ -19,10 +19,11 @@ from jaxtyping import Float, Int
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.distributed.peers import Peers
+from strata_jax.kernels.host_kv import KVCounts
 from strata_jax.kernels.rows import Rows, Run
 from strata_jax.models.model import Model, Output
 from strata_jax.models.state import Saved
-from strata_jax.residency.repacking import Repacker
+from strata_jax.residency.host_memory import HostMemory
 from strata_jax.runtime.draws import HostDraw
 from strata_jax.runtime.stage import Stage
 from strata_jax.runtime.state import HostCache, Shapes, StateLost
@@ -46,6 +47,7 @@ class StageInput(NamedTuple):
     edits: Edits | None
     embeddings: Float[np.ndarray, "T *C d"] | None = None  # in place of the tokens'
     is_read: bool = True  # whether anybody wants the last layer's output or routing
+    next_ngrams: Int[np.ndarray, "rows heads"] | None = None  # of the prompt's next chunk
 
 
 class Broadcast(NamedTuple):
@@ -98,12 +100,12 @@ class Pipeline:
         host_caches: Mapping[int, HostCache],
         processes: Sequence[int],
         peers: Peers | None,
-        repacker: Repacker | None,
+        memory: HostMemory,
         *,
         through_host: bool,
     ) -> None:
         """`stages` has None for the stages of other processes. `through_host` avoids copies between devices."""
-        self.model, self.peers, self.repacker = model, peers, repacker
+        self.model, self.peers, self.memory = model, peers, memory
         self.stages, self.host_caches = list(stages), host_caches  # both by the index of the stage
         self._processes, self._through_host = processes, through_host
         self._threads = [
@@ -116,6 +118,11 @@ class Pipeline:
         """The shapes of what this process's stages export for these positions."""
         each = (cache.saved_shapes(since, length) for cache in self.host_caches.values())
         return {key: like for shapes in each for key, like in shapes.items()}
+
+    def totals(self) -> dict[str, float]:
+        """Count this process's products, reads and moved KV blocks since the load. Any thread may."""
+        kv = KVCounts.total(stage.kv_counts() for stage in self.stages if stage)
+        return self.memory.totals() | {f"kv_{name}": count for name, count in kv._asdict().items()}
 
     def take_timeline(self, sequence: int, work: Iterable[Work]) -> Timeline:
         """When this process's stages ran a sequence. Call it once for every sequence that ends."""
@@ -136,8 +143,9 @@ class Pipeline:
     def launch(self, batch: StageInput, on_stage: Callable[[], object] | None = None) -> Flight:
         """Queue a batch on the front stages. Where the last stage is, it must be finished or discarded."""
         self.broadcast(Broadcast(launch=batch))
-        if self.repacker and any(run.length for run in batch.runs):  # a warm-up has none
-            self.repacker.pause()
+        if count := sum(run.length for run in batch.runs):  # a warm-up has none
+            self.memory.work_begins()
+            self._ask_for_rows(batch, count)
         rows = Rows.of(
             batch.runs,
             len(batch.tokens),
@@ -145,13 +153,22 @@ class Pipeline:
             pages=batch.pages,
             is_read=batch.is_read,
         )
-        flight = Flight(batch, rows, sum(run.length for run in batch.runs), on_stage)
+        flight = Flight(batch, rows, count, on_stage)
         for index, thread in enumerate(self._threads):
             if self.stages[index]:
                 flight.latest = thread.submit(self._run_front, index, flight, flight.latest)
         for sequence in batch.sequences:
             self._intervals.setdefault(sequence, {})[batch.number] = flight.intervals
         return flight
+
+    def _ask_for_rows(self, batch: StageInput, count: int) -> None:
+        """Have the tables' rows read all at once, and not fault by fault when a stage gathers them."""
+        if self.stages[0] and self.memory.has_slots:
+            self.memory.ask_for(self.model.tokens, batch.tokens[:count])
+        if self.model.ngrams and any(stage and stage.takes_ngrams for stage in self.stages):
+            for rows in (batch.ngrams, batch.next_ngrams):
+                if rows is not None:
+                    self.memory.ask_for(self.model.ngrams.table, rows[:count])
 
     def _receive(self, index: int, flight: Flight, before: Future[Handover | None] | None) -> Handover | None:
         """Wait for a stage's input. It is None if the flight was discarded."""
@@ -188,13 +205,18 @@ class Pipeline:
         begin = time.perf_counter()
         if self._through_host and index:
             x = jax.device_get(x)
-        output = stage.run(x, ngrams, flight.rows, tuple(batch.watch or ()), draws, batch.edits)
+        waited = self.memory.reads.wait_ns
+        with self.memory.step(prefill=batch.chunk > 0):
+            output = stage.run(x, ngrams, flight.rows, tuple(batch.watch or ()), draws, batch.edits)
         counts = stage.count_experts(output, flight.count, time.perf_counter() - begin if batch.chunk else 0)
         end = time.perf_counter()
         flight.intervals.append(Interval(index, begin, end))
         if flight.on_stage:
             flight.on_stage()
-        stats = Stats(end - begin, *counts)
+        # Stages that run at once wait for one disk, so each is charged with the others' waits too.
+        stats = Stats(
+            end - begin, *counts, disk_s=min((self.memory.reads.wait_ns - waited) / 1e9, end - begin)
+        )
         handover = handover._replace(hidden=output.hidden, stats=handover.stats.plus(stats))
         return handover if batch.watch is None else _with_watched(handover, output, flight.count), output
 
@@ -240,8 +262,7 @@ class Pipeline:
             thread.shutdown(cancel_futures=True)
         for stage in filter(None, self.stages):
             stage.close()
-        if self.repacker:
-            self.repacker.close()
+        self.memory.close()
 
 
 def _with_watched(handover: Handover, output: Output, count: int) -> Handover:

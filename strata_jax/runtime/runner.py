@@ -68,7 +68,8 @@ class Runner:
         """Make one drafter's proposals for a window's sequences. Its failure ends only those that it was for."""
         if self.mtp and batch.source == self.mtp.source.name:
             try:
-                return self.mtp.propose(batch.entries, batch.pages)
+                with self.pipeline.memory.step(prefill=False):
+                    return self.mtp.propose(batch.entries, batch.pages)
             except BaseException as error:
                 return {entry.sequence: Proposal([], error=error) for entry in batch.entries}
         return {entry.sequence: self._draft_on_host(batch.source, entry) for entry in batch.entries}
@@ -88,6 +89,7 @@ class Runner:
     def _stage_input(self, batch: Batch, width: int) -> StageInput:
         entries, table = batch.entries, self.pipeline.model.ngrams
         ngrams = [table.rows(e.tokens[: e.stop], e.start) for e in entries] if table else []
+        prompt = entries[0] if batch.chunk else None
         embeddings = [e.embeddings for e in entries if e.embeddings is not None]
         readout = entries[0].readout if entries else None
         return StageInput(
@@ -103,6 +105,9 @@ class Runner:
             edits=batch.edits,
             embeddings=_padded(embeddings, width) if embeddings else None,
             is_read=bool(not batch.chunk or readout or self.mtp or self._last.cache.is_partial),
+            next_ngrams=table.rows(prompt.tokens[: prompt.stop + width], prompt.stop)
+            if table and prompt
+            else None,
         )
 
     def launch(self, batch: Batch) -> None:

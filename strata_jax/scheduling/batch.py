@@ -200,10 +200,17 @@ class Stats(NamedTuple):
     chosen: int = 0  # experts, by each row
     misses: Sequence[int] = ()  # those of each row that were not resident. It is empty if all experts are
     swaps: int = 0
+    disk_s: float = 0.0  # as much of the busy time as was spent waiting for experts to be read
 
     def plus(self, other: "Stats") -> "Stats":
         misses = [a + b for a, b in itertools.zip_longest(self.misses, other.misses, fillvalue=0)]
-        return Stats(self.busy_s + other.busy_s, self.chosen + other.chosen, misses, self.swaps + other.swaps)
+        return Stats(
+            self.busy_s + other.busy_s,
+            self.chosen + other.chosen,
+            misses,
+            self.swaps + other.swaps,
+            self.disk_s + other.disk_s,
+        )
 
 
 class Outcome(NamedTuple):

@@ -210,8 +210,9 @@ def _map(files: Sequence[Path], size: int, piece_bytes: int) -> tuple[np.ndarray
     mapped = []
     for i, (file, length) in enumerate(zip(files, lengths, strict=True)):
         with file.open("rb") as opened:
-            mapped.append(MappedFile(file, opened.fileno(), hold=False))
-            _map_at(whole.ctypes.data + i * piece_bytes, length, opened)
+            address = whole.ctypes.data + i * piece_bytes
+            mapped.append(MappedFile(file, opened.fileno(), address, hold=False))
+            _map_at(address, length, opened)
     return whole, mapped
 
 

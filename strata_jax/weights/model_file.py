@@ -29,9 +29,10 @@ from strata_jax.weights.gguf_header import Header, TensorInfo, padded, read_head
 class MappedFile:
     """Detects writes to a memory-mapped file. Removing it, or renaming another over it, does no harm."""
 
-    def __init__(self, path: Path, descriptor: int, *, hold: bool) -> None:
+    def __init__(self, path: Path, descriptor: int, address: int, *, hold: bool) -> None:
         """With `hold`, follow the file when it is moved. A checkpoint has too many files to keep them open."""
-        self._path, self._then = path, os.fstat(descriptor)
+        self.path, self._then = path, os.fstat(descriptor)
+        self.addresses = range(address, address + self._then.st_size)  # at which it is mapped
         self._handle: Path | int = path.resolve()
         if hold:
             self._handle = os.dup(descriptor)
@@ -42,6 +43,17 @@ class MappedFile:
         """A value that is equal for two mappings of one file, unless it was written between them."""
         return self._then.st_dev, self._then.st_ino, self._then.st_size, self._then.st_mtime_ns
 
+    def open(self) -> int:
+        """Return a new descriptor of the file that is mapped, for the caller to close."""
+        with reading(self.path):
+            descriptor = (
+                os.dup(self._handle) if isinstance(self._handle, int) else os.open(self._handle, os.O_RDONLY)
+            )
+        if not os.path.samestat(os.fstat(descriptor), self._then):
+            os.close(descriptor)
+            raise StrataError(f"{self.path} was replaced while it was being loaded; load it again")
+        return descriptor
+
     def check(self) -> None:
         try:
             now, then = os.stat(self._handle), self._then
@@ -50,7 +62,7 @@ class MappedFile:
         if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             how = "cut short" if now.st_size < then.st_size else "overwritten"
             raise StrataError(
-                f"{self._path} has been {how} since it was loaded; load it again, "
+                f"{self.path} has been {how} since it was loaded; load it again, "
                 "and replace a model in use only by renaming another over it"
             )
 
@@ -119,8 +131,8 @@ def read_shard(path: Path) -> ModelFile:
 
 
 def map_shard(path: Path, file: io.BufferedReader, header: Header) -> ModelFile:
-    mapped = MappedFile(path, file.fileno(), hold=True)
     data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    mapped = MappedFile(path, file.fileno(), data.ctypes.data, hold=True)
     check_whole(path, header, len(data))
     tensors = {name: _view(data, header, entry) for name, entry in header.entries.items()}
     return ModelFile(path, header.metadata, tensors, (mapped,))

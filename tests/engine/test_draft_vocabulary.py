@@ -92,7 +92,7 @@ def test_a_drafts_cost_is_what_it_reads(load, files, monkeypatch):
 )
 def test_the_small_head_runs_and_changes_no_token(load, files, keys):
     engine = load(files[0], mtp=files[1], draft_vocabulary=COUNT, repack="1GiB", **DRAFTS | keys)
-    drafter, copies, uploads = drafter_of(engine), runner_of(engine).pipeline.repacker.copies, []
+    drafter, copies, uploads = drafter_of(engine), runner_of(engine).pipeline.memory.repacker.copies, []
     upload = drafter._candidates._upload
     drafter._candidates._upload = lambda rows: uploads.append(rows) or upload(rows)
     got = engine.generate(PROMPT, **OPTIONS)

@@ -28,7 +28,7 @@ EXPERTS = 2 * 8  # in the model's two layers; they are the last units
 
 
 def repacker(engine):
-    return runner_of(engine).pipeline.repacker
+    return runner_of(engine).pipeline.memory.repacker
 
 
 def held_experts(engine):

@@ -205,7 +205,7 @@ def test_a_rename_over_a_model_is_harmless(model, checkpoint, load, tmp_path):
 
 def test_nothing_is_repacked_from_a_model_that_has_changed(model, load, tmp_path):
     engine = load(path := aged(shutil.copy(model("quantized"), tmp_path / "m.gguf")), repack=0)
-    repacker = engine._runtime._repacker
+    repacker = engine._runtime._pipeline.memory.repacker
     repacker._asked = 1 << 30
     truncate(path)
     with refused(path, "cut short"):

@@ -7,7 +7,8 @@ import pytest
 
 from bench.expert_cache import most_hits
 from strata_jax.residency.budget import BUS_SHARE, BusBudget
-from strata_jax.residency.policy import Heat, Swap, best_swaps
+from strata_jax.residency.heat import Heat
+from strata_jax.residency.policy import Swap, best_swaps
 
 EVERY = np.arange(16).reshape(2, 8)
 HELD = EVERY % 8 < 2

@@ -8,7 +8,7 @@ import json
 import os
 import urllib.parse
 from collections.abc import Callable, Iterator
-from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,21 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open_mailbox": (c_void_p, c_void_p, c_void_p),
     "attend_mailbox": (c_int, c_void_p, c_void_p, c_void_p),
     "close_mailbox": (None, c_void_p),
+    "ask_for_rows": (None, c_void_p, c_int64, c_int64),
+    "is_any_absent": (c_bool, c_void_p, c_int64),
+    "page_in": (None, c_void_p, c_int64, c_void_p),
+    "open_tier": (c_void_p, c_void_p),
+    "add_source": (None, c_void_p, c_void_p, c_int64, c_int, c_char_p),
+    "add_pool": (c_void_p, c_void_p, c_void_p, c_int64),
+    "add_layer": (None, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_bool),
+    "resize_pool": (None, c_void_p, c_void_p, c_int64, c_int64),
+    "held_in_pool": (c_int64, c_void_p, c_void_p),
+    "rank_experts": (None, c_void_p, c_void_p, c_float),
+    "fill_slots": (None, c_void_p, c_void_p, c_int64),
+    "steer_tier": (None, c_void_p, c_bool, c_int),
+    "take_failure": (c_int64, c_void_p, c_void_p, c_int64),
+    "copy_expert": (c_bool, c_void_p, c_void_p, c_int, c_void_p),
+    "close_tier": (None, c_void_p),
     "host_slots_computed": (c_int64,),
     "host_experts_uploaded": (c_int64,),
 }

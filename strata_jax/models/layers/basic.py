@@ -1,7 +1,7 @@
 """What blocks are made of: the sublayers' interfaces, norms, projections and residual connections."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from jax import Array
@@ -17,6 +17,9 @@ from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import Spec, StreamsSpec
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity
+
+if TYPE_CHECKING:
+    from strata_jax.models.layers.feed_forward import Router
 
 FLOAT = 4  # bytes
 
@@ -55,6 +58,9 @@ class Mixer(Protocol):
 
 class FeedForward(Protocol):
     """The sublayer that works on each token alone. It is a pytree of its weights."""
+
+    @property
+    def router(self) -> "Router | None": ...
 
     @property
     def experts(self) -> Experts | None:

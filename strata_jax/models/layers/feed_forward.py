@@ -105,6 +105,7 @@ class Dense(struct.PyTreeNode):
 
     network: GLU = inline()
 
+    router: ClassVar[None] = None
     experts: ClassVar[None] = None
     used: ClassVar[int] = 0
 
@@ -211,6 +212,10 @@ class SideBySide(struct.PyTreeNode):
     mixture: MixtureOfExperts = inline()
     dense_norms: Norms = named("dense")
     expert_norms: Norms = named("experts")
+
+    @property
+    def router(self) -> Router:
+        return self.mixture.router
 
     @property
     def experts(self) -> Experts:

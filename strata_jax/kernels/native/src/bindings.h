@@ -80,6 +80,17 @@ struct PagedRows {
 
 inline ffi::Error past_the_table() { return ffi::Error::InvalidArgument("a row is past its page table"); }
 
+// No exception may reach XLA.
+template <class Work>
+ffi::Error guarded(const Work& work) {
+  try {
+    work();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("host experts: ") + error.what());
+  }
+}
+
 template <class Record>
 const Record* records(Numbers numbers) {
   return reinterpret_cast<const Record*>(numbers.begin());

@@ -123,10 +123,11 @@ ffi::Error Experts(Numbers how, Numbers layouts, ffi::Span<const float> activati
   for (int64_t slot = 0; slot < live * slots; ++slot) {
     if (ids.typed_data()[slot] < 0) std::fill_n(each + slot * width, width, 0.f);
   }
-  experts(run, x.typed_data(), ids.typed_data(), live, slots, glu, each);
-  if (optional(weights))
-    weighted_sums(run, each, weights.typed_data(), live, slots, width, out->typed_data());
-  return ffi::Error::Success();
+  return guarded([&] {
+    experts(run, x.typed_data(), ids.typed_data(), live, slots, glu, each);
+    if (optional(weights))
+      weighted_sums(run, each, weights.typed_data(), live, slots, width, out->typed_data());
+  });
 }
 
 Cached cached_head(const ffi::AnyBuffer& items, const F32& scales, int64_t head) {

@@ -17,6 +17,7 @@
 #include "bindings.h"
 #include "host_stacks.h"
 #include "transfer.h"
+#include "waves.h"
 
 namespace strata {
 namespace {
@@ -105,19 +106,30 @@ Division divide(const HostStack& stack, ExpertNumbers missed, size_t room, bool 
   return division;
 }
 
-int64_t bytes_of(const Stack& part) { return part.first.rows * part.first.row_bytes; }
-
-// The experts go to the first places of the device's three stacks. Returns once they are there.
-void upload(Transfer& transfer, Budget budget, const Glu& glu, std::span<const int32_t> experts,
-            std::span<uint8_t* const> stacks) {
-  if (experts.empty()) return;
-  for (size_t i = 0; i < Glu::kParts; ++i) {
-    std::vector<const uint8_t*> matrices;
-    for (int32_t expert : experts) matrices.push_back(glu.stacks[i][expert].data);
-    transfer.upload(stacks[i], matrices, bytes_of(glu.stacks[i]), budget);
+// The experts go to the first places of the device's three stacks, as they come from the disk. Returns them
+// in that order, once they are there.
+std::vector<int32_t> upload(Transfer& transfer, Budget budget, const Glu& glu,
+                            std::span<const int32_t> experts, std::span<uint8_t* const> stacks) {
+  Waves waves(glu.stacks);
+  for (int32_t expert : experts) waves.choose(expert, 0);
+  std::vector<int32_t> sent;
+  try {
+    for (std::span<const Waves::Arrival> wave; !(wave = waves.next()).empty();) {
+      for (size_t part = 0; part < Glu::kParts; ++part) {
+        std::vector<const uint8_t*> matrices;
+        for (const Waves::Arrival& arrival : wave) matrices.push_back(arrival.data[part]);
+        const int64_t bytes = glu.stacks[part].bytes();
+        transfer.upload(stacks[part] + sent.size() * bytes, matrices, bytes, budget);
+      }
+      for (const Waves::Arrival& arrival : wave) sent.push_back(experts[arrival.choice]);
+    }
+  } catch (...) {
+    if (!sent.empty()) transfer.wait_for_uploads();  // XLA frees their memory next
+    throw;
   }
   transfer.wait_for_uploads();
-  experts_uploaded += experts.size();
+  experts_uploaded += sent.size();
+  return sent;
 }
 
 // A layer's buffers on the device, which the host writes.
@@ -136,14 +148,12 @@ void serve(Transfer& transfer, Runner run, const Job& job, const Results& result
   const int32_t highest = std::ranges::max(missed);
   const HostStack* stack = highest >= 0 && results.room ? &host_stacks().holding(highest) : nullptr;
   const Division division = stack ? divide(*stack, missed, results.room, by_cost) : Division{};
-  for (size_t place = 0; place < division.uploaded.size(); ++place) {
-    chosen.at(division.uploaded[place]) = place;
-    chosen[chosen.size() - results.room + place] = division.uploaded[place];
-  }
+  std::vector<bool> is_uploaded(stack ? stack->count : 0);
+  for (int32_t expert : division.uploaded) is_uploaded[expert] = true;
   std::vector<int32_t> places(missed.size());
   size_t computed = 0;
   for (size_t slot = 0; slot < missed.size(); ++slot) {
-    if (stack && missed[slot] >= 0 && chosen[stack->expert(missed[slot])] >= 0) missed[slot] = -1;
+    if (stack && missed[slot] >= 0 && is_uploaded[stack->expert(missed[slot])]) missed[slot] = -1;
     if (missed[slot] >= 0) places[slot] = computed++;
   }
 
@@ -151,14 +161,20 @@ void serve(Transfer& transfer, Runner run, const Job& job, const Results& result
   uint8_t* outbox = transfer.outbox(computed * slot_bytes + chosen_bytes);
   // The upload mostly waits for the bus, so it is the one that gets a new thread.
   const bool has_both = computed && !division.uploaded.empty();
+  std::vector<int32_t> sent;
   auto uploading = std::async(has_both ? std::launch::async : std::launch::deferred, [&] {
     std::optional<CurrentContext> context;
     if (has_both) context.emplace(transfer.stream());
-    return seconds_of([&] { upload(transfer, run.budget, stack->glu, division.uploaded, results.stacks); });
+    return seconds_of(
+        [&] { sent = upload(transfer, run.budget, stack->glu, division.uploaded, results.stacks); });
   });
   const double cpu_seconds = seconds_of(
       [&] { compute_missed(run, x, missed, job.slots, reinterpret_cast<float*>(outbox), places.data()); });
   const double bus_seconds = division.uploaded.empty() ? 0 : uploading.get();
+  for (size_t place = 0; place < sent.size(); ++place) {
+    chosen.at(sent[place]) = place;
+    chosen[chosen.size() - results.room + place] = sent[place];
+  }
   send_slots(transfer, missed, slot_bytes, outbox, results.y);
   if (chosen_bytes) {
     uint8_t* own = outbox + computed * slot_bytes;
@@ -167,7 +183,7 @@ void serve(Transfer& transfer, Runner run, const Job& job, const Results& result
   }
   if (!stack) return;
   double bytes = 0;
-  for (const Stack& part : stack->glu.stacks) bytes += bytes_of(part);
+  for (const Stack& part : stack->glu.stacks) bytes += part.bytes();
   stack->costs.bus.note(bytes * division.uploaded.size(), bus_seconds);
   stack->costs.cpu.note(bytes * division.cpu_rows, computed ? cpu_seconds : 0);
 }
@@ -182,17 +198,6 @@ std::vector<uint8_t*> stacks_among(ffi::RemainingRets results) {
   for (size_t i = 0; i < std::min<size_t>(results.size(), Glu::kParts); ++i)
     found.push_back(address(**results.get<ffi::AnyBuffer>(i)));
   return found;
-}
-
-// No exception may reach XLA.
-template <class Work>
-ffi::Error guarded(const Work& work) {
-  try {
-    work();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("host experts: ") + error.what());
-  }
 }
 
 // `missed` has each slot's expert, if the device lacks it. The stacks, if any, are results of this call so

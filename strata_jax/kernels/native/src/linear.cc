@@ -8,6 +8,7 @@
 #include "copies.h"
 #include "rowwise.h"
 #include "scratch.h"
+#include "waves.h"
 
 namespace strata {
 namespace {
@@ -158,6 +159,8 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   // With an odd count of lines, the hidden rows spread over the sets of the cache.
   const int64_t count = order.size(), width = round_up(gate.first.rows, kMostLanes) | kMostLanes;
 
+  Waves waves(glu.stacks);
+  waves.look_ahead(run, x, rows);
   Copies copies;
   auto jobs_of = [&](const Stack& stack) {
     Tracked* entries = copies.find(run.kernels, stack.first);
@@ -172,8 +175,11 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
     }
     return jobs;
   };
-  const std::vector<Job> inward[] = {jobs_of(gate), jobs_of(up)};
-  const std::vector<Job> outward = jobs_of(down);
+  const std::vector<Job> chosen[] = {jobs_of(gate), jobs_of(up), jobs_of(down)};
+  for (size_t i = 0; i < chosen[0].size(); ++i) {
+    const bool has_copy = std::ranges::all_of(chosen, [&](const auto& jobs) { return jobs[i].w.repacked; });
+    waves.choose(ids[order[chosen[0][i].begin]], chosen[0][i].end - chosen[0][i].begin, has_copy);
+  }
   auto product = [&](Glu::Part part, const Job& job, const Task& task, auto input, auto output) {
     multiply(run, job.w, task, input, output, stretches_of_expert(job.w));
     for (int64_t r = task.begin; r < task.end; ++r) {
@@ -184,26 +190,38 @@ void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64
   const Matrix readers[] = {gate.first, up.first};
   const Packed input(run, packed_scratch, x, rows, readers),
       gated(run, gated_scratch, count, {&down.first, 1});
+  std::vector<Job> jobs[Glu::kParts];  // of one wave
   // A task makes its part of the hidden rows from start to finish, while that is in its core's cache.
-  for_each_task(run, inward[0], kMostGroup, [&](const Task& task) {
+  auto inward = [&](const Task& task) {
     float* hidden = hidden_scratch.get<float>(2 * (task.end - task.begin) * width);
     auto row_of = [&](int64_t r, Glu::Part part) { return hidden + (2 * (r - task.begin) + part) * width; };
     for (Glu::Part part : {Glu::kGate, Glu::kUp}) {
       auto in = [&](int64_t r) { return input.row(order[r] / slots, part); };
-      product(part, inward[part][task.job], task, in, [&](int64_t r) { return row_of(r, part); });
+      product(part, jobs[part][task.job], task, in, [&](int64_t r) { return row_of(r, part); });
     }
     for (int64_t r = task.begin; r < task.end; ++r) {
       float* own = row_of(r, Glu::kGate) + task.first;
       run.kernels.activate(glu.activation, own, row_of(r, Glu::kUp) + task.first, task.last - task.first);
       gated.write(r, task.first, own, task.last - task.first);
     }
-  });
-  for_each_task(run, outward, kRowStep, [&](const Task& task) {
-    const Job& job = outward[task.job];
+  };
+  auto outward = [&](const Task& task) {
+    const Job& job = jobs[Glu::kDown][task.job];
     auto in = [&](int64_t r) { return gated.row(r, 0); };
     auto output = [&](int64_t r) { return out + (places ? places[order[r]] : order[r]) * job.w.rows; };
     product(Glu::kDown, job, task, in, output);
-  });
+  };
+  for (std::span<const Waves::Arrival> wave; !(wave = waves.next()).empty();) {
+    for (size_t part = 0; part < Glu::kParts; ++part) {
+      jobs[part].resize(wave.size());
+      for (size_t i = 0; i < wave.size(); ++i) {
+        jobs[part][i] = chosen[part][wave[i].choice];
+        jobs[part][i].w.data = wave[i].data[part];
+      }
+    }
+    for_each_task(run, jobs[Glu::kGate], kMostGroup, inward);
+    for_each_task(run, jobs[Glu::kDown], kRowStep, outward);
+  }
 }
 
 }  // namespace strata

@@ -14,6 +14,8 @@ struct Stack {
   Matrix first;
   int64_t stride;
 
+  int64_t bytes() const { return first.rows * first.row_bytes; }  // of one matrix
+
   Matrix operator[](int64_t index) const {
     Matrix matrix = first;
     matrix.data += index * stride;
@@ -42,7 +44,7 @@ void dense(Runner run, const float* x, int64_t rows, std::span<const Matrix> wei
 void by_head(Runner run, const float* x, int64_t rows, int64_t heads, const Stack& stack, float* out);
 
 // out[r][s] = the network of expert ids[r][s] on x[r]. A slot whose id is negative is not written.
-// Given `places`, that slot goes to line places[r][s] of `out`.
+// Given `places`, that slot goes to line places[r][s] of `out`. Throws if an expert cannot be read.
 void experts(Runner run, const float* x, const int32_t* ids, int64_t rows, int64_t slots, const Glu& glu,
              float* out, const int32_t* places = nullptr);
 

@@ -1,0 +1,216 @@
+"""The native kernels' way to experts that may not be in RAM: `DiskTier` in disk_tier.h.
+
+The kernels find a layer by the address of its experts, so programs take no operand for any of this.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import math
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import psutil
+from jaxtyping import Float, Int
+
+from strata_jax.base import jax_settings
+from strata_jax.base.errors import StrataError
+from strata_jax.kernels.native import library
+from strata_jax.kernels.native.kernels import MatrixLayout, address_table
+from strata_jax.kernels.quantized import QuantizedArray
+from strata_jax.kernels.reference.linear import GLU
+from strata_jax.kernels.reference.rowwise import Floats
+
+_BLOCK = 4096  # `kBlock` in disk_tier.h
+_FAILURE_BYTES = 8192
+
+
+class Counts(NamedTuple):
+    """What a tier has done so far. A layer's use of an expert, for any number of rows, is one hit or miss."""
+
+    hits: int = 0
+    misses: int = 0
+    bytes: int = 0
+    wasted_bytes: int = 0  # of wrong guesses in windows
+    wait_ns: int = 0
+    evictions: int = 0
+    rereads: int = 0
+
+
+class Source(Protocol):
+    """A mapped file."""
+
+    path: Path
+    addresses: range
+
+    def open(self) -> int: ...
+
+
+class Routing(NamedTuple):
+    """As much of a router as it takes to guess its choice."""
+
+    weight: QuantizedArray
+    bias: Floats | None
+    balance: Floats | None
+    used: int
+
+
+class Layer(NamedTuple):
+    stack: GLU
+    routing: Routing
+    follows: bool  # the layer that is listed before it, whose input then serves for a guess
+    slot_bytes: int  # layers of one size share a pool. With 0, the experts stay where they are mapped
+
+
+def slot_bytes(stack: GLU) -> int:
+    """Size a slot for one of a stack's experts. Reads take whole blocks, and a matrix may begin anywhere in one."""
+    return sum((math.ceil(matrix.nbytes / matrix.shape[0] / _BLOCK) + 1) * _BLOCK for matrix in stack)
+
+
+def _bypass_page_cache(descriptor: int) -> None:
+    """Reads then take next to no CPU time, and push nothing else out of RAM. Not every file system can."""
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+        return
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        os.preadv(descriptor, [mmap.mmap(-1, _BLOCK)], _BLOCK)  # some refuse only now
+    except OSError:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+
+
+def _advise(mapping: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(getattr(mmap, advice))
+
+
+class Pool:
+    """Slots of one size, which take their memory as they are first filled. One thread at a time resizes it."""
+
+    def __init__(self, tier: int, size: int, experts: int) -> None:
+        self.slot_bytes, self.experts, self.limit = size, experts, 0
+        # The system refuses one mapping that is larger than its RAM, though it would be mostly empty.
+        self.most = max(1, min(experts, psutil.virtual_memory().total // size))
+        self._memory = mmap.mmap(-1, size * self.most, flags=mmap.MAP_PRIVATE)
+        _advise(self._memory, "MADV_HUGEPAGE")
+        _advise(self._memory, "MADV_DONTFORK")  # a fork must not copy a page that the disk is writing
+        address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        library.core().strata_spread_over_nodes(address, len(self._memory))
+        self._tier, self.handle = tier, library.core().strata_add_pool(tier, address, size)
+        self._ahead = self._touched = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it has taken. Slots are filled from the first on."""
+        self._touched = max(self._touched, library.core().strata_held_in_pool(self._tier, self.handle))
+        return self._touched * self.slot_bytes
+
+    def resize(self, limit: int, ahead: int) -> None:
+        """Use so many slots, of which `ahead` may be read before their use. The rest go back to the system."""
+        library.core().strata_resize_pool(self._tier, self.handle, limit, ahead)
+        end = math.ceil(limit * self.slot_bytes / mmap.PAGESIZE) * mmap.PAGESIZE
+        if limit < self.limit and end < len(self._memory):
+            self._memory.madvise(mmap.MADV_DONTNEED, end)
+        self.limit, self._ahead, self._touched = limit, ahead, min(self._touched, limit)
+
+    def forget(self) -> None:
+        """Evict every expert, and keep the memory."""
+        for limit in (0, self.limit):
+            library.core().strata_resize_pool(self._tier, self.handle, limit, self._ahead)
+
+
+def _close(tier: int, descriptors: Sequence[int], _: Any) -> None:
+    """It is given all that the readers use, which must outlive them."""
+    if not jax_settings.is_inherited():
+        library.core().strata_close_tier(tier)
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _layouts(weights: Iterable[QuantizedArray]) -> Int[np.ndarray, "weights fields"]:
+    return np.array(list(map(MatrixLayout.on_host, weights)), np.int64)
+
+
+class DiskTier:
+    """Some layers' experts, numbered layer by layer. Only `counts` and `uses` outlast `close`."""
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        sources: Sequence[Source],
+        uses: Int[np.ndarray, "layers E"],
+        ahead: int,
+    ) -> None:
+        """The kernels add to `uses` the rows that they compute. `ahead` mapped experts may be read before their use."""
+        self._core, self._counts = library.core(), np.zeros(len(Counts._fields), np.int64)
+        self._handle = handle = self._core.strata_open_tier(self._counts.ctypes)
+        self.pools: dict[int, Pool] = {}  # by the size of a slot
+        descriptors: list[int] = []
+        self.close = weakref.finalize(
+            self, _close, handle, descriptors, (layers, uses, self._counts, self.pools)
+        )
+        self.close.atexit = False  # a product may be running
+        for size in {layer.slot_bytes for layer in layers} - {0}:
+            experts = sum(layer.stack.gate.shape[0] for layer in layers if layer.slot_bytes == size)
+            self.pools[size] = Pool(handle, size, experts)
+        for source in sources:
+            if self.pools:
+                descriptors.append(source.open())
+                _bypass_page_cache(descriptors[-1])
+            where = source.addresses.start, len(source.addresses), descriptors[-1] if self.pools else -1
+            self._core.strata_add_source(handle, *where, os.fsencode(source.path))
+        mapped = self._core.strata_add_pool(handle, None, 0)
+        self._core.strata_resize_pool(handle, mapped, 0, ahead)
+        for layer, own_uses in zip(layers, uses, strict=True):
+            pool = self.pools[layer.slot_bytes].handle if layer.slot_bytes else mapped
+            weight, bias, balance, used = layer.routing
+            weights = [*(matrix.as_blocks() for matrix in layer.stack), weight]
+            arrays = [*(each.data for each in weights), bias, balance]
+            addresses = np.array(
+                [0 if array is None else np.asarray(array).ctypes.data for array in arrays], np.uintp
+            )
+            tables = _layouts(weights), addresses, own_uses
+            self._core.strata_add_layer(
+                handle, pool, *(table.ctypes for table in tables), used, layer.follows
+            )
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(*self._counts.tolist())
+
+    def steer(self, *, is_active: bool, depth: int) -> None:
+        """Say whether products look for absent experts, and how many of a row's in the next layer are guessed."""
+        self._core.strata_steer_tier(self._handle, is_active, depth)
+
+    def rank(self, worth: Float[np.ndarray, " experts"], of_a_use: float) -> None:
+        """Say what each expert is worth. The least is evicted first, and one below zero is never guessed."""
+        self._core.strata_rank_experts(self._handle, worth.astype(np.float32).ctypes, of_a_use)
+
+    def fill(self, experts: Int[np.ndarray, " n"]) -> None:
+        """Have these read while the disk is idle, as far as there is room, in place of any earlier list."""
+        self._core.strata_fill_slots(self._handle, experts.astype(np.int64).ctypes, len(experts))
+
+    def take(self, stack: GLU, expert: int) -> GLU:
+        """Do what `stack.take` does, but read the expert as a product would."""
+        taken, weights = stack.take(expert), [matrix.as_blocks() for matrix in stack]
+        copies: Mapping[str, QuantizedArray] = {
+            name: weight.replace(data=np.empty_like(weight.data[expert]))
+            for name, weight in zip(("gate", "up", "down"), weights, strict=True)
+        }
+        given, out = address_table(weights), address_table(list(copies.values()))
+        if not self._core.strata_copy_expert(_layouts(weights).ctypes, given.ctypes, expert, out.ctypes):
+            self.check()
+            raise StrataError("an expert could not be read")  # another thread has taken the cause
+        return taken.replace(**copies)
+
+    def check(self) -> None:
+        """Raise if an expert could not be read since the last call."""
+        text = ctypes.create_string_buffer(_FAILURE_BYTES)
+        if self._core.strata_take_failure(self._handle, text, len(text) - 1):
+            raise StrataError(os.fsdecode(text.value)) from None

@@ -1,0 +1,254 @@
+"""Which of the CPU's experts are in RAM, and how much of it they get. None of this can change a bit.
+
+Experts that fit stay in the mapped file. The others are read into slots of our own: the page cache would let a prompt
+flush the hot ones and the dense weights, and filling it takes ten times the CPU time of a direct read.
+"""
+
+import contextlib
+import math
+import resource
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from strata_jax.base import machine
+from strata_jax.kernels.native import disk, paging
+from strata_jax.kernels.reference.linear import GLU
+from strata_jax.residency.host import HostLayer, HostWeights, Usage
+from strata_jax.weights.model_file import MappedFile
+
+# What is left to the program's own pages, to compiles and to KV that grows between two looks: a size, and a share.
+_RESERVE, _RESERVED_SHARE = 128 << 20, 0.05
+_PERIOD_S = 0.25  # between two looks at the free memory
+_SLACK = 0.02  # of the slots. They change by no less, since each cut loses experts
+_LEAST_ROWS = 2  # a pool always holds a layer's experts for so many rows
+_AHEAD_SHARE = 0.25  # of a pool, that a prompt may read before its use. The hottest are in the rest
+_MAPPED_AHEAD = 1 << 16  # where all fit, there is no limit
+_QUIET_STEPS = 8  # with no read, after which mapped experts are taken to be present
+_PROBES = 16  # mapped experts that are looked at before a chunk
+_MOST_WASTE = 0.08  # of the bytes read, on wrong guesses
+_WASTE_KEPT = 0.8  # of that record, at each step
+
+
+def spare_memory(own: int = 0) -> int:
+    """Return the RAM that weights may take, if they have `own` bytes of it already, outside the page cache."""
+    return int((1 - _RESERVED_SHARE) * (machine.available_memory() + own)) - _RESERVE
+
+
+def needs_slots(weights: HostWeights, asked: int | str, pinned_bytes: int) -> bool:
+    """Whether the experts exceed their RAM, once KV has pinned its own."""
+    room = spare_memory() - weights.dense_bytes - weights.scratch_bytes - pinned_bytes
+    return weights.expert_bytes > (min(room, asked) if isinstance(asked, int) else room)
+
+
+def _files_of(stack: GLU, mapped: Sequence[MappedFile]) -> list[MappedFile]:
+    """List the files that hold a stack. There are none if any of it is elsewhere, as a changed weight is."""
+    found = []
+    for start, end in (byte_bounds(matrix.as_blocks().data) for matrix in stack):
+        own = [file for file in mapped if file.addresses.start < end and start < file.addresses.stop]
+        if not own:
+            return []
+        found += own
+    return found
+
+
+def _open_tier(
+    layers: Sequence[HostLayer], usage: Usage, mapped: Sequence[MappedFile], *, has_slots: bool
+) -> disk.DiskTier:
+    files = [_files_of(layer.stack, mapped) for layer in layers]
+    described = []
+    for layer, before, own in zip(layers, [None, *layers], files, strict=False):
+        router, linear = layer.router, layer.router.linear
+        routing = disk.Routing(
+            linear.weight.as_blocks(), linear.affine.bias, router.balance, router.spec.used
+        )
+        follows = bool(before and before.number + 1 == layer.number and not layer.is_drafter)
+        size = disk.slot_bytes(layer.stack) if has_slots and own else 0
+        described.append(disk.Layer(layer.stack, routing, follows, size))
+    sources = list(dict.fromkeys(file for own in files for file in own))
+    return disk.DiskTier(described, sources, usage.uses, _MAPPED_AHEAD)
+
+
+class GuessDepth:
+    """How many of a row's experts in the next layer are read on a guess: as many as waste little of the disk's time."""
+
+    def __init__(self, used: int) -> None:
+        self.depth, self._used = 1, used
+        self._read = self._wasted = 0.0
+
+    def observe(self, read: int, wasted: int) -> None:
+        """Take the bytes of a window."""
+        self._read, self._wasted = _WASTE_KEPT * self._read + read, _WASTE_KEPT * self._wasted + wasted
+        if self._wasted > _MOST_WASTE * self._read:
+            self.depth = max(self.depth - 1, 0)
+        elif read and wasted <= _MOST_WASTE / 2 * read:
+            self.depth = min(self.depth + 1, self._used)
+
+
+class ExpertRam:
+    """Steers the reading of the host layers' experts. Each stage's thread runs its programs within `step`."""
+
+    def __init__(
+        self,
+        weights: HostWeights,
+        usage: Usage,
+        asked: int | str,
+        mapped: Sequence[MappedFile],
+        *,
+        has_slots: bool,
+    ) -> None:
+        self.usage, self._tier = usage, _open_tier(weights.layers, usage, mapped, has_slots=has_slots)
+        self._pools, self._used = list(self._tier.pools.values()), weights.layers[0].router.spec.used
+        self._most = asked if isinstance(asked, int) else math.inf
+        self._expert_bytes, self._others_bytes = (
+            weights.expert_bytes,
+            weights.dense_bytes + weights.scratch_bytes,
+        )
+        self.replaced_bytes: Callable[[], int] = lambda: (
+            0
+        )  # of dense weights, whose repacked copies are read instead
+        # What each pool would need for all its experts that the CPU computes.
+        self._wanted = [
+            sum(
+                int(layer.on_cpu.sum())
+                for layer in weights.layers
+                if disk.slot_bytes(layer.stack) == pool.slot_bytes
+            )
+            for pool in self._pools
+        ]
+        downs = [(layer.stack.down.as_blocks().data, layer.on_cpu) for layer in weights.layers]
+        middles = np.concatenate(
+            [
+                words.ctypes.data + words.strides[0] * np.flatnonzero(own) + words[0].nbytes // 2
+                for words, own in downs
+            ]
+        )
+        self._probes = middles[:: -(-len(middles) // _PROBES) or 1].copy()
+        self._guesses, self._lock, self._closed = GuessDepth(self._used), threading.Lock(), threading.Event()
+        self._seen, self._faults, self._quiet = disk.Counts(), _page_faults(), _QUIET_STEPS
+        self._was_prefill = False
+        self._thread: threading.Thread | None = None
+        if self._pools:
+            self._fit()
+            self._steer()
+
+    @property
+    def has_slots(self) -> bool:
+        return bool(self._pools)
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether products look for absent experts. Where all are present, that would cost a few percent."""
+        return self.has_slots or self._quiet < _QUIET_STEPS
+
+    @property
+    def counts(self) -> disk.Counts:
+        return self._tier.counts
+
+    @property
+    def limit_bytes(self) -> int:
+        """The RAM that the slots may take now."""
+        return sum(pool.limit * pool.slot_bytes for pool in self._pools)
+
+    @property
+    def left_for_copies(self) -> float:
+        """What `expert_ram` leaves for repacked copies. An absent expert costs far more than a copy gains."""
+        return 0 if self.has_slots else self._most - self._expert_bytes
+
+    def room(self) -> int:
+        """Return the RAM that the machine has for the slots."""
+        return (
+            spare_memory(sum(pool.nbytes for pool in self._pools))
+            - self._others_bytes
+            + self.replaced_bytes()
+        )
+
+    def fill(self) -> None:
+        """Have the hottest experts read while the disk is idle, as far as there is room."""
+        worth = self._rank()
+        hottest = np.argsort(-worth, kind="stable")
+        self._tier.fill(hottest[worth[hottest] >= 0])
+
+    def follow_memory(self) -> None:
+        """From now on, give the slots what RAM the machine can spare."""
+        self._fit()
+        self._thread = threading.Thread(target=self._keep_fitting, name="strata-expert-ram", daemon=True)
+        self._thread.start()
+
+    def _keep_fitting(self) -> None:
+        while not self._closed.wait(_PERIOD_S):
+            self._fit()
+
+    def _fit(self) -> None:
+        """Give each pool the same share of its experts."""
+        room, now = self.room(), self.limit_bytes
+        if now and now <= room and min(self._most, room * (1 - 2 * _SLACK)) <= now * (1 + _SLACK):
+            return
+        wanted = sum(count * pool.slot_bytes for count, pool in zip(self._wanted, self._pools, strict=True))
+        share = min(self._most, room * (1 - _SLACK)) / max(wanted, 1)
+        for count, pool in zip(self._wanted, self._pools, strict=True):
+            least = _LEAST_ROWS * self._used
+            limit = min(max(int(share * count), least), pool.most)
+            if limit != pool.limit:
+                pool.resize(limit, ahead=min(max(int(_AHEAD_SHARE * limit), least), limit))
+
+    def _rank(self) -> np.ndarray:
+        usage = self.usage
+        usage.catch_up()
+        worth = np.where(usage.on_cpu, usage.flat(usage.heat.chances), -1)
+        self._tier.rank(worth, usage.heat.of_a_use)
+        return worth
+
+    def _steer(self) -> None:
+        self._tier.steer(is_active=self.is_reading, depth=self._guesses.depth)
+
+    def _prepare(self, *, prefill: bool) -> None:
+        """Learn from the steps so far. Mapped experts are looked for after any sign that pages are absent."""
+        faults, was_reading = _page_faults(), self.is_reading
+        has_signs = faults > self._faults or (prefill and paging.is_any_absent(self._probes))
+        self._faults = faults
+        if not (was_reading or has_signs):
+            return
+        before, self._seen = self._seen, self._tier.counts
+        read = self._seen.bytes - before.bytes
+        self._quiet = 0 if has_signs or read else self._quiet + 1
+        if not self._was_prefill:
+            self._guesses.observe(read, self._seen.wasted_bytes - before.wasted_bytes)
+        self._was_prefill = prefill
+        self._rank()
+        self._steer()
+
+    @contextlib.contextmanager
+    def step(self, *, prefill: bool) -> Iterator[None]:
+        """Run a program within it. A failed read then comes out as one line, whatever the program has made of it."""
+        with self._lock:
+            self._prepare(prefill=prefill)
+            is_reading = self.is_reading
+        try:
+            yield
+        finally:
+            if is_reading:
+                self._tier.check()
+
+    def take(self, stack: GLU, expert: int) -> GLU:
+        """Read one expert, for a device."""
+        return self._tier.take(stack, expert) if self.has_slots else stack.take(expert)
+
+    def forget(self) -> None:
+        """Empty the slots, for a measurement of the disk."""
+        self._tier.fill(np.zeros(0, int))
+        for pool in self._pools:
+            pool.forget()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread:
+            self._thread.join()
+        self._tier.close()
+
+
+def _page_faults() -> int:
+    """Count the times that this process has waited for a page of a file."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
