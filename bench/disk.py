@@ -100,13 +100,18 @@ def disk_rate(sizes: Sizes, threads: int = 16, most: int = 1 << 30) -> float:
     ]
     chosen = np.random.default_rng().permutation(places)[: most // _PIECE]
 
-    def read(places: np.ndarray) -> int:
-        with mmap.mmap(-1, _PIECE) as buffer, open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
-            return sum(os.preadv(file.fileno(), [buffer], at) for at in places.tolist())
+    buffers = mmap.mmap(-1, threads * _PIECE, flags=mmap.MAP_PRIVATE)
+    buffers.madvise(mmap.MADV_HUGEPAGE)  # as the slots are
+    buffers.write(bytes(len(buffers)))
+
+    def read(thread: int) -> int:
+        buffer = memoryview(buffers)[thread * _PIECE :][:_PIECE]
+        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
+            return sum(os.preadv(file.fileno(), [buffer], at) for at in chosen[thread::threads].tolist())
 
     began = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(read, np.array_split(chosen, threads))) / (time.perf_counter() - began)
+        return sum(pool.map(read, range(threads))) / (time.perf_counter() - began)
 
 
 def _table(title: str, runs: Mapping[str, list[Run]], sizes: Sizes) -> Table:

@@ -54,11 +54,14 @@ class Costs:
     A Kalman filter tells which. It follows the time between windows of each kind, while all of them drift.
     """
 
-    def __init__(self, depth: int) -> None:
-        self.per_row = _ROW_PRIOR
-        self._single_s = math.nan  # the time of a one-row window
+    def __init__(self, depth: int, expert_chance: float = 1.0) -> None:
+        """`expert_chance` is that of a row's choosing any one expert."""
+        self.per_row = _ROW_PRIOR  # of the computing
+        self.disk_share = 0.0  # of a one-row window's time, spent waiting for experts to be read
+        self._expert_chance = expert_chance
+        self._single_s = math.nan  # the time for which a one-row window computes
         self._single_age = 0  # windows since one was timed
-        self._unit_s = math.nan  # the same, going by the latest window of any width
+        self._unit_s = math.nan  # its whole time, going by the latest window of any width
         self._windows = 0
         self._drafts: dict[str, tuple[float, int]] = {}  # each source's cost, and when it was measured
         self._depth = depth
@@ -69,10 +72,20 @@ class Costs:
 
     def window(self, rows: float) -> float:
         """The time of a window of so many rows, in one-row windows."""
+        return (1 - self.disk_share) * self._computing(rows) + self.disk_share * self._reading(rows)
+
+    def _computing(self, rows: float) -> float:
         return 1 + (rows - 1) * self.per_row
 
-    def observe_rows(self, rows: int, seconds: float) -> None:
-        """Take the time for which a window kept the stages busy."""
+    def _reading(self, rows: float) -> float:
+        """A further row reads the experts that no other has chosen: at first nearly as many as one alone."""
+        return (1 - (1 - self._expert_chance) ** rows) / self._expert_chance
+
+    def observe_rows(self, rows: int, busy_s: float, disk_s: float = 0.0) -> None:
+        """Take the time for which a window kept the stages busy, and as much of it as they waited for the disk."""
+        seconds, reading = busy_s - disk_s, disk_s / self._reading(rows)
+        share = reading and reading / (reading + seconds / self._computing(rows))
+        self.disk_share += _LEARNING_RATE * (share - self.disk_share)
         self._single_age += 1
         if rows == 1:
             before = seconds if math.isnan(self._single_s) else self._single_s
@@ -82,7 +95,7 @@ class Costs:
             least, most = _ROW_LIMITS
             per_row = min(max((seconds / self._single_s - 1) / (rows - 1), least), most)
             self.per_row += _LEARNING_RATE * (per_row - self.per_row)
-        self._unit_s = seconds / self.window(rows)
+        self._unit_s = busy_s / self.window(rows)
         self._windows += 1
 
     def draft(self, source: DraftSource) -> float:

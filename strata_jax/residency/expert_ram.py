@@ -9,11 +9,14 @@ import math
 import resource
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 from numpy.lib.array_utils import byte_bounds
 
 from strata_jax.base import machine
+from strata_jax.base.errors import StrataError
 from strata_jax.kernels.native import disk, paging
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.residency.host import HostLayer, HostWeights, Usage
@@ -21,11 +24,12 @@ from strata_jax.weights.model_file import MappedFile
 
 # What is left to the program's own pages, to compiles and to KV that grows between two looks: a size, and a share.
 _RESERVE, _RESERVED_SHARE = 128 << 20, 0.05
-_PERIOD_S = 0.25  # between two looks at the free memory
+_PERIOD_S = 0.25  # between two looks at the free memory, while slots have it
+_MAPPED_PERIOD_S = 2.0  # the system takes the page cache back by itself
+_CLEAR_FIT = 1.1  # times the experts' bytes, from which slots give way to the mapped file again
 _SLACK = 0.02  # of the slots. They change by no less, since each cut loses experts
 _LEAST_ROWS = 2  # a pool always holds a layer's experts for so many rows
 _AHEAD_SHARE = 0.25  # of a pool, that a prompt may read before its use. The hottest are in the rest
-_MAPPED_AHEAD = 1 << 16  # where all fit, there is no limit
 _QUIET_STEPS = 8  # with no read, after which mapped experts are taken to be present
 _PROBES = 16  # mapped experts that are looked at before a chunk
 _MOST_WASTE = 0.08  # of the bytes read, on wrong guesses
@@ -35,12 +39,6 @@ _WASTE_KEPT = 0.8  # of that record, at each step
 def spare_memory(own: int = 0) -> int:
     """Return the RAM that weights may take, if they have `own` bytes of it already, outside the page cache."""
     return int((1 - _RESERVED_SHARE) * (machine.available_memory() + own)) - _RESERVE
-
-
-def needs_slots(weights: HostWeights, asked: int | str, pinned_bytes: int) -> bool:
-    """Whether the experts exceed their RAM, once KV has pinned its own."""
-    room = spare_memory() - weights.dense_bytes - weights.scratch_bytes - pinned_bytes
-    return weights.expert_bytes > (min(room, asked) if isinstance(asked, int) else room)
 
 
 def _files_of(stack: GLU, mapped: Sequence[MappedFile]) -> list[MappedFile]:
@@ -54,9 +52,7 @@ def _files_of(stack: GLU, mapped: Sequence[MappedFile]) -> list[MappedFile]:
     return found
 
 
-def _open_tier(
-    layers: Sequence[HostLayer], usage: Usage, mapped: Sequence[MappedFile], *, has_slots: bool
-) -> disk.DiskTier:
+def _open_tier(layers: Sequence[HostLayer], usage: Usage, mapped: Sequence[MappedFile]) -> disk.DiskTier:
     files = [_files_of(layer.stack, mapped) for layer in layers]
     described = []
     for layer, before, own in zip(layers, [None, *layers], files, strict=False):
@@ -65,10 +61,10 @@ def _open_tier(
             linear.weight.as_blocks(), linear.affine.bias, router.balance, router.spec.used
         )
         follows = bool(before and before.number + 1 == layer.number and not layer.is_drafter)
-        size = disk.slot_bytes(layer.stack) if has_slots and own else 0
+        size = disk.slot_bytes(layer.stack) if own else 0
         described.append(disk.Layer(layer.stack, routing, follows, size))
     sources = list(dict.fromkeys(file for own in files for file in own))
-    return disk.DiskTier(described, sources, usage.uses, _MAPPED_AHEAD)
+    return disk.DiskTier(described, sources, usage.uses)
 
 
 class GuessDepth:
@@ -87,6 +83,22 @@ class GuessDepth:
             self.depth = min(self.depth + 1, self._used)
 
 
+def _probes(layers: Sequence[HostLayer]) -> Int[np.ndarray, " n"]:
+    """List the addresses of a few bytes that are spread over the CPU's experts."""
+    downs = [(layer.stack.down.as_blocks().data, np.flatnonzero(layer.on_cpu)) for layer in layers]
+    every = np.concatenate(
+        [x.ctypes.data + x.strides[0] * experts + x[0].nbytes // 2 for x, experts in downs]
+    )
+    return every[:: math.ceil(len(every) / _PROBES) or 1].copy()
+
+
+class Copied(NamedTuple):
+    """What repacked copies mean for the slots' memory, in bytes."""
+
+    dense: int = 0  # of the weights that have one, and so need not be in RAM themselves
+    experts: int = 0  # of the copies, which are given up before any expert goes to the disk
+
+
 class ExpertRam:
     """Steers the reading of the host layers' experts. Each stage's thread runs its programs within `step`."""
 
@@ -96,61 +108,43 @@ class ExpertRam:
         usage: Usage,
         asked: int | str,
         mapped: Sequence[MappedFile],
-        *,
-        has_slots: bool,
+        pinned_bytes: int,
     ) -> None:
-        self.usage, self._tier = usage, _open_tier(weights.layers, usage, mapped, has_slots=has_slots)
-        self._pools, self._used = list(self._tier.pools.values()), weights.layers[0].router.spec.used
-        self._most = asked if isinstance(asked, int) else math.inf
+        """`pinned_bytes` of the free RAM are about to be taken."""
+        layers = weights.layers
+        self.usage, self._tier = usage, _open_tier(layers, usage, mapped)
+        self.copied: Callable[[], Copied] = Copied
+        self._most, self._used = asked if isinstance(asked, int) else math.inf, layers[0].router.spec.used
         self._expert_bytes, self._others_bytes = (
             weights.expert_bytes,
             weights.dense_bytes + weights.scratch_bytes,
         )
-        self.replaced_bytes: Callable[[], int] = lambda: (
-            0
-        )  # of dense weights, whose repacked copies are read instead
-        # What each pool would need for all its experts that the CPU computes.
-        self._wanted = [
-            sum(
-                int(layer.on_cpu.sum())
-                for layer in weights.layers
-                if disk.slot_bytes(layer.stack) == pool.slot_bytes
+        # The slots with which each pool would hold all of the CPU's experts.
+        self._wanted = {
+            pool: sum(
+                int(own.on_cpu.sum()) for own in layers if disk.slot_bytes(own.stack) == pool.slot_bytes
             )
-            for pool in self._pools
-        ]
-        downs = [(layer.stack.down.as_blocks().data, layer.on_cpu) for layer in weights.layers]
-        middles = np.concatenate(
-            [
-                words.ctypes.data + words.strides[0] * np.flatnonzero(own) + words[0].nbytes // 2
-                for words, own in downs
-            ]
-        )
-        self._probes = middles[:: -(-len(middles) // _PROBES) or 1].copy()
-        self._guesses, self._lock, self._closed = GuessDepth(self._used), threading.Lock(), threading.Event()
+            for pool in self._tier.pools
+        }
+        self._probes, self._guesses = _probes(layers), GuessDepth(self._used)
+        self._lock, self._closed = threading.Lock(), threading.Event()
         self._seen, self._faults, self._quiet = disk.Counts(), _page_faults(), _QUIET_STEPS
-        self._was_prefill = False
-        self._thread: threading.Thread | None = None
-        if self._pools:
-            self._fit()
-            self._steer()
-
-    @property
-    def has_slots(self) -> bool:
-        return bool(self._pools)
-
-    @property
-    def is_reading(self) -> bool:
-        """Whether products look for absent experts. Where all are present, that would cost a few percent."""
-        return self.has_slots or self._quiet < _QUIET_STEPS
-
-    @property
-    def counts(self) -> disk.Counts:
-        return self._tier.counts
+        self._was_prefill = self._is_active = False
+        self._thread = threading.Thread(target=self._keep_fitting, name="strata-expert-ram", daemon=True)
+        self._fit(pinned_bytes)
 
     @property
     def limit_bytes(self) -> int:
         """The RAM that the slots may take now."""
-        return sum(pool.limit * pool.slot_bytes for pool in self._pools)
+        return sum(pool.limit * pool.slot_bytes for pool in self._wanted)
+
+    @property
+    def has_slots(self) -> bool:
+        return self.limit_bytes > 0
+
+    @property
+    def counts(self) -> disk.Counts:
+        return self._tier.counts
 
     @property
     def left_for_copies(self) -> float:
@@ -158,11 +152,9 @@ class ExpertRam:
         return 0 if self.has_slots else self._most - self._expert_bytes
 
     def room(self) -> int:
-        """Return the RAM that the machine has for the slots."""
+        """Return the RAM that the machine has for the experts."""
         return (
-            spare_memory(sum(pool.nbytes for pool in self._pools))
-            - self._others_bytes
-            + self.replaced_bytes()
+            spare_memory(sum(pool.nbytes for pool in self._wanted)) - self._others_bytes + self.copied().dense
         )
 
     def fill(self) -> None:
@@ -172,64 +164,71 @@ class ExpertRam:
         self._tier.fill(hottest[worth[hottest] >= 0])
 
     def follow_memory(self) -> None:
-        """From now on, give the slots what RAM the machine can spare."""
-        self._fit()
-        self._thread = threading.Thread(target=self._keep_fitting, name="strata-expert-ram", daemon=True)
+        """From now on, go by what RAM the machine can spare."""
         self._thread.start()
 
     def _keep_fitting(self) -> None:
-        while not self._closed.wait(_PERIOD_S):
-            self._fit()
+        while not self._closed.wait(_PERIOD_S if self.has_slots else _MAPPED_PERIOD_S):
+            with contextlib.suppress(OSError, StrataError):  # with no slots after all, the mapped file serves
+                self._fit()
 
-    def _fit(self) -> None:
-        """Give each pool the same share of its experts."""
-        room, now = self.room(), self.limit_bytes
-        if now and now <= room and min(self._most, room * (1 - 2 * _SLACK)) <= now * (1 + _SLACK):
+    def _fit(self, taken: int = 0) -> None:
+        """Give each pool the same share of its experts, or no slots if all fit."""
+        room, now = self.room() - taken, self.limit_bytes
+        if min(self._most, (room + self.copied().experts) / (_CLEAR_FIT if now else 1)) >= self._expert_bytes:
+            for pool in self._wanted:
+                pool.resize(0, ahead=0)
             return
-        wanted = sum(count * pool.slot_bytes for count, pool in zip(self._wanted, self._pools, strict=True))
-        share = min(self._most, room * (1 - _SLACK)) / max(wanted, 1)
-        for count, pool in zip(self._wanted, self._pools, strict=True):
-            least = _LEAST_ROWS * self._used
-            limit = min(max(int(share * count), least), pool.most)
-            if limit != pool.limit:
-                pool.resize(limit, ahead=min(max(int(_AHEAD_SHARE * limit), least), limit))
+        size = min(self._most, room * (1 - _SLACK))
+        if 0 < now <= room and size <= now * (1 + _SLACK):
+            return
+        self._tier.open_sources()
+        whole = sum(count * pool.slot_bytes for pool, count in self._wanted.items())
+        for pool, count in self._wanted.items():
+            least = min(_LEAST_ROWS * self._used, pool.most)
+            limit = min(max(int(count * size / max(whole, 1)), least), pool.most)
+            pool.resize(limit, ahead=max(int(_AHEAD_SHARE * limit), least))
+        self._activate(is_active=True)
 
-    def _rank(self) -> np.ndarray:
+    def _rank(self) -> Float[np.ndarray, " experts"]:
         usage = self.usage
         usage.catch_up()
         worth = np.where(usage.on_cpu, usage.flat(usage.heat.chances), -1)
         self._tier.rank(worth, usage.heat.of_a_use)
         return worth
 
-    def _steer(self) -> None:
-        self._tier.steer(is_active=self.is_reading, depth=self._guesses.depth)
+    def _activate(self, *, is_active: bool) -> None:
+        """Say whether products look for absent experts. Where all are present, that would cost a few percent."""
+        self._is_active = is_active
+        self._tier.steer(is_active=is_active, depth=self._guesses.depth)
 
     def _prepare(self, *, prefill: bool) -> None:
         """Learn from the steps so far. Mapped experts are looked for after any sign that pages are absent."""
-        faults, was_reading = _page_faults(), self.is_reading
-        has_signs = faults > self._faults or (prefill and paging.is_any_absent(self._probes))
-        self._faults = faults
-        if not (was_reading or has_signs):
+        faults_before, self._faults = self._faults, _page_faults()
+        is_short = (
+            self.has_slots or self._faults > faults_before or (prefill and paging.is_any_absent(self._probes))
+        )
+        if not (is_short or self._is_active):
             return
         before, self._seen = self._seen, self._tier.counts
         read = self._seen.bytes - before.bytes
-        self._quiet = 0 if has_signs or read else self._quiet + 1
+        self._quiet = 0 if is_short or read else self._quiet + 1
         if not self._was_prefill:
             self._guesses.observe(read, self._seen.wasted_bytes - before.wasted_bytes)
         self._was_prefill = prefill
         self._rank()
-        self._steer()
+        self._activate(is_active=self._quiet < _QUIET_STEPS)
 
     @contextlib.contextmanager
     def step(self, *, prefill: bool) -> Iterator[None]:
         """Run a program within it. A failed read then comes out as one line, whatever the program has made of it."""
         with self._lock:
             self._prepare(prefill=prefill)
-            is_reading = self.is_reading
+            was_active = self._is_active
         try:
             yield
         finally:
-            if is_reading:
+            if was_active or self._is_active:
                 self._tier.check()
 
     def take(self, stack: GLU, expert: int) -> GLU:
@@ -239,12 +238,12 @@ class ExpertRam:
     def forget(self) -> None:
         """Empty the slots, for a measurement of the disk."""
         self._tier.fill(np.zeros(0, int))
-        for pool in self._pools:
+        for pool in self._wanted:
             pool.forget()
 
     def close(self) -> None:
         self._closed.set()
-        if self._thread:
+        if self._thread.is_alive():
             self._thread.join()
         self._tier.close()
 

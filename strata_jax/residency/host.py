@@ -109,17 +109,21 @@ class Usage:
     """
 
     def __init__(self, layers: Sequence[HostLayer], counts: Float[np.ndarray, "L E"]) -> None:
-        """`counts` is what earlier runs know, with a line for each of the model's layers."""
         self._numbers = [layer.number for layer in layers]
         sizes = np.array([len(layer.on_cpu) for layer in layers])
         self._exists: np.ndarray = np.arange(max(counts.shape[1], *sizes)) < sizes[:, None]
-        padded = np.pad(counts, [(0, 1), (0, self._exists.shape[1] - counts.shape[1])])
-        self.heat = Heat(layers[0].router.spec.used, padded[self._numbers])
+        self._used = layers[0].router.spec.used
+        self.start_from(counts)
         self.uses = np.zeros(self._exists.shape, np.int64)  # the rows that the CPU has computed with each
         self._seen, self._lock = self.uses.copy(), threading.Lock()
         self._on_cpu: np.ndarray = np.zeros_like(self._exists)
         self._on_cpu[self._exists] = np.concatenate([layer.on_cpu for layer in layers])
         self._swapping: list[tuple[slice, Slots]] = []
+
+    def start_from(self, counts: Float[np.ndarray, "L E"]) -> None:
+        """Begin with what earlier runs know, which has a line for each of the model's layers."""
+        padded = np.pad(counts, [(0, 1), (0, self._exists.shape[1] - counts.shape[1])])
+        self.heat = Heat(self._used, padded[self._numbers])
 
     def hand_to(self, layers: range, slots: Slots) -> Heat:
         """Return the lines of a stage that swaps, which it keeps up from now on."""
@@ -144,8 +148,8 @@ class Usage:
     def on_cpu(self) -> Bool[np.ndarray, " experts"]:
         on_cpu = self._on_cpu.copy()
         for lines, slots in self._swapping:
-            places = slots.places
-            on_cpu[lines, : places.shape[1]] = places < 0
+            places: np.ndarray = slots.places
+            on_cpu[lines, : places.shape[-1]] = places < 0
         return self.flat(on_cpu)
 
     def remember(self, remembered: Remembered) -> None:

@@ -19,7 +19,7 @@ from strata_jax.models.model import Model
 from strata_jax.planning.plan import StagePlan
 from strata_jax.planning.profile import counts_by_layer
 from strata_jax.residency import placement
-from strata_jax.residency.expert_ram import ExpertRam, needs_slots, spare_memory
+from strata_jax.residency.expert_ram import ExpertRam, spare_memory
 from strata_jax.residency.host import Usage, dense_matrices, host_weights
 from strata_jax.residency.remembered import Remembered
 from strata_jax.residency.repacking import Repacker
@@ -63,16 +63,18 @@ class HostMemory:
         weights = host_weights(model, stages, config, mtp)
         if weights.layers:
             pinned = sum(plan.host_kv_bytes for plan, _ in stages)
-            has_slots = needs_slots(weights, config.expert_ram, pinned)
-            if model.expert_layers and (has_slots or any(adapts(config, model, *stage) for stage in stages)):
+            usage = Usage(weights.layers, self.counts)
+            self.ram = ExpertRam(weights, usage, config.expert_ram, model.mapped, pinned)
+            if model.expert_layers and (
+                self.has_slots or any(adapts(config, model, *stage) for stage in stages)
+            ):
                 self._remembered = Remembered(model, notes)
                 # Where a swap can change the tokens, one run must not decide the next.
                 if not config.expert_profile and all(
                     is_exact(model, plan.layers, own) for plan, own in stages
                 ):
                     self.counts = self._remembered.counts()
-            usage = Usage(weights.layers, self.counts)
-            self.ram = ExpertRam(weights, usage, config.expert_ram, model.mapped, has_slots=has_slots)
+                    usage.start_from(self.counts)
         self.repacker = Repacker(native, weights, self.ram, config.repack, model.mapped)
         # In the order of their use: all of them if they fit, and otherwise the dense ones.
         parts = [model.part(plan.layers) for plan, _ in stages], mtp
@@ -93,7 +95,7 @@ class HostMemory:
             notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
         if repacker:
             repacker.start(notes)
-        if self.ram and self.has_slots:
+        if self.ram:
             self.ram.follow_memory()
         if self.ram and not self._all_fit:
             self.ram.fill()

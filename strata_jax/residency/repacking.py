@@ -22,7 +22,7 @@ from strata_jax.base.notices import Notices, progress
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import NativeKernels
 from strata_jax.kernels.native.repacked import Copies, Round
-from strata_jax.residency.expert_ram import ExpertRam
+from strata_jax.residency.expert_ram import Copied, ExpertRam
 from strata_jax.residency.host import HostWeights
 from strata_jax.residency.policy import MARGIN
 from strata_jax.weights.model_file import MappedFile, check_unchanged
@@ -76,12 +76,11 @@ class Repacker:
         self._ram, self._asked, self._mapped = ram, asked, mapped
         self._needed_bytes, self._working_bytes = weights.needed_bytes, weights.working_bytes
         # They come before the experts. A matrix for each head is a unit for each.
-        self._dense_units = sum(math.prod(weight.shape[:-2]) for weight in weights.dense)
+        counts = np.array([math.prod(weight.shape[:-2]) for weight in weights.dense], int)
+        self._originals = np.repeat([weight.nbytes for weight in weights.dense] // counts, counts)
+        self._dense_units = len(self._originals)
         if ram:
-            sizes = [weight.nbytes // math.prod(weight.shape[:-2]) for weight in weights.dense]
-            originals = np.repeat(sizes, [math.prod(weight.shape[:-2]) for weight in weights.dense])
-            held = self.copies.held[: self._dense_units]
-            ram.replaced_bytes = lambda: int(originals[held].sum())
+            ram.copied = self._copied
         self._thread: threading.Thread | None = None
         self._working = threading.Lock()
         self._is_busy = ctypes.c_bool(False)  # which the threads that copy read too
@@ -113,11 +112,17 @@ class Repacker:
             )
             self._thread.start()
 
+    def _copied(self) -> Copied:
+        dense, experts = np.split(self.copies.held, [self._dense_units])
+        return Copied(
+            int(self._originals[dense].sum()), int(self.copies.sizes[self._dense_units :][experts].sum())
+        )
+
     def _budget(self) -> int:
         if isinstance(self._asked, int):
             return self._asked
         if self._ram and self._ram.has_slots:  # which make way
-            return int(_SHARE * (self.copies.nbytes + self._ram.room() - self._ram.replaced_bytes()))
+            return int(_SHARE * (self.copies.nbytes + self._ram.room() - self._copied().dense))
         spare = machine.available_memory() + self.copies.nbytes - self._needed_bytes - _RESERVE
         return int(_SHARE * spare)
 

@@ -325,6 +325,8 @@ def assemble(layout: Layout, model: Model, tokenizer: Tokenizer, notes: Notices)
     rounds_alike = all(stage and choice.rounds_alike(stage.kernels, needs) for stage in stages)
     windows_alike = all(choice.is_complete(stage.kernels, needs) for stage in filter(None, stages))
     programs = programs_of(config, plan, widths, rounds_alike=rounds_alike, windows_alike=windows_alike)
+    if memory.ram:
+        programs = programs._replace(expert_chance=memory.ram.usage.heat.even)
     guess = "never" if decoding["guess"] == "never" else config.guess
     sources = [DraftSource("suffix")] if "suffix" in drafters else []
     sources += [mtp.source] if mtp else []

@@ -26,6 +26,7 @@ class Programs(NamedTuple):
     windows: tuple[int, ...]  # the widths of decode windows, rising. One sequence's rows fit in the first
     lengths: tuple[int, ...]  # rising to a whole chunk's. Chunks round alike if no length here lies between
     grain: int  # cutting a chunk at a multiple of this changes no bit
+    expert_chance: float = 1.0  # that a row chooses any one expert
 
     @property
     def chunk(self) -> int:

@@ -21,6 +21,7 @@ from strata_jax.scheduling.sequence import Sequence
 
 # Answers get a window for each this many rows of a prompt: about a twentieth of the time.
 _ROWS_FOR_A_WINDOW = 64
+_DISK_BOUND = 0.5  # of a window's time
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,7 +63,7 @@ class Scheduler:
 
     def __init__(self, memory: Memory, programs: Programs, drafting: Drafting) -> None:
         self.memory, self._programs, self._drafting = memory, programs, drafting
-        self._costs = Costs(programs.depth)
+        self._costs = Costs(programs.depth, programs.expert_chance)
         self._sequences: dict[int, Sequence] = {}
         self._admission = Admission(memory, self._recall)
         self._launched: collections.deque[_Launched] = collections.deque()
@@ -233,7 +234,9 @@ class Scheduler:
             return self._prefill(prefilling)
         if confirmed:
             self._windows_owed = max(0, self._windows_owed - 1)
-            share = min(width, math.ceil(len(active) / self._programs.depth))  # so every stage has a window
+            # Every stage gets a window, unless all would wait for one disk: rows in one window share their reads.
+            windows = 1 if self._costs.disk_share > _DISK_BOUND else self._programs.depth
+            share = min(width, math.ceil(len(active) / windows))
             return self._open_window(_of_one_variant(confirmed)[:share])
         return self._open_window(_of_one_variant([s for s in decoding if s.speculation.has_room])[:width])
 
@@ -382,7 +385,7 @@ class Scheduler:
     def _measure(self, rows: int, outcome: Outcome, seconds: float) -> None:
         before, self._before = self._before, None
         if outcome.sampled:
-            self._costs.observe_rows(rows, outcome.stats.busy_s)
+            self._costs.observe_rows(rows, outcome.stats.busy_s, outcome.stats.disk_s)
         if self._programs.depth == 1:  # the rest is about guesses
             return
         if not (before and outcome.sampled and len(self._admission.running) == 1):

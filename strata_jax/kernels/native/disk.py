@@ -29,6 +29,7 @@ from strata_jax.kernels.reference.rowwise import Floats
 
 _BLOCK = 4096  # `kBlock` in disk_tier.h
 _FAILURE_BYTES = 8192
+_ANY_NUMBER = 1 << 30
 
 
 class Counts(NamedTuple):
@@ -65,7 +66,7 @@ class Layer(NamedTuple):
     stack: GLU
     routing: Routing
     follows: bool  # the layer that is listed before it, whose input then serves for a guess
-    slot_bytes: int  # layers of one size share a pool. With 0, the experts stay where they are mapped
+    slot_bytes: int  # layers of one size share a pool. With 0, the experts never leave their place
 
 
 def slot_bytes(stack: GLU) -> int:
@@ -91,19 +92,30 @@ def _advise(mapping: mmap.mmap, advice: str) -> None:
 
 
 class Pool:
-    """Slots of one size, which take their memory as they are first filled. One thread at a time resizes it."""
+    """Slots of one size, which take their memory as they are first filled. One thread at a time resizes it.
+
+    While it has none, as at first, its layers' experts are used where they are mapped.
+    """
 
     def __init__(self, tier: int, size: int, experts: int) -> None:
-        self.slot_bytes, self.experts, self.limit = size, experts, 0
+        self.slot_bytes, self.limit = size, 0
         # The system refuses one mapping that is larger than its RAM, though it would be mostly empty.
-        self.most = max(1, min(experts, psutil.virtual_memory().total // size))
-        self._memory = mmap.mmap(-1, size * self.most, flags=mmap.MAP_PRIVATE)
-        _advise(self._memory, "MADV_HUGEPAGE")
+        self.most = max(1, min(experts, psutil.virtual_memory().total // size)) if size else 0
+        self._tier, self.handle = tier, library.core().strata_add_pool(tier, size)
+        self._memory: mmap.mmap | None = None
+        self._address = self._ahead = self._touched = 0
+        self._set_limit(0)
+
+    def _allocate(self) -> None:
+        self._memory = mmap.mmap(-1, self.slot_bytes * self.most, flags=mmap.MAP_PRIVATE)
+        _advise(self._memory, "MADV_HUGEPAGE")  # a read into small pages is many more commands to a drive
         _advise(self._memory, "MADV_DONTFORK")  # a fork must not copy a page that the disk is writing
-        address = np.frombuffer(self._memory, np.uint8).ctypes.data
-        library.core().strata_spread_over_nodes(address, len(self._memory))
-        self._tier, self.handle = tier, library.core().strata_add_pool(tier, address, size)
-        self._ahead = self._touched = 0
+        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        library.core().strata_spread_over_nodes(self._address, len(self._memory))
+
+    def _set_limit(self, limit: int) -> None:
+        ahead = self._ahead if limit else _ANY_NUMBER
+        library.core().strata_resize_pool(self._tier, self.handle, self._address, limit, ahead)
 
     @property
     def nbytes(self) -> int:
@@ -113,16 +125,19 @@ class Pool:
 
     def resize(self, limit: int, ahead: int) -> None:
         """Use so many slots, of which `ahead` may be read before their use. The rest go back to the system."""
-        library.core().strata_resize_pool(self._tier, self.handle, limit, ahead)
+        if limit and not self._memory:
+            self._allocate()
+        self._ahead = ahead
+        self._set_limit(limit)
         end = math.ceil(limit * self.slot_bytes / mmap.PAGESIZE) * mmap.PAGESIZE
-        if limit < self.limit and end < len(self._memory):
+        if limit < self.limit and self._memory and end < len(self._memory):
             self._memory.madvise(mmap.MADV_DONTNEED, end)
-        self.limit, self._ahead, self._touched = limit, ahead, min(self._touched, limit)
+        self.limit, self._touched = limit, min(self._touched, limit)
 
     def forget(self) -> None:
         """Evict every expert, and keep the memory."""
-        for limit in (0, self.limit):
-            library.core().strata_resize_pool(self._tier, self.handle, limit, self._ahead)
+        self._set_limit(0)
+        self._set_limit(self.limit)
 
 
 def _close(tier: int, descriptors: Sequence[int], _: Any) -> None:
@@ -141,34 +156,34 @@ class DiskTier:
     """Some layers' experts, numbered layer by layer. Only `counts` and `uses` outlast `close`."""
 
     def __init__(
-        self,
-        layers: Sequence[Layer],
-        sources: Sequence[Source],
-        uses: Int[np.ndarray, "layers E"],
-        ahead: int,
+        self, layers: Sequence[Layer], sources: Sequence[Source], uses: Int[np.ndarray, "layers E"]
     ) -> None:
-        """The kernels add to `uses` the rows that they compute. `ahead` mapped experts may be read before their use."""
+        """The kernels add to `uses` the rows that they compute."""
         self._core, self._counts = library.core(), np.zeros(len(Counts._fields), np.int64)
         self._handle = handle = self._core.strata_open_tier(self._counts.ctypes)
-        self.pools: dict[int, Pool] = {}  # by the size of a slot
-        descriptors: list[int] = []
+        pools = {
+            size: Pool(
+                handle, size, sum(layer.stack.gate.shape[0] for layer in layers if layer.slot_bytes == size)
+            )
+            for size in dict.fromkeys(layer.slot_bytes for layer in layers)
+        }
+        self.pools = [pool for size, pool in pools.items() if size]
+        self._descriptors: list[int] = []
         self.close = weakref.finalize(
-            self, _close, handle, descriptors, (layers, uses, self._counts, self.pools)
+            self, _close, handle, self._descriptors, (layers, uses, self._counts, pools)
         )
         self.close.atexit = False  # a product may be running
-        for size in {layer.slot_bytes for layer in layers} - {0}:
-            experts = sum(layer.stack.gate.shape[0] for layer in layers if layer.slot_bytes == size)
-            self.pools[size] = Pool(handle, size, experts)
-        for source in sources:
-            if self.pools:
-                descriptors.append(source.open())
-                _bypass_page_cache(descriptors[-1])
-            where = source.addresses.start, len(source.addresses), descriptors[-1] if self.pools else -1
-            self._core.strata_add_source(handle, *where, os.fsencode(source.path))
-        mapped = self._core.strata_add_pool(handle, None, 0)
-        self._core.strata_resize_pool(handle, mapped, 0, ahead)
+        self._sources = [
+            (
+                own,
+                self._core.strata_add_source(
+                    handle, own.addresses.start, len(own.addresses), os.fsencode(own.path)
+                ),
+            )
+            for own in sources
+        ]
         for layer, own_uses in zip(layers, uses, strict=True):
-            pool = self.pools[layer.slot_bytes].handle if layer.slot_bytes else mapped
+            pool = pools[layer.slot_bytes].handle
             weight, bias, balance, used = layer.routing
             weights = [*(matrix.as_blocks() for matrix in layer.stack), weight]
             arrays = [*(each.data for each in weights), bias, balance]
@@ -179,6 +194,13 @@ class DiskTier:
             self._core.strata_add_layer(
                 handle, pool, *(table.ctypes for table in tables), used, layer.follows
             )
+
+    def open_sources(self) -> None:
+        """Call it before a pool gets slots. A checkpoint has too many files to keep them open for nothing."""
+        for source, handle in self._sources[len(self._descriptors) :]:
+            self._descriptors.append(source.open())
+            _bypass_page_cache(self._descriptors[-1])
+            self._core.strata_open_source(handle, self._descriptors[-1])
 
     @property
     def counts(self) -> Counts:

@@ -45,10 +45,6 @@ DiskTier::~DiskTier() {
   for (std::thread& reader : readers_) reader.join();
 }
 
-DiskTier::Pool& DiskTier::add_pool(uint8_t* memory, int64_t slot_bytes) {
-  return pools_.emplace_back(Pool{.memory = memory, .slot_bytes = slot_bytes});
-}
-
 DiskTier::Layer& DiskTier::add_layer(Layer given, int64_t count, bool follows) {
   Layer* before = follows ? &layers_.back() : nullptr;
   Layer& layer = layers_.emplace_back(std::move(given));
@@ -58,8 +54,9 @@ DiskTier::Layer& DiskTier::add_layer(Layer given, int64_t count, bool follows) {
   return layer;
 }
 
-void DiskTier::resize(Pool& pool, int64_t limit, int64_t ahead) {
+void DiskTier::resize(Pool& pool, uint8_t* memory, int64_t limit, int64_t ahead) {
   std::unique_lock lock(mutex_);
+  if (!pool.memory) pool.memory = memory;
   pool.limit = limit;
   pool.ahead = ahead;
   for (; std::ssize(pool.slots) > limit; pool.slots.pop_back()) {
@@ -98,8 +95,8 @@ std::string DiskTier::take_failure() {
 
 // The system drops pages of the mapped file with no word, so it is asked each time.
 bool DiskTier::is_present(Expert& expert) {
-  if (!expert.layer->pool->memory && !expert.users && expert.state != Expert::kReading) {
-    expert.state = Expert::kPresent;
+  if (expert.slot < 0 && !expert.users && expert.state != Expert::kReading) {
+    expert.state = expert.layer->pool->limit ? Expert::kAbsent : Expert::kPresent;
     for (size_t part = 0; part < Glu::kParts && expert.state == Expert::kPresent; ++part) {
       if (absent_bytes(in_file(expert, part))) expert.state = Expert::kAbsent;
     }
@@ -164,7 +161,7 @@ void DiskTier::evict(Expert& expert) {
 // that prove cold take each other's slots, and a prompt passes through a few.
 bool DiskTier::find_slot(Expert& expert, float most_worth) {
   Pool& pool = *expert.layer->pool;
-  if (!pool.memory) return true;
+  if (!pool.limit) return true;
   int64_t best = -1;
   for (int64_t slot = 0; slot < pool.limit; ++slot) {
     const Expert* held = pool.slots[slot];

@@ -22,8 +22,8 @@ namespace strata {
 // A file, and where it is mapped.
 struct Source {
   Range mapped;
-  int descriptor;
   std::string name;
+  int descriptor = -1;  // it is set before any pool has slots
 };
 
 // What a layer's router would choose, as far as that orders the experts.
@@ -56,12 +56,12 @@ class DiskTier {
     std::string failure;  // of its last read
   };
 
-  // Slots of one size. With no memory, the experts stay in the mapped file.
+  // Slots of one size. While it has none, its layers' experts stay in the mapped file.
   struct Pool {
-    uint8_t* memory;
     int64_t slot_bytes;
+    uint8_t* memory = nullptr;
     int64_t limit = 0;  // how many may be used
-    int64_t ahead = 0;  // how many may be read before their use
+    int64_t ahead = 1;  // how many experts may be read before their use
     std::vector<Expert*> slots;
   };
 
@@ -82,12 +82,12 @@ class DiskTier {
   ~DiskTier();
 
   // These three come before any other call.
-  void add_source(Source source) { sources_.push_back(std::move(source)); }
-  Pool& add_pool(uint8_t* memory, int64_t slot_bytes);
+  Source& add_source(Source source) { return sources_.emplace_back(std::move(source)); }
+  Pool& add_pool(int64_t slot_bytes) { return pools_.emplace_back(Pool{.slot_bytes = slot_bytes}); }
   Layer& add_layer(Layer layer, int64_t count, bool follows);
 
-  // On return, nothing uses the slots past the limit.
-  void resize(Pool& pool, int64_t limit, int64_t ahead);
+  // On return, nothing uses the slots past the limit. Once given, `memory` stays the same.
+  void resize(Pool& pool, uint8_t* memory, int64_t limit, int64_t ahead);
 
   int64_t held(const Pool& pool);  // experts
 
@@ -130,7 +130,7 @@ class DiskTier {
   std::string read(const Read& read);
 
   std::atomic<int64_t>* const counters_;
-  std::vector<Source> sources_;
+  std::deque<Source> sources_;
   std::deque<Pool> pools_;
   std::deque<Layer> layers_;
   std::vector<Expert*> experts_;  // by number

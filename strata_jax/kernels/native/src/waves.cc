@@ -180,13 +180,14 @@ void Waves::gather(std::unique_lock<std::mutex>& lock) {
 
 STRATA_EXPORT DiskTier* strata_open_tier(std::atomic<int64_t>* counters) { return new DiskTier(counters); }
 
-STRATA_EXPORT void strata_add_source(DiskTier* tier, const uint8_t* data, int64_t size, int descriptor,
-                                     const char* name) {
-  tier->add_source({{data, size}, descriptor, name});
+STRATA_EXPORT Source* strata_add_source(DiskTier* tier, const uint8_t* data, int64_t size, const char* name) {
+  return &tier->add_source({.mapped = {data, size}, .name = name});
 }
 
-STRATA_EXPORT DiskTier::Pool* strata_add_pool(DiskTier* tier, uint8_t* memory, int64_t slot_bytes) {
-  return &tier->add_pool(memory, slot_bytes);
+STRATA_EXPORT void strata_open_source(Source* source, int descriptor) { source->descriptor = descriptor; }
+
+STRATA_EXPORT DiskTier::Pool* strata_add_pool(DiskTier* tier, int64_t slot_bytes) {
+  return &tier->add_pool(slot_bytes);
 }
 
 // `layouts` has the three stacks and the router, and `data` the addresses of those, its bias and its balance.
@@ -202,8 +203,9 @@ STRATA_EXPORT void strata_add_layer(DiskTier* tier, DiskTier::Pool* pool, const 
   registry().layers[added.stacks[Glu::kGate].first.data] = &added;
 }
 
-STRATA_EXPORT void strata_resize_pool(DiskTier* tier, DiskTier::Pool* pool, int64_t limit, int64_t ahead) {
-  tier->resize(*pool, limit, ahead);
+STRATA_EXPORT void strata_resize_pool(DiskTier* tier, DiskTier::Pool* pool, uint8_t* memory, int64_t limit,
+                                      int64_t ahead) {
+  tier->resize(*pool, memory, limit, ahead);
 }
 
 STRATA_EXPORT int64_t strata_held_in_pool(DiskTier* tier, const DiskTier::Pool* pool) {
