@@ -96,7 +96,7 @@ def disk_rate(sizes: Sizes, threads: int = 16, most: int = 1 << 30) -> float:
         at - at % mmap.PAGESIZE
         for name, start, end in sizes.stacks
         if name == path
-        for at in range(start, end - _PIECE, _PIECE)
+        for at in range(start, end, _PIECE)
     ]
     chosen = np.random.default_rng().permutation(places)[: most // _PIECE]
 

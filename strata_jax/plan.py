@@ -69,6 +69,7 @@ def _host(args: Any) -> hardware.Host:
         free_ram=parse("ram", Size, args.ram) if args.ram else machine.available_memory(),
         ram_bandwidth=parse("ram_bandwidth", Bandwidth, args.ram_bandwidth),
         disk_bandwidth=parse("disk_bandwidth", Bandwidth, args.disk_bandwidth),
+        cores=machine.usable_cores(),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int32
 
+from pallas_kernels.backend.host import address_of
 from strata_jax.base import jax_settings
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import NativeKernels
@@ -20,7 +21,7 @@ def _close(handle: int, _: np.ndarray) -> None:
 
 def door_to(memory: Int32[np.ndarray, " words"], polls: int = -1) -> Int32[np.ndarray, " 3"]:
     """Make the operand by which kernels find a mailbox. After so many polls in vain, they take the answer as NaN."""
-    return np.append(np.array([memory.ctypes.data], np.uint64).view(np.int32), np.int32(polls))
+    return np.append(address_of(memory), np.int32(polls))
 
 
 class Mailbox:

@@ -1,6 +1,7 @@
 """The answer of `strata-jax plan`, with no weights read: an estimate, the disk space, and advice."""
 
 import collections
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,10 +19,11 @@ from strata_jax.text.tokenizer import Tokenizer
 from strata_jax.weights.locate import find_model, find_mtp
 from strata_jax.weights.outline import DiskNeed
 
-WORTHWHILE = 0.02  # a smaller gain in the ceiling is not worth a change
+WORTHWHILE = 0.02  # a smaller gain in a request's time is not worth a change
 
 _CONTEXTS = (131072, 32768, 8192, 4096, 2048, 1024, 512)
 _CHUNKS = (512, 128, 32)  # 128 is too few for missed experts to be uploaded, which frees their slots
+_LONG_CHUNKS = (2048,)  # a chunk reads or uploads an expert once, for however many rows
 
 FindHardware = Callable[[Config, Model, Notices], Hardware]
 
@@ -45,7 +47,8 @@ class Advice(NamedTuple):
     setting: str
     value: int | str
     price: str  # what is given up, if anything
-    tok_s: float  # the ceiling then
+    tok_s: float  # the ceilings then
+    prefill_tok_s: float
 
 
 class Forecast(NamedTuple):
@@ -69,20 +72,21 @@ def forecast(asked: Config, find_hardware: FindHardware, host: Host) -> Forecast
     hardware = find_hardware(asked, model, notes)
     now = estimate(model, use, hardware, host)
 
-    # Of each setting's mildest change that fits, the advice is the one with the highest ceiling.
-    least = (1 + WORTHWHILE) * now.ceiling.tok_s if isinstance(now, Estimate) else 0
-    worthwhile = []
-    for setting, values, price in _changes(hardware.config, now):
+    # Of each setting's mildest change that fits, the advice is the one with which a request takes least time.
+    advice, best = None, now.request_s / (1 + WORTHWHILE) if isinstance(now, Estimate) else math.inf
+    for setting, values, price in _changes(hardware.config.replace(kv_resident=asked.kv_resident), now):
         for value in values:
             then = estimate(model, use, find_hardware(asked.replace(**{setting: value}), model, notes), host)
             if isinstance(then, Estimate):
-                if then.ceiling.tok_s >= least:
-                    worthwhile.append(Advice(setting, value, price, then.ceiling.tok_s))
+                if then.request_s < best:
+                    advice, best = (
+                        Advice(setting, value, price, then.ceiling.tok_s, then.prefill.tok_s),
+                        then.request_s,
+                    )
                 break
-    advice = max(worthwhile, key=lambda advice: advice.tok_s, default=None)
 
     with_ram = None
-    if isinstance(now, Estimate) and now.ram.short:
+    if isinstance(now, Estimate) and now.ram.short and now.ram.expert_ram is None:
         with_ram = ceiling(use, now.plan, hardware, host, now.ram._replace(free=now.ram.needed)).tok_s
     return Forecast(hardware, host, list(_disks(needs)), now, advice, with_ram)
 
@@ -99,8 +103,9 @@ def _read_outline(config: Config) -> tuple[Model, list[DiskNeed]]:
 
 def _changes(config: Config, now: Estimate | DoesNotFit) -> Iterator[tuple[str, Sequence[int | str], str]]:
     """Each setting to try, its values from the mildest, and its price. The free ones come first, to win a tie."""
-    if config.expert_cache != "auto":
-        yield "expert_cache", ["auto"], ""
+    for setting in ("expert_cache", "expert_ram", "kv_resident"):
+        if getattr(config, setting) != "auto":
+            yield setting, ["auto"], ""
     if config.split not in ("auto", ()):
         yield "split", ["auto"], ""
     if (now.plan.slots if isinstance(now, Estimate) else config.slots) not in (1, "auto"):
@@ -109,6 +114,8 @@ def _changes(config: Config, now: Estimate | DoesNotFit) -> Iterator[tuple[str, 
         yield "kv", ["int8"], "keys and values are then rounded more"
     chunks = [rows for rows in _CHUNKS if rows < config.prefill_chunk]
     yield "prefill_chunk", chunks, "long prompts are then read more slowly"
+    chunks = [rows for rows in _LONG_CHUNKS if config.prefill_chunk < rows <= config.context]
+    yield "prefill_chunk", chunks, "running answers then wait longer behind a prompt"
     contexts = [tokens for tokens in _CONTEXTS if tokens < config.context]
     yield "context", contexts, "a prompt and its answer must then fit in that"
 

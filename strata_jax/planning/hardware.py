@@ -39,11 +39,12 @@ _SOME_CARD = CardKind("card", memory=0, bandwidth=360.0)  # one that is known on
 
 
 class Host(NamedTuple):
-    """The RAM and the disk from which the CPU reads weights."""
+    """The CPU, and the RAM and the disk from which it reads weights."""
 
     free_ram: int
     ram_bandwidth: float  # GB/s
     disk_bandwidth: float
+    cores: int
 
 
 class Gpu(NamedTuple):

@@ -5,7 +5,7 @@ import textwrap
 from typing import Any
 
 from strata_jax.base.display import format_gb, format_size
-from strata_jax.planning.estimate import Ceiling, Estimate, Ram, Tier
+from strata_jax.planning.estimate import ANSWER_TOKENS, PROMPT_TOKENS, Ceiling, Estimate, Ram, Tier
 from strata_jax.planning.forecast import WORTHWHILE, Disk, Forecast
 from strata_jax.planning.hardware import Hardware
 
@@ -13,6 +13,12 @@ _WIDTH = 100
 _LIMITS: dict[Tier, str] = {
     "cards": "the cards' memory bandwidth",
     "ram": "RAM's bandwidth",
+    "disk": "the disk",
+}
+_PREFILL_LIMITS = {
+    "cards": "the cards",
+    "cpu": "the CPU",
+    "bus": "the uploads of experts",
     "disk": "the disk",
 }
 
@@ -25,6 +31,7 @@ def as_text(forecast: Forecast) -> str:
             str(estimate.plan),
             _wrapped(_ram(estimate.ram), *disks),
             _ceiling(forecast, estimate.ceiling),
+            _wrapped(_prefill(forecast, estimate)),
         ]
     return "\n\n".join([*parts, _wrapped(*_verdict(forecast))])
 
@@ -49,8 +56,15 @@ def as_dict(forecast: Forecast) -> dict[str, Any]:
         "ram_bandwidth": host.ram_bandwidth,
         "disk_bandwidth": host.disk_bandwidth,
     }
-    ram = estimate.ram._asdict() | {"needed": estimate.ram.needed}
-    return estimate.plan.to_dict() | keys | {"ram": ram, "ceiling": ceiling}
+    ram = estimate.ram._asdict() | {
+        "needed": estimate.ram.needed,
+        "experts_on_disk": estimate.ram.experts_on_disk,
+    }
+    return (
+        estimate.plan.to_dict()
+        | keys
+        | {"ram": ram, "ceiling": ceiling, "prefill_ceiling": estimate.prefill._asdict()}
+    )
 
 
 def _wrapped(*lines: str) -> str:
@@ -108,6 +122,11 @@ def _ceiling(forecast: Forecast, ceiling: Ceiling) -> str:
     return "\n".join(lines)
 
 
+def _prefill(forecast: Forecast, estimate: Estimate) -> str:
+    rate, rows = _rate(estimate.prefill.tok_s), forecast.hardware.config.prefill_chunk
+    return f"Ceiling on a long prompt: {rate} in chunks of {rows}, set by {_PREFILL_LIMITS[estimate.prefill.limit]}."
+
+
 def _verdict(forecast: Forecast) -> list[str]:
     """Sentences that say whether it runs and how fast, and then what would help."""
     if isinstance(forecast.estimate, Estimate):
@@ -139,12 +158,21 @@ def _how_it_runs(forecast: Forecast, estimate: Estimate) -> list[str]:
         lines.append(f"RAM is about {format_size(estimate.ram.short)} short for the program itself.")
     elif forecast.tok_s_with_ram:
         lines.append(
-            f"RAM is {format_size(estimate.ram.short)} short, so weights will be read from the disk again and again; "
+            f"RAM is {format_size(estimate.ram.short)} short, so {_on_disk(estimate.ram)}; "
             f"with that much more, the ceiling would be {_rate(forecast.tok_s_with_ram)}."
         )
+    elif estimate.ram.experts_on_disk:
+        lines.append(f"With this expert_ram, {_on_disk(estimate.ram)}.")
     elif estimate.ram.needed + estimate.ram.tables > estimate.ram.free:
         lines.append("The tables will stay partly on the disk, which costs little: a token reads a few rows.")
     return lines
+
+
+def _on_disk(ram: Ram) -> str:
+    if ram.for_weights < ram.dense:
+        return "even dense weights will be read from the disk again and again"
+    share = ram.experts_on_disk / ram.experts
+    return f"the coldest {share:.0%} of the CPU's experts will be read from the disk as needed"
 
 
 def _where(forecast: Forecast, estimate: Estimate) -> str:
@@ -164,9 +192,15 @@ def _advice(forecast: Forecast) -> str:
         start = "The setting that would help most is" if fits else "It would fit with"
         flag = "--" + advice.setting.replace("_", "-")
         price = f"; {advice.price}" if advice.price else ""
-        return f"{start} {flag} {advice.value}, for a ceiling of {_rate(advice.tok_s)}{price}."
+        return (
+            f"{start} {flag} {advice.value}, "
+            f"for ceilings of {_rate(advice.tok_s)} on decoding and {_rate(advice.prefill_tok_s)} on a prompt{price}."
+        )
     if fits:
-        return f"No setting that was tried raises the ceiling by {WORTHWHILE:.0%}."
+        return (
+            f"No setting that was tried speeds up a prompt of {PROMPT_TOKENS:,} tokens "
+            f"with an answer of {ANSWER_TOKENS} by {WORTHWHILE:.0%}."
+        )
     more = "more or larger cards" if forecast.hardware.gpus else "more RAM"
     return f"No one setting makes it fit; it needs several lowered, {more}, or a smaller file."
 

@@ -224,12 +224,12 @@ class ExpertRam:
         """Run a program within it. A failed read then comes out as one line, whatever the program has made of it."""
         with self._lock:
             self._prepare(prefill=prefill)
-            was_active = self._is_active
+        failures = self.counts.failures
         try:
             yield
         finally:
-            if was_active or self._is_active:
-                self._tier.check()
+            if self.counts.failures > failures:
+                raise self._tier.last_failure() from None
 
     def take(self, stack: GLU, expert: int) -> GLU:
         """Read one expert, for a device."""

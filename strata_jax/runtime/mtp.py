@@ -20,7 +20,7 @@ from strata_jax.drafting.policy import DraftSource, Proposal, Tokens
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.kernels.rows import Rows, Run
-from strata_jax.models.draft_vocabulary import Ids, Shortlist
+from strata_jax.models.draft_vocabulary import Ids, Shortlist, on_host
 from strata_jax.models.layers.basic import Linear
 from strata_jax.models.layers.block import Head, Residual
 from strata_jax.models.layers.mtp import Mtp
@@ -255,8 +255,7 @@ class MtpDrafter:
 
         `width` is the narrowest window's. A wider one takes several launches, which is cheaper than more programs.
         """
-        assert model.mtp
-        self.on_host = model.mtp.replace(output=shortlist.common) if shortlist else model.mtp
+        self.on_host = on_host(model, shortlist)
         mtp = placement.place(self.on_host, [stage.device], stage.kernels)
         self._weights: _Weights = Flat.sharing((mtp, first_copy(stage.head)))
         self._table = model.mtp_tokens or model.tokens

@@ -165,6 +165,10 @@ class Stage:
                 raise StrataError(
                     f"{cause}; {choice.tested_jax(self.device) or 'set kernels: xla'}"
                 ) from None
+            except Exception:
+                for state in self._states:
+                    state.drop_if_failed()
+                raise
 
     def run(
         self,
@@ -250,7 +254,6 @@ class Stage:
         self.cache.close()
         for state in self._states:
             if self._mailbox or state.pinned:
-                with contextlib.suppress(Exception):  # a program that has failed is not running
-                    jax.block_until_ready(state.arrays)
+                state.drop_if_failed()  # which waits
         if self._mailbox:
             self._mailbox.close()

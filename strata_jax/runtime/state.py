@@ -206,6 +206,13 @@ class DeviceState:
         leaves = self.arrays.leaves
         return bool(leaves) and not leaves[-1].is_deleted()
 
+    def drop_if_failed(self) -> None:
+        """A program that fails once it is under way leaves arrays that only pass its error on."""
+        try:
+            jax.block_until_ready(self.arrays)
+        except RuntimeError:
+            self.arrays = _NO_STATES
+
     def saved_shapes(self, since: int, length: int, page: int) -> Shapes:
         """Return the shapes of a slot after `length` positions, and of the pages' rows from `since` up to there."""
 

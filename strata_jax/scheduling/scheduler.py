@@ -233,9 +233,13 @@ class Scheduler:
         if prefilling and not (confirmed and self._windows_owed):
             return self._prefill(prefilling)
         if confirmed:
-            self._windows_owed = max(0, self._windows_owed - 1)
             # Every stage gets a window, unless all would wait for one disk: rows in one window share their reads.
-            windows = 1 if self._costs.disk_share > _DISK_BOUND else self._programs.depth
+            windows = self._programs.depth
+            if self._costs.disk_share > _DISK_BOUND:
+                if any(launched.batch.entries and not launched.batch.chunk for launched in self._launched):
+                    return None
+                windows = 1
+            self._windows_owed = max(0, self._windows_owed - 1)
             share = min(width, math.ceil(len(active) / windows))
             return self._open_window(_of_one_variant(confirmed)[:share])
         return self._open_window(_of_one_variant([s for s in decoding if s.speculation.has_room])[:width])

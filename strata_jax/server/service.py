@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from strata_jax.api import inspection
 from strata_jax.api.generation import Generation, results
@@ -48,8 +51,30 @@ _COUNTERS = {
     "expert_misses": "Uses of an expert that was not",
     "expert_swaps": "Experts brought to a device",
 }
+# What the engine counts for all requests together.
+_TOTALS = {
+    "ram_hits": "Times that the CPU found a layer's expert in RAM",
+    "ram_misses": "Times that it had to be read from disk",
+    "ram_evictions": "Experts that gave up their RAM",
+    "disk_rereads": "Reads of an expert that had been evicted",
+    "disk_bytes": "Bytes of experts read from disk",
+    "disk_wait_s": "Time spent waiting for them",
+    "kv_fetched": "KV blocks brought from RAM to a GPU",
+    "kv_evicted": "KV blocks that gave up their place there",
+    "kv_refetched": "Fetches of a KV block that had been evicted",
+}
 _PHASES = ("queue", "prefill", "decode")
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class _Totals(Collector):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        totals = self._runtime.totals()
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"strata_{re.sub('_s$', '_seconds', name)}", meaning, totals[name])
 
 
 class Metrics:
@@ -76,6 +101,7 @@ class Metrics:
             ("experts_resident", "Those of them that are on a device", lambda: plan.resident_experts),
         ]:
             Gauge(name, meaning, **ours).set_function(read)
+        self._registry.register(_Totals(runtime))
         prometheus_client.ProcessCollector(registry=self._registry)
 
     def count_result(self, result: Result) -> None:

@@ -77,7 +77,6 @@ def test_flash_next_is_planned_from_its_headers_alone(tmp_path, publish, hub_ser
     assert to_download(answer) == sum(path.stat().st_size for path in folder.iterdir()) > 75e9
     assert (answer["resident_experts"], answer["experts"]) == (8131, 24576)
     assert answer["ram"]["tables"] == pytest.approx(29.1e9, rel=0.01)
-    assert (answer["advice"]["setting"], answer["advice"]["value"]) == ("prefill_chunk", 128)
     assert not list(tmp_path.glob("hub/**/*.gguf"))
 
 
@@ -354,6 +353,58 @@ def test_experts_that_ram_cannot_hold_are_read_from_the_disk(granite, planned, t
     assert f"would be {roomy['ceiling']['tok_s']:,.0f} tok/s" in tight["verdict"]
 
 
+def test_expert_ram_counts_as_a_lack_of_ram_does(granite, planned, token):
+    experts = planned(granite, *SMALL)["ram"]["experts"]
+    answer = planned(granite, *SMALL, "--expert_ram", f"{experts // 4}B")
+    assert answer["ram"]["experts_on_disk"] == 0.75 * experts and "the coldest 75%" in answer["verdict"]
+    assert answer["ceiling"]["reads"]["disk"]["bytes"] == pytest.approx(0.75 * token[1])
+    assert (answer["advice"]["setting"], answer["advice"]["value"]) == ("expert_ram", "auto")
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    return write_flash_next(tmp_path_factory.mktemp("plan") / "repo")
+
+
+def test_a_prompts_ceiling_is_that_of_the_slowest_part(full_size, planned):
+    def ceiling(*flags):
+        return tuple(planned(full_size, *flags)["prefill_ceiling"].values())
+
+    rate, limit = ceiling("--cpu_workers", 2)
+    assert limit == "cpu" and ceiling("--cpu_workers", 4) == (pytest.approx(2 * rate), "cpu")
+    experts = planned(full_size)["ram"]["experts"]  # of which 512 rows choose all
+    assert ceiling("--expert_ram", 0, "--disk_bandwidth", 1) == (
+        pytest.approx(512e9 / experts, rel=1e-3),
+        "disk",
+    )
+    assert (
+        ceiling("--cards", "3090", "--cpu_workers", 2)[1] == "bus"
+        and ceiling("--cards", "a100")[1] == "cards"
+    )
+
+
+def test_the_advice_weighs_a_prompt_against_its_answer(full_size, planned):
+    flags = "--config", "p4x3.yaml", "--cpu_workers", 4
+    usual, short = planned(full_size, *flags), planned(full_size, *flags, "--prefill_chunk", 128)
+    assert (
+        short["ceiling"]["tok_s"] >= usual["ceiling"]["tok_s"] and (usual["advice"] or {}).get("value") != 128
+    )
+    on_disk = planned(full_size, "--ram", "30GiB", "--cpu_workers", 8)
+    advice = on_disk["advice"]
+    assert (advice["setting"], advice["value"]) == ("prefill_chunk", 2048)
+    assert (
+        advice["tok_s"] < on_disk["ceiling"]["tok_s"]
+        and advice["prefill_tok_s"] > 3 * on_disk["prefill_ceiling"]["tok_s"]
+    )
+
+
+def test_kv_on_the_host_counts_as_ram(full_size, planned):
+    flags = "--config", "p4x3.yaml", "--context", 262144
+    answer = planned(full_size, *flags)
+    assert answer["ram"]["state"] == answer["host_kv_bytes"] > 3 * GIB
+    assert "pinned RAM" in planned(full_size, *flags, "--ram", "3GiB")["verdict"]
+
+
 def test_weights_that_are_all_on_the_cards_are_not_said_to_be_read_from_the_disk(granite, planned):
     verdict = planned(granite, *SMALL, "--cards", "p4", "--ram", "768MiB")["verdict"]
     assert "256.0 MiB short for the program itself" in verdict and "disk" not in verdict
@@ -388,7 +439,7 @@ def test_the_text_says_what_it_is_for_and_ends_with_a_verdict(granite, run):
     text = run(granite, "--config", "p4x3.yaml", *SMALL)
     assert text.startswith("A plan for cards as described") and "3 x Tesla P4 (6.81 GiB usable)" in text
     assert "32 of 32 experts are resident" in text and "at an assumed 192 GB/s" in text
-    assert "It would run wholly on the cards" in text and text.endswith("raises the ceiling by 2%.")
+    assert "It would run wholly on the cards" in text and text.endswith("with an answer of 500 by 2%.")
     assert "It will run on the CPU" in run(granite, *SMALL) and run.status == 0
     text = run(granite, "--device_memory", "100kB", *SMALL)
     assert "It will not run: stage 0 needs" in text and "No one setting" in text and run.status == 1

@@ -1,9 +1,13 @@
 """Paths and small helpers that tests of every tier use."""
 
+import contextlib
+import os
 import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
+
+import numpy as np
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -43,6 +47,25 @@ def runner_of(engine):
 
 def stages_of(engine):
     return runner_of(engine).pipeline.stages
+
+
+def memory_of(engine):
+    return runner_of(engine).pipeline.memory
+
+
+@contextlib.contextmanager
+def failing_reads(tier):
+    """Empty a tier's slots, and put a folder in the place of its file."""
+    (descriptor,) = tier._descriptors
+    good, folder = os.dup(descriptor), os.open(ROOT, os.O_RDONLY)
+    os.dup2(folder, descriptor)
+    tier.fill(np.zeros(0, int))
+    for pool in tier.pools:
+        pool.forget()
+    yield
+    os.dup2(good, descriptor)
+    os.close(good)
+    os.close(folder)
 
 
 def command(module, *args, stdin=b"", **options):

@@ -82,10 +82,16 @@ def explore(load, stages, examples):
             load(draft="none"), tiny.PROMPT[:length], max_tokens=40, ignore_eos=True, **SAMPLING[sampling]
         )
 
-    def check(count, spec, guess, accuracy, length, sampling):
+    def check(count, spec, guess, accuracy, length, sampling, expert_ram="auto"):
         want, rng = serial(length, sampling), np.random.default_rng(spec)
         drafter = Replay([*tiny.PROMPT[:length], *want[0].token_ids], lambda _: rng.random() < accuracy)
-        engine = load(devices=count, spec=spec, guess=guess, draft=drafter)
+        engine = load(
+            devices=count,
+            spec=spec,
+            guess=guess,
+            draft=drafter,
+            expert_ram=expert_ram,
+        )
         got = run(engine, tiny.PROMPT[:length], max_tokens=40, ignore_eos=True, **SAMPLING[sampling])
         assert_same(got, want)
         result, _ = got
@@ -95,7 +101,7 @@ def explore(load, stages, examples):
 
     for count in stages:
         check(count, spec=8, guess="always", accuracy=1, length=21, sampling=0)
-        check(count, spec=3, guess="always", accuracy=0.8, length=21, sampling=2)
+        check(count, spec=3, guess="always", accuracy=0.8, length=21, sampling=2, expert_ram=0)
     choices = (
         stages,
         range(1, 9),
@@ -103,6 +109,7 @@ def explore(load, stages, examples):
         [0.8, 1, 0],
         [21, 1],
         range(len(SAMPLING)),
+        ["auto", 0],
     )
 
     @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
@@ -113,3 +120,4 @@ def explore(load, stages, examples):
     check_drawn()
     assert 0 < totals["accepted"] < totals["drafted"]
     assert 0 < totals["guesses_held"] < totals["guesses"] and totals["rollbacks"]
+    assert bool(totals["disk_rereads"]) == bool(totals["ram_hits"])  # a dense model has neither

@@ -14,6 +14,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 
 import strata_jax
 from pallas_kernels.backend import card
@@ -27,7 +28,7 @@ from strata_jax.kernels.native import library
 from strata_jax.residency import remembered
 from strata_jax.runtime.stage import Stage
 from tests.support import exactness, expert_bits, random_kernels, served, tiny
-from tests.support.common import stages_of
+from tests.support.common import failing_reads, memory_of, stages_of
 
 GREEDY = {"max_tokens": 32, "ignore_eos": True}
 
@@ -103,8 +104,19 @@ def shards(name="granitemoe-f32"):
     greedy(name, expert_shards=2)
 
 
+def check_read_error(engine):
+    """A window's misses come by the mailbox, which can only answer with NaNs."""
+    want = engine.generate([7], max_tokens=2)
+    with (
+        failing_reads(memory_of(engine).ram._tier),
+        pytest.raises(strata_jax.StrataError, match="cannot read"),
+    ):
+        engine.generate([9], max_tokens=8, ignore_eos=True)
+    assert exactness.said(engine.generate([7], max_tokens=2)) == exactness.said(want)
+
+
 def placements(name="quantized", splits="1", chunk="64", part="10"):
-    """No count of resident experts, no swap and no split changes a bit. A chunk of 256 also uploads its misses."""
+    """No count of resident experts, swap, split or disk changes a bit. A chunk of 256 also uploads its misses."""
     prompt, answers = np.resize(tiny.PROMPT, int(chunk) - 9), []
     keys = {
         "platform": "gpu",
@@ -118,6 +130,7 @@ def placements(name="quantized", splits="1", chunk="64", part="10"):
     arms += [
         ({"expert_cache": part, "adapt": "off"}, "hits misses"),
         ({"expert_cache": part}, "hits misses swaps"),
+        ({"expert_cache": part, "expert_ram": 0}, "hits misses swaps"),
     ]
     with tempfile.TemporaryDirectory() as folder:
         path = FIXTURES / f"{name}.gguf"
@@ -133,6 +146,9 @@ def placements(name="quantized", splits="1", chunk="64", part="10"):
             with strata_jax.load(path, **keys | layout | own) as engine:
                 before = library.host_work()[1]
                 result = engine.generate(prompt, max_tokens=20, ignore_eos=True, temperature=1, seed=0)
+                if "expert_ram" in own:
+                    check_read_error(engine)
+            assert bool(result.counters.disk_rereads) == ("expert_ram" in own)
             counts = {kind: result.counters[f"expert_{kind}"] for kind in ("hits", "misses", "swaps")}
             print(split, own, counts, flush=True)
             assert (library.host_work()[1] > before) == (int(chunk) >= FETCH_ROWS and "misses" in counted)

@@ -29,6 +29,8 @@ WINDOWS = WINDOW, 2 * WINDOW
 class Runner:
     """As a delta net's, its recurrent memory cannot go back behind what is settled."""
 
+    disk_s = 0.0
+
     def __init__(self, programs, recurrent):
         self.programs, self.recurrent = programs, recurrent
         self.pool = collections.defaultdict(lambda: [None] * PAGE)
@@ -87,7 +89,7 @@ class Runner:
                 readouts[entry.sequence] = values
         rows = sum(map(len, tokens))
         assert batch.chunk or (rows <= WINDOWS[-1] and all(len(own) <= WINDOW for own in tokens))
-        return Outcome(Stats(busy_s=1.0), sampled, readouts, exports)
+        return Outcome(Stats(busy_s=1.0, disk_s=self.disk_s), sampled, readouts, exports)
 
 
 def answer(prompt, tokens, **fields):

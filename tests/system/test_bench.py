@@ -28,6 +28,7 @@ def roomy(tmp_path_factory):
         ("requests --model {model} --repeats 1", [7, 2, 3, 3]),
         ("expert_cache --model {model}", [20, 8]),
         ("conditions start --model {model} --repeats 1", [2]),
+        ("disk cold {model} --repeats 1", [1, 2]),
         ("gradient --model {model} --repeats 1", [3]),
         ("serving --model {model} --repeats 1", [2, 2]),
     ],

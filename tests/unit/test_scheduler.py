@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import random
+import statistics
 import subprocess
 import sys
 
@@ -187,6 +188,16 @@ def test_rows_go_first_to_one_token_each_and_every_sequence_has_its_turn():
     first = engine.history[:5]
     assert all([entry.length for entry in batch.entries] == [1] * 16 for batch in first)
     assert set(collections.Counter(e.sequence for batch in first for e in batch.entries).values()) == {4}
+
+
+@pytest.mark.parametrize(("disk_s", "sequences"), [(0, 2), (0.9, 4)])
+def test_answers_that_wait_for_the_disk_share_one_window_and_not_the_stages(disk_s, sequences):
+    engine = toy.Engine(depth=2)
+    engine.runner.disk_s = disk_s
+    for _ in range(4):
+        engine.add(toy.answer([1], 30))
+    engine.drain()
+    assert statistics.mode(len(batch.entries) for batch in engine.history if batch.entries) == sequences
 
 
 def test_the_least_recently_used_prefix_goes_first():

@@ -207,6 +207,17 @@ def test_the_cost_of_a_row_follows_the_clock():
     assert costs.per_row == pytest.approx(0.1, abs=0.01)
 
 
+def test_a_row_costs_its_own_reads_until_a_window_has_most_experts():
+    """The rows compute in a tenth of the time, so they would be nearly free but for the disk."""
+    chance, costs = 0.02, Costs(1, expert_chance=0.02)
+    for rows in [1, 4] * 30:
+        disk_s = 0.090 * (1 - (1 - chance) ** rows) / chance
+        costs.observe_rows(rows, 0.009 + 0.001 * rows + disk_s, disk_s)
+    assert (costs.per_row, costs.disk_share) == pytest.approx((0.1, 0.9), abs=0.01)
+    assert costs.window(2) - costs.window(1) == pytest.approx(0.89, abs=0.01)
+    assert costs.window(64) - costs.window(63) == pytest.approx(0.26, abs=0.01)
+
+
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("acceptance", [0, 0.6, 1])
 def test_auto_guesses_as_well_as_the_better_control(shared, acceptance):

@@ -31,6 +31,13 @@ def test_a_chunk_counts_as_its_rows_do_one_by_one():
     np.testing.assert_allclose(together.chances.sum(axis=1), 2)
 
 
+def test_totals_count_as_rows_do_and_a_view_counts_for_the_whole():
+    whole = Heat(2, np.zeros((2, 8)))
+    whole[1:].observe_uses(np.array([[0, 30, 0, 0, 0, 0, 30, 0]]))
+    np.testing.assert_allclose(whole.chances, [[0.25] * 8, heat_after(30, (0, 5), (1, 6)).chances[1]])
+    assert whole.has_observed and not whole[:1].has_observed
+
+
 def test_layers_of_one_pool_take_each_others_slots():
     heat = Heat(2, np.array([[9, 9, 1, 1, 1, 1, 1, 1], [9, 9, 0, 0, 0, 0, 0, 0]]))
     held = np.array([[0, 1, 0, 0, 0, 0, 0, 0], [1, 1, 1, 0, 0, 0, 0, 0]], bool)

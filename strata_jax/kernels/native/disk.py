@@ -42,6 +42,7 @@ class Counts(NamedTuple):
     wait_ns: int = 0
     evictions: int = 0
     rereads: int = 0
+    failures: int = 0
 
 
 class Source(Protocol):
@@ -227,12 +228,11 @@ class DiskTier:
         }
         given, out = address_table(weights), address_table(list(copies.values()))
         if not self._core.strata_copy_expert(_layouts(weights).ctypes, given.ctypes, expert, out.ctypes):
-            self.check()
-            raise StrataError("an expert could not be read")  # another thread has taken the cause
+            raise self.last_failure()
         return taken.replace(**copies)
 
-    def check(self) -> None:
-        """Raise if an expert could not be read since the last call."""
+    def last_failure(self) -> StrataError:
+        """Say why an expert could not be read. A product raises JAX's error then, or on a card gives NaNs."""
         text = ctypes.create_string_buffer(_FAILURE_BYTES)
-        if self._core.strata_take_failure(self._handle, text, len(text) - 1):
-            raise StrataError(os.fsdecode(text.value)) from None
+        self._core.strata_last_failure(self._handle, text, len(text) - 1)
+        return StrataError(os.fsdecode(text.value))

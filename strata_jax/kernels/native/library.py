@@ -60,7 +60,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "rank_experts": (None, c_void_p, c_void_p, c_float),
     "fill_slots": (None, c_void_p, c_void_p, c_int64),
     "steer_tier": (None, c_void_p, c_bool, c_int),
-    "take_failure": (c_int64, c_void_p, c_void_p, c_int64),
+    "last_failure": (c_int64, c_void_p, c_void_p, c_int64),
     "copy_expert": (c_bool, c_void_p, c_void_p, c_int, c_void_p),
     "close_tier": (None, c_void_p),
     "host_slots_computed": (c_int64,),

@@ -88,9 +88,9 @@ void DiskTier::fill(std::span<const int64_t> numbers) {
   wake_readers();
 }
 
-std::string DiskTier::take_failure() {
+std::string DiskTier::last_failure() {
   std::lock_guard lock(mutex_);
-  return std::exchange(failure_, {});
+  return failure_;
 }
 
 // The system drops pages of the mapped file with no word, so it is asked each time.

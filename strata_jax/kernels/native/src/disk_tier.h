@@ -39,7 +39,7 @@ class DiskTier {
   static constexpr int64_t kBlock = 4096;
 
   // In the order of `Counts` in disk.py.
-  enum Counter { kHits, kMisses, kBytes, kWastedBytes, kWaitNs, kEvictions, kRereads, kCounters };
+  enum Counter { kHits, kMisses, kBytes, kWastedBytes, kWaitNs, kEvictions, kRereads, kFailures };
 
   struct Layer;
 
@@ -97,8 +97,7 @@ class DiskTier {
   // Has these experts read into slots that nothing of worth holds, whenever the disk is idle.
   void fill(std::span<const int64_t> numbers);
 
-  // Returns why an expert that was needed could not be read, once.
-  std::string take_failure();
+  std::string last_failure();  // of a read that was needed
 
   void count(Counter counter, int64_t amount) {
     counters_[counter].fetch_add(amount, std::memory_order_relaxed);

@@ -114,6 +114,9 @@ void Waves::start() {
     expert.users += has_begun;
     (is_present ? present_ : has_begun ? asked_ : unasked_).push_back(choice);
   }
+  // The first to be used are the first whose slots can be taken.
+  if (!unasked_.empty())
+    std::ranges::sort(present_, std::greater(), [&](size_t c) { return expert_of(c).worth; });
   if (rows_ >= 0) tier.settle_guesses(*layer_, rows_ <= kFewRows);
 }
 
@@ -158,8 +161,10 @@ void Waves::gather(std::unique_lock<std::mutex>& lock) {
   for (;;) {
     for (size_t choice : asked_) {
       const Expert& expert = expert_of(choice);
-      if (expert.state == Expert::kAbsent && !expert.failure.empty())
-        throw std::runtime_error(tier.failure_ = expert.failure);
+      if (expert.state != Expert::kAbsent || expert.failure.empty()) continue;
+      tier.failure_ = expert.failure;
+      tier.count(DiskTier::kFailures, 1);
+      throw std::runtime_error(expert.failure);
     }
     std::erase_if(asked_, [&](size_t choice) {
       if (wave_.size() == most || expert_of(choice).state != Expert::kPresent) return false;
@@ -225,8 +230,8 @@ STRATA_EXPORT void strata_steer_tier(DiskTier* tier, bool is_active, int depth) 
   tier->depth = depth;
 }
 
-STRATA_EXPORT int64_t strata_take_failure(DiskTier* tier, char* out, int64_t room) {
-  return tier->take_failure().copy(out, room);
+STRATA_EXPORT int64_t strata_last_failure(DiskTier* tier, char* out, int64_t room) {
+  return tier->last_failure().copy(out, room);
 }
 
 STRATA_EXPORT void strata_close_tier(DiskTier* tier) {
