@@ -68,7 +68,7 @@ class Sizes(NamedTuple):
                 if start in at
             ],
             sum(matrix.nbytes for matrix in dense_matrices((model.blocks, model.head))),
-            sum(layer.expert_bytes * layer.router.spec.used for layer in layers),
+            sum(layer.expert_bytes * layer.routing.used for layer in layers),
         )
 
     @property

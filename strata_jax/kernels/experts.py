@@ -1,7 +1,7 @@
 """A layer's experts, wherever they are: on the device, on several devices, or on the host."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from strata_jax.base import struct
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import MatrixLayout, NativeKernels, address_table, coefficients
-from strata_jax.kernels.quantized import QuantizedArray, inline, static
+from strata_jax.kernels.quantized import Matrix, QuantizedArray, inline, static
 from strata_jax.kernels.reference.linear import GLU, Affines, look_up
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
 from strata_jax.kernels.rows import Rows
@@ -34,6 +34,15 @@ FETCH_ROWS = 256
 def _address(values: Floats | None) -> int:
     assert values is None or (isinstance(values, np.ndarray) and values.flags.c_contiguous)
     return 0 if values is None else values.ctypes.data
+
+
+class Routing(NamedTuple):
+    """As much of a router as it takes to guess its choice."""
+
+    weight: Matrix
+    bias: Floats | None  # of the logits
+    balance: Floats | None  # of their sigmoids
+    used: int
 
 
 class HostExperts(struct.PyTreeNode):

@@ -56,13 +56,9 @@ def _open_tier(layers: Sequence[HostLayer], usage: Usage, mapped: Sequence[Mappe
     files = [_files_of(layer.stack, mapped) for layer in layers]
     described = []
     for layer, before, own in zip(layers, [None, *layers], files, strict=False):
-        router, linear = layer.router, layer.router.linear
-        routing = disk.Routing(
-            linear.weight.as_blocks(), linear.affine.bias, router.balance, router.spec.used
-        )
         follows = bool(before and before.number + 1 == layer.number and not layer.is_drafter)
         size = disk.slot_bytes(layer.stack) if own else 0
-        described.append(disk.Layer(layer.stack, routing, follows, size))
+        described.append(disk.Layer(layer.stack, layer.routing, follows, size))
     sources = list(dict.fromkeys(file for own in files for file in own))
     return disk.DiskTier(described, sources, usage.uses)
 
@@ -114,7 +110,7 @@ class ExpertRam:
         layers = weights.layers
         self.usage, self._tier = usage, _open_tier(layers, usage, mapped)
         self.copied: Callable[[], Copied] = Copied
-        self._most, self._used = asked if isinstance(asked, int) else math.inf, layers[0].router.spec.used
+        self._most, self._used = asked if isinstance(asked, int) else math.inf, layers[0].routing.used
         self._expert_bytes, self._others_bytes = (
             weights.expert_bytes,
             weights.dense_bytes + weights.scratch_bytes,

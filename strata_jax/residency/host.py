@@ -9,12 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from strata_jax.config import Config
-from strata_jax.kernels.experts import Experts
+from strata_jax.kernels.experts import Experts, Routing
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import QuantizedArray, is_quantized
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.models.layers.block import Block
-from strata_jax.models.layers.feed_forward import Router
 from strata_jax.models.layers.mtp import Mtp
 from strata_jax.models.model import Model
 from strata_jax.planning.plan import IN_RAM, StagePlan
@@ -28,16 +27,16 @@ class HostLayer(NamedTuple):
 
     number: int  # the MTP block's is one past the last layer's
     stack: GLU
-    router: Router
+    routing: Routing
     on_cpu: Bool[np.ndarray, " E"]  # the plan puts the others in a device's slots
     is_drafter: bool = False
 
     @classmethod
     def of(cls, number: int, block: Block, in_slots: Sequence[int] = ()) -> Self:
-        assert block.ffn.experts and block.ffn.experts.resident and block.ffn.router
+        assert block.ffn.experts and block.ffn.experts.resident and block.ffn.routing
         stack = block.ffn.experts.resident
         on_cpu = np.isin(np.arange(stack.gate.shape[0]), in_slots, invert=True)
-        return cls(number, stack, block.ffn.router, on_cpu)
+        return cls(number, stack, block.ffn.routing, on_cpu)
 
     @property
     def expert_bytes(self) -> int:
@@ -112,7 +111,7 @@ class Usage:
         self._numbers = [layer.number for layer in layers]
         sizes = np.array([len(layer.on_cpu) for layer in layers])
         self._exists: np.ndarray = np.arange(max(counts.shape[1], *sizes)) < sizes[:, None]
-        self._used = layers[0].router.spec.used
+        self._used = layers[0].routing.used
         self.start_from(counts)
         self.uses = np.zeros(self._exists.shape, np.int64)  # the rows that the CPU has computed with each
         self._seen, self._lock = self.uses.copy(), threading.Lock()

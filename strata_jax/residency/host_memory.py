@@ -51,7 +51,13 @@ class HostMemory:
         mtp: Mtp | None,
         notes: Notices,
     ) -> None:
-        self.native, self._config, self._notes = native, config, notes
+        # Not the config itself, whose drafter may refer to the engine.
+        self.native, self._expert_ram, self._repack, self._notes = (
+            native,
+            config.expert_ram,
+            config.repack,
+            notes,
+        )
         self.counts = counts_by_layer(model, config.expert_profile)  # of each expert, as far as that is known
         self.ram: ExpertRam | None = None  # if the CPU computes any experts
         self.repacker: Repacker | None = None
@@ -88,10 +94,10 @@ class HostMemory:
         return bool(self.ram and self.ram.has_slots)
 
     def start(self) -> None:
-        config, notes, repacker = self._config, self._notes, self.repacker
-        if config.expert_ram != "auto" and not self.ram:
+        notes, repacker = self._notes, self.repacker
+        if self._expert_ram != "auto" and not self.ram:
             notes.differs("expert_ram has no effect, since no native kernel computes experts")
-        if config.repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
+        if self._repack not in ("auto", 0) and not (repacker and repacker.copies.sizes.any()):
             notes.differs("nothing is repacked, since no native kernel multiplies quantized weights")
         if repacker:
             repacker.start(notes)

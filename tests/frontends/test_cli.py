@@ -83,6 +83,7 @@ def test_p4x3_runs_on_three_virtual_devices(model, load):
         "prefill_s",
         "decode_s",
         "total_s",
+        "disk_wait_s",
         "prefill_tok_s",
         "decode_tok_s",
     }

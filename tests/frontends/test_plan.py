@@ -378,7 +378,7 @@ def test_a_prompts_ceiling_is_that_of_the_slowest_part(full_size, planned):
         "disk",
     )
     assert (
-        ceiling("--cards", "3090", "--cpu_workers", 2)[1] == "bus"
+        ceiling("--cards", "3090", "--cpu_workers", 1)[1] == "bus"
         and ceiling("--cards", "a100")[1] == "cards"
     )
 

@@ -12,6 +12,7 @@ from bench.cpu.llama_peer import drop_pages
 from pallas_kernels.quant.formats import FORMATS
 from strata_jax import StrataError
 from strata_jax.kernels.checks import random_weights
+from strata_jax.kernels.experts import Routing
 from strata_jax.kernels.native import disk, paging
 from strata_jax.kernels.reference.linear import GLU
 from strata_jax.kernels.rows import Rows, Run
@@ -40,7 +41,7 @@ class Layers:
             [GLU(*(own[f"{part}{layer}"] for part in PARTS)) for layer in range(2)]
             for own in (self.file.tensors, weights)
         )
-        routing = disk.Routing(tiny.as_f32(np.eye(EXPERTS, WIDTH)), None, None, USED)
+        routing = Routing(tiny.as_f32(np.eye(EXPERTS, WIDTH)), None, None, USED)
         layers = [disk.Layer(own, routing, i > 0, disk.slot_bytes(own)) for i, own in enumerate(self.mapped)]
         self.uses = np.zeros((2, EXPERTS), np.int64)
         self.tier = disk.DiskTier(layers, self.file.mapped, self.uses)

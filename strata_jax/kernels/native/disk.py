@@ -21,11 +21,11 @@ from jaxtyping import Float, Int
 
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
+from strata_jax.kernels.experts import Routing
 from strata_jax.kernels.native import library
 from strata_jax.kernels.native.kernels import MatrixLayout, address_table
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.kernels.reference.linear import GLU
-from strata_jax.kernels.reference.rowwise import Floats
 
 _BLOCK = 4096  # `kBlock` in disk_tier.h
 _FAILURE_BYTES = 8192
@@ -52,15 +52,6 @@ class Source(Protocol):
     addresses: range
 
     def open(self) -> int: ...
-
-
-class Routing(NamedTuple):
-    """As much of a router as it takes to guess its choice."""
-
-    weight: QuantizedArray
-    bias: Floats | None
-    balance: Floats | None
-    used: int
 
 
 class Layer(NamedTuple):
@@ -186,7 +177,7 @@ class DiskTier:
         for layer, own_uses in zip(layers, uses, strict=True):
             pool = pools[layer.slot_bytes].handle
             weight, bias, balance, used = layer.routing
-            weights = [*(matrix.as_blocks() for matrix in layer.stack), weight]
+            weights = [matrix.as_blocks() for matrix in (*layer.stack, weight)]
             arrays = [*(each.data for each in weights), bias, balance]
             addresses = np.array(
                 [0 if array is None else np.asarray(array).ctypes.data for array in arrays], np.uintp

@@ -1,14 +1,14 @@
 """What blocks are made of: the sublayers' interfaces, norms, projections and residual connections."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
 from strata_jax.base import struct
-from strata_jax.kernels.experts import Experts
+from strata_jax.kernels.experts import Experts, Routing
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import Matrix, inline, static
 from strata_jax.kernels.reference.linear import Affine
@@ -17,9 +17,6 @@ from strata_jax.kernels.rows import Rows
 from strata_jax.kernels.specs import Spec, StreamsSpec
 from strata_jax.models.reader import TensorReader
 from strata_jax.models.state import Capacity
-
-if TYPE_CHECKING:
-    from strata_jax.models.layers.feed_forward import Router
 
 FLOAT = 4  # bytes
 
@@ -60,7 +57,7 @@ class FeedForward(Protocol):
     """The sublayer that works on each token alone. It is a pytree of its weights."""
 
     @property
-    def router(self) -> "Router | None": ...
+    def routing(self) -> Routing | None: ...
 
     @property
     def experts(self) -> Experts | None:

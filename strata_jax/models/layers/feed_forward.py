@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from strata_jax.base import struct
-from strata_jax.kernels.experts import Experts
+from strata_jax.kernels.experts import Experts, Routing
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.quantized import Matrix, inline, named, static
 from strata_jax.kernels.reference.linear import GLU, Affine, Affines, group_shape
@@ -105,7 +105,7 @@ class Dense(struct.PyTreeNode):
 
     network: GLU = inline()
 
-    router: ClassVar[None] = None
+    routing: ClassVar[None] = None
     experts: ClassVar[None] = None
     used: ClassVar[int] = 0
 
@@ -150,6 +150,11 @@ class MixtureOfExperts(struct.PyTreeNode):
         is_gated = shared and reader.has("ffn_gate_inp_shexp")
         gate = reader.matrix("ffn_gate_inp_shexp", 1, d) if is_gated else None
         return cls(router, Experts(_read_network(reader, activation, "_exps", count)), shared, gate)
+
+    @property
+    def routing(self) -> Routing:
+        linear = self.router.linear
+        return Routing(linear.weight, linear.affine.bias, self.router.balance, self.used)
 
     @property
     def used(self) -> int:
@@ -214,8 +219,8 @@ class SideBySide(struct.PyTreeNode):
     expert_norms: Norms = named("experts")
 
     @property
-    def router(self) -> Router:
-        return self.mixture.router
+    def routing(self) -> Routing:
+        return self.mixture.routing
 
     @property
     def experts(self) -> Experts:
