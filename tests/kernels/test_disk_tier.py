@@ -191,4 +191,3 @@ def test_rows_and_whole_weights_are_read_ahead_of_their_use(layers):
     assert layers.is_absent(rows[3000])
     with contextlib.closing(paging.Pager([other])):
         wait_until(lambda: not any(layers.is_absent(other[expert]) for expert in range(EXPERTS)))
-    assert layers.is_absent(layers.mapped[1].gate)

@@ -123,6 +123,7 @@ void DiskTier::need(Expert& expert) {
 
 void DiskTier::guess(Layer& layer, std::span<const int32_t> experts) {
   settle_guesses(layer, false);
+  layer.wants_most = 2 * experts.size() > layer.experts.size();
   int64_t room = layer.pool->ahead;
   for (int32_t index : experts) {
     Expert& expert = layer.experts[index];
@@ -198,7 +199,7 @@ void DiskTier::begin_next() {
       expert.failure.clear();
       count(kRereads, expert.was_evicted);
       for (size_t part = 0; part < Glu::kParts; ++part)
-        reads_.push_back({&expert, part, is_needed || is_guess});
+        reads_.push_back({&expert, part, is_needed || is_guess, expert.layer->wants_most});
       return;
     }
   }
@@ -237,8 +238,8 @@ std::string DiskTier::read(const Read& read) {
     if (begin >= end) continue;
     auto failure = [&](const std::string& cause) { return "cannot read " + source.name + ": " + cause; };
     if (read.expert->slot < 0) {
-      if (read.is_counted) count(kBytes, absent_bytes({begin, end - begin}));
-      if (const int error = page_in({begin, end - begin}))
+      if (read.is_counted) count(kBytes, end - begin);
+      if (const int error = page_in({begin, end - begin}, read.is_among_many))
         return failure(std::generic_category().message(error));
       continue;
     }

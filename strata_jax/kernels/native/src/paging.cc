@@ -30,6 +30,18 @@ void ask_for(Range pages) {
   }
 }
 
+// Reads a range in huge pages, which take a thirtieth of the CPU time, and may reach past its ends. The
+// advice goes to a second mapping, or every later fault would read as much.
+void read_in_huge_pages([[maybe_unused]] Range pages) {
+#ifdef __linux__
+  void* second = mremap(const_cast<uint8_t*>(pages.data), 0, pages.size, MREMAP_MAYMOVE);
+  if (second == MAP_FAILED) return;
+  const Range own = {static_cast<const uint8_t*>(second), pages.size};
+  if (!advise(own, MADV_HUGEPAGE)) advise(own, kPopulateRead);
+  munmap(second, pages.size);
+#endif
+}
+
 // Systems differ in the type of the flags.
 template <class Address, class Flag>
 int64_t count_absent(int (*probe)(Address, size_t, Flag*), Range pages) {
@@ -47,8 +59,9 @@ Range Range::aligned(int64_t unit) const {
 
 int64_t absent_bytes(Range range) { return page_size * count_absent(mincore, range.aligned(page_size)); }
 
-int page_in(Range range) {
+int page_in(Range range, bool with_neighbours) {
   const Range pages = range.aligned(page_size);
+  if (with_neighbours) read_in_huge_pages(pages);
   ask_for(pages);
 #ifdef __linux__
   // Unlike a touch of each page, this reports a failure, and raises no SIGBUS.
@@ -74,7 +87,7 @@ STRATA_EXPORT void strata_page_in(const Range* ranges, int64_t count, const std:
     for (int64_t i; !*stop && (i = next++) < count;) {
       if (!absent_bytes(ranges[i])) continue;
       on_absent();
-      page_in(ranges[i]);
+      page_in(ranges[i], true);
     }
   };
   work([&] {  // a file that is in RAM already starts no thread
