@@ -1,6 +1,6 @@
 """Experts that are not in RAM, against llama.cpp. It needs Linux, and `steady` takes nearly all the machine's RAM.
 
-dropped: the experts leave RAM before the prompt and before each token, so all are read. Nothing is repacked.
+dropped: the experts leave RAM before the prompt and before each token, so all are read. None is repacked.
 steady: another process leaves each engine its own memory, the dense weights' and a third of the experts'.
 cold: the first answer of a new process, after the whole file has left the page cache.
 """
@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import psutil
@@ -42,6 +42,7 @@ _QUESTIONS = (
     "Give me a recipe for a vegetable soup, with tips.",
 )
 
+T = TypeVar("T")
 FileRange = tuple[str, int, int]
 
 
@@ -138,29 +139,37 @@ def _table(title: str, runs: Mapping[str, list[Run]], sizes: Sizes) -> Table:
         ]
 
 
-def _own_steps(
-    engine: Engine, prompt: list[int], drop: Callable[[], None], **options: Any
-) -> tuple[Run, list[int]]:
-    """Time an answer, but for a `drop` before the prompt and each token. The first token counts with the prompt."""
-    steps = []
+class _Stopwatch:
+    """A drafter that proposes nothing. It is called between any two steps, and leaves the programs as they are."""
 
-    def start() -> tuple[float, int]:
-        drop()
-        return time.perf_counter(), bytes_read()
+    def __init__(self) -> None:
+        self.drop: Callable[[], None] = lambda: None  # which is not timed
+        self.steps: list[tuple[float, int]] = []
+        self._began, self._before = 0.0, 0
 
-    began, before = start()
+    def start(self) -> None:
+        self.drop()
+        self._began, self._before = time.perf_counter(), bytes_read()
 
-    def between(_: Any, logits: Any) -> Any:
-        nonlocal began, before
-        steps.append((time.perf_counter() - began, bytes_read() - before))
-        began, before = start()
-        return logits
-
-    result = engine.generate(prompt, logits_processor=between, **options)
-    return Run.of(len(prompt), steps), result.token_ids
+    def propose(self, tokens: Sequence[int], limit: int) -> list[int]:
+        self.steps.append((time.perf_counter() - self._began, bytes_read() - self._before))
+        self.start()
+        return []
 
 
-def _llama_steps(ask: Callable[..., Any], prompt: list[int], then: list[int], dropped: Any = ()) -> Run:
+def _own_steps(engine: Engine, prompt: list[int], decode: int, **options: Any) -> tuple[Run, list[int]]:
+    """Time the prefill, which leaves out the prompt's last token, and then so many steps. Returns their tokens too."""
+    watch = engine.config.draft
+    assert isinstance(watch, _Stopwatch)
+    watch.steps.clear()
+    watch.start()
+    result = engine.generate(prompt, max_tokens=decode + 2, **options)  # no draft is wanted for the last
+    assert len(watch.steps) == 1 + decode
+    return Run.of(len(prompt) - 1, watch.steps), [*prompt, *result.token_ids[: decode - 1]]
+
+
+def _llama_steps(ask: Callable[..., Any], ids: list[int], decode: int, dropped: Any = ()) -> Run:
+    prompt, then = ids[:-decode], ids[-decode:]
     return Run.of(len(prompt), ask(steps=[prompt, *([token] for token in then)], dropped=dropped))
 
 
@@ -174,33 +183,48 @@ def _llama(args: Any, **settings: Any) -> Any:
 def _keys(args: Any) -> dict[str, Any]:
     return {
         "platform": "cpu",
-        "draft": "none",
+        "draft": _Stopwatch(),
         "cpu_workers": args.threads,
         "context": args.context,
         "prefix_cache": 0,
     }
 
 
-def dropped(args: Any, sizes: Sizes) -> Iterator[Table]:
-    def ours(engine: Engine) -> Run:
-        def drop() -> None:
-            measure.forget_experts(engine)
-            drop_pages(sizes.stacks)
+def _on_used_memory(size: int, arm: Callable[[], T]) -> T:
+    """A virtual machine hands idle memory to its host, and getting it back takes longer than any read."""
+    mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    return arm()
 
-        return _own_steps(engine, ids[: args.prompt], drop, max_tokens=args.decode + 1, **peers.VARIED)[0]
+
+def dropped(args: Any, sizes: Sizes) -> Iterator[Table]:
+    def drop(engine: Engine) -> None:
+        measure.forget_experts(engine)
+        drop_pages(sizes.stacks)
+
+    def ours(engine: Engine) -> Run:
+        return _own_steps(engine, ids[: args.prompt + 1], args.decode, **peers.VARIED)[0]
 
     with contextlib.ExitStack() as stack:
         arms: dict[str, Callable[[], Run]] = {}
-        for name, ram in {"a third in slots": sizes.experts // 3, "the mapped file": "auto"}.items():
-            engine = stack.enter_context(measure.load(args.model, expert_ram=ram, repack=0, **_keys(args)))
+        third = {"expert_ram": sizes.experts // 3}
+        settings = {
+            "slots": third,
+            "slots, repack: 0": third | {"repack": 0},
+            "mapped, repack: 0": {"repack": 0},
+        }
+        for name, own in settings.items():
+            keys = _keys(args) | own
+            engine = stack.enter_context(measure.load(args.model, **keys))
+            keys["draft"].drop = functools.partial(drop, engine)
             arms[f"{peers.OURS}, {name}"] = functools.partial(ours, engine)
         ids = measure.random_ids(engine, args.prompt + args.decode)
         for flash in (False, True):
             ask = stack.enter_context(_llama(args, flash_attn=flash))
-            given = ask, ids[: args.prompt], ids[args.prompt :], sizes.stacks
+            given = ask, ids, args.decode, sizes.stacks
             arms[f"llama.cpp, {'' if flash else 'no '}flash attention"] = functools.partial(
                 _llama_steps, *given
             )
+        arms = {name: functools.partial(_on_used_memory, sizes.experts, arm) for name, arm in arms.items()}
         yield _table("Dropped", measure.alternate(arms, args.repeats), sizes)
 
 
@@ -215,29 +239,18 @@ def _in_a_process(work: Callable[..., Any], *args: Any) -> Any:
         return process.submit(work, *args).result()
 
 
-def _own_conversation(
-    args: Any, sizes: Sizes, keys: dict[str, Any]
-) -> tuple[Run, list[tuple[list[int], list[int]]], int]:
-    """Answer the questions. Returns the figures of all but the first, each prompt and answer, and the memory."""
+def _own_conversation(args: Any, sizes: Sizes, keys: dict[str, Any]) -> tuple[Run, Sequence[list[int]], int]:
+    """Answer the questions. Returns the figures of all but the first, the tokens of each, and the memory."""
     with strata_jax.load(args.model, **_keys(args) | keys) as engine:
         prompts = [engine.render([{"role": "user", "content": text}]) for text in _QUESTIONS]
-        options: dict[str, Any] = {
-            "max_tokens": args.decode + 1,
-            "temperature": 0.8,
-            "seed": 0,
-            "ignore_eos": True,
-        }
-        runs, answers = zip(
-            *(_own_steps(engine, ids, lambda: None, **options) for ids in prompts), strict=True
-        )
-        return _overall(runs[1:]), list(zip(prompts, answers, strict=True)), _own_memory(os.getpid(), sizes)
+        each = (_own_steps(engine, ids, args.decode, temperature=0.8, ignore_eos=True) for ids in prompts)
+        runs, turns = zip(*each, strict=True)
+        return _overall(runs[1:]), turns, _own_memory(os.getpid(), sizes)
 
 
-def _llama_conversation(
-    args: Any, sizes: Sizes, turns: Sequence[tuple[list[int], list[int]]]
-) -> tuple[Run, int]:
+def _llama_conversation(args: Any, sizes: Sizes, turns: Sequence[list[int]]) -> tuple[Run, int]:
     with _llama(args) as ask:
-        runs = [_llama_steps(ask, prompt, answer[:-1]) for prompt, answer in turns]
+        runs = [_llama_steps(ask, ids, args.decode) for ids in turns]
         return _overall(runs[1:]), _own_memory(ask(pid=True), sizes)
 
 

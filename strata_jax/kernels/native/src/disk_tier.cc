@@ -12,7 +12,7 @@ namespace strata {
 namespace {
 
 // Each reads one matrix, which is many commands to a drive. With more, the first expert would come later.
-constexpr size_t kReaders = 12;
+constexpr size_t kReaders = 8;
 constexpr float kWorthOfAGuess = 2;  // more than any chance
 
 Range in_file(const DiskTier::Expert& expert, size_t part) {
@@ -123,7 +123,6 @@ void DiskTier::need(Expert& expert) {
 
 void DiskTier::guess(Layer& layer, std::span<const int32_t> experts) {
   settle_guesses(layer, false);
-  layer.wants_most = 2 * experts.size() > layer.experts.size();
   int64_t room = layer.pool->ahead;
   for (int32_t index : experts) {
     Expert& expert = layer.experts[index];
@@ -199,7 +198,7 @@ void DiskTier::begin_next() {
       expert.failure.clear();
       count(kRereads, expert.was_evicted);
       for (size_t part = 0; part < Glu::kParts; ++part)
-        reads_.push_back({&expert, part, is_needed || is_guess, expert.layer->wants_most});
+        reads_.push_back({&expert, part, is_needed || is_guess});
       return;
     }
   }
@@ -238,8 +237,8 @@ std::string DiskTier::read(const Read& read) {
     if (begin >= end) continue;
     auto failure = [&](const std::string& cause) { return "cannot read " + source.name + ": " + cause; };
     if (read.expert->slot < 0) {
-      if (read.is_counted) count(kBytes, end - begin);
-      if (const int error = page_in({begin, end - begin}, read.is_among_many))
+      if (read.is_counted) count(kBytes, absent_bytes({begin, end - begin}));
+      if (const int error = page_in({begin, end - begin}))
         return failure(std::generic_category().message(error));
       continue;
     }

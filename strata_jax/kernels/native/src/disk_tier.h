@@ -74,7 +74,6 @@ class DiskTier {
     std::atomic<int64_t>* uses;  // the rows that each expert has computed
     std::vector<Expert> experts;
     std::vector<Expert*> guesses;
-    bool wants_most = false;  // of its experts, as lately chosen or guessed
   };
 
   using Addresses = std::array<const uint8_t*, Glu::kParts>;
@@ -114,7 +113,6 @@ class DiskTier {
     Expert* expert;
     size_t part;
     bool is_counted;  // those of `fill` are no request's
-    bool is_among_many;
   };
 
   // All the rest but `serve` and `read` need `mutex_`.

@@ -59,9 +59,8 @@ Range Range::aligned(int64_t unit) const {
 
 int64_t absent_bytes(Range range) { return page_size * count_absent(mincore, range.aligned(page_size)); }
 
-int page_in(Range range, bool with_neighbours) {
+int page_in(Range range) {
   const Range pages = range.aligned(page_size);
-  if (with_neighbours) read_in_huge_pages(pages);
   ask_for(pages);
 #ifdef __linux__
   // Unlike a touch of each page, this reports a failure, and raises no SIGBUS.
@@ -87,7 +86,8 @@ STRATA_EXPORT void strata_page_in(const Range* ranges, int64_t count, const std:
     for (int64_t i; !*stop && (i = next++) < count;) {
       if (!absent_bytes(ranges[i])) continue;
       on_absent();
-      page_in(ranges[i], true);
+      read_in_huge_pages(ranges[i].aligned(page_size));
+      page_in(ranges[i]);
     }
   };
   work([&] {  // a file that is in RAM already starts no thread

@@ -18,8 +18,7 @@ struct Range {
 // may write, and otherwise says none.
 int64_t absent_bytes(Range range);
 
-// Reads a mapped range, all at once. That is far cheaper if its neighbours may come too. Returns 0 when it is
-// there, or an `errno`.
-int page_in(Range range, bool with_neighbours);
+// Reads a mapped range and no more, all at once. Returns 0 when it is there, or an `errno`.
+int page_in(Range range);
 
 }  // namespace strata

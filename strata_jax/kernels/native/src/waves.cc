@@ -104,7 +104,6 @@ Waves::Arrival Waves::in_place(size_t choice) const {
 // those that are waited for.
 void Waves::start() {
   DiskTier& tier = *layer_->tier;
-  layer_->wants_most = 2 * choices_.size() > layer_->experts.size();
   for (size_t choice = choices_.size(); choice--;) {  // they are taken from the back
     Expert& expert = expert_of(choice);
     if (rows_ >= 0 && rows_ <= kFewRows) expert.worth += tier.worth_of_a_use_;
