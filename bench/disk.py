@@ -213,7 +213,7 @@ def dropped(args: Any, sizes: Sizes) -> Iterator[Table]:
             "mapped, repack: 0": {"repack": 0},
         }
         for name, own in settings.items():
-            keys = _keys(args) | own
+            keys: dict[str, Any] = _keys(args) | own
             engine = stack.enter_context(measure.load(args.model, **keys))
             keys["draft"].drop = functools.partial(drop, engine)
             arms[f"{peers.OURS}, {name}"] = functools.partial(ours, engine)

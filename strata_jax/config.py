@@ -53,6 +53,11 @@ _Split = Annotated[
 _Budget = (
     Auto | Annotated[settings.SizeOrZero, settings.off_as(0), settings.expecting(f"0, or {settings.SIZE}")]
 )
+# It has no `off`, which would read as no limit and mean no RAM.
+_ExpertRam = (
+    Choice[Literal["auto", "all"]]
+    | Annotated[settings.SizeOrZero, settings.expecting(f"0, or {settings.SIZE}")]
+)
 _Threads = Auto | Annotated[int, between(1, 1024)]
 _Draft = Annotated[
     Annotated[Any, such_that(_proposes, "a drafter")]
@@ -106,8 +111,8 @@ class Config:
         "auto", "experts resident on the devices"
     )
     expert_profile: Maybe[PathText] = key(None, "picks the experts that start resident")
-    expert_ram: _Budget = key(
-        "auto", "RAM for the CPU's experts, the rest being read from disk: auto or a size"
+    expert_ram: _ExpertRam = key(
+        "auto", "RAM for the CPU's experts, the rest being on disk: auto, all or a size"
     )
     adapt: _Adapt = key("auto", "swap experts while running: auto, off, sync or async")
     cpu_workers: _Threads = key("auto", "threads in the pool that all stages share")

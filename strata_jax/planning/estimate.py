@@ -48,6 +48,7 @@ class WeightUse(NamedTuple):
     dense_work: Int[np.ndarray, " L"]
     expert_work: Int[np.ndarray, " L"]  # of one expert
     head: int  # bytes
+    drafter_experts: int  # bytes
 
     @classmethod
     def of(cls, model: Model, config: Config) -> Self:
@@ -75,6 +76,7 @@ class WeightUse(NamedTuple):
             dense_work=dense_work,
             expert_work=expert_work,
             head=nbytes(model.head),
+            drafter_experts=math.prod(expert_sizes(model.mtp.block)) if model.mtp else 0,
         )
 
     def resident(self, plan: Plan) -> Bool[np.ndarray, "L E"]:
@@ -99,7 +101,9 @@ class Ram(NamedTuple):
 
     @classmethod
     def of(cls, use: WeightUse, plan: Plan, hardware: Hardware, free: int) -> Self:
-        most = None if hardware.config.expert_ram == "auto" else hardware.config.expert_ram
+        config = hardware.config
+        is_heeded = bool(hardware.gpus) or config.kernels in ("auto", "native")
+        most = config.expert_ram if is_heeded and isinstance(config.expert_ram, int) else None
         if hardware.gpus:
             offloaded = int(use.expert[~use.resident(plan)].sum())
             return cls(
@@ -114,8 +118,8 @@ class Ram(NamedTuple):
         return cls(
             _PROGRAM,
             state=sum(stage.bytes[kind] for stage in plan.stages for kind in IN_RAM),
-            dense=int(use.dense.sum()) + plan.stages[-1].bytes["drafter"],
-            experts=int(use.expert.sum()),
+            dense=int(use.dense.sum()) + plan.stages[-1].bytes["drafter"] - use.drafter_experts,
+            experts=int(use.expert.sum()) + use.drafter_experts,
             tables=use.tables - use.tied,
             free=free,
             expert_ram=most,
@@ -135,6 +139,11 @@ class Ram(NamedTuple):
         """What the dense weights and the experts get together."""
         experts = self.experts if self.expert_ram is None else min(self.experts, self.expert_ram)
         return max(0, min(self.free - self.program - self.state, self.dense + experts))
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether `expert_ram`, and not the machine, is what keeps experts on the disk."""
+        return self.expert_ram is not None and self.expert_ram < self.experts - self.short
 
     @property
     def experts_on_disk(self) -> int:
@@ -218,8 +227,6 @@ def _prefill_ceiling(use: WeightUse, plan: Plan, hardware: Hardware, host: Host,
     def work(where: Bool[np.ndarray, "L E"]) -> Float[np.ndarray, " L"]:
         return rows * use.expert_work * (use.chance * where).sum(axis=1)
 
-    if not hardware.gpus:  # the head has its RAM, though a prompt does not read it
-        ram = ram._replace(dense=ram.dense - use.head, program=ram.program + use.head)
     reads = _host_reads(chunk, 0 if hardware.gpus else int(dense_bytes.sum()), ~on_card, host, ram)
     cpu_work = work(~on_card).sum() + (0 if hardware.gpus else rows * use.dense_work.sum())
     seconds: dict[Any, float] = {"disk": reads["disk"].seconds}
@@ -260,7 +267,10 @@ def _host_reads(
     chances = np.concatenate([[1.0], use.chance[on_host]])
     order = np.argsort(-chances, kind="stable")
     sizes, chances = sizes[order], chances[order]
-    paged = np.clip(sizes.cumsum() - ram.for_weights, 0, sizes)
+    room = ram.for_weights - (
+        ram.dense - dense
+    )  # the other dense weights keep theirs, though they are not read
+    paged = np.clip(sizes.cumsum() - room, 0, sizes)
     return {
         "ram": _traffic((sizes - paged) * chances, host.ram_bandwidth),
         "disk": _traffic(paged * chances, host.disk_bandwidth),

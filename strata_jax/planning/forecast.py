@@ -86,7 +86,7 @@ def forecast(asked: Config, find_hardware: FindHardware, host: Host) -> Forecast
                 break
 
     with_ram = None
-    if isinstance(now, Estimate) and now.ram.short and now.ram.expert_ram is None:
+    if isinstance(now, Estimate) and now.ram.short and not now.ram.is_capped:
         with_ram = ceiling(use, now.plan, hardware, host, now.ram._replace(free=now.ram.needed)).tok_s
     return Forecast(hardware, host, list(_disks(needs)), now, advice, with_ram)
 

@@ -161,7 +161,7 @@ def _how_it_runs(forecast: Forecast, estimate: Estimate) -> list[str]:
             f"RAM is {format_size(estimate.ram.short)} short, so {_on_disk(estimate.ram)}; "
             f"with that much more, the ceiling would be {_rate(forecast.tok_s_with_ram)}."
         )
-    elif estimate.ram.experts_on_disk:
+    elif estimate.ram.is_capped:
         lines.append(f"With this expert_ram, {_on_disk(estimate.ram)}.")
     elif estimate.ram.needed + estimate.ram.tables > estimate.ram.free:
         lines.append("The tables will stay partly on the disk, which costs little: a token reads a few rows.")

@@ -31,7 +31,7 @@ _SLACK = 0.02  # of the slots. They change by no less, since each cut loses expe
 _LEAST_ROWS = 2  # a pool always holds a layer's experts for so many rows
 _AHEAD_SHARE = 0.25  # of a pool, that a prompt may read before its use. The hottest are in the rest
 _QUIET_STEPS = 8  # with no read, after which mapped experts are taken to be present
-_PROBES = 16  # mapped experts that are looked at before a chunk
+_PROBES = 32  # mapped experts that stand for all, in a look for absent pages
 _MOST_WASTE = 0.08  # of the bytes read, on wrong guesses
 _WASTE_KEPT = 0.8  # of that record, at each step
 
@@ -111,17 +111,16 @@ class ExpertRam:
         self.usage, self._tier = usage, _open_tier(layers, usage, mapped)
         self.copied: Callable[[], Copied] = Copied
         self._most, self._used = asked if isinstance(asked, int) else math.inf, layers[0].routing.used
+        self._stays_mapped = asked == "all"
         self._expert_bytes, self._others_bytes = (
             weights.expert_bytes,
             weights.dense_bytes + weights.scratch_bytes,
         )
-        # The slots with which each pool would hold all of the CPU's experts.
-        self._wanted = {
-            pool: sum(
-                int(own.on_cpu.sum()) for own in layers if disk.slot_bytes(own.stack) == pool.slot_bytes
-            )
-            for pool in self._tier.pools
-        }
+        # Each pool's experts, by their numbers, and how many of those the CPU has.
+        sizes = np.repeat([disk.slot_bytes(own.stack) for own in layers], [len(own.on_cpu) for own in layers])
+        self._members = {pool: np.flatnonzero(sizes == pool.slot_bytes) for pool in self._tier.pools}
+        self._wanted = {pool: int(usage.on_cpu[own].sum()) for pool, own in self._members.items()}
+        self._probes_tell = all(file.tells_absent_pages for file in mapped)
         self._probes, self._guesses = _probes(layers), GuessDepth(self._used)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._seen, self._faults, self._quiet = disk.Counts(), _page_faults(), _QUIET_STEPS
@@ -156,28 +155,43 @@ class ExpertRam:
     def fill(self) -> None:
         """Have the hottest experts read while the disk is idle, as far as there is room."""
         worth = self._rank()
+        is_wanted = worth >= 0
+        for pool, members in self._members.items():
+            if pool.limit:
+                is_wanted[members[np.argsort(-worth[members], kind="stable")[pool.limit :]]] = False
         hottest = np.argsort(-worth, kind="stable")
-        self._tier.fill(hottest[worth[hottest] >= 0])
+        self._tier.fill(hottest[is_wanted[hottest]])
 
     def follow_memory(self) -> None:
         """From now on, go by what RAM the machine can spare."""
-        self._thread.start()
+        if not self._stays_mapped:
+            self._thread.start()
 
     def _keep_fitting(self) -> None:
         while not self._closed.wait(_PERIOD_S if self.has_slots else _MAPPED_PERIOD_S):
             with contextlib.suppress(OSError, StrataError):  # with no slots after all, the mapped file serves
-                self._fit()
+                if self._fit():
+                    self.fill()  # a cut takes hot experts too
 
-    def _fit(self, taken: int = 0) -> None:
-        """Give each pool the same share of its experts, or no slots if all fit."""
+    def _all_fit(self, room: int) -> bool:
+        if self._stays_mapped or self._most < self._expert_bytes:
+            return self._stays_mapped
+        if self.has_slots:
+            return room >= _CLEAR_FIT * self._expert_bytes
+        # Not all that is in RAM counts as free: a file in tmpfs or locked, or on macOS one that is in use.
+        is_present = self._probes_tell and not paging.is_any_absent(self._probes)
+        return is_present or room + self.copied().experts >= self._expert_bytes
+
+    def _fit(self, taken: int = 0) -> bool:
+        """Give each pool the same share of its experts, or no slots if all fit. Returns whether slots have changed."""
         room, now = self.room() - taken, self.limit_bytes
-        if min(self._most, (room + self.copied().experts) / (_CLEAR_FIT if now else 1)) >= self._expert_bytes:
+        if self._all_fit(room):
             for pool in self._wanted:
                 pool.resize(0, ahead=0)
-            return
+            return now > 0
         size = min(self._most, room * (1 - _SLACK))
         if 0 < now <= room and size <= now * (1 + _SLACK):
-            return
+            return False
         self._tier.open_sources()
         whole = sum(count * pool.slot_bytes for pool, count in self._wanted.items())
         for pool, count in self._wanted.items():
@@ -185,6 +199,7 @@ class ExpertRam:
             limit = min(max(int(count * size / max(whole, 1)), least), pool.most)
             pool.resize(limit, ahead=max(int(_AHEAD_SHARE * limit), least))
         self._activate(is_active=True)
+        return self.limit_bytes != now
 
     def _rank(self) -> Float[np.ndarray, " experts"]:
         usage = self.usage

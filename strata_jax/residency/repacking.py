@@ -169,7 +169,7 @@ class Repacker:
         """Make all the copies that are due, now."""
         self.resume()
         with self._working:
-            for copying in self._rounds():
+            for copying in () if self._stopped else self._rounds():
                 copying.advance(self._cores, self._cores)
 
     def _wait_until(self, ready: Callable[[], bool], seconds: float | None = None) -> None:

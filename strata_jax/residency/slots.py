@@ -156,12 +156,6 @@ class Slots:
     def _arrays(self) -> tuple[Array, ...]:
         return tuple(jax.tree.leaves((self._slots, self._tables)))
 
-    def resident(self, layer: int) -> tuple[int, ...]:
-        """List a layer's experts that have a slot now."""
-        if (line := self._line_of.get(layer)) is None:
-            return ()
-        return tuple(np.flatnonzero(self.places[line, : self._stacks[line].gate.shape[0]] >= 0).tolist())
-
     def of_layer(self, layer: int) -> tuple[GLU, Table] | None:
         """Return a layer's slots and table, if it is in a pool."""
         line = self._line_of[layer]

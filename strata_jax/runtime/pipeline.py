@@ -112,6 +112,7 @@ class Pipeline:
             ThreadPoolExecutor(1, f"strata-stage{i}", jax_settings.pin_thread) for i in range(len(stages) - 1)
         ]
         self._intervals: dict[int, dict[int, list[Interval]]] = {}  # by sequence, then by batch
+        self._asked_ahead = np.zeros(0, int)  # rows of the n-gram table
         self._broadcasts = map("message {}".format, itertools.count())
 
     def saved_shapes(self, since: int, length: int) -> Shapes:
@@ -166,9 +167,12 @@ class Pipeline:
         if self.stages[0] and self.memory.has_slots:
             self.memory.ask_for(self.model.tokens, batch.tokens[:count])
         if self.model.ngrams and any(stage and stage.takes_ngrams for stage in self.stages):
-            for rows in (batch.ngrams, batch.next_ngrams):
-                if rows is not None:
-                    self.memory.ask_for(self.model.ngrams.table, rows[:count])
+            assert batch.ngrams is not None
+            if not np.array_equal(rows := batch.ngrams[:count], self._asked_ahead[:count]):
+                self.memory.ask_for(self.model.ngrams.table, rows)
+            if batch.next_ngrams is not None:
+                self.memory.ask_for(self.model.ngrams.table, batch.next_ngrams)
+                self._asked_ahead = batch.next_ngrams
 
     def _receive(self, index: int, flight: Flight, before: Future[Handover | None] | None) -> Handover | None:
         """Wait for a stage's input. It is None if the flight was discarded."""

@@ -57,7 +57,7 @@ _TOTALS = {
     "ram_misses": "Times that it had to be read from disk",
     "ram_evictions": "Experts that gave up their RAM",
     "disk_rereads": "Reads of an expert that had been evicted",
-    "disk_bytes": "Bytes of experts read from disk",
+    "disk_bytes": "Bytes of experts read from disk for steps and swaps",
     "disk_wait_s": "Time spent waiting for them",
     "kv_fetched": "KV blocks brought from RAM to a GPU",
     "kv_evicted": "KV blocks that gave up their place there",

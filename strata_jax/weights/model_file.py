@@ -43,6 +43,11 @@ class MappedFile:
         """A value that is equal for two mappings of one file, unless it was written between them."""
         return self._then.st_dev, self._then.st_ino, self._then.st_size, self._then.st_mtime_ns
 
+    @property
+    def tells_absent_pages(self) -> bool:
+        """To any but a file's owner or one who may write it, Linux says that all its pages are in RAM."""
+        return os.geteuid() in (0, self._then.st_uid) or os.access(self.path, os.W_OK)
+
     def open(self) -> int:
         """Return a new descriptor of the file that is mapped, for the caller to close."""
         with reading(self.path):

@@ -93,7 +93,7 @@ def test_swaps_are_on_by_default_and_move_slots_between_layers(load, tmp_path):
     got = engine.generate([7] * 60, **OPTIONS)
     assert said(got) == said(load("granitemoe").generate([7] * 60, **OPTIONS)) and got.counters.expert_swaps
     engine.close()
-    assert len(slots.resident(0)) < 6 and sorted(slots.places[slots.places >= 0]) == list(range(8))
+    assert (slots.places[0] >= 0).sum() < 6 and sorted(slots.places[slots.places >= 0]) == list(range(8))
 
 
 @pytest.mark.parametrize("adapt", ["sync", "async"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bench.synthetic import files
-from strata_jax import StrataError
+from strata_jax import Config, StrataError
 from strata_jax.base import machine
 from strata_jax.kernels.native import paging
 from strata_jax.residency import expert_ram
@@ -75,14 +75,18 @@ def test_a_size_bounds_the_slots_and_the_copies(load):
     assert held[0][:-16].any() and held[0][-16:].sum() == 0 < held[1][-16:].sum() < 16
 
 
-def test_auto_follows_the_free_memory_both_ways(load, free):
+def test_auto_follows_the_free_memory_both_ways(load, free, monkeypatch):
     free(PLENTY)
     engine = load("quantized", prefix_cache=0)
     want = engine.generate(PROMPT, **OPTIONS)
-    free(0)  # another program has taken it
+    mapped = load("quantized", expert_ram="all")
+    free(100 << 20)  # for state, and none for weights
+    assert load("quantized").effective.expert_ram == "all"  # as in tmpfs, the file is in RAM all the same
+    monkeypatch.setattr(paging, "is_any_absent", lambda _: True)  # another program has pushed it out
     wait_until(lambda: engine.effective.expert_ram != "all")
     short = engine.generate(PROMPT, **OPTIONS)
     wait_until(lambda: engine.generate(PROMPT, **OPTIONS).counters.disk_rereads)
+    assert mapped.effective.expert_ram == "all"
     free(PLENTY)
     wait_until(lambda: engine.effective.expert_ram == "all")
     again = engine.generate(PROMPT, **OPTIONS)
@@ -100,7 +104,7 @@ def test_the_hot_experts_stay_through_a_prompt_and_come_back_at_the_next_start(l
 
     for _ in range(100):
         misses(engine)
-    assert engine.generate(list(range(65)), max_tokens=1).counters.ram_evictions > 128  # of all there are
+    assert engine.generate(list(range(113)), max_tokens=1).counters.ram_evictions > 128  # of all there are
     assert misses(engine) == 0
     engine.close()
     ram = memory_of(later := load(path, **keys)).ram
@@ -156,6 +160,12 @@ def test_guesses_go_as_deep_as_wastes_little():
         depths.append(guesses.depth)
         guesses.observe(100, wasted[guesses.depth])
     assert np.mean(depths) > 4 and np.mean(np.take(wasted, depths)) < 10
+
+
+@pytest.mark.parametrize("word", ["off", "none", None])
+def test_no_word_for_no_limit_means_no_ram(word):
+    with pytest.raises(StrataError, match="expert_ram must be"):
+        Config(expert_ram=word)
 
 
 def test_a_size_that_can_have_no_effect_is_reported(load):

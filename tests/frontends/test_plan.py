@@ -361,6 +361,23 @@ def test_expert_ram_counts_as_a_lack_of_ram_does(granite, planned, token):
     assert (answer["advice"]["setting"], answer["advice"]["value"]) == ("expert_ram", "auto")
 
 
+def test_a_size_that_does_not_bind_is_not_blamed(granite, planned):
+    assert "RAM is" in planned(granite, *SMALL, "--ram", "1GiB", "--expert_ram", "1GiB")["verdict"]
+    assert not planned(granite, *SMALL, "--kernels", "xla", "--expert_ram", 0)["ram"]["experts_on_disk"]
+
+
+def test_a_drafters_ram_is_no_room_for_experts(model, planned):
+    roomy, none = (planned(model("qwen4exp"), *SMALL, "--expert_ram", size) for size in ("auto", 0))
+    assert (
+        none["ram"]["experts_on_disk"]
+        == roomy["ram"]["experts"]
+        == roomy["stages"][0]["bytes"]["experts"] * 5 / 4
+    )
+    assert none["ceiling"]["reads"]["disk"]["bytes"] == pytest.approx(
+        roomy["stages"][0]["bytes"]["experts"] * 3 / 8
+    )
+
+
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
     return write_flash_next(tmp_path_factory.mktemp("plan") / "repo")

@@ -1,6 +1,7 @@
 """Experts that come from a file in waves give the bits of those in place, and only the right ones are read."""
 
 import contextlib
+import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,14 +125,27 @@ def test_the_next_layers_experts_are_read_on_a_guess(layers):
     assert half_right.wasted_bytes == layers.expert_bytes <= half_right.bytes < 2 * layers.expert_bytes
 
 
-def test_idle_time_fills_only_slots_that_hold_nothing_of_worth(layers):
+def test_idle_time_fills_only_slots_that_are_empty_or_clearly_colder(layers):
     layers.give_slots(4, 2)
+    layers.tier.rank(np.ones(2 * EXPERTS), of_a_use=0)
     layers.check(1, [[0, 1]])
     layers.tier.fill(np.arange(10, 20))
     (pool,) = layers.tier.pools
     wait_until(lambda: pool.nbytes == 4 * pool.slot_bytes)
     layers.check(0, [[10, 11]])
     assert layers.check(1, [[0, 1]]).hits == 2 and not layers.tier.counts.evictions
+    layers.tier.rank(1 + 2.0 * (np.arange(2 * EXPERTS) == 5), of_a_use=0)
+    layers.tier.fill(np.array([6, 5]))
+    wait_until(lambda: layers.tier.counts.evictions == 1)
+    assert layers.check(0, [[5, 5]]).bytes == 0
+
+
+def test_slots_that_have_left_ram_are_not_counted(layers):
+    layers.give_slots(4, 2)
+    layers.check(0, EVERY[:2])
+    (pool,) = layers.tier.pools
+    pool._memory.madvise(mmap.MADV_DONTNEED, 0, pool.slot_bytes)  # as if swapped out
+    assert pool.nbytes == 3 * pool.slot_bytes
 
 
 def test_threads_share_slots_while_those_come_and_go(layers):
@@ -163,7 +177,7 @@ def test_a_failed_read_names_the_file_and_is_tried_again(layers):
         with pytest.raises(StrataError, match=f"^cannot read {layers.path}: Is a directory$"):
             layers.tier.take(layers.mapped[1], 3)
     layers.check(1, EVERY)
-    assert layers.tier.counts.failures == 2
+    assert layers.tier.counts.failures == 1  # no step depends on a swap
 
 
 @pytest.mark.parametrize(("slots", "cause"), [(4, "it has been cut short"), (0, "Input/output error")])

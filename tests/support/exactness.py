@@ -120,4 +120,4 @@ def explore(load, stages, examples):
     check_drawn()
     assert 0 < totals["accepted"] < totals["drafted"]
     assert 0 < totals["guesses_held"] < totals["guesses"] and totals["rollbacks"]
-    assert bool(totals["disk_rereads"]) == bool(totals["ram_hits"])  # a dense model has neither
+    assert bool(totals["disk_rereads"]) == bool(totals["expert_hits"])  # a dense model has neither

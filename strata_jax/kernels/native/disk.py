@@ -29,6 +29,7 @@ from strata_jax.kernels.reference.linear import GLU
 
 _BLOCK = 4096  # `kBlock` in disk_tier.h
 _FAILURE_BYTES = 8192
+_WIPE_ON_FORK = 18  # Linux's advice, which Python does not name
 _ANY_NUMBER = 1 << 30
 
 
@@ -78,11 +79,6 @@ def _bypass_page_cache(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
 
 
-def _advise(mapping: mmap.mmap, advice: str) -> None:
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(getattr(mmap, advice))
-
-
 class Pool:
     """Slots of one size, which take their memory as they are first filled. One thread at a time resizes it.
 
@@ -95,13 +91,15 @@ class Pool:
         self.most = max(1, min(experts, psutil.virtual_memory().total // size)) if size else 0
         self._tier, self.handle = tier, library.core().strata_add_pool(tier, size)
         self._memory: mmap.mmap | None = None
-        self._address = self._ahead = self._touched = 0
+        self._address = self._ahead = 0
         self._set_limit(0)
 
     def _allocate(self) -> None:
         self._memory = mmap.mmap(-1, self.slot_bytes * self.most, flags=mmap.MAP_PRIVATE)
-        _advise(self._memory, "MADV_HUGEPAGE")  # a read into small pages is many more commands to a drive
-        _advise(self._memory, "MADV_DONTFORK")  # a fork must not copy a page that the disk is writing
+        # A read into small pages is many more commands to a drive. A fork must not copy a page that one is writing.
+        for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK) if sys.platform == "linux" else ():
+            with contextlib.suppress(OSError):
+                self._memory.madvise(advice)
         self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
         library.core().strata_spread_over_nodes(self._address, len(self._memory))
 
@@ -111,9 +109,8 @@ class Pool:
 
     @property
     def nbytes(self) -> int:
-        """The memory that it has taken. Slots are filled from the first on."""
-        self._touched = max(self._touched, library.core().strata_held_in_pool(self._tier, self.handle))
-        return self._touched * self.slot_bytes
+        """The RAM that it has."""
+        return int(library.core().strata_pool_bytes(self._tier, self.handle))
 
     def resize(self, limit: int, ahead: int) -> None:
         """Use so many slots, of which `ahead` may be read before their use. The rest go back to the system."""
@@ -124,10 +121,10 @@ class Pool:
         end = math.ceil(limit * self.slot_bytes / mmap.PAGESIZE) * mmap.PAGESIZE
         if limit < self.limit and self._memory and end < len(self._memory):
             self._memory.madvise(mmap.MADV_DONTNEED, end)
-        self.limit, self._touched = limit, min(self._touched, limit)
+        self.limit = limit
 
     def forget(self) -> None:
-        """Evict every expert, and keep the memory."""
+        """Evict every expert. The memory stays, so that the next reads cost what they usually do."""
         self._set_limit(0)
         self._set_limit(self.limit)
 
@@ -150,7 +147,7 @@ class DiskTier:
     def __init__(
         self, layers: Sequence[Layer], sources: Sequence[Source], uses: Int[np.ndarray, "layers E"]
     ) -> None:
-        """The kernels add to `uses` the rows that they compute."""
+        """The kernels add to `uses` the rows that choose each expert."""
         self._core, self._counts = library.core(), np.zeros(len(Counts._fields), np.int64)
         self._handle = handle = self._core.strata_open_tier(self._counts.ctypes)
         pools = {
@@ -207,7 +204,7 @@ class DiskTier:
         self._core.strata_rank_experts(self._handle, worth.astype(np.float32).ctypes, of_a_use)
 
     def fill(self, experts: Int[np.ndarray, " n"]) -> None:
-        """Have these read while the disk is idle, as far as there is room, in place of any earlier list."""
+        """Have these read while the disk is idle, in place of clearly colder ones. It replaces any earlier list."""
         self._core.strata_fill_slots(self._handle, experts.astype(np.int64).ctypes, len(experts))
 
     def take(self, stack: GLU, expert: int) -> GLU:

@@ -56,7 +56,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add_pool": (c_void_p, c_void_p, c_int64),
     "add_layer": (None, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_bool),
     "resize_pool": (None, c_void_p, c_void_p, c_void_p, c_int64, c_int64),
-    "held_in_pool": (c_int64, c_void_p, c_void_p),
+    "pool_bytes": (c_int64, c_void_p, c_void_p),
     "rank_experts": (None, c_void_p, c_void_p, c_float),
     "fill_slots": (None, c_void_p, c_void_p, c_int64),
     "steer_tier": (None, c_void_p, c_bool, c_int),

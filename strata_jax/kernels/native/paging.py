@@ -43,10 +43,6 @@ class Pager:
             np.array(pieces, np.int64).ctypes, len(pieces), ctypes.byref(self._stop)
         )
 
-    @property
-    def is_reading(self) -> bool:
-        return self._thread.is_alive()
-
     def close(self) -> None:
         self._stop.value = True
         self._thread.join()

@@ -13,6 +13,7 @@ namespace {
 
 // Each reads one matrix, which is many commands to a drive. With more, the first expert would come later.
 constexpr size_t kReaders = 8;
+constexpr int64_t kSamples = 64;     // of a pool's slots
 constexpr float kWorthOfAGuess = 2;  // more than any chance
 
 Range in_file(const DiskTier::Expert& expert, size_t part) {
@@ -67,12 +68,21 @@ void DiskTier::resize(Pool& pool, uint8_t* memory, int64_t limit, int64_t ahead)
     if (pool.slots.back()) evict(*pool.slots.back());
   }
   pool.slots.resize(limit);
+  pool.touched = std::min(pool.touched, limit);
   has_work_.notify_all();
 }
 
-int64_t DiskTier::held(const Pool& pool) {
+int64_t DiskTier::resident_bytes(const Pool& pool) {
   std::lock_guard lock(mutex_);
-  return std::ranges::count_if(pool.slots, std::identity());
+  const int64_t samples = std::min(kSamples, pool.touched);
+  int64_t resident = 0;
+  for (int64_t i = 0; i < samples; ++i) {
+    const int64_t slot = i * pool.touched / samples;
+    const Expert* held = pool.slots.size() > size_t(slot) ? pool.slots[slot] : nullptr;
+    const bool is_new = held && held->state == Expert::kReading;
+    resident += is_new || !absent_bytes({pool.memory + slot * pool.slot_bytes, 1});
+  }
+  return samples ? pool.touched * resident / samples * pool.slot_bytes : 0;
 }
 
 void DiskTier::rank(const float* worth, float of_a_use) {
@@ -158,7 +168,7 @@ void DiskTier::evict(Expert& expert) {
 }
 
 // Takes an empty slot, or that of the idle expert of least worth, if that is below `most_worth`. So newcomers
-// that prove cold take each other's slots, and a prompt passes through a few.
+// that prove cold take each other's slots, and a prompt passes through the coldest.
 bool DiskTier::find_slot(Expert& expert, float most_worth) {
   Pool& pool = *expert.layer->pool;
   if (!pool.limit) return true;
@@ -169,13 +179,14 @@ bool DiskTier::find_slot(Expert& expert, float most_worth) {
       best = slot;
       break;
     }
-    const float worth = held->worth + (held->is_guessed ? kWorthOfAGuess : 0);
+    const float worth = held->worth + (held->is_guessed ? kWorthOfAGuess : expert.worth / 2);
     if (worth < most_worth && !held->users && held->state == Expert::kPresent)
       best = slot, most_worth = worth;
   }
   if (best < 0) return false;
   if (pool.slots[best]) evict(*pool.slots[best]);
   pool.slots[expert.slot = best] = &expert;
+  pool.touched = std::max(pool.touched, best + 1);
   return true;
 }
 

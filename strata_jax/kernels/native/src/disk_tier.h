@@ -63,6 +63,7 @@ class DiskTier {
     int64_t limit = 0;  // how many may be used
     int64_t ahead = 1;  // how many experts may be read before their use
     std::vector<Expert*> slots;
+    int64_t touched = 0;  // the slots that have taken memory, which are the first
   };
 
   struct Layer {
@@ -89,12 +90,13 @@ class DiskTier {
   // On return, nothing uses the slots past the limit. Once given, `memory` stays the same.
   void resize(Pool& pool, uint8_t* memory, int64_t limit, int64_t ahead);
 
-  int64_t held(const Pool& pool);  // experts
+  // Estimates how much RAM the slots have. Those that the system has swapped out have none.
+  int64_t resident_bytes(const Pool& pool);
 
   // `worth` has a value for each expert, layer by layer. Until the next call, each use adds `of_a_use`.
   void rank(const float* worth, float of_a_use);
 
-  // Has these experts read into slots that nothing of worth holds, whenever the disk is idle.
+  // Has these experts read whenever the disk is idle, into slots that are empty or clearly colder.
   void fill(std::span<const int64_t> numbers);
 
   std::string last_failure();  // of a read that was needed

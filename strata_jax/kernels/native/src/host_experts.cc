@@ -85,15 +85,16 @@ void send_slots(Transfer& transfer, ExpertNumbers missed, size_t slot_bytes, con
 // Which of a layer's missed experts are uploaded, and how much work that leaves for the CPU.
 struct Division {
   std::vector<int32_t> uploaded;
-  int64_t cpu_rows = 0;  // with kReadingRows for each expert
+  std::vector<int64_t> rows_of;  // each of the layer's experts
+  int64_t cpu_rows = 0;          // with kReadingRows for each expert
 };
 
 Division divide(const HostStack& stack, ExpertNumbers missed, size_t room, bool by_cost) {
-  std::vector<int64_t> rows_of(stack.count), rows;
+  Division division = {.rows_of = std::vector<int64_t>(stack.count)};
+  std::vector<int64_t>&rows_of = division.rows_of, rows;
   for (int32_t number : missed) {
     if (number >= 0) ++rows_of[stack.expert(number)];
   }
-  Division division;
   std::vector<int32_t>& busiest = division.uploaded;
   for (int32_t expert = 0; expert < stack.count; ++expert) {
     if (rows_of[expert]) busiest.push_back(expert);
@@ -108,10 +109,10 @@ Division divide(const HostStack& stack, ExpertNumbers missed, size_t room, bool 
 
 // The experts go to the first places of the device's three stacks, as they come from the disk. Returns them
 // in that order, once they are there.
-std::vector<int32_t> upload(Transfer& transfer, Budget budget, const Glu& glu,
-                            std::span<const int32_t> experts, std::span<uint8_t* const> stacks) {
+std::vector<int32_t> upload(Transfer& transfer, Budget budget, const Glu& glu, const Division& division,
+                            std::span<uint8_t* const> stacks) {
   Waves waves(glu.stacks);
-  for (int32_t expert : experts) waves.choose(expert, 0);
+  for (int32_t expert : division.uploaded) waves.choose(expert, division.rows_of[expert]);
   std::vector<int32_t> sent;
   try {
     for (std::span<const Waves::Arrival> wave; !(wave = waves.next()).empty();) {
@@ -121,7 +122,7 @@ std::vector<int32_t> upload(Transfer& transfer, Budget budget, const Glu& glu,
         const int64_t bytes = glu.stacks[part].bytes();
         transfer.upload(stacks[part] + sent.size() * bytes, matrices, bytes, budget);
       }
-      for (const Waves::Arrival& arrival : wave) sent.push_back(experts[arrival.choice]);
+      for (const Waves::Arrival& arrival : wave) sent.push_back(division.uploaded[arrival.choice]);
     }
   } catch (...) {
     if (!sent.empty()) transfer.wait_for_uploads();  // XLA frees their memory next
@@ -165,8 +166,7 @@ void serve(Transfer& transfer, Runner run, const Job& job, const Results& result
   auto uploading = std::async(has_both ? std::launch::async : std::launch::deferred, [&] {
     std::optional<CurrentContext> context;
     if (has_both) context.emplace(transfer.stream());
-    return seconds_of(
-        [&] { sent = upload(transfer, run.budget, stack->glu, division.uploaded, results.stacks); });
+    return seconds_of([&] { sent = upload(transfer, run.budget, stack->glu, division, results.stacks); });
   });
   const double cpu_seconds = seconds_of(
       [&] { compute_missed(run, x, missed, job.slots, reinterpret_cast<float*>(outbox), places.data()); });

@@ -61,8 +61,8 @@ std::vector<int32_t> likely_experts(Runner run, const Router& router, const floa
 
 }  // namespace
 
-Waves::Waves(const std::array<Stack, Glu::kParts>& stacks)
-    : registry_lock_(registry().mutex), stacks_(stacks) {
+Waves::Waves(const std::array<Stack, Glu::kParts>& stacks, bool is_for_a_step)
+    : registry_lock_(registry().mutex), stacks_(stacks), is_for_a_step_(is_for_a_step) {
   const auto found = registry().layers.find(stacks[Glu::kGate].first.data);
   // Two engines may share a gate, and not the matrices that go with it.
   if (found == registry().layers.end() || !std::ranges::equal(stacks, found->second->stacks, are_alike))
@@ -93,6 +93,10 @@ void Waves::choose(int32_t expert, int64_t rows, bool has_copy) {
   if (layer_) layer_->uses[expert].fetch_add(rows, std::memory_order_relaxed);
 }
 
+void Waves::count(DiskTier::Counter counter, int64_t amount) const {
+  if (layer_ && is_for_a_step_) layer_->tier->count(counter, amount);
+}
+
 Waves::Arrival Waves::in_place(size_t choice) const {
   Arrival arrival = {.choice = choice};
   for (size_t part = 0; part < Glu::kParts; ++part)
@@ -108,7 +112,7 @@ void Waves::start() {
     Expert& expert = expert_of(choice);
     if (rows_ >= 0 && rows_ <= kFewRows) expert.worth += tier.worth_of_a_use_;
     const bool is_present = choices_[choice].has_copy || tier.is_present(expert);
-    tier.count(is_present && !expert.is_read_on_a_guess ? DiskTier::kHits : DiskTier::kMisses, 1);
+    count(is_present && !expert.is_read_on_a_guess ? DiskTier::kHits : DiskTier::kMisses, 1);
     expert.is_read_on_a_guess = false;
     const bool has_begun = is_present || expert.state == Expert::kReading;
     expert.users += has_begun;
@@ -131,7 +135,7 @@ std::span<const Waves::Arrival> Waves::next() {
   if (!is_active_) {
     wave_.clear();
     for (size_t choice = 0; is_first && choice < choices_.size(); ++choice) wave_.push_back(in_place(choice));
-    if (layer_ && is_first) layer_->tier->count(DiskTier::kHits, choices_.size());
+    if (is_first) count(DiskTier::kHits, choices_.size());
     return wave_;
   }
   DiskTier& tier = *layer_->tier;
@@ -163,7 +167,7 @@ void Waves::gather(std::unique_lock<std::mutex>& lock) {
       const Expert& expert = expert_of(choice);
       if (expert.state != Expert::kAbsent || expert.failure.empty()) continue;
       tier.failure_ = expert.failure;
-      tier.count(DiskTier::kFailures, 1);
+      count(DiskTier::kFailures, 1);
       throw std::runtime_error(expert.failure);
     }
     std::erase_if(asked_, [&](size_t choice) {
@@ -177,7 +181,7 @@ void Waves::gather(std::unique_lock<std::mutex>& lock) {
     if (!wave_.empty() || asked_.empty()) return;
     const auto began = std::chrono::steady_clock::now();
     tier.has_changed_.wait(lock);
-    tier.count(DiskTier::kWaitNs, std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count());
+    count(DiskTier::kWaitNs, std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count());
   }
 }
 
@@ -213,8 +217,8 @@ STRATA_EXPORT void strata_resize_pool(DiskTier* tier, DiskTier::Pool* pool, uint
   tier->resize(*pool, memory, limit, ahead);
 }
 
-STRATA_EXPORT int64_t strata_held_in_pool(DiskTier* tier, const DiskTier::Pool* pool) {
-  return tier->held(*pool);
+STRATA_EXPORT int64_t strata_pool_bytes(DiskTier* tier, const DiskTier::Pool* pool) {
+  return tier->resident_bytes(*pool);
 }
 
 STRATA_EXPORT void strata_rank_experts(DiskTier* tier, const float* worth, float of_a_use) {
@@ -242,13 +246,13 @@ STRATA_EXPORT void strata_close_tier(DiskTier* tier) {
   delete tier;
 }
 
-// Copies one expert's matrices out. Returns whether they could be read.
+// Copies one expert's matrices out, for a swap. Returns whether they could be read.
 STRATA_EXPORT bool strata_copy_expert(const Layout* layouts, const void* const* data, int32_t expert,
                                       uint8_t* const* out) {
   std::array<Stack, Glu::kParts> stacks;
   for (size_t part = 0; part < Glu::kParts; ++part) stacks[part] = layouts[part].at(data[part]);
   return guarded([&] {
-           Waves waves(stacks);
+           Waves waves(stacks, /*is_for_a_step=*/false);
            waves.choose(expert, 0);
            const DiskTier::Addresses found = waves.next()[0].data;
            for (size_t part = 0; part < Glu::kParts; ++part)
