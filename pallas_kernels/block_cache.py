@@ -301,9 +301,9 @@ def attend_window(
     """Attend through the cache. A wide window's rows take turns, so it need only hold what `GROUP` rows see."""
     results: list[Array] = []
     for first in range(0, len(q), GROUP):
-        if results:  # or XLA might copy the cache, to keep it for the rows before
-            results, card = lax.optimization_barrier((results, tiers.card))
-            tiers = tiers._replace(card=card)
+        # Or XLA would copy the directory, and maybe the cache, to keep them for the kernels before.
+        results, card, directory = lax.optimization_barrier((results, tiers.card, tiers.directory))
+        tiers = tiers._replace(card=card, directory=directory)
         own = sight.of_rows(first, GROUP) if len(q) > GROUP else sight
         directory, claim = _claim(tiers, own, page_size, tuning)
         tiers = tiers._replace(directory=directory)

@@ -237,7 +237,8 @@ def test_kv_on_the_host_keeps_a_wide_window_one_graph_and_a_chunk_within_its_pla
     launches = gpu_programs.launches(window)
     assert (launches.graphs, launches.outside) == (1, 0) and not spills(window)
     assert {"write_through", "claim_frames", "fetch_blocks"} <= dict(window.kernels).keys()
-    assert not re.search(r"= \w+\[5000,\S* copy\(", window.executable.as_text())  # of the cache
+    frames, blocks = 5000, plan.kv_tokens // 4  # the first axes of the cache and of its directory
+    assert not re.search(rf"= \w+\[({frames}|{blocks})\b\S* copy\(", window.executable.as_text())
     scratch = chunk.executable.memory_analysis().temp_size_in_bytes
     assert 1152 * 262_144 < scratch <= stage.bytes["scratch"] and gpu_programs.memory([chunk]) <= stage.total
 
