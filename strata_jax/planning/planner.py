@@ -80,9 +80,8 @@ def model_of(config: Config, found: Found, file: ModelFile, sidecar: ModelFile |
 def lay_out(asked: Config, model: Model, notes: Notices) -> Layout:
     """Plan where the model would go on this machine, as it is now."""
     config, stages, resources = survey(asked, model, notes)
-    plan = make_plan(model, config, resources)
+    plan = make_plan(model, config, resources, machine.available_memory())
     if plan.host_kv_bytes:
-        check_pinned(plan, machine.available_memory())
         needs, cards = needs_of(model, config, plan.capacity), [own[0] for own in stages]
         if cause := choice.host_kv_failure(config.kernels, cards, needs):
             notes.differs(f"KV on the host failed its start-up check ({cause}), so kv_resident is all")
@@ -209,17 +208,28 @@ def capacity_of(
     )
 
 
-def make_plan(model: Model, config: Config, resources: Sequence[StageResources]) -> Plan:
-    """Plan a config that `fit_config` and `kv_resident.fitted` gave, choosing whatever is still `auto`."""
+def make_plan(
+    model: Model, config: Config, resources: Sequence[StageResources], free_ram: int | None = None
+) -> Plan:
+    """Plan a config that `fit_config` and `kv_resident.fitted` gave, choosing whatever is still `auto`.
+
+    KV on the host must fit in `free_ram`, if that is given.
+    """
+
+    def planned(own: Config) -> Plan:
+        plan = _with_best_slots(model, own, resources)
+        if free_ram is not None:
+            check_pinned(plan, free_ram)
+        return plan
+
     is_auto = config.kv_resident == "auto"
     counts = is_auto and kv_resident.counts_to_try(config, needs_of_one_slot(model, config, len(resources)))
     if not counts:
-        return _with_best_slots(model, config, resources)
+        return planned(config)
     usual, least = counts
 
     def keeping(count: int) -> Plan:
-        own = dataclasses.replace(config, kv_resident=count if count < config.context else "all")
-        return _with_best_slots(model, own, resources)
+        return planned(dataclasses.replace(config, kv_resident=count if count < config.context else "all"))
 
     try:
         whole = keeping(config.context)

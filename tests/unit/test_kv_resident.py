@@ -117,8 +117,8 @@ def test_the_cpu_keeps_all(small):
 def lay_out(flash, monkeypatch):
     """Lays Flash-Next out on three mock cards, whose start-up check fails with `cause`, if there is one."""
 
-    def lay_out(notes, cause=None, ram=1 << 40, context=LONG):
-        found = hardware.absent(P4X3.replace(context=context, slots=1), flash, notes)
+    def lay_out(notes, cause=None, ram=1 << 40, **keys):
+        found = hardware.absent(P4X3.replace(context=LONG, slots=1, **keys), flash, notes)
         stages = [[types.SimpleNamespace(platform="gpu")]] * 3
         monkeypatch.setattr(planner, "survey", lambda *_: (found.config, stages, found.resources))
         monkeypatch.setattr(choice, "host_kv_failure", lambda *_: cause)
@@ -136,8 +136,15 @@ def test_a_failed_check_gives_the_plan_for_all_with_a_notice(lay_out, flash):
     assert notes.lines == ["KV on the host failed its start-up check (a fault), so kv_resident is all"]
 
 
-def test_pinned_ram_that_is_not_there_is_refused(lay_out):
+def test_auto_is_all_where_the_ram_is_short(lay_out):
+    assert lay_out(Notices(True), ram=1024 * MIB).kv_resident == "all"
+
+
+@pytest.mark.parametrize(
+    "keys", [{"kv_resident": 32_768}, {"device_memory": "6GiB"}], ids=["asked", "needed"]
+)
+def test_pinned_ram_that_is_not_there_is_refused(lay_out, keys):
     with pytest.raises(
         DoesNotFit, match=r"needs 3.66 GiB of pinned RAM but has 1.00 GiB free; lower context"
     ):
-        lay_out(Notices(True), ram=1024 * MIB)
+        lay_out(Notices(True), ram=1024 * MIB, **keys)
