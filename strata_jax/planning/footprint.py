@@ -182,7 +182,7 @@ class Footprint:
                 _LOGIT_COPIES * logits + _DRAW_BYTES * sum(capacity.windows) * self._model.tokens.shape[0]
             )
             sizes["drafter"] = self._drafter_bytes(capacity)
-        sizes["scratch"] += self._staged_bytes(span, capacity)
+        sizes["scratch"] += self.staged_bytes(span, capacity)
         return sizes
 
     def host_kv_bytes(self, span: range, capacity: Capacity) -> int:
@@ -202,9 +202,9 @@ class Footprint:
     def transit_bytes(self, span: range, capacity: Capacity, held: Sequence[int]) -> int:
         """Size the further scratch for experts on their way in. Uploads, swaps and staged KV take turns in it."""
         needed = max(self._fetch_bytes(span, held), self._swap_bytes(span, held))
-        return max(needed - self._staged_bytes(span, capacity), 0)
+        return max(needed - self.staged_bytes(span, capacity), 0)
 
-    def _staged_bytes(self, span: range, capacity: Capacity) -> int:
+    def staged_bytes(self, span: range, capacity: Capacity) -> int:
         """Size one layer's KV for a whole context, which a chunk stages from the host."""
         largest = max((layer.host_kv for layer in self._on_host(capacity)[span.start : span.stop]), default=0)
         return largest * capacity.pages_per_sequence // capacity.pages

@@ -182,9 +182,9 @@ def check_pinned(plan: Plan, available: int) -> None:
         )
 
 
-def stage_refusal(index: int, sizes: Mapping[str, int], budget: int, slots: int) -> DoesNotFit:
+def stage_refusal(index: int, sizes: Mapping[str, int], budget: int, slots: int, staged: int) -> DoesNotFit:
     """The error for a stage that exceeds its budget, with the setting that could save the most."""
-    total, savings = sum(sizes.values()), _savings(sizes, slots)
+    total, savings = sum(sizes.values()), _savings(sizes, slots, staged)
     if sum(savings.values()) <= total - budget:
         advice = "add devices, change split or raise device_memory"
     elif savings["expert_cache"] >= total - budget:
@@ -196,13 +196,13 @@ def stage_refusal(index: int, sizes: Mapping[str, int], budget: int, slots: int)
     )
 
 
-def _savings(sizes: Mapping[str, int], slots: int) -> dict[str, int]:
-    """The most bytes that lowering each setting could save."""
+def _savings(sizes: Mapping[str, int], slots: int, staged: int = 0) -> dict[str, int]:
+    """The most bytes that lowering each setting could save. `staged` is the scratch for KV from the host."""
     return {
         "expert_cache": sizes.get("experts", 0),
-        "context": sizes["kv"],
+        "context": sizes["kv"] + staged,
         "slots": sizes["recurrent"] - sizes["recurrent"] // slots,
-        "prefill_chunk": sizes["scratch"] + sizes["buffers"],
+        "prefill_chunk": sizes["scratch"] - staged + sizes["buffers"],
     }
 
 

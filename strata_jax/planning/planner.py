@@ -356,7 +356,8 @@ class _Planner:
         if asked == "auto" and not fits(count):
             count = _most_that_fit(count, fits)
         if budget is not None and not fits(count):
-            raise stage_refusal(index, sized(count), budget, capacity.slots)
+            staged = self._footprint.staged_bytes(span, capacity)
+            raise stage_refusal(index, sized(count), budget, capacity.slots, staged)
         resident = tuple(tuple(sorted(experts[:count][layers[:count] == layer].tolist())) for layer in span)
         return StagePlan(
             layers=span,

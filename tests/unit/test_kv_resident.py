@@ -55,6 +55,12 @@ def test_auto_lets_a_context_fit_one_small_card():
     assert tight.kv_resident == 16_416
 
 
+def test_a_refusal_blames_the_context_for_a_staged_layer():
+    config = Config(devices=3, device_memory="2GiB", context=1 << 20, prefill_chunk=8)
+    with pytest.raises(DoesNotFit, match="; lower context"):
+        planned(files.unwritten(stand_ins.QWEN4), config)
+
+
 @pytest.mark.parametrize(
     "keys",
     [{"context": 49_152}, {"context": LONG, "cards": "a100"}, {"context": LONG, "expert_cache": 48}],
