@@ -108,6 +108,21 @@ def test_random_writes_rollbacks_and_reused_pages_change_no_bit(monkeypatch, key
     assert fetched - evicted == len(twins.caches[1].directory.block) and evicted >= refetched > 0
 
 
+def test_the_real_budget_is_claimed_by_several_warps():
+    """With the other tests' budgets, and the start-up check's, one warp holds all of a step."""
+    indexer, pages = IndexerSpec(width=16, block=1, budget=512), np.arange(128)[None]
+    twins = Twins(spec=AttentionSpec(width=16), kv="f16", indexer=indexer, heads=1, pool=pages.size)
+    host = twins.pinned._memory[:2]
+    for words in host:
+        words.view(np.float16)[:] = normal(twins.rng, 2 * len(words))
+    plain, hosted = twins.caches
+    pools = [words.view(np.float16).reshape(plain.keys.items.shape).copy() for words in host]
+    twins.caches = jax.tree.unflatten(jax.tree.structure(plain), pools), hosted
+    for _ in range(3):
+        twins.step(Rows.of([Run(pages.size * PAGE - WINDOW, WINDOW, 0)], pages=pages))
+    assert twins.pinned.counts().refetched
+
+
 def see(twins, *blocks):
     """Runs a window whose one row has no unfinished block. Returns the counts that it adds."""
     pages, chosen = np.arange(10).reshape(2, 5), np.full((WINDOW, INDEXER.budget), -1, np.int32)

@@ -70,3 +70,7 @@ def test_where_an_expert_runs_changes_no_bit(on_cards):
 
 def test_kv_on_the_host_changes_no_bit(on_cards):
     on_cards("p4,p4", "host_kv", switches=["--races", "--lazy"])
+
+
+def test_kv_on_the_host_changes_no_bit_of_a_wide_window(on_cards):
+    on_cards("3090", "wide_host_kv", switches=["--races", "--lazy"])
