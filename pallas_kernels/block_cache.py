@@ -28,9 +28,8 @@ from pallas_kernels.work import GROUP, rows_of
 _PROGRAMS = 512  # each has one position on the bus at a time, and together they fill it
 _STEP = 1024  # blocks or frames in one step of claiming, at most
 _EVICTED, _CLAIMED = -1, -2  # in place of a block's frame
-_IDLE, _USED, _WANTED = range(
-    3
-)  # a frame's mark. The last, which keeps it from eviction, lasts for one kernel
+# A frame's mark. The last, which keeps it from eviction, lasts for one kernel.
+_IDLE, _USED, _WANTED = range(3)
 
 
 class Tiers(NamedTuple):

@@ -4,10 +4,8 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 
-COUNTS = (
-    2,
-    4,
-)  # the shape of a cache's counts: low and high digits of blocks fetched, evicted and fetched again
+# The shape of a cache's counts: low and high digits of the blocks fetched, evicted and fetched again, and padding.
+COUNTS = 2, 4
 DIGIT = 30  # bits of the low digit
 
 

@@ -18,9 +18,8 @@ from strata_jax.kernels.rows import WINDOW
 from strata_jax.kernels.specs import IndexerSpec
 
 Tree = TypeVar("Tree")
-Allocate = Callable[
-    [int], Int32[np.ndarray, " words"]
-]  # zeros that a card can reach at the host's own address
+# Gives zeros that a card can reach at the host's own address.
+Allocate = Callable[[int], Int32[np.ndarray, " words"]]
 
 
 def least_resident(spec: IndexerSpec) -> int:

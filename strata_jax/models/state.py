@@ -50,9 +50,8 @@ class Capacity:
     slots: int  # sequences that run at once
     pages: int  # in the pool
     page: int  # positions in a page
-    resident: int | None = (
-        None  # positions of a sparse layer's KV on its card, if the pool is in the host's RAM
-    )
+    # The positions of a sparse layer's KV on its card, if the pool is in the host's RAM.
+    resident: int | None = None
 
     @property
     def window(self) -> int:
