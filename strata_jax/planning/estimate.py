@@ -17,7 +17,7 @@ from strata_jax.kernels.quantized import is_matrix
 from strata_jax.models.model import Model
 from strata_jax.planning.footprint import expert_sizes, nbytes
 from strata_jax.planning.hardware import Hardware, Host
-from strata_jax.planning.plan import IN_RAM, DoesNotFit, Plan, check_pinned, check_ram
+from strata_jax.planning.plan import IN_RAM, DoesNotFit, Plan, check_ram
 from strata_jax.planning.planner import make_plan
 from strata_jax.planning.profile import counts_by_layer
 
@@ -190,8 +190,7 @@ class Estimate(NamedTuple):
 def estimate(model: Model, use: WeightUse, hardware: Hardware, host: Host) -> Estimate | DoesNotFit:
     """Plan the hardware's config, and find its ceilings. A refusal is returned, not raised."""
     try:
-        plan = make_plan(model, hardware.config, hardware.resources)
-        check_pinned(plan, host.free_ram)
+        plan = make_plan(model, hardware.config, hardware.resources, host.free_ram)
         if not hardware.gpus:
             check_ram(plan.stages, plan.slots, host.free_ram)
     except DoesNotFit as refusal:

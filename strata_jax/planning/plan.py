@@ -178,7 +178,7 @@ def check_pinned(plan: Plan, available: int) -> None:
     if plan.host_kv_bytes > available:
         raise DoesNotFit(
             f"KV on the host needs {format_size(plan.host_kv_bytes)} of pinned RAM "
-            f"but has {format_size(available)} free; lower context, or set kv_resident: all"
+            f"but has {format_size(available)} free; lower context"
         )
 
 

@@ -419,7 +419,8 @@ def test_kv_on_the_host_counts_as_ram(full_size, planned):
     flags = "--config", "p4x3.yaml", "--context", 262144
     answer = planned(full_size, *flags)
     assert answer["ram"]["state"] == answer["host_kv_bytes"] > 3 * GIB
-    assert "pinned RAM" in planned(full_size, *flags, "--ram", "3GiB")["verdict"]
+    assert planned(full_size, *flags, "--ram", "3GiB")["kv_resident"] == "all"
+    assert "pinned RAM" in planned(full_size, *flags, "--ram", "3GiB", "--kv_resident", 32768)["verdict"]
 
 
 def test_weights_that_are_all_on_the_cards_are_not_said_to_be_read_from_the_disk(granite, planned):

@@ -179,7 +179,7 @@ bool DiskTier::find_slot(Expert& expert, float most_worth) {
       best = slot;
       break;
     }
-    const float worth = held->worth + (held->is_guessed ? kWorthOfAGuess : expert.worth / 2);
+    const float worth = held->worth + (held->is_guessed ? kWorthOfAGuess : 0);
     if (worth < most_worth && !held->users && held->state == Expert::kPresent)
       best = slot, most_worth = worth;
   }
@@ -198,7 +198,7 @@ void DiskTier::begin_next() {
       Expert& expert = *queue->front();
       const bool is_wanted = is_needed ? expert.users > 0 : !is_guess || expert.is_guessed;
       if (!is_wanted || expert.state != Expert::kAbsent) continue;
-      if (!find_slot(expert, is_needed ? INFINITY : is_guess ? kWorthOfAGuess : 0)) {
+      if (!find_slot(expert, is_needed ? INFINITY : is_guess ? kWorthOfAGuess : expert.worth / 2)) {
         if (is_needed) return;  // until a product lets go of one
         continue;
       }
