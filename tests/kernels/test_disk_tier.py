@@ -104,6 +104,14 @@ def test_just_the_chosen_experts_are_read_and_then_found(layers):
     assert layers.uses[1, [3, 9, 23]].tolist() == [2, 4, 2] and layers.uses.sum() == 8
 
 
+def test_products_read_the_slots_and_not_the_mapping(layers):
+    layers.give_slots(8, 2)
+    layers.check(0, [[3, 9]])
+    with layers.path.open("r+b") as file:
+        file.write(bytes(layers.path.stat().st_size))
+    assert not layers.mapped[0].up.data.any() and layers.check(0, [[3, 9]]).hits == 2
+
+
 def test_a_pass_over_all_experts_leaves_those_of_most_worth(layers):
     layers.give_slots(8, 2)
     hot = [[20, 4], [11, 7]]
