@@ -5,10 +5,13 @@ flush the hot ones and the dense weights, and filling it takes ten times the CPU
 """
 
 import contextlib
+import dataclasses
+import itertools
 import math
 import resource
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +33,8 @@ _CLEAR_FIT = 1.1  # times the experts' bytes, from which slots give way to the m
 _SLACK = 0.02  # of the slots. They change by no less, since each cut loses experts
 _LEAST_ROWS = 2  # a pool always holds a layer's experts for so many rows
 _AHEAD_SHARE = 0.25  # of a pool, that a prompt may read before its use. The hottest are in the rest
-_QUIET_STEPS = 8  # with no read, after which mapped experts are taken to be present
+# Steps with no read, after which mapped experts are taken to be present; and from then on, between looks for faults.
+_QUIET_STEPS = 8
 _PROBES = 32  # mapped experts that stand for all, in a look for absent pages
 _MOST_WASTE = 0.08  # of the bytes read, on wrong guesses
 _WASTE_KEPT = 0.8  # of that record, at each step
@@ -95,6 +99,16 @@ class Copied(NamedTuple):
     experts: int = 0  # of the copies, which are given up before any expert goes to the disk
 
 
+@dataclasses.dataclass
+class Wait:
+    """For how long products have waited for the disk during a step, once that has ended. Other stages' count too."""
+
+    seconds: float = 0.0
+
+
+NO_READS = contextlib.nullcontext(Wait())
+
+
 class ExpertRam:
     """Steers the reading of the host layers' experts. Each stage's thread runs its programs within `step`."""
 
@@ -124,7 +138,8 @@ class ExpertRam:
         self._probes, self._guesses = _probes(layers), GuessDepth(self._used)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._seen, self._faults, self._quiet = disk.Counts(), _page_faults(), _QUIET_STEPS
-        self._was_prefill = self._is_active = False
+        self._was_prefill = self.is_active = False
+        self._steps = itertools.count()
         self._thread = threading.Thread(target=self._keep_fitting, name="strata-expert-ram", daemon=True)
         self._fit(pinned_bytes)
 
@@ -198,7 +213,8 @@ class ExpertRam:
             least = min(_LEAST_ROWS * self._used, pool.most)
             limit = min(max(int(count * size / max(whole, 1)), least), pool.most)
             pool.resize(limit, ahead=max(int(_AHEAD_SHARE * limit), least))
-        self._activate(is_active=True)
+        with self._lock:
+            self._activate(is_active=True)
         return self.limit_bytes != now
 
     def _rank(self) -> Float[np.ndarray, " experts"]:
@@ -210,36 +226,36 @@ class ExpertRam:
 
     def _activate(self, *, is_active: bool) -> None:
         """Say whether products look for absent experts. Where all are present, that would cost a few percent."""
-        self._is_active = is_active
+        self.is_active = is_active
         self._tier.steer(is_active=is_active, depth=self._guesses.depth)
 
-    def _prepare(self, *, prefill: bool) -> None:
-        """Learn from the steps so far. Mapped experts are looked for after any sign that pages are absent."""
-        faults_before, self._faults = self._faults, _page_faults()
-        is_short = (
-            self.has_slots or self._faults > faults_before or (prefill and paging.is_any_absent(self._probes))
-        )
-        if not (is_short or self._is_active):
-            return
-        before, self._seen = self._seen, self._tier.counts
-        read = self._seen.bytes - before.bytes
-        self._quiet = 0 if is_short or read else self._quiet + 1
-        if not self._was_prefill:
-            self._guesses.observe(read, self._seen.wasted_bytes - before.wasted_bytes)
-        self._was_prefill = prefill
-        self._rank()
-        self._activate(is_active=self._quiet < _QUIET_STEPS)
+    def step(self, *, prefill: bool) -> AbstractContextManager[Wait]:
+        """Return what a program runs within. Mapped experts are looked for after any sign that pages are absent."""
+        is_short = False
+        if prefill or self.is_active or next(self._steps) % _QUIET_STEPS == 0:
+            faults_before, self._faults = self._faults, _page_faults()
+            is_short = self._faults > faults_before or (prefill and paging.is_any_absent(self._probes))
+        return self._reading(prefill=prefill, is_short=is_short) if is_short or self.is_active else NO_READS
 
     @contextlib.contextmanager
-    def step(self, *, prefill: bool) -> Iterator[None]:
-        """Run a program within it. A failed read then comes out as one line, whatever the program has made of it."""
+    def _reading(self, *, prefill: bool, is_short: bool) -> Iterator[Wait]:
+        """Learn from the steps so far. A failed read comes out as one line, whatever the program has made of it."""
         with self._lock:
-            self._prepare(prefill=prefill)
-        failures = self.counts.failures
+            before = self._seen
+            now = self._seen = self.counts
+            self._quiet = 0 if is_short or now.bytes > before.bytes else self._quiet + 1
+            if not self._was_prefill:
+                self._guesses.observe(now.bytes - before.bytes, now.wasted_bytes - before.wasted_bytes)
+            self._was_prefill = prefill
+            self._rank()
+            self._activate(is_active=self.has_slots or self._quiet < _QUIET_STEPS)
+        wait = Wait()
         try:
-            yield
+            yield wait
         finally:
-            if self.counts.failures > failures:
+            after = self.counts
+            wait.seconds = (after.wait_ns - now.wait_ns) / 1e9
+            if after.failures > now.failures:
                 raise self._tier.last_failure() from None
 
     def take(self, stack: GLU, expert: int) -> GLU:

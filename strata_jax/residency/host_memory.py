@@ -1,6 +1,5 @@
 """All that keeps an engine's weights in RAM: the read after a cold start, the experts' share, and repacked copies."""
 
-import contextlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -19,7 +18,7 @@ from strata_jax.models.model import Model
 from strata_jax.planning.plan import StagePlan
 from strata_jax.planning.profile import counts_by_layer
 from strata_jax.residency import placement
-from strata_jax.residency.expert_ram import ExpertRam, spare_memory
+from strata_jax.residency.expert_ram import NO_READS, ExpertRam, Wait, spare_memory
 from strata_jax.residency.host import Usage, dense_matrices, host_weights
 from strata_jax.residency.remembered import Remembered
 from strata_jax.residency.repacking import Repacker
@@ -93,6 +92,11 @@ class HostMemory:
         """Whether experts are read from the disk again and again."""
         return bool(self.ram and self.ram.has_slots)
 
+    @property
+    def is_reading(self) -> bool:
+        """Whether weights have lately been absent from RAM."""
+        return self.ram is not None and self.ram.is_active
+
     def start(self) -> None:
         notes, repacker = self._notes, self.repacker
         if self._expert_ram != "auto" and not self.ram:
@@ -120,17 +124,14 @@ class HostMemory:
         if self._pager:
             paging.ask_for_rows(table, rows)
 
-    def step(self, *, prefill: bool) -> AbstractContextManager[None]:
+    def step(self, *, prefill: bool) -> AbstractContextManager[Wait]:
         """Programs that compute experts run within this."""
-        return self.ram.step(prefill=prefill) if self.ram else contextlib.nullcontext()
-
-    @property
-    def reads(self) -> disk.Counts:
-        return self.ram.counts if self.ram else disk.Counts()
+        return self.ram.step(prefill=prefill) if self.ram else NO_READS
 
     def totals(self) -> dict[str, float]:
         """Count the work since the load, by the names that a result gives."""
-        (in_place, repacked), reads = self.repacker.copies.products() if self.repacker else (0, 0), self.reads
+        in_place, repacked = self.repacker.copies.products() if self.repacker else (0, 0)
+        reads = self.ram.counts if self.ram else disk.Counts()
         return {
             "products_in_place": in_place,
             "products_repacked": repacked,

@@ -164,7 +164,7 @@ class Pipeline:
 
     def _ask_for_rows(self, batch: StageInput, count: int) -> None:
         """Have the tables' rows read all at once, and not fault by fault when a stage gathers them."""
-        if self.stages[0] and self.memory.has_slots:
+        if self.stages[0] and self.memory.is_reading:
             self.memory.ask_for(self.model.tokens, batch.tokens[:count])
         if self.model.ngrams and any(stage and stage.takes_ngrams for stage in self.stages):
             assert batch.ngrams is not None
@@ -209,18 +209,14 @@ class Pipeline:
         begin = time.perf_counter()
         if self._through_host and index:
             x = jax.device_get(x)
-        waited = self.memory.reads.wait_ns
-        with self.memory.step(prefill=batch.chunk > 0):
+        with self.memory.step(prefill=batch.chunk > 0) as wait:
             output = stage.run(x, ngrams, flight.rows, tuple(batch.watch or ()), draws, batch.edits)
         counts = stage.count_experts(output, flight.count, time.perf_counter() - begin if batch.chunk else 0)
         end = time.perf_counter()
         flight.intervals.append(Interval(index, begin, end))
         if flight.on_stage:
             flight.on_stage()
-        # Stages that run at once wait for one disk, so each is charged with the others' waits too.
-        stats = Stats(
-            end - begin, *counts, disk_s=min((self.memory.reads.wait_ns - waited) / 1e9, end - begin)
-        )
+        stats = Stats(end - begin, *counts, disk_s=min(wait.seconds, end - begin))
         handover = handover._replace(hidden=output.hidden, stats=handover.stats.plus(stats))
         return handover if batch.watch is None else _with_watched(handover, output, flight.count), output
 

@@ -134,7 +134,7 @@ def test_mapped_experts_are_looked_for_only_while_some_are_absent(load, monkeypa
     ram, active = memory_of(engine).ram, []
 
     def watch(_, logits):
-        active.append(ram._is_active)
+        active.append(ram.is_active)
         return logits
 
     engine.generate(PROMPT, logits_processor=watch, **OPTIONS)

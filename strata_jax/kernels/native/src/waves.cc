@@ -63,6 +63,7 @@ std::vector<int32_t> likely_experts(Runner run, const Router& router, const floa
 
 Waves::Waves(const std::array<Stack, Glu::kParts>& stacks, bool is_for_a_step)
     : registry_lock_(registry().mutex), stacks_(stacks), is_for_a_step_(is_for_a_step) {
+  choices_.reserve(kMostAsked);
   const auto found = registry().layers.find(stacks[Glu::kGate].first.data);
   // Two engines may share a gate, and not the matrices that go with it.
   if (found == registry().layers.end() || !std::ranges::equal(stacks, found->second->stacks, are_alike))
@@ -132,6 +133,7 @@ void Waves::release(size_t choice) {
 
 std::span<const Waves::Arrival> Waves::next() {
   const bool is_first = !std::exchange(has_started_, true);
+  wave_.reserve(choices_.size());
   if (!is_active_) {
     wave_.clear();
     for (size_t choice = 0; is_first && choice < choices_.size(); ++choice) wave_.push_back(in_place(choice));
