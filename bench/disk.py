@@ -186,6 +186,7 @@ def _keys(args: Any) -> dict[str, Any]:
         "draft": _Stopwatch(),
         "cpu_workers": args.threads,
         "context": args.context,
+        "slots": 1,
         "prefix_cache": 0,
     }
 
@@ -272,7 +273,9 @@ class _Holder:
         while self._pieces and psutil.virtual_memory().available < size:
             self._pieces.pop().close()
         while psutil.virtual_memory().available > size + self._STEP:
-            self._pieces.append(mmap.mmap(-1, self._STEP, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+            self._pieces.append(piece := mmap.mmap(-1, self._STEP, flags=mmap.MAP_PRIVATE))
+            piece.madvise(mmap.MADV_HUGEPAGE)
+            piece[:: mmap.PAGESIZE] = bytes(self._STEP // mmap.PAGESIZE)
 
 
 def steady(args: Any, sizes: Sizes) -> Iterator[Table]:

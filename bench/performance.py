@@ -53,7 +53,7 @@ PARTS = {
     "conditions": "conditions start memory busy context slots --model {q4} " + _LLAMA,
     "expert-cache": "expert_cache --model {q4}",
     "disk-dropped": "disk dropped {flash} " + _LLAMA,
-    "disk-steady": "disk steady {q8} --decode 64 --repeats 2 " + _LLAMA,
+    "disk-steady": "disk steady {q8} --repeats 2 " + _LLAMA,
     "disk-cold": "disk cold {flash} --repeats 3",
     "gradient": "gradient --model {q4} --repeats 2",
     "hosts": "hosts",
