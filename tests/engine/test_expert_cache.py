@@ -89,7 +89,7 @@ def test_swaps_are_on_by_default_and_move_slots_between_layers(load, tmp_path):
     engine = load("granitemoe", expert_cache=8, expert_profile=tmp_path / "first.json")
     assert (engine.effective.adapt, engine.effective.exact_experts) == ("async", True)
     slots = stages_of(engine)[0].cache.slots
-    assert list(map(len, map(slots.resident, range(4)))) == [8, 0, 0, 0]
+    assert (slots.places >= 0).sum(axis=1).tolist() == [8, 0, 0, 0]
     got = engine.generate([7] * 60, **OPTIONS)
     assert said(got) == said(load("granitemoe").generate([7] * 60, **OPTIONS)) and got.counters.expert_swaps
     engine.close()
