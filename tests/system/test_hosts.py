@@ -21,7 +21,7 @@ KEYS = SMALL | {"context": storm.CONTEXT, "slots": 3, "guess": "always", "spec_m
 )
 def test_the_next_host_hears_why_a_stage_failed(error, cause):
     stage, peers = mock.Mock(**{"running.side_effect": error}), mock.Mock()
-    pipeline = Pipeline(None, [stage, None], {}, [0, 1], peers, None, through_host=False)
+    pipeline = Pipeline(None, [stage, None], {}, [0, 1], peers, mock.Mock(), through_host=False)
     batch = StageInput(
         number=7,
         moves=[],
