@@ -71,10 +71,8 @@ class Runtime:
             self.drafters["user"] = functools.partial(users_drafts, config.draft, text.vocabulary)
         self._mapped = model.mapped
         self._pipeline: Pipeline | None = self._loop.pipeline
-        self._last: tuple[dict[str, Any], dict[str, float]] = (
-            {},
-            {},
-        )  # `effective` and `totals` once it is closed
+        # What `effective` and `totals` give once it is closed.
+        self._last: tuple[dict[str, Any], dict[str, float]] = {}, {}
         self._params: Params | None = None
         self._close = weakref.finalize(self, self._loop.finalize)  # which also runs at exit
         self._load_kept_programs(text.tokenizer)

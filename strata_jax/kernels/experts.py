@@ -13,7 +13,13 @@ from pallas_kernels.quant.formats import Format
 from strata_jax.base import struct
 from strata_jax.kernels.interface import Kernels
 from strata_jax.kernels.native import library
-from strata_jax.kernels.native.kernels import MatrixLayout, NativeKernels, address_table, coefficients
+from strata_jax.kernels.native.kernels import (
+    NativeKernels,
+    address_of_floats,
+    address_table,
+    coefficients,
+    host_layouts,
+)
 from strata_jax.kernels.quantized import Matrix, QuantizedArray, inline, static
 from strata_jax.kernels.reference.linear import GLU, Affines, look_up
 from strata_jax.kernels.reference.rowwise import ExpertChoice, Floats
@@ -29,11 +35,6 @@ AXIS = "expert"  # of the mesh
 # A program of this many rows has room for missed experts on the device. In a narrower one, few would serve enough
 # rows to be worth their trip over the bus.
 FETCH_ROWS = 256
-
-
-def _address(values: Floats | None) -> int:
-    assert values is None or (isinstance(values, np.ndarray) and values.flags.c_contiguous)
-    return 0 if values is None else values.ctypes.data
 
 
 class Routing(NamedTuple):
@@ -65,9 +66,9 @@ class HostExperts(struct.PyTreeNode):
     def of(cls, stack: GLU, kernels: NativeKernels, route: Route, *, is_exact: bool = True) -> Self:
         library.prepare(kernels.instruction_set)
         weights = [matrix.as_blocks() for matrix in stack]
-        affines = [_address(values) for affine in stack.affines for values in affine]
+        affines = [address_of_floats(values) for affine in stack.affines for values in affine]
         tables = (
-            np.array(list(map(MatrixLayout.on_host, weights)), np.int64),
+            host_layouts(weights),
             address_table(weights),
             np.array(affines, np.uintp),
             coefficients(stack.activation),

@@ -230,9 +230,8 @@ def _prefill_ceiling(use: WeightUse, plan: Plan, hardware: Hardware, host: Host,
     cpu_work = work(~on_card).sum() + (0 if hardware.gpus else rows * use.dense_work.sum())
     seconds: dict[Any, float] = {"disk": reads["disk"].seconds}
     cpu_s = max(cpu_work / (cores * _CORE_RATE), reads["ram"].seconds)
-    if (
-        hardware.gpus and rows >= FETCH_ROWS and cpu_s
-    ):  # the misses are divided so that both sides end together
+    if hardware.gpus and rows >= FETCH_ROWS and cpu_s:
+        # The misses are divided so that both sides end together.
         bus_s = (reads["ram"].bytes + reads["disk"].bytes) / (len(plan.stages) * _BUS_GB_S * 1e9)
         seconds["bus" if bus_s < cpu_s else "cpu"] = cpu_s * bus_s / (cpu_s + bus_s)
     else:
@@ -266,9 +265,8 @@ def _host_reads(
     chances = np.concatenate([[1.0], use.chance[on_host]])
     order = np.argsort(-chances, kind="stable")
     sizes, chances = sizes[order], chances[order]
-    room = ram.for_weights - (
-        ram.dense - dense
-    )  # the other dense weights keep theirs, though they are not read
+    # The other dense weights keep their RAM, though they are not read.
+    room = ram.for_weights - (ram.dense - dense)
     paged = np.clip(sizes.cumsum() - room, 0, sizes)
     return {
         "ram": _traffic((sizes - paged) * chances, host.ram_bandwidth),

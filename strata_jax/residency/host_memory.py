@@ -22,7 +22,7 @@ from strata_jax.residency.expert_ram import NO_READS, ExpertRam, Wait, spare_mem
 from strata_jax.residency.host import Usage, dense_matrices, host_weights
 from strata_jax.residency.remembered import Remembered
 from strata_jax.residency.repacking import Repacker
-from strata_jax.residency.slots import pools_of
+from strata_jax.residency.slots import Pool, pools_of
 
 
 def is_exact(model: Model, layers: range, kernels: Kernels) -> bool:
@@ -30,11 +30,11 @@ def is_exact(model: Model, layers: range, kernels: Kernels) -> bool:
     return all(map(kernels.has_exact_experts, placement.expert_stacks(model.part(layers)).values()))
 
 
-def adapts(config: Config, model: Model, plan: StagePlan, kernels: Kernels) -> bool:
-    """Whether a stage swaps experts. `adapt: auto` does wherever that can change no bit."""
-    is_wanted = is_exact(model, plan.layers, kernels) if config.adapt == "auto" else config.adapt != "off"
-    return is_wanted and bool(
-        pools_of(placement.expert_stacks(model.part(plan.layers)), plan.resident, kernels)
+def swapping_pools(config: Config, model: Model, plan: StagePlan, kernels: Kernels) -> list[Pool]:
+    """List the pools within which a stage swaps experts. `adapt: auto` does wherever that can change no bit."""
+    adapts = is_exact(model, plan.layers, kernels) if config.adapt == "auto" else config.adapt != "off"
+    return (
+        pools_of(placement.expert_stacks(model.part(plan.layers)), plan.resident, kernels) if adapts else []
     )
 
 
@@ -50,13 +50,9 @@ class HostMemory:
         mtp: Mtp | None,
         notes: Notices,
     ) -> None:
+        self.native, self._notes = native, notes
         # Not the config itself, whose drafter may refer to the engine.
-        self.native, self._expert_ram, self._repack, self._notes = (
-            native,
-            config.expert_ram,
-            config.repack,
-            notes,
-        )
+        self._expert_ram, self._repack = config.expert_ram, config.repack
         self.counts = counts_by_layer(model, config.expert_profile)  # of each expert, as far as that is known
         self.ram: ExpertRam | None = None  # if the CPU computes any experts
         self.repacker: Repacker | None = None
@@ -71,7 +67,7 @@ class HostMemory:
             usage = Usage(weights.layers, self.counts)
             self.ram = ExpertRam(weights, usage, config.expert_ram, model.mapped, pinned)
             if model.expert_layers and (
-                self.has_slots or any(adapts(config, model, *stage) for stage in stages)
+                self.has_slots or any(swapping_pools(config, model, *stage) for stage in stages)
             ):
                 self._remembered = Remembered(model, notes)
                 # Where a swap can change the tokens, one run must not decide the next.

@@ -27,8 +27,8 @@ from strata_jax.planning.plan import Plan, StagePlan
 from strata_jax.planning.planner import Devices, Layout, read_weights
 from strata_jax.residency import placement
 from strata_jax.residency.expert_cache import Adaptation, ExpertCache
-from strata_jax.residency.host_memory import HostMemory, adapts, is_exact
-from strata_jax.residency.slots import Slots, pools_of
+from strata_jax.residency.host_memory import HostMemory, is_exact, swapping_pools
+from strata_jax.residency.slots import Slots
 from strata_jax.runtime.follower import Follower
 from strata_jax.runtime.loop import Leader, Loop
 from strata_jax.runtime.mtp import MtpDrafter
@@ -158,11 +158,9 @@ def _expert_cache(
 ) -> ExpertCache:
     stacks = placement.expert_stacks(model.part(plan.layers))
     counts, ram = memory.counts[[plan.layers[i] for i in stacks]], memory.ram
-    if not (ram and adapts(config, model, plan, kernels)):
+    if not (ram and (pools := swapping_pools(config, model, plan, kernels))):
         return ExpertCache(Slots(stacks, plan.resident, [], counts, devices, kernels), notes)
-    slots = Slots(
-        stacks, plan.resident, pools_of(stacks, plan.resident, kernels), counts, devices, kernels, ram.take
-    )
+    slots = Slots(stacks, plan.resident, pools, counts, devices, kernels, ram.take)
     heat = ram.usage.hand_to(plan.layers, slots)
     return ExpertCache(slots, notes, Adaptation(heat, config.adapt != "sync", model.mapped))
 

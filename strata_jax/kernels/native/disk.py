@@ -11,7 +11,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,8 +22,8 @@ from jaxtyping import Float, Int
 from strata_jax.base import jax_settings
 from strata_jax.base.errors import StrataError
 from strata_jax.kernels.experts import Routing
-from strata_jax.kernels.native import library
-from strata_jax.kernels.native.kernels import MatrixLayout, address_table
+from strata_jax.kernels.native import library, paging
+from strata_jax.kernels.native.kernels import address_of_floats, address_table, host_layouts
 from strata_jax.kernels.quantized import QuantizedArray
 from strata_jax.kernels.reference.linear import GLU
 
@@ -95,13 +95,10 @@ class Pool:
         self._set_limit(0)
 
     def _allocate(self) -> None:
-        self._memory = mmap.mmap(-1, self.slot_bytes * self.most, flags=mmap.MAP_PRIVATE)
-        # A read into small pages is many more commands to a drive. A fork must not copy a page that one is writing.
-        for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK) if sys.platform == "linux" else ():
+        self._memory, self._address = paging.huge_pages(self.slot_bytes * self.most)
+        if sys.platform == "linux":
             with contextlib.suppress(OSError):
-                self._memory.madvise(advice)
-        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
-        library.core().strata_spread_over_nodes(self._address, len(self._memory))
+                self._memory.madvise(_WIPE_ON_FORK)  # a fork must not copy a page that the disk is writing
 
     def _set_limit(self, limit: int) -> None:
         ahead = self._ahead if limit else _ANY_NUMBER
@@ -135,10 +132,6 @@ def _close(tier: int, descriptors: Sequence[int], _: Any) -> None:
         library.core().strata_close_tier(tier)
     for descriptor in descriptors:
         os.close(descriptor)
-
-
-def _layouts(weights: Iterable[QuantizedArray]) -> Int[np.ndarray, "weights fields"]:
-    return np.array(list(map(MatrixLayout.on_host, weights)), np.int64)
 
 
 class DiskTier:
@@ -175,11 +168,11 @@ class DiskTier:
             pool = pools[layer.slot_bytes].handle
             weight, bias, balance, used = layer.routing
             weights = [matrix.as_blocks() for matrix in (*layer.stack, weight)]
-            arrays = [*(each.data for each in weights), bias, balance]
             addresses = np.array(
-                [0 if array is None else np.asarray(array).ctypes.data for array in arrays], np.uintp
+                [*(each.data.ctypes.data for each in weights), *map(address_of_floats, (bias, balance))],
+                np.uintp,
             )
-            tables = _layouts(weights), addresses, own_uses
+            tables = host_layouts(weights), addresses, own_uses
             self._core.strata_add_layer(
                 handle, pool, *(table.ctypes for table in tables), used, layer.follows
             )
@@ -215,7 +208,7 @@ class DiskTier:
             for name, weight in zip(("gate", "up", "down"), weights, strict=True)
         }
         given, out = address_table(weights), address_table(list(copies.values()))
-        if not self._core.strata_copy_expert(_layouts(weights).ctypes, given.ctypes, expert, out.ctypes):
+        if not self._core.strata_copy_expert(host_layouts(weights).ctypes, given.ctypes, expert, out.ctypes):
             raise self.last_failure()
         return taken.replace(**copies)
 

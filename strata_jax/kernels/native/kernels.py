@@ -90,6 +90,16 @@ class MatrixLayout(NamedTuple):
         return cls.of(weight)._replace(stride=stride_of(weight.data))
 
 
+def host_layouts(weights: Iterable[QuantizedArray]) -> Int[np.ndarray, "weights fields"]:
+    return np.array(list(map(MatrixLayout.on_host, weights)), np.int64)
+
+
+def address_of_floats(values: Floats | None) -> int:
+    """Return where a host array starts, or null for None."""
+    assert values is None or (isinstance(values, np.ndarray) and values.flags.c_contiguous)
+    return 0 if values is None else values.ctypes.data
+
+
 def address_table(weights: Sequence[QuantizedArray]) -> UInt32[np.ndarray, " words"]:
     """Return where each host array starts. The table keeps them alive, and a CPU device takes it without a copy."""
     memory: Any = (ctypes.c_uint64 * (len(weights) + ALIGNMENT // 8))()

@@ -1,6 +1,8 @@
-"""Reading parts of mapped files ahead of their use. A page fault reads little at once, and much that is not wanted."""
+"""The pages that weights lie in. A fault on a mapped file reads little at once, and much that is not wanted."""
 
+import contextlib
 import ctypes
+import mmap
 import threading
 from collections.abc import Sequence
 
@@ -23,6 +25,19 @@ def ask_for_rows(table: QuantizedArray, rows: Int[np.ndarray, "..."]) -> None:
 def is_any_absent(addresses: Int[np.ndarray, " n"]) -> bool:
     """Whether any of these bytes of mapped files is not in RAM."""
     return bool(library.core().strata_is_any_absent(addresses.ctypes, len(addresses)))
+
+
+def huge_pages(size: int) -> tuple[mmap.mmap, int]:
+    """Map memory for weights, spread over the NUMA nodes, and return it with its address.
+
+    In a virtual machine, small pages cost a product a third of its speed. To a drive they are many more commands.
+    """
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge ones
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    library.core().strata_spread_over_nodes(address, size)
+    return mapping, address
 
 
 class Pager:

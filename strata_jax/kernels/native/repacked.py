@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Int
 
 from strata_jax.base import jax_settings
-from strata_jax.kernels.native import library
+from strata_jax.kernels.native import library, paging
 from strata_jax.kernels.native.kernels import MatrixLayout
 from strata_jax.kernels.quantized import QuantizedArray
 
@@ -197,11 +197,7 @@ def _places(stacks: Sequence[_Stack], room: _Room) -> list[tuple[_Stack, int]]:
 def _allocate(sizes: Sequence[int]) -> list[_Room]:
     """Allocate whole pages for each size, all in one mapping, so that small copies share huge pages."""
     sizes = [math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
-    mapping = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)  # in a virtual machine, small ones cost a third of the speed
-    base = np.frombuffer(mapping, np.uint8).ctypes.data
-    library.core().strata_spread_over_nodes(base, len(mapping))
+    mapping, base = paging.huge_pages(sum(sizes))
     starts = itertools.accumulate(sizes, initial=0)
     return [_Room(mapping, start, size, base + start) for start, size in zip(starts, sizes, strict=False)]
 
