@@ -21,7 +21,7 @@ from bench.harness import Json, Table
 from bench.synthetic import files, flash_next
 from bench.synthetic.shape import SMALL_HYBRID, Shape
 from bench.synthetic.tensors import tensors
-from strata_jax import Config, Engine, StrataError
+from strata_jax import Config, Engine, Result, StrataError
 from strata_jax.base import machine
 from strata_jax.base.display import format_size
 from strata_jax.base.notices import Notices
@@ -162,17 +162,22 @@ def _events(profile: ProfileData) -> Iterator[Any]:
                 yield from line.events
 
 
-def kernel_times(profile: ProfileData) -> list[Json]:
-    """Each kernel's launches and time, the longest first."""
+def kernel_times(profile: ProfileData, after: Sequence[Json] = ()) -> list[Json]:
+    """Each kernel's launches and time, the longest first. Its first launches, as many as `after` has, are left out."""
+    skipped = collections.Counter({kernel["name"]: kernel["launches"] for kernel in after})
     durations = collections.defaultdict(list)
-    for event in _events(profile):
-        durations[_COPY.sub("", event.name)].append(event.duration_ns)
+    for event in sorted(_events(profile), key=operator.attrgetter("start_ns")):
+        name = _COPY.sub("", event.name)
+        if skipped[name]:
+            skipped[name] -= 1
+        else:
+            durations[name].append(event.duration_ns)
     times = [{"name": name, "launches": len(ns), "seconds": sum(ns) / 1e9} for name, ns in durations.items()]
     return sorted(times, key=operator.itemgetter("seconds"), reverse=True)
 
 
-def _profile(work: Callable[[], object]) -> list[Json]:
-    """Time the kernels of `work`, which must wait for its results.
+def _profile(request: Callable[[], Result], after: Sequence[Json] = ()) -> tuple[list[Json], Result]:
+    """Time the kernels of a request.
 
     Under the profiler XLA launches kernels one by one, not as CUDA graphs, so the gaps between them mean nothing.
     """
@@ -181,8 +186,9 @@ def _profile(work: Callable[[], object]) -> list[Json]:
     options.enable_hlo_proto = False  # a stage's program is large, and only names are needed
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            work()
-        return kernel_times(ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))))
+            result = request()
+        profile = ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        return kernel_times(profile, after), result
 
 
 def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Json:
@@ -191,10 +197,9 @@ def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Json:
     first = generate(max_tokens=2)
     results = [generate(max_tokens=scale.tokens) for _ in range(scale.repeats)]
     last, rate = results[-1], float(np.median(measure.rates(results)))
-    stream = engine.stream(prompt, max_tokens=_TRACED_TOKENS, ignore_eos=True)
-    steps = [next(stream)]  # the first window comes with the prompt, so it is not profiled
-    decode_kernels = _profile(lambda: steps.extend(stream))
-    assert steps[-1].result
+    prefill_kernels, _ = _profile(lambda: generate(max_tokens=0))
+    # The engine does not wait for a stream's reader, so a trace cannot be made to begin at a window.
+    decode_kernels, traced = _profile(lambda: generate(max_tokens=_TRACED_TOKENS), after=prefill_kernels)
     return {
         "layers": engine.plan.stages[-1].layers.stop,
         "prefill_tok_s": float(np.median(measure.rates(results, "prefill"))),
@@ -207,9 +212,9 @@ def _measure(engine: Engine, prompt: list[int], scale: Scale) -> Json:
         "counters": dict(last.counters),
         "effective": {key: last.effective[key] for key in _EFFECTIVE},
         "token_ids": last.token_ids,
-        "prefill_kernels": _profile(lambda: generate(max_tokens=0)),
+        "prefill_kernels": prefill_kernels,
         "decode_kernels": decode_kernels,
-        "traced_windows": steps[-1].result.counters.windows - 1,
+        "traced_windows": traced.counters.windows,
     }
 
 

@@ -23,6 +23,7 @@ def test_gpu_check_at_toy_size(monkeypatch, tmp_path):
     assert mtp["counters"]["drafted"] and serial["counters"]["expert_misses"]
     assert not serial["counters"]["guesses"] and pipelined["counters"]["guesses"]
     assert all(run["decode_kernels"] and run["prefill_kernels"] for run in runs)
+    assert one["traced_windows"] == one["counters"]["windows"]
 
 
 def test_gpu_check_fails_for_what_it_could_not_run(tmp_path):

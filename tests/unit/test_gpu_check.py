@@ -36,6 +36,23 @@ def test_a_card_is_timed_by_its_streams_alone():
     ]
 
 
+def test_the_prompts_launches_are_left_out_of_the_windows():
+    launches = [(1, 40, 4), (1, 10, 1), (2, 20, 2), (1, 30, 3)]  # kernel, start and microseconds
+    events = " ".join(
+        f"events {{ metadata_id: {kernel} offset_ps: {start}000000 duration_ps: {length}000000 }}"
+        for kernel, start, length in launches
+    )
+    known = " ".join(
+        f'event_metadata {{ key: {i} value {{ id: {i} name: "{name}" }} }}'
+        for i, name in enumerate(["norm", "matmul"], 1)
+    )
+    profile = ProfileData.from_text_proto(
+        f'planes {{ name: "/device:GPU:0" lines {{ name: "Stream #1" {events} }} {known} }}'
+    )
+    prompt = [{"name": "norm", "launches": 1}, {"name": "matmul", "launches": 1}]
+    assert engine.kernel_times(profile, after=prompt) == [{"name": "norm", "launches": 2, "seconds": 7e-6}]
+
+
 @pytest.mark.parametrize(
     ("scarce", "layers"),
     [
