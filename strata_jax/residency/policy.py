@@ -8,9 +8,8 @@ from jaxtyping import Bool, Int
 
 from strata_jax.residency.heat import Heat
 
-MARGIN = (
-    0.6  # uses that a newcomer must gain, of an average expert's. With less, two would keep trading places
-)
+# Uses that a newcomer must gain, of an average expert's. With less, two would keep trading places.
+MARGIN = 0.6
 
 
 class Swap(NamedTuple):

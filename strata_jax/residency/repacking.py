@@ -142,9 +142,8 @@ class Repacker:
     def _rebalance(self) -> Int[np.ndarray, " missing"]:
         """Drop the copies that have lost their place. Returns the units to copy, best first."""
         copies, dense, budget = self.copies, slice(self._dense_units), self._budget()
-        wanted = best_that_fit(
-            1.0 + copies.has_grid[dense], copies.sizes[dense], budget
-        )  # codebook types gain most
+        scores = 1.0 + copies.has_grid[dense]  # codebook types gain most
+        wanted = best_that_fit(scores, copies.sizes[dense], budget)
         wanted = np.concatenate([wanted, self._wanted_experts(budget - int(copies.sizes[wanted].sum()))])
         for unit in np.setdiff1d(np.flatnonzero(copies.held), wanted).tolist():
             copies.drop(unit)

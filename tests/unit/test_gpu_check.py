@@ -18,17 +18,26 @@ from strata_jax.planning.planner import lay_out
 GB = 10**9
 
 
-def test_a_card_is_timed_by_its_streams_alone():
-    names = ["matvec_Q2_0", "matvec_Q2_0__12", "matvec_Q4_1_3", "loop_add_fusion_7", "loop_add_fusion"]
-    events = " ".join(f"events {{ metadata_id: {i} duration_ps: {i}000000 }}" for i in range(1, 6))
+def profile_of(launches):
+    """Each launch is a name, a start and a length in microseconds. A stream has them, and so do lines that are none."""
+    ids = {name: i for i, (name, _, _) in enumerate(launches, 1)}
+    events = " ".join(
+        f"events {{ metadata_id: {ids[name]} offset_ps: {start}000000 duration_ps: {length}000000 }}"
+        for name, start, length in launches
+    )
     known = " ".join(
-        f'event_metadata {{ key: {i} value {{ id: {i} name: "{name}" }} }}' for i, name in enumerate(names, 1)
+        f'event_metadata {{ key: {i} value {{ id: {i} name: "{name}" }} }}' for name, i in ids.items()
     )
     lines = " ".join(f'lines {{ name: "{name}" {events} }}' for name in ("Stream #13(Compute)", "XLA Ops"))
     planes = " ".join(
         f'planes {{ name: "{name}" {lines} {known} }}' for name in ("/device:GPU:0", "/host:CPU")
     )
-    times = engine.kernel_times(ProfileData.from_text_proto(planes))
+    return ProfileData.from_text_proto(planes)
+
+
+def test_a_card_is_timed_by_its_streams_alone():
+    names = ["matvec_Q2_0", "matvec_Q2_0__12", "matvec_Q4_1_3", "loop_add_fusion_7", "loop_add_fusion"]
+    times = engine.kernel_times(profile_of([(name, 10 * i, i) for i, name in enumerate(names, 1)]))
     assert [(each["name"], each["launches"], each["seconds"]) for each in times] == [
         ("loop_add_fusion", 2, 9e-6),
         ("matvec_Q2_0", 2, 3e-6),
@@ -37,18 +46,7 @@ def test_a_card_is_timed_by_its_streams_alone():
 
 
 def test_the_prompts_launches_are_left_out_of_the_windows():
-    launches = [(1, 40, 4), (1, 10, 1), (2, 20, 2), (1, 30, 3)]  # kernel, start and microseconds
-    events = " ".join(
-        f"events {{ metadata_id: {kernel} offset_ps: {start}000000 duration_ps: {length}000000 }}"
-        for kernel, start, length in launches
-    )
-    known = " ".join(
-        f'event_metadata {{ key: {i} value {{ id: {i} name: "{name}" }} }}'
-        for i, name in enumerate(["norm", "matmul"], 1)
-    )
-    profile = ProfileData.from_text_proto(
-        f'planes {{ name: "/device:GPU:0" lines {{ name: "Stream #1" {events} }} {known} }}'
-    )
+    profile = profile_of([("norm", 40, 4), ("norm", 10, 1), ("matmul", 20, 2), ("norm", 30, 3)])
     prompt = [{"name": "norm", "launches": 1}, {"name": "matmul", "launches": 1}]
     assert engine.kernel_times(profile, after=prompt) == [{"name": "norm", "launches": 2, "seconds": 7e-6}]
 
