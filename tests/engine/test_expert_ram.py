@@ -29,6 +29,12 @@ def free(monkeypatch):
     return lambda size: monkeypatch.setattr(machine, "available_memory", lambda: size)
 
 
+def emptied(engine):
+    """With no expert present, the first layer must wait. Otherwise reads may always end while others are computed."""
+    memory_of(engine).ram.forget()
+    return engine
+
+
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
@@ -38,7 +44,8 @@ def free(monkeypatch):
     ],
 )
 def test_no_expert_ram_changes_a_bit(load, name, keys):
-    got, want = (run(load(name, expert_ram=size, **keys), PROMPT, **OPTIONS) for size in (0, "auto"))
+    got = run(emptied(load(name, expert_ram=0, **keys)), PROMPT, **OPTIONS)
+    want = run(load(name, expert_ram="auto", **keys), PROMPT, **OPTIONS)
     assert_same(got, want)
     (short, _), (roomy, _) = got, want
     assert roomy.effective.expert_ram == "all" and roomy.counters.ram_hits > 0 == roomy.counters.ram_evictions
@@ -96,8 +103,10 @@ def test_auto_follows_the_free_memory_both_ways(load, free, monkeypatch):
 
 def test_the_hot_experts_stay_through_a_prompt_and_come_back_at_the_next_start(load, tmp_path):
     path = files.build(tmp_path / "m.gguf", dataclasses.replace(tiny.SHAPES["granitemoe"], experts=32))
-    keys = {"expert_ram": memory_of(load(path)).ram._expert_bytes // 2, "prefix_cache": 0}
+    # Padding doubles so small an expert, so half get slots. In so few, a prompt may hold three quarters at once.
+    keys = {"expert_ram": memory_of(load(path)).ram._expert_bytes - 1, "prefix_cache": 0}
     engine = load(path, **keys)
+    assert sum(pool.limit for pool in memory_of(engine).ram._wanted) <= 64
 
     def misses(engine):
         return engine.generate([7], max_tokens=1).counters.ram_misses
@@ -109,7 +118,9 @@ def test_the_hot_experts_stay_through_a_prompt_and_come_back_at_the_next_start(l
     engine.close()
     ram = memory_of(later := load(path, **keys)).ram
     wait_until(lambda: sum(pool.nbytes for pool in ram._wanted) == ram.limit_bytes)
-    assert misses(later) == 0
+    # Slots that are still being read count as full. This waits for them, and would count any read of its own.
+    ram._guesses.depth = 0
+    assert later.generate([7], max_tokens=1).counters.disk_bytes == 0 == misses(later)
 
 
 @pytest.mark.parametrize(
@@ -146,10 +157,13 @@ def test_mapped_experts_are_looked_for_only_while_some_are_absent(load, monkeypa
 
 def test_the_ngram_rows_of_the_next_chunk_are_asked_for_early(load, monkeypatch):
     engine, asked = load("qwen4exp", draft="none"), []
-    monkeypatch.setattr(paging, "ask_for_rows", lambda _, rows: asked.append(rows))
+    monkeypatch.setattr(paging, "ask_for_rows", lambda table, rows: asked.append((table, rows)))
     engine.generate(PROMPT, max_tokens=1)
-    rows = runner_of(engine).pipeline.model.ngrams.rows(np.array(PROMPT), 0)
-    assert [own.tolist() for own in asked[:2]] == [rows[:16].tolist(), rows[16:].tolist()]
+    ngrams = runner_of(engine).pipeline.model.ngrams
+    rows = ngrams.rows(np.array(PROMPT), 0)
+    # After a page fault, the token table's rows are asked for too.
+    of_ngrams = [own.tolist() for table, own in asked if table is ngrams.table]
+    assert of_ngrams[:2] == [rows[:16].tolist(), rows[16:].tolist()]
 
 
 def test_guesses_go_as_deep_as_wastes_little():
@@ -173,7 +187,7 @@ def test_a_size_that_can_have_no_effect_is_reported(load):
 
 
 def test_the_server_counts_the_reads(load):
-    with serving(load("granitemoe", expert_ram=0)) as server:
+    with serving(emptied(load("granitemoe", expert_ram=0))) as server:
         before = server.metric("disk_bytes_total")
         server.http.post("/v1/completions", json={"prompt": "hello", "max_tokens": 8})
         assert server.metric("disk_bytes_total") > before
